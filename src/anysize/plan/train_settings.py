@@ -76,6 +76,8 @@ class TrainSettings(Settings):
     device: str = "auto"
     devices: Annotated[int, Field(ge=1, le=64)] = 1
     """Processes on this machine, each with a device and a `batch` of its own. Their gradients are averaged."""
+    nodes: Annotated[int, Field(ge=1, le=1024)] = 1
+    """Machines that train together, each with `devices` processes."""
     checkpointing: bool = False
     """Recompute the backbone's activations in the backward pass: less memory, more time."""
     seed: NonNegativeInt = 0
