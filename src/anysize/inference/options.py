@@ -18,6 +18,8 @@ class InferenceOptions(TypedDict, total=False):
     scale: float | None
     """A factor on the input's own size, in place of the rescaling that the model was trained with."""
     tta: bool | None
+    memory: int | float | str | None
+    """A ceiling on the peak, as bytes or text such as "2GB", "800MB" or "1.5GiB". On a GPU it is the device's."""
     device: str | None
     precision: str | None
 

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from anysize.geometry import Resize, describe
+from anysize.plan.amounts import ByteSetting
 from anysize.plan.train_settings import Precision
 from anysize.settings import Settings, SizeSetting
 
@@ -31,6 +32,8 @@ class InferenceSettings(Settings):
     tta_resize: Resize | None = None
     """The rule whose size or limits `tta_scales` multiply. None: `data.resize`."""
     precision: Precision = "auto"
+    memory: ByteSetting | None = None
+    """A ceiling on the peak of the process, or of the GPU. None: what is free."""
 
     @model_validator(mode="after")
     def _leaves_no_gaps(self) -> Self:
