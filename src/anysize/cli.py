@@ -41,6 +41,9 @@ Whole = Annotated[bool, Option("--whole", help="One pass over each whole image, 
 Scale = Annotated[float | None, Option(metavar="F", help="Rescale inputs by this, in place of the training scale.")]
 Tta = Annotated[bool, Option("--tta", help="Average over scales and flips.")]
 Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda, cuda:N or mps. Default: a GPU if there is one.")]
+Memory = Annotated[str | None, Option(metavar="SIZE", help="A ceiling such as 2GB. Default: from what is free.")]
+Devices = Annotated[int | None, Option(metavar="N", help="Work in N processes on each machine, a GPU each.")]
+Nodes = Annotated[int | None, Option(metavar="N", help="How many machines work together.")]
 Precision = Annotated[str | None, Option(metavar="P", help="fp32, fp16 or bf16. Default: half on a GPU.")]
 
 
@@ -50,8 +53,8 @@ def _print(result: Any, *, as_json: bool) -> None:
 
 def _inference(arguments: dict[str, Any]) -> dict[str, Any]:
     """The inference options among a command's arguments. A flag that is off leaves the model's own setting."""
-    names = ("tile", "stride", "whole", "scale", "tta", "device", "precision", "set")
-    return {name: arguments[name] for name in names if arguments[name] is not False}
+    names = ("tile", "stride", "whole", "scale", "tta", "memory", "device", "precision", "set")
+    return {name: arguments[name] for name in names if arguments[name] is not False and arguments[name] is not None}
 
 
 def _version(wanted: bool) -> None:
@@ -128,6 +131,7 @@ def evaluate(
     whole: Whole = False,
     scale: Scale = None,
     tta: Tta = False,
+    memory: Memory = None,
     device: Device = None,
     precision: Precision = None,
     set: Set = None,
@@ -149,6 +153,7 @@ def predict(
     whole: Whole = False,
     scale: Scale = None,
     tta: Tta = False,
+    memory: Memory = None,
     device: Device = None,
     precision: Precision = None,
     set: Set = None,
