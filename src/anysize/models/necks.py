@@ -40,7 +40,7 @@ class PyramidNeck(Neck):
             self.upsample_4x = nn.Sequential(doubling(4), BatchNorm(spec.channels[0]), nn.GELU(), doubling(4))
         self.upsample_2x = nn.Sequential(doubling(2))
 
-    def forward(self, features: list[Tensor]) -> list[Tensor]:
+    def forward(self, features: list[Tensor], images: Tensor | None = None) -> list[Tensor]:
         return [self._rescale(feature, scale) for feature, scale in zip(features, self.scales, strict=True)]
 
     def _rescale(self, feature: Tensor, scale: float) -> Tensor:
@@ -62,7 +62,7 @@ class MultiLevelNeck(Neck):
         self.lateral_convs = nn.ModuleList(nn.Conv2d(channels, width, 1) for channels in spec.channels)
         self.convs = nn.ModuleList(nn.Conv2d(width, width, 3, padding=1) for _ in scales)
 
-    def forward(self, features: list[Tensor]) -> list[Tensor]:
+    def forward(self, features: list[Tensor], images: Tensor | None = None) -> list[Tensor]:
         laterals = [conv(feature) for conv, feature in zip(self.lateral_convs, features, strict=True)] * self.repeats
         return [
             conv(F.interpolate(lateral, scale_factor=scale, mode="bilinear"))

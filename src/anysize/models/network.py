@@ -27,9 +27,10 @@ class Network(nn.Module):
         self.loss = loss
         self.spec: FeatureSpec = (neck or backbone).spec
 
-    def features(self, images: Tensor) -> list[Tensor]:
-        features = self.backbone(images)
-        return features if self.neck is None else self.neck(features)
+    def features(self, images: Tensor, cached: list[Tensor] | None = None) -> list[Tensor]:
+        """`cached` stands in for what a frozen backbone gives on `images`."""
+        features = self.backbone(images) if cached is None else cached
+        return features if self.neck is None else self.neck(features, images)
 
     def fields(self, images: Tensor) -> list[Field]:
         """Each image's class scores, of size (H, W), computed when they are read."""
@@ -43,9 +44,9 @@ class Network(nn.Module):
         """All class scores at once, as (N, K, H, W). The predictor uses `fields`, which needs far less memory."""
         return torch.stack([field.read(Window.of(field.size)) for field in self.fields(images)])
 
-    def losses(self, images: Tensor, labels: Any) -> dict[str, Tensor]:
+    def losses(self, images: Tensor, labels: Any, cached: list[Tensor] | None = None) -> dict[str, Tensor]:
         """Named scalars to be summed, for labels as `Head.losses` takes them."""
-        features = self.features(images)
+        features = self.features(images, cached)
         losses = self.head.losses(features, images, labels, self.loss)
         for index, head in enumerate(self.auxiliary):
             assert isinstance(head, Head)

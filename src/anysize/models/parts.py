@@ -57,7 +57,8 @@ class Neck(nn.Module, ABC):
     spec: FeatureSpec
 
     @abstractmethod
-    def forward(self, features: list[Tensor]) -> list[Tensor]: ...
+    def forward(self, features: list[Tensor], images: Tensor | None = None) -> list[Tensor]:
+        """The backbone's maps, and the images that they are of, to the maps that `spec` describes."""
 
 
 class Head(nn.Module, ABC):
