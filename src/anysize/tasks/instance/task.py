@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -47,6 +48,9 @@ class InstanceTask(Task):
 
     def read_annotations(self, labels: Instances, window: Window) -> Instances:
         return labels.crop(window)
+
+    def reading(self, schema: Schema) -> dict[str, Any]:
+        return {"classes": [entry.value for entry in schema.classes], "names": schema.names}
 
     def draw(self, picture: np.ndarray, annotations: Instances, schema: Schema) -> np.ndarray:
         return draw_objects(picture.copy(), annotations, (picture.shape[0], picture.shape[1]), schema)

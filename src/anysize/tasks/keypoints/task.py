@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -51,6 +52,10 @@ class KeypointTask(Task):
 
     def targets(self, annotations: Sequence[Points]) -> list[HeatmapTargets]:
         return [HeatmapTargets.of(points, self.settings.sigma) for points in annotations]
+
+    def reading(self, schema: Schema) -> dict[str, Any]:
+        assert schema.keypoints is not None
+        return {"keypoints": schema.keypoints.channels, "flip_pairs": schema.keypoints.flip_pairs}
 
     def draw(self, picture: np.ndarray, annotations: Points, schema: Schema) -> np.ndarray:
         return draw_labels(picture, annotations, schema)
