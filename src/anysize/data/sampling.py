@@ -24,6 +24,19 @@ def _shuffled(seed: int, epoch: int, length: int) -> np.ndarray:
     return np.random.default_rng([seed, 0, epoch]).permutation(length)
 
 
+def draw_corner(canvas: Size, crop: Size, point: np.ndarray | None, rng: np.random.Generator) -> tuple[int, int]:
+    """The top and left of a crop of `canvas`: anywhere, or so that it holds `point` (x, y)."""
+    sides = np.array(crop)
+    slack = np.maximum(np.array(canvas) - sides, 0)
+    if point is None:
+        # Corners are drawn a little beyond the slack and clipped: else the image's edges are hardly ever seen.
+        corner = rng.integers(-(sides // 8), slack + sides // 8 + 1)
+    else:
+        corner = point[::-1] - rng.uniform(0.1, 0.9, 2) * sides
+    top, left = np.clip(corner, 0, slack).astype(int).tolist()
+    return top, left
+
+
 class Sampler(Generic[A]):
     """Draws crops of the training split, padded to `canvas`. `read` gives a window of a record's labels."""
 
@@ -57,18 +70,32 @@ class Sampler(Generic[A]):
 
     def sample(self, counter: int) -> Sample[A]:
         rng = np.random.default_rng([self._seed, 1, counter])
-        record, anchor = self._draw_record(counter, rng)
+        return self.render(*self._place(counter, rng), rng)
+
+    def place(self, counter: int) -> tuple[Record, Frame]:
+        """The record and the frame of `sample(counter)`."""
+        return self._place(counter, np.random.default_rng([self._seed, 1, counter]))
+
+    def render(self, record: Record, frame: Frame, rng: np.random.Generator) -> Sample[A]:
+        """What `frame` shows of a record, with jittered colours."""
         image, labels = self._dataset.open(record)
-        working = Frame.identity(record.size).crop(record.region).resize(self._draw_size(record, rng))
-        for _ in range(_BALANCE_TRIES):
-            frame = self._draw_crop(working, anchor, rng)
-            window = frame.source_window()
-            annotations = self._read(labels, window).warp(frame.from_window(window))
-            if self._augment.max_class_share == 1 or annotations.largest_share() <= self._augment.max_class_share:
-                break
         pixels, valid = warp_image(image, frame, antialias=self._data.resampling != "bilinear")
         pixels = jitter(pixels, self._spec, self._augment, rng)
-        return Sample(self._spec.normalise(pixels, valid), valid, frame, annotations.within(valid))
+        return Sample(self._spec.normalise(pixels, valid), valid, frame, self._shown(labels, frame).within(valid))
+
+    def _shown(self, labels: Any, frame: Frame) -> A:
+        window = frame.source_window()
+        return self._read(labels, window).warp(frame.from_window(window))
+
+    def _place(self, counter: int, rng: np.random.Generator) -> tuple[Record, Frame]:
+        record, anchor = self._draw_record(counter, rng)
+        working = Frame.identity(record.size).crop(record.region).resize(self._draw_size(record, rng))
+        most = self._augment.max_class_share
+        for _ in range(_BALANCE_TRIES):
+            frame = self._draw_crop(working, anchor, rng)
+            if most == 1 or self._shown(self._dataset.open(record)[1], frame).largest_share() <= most:
+                break
+        return record, frame
 
     def _draw_record(self, counter: int, rng: np.random.Generator) -> tuple[Record, np.ndarray | None]:
         """A record, and perhaps a source point (x, y) that the crop must hold."""
@@ -102,14 +129,8 @@ class Sampler(Generic[A]):
             frame = frame.flip()
         if rng.random() < augment.vertical_flip:
             frame = frame.flip(vertical=True)
-        crop = np.array(augment.crop)
-        slack = np.maximum(np.array(frame.canvas) - crop, 0)
-        if anchor is None:
-            # Corners are drawn a little beyond the slack and clipped: else the image's edges are hardly ever seen.
-            corner = rng.integers(-(crop // 8), slack + crop // 8 + 1)
-        else:
-            corner = frame.to_canvas(anchor)[::-1] - rng.uniform(0.1, 0.9, 2) * crop
-        top, left = np.clip(corner, 0, slack).astype(int).tolist()
+        point = None if anchor is None else frame.to_canvas(anchor)
+        top, left = draw_corner(frame.canvas, augment.crop, point, rng)
         window = Window(top, left, *augment.crop)
         if rng.random() < augment.rotate:
             shown = window.intersect(Window.of(frame.canvas))

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from anysize.settings import Settings, Share
+from anysize.settings import Settings, Share, SizeSetting
 
 Precision = Literal["auto", "fp32", "fp16", "bf16"]
 
@@ -31,11 +31,21 @@ class DiscriminatorSettings(Settings):
     """The most regions of a batch that are judged, which bounds the memory."""
 
 
+class CacheSettings(Settings):
+    """A frozen backbone runs once on each of a fixed set of augmented views, and crops are cut from its features."""
+
+    views: Annotated[int, Field(ge=1, le=1_000_000)]
+    size: SizeSetting
+    """Of a view, in working pixels. Prediction should use tiles of this size."""
+
+
 class TrainSettings(Settings):
     minutes: PositiveFloat | None = None
     steps: PositiveInt | None = None
     epochs: PositiveFloat | None = None
     """The budget: at most one of the three. An epoch is as many crops as cover the training images once."""
+    patience: PositiveInt | None = None
+    """After this many validations without progress, the rate is brought down quickly and the run ends."""
     start_from: str | None = None
     """A model folder whose weights are fine-tuned."""
     batch: PositiveInt = 4
@@ -52,6 +62,7 @@ class TrainSettings(Settings):
     """Whether weight decay reaches normalisation layers; and other vectors, such as biases and layer scales."""
     backbone_lr: NonNegativeFloat = 1.0
     """A multiplier on the backbone's rate. 0 freezes it."""
+    cache: CacheSettings | None = None
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
     """A further multiplier on the rate for each backbone layer below the head."""
     rules: tuple[ParameterRule, ...] = ()
@@ -90,4 +101,10 @@ class TrainSettings(Settings):
     def _has_one_budget(self) -> Self:
         if sum(budget is not None for budget in (self.minutes, self.steps, self.epochs)) > 1:
             raise ValueError("give only one of minutes, steps and epochs")
+        return self
+
+    @model_validator(mode="after")
+    def _caches_only_what_is_frozen(self) -> Self:
+        if self.cache is not None and self.backbone_lr:
+            raise ValueError("only a frozen backbone can be cached; set train.backbone_lr=0, or train.cache=null")
         return self

@@ -5,15 +5,17 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import chain
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from anysize.data.sampling import Sampler
+from anysize.data.views import ViewSampler
 from anysize.plan.train_settings import TrainSettings
 from anysize.structures import Sample
 from anysize.tasks.base import Task
+from anysize.training.features import FeatureCache
 from anysize.training.team import Team
 from anysize.training.update import Batch
 
@@ -25,8 +27,10 @@ class BatchSource(Protocol):
 
 
 @contextmanager
-def batch_source(sampler: Sampler, task: Task, settings: TrainSettings, team: Team) -> Iterator[BatchSource]:
-    """Yield a function from a step's number to this process's batches.
+def batch_source(
+    sampler: Sampler | ViewSampler, task: Task, settings: TrainSettings, team: Team, cache: FeatureCache | None = None
+) -> Iterator[BatchSource]:
+    """Yield a function from a step's number to this process's batches. `cache` goes with a `ViewSampler`.
 
     Threads draw the coming steps while a GPU works; decoding and warping release the interpreter's
     lock. On a CPU they would only take cores from the network.
@@ -41,6 +45,11 @@ def batch_source(sampler: Sampler, task: Task, settings: TrainSettings, team: Te
         first = (step * team.size + team.rank) * per_step
         return range(first, first + per_step)
 
+    def collate(samples: list[Any]) -> Batch:
+        images = torch.from_numpy(np.stack([sample.image for sample in samples]))
+        targets = task.targets([sample.annotations for sample in samples])
+        return (images, targets) if cache is None else (images, targets, cache.maps([sample.cut for sample in samples]))
+
     def batches(step: int) -> list[Batch]:
         counters = own_counters(step)
         if prefetch:
@@ -48,14 +57,7 @@ def batch_source(sampler: Sampler, task: Task, settings: TrainSettings, team: Te
                 if counter not in pending:
                     pending[counter] = pool.submit(sampler.sample, counter)
         samples = [pending.pop(counter).result() if prefetch else sampler.sample(counter) for counter in counters]
-        groups = [samples[first : first + settings.batch] for first in range(0, per_step, settings.batch)]
-        return [
-            (
-                torch.from_numpy(np.stack([sample.image for sample in group])),
-                task.targets([sample.annotations for sample in group]),
-            )
-            for group in groups
-        ]
+        return [collate(samples[first : first + settings.batch]) for first in range(0, per_step, settings.batch)]
 
     try:
         yield batches

@@ -1,19 +1,23 @@
 """What every process of a run does in one step: draw its batches, and update."""
 
 from contextlib import ExitStack
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import torch
 
+from anysize.data.augment_settings import AugmentSettings
 from anysize.data.dataset import Dataset
 from anysize.data.sampling import Sampler
-from anysize.geometry import describe
+from anysize.data.views import ViewSampler
+from anysize.geometry import Size, describe
 from anysize.models.network import Network
 from anysize.ops.half import quick_half
 from anysize.plan.hardware import DTYPES, memory_errors, pick_precision
 from anysize.plan.plan import Plan
 from anysize.training.batches import batch_source
+from anysize.training.features import FOLDER, FeatureCache
 from anysize.training.team import Team
 from anysize.training.update import build_update
 
@@ -21,24 +25,49 @@ from anysize.training.update import build_update
 class Stepper:
     """Steps are taken inside a `with` block, which holds the threads that draw batches."""
 
-    def __init__(self, plan: Plan, dataset: Dataset, network: Network, team: Team) -> None:
+    def __init__(self, plan: Plan, dataset: Dataset, network: Network, team: Team, folder: Path | None = None) -> None:
         self._plan, self._team, self._task = plan, team, plan.bound_task()
         canvas = network.input_size(plan.augment.crop)
-        self._sampler = Sampler(
-            dataset, plan.data, plan.augment, plan.input, self._task.read_annotations, plan.train.seed, canvas
-        )
-        self.epoch_length = self._sampler.epoch_length
+        crops = self._sampler_of(dataset, plan.augment, canvas)
+        self.epoch_length = crops.epoch_length
+        self._sampler: Sampler[Any] | ViewSampler[Any] = crops
+        self._cache: FeatureCache | None = None
+        if (cache := plan.train.cache) is not None:
+            assert folder is not None
+            size = network.input_size((max(cache.size[0], canvas[0]), max(cache.size[1], canvas[1])))
+            views = self._sampler_of(dataset, plan.augment.model_copy(update={"crop": size}), size)
+            # A mirrored feature still says "left", where the mirrored point is called "right".
+            mirrors = plan.labels.keypoints is None
+            self._sampler = ViewSampler(
+                views, cache.views, plan.augment, canvas, network.spec.multiple, plan.train.seed, mirrors=mirrors
+            )
+            self._cache = FeatureCache(network.backbone, self._sampler, folder / FOLDER, team)
         self.update = build_update(network, plan, team)
         self._stack = ExitStack()
         norms = (module for module in network.modules() if isinstance(module, torch.nn.BatchNorm2d))
         self._momenta = {} if plan.train.start_from else {norm: norm.momentum for norm in norms if norm.momentum}
 
+    def _sampler_of(self, dataset: Dataset, augment: AugmentSettings, canvas: Size) -> Sampler[Any]:
+        plan = self._plan
+        return Sampler(dataset, plan.data, augment, plan.input, self._task.read_annotations, plan.train.seed, canvas)
+
     def __enter__(self) -> Self:
-        self._batches = self._stack.enter_context(batch_source(self._sampler, self._task, self._plan.train, self._team))
+        source = batch_source(self._sampler, self._task, self._plan.train, self._team, self._cache)
+        self._batches = self._stack.enter_context(source)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
+
+    def prepare(self, seconds: float | None) -> None:
+        """Do, within `seconds`, the work that would otherwise slow the first steps."""
+        if self._cache is not None:
+            self._cache.fill(seconds)
+
+    def clear(self) -> None:
+        """Delete what only further steps would need."""
+        if self._cache is not None:
+            self._cache.clear()
 
     def step(self, number: int, rate_factor: float) -> dict[str, float] | None:
         """The step's losses, or None if it was skipped because they were not finite."""

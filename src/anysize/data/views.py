@@ -1,0 +1,100 @@
+"""Training samples that are cut from a fixed set of views, so that work done on a view serves many samples."""
+
+from dataclasses import dataclass
+from typing import Generic, NamedTuple
+
+import numpy as np
+
+from anysize.data.augment_settings import AugmentSettings
+from anysize.data.dataset import Record
+from anysize.data.sampling import Sampler, draw_corner
+from anysize.geometry import Frame, Size, Window, round_up
+from anysize.structures import Sample
+from anysize.structures.sample import A
+
+
+class Cut(NamedTuple):
+    """A window of a view, then transposed, flipped left to right and flipped upside down, where each is true."""
+
+    view: int
+    window: Window
+    transposed: bool
+    flipped: bool
+    upturned: bool
+
+    def of(self, cells: np.ndarray, stride: int) -> np.ndarray:
+        """The same cut of a map (h, w, C) that has a cell for every `stride` pixels of the view."""
+        part = cells[Window(*(value // stride for value in self.window)).slices]
+        part = part.swapaxes(0, 1) if self.transposed else part
+        return part[:: -1 if self.upturned else 1, :: -1 if self.flipped else 1]
+
+
+@dataclass(frozen=True, eq=False)
+class CutSample(Sample[A]):
+    cut: Cut
+
+
+class ViewSampler(Generic[A]):
+    """The views are the first `count` samples of `views`. Crops of `crop` lie on multiples of `multiple` in them.
+
+    With `mirrors`, crops are flipped as `augment` says. That must not change what any label is called.
+    """
+
+    def __init__(
+        self,
+        views: Sampler[A],
+        count: int,
+        augment: AugmentSettings,
+        crop: Size,
+        multiple: int,
+        seed: int,
+        *,
+        mirrors: bool,
+    ) -> None:
+        self._views, self._augment, self._crop, self._multiple, self._seed = views, augment, crop, multiple, seed
+        self._mirrors = mirrors
+        self._places: list[tuple[Record, Frame]] = [views.place(index) for index in range(count)]
+        self._holders: dict[int, list[tuple[int, np.ndarray]]] = {}
+        self.limit(count)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def limit(self, count: int) -> None:
+        """Keep to the first `count` views."""
+        del self._places[count:]
+        self._holders.clear()
+        for index, (record, frame) in enumerate(self._places):
+            for label, anchors in record.anchors.items():
+                points = frame.to_canvas(anchors[:, ::-1] + 0.5)
+                if len(points := points[((points >= 0) & (points < frame.canvas[::-1])).all(axis=1)]):
+                    self._holders.setdefault(label, []).append((index, points))
+
+    def pixels(self, view: int) -> np.ndarray:
+        """A view, as (C, H, W) float32, normalised."""
+        return self._views.sample(view).image
+
+    def sample(self, counter: int) -> CutSample[A]:
+        rng = np.random.default_rng([self._seed, 3, counter])
+        cut = self._draw_cut(rng)
+        record, frame = self._places[cut.view]
+        frame = frame.crop(cut.window)
+        frame = frame.transpose() if cut.transposed else frame
+        frame = frame.flip() if cut.flipped else frame
+        frame = frame.flip(vertical=True) if cut.upturned else frame
+        return CutSample(**vars(self._views.render(record, frame, rng)), cut=cut)
+
+    def _draw_cut(self, rng: np.random.Generator) -> Cut:
+        augment, crop, multiple = self._augment, self._crop, self._multiple
+        view, point = int(rng.integers(len(self))), None
+        if self._holders and rng.random() < augment.class_centred:
+            holders = self._holders[int(rng.choice(sorted(self._holders)))]
+            view, points = holders[rng.integers(len(holders))]
+            point = rng.choice(points)
+        frame = self._places[view][1]
+        # Beyond this, a view of a small image is only padding.
+        right, bottom = np.minimum(frame.valid.max(axis=0, initial=1).round(), frame.canvas[::-1]).astype(int).tolist()
+        corner = draw_corner((round_up(bottom, multiple), round_up(right, multiple)), crop, point, rng)
+        top, left = (round(side / multiple) * multiple for side in corner)
+        shares = augment.transpose * (crop[0] == crop[1]), augment.flip, augment.vertical_flip
+        return Cut(view, Window(top, left, *crop), *(self._mirrors and bool(rng.random() < share) for share in shares))
