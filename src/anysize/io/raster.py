@@ -42,6 +42,11 @@ class Raster(ABC):
         """The memory that this raster keeps while it is open."""
         return 0
 
+    @property
+    def reading_bytes(self) -> int:
+        """What a `read` needs for a moment, beyond its window and the allowance: the largest piece that is decoded."""
+        return 0
+
     def valid(self, pixels: np.ndarray) -> np.ndarray:
         """(h, w) bool for pixels from `read`: false where all bands are nodata, or any is not finite."""
         valid = np.ones(pixels.shape[:2], bool)

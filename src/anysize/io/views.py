@@ -34,6 +34,10 @@ class View(Raster):
     def held_bytes(self) -> int:
         return self.source.held_bytes
 
+    @property
+    def reading_bytes(self) -> int:
+        return self.source.reading_bytes
+
 
 class Mapped(View):
     """A function of each pixel, from (h, w, bands) to (h, w, other bands)."""
