@@ -5,12 +5,14 @@ query masks) is small. So networks return fields, and blending, resizing and ave
 """
 
 from abc import ABC, abstractmethod
+from copy import copy
 
 import torch
 from torch import Tensor
 
 from anysize.geometry import Size, Window
-from anysize.ops.resample import resized_window
+from anysize.ops.resample import first_source_row, resized_window
+from anysize.ops.scores import best_class
 
 
 class Field(ABC):
@@ -27,20 +29,36 @@ class Field(ABC):
     def held_bytes(self) -> int:
         """The memory that this field keeps between reads."""
 
+    def add_to(self, total: Tensor, window: Window, weights: Tensor) -> None:
+        """Add the window's scores times `weights` (h, w) to `total` (K, h, w), which may be a slice."""
+        total.addcmul_(self.read(window), weights)
+
+    def best(self, window: Window) -> tuple[Tensor, Tensor]:
+        """`best_class` of the window's scores."""
+        return best_class(self.read(window))
+
+    def below(self, top: int) -> "Field":
+        """The same field for reads from row `top` down. It may hold less, and then fails for the rows above."""
+        return self
+
 
 class StoredField(Field):
-    """A (K, H, W) tensor of any floating type."""
+    """A (K, H, W) tensor of any floating type, as the rows from `top` down."""
 
-    def __init__(self, planes: Tensor) -> None:
-        self._planes = planes
-        self.size = planes.shape[1], planes.shape[2]
+    def __init__(self, planes: Tensor, top: int = 0) -> None:
+        self._planes, self._top = planes, top
+        self.size = top + planes.shape[1], planes.shape[2]
 
     def read(self, window: Window) -> Tensor:
-        return self._planes[:, window.top : window.bottom, window.left : window.right].float()
+        assert window.top >= self._top
+        return self._planes[:, *window.shift(-self._top, 0).slices].float()
 
     @property
     def held_bytes(self) -> int:
         return self._planes.numel() * self._planes.element_size()
+
+    def below(self, top: int) -> Field:
+        return StoredField(self._planes[:, top - self._top :].clone(), top) if top > self._top else self
 
 
 class DerivedField(Field):
@@ -54,6 +72,15 @@ class DerivedField(Field):
     def held_bytes(self) -> int:
         return self.inner.held_bytes
 
+    def below(self, top: int) -> Field:
+        shortened = copy(self)
+        shortened.inner = self.inner.below(self._inner_row(top))
+        return shortened
+
+    def _inner_row(self, row: int) -> int:
+        """The first row of `inner` that is read for this one. Where that is not known, none is given up."""
+        return 0
+
 
 class ResizedField(DerivedField):
     """`inner`, resized bilinearly."""
@@ -65,12 +92,24 @@ class ResizedField(DerivedField):
     def read(self, window: Window) -> Tensor:
         return resized_window(self.inner.read, self.inner.size, self.size, window, self._align_corners)
 
+    def add_to(self, total: Tensor, window: Window, weights: Tensor) -> None:
+        (self.inner if self.size == self.inner.size else super()).add_to(total, window, weights)
+
+    def best(self, window: Window) -> tuple[Tensor, Tensor]:
+        return self.inner.best(window) if self.size == self.inner.size else super().best(window)
+
+    def _inner_row(self, row: int) -> int:
+        return first_source_row(row, self.inner.size[0], self.size[0], self._align_corners)
+
 
 class CroppedField(DerivedField):
     """The top left `size` of `inner`: what remains when padding is taken off."""
 
     def read(self, window: Window) -> Tensor:
         return self.inner.read(window)
+
+    def best(self, window: Window) -> tuple[Tensor, Tensor]:
+        return self.inner.best(window)
 
 
 class MirroredField(DerivedField):
@@ -90,3 +129,6 @@ class ProjectedField(DerivedField):
     def read(self, window: Window) -> Tensor:
         planes = self.inner.read(window).flatten(1)
         return torch.addmm(self._bias[:, None], self._weight, planes).view(-1, *window.size)
+
+    def _inner_row(self, row: int) -> int:
+        return row

@@ -19,6 +19,11 @@ def _taps(start: int, count: int, source: int, target: int, align_corners: bool)
     return before, (before + 1).clamp(max=source - 1), position - before
 
 
+def first_source_row(row: int, source: int, target: int, align_corners: bool) -> int:
+    """The first of `source` rows that `resized_window` reads for `row` of `target`."""
+    return row if source == target else int(_taps(row, 1, source, target, align_corners)[0])
+
+
 def resized_window(
     read: Callable[[Window], Tensor], source: Size, target: Size, window: Window, align_corners: bool = False
 ) -> Tensor:

@@ -1,0 +1,32 @@
+"""What the predictor hands to a task's merger."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from anysize.geometry import Frame, Size, Window
+from anysize.geometry.tiles import TileGrid
+
+
+@dataclass(frozen=True)
+class View:
+    """One pass over an image: resized to `size`, perhaps mirrored, padded right and below to the grid, and tiled."""
+
+    size: Size
+    mirrored: bool
+    grid: TileGrid
+    run: Callable[[Sequence[Window]], list[Any]]
+    """`Task.decode` for windows of the grid."""
+    at_once: int = 1
+    """How many windows `run` works on side by side. Above one, mergers ask for whole rows of tiles."""
+    is_blank: Callable[[Window], bool] = lambda window: False
+    """Whether a window of the grid shows only nodata, so that it need not be run."""
+    expect: Callable[[Sequence[Window]], None] = lambda windows: None
+    """Told the windows that will be run next, in order, so that they can be read ahead."""
+    room: int | None = None
+    """The bytes that the merger may hold for all of the image's views together. None: no limit."""
+
+    def frame_to(self, size: Size) -> Frame:
+        """From the grid's coordinates to those of the upright image at `size`."""
+        working = Frame.identity(self.size)
+        return (working.flip() if self.mirrored else working).resize(size)
