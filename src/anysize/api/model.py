@@ -10,6 +10,7 @@ import numpy as np
 from PIL.Image import Image
 
 from anysize.api.json_view import JsonView
+from anysize.api.loading import open_model
 from anysize.api.sources import PathLike, as_path
 from anysize.data.dataset import Finding
 from anysize.data.open import open_for_evaluation
@@ -22,7 +23,7 @@ from anysize.inference.predictor import Predictor, place
 from anysize.io.conform import conform
 from anysize.io.open import as_raster
 from anysize.models.network import Network
-from anysize.plan.files import WEIGHTS_FILE, read_model
+from anysize.plan.files import WEIGHTS_FILE
 from anysize.plan.hardware import pick_device
 from anysize.plan.keys import Overrides, check_keys, dotted, merged, nested, validated
 from anysize.plan.plan import Plan
@@ -108,7 +109,7 @@ class Model:
 
     def _was_data(self, path: Path) -> bool:
         """Whether a file lay in the training data before this model existed: it may be one of the user's masks."""
-        weights = self.folder / WEIGHTS_FILE
+        weights = self.folder if self.folder.is_file() else self.folder / WEIGHTS_FILE
         if self.plan.data.path is None or Path(self.plan.data.path) not in path.resolve().parents:
             return False
         return not weights.exists() or path.stat().st_mtime <= weights.stat().st_mtime
@@ -161,8 +162,8 @@ def _lies_in(root: Path, folder: str) -> bool:
 
 
 def load(model: PathLike | Model) -> Model:
-    """Open a model folder or a run."""
-    return model if isinstance(model, Model) else Model(*read_model(as_path(model)), as_path(model))
+    """Open a model folder, a run, an exported FILE.onnx, or `hf:REPO`."""
+    return model if isinstance(model, Model) else Model(*open_model(model))
 
 
 def evaluate(

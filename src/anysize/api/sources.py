@@ -61,10 +61,9 @@ def read_source(source: PathLike, data: PathLike | None, overrides: dict[str, An
 
         return read_recipe(path, None if data is None else str(as_path(data)))
     if maskrcnn.is_maskrcnn_config(path):
-        devices = validated(
-            TrainSettings, {"devices": (overrides.get("train") or {}).get("devices", 1)}, "train"
-        ).devices
-        return maskrcnn.read_recipe(path, None if data is None else str(as_path(data)), devices)
+        counts = {key: (overrides.get("train") or {}).get(key, 1) for key in ("devices", "nodes")}
+        processes = validated(TrainSettings, counts, "train").processes
+        return maskrcnn.read_recipe(path, None if data is None else str(as_path(data)), processes)
     recipe = _plan_recipe(path, data)
     if data is not None:
         recipe.settings["data"]["path"] = str(as_path(data))

@@ -89,6 +89,8 @@ class TrainSettings(Settings):
     """Processes on this machine, each with a device and a `batch` of its own. Their gradients are averaged."""
     nodes: Annotated[int, Field(ge=1, le=1024)] = 1
     """Machines that train together, each with `devices` processes."""
+    sync_norms: bool = True
+    """With several processes, BatchNorm takes its statistics over all their batches."""
     checkpointing: bool = False
     """Recompute the backbone's activations in the backward pass: less memory, more time."""
     seed: NonNegativeInt = 0
@@ -96,6 +98,10 @@ class TrainSettings(Settings):
     """In steps. None: as often as a small share of the time allows."""
     checkpoint_every: PositiveInt | None = None
     """In steps. None: every two minutes."""
+
+    @property
+    def processes(self) -> int:
+        return self.devices * self.nodes
 
     @model_validator(mode="after")
     def _has_one_budget(self) -> Self:

@@ -1,7 +1,7 @@
 """What the spine asks of a task. Nothing outside `tasks` compares task names."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,23 +11,12 @@ from torch import Tensor
 
 from anysize.data.dataset import Dataset, Record
 from anysize.data.settings import DataSettings
-from anysize.geometry import Size, Window
-from anysize.geometry.tiles import TileGrid
+from anysize.geometry import Window
 from anysize.io.raster import Raster
 from anysize.models.network import Network
 from anysize.models.parts import Head
 from anysize.structures import Annotations, Schema
-
-
-@dataclass(frozen=True)
-class View:
-    """One pass over an image: resized to `size`, perhaps mirrored, padded right and below to the grid, and tiled."""
-
-    size: Size
-    mirrored: bool
-    grid: TileGrid
-    run: Callable[[Sequence[Window]], list[Any]]
-    """`Task.decode` for windows of the grid."""
+from anysize.tasks.view import View as View
 
 
 @dataclass(frozen=True)
@@ -106,8 +95,14 @@ class Example:
 
 
 class Scorer(Protocol):
-    def add(self, record: Record, prediction: Any, labels: Any) -> None:
+    def add(self, record: Record, prediction: Any, labels: Any, name: str | None = None) -> None:
         """Score the record's region of a prediction from `Task.merge`."""
+
+    def part(self) -> Any:
+        """What was scored here, as data for another process."""
+
+    def join(self, parts: Sequence[Any], names: Sequence[str]) -> None:
+        """Take in other processes' parts, and put the images in the order of `names`."""
 
     def result(self) -> Scores: ...
 
@@ -132,6 +127,8 @@ class Task(ABC):
     """What `Survey.class_pixels` counts."""
     heads: tuple[str, ...]
     """The kinds of head that serve it."""
+    result_bytes: int = 0
+    """Of what `collect` returns, for each pixel of the image."""
 
     def __init__(self, settings: Any = None) -> None:
         self.settings = settings

@@ -20,8 +20,9 @@ class Budget:
 
     def __init__(self, plan: Plan, epoch_length: int, state: RunState, validation_seconds: Callable[[], float]) -> None:
         self._train, self._state, self._validation_seconds = plan.train, state, validation_seconds
-        samples = plan.train.batch * plan.train.accumulate * plan.train.devices
-        self._step_pixels = samples // plan.train.devices * math.prod(plan.augment.crop)
+        own_samples = plan.train.batch * plan.train.accumulate
+        samples = own_samples * plan.train.processes
+        self._step_pixels = own_samples * math.prod(plan.augment.crop)
         self.seconds = plan.train.minutes and 60 * plan.train.minutes
         self.steps = plan.train.steps or (plan.train.epochs and math.ceil(plan.train.epochs * epoch_length / samples))
         self.validations = 1

@@ -8,13 +8,13 @@ import numpy as np
 from torch import Tensor
 
 from anysize.data.dataset import Dataset
-from anysize.errors import InputError
 from anysize.geometry import Window
 from anysize.io.open import is_tiff
 from anysize.io.raster import Raster
 from anysize.models.network import Network
 from anysize.models.parts import Head
 from anysize.models.targets import InstanceTargets
+from anysize.ops.scores import require_finite
 from anysize.structures import Schema
 from anysize.structures.instances import Instances
 from anysize.tasks.base import Choice, Context, Outputs, Task, View
@@ -61,9 +61,7 @@ class InstanceTask(Task):
     def decode(self, network: Network, tiles: Tensor) -> list[Instances]:
         features = network.features(tiles)
         # A score that is NaN passes no threshold, so an overflow would look like an image without objects.
-        if not features[-1].isfinite().all():
-            remedy = "Try --precision fp32; if that fails too, the weights are damaged or the training diverged."
-            raise InputError("the network gave features that are not finite", remedy)
+        require_finite(features[-1], "features")
         return network.head.objects(features, tiles)
 
     def merge(self, image: Raster, views: Sequence[View], head: Head, schema: Schema) -> InstancePrediction:

@@ -26,6 +26,7 @@ class SemanticTask(Task):
     name = "semantic"
     score_name = "mIoU"
     unit = "pixels"
+    result_bytes = 6
     heads = ("unet", "fpn", "upernet", "fcn", "psp", "deeplabv3", "deeplabv3plus", "mask2former")
 
     def choose_scale(self, dataset: Dataset) -> Choice:
