@@ -1,13 +1,15 @@
 """Attention inside shifted windows, on a map of any size."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from anysize.models.backbones.positions import offsets, pair_biases
 from anysize.models.backbones.tokens import CHUNK, head_width, join
+from anysize.ops.windows import BLOCKED
 
-_BLOCKED = -100.0  # Not minus infinity: this is what the published weights were trained with.
 _MOST_HEADS = 2**15  # CUDA's fused attention cannot launch more than 65,535 heads or images at once.
 
 
@@ -31,8 +33,7 @@ class WindowAttention(nn.Module):
         windows = self._partition(tokens.roll((-shift, -shift), (1, 2)) if shift else tokens)
         del tokens
 
-        planes = self.relative_position_bias_table.T.reshape(-1, *offsets((side, side)))
-        bias = pair_biases(planes, (side, side)).reshape(-1, side**2, side**2).flip(2)
+        bias = self._bias()
         step = max(1, min(CHUNK // side**4, _MOST_HEADS) // (images * self.heads))
         chunks = windows.split(step, dim=1)
         if shift:
@@ -45,6 +46,19 @@ class WindowAttention(nn.Module):
         merged = join(parts, 1).view(images, rows // side, columns // side, side, side, -1)
         merged = merged.transpose(2, 3).reshape(images, rows, columns, -1)
         return (merged.roll((shift, shift), (1, 2)) if shift else merged)[:, :height, :width]
+
+    def mix(self, projected: Tensor, kernel: Callable[..., Tensor]) -> Tensor:
+        """What `forward` does between `qkv` and `proj`, by a kernel for `window_attention`: (N, H, W, 3C) to C."""
+        parts = 3, self.heads, self.head_width
+        # The padding is zeros, which project to the bias.
+        padding = projected.new_zeros(parts) if self.qkv.bias is None else self.qkv.bias.view(parts)
+        return kernel(projected.unflatten(3, parts), padding, self._bias(), self.window, self.shift)
+
+    def _bias(self) -> Tensor:
+        """(heads, cells, cells)"""
+        window = self.window, self.window
+        planes = self.relative_position_bias_table.T.reshape(-1, *offsets(window))
+        return pair_biases(planes, window).reshape(-1, self.window**2, self.window**2).flip(2)
 
     def _partition(self, tokens: Tensor) -> Tensor:
         """(N, H, W, C) to (N, windows, cells, C)."""
@@ -68,7 +82,7 @@ class WindowAttention(nn.Module):
     def _attend_shifted(self, windows: Tensor, bias: Tensor, pieces: Tensor) -> Tensor:
         # Windows count as heads here, so that the images of a batch share one mask.
         queries, keys, values = self._project(windows).flatten(2, 3)
-        blocked = (pieces[:, None, :, None] != pieces[:, None, None, :]) * _BLOCKED
+        blocked = (pieces[:, None, :, None] != pieces[:, None, None, :]) * BLOCKED
         mask = (bias.to(queries.dtype) + blocked.to(queries.dtype)).flatten(0, 1)
         mixed = F.scaled_dot_product_attention(queries, keys, values, mask[None])
         return self.proj(mixed.unflatten(1, (-1, self.heads)).transpose(2, 3).reshape(windows.shape))

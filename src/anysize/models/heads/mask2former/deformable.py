@@ -8,19 +8,12 @@ from torch import Tensor, nn
 
 from anysize.geometry import Size
 from anysize.models.heads.mask2former.layers import FeedForward, xavier
-from anysize.ops.deformable import deformable_sample
+from anysize.ops.buffers import in_chunks
+from anysize.ops.deformable import Reader, reader
+from anysize.ops.deformable import cell_centres as cell_centres
 
 TOKENS_AT_ONCE = 4096
 """Without gradients, a layer's transients are those of this many tokens, whatever the image's size."""
-
-
-def cell_centres(sizes: Sequence[Size], device: torch.device) -> Tensor:
-    """The centre of every cell of every level as (T, 2): x then y, from 0 to 1 across the map."""
-    centres = []
-    for size in sizes:
-        rows, columns = ((torch.arange(side, device=device) + 0.5) / side for side in size)
-        centres.append(torch.cartesian_prod(rows, columns).flip(1))
-    return torch.cat(centres)
 
 
 class DeformableAttention(nn.Module):
@@ -42,23 +35,17 @@ class DeformableAttention(nn.Module):
         offsets = directions[:, None, None] * torch.arange(1, points + 1)[:, None]
         self.sampling_offsets.bias = nn.Parameter(offsets.repeat(1, levels, 1, 1).flatten())
 
-    def value_maps(self, tokens: Tensor, sizes: Sequence[Size]) -> list[Tensor]:
-        """What is read: tokens (N, T, C) as one float32 (N, heads, C / heads, h, w) tensor a level."""
-        levels = self.value_proj(tokens).float().split([height * width for height, width in sizes], dim=1)
-        return [
-            level.transpose(1, 2).reshape(len(tokens), self.heads, -1, *size).contiguous()
-            for level, size in zip(levels, sizes, strict=True)
-        ]
+    def value_maps(self, tokens: Tensor, sizes: Sequence[Size]) -> Reader:
+        """What is read: the values of tokens (N, T, C), which are the cells of levels of `sizes`."""
+        values = in_chunks(self.value_proj, tokens, rows=2 * TOKENS_AT_ONCE)
+        return reader(values.float().unflatten(2, (self.heads, -1)), sizes)
 
-    def forward(self, queries: Tensor, centres: Tensor, maps: Sequence[Tensor]) -> Tensor:
+    def forward(self, queries: Tensor, centres: Tensor, maps: Reader) -> Tensor:
         """Queries (N, Q, C) that lie at `centres` (Q, 2) read from `maps`."""
         # Half precision cannot tell neighbouring cells of a large map apart.
         offsets = self.sampling_offsets(queries).float().unflatten(2, (self.heads, self.levels, self.points, 2))
-        weights = self.attention_weights(queries).float().unflatten(2, (self.heads, -1)).softmax(dim=3)
-        extents = centres.new_tensor([(planes.shape[4], planes.shape[3]) for planes in maps])
-        locations = centres[:, None, None, None] + offsets / extents[:, None]
-        sampled = deformable_sample(maps, locations, weights.unflatten(3, (self.levels, self.points)))
-        return self.output_proj(sampled.to(queries.dtype))
+        logits = self.attention_weights(queries).float().unflatten(2, (self.heads, -1))
+        return self.output_proj(maps(centres, offsets, logits).to(queries.dtype))
 
 
 class DeformableLayer(nn.Module):
@@ -72,10 +59,9 @@ class DeformableLayer(nn.Module):
     def forward(self, tokens: Tensor, positions: Tensor, centres: Tensor, sizes: Sequence[Size]) -> Tensor:
         """`tokens` (N, T, C) are the cells of levels of `sizes`, with `positions` (T, C) and `centres` (T, 2)."""
         maps = self.self_attn.value_maps(tokens, sizes)
-        count = tokens.shape[1] if torch.is_grad_enabled() else TOKENS_AT_ONCE
-        chunks = zip(tokens.split(count, dim=1), positions.split(count), centres.split(count), strict=True)
-        done = []
-        for chunk, position, centre in chunks:
+
+        def attend(chunk: Tensor, position: Tensor, centre: Tensor) -> Tensor:
             chunk = self.norms[0](chunk + self.dropout(self.self_attn(chunk + position, centre, maps)))
-            done.append(self.norms[1](chunk + self.dropout(self.ffn(chunk))))
-        return torch.cat(done, dim=1)
+            return self.norms[1](chunk + self.dropout(self.ffn(chunk)))
+
+        return in_chunks(attend, tokens, positions, centres, rows=TOKENS_AT_ONCE)

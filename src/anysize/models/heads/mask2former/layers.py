@@ -2,11 +2,17 @@
 
 import math
 from collections import OrderedDict
+from functools import lru_cache
 from typing import Literal, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from anysize.ops.tuning import may_tune
+from anysize.ops.winograd import conv3x3
+
+_MOST_VALUES_KEPT = 1 << 22
 
 Activation = Literal["relu", "gelu"]
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
@@ -19,17 +25,25 @@ def tokens_of(planes: Tensor) -> Tensor:
 
 def sine_positions(planes: Tensor) -> Tensor:
     """The float32 position code of each cell of (N, C, h, w), as (h * w, C): half for its row, half for its column."""
-    _, channels, height, width = planes.shape
-    index = torch.arange(channels // 2, device=planes.device)
+    # A GPU makes them in no time, and a CUDA graph must not point into a cache.
+    keep = may_tune(planes) and planes.is_cpu and planes[0].numel() <= _MOST_VALUES_KEPT
+    return (_kept_positions if keep else _positions)(*planes.shape[1:], planes.device)
+
+
+def _positions(channels: int, height: int, width: int, device: torch.device) -> Tensor:
+    index = torch.arange(channels // 2, device=device)
     wavelengths = 10000 ** (4 * (index // 2) / channels)
 
     def along(length: int) -> Tensor:
-        turns = torch.arange(1, length + 1, device=planes.device) / (length + 1e-6)
+        turns = torch.arange(1, length + 1, device=device) / (length + 1e-6)
         angles = 2 * math.pi * turns[:, None] / wavelengths
         return torch.where(index % 2 == 0, angles.sin(), angles.cos())
 
     rows, columns = torch.broadcast_tensors(along(height)[:, None], along(width)[None])
     return torch.cat([rows, columns], dim=2).flatten(0, 1)
+
+
+_kept_positions = lru_cache(maxsize=4)(_positions)
 
 
 def xavier(layer: Layer) -> Layer:
@@ -44,6 +58,16 @@ class GroupNorm(nn.GroupNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         return torch.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+
+
+class Conv3x3(nn.Conv2d):
+    """Keeps the size, and has no bias."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, 3, padding=1, bias=False)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return conv3x3(input, self.weight)
 
 
 class ConvNorm(nn.Sequential):

@@ -5,9 +5,9 @@ import math
 import numpy as np
 from torch import Tensor
 
-from anysize.errors import InputError
 from anysize.geometry import Size, Window
 from anysize.ops.fields import ResizedField, StoredField
+from anysize.ops.scores import require_finite
 from anysize.structures.instances import Instances
 from anysize.structures.masks import Patch
 
@@ -20,8 +20,8 @@ def query_objects(probabilities: Tensor, mask_logits: Tensor, size: Size) -> Ins
 
     A pair's score is its probability times the mean probability inside its mask.
     """
-    if not (probabilities.isfinite().all() and mask_logits.isfinite().all()):
-        raise InputError("Mask2Former gave scores that are not finite", "Try --precision fp32.")
+    require_finite(probabilities)
+    require_finite(mask_logits)
     likeliest, pairs = probabilities.flatten().topk(len(probabilities))
     likely = likeliest >= LEAST_PROBABILITY
     queries, classes = np.divmod(pairs[likely].cpu().numpy(), probabilities.shape[1])

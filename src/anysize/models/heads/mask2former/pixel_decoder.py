@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from anysize.models.heads.mask2former.deformable import DeformableLayer, cell_centres
-from anysize.models.heads.mask2former.layers import ConvNorm, sine_positions, tokens_of, xavier
+from anysize.models.heads.mask2former.deformable import DeformableLayer
+from anysize.models.heads.mask2former.layers import Conv3x3, ConvNorm, sine_positions, tokens_of, xavier
 from anysize.models.layers import resize_like
 from anysize.models.parts import FeatureSpec
+from anysize.ops.deformable import cell_centres
 
 
 class PixelDecoder(nn.Module):
@@ -41,9 +42,11 @@ class PixelDecoder(nn.Module):
         self.input_convs = nn.ModuleList(ConvNorm(xavier(nn.Conv2d(count, width, 1)), groups) for count in coarse[::-1])
         self.level_encoding = nn.Embedding(levels, width)
         self.layers = nn.ModuleList(layers)
-        self.lateral_convs = nn.ModuleList(ConvNorm(_conv(count, width, 1, bias=False), groups) for count in fine)
-        self.output_convs = nn.ModuleList(ConvNorm(_conv(width, width, 3, bias=False), groups) for _ in fine)
-        self.mask_feature = _conv(width, mask_width, 1, bias=True)
+        self.lateral_convs = nn.ModuleList(
+            ConvNorm(_kaiming(nn.Conv2d(count, width, 1, bias=False)), groups) for count in fine
+        )
+        self.output_convs = nn.ModuleList(ConvNorm(_kaiming(Conv3x3(width, width)), groups) for _ in fine)
+        self.mask_feature = _kaiming(nn.Conv2d(width, mask_width, 1))
 
     def forward(self, features: list[Tensor]) -> tuple[list[Tensor], Tensor]:
         """Features, finest first, to the attended maps (N, width, h, w), coarsest first, and the mask features."""
@@ -69,8 +72,7 @@ class PixelDecoder(nn.Module):
         return [level.transpose(1, 2).unflatten(2, size) for level, size in zip(levels, sizes, strict=True)]
 
 
-def _conv(inputs: int, outputs: int, kernel: int, *, bias: bool) -> nn.Conv2d:
-    conv = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=bias)
+def _kaiming(conv: nn.Conv2d) -> nn.Conv2d:
     nn.init.kaiming_uniform_(conv.weight, a=1)
     if conv.bias is not None:
         nn.init.zeros_(conv.bias)

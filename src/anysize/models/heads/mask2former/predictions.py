@@ -1,12 +1,15 @@
 """What the queries predict, and the class scores that follow from it."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from anysize.geometry import Size, Window
-from anysize.ops.fields import Field, ResizedField, StoredField
+from anysize.ops.fields import Field
+from anysize.ops.queries import ADD_KERNELS, BEST_KERNELS, add_scores
+from anysize.ops.tuning import Kernels
 
 VALUES_AT_ONCE = 1 << 21
 """Of enlarged masks. Readers size their windows by the class count, and there may be far more queries than classes."""
@@ -42,20 +45,32 @@ class QueryField(Field):
 
     def __init__(self, probabilities: Tensor, mask_logits: Tensor, size: Size) -> None:
         self.size = size
-        self._shares = probabilities.T
-        self._masks = ResizedField(StoredField(mask_logits), size)
+        self.probabilities, self.mask_logits = probabilities.contiguous(), mask_logits
 
     def read(self, window: Window) -> Tensor:
-        classes, queries = self._shares.shape
-        scores = self._shares.new_empty(classes, *window.size)
-        rows = max(VALUES_AT_ONCE // (queries * window.width), 1)
-        with torch.autocast(scores.device.type, enabled=False):
-            for top in range(0, window.height, rows):
-                strip = window._replace(top=window.top + top, height=min(rows, window.height - top))
-                masks = self._masks.read(strip).sigmoid()
-                scores[:, top : top + rows] = (self._shares @ masks.flatten(1)).unflatten(1, strip.size)
+        scores = self.probabilities.new_zeros(self.probabilities.shape[1], *window.size)
+        self.add_to(scores, window, scores.new_ones(window.size))
         return scores
+
+    def add_to(self, total: Tensor, window: Window, weights: Tensor) -> None:
+        inputs = self.probabilities, self.mask_logits, self.size
+        packed = total.dtype == torch.float32 and total.stride(2) == 1 and weights.shape == window.size
+        if packed and (kernel := self._kernel(ADD_KERNELS)):
+            kernel(*inputs, window, weights, total)
+            return
+        rows = max(VALUES_AT_ONCE // (len(self.probabilities) * window.width), 1)
+        for top in range(0, window.height, rows):
+            strip = window._replace(top=window.top + top, height=min(rows, window.height - top))
+            add_scores(*inputs, strip, weights[top : top + rows], total[:, top : top + rows])
+
+    def best(self, window: Window) -> tuple[Tensor, Tensor]:
+        kernel = self._kernel(BEST_KERNELS)
+        return kernel(self.probabilities, self.mask_logits, self.size, window) if kernel else super().best(window)
 
     @property
     def held_bytes(self) -> int:
-        return self._masks.held_bytes + self._shares.nbytes
+        return self.mask_logits.nbytes + self.probabilities.nbytes
+
+    def _kernel(self, kernels: Kernels) -> Callable[..., Any] | None:
+        learning = torch.is_grad_enabled() and (self.probabilities.requires_grad or self.mask_logits.requires_grad)
+        return None if learning else kernels.choose(self.mask_logits)

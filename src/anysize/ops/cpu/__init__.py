@@ -1,0 +1,1 @@
+"""Numba kernels. Only `anysize.ops.tuning` imports them, on first use."""

@@ -1,0 +1,91 @@
+"""Compiling a Numba kernel once, and running it on torch's threads.
+
+Numba's own thread pools are not used. Each either competes with torch's, whose idle threads spin, or aborts the
+process when it is entered from two threads or after a fork.
+"""
+
+import ctypes
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, cached_property
+from typing import Any
+
+import numba
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from anysize.ops.cpu.vectors import LANES
+
+_PARTS_A_THREAD = 4
+_Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+
+class Kernel:
+    """`function(first, last, *arguments)` does the pieces of work from `first` up to `last`.
+
+    No two pieces write to one place, so the result does not depend on the number of threads.
+    """
+
+    def __init__(self, function: Callable[..., None], argument_types: str) -> None:
+        self._function, self._signature = function, f"void(i8, i8, {argument_types})"
+
+    @cached_property
+    def _compiled(self) -> Callable[..., None]:
+        options = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
+        try:
+            # Beside the source or, if that is read-only, in the user's cache folder.
+            return numba.njit(self._signature, cache=True, **options)(self._function)
+        except Exception:  # neither can be written, or the cached file is damaged
+            return numba.njit(self._signature, **options)(self._function)
+
+    def __call__(self, pieces: int, *arguments: Any) -> None:
+        """Tensors among `arguments` are shared with the kernel as arrays."""
+        compiled, threads = self._compiled, torch.get_num_threads()
+        values = [value.detach().numpy() if isinstance(value, Tensor) else value for value in arguments]
+        if threads == 1 or pieces <= 1:
+            compiled(0, pieces, *values)
+            return
+        step = -(-pieces // (threads * _PARTS_A_THREAD))
+        firsts, errors = iter(range(0, pieces, step)), []
+
+        def work(_: object = None) -> None:
+            try:
+                for first in firsts:
+                    compiled(first, min(first + step, pieces), *values)
+            except BaseException as error:  # ctypes would only print it, Ctrl-C included
+                errors.append(error)
+
+        if parallel := _openmp_parallel():
+            parallel(_Callback(work), None, threads, 0)
+            work()  # whatever a thread left that could not enter Python
+        else:
+            with ThreadPoolExecutor(threads - 1) as pool:
+                for _ in range(threads - 1):
+                    pool.submit(work)
+                work()
+        if errors:
+            raise errors[0]
+
+
+def kernel(argument_types: str) -> Callable[[Callable[..., None]], Kernel]:
+    """Decorates a kernel's function, given Numba's types for what follows `first` and `last`."""
+    return lambda function: Kernel(function, argument_types)
+
+
+def whole_vectors(tensor: Tensor) -> Tensor:
+    """`tensor` as contiguous float32, its last axis filled with zeros to a multiple of LANES."""
+    missing = -tensor.shape[-1] % LANES
+    return (F.pad(tensor, (0, missing)) if missing else tensor).float().contiguous()
+
+
+@cache
+def _openmp_parallel() -> Any:
+    """The call that starts a parallel region in the OpenMP library that torch is linked to, where there is one."""
+    if sys.platform != "linux" or not torch.backends.openmp.is_available():
+        return None
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if parallel is not None:
+        parallel.argtypes, parallel.restype = [_Callback, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    return parallel

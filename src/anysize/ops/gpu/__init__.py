@@ -1,0 +1,1 @@
+"""Triton kernels. Only `anysize.ops.tuning` imports them, on first use."""
