@@ -5,6 +5,7 @@ from pathlib import Path
 
 from anysize.api.sources import PathLike, as_path
 from anysize.errors import InputError
+from anysize.inference.onnx import require
 from anysize.interop.huggingface.files import SavedModel
 from anysize.models.network import Network
 from anysize.plan.files import PLAN_FILE, WEIGHTS_FILE, read_model, read_plan
@@ -14,7 +15,16 @@ from anysize.plan.plan import Plan
 def open_model(source: PathLike) -> tuple[Plan, Network, Path]:
     """The plan and the network of a folder, an ONNX file or `hf:REPO[@REVISION]`, and where it lies on this machine."""
     path = model_folder(source)
-    return *read_model(path), path
+    if not is_onnx(path):
+        return *read_model(path), path
+    require("onnx", "onnxruntime")
+    from anysize.inference.onnx.network import read_onnx
+
+    return *read_onnx(path), path
+
+
+def is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx" and not path.is_dir()
 
 
 def model_folder(source: PathLike) -> Path:

@@ -27,11 +27,12 @@ class RoiAligner:
         self._table: Tensor | None = None
 
     def __call__(self, boxes: Tensor, images: Tensor, levels: Tensor, size: int, samples: int) -> Tensor:
-        method = self.gathered if boxes.device.type == "cpu" or boxes.requires_grad else self.reference
+        gather = (boxes.device.type == "cpu" or boxes.requires_grad) and not torch.compiler.is_exporting()
+        method = self.gathered if gather else self.reference
         return method(boxes, images, levels, size, samples)
 
     def reference(self, boxes: Tensor, images: Tensor, levels: Tensor, size: int, samples: int) -> Tensor:
-        pooled = boxes.new_zeros(len(boxes), self.maps[0].shape[1], size, size)
+        pooled = boxes.new_zeros(boxes.shape[0], self.maps[0].shape[1], size, size)
         regions = torch.cat([images[:, None].float(), boxes], dim=1)
         for index, (level, stride) in enumerate(zip(self.maps, self.strides, strict=True)):
             own = (levels == index).nonzero()[:, 0]

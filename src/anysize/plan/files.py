@@ -60,8 +60,13 @@ def _check_extent(settings: Any, path: Path) -> None:
 
 
 def check_version(settings: dict[str, Any], path: Path) -> None:
+    """Refuse a newer format. This comes before any other check, since a newer format has keys that are unknown."""
     version = settings.get("format_version", FORMAT_VERSION)
-    if isinstance(version, int) and version > FORMAT_VERSION:
+    try:
+        newer = float(version) > FORMAT_VERSION
+    except (TypeError, ValueError, OverflowError):
+        newer = True
+    if newer:
         cause = f"has format version {version}, and this release reads up to {FORMAT_VERSION}"
         raise InputError(cause, "Upgrade anysize.", path)
 
@@ -69,16 +74,22 @@ def check_version(settings: dict[str, Any], path: Path) -> None:
 def read_yaml(path: Path) -> dict[str, Any]:
     """The sections of a plan or a config, however the file was saved."""
     try:
-        if path.stat().st_size > _MOST_BYTES:
-            raise InputError(f"is over {_MOST_BYTES >> 20} MB, too large for a plan", "Give a plan file.", path)
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            return parse_yaml(file.read(_MOST_BYTES + 1), path)
+    except OSError as error:
+        raise InputError(f"cannot be read ({error.strerror})", "Check the path.", path) from error
+
+
+def parse_yaml(raw: bytes, path: Path) -> dict[str, Any]:
+    """The sections in `raw`, which came from the file `path`."""
+    if len(raw) > _MOST_BYTES:
+        raise InputError(f"is over {_MOST_BYTES >> 20} MB, too large for a plan", "Give a plan file.", path)
+    try:
         try:
             text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
         except UnicodeDecodeError:
             text = raw.decode("cp1252")
         documents = [document for document in yaml.safe_load_all(text) if document is not None]
-    except OSError as error:
-        raise InputError(f"cannot be read ({error.strerror})", "Check the path.", path) from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"is not valid YAML ({' '.join(str(error).split())[:300]})", "Correct it.", path) from None
     if len(documents) != 1 or not isinstance(settings := documents[0], dict):
@@ -103,7 +114,17 @@ def read_plan(folder: Path) -> Plan:
             )
         cause = f"has no {PLAN_FILE}" if folder.is_dir() else "is not a folder"
         raise InputError(cause, "Give a folder that `anysize train` or `anysize import` wrote.", folder)
-    return validated(Plan, read_settings(folder / PLAN_FILE), path=folder / PLAN_FILE)
+    return stored_plan(read_yaml(folder / PLAN_FILE), folder / PLAN_FILE)
+
+
+def stored_plan(settings: dict[str, Any], path: Path) -> Plan:
+    """The whole plan of a model, from the sections that the file `path` holds."""
+    check_version(settings, path)
+    try:
+        check_keys(Plan, settings, path)
+    except InputError as error:
+        raise InputError(error.cause, f"{error.remedy} If a later release wrote it, upgrade anysize.", path) from None
+    return validated(Plan, settings, path=path)
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:

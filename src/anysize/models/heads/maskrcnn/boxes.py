@@ -42,7 +42,9 @@ def widened(boxes: Tensor, margin: float) -> Tensor:
 
 def clipped(boxes: Tensor, size: Size) -> Tensor:
     """Within an input of `size`. What half precision has turned into NaN becomes an empty box."""
-    return boxes.nan_to_num().clamp(min=0).minimum(boxes.new_tensor([size[1], size[0]] * 2))
+    boxes = boxes.nan_to_num()
+    x, y = boxes[:, 0::2].clamp(0, size[1]), boxes[:, 1::2].clamp(0, size[0])
+    return torch.stack([x[:, 0], y[:, 0], x[:, 1], y[:, 1]], dim=1)
 
 
 def has_extent(boxes: Tensor) -> Tensor:

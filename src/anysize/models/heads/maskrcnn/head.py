@@ -10,7 +10,7 @@ from torch import Tensor
 
 from anysize.geometry import Size
 from anysize.models.heads.maskrcnn import boxes as box
-from anysize.models.heads.maskrcnn.masks import MaskBranch, paste, true_masks
+from anysize.models.heads.maskrcnn.masks import Detections, MaskBranch, true_masks
 from anysize.models.heads.maskrcnn.proposals import ProposalNetwork, proposal_losses, propose
 from anysize.models.heads.maskrcnn.pyramid import Pooler, Pooling, Pyramid
 from anysize.models.heads.maskrcnn.regions import DELTA_WEIGHTS, BoxBranch, detect, draw_regions, refined
@@ -134,27 +134,39 @@ class MaskRCNNHead(Head):
     @torch.no_grad()
     def objects(self, features: list[Tensor], images: Tensor) -> list[Instances]:
         size = images.shape[2], images.shape[3]
+        return [found.reaching(self.min_score).pasted(size) for found in self.detections(features, images)]
+
+    def detections(self, features: list[Tensor], images: Tensor) -> list[Detections]:
+        """Each image's distinct regions that reach `min_score`, or else its best one, with their class scores.
+
+        This is what an exported graph holds, so nothing here may ask in Python how many rows a tensor has.
+        """
+        size = images.shape[2], images.shape[3]
         maps = self.pyramid(features)
         pooler = Pooler(maps, self.pyramid.strides, self.pooling, self.samples)
-        growth = max(size[0] * size[1] / self.limits_side**2, 1)
-        proposals = propose(self.proposer(maps), size, round(self.proposals * growth))
-        most = round(self.max_objects * growth)
-        return [self._objects_of(pooler, index, boxes, size, most) for index, boxes in enumerate(proposals)]
+        proposals = propose(self.proposer(maps), size, self._limit(self.proposals, size))
+        return [self._detections_of(pooler, index, boxes, size) for index, boxes in enumerate(proposals)]
 
-    def _objects_of(self, pooler: Pooler, image: int, proposals: Tensor, size: Size, most: int) -> Instances:
+    def _limit(self, count: int, size: Size) -> int:
+        area = self.limits_side**2
+        return torch.sym_max(count, (count * size[0] * size[1] + area // 2) // area)
+
+    def _detections_of(self, pooler: Pooler, image: int, proposals: Tensor, size: Size) -> Detections:
         def pooled(boxes: Tensor, cells: int) -> Tensor:
-            return pooler(boxes, boxes.new_full((len(boxes),), image, dtype=torch.long), cells)
+            return pooler(boxes, torch.full_like(boxes[:, 0], image, dtype=torch.long), cells)
 
-        groups = proposals.split(max(_CELLS_AT_ONCE // self.box_size**2, 1))
-        outputs = [self.box_branch(pooled(group, self.box_size)) for group in groups]
+        outputs = [self.box_branch(pooled(group, self.box_size)) for group in _groups(proposals, self.box_size)]
         logits, deltas = (torch.cat(parts) for parts in zip(*outputs, strict=True))
-        found = detect(proposals, logits, deltas, size, self.min_score, self.duplicate_iou)
-        boxes, classes, scores = (column[:most] for column in found)
+        # With the best region always kept, the check of an export sees the mask branch at work on any image.
+        least = F.pad(logits.softmax(1)[:, :-1].flatten(), (0, 1)).max().clamp(max=self.min_score)
+        found = detect(proposals, logits, deltas, size, least, self.duplicate_iou)
+        boxes, classes, scores = (column[: self._limit(self.max_objects, size)] for column in found)
         boxes, cells = box.widened(boxes, self.mask_margin), self.mask_size // 2
-        step = max(_CELLS_AT_ONCE // cells**2, 1)
-        pairs = zip(boxes.split(step), classes.split(step), strict=True)
-        masks = torch.cat([self.mask_branch(pooled(group, cells), own) for group, own in pairs]).nan_to_num()
-        # A mask that is unsure of itself ranks below a sharp one of the same class score.
-        sureness = (masks.sigmoid() * (masks > 0)).sum((1, 2)) / (masks > 0).sum((1, 2)).clamp(min=1)
-        patches = [paste(mask, on, size) for mask, on in zip(masks.cpu().numpy(), boxes.tolist(), strict=True)]
-        return Instances.of(patches, classes.cpu().numpy(), scores=(scores * sureness).cpu().numpy())
+        pairs = zip(_groups(boxes, cells), _groups(classes, cells), strict=True)
+        masks = torch.cat([self.mask_branch(pooled(group, cells), own) for group, own in pairs])
+        return Detections(boxes, classes, scores, masks.nan_to_num())
+
+
+def _groups(rows: Tensor, cells: int) -> Sequence[Tensor]:
+    """The rows of regions that are pooled to `cells` x `cells`, in groups that go through a branch together."""
+    return [rows] if torch.compiler.is_exporting() else rows.split(max(_CELLS_AT_ONCE // cells**2, 1))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from anysize.geometry import Size
 from anysize.models.heads.maskrcnn.pyramid import conv
 from anysize.models.targets import InstanceTargets
 from anysize.ops.roi_align import cell_centres
+from anysize.structures.instances import Instances
 from anysize.structures.masks import Patch
 
 
@@ -36,7 +38,30 @@ class MaskBranch(nn.Module):
         grid = torch.stack(torch.meshgrid(along, along, indexing="ij"), dim=2)[None]
         places = self.places(torch.cat([grid, 2 * grid**2 - 1], dim=3)).permute(0, 3, 1, 2)
         logits = self.predictor(self.hidden(pooled + places)).float()
-        return logits[:, 0] if logits.shape[1] == 1 else logits[torch.arange(len(logits)), classes]
+        return logits[:, 0] if logits.shape[1] == 1 else logits[torch.arange(logits.shape[0]), classes]
+
+
+class Detections(NamedTuple):
+    """R objects of one image, each mask still a grid of cells."""
+
+    boxes: Tensor
+    """(R, 4): what the masks cover, as (left, top, right, bottom) in the input's pixels."""
+    classes: Tensor
+    scores: Tensor
+    masks: Tensor
+    """(R, h, w) logits."""
+
+    def reaching(self, least: float) -> "Detections":
+        """Those whose class score is at least `least`. A mask that is unsure of itself then lowers its score."""
+        kept = (self.scores >= least).nonzero()[:, 0]
+        inside = (self.masks > 0).float()
+        sureness = (self.masks.sigmoid() * inside).sum((1, 2)) / inside.sum((1, 2)).clamp(min=1)
+        return Detections(*(column[kept] for column in self._replace(scores=self.scores * sureness)))
+
+    def pasted(self, size: Size) -> Instances:
+        pairs = zip(self.masks.cpu().numpy(), self.boxes.tolist(), strict=True)
+        patches = [paste(mask, box, size) for mask, box in pairs]
+        return Instances.of(patches, self.classes.cpu().numpy(), scores=self.scores.cpu().numpy())
 
 
 def true_masks(

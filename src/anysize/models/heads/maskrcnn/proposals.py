@@ -83,11 +83,18 @@ def propose(scores: AnchorScores, size: Size, most: int) -> list[Tensor]:
     proposals = []
     for logits, deltas in zip(scores.logits, scores.deltas, strict=True):
         # The many anchors on a few clear objects must not crowd out all others, however few proposals are wanted.
-        best = logits.topk(min(max(_CANDIDATES_PER_PROPOSAL * most, 1000), len(logits))).indices
+        best = _highest(logits, torch.sym_max(_CANDIDATES_PER_PROPOSAL * most, 1000))
         boxes = box.clipped(box.moved(scores.anchors[best], deltas[best]), size)
         kept = box.has_extent(boxes)
         proposals.append(boxes[kept][nms(boxes[kept], logits[best][kept], _DUPLICATE_IOU)[:most]])
     return proposals
+
+
+def _highest(logits: Tensor, count: int) -> Tensor:
+    """The indices of up to `count` highest. Of equals, as on flat ground, the first: that is ONNX's rule."""
+    if torch.compiler.is_exporting():
+        return logits.topk(torch.sym_min(count, logits.shape[0])).indices
+    return logits.argsort(descending=True, stable=True)[:count]
 
 
 def proposal_losses(scores: AnchorScores, targets: Sequence[InstanceTargets]) -> dict[str, Tensor]:

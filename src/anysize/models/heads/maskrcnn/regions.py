@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torchvision.ops import batched_nms
+from torchvision.ops import batched_nms, nms
 
 from anysize.geometry import Size
 from anysize.models.heads.maskrcnn import boxes as box
@@ -87,7 +87,7 @@ def draw_regions(
 
 
 def detect(
-    boxes: Tensor, logits: Tensor, deltas: Tensor, size: Size, min_score: float, duplicate_iou: float
+    boxes: Tensor, logits: Tensor, deltas: Tensor, size: Size, min_score: float | Tensor, duplicate_iou: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The boxes, classes and scores of the distinct objects among one image's regions, the best first."""
     scores = logits.softmax(1)[:, :-1]
@@ -95,5 +95,9 @@ def detect(
     boxes = refined(boxes[regions], deltas[regions, classes], size)
     kept = box.has_extent(boxes)
     boxes, classes, scores = boxes[kept], classes[kept], scores[regions, classes][kept]
-    kept = batched_nms(boxes, scores, classes, duplicate_iou)
+    if torch.compiler.is_exporting():
+        # batched_nms branches on the count of boxes. Moved apart by class, boxes suppress only their own kind.
+        kept = nms(boxes + classes[:, None] * (size[0] + size[1]), scores, duplicate_iou)
+    else:
+        kept = batched_nms(boxes, scores, classes, duplicate_iou)
     return boxes[kept], classes[kept], scores[kept]

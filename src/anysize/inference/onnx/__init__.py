@@ -1,0 +1,12 @@
+"""Models as ONNX files: writing them, checking them, and running them as networks."""
+
+from importlib.util import find_spec
+
+from anysize.errors import InputError
+
+
+def require(*packages: str) -> None:
+    """Call this before importing any other module of this folder."""
+    if missing := [name for name in packages if find_spec(name) is None]:
+        cause = f"ONNX files need packages that are not installed ({', '.join(missing)})"
+        raise InputError(cause, 'Install the extra: pip install "anysize[onnx]".')
