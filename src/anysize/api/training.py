@@ -1,18 +1,26 @@
 """`anysize train`."""
 
 import time
+from collections import ChainMap
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from anysize.api.checking import understand
+from anysize.api.loading import model_folder
 from anysize.api.model import Model, load
 from anysize.api.sources import PathLike, as_path, flags_and_overrides, is_recipe, read_source, starting_from
+from anysize.cluster.group import Group
+from anysize.cluster.joining import joined
+from anysize.cluster.seats import find_seat, is_launched
 from anysize.data.dataset import Dataset
 from anysize.data.open import open_dataset
+from anysize.errors import InputError
 from anysize.models.network import Network
-from anysize.plan.files import network_for
+from anysize.plan.files import network_for, read_yaml
 from anysize.plan.keys import Overrides, merged
 from anysize.plan.plan import Plan
 from anysize.plan.planner import Request
@@ -22,6 +30,7 @@ from anysize.report.text import finding_lines, scores_text
 from anysize.training import resuming, run
 from anysize.training.launch import leading
 from anysize.training.loop import Trainer
+from anysize.training.signals import delivered_signals
 from anysize.training.state import RunState
 from anysize.training.transfer import transfer_weights
 
@@ -43,6 +52,7 @@ def train(
     seed: int | None = None,
     device: str | None = None,
     devices: int | None = None,
+    nodes: int | None = None,
     set: Overrides = None,
     started: float | None = None,
 ) -> Model:
@@ -59,35 +69,72 @@ def train(
         pretrained: False starts the backbone from random weights, and downloads nothing.
         adversarial: Train Mask R-CNN against a mask and a box discriminator.
         resume: Continue the run in `out`, or start it if there is none.
-        devices: How many processes train together on this machine, each on a GPU of its own if there are GPUs.
+        devices: How many processes train together on each machine, each on a GPU of its own if there are GPUs.
+        nodes: How many machines train together. Under torchrun or SLURM, both counts are found, and every process
+            makes this call and gets the model.
         set: Any keys of the plan, as `{"data.ignore": 11}` or `["data.ignore=11"]`.
         started: The `time.monotonic()` from which `minutes` are counted, if that is before this call.
     """
     started = started or time.monotonic()
-    flags = {"minutes": minutes, "steps": steps, "epochs": epochs, "seed": seed, "device": device, "devices": devices}
-    flags["adversarial"] = adversarial or None
+    flags = {"minutes": minutes, "steps": steps, "epochs": epochs, "seed": seed, "device": device}
+    flags |= {"devices": devices, "nodes": nodes, "adversarial": adversarial or None}
     overrides = flags_and_overrides({"task": task} | {f"train.{key}": value for key, value in flags.items()}, set)
     path = as_path(source)
     if resume and out is None and (path / run.CHECKPOINT_FILE).exists():
         out = path
     name = path.stem if is_recipe(path) else path.resolve().name
-    folder = run.default_folder(name, resume=resume) if out is None else as_path(out)
-    if not (resume and (folder / run.CHECKPOINT_FILE).exists()):
-        run.require_free(folder)
-    with run.claimed(folder):
-        if resume and (folder / run.CHECKPOINT_FILE).exists():
-            moved = data or (None if is_recipe(path) or path == folder else path)
-            if moved is not None:
-                overrides = merged(overrides, {"data": {"path": str(as_path(moved).resolve())}})
-            return _resume(Request(overrides=overrides, model=model), folder, started)
-        recipe = read_source(source, data, overrides)
-        if start_from is not None:
-            recipe = starting_from(recipe, as_path(start_from))
-            overrides = merged(overrides, {"train": {"start_from": str(as_path(start_from).resolve())}})
-        checked = understand(Request(recipe, overrides, model, pretrained))
-        say(f"{checked}\n")
-        state = RunState(files=resuming.file_sizes(checked.dataset))
-        return _run(checked.plan, checked.dataset, _first_weights(checked.plan), folder, state, started)
+    place = None if out is None else as_path(out)
+    stored = (place or run.default_folder(name, resume=True)) if resume else None
+    with delivered_signals(), joined(*_counts(overrides, path, stored), purpose=(path, place, overrides)) as group:
+        if group.rank:
+            return _model_of(*group.follow())
+        if group.size > 1 or is_launched():
+            overrides = merged(overrides, {"train": {"devices": group.seat.devices, "nodes": group.seat.nodes}})
+        with run.claimed_run(place, name, resume=resume) as folder:
+            if (folder / run.CHECKPOINT_FILE).exists():
+                moved = data or (None if is_recipe(path) or path.resolve() == folder.resolve() else path)
+                if moved is not None:
+                    overrides = merged(overrides, {"data": {"path": str(as_path(moved).resolve())}})
+                trained = _resume(Request(overrides=overrides, model=model), group, folder, started)
+            else:
+                recipe = read_source(source, data, overrides)
+                if start_from is not None:
+                    start_from = model_folder(start_from)
+                    recipe = starting_from(recipe, start_from)
+                    overrides = merged(overrides, {"train": {"start_from": str(start_from.resolve())}})
+                trained = _start(Request(recipe, overrides, model, pretrained), group, folder, started)
+        group.finish((trained.plan, trained.network.state_dict(), folder))
+        return trained
+
+
+def _counts(overrides: dict[str, Any], source: Path, stored: Path | None) -> tuple[int | None, int | None]:
+    """The devices and nodes that must meet before anything else, since only the first of them may touch the run.
+
+    Processes of this machine alone are started later, once the data has proved usable.
+    """
+    sections = [overrides.get("train")]
+    if not is_launched():
+        if stored is not None and (stored / run.CHECKPOINT_FILE).exists():
+            sections.append(dict(run.read_checkpoint(stored)[1].train))
+        elif is_recipe(source) and source.suffix.lower() != ".py":
+            with suppress(InputError):  # it may be another project's config; reading it properly will tell
+                sections.append(read_yaml(source).get("train"))
+    asked = ChainMap(*(section for section in sections if isinstance(section, dict)))
+    counts = asked.get("devices"), asked.get("nodes")
+    return counts if is_launched() or find_seat(*counts).address else (1, 1)
+
+
+def _model_of(plan: Plan, weights: dict[str, Tensor], folder: Path) -> Model:
+    network = network_for(plan)
+    network.load_state_dict(weights)
+    return Model(plan, network, folder)
+
+
+def _start(request: Request, group: Group, folder: Path, started: float) -> Model:
+    checked, state = understand(request), RunState()
+    say(f"{checked}\n")
+    resuming.note_data(state, checked.dataset)
+    return _run(checked.plan, checked.dataset, _first_weights(checked.plan), group, folder, state, started)
 
 
 def _first_weights(plan: Plan) -> Network:
@@ -100,7 +147,7 @@ def _first_weights(plan: Plan) -> Network:
     return network
 
 
-def _resume(request: Request, folder: Path, started: float) -> Model:
+def _resume(request: Request, group: Group, folder: Path, started: float) -> Model:
     tensors, stored, state = run.read_checkpoint(folder)
     plan = resuming.resumed_plan(stored, request)
     resuming.apply_new_budget(state, stored, plan)
@@ -112,20 +159,20 @@ def _resume(request: Request, folder: Path, started: float) -> Model:
     for line in [*finding_lines(changes), f"Resuming {folder} at step {state.step}."]:
         say(line)
     dataset.findings.extend(changes)
-    state.files = resuming.file_sizes(dataset)
-    return _run(plan, dataset, network_for(plan), folder, state, started, tensors)
+    return _run(plan, dataset, network_for(plan), group, folder, state, started, tensors)
 
 
 def _run(
     plan: Plan,
     dataset: Dataset,
     network: Network,
+    group: Group,
     folder: Path,
     state: RunState,
     started: float,
     saved: dict[str, Tensor] | None = None,
 ) -> Model:
-    with leading(plan, folder if saved else None) as team:
+    with leading(plan, folder if saved else None, group, folder) as team:
         trainer = Trainer(plan, dataset, network, team, folder, state, started)
         if saved:
             trainer.update.restore(saved)

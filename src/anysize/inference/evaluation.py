@@ -1,19 +1,47 @@
 """Scoring a model on labelled records."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from anysize.cluster.group import Group
 from anysize.data.dataset import Dataset, Record
 from anysize.inference.predictor import Predictor
-from anysize.progress import track
-from anysize.tasks.base import Scores
+from anysize.inference.sharing import SharedPredictor, divided
+from anysize.progress import bar, following
+from anysize.tasks.base import Scorer, Scores
+from anysize.tasks.scoring import unused_name
 
 
 def score_records(
-    predictor: Predictor, dataset: Dataset, records: Sequence[Record], *, calibrate: bool = False
+    predictor: Predictor,
+    dataset: Dataset,
+    records: Sequence[Record],
+    *,
+    calibrate: bool = False,
+    group: Group | None = None,
 ) -> Scores:
+    """The followers of `group` are `Assistant`s with the same weights and data. Each record is scored once."""
+    group, named = group or Group(), dict[str, Record]()
+    for record in records:
+        named[unused_name(record, named)] = record if group.size == 1 else replace(record, anchors={})
+    items = list(named.items())
+    whole, tiled = items, []
+    if group.size > 1:
+        costs = [predictor.work(record.size, record.region) for record in records]
+        whole, tiled = ([items[index] for index in part] for part in divided(costs, group.size))
     scorer = predictor.task.scorer(predictor.plan.labels, calibrate=calibrate)
-    # With one record, the bar that tells something is the one over its blocks.
-    for record in track(records, "Scoring") if len(records) > 1 else records:
-        image, labels = dataset.open(record)
-        scorer.add(record, predictor.predict(image), labels)
+    group.order("score", whole, calibrate)
+    with bar("Scoring") as show, following(lambda share: show((done + share) / len(items), f"{done}/{len(items)}")):
+        for done in group.claims(len(whole)):
+            show(done / len(items), f"{done}/{len(items)}")
+            score_one(predictor, dataset, scorer, *whole[done])
+        parts = group.gather(None)
+        for done, (name, record) in enumerate(tiled, len(whole)):  # noqa: B007
+            score_one(SharedPredictor(predictor, group, record), dataset, scorer, name, record)
+    scorer.join(parts, list(named))
     return scorer.result()
+
+
+def score_one(predictor: Predictor, dataset: Dataset, scorer: Scorer, name: str, record: Record) -> None:
+    image, labels = dataset.open(record)
+    scorer.add(record, predictor.predict(image), labels, name)

@@ -1,6 +1,5 @@
 """The demo: draw an untidy dataset, train, and predict a 20-megapixel image. It needs no network."""
 
-from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,7 @@ from anysize.progress import say
 from anysize.showcase.scenes import NAMES, PALETTE, draw_scene
 from anysize.tasks.semantic.scorer import count_pairs
 from anysize.tasks.semantic.scores import class_scores, mean_score
-from anysize.training.run import REPORT_FILE, is_free, require_free
+from anysize.training.run import REPORT_FILE, is_free, numbered, require_free
 
 _IMAGES = 48
 _ENDINGS = (".jpg", ".png", ".JPG", ".bmp", ".tif")
@@ -48,8 +47,7 @@ def _draw_dataset(folder: Path) -> None:
 
 def demo(out: PathLike | None = None, *, minutes: float = 2.0, size: Size = (3648, 5472)) -> Model:
     """Run the demo into the folder `out`: train for `minutes`, then predict an image of `size`."""
-    names = (Path("anysize-demo" if number == 1 else f"anysize-demo-{number}") for number in count(1))
-    folder = next(filter(is_free, names)) if out is None else as_path(out)
+    folder = next(filter(is_free, numbered(Path("anysize-demo")))) if out is None else as_path(out)
     require_free(folder)
     say(f"1/3 Drawing an untidy dataset in {folder / 'data'}")
     _draw_dataset(folder / "data")

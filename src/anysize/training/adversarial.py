@@ -49,8 +49,9 @@ class AdversarialUpdate(SupervisedUpdate):
             self._opponent.step([partial(self.discriminators.own_losses, evidence) for evidence in shown], rate_factor)
         return losses
 
-    def losses(self, images: Tensor, targets: Any) -> dict[str, Tensor]:
-        losses, attempts = self._head.attempt(self.network.features(images), images, targets, self.network.loss)
+    def losses(self, images: Tensor, targets: Any, cached: list[Tensor] | None = None) -> dict[str, Tensor]:
+        features = self.network.features(images, cached)
+        losses, attempts = self._head.attempt(features, images, targets, self.network.loss)
         evidence = Evidence.of(attempts, self._settings.regions)
         self._shown.append(evidence.detached())
         return losses | self.discriminators.network_losses(evidence)

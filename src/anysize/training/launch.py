@@ -1,126 +1,71 @@
-"""Starting the other processes of `--devices N` on this machine. Run as a module, this is one of them."""
+"""The other processes of a run: setting them to work, and what they do."""
 
-import os
-import signal
-import subprocess
-import sys
-import tempfile
-import threading
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from datetime import timedelta
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import torch
-import torch.distributed as distributed
+from torch import Tensor
 
+from anysize.cluster.group import Group, JoinedGroup
+from anysize.cluster.joining import joined
+from anysize.cluster.seats import Seat
+from anysize.data.dataset import Dataset
 from anysize.data.open import open_dataset
 from anysize.errors import InputError
-from anysize.plan.files import network_for, read_plan, write_plan
-from anysize.plan.hardware import pick_device
+from anysize.inference.assistant import Assistant
+from anysize.plan.files import network_for
 from anysize.plan.plan import Plan
-from anysize.progress import console
 from anysize.training.run import read_checkpoint
 from anysize.training.stepper import Stepper
-from anysize.training.team import STOP, Team
-
-_PATIENCE = timedelta(hours=24)
-"""The others wait while the leader validates. A process that dies is noticed at once, by its closed connection."""
-
-
-def _member(plan: Plan, rank: int) -> Team:
-    first = pick_device(plan.train.device)
-    device = pick_device(f"cuda:{first.index + rank}") if first.type == "cuda" else first
-    if device.type == "mps" and plan.train.devices > 1:
-        raise InputError("Apple's GPU cannot be shared between processes", "Leave out --devices.")
-    return Team(device, rank, plan.train.devices)
+from anysize.training.team import Team
+from anysize.training.validation import validation_predictor
 
 
 @contextmanager
-def _joined(team: Team, meeting: Path) -> Iterator[None]:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(max(threads // team.size, 1))
-    if team.device.type == "cuda":
-        torch.cuda.set_device(team.device)
-    backend = "nccl" if team.device.type == "cuda" and distributed.is_nccl_available() else "gloo"
-    if sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # all processes are on this machine
-    store = distributed.FileStore(str(meeting / "store"), team.size)
-    distributed.init_process_group(backend, store=store, rank=team.rank, world_size=team.size, timeout=_PATIENCE)
-    try:
-        yield
-    finally:
-        distributed.destroy_process_group()
-        torch.set_num_threads(threads)
-
-
-def _check_alive(others: list[subprocess.Popen[bytes]], meeting: Path) -> None:
-    for rank, process in enumerate(others, 1):
-        if process.poll():
-            told = meeting / f"{rank}.error"
-            why = told.read_text("utf-8") if told.exists() else "It may have run out of memory; continue with --resume."
-            raise InputError(f"training process {rank} ended with code {process.returncode}", why)
-
-
-@contextmanager
-def leading(plan: Plan, resumed: Path | None) -> Iterator[Team]:
-    """Make this process the leader of `train.devices`. `resumed` is a run whose checkpoint the others load."""
-    team = _member(plan, 0)
-    if team.size == 1:
+def leading(plan: Plan, resumed: Path | None, group: Group | None = None, folder: Path | None = None) -> Iterator[Team]:
+    """Lead `group`, or else processes that are started here, into `folder`. `resumed` has the state to start from."""
+    with ExitStack() as stack:
+        if group is None or group.size == 1:
+            Seat(devices=plan.train.devices).device(plan.train.device)  # too few GPUs are refused before any start
+            group = stack.enter_context(joined(plan.train.devices, plan.train.nodes))
+            stack.push(lambda error, *_: None if error else group.finish(None))
+        group.hire(Trainee, plan, folder)
+        team = Team.of(group, plan.train.device)
+        if resumed is not None and group.size > 1:
+            group.order("restore", read_checkpoint(resumed)[0])
         yield team
-        return
-    _member(plan, team.size - 1)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
-        meeting = Path(name)
-        write_plan(meeting, plan)
-        command = [sys.executable, "-m", __name__, name, str(resumed or "")]
-        others = [subprocess.Popen([*command, str(rank)], stdin=subprocess.PIPE) for rank in range(1, team.size)]
-        try:
-            while len(list(meeting.glob("*.ready"))) < len(others):
-                _check_alive(others, meeting)
-                time.sleep(0.05)
-            with _joined(team, meeting):
-                yield team
-                team.announce(STOP)
-        except RuntimeError:
-            with suppress(subprocess.TimeoutExpired):
-                for process in others:
-                    process.wait(2)
-            _check_alive(others, meeting)
-            raise
-        finally:
-            for process in others:
-                process.kill()
-                process.communicate()
 
 
-def _end_with_the_leader() -> None:
-    os.read(sys.stdin.fileno(), 1)  # returns when the leader's end of the pipe closes
-    os._exit(1)
+def outline(dataset: Dataset) -> list[str]:
+    """What must be the same on every machine for a sample's number to mean one sample."""
+    return [f"{split}: {record.name}" for split, records in dataset.splits.items() for record in records]
 
 
-def _follow(meeting: Path, resumed: str, rank: int) -> None:
-    # The leader saves on a signal and then ends the others, so they must outlive it.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_end_with_the_leader, daemon=True).start()
-    console.quiet = True
-    plan = read_plan(meeting)
-    team = _member(plan, rank)
-    stepper = Stepper(plan, open_dataset(plan.data, task=plan.task), network_for(plan), team)
-    if resumed:
-        stepper.update.restore(read_checkpoint(Path(resumed))[0])
-    (meeting / f"{rank}.ready").touch()
-    with _joined(team, meeting), stepper:
-        team.share_weights(stepper.update.modules())
-        while (order := team.announce())[0] != STOP:
-            stepper.step(*order)
+class Trainee(Assistant):
+    """Takes the leader's steps on batches of its own, and its share of each validation."""
 
+    def __init__(self, group: JoinedGroup, plan: Plan, folder: Path | None) -> None:
+        self._team = Team.of(group, plan.train.device)
+        dataset, network = open_dataset(plan.data, task=plan.task), network_for(plan)
+        self._stepper = group.cleanup.enter_context(Stepper(plan, dataset, network, self._team, folder))
+        super().__init__(group, validation_predictor(plan, network, self._team), dataset)
 
-if __name__ == "__main__":
-    try:
-        _follow(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
-    except InputError as error:
-        (Path(sys.argv[1]) / f"{sys.argv[3]}.error").write_text(str(error), "utf-8")
-        sys.exit(2)
+    def compare(self, expected: list[str]) -> None:
+        if differing := sorted({*expected} ^ {*outline(self.dataset)}):
+            cause = f"is not the same for process {self.group.rank} as for the first ({differing[0]})"
+            raise InputError(cause, "Give every machine the same data, at the same path.", self.dataset.root)
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        self._stepper.update.restore(tensors)
+
+    def take_weights(self) -> None:
+        self._team.share_weights(self._stepper.update.modules())
+
+    def prepare(self, seconds: float | None) -> None:
+        self._stepper.prepare(seconds)
+
+    def step(self, number: int, rate_factor: float) -> None:
+        self._stepper.step(number, rate_factor)
+
+    def set_to_predict(self) -> None:
+        self._stepper.update.network.eval()

@@ -55,9 +55,11 @@ class Learner:
         kept = [buffer.clone() for buffer in statistics]
         totals: dict[str, Tensor] = {}
         for objective in objectives:
-            losses = self._run(objective)
-            # A batch with nothing to teach gives constants, which must pass through the scaler like any loss.
-            self.fabric.backward((torch.stack(list(losses.values())).sum() / len(objectives)).requires_grad_())
+            with self._team.one_pass():
+                losses = self._run(objective)
+                self._team.turn_back()
+                # A batch with nothing to teach gives constants, which must pass through the scaler like any loss.
+                self.fabric.backward((torch.stack(list(losses.values())).sum() / len(objectives)).requires_grad_())
             for name, loss in losses.items():
                 totals[name] = totals.get(name, 0) + loss.detach() / len(objectives)
         self._team.average_gradients(self._module)

@@ -5,11 +5,10 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
-from torch.utils.tensorboard import SummaryWriter
 
+from anysize.cluster.group import Stopped
 from anysize.data.dataset import Dataset
 from anysize.errors import InputError
-from anysize.inference.predictor import Predictor
 from anysize.models.network import Network
 from anysize.plan.files import WEIGHTS_FILE, load_weights, read_tensors, write_model, write_plan
 from anysize.plan.keys import merged, nested
@@ -18,12 +17,14 @@ from anysize.progress import bar, clock, say
 from anysize.tasks.base import Scores
 from anysize.training import run
 from anysize.training.budget import LONGEST_VALIDATION_SHARE, Budget
+from anysize.training.curves import Curves
+from anysize.training.launch import outline
 from anysize.training.optimiser import rate_factor
-from anysize.training.signals import deferred_signals
+from anysize.training.signals import Signals, deferred_signals
 from anysize.training.state import Point, RunState
 from anysize.training.stepper import Stepper
 from anysize.training.team import Team
-from anysize.training.validation import Validator
+from anysize.training.validation import Validator, validation_predictor
 
 _CHECKPOINT_SECONDS = 120
 _MOST_BAD_STEPS = 20
@@ -39,11 +40,10 @@ class Trainer:
         self.plan, self._folder, self._state, self._team = plan, folder, state, team
         self._origin = started - state.seconds
         self._task = plan.bound_task()
-        self._stepper = Stepper(plan, dataset, network, team)
+        self._stepper = Stepper(plan, dataset, network, team, folder)
         self.update = self._stepper.update
-        inference = plan.inference.model_copy(update={"precision": plan.train.precision})
-        predictor = Predictor(plan.model_copy(update={"inference": inference}), network, team.device)
-        self._validator = Validator(predictor, dataset)
+        team.group.order("compare", outline(dataset))
+        self._validator = Validator(validation_predictor(plan, network, team), dataset, team.group)
         self._budget = Budget(plan, self._stepper.epoch_length, state, lambda: self._validator.expected_seconds)
         self._best_scores: Scores | None = None
         self._bad_steps = 0
@@ -52,42 +52,70 @@ class Trainer:
     def train(self) -> Scores:
         """Run to the end of the budget. The network is left with the best weights, whose scores are returned."""
         state, network = self._state, self.update.network
-        with self._stepper:
-            self._rehearse()
-            logs = SummaryWriter(str(self._folder / run.LOG_FOLDER), purge_step=state.step + 1)
-            with deferred_signals() as signals, closing(logs), bar("Training") as show:
-                while state.done < 1 and not signals:
-                    for name, loss in self._step().items():
-                        logs.add_scalar(f"loss/{name}", loss, state.step)
-                    if state.done < 1 and self._budget.validation_is_due():
-                        logs.add_scalar(f"val/{self._task.score_name}", self._validate(), state.step)
-                    elif self._checkpoint_is_due():
-                        self._save()
-                    show(state.done, self._status(), self._budget.seconds_left())
-                if signals:
-                    self._save()
-                else:
-                    logs.add_scalar(f"val/{self._task.score_name}", self._validate(), state.step)
+        with self._stepper, deferred_signals() as signals:
+            try:
+                self._rehearse(signals)
+                with closing(Curves(self._folder / run.LOG_FOLDER, state.step + 1)) as curves:
+                    self._spend_budget(signals, curves)
+            except Stopped:
+                self._save()
+                raise
+        self._stepper.clear()
         if state.best is not None and state.best.step != state.step:
             load_weights(network, read_tensors(self._folder / WEIGHTS_FILE), self._folder / WEIGHTS_FILE)
-        network.eval()
+        if self._best_scores is None:
+            self._share_weights()
+            self._set_to_predict()
         return self._best_scores or self._validator.score()
 
-    def _rehearse(self) -> None:
+    def _spend_budget(self, signals: Signals, curves: Curves) -> None:
+        """What comes next follows from the state alone, so a run that was stopped before a validation makes it up."""
+        state, budget = self._state, self._budget
+        if state.done < 1:
+            seconds = budget.seconds and budget.seconds_left() / 2
+            with signals.interrupting():
+                self._team.group.order("prepare", seconds)
+                self._stepper.prepare(seconds)
+        with bar("Training") as show:
+            while not state.finished:
+                signals.check()
+                if self._validation_is_due():
+                    curves.add(state.step, {f"val/{self._task.score_name}": self._validate(signals)})
+                    continue
+                losses = self._step()
+                curves.add(state.step, {f"loss/{name}": loss for name, loss in losses.items()})
+                if self._checkpoint_is_due() and not self._validation_is_due():
+                    self._save()
+                show(state.done, self._status(), budget.seconds_left())
+
+    def _validation_is_due(self) -> bool:
+        state = self._state
+        is_scored = bool(state.validations) and state.validations[-1].step == state.step
+        return state.done >= 1 or (not is_scored and self._budget.validation_is_due())
+
+    def _share_weights(self) -> None:
+        self._team.group.order("take_weights")
+        self._team.share_weights(self.update.modules())
+
+    def _set_to_predict(self) -> None:
+        self._team.group.order("set_to_predict")
+        self.update.network.eval()
+
+    def _rehearse(self, signals: Signals) -> None:
         """One real step and the real validation path, before anything is written."""
         state, budget = self._state, self._budget
         if budget.steps:
-            state.done = min(state.step / budget.steps, 1)
-        self._team.share_weights(self.update.modules())
+            state.done = min(max(state.done, state.step / budget.steps), 1)
+        self._share_weights()
         if state.step == 0:
             self._step()
-        self.update.network.eval()
-        self._validator.rehearse()
-        if budget.seconds:
-            if self._validator.last_seconds < 0.03 * budget.seconds:
+        self._set_to_predict()
+        with signals.interrupting():
+            self._validator.rehearse()
+            if budget.seconds and self._validator.last_seconds < 0.03 * budget.seconds:
                 self._validator.rehearse()  # the first pass had one-off costs, which would count for every image
-            if not state.validations:
-                state.validation_part = self._validator.part_that_fits(LONGEST_VALIDATION_SHARE * budget.seconds)
+        if budget.seconds and not state.validations:
+            state.validation_part = self._validator.part_that_fits(LONGEST_VALIDATION_SHARE * budget.seconds)
         if state.validation_part is not None:
             self._validator.limit(state.validation_part)
             say("Scoring the whole validation split would take too much of --minutes, so a part of it is used.")
@@ -99,7 +127,9 @@ class Trainer:
     def _step(self) -> dict[str, float]:
         state, train = self._state, self.plan.train
         before = time.monotonic()
-        losses = self._stepper.step(*self._team.announce(state.step, rate_factor(train, state.done)))
+        order = state.step, rate_factor(train, state.done)
+        self._team.group.order("step", *order)
+        losses = self._stepper.step(*order)
         state.step += 1
         state.seconds = time.monotonic() - self._origin
         self._budget.advance(time.monotonic() - before)
@@ -114,17 +144,20 @@ class Trainer:
             raise InputError(cause, "Lower train.lr, or use --set train.precision=fp32 or bf16.")
         return {}
 
-    def _validate(self) -> float:
-        state, network = self._state, self.update.network
-        network.eval()
-        scores = self._validator.score()
+    def _validate(self, signals: Signals) -> float:
+        state = self._state
+        self._set_to_predict()
+        with signals.interrupting():
+            scores = self._validator.score()
         state.seconds = time.monotonic() - self._origin
         state.validations.append(Point(step=state.step, seconds=state.seconds, value=scores.headline))
         state.validated_at, state.finished = state.done, state.done >= 1
         if is_best := state.best is state.validations[-1]:
             self._best_scores = scores
             self.plan = Plan.model_validate(merged(self.plan.model_dump(), nested(scores.calibration())))
-            write_model(self._folder, self.plan, network.state_dict())
+        if state.finished:
+            # A report marks a finished run as complete, so that of an earlier, shorter budget must go.
+            (self._folder / run.REPORT_FILE).unlink(missing_ok=True)
         self._save()
         best = " (best)" if is_best else ""
         say(f"Step {state.step}, {clock(state.seconds)}: val {self._task.score_name} {scores.headline:.2f}{best}")
@@ -136,14 +169,16 @@ class Trainer:
         return time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS
 
     def _save(self) -> None:
-        self._state.seconds = time.monotonic() - self._origin
-        run.write_checkpoint(self._folder, self.update.state(), self.plan, self._state)
+        """The checkpoint comes first. If a kill follows, the resumed run's first save writes the rest from it."""
+        state = self._state
+        state.seconds = time.monotonic() - self._origin
+        run.write_checkpoint(self._folder, self.update.state(), self.plan, state)
         weights = self.update.network.state_dict()
-        write_model(self._folder / run.LAST_FOLDER, self.plan, weights)
-        if self._state.validations:
-            write_plan(self._folder, self.plan)
+        if state.best is None or state.best.step == state.step:  # until there is a best, a run still opens as a model
+            write_model(self._folder, self.plan, weights)
         else:
-            write_model(self._folder, self.plan, weights)  # until there is a best, a run still opens as a model
+            write_plan(self._folder, self.plan)
+        write_model(self._folder / run.LAST_FOLDER, self.plan, weights)
         self._saved_at = time.monotonic()
 
     def _status(self) -> str:

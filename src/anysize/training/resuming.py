@@ -8,6 +8,7 @@ from anysize.models.catalogue import named_model
 from anysize.plan.keys import dotted, merged, validated
 from anysize.plan.plan import Plan
 from anysize.plan.planner import Request
+from anysize.training.fingerprints import changed, fingerprints
 from anysize.training.state import RunState
 
 _BUDGET = ("train.minutes", "train.steps", "train.epochs")
@@ -16,6 +17,9 @@ _MAY_CHANGE = (
     "data.path",
     "train.start_from",
     "train.device",
+    "train.devices",
+    "train.nodes",
+    "train.accumulate",
     "train.precision",
     "train.checkpointing",
     "train.validate_every",
@@ -33,6 +37,12 @@ def resumed_plan(stored: Plan, request: Request) -> Plan:
     for key in sorted(before.keys() | after.keys()):
         if key not in _MAY_CHANGE and not _same(before.get(key), after.get(key)):
             raise InputError(f"the run has {key} = {before.get(key)}, and cannot resume with {after.get(key)}", remedy)
+    then, now = (train.accumulate * train.processes for train in (stored.train, plan.train))
+    if then != now:
+        cause = (
+            f"a step of the run has {then} batches (train.accumulate x devices x nodes), and cannot resume with {now}"
+        )
+        raise InputError(cause, "Keep that product with --devices, --nodes and --set train.accumulate=N.")
     return plan
 
 
@@ -58,8 +68,12 @@ def file_sizes(dataset: Dataset) -> dict[str, int]:
     return {record.name: record.image.stat().st_size + record.labels.stat().st_size for record in records}
 
 
+def note_data(state: RunState, dataset: Dataset) -> None:
+    state.files, state.fingerprints = file_sizes(dataset), fingerprints(dataset, state.fingerprints)
+
+
 def changed_data(state: RunState, plan: Plan, dataset: Dataset) -> list[Finding]:
-    """Warnings for files that came, went or changed. Other classes or bands cannot be resumed on."""
+    """Warnings for files that came, went or changed, which `state` then notes. Other classes or bands are refused."""
     found, spec = dataset.schema, dataset.survey.input
     remedy = "Restore the data, or start a new run from these weights with --from."
     if found.raw_values().tolist() != plan.labels.raw_values().tolist():
@@ -72,14 +86,21 @@ def changed_data(state: RunState, plan: Plan, dataset: Dataset) -> list[Finding]
             f"has {spec.channels} bands of {spec.dtype}, and the run had {plan.input.channels} of {plan.input.dtype}"
         )
         raise InputError(cause, remedy, dataset.root)
-    now = file_sizes(dataset)
+    if found.names != plan.labels.names and sorted(found.names) == sorted(plan.labels.names):
+        raise InputError(f"has the classes {found.names}, and the run had {plan.labels.names}", remedy, dataset.root)
+    sizes, prints = state.files, state.fingerprints
+    note_data(state, dataset)
     changes = {
-        "are new": now.keys() - state.files.keys(),
-        "are gone": state.files.keys() - now.keys(),
-        "have changed, or their masks have": {name for name in now if state.files.get(name, now[name]) != now[name]},
+        "images are new": state.files.keys() - sizes.keys(),
+        "images are gone": sizes.keys() - state.files.keys(),
     }
+    if prints:
+        changes["files have changed"] = changed(prints, state.fingerprints)
+    else:  # an older run
+        resized = {name for name, size in state.files.items() if sizes.get(name, size) != size}
+        changes["images have changed, or their masks have"] = resized
     return [
-        Finding("warning", f"Since the run was saved, {len(names)} images {change}.", tuple(sorted(names)))
+        Finding("warning", f"Since the run was saved, {len(names)} {change}.", tuple(sorted(names)))
         for change, names in changes.items()
         if names
     ]

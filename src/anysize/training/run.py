@@ -1,9 +1,10 @@
 """A run's folder: a model folder holding the best weights, with the last ones, logs and a checkpoint."""
 
 import json
+import math
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import count
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count, takewhile
 from pathlib import Path
 
 import torch
@@ -11,9 +12,10 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from anysize.errors import InputError
-from anysize.io.atomic import write_text
+from anysize.io.atomic import remove_leftovers, write_text
 from anysize.plan.files import PLAN_FILE, check_version, read_tensors, write_tensors
 from anysize.plan.plan import Plan
+from anysize.progress import say
 from anysize.training.state import RunState
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
@@ -23,15 +25,18 @@ REPORT_FILE = "report.html"
 _LOCK_FILE = ".lock"
 
 
+def numbered(first: Path) -> Iterator[Path]:
+    """`NAME`, `NAME-2`, `NAME-3` and so on."""
+    return (first if number == 1 else first.with_name(f"{first.name}-{number}") for number in count(1))
+
+
 def default_folder(name: str, *, resume: bool) -> Path:
-    """`runs/NAME`, then `runs/NAME-2` and so on: the first that is free or, to resume, the last that is not."""
-    previous = None
-    for number in count(1):
-        folder = Path("runs") / (name if number == 1 else f"{name}-{number}")
-        if is_free(folder):
-            break
-        previous = folder
-    return previous if resume and previous else folder
+    """Of `runs/NAME`, `runs/NAME-2` and so on, the first that is free or, to resume, the last that was begun."""
+    folders = numbered(Path("runs") / name)
+    begun = takewhile(lambda folder: not is_free(folder) or (folder / _LOCK_FILE).exists(), folders)
+    if resume:
+        return [Path("runs") / name, *begun][-1]
+    return next(filter(is_free, folders))
 
 
 def is_free(folder: Path) -> bool:
@@ -48,28 +53,69 @@ def require_free(folder: Path) -> None:
     raise InputError(cause, "Choose another --out.", folder)
 
 
+class _InUse(InputError):
+    pass
+
+
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """Hold a run's folder against other processes. If nothing was written, it is removed again."""
+    """Hold a run's folder against other processes. If nothing was written, it is left as it was found."""
     existed = folder.exists()
     lock = FileLock(folder / _LOCK_FILE, timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except Timeout:
-        raise InputError("is in use by another run", "Wait for it, or choose another --out.", folder) from None
+        raise _InUse("is in use by another run", "Wait for it, or choose another --out.", folder) from None
+    except NotImplementedError:
+        say(f"The file system of {folder} has no locks, so nothing keeps a second run out of it.")
     except OSError as error:
         raise InputError(f"cannot be written ({error.strerror})", "Choose another --out.", folder) from error
     try:
-        for folder_of_files in (folder, folder / LAST_FOLDER):
-            for leftover in folder_of_files.glob(".*.part.safetensors"):
-                leftover.unlink()
         yield
     finally:
+        with suppress(OSError):
+            if is_free(folder):
+                (folder / _LOCK_FILE).unlink()  # while it is held, or it could be another's by then
         lock.release()
-        if not existed and all(entry.name == _LOCK_FILE for entry in folder.iterdir()):
-            (folder / _LOCK_FILE).unlink(missing_ok=True)
-            folder.rmdir()
+        with suppress(OSError):
+            if not existed:
+                folder.rmdir()
+
+
+@contextmanager
+def claimed_run(out: Path | None, name: str, *, resume: bool) -> Iterator[Path]:
+    """Hold `out`, or a default folder. It is free or, with `resume`, may hold a checkpoint."""
+    chosen = out or (default_folder(name, resume=True) if resume else None)
+
+    def require_usable(folder: Path) -> None:
+        if not (resume and (folder / CHECKPOINT_FILE).exists()):
+            require_free(folder)
+
+    for folder in [chosen] if chosen else filter(is_free, numbered(Path("runs") / name)):
+        with ExitStack() as stack:
+            if chosen:
+                require_usable(folder)  # so that no lock is put among a stranger's files
+            try:
+                stack.enter_context(claimed(folder))
+            except _InUse:
+                if chosen:
+                    raise
+                continue
+            if not (chosen or is_free(folder)):
+                continue
+            require_usable(folder)  # a whole run may have passed since the first look
+            _remove_half_written(folder)
+            yield folder
+            return
+
+
+def _remove_half_written(folder: Path) -> None:
+    for inner in (folder, folder / LAST_FOLDER, folder / LOG_FOLDER):
+        remove_leftovers(inner, math.inf)
+        for leftover in inner.glob(".tmp??????"):  # safetensors' own
+            with suppress(OSError):
+                leftover.unlink()
 
 
 def write_checkpoint(folder: Path, tensors: dict[str, Tensor], plan: Plan, state: RunState) -> None:
@@ -87,6 +133,7 @@ def read_checkpoint(folder: Path) -> tuple[dict[str, Tensor], Plan, RunState]:
     try:
         plan, state = (json.loads(tensors.pop(name).numpy().tobytes()) for name in ("plan", "state"))
         check_version(plan, folder / CHECKPOINT_FILE)
+        plan["train"].setdefault("sync_norms", plan["train"]["devices"] == 1)  # older runs go on as they began
         return tensors, Plan.model_validate(plan), RunState.model_validate(state)
     except (KeyError, ValueError) as error:
         remedy = "Start a new run from its best weights with --from."

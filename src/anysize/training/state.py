@@ -29,7 +29,9 @@ class RunState(BaseModel):
     validation_part: dict[str, Window] | None = None
     """The regions, by image name, that validation is limited to when all of it would not fit the budget."""
     files: dict[str, int] = Field(default_factory=dict)
-    """The size of each data file, so that a change is noticed on resuming."""
+    """The bytes of each image and its labels together."""
+    fingerprints: dict[str, tuple[int, int, int]] = Field(default_factory=dict)
+    """Each data file's size, time of change and checksum, so that a change is noticed on resuming."""
     finished: bool = False
 
     @property

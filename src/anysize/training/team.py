@@ -1,19 +1,20 @@
 """The processes that train one network together. With one process, every method here does nothing."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 import torch
-import torch.distributed as distributed
+from lightning_fabric.plugins.collectives import TorchCollective
 from torch import Tensor, nn
 
-STOP = -1
-"""The step number that ends a run."""
+from anysize.cluster.group import Group
+from anysize.training.norms import SharedNorms
 
 
-@dataclass(frozen=True)
+@dataclass
 class Team:
-    """Rank 0 leads: it alone keeps time, validates and writes. The others take the steps that it announces.
+    """Rank 0 leads: it alone keeps time and writes. The others take the steps that it orders through `group`.
 
     Gradients are averaged after the backward pass and not by hooks during it, so a process whose batch leaves a
     branch unused (no object, so no mask loss) needs no special care, nor does a second optimiser.
@@ -22,30 +23,46 @@ class Team:
     device: torch.device
     rank: int = 0
     size: int = 1
+    group: Group = field(default_factory=Group)
+    link: TorchCollective | None = None
+    norms: SharedNorms | None = None
 
-    def announce(self, step: int = STOP, rate_factor: float = 0.0) -> tuple[int, float]:
-        """The leader's step number and rate factor, on every process."""
-        if self.size == 1:
-            return step, rate_factor
-        order = torch.tensor([step, rate_factor], dtype=torch.float64, device=self.device)
-        distributed.broadcast(order, 0)
-        return int(order[0]), float(order[1])
+    @classmethod
+    def of(cls, group: Group, device_name: str) -> "Team":
+        """Every process of `group` calls it."""
+        device = group.device(device_name)
+        return cls(device, group.rank, group.size, group, group.link_for(device))
 
     def share_weights(self, modules: Sequence[nn.Module]) -> None:
         """Give every process the leader's parameters and buffers."""
-        for module in modules if self.size > 1 else ():
-            for tensor in module.state_dict().values():
-                packed = tensor.contiguous()
-                distributed.broadcast(packed, 0)
-                tensor.copy_(packed)
+        if self.link is not None:
+            for tensor in (tensor for module in modules for tensor in module.state_dict().values()):
+                tensor.copy_(self.link.broadcast(tensor.contiguous(), 0))
+
+    def share_norms(self, modules: Sequence[nn.Module]) -> None:
+        """From now on, the modules' BatchNorm layers take their statistics over the batches of all processes."""
+        if self.link is not None:
+            self.norms = SharedNorms(modules, self.link, self.device)
+
+    @contextmanager
+    def one_pass(self) -> Iterator[None]:
+        """Around a batch's forward and backward pass, with `turn_back` between them."""
+        if self.norms is None:
+            yield
+            return
+        with self.norms.one_pass():
+            yield
+
+    def turn_back(self) -> None:
+        if self.norms is not None:
+            self.norms.forward_is_over = True
 
     def average(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by its mean over the processes, which all give the same shapes in the same order."""
-        if self.size == 1 or not tensors:
+        if self.link is None or not tensors:
             return
-        flat = torch.cat([tensor.reshape(-1).float() for tensor in tensors])
-        distributed.all_reduce(flat)
-        for tensor, mean in zip(tensors, (flat / self.size).split([tensor.numel() for tensor in tensors]), strict=True):
+        flat = self.link.all_reduce(torch.cat([tensor.reshape(-1).float() for tensor in tensors])).div_(self.size)
+        for tensor, mean in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
             tensor.copy_(mean.view(tensor.shape))
 
     def average_gradients(self, module: nn.Module) -> None:

@@ -13,8 +13,8 @@ from anysize.plan.plan import Plan
 from anysize.training.learner import Learner
 from anysize.training.team import Team
 
-Batch = tuple[Tensor, Any]
-"""Images (N, C, H, W) and the task's targets."""
+Batch = tuple[Tensor, Any] | tuple[Tensor, Any, list[Tensor]]
+"""Images (N, C, H, W), the task's targets and, if they are cached, the frozen backbone's maps."""
 
 
 class SupervisedUpdate:
@@ -28,12 +28,12 @@ class SupervisedUpdate:
         return self._learner.step([partial(self._objective, batch) for batch in batches], rate_factor)
 
     def _objective(self, batch: Batch) -> dict[str, Tensor]:
-        images, targets = self._learner.fabric.to_device(batch)
-        return self.losses(images.contiguous(memory_format=torch.channels_last), targets)
+        images, *rest = self._learner.fabric.to_device(batch)
+        return self.losses(images.contiguous(memory_format=torch.channels_last), *rest)
 
-    def losses(self, images: Tensor, targets: Any) -> dict[str, Tensor]:
+    def losses(self, images: Tensor, targets: Any, cached: list[Tensor] | None = None) -> dict[str, Tensor]:
         """What the network minimises on one batch."""
-        return self.network.losses(images, targets)
+        return self.network.losses(images, targets, cached)
 
     def modules(self) -> list[nn.Module]:
         """All that is trained."""
@@ -48,9 +48,13 @@ class SupervisedUpdate:
 
 
 def build_update(network: Network, plan: Plan, team: Team) -> SupervisedUpdate:
-    if not plan.train.adversarial:
-        return SupervisedUpdate(network, plan, team)
-    # It brings in torchvision, which other runs need not wait for.
-    from anysize.training.adversarial import AdversarialUpdate
+    kind = SupervisedUpdate
+    if plan.train.adversarial:
+        # It brings in torchvision, which other runs need not wait for.
+        from anysize.training.adversarial import AdversarialUpdate
 
-    return AdversarialUpdate(network, plan, team)
+        kind = AdversarialUpdate
+    update = kind(network, plan, team)
+    if plan.train.sync_norms:
+        team.share_norms(update.modules())
+    return update

@@ -6,12 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from anysize.cluster.group import Group
 from anysize.data.dataset import Dataset, Record
 from anysize.geometry import Window
 from anysize.geometry.resize import scaled
 from anysize.inference.evaluation import score_records
 from anysize.inference.predictor import Predictor
+from anysize.models.network import Network
+from anysize.plan.plan import Plan
 from anysize.tasks.base import Scores
+from anysize.training.team import Team
 
 _FEWEST_IMAGES = 3
 
@@ -26,9 +30,14 @@ def _middle(record: Record, share: float) -> Record:
     return replace(record, region=middle)
 
 
+def validation_predictor(plan: Plan, network: Network, team: Team) -> Predictor:
+    inference = plan.inference.model_copy(update={"precision": plan.train.precision})
+    return Predictor(plan.model_copy(update={"inference": inference}), network, team.device)
+
+
 class Validator:
-    def __init__(self, predictor: Predictor, dataset: Dataset) -> None:
-        self._predictor, self._dataset = predictor, dataset
+    def __init__(self, predictor: Predictor, dataset: Dataset, group: Group | None = None) -> None:
+        self._predictor, self._dataset, self._group = predictor, dataset, group or Group()
         self.records = dataset.splits["val"]
         self._seconds_per_pixel = self.last_seconds = 0.0
         self._work = self.work()
@@ -43,7 +52,7 @@ class Validator:
 
     def _timed(self, records: list[Record]) -> Scores:
         started = time.monotonic()
-        scores = score_records(self._predictor, self._dataset, records, calibrate=True)
+        scores = score_records(self._predictor, self._dataset, records, calibrate=True, group=self._group)
         self.last_seconds = time.monotonic() - started
         self._seconds_per_pixel = self.last_seconds / self.work(records)
         return scores
@@ -59,7 +68,7 @@ class Validator:
         )
         whole = record.region
         corner = whole._replace(height=height, width=width) if whole.area > 4 * height * width else whole
-        self._timed([replace(record, region=corner.intersect(whole))])
+        self._timed([replace(record, region=corner.intersect(whole))] * self._group.size)
 
     def score(self) -> Scores:
         return self._timed(self.records)

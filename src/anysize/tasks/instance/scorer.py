@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from anysize.geometry.resize import scaled
 from anysize.structures import Schema
 from anysize.structures.instances import Instances
 from anysize.structures.masks import PackedMasks
-from anysize.tasks.examples import EXAMPLE_SIDE, Extremes
+from anysize.tasks.examples import EXAMPLE_SIDE
 from anysize.tasks.instance.drawing import draw_objects
 from anysize.tasks.instance.matching import Matches, match_boxes, match_masks
 from anysize.tasks.instance.merge import InstancePrediction, visible
@@ -19,49 +20,57 @@ from anysize.tasks.instance.overlaps import duplicates
 from anysize.tasks.instance.scores import InstanceScores, best_threshold, mean_ap
 from anysize.tasks.instance.settings import InstanceSettings
 from anysize.tasks.picture import fitted, picture
+from anysize.tasks.scoring import Drawing, TallyScorer
 
 _MOST_SHOWN = 400
 
 
-class InstanceScorer:
-    def __init__(self, schema: Schema, settings: InstanceSettings, *, calibrate: bool) -> None:
-        self._schema, self._settings, self._calibrate = schema, settings, calibrate
-        nothing = Instances.of([], [], scores=[])
-        self._masks, self._boxes, self._counted = ([match_masks(nothing, nothing)] for _ in range(3))
-        self._per_image: dict[str, float | None] = {}
-        self._extremes = Extremes()
+class _Tally(NamedTuple):
+    masks: Matches
+    boxes: Matches
+    counted: Matches
+    """Of the masks, with one that was given several classes counted once."""
 
-    def add(self, record: Record, prediction: InstancePrediction, labels: Instances) -> None:
+
+class InstanceScorer(TallyScorer[_Tally]):
+    def __init__(self, schema: Schema, settings: InstanceSettings, *, calibrate: bool) -> None:
+        super().__init__()
+        self._schema, self._settings, self._calibrate = schema, settings, calibrate
+
+    def _measure(
+        self, record: Record, prediction: InstancePrediction, labels: Instances
+    ) -> tuple[_Tally, float | None, Drawing]:
         found, truth = prediction.objects(record.region), visible(labels, prediction.image, record.region)
         truth = replace(truth, masks=PackedMasks.of(truth.masks))
         distinct = found[~duplicates(found, self._settings.duplicate_iou, across_classes=True)]
-        self._masks.append(match_masks(found, truth))
-        self._boxes.append(match_boxes(found, truth))
-        self._counted.append(self._masks[-1] if len(distinct) == len(found) else match_masks(distinct, truth))
-        score = mean_ap(self._masks[-1].average_precision(len(self._schema.classes))[:, 0])
-        repeated = record.name in self._per_image
-        self._per_image[f"{record.name} at {tuple(record.region)}" if repeated else record.name] = score
+        masks = match_masks(found, truth)
+        tally = _Tally(
+            masks, match_boxes(found, truth), masks if len(distinct) == len(found) else match_masks(distinct, truth)
+        )
 
         def draw() -> dict[str, np.ndarray]:
             part = _legible_part(truth, record.region.size)
             shown = picture(prediction.image, part.shift(*record.region[:2]), fitted(part.size, EXAMPLE_SIDE))
-            counted = distinct[self._counted[-1].scores >= self._threshold()]
+            counted = distinct[tally.counted.scores >= self._threshold()]
             return {
                 caption: draw_objects(shown.copy(), objects.crop(part), part.size, self._schema)
                 for caption, objects in (("Labels", truth), ("Prediction", counted))
             }
 
-        if score is not None:
-            self._extremes.offer(record.name, score, draw)
+        return tally, mean_ap(masks.average_precision(len(self._schema.classes))[:, 0]), draw
+
+    def _pooled(self) -> _Tally:
+        nothing = Instances.of([], [], scores=[])
+        tallies = [_Tally(*[match_masks(nothing, nothing)] * 3), *self._tallies.values()]
+        return _Tally(*(Matches.pooled(kind) for kind in zip(*tallies, strict=True)))
 
     def _threshold(self) -> float:
-        chosen = best_threshold(Matches.pooled(self._counted)) if self._calibrate else None
+        chosen = best_threshold(self._pooled().counted) if self._calibrate else None
         return chosen or self._settings.score_threshold
 
     def result(self) -> InstanceScores:
-        masks, boxes, counted = map(Matches.pooled, (self._masks, self._boxes, self._counted))
         shown = self._extremes.by_heading()
-        return InstanceScores(self._schema, masks, boxes, counted, self._threshold(), self._per_image, shown)
+        return InstanceScores(self._schema, *self._pooled(), self._threshold(), self._per_image, shown)
 
 
 def _legible_part(truth: Instances, size: Size) -> Window:

@@ -10,7 +10,7 @@ from anysize.geometry import Frame
 from anysize.structures import Schema
 from anysize.structures.points import Points
 from anysize.tasks.base import Example
-from anysize.tasks.examples import EXAMPLE_SIDE, Extremes
+from anysize.tasks.examples import EXAMPLE_SIDE
 from anysize.tasks.keypoints.drawing import draw_labels, draw_peaks
 from anysize.tasks.keypoints.matching import LEAST_THRESHOLD, Matches, average_precision, best_threshold
 from anysize.tasks.keypoints.merge import KeypointPrediction
@@ -19,6 +19,7 @@ from anysize.tasks.keypoints.peaks import Peaks
 from anysize.tasks.keypoints.scores import ChannelScores, KeypointScores, mean_of_known
 from anysize.tasks.keypoints.settings import KeypointSettings
 from anysize.tasks.picture import fitted, picture
+from anysize.tasks.scoring import Drawing, TallyScorer
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,20 +32,20 @@ class _Image:
     """By radius, then by channel."""
     shown: Frame
     """Onto its picture."""
-    score: float | None
 
 
-class KeypointScorer:
+class KeypointScorer(TallyScorer[_Image]):
     def __init__(self, schema: Schema, settings: KeypointSettings, *, calibrate: bool) -> None:
+        super().__init__()
         assert schema.keypoints is not None
         self._schema, self._names, self._settings, self._calibrate = schema, schema.keypoints, settings, calibrate
         self._sigmas = oks_sigmas(self._names, settings.oks_sigmas)
         self._radius = max(settings.match_radius, *settings.distances)
         self._one_object = settings.has_one_object(self._names)
-        self._images: dict[str, _Image] = {}
-        self._extremes = Extremes()
 
-    def add(self, record: Record, prediction: KeypointPrediction, labels: Points) -> None:
+    def _measure(
+        self, record: Record, prediction: KeypointPrediction, labels: Points
+    ) -> tuple[_Image, float | None, Drawing]:
         region = record.region
         found = prediction.peaks(0 if self._one_object else min(LEAST_THRESHOLD, self._settings.least_score), region)
         found = replace(found, positions=found.positions - np.array([region.left, region.top]))
@@ -53,14 +54,12 @@ class KeypointScorer:
         radii = {self._radius, *self._settings.distances}
         matches = {radius: [Matches.of(*part, radius) for part in parts] for radius in radii}
         score = mean_of_known([average_precision([own], weighted=True) for own in matches[self._radius]])
-        name = f"{record.name} at {tuple(region)}" if record.name in self._images else record.name
         shown = Frame.identity(region.size).resize(fitted(region.size, EXAMPLE_SIDE))
-        self._images[name] = _Image(labels, found, matches, shown, score)
-        if score is not None:
-            self._extremes.offer(name, score, lambda: {"": picture(prediction.image, region, shown.canvas)})
+        tally = _Image(labels, found, matches, shown)
+        return tally, score, lambda: {"": picture(prediction.image, region, shown.canvas)}
 
     def result(self) -> KeypointScores:
-        images, calibration = self._images.values(), {}
+        images, calibration = self._tallies.values(), {}
         threshold = self._settings.least_score
         if self._calibrate and self._settings.threshold is None:
             matches = [own for image in images for own in image.matches[self._radius]]
@@ -72,7 +71,7 @@ class KeypointScorer:
         examples = self._extremes.by_heading().items()
         return KeypointScores(
             {name: self._channel(index, threshold) for index, name in enumerate(self._schema.names)},
-            {name: image.score for name, image in self._images.items()},
+            self._per_image,
             self._radius,
             threshold,
             self._one_object,
@@ -83,10 +82,10 @@ class KeypointScorer:
 
     def _channel(self, channel: int, threshold: float) -> ChannelScores:
         def at(radius: float) -> list[Matches]:
-            return [image.matches[radius][channel] for image in self._images.values()]
+            return [image.matches[radius][channel] for image in self._tallies.values()]
 
         matches = at(self._radius)
-        diagonals = (math.hypot(*image.shown.source) for image in self._images.values())
+        diagonals = (math.hypot(*image.shown.source) for image in self._tallies.values())
         least = 0 if self._one_object else threshold
         partners = np.concatenate([own.partners[own.found.scores >= threshold] for own in matches])
         return ChannelScores(
@@ -99,7 +98,7 @@ class KeypointScorer:
 
     def _drawn(self, example: Example, threshold: float) -> Example:
         """An example is kept as a bare picture, since what is drawn on it depends on the threshold."""
-        image, (bare,) = self._images[example.name], example.pictures.values()
+        image, (bare,) = self._tallies[example.name], example.pictures.values()
         pictures = {
             "Labels": draw_labels(bare, image.labels.warp(image.shown), self._schema),
             "Prediction": draw_peaks(bare, image.found.reaching(threshold).moved(image.shown), self._schema),

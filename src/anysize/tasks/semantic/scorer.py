@@ -8,8 +8,9 @@ from anysize.data.dataset import Record
 from anysize.geometry import Window
 from anysize.io.raster import Raster
 from anysize.structures import IGNORE, Schema
-from anysize.tasks.examples import EXAMPLE_SIDE, Extremes
+from anysize.tasks.examples import EXAMPLE_SIDE
 from anysize.tasks.picture import fitted, picture
+from anysize.tasks.scoring import Drawing, TallyScorer
 from anysize.tasks.semantic.drawing import LabelPreview, draw_errors, draw_labels
 from anysize.tasks.semantic.merge import SemanticPrediction
 from anysize.tasks.semantic.scores import SemanticScores, class_scores, mean_score
@@ -22,31 +23,30 @@ def count_pairs(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.nd
     return np.bincount(pairs, minlength=classes * classes).astype(np.int64, copy=False).reshape(classes, classes)
 
 
-class SemanticScorer:
-    def __init__(self, schema: Schema) -> None:
-        self._schema = schema
-        self._matrix = np.zeros((len(schema.classes),) * 2, np.int64)
-        self._per_image: dict[str, float | None] = {}
-        self._extremes = Extremes()
+class SemanticScorer(TallyScorer[np.ndarray]):
+    """A tally is (2, N): the flat indices of the cells of an image's matrix that are not 0, and their counts."""
 
-    def add(self, record: Record, prediction: SemanticPrediction, labels: Raster) -> None:
+    def __init__(self, schema: Schema) -> None:
+        super().__init__()
+        self._schema = schema
+
+    def _empty_matrix(self) -> np.ndarray:
+        return np.zeros((len(self._schema.classes),) * 2, np.int64)
+
+    def _measure(
+        self, record: Record, prediction: SemanticPrediction, labels: Raster
+    ) -> tuple[np.ndarray, float | None, Drawing]:
         size = fitted(record.region.size, EXAMPLE_SIDE)
         true_preview, predicted_preview = LabelPreview(record.region, size), LabelPreview(record.region, size)
-        matrix = np.zeros_like(self._matrix)
+        matrix = self._empty_matrix()
         for block in prediction.blocks(record.region):
             truth = labels.read(block.window)[:, :, 0]
             matrix += count_pairs(truth, block.labels, len(matrix))
             true_preview.add(block.window, truth)
             predicted_preview.add(block.window, block.labels)
-        self._matrix += matrix
-        score = mean_score(class_scores(matrix)["iou"])
-        repeated = record.name in self._per_image
-        self._per_image[f"{record.name} at {tuple(record.region)}" if repeated else record.name] = score
-        if score is not None:
-            draw = partial(
-                self._pictures, prediction.image, record.region, true_preview.labels, predicted_preview.labels
-            )
-            self._extremes.offer(record.name, score, draw)
+        cells = np.flatnonzero(matrix)
+        draw = partial(self._pictures, prediction.image, record.region, true_preview.labels, predicted_preview.labels)
+        return np.stack([cells, matrix.flat[cells]]), mean_score(class_scores(matrix)["iou"]), draw
 
     def _pictures(
         self, image: Raster, region: Window, truth: np.ndarray, predicted: np.ndarray
@@ -59,4 +59,7 @@ class SemanticScorer:
         }
 
     def result(self) -> SemanticScores:
-        return SemanticScores(self._schema, self._matrix, self._per_image, self._extremes.by_heading())
+        matrix = self._empty_matrix()
+        for cells, counts in self._tallies.values():
+            matrix.flat[cells] += counts
+        return SemanticScores(self._schema, matrix, self._per_image, self._extremes.by_heading())

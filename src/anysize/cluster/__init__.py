@@ -1,0 +1,1 @@
+"""Several processes on one job: where each sits, how they meet, and what they tell each other."""
