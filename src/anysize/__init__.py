@@ -14,6 +14,7 @@ from anysize.errors import InputError
 if TYPE_CHECKING:
     from anysize.api.checking import Check, check
     from anysize.api.converting import convert
+    from anysize.api.exporting import export
     from anysize.api.model import Evaluation, Model, evaluate, load, predict
     from anysize.api.training import train
     from anysize.showcase.run import demo
@@ -27,6 +28,7 @@ __all__ = [
     "convert",
     "demo",
     "evaluate",
+    "export",
     "load",
     "models",
     "predict",
@@ -37,6 +39,7 @@ __all__ = [
 _HOMES = {
     "api.checking": ("Check", "check"),
     "api.converting": ("convert",),
+    "api.exporting": ("export",),
     "api.model": ("Evaluation", "Model", "evaluate", "load", "predict"),
     "api.training": ("train",),
     "showcase.run": ("demo",),

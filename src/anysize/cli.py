@@ -34,7 +34,7 @@ ModelName = Annotated[str | None, Option(metavar="NAME", help="HEAD or HEAD-BACK
 Pretrained = Annotated[bool, Option(help="Start the backbone from downloaded weights.")]
 Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a key of the plan. Repeatable.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
-ModelFolder = Annotated[str, Argument(metavar="MODEL", help="A run, or a folder that `anysize import` wrote.")]
+ModelFolder = Annotated[str, Argument(metavar="MODEL", help="A run, an imported model, FILE.onnx or hf:REPO.")]
 Tile = Annotated[str | None, Option(metavar="SIZE", help="The tile: N or HxW, height first.")]
 Stride = Annotated[str | None, Option(metavar="SIZE", help="The step between tiles: N or HxW.")]
 Whole = Annotated[bool, Option("--whole", help="One pass over each whole image, with no tiles.")]
@@ -173,6 +173,16 @@ def convert(
     """Convert a model of mmsegmentation or transformers."""
     plan = anysize.convert(source, checkpoint, out=out, task=task).plan
     print(f"Wrote {out}: {plan.model.name}, {len(plan.labels.classes)} classes")
+
+
+@app.command()
+def export(
+    model: ModelFolder,
+    out: Annotated[str, Option(metavar="FILE.onnx", help="The file to write.")],
+    tile: Annotated[str | None, Option(metavar="SIZE", help="Fix the graph's input size: N or HxW.")] = None,
+) -> None:
+    """Write a model as ONNX, checked against PyTorch."""
+    print(f"Wrote {anysize.export(model, out, tile=tile)}")
 
 
 @app.command()
