@@ -45,8 +45,8 @@ def deformable_attention(
 ) -> Tensor:
     """What queries at `centres` (Q, 2) read from `values` (N, T, heads, D), as (N, Q, heads * D). All are float32.
 
-    The T tokens are the cells of levels of `sizes`, row by row. `offsets` (N, Q, heads, levels, points, 2) are (x, y) in
-    cells of their level. The samples' weights are the softmax of `logits` (N, Q, heads, levels * points).
+    The T tokens are the cells of levels of `sizes`, row by row. `offsets` (N, Q, heads, levels, points, 2) are (x, y)
+    in cells of their level. The samples' weights are the softmax of `logits` (N, Q, heads, levels * points).
     """
     return _sample_maps(_as_maps(values, sizes), centres, offsets, logits)
 

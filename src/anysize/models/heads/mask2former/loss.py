@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anysize.models.heads.mask2former.predictions import Predictions
-from anysize.models.heads.mask2former.targets import Regions, sample_at
+from anysize.models.heads.mask2former.targets import Regions, sample_at, sample_each
 
 FEWEST_POINTS = 1024
 """More points than mask cells add cost and little else, so small crops get fewer, down to this many."""
@@ -40,10 +40,10 @@ class SetLoss:
             logits, embeddings, features = (tensor.float() for tensor in predictions)
             no_object = logits.shape[3] - 1
             wanted = torch.full(logits.shape[:3], no_object, device=logits.device)
-            # A zero that has a gradient for every parameter, which all processes of a distributed run must give.
-            terms = (0 * (embeddings.mean() + features[:, :, 0, 0].mean())).expand(2)
-            matched = 0
-            for index, (target, planes) in enumerate(zip(targets, features, strict=True)):
+            terms, matched = logits.new_zeros(2), 0
+            # Split with channels last, so that the gradient is put together in that layout.
+            images = (cells.permute(2, 0, 1) for cells in features.permute(0, 2, 3, 1))
+            for index, (target, planes) in enumerate(zip(targets, images, strict=True)):
                 if not target.valid.any():
                     wanted[:, index] = -1
                 elif len(target.classes):
@@ -51,6 +51,9 @@ class SetLoss:
                     wanted[:, index].scatter_(1, queries, target.classes[regions])
                     terms = terms + sums
                     matched += queries.shape[1]
+            if not matched:
+                # A zero that has a gradient for every parameter, which all processes of a distributed run must give.
+                terms = terms + 0 * (embeddings.mean() + features.mean())
             weights = logits.new_tensor([*(class_weights or [1.0] * no_object), self.no_object_weight])
             return {
                 "class": self.weights.classes * _class_loss(logits, wanted, weights),
@@ -73,11 +76,12 @@ class SetLoss:
         queries, regions = _assign(costs)
 
         chosen = embeddings.take_along_dim(queries[:, :, None], dim=1).flatten(0, 1)
-        guesses = sample_at((chosen @ features.flatten(1)).unflatten(1, features.shape[1:]), points)
-        doubtful = guesses.detach()[:, :candidates].abs().topk(uncertain, largest=False, sorted=False).indices
-        uniform = torch.arange(candidates, len(points), device=points.device).expand(len(guesses), -1)
-        picked = torch.cat([doubtful, uniform], dim=1)
-        guesses, truth = guesses.gather(1, picked), truth[regions.flatten()].gather(1, picked)
+        masks = (chosen @ features.flatten(1)).unflatten(1, features.shape[1:])
+        doubts = sample_at(masks.detach(), points[:candidates]).abs_()
+        uniform = torch.arange(candidates, len(points), device=points.device).expand(len(masks), -1)
+        picked = torch.cat([doubts.topk(uncertain, largest=False, sorted=False).indices, uniform], dim=1)
+        # Sampling again at the picked points alone is far cheaper than a gradient through every candidate.
+        guesses, truth = sample_each(masks, points[picked]), truth[regions.flatten()].gather(1, picked)
 
         cross_entropy = F.binary_cross_entropy_with_logits(guesses, truth, reduction="sum") / count
         shares = guesses.sigmoid()

@@ -16,6 +16,11 @@ def sample_at(planes: Tensor, points: Tensor) -> Tensor:
     return F.grid_sample(planes[None], 2 * points[None, None] - 1, align_corners=False)[0, :, 0]
 
 
+def sample_each(planes: Tensor, points: Tensor) -> Tensor:
+    """As `sample_at`, with points (C, P, 2) of its own for each plane."""
+    return F.grid_sample(planes[:, None], 2 * points[:, None] - 1, align_corners=False)[:, 0, 0]
+
+
 class Regions(ABC):
     """M regions of one image, which may overlap."""
 
