@@ -1,11 +1,13 @@
 """Tile grids. A grid is the product of two axes, so its blending weights are too."""
 
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
-from anysize.geometry.window import Size, Window
+from anysize.geometry.window import Size, Window, round_up
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,24 @@ class Axis:
 
     def touching(self, start: int, end: int) -> list[int]:
         """Indices of the tiles that reach into pixels `start` to `end`."""
-        return [index for index, first in enumerate(self.starts) if first < end and first + self.tile > start]
+        return list(range(bisect_right(self.starts, start - self.tile), bisect_left(self.starts, end)))
+
+    @cached_property
+    def spans(self) -> tuple[list[int], list[int]]:
+        """For each tile, the pixel at which its weight rises above 0, and the one at which it is 0 again."""
+        halos = [0, *(self._halo_of(self.tile - later + start) for start, later in pairwise(self.starts)), 0]
+        firsts = [start + halo for start, halo in zip(self.starts, halos, strict=False)]
+        return firsts, [start + self.tile - halo for start, halo in zip(self.starts, halos[1:], strict=True)]
+
+    def counting(self, start: int, end: int) -> range:
+        """Indices of the tiles that have any weight in pixels `start` to `end`."""
+        firsts, ends = self.spans
+        return range(bisect_right(ends, start), bisect_left(firsts, end))
+
+    def zones(self, start: int, end: int) -> list[tuple[int, int]]:
+        """Pixels `start` to `end`, cut wherever a tile's weight begins or ends."""
+        cuts = {edges[index] for edges in self.spans for index in self.counting(start, end)}
+        return list(pairwise([start, *sorted(cut for cut in cuts if start < cut < end), end]))
 
     @property
     def depth(self) -> int:
@@ -48,11 +67,24 @@ class Axis:
         shares = [row / total[start : start + self.tile] for start, row in zip(self.starts, weights, strict=True)]
         return np.array(shares, dtype=np.float32)
 
+    def _halo_of(self, overlap: int) -> int:
+        return min(self.halo or 0, overlap // 2)
+
     def _rise(self, overlap: int) -> np.ndarray:
         """A tile's weight across its overlap with the one before: 0 in the halo, then a raised cosine up to 1."""
-        halo = min(self.halo or 0, overlap // 2)
+        halo = self._halo_of(overlap)
         position = (np.arange(overlap) + 0.5 - halo) / max(overlap - 2 * halo, 1e-9)
         return np.sin(np.clip(position, 0, 1) * np.pi / 2) ** 2
+
+
+def even_tiles(length: int, largest: int, overlap: int, multiple: int) -> tuple[int, int]:
+    """The side and stride of the fewest tiles of up to `largest` that cover `length`, made as small as they can be."""
+    longest = (largest - overlap) // multiple * multiple
+    if length <= largest or not longest:
+        return largest, largest - overlap
+    count = -(-(length - overlap) // longest)
+    stride = round_up(-(-(length - overlap) // count), multiple)
+    return min(round_up(stride + overlap, multiple), largest), stride
 
 
 @dataclass(frozen=True)
@@ -72,6 +104,16 @@ class TileGrid:
         """(row, column) of each tile that reaches into `window`, in reading order."""
         columns = self.columns.touching(window.left, window.right)
         return [(row, column) for row in self.rows.touching(window.top, window.bottom) for column in columns]
+
+    def counting(self, window: Window) -> list[tuple[int, int]]:
+        """Those of `touching` that have any weight in `window`."""
+        columns = self.columns.counting(window.left, window.right)
+        return [(row, column) for row in self.rows.counting(window.top, window.bottom) for column in columns]
+
+    def span(self, row: int, column: int) -> Window:
+        """The part of a tile's window in which it has any weight."""
+        (tops, bottoms), (lefts, rights) = self.rows.spans, self.columns.spans
+        return Window.between(tops[row], lefts[column], bottoms[row], rights[column])
 
     def window(self, row: int, column: int) -> Window:
         return Window(self.rows.starts[row], self.columns.starts[column], *self.tile)

@@ -34,7 +34,7 @@ def with_options(plan: Plan, options: InferenceOptions) -> Plan:
     if "tile" in given or "stride" in given:
         if given.get("whole"):
             raise InputError("--whole uses no tiles", "Leave out either --whole, or --tile and --stride.")
-        given = {"whole": False, "stride": None} | given
+        given = {"whole": False, "stride": None, "overlap": None} | given
     if "precision" in given:
         precision = str(given["precision"]).lower().removesuffix("-mixed")
         given["precision"] = _PRECISIONS.get(precision, precision)
@@ -43,4 +43,6 @@ def with_options(plan: Plan, options: InferenceOptions) -> Plan:
         data = validated(type(data), dict(data) | {"scale": given.pop("scale"), "resize": Resize()}, "data")
         given["tta_resize"] = None
     inference = validated(type(plan.inference), dict(plan.inference) | given, "inference")
-    return plan.model_copy(update={"data": data, "inference": inference})
+    # What was asked for is no automatic choice any more, and only an automatic tile may shrink to fit the memory.
+    reasons = {key: reason for key, reason in plan.reasons.items() if key.removeprefix("inference.") not in given}
+    return plan.model_copy(update={"data": data, "inference": inference, "reasons": reasons})

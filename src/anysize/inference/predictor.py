@@ -1,109 +1,143 @@
 """The one path from an image to a prediction, shared by validation, `evaluate` and `predict`."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
-from anysize.data.warp import resize_whole, warp_image
-from anysize.geometry import Frame, Size, Window, describe, round_up
-from anysize.geometry.resize import scaled
-from anysize.geometry.tiles import Axis, TileGrid
+from anysize.data.warp import resize_whole
+from anysize.errors import InputError
+from anysize.geometry import Frame, Size, Window
+from anysize.inference.budget import Budget
+from anysize.inference.fitting import Fitter, Job
+from anysize.inference.footprint import Footprint
+from anysize.inference.layout import Layout
+from anysize.inference.reading import TileReader
+from anysize.inference.runner import Runner, decode
 from anysize.io.raster import Raster
 from anysize.models.network import Network
-from anysize.ops.half import quick_half
-from anysize.plan.hardware import DTYPES, memory_errors, pick_precision
+from anysize.ops.heap import keep_freed_memory
+from anysize.plan.hardware import DTYPES, is_out_of_memory, memory_errors, pick_precision
 from anysize.plan.plan import Plan
-from anysize.tasks.base import View
+from anysize.progress import say
+from anysize.tasks.course import TileCost
+from anysize.tasks.view import View
 
-_GPU_BATCH_PIXELS = 1 << 21
+T = TypeVar("T")
+
 _MOST_PIXELS_RESIZED_WHOLE = 1 << 28
+_MOST_SETBACKS = 4
 
 
 class Predictor:
-    """Runs `network`, which must be in evaluation mode and on `device`, as `plan` says."""
+    """Runs `network`, which must be in evaluation mode and on `device`, as `plan` says.
 
-    def __init__(self, plan: Plan, network: Network, device: torch.device) -> None:
-        self.plan, self.task = plan, plan.bound_task()
-        self._network, self._device = network, device
+    The memory budget must also hold `scores` where they will be asked for, and the result where it is `kept` in
+    memory. Where the plan sets no budget, `processes` share what is free.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        network: Network,
+        device: torch.device,
+        *,
+        scores: bool = False,
+        kept: bool = False,
+        processes: int = 1,
+    ) -> None:
+        self.plan, self.task, self.network, self.device = plan, plan.bound_task(), network, device
+        self._scores, self._kept = scores, kept
         self._dtype = DTYPES[pick_precision(plan.inference.precision, device)]
+        self._layout = Layout(plan, network.spec.multiple if plan.inference.align else 1)
+        self._budget = Budget(plan.inference.memory, device, processes)
+        self._fitter = Fitter(self._budget, network, batches=device.type != "cpu")
+
+    def limits(self) -> AbstractContextManager[None]:
+        """Open, predict, and write or score within this, for the budget to hold."""
+        return self._budget.limits()
 
     def predict(self, image: Raster) -> Any:
         """The task's lazy prediction for an image that conforms to `plan.input`."""
+        return self.merged(image, self.views(image))
+
+    def merged(self, image: Raster, views: Sequence[View]) -> Any:
+        return self.task.merge(image, views, self.network.head, self.plan.labels)
+
+    def views(self, image: Raster) -> list[View]:
+        """The passes over an image, with tiles that fit the budget. If none do, InputError names the least budget."""
+        job = Job(image, self._extra_bytes(image), partial(self._least_room, image), self._footprint)
+        fit = self._fitter.fit(self._layout, job)
+        keep_freed_memory()
+        runner = Runner(self.task, self.network, self.device, self._dtype, fit.batch, replay=not fit.is_tight)
+        thread = ThreadPoolExecutor(1, "anysize-tiles")
         views = []
-        for unstretched, size in self._resizings(image.size):
-            source = self._resized(image, (unstretched, size))
+        for unstretched, size in fit.layout.resizings(image.size):
+            source, grid = image, fit.layout.grid(size)
+            for step in self._resized_whole(image, (unstretched, size)):
+                source = resize_whole(source, step, self.plan.data.resampling)
             frame = Frame.identity(source.size).resize(size)
-            for mirrored in self._mirrorings():
-                run = partial(self._run, source, frame.flip() if mirrored else frame)
-                views.append(View(size, mirrored, self._grid(size), run))
-        return self.task.merge(image, views, self._network.head, self.plan.labels)
+            padded = self.network.input_size(grid.tile, aligned=self.plan.inference.align)
+            for mirrored in fit.layout.mirrorings:
+                reader = TileReader(self.plan, source, frame.flip() if mirrored else frame, padded, thread, fit.batch)
+                run = partial(runner.run, reader)
+                views.append(View(size, mirrored, grid, run, fit.batch, reader.is_blank, reader.expect, fit.room))
+        return views
+
+    def retrying(self, work: Callable[[], T]) -> T:
+        """`work()`, which predicts and can start again. If a GPU runs out, it is tried with less at a time."""
+        with memory_errors("this prediction", "Give a smaller --tile, and no --whole."):
+            while True:
+                try:
+                    return work()
+                except (InputError, RuntimeError) as error:
+                    ran_out = is_out_of_memory(error.__cause__ if isinstance(error, InputError) else error)
+                    if not ran_out or self._fitter.setbacks == _MOST_SETBACKS:
+                        raise
+                self._fitter.setbacks += 1
+                say("Memory ran out. Starting this image again, with less at a time.")
 
     def work(self, size: Size, region: Window) -> int:
         """How many pixels go through the network to predict `region` of an image of `size`."""
         pixels = 0
-        for _, working in self._resizings(size):
-            grid = self._grid(working)
+        for _, working in self._layout.resizings(size):
+            grid = self._layout.grid(working)
             shown = Frame.identity(working).resize(size).crop(region).source_window()
             pixels += len(grid.touching(shown)) * grid.tile[0] * grid.tile[1]
-        return pixels * len(self._mirrorings())
+        return pixels * len(self._layout.mirrorings)
 
-    def _mirrorings(self) -> tuple[bool, ...]:
-        return (False, True) if self.plan.inference.tta and self.plan.inference.tta_flip else (False,)
+    def _resized_whole(self, image: Raster, sizes: Sequence[Size]) -> list[Size]:
+        """The sizes to resize to in turn, if the plan asks for another library's way; else tiles resample windows."""
+        small = max(map(math.prod, (image.size, *sizes))) <= _MOST_PIXELS_RESIZED_WHOLE
+        if self.plan.data.resampling == "area" or not small or image.may_have_gaps:
+            return []
+        # mmsegmentation stretches to a multiple in a step of its own, and transformers does not.
+        steps = sizes if self.plan.data.resampling == "bilinear" else sizes[-1:]
+        return [size for before, size in zip((image.size, *steps), steps, strict=False) if size != before]
 
-    def _resizings(self, size: Size) -> list[tuple[Size, Size]]:
-        """For each scale that is run: the size before it is stretched to a multiple, and the working size."""
-        data, settings = self.plan.data, self.plan.inference
-        rule = (settings.tta_resize or data.resize) if settings.tta else data.resize
-        rules = rule.model_copy(update={"multiple": None}), rule
-        return [
-            (scaled(rules[0].apply(size, ratio), data.scale), scaled(rules[1].apply(size, ratio), data.scale))
-            for ratio in (settings.tta_scales if settings.tta else (1.0,))
-        ]
+    def _extra_bytes(self, image: Raster) -> int:
+        steps = [size for sizes in self._layout.resizings(image.size) for size in self._resized_whole(image, sizes)]
+        depth = image.channels * (1 if image.dtype == np.uint8 else 4)
+        resized = 2 * depth * sum(map(math.prod, (image.size, *steps))) if steps else 0
+        result = self._kept * (self.task.result_bytes + self._scores * 4 * len(self.plan.labels.classes))
+        return resized + result * math.prod(image.size)
 
-    def _resized(self, image: Raster, sizes: Sequence[Size]) -> Raster:
-        """The image after each resize in turn, if the plan asks for another library's; else tiles resample windows."""
-        small = max(height * width for height, width in (image.size, *sizes)) <= _MOST_PIXELS_RESIZED_WHOLE
-        if self.plan.data.resampling != "area" and small and not image.may_have_gaps:
-            # mmsegmentation stretches to a multiple in a step of its own, and transformers does not.
-            for size in sizes if self.plan.data.resampling == "bilinear" else sizes[-1:]:
-                image = image if size == image.size else resize_whole(image, size, self.plan.data.resampling)
-        return image
+    def _least_room(self, image: Raster, layout: Layout, tile: TileCost | None) -> int:
+        sizes = [size for _, size in layout.resizings(image.size)]
+        idle = [View(size, flip, layout.grid(size), lambda _: []) for size in sizes for flip in layout.mirrorings]
+        return self.merged(image, idle).least_room(tile, scores=self._scores)
 
-    def _grid(self, size: Size) -> TileGrid:
-        settings = self.plan.inference
-        multiple = self._network.spec.multiple if settings.align else 1
-        axes = []
-        for axis, side in enumerate(size):
-            least = settings.pad_size[axis] if settings.pad_size else 1
-            length = round_up(round_up(max(side, least), settings.pad_multiple or 1), multiple)
-            tile = length if settings.whole else settings.tile[axis]
-            # A stride on the network's own keeps every tile's feature cells on one grid.
-            usual = tile * 3 // 4 // multiple * multiple or max(tile * 3 // 4, 1)
-            stride = settings.stride[axis] if settings.stride else usual
-            halo = max(tile - stride, 0) // 4 if settings.halo is None else settings.halo
-            axes.append(Axis.cover(length, tile, stride, halo if settings.blend == "smooth" else None))
-        return TileGrid(*axes)
+    def _footprint(self) -> Footprint:
+        def run(size: Size) -> Any:
+            noise = np.random.default_rng(0).standard_normal((1, *size, self.plan.input.channels), np.float32)
+            return decode(self.task, self.network, noise, self.device, self._dtype)[0]
 
-    def _run(self, image: Raster, frame: Frame, windows: Sequence[Window]) -> list[Any]:
-        size = windows[0].size
-        height, width = self._network.input_size(size, aligned=self.plan.inference.align)
-        batch = 1 if self._device.type == "cpu" else max(_GPU_BATCH_PIXELS // (height * width), 1)
-        decoded: list[Any] = []
-        remedy = "Give a smaller --tile, and no --whole."
-        with memory_errors(f"a tile of {describe(size)}", remedy), quick_half(self._device, self._dtype):
-            for first in range(0, len(windows), batch):
-                tiles = np.stack([self._input(image, frame.crop(window)) for window in windows[first : first + batch]])
-                inputs = F.pad(torch.from_numpy(tiles).to(self._device), (0, width - size[1], 0, height - size[0]))
-                with torch.no_grad(), torch.autocast(self._device.type, self._dtype, self._dtype != torch.float32):
-                    decoded += self.task.decode(self._network, inputs.contiguous(memory_format=torch.channels_last))
-        return decoded
-
-    def _input(self, image: Raster, frame: Frame) -> np.ndarray:
-        return self.plan.input.normalise(*warp_image(image, frame, antialias=self.plan.data.resampling != "bilinear"))
+        return Footprint.measure(self.network, run, aligned=self.plan.inference.align)
 
 
 def place(network: Network, device: torch.device) -> Network:

@@ -34,13 +34,19 @@ def pick_precision(precision: Precision, device: torch.device) -> str:
     return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp16"
 
 
+def is_out_of_memory(error: BaseException | None) -> bool:
+    known = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and any(words in str(error) for words in known)
+    )
+
+
 @contextmanager
 def memory_errors(doing: str, remedy: str) -> Iterator[None]:
     """Turn running out of memory into an InputError with a remedy."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        known = ("out of memory", "can't allocate memory", "not enough memory")
-        if isinstance(error, RuntimeError) and not any(words in str(error) for words in known):
+        if not is_out_of_memory(error):
             raise
         raise InputError(f"there is not enough memory for {doing}", remedy) from error

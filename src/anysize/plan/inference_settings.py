@@ -14,7 +14,9 @@ class InferenceSettings(Settings):
     tile: SizeSetting = (512, 512)
     """In working pixels. It is cut down to an image that is smaller."""
     stride: SizeSetting | None = None
-    """None: three quarters of the tile."""
+    """None: it follows from `overlap`, or else is three quarters of the tile."""
+    overlap: NonNegativeInt | None = None
+    """Where no stride is set: tiles overlap by this, or by a quarter if that is less, and shrink to fit the image."""
     whole: bool = False
     """One pass over the whole image, whatever its size."""
     blend: Literal["smooth", "uniform"] = "smooth"

@@ -1,6 +1,8 @@
 """Whole objects from the fragments that tiles, or the views of test-time augmentation, found."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,9 +17,12 @@ _AMPLE_CONTEXT = 64
 """A tile is trusted more the further from its edge it looks, up to this many pixels."""
 _TRUST_IN_CUT = 0.25
 _BLOCK_SIDE = 1024
+FRAGMENTS_AT_ONCE = 10_000
 
 Members = dict[int, list[int]]
 """One object's fragments: for each sighting, indices of its objects."""
+_Voted = tuple[Patch, int, float]
+"""An object's mask, class and score."""
 
 
 def join(sightings: Sequence[Sighting], min_score: float) -> Instances:
@@ -27,20 +32,68 @@ def join(sightings: Sequence[Sighting], min_score: float) -> Instances:
         assert objects.scores is not None
         return objects[objects.scores >= min_score]
     near = neighbours(sightings)
+    return _gathered(_voted(sightings, near, group(sightings, near), min_score))
+
+
+def join_lines(lines: Iterable[list[Sighting]], starts: Sequence[int], axis: int, min_score: float) -> Instances:
+    """`join` for rows (`axis` 0) or columns (1) of tiles that begin at `starts`, holding only a few at a time."""
+
+    def voted() -> Iterator[_Voted]:
+        held: list[Sighting] = []
+        carried = 0
+        for line, following in zip(lines, (*starts[1:], math.inf), strict=True):
+            held += line
+            # What is carried over is compared again, so it must not be the greater part.
+            if following < math.inf and _fragments(held) < max(FRAGMENTS_AT_ONCE, 3 * carried):
+                continue
+            near = neighbours(held)
+            unfinished = {tile for tile, seen in enumerate(held) if seen.window.slices[axis].stop >= following}
+            groups = group(held, near, unfinished)
+            yield from _voted(held, near, groups, min_score)
+            held = _rest(held, near, groups, unfinished)
+            carried = _fragments(held)
+
+    return _gathered(voted())
+
+
+def _fragments(sightings: Sequence[Sighting]) -> int:
+    return sum(len(seen.objects) for seen in sightings)
+
+
+def _rest(
+    sightings: Sequence[Sighting], near: list[list[int]], groups: list[Members], unfinished: set[int]
+) -> list[Sighting]:
+    """The sightings without these objects. An empty one stays for as long as it is a witness."""
+    left = [np.ones(len(seen.objects), bool) for seen in sightings]
+    for members in groups:
+        for tile, indices in members.items():
+            left[tile][indices] = False
+    needed = {other for tile, own in enumerate(left) if own.any() or tile in unfinished for other in near[tile]}
+    return [replace(sightings[tile], objects=sightings[tile].objects[left[tile]]) for tile in sorted(needed)]
+
+
+def _voted(
+    sightings: Sequence[Sighting], near: list[list[int]], groups: list[Members], min_score: float
+) -> Iterator[_Voted]:
     edges = np.array([sighting.inner_edges for sighting in sightings])
+    for members in groups:
+        if patch := _vote_mask(sightings, members):
+            witnesses = near[next(iter(members))]
+            room = clearance(corners(np.array([patch.window])), edges[witnesses])
+            label, score = _vote_class(sightings, members, dict(zip(witnesses, room.tolist(), strict=True)))
+            if score >= min_score and score > 0:
+                yield patch, label, score
+
+
+def _gathered(objects: Iterable[_Voted]) -> Instances:
     classes: list[int] = []
     scores: list[float] = []
 
     def patches() -> Iterator[Patch]:
-        for members in group(sightings, near):
-            if patch := _vote_mask(sightings, members):
-                witnesses = near[next(iter(members))]
-                room = clearance(corners(np.array([patch.window])), edges[witnesses])
-                label, score = _vote_class(sightings, members, dict(zip(witnesses, room.tolist(), strict=True)))
-                if score >= min_score and score > 0:
-                    classes.append(label)
-                    scores.append(score)
-                    yield patch
+        for patch, label, score in objects:
+            classes.append(label)
+            scores.append(score)
+            yield patch
 
     return Instances.of(patches(), classes, scores=scores)
 

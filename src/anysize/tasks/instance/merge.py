@@ -1,22 +1,27 @@
 """From the tiles of an image's views to its objects."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 
-from anysize.geometry import Frame, Window
+from anysize.geometry import Window
 from anysize.io.raster import Raster, blocks
-from anysize.progress import track
+from anysize.progress import bar, portion
 from anysize.structures import Schema
 from anysize.structures.instances import Instances
 from anysize.structures.masks import Patch
-from anysize.tasks.base import View
-from anysize.tasks.instance.joining import join
+from anysize.tasks.course import TileCost
+from anysize.tasks.instance.joining import join, join_lines
 from anysize.tasks.instance.overlaps import covered, duplicates
 from anysize.tasks.instance.settings import InstanceSettings
 from anysize.tasks.instance.sightings import Sighting
+from anysize.tasks.view import View
 
-_TILES_AT_ONCE = 8
+_TILES_AT_ONCE = 32
+_LONGEST_ROW = 32
+_ROOM = 150 << 20
+"""For the masks of a crowded tile, which a trial on noise does not show, and for joining."""
 
 
 class InstancePrediction:
@@ -30,7 +35,9 @@ class InstancePrediction:
         """All that reach `min_score`, by falling score. With `region`, what lies in it, counted from its corner."""
         whole = Window.of(self.image.size)
         region = region or whole
-        sightings = [Sighting(whole, whole.size, self._view_objects(view, region)) for view in self._views]
+        sightings = [
+            Sighting(whole, whole.size, self._view_objects(index, region)) for index in range(len(self._views))
+        ]
         found = visible(join(sightings, self.settings.min_score), self.image, region)
         assert found.scores is not None
         found = found[np.argsort(-found.scores, kind="stable")]
@@ -44,20 +51,45 @@ class InstancePrediction:
         counted[counted] = ~duplicates(objects[counted], self.settings.duplicate_iou, across_classes=True)
         return counted
 
-    def _view_objects(self, view: View, region: Window) -> Instances:
-        working = Frame.identity(view.size)
-        to_image = (working.flip() if view.mirrored else working).resize(self.image.size)
-        tiles = [view.grid.window(*place) for place in view.grid.touching(to_image.crop(region).source_window())]
-        sightings = []
-        for first in track(range(0, len(tiles), _TILES_AT_ONCE), "Predicting"):
-            batch = tiles[first : first + _TILES_AT_ONCE]
-            for tile, found in zip(batch, view.run(batch), strict=True):
-                seen = tile.intersect(Window.of(view.size))
-                unpadded = found.crop(Window.of(seen.size))
-                sightings.append(Sighting(seen, view.size, unpadded.shift(tile.top, tile.left)))
-        joined = join(sightings, self.settings.min_score)
-        sightings.clear()
+    def least_room(self, tile: TileCost | None, *, scores: bool) -> int:
+        """The bytes that the views' `room` must have. The objects that are found come on top of it."""
+        return _ROOM
+
+    def _view_objects(self, index: int, region: Window) -> Instances:
+        view = self._views[index]
+        to_image = view.frame_to(self.image.size)
+        shown = to_image.crop(region).source_window()
+        rows, columns = (
+            view.grid.rows.touching(shown.top, shown.bottom),
+            view.grid.columns.touching(shown.left, shown.right),
+        )
+        # A wide strip goes column by column, so that the fragments that wait to be joined stay few.
+        axis = int(len(columns) > max(2 * len(rows), _LONGEST_ROW))
+        lines = [[view.grid.window(row, column) for column in columns] for row in rows]
+        lines = [list(line) for line in zip(*lines, strict=True)] if axis else lines
+        with portion(index, len(self._views)), bar("Predicting") as show:
+            seen = _sightings(view, [tile for line in lines for tile in line], show)
+            if len(rows) == len(columns) == 1:
+                joined = join(list(seen), self.settings.min_score)
+            else:
+                in_lines = (list(islice(seen, len(line))) for line in lines)
+                joined = join_lines(in_lines, [line[0][axis] for line in lines], axis, self.settings.min_score)
         return joined if view.size == self.image.size and not view.mirrored else joined.warp(to_image)
+
+
+def _sightings(view: View, tiles: list[Window], show: Callable[[float], None]) -> Iterator[Sighting]:
+    show(0)
+    view.expect(tiles)
+    step = 1 if view.at_once == 1 else max(view.at_once, _TILES_AT_ONCE)
+    for first in range(0, len(tiles), step):
+        batch = tiles[first : first + step]
+        shown = [tile for tile in batch if not view.is_blank(tile)]
+        found = dict(zip(shown, view.run(shown) if shown else [], strict=True))
+        show((first + len(batch)) / len(tiles))
+        for tile in batch:
+            seen = tile.intersect(Window.of(view.size))
+            objects = found[tile].crop(Window.of(seen.size)) if tile in found else Instances.of([], [], scores=[])
+            yield Sighting(seen, view.size, objects.shift(tile.top, tile.left))
 
 
 def visible(objects: Instances, image: Raster, region: Window) -> Instances:

@@ -1,7 +1,8 @@
 """What each tile saw, and which of those fragments belong to one object."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
@@ -133,17 +134,32 @@ def _may_be_one(sighting: Sighting, index: int, partner: int) -> bool:
     )
 
 
-def group(sightings: Sequence[Sighting], near: list[list[int]]) -> list[dict[int, list[int]]]:
-    """Each object as its fragments, by sighting.
+def _connected(fragments: set[Fragment], links: Sequence[_Link]) -> set[Fragment]:
+    """These fragments, and all that a chain of links leads to."""
+    partners = defaultdict(list)
+    for link in links:
+        partners[link.one].append(link.other)
+        partners[link.other].append(link.one)
+    found, waiting = set(), list(fragments)
+    while waiting:
+        found.add(fragment := waiting.pop())
+        waiting += partners.pop(fragment, ())
+    return found
+
+
+def group(
+    sightings: Sequence[Sighting], near: list[list[int]], unfinished: Container[int] = ()
+) -> list[dict[int, list[int]]]:
+    """Each object as its fragments, by sighting. What may yet be joined through an `unfinished` sighting is left out.
 
     The most certain links are followed first, and none that would unite what one tile told apart. So a doubtful mask
     over two objects cannot chain them together.
     """
     links = sorted((link for pair in _comparable(sightings, near) for link in _links(sightings, *pair)), reverse=True)
-    groups = {
-        (tile, index): {tile: [index]} for tile, seen in enumerate(sightings) for index in range(len(seen.objects))
-    }
-    for link in links:
+    fragments = [(tile, index) for tile, seen in enumerate(sightings) for index in range(len(seen.objects))]
+    undecided = _connected({fragment for fragment in fragments if fragment[0] in unfinished}, links)
+    groups = {(tile, index): {tile: [index]} for tile, index in fragments if (tile, index) not in undecided}
+    for link in (link for link in links if link.one not in undecided):
         small, large = sorted((groups[link.one], groups[link.other]), key=len)
         if small is large:
             continue

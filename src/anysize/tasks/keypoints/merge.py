@@ -12,11 +12,13 @@ from anysize.data.warp import warp_image
 from anysize.geometry import Frame, Window
 from anysize.io.raster import Raster
 from anysize.models.heatmaps import drawn_sigma
+from anysize.ops.scores import require_finite
 from anysize.structures import Schema
-from anysize.tasks.base import View
+from anysize.tasks.course import TileCost
 from anysize.tasks.keypoints.peaks import Peaks, fit_reach, refined, summits
 from anysize.tasks.keypoints.settings import KeypointSettings
-from anysize.tasks.sweep import Sweep, require_finite
+from anysize.tasks.sweep import Sweep
+from anysize.tasks.view import View
 
 _WIDEST_FLAT = 32
 """Blocks overlap by at least this, so that a flat top of this radius is whole in the block that holds its middle."""
@@ -37,6 +39,7 @@ class KeypointPrediction:
         self._views = [view for view in views if self._swap is not None or not view.mirrored]
         self._sigma = drawn_sigma(settings.sigma, stride)
         self._separation = settings.separation or max(round(self._sigma), 1)
+        self._halo = max(self._separation + fit_reach(self._sigma), _WIDEST_FLAT)
         self._limits = np.full(len(schema.classes), settings.max_points or np.inf)
         if self.one_object:
             self._limits = np.minimum(self._limits, self._points_in_an_object())
@@ -45,22 +48,30 @@ class KeypointPrediction:
         kinds = [set(category.keypoints) for category in self.names.categories]
         return [max(len(kind.intersection(channel)) for kind in kinds) for channel in self.names.channels]
 
+    def least_room(self, tile: TileCost | None, *, scores: bool) -> int:
+        """The bytes that the views' `room` must have, for peaks alone or for heatmaps too."""
+        assert tile is not None
+        heatmaps = Sweep(self._views, self.image.size).least_room(tile, in_strips=True) if scores else 0
+        return max(self._search().least_room(tile, margin=self._halo), heatmaps)
+
+    def _search(self) -> Sweep:
+        """Peaks are found at the size that the network saw: there they have the width that it was taught."""
+        return Sweep(self._views, sorted(view.size for view in self._views)[len(self._views) // 2])
+
     def peaks(self, least: float, region: Window | None = None) -> Peaks:
         """The peaks of at least this score in `region`, or in the image, in the image's own coordinates."""
-        # Peaks are found at the size that the network saw: there they have the width that it was taught.
-        sweep = Sweep(self._views, sorted(view.size for view in self._views)[len(self._views) // 2])
+        sweep, halo = self._search(), self._halo
         frame = Frame.identity(self.image.size).resize(sweep.size)
         region = region or Window.of(self.image.size)
         searched = frame.inverse().crop(region).source_window()
-        halo = max(self._separation + fit_reach(self._sigma), _WIDEST_FLAT)
         parts = []
-        for block in sweep.windows(searched, 2 * halo):
+        for block in (block for panel in sweep.panels(searched, margin=halo) for block in panel.blocks):
             window = Window(block.top - halo, block.left - halo, block.height + 2 * halo, block.width + 2 * halo)
             window = window.intersect(Window.of(sweep.size))
             heat = self._read(sweep, window)
             if self.image.may_have_gaps:
                 heat = heat * warp_image(self.image, frame.crop(window))[1]
-            parts += [self._peaks_in(plane, channel, least, window, block) for channel, plane in enumerate(heat)]
+            parts += filter(len, (self._peaks_in(plane, k, least, window, block) for k, plane in enumerate(heat)))
         found = Peaks.joined(parts)
         # A point on the border may be placed just beyond it. A peak further out is of something that is not in view.
         slack, ends = max(self._sigma / 2, 1), np.array(sweep.size[::-1])
