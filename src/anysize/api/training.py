@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from anysize.api.checking import understand
 from anysize.api.loading import model_folder
 from anysize.api.model import Model, load
+from anysize.api.own_model import training_request
+from anysize.api.probing import wrap
 from anysize.api.sources import PathLike, as_path, flags_and_overrides, is_recipe, read_source, starting_from
 from anysize.cluster.group import Group
 from anysize.cluster.joining import joined
@@ -20,6 +22,7 @@ from anysize.data.dataset import Dataset
 from anysize.data.open import open_dataset
 from anysize.errors import InputError
 from anysize.models.network import Network
+from anysize.models.own.parts import lent
 from anysize.plan.files import network_for, read_yaml
 from anysize.plan.keys import Overrides, merged
 from anysize.plan.plan import Plan
@@ -40,7 +43,7 @@ def train(
     *,
     data: PathLike | None = None,
     task: str | None = None,
-    model: str | None = None,
+    model: str | nn.Module | None = None,
     out: PathLike | None = None,
     minutes: float | None = None,
     steps: int | None = None,
@@ -63,6 +66,7 @@ def train(
         data: The data folder, in place of the one that a plan or a config names.
         task: Settles data that could serve several tasks.
         model: `HEAD` or `HEAD-BACKBONE`, as `models` lists them. By default it is chosen from the data.
+            Or a module of your own, which is trained in place.
         out: The run's folder. By default, a new one under `runs`.
         minutes: The budget, or else `steps` or `epochs`. Minutes bound the whole call, validation included.
         start_from: A model folder to fine-tune (`--from`). Its classes and bands may differ from the data's.
@@ -79,13 +83,18 @@ def train(
     flags = {"minutes": minutes, "steps": steps, "epochs": epochs, "seed": seed, "device": device}
     flags |= {"devices": devices, "nodes": nodes, "adversarial": adversarial or None}
     overrides = flags_and_overrides({"task": task} | {f"train.{key}": value for key, value in flags.items()}, set)
+    module, model = (wrap(model), None) if isinstance(model, nn.Module) else (None, model)
     path = as_path(source)
     if resume and out is None and (path / run.CHECKPOINT_FILE).exists():
         out = path
     name = path.stem if is_recipe(path) else path.resolve().name
     place = None if out is None else as_path(out)
     stored = (place or run.default_folder(name, resume=True)) if resume else None
-    with delivered_signals(), joined(*_counts(overrides, path, stored), purpose=(path, place, overrides)) as group:
+    with (
+        lent(module),
+        delivered_signals(),
+        joined(*_counts(overrides, path, stored), purpose=(path, place, overrides)) as group,
+    ):
         if group.rank:
             return _model_of(*group.follow())
         if group.size > 1 or is_launched():
@@ -102,7 +111,9 @@ def train(
                     start_from = model_folder(start_from)
                     recipe = starting_from(recipe, start_from)
                     overrides = merged(overrides, {"train": {"start_from": str(start_from.resolve())}})
-                trained = _start(Request(recipe, overrides, model, pretrained), group, folder, started)
+                trained = _start(
+                    training_request(Request(recipe, overrides, model, pretrained), module), group, folder, started
+                )
         group.finish((trained.plan, trained.network.state_dict(), folder))
         return trained
 

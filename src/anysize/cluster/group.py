@@ -6,9 +6,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, chdir
 from datetime import timedelta
 from itertools import count
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -53,7 +54,7 @@ class Group:
         return self.seat.device(name)
 
     def hire(self, worker: type[Worker], *arguments: Any) -> None:
-        self.order(_HIRE, worker.__module__, worker.__name__, *arguments)
+        self.order(_HIRE, worker.__module__, worker.__name__, Path.cwd(), *arguments)
 
     def order(self, method: str, *arguments: Any) -> None:
         """Have every follower call a method of its worker. The leader does not wait for them to finish."""
@@ -110,13 +111,20 @@ class JoinedGroup(Group):
             method, arguments = decode(self._link.broadcast(torch.empty(int(length), dtype=torch.uint8), 0).numpy())
             if method == _FINISH:
                 return arguments[0]
-            if method == _HIRE and issubclass(kind := own_class(*arguments[:2]), Worker):
-                worker = kind(self, *arguments[2:])
-            elif method == _HIRE or method.startswith("_"):
+            if method == _HIRE:
+                worker = self._hired(*arguments)
+            elif method.startswith("_"):
                 raise pickle.UnpicklingError(f"{method} is not an order")
             else:
                 getattr(worker, method)(*arguments)
             del arguments  # they may be a whole checkpoint
+
+    def _hired(self, module: str, name: str, folder: Path, *arguments: Any) -> Worker:
+        if not issubclass(kind := own_class(module, name), Worker):
+            raise pickle.UnpicklingError(f"{name} is not a worker")
+        if folder.is_dir():
+            self.cleanup.enter_context(chdir(folder))  # orders may hold relative paths
+        return kind(self, *arguments)
 
     def _pass_on_signals(self) -> None:
         """The leader saves on a signal and then ends the job, so a follower must outlive one."""

@@ -48,12 +48,13 @@ def joined(devices: int | None, nodes: int | None, purpose: object = None) -> It
     if seat.size == 1:
         yield Group()
         return
+    _require_room_for(seat)
     with ExitStack() as stack:
         if seat.address is None:
             place = str(Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))) / "store")
         else:
             place = f"anysize/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_jobs)}"
-        children = {} if seat.launched else stack.enter_context(children_of(seat, place))
+        children = stack.enter_context(children_of(seat, place)) if seat.has_children else {}
         try:
             store = meet(seat, place, children)
             alone = devices is None and nodes is None and not _agree(store, seat, str(purpose))
@@ -61,6 +62,14 @@ def joined(devices: int | None, nodes: int | None, purpose: object = None) -> It
             raise InputError(LOST.cause, "See what it printed.") from error
         _followed = seat.rank > 0 and not alone
         yield Group() if alone else stack.enter_context(seated(seat, store, children))
+
+
+def _require_room_for(seat: Seat) -> None:
+    distributed, remedy = torch.distributed, "Give --devices 1 --nodes 1."
+    if not distributed.is_available():
+        raise InputError("this build of PyTorch cannot join processes", remedy)
+    if distributed.is_initialized() and not (seat.launched and distributed.get_world_size() == seat.size):
+        raise InputError("this program already has a process group, of other processes than those asked for", remedy)
 
 
 def _agree(store: Store, seat: Seat, purpose: str) -> bool:

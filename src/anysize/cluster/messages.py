@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import is_dataclass
 from functools import partial
@@ -35,6 +36,10 @@ def _path(text: str) -> Path:
     return Path(text)
 
 
+def _mapping(items: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    return dict(items)
+
+
 def _bytes_of(contiguous: Tensor) -> np.ndarray:
     return contiguous.as_strided([contiguous.numel()], [1]).view(torch.uint8).numpy()
 
@@ -48,6 +53,8 @@ class _Writer(pickle.Pickler):
             order = sorted(range(value.ndim), key=lambda axis: -value.stride(axis))
             packed = value.detach().permute(order).contiguous().cpu()
             return _tensor, (_bytes_of(packed), str(value.dtype), list(packed.shape), order, value.is_cpu)
+        if isinstance(value, OrderedDict):
+            return _mapping, (list(value.items()),)
         if isinstance(value, PurePath):
             return _path, (str(value),)
         return NotImplemented
@@ -56,7 +63,8 @@ class _Writer(pickle.Pickler):
 class _Reader(pickle.Unpickler):
     def __init__(self, data: bytes, device: torch.device | None) -> None:
         super().__init__(io.BytesIO(data))
-        self._makers = {"_array": _array, "_tensor": partial(_tensor, device=device or "cpu"), "_path": _path}
+        self._makers: dict[str, Any] = {maker.__name__: maker for maker in (_array, _path, _mapping)}
+        self._makers["_tensor"] = partial(_tensor, device=device or "cpu")
 
     def find_class(self, module: str, name: str) -> Any:
         if module == __name__ and name in self._makers:

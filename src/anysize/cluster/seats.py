@@ -36,6 +36,11 @@ class Seat:
     def size(self) -> int:
         return self.devices * self.nodes
 
+    @property
+    def has_children(self) -> bool:
+        """Whether some processes of the job run none of the caller's code."""
+        return self.devices > 1 and not self.launched
+
     def device(self, name: str) -> torch.device:
         """This process's device, when the first on its machine has the one called `name`."""
         first = pick_device(name)

@@ -1,17 +1,25 @@
 """A follower's part in evaluation and prediction, and the sharing out of files."""
 
+import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from anysize.cluster.group import Group, Worker
 from anysize.data.dataset import Dataset, Record
-from anysize.geometry import Window
+from anysize.errors import InputError
+from anysize.geometry import Size, Window, describe
 from anysize.inference.evaluation import score_one
 from anysize.inference.files import Job, Outcome, open_input, predict_one
 from anysize.inference.journal import stamp
 from anysize.inference.predictor import Predictor
 from anysize.inference.sharing import SharedPredictor, divided, own_tiles
+from anysize.io.atomic import writing
+from anysize.io.raster import Raster
 from anysize.tasks.base import Outputs, View, Writer
+
+_SECONDS_TO_APPEAR = 60
+"""A network file system may take this long to show a new file."""
 
 
 def shared_files(
@@ -20,6 +28,12 @@ def shared_files(
     """The outcomes of `jobs` as they are done by `group`, whose followers are `Assistant`s."""
     costs = [1 + sum(stamp(job.source)[:1]) for job in jobs]
     whole, tiled = ([jobs[index] for index in part] for part in divided(costs, group.size))
+    if group.seat.nodes > 1:
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".", dir=folder) as mark:
+                group.order("require_sight_of", Path(mark))
+                group.gather(None)
     group.order("predict", whole, folder, outputs)
     yield from group.results(len(whole), lambda index: predict_one(predictor, writer, whole[index]))
     for job in tiled:
@@ -35,6 +49,7 @@ class Assistant(Worker):
         super().__init__(group)
         self._predictor = predictor
         self._source: Record | Path = Path()
+        self._image: Raster | None = None
         self._views: list[View] = []
         if dataset is not None:
             self.dataset = dataset
@@ -46,6 +61,16 @@ class Assistant(Worker):
             score_one(predictor, self.dataset, scorer, *items[index])
         self.group.gather(scorer.part())
 
+    def require_sight_of(self, mark: Path) -> None:
+        """Else this process's outputs would lie on another machine's disk, and nobody would be told."""
+        for _ in range(_SECONDS_TO_APPEAR):
+            if mark.exists():
+                self.group.gather(None)
+                return
+            time.sleep(1)
+        cause = f"is not the same folder for process {self.group.rank} as for the first"
+        raise InputError(cause, "Give an --out on a file system that all the machines share.", mark.parent)
+
     def predict(self, jobs: Sequence[Job], folder: Path, outputs: Outputs) -> None:
         predictor = self._predictor
         writer = predictor.task.writer(folder, predictor.plan.labels, outputs)
@@ -53,14 +78,23 @@ class Assistant(Worker):
 
     def look_at(self, source: Record | Path) -> None:
         """The image is opened only if tiles of it are asked for."""
-        self._source, self._views = source, []
+        self._source, self._image, self._views = source, None, []
 
     def run_tiles(self, view: int, windows: Sequence[Window]) -> None:
-        def run(own: Sequence[Window]) -> list[object]:
-            predictor, source = self._predictor, self._source
-            if not self._views:
-                image = open_input(predictor, source) if isinstance(source, Path) else self.dataset.open(source)[0]
-                self._views = predictor.views(image)
-            return self._views[view].run(own)
+        with self._predictor.limits():
+            self.group.gather(own_tiles(self.group, lambda own: self._view(view, own[0].size).run(own), windows))
 
-        self.group.gather(own_tiles(self.group, run, windows))
+    def _view(self, index: int, tile: Size) -> View:
+        """The leader's view, though this process may have other memory free and so choose another tile by itself."""
+        predictor, source = self._predictor, self._source
+        if self._image is None:
+            self._image = open_input(predictor, source) if isinstance(source, Path) else self.dataset.open(source)[0]
+            self._views = predictor.views(self._image)
+        if self._views[index].grid.tile != tile:
+            fixed = {"tile": tile, "stride": tile, "overlap": None, "whole": False}
+            plan = predictor.plan.model_copy(update={"inference": predictor.plan.inference.model_copy(update=fixed)})
+            self._views[index] = Predictor(plan, predictor.network, predictor.device).views(self._image)[index]
+        if self._views[index].grid.tile != tile:
+            cause = f"process {self.group.rank} has too little memory for a tile of {describe(tile)}"
+            raise InputError(cause, "Give a smaller --tile.")
+        return self._views[index]

@@ -43,5 +43,6 @@ def score_records(
 
 
 def score_one(predictor: Predictor, dataset: Dataset, scorer: Scorer, name: str, record: Record) -> None:
-    image, labels = dataset.open(record)
-    scorer.add(record, predictor.predict(image), labels, name)
+    with predictor.limits():
+        image, labels = dataset.open(record)
+        predictor.retrying(lambda: scorer.add(record, predictor.predict(image), labels, name))

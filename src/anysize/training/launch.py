@@ -1,7 +1,7 @@
 """The other processes of a run: setting them to work, and what they do."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from torch import Tensor
@@ -15,6 +15,7 @@ from anysize.errors import InputError
 from anysize.inference.assistant import Assistant
 from anysize.plan.files import network_for
 from anysize.plan.plan import Plan
+from anysize.progress import say
 from anysize.training.run import read_checkpoint
 from anysize.training.stepper import Stepper
 from anysize.training.team import Team
@@ -24,16 +25,21 @@ from anysize.training.validation import validation_predictor
 @contextmanager
 def leading(plan: Plan, resumed: Path | None, group: Group | None = None, folder: Path | None = None) -> Iterator[Team]:
     """Lead `group`, or else processes that are started here, into `folder`. `resumed` has the state to start from."""
-    with ExitStack() as stack:
-        if group is None or group.size == 1:
-            Seat(devices=plan.train.devices).device(plan.train.device)  # too few GPUs are refused before any start
-            group = stack.enter_context(joined(plan.train.devices, plan.train.nodes))
-            stack.push(lambda error, *_: None if error else group.finish(None))
-        group.hire(Trainee, plan, folder)
-        team = Team.of(group, plan.train.device)
-        if resumed is not None and group.size > 1:
-            group.order("restore", read_checkpoint(resumed)[0])
-        yield team
+    train = plan.train
+    if group is None or group.size < train.processes:
+        Seat(devices=train.devices).device(train.device)  # too few GPUs are refused before anything is started
+        with joined(train.devices, train.nodes) as started:
+            with leading(plan, resumed, started, folder) as team:
+                yield team
+            started.finish(None)
+        return
+    if group.size > 1:
+        say(f"Training in {group.size} processes" + (f" on {train.nodes} machines." if train.nodes > 1 else "."))
+    group.hire(Trainee, plan, folder)
+    team = Team.of(group, train.device)
+    if resumed is not None and group.size > 1:
+        group.order("restore", read_checkpoint(resumed)[0])
+    yield team
 
 
 def outline(dataset: Dataset) -> list[str]:

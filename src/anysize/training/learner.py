@@ -9,6 +9,7 @@ from lightning_fabric.plugins import MixedPrecision
 from lightning_fabric.strategies import SingleDeviceStrategy
 from torch import Tensor, nn
 
+from anysize.ops.heap import keep_freed_memory
 from anysize.plan.hardware import pick_precision
 from anysize.plan.train_settings import TrainSettings
 from anysize.training.optimiser import build_optimiser
@@ -35,6 +36,8 @@ class Learner:
     def __init__(self, module: nn.Module, settings: TrainSettings, team: Team) -> None:
         self._module, self._settings, self._team = module, settings, team
         device = team.device
+        if device.type == "cpu":
+            keep_freed_memory()
         precision = pick_precision(settings.precision, device)
         self._scaler = torch.amp.GradScaler(device.type) if precision == "fp16" else None
         plugins: Any = []

@@ -32,7 +32,9 @@ def _middle(record: Record, share: float) -> Record:
 
 def validation_predictor(plan: Plan, network: Network, team: Team) -> Predictor:
     inference = plan.inference.model_copy(update={"precision": plan.train.precision})
-    return Predictor(plan.model_copy(update={"inference": inference}), network, team.device)
+    return Predictor(
+        plan.model_copy(update={"inference": inference}), network, team.device, processes=team.group.seat.devices
+    )
 
 
 class Validator:

@@ -39,11 +39,11 @@ class SemanticScorer(TallyScorer[np.ndarray]):
         size = fitted(record.region.size, EXAMPLE_SIDE)
         true_preview, predicted_preview = LabelPreview(record.region, size), LabelPreview(record.region, size)
         matrix = self._empty_matrix()
-        for block in prediction.blocks(record.region):
-            truth = labels.read(block.window)[:, :, 0]
-            matrix += count_pairs(truth, block.labels, len(matrix))
-            true_preview.add(block.window, truth)
-            predicted_preview.add(block.window, block.labels)
+        for window, predicted in prediction.label_blocks(record.region):
+            truth = labels.read(window)[:, :, 0]
+            matrix += count_pairs(truth, predicted, len(matrix))
+            true_preview.add(window, truth)
+            predicted_preview.add(window, predicted)
         cells = np.flatnonzero(matrix)
         draw = partial(self._pictures, prediction.image, record.region, true_preview.labels, predicted_preview.labels)
         return np.stack([cells, matrix.flat[cells]]), mean_score(class_scores(matrix)["iou"]), draw
