@@ -282,3 +282,14 @@ def test_labelme_drawn_before_the_images_were_shrunk(tmp_path):
     for path in write_labelme(tmp_path, [shape("nut", "polygon", square(90, 50, 20))]).glob("*.json"):
         write_json(path, json.loads(path.read_text()) | {"imageHeight": 80, "imageWidth": 120})
     assert np.array_equal(whole_masks(labels_of(opened(tmp_path))), [block(45, 25)])
+
+
+@pytest.mark.parametrize(("numbers", "task"), [("pose", "keypoints"), ("polygon", "instance")])
+def test_yolo_points_without_flags_or_a_description_are_told_from_polygons(tmp_path, numbers, task):
+    for number in range(5):
+        write_image(tmp_path / f"images/{number}.png")
+        corners = 0.1 * np.array([[-1, -1], [0, -1], [1, -1], [1, 1], [-1, 1]]) + (0.3 + 0.1 * number, 0.5)
+        row = [0.3 + 0.1 * number, 0.5, 0.2, 0.2] * (numbers == "pose") + corners.ravel().tolist()
+        (tmp_path / "labels").mkdir(exist_ok=True)
+        (tmp_path / f"labels/{number}.txt").write_text(" ".join(map(str, [0, *row])))
+    assert opened(tmp_path).task == task

@@ -324,3 +324,33 @@ def test_real_coco_equals_pycocotools(shared):
         assert [dataset.schema.classes[index].value for index in labels.classes] == [
             entry["category_id"] for entry in own
         ]
+
+
+def test_an_object_with_only_a_box_is_not_taught_as_background(tmp_path):
+    categories = [{"id": 1, "name": "nut"}, {"id": 2, "name": "shelf"}]
+    boxes = [{"bbox": [30, 20, 10, 10]}, {"bbox": [0, 0, 60, 40], "category_id": 2}]
+    write_coco(tmp_path, [{"segmentation": [square(0, 0)]}, *boxes], categories)
+    dataset = opened(tmp_path)
+    assert (dataset.schema.names, dataset.objects, labels_of(dataset).crowd.tolist()) == (["nut"], 3, [False, True])
+    assert np.array_equal(labels_of(opened(tmp_path, "semantic")).read()[:, :, 0], 1 * block(0, 0) - block(30, 20))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name"),
+    [
+        ("gbk", "建筑物"),
+        ("cp932", "ひび割れ"),
+        ("euc_kr", "건물"),
+        ("big5", "建築物"),
+        ("cp1251", "трещина"),
+        ("cp1252", "Größe"),
+    ],
+)
+def test_text_that_is_not_unicode(tmp_path, encoding, name):
+    path = write_coco(tmp_path, [{"segmentation": [square(0, 0)]}], [{"id": 1, "name": name}])
+    path.write_bytes(path.read_text("utf-8").encode(encoding))
+    dataset = opened(tmp_path)
+    assert dataset.schema.names == [name] == opened(tmp_path, encoding=encoding).schema.names
+    assert encoding == "cp1252" or said(dataset, "data.encoding").files == (str(path),)
+    with pytest.raises(InputError, match="no text encoding"):
+        opened(tmp_path, encoding="zip")

@@ -1,5 +1,7 @@
 """Objects from mask files."""
 
+import shutil
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from scipy import ndimage
 
-from annotating import SIZE, block, labels_of, opened, said, whole_masks, write_image
+from annotating import SIZE, block, coco_content, labels_of, opened, said, whole_masks, write_image, write_json
 from anysize.data.annotated.pieces import pieces_of
 from anysize.geometry import Window
 from anysize.io.raster import ArrayRaster
@@ -79,3 +81,59 @@ def test_object_masks_are_preferred_and_their_void_ignored(tmp_path):
     labels = labels_of(opened(write_masks(tmp_path, [[1, 2, 255]] * 3, kind="SegmentationObject"), "instance"))
     assert np.array_equal(whole_masks(labels), BLOCKS[:3])
     assert labels.crowd.tolist() == [False, False, True]
+
+
+def test_objects_take_their_classes_from_the_class_masks(tmp_path):
+    write_masks(tmp_path, [[2, 2, 1]] * 3, kind="SegmentationClass")
+    (tmp_path / "class_names.txt").write_text("_background_\ncat\ndog")
+    dataset = opened(write_masks(tmp_path, [[1, 2, 3]] * 3, kind="SegmentationObject"), "instance")
+    assert (dataset.schema.names, labels_of(dataset).classes.tolist()) == (["cat", "dog"], [1, 1, 0])
+    assert np.array_equal(whole_masks(labels_of(dataset)), BLOCKS[:3])
+
+
+@pytest.mark.parametrize(
+    ("values", "task", "option"),
+    [
+        ([[1], [1, 2], [2, 1, 3], [1, 2, 3, 4]], "instance", "--task semantic"),
+        ([[1, 2], [1, 2, 3], [1, 2, 3]], "semantic", "--task instance"),
+        ([[1, 2, 3, 4]] * 4, "semantic", None),
+        ([[1], [2, 3], [4, 1, 2], [1, 2, 3, 4]], "semantic", None),
+    ],
+)
+def test_values_that_may_be_objects_are_told_of_without_a_task(tmp_path, values, task, option):
+    dataset = opened(write_masks(tmp_path, values))
+    options = [own.message for own in dataset.findings if "--task" in own.message]
+    assert dataset.task == task and [option in message for message in options] == [True] * bool(option)
+
+
+def write_panoptic(folder):
+    ids = [70_000, 3, 0x050505]
+    segments = [
+        {"id": own, "category_id": category, "iscrowd": 0} for own, category in zip(ids, (7, 7, 9), strict=True)
+    ]
+    names = [write_image(folder / f"val2017/{number}.jpg").name for number in range(4)]
+    content = coco_content(
+        dict.fromkeys(names, ()), [{"id": 7, "name": "nut", "isthing": 1}, {"id": 9, "name": "sky", "isthing": 0}]
+    )
+    content["annotations"] = [
+        {"image_id": own, "file_name": f"{own}.png", "segments_info": segments} for own in range(4)
+    ]
+    write_json(folder / "annotations/panoptic_val2017.json", content)
+    spelt = [[tuple(own.to_bytes(3, "little")) for own in ids]] * 4
+    write_masks(folder / "annotations", spelt, kind="panoptic_val2017")
+    shutil.rmtree(folder / "annotations/images")
+    return folder
+
+
+def test_panoptic_things_are_objects(tmp_path):
+    dataset = opened(write_panoptic(tmp_path))
+    assert (dataset.task, dataset.schema.names) == ("instance", ["nut"])
+    assert np.array_equal(whole_masks(labels_of(dataset)), BLOCKS[:2])
+
+
+def test_panoptic_segments_are_classes_and_the_rest_is_unlabelled(tmp_path):
+    (write_panoptic(tmp_path) / "annotations/panoptic_val2017/3.png").unlink()
+    dataset = opened(tmp_path, "semantic")
+    assert [(own.name, own.value) for own in dataset.schema.classes] == [("nut", 7), ("sky", 9)]
+    assert np.array_equal(labels_of(dataset).read()[:, :, 0], (BLOCKS[0] | BLOCKS[1]) + 2 * BLOCKS[2] - 1)
+    assert said(dataset, "3.png").level == "error"

@@ -146,3 +146,10 @@ def test_deeplabcut_split_into_two_files(tmp_path):
     (tmp_path / "train.csv").write_text("\n".join(lines[:3] + lines[4:]))
     (tmp_path / "val.csv").write_text("\n".join(lines[:4]))
     assert [record.name for record in opened(tmp_path).splits["val"]] == ["labeled-data/v/img0.png"]
+
+
+def test_a_deeplabcut_table_without_its_csv_is_named(tmp_path):
+    write_image(tmp_path / "labeled-data/video/img0.png")
+    (tmp_path / "labeled-data/video/CollectedData_me.h5").write_bytes(b"\x89HDF\r\n\x1a\n")
+    with pytest.raises(InputError, match=r"CollectedData_me\.h5.*to_csv"):
+        opened(tmp_path)

@@ -195,3 +195,22 @@ def test_a_few_stray_colours_join_what_is_around_them(tmp_path):
 def test_what_cannot_be_recovered_is_refused(tmp_path, mask, suffix, cause):
     with pytest.raises(InputError, match=cause):
         opened(write_set(tmp_path, mask, suffix=suffix))
+
+
+@pytest.mark.parametrize(
+    ("usual", "rare"),
+    [
+        ([0, 255, 255], [0, 254, 254]),
+        ([0, 255, 255], [0, 65535, 65535]),
+        ([(0, 0, 255), (255, 0, 0), (255, 255, 0)], [(0, 0, 255), (255, 0, 0), (252, 255, 0)]),
+    ],
+)
+def test_a_value_that_one_file_spells_a_little_otherwise_is_no_class(tmp_path, usual, rare):
+    def mask(number):
+        values = np.array(rare if number == 2 else usual)
+        return values.astype(np.min_scalar_type(values.max()))[truth(number)]
+
+    dataset = opened(write_set(tmp_path, mask))
+    assert values_of(dataset) == list(dict.fromkeys(usual))
+    np.testing.assert_equal(labels_of(dataset), truths().clip(0, len(set(usual)) - 1))
+    assert finding(dataset, "both are read as").files == ("masks/2.png",)

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+import annotating
+from annotating import square, write_coco
 from anysize.data.masks import census, reader
 from fixtures_data import opened, picture, save, truth, values_of, write_set
 
@@ -46,3 +48,19 @@ def test_a_cache_that_cannot_be_used_is_passed_over(tmp_path, read, name):
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text("not a database" * 99)
     assert values_of(opened(write_set(tmp_path / "data"))) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("task", ["instance", "semantic"])
+def test_annotated_images_are_not_decoded_or_measured_again(tmp_path, read, monkeypatch, task):
+    def surveyed(side):
+        write_coco(tmp_path / "data", [{"segmentation": [square(0, 0, side)]}], count=4)
+        return annotating.opened(tmp_path / "data", task)
+
+    first = surveyed(10)
+    with monkeypatch.context() as patched:
+        patched.setattr("anysize.data.annotated.images.open_stored", None)
+        patched.setattr("anysize.data.annotated.shapes.fill", None)
+        second = annotating.opened(tmp_path / "data", task)
+    assert (second.splits, second.findings, second.survey.input) == (first.splits, first.findings, first.survey.input)
+    np.testing.assert_equal(second.survey.class_pixels, first.survey.class_pixels)
+    assert surveyed(20).survey.class_widths[-1] > 1.2 * first.survey.class_widths[-1]

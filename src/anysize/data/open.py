@@ -5,10 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from anysize.data.annotated.documents import Tally
+from anysize.data.annotated.id_evidence import hint_of_objects
 from anysize.data.annotated.id_masks import read_id_masks
 from anysize.data.annotated.open import Annotated
+from anysize.data.annotated.part_masks import task_of_parts
 from anysize.data.annotated.reading import SUFFIXES, read_documents
+from anysize.data.charsets import legacy_encoding
 from anysize.data.dataset import Dataset, Finding
+from anysize.data.masks.class_files import find_class_files
 from anysize.data.masks.layout import Layout, NoMasksError, find_layout
 from anysize.data.masks.open import open_masks, open_masks_for_evaluation
 from anysize.data.settings import DataSettings
@@ -55,10 +59,11 @@ def _open(
         if task == "keypoints" or not given.is_dir() or settings.format not in (None, "masks"):
             return None
         layout = find_layout(given, settings)
-        if task != "instance":
+        own = task or _task_of(layout, settings)
+        if own != "instance" and not layout.has_parts:
             return of_masks(layout)
         tally = Tally()
-        return of_annotations(Annotated(given, read_id_masks(layout, settings, tally), task, settings, tally))
+        return of_annotations(Annotated(given, read_id_masks(layout, settings, tally, own), own, settings, tally))
 
     def annotations() -> Dataset | None:
         if settings.format == "masks" or (settings.masks and not settings.format):
@@ -74,19 +79,51 @@ def _open(
     errors: list[InputError] = []
     for attempt in (masks, annotations) if task == "semantic" else (annotations, masks):
         try:
-            dataset = attempt()
+            with legacy_encoding(settings.encoding) as guessed:
+                dataset = attempt()
         except InputError as error:
             errors.append(error)
             continue
         if dataset is not None:
             passed = [Finding("warning", f"Not used: {own}") for own in errors if not isinstance(own, NoMasksError)]
-            return replace(dataset, findings=passed + dataset.findings)
+            return replace(dataset, findings=passed + _on_guesses(guessed) + dataset.findings)
     if telling := [own for own in errors if not isinstance(own, NoMasksError)]:
         raise telling[0]
     if errors:
         raise InputError(errors[0].cause, f"{errors[0].remedy} No {_FORMATS} file was found either.", errors[0].path)
     cause = f"it holds no {'keypoints' if task == 'keypoints' else 'labels'} in {settings.format or _FORMATS} format"
     raise InputError(cause, "Give the folder that holds the images and their labels, or an annotation file.", given)
+
+
+def _on_guesses(guessed: dict[Path, str]) -> list[Finding]:
+    remedy = "If names look wrong, save it as UTF-8, or use --set data.encoding=NAME."
+    return [
+        Finding(
+            "warning",
+            f"Text that is not Unicode is read as {name}. {remedy}",
+            tuple(str(path) for path, own in guessed.items() if own == name),
+        )
+        for name in dict.fromkeys(guessed.values())
+    ]
+
+
+def _task_of(layout: Layout, settings: DataSettings) -> str:
+    """Masks hold classes, unless they look as masks of objects do and nothing names their classes."""
+    if layout.has_parts:
+        return task_of_parts(layout.pairs)
+    if settings.ids:
+        return "instance"
+    named = settings.classes or settings.names or settings.class_file or find_class_files(layout.others)
+    hint = None if named else hint_of_objects([pair.mask for pair in layout.pairs])
+    if hint is None:
+        return "semantic"
+    is_likely, reason = hint
+    if is_likely:
+        message = f"The masks' values are read as objects, because {reason}; --task semantic reads them as classes."
+    else:
+        message = f"The masks' values are read as classes, but {reason}; --task instance reads them as objects."
+    layout.findings.append(Finding("warning", message))
+    return "instance" if is_likely else "semantic"
 
 
 def _given(settings: DataSettings) -> Path:

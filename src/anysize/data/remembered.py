@@ -2,9 +2,8 @@
 
 import hashlib
 import json
-import os
+import pickle
 import sqlite3
-import sys
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +16,7 @@ import numpy as np
 
 from anysize.data.threads import visit
 from anysize.errors import InputError
+from anysize.io.cache import cache_folder
 
 T = TypeVar("T")
 Facts = dict[str, Any]
@@ -30,17 +30,20 @@ _SETTLED_SECONDS = 2
 
 
 def cache_file() -> Path | None:
-    if given := os.environ.get("ANYSIZE_CACHE"):
-        return None if given.casefold() == "off" else Path(given).expanduser() / "survey.sqlite"
-    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
-    return Path(base or Path.home() / ".cache") / "anysize" / "survey.sqlite"
+    folder = cache_folder()
+    return folder and folder / "survey.sqlite"
 
 
 def visit_once(
-    items: Sequence[T], files: Callable[[T], Sequence[Path]], work: Callable[[T], Facts], context: str, title: str
+    items: Sequence[T],
+    files: Callable[[T], Sequence[Path | bytes]],
+    work: Callable[[T], Facts],
+    context: str,
+    title: str,
 ) -> Iterator[tuple[T, Facts | InputError]]:
     """As `visit`, but the facts of unchanged files are recalled. `context` is all else that they depend on.
 
+    Bytes among an item's files are content of its own that the facts depend on.
     Failures are not kept, and a cache that cannot be used is passed over.
     """
     store = _open_store()
@@ -66,6 +69,11 @@ def visit_once(
                 _keep(store, fresh)
             yield item, result if isinstance(result, InputError) else result[0]
         _keep(store, fresh)
+
+
+def content_of(value: object) -> bytes:
+    """Bytes that differ where values do, for `visit_once`. They are only hashed, never loaded."""
+    return pickle.dumps(value)
 
 
 def _open_store() -> sqlite3.Connection | None:
@@ -101,11 +109,13 @@ def _keep(store: sqlite3.Connection, fresh: list[tuple[bytes, bytes]]) -> None:
 def _code_version() -> bytes:
     """Any change to the code that reads files makes what it found stale."""
     package = Path(__file__).parents[1]
-    sources = sorted([*package.glob("io/*.py"), *package.glob("data/*.py"), *package.glob("data/masks/*.py")])
+    sources = sorted([*package.glob("io/*.py"), *package.glob("data/**/*.py")])
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()
 
 
-def _key(prefix: bytes, paths: Sequence[Path]) -> bytes | None:
+def _key(prefix: bytes, sources: Sequence[Path | bytes]) -> bytes | None:
+    paths = [source for source in sources if isinstance(source, Path)]
+    prefix = b"".join([prefix, *(source for source in sources if isinstance(source, bytes))])
     try:
         states = [path.stat() for path in paths]
     except OSError:

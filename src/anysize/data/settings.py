@@ -56,10 +56,14 @@ class DataSettings(Settings):
     images: str | None = None
     masks: str | None = None
     """Text that only the images' or the masks' paths hold, such as `gt/` or `_labelIds`. None: found from names."""
+    parts: bool | None = None
+    """Whether an image's several mask files each mark one object or class. None: so if they hardly overlap."""
     channels: Annotated[int, Field(ge=1, le=1024)] | None = None
     """The band count to train on. None: that of most files, with grey made RGB and alpha dropped."""
-    format: Literal["coco", "yolo", "labelme", "via", "deeplabcut", "geojson", "masks"] | None = None
+    format: Literal["coco", "yolo", "labelme", "via", "deeplabcut", "geojson", "panoptic", "masks"] | None = None
     """Which labels to read, where a folder holds several kinds. None: found from the files."""
+    encoding: str | None = None
+    """Of text files that are not Unicode, such as `gbk`. None: guessed."""
     class_key: str | None = None
     """The attribute of VIA regions or GeoJSON features that holds the class. None: the one that is named so."""
     ids: Literal["objects", "classes", "coded"] | None = None

@@ -1,24 +1,27 @@
 """The bands, depth and normalisation of a set of images."""
 
 import hashlib
+import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from typing import Protocol, TypeVar
 
 import numpy as np
 
-from anysize.data.dataset import Finding
+from anysize.data.dataset import Finding, Record
 from anysize.data.findings import count
+from anysize.data.remembered import Facts
 from anysize.errors import InputError
 from anysize.io.conform import conform, with_bands
-from anysize.io.raster import ArrayRaster, Raster, glimpse
+from anysize.io.raster import ArrayRaster, Georeference, Raster, glimpse
 from anysize.structures import InputSpec
 
 _PIXELS_IN_ALL = 1 << 22
 _BAND_NAMES = {1: "grey", 2: "grey with alpha", 3: "RGB", 4: "RGBA"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Look:
     """What is kept of an image once it has been decoded."""
 
@@ -34,8 +37,9 @@ class Look:
         """Sample an image that is one of `images`: the more there are, the less is kept of each."""
         pixels = glimpse(image)
         whole = image.read() if isinstance(image, ArrayRaster) else pixels
-        digest = hashlib.sha256(repr(image.size).encode())
-        digest.update(np.ascontiguousarray(whole).data)
+        # The checksum sees every pixel, at a fraction of the cost of hashing them all.
+        checksum = zlib.crc32(np.ascontiguousarray(whole).data)
+        digest = hashlib.sha256(repr((image.size, checksum)).encode() + pixels.tobytes())
         step = len(pixels) // sample_size(images) | 1
         sample = ArrayRaster(pixels[::step].copy(), image.georeference, image.nodata)
         sample.has_alpha = image.has_alpha
@@ -43,6 +47,40 @@ class Look:
         last = pixels[:, 0, -1]
         opacity = image.has_alpha and np.mean((last == 0) | (last == last.max())) >= 0.75
         return cls(sample, digest.digest(), image.channels - bool(opacity))
+
+    def facts(self) -> Facts:
+        sample = self.sample
+        place = sample.georeference and astuple(sample.georeference)
+        look = self.fingerprint.hex(), self.bands, sample.nodata, sample.has_alpha, place
+        return {"look": look, "sample": sample.read()}
+
+    @classmethod
+    def of(cls, facts: Facts) -> "Look":
+        fingerprint, bands, nodata, has_alpha, place = facts["look"]
+        sample = ArrayRaster(facts["sample"], place and Georeference(place[0], tuple(place[1])), nodata)
+        sample.has_alpha = has_alpha
+        return cls(sample, bytes.fromhex(fingerprint), bands)
+
+
+class _Looked(Protocol):
+    @property
+    def record(self) -> Record: ...
+
+    @property
+    def look(self) -> Look: ...
+
+
+Looked = TypeVar("Looked", bound=_Looked)
+
+
+def conforming(result: Looked | InputError, spec: InputSpec) -> Looked | InputError:
+    """The surveyed image, or why it cannot be given the spec's bands and depth."""
+    try:
+        if not isinstance(result, InputError):
+            conform(result.look.sample, spec, result.record.image)
+    except InputError as error:
+        return error
+    return result
 
 
 def sample_size(images: int) -> int:
@@ -95,13 +133,15 @@ def _normalisation(samples: Sequence[Raster], dtype: str) -> InputSpec:
     total, mean, squares = 0, np.zeros(bands), np.zeros(bands)
     for sample in samples:
         pixels = sample.read()
-        values = pixels[sample.valid(pixels)].astype(np.float64)
-        if not len(values):
+        kept = pixels[sample.valid(pixels)] if sample.may_have_gaps else pixels[:, 0]
+        if not len(kept):
             continue
+        # NumPy sums along a row far faster than down a narrow column.
+        values = kept.T.astype(np.float64, order="C")
         # Merged about each part's own mean, which keeps a narrow range far from zero exact.
-        shift, share = values.mean(axis=0) - mean, len(values) / (total + len(values))
-        squares += values.var(axis=0) * len(values) + shift**2 * total * share
-        mean, total = mean + shift * share, total + len(values)
+        shift, share = values.mean(axis=1) - mean, len(kept) / (total + len(kept))
+        squares += values.var(axis=1) * len(kept) + shift**2 * total * share
+        mean, total = mean + shift * share, total + len(kept)
     deviation = np.sqrt(squares / max(total, 1))
     deviation = np.where(deviation > 1e-7 * np.abs(mean), deviation, 1)
     return InputSpec(dtype=dtype, mean=tuple(mean.tolist()), std=tuple(deviation.tolist()))

@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from anysize.data.charsets import decode_legacy
 from anysize.errors import InputError
 
 MAX_JSON_BYTES = 1 << 31
@@ -36,7 +37,7 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     try:
         text = data.decode(next((name for mark, name in _MARKS.items() if data.startswith(mark)), unmarked))
     except UnicodeDecodeError:
-        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
+        text = decode_legacy(data.removeprefix(codecs.BOM_UTF8), path)
     return text.strip("\ufeff\x1a\0").replace("\r\n", "\n").replace("\r", "\n")
 
 

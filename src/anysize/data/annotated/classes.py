@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import count
 from pathlib import Path
 
 from anysize.data.annotated.documents import IGNORED, UNNAMED, Category, Tally
 from anysize.data.findings import some
+from anysize.data.masks.legend import is_background
 from anysize.data.settings import DataSettings
 from anysize.errors import InputError
 from anysize.structures import IGNORE, ClassInfo, Schema
@@ -71,6 +72,16 @@ def with_background(schema: Schema, index: dict[str, int], tally: Tally) -> tupl
     classes = [ClassInfo(name=name, value=value + shift) for name, value in zip(schema.names, values, strict=True)]
     moved = {name: place if place == IGNORE else place + 1 for name, place in index.items()}
     return Schema(classes=(ClassInfo(name="background", value=0), *classes), background=0), moved
+
+
+def without_background(settings: DataSettings, used: Collection[Category]) -> DataSettings:
+    """Settings that list the values of the painted masks, as `check --save` does, in terms of the categories."""
+    names, values = settings.names, settings.classes
+    if not names or not is_background(names[0]) or any(category.name == names[0] for category in used):
+        return settings
+    shift = max(1 - min((category.id for category in used if category.id is not None), default=1), 0)
+    ids = values and tuple(value - shift if isinstance(value, int) else value for value in values[1:])
+    return settings.model_copy(update={"classes": ids, "names": names[1:]})
 
 
 def matched(ids: dict[str, int], schema: Schema, settings: DataSettings, root: Path, tally: Tally) -> dict[str, int]:

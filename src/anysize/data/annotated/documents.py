@@ -52,6 +52,8 @@ class Mark:
     """(len(names), 3): x, y and COCO's visibility flag."""
     loose: bool = False
     """A single point that its file does not tie to an object."""
+    is_stuff: bool = False
+    """A region such as sky: a class in a mask, but no object."""
 
 
 @dataclass(slots=True, eq=False)

@@ -24,7 +24,7 @@ class Item:
 def serves(mark: Mark, task: str) -> bool:
     if task == "keypoints":
         return mark.points is not None and bool((mark.points[:, 2] > 0).any())
-    return mark.shape is not None and mark.category is not IGNORED
+    return mark.shape is not None and mark.category is not IGNORED and not (mark.is_stuff and task == "instance")
 
 
 def _marks(document: Document) -> list[Mark]:
@@ -33,7 +33,8 @@ def _marks(document: Document) -> list[Mark]:
 
 def choose_task(documents: Sequence[Document], asked: str | None, tally: Tally) -> str:
     marks = [mark for document in documents for mark in _marks(document)]
-    pointed, masked = (sum(serves(mark, task) for mark in marks) for task in ("keypoints", "instance"))
+    of_masks = "semantic" if asked == "semantic" else "instance"
+    pointed, masked = (sum(serves(mark, task) for mark in marks) for task in ("keypoints", of_masks))
     # Whoever adds points to outlines wants the points, so only outlines without any speak for instances.
     plain = sum(serves(mark, "instance") and mark.points is None for mark in marks)
     task = asked or ("keypoints" if pointed > plain or (pointed and not masked) else "instance")

@@ -8,19 +8,17 @@ from pathlib import Path
 from anysize.data.annotated.documents import Mark, Tally
 from anysize.data.annotated.fitting import fitted, label_size, turned_marks
 from anysize.data.annotated.gather import Item
-from anysize.data.annotated.objects import Solid, solids_of
+from anysize.data.annotated.objects import Solid, extents_of, shapes_of, solids_of
 from anysize.data.dataset import Record
 from anysize.data.masks.reader import same_shape
-from anysize.data.statistics import Look
-from anysize.data.threads import visit
+from anysize.data.remembered import Facts, content_of, visit_once
+from anysize.data.statistics import Look, sample_size
 from anysize.errors import InputError
 from anysize.geometry import Window
-from anysize.io.conform import conform
 from anysize.io.open import open_stored
 from anysize.io.raster import blocks
 from anysize.io.views import held
 from anysize.progress import track
-from anysize.structures import InputSpec
 
 
 @dataclass(eq=False)
@@ -43,59 +41,76 @@ class _Picture:
 
 
 def see(items: Sequence[Item], root: Path, task: str, exif: str, tally: Tally) -> dict[Item, Seen | InputError]:
-    def work(item: Item) -> _Picture:
+    pictures = _pictures(items, root)
+    votes = Counter(own.view for own in pictures.values() if isinstance(own, _Picture))
+    assumed = exif if exif != "auto" else "stored" if votes["stored"] > votes["upright"] else "upright"
+    results: dict[Item, Seen | InputError] = {}
+    # Not in threads: this is many small steps, and they all add to one tally.
+    for item in track(items, "Fitting labels"):
+        try:
+            picture = pictures[item]
+            results[item] = picture if isinstance(picture, InputError) else _fit(item, picture, assumed, tally)
+        except InputError as error:
+            results[item] = error
+    return results if task == "keypoints" else _with_solids(results, task, tally)
+
+
+def _pictures(items: Sequence[Item], root: Path) -> dict[Item, _Picture | InputError]:
+    def work(item: Item) -> Facts:
         stored = open_stored(item.image)
         image = held(stored.shown())
         for window in blocks(Window.of(image.size)):
             # Only reading finds a damaged tile.
             image.read(window)
-        view = None
-        if 1 < stored.orientation <= 8:
+        return {"file": (image.size, stored.raster.size, stored.orientation)} | Look.at(image, len(items)).facts()
+
+    def picture(item: Item, facts: Facts) -> _Picture:
+        (height, width), stored_size, orientation = facts["file"]
+        size, view = (height, width), None
+        if 1 < orientation <= 8:
             stated = label_size(item.sheet)
-            upright, as_stored = (stated and same_shape(stated, own) for own in (image.size, stored.raster.size))
+            upright, as_stored = (stated and same_shape(stated, own) for own in (size, tuple(stored_size)))
             view = "either" if upright == as_stored else "upright" if upright else "stored"
-        record = Record(_name(item, root), item.image, item.document.path, image.size, Window.of(image.size))
-        return _Picture(record, Look.at(image, len(items)), stored.orientation, view)
+        record = Record(_name(item, root), item.image, item.document.path, size, Window.of(size))
+        return _Picture(record, Look.of(facts), orientation, view)
 
-    pictures = dict(visit(items, work, "Reading images"))
-    votes = Counter(own.view for own in pictures.values() if isinstance(own, _Picture))
-    assumed = exif if exif != "auto" else "stored" if votes["stored"] > votes["upright"] else "upright"
+    results = visit_once(items, lambda item: [item.image], work, str(sample_size(len(items))), "Reading images")
+    return {item: facts if isinstance(facts, InputError) else picture(item, facts) for item, facts in results}
 
-    def fit(item: Item, picture: _Picture) -> Seen:
-        name, size = picture.record.name, picture.record.size
-        view = assumed if picture.view == "either" else picture.view
-        if picture.view == "either":
-            cause = f"Images rotated by EXIF whose labels fit either view: <n>. The {view} one is taken"
-            tally.add("warning", f"{cause}; --set data.exif=upright or stored chooses.", name)
-        elif view:
-            tally.add("note", f"Images rotated by EXIF whose labels were drawn on the {view} view: <n>.", name)
-        if view == "stored":
-            drawn = size[::-1] if picture.orientation > 4 else size
-            marks = turned_marks(fitted(item, drawn, name, tally), drawn, picture.orientation)
+
+def _fit(item: Item, picture: _Picture, assumed: str, tally: Tally) -> Seen:
+    name, size = picture.record.name, picture.record.size
+    view = assumed if picture.view == "either" else picture.view
+    if picture.view == "either":
+        cause = f"Images rotated by EXIF whose labels fit either view: <n>. The {view} one is taken"
+        tally.add("warning", f"{cause}; --set data.exif=upright or stored chooses.", name)
+    elif view:
+        tally.add("note", f"Images rotated by EXIF whose labels were drawn on the {view} view: <n>.", name)
+    if view != "stored":
+        return Seen(picture.record, picture.look, fitted(item, size, name, tally), [])
+    drawn = size[::-1] if picture.orientation > 4 else size
+    marks = turned_marks(fitted(item, drawn, name, tally), drawn, picture.orientation)
+    return Seen(picture.record, picture.look, marks, [])
+
+
+def _with_solids(results: dict[Item, Seen | InputError], task: str, tally: Tally) -> dict[Item, Seen | InputError]:
+    images = {item: seen for item, seen in results.items() if isinstance(seen, Seen)}
+    for seen in images.values():
+        seen.marks = [mark for mark in seen.marks if task == "semantic" or not mark.is_stuff]
+
+    def content(item: Item) -> list[bytes]:
+        return [content_of((shapes_of(images[item].marks), images[item].record.size))]
+
+    def work(item: Item) -> Facts:
+        return {"extents": extents_of(shapes_of(images[item].marks), images[item].record.size)}
+
+    for item, facts in visit_once(list(images), content, work, "", "Measuring labels"):
+        if isinstance(facts, InputError):
+            results[item] = facts
         else:
-            marks = fitted(item, size, name, tally)
-        if task == "keypoints":
-            return Seen(picture.record, picture.look, marks, [])
-        return Seen(picture.record, picture.look, [], solids_of(marks, size, name, tally))
-
-    results: dict[Item, Seen | InputError] = {}
-    # Not in threads: this is many small steps, and they all add to one tally.
-    for item in track(items, "Measuring labels"):
-        try:
-            picture = pictures[item]
-            results[item] = picture if isinstance(picture, InputError) else fit(item, picture)
-        except InputError as error:
-            results[item] = error
+            seen, record = images[item], images[item].record
+            seen.marks, seen.solids = [], solids_of(seen.marks, record.size, record.name, tally, facts["extents"])
     return results
-
-
-def conforming(seen: Seen | InputError, spec: InputSpec) -> Seen | InputError:
-    try:
-        if isinstance(seen, Seen):
-            conform(seen.look.sample, spec, seen.record.image)
-    except InputError as error:
-        return error
-    return seen
 
 
 def _name(item: Item, root: Path) -> str:

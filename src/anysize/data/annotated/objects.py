@@ -1,12 +1,13 @@
 """An image's objects: measured once, kept as their files describe them, and made into pixels on demand."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from anysize.data.annotated.documents import IGNORED, Mark, Tally
-from anysize.data.annotated.shapes import Shape
+from anysize.data.annotated.shapes import Outline, Shape
 from anysize.geometry import Size, Window
 from anysize.io.cache import ByteCache
 from anysize.io.raster import Raster
@@ -30,17 +31,37 @@ class Solid(NamedTuple):
     """(row, column) of one of its pixels, near its middle."""
 
 
-def solids_of(marks: Sequence[Mark], size: Size, name: str, tally: Tally) -> list[Solid]:
-    solids = []
-    for mark in marks:
+def shapes_of(marks: Sequence[Mark]) -> list[Shape | None]:
+    """Each mark's mask, or else its box."""
+    return [mark.shape or (None if mark.box is None else Outline.rectangle(*mark.box.ravel())) for mark in marks]
+
+
+def extents_of(shapes: Sequence[Shape | None], size: Size) -> np.ndarray:
+    """(N, 7) int64: each shape's window, count of pixels and inner pixel; zeros where it covers none."""
+    extents = np.zeros((len(shapes), 7), np.int64)
+    for row, shape in zip(extents, shapes, strict=True):
+        if shape is not None and (spans := shape.spans(size)).area:
+            column, top, bottom = (values[len(values) // 2] for values in spans)
+            row[:] = *spans.window, spans.area, (top + bottom) // 2, column
+    return extents
+
+
+def solids_of(
+    marks: Sequence[Mark], size: Size, name: str, tally: Tally, extents: np.ndarray | None = None
+) -> list[Solid]:
+    """An object with only a box becomes a crowd of its class, so that it is not taught as background."""
+    shapes, solids = shapes_of(marks), []
+    rows = (extents_of(shapes, size) if extents is None else extents).tolist()
+    for mark, shape, (*window, pixels, row, column) in zip(marks, shapes, rows, strict=True):
         if mark.shape is None:
-            tally.add("warning", "Objects with no mask, only a box or points, are left out: <n>.", name, not mark.loose)
-        elif (spans := mark.shape.spans(size)).area:
-            column, top, bottom = (int(values[len(values) // 2]) for values in spans)
-            solids.append(Solid(mark, mark.shape, spans.window, spans.area, ((top + bottom) // 2, column)))
-        else:
+            message = "Objects with no mask, only a box or points, are left out: <n>. Their boxes are not taught."
+            tally.add("warning", message, name, not mark.loose)
+        elif not pixels:
             cause = "of two points, of no width, or outside the image"
             tally.add("warning", f"Objects that cover no pixel ({cause}) are left out: <n>.", name)
+        if shape is not None and pixels:
+            own = mark if mark.shape else replace(mark, crowd=True)
+            solids.append(Solid(own, shape, Window(*window), pixels, (row, column)))
     return solids
 
 

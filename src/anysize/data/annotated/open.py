@@ -8,7 +8,7 @@ import numpy as np
 
 from anysize.data.annotated.documents import Document, Tally
 from anysize.data.annotated.gather import Item, choose_task, gather
-from anysize.data.annotated.images import Seen, conforming, see
+from anysize.data.annotated.images import Seen, see
 from anysize.data.annotated.readings import READINGS
 from anysize.data.annotated.survey import LabelReader
 from anysize.data.dataset import Dataset, Finding, Survey
@@ -17,9 +17,8 @@ from anysize.data.masks import remarks
 from anysize.data.masks.survey import Entry, class_pixels
 from anysize.data.settings import DataSettings
 from anysize.data.splits import in_order, split_to_score, with_training_split
-from anysize.data.statistics import choose_input, conversions, normalised_on
+from anysize.data.statistics import choose_input, conforming, conversions, normalised_on
 from anysize.errors import InputError
-from anysize.progress import track
 from anysize.structures import InputSpec, Schema
 
 _Splits = dict[str, list[Entry]]
@@ -63,7 +62,7 @@ class Annotated:
             names = some((schema.names[index] for index in np.flatnonzero(absent)), 20)
             self._tally.add("warning", f"Not in {cause}: {names}.", count=bool(names))
         if self._task != "keypoints":
-            used = {solid.mark.category.name for seen in self._seen for solid in seen.solids}
+            used = {solid.mark.category.name for seen in self._seen for solid in seen.solids if solid.mark.shape}
             lists = {id(item.document.categories): item.document.categories for item in self._items}
             unused = some(
                 dict.fromkeys(own.name for listed in lists.values() for own in listed if own.name not in used)
@@ -99,7 +98,7 @@ class Annotated:
         reader = LabelReader(
             self._seen, READINGS[self._task](self._seen, schema, self._settings, self._given, self._tally)
         )
-        entries = {item: reader.entry(usable[item].record) for item in track(list(usable), "Counting labels")}
+        entries = dict(zip(usable, reader.entries([own.record for own in self._seen]), strict=True))
         kept = {name: [entries[item] for item in own if item in entries] for name, own in splits.items()}
         return {name: own for name, own in kept.items() if own}, reader, spec
 

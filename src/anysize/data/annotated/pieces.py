@@ -22,9 +22,7 @@ def pieces_of(plane: Raster, background: int, path: Path) -> Pieces:
     from scipy.sparse.csgraph import connected_components
 
     height, width = plane.size
-    strips = (Window(0, left, height, min(_STRIP_WIDTH, width - left)) for left in range(0, width, _STRIP_WIDTH))
-    table = np.concatenate([_runs(plane.read(strip)[:, :, 0], strip.left, background) for strip in strips], axis=1)
-    values, columns, tops, bottoms = table = table[:, np.argsort(table[0], kind="stable")]
+    values, columns, tops, bottoms = table = _table(plane, background)
     # One ascending number for value, column and row finds each run's neighbours in the next column by bisection.
     origins = (np.unique(values, return_inverse=True)[1] * (width + 1) + columns) * (height + 1)
     firsts = np.searchsorted(origins + bottoms, origins + height + 1 + tops)
@@ -38,8 +36,22 @@ def pieces_of(plane: Raster, background: int, path: Path) -> Pieces:
     return pieces
 
 
+def spans_by_value(plane: Raster, background: int) -> dict[int, Spans]:
+    """All the pixels of each value, ascending."""
+    table = _table(plane, background)
+    values, firsts = np.unique(table[0], return_index=True)
+    return dict(zip(values.tolist(), (Spans(*part) for part in np.split(table[1:], firsts[1:], axis=1)), strict=False))
+
+
+def _table(plane: Raster, background: int) -> np.ndarray:
+    """(4, N) int64: the value, column, top and bottom of each vertical run, in that order."""
+    height, width = plane.size
+    strips = (Window(0, left, height, min(_STRIP_WIDTH, width - left)) for left in range(0, width, _STRIP_WIDTH))
+    table = np.concatenate([_runs(plane.read(strip)[:, :, 0], strip.left, background) for strip in strips], axis=1)
+    return table[:, np.argsort(table[0], kind="stable")]
+
+
 def _runs(strip: np.ndarray, left: int, background: int) -> np.ndarray:
-    """(4, N) int64: the value, column, top and bottom of each vertical run."""
     height = len(strip)
     starts, lengths, values = runs(strip.T)
     starts, lengths, values = (own[values != background] for own in (starts, lengths, values))

@@ -11,7 +11,8 @@ from typing import Any
 from anysize.data.annotated.documents import Document, Tally, parsing
 from anysize.data.annotated.finder import Finder, parts_of
 from anysize.data.annotated.naming import split_in
-from anysize.data.formats import coco, deeplabcut, geojson, labelme, via, yolo, yolo_description
+from anysize.data.folders import without_runs
+from anysize.data.formats import coco, deeplabcut, geojson, labelme, panoptic, via, yolo, yolo_description
 from anysize.data.masks.naming import canonical_split
 from anysize.data.settings import DataSettings
 from anysize.data.text import MAX_JSON_BYTES, parse_json, parse_rows, read_text
@@ -47,17 +48,13 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="anysize-")
 
 
-def _without_runs(files: list[Path], root: Path) -> list[Path]:
-    """A run folder inside the data holds reports and settings, and no labels."""
-    runs = [path.parent for path in files if path.name == "weights.safetensors" and path.parent != root]
-    return [path for path in files if not any(map(path.is_relative_to, runs))]
-
-
 class _Reader:
     def __init__(self, given: Path, images: Path | None, settings: DataSettings, tally: Tally) -> None:
         self._given, self._key, self._tally = given, settings.class_key, tally
         self._root = given if given.is_dir() else given.parent
-        self._files = _without_runs(sorted(list_files(self._root)), self._root)
+        files = without_runs(list_files(self._root), self._root)
+        id_folders = set(panoptic.id_folders(files))
+        self._files = [path for path in files if path.parent not in id_folders] if id_folders else files
         if images is None:
             text = (settings.images or "").replace("\\", "/").casefold()
             marked = [path for path in self._files if text in path.relative_to(self._root).as_posix().casefold()]
@@ -80,6 +77,8 @@ class _Reader:
             if document is not None:
                 self._place(document)
                 documents.append(document)
+        for error in deeplabcut.unread_tables(files):
+            self._tally.fail(error)
         return documents + (self._yolo(files) if whole else [])
 
     def _json(self, path: Path) -> Document | None:
@@ -87,6 +86,9 @@ class _Reader:
         if not _TELLING_KEY.search(text) and text.rstrip().endswith(("}", "]")):
             return None
         content = parse_json(text, path)
+        if panoptic.recognise(content):
+            with parsing(path, "COCO panoptic"):
+                return panoptic.read(path, content, self._tally)
         if coco.recognise(content):
             with parsing(path, coco.NAME):
                 return coco.read(path, content, self._tally)

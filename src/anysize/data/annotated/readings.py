@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from anysize.data.annotated.classes import matched, numbered, object_schema, with_background
+from anysize.data.annotated.classes import matched, numbered, object_schema, with_background, without_background
 from anysize.data.annotated.documents import Category, Mark, Tally
 from anysize.data.annotated.images import Seen
 from anysize.data.annotated.objects import Painted, instances_of, solids_of
@@ -47,7 +47,7 @@ class ObjectReading(Reading):
     def __init__(
         self, images: Sequence[Seen], model: Schema | None, settings: DataSettings, root: Path, tally: Tally
     ) -> None:
-        ids = numbered((solid.mark.category for seen in images for solid in seen.solids), tally)
+        ids = numbered((solid.mark.category for seen in images for solid in seen.solids if solid.mark.shape), tally)
         if model is None:
             self.schema, self._index = object_schema(ids, settings, root)
         else:
@@ -59,6 +59,11 @@ class ObjectReading(Reading):
     def painted(self, seen: Seen) -> Raster:
         background = IGNORE if self.schema.background is None else self.schema.background
         return Painted(seen.solids, seen.record.size, self._index, background)
+
+    def painting(self, seen: Seen) -> object:
+        """All that `painted` depends on."""
+        solids = [(own.shape, own.mark.crowd, self._index.get(own.mark.category.name)) for own in seen.solids]
+        return solids, self.schema.background
 
     def places(self, seen: Seen) -> np.ndarray:
         rows = [
@@ -78,8 +83,13 @@ class MaskReading(ObjectReading):
     def __init__(
         self, images: Sequence[Seen], model: Schema | None, settings: DataSettings, root: Path, tally: Tally
     ) -> None:
+        has_stuff = any(solid.mark.is_stuff for seen in images for solid in seen.solids)
+        if model is None and not has_stuff:
+            settings = without_background(settings, {solid.mark.category for own in images for solid in own.solids})
         super().__init__(images, model, settings, root, tally)
-        if model is None:
+        if has_stuff:
+            tally.add("note", "Pixels of no segment are unlabelled, and ignored in loss and scores.")
+        elif model is None:
             self.schema, self._index = with_background(self.schema, self._index, tally)
 
     def annotations(self, seen: Seen) -> Raster:

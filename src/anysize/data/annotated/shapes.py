@@ -2,15 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from anysize.data.annotated.pieces import spans_by_value
 from anysize.data.annotated.spans import Spans, difference, fill, union
+from anysize.data.masks.planes import key_of, open_plane
 from anysize.geometry import Size, Window
 
 MAX_COORDINATE = 1e9
 _ELLIPSE_CORNERS = 96
+_NO_SPANS = Spans(*np.empty((3, 0), np.int64))
 
 
 def coordinates(values: Any, columns: int = 2) -> np.ndarray:
@@ -51,7 +56,7 @@ class Outline:
 
     def spans(self, size: Size) -> Spans:
         filled = [fill(part, size, exact=self.exact) for part in self.parts if part and len(part[0]) >= 3]
-        return union(filled) if filled else Spans(*np.empty((3, 0), np.int64))
+        return union(filled) if filled else _NO_SPANS
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -94,4 +99,26 @@ class Group:
         return difference(whole, union([hole.spans(size) for hole in self.holes])) if self.holes else whole
 
 
-Shape = Outline | Runs | Pixels | Group
+@dataclass(frozen=True, slots=True, eq=False)
+class Segment:
+    """The pixels of one id in a picture of ids, which colours spell as red + 256 * green + 65536 * blue."""
+
+    path: Path
+    id: int
+    changed: int
+    """When the file last changed, so that nothing is recalled of an older one."""
+
+    def spans(self, size: Size) -> Spans:
+        by_key, own_size = _segments(self.path, self.changed)
+        colour = key_of((self.id & 255, self.id >> 8 & 255, self.id >> 16 & 255))
+        spans = by_key.get(colour) or by_key.get(self.id) or _NO_SPANS
+        return spans if size == own_size else spans.stretched(own_size, size)
+
+
+@lru_cache(maxsize=64)
+def _segments(path: Path, changed: int) -> tuple[dict[int, Spans], Size]:
+    keys = open_plane(path, by_colour=False).keys
+    return spans_by_value(keys, 0), keys.size
+
+
+Shape = Outline | Runs | Pixels | Group | Segment

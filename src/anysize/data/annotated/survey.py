@@ -1,6 +1,6 @@
 """Labelled images as the entries that splits are made of, and the reader that serves them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,8 @@ from anysize.data.masks.coding import Coding
 from anysize.data.masks.measure import Measure, measure
 from anysize.data.masks.reader import Opened, Reader
 from anysize.data.masks.survey import Entry, class_widths, held_out
+from anysize.data.remembered import Facts, content_of, visit_once
+from anysize.errors import InputError
 from anysize.io.cache import ByteCache
 from anysize.io.open import open_raster
 from anysize.io.raster import Raster
@@ -46,25 +48,41 @@ class LabelReader(Reader):
         image, painted = self.open(record, spec)
         return image, painted if self._by_pixel else self.annotations(record)
 
-    def entry(self, record: Record) -> Entry:
-        """The record with what its region holds. For objects and points, the measure's pixels are their counts."""
-        classes = len(self.reading.schema.classes)
-        if self._by_pixel:
-            opened = self.glanced(record.image, record.labels)
-            found = measure(opened.image, opened.labels, record.region, classes, record.name)
-        else:
-            places = self._places(record)[:, :3].astype(np.int64)
-            anchors = {label: places[places[:, 0] == label, 1:] for label in np.unique(places[:, 0]).tolist()}
-            found = Measure(np.bincount(places[:, 0], minlength=classes), np.zeros(classes), anchors, 0)
-        return Entry(
-            replace(record, anchors=found.anchors), self._seen[record.image, record.labels].look, found, False, None
-        )
+    def entries(self, records: Sequence[Record]) -> list[Entry]:
+        """The records with what their regions hold. For objects and points, a measure's pixels are their counts."""
+        found = self._painted_measures(records) if self._by_pixel else map(self._counts, records)
+        return [
+            Entry(replace(record, anchors=own.anchors), self._seen[record.image, record.labels].look, own, False, None)
+            for record, own in zip(records, found, strict=True)
+        ]
+
+    def _counts(self, record: Record) -> Measure:
+        classes, places = len(self.reading.schema.classes), self._places(record)[:, :3].astype(np.int64)
+        anchors = {label: places[places[:, 0] == label, 1:] for label in np.unique(places[:, 0]).tolist()}
+        return Measure(np.bincount(places[:, 0], minlength=classes), np.zeros(classes), anchors, 0)
+
+    def _painted_measures(self, records: Sequence[Record]) -> Iterator[Measure]:
+        reading, classes = self.reading, len(self.reading.schema.classes)
+        assert isinstance(reading, MaskReading)
+
+        def sources(record: Record) -> list[Path | bytes]:
+            return [record.image, content_of((record.name, reading.painting(self._seen[record.image, record.labels])))]
+
+        def work(record: Record) -> Facts:
+            seen = self._seen[record.image, record.labels]
+            image = open_raster(record.image) if seen.look.sample.may_have_gaps else None
+            return measure(image, reading.painted(seen), record.region, classes, record.name).facts()
+
+        for _, facts in visit_once(records, sources, work, str(classes), "Painting labels"):
+            if isinstance(facts, InputError):
+                raise facts
+            yield Measure.of(facts)
 
     def held_out(self, entries: Sequence[Entry], share: float) -> tuple[list[Entry], list[Entry], Finding]:
         train, val, finding = held_out(entries, self, share)
         if len(train) == len(entries) and not self._by_pixel:
             # Regions come back measured in pixels.
-            train, val = ([self.entry(entry.record) for entry in side] for side in (train, val))
+            train, val = (self.entries([entry.record for entry in side]) for side in (train, val))
         return train, val, finding
 
     def widths(self, splits: Mapping[str, Sequence[Entry]]) -> np.ndarray:

@@ -33,13 +33,8 @@ def recognise(content: Any) -> bool:
 
 
 def read(path: Path, content: dict[str, Any], tally: Tally) -> Document:
-    categories = {text_of(entry["id"]): _category(entry) for entry in content.get("categories") or []}
-    sheets: dict[str, Sheet] = {}
-    for entry in content["images"]:
-        name = text_of(entry.get("file_name") or entry.get("filename") or entry.get("coco_url") or entry["file_name"])
-        sheet = Sheet(name, size=stated_size(entry.get("height"), entry.get("width")))
-        if (first := sheets.setdefault(text_of(entry["id"]), sheet)).name != name:
-            raise ValueError(f"the images '{first.name}' and '{name}' share the id {entry['id']}")
+    categories = {text_of(entry["id"]): category_of(entry) for entry in content.get("categories") or []}
+    sheets = sheets_by_id(content)
     for entry in content["annotations"]:
         with tally.entry(path):
             key = text_of(entry.get("category_id", next(iter(categories)) if len(categories) == 1 else None))
@@ -61,7 +56,17 @@ def read(path: Path, content: dict[str, Any], tally: Tally) -> Document:
     return Document(path, NAME, list(sheets.values()), tuple(categories.values()), predicted=scored)
 
 
-def _category(entry: dict[str, Any]) -> Category:
+def sheets_by_id(content: dict[str, Any]) -> dict[str, Sheet]:
+    sheets: dict[str, Sheet] = {}
+    for entry in content["images"]:
+        name = text_of(entry.get("file_name") or entry.get("filename") or entry.get("coco_url") or entry["file_name"])
+        sheet = Sheet(name, size=stated_size(entry.get("height"), entry.get("width")))
+        if (first := sheets.setdefault(text_of(entry["id"]), sheet)).name != name:
+            raise ValueError(f"the images '{first.name}' and '{name}' share the id {entry['id']}")
+    return sheets
+
+
+def category_of(entry: dict[str, Any]) -> Category:
     key = text_of(entry["id"])
     names = tuple(map(text_of, entry.get("keypoints") or ()))
     return Category(

@@ -3,6 +3,7 @@
 import math
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,6 +27,16 @@ def recognise(start: str) -> bool:
     """From the start of a file's text. A likelihood column marks the tool's own predictions."""
     words = set(re.findall(r"\w+", start.lower()))
     return {"bodyparts", "coords"} <= words and "likelihood" not in words
+
+
+def unread_tables(files: Sequence[Path]) -> list[InputError]:
+    """An error for each .h5 table that has no CSV beside it."""
+    cause = "DeepLabCut's .h5 tables are not read, since their column names are pickled, and this one has no CSV"
+    remedy = "Write one beside it: pandas.read_hdf('FILE.h5').to_csv('FILE.csv')."
+    tables = [path for path in files if path.name.lower().startswith("collecteddata")]
+    written = {path.with_suffix("") for path in tables if path.suffix.lower() == ".csv"}
+    unread = (path for path in tables if path.suffix.lower() == ".h5" and path.with_suffix("") not in written)
+    return [InputError(cause, remedy, path) for path in unread]
 
 
 def read(path: Path, rows: list[list[str]]) -> Document:

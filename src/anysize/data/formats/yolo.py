@@ -37,6 +37,8 @@ def read(root: Path, texts: Sequence[Path], description: Description, finder: Fi
         except InputError as error:
             tally.fail(error)
     pose = description.pose or _pose_of([row for rows in tables.values() for row in rows])
+    if pose and not description.pose:
+        tally.add("note", f"The rows are read as a box and {pose[0]} keypoints; kpt_shape in a data.yaml settles that.")
     categories = {index: description.category(index, pose) for index in description.names}
     declared = tuple(categories.values())
     documents = []
@@ -78,10 +80,21 @@ def _rows(path: Path) -> list[np.ndarray]:
 
 
 def _pose_of(rows: Sequence[np.ndarray]) -> tuple[int, int] | None:
-    """Without kpt_shape, points are told from polygons by the flag that follows each."""
-    if len({len(row) for row in rows}) != 1 or len(rows[0]) <= _BOX or (len(rows[0]) - _BOX) % 3:
+    """Without kpt_shape, points are told from polygons by the flag that follows each, or by lying in their box."""
+    if len({len(row) for row in rows}) != 1 or len(rows[0]) <= _BOX:
         return None
-    return ((len(rows[0]) - _BOX) // 3, 3) if np.isin(np.array(rows)[:, _BOX + 2 :: 3], (0, 1, 2)).all() else None
+    table, numbers = np.array(rows), len(rows[0]) - _BOX
+    if numbers % 3 == 0 and np.isin(table[:, _BOX + 2 :: 3], (0, 1, 2)).all():
+        return numbers // 3, 3
+    # Four corners are a rectangle or an oriented box.
+    if numbers % 2 or numbers <= 4:
+        return None
+    points, centres, sides = table[:, _BOX:].reshape(len(rows), -1, 2), table[:, None, 1:3], table[:, None, 3:_BOX]
+    inside = (np.abs(points - centres) <= 0.55 * sides).all(axis=2) | ~points.any(axis=2)
+    # A polygon's second corner lies by its first, and read as a size it gives a box far too large for the rest.
+    snug = np.ptp(points, axis=1).max(axis=1) >= 0.5 * sides[:, 0].max(axis=1)
+    apart = np.abs(centres - sides).max(axis=(1, 2)) > 0.1
+    return (numbers // 2, 2) if len(rows) > 3 and inside.mean() >= 0.95 and (snug & apart).mean() >= 0.5 else None
 
 
 def _mark(row: np.ndarray, category: Category, pose: tuple[int, int] | None) -> Mark:

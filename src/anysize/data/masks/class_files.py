@@ -6,28 +6,18 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from anysize.data.masks.naming import words
+from anysize.data.masks.naming import place_of, words
 from anysize.data.text import parse_json, read_text, read_yaml
 from anysize.errors import InputError
 from anysize.structures.schema import MAX_CLASSES, Colour
 
 MAX_BYTES = 1 << 20
 _SUFFIXES = {".txt", ".csv", ".tsv", ".json", ".yaml", ".yml", ".names"}
-_TOPICS = {"class", "classes", "label", "labels", "labelmap", "names", "categories", "legend", "palette", "colormap"}
-_TOPICS |= {
-    "colors",
-    "colours",
-    "color",
-    "colour",
-    "classnames",
-    "objectinfo",
-    "info",
-    "data",
-    "dataset",
-    "meta",
-    "obj",
-}
+_SURE_TOPICS = {"class", "classes", "classnames", "labelmap", "categories", "legend", "palette", "colormap"}
+_TOPICS = _SURE_TOPICS | {"label", "labels", "names", "category", "codes", "colors", "colours", "color", "colour"}
+_TOPICS |= {"objectinfo", "info", "data", "dataset", "meta", "obj"}
 _STEM_WORDS = _TOPICS | {"dict", "map", "mapping", "list", "seg", "rgb", "id", "ids", "to", "index", "object", "mask"}
+_STEM_WORDS |= {"machine"}
 # Column titles and keys, the surest first.
 _NAMES = ("name", "names", "classname", "classnames", "labelname", "title", "class", "label", "category", "classes")
 _NUMBERS = ("pixelvalue", "value", "pixel", "id", "idx", "index", "classid", "labelid", "classindex", "label", "class")
@@ -44,14 +34,15 @@ class Label(NamedTuple):
 
 
 def find_class_files(files: Iterable[Path]) -> list[Path]:
-    """Those whose names promise classes, the shallowest first."""
-
-    def promises(path: Path) -> bool:
+    """Those whose names promise classes, the plainest and shallowest first."""
+    ranked = []
+    for path in (path for path in files if path.suffix.lower() in _SUFFIXES):
         said = {word for word in words(path.stem) if not word.isdigit()}
-        return bool(said & _TOPICS) and said <= _STEM_WORDS
-
-    found = [path for path in files if path.suffix.lower() in _SUFFIXES and promises(path)]
-    return sorted(found, key=lambda path: (len(path.parts), path))[:16]
+        # One word may be the dataset's own name, but train_classes.csv is about images.
+        own = said - _STEM_WORDS
+        if said & (_SURE_TOPICS if own else _TOPICS) and len(own) < 2 and not place_of((path.stem,)).split:
+            ranked.append((len(own), len(path.parts), "meta" in said, path))
+    return [path for *_, path in sorted(ranked)[:16]]
 
 
 def read_class_file(path: Path) -> list[Label]:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from anysize.data.dataset import Finding
 from anysize.data.findings import count, some
 from anysize.data.masks.census import Census
@@ -11,7 +13,7 @@ from anysize.data.masks.class_files import Label
 from anysize.data.masks.coding import Coding
 from anysize.data.masks.given import given_keys, unknown_values
 from anysize.data.masks.legend import Legend, find_legend, is_background
-from anysize.data.masks.planes import COLOUR, levels, value_of
+from anysize.data.masks.planes import COLOUR, distance, levels, value_of
 from anysize.data.masks.voids import decide_voids
 from anysize.data.settings import DataSettings
 from anysize.errors import InputError
@@ -33,7 +35,12 @@ def decide_classes(
     # Of smeared masks, the listed or named values are truer than those found.
     known = list(legend.labels) if listed is None else [*listed, *(given_keys(settings.ignore, census, True) or ())]
     found = meant.beside(known)
-    twin = {} if known or settings.ignore or settings.reduce_zero_label else twin_values(census, found)
+    twin = {} if settings.ignore or settings.reduce_zero_label else twin_values(census, found)
+    # A spelling that is listed or named is meant.
+    twin = dict(
+        (same, key) if key in known else (key, same) for key, same in twin.items() if not {key, same} <= {*known}
+    )
+    twin = {key: same for key, same in twin.items() if not known or (same in known and (key, same) != (255, 1))}
     found = [key for key in found if key not in twin]
     ignore, findings = decide_voids(census, found, listed, legend, settings)
     keys = listed if listed is not None else found
@@ -53,7 +60,8 @@ def decide_classes(
     indices = {key: index for index, key in enumerate(keys)} | dict.fromkeys(ignore, IGNORE)
     for key, same in twin.items():
         indices[key] = indices[same]
-        message = f"Some masks mark the object with {key} and the others with {same}; both are read as {same}."
+        rare, usual = some([value_of(key)]), some([value_of(same)])
+        message = f"Some masks mark the object with {rare} and the others with {usual}; both are read as {usual}."
         findings.append(Finding("warning", message, tuple(file.name for file in census.holders([key]))))
     if census.by_colour:
         findings.append(Finding("note", "The masks' palettes differ, so colours are read in place of indices."))
@@ -65,13 +73,27 @@ def decide_classes(
 
 
 def twin_values(census: Census, found: Sequence[int]) -> dict[int, int]:
-    """Binary masks from two tools, some 0/1 and some 0/255, are not class numbers with an ignored 255."""
-    if list(found) != [0, 1, 255]:
-        return {}
-    ones, whites = set(census.holders([1])), set(census.holders([255]))
-    if ones & whites or not whites & set(census.holders([0])):
-        return {}
-    return {1: 255} if len(whites) >= len(ones) else {255: 1}
+    """Values that other tools wrote for one class, each with the commoner spelling. Twins never share a mask.
+
+    Binary masks of 0/1 beside 0/255 are not class numbers with an ignored 255; and among values that lie far apart,
+    254 beside 255 is not a class of its own.
+    """
+    binary = len(found) == 3 and found[0] == 0 and set(found[1:]) <= {1, 255, 65535}
+    if binary:
+        pairs = [(found[1], found[2])]
+    elif 2 < len(found) <= 64 and max(found) >= 128:
+        away = distance(np.array(found)[:, None], np.array(found)[None])
+        near = np.argwhere(np.triu(away <= 3, 1))
+        spread = not ((away > 3) & (away < 24)).any() and 2 * len(near) <= len(found)
+        pairs = [(found[first], found[second]) for first, second in near if spread and found[first] >= 64]
+    else:
+        pairs = []
+    twins = {}
+    for first, second in pairs:
+        ours, theirs = set(census.holders([first])), set(census.holders([second]))
+        if not ours & theirs and (not binary or theirs & set(census.holders([0]))):
+            twins |= {first: second} if len(theirs) >= len(ours) else {second: first}
+    return {key: same for key, same in twins.items() if same not in twins}
 
 
 def _named(

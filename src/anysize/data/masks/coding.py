@@ -25,6 +25,11 @@ class Coding:
         self.keys = np.array(list(table), np.int64)
         self.indices = np.array(list(table.values()), np.int16)
 
+    @property
+    def meaning(self) -> str:
+        """Equal for codings that decode alike."""
+        return repr((self.keys.tolist(), self.indices.tolist(), self.by_colour, self.smeared))
+
     def decode(self, keys: np.ndarray) -> np.ndarray:
         """(h, w) keys as (h, w) int16 indices."""
         _, lengths, values = runs(keys)

@@ -27,7 +27,8 @@ def read_by_schema(
     meant = census.meant(settings.snap)
     ignore = [*map(key_of, schema.ignore), *(given_keys(settings.ignore, census, is_ignore=True) or ())]
     found = [key for key in meant.keys if key not in ignore]
-    if len(schema.classes) == 2 and schema.background == 0 and not ignore and twin_values(census, meant.keys):
+    twins = twin_values(census, meant.keys)
+    if len(schema.classes) == 2 and schema.background == 0 and not ignore and twins and meant.keys == [0, 1, 255]:
         finding = Finding("note", "Some masks mark the object with 1 and others with 255; both are read as the object.")
         return census, Coding({0: 0, 1: 1, 255: 1}, census.by_colour, meant.smeared), [finding]
     unknown: list[list[int]] = []
@@ -41,6 +42,10 @@ def read_by_schema(
         indices = dict.fromkeys([*ignore, *voids], IGNORE) | {key: index for index, key in enumerate(keys)}
         if settings.ignore is not None:
             indices |= dict.fromkeys(given_keys(settings.ignore, census, is_ignore=True) or (), IGNORE)
+        for pair in twins.items():
+            indices = {
+                key: indices[same] for key, same in (pair, pair[::-1]) if same in indices and 1 not in pair
+            } | indices
         missed = [key for key in meant.beside(list(indices)) if key not in indices]
         if not missed and (meant.keys or not meant.smeared):
             findings = [Finding("note", note)] if note else []

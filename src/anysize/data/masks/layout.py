@@ -7,8 +7,10 @@ from pathlib import Path
 
 from anysize.data.dataset import Finding
 from anysize.data.findings import count, some
+from anysize.data.folders import without_runs
+from anysize.data.formats import panoptic
 from anysize.data.masks.lists import find_lists, listed
-from anysize.data.masks.naming import canonical_split, place_of
+from anysize.data.masks.naming import SPLITS, canonical_split, place_of, words
 from anysize.data.masks.pairing import File, Pair
 from anysize.data.masks.roles import find_pairs, pair_by
 from anysize.data.settings import DataSettings, SplitPaths
@@ -30,15 +32,20 @@ class Layout:
     others: list[Path] = field(default_factory=list)
     """The files that are not images."""
 
+    @property
+    def pairs(self) -> list[Pair]:
+        return list(dict.fromkeys(pair for own in self.splits.values() for pair in own))
+
+    @property
+    def has_parts(self) -> bool:
+        return any(own[0].parts for own in self.splits.values())
+
     def describe(self) -> str:
         pair = next(iter(self.splits.values()))[0]
         return f"images with masks, such as {pair.image.name} with {pair.mask.name}"
 
     def note_unpaired(self, images: Sequence[File], masks: Sequence[File]) -> None:
-        for files, noun, other in (
-            (images, "image", "mask"),
-            (masks, "mask", "image, or whose image has a better one"),
-        ):
+        for files, noun, other in ((images, "image", "mask"), (masks, "mask", "image")):
             if files:
                 message = f"Left out: {count(len(files), noun)} with no {other}."
                 self.findings.append(Finding("warning", message, tuple(file.name for file in files)))
@@ -56,7 +63,24 @@ def find_layout(root: Path, settings: DataSettings) -> Layout:
     else:
         _discover(layout, settings)
     layout.splits = in_order(layout.splits)
+    layout.findings += _on_rivals(layout.pairs)
     return layout
+
+
+def _on_rivals(pairs: Sequence[Pair]) -> list[Finding]:
+    reasons: dict[str, tuple[Pair, list[File]]] = {}
+    for pair in pairs:
+        for reason, masks in pair.passed:
+            reasons.setdefault(reason, (pair, []))[1].extend(masks)
+    return [
+        Finding(
+            "note",
+            f"Masks such as {pair.mask.name} are read, and not those such as {masks[0].name}, because {reason}; "
+            "--set data.masks=TEXT takes those whose paths hold the text.",
+            tuple(mask.name for mask in masks),
+        )
+        for reason, (pair, masks) in reasons.items()
+    ]
 
 
 def _name(path: Path, root: Path) -> str:
@@ -71,25 +95,47 @@ def _files(paths: Iterable[Path], root: Path, below: Path) -> list[File]:
 
 def _discover(layout: Layout, settings: DataSettings) -> None:
     root = layout.root
-    paths = sorted(list_files(root), key=lambda path: path.parts)
-    runs = [path.parent for path in paths if path.name == "weights.safetensors" and path.parent != root]
-    paths = [path for path in paths if not any(path.is_relative_to(run) for run in runs)]
+    paths = without_runs(list_files(root), root)
     layout.others = [path for path in paths if not is_image(path)]
-    files = _files(filter(is_image, paths), root, root)
+    id_folders = set(panoptic.id_folders(layout.others))
+    files = _files((path for path in paths if is_image(path) and path.parent not in id_folders), root, root)
     pairs, images, masks = find_pairs(files, settings)
     if not pairs:
         cause = f"no image has a mask among its {count(len(files), 'image file')} ({some((f.name for f in files), 4)})"
         remedy = "Put files of the same names in images/ and masks/, or mark the masks with --set data.masks=TEXT."
-        raise NoMasksError(cause if files else "the folder holds no images", remedy, root)
+        raise NoMasksError((cause if files else "the folder holds no images") + _unread(layout.others), remedy, root)
     layout.note_unpaired(images, masks)
     split_of = {pair: pair.image.place.split or pair.mask.place.split for pair in pairs}
     if len(set(split_of.values())) == 1 and _apply_lists(layout, pairs):
         return
+    if not any(split_of.values()):
+        split_of |= _splits_in_names(layout, pairs)
     for pair, split in split_of.items():
         layout.splits.setdefault(split or "train", []).append(pair)
     if any(split_of.values()) and (loose := Counter(split_of.values())[None]):
         message = f"Taken as training data: {count(loose, 'image')} outside the folders of the splits."
         layout.findings.append(Finding("note", message, tuple(p.image.name for p in pairs if not split_of[p])))
+
+
+def _unread(others: Sequence[Path]) -> str:
+    """Labels of a kind that is not read are likely to be what the folder has most of."""
+    counts = Counter(path.suffix.lower() for path in others).most_common(2)
+    kinds = " and ".join(count(number, f"{suffix} file") for suffix, number in counts if suffix)
+    return f", and the labels cannot be read from its {kinds}" if kinds else ""
+
+
+def _splits_in_names(layout: Layout, pairs: Sequence[Pair]) -> dict[Pair, str]:
+    """As in `train_1.png` and `test_1.png`, if every image is named so and some are for training."""
+    named = {}
+    for pair in pairs:
+        splits = SPLITS.keys() & map(canonical_split, words(pair.image.path.stem))
+        if len(splits) != 1:
+            return {}
+        named[pair] = splits.pop()
+    if not {"train"} < set(named.values()):
+        return {}
+    layout.findings.append(Finding("note", "The splits are read from the images' names."))
+    return named
 
 
 def _apply_lists(layout: Layout, pairs: Sequence[Pair]) -> bool:
@@ -130,7 +176,7 @@ def _explicit(layout: Layout, name: str, paths: SplitPaths, settings: DataSettin
     else:
         # Where one side's files include the other's, the narrower side keeps them.
         mask_paths = masks.keys() - images.keys() if images.keys() < masks.keys() else masks.keys()
-        pairs, lone_images, lone_masks = pair_by(files, lambda file: file.path in mask_paths, None)
+        pairs, lone_images, lone_masks = pair_by(files, lambda file: file.path in mask_paths, None, settings.parts)
     if not pairs:
         cause = f"none of its {count(len(images), 'image')} has a mask in {folders[1]}"
         raise InputError(cause, f"Check data.splits.{name}; an image and its mask share a name.", folders[0])

@@ -29,11 +29,14 @@ def find_lists(files: Iterable[Path]) -> dict[str, Path]:
 
 
 def listed(path: Path, pairs: Sequence[Pair]) -> tuple[list[Pair], list[Finding]]:
-    """The pairs that a list names: by stem or by path, from any machine, alone on a line or beside other columns."""
+    """The pairs that a list names: by stem, folder or path, from any machine, alone or beside other columns."""
     by_tail: dict[tuple[str, ...], list[Pair]] = defaultdict(list)
     for pair in pairs:
         for tail in {tail for file in (pair.image, pair.mask) for tail in _tails(file.path.as_posix())} | _shared(pair):
             by_tail[tail].append(pair)
+    by_folder: dict[tuple[str, ...], list[Pair]] = defaultdict(list)
+    for pair in pairs:
+        by_folder[_tails(pair.image.path.parent.name)[-1]].append(pair)
     chosen: dict[Pair, None] = {}
     missing = []
     for line in filter(None, map(str.strip, read_text(path).split("\n"))):
@@ -43,6 +46,8 @@ def listed(path: Path, pairs: Sequence[Pair]) -> tuple[list[Pair], list[Finding]
         best = max(tails, key=lambda tail: (len(tail), len(tail[-1])), default=None)
         if best is not None:
             chosen.update(dict.fromkeys(by_tail[best]))
+        elif len(by_folder) > 1 and _tails(line)[-1] in by_folder:
+            chosen.update(dict.fromkeys(by_folder[_tails(line)[-1]]))
         elif not line.startswith("#") and not _is_heading(line):
             missing.append(line)
     message = f"{path.name} has {count(len(missing), 'line')} naming no image that has a mask."

@@ -2,10 +2,12 @@
 
 import zlib
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
 from anysize.data.masks.planes import runs
+from anysize.data.remembered import Facts
 from anysize.geometry import Window
 from anysize.io.raster import Raster, blocks
 from anysize.structures import IGNORE
@@ -14,7 +16,7 @@ _ANCHORS = 16
 """For each class, in each block of about four megapixels."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Measure:
     pixels: np.ndarray
     """(K,) int64, without nodata."""
@@ -24,17 +26,35 @@ class Measure:
     gaps: int
     """Pixels where the image has no data."""
 
+    def facts(self) -> Facts:
+        return {
+            "counts": np.stack([self.pixels, self.outline]),
+            "gaps": self.gaps,
+            "anchored": [(index, len(points)) for index, points in self.anchors.items()],
+            "anchors": np.concatenate([np.zeros((0, 2), np.int64), *self.anchors.values()]),
+        }
 
-def measure(image: Raster, labels: Raster, region: Window, classes: int, name: str) -> Measure:
+    @classmethod
+    def of(cls, facts: Facts) -> "Measure":
+        ends = accumulate(length for _, length in facts["anchored"])
+        spans = zip(facts["anchored"], ends, strict=True)
+        anchors = {index: facts["anchors"][end - length : end] for (index, length), end in spans}
+        return cls(facts["counts"][0], facts["counts"][1], anchors, facts["gaps"])
+
+
+def measure(image: Raster | None, labels: Raster, region: Window, classes: int, name: str) -> Measure:
+    """`image` may be left out where it is known to be sound, and to have no gaps."""
     random = np.random.default_rng(zlib.crc32(ascii(name).encode()))
     pixels, outline, gaps = np.zeros(classes + 1, np.int64), np.zeros(classes + 1, np.int64), 0
     anchors: dict[int, list[np.ndarray]] = {}
     for window in blocks(region):
-        # Reading is also what finds a damaged tile.
-        plane, picture = labels.read(window)[:, :, 0], image.read(window)
-        if image.may_have_gaps:
-            valid = image.valid(picture)
-            plane, gaps = np.where(valid, plane, IGNORE), gaps + int((~valid).sum())
+        plane = labels.read(window)[:, :, 0]
+        if image is not None:
+            # Reading is also what finds a damaged tile.
+            picture = image.read(window)
+            if image.may_have_gaps:
+                valid = image.valid(picture)
+                plane, gaps = np.where(valid, plane, IGNORE), gaps + int((~valid).sum())
         starts, lengths, values = runs(plane)
         pixels += np.bincount(values + 1, lengths, classes + 1).astype(np.int64)
         flat = plane.ravel()

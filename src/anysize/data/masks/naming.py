@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple
 
 Role = Literal["image", "mask"]
 
-_SPLITS = {
+SPLITS = {
     "train": "train training trainset trn",
     "val": "val valid validation validate valset dev eval evaluation",
     "test": "test testing testset",
 }
-_SPLIT_OF = {word: split for split, words in _SPLITS.items() for word in words.split()}
+_SPLIT_OF = {word: split for split, words in SPLITS.items() for word in words.split()}
 MASK_WORDS = frozenset(
     {"mask", "masks", "msk", "label", "labels", "lbl", "lbls", "lab", "gt", "gts", "groundtruth", "truth", "truths"}
     | {"annotation", "annotations", "annot", "annots", "anno", "annos", "ann", "anns", "target", "targets", "manual"}
@@ -22,6 +22,11 @@ _IMAGE_WORDS = frozenset(
     {"image", "images", "img", "imgs", "im", "ims", "jpegimages", "leftimg", "photo", "photos", "picture", "pictures"}
     | {"input", "inputs", "raw", "original", "originals", "frame", "frames", "sat"}
 )
+ASIDE_WORDS = frozenset(
+    {"color", "colour", "colored", "colormap", "colormaps", "rgb", "vis", "viz", "visualization", "overlay", "overlays"}
+    | {"preview", "instance", "instances", "inst", "ins", "object", "panoptic", "pred", "preds", "predictions", "depth"}
+)
+"""Where an image has several masks, these mark the pictures and the instance ids among them."""
 _FILLERS = frozenset({"dir", "set", "data", "ground", "fine", "left", "bit", "class", "jpeg", "png", "list", "ids"})
 ROLE_WORDS = MASK_WORDS | _IMAGE_WORDS
 _ROLES = "|".join(sorted(ROLE_WORDS, key=len, reverse=True))

@@ -12,10 +12,10 @@ from anysize.data.masks.known import read_by_schema
 from anysize.data.masks.layout import Layout
 from anysize.data.masks.pairing import File, Pair
 from anysize.data.masks.reader import Reader
-from anysize.data.masks.survey import Entry, class_pixels, class_widths, conforming, held_out, survey
+from anysize.data.masks.survey import Entry, class_pixels, class_widths, held_out, survey
 from anysize.data.settings import DataSettings
 from anysize.data.splits import split_to_score, with_training_split
-from anysize.data.statistics import choose_input, conversions, normalised_on
+from anysize.data.statistics import choose_input, conforming, conversions, normalised_on
 from anysize.errors import InputError
 from anysize.structures import InputSpec, Schema
 

@@ -4,23 +4,33 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from anysize.data.findings import some
-from anysize.data.masks.naming import ROLE_WORDS, Place, words
+from anysize.data.masks.naming import ASIDE_WORDS, ROLE_WORDS, SPLITS, Place, canonical_split, words
 from anysize.errors import InputError
 from anysize.io.open import IMAGE_SUFFIXES
 
 _Affix = tuple[str, str]
 """A prefix and a suffix."""
+MayCross = Callable[["File", "File"], bool]
 
 _AFFIXES_TRIED = 24
 _SEPARATORS = " _-."
-# Where an image has several masks, these words mark the pictures and the instance ids among them.
-_NOT_CLASSES = {"color", "colour", "colored", "rgb", "vis", "viz", "visualization", "overlay", "overlays", "preview"}
-_NOT_CLASSES |= {"instance", "instances", "inst", "object", "panoptic", "pred", "preds", "predictions", "depth"}
+
+
+class Kind(NamedTuple):
+    """The words of a mask's path that its image's lacks. Masks of one kind were made alike."""
+
+    folders: tuple[str, ...]
+    stem: tuple[str, ...]
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        return self.folders + self.stem
 
 
 @dataclass(frozen=True)
@@ -40,11 +50,31 @@ class File:
         inner, dot, suffix = stem.rpartition(".")
         return inner if inner and dot + suffix in IMAGE_SUFFIXES else stem
 
+    @cached_property
+    def key(self) -> str:
+        """The stem, with no zeros before its numbers."""
+        return re.sub(r"(?<!\d)0+(?=\d)", "", self.stem)
+
 
 @dataclass(frozen=True)
 class Pair:
     image: File
     mask: File
+    parts: tuple[tuple[File, str], ...] = field(default=(), compare=False)
+    """Where the labels are a binary file for each object or class: all of them, each with its class's name or ""."""
+    passed: tuple[tuple[str, tuple[File, ...]], ...] = field(default=(), compare=False)
+    """Each reason for which this mask was taken, with the image's other masks that it rules out."""
+
+    @cached_property
+    def kind(self) -> Kind:
+        shared = {*self.image.name.casefold().split("/")[:-1], self.image.stem}
+        folders = (folder for folder in self.mask.name.split("/")[:-1] if folder.casefold() not in shared)
+        spoken = (word for folder in folders for word in words(folder) if canonical_split(word) not in SPLITS)
+        own = Counter(words(self.image.path.stem))
+        return Kind(
+            tuple(word for word in spoken if word.isalpha() and (len(self.image.stem) < 4 or word not in own)),
+            tuple(filter(str.isalpha, Counter(words(self.mask.path.stem)) - own)),
+        )
 
 
 class AmbiguityError(InputError):
@@ -53,35 +83,32 @@ class AmbiguityError(InputError):
     def __init__(self, file: File, candidates: Sequence[File], key: str) -> None:
         cause = f"it pairs with several {key}: {some(candidate.name for candidate in candidates)}"
         remedy = f"Give text that only the right ones have in their paths, with --set data.{key}=TEXT."
-        super().__init__(cause, remedy, file.path)
+        parts = " If each marks one object or one class, use --set data.parts=true."
+        super().__init__(cause, remedy + parts * (key == "masks"), file.path)
 
 
-def pair_up(images: Sequence[File], masks: Sequence[File]) -> list[Pair]:
-    """Pair by the rule that explains the most names, then what is left by further rules."""
+def pair_up(
+    images: Sequence[File], masks: Sequence[File], may_cross: MayCross | None = None, enough: float = 0
+) -> list[Pair]:
+    """Pair by the rule that explains the most names, then what is left by further rules. A file may pair with several.
+
+    Files pair within like folders; with `may_cross`, across the folders that it allows. An unusual rule must make
+    `enough` pairs, and pair half of the files.
+    """
     pairs: list[Pair] = []
-    enough = min(len(images), len(masks)) / 2
+    enough = max(enough, min(len(images), len(masks)) / 2)
     while images and masks:
-        found = _match(images, masks, _best_rules(images, masks, enough))
+        found = _match(images, masks, _best_rules(images, masks, enough), may_cross)
         if not found:
             break
         pairs += found
-        taken = {file.name for pair in found for file in (pair.image, pair.mask)}
-        images, masks = ([file for file in files if file.name not in taken] for files in (images, masks))
-    return sorted(pairs, key=lambda pair: pair.image.name)
+        images, masks = unpaired(images, found), unpaired(masks, found)
+    return pairs
 
 
-def check_no_rivals(pairs: Sequence[Pair], spare: Sequence[File]) -> None:
-    """Stop if the masks that are left over would serve most of the same images as well as those chosen."""
-    if not pairs or "trainids" in pairs[0].mask.stem:
-        return
-    rivals = pair_up([pair.image for pair in pairs], [mask for mask in spare if not _is_aside(mask, pairs[0].image)])
-    if 2 * len(rivals) > len(pairs):
-        first = next(pair for pair in pairs if pair.image == rivals[0].image)
-        raise AmbiguityError(first.image, [first.mask, rivals[0].mask], "masks")
-
-
-def _is_aside(file: File, partner: File) -> bool:
-    return not _NOT_CLASSES.isdisjoint(set(words(file.name)) - set(words(partner.name)))
+def unpaired(files: Sequence[File], pairs: Sequence[Pair]) -> list[File]:
+    taken = {file.name for pair in pairs for file in (pair.image, pair.mask)}
+    return [file for file in files if file.name not in taken]
 
 
 def _core(stem: str, affix: _Affix) -> str | None:
@@ -98,7 +125,7 @@ def _is_usual(affix: _Affix) -> bool:
 def _affixes(files: Sequence[File]) -> list[_Affix]:
     counts: Counter[_Affix] = Counter()
     for file in files[:: max(len(files) // 2000, 1)]:
-        stem, tokens = file.stem, list(re.finditer(r"[^\W\d_]+|\d+", file.stem))
+        stem, tokens = file.key, list(re.finditer(r"[^\W\d_]+|\d+", file.key))
         prefixes = ["", *(stem[: token.end()] for token in tokens[:2])]
         suffixes = ["", *(stem[token.start() :] for token in tokens[-4:])]
         for affix in ((prefix, suffix) for prefix in prefixes for suffix in suffixes):
@@ -113,10 +140,10 @@ def _affixes(files: Sequence[File]) -> list[_Affix]:
 
 def _best_rules(images: Sequence[File], masks: Sequence[File], enough: float) -> list[tuple[_Affix, _Affix]]:
     """The (image affix, mask affix) rules that tie for the most pairs. An unusual one must make `enough` of them."""
-    if (Counter(file.stem for file in images) & Counter(file.stem for file in masks)).total() == len(masks):
+    if (Counter(file.key for file in images) & Counter(file.key for file in masks)).total() == len(masks):
         return [(("", ""), ("", ""))]
     left, right = (
-        {affix: Counter(c for file in files if (c := _core(file.stem, affix)) is not None) for affix in _affixes(files)}
+        {affix: Counter(c for file in files if (c := _core(file.key, affix)) is not None) for affix in _affixes(files)}
         for files in (images, masks)
     )
     scores = {}
@@ -137,41 +164,43 @@ def _only_numbers_differ(first: _Affix, second: _Affix) -> bool:
     return [word for word in ours if not word.isdigit()] == [word for word in theirs if not word.isdigit()]
 
 
-def _match(images: Sequence[File], masks: Sequence[File], rules: Sequence[tuple[_Affix, _Affix]]) -> list[Pair]:
-    """Pair within like folders first, and across folders only if that finds nothing."""
-    for by_folder in (True, False):
-        masks_of: dict[File, dict[File, None]] = defaultdict(dict)
-        for image_affix, mask_affix in rules:
-            index: dict[Hashable, list[File]] = defaultdict(list)
-            for mask in masks:
-                if (core := _core(mask.stem, mask_affix)) is not None:
-                    index[core, mask.place.rest if by_folder else ()].append(mask)
-            for image in images:
-                for mask in index.get((_core(image.stem, image_affix), image.place.rest if by_folder else ()), ()):
+def _match(
+    images: Sequence[File], masks: Sequence[File], rules: Sequence[tuple[_Affix, _Affix]], may_cross: MayCross | None
+) -> list[Pair]:
+    masks_of: dict[File, dict[File, None]] = defaultdict(dict)
+    for image_affix, mask_affix in rules:
+        index: dict[Hashable, list[File]] = defaultdict(list)
+        for mask in masks:
+            if (core := _core(mask.key, mask_affix)) is not None:
+                index[core, may_cross or mask.place.rest].append(mask)
+        for image in images:
+            for mask in index.get((_core(image.key, image_affix), may_cross or image.place.rest), ()):
+                if may_cross is None or may_cross(image, mask):
                     masks_of[image][mask] = None
-        images_of: dict[File, list[File]] = defaultdict(list)
-        for image, candidates in masks_of.items():
-            images_of[_choose(image, list(candidates), "masks")].append(image)
-        if images_of:
-            return [Pair(_choose(mask, candidates, "images"), mask) for mask, candidates in images_of.items()]
-    return []
+    images_of: dict[File, list[File]] = defaultdict(list)
+    for image, candidates in masks_of.items():
+        for mask in _nearest(image, list(candidates), are_images=False):
+            images_of[mask].append(image)
+    return [Pair(image, mask) for mask, own in images_of.items() for image in _nearest(mask, own, are_images=True)]
 
 
-def _choose(file: File, candidates: list[File], key: str) -> File:
+def _nearest(file: File, candidates: list[File], are_images: bool) -> list[File]:
+    """Those whose names fit the file's best."""
+    if len(candidates) == 1:
+        return candidates
+    numbers = set(re.findall(r"\d+", file.stem))
     preferences: tuple[Callable[[File], int], ...] = (
         lambda other: len(set(words(" ".join(other.place.rest))) & set(words(" ".join(file.place.rest)))),
-        lambda other: other.place.role == key[:-1],
-        lambda other: not _is_aside(other, file),
-        lambda other: "trainids" in other.stem,
+        lambda other: are_images and other.place.role == "image",
+        lambda other: (
+            are_images and (ASIDE_WORDS - {"rgb", "color", "colour"}).isdisjoint(Pair(file, other).kind.words)
+        ),
+        lambda other: len(numbers.intersection(re.findall(r"\d+", other.stem))),
         lambda other: other.path.name.startswith(file.path.name) or file.path.name.startswith(other.path.name),
         lambda other: other.path.stem == file.path.stem,
         lambda other: other.stem == file.stem,
     )
     for preference in preferences:
-        if len(candidates) == 1:
-            break
         best = max(map(preference, candidates))
         candidates = [other for other in candidates if preference(other) == best]
-    if len(candidates) > 1:
-        raise AmbiguityError(file, candidates, key)
-    return candidates[0]
+    return candidates

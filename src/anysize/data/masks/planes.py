@@ -125,12 +125,23 @@ def _whole_numbers(values: np.ndarray, path: Path) -> np.ndarray:
     return np.where(known, numbers.astype(np.int64), BLANK)
 
 
-def looks_like_mask(path: Path) -> bool:
-    """Whether a file is made of flat areas of few values."""
+def foreground(keys: np.ndarray, top: int) -> np.ndarray:
+    """Bool: what a binary mask marks. `top` is its highest key; blended edges are cut halfway."""
+    return keys > (top // 2 if top < COLOUR else 0)
+
+
+def is_flat(keys: Raster, roughly: bool) -> bool:
+    """Whether a plane is made of flat areas of few values; `roughly` allows for JPEG and blended edges."""
+    _, lengths, values = runs(keys.read(Window(0, 0, 2048, 2048).intersect(Window.of(keys.size))))
+    if len(values) > lengths.sum() / (2 if roughly else 3):
+        return False
+    areas = np.sort(np.bincount(np.unique(values, return_inverse=True)[1], lengths))
+    return len(areas) <= 256 or (roughly and areas[-32:].sum() >= 0.75 * areas.sum())
+
+
+def looks_like_mask(path: Path, roughly: bool = False) -> bool:
     try:
         plane = open_plane(path, by_colour=False)
-        keys = plane.keys.read(Window(0, 0, 2048, 2048).intersect(Window.of(plane.keys.size)))
+        return (roughly or not plane.lossy) and is_flat(plane.keys, roughly)
     except InputError:
         return False
-    values = runs(keys)[2]
-    return not plane.lossy and len(values) <= keys.size / 3 and len(np.unique(values)) <= 256

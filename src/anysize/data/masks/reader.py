@@ -1,6 +1,6 @@
 """Opening an image with its labels, the one on top of the other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -12,6 +12,7 @@ from anysize.errors import InputError
 from anysize.geometry import Size, describe
 from anysize.io.cache import ByteCache
 from anysize.io.conform import conform
+from anysize.io.disk_copy import parked
 from anysize.io.open import open_stored
 from anysize.io.raster import Raster
 from anysize.io.views import Stretched, held, turned
@@ -19,7 +20,7 @@ from anysize.structures import InputSpec
 
 _MAX_CACHE_BYTES = 1 << 33
 _SHARE_OF_FREE_MEMORY = 0.2
-_KEPT_BY_A_PASS = 1 << 28
+_KEPT_BY_A_PASS = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Reader:
         self.coding = coding
         self.exif = exif
         """The view that labels were drawn on, where their size does not tell."""
-        budget = min(int(_SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available), _MAX_CACHE_BYTES)
+        self._budget = budget = min(int(_SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available), _MAX_CACHE_BYTES)
         self._opened: ByteCache[Opened] = ByteCache(
             budget, lambda opened: opened.image.held_bytes + opened.labels.held_bytes + 4096
         )
@@ -53,7 +54,13 @@ class Reader:
         return image, opened.labels
 
     def opened(self, image: Path, mask: Path) -> Opened:
-        return self._opened.get((image, mask, self.exif == "stored"), lambda: self._open(image, mask))
+        return self._opened.get((image, mask, self.exif == "stored"), lambda: self._kept(self._open(image, mask)))
+
+    def _kept(self, opened: Opened) -> Opened:
+        """What no longer fits in memory goes to disk, where a crop costs far less than decoding again."""
+        if self._opened.held_bytes + opened.image.held_bytes + opened.labels.held_bytes <= 0.9 * self._budget:
+            return opened
+        return replace(opened, image=parked(opened.image), labels=parked(opened.labels))
 
     def glanced(self, image: Path, mask: Path) -> Opened:
         """As `opened`, but little is kept, so that a pass over any number of files runs in flat memory."""

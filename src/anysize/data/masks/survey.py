@@ -2,8 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, replace
-from itertools import accumulate
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,17 +11,14 @@ from anysize.data.findings import count
 from anysize.data.holdout import FEWEST_TO_HOLD_OUT, hold_out, split_by_region
 from anysize.data.masks.measure import Measure, measure, overview
 from anysize.data.masks.pairing import Pair
-from anysize.data.masks.reader import Opened, Reader
+from anysize.data.masks.reader import Reader
 from anysize.data.remembered import Facts, visit_once
 from anysize.data.statistics import Look, sample_size
 from anysize.errors import InputError
 from anysize.geometry import Window
-from anysize.io.conform import conform
-from anysize.io.raster import ArrayRaster, Georeference
-from anysize.structures import InputSpec
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Entry:
     record: Record
     look: Look
@@ -35,14 +31,13 @@ def survey(pairs: Sequence[Pair], reader: Reader, classes: int) -> dict[Pair, En
     def work(pair: Pair) -> Facts:
         opened = reader.glanced(pair.image.path, pair.mask.path)
         found = measure(opened.image, opened.labels, Window.of(opened.image.size), classes, pair.image.name)
-        return _facts(opened, found, Look.at(opened.image, len(pairs)))
+        file = opened.image.size, opened.stretched, opened.view
+        return {"file": file} | found.facts() | Look.at(opened.image, len(pairs)).facts()
 
     def surveyed(chosen: Sequence[Pair]) -> dict[Pair, Entry | InputError]:
-        coding = reader.coding
-        meaning = coding.keys.tolist(), coding.indices.tolist(), coding.by_colour, coding.smeared, classes
         # The first name tells from which folder the names, and so the anchors' seeds, are counted.
         depth = len(pairs[0].image.path.absolute().parts) - pairs[0].image.name.count("/")
-        context = repr((meaning, reader.exif == "stored", sample_size(len(pairs)), depth))
+        context = repr((reader.coding.meaning, classes, reader.exif == "stored", sample_size(len(pairs)), depth))
         results = visit_once(chosen, lambda pair: [pair.image.path, pair.mask.path], work, context, "Reading images")
         return {pair: own if isinstance(own, InputError) else _entry(pair, own) for pair, own in results}
 
@@ -56,43 +51,11 @@ def survey(pairs: Sequence[Pair], reader: Reader, classes: int) -> dict[Pair, En
     return entries
 
 
-def _facts(opened: Opened, found: Measure, look: Look) -> Facts:
-    sample, none = look.sample, np.zeros((0, 2), np.int64)
-    return {
-        "file": (opened.image.size, opened.stretched, opened.view),
-        "look": (look.fingerprint.hex(), look.bands, sample.nodata, sample.has_alpha),
-        "georeference": sample.georeference and astuple(sample.georeference),
-        "sample": sample.read(),
-        "counts": np.stack([found.pixels, found.outline]),
-        "gaps": found.gaps,
-        "anchored": [(index, len(points)) for index, points in found.anchors.items()],
-        "anchors": np.concatenate([none, *found.anchors.values()]),
-    }
-
-
 def _entry(pair: Pair, facts: Facts) -> Entry:
     (height, width), stretched, view = facts["file"]
-    fingerprint, bands, nodata, has_alpha = facts["look"]
-    place = facts["georeference"]
-    sample = ArrayRaster(facts["sample"], place and Georeference(place[0], tuple(place[1])), nodata)
-    sample.has_alpha = has_alpha
-    ends = accumulate(length for _, length in facts["anchored"])
-    anchors = {index: facts["anchors"][end - n : end] for (index, n), end in zip(facts["anchored"], ends, strict=True)}
-    record = Record(
-        pair.image.name, pair.image.path, pair.mask.path, (height, width), Window(0, 0, height, width), anchors
-    )
-    found = Measure(facts["counts"][0], facts["counts"][1], anchors, facts["gaps"])
-    return Entry(record, Look(sample, bytes.fromhex(fingerprint), bands), found, stretched, view)
-
-
-def conforming(entry: Entry | InputError, spec: InputSpec) -> Entry | InputError:
-    """The entry, or why its image cannot be given the spec's bands and depth."""
-    try:
-        if isinstance(entry, Entry):
-            conform(entry.look.sample, spec, entry.record.image)
-    except InputError as error:
-        return error
-    return entry
+    found, size = Measure.of(facts), (height, width)
+    record = Record(pair.image.name, pair.image.path, pair.mask.path, size, Window.of(size), found.anchors)
+    return Entry(record, Look.of(facts), found, stretched, view)
 
 
 def held_out(entries: Sequence[Entry], reader: Reader, share: float) -> tuple[list[Entry], list[Entry], Finding]:

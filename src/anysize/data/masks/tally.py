@@ -63,6 +63,10 @@ def slope(own: np.ndarray, around: np.ndarray) -> np.ndarray:
 
 def edge_pixels(keys: np.ndarray) -> np.ndarray:
     """(h, w) bool: pixels that differ from one of their eight neighbours."""
+    if keys.dtype in (np.uint8, np.int16, np.uint16):
+        import cv2
+
+        return cv2.morphologyEx(np.ascontiguousarray(keys), cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) != 0
     across, down = keys[:, 1:] != keys[:, :-1], keys[1:] != keys[:-1]
     in_row = np.zeros(keys.shape, bool)
     in_row[:, 1:] = across
