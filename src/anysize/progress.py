@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
 
 from rich.console import Console
@@ -14,7 +14,10 @@ T = TypeVar("T")
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 _SECONDS_BETWEEN_LOG_LINES = 20
+_SECONDS_BEFORE_AN_ESTIMATE = 2
 _bar_is_open = False
+_report: Callable[[float], None] | None = None
+"""Takes the share done of a bar that is opened inside another, if the outer one follows it."""
 
 
 def say(message: str) -> None:
@@ -28,29 +31,32 @@ def clock(seconds: float) -> str:
 
 
 @contextmanager
-def bar(title: str) -> Iterator[Callable[..., None]]:
+def bar(title: str, *, prompt: bool = False) -> Iterator[Callable[..., None]]:
     """A progress bar with the time left; yields `show(share_done, detail="", seconds_left=None)`.
 
-    Away from a terminal it prints a plain line now and then. A bar opened inside another stays silent.
+    Away from a terminal it prints a plain line now and then; if `prompt`, the first as soon as there is an estimate.
+    A bar opened inside another stays silent, unless the outer one is `following` it.
     """
     global _bar_is_open
     if _bar_is_open:
-        yield lambda *_, **__: None
+        report = _report
+        yield lambda done, *_, **__: report and report(done)
         return
     columns = (TextColumn(title, markup=False), BarColumn(24), TaskProgressColumn())
     display = Progress(*columns, TextColumn("{task.description}", markup=False), console=console, transient=True)
     task = display.add_task("", total=1)
-    started = last_line = time.monotonic()
+    started = time.monotonic()
+    next_line = started + (_SECONDS_BEFORE_AN_ESTIMATE if prompt else _SECONDS_BETWEEN_LOG_LINES)
 
     def show(done: float, detail: str = "", seconds_left: float | None = None) -> None:
-        nonlocal last_line
+        nonlocal next_line
         now = time.monotonic()
         if seconds_left is None and done > 0:
             seconds_left = (now - started) * (1 - done) / done
         text = detail if seconds_left is None else f"{clock(max(seconds_left, 0))} left  {detail}".rstrip()
         display.update(task, completed=done, description=text)
-        if not console.is_terminal and now - last_line >= _SECONDS_BETWEEN_LOG_LINES:
-            last_line = now
+        if not console.is_terminal and now >= next_line and (done > 0 or not prompt):
+            next_line = now + _SECONDS_BETWEEN_LOG_LINES
             say(f"{title} {done:4.0%}  {text}")
 
     _bar_is_open = True
@@ -62,6 +68,23 @@ def bar(title: str) -> Iterator[Callable[..., None]]:
         _bar_is_open = False
         if console.is_terminal:
             display.stop()
+
+
+@contextmanager
+def following(report: Callable[[float], None] | None) -> Iterator[None]:
+    """Within the block, a silent bar gives its share done to `report`."""
+    global _report
+    before, _report = _report, report
+    try:
+        yield
+    finally:
+        _report = before
+
+
+def portion(index: int, count: int) -> AbstractContextManager[None]:
+    """Within the block, a silent bar stands for one of `count` equal passes."""
+    report = _report
+    return following(report and (lambda done: report((index + done) / count)))
 
 
 def track(items: Sequence[T], title: str) -> Iterator[T]:

@@ -9,6 +9,7 @@ import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
+from rasterio.enums import MaskFlags
 
 from anysize.errors import InputError
 from anysize.geometry import Window
@@ -216,7 +217,11 @@ def test_sample_files_agree_with_other_decoders(shared):
         if is_tiff(path):
             with rasterio.open(path) as file:
                 expected, tolerance = file.read().transpose(1, 2, 0), 1 if file.compression else 0
-                assert raster.nodata == pytest.approx(file.nodata, nan_ok=True), path
+                if MaskFlags.per_dataset in file.mask_flag_enums[0] and not raster.has_alpha:
+                    np.testing.assert_array_equal(raster.valid(pixels), file.dataset_mask() > 0)
+                    expected = expected * raster.valid(pixels)[:, :, None]
+                else:
+                    assert raster.nodata == pytest.approx(file.nodata, nan_ok=True), path
         else:
             # OpenCV does not scale bit fields; these files hold the picture of rgb24.bmp.
             fields = path.stem.startswith(("rgb16", "rgb32bf"))

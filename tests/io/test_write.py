@@ -1,11 +1,19 @@
+import tracemalloc
+from itertools import product
+
 import numpy as np
 import pytest
 import rasterio
 import tifffile
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import Image
+from rasterio.errors import NotGeoreferencedWarning
 
 from anysize.errors import InputError
 from anysize.geometry import Window
+from anysize.io.allowance import LEAST_IO_BYTES, io_memory
+from anysize.io.open import open_raster
 from anysize.io.raster import Georeference
 from anysize.io.write import fits_png, raster_writer
 
@@ -68,3 +76,64 @@ def test_what_png_cannot_hold(tmp_path):
     assert fits_png((3648, 5472), "u2") and not fits_png((40_000, 40_000), "u1")
     with pytest.raises(InputError, match=r"\.tif"):
         write_in_strips(tmp_path / "a.png", noise(1, "i4"))
+
+
+@pytest.mark.parametrize("bands, dtype", [(1, "u1"), (9, "f4")])
+def test_overviews_take_the_nearest_pixel(tmp_path, bands, dtype):
+    pixels = noise(bands, dtype)[:529]
+    write_in_strips(tmp_path / "a.tif", pixels, nodata=7, band_names=["a & <b>"])
+    for level, step in enumerate((2, 4)):
+        with pytest.warns(NotGeoreferencedWarning), rasterio.open(tmp_path / "a.tif", overview_level=level) as file:
+            np.testing.assert_array_equal(file.read().transpose(1, 2, 0), pixels[::step, ::step])
+    with pytest.warns(NotGeoreferencedWarning), rasterio.open(tmp_path / "a.tif") as file:
+        assert (file.overviews(1), file.nodata, file.descriptions[0]) == ([2, 4], 7, "a & <b>")
+    np.testing.assert_array_equal(open_raster(tmp_path / "a.tif").read(), pixels)
+
+
+@settings(max_examples=12)
+@given(st.integers(20, 600), st.integers(20, 600), st.randoms(), st.sampled_from(["a.tif", "a.png"]))
+def test_windows_may_come_in_any_order_or_not_at_all(tmp_path_factory, height, width, random, name):
+    path, pixels = tmp_path_factory.mktemp("order") / name, noise(1, "u2")
+    corners = product(range(0, 530, height), range(0, 600, width))
+    windows = [Window(*corner, height, width).intersect(Window(0, 0, 530, 600)) for corner in corners]
+    random.shuffle(windows)
+    pixels[windows.pop().slices] = 999
+    with raster_writer(path, (530, 600), 1, "u2", nodata=999) as write:
+        for window in windows:
+            write(window, pixels[window.slices])
+    with Image.open(path) as image:
+        np.testing.assert_array_equal(image, pixels[:, :, 0])
+
+
+def test_wide_scores_keep_to_the_allowance(tmp_path):
+    strip = np.ones((4, 8192, 8), np.float32)
+    tracemalloc.start()
+    with io_memory(0), raster_writer(tmp_path / "a.tif", (256, 8192), 8, "f4") as write:
+        for top in range(0, 256, 4):
+            write(Window(top, 0, 4, 8192), strip)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    # One row of tiles is 67 MB.
+    assert peak < LEAST_IO_BYTES // 2
+
+
+def test_a_crs_without_a_code_is_kept(tmp_path):
+    crs = rasterio.CRS.from_proj4("+proj=laea +lat_0=51.5 +lon_0=9.25 +ellps=GRS80 +units=m")
+    write_in_strips(tmp_path / "a.tif", noise(1, "u1"), georeference=Georeference(crs.to_wkt(), (2, 0, 5, 0, -2, 9)))
+    with rasterio.open(tmp_path / "a.tif") as file:
+        assert (file.crs, tuple(file.transform)[:6]) == (crs, (2, 0, 5, 0, -2, 9))
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+@pytest.mark.parametrize("room", [1000, 400_000])
+def test_a_full_disk_is_told_and_leaves_the_earlier_file(tmp_path, name, room):
+    resource = pytest.importorskip("resource")
+    (tmp_path / name).write_bytes(b"earlier")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, before[1]))
+    try:
+        with pytest.raises(InputError, match=f"{name}: cannot be written"):
+            write_in_strips(tmp_path / name, noise(3, "u1"))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"earlier"]

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Callable
+from itertools import product
 
 import cv2
 import numpy as np
 from PIL import Image
 
 from anysize.geometry import Frame, Size, Window, round_up
+from anysize.io.allowance import buffer_bytes
 from anysize.io.raster import ArrayRaster, Raster
 
-_STRIP_PIXELS = 1 << 22
 _OPENCV_SIDE_LIMIT = 30_000
 
 
@@ -31,17 +32,24 @@ def _read_weighted(raster: Raster, window: Window) -> np.ndarray:
 
 
 def _read_reduced(raster: Raster, window: Window, box: Size) -> np.ndarray:
-    """`_read_weighted`, averaged over boxes of pixels. Strip by strip, since the window may be very large."""
+    """`_read_weighted`, averaged over boxes of pixels. Block by block, since the window may be very large."""
     if box == (1, 1):
         return _read_weighted(raster, window)
 
-    def reduce(strip: np.ndarray) -> np.ndarray:
-        strip = cv2.copyMakeBorder(strip, 0, -len(strip) % box[0], 0, -strip.shape[1] % box[1], cv2.BORDER_REPLICATE)
-        return cv2.resize(strip, (strip.shape[1] // box[1], len(strip) // box[0]), interpolation=cv2.INTER_AREA)
+    def reduce(part: np.ndarray) -> np.ndarray:
+        part = cv2.copyMakeBorder(part, 0, -len(part) % box[0], 0, -part.shape[1] % box[1], cv2.BORDER_REPLICATE)
+        return cv2.resize(part, (part.shape[1] // box[1], len(part) // box[0]), interpolation=cv2.INTER_AREA)
 
-    step = round_up(max(_STRIP_PIXELS // window.width, 1), box[0])
-    strips = (window.intersect(window._replace(top=top, height=step)) for top in range(window.top, window.bottom, step))
-    return np.concatenate([_by_four_bands(reduce, _read_weighted(raster, strip)) for strip in strips])
+    pixels = buffer_bytes() // (4 * (raster.channels + 1))
+    down = round_up(max(math.isqrt(pixels), pixels // window.width), box[0])
+    across = round_up(max(pixels // min(down, window.height), 1), box[1])
+    size = math.ceil(window.height / box[0]), math.ceil(window.width / box[1])
+    result = np.empty((*size, raster.channels + raster.may_have_gaps), np.float32)
+    for top, left in product(range(0, window.height, down), range(0, window.width, across)):
+        block = Window(window.top + top, window.left + left, down, across).intersect(window)
+        reduced = _by_four_bands(reduce, _read_weighted(raster, block))
+        result[Window(top // box[0], left // box[1], *reduced.shape[:2]).slices] = reduced
+    return result
 
 
 def _interpolate(raster: Raster, frame: Frame, antialias: bool) -> np.ndarray:

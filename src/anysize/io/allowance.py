@@ -32,8 +32,13 @@ def cache_bytes() -> int:
 
 
 def buffer_bytes() -> int:
-    """Of one band of rows in a decoder, or one queue of a writer."""
+    """Of one buffer of a reader or a writer."""
     return _total // 24
+
+
+def band_bytes() -> int:
+    """Of the rows that are decoded at a time. They pass through several copies, which should stay in a CPU cache."""
+    return min(buffer_bytes(), 1 << 20)
 
 
 def overlay_bytes() -> int:

@@ -1,18 +1,29 @@
-"""A cache that is bounded in bytes."""
+"""A cache that is bounded in bytes, and the folder for what is kept on disk."""
 
+import os
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from pathlib import Path
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
 
+def cache_folder() -> Path | None:
+    """The user's cache folder, which may not exist yet; None if ANYSIZE_CACHE is `off`."""
+    if given := os.environ.get("ANYSIZE_CACHE"):
+        return None if given.casefold() == "off" else Path(given).expanduser()
+    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
+    return Path(base or Path.home() / ".cache") / "anysize"
+
+
 class ByteCache(Generic[T]):
     """Drops what was used longest ago, but always keeps the newest entry. Safe from several threads."""
 
-    def __init__(self, budget: int, weigh: Callable[[T], int]) -> None:
-        self._budget = budget
+    def __init__(self, budget: int | Callable[[], int], weigh: Callable[[T], int]) -> None:
+        self._budget = budget if callable(budget) else lambda: budget
         self._weigh = weigh
         self._entries: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
         self._making: dict[Hashable, threading.Lock] = {}
@@ -38,6 +49,6 @@ class ByteCache(Generic[T]):
         with self._lock:
             self.held_bytes += weight - self._entries.pop(key, (value, 0))[1]
             self._entries[key] = value, weight
-            while self.held_bytes > self._budget and len(self._entries) > 1:
+            while self.held_bytes > self._budget() and len(self._entries) > 1:
                 self.held_bytes -= self._entries.popitem(last=False)[1][1]
         return value

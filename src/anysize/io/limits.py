@@ -12,7 +12,7 @@ from anysize.geometry import Size, describe
 MAX_BANDS = 1024
 MAX_PIXELS = 1 << 40
 MAX_DECODED_BYTES = 1 << 34
-"""The most that is decoded in one piece: a PNG or JPEG, or one strip or tile of a TIFF."""
+"""The most that is decoded in one piece: a picture that cannot be streamed, or one strip or tile of a TIFF."""
 
 _ALWAYS_FITS = 1 << 27
 

@@ -14,7 +14,9 @@ from anysize.io.raster import ArrayRaster, Raster
 from anysize.io.stored import Stored
 from anysize.io.views import held
 
-_TIFF_SUFFIXES = frozenset({".tif", ".tiff", ".btf", ".tf8", ".gtif", ".gtiff", ".svs"})
+_TIFF_SUFFIXES = frozenset(
+    {".tif", ".tiff", ".btf", ".tf8", ".gtif", ".gtiff", ".svs", ".ndpi", ".scn", ".bif", ".qptiff"}
+)
 IMAGE_SUFFIXES = _TIFF_SUFFIXES | {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".webp", ".gif"}
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _JUNK_FOLDERS = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"})
@@ -76,7 +78,7 @@ def open_stored(path: Path) -> Stored:
 
 
 def open_raster(path: Path) -> Raster:
-    """An image as a viewer shows it, at its own depth. A large TIFF is read by window."""
+    """An image as a viewer shows it, at its own depth. A large TIFF, PNG or JPEG is read by window."""
     return held(open_stored(Path(path)).shown())
 
 

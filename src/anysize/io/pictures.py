@@ -1,9 +1,10 @@
-"""PNG, JPEG, BMP, WebP and GIF, which are decoded whole."""
+"""PNG, JPEG, BMP, WebP and GIF. They are decoded whole, but for large PNGs and JPEGs."""
 
 import io
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,11 @@ from PIL import BmpImagePlugin, GifImagePlugin, Image, JpegImagePlugin, PngImage
 
 from anysize.errors import InputError
 from anysize.geometry import Window
+from anysize.io.allowance import whole_image_bytes
 from anysize.io.bmp import read_unusual_bmp
+from anysize.io.disk_copy import Bands, Shape, decoded_bytes, streamed
 from anysize.io.limits import check_fits, check_shape
+from anysize.io.picture_rows import PNG_CHANNELS, jpeg_bands, png_bands, png_chunks
 from anysize.io.raster import ArrayRaster, blocks
 from anysize.io.stored import Stored
 
@@ -27,6 +31,8 @@ _DECODERS: dict[bytes, Callable[[io.BufferedReader], Image.Image]] = {
 _KEPT_MODES = {"L", "LA", "P", "RGB", "RGBA", "I", "F", "I;16", "I;16L", "I;16B", "I;16N"}
 _CONVERTED_MODES = {"1": "L", "La": "LA", "PA": "RGBA", "RGBa": "RGBA"}
 _ORIENTATION_TAG = 0x0112
+_COPIES_IN_ONE_PIECE = 4
+"""What a progressive JPEG takes to decode, in sizes of the result: its coefficients, Pillow's image and ours."""
 
 # Without a handler, libpng's remarks on colour profiles would be printed between our own messages.
 logging.getLogger("imagecodecs").addHandler(logging.NullHandler())
@@ -34,27 +40,71 @@ logging.getLogger("imagecodecs").addHandler(logging.NullHandler())
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
 
+def _decoder(head: bytes, path: Path) -> Callable[[io.BufferedReader], Image.Image]:
+    for magic, decoder in _DECODERS.items():
+        if head.startswith(magic):
+            return decoder
+    cause = "this is not a PNG, JPEG, BMP, TIFF, WebP or GIF image"
+    raise InputError(cause, "Export it in one of those formats, or remove it.", path)
+
+
 def read_picture(path: Path, head: bytes) -> Stored:
-    """Decode a file by what it holds, whatever its suffix says; `head` is its first 32 bytes."""
-    decoder = next((decoder for magic, decoder in _DECODERS.items() if head.startswith(magic)), None)
-    if decoder is None:
-        cause = "this is not a PNG, JPEG, BMP, TIFF, WebP or GIF image"
-        raise InputError(cause, "Export it in one of those formats, or remove it.", path)
+    """Open a file by what it holds, whatever its suffix says; `head` is its first 32 bytes."""
+    decoder = _decoder(head, path)
     with path.open("rb") as file:
         if head.startswith(b"BM") and (unusual := read_unusual_bmp(path)) is not None:
             return unusual
         image = decoder(file)
-        # Pillow cuts 16-bit PNGs of several bands to 8 bits.
-        deep = image.format == "PNG" and head[24] == 16 and head[25] != 0
-        bands = len(image.getbands())
-        check_shape((image.height, image.width), bands, path)
-        check_fits(image.height * image.width * bands * (2 if deep or image.mode == "I;16" else 1), path)
-        if (pixels := _directly(image, path, head)) is not None:
-            return Stored(ArrayRaster(pixels), orientation=_orientation(image), lossy=image.format == "JPEG")
-        stored = from_pillow(image, lossy=image.format == "JPEG" or head[8:16] == b"WEBPVP8 ")
-        if not deep:
-            return stored
-        return Stored(_deep_png(file, bands={2: 3, 4: 2, 6: 4}[head[25]]), orientation=stored.orientation)
+        check_shape((image.height, image.width), len(image.getbands()), path)
+        return _large(image, file, path, head) or _whole(image, file, path, head)
+
+
+def _decoded_shape(image: Image.Image, head: bytes) -> Shape:
+    deep = image.format == "PNG" and head[24] == 16
+    bands = PNG_CHANNELS[head[25]] if image.format == "PNG" else len(image.getbands())
+    return (image.height, image.width), 3 if image.mode == "CMYK" else bands, np.dtype(np.uint16 if deep else np.uint8)
+
+
+def _whole(image: Image.Image, file: io.BufferedReader, path: Path, head: bytes) -> Stored:
+    _, bands, dtype = shape = _decoded_shape(image, head)
+    check_fits(decoded_bytes(shape), path)
+    if (pixels := _directly(image, path, head)) is not None:
+        return Stored(ArrayRaster(pixels), orientation=_orientation(image), lossy=image.format == "JPEG")
+    stored = from_pillow(image, lossy=image.format == "JPEG" or head[8:16] == b"WEBPVP8 ")
+    # Pillow cuts 16-bit PNGs of several bands to 8 bits.
+    return (
+        Stored(_deep_png(file, bands), orientation=stored.orientation) if dtype == np.uint16 and bands > 1 else stored
+    )
+
+
+def _large(image: Image.Image, file: io.BufferedReader, path: Path, head: bytes) -> Stored | None:
+    """A PNG or JPEG that is decoded to disk as it is read. None for a small one, or if the disk has no room."""
+    size, bands, _ = shape = _decoded_shape(image, head)
+    is_png = image.format == "PNG"
+    if image.format not in ("PNG", "JPEG") or decoded_bytes(shape) <= whole_image_bytes():
+        return None
+    if image.info.get("interlace") or image.info.get("progressive") or image.mode == "CMYK":
+        check_fits(decoded_bytes(shape), path)
+        raster = streamed(shape, path, partial(_in_one_piece, path, head), _COPIES_IN_ONE_PIECE * decoded_bytes(shape))
+    else:
+        decode = partial(png_bands, path, size, *head[24:26]) if is_png else partial(jpeg_bands, path, size, bands)
+        raster = streamed(shape, path, decode)
+    if raster is None:
+        return None
+    raster.has_alpha = bands in (2, 4)
+    # EXIF may follow the pixels.
+    for kind, _, length in png_chunks(file) if is_png else ():
+        if kind == b"eXIf":
+            image.info["exif"] = file.read(length)
+    colours = image.palette.palette if image.mode == "P" and image.palette else None
+    palette = np.frombuffer(bytes(colours), np.uint8).reshape(-1, 3) if colours else None
+    return Stored(raster, palette, _orientation(image), lossy=not is_png)
+
+
+def _in_one_piece(path: Path, head: bytes) -> Bands:
+    with path.open("rb") as file:
+        pixels = _whole(_decoder(head, path)(file), file, path, head).raster.read()
+    yield pixels
 
 
 def _directly(image: Image.Image, path: Path, head: bytes) -> np.ndarray | None:

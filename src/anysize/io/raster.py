@@ -1,7 +1,7 @@
 """One view of every image: an array and a gigapixel file look alike."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +27,8 @@ class Raster(ABC):
     nodata: float | None = None
     has_alpha: bool = False
     """Whether the last band is declared to be opacity. Writers also say so of a fourth band that holds data."""
+    levels: Sequence["Raster"] = ()
+    """The smaller copies that the file holds of itself."""
 
     @abstractmethod
     def read(self, window: Window | None = None) -> np.ndarray:
@@ -38,6 +40,11 @@ class Raster(ABC):
         return self.nodata is not None or self.dtype.kind == "f"
 
     @property
+    def nbytes(self) -> int:
+        """Of all its pixels, decoded."""
+        return self.size[0] * self.size[1] * self.channels * self.dtype.itemsize
+
+    @property
     def held_bytes(self) -> int:
         """The memory that this raster keeps while it is open."""
         return 0
@@ -46,6 +53,11 @@ class Raster(ABC):
     def reading_bytes(self) -> int:
         """What a `read` needs for a moment, beyond its window and the allowance: the largest piece that is decoded."""
         return 0
+
+    def coarser(self, size: Size) -> "Raster":
+        """The smallest level of at least `size`. Levels are made in unknown ways, so they serve only to look at."""
+        enough = (level for level in self.levels if level.size[0] >= size[0] and level.size[1] >= size[1])
+        return min(enough, key=lambda level: level.size, default=self)
 
     def valid(self, pixels: np.ndarray) -> np.ndarray:
         """(h, w) bool for pixels from `read`: false where all bands are nodata, or any is not finite."""

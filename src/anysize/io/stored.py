@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from anysize.io.raster import Raster
-from anysize.io.views import Mapped, turned
+from anysize.io.views import Mapped, Masked, turned
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +18,8 @@ class Stored:
     """As in EXIF."""
     lossy: bool = False
     white_is_zero: bool = False
+    mask: Raster | None = None
+    """GDAL's mask band: 0 where the image has no data."""
 
     def in_colour(self) -> Raster:
         """The raster with its palette expanded: to one band if the palette is grey, and otherwise to three."""
@@ -38,4 +40,4 @@ class Stored:
         raster = self.in_colour()
         if self.white_is_zero:
             raster = Mapped(raster, np.invert, None if raster.nodata is None else 255 - raster.nodata)
-        return turned(raster, self.orientation)
+        return turned(raster if self.mask is None else Masked(raster, self.mask), self.orientation)

@@ -3,6 +3,9 @@
 import logging
 import math
 import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +16,9 @@ from tifffile import COMPRESSION, PHOTOMETRIC
 from anysize.errors import InputError
 from anysize.io.limits import check_fits, check_shape
 from anysize.io.raster import ArrayRaster, Georeference, Raster
+from anysize.io.sidecars import mask_file, placing_files
 from anysize.io.stored import Stored
-from anysize.io.tiff_pixels import PlainTiff, SegmentedTiff
+from anysize.io.tiff_pixels import PlainTiff, SegmentedTiff, home_of
 from anysize.io.views import Mapped
 
 _GEO_TAGS = (33550, 33922, 34264)
@@ -30,12 +34,17 @@ logging.getLogger("tifffile").addHandler(logging.NullHandler())
 def read_tiff(path: Path) -> Stored:
     """Open the full-resolution image of a TIFF. No pixel is read yet, and the file is not kept open."""
     with path.open("rb") as file, tifffile.TiffFile(file) as tiff:
-        page = tiff.series[0].keyframe
+        mask = _mask(path, tiff)
+        # A Leica slide begins with a photograph of the glass, and some files with a thumbnail.
+        skip_first = tiff.is_scn or tiff.series[0].keyframe.is_reduced
+        series = max(tiff.series, key=lambda series: series.size) if skip_first else tiff.series[0]
+        page = series.keyframe
         if page.dtype is None or page.dtype.kind not in "buif":
             raise InputError("its samples are not real numbers", "Save it with integer or float bands.", path)
-        raster = _pixels(path, tiff)
-        raster.nodata = _nodata(page.tags.valueof(_NODATA_TAG), raster.dtype)
-        raster.georeference = _georeference(path, tagged=any(tag in page.tags for tag in _GEO_TAGS))
+        place, declared = _placing(path, tagged=any(tag in page.tags for tag in _GEO_TAGS))
+        nodata = _nodata(page.tags.valueof(_NODATA_TAG) if declared is None else declared, page.dtype)
+        raster = _pixels(path, series, _further_bands(tiff, series), nodata)
+        raster.nodata, raster.georeference, raster.levels = nodata, place, list(_levels(path, series, raster, nodata))
         raster.has_alpha = raster.channels in (2, 4) and any(extra in _ALPHAS for extra in page.extrasamples[-1:])
         palette = _palette(page) if raster.channels == 1 else None
         raster = _as_grey_or_rgb(raster, page, indexed=palette is not None)
@@ -45,15 +54,18 @@ def read_tiff(path: Path) -> Stored:
             orientation=1 if raster.georeference else int(page.tags.valueof("Orientation", 1)),
             lossy=page.compression in _JPEGS,
             white_is_zero=page.tags.valueof(262) == PHOTOMETRIC.MINISWHITE and page.bitspersample in (1, 8),
+            mask=mask if mask is not None and mask.size == raster.size else None,
         )
 
 
-def _pixels(path: Path, tiff: Any) -> Raster:
-    series = tiff.series[0]
-    page = series.keyframe
-    # A script that writes one band after another makes a series of each.
-    alike = [other for other in tiff.series if other.shape == series.shape and other.dtype == series.dtype]
-    alike = [series] + [other for other in alike[1:] if series.ndim == 2 and not other.keyframe.subfiletype]
+def _further_bands(tiff: Any, series: Any) -> list[Any]:
+    """A script that writes one band after another makes a series of each."""
+    alike = (other for other in tiff.series if (other.shape, other.dtype) == (series.shape, series.dtype))
+    return [other for other in alike if other is not series and series.ndim == 2 and not other.keyframe.subfiletype]
+
+
+def _pixels(path: Path, series: Any, further: list[Any], nodata: float | None) -> Raster:
+    page, alike = series.keyframe, [series, *further]
     separate, depth, height, width, samples = page.shaped
     planes = len(alike) * series.size // max(height * width * samples, 1)
     if depth > 1 or (planes > separate and separate * samples > 1):
@@ -64,11 +76,35 @@ def _pixels(path: Path, tiff: Any) -> Raster:
     shape = (1, planes, height, width) if rows_are_pages else (planes, height, width, samples)
     check_shape(shape[1:3], shape[0] * shape[3], path)
     if len(alike) == 1 and page.is_final and page.dtype.kind != "b" and series.dataoffset is not None:
-        return PlainTiff(path, series.dataoffset, shape, page.dtype.newbyteorder(tiff.byteorder))
+        return PlainTiff(home_of(page, path), series.dataoffset, shape, page.dtype.newbyteorder(page.parent.byteorder))
     if rows_are_pages:
         check_fits(math.prod(shape) * page.dtype.itemsize, path)
         return ArrayRaster(series.asarray())
-    return SegmentedTiff(path, [part for other in alike for part in other.pages])
+    pages = [part for other in alike for part in other.pages]
+    if any(part is None for part in pages):
+        raise InputError("some of its bands lie in other files, which are missing", "Copy them beside it.", path)
+    segmented = SegmentedTiff(path, pages)
+    segmented.nodata = nodata
+    return segmented.for_windows()
+
+
+def _levels(path: Path, series: Any, full: Raster, nodata: float | None) -> Iterator[Raster]:
+    """The tiled levels of a pyramid. They only make a look quicker, so one that cannot be read is passed over."""
+    for level in series.levels[1:]:
+        page = level.keyframe
+        if page.is_tiled and (page.photometric, page.dtype) == (series.keyframe.photometric, full.dtype):
+            with suppress(InputError, ValueError):
+                if (raster := _pixels(path, level, [], nodata)).channels == full.channels:
+                    yield raster
+
+
+def _mask(path: Path, tiff: Any) -> Raster | None:
+    """GDAL's mask band, which lies among the overviews that follow the image, or in a file beside it."""
+    for page in takewhile(lambda page: page.keyframe.subfiletype, islice(tiff.pages, 1, None)):
+        if page.is_mask and not page.is_reduced:
+            return SegmentedTiff(path, [page]).for_windows()
+    beside = mask_file(path)
+    return beside and read_tiff(beside).raster
 
 
 def _as_grey_or_rgb(raster: Raster, page: Any, indexed: bool) -> Raster:
@@ -112,14 +148,15 @@ def _nodata(text: Any, dtype: np.dtype) -> float | None:
     return value if fits else None
 
 
-def _georeference(path: Path, tagged: bool) -> Georeference | None:
-    if not tagged and not any(path.with_suffix(suffix).exists() for suffix in (".tfw", ".TFW", ".tifw", ".wld")):
-        return None
+def _placing(path: Path, tagged: bool) -> tuple[Georeference | None, float | None]:
+    """The georeference and the nodata value as GDAL reads them, from the tags or from files beside the image."""
+    if not tagged and not placing_files(path):
+        return None, None
     import rasterio
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
         with rasterio.open(path.absolute(), driver="GTiff") as source:
             if source.transform.is_identity and not source.crs:
-                return None
-            return Georeference(source.crs.to_wkt() if source.crs else None, tuple(source.transform)[:6])
+                return None, source.nodata
+            return Georeference(source.crs.to_wkt() if source.crs else None, tuple(source.transform)[:6]), source.nodata

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -9,13 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from anysize.geometry import Window
+from anysize.geometry import Size, Window
+from anysize.io.allowance import buffer_bytes, cache_bytes, whole_image_bytes
 from anysize.io.cache import ByteCache
+from anysize.io.disk_copy import copied, copy_window, shape_of, streamed
 from anysize.io.limits import check_fits, decoding
 from anysize.io.raster import Raster
+from anysize.io.tiff_strips import Plane, can_stream, strip_bands
+
+_ROWS_IN_USE = 2048
+"""About as many as the tiles of a sweep read at one time."""
 
 # Shared by all files. Neighbouring windows meet the same strips, which span the whole width.
-_segments: ByteCache[np.ndarray] = ByteCache(1 << 27, lambda segment: segment.nbytes + 256)
+_segments: ByteCache[np.ndarray] = ByteCache(cache_bytes, lambda segment: segment.nbytes + 256)
 
 
 class PlainTiff(Raster):
@@ -29,10 +36,12 @@ class PlainTiff(Raster):
 
     def read(self, window: Window | None = None) -> np.ndarray:
         window = window or Window.of(self.size)
-        # Mapped anew each time, so that what has been read does not stay in this process's memory.
-        with decoding(self._path):
-            planes = np.memmap(self._path, self._stored_dtype, "r", self._offset, self._shape)
-            pixels = np.array(planes[:, *window.slices].transpose(1, 2, 0, 3), self.dtype, order="C")
+        planes, height, width, samples = self._shape
+        pixels = np.empty((*window.size, planes, samples), self.dtype)
+        with decoding(self._path), self._path.open("rb") as file:
+            for plane in range(planes):
+                start = self._offset + plane * height * width * samples * self.dtype.itemsize
+                copy_window(file.fileno(), start, width, self._stored_dtype, window, pixels[:, :, plane])
         return pixels.reshape(*window.size, self.channels)
 
 
@@ -40,22 +49,52 @@ class SegmentedTiff(Raster):
     """Strips or tiles, of one page or of several alike that are its bands."""
 
     def __init__(self, path: Path, pages: Sequence[Any]) -> None:
-        first, status = pages[0].keyframe, path.stat()
-        self._path, self._version = path, (path.absolute(), status.st_mtime_ns, status.st_size)
+        first = pages[0].keyframe
+        self._path, self._cached = path, True
         planes, _, height, width, self._samples = first.shaped
         self.size, self.channels, self.dtype = (height, width), len(pages) * planes * self._samples, first.dtype
-        self._step = (first.tilelength, first.tilewidth) if first.is_tiled else (min(first.rowsperstrip, height), width)
-        check_fits(math.prod(self._step) * self._samples * self.dtype.itemsize, path)
+        self._step = _segment_size(first)
+        self._segment_bytes = math.prod(self._step) * self._samples * self.dtype.itemsize
         self._across = math.ceil(width / self._step[1])
         per_plane = math.ceil(height / self._step[0]) * self._across
-        self._planes = [(page, plane * per_plane) for page in pages for plane in range(planes)]
+        self._planes: list[Plane] = []
+        self._versions = {}
         for page in pages:
+            home = home_of(page, path)
+            status = home.stat()
+            self._versions[home] = home.absolute(), status.st_mtime_ns, status.st_size
+            self._planes += [(home, page, plane * per_plane) for plane in range(planes)]
             if min(len(page.dataoffsets), len(page.databytecounts)) < planes * per_plane:
                 raise ValueError("some strips or tiles are missing")
+            if _segment_size(page.keyframe) != self._step:
+                raise ValueError("its bands are cut into strips or tiles of different sizes")
             if max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=False))) > status.st_size:
                 raise ValueError("the file ends before its pixels do")
             # tifffile builds the decoder on first use, and may need the open file for it.
             _ = page.keyframe.decode
+
+    @property
+    def reading_bytes(self) -> int:
+        """A segment as it is stored, decoded, and copied."""
+        return 3 * self._segment_bytes
+
+    def for_windows(self) -> Raster:
+        """Itself, or a copy on disk where each window would decode the same large strips again."""
+        strips_bytes = self._segment_bytes * len(self._planes)
+        too_wide = self.nbytes // self.size[0] * _ROWS_IN_USE > cache_bytes()
+        in_strips = self._across == 1 and self._step[1] == self.size[1] and self.nbytes > whole_image_bytes()
+        streams = in_strips and strips_bytes > buffer_bytes() and can_stream(self._planes)
+        if streams and (raster := streamed(shape_of(self), self._path, partial(strip_bands, self._planes))):
+            return raster
+        check_fits(self._segment_bytes, self._path)
+        if (
+            in_strips
+            and (too_wide or strips_bytes > buffer_bytes())
+            and (raster := copied(self, self._path, self._step[0]))
+        ):
+            self._cached = False
+            return raster
+        return self
 
     def read(self, window: Window | None = None) -> np.ndarray:
         window = window or Window.of(self.size)
@@ -65,17 +104,34 @@ class SegmentedTiff(Raster):
             range(span.start // step, math.ceil(span.stop / step))
             for span, step in zip(window.slices, self._step, strict=True)
         )
-        with decoding(self._path), self._path.open("rb") as file:
-            for (plane, (page, start)), row, column in product(enumerate(self._planes), rows, columns):
+        with decoding(self._path), ExitStack() as stack:
+            files = {home: stack.enter_context(home.open("rb")) for home in self._versions}
+            for (plane, (home, page, start)), row, column in product(enumerate(self._planes), rows, columns):
                 index = start + row * self._across + column
                 if not (page.dataoffsets[index] and page.databytecounts[index]):
                     continue
-                segment = _segments.get((self._version, plane, index), partial(_decode, file, page, index))
+                key, decode = (
+                    (self._versions[home], page.dataoffsets[index], index),
+                    partial(_decode, files[home], page, index),
+                )
+                segment = _segments.get(key, decode) if self._cached else decode()
                 place = Window(row * self._step[0], column * self._step[1], *self._step)
                 shared = place.intersect(window)
                 bands = slice(plane * self._samples, (plane + 1) * self._samples)
                 pixels[*shared.relative_to(window).slices, bands] = segment[shared.relative_to(place).slices]
         return pixels
+
+
+def home_of(page: Any, path: Path) -> Path:
+    """The file that holds a page of the TIFF at `path`: an OME-TIFF may keep each band in a file of its own."""
+    own = Path(page.parent.filehandle.path)
+    return path if own.samefile(path) else own
+
+
+def _segment_size(page: Any) -> Size:
+    if page.is_tiled:
+        return page.tilelength, page.tilewidth
+    return min(page.rowsperstrip, page.imagelength), page.imagewidth
 
 
 def _decode(file: Any, page: Any, index: int) -> np.ndarray:

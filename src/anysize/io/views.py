@@ -1,10 +1,12 @@
 """Rasters that are computed from another as they are read."""
 
 from collections.abc import Callable
+from copy import copy
 
 import numpy as np
 
 from anysize.geometry import Size, Window
+from anysize.io.allowance import whole_image_bytes
 from anysize.io.raster import ArrayRaster, Raster, blocks
 
 WHOLE_BYTES = 1 << 26
@@ -53,6 +55,32 @@ class Mapped(View):
     def read(self, window: Window | None = None) -> np.ndarray:
         return self._function(self.source.read(window))
 
+    def coarser(self, size: Size) -> Raster:
+        level = copy(self)
+        level.source = self.source.coarser(size)
+        level.size = level.source.size
+        return level
+
+
+class Masked(View):
+    """With gaps where a mask of the same size is 0.
+
+    Integers that declare no nodata value are given one. Where a pixel holds it by chance, its last band moves by 1.
+    """
+
+    def __init__(self, source: Raster, mask: Raster) -> None:
+        super().__init__(source)
+        self._mask = mask
+        if not source.may_have_gaps:
+            self.nodata = 0 if self.dtype == np.uint8 else np.iinfo(self.dtype).max
+
+    def read(self, window: Window | None = None) -> np.ndarray:
+        pixels = self.source.read(window).copy()
+        if not self.source.may_have_gaps:
+            pixels[:, :, -1][~self.valid(pixels)] = self.nodata - 1 if self.nodata else 1
+        pixels[~self._mask.read(window).any(axis=2)] = np.nan if self.nodata is None else self.nodata
+        return pixels
+
 
 class _Turned(View):
     def __init__(self, source: Raster, orientation: int) -> None:
@@ -98,11 +126,10 @@ class Stretched(View):
 
 def held(raster: Raster) -> Raster:
     """The same pixels, computed once and kept if they are few enough."""
-    small = raster.size[0] * raster.size[1] * raster.channels * raster.dtype.itemsize <= WHOLE_BYTES
-    if not small or isinstance(raster, ArrayRaster):
+    if raster.nbytes > min(WHOLE_BYTES, whole_image_bytes()) or isinstance(raster, ArrayRaster):
         return raster
     pixels = np.empty((*raster.size, raster.channels), raster.dtype)
-    for window in blocks(Window.of(raster.size)):
+    for window in blocks(Window.of(raster.size), 1024):
         pixels[window.slices] = raster.read(window)
     result = ArrayRaster(pixels, raster.georeference, raster.nodata)
     result.has_alpha = raster.has_alpha
