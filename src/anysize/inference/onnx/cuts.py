@@ -3,7 +3,7 @@
 Each class here is mixed into a head, and lets the method at the cut return what a graph has already computed.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,7 +23,7 @@ from anysize.models.parts import Head
 
 
 class Computed(list[Tensor]):
-    """Stands in for a batch's feature maps. It holds only the coarsest, and in `cut` each image's tensors at the cut."""
+    """Stands in for a batch's feature maps. It holds the coarsest, and in `cut` each image's tensors at the cut."""
 
     def __init__(self, images: Sequence[Sequence[Tensor]]) -> None:
         """For each image, the tensors at the cut and then the coarsest map."""
@@ -31,7 +31,7 @@ class Computed(list[Tensor]):
         self.cut = [tensors[:-1] for tensors in images]
 
 
-class Cut(ABC):
+class Cut(Head):
     names: tuple[str, ...]
     """Of the tensors at the cut, in the graph."""
     tolerance = 1e-3

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import onnx
 import torch
+from torch import nn
 
 from anysize.errors import InputError
 from anysize.geometry import Size, describe
@@ -16,6 +17,7 @@ from anysize.inference.onnx.session import Session
 from anysize.io.atomic import atomic
 from anysize.models.catalogue import family_of
 from anysize.models.network import Network
+from anysize.models.own.parts import OwnBackbone, lent
 from anysize.ops.tuning import plain
 from anysize.plan.hardware import memory_errors
 from anysize.plan.plan import Plan
@@ -30,16 +32,21 @@ def write_onnx(plan: Plan, network: Network, path: Path, *, fixed: bool) -> Size
         raise InputError("the weights take over 2 GB, which one ONNX file cannot hold", "Use the model's folder.")
     deployed = Deployed(plan, deepcopy(network).cpu()).to(memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
     tile = network.input_size(plan.inference.tile, aligned=plan.inference.align)
-    # Attention is split up by the count of tokens. Tracing it with free sides takes minutes, and then fails.
-    attends = family_of(plan.model.backbone) in ("swin", "vit") or cut_of(network.head) is QueryCut
     shortage = memory_errors(f"a tile of {describe(tile)}", "Give a smaller --tile.")
     with torch.no_grad(), plain(), shortage, atomic(path) as temporary:
         temporary.touch()  # A place that cannot be written is refused before the long part.
-        if not (fixed or attends) and _fault(deployed, plan, None, temporary) is None:
+        if not fixed and _may_be_free(plan, network) and _fault(deployed, plan, None, temporary) is None:
             return None
         if fault := _fault(deployed, plan, tile, temporary):
             raise InputError(f"was not written, because {fault}", "Use the model's folder.", path)
     return tile
+
+
+def _may_be_free(plan: Plan, network: Network) -> bool:
+    """Attention and pooling into cells are laid out by the size. With free sides they trace for minutes, and fail."""
+    cells = (module.output_size for module in network.modules() if isinstance(module, nn.AdaptiveAvgPool2d))
+    attends = family_of(plan.model.backbone) in ("swin", "vit") or cut_of(network.head) is QueryCut
+    return not attends and all(size in (1, (1, 1)) for size in cells)
 
 
 def _fault(deployed: Deployed, plan: Plan, size: Size | None, path: Path) -> str | None:
@@ -59,7 +66,8 @@ def _check(deployed: Deployed, plan: Plan, model: onnx.ModelProto, size: Size | 
     step = network.spec.multiple
     sizes = [size] if size else list(map(network.input_size, (plan.inference.tile, (1, 1), (9 * step, 2 * step))))
     images, tolerance = trial_images(plan.input, sizes), cut_of(network.head).tolerance
-    rebuilt = Deployed(plan, network_in(model, plan, path))
+    with lent(network.backbone.wrapped if isinstance(network.backbone, OwnBackbone) else None):
+        rebuilt = Deployed(plan, network_in(model, plan, path))
     if fault := disagreement(rebuilt, deployed, {"noise": images["noise"]}, tolerance):
         return f"the weights in the graph do not give the model again ({fault})"
     del rebuilt

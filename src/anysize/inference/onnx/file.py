@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from google.protobuf.message import DecodeError, Message
 
 from anysize.errors import InputError
 from anysize.models.network import Network
+from anysize.models.own.parts import OwnBackbone
 from anysize.plan.files import load_weights, network_for, parse_yaml, plan_text, stored_plan
 from anysize.plan.plan import Plan
 
@@ -85,6 +87,8 @@ def _is_self_contained(part: Any) -> bool:
 def network_in(model: onnx.ModelProto, plan: Plan, path: Path) -> Network:
     """The plan's network in PyTorch, with the graph's weights. Those that prediction never uses are zero."""
     network = network_for(plan)
+    if isinstance(network.backbone, OwnBackbone):
+        network = deepcopy(network)  # The user's module must not lose those weights.
     weights = {name: torch.zeros_like(weight) for name, weight in network.state_dict().items()}
     for tensor in model.graph.initializer:
         name = str(tensor.name).removeprefix(WEIGHT_PREFIX)

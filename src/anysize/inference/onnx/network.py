@@ -5,6 +5,7 @@ from pathlib import Path
 import onnx
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from anysize.geometry import Size, describe
 from anysize.inference.onnx.cuts import Computed, cut_of, inner_names
@@ -32,8 +33,8 @@ class OnnxNetwork(Network):
         self._session = Session(model, names, path)
 
     def features(self, images: Tensor, cached: list[Tensor] | None = None) -> list[Tensor]:
-        holds_data = type(images) is Tensor and not images.is_meta
-        if not holds_data or cached is not None or self.training:
+        # Memory is estimated by watching PyTorch's operations, which a graph would hide.
+        if cached is not None or self.training or is_in_torch_dispatch_mode():
             return super().features(images, cached)
         if obstacle := self._obstacle(images):
             if obstacle not in self._said:

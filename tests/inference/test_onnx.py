@@ -1,0 +1,229 @@
+"""Exported files, against the folders that they came from and as ONNX Runtime alone sees them."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from PIL import Image
+
+import anysize
+from anysize.inference.onnx import export, file
+from anysize.inference.onnx.check import disagreement
+from anysize.inference.onnx.session import Session
+from anysize.models.heads.maskrcnn.masks import Detections
+from drawn import discs, noise, random_model, write_discs
+from objects import full_masks
+
+STORED = Path(__file__).parents[1] / "stored/format1"
+CPU = {"device": "cpu"}
+
+
+@pytest.fixture(scope="module")
+def semantic(tmp_path_factory):
+    return anysize.export(STORED / "semantic", tmp_path_factory.mktemp("onnx") / "Scheiben ä.ONNX")
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The size of each image that goes through ONNX Runtime."""
+    sizes, run = [], Session.__call__
+    monkeypatch.setattr(Session, "__call__", lambda self, image: sizes.append(image.shape[2:]) or run(self, image))
+    return sizes
+
+
+def run_alone(path, pixels):
+    """The outputs for pixels (H, W) or (H, W, C), by name, as someone without anysize gets them."""
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    arrays = session.run(None, {"image": np.atleast_3d(pixels).transpose(2, 0, 1)[None].astype(np.float32)})
+    return {output.name: array for output, array in zip(session.get_outputs(), arrays, strict=True)}
+
+
+@pytest.mark.parametrize("size", [(1, 1), (21, 38), (101, 77)])
+@pytest.mark.parametrize("options", [{}, {"tta": True}, {"whole": True}, {"tile": 32, "scale": 1.5}])
+def test_a_semantic_file_predicts_as_its_folder_at_any_size(semantic, runs, size, options):
+    image = discs(size, 3)[0].astype(np.float32)
+    image[5:9, 5:12] = np.nan
+    models = anysize.load(semantic), anysize.load(STORED / "semantic")
+    actual, expected = (model.predict(image, scores=True, **options, **CPU) for model in models)
+    assert runs
+    np.testing.assert_allclose(actual.scores, expected.scores, atol=1e-3)
+    assert (actual.labels == expected.labels).mean() > 0.999
+
+
+def test_a_file_is_evaluated_and_writes_masks(semantic, tmp_path):
+    data = write_discs(tmp_path / "data", counts=(1, 2))
+    assert anysize.evaluate(semantic, data).miou == pytest.approx(anysize.evaluate(STORED / "semantic", data).miou)
+    (written,) = anysize.predict(semantic, STORED / "semantic/input.png", tmp_path / "out")
+    assert (np.array(Image.open(written)) == np.load(STORED / "semantic/expected.npz")["labels"]).mean() > 0.999
+
+
+def test_onnx_runtime_alone_gets_the_labels_from_raw_pixels(semantic):
+    model = onnx.load(semantic, format="protobuf")
+    onnx.checker.check_model(model, full_check=True)
+    schema = json.loads({entry.key: entry.value for entry in model.metadata_props}["anysize.schema"])
+    image, indices = discs((64, 88), 4)
+    outputs = run_alone(semantic, image)
+    assert list(outputs) == ["scores"]
+    labels = np.array([entry["value"] for entry in schema["classes"]])[outputs["scores"][0].argmax(0)]
+    assert (labels == 100 * indices).mean() > 0.97
+    assert b".py" not in semantic.read_bytes()
+    assert [entry.name for entry in semantic.parent.iterdir()] == [semantic.name]
+
+
+def test_a_fixed_graph_leaves_other_sizes_to_pytorch_and_says_so(tmp_path, runs, capsys):
+    folder, image = anysize.load(STORED / "keypoints"), np.array(Image.open(STORED / "keypoints/input.png"))
+    path = anysize.export(folder, tmp_path / "points.onnx", tile="40x48")
+    model = anysize.load(path)
+    for pixels, in_graph in ((image, True), (image[70:120, 20:70], False)):
+        runs.clear()
+        actual, expected = model.predict(pixels, scores=True, **CPU), folder.predict(pixels, scores=True, tile="40x48")
+        assert expected.heatmaps.max() > 0.5
+        np.testing.assert_allclose(actual.heatmaps, expected.heatmaps, atol=1e-3)
+        assert (bool(runs), "run in PyTorch" in capsys.readouterr().err) == (in_graph, not in_graph)
+    tile = image[52::2, :96:2]
+    expected = folder.predict(tile, scores=True, scale=1, **CPU).heatmaps
+    np.testing.assert_allclose(run_alone(path, tile)["heatmaps"][0], expected, atol=1e-4)
+
+
+def test_mask_rcnn_finds_the_same_objects_at_any_size(tmp_path, runs):
+    path = anysize.export(STORED / "instance", tmp_path / "parts.onnx")
+    image = np.array(Image.open(STORED / "instance/input.png"))
+    models = anysize.load(path), anysize.load(STORED / "instance")
+    for pixels, options in (
+        (image, {"tta": True}),
+        (image[:40, 60:], {}),
+        (np.tile(image, (1, 2, 1)), {"whole": True}),
+    ):
+        runs.clear()
+        actual, expected = (model.predict(pixels, **options, **CPU).candidates for model in models)
+        assert runs
+        assert len(actual) == len(expected) > 0
+        np.testing.assert_allclose(actual.scores, expected.scores, atol=1e-3)
+        ids = [full_masks(found, pixels.shape[:2]).sum(0) for found in (actual, expected)]
+        assert (ids[0] == ids[1]).mean() > 0.999
+    outputs = run_alone(path, image[:40, 56:88])
+    assert list(outputs) == ["boxes", "classes", "scores", "masks"]
+    np.testing.assert_allclose(outputs["boxes"][0], [10, 12, 28, 31], atol=4)
+    assert run_alone(path, np.full((24, 32, 3), 30))["masks"].shape == (0, 12, 12)
+
+
+def test_an_imported_mask2former_on_a_transformer(tmp_path, runs):
+    case = Path(__file__).parents[1] / "interop/mmseg_cases/mask2former_beit"
+    folder = anysize.convert(case / "checkpoint.pth", out=tmp_path / "model")
+    model = anysize.load(path := anysize.export(folder, tmp_path / "model.onnx"))
+    runs.clear()
+    actual, expected = (each.predict(case / "input.png", scores=True, **CPU).scores for each in (model, folder))
+    assert runs
+    np.testing.assert_allclose(actual, expected, atol=2e-3)
+    tile = noise(*runs[0], 3)
+    expected = folder.predict(tile, scores=True, scale=1, **CPU).scores
+    np.testing.assert_allclose(run_alone(path, tile)["scores"][0], expected, atol=2e-3)
+
+
+def test_a_failed_check_keeps_the_earlier_file(tmp_path, semantic, monkeypatch):
+    (tmp_path / "model.onnx").write_bytes(b"earlier")
+    model = anysize.load(STORED / "semantic")
+    monkeypatch.setattr(export, "graph_of", lambda *_: onnx.load(semantic, format="protobuf"))
+    # What tracing would bake in: this network takes another branch on a blank image.
+    model.network.backbone.register_forward_hook(
+        lambda _, given, maps: maps if given[0].any() else [*map(torch.neg, maps)]
+    )
+    with pytest.raises(anysize.InputError, match=r"was not written.*blank image"):
+        anysize.export(model, tmp_path / "model.onnx")
+    assert [(entry.name, entry.read_bytes()) for entry in tmp_path.iterdir()] == [("model.onnx", b"earlier")]
+
+
+@pytest.mark.parametrize("column", [None, *Detections._fields])
+def test_the_check_takes_objects_in_any_order_and_sees_each_of_their_faults(column):
+    torch.manual_seed(0)
+    found = Detections(500 * torch.rand(9, 4), torch.arange(9), torch.rand(9), torch.randn(9, 6, 6))._asdict()
+    other = {name: values.flip(0) + (name == column) for name, values in found.items()}
+    fault = disagreement(lambda _: other, lambda _: found, {"noise": torch.randn(1, 1, 4, 4)}, 1e-3)
+    assert fault == (column and "9 of 9 objects differ")
+
+
+def set_metadata(model, key, edit):
+    entry = next(entry for entry in model.metadata_props if entry.key == f"anysize.{key}")
+    entry.value = edit(entry.value)
+
+
+def change_a_weight(model):
+    weight = model.graph.initializer[0]
+    weight.raw_data = bytes([weight.raw_data[0] ^ 1]) + weight.raw_data[1:]
+
+
+def resealed(edit):
+    """An edit with a checksum to match, as anyone could write."""
+
+    def apply(model):
+        edit(model)
+        plan = next(entry.value for entry in model.metadata_props if entry.key == "anysize.plan")
+        set_metadata(model, "sha256", lambda _: file._checksum(model, plan))
+
+    return apply
+
+
+OUTSIDE = onnx.TensorProto(name="x", data_location="EXTERNAL", external_data=[{"key": "location", "value": "notes"}])
+BRANCH = onnx.helper.make_graph([onnx.helper.make_node("Constant", [], ["x"], value=OUTSIDE)], "branch", [], [])
+EDITS = {
+    "holds no plan": lambda model: model.ClearField("metadata_props"),
+    "layout version 2.*Upgrade": lambda model: set_metadata(model, "layout", lambda _: "2"),
+    "format version 99.*Upgrade": lambda model: set_metadata(model, "plan", lambda _: "format_version: 99\nnew: 1"),
+    "not valid YAML": lambda model: set_metadata(model, "plan", lambda _: "!!python/name:os.getcwd"),
+    "is damaged": change_a_weight,
+    "was changed": lambda model: set_metadata(model, "plan", lambda text: text.replace("name: dim", "name: dam")),
+    "other files": resealed(lambda model: model.graph.initializer.append(OUTSIDE)),
+    "refers to": resealed(
+        lambda model: model.graph.node.append(onnx.helper.make_node("If", [], [], then_branch=BRANCH))
+    ),
+    "operators": resealed(lambda model: setattr(model.graph.node[0], "domain", "com.microsoft")),
+    "cannot be run": resealed(lambda model: model.graph.ClearField("node")),
+    "takes no image": resealed(lambda model: model.graph.ClearField("input")),
+}
+
+
+@pytest.mark.parametrize("words", EDITS)
+def test_a_foreign_or_changed_file_is_refused(semantic, tmp_path, words):
+    model = onnx.load(semantic, format="protobuf")
+    EDITS[words](model)
+    (tmp_path / "edited.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(anysize.InputError, match=rf"edited\.onnx.*{words}"):
+        anysize.load(tmp_path / "edited.onnx")
+
+
+def test_a_damaged_file_is_refused_or_predicts_the_same(semantic, tmp_path):
+    whole, rng, image = semantic.read_bytes(), np.random.default_rng(0), noise(8, 8)
+    expected = anysize.load(semantic).predict(image, scores=True).scores
+    places = rng.integers(len(whole), size=40).tolist()
+    damaged = [whole[:place] for place in (0, *places[:8])] + [whole[:at] + b"\xff" + whole[at + 1 :] for at in places]
+    for content in damaged:
+        (tmp_path / "damaged.onnx").write_bytes(content)
+        try:
+            scores = anysize.load(tmp_path / "damaged.onnx").predict(image, scores=True).scores
+        except anysize.InputError as error:
+            assert error.path == tmp_path / "damaged.onnx"
+        else:
+            np.testing.assert_array_equal(scores, expected)
+
+
+def test_what_cannot_be_exported_is_refused_at_once(semantic, tmp_path, monkeypatch):
+    model = random_model(tmp_path)
+    (tmp_path / "file").touch()
+    for source, out, words in (
+        (model, tmp_path, "is a folder"),
+        (model, tmp_path / "weights.safetensors", "does not end in .onnx"),
+        (model, tmp_path / "file/model.onnx", "cannot be written"),
+        (semantic, tmp_path / "again.onnx", "exported already"),
+        (tmp_path / "absent.onnx", tmp_path / "again.onnx", "cannot be read"),
+    ):
+        with pytest.raises(anysize.InputError, match=words):
+            anysize.export(source, out)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    for call in (lambda: anysize.export(model, tmp_path / "model.onnx"), lambda: anysize.load(semantic)):
+        with pytest.raises(anysize.InputError, match=r"onnxruntime.*anysize\[onnx\]"):
+            call()
