@@ -31,6 +31,8 @@ def noise(*shape, dtype=np.uint8):
         ("png", 1, "u2"),
         ("png", 3, "u2"),
         ("png", 4, "u2"),
+        ("pgm", 1, "u1"),
+        ("ppm", 3, "u2"),
         ("bmp", 1, "u1"),
         ("bmp", 3, "u1"),
         ("tif", 3, "u2"),

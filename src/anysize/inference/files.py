@@ -1,104 +1,184 @@
-"""Predicting files: finding the inputs, and naming outputs so that nothing is overwritten."""
+"""Predicting files: each input on its own, with a record of it, and then the files that they share."""
 
-import glob
 import os
-from collections import Counter
-from collections.abc import Callable, Sequence
-from itertools import chain, count
+import zlib
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
+import torch
+
+from anysize import __version__
 from anysize.errors import InputError
+from anysize.geometry import Size
+from anysize.inference.journal import Done, Journal, digest, fingerprint, stamp
+from anysize.inference.naming import find_inputs as find_inputs
+from anysize.inference.naming import output_stems as output_stems
 from anysize.inference.predictor import Predictor
+from anysize.io.allowance import whole_image_bytes
 from anysize.io.conform import conform
-from anysize.io.open import is_image, list_images, open_raster
-from anysize.progress import say, track
-from anysize.tasks.base import Writer
+from anysize.io.open import open_raster
+from anysize.io.raster import Raster
+from anysize.progress import bar, following, say
+from anysize.tasks.base import Outputs, Writer
+from anysize.tasks.writing import Entries, FileWriter, Part, Written
 
 _MOST_FAILURES_NAMED = 10
+_WORK_OF_ANY_FILE = 1 << 14
+"""For the time left, an input's work is taken to be its bytes and this."""
 
 
-def _expand(given: str | Path, out: Path) -> list[tuple[Path, Path]]:
-    """One INPUT's images, each with the path that it keeps below the output folder."""
-    path = Path(given).expanduser()
-    if path.is_file():
-        return [(path, Path(path.name))]
-    if path.is_dir():
-        root, images = path, list_images(path)
-    else:
-        fixed = next((index for index, part in enumerate(path.parts) if glob.has_magic(part)), None)
-        if fixed is None:
-            raise InputError("does not exist", "Give an image, a folder or a pattern such as 'scans/*.tif'.", path)
-        root, images = Path(*path.parts[:fixed]), []
-        for match in sorted(map(Path, glob.glob(str(path), recursive=True))):  # noqa: PTH207
-            images += list_images(match) if match.is_dir() else [match] * is_image(match)
-    if root.resolve() in out.resolve().parents:
-        # What an earlier call wrote below the input folder is not input.
-        images = [image for image in images if out.resolve() not in image.resolve().parents] or images
-    if not images:
-        raise InputError("holds no images", "Give PNG, JPEG, BMP or TIFF files.", path)
-    return [(image, image.relative_to(root)) for image in images]
+@dataclass(frozen=True)
+class Job:
+    source: Path
+    name: str
+    """What the input is called among the others."""
+    stem: Path
 
 
-def find_inputs(inputs: Sequence[str | Path], out: Path) -> dict[Path, Path]:
-    """Each image once, with its path below `out`. Of several folders, each keeps its own name too."""
-    folders = [Path(given).expanduser().is_dir() for given in inputs]
-    found: dict[str, tuple[Path, Path]] = {}
-    for given, is_folder in zip(inputs, folders, strict=True):
-        prefix = Path(given).expanduser().resolve().name if is_folder and sum(folders) > 1 else ""
-        for image, relative in _expand(given, out):
-            found.setdefault(os.path.abspath(image), (image, prefix / relative))  # noqa: PTH100
-    return dict(found.values())
+@dataclass(frozen=True)
+class Outcome:
+    """All that the rest of a job needs of one input, in a form that can be sent between processes."""
+
+    job: Job
+    paths: list[Path] = field(default_factory=list)
+    size: Size = (0, 0)
+    entries: Entries = field(default_factory=dict)
+    fingerprint: str = ""
+    error: InputError | None = None
+    stops: bool = False
+    """Whether an output could not be written. Then the rest cannot be either."""
 
 
-def output_stems(
-    inputs: dict[Path, Path], out: Path, endings: Callable[[Path], list[str]], is_users: Callable[[Path], bool]
-) -> dict[Path, Path]:
-    """For each input, the path that its outputs' endings are added to.
+def open_input(predictor: Predictor, source: Path) -> Raster:
+    return conform(open_raster(source), predictor.plan.input, source)
 
-    It is the input's stem, unless two inputs would share it or a file of the user's would be replaced. Then it is
-    the input's whole name, and a number if need be. Names are compared without case, as some file systems do.
-    """
-    sources = {image.resolve() for image in inputs}
-    folders = {source.parent for source in sources} | {image.parent.resolve() for image in inputs}
-    plain = Counter(f"{relative.with_suffix('')}{endings(image)[0]}".casefold() for image, relative in inputs.items())
-    taken: set[str] = set()
 
-    def is_free(path: Path) -> bool:
-        if str(path).casefold() in taken:
-            return False
-        return not path.exists() or not (
-            path.parent.resolve() in folders or path.resolve() in sources or is_users(path)
-        )
+def predict_one(predictor: Predictor, writer: Writer, job: Job, opened: Callable[[], Raster] | None = None) -> Outcome:
+    """Write one input's own files. `opened` gives its image, if that is being opened already."""
 
-    stems = {}
-    for image, relative in inputs.items():
-        alone = plain[f"{relative.with_suffix('')}{endings(image)[0]}".casefold()] == 1
-        names = chain([relative.stem] * alone, [relative.name], (f"{relative.name}.{number}" for number in count(2)))
-        candidates = (out / relative.with_name(name) for name in names)
-        stems[image] = next(stem for stem in candidates if all(is_free(Path(f"{stem}{end}")) for end in endings(image)))
-        taken.update(f"{stems[image]}{ending}".casefold() for ending in endings(image))
-    return stems
+    def write() -> Written:
+        if isinstance(writer, FileWriter):
+            return writer.write(predictor.predict(image), job.source, job.stem)
+        return Written(writer.add(predictor.predict(image), job.source, job.name, job.stem))
+
+    # Taken first, so that an input which changes meanwhile does not count as done.
+    before = fingerprint(job.source)
+    try:
+        with predictor.limits():
+            image = opened() if opened else open_input(predictor, job.source)
+            written = predictor.retrying(write)
+    except InputError as error:
+        stops = isinstance(error.__cause__, OSError) and error.path not in (None, job.source)
+        return Outcome(job, error=InputError(error.cause, error.remedy, error.path or job.source), stops=stops)
+    return Outcome(job, written.paths, image.size, written.entries, before)
 
 
 def predict_files(
-    predictor: Predictor, inputs: dict[Path, Path], stems: dict[Path, Path], writer: Writer
+    predictor: Predictor,
+    inputs: dict[Path, Path],
+    stems: dict[Path, Path],
+    writer: Writer,
+    *,
+    resume: bool = False,
+    each: Callable[[list[Job]], Iterable[Outcome]] | None = None,
 ) -> list[Path]:
-    """Write each input's outputs. An input that cannot be used is reported, and raised after the rest are done."""
-    written: list[Path] = []
-    failures: list[InputError] = []
-    for source in track(list(stems), "Predicting") if len(stems) > 1 else stems:
-        try:
-            image = conform(open_raster(source), predictor.plan.input, source)
-            written += writer.add(predictor.predict(image), source, inputs[source].as_posix(), stems[source])
-        except InputError as error:
-            failures.append(InputError(error.cause, error.remedy, error.path or source))
-            if len(stems) == 1 or (isinstance(error.__cause__, OSError) and error.path not in (None, source)):
-                raise failures[-1] from error  # if one output cannot be written, nor can the rest
-            say(f"Skipped {failures[-1]}")
-    written += writer.close()
+    """Write each input's outputs. An input that cannot be used is reported, and raised after the rest are done.
+
+    With `resume`, inputs that the same model and options have finished are skipped. `each` does the others, in any
+    order, in place of this process alone.
+    """
+    jobs = [Job(source, inputs[source].as_posix(), stem) for source, stem in stems.items()]
+    if not jobs:
+        return writer.close()
+    out = jobs[0].stem.parents[len(inputs[jobs[0].source].parts) - 1]
+    below = {job: job.stem.relative_to(out).as_posix() for job in jobs}
+    ours = writer if isinstance(writer, FileWriter) else None
+    for remark in ours.remarks() if ours else ():
+        say(remark)
+    method = _method(predictor, ours and ours.outputs)
+    failures: dict[Job, InputError] = {}
+    with Journal(out, below.values(), method) as journal, predictor.limits():
+        if resume and ours:
+            journal.take_over({below[job]: job.source for job in jobs})
+            say(f"Resuming: {len(journal.done)} of {len(jobs)} inputs are done with this model and these options.")
+        todo = [job for job in jobs if below[job] not in journal.done]
+        with closing(_with_progress(todo, each or partial(_in_turn, predictor, writer))) as outcomes:
+            for outcome in outcomes:
+                if outcome.error is None:
+                    _record(journal, out, below[outcome.job], outcome)
+                    continue
+                if len(jobs) == 1 or outcome.stops:
+                    raise outcome.error
+                failures[outcome.job] = outcome.error
+                say(f"Skipped {outcome.error}")
+        finished = [(job, journal.done[below[job]]) for job in jobs if job not in failures]
+        parts = [
+            Part(job.source, job.name, (done.size[0], done.size[1]), partial(journal.lines, done.stem))
+            for job, done in finished
+        ]
+        shared = ours.gather(parts) if ours and parts else writer.close()
+        journal.finish(keep=resume)
     if failures:
-        names = ", ".join(str(failure.path) for failure in failures[:_MOST_FAILURES_NAMED])
-        more = ", ..." if len(failures) > _MOST_FAILURES_NAMED else ""
-        cause = f"{len(failures)} of {len(stems)} inputs could not be predicted ({names}{more}); the rest were written"
-        raise InputError(cause, f"The first: {failures[0]}")
-    return written
+        raise _summary([failures[job] for job in jobs if job in failures], len(jobs))
+    return [out / name for _, done in finished for name in done.outputs] + shared
+
+
+def _in_turn(predictor: Predictor, writer: Writer, jobs: Sequence[Job]) -> Generator[Outcome]:
+    """While a small image is predicted, the next is decoded. A large one needs the memory, and hides the wait."""
+    with ThreadPoolExecutor(1, "anysize-opener") as opener:
+        ahead: dict[int, Callable[[], Raster]] = {}
+
+        def opened(index: int) -> Raster:
+            image = ahead.pop(index)() if ahead else open_input(predictor, jobs[index].source)
+            if index + 1 < len(jobs) and 0 < image.held_bytes <= whole_image_bytes() // 2:
+                ahead[index + 1] = opener.submit(open_input, predictor, jobs[index + 1].source).result
+            return image
+
+        for index, job in enumerate(jobs):
+            yield predict_one(predictor, writer, job, partial(opened, index))
+
+
+def _with_progress(jobs: list[Job], each: Callable[[list[Job]], Iterable[Outcome]]) -> Generator[Outcome]:
+    """The outcomes, under one bar that also moves within an image."""
+    waiting = {job: _WORK_OF_ANY_FILE + sum(stamp(job.source)[:1]) for job in jobs}
+    total, done = sum(waiting.values()), 0
+
+    def report(share: float) -> None:
+        count = f"{len(jobs) - len(waiting)}/{len(jobs)}" if len(jobs) > 1 else ""
+        show((done + share * next(iter(waiting.values()), 0)) / total, count)
+
+    if jobs:
+        say(f"Predicting {len(jobs)} images." if len(jobs) > 1 else f"Predicting {jobs[0].name}.")
+    with bar("Predicting", prompt=True) as show, following(report):
+        for outcome in each(jobs):
+            done += waiting.pop(outcome.job)
+            report(0)
+            yield outcome
+
+
+def _record(journal: Journal, out: Path, stem: str, outcome: Outcome) -> None:
+    outputs = {os.path.relpath(path, out): stamp(path) for path in outcome.paths}
+    entries = {kind: (f"{line}\n".encode() for line in lines) for kind, lines in outcome.entries.items()}
+    source = str(outcome.job.source.resolve())
+    journal.add(Done(stem, source, outcome.fingerprint, journal.method, outcome.size, outputs, {}), entries)
+
+
+def _method(predictor: Predictor, outputs: Outputs | None) -> str:
+    """A digest of all that the outputs depend on, besides the inputs. A job may go on with more or less memory."""
+    checksum = 0
+    for tensor in predictor.network.state_dict().values():
+        if isinstance(tensor, torch.Tensor):
+            checksum = zlib.crc32(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data, checksum)
+    plan = predictor.plan.model_dump(mode="json", exclude={"inference": {"memory"}})
+    return digest(__version__, plan, checksum, outputs)
+
+
+def _summary(failures: list[InputError], count: int) -> InputError:
+    names = ", ".join(str(failure.path) for failure in failures[:_MOST_FAILURES_NAMED])
+    more = ", ..." if len(failures) > _MOST_FAILURES_NAMED else ""
+    cause = f"{len(failures)} of {count} inputs could not be predicted ({names}{more}); the rest were written"
+    return InputError(cause, f"The first: {failures[0]}")

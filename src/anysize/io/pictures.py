@@ -1,7 +1,8 @@
-"""PNG, JPEG, BMP, WebP and GIF. They are decoded whole, but for large PNGs and JPEGs."""
+"""PNG, JPEG, BMP, WebP, GIF and PNM. They are decoded whole, but for large PNGs and JPEGs."""
 
 import io
 import logging
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -30,6 +31,7 @@ _DECODERS: dict[bytes, Callable[[io.BufferedReader], Image.Image]] = {
 }
 _KEPT_MODES = {"L", "LA", "P", "RGB", "RGBA", "I", "F", "I;16", "I;16L", "I;16B", "I;16N"}
 _CONVERTED_MODES = {"1": "L", "La": "LA", "PA": "RGBA", "RGBa": "RGBA"}
+_PNM = re.compile(rb"P[1-6]\s")
 _ORIENTATION_TAG = 0x0112
 _COPIES_IN_ONE_PIECE = 4
 """What a progressive JPEG takes to decode, in sizes of the result: its coefficients, Pillow's image and ours."""
@@ -44,12 +46,14 @@ def _decoder(head: bytes, path: Path) -> Callable[[io.BufferedReader], Image.Ima
     for magic, decoder in _DECODERS.items():
         if head.startswith(magic):
             return decoder
-    cause = "this is not a PNG, JPEG, BMP, TIFF, WebP or GIF image"
+    cause = "this is not a PNG, JPEG, BMP, TIFF, WebP, GIF or PNM image"
     raise InputError(cause, "Export it in one of those formats, or remove it.", path)
 
 
 def read_picture(path: Path, head: bytes) -> Stored:
     """Open a file by what it holds, whatever its suffix says; `head` is its first 32 bytes."""
+    if _PNM.match(head):
+        return Stored(_pnm(path))
     decoder = _decoder(head, path)
     with path.open("rb") as file:
         if head.startswith(b"BM") and (unusual := read_unusual_bmp(path)) is not None:
@@ -169,3 +173,14 @@ def _deep_png(file: io.BufferedReader, bands: int) -> ArrayRaster:
     raster = ArrayRaster(np.ascontiguousarray(pixels[:, :, {2: [0, 3], 3: [2, 1, 0], 4: [2, 1, 0, 3]}[bands]]))
     raster.has_alpha = bands != 3
     return raster
+
+
+def _pnm(path: Path) -> ArrayRaster:
+    """Pillow would stretch the values to 255, and cut 16-bit colours to 8."""
+    import cv2
+
+    check_fits(path.stat().st_size, path)
+    pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
+    if pixels is None:
+        raise ValueError("the pixels cannot be decoded")
+    return ArrayRaster(np.ascontiguousarray(np.atleast_3d(pixels)[:, :, ::-1]))

@@ -10,7 +10,7 @@ from anysize.io.write import TILE, fits_png, raster_writer
 from anysize.structures.instances import Instances
 from anysize.tasks.instance.overlaps import box_areas
 
-_BLOCK = 4 * TILE, 16 * TILE
+_BLOCK = 4 * TILE, 4 * TILE
 
 
 def id_type(count: int) -> np.dtype:

@@ -1,21 +1,25 @@
 """Predictions in the dataset's own values: as files, and in memory."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 
 from anysize.geometry import Size, Window
 from anysize.io.open import is_tiff
-from anysize.io.raster import Raster
-from anysize.io.write import fits_png, raster_writer
+from anysize.io.raster import Raster, blocks
+from anysize.io.write import Write, fits_png, raster_writer
 from anysize.structures import IGNORE, Schema
 from anysize.tasks.base import Outputs
-from anysize.tasks.picture import OVERLAY_SIDE, fitted, picture, write_overlay
+from anysize.tasks.picture import overlay_size, picture, write_overlay
 from anysize.tasks.semantic.drawing import LabelPreview, draw_labels
-from anysize.tasks.semantic.merge import SemanticPrediction
+from anysize.tasks.semantic.merge import SemanticPrediction, shares
+from anysize.tasks.writing import FileWriter, Part, Written
 
 SCORES_ENDING = ".scores.tif"
 
@@ -63,56 +67,57 @@ def write_prediction(prediction: SemanticPrediction, source: Path, stem: Path, o
     raw = RawLabels(schema, image)
     whole = Window.of(image.size)
     paths = [Path(f"{stem}{mask_ending(source, image.size, raw.dtype)}")]
-    preview = LabelPreview(whole, fitted(image.size, OVERLAY_SIDE)) if outputs.overlay else None
+    preview = LabelPreview(whole, overlay_size(image.size)) if outputs.overlay else None
     with ExitStack() as files:
-        place = image.georeference
-        write_mask = files.enter_context(
-            raster_writer(
-                paths[0],
-                image.size,
-                raw.channels,
-                raw.dtype,
-                georeference=place,
-                nodata=raw.nodata,
-                palette=raw.palette,
-            )
-        )
+        options: dict[str, Any] = {"georeference": image.georeference, "nodata": raw.nodata, "palette": raw.palette}
+        write_mask = files.enter_context(raster_writer(paths[0], image.size, raw.channels, raw.dtype, **options))
+        labelled = prediction.label_blocks()
         if outputs.scores:
             paths.append(Path(f"{stem}{SCORES_ENDING}"))
-            names, nodata = tuple(schema.names), np.nan if image.may_have_gaps else None
-            write_scores = files.enter_context(
-                raster_writer(
-                    paths[1],
-                    image.size,
-                    len(names),
-                    np.dtype("float32"),
-                    georeference=place,
-                    nodata=nodata,
-                    band_names=names,
-                )
-            )
-        for block in prediction.blocks():
-            write_mask(block.window, np.atleast_3d(raw(block.labels)))
-            if outputs.scores:
-                shares = prediction.probabilities(block.scores).permute(1, 2, 0).cpu().numpy()
-                shares[block.labels == IGNORE] = np.nan
-                write_scores(block.window, shares)
+            labelled = _writing_scores(prediction, files.enter_context(scores_writer(paths[1], image, schema.names)))
+        for window, labels in labelled:
+            write_mask(window, raw(labels))
             if preview:
-                preview.add(block.window, block.labels)
+                preview.add(window, labels)
     if preview:
-        shown = picture(image, whole, fitted(image.size, OVERLAY_SIDE))
-        paths.append(write_overlay(stem, draw_labels(shown, preview.labels, schema)))
+        shown = picture(image, whole, overlay_size(image.size))
+        paths.append(write_overlay(stem, _drawn_over(shown, preview.labels, schema)))
     return paths
 
 
-@dataclass(frozen=True)
-class MaskWriter:
-    outputs: Outputs
+def _writing_scores(prediction: SemanticPrediction, write: Write) -> Iterator[tuple[Window, np.ndarray]]:
+    """`label_blocks`, with the probabilities written on the way. What is not written is nodata."""
+    for block in prediction.blocks():
+        if not (gaps := block.labels == IGNORE).all():
+            planes = prediction.probabilities(block.scores).permute(1, 2, 0).cpu().numpy()
+            planes[gaps] = np.nan
+            write(block.window, planes)
+        yield block.window, block.labels
 
-    def add(self, prediction: SemanticPrediction, source: Path, name: str, stem: Path) -> list[Path]:
-        return write_prediction(prediction, source, stem, self.outputs)
 
-    def close(self) -> list[Path]:
+def scores_writer(path: Path, image: Raster, names: Sequence[str]) -> AbstractContextManager[Write]:
+    """For a float32 band of each name, in the image's place, with NaN in its gaps."""
+    nodata = np.nan if image.may_have_gaps else None
+    return raster_writer(
+        path, image.size, len(names), np.float32, georeference=image.georeference, nodata=nodata, band_names=names
+    )
+
+
+def _drawn_over(shown: np.ndarray, labels: np.ndarray, schema: Schema) -> np.ndarray:
+    """`draw_labels` in place, by blocks with a margin for the outlines, so that no second picture is held."""
+    whole = Window(0, 0, *labels.shape)
+    for block in blocks(whole, 512):
+        near = Window.between(block.top - 1, block.left - 1, block.bottom + 1, block.right + 1).intersect(whole)
+        drawn = draw_labels(shown[near.slices], labels[near.slices], schema)
+        shown[block.slices] = drawn[block.relative_to(near).slices]
+    return shown
+
+
+class MaskWriter(FileWriter):
+    def write(self, prediction: SemanticPrediction, source: Path, stem: Path) -> Written:
+        return Written(write_prediction(prediction, source, stem, self.outputs))
+
+    def gather(self, parts: Sequence[Part]) -> list[Path]:
         return []
 
 
@@ -136,10 +141,7 @@ class SemanticResult:
     @property
     def probabilities(self) -> np.ndarray | None:
         """`scores` as (K, H, W) shares that sum to one at each pixel."""
-        if self.scores is None:
-            return None
-        shares = np.exp(self.scores - self.scores.max(axis=0)) if self._are_logits else self.scores
-        return shares / np.maximum(shares.sum(axis=0), 1e-12)
+        return None if self.scores is None else shares(torch.from_numpy(self.scores), self._are_logits).numpy()
 
     def overlay(self) -> np.ndarray:
         """The labels drawn over the image, (H, W, 3) uint8 RGB."""
@@ -151,9 +153,12 @@ def collect_prediction(prediction: SemanticPrediction, *, scores: bool) -> Seman
     image, schema = prediction.image, prediction.schema
     indices = np.empty(image.size, np.int16)
     planes = np.empty((len(schema.classes), *image.size), np.float32) if scores else None
-    for block in prediction.blocks():
-        indices[block.window.slices] = block.labels
-        if planes is not None:
+    if planes is None:
+        for window, labels in prediction.label_blocks():
+            indices[window.slices] = labels
+    else:
+        for block in prediction.blocks():
+            indices[block.window.slices] = block.labels
             planes[:, *block.window.slices] = block.scores.cpu().numpy()
     raw = RawLabels(schema, image)
     return SemanticResult(raw(indices), indices, schema, raw.nodata, planes, image, prediction.are_logits)
