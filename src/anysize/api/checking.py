@@ -9,6 +9,7 @@ from anysize.data.dataset import Dataset, Finding
 from anysize.data.open import open_dataset
 from anysize.errors import InputError
 from anysize.io.atomic import write_text
+from anysize.ops.heap import keep_freed_memory
 from anysize.plan.files import settings_text
 from anysize.plan.keys import Overrides
 from anysize.plan.plan import Plan
@@ -16,6 +17,8 @@ from anysize.plan.planner import Request, make_plan
 from anysize.report.data_page import write_data_report
 from anysize.report.html import require_html_name
 from anysize.report.text import check_text
+
+_REUSED_BYTES = 1 << 24
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,6 +58,8 @@ class Check(JsonView):
 
 
 def understand(request: Request) -> Check:
+    # The survey frees a few images' worth of memory for each file, and fresh pages would cost a sixth of its time.
+    keep_freed_memory(_REUSED_BYTES)
     dataset = open_dataset(request.data_settings(), task=request.task)
     return Check(dataset, make_plan(request, dataset))
 

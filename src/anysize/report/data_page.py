@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from anysize.data.dataset import Dataset, Record
+from anysize.data.object_sizes import middle, object_sides
 from anysize.data.sampling import Sampler
 from anysize.geometry import Frame, Size, Window
 from anysize.io.raster import ArrayRaster
@@ -24,10 +25,7 @@ _SIZE_ROWS = 8
 
 def _labelled(dataset: Dataset, plan: Plan, record: Record) -> np.ndarray:
     task, (image, labels) = plan.bound_task(), dataset.open(record)
-    down, across = (max(side - _READ_SIDE, 0) // 2 for side in record.region.size)
-    window = Window(record.region.top + down, record.region.left + across, _READ_SIDE, _READ_SIDE).intersect(
-        record.region
-    )
+    window = middle(record.region, _READ_SIDE)
     size = fitted(window.size, _SHOWN_SIDE)
     annotations = task.read_annotations(labels, window).warp(Frame.identity(window.size).resize(size))
     return task.draw(picture(image, window, size), annotations, plan.labels)
@@ -71,8 +69,18 @@ def _size_rows(sizes: list[Size]) -> list[tuple[str, int]]:
     return list(zip(labels, map(len, groups.values()), strict=True))
 
 
+def _side_rows(sides: np.ndarray) -> list[tuple[str, int]]:
+    """Counts of objects by their side, to a factor of two."""
+    powers = np.log2(np.maximum(sides, 1)).astype(int)
+    counts = np.bincount(powers).tolist()
+    return [
+        (f"{1 << power:,} to {2 << power:,}", counts[power]) for power in range(min(powers, default=0), len(counts))
+    ]
+
+
 def write_data_report(path: Path, dataset: Dataset, plan: Plan) -> None:
     sizes = {record.name: record.size for records in dataset.splits.values() for record in records}
+    sides, measured = object_sides(dataset)
     write_page(
         path,
         "check.html",
@@ -87,5 +95,7 @@ def write_data_report(path: Path, dataset: Dataset, plan: Plan) -> None:
         counts={split: counts.tolist() for split, counts in dataset.survey.class_pixels.items()},
         widths=[f"{width:.0f} pixels" if np.isfinite(width) else "-" for width in dataset.survey.class_widths],
         sizes=_size_rows(list(sizes.values())),
+        sides=_side_rows(sides),
+        measured=measured,
         crops=_crops(dataset, plan),
     )
