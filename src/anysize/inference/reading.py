@@ -40,7 +40,7 @@ class TileReader:
             window: self._started.get(window) or self._thread.submit(self._read, window)
             for window in islice(self._expected, self._ahead)
         }
-        return tiles[0][None] if len(tiles) == 1 else np.stack(tiles)
+        return np.stack(tiles)
 
     def is_blank(self, window: Window) -> bool:
         """Whether there is only nodata under a tile, and as far round it as resizing carries its scores."""
