@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from anysize.api.converting import convert
     from anysize.api.exporting import export
     from anysize.api.model import Evaluation, Model, evaluate, load, predict
+    from anysize.api.probing import Probe, probe, wrap
     from anysize.api.training import train
     from anysize.showcase.run import demo
 
@@ -24,6 +25,7 @@ __all__ = [
     "Evaluation",
     "InputError",
     "Model",
+    "Probe",
     "check",
     "convert",
     "demo",
@@ -32,7 +34,9 @@ __all__ = [
     "load",
     "models",
     "predict",
+    "probe",
     "train",
+    "wrap",
 ]
 
 # Imported on first use, so that `anysize --help` does not wait for torch.
@@ -41,6 +45,7 @@ _HOMES = {
     "api.converting": ("convert",),
     "api.exporting": ("export",),
     "api.model": ("Evaluation", "Model", "evaluate", "load", "predict"),
+    "api.probing": ("Probe", "probe", "wrap"),
     "api.training": ("train",),
     "showcase.run": ("demo",),
 }

@@ -42,8 +42,8 @@ Scale = Annotated[float | None, Option(metavar="F", help="Rescale inputs by this
 Tta = Annotated[bool, Option("--tta", help="Average over scales and flips.")]
 Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda, cuda:N or mps. Default: a GPU if there is one.")]
 Memory = Annotated[str | None, Option(metavar="SIZE", help="A ceiling such as 2GB. Default: from what is free.")]
-Devices = Annotated[int | None, Option(metavar="N", help="Work in N processes on each machine, a GPU each.")]
-Nodes = Annotated[int | None, Option(metavar="N", help="How many machines work together.")]
+Devices = Annotated[int | None, Option(metavar="N", help="Processes on each machine, a GPU each.")]
+Nodes = Annotated[int | None, Option(metavar="N", help="Machines. Under torchrun or SLURM, both are found.")]
 Precision = Annotated[str | None, Option(metavar="P", help="fp32, fp16 or bf16. Default: half on a GPU.")]
 
 
@@ -51,9 +51,16 @@ def _print(result: Any, *, as_json: bool) -> None:
     print(json.dumps(dict(result.as_json()), indent=2) if as_json else result)
 
 
+def _leads() -> bool:
+    """Of the processes of one job, only the first prints the result."""
+    from anysize.cluster.joining import has_followed
+
+    return not has_followed()
+
+
 def _inference(arguments: dict[str, Any]) -> dict[str, Any]:
     """The inference options among a command's arguments. A flag that is off leaves the model's own setting."""
-    names = ("tile", "stride", "whole", "scale", "tta", "memory", "device", "precision", "set")
+    names = ("tile", "stride", "whole", "scale", "tta", "memory", "device", "devices", "nodes", "precision", "set")
     return {name: arguments[name] for name in names if arguments[name] is not False and arguments[name] is not None}
 
 
@@ -112,7 +119,8 @@ def train(
     resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
     seed: Annotated[int | None, Option(metavar="N", help="Default: 0.")] = None,
     device: Device = None,
-    devices: Annotated[int | None, Option(metavar="N", help="Train in N processes, a GPU each.")] = None,
+    devices: Devices = None,
+    nodes: Nodes = None,
     set: Set = None,
 ) -> None:
     """Train a model, and write its run folder and report."""
@@ -133,11 +141,15 @@ def evaluate(
     tta: Tta = False,
     memory: Memory = None,
     device: Device = None,
+    devices: Devices = None,
+    nodes: Nodes = None,
     precision: Precision = None,
     set: Set = None,
 ) -> None:
     """Score a model on labelled data, at full resolution."""
-    _print(anysize.evaluate(model, data, split=split, report=report, **_inference(locals())), as_json=as_json)
+    evaluation = anysize.evaluate(model, data, split=split, report=report, **_inference(locals()))
+    if _leads():
+        _print(evaluation, as_json=as_json)
 
 
 @app.command()
@@ -148,6 +160,7 @@ def predict(
     overlay: Annotated[bool, Option("--overlay", help="Also draw each prediction over its image.")] = False,
     scores: Annotated[bool, Option("--scores", "--heatmaps", help="Also write probabilities or heatmaps.")] = False,
     ids: Annotated[bool, Option("--ids", help="Also write a raster of object ids.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Skip the inputs that an interrupted call finished.")] = False,
     tile: Tile = None,
     stride: Stride = None,
     whole: Whole = False,
@@ -155,12 +168,17 @@ def predict(
     tta: Tta = False,
     memory: Memory = None,
     device: Device = None,
+    devices: Devices = None,
+    nodes: Nodes = None,
     precision: Precision = None,
     set: Set = None,
 ) -> None:
     """Write masks, objects or keypoints at each image's own size."""
-    written = anysize.predict(model, inputs, out, overlay=overlay, scores=scores, ids=ids, **_inference(locals()))
-    print(f"Wrote {written[0]}" if len(written) == 1 else f"Wrote {len(written)} files to {out}")
+    written = anysize.predict(
+        model, inputs, out, overlay=overlay, scores=scores, ids=ids, resume=resume, **_inference(locals())
+    )
+    if _leads():
+        print(f"Wrote {written[0]}" if len(written) == 1 else f"Wrote {len(written)} files to {out}")
 
 
 @app.command("import")
@@ -186,11 +204,22 @@ def export(
 
 
 @app.command()
+def probe(
+    source: Annotated[str, Argument(metavar="FILE.py:FACTORY", help="A class, function or module in your file.")],
+    size: Annotated[str | None, Option(metavar="HxW", help="Explain why this size fails, if it does.")] = None,
+    channels: Annotated[int | None, Option(metavar="N", help="Of the input. Default: found by trying.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Find the sizes that your own PyTorch module accepts. This runs your file."""
+    _print(anysize.probe(source, size=size, channels=channels), as_json=as_json)
+
+
+@app.command()
 def models() -> None:
     """List the heads and backbones that --model can name."""
     for kind, entries in anysize.models().items():  # type: ignore[operator]
         print(f"{kind.capitalize()}:")
-        print(*(f"  {name:<16}{about}" for name, about in entries.items()), sep="\n", end="\n\n")
+        print(*(f"  {name:<18}{about}" for name, about in entries.items()), sep="\n", end="\n\n")
     print("Any head goes with any backbone: --model unet-resnet18, upernet-swin-t, fpn-timm/convnext_femto.")
 
 

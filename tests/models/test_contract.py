@@ -31,7 +31,7 @@ SMALL = {
     "loss_points": 256,
     "dropout": 0,
 }
-every_head = pytest.mark.parametrize("head", task_named("semantic").heads)
+every_head = pytest.mark.parametrize("head", [head for head in task_named("semantic").heads if head != "own"])
 
 
 def small(head):

@@ -3,19 +3,24 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
 from PIL.Image import Image
+from torch import nn
 
 from anysize.api.json_view import JsonView
 from anysize.api.loading import open_model
+from anysize.api.own_model import open_module, remember
+from anysize.api.sharing import Reading, follow, hire_assistants
 from anysize.api.sources import PathLike, as_path
+from anysize.cluster.joining import joined
 from anysize.data.dataset import Finding
-from anysize.data.open import open_for_evaluation
 from anysize.data.settings import DataSettings
 from anysize.errors import InputError
+from anysize.inference.assistant import shared_files
 from anysize.inference.evaluation import score_records
 from anysize.inference.files import find_inputs, output_stems, predict_files
 from anysize.inference.options import InferenceOptions, with_options
@@ -23,6 +28,7 @@ from anysize.inference.predictor import Predictor, place
 from anysize.io.conform import conform
 from anysize.io.open import as_raster
 from anysize.models.network import Network
+from anysize.models.own.parts import lent
 from anysize.plan.files import WEIGHTS_FILE
 from anysize.plan.hardware import pick_device
 from anysize.plan.keys import Overrides, check_keys, dotted, merged, nested, validated
@@ -54,19 +60,27 @@ class Model:
 
     def __init__(self, plan: Plan, network: Network, folder: Path) -> None:
         self.plan, self.network, self.folder = plan, network.eval(), folder
+        remember(plan, network, folder)
 
     def __repr__(self) -> str:
         return f"Model({self.plan.model.name}, {len(self.plan.labels.classes)} classes, {self.folder})"
 
-    def _predictor(self, options: InferenceOptions, overrides: Overrides) -> Predictor:
+    def _predictor(
+        self, options: InferenceOptions, overrides: Overrides, processes: int = 1, **needs: bool
+    ) -> Predictor:
         changes = nested(overrides)
         check_keys(Plan, changes)
+        plan = self.plan
         for key in dotted(changes):
-            if not key.startswith(("data.", "inference.", f"{self.plan.task}.")):
+            if not key.startswith(("data.", "inference.", f"{plan.task}.")):
                 raise InputError(f"'{key}' cannot be changed after training", "Set only data.* and inference.* keys.")
-        plan = validated(Plan, merged(self.plan.model_dump(), changes)) if changes else self.plan
+        if changes:
+            # A setting without a reason is the user's, and is not changed to fit the memory.
+            reasons = {key: reason for key, reason in plan.reasons.items() if key not in dotted(changes)}
+            plan = validated(Plan, merged(plan.model_dump(), changes) | {"reasons": reasons})
         device = pick_device(options.get("device") or "auto")
-        return Predictor(with_options(plan, options), place(self.network.eval(), device), device)
+        network = place(self.network.eval(), device)
+        return Predictor(with_options(plan, options), network, device, processes=processes, **needs)
 
     def predict(
         self,
@@ -81,10 +95,11 @@ class Model:
         A semantic result has `labels` (H, W) in the dataset's own values, and `overlay()`. With `scores` it also has
         `scores` and `probabilities`, (K, H, W): these alone need memory in proportion to the classes.
         """
-        predictor = self._predictor(options, set)
+        predictor = self._predictor(options, set, scores=scores, kept=True)
         source = as_path(image) if isinstance(image, str | os.PathLike) else image
-        raster = conform(as_raster(source), self.plan.input, source if isinstance(source, Path) else "the image")
-        return predictor.task.collect(predictor.predict(raster), scores=scores)
+        with predictor.limits():
+            raster = conform(as_raster(source), self.plan.input, source if isinstance(source, Path) else "the image")
+            return predictor.retrying(lambda: predictor.task.collect(predictor.predict(raster), scores=scores))
 
     def predict_files(
         self,
@@ -94,18 +109,32 @@ class Model:
         overlay: bool = False,
         scores: bool = False,
         ids: bool = False,
+        resume: bool = False,
+        devices: int | None = None,
+        nodes: int | None = None,
         set: Overrides = None,
         **options: Unpack[InferenceOptions],
     ) -> list[Path]:
-        """Predict images, folders or glob patterns into the folder `out`, and return the files written."""
-        predictor = self._predictor(options, set)
-        folder, outputs = as_path(out), Outputs(overlay, scores, ids)
-        if folder.is_file():
-            raise InputError("is a file", "Give a folder as --out.", folder)
-        given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-        found = find_inputs([as_path(entry) for entry in given], folder)
-        stems = output_stems(found, folder, lambda path: predictor.task.output_endings(path, outputs), self._was_data)
-        return predict_files(predictor, found, stems, predictor.task.writer(folder, self.plan.labels, outputs))
+        """Predict images, folders or glob patterns into the folder `out`, and return the files written.
+
+        With `resume`, inputs that this model has finished there with the same options are not predicted again.
+        """
+        with joined(devices, nodes, purpose=(self.folder, inputs, out, set, options)) as group:
+            if group.rank:
+                return follow(group, self.network)
+            predictor = self._predictor(options, set, group.seat.devices, scores=scores)
+            folder, outputs = as_path(out), Outputs(overlay, scores, ids)
+            if folder.is_file():
+                raise InputError("is a file", "Give a folder as --out.", folder)
+            given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+            found = find_inputs([as_path(entry) for entry in given], folder, resume=resume)
+            stems = output_stems(
+                found, folder, lambda path: predictor.task.output_endings(path, outputs), self._was_data, resume=resume
+            )
+            writer = predictor.task.writer(folder, self.plan.labels, outputs)
+            hire_assistants(group, predictor, self.folder)
+            each = partial(shared_files, group, predictor, writer, folder, outputs) if group.size > 1 else None
+            return group.finish(predict_files(predictor, found, stems, writer, resume=resume, each=each))
 
     def _was_data(self, path: Path) -> bool:
         """Whether a file lay in the training data before this model existed: it may be one of the user's masks."""
@@ -120,29 +149,32 @@ class Model:
         *,
         split: str | None = None,
         report: PathLike | None = None,
+        devices: int | None = None,
+        nodes: int | None = None,
         set: Overrides = None,
         **options: Unpack[InferenceOptions],
     ) -> Evaluation:
         """Score one split of labelled data at full resolution; by default, the validation split."""
-        predictor = self._predictor(options, set)
-        plan, root = predictor.plan, as_path(data)
-        if report is not None:
-            require_html_name(as_path(report))
-        dataset = open_for_evaluation(
-            _data_at(root, plan.data, nested(set).get("data", {})),
-            plan.labels,
-            plan.input,
-            split,
-            trained_on=self.plan.data.path,
-            task=plan.task,
-        )
-        for line in finding_lines(dataset.findings):
-            say(line)
-        ((name, records),) = dataset.splits.items()
-        scores = score_records(predictor, dataset, records)
-        if report is not None:
-            write_report(as_path(report), f"{self.folder.name} on {root.name}, {name}", plan, scores, dataset.findings)
-        return Evaluation(name, scores, dataset.findings)
+        with joined(devices, nodes, purpose=(self.folder, data, split, report, set, options)) as group:
+            if group.rank:
+                return follow(group, self.network)
+            predictor = self._predictor(options, set, group.seat.devices)
+            plan, root = predictor.plan, as_path(data)
+            if report is not None:
+                require_html_name(as_path(report))
+            reading = Reading(_data_at(root, plan.data, nested(set).get("data", {})), split, self.plan.data.path)
+            with predictor.limits():
+                dataset = reading.open(plan)
+            hire_assistants(group, predictor, self.folder, reading)
+            for line in finding_lines(dataset.findings):
+                say(line)
+            ((name, records),) = dataset.splits.items()
+            scores = score_records(predictor, dataset, records, group=group)
+            if report is not None:
+                write_report(
+                    as_path(report), f"{self.folder.name} on {root.name}, {name}", plan, scores, dataset.findings
+                )
+            return group.finish(Evaluation(name, scores, dataset.findings))
 
 
 def _data_at(root: Path, data: DataSettings, given: dict[str, Any]) -> DataSettings:
@@ -161,34 +193,56 @@ def _lies_in(root: Path, folder: str) -> bool:
     return path.is_dir() and path.is_relative_to(root.resolve())
 
 
-def load(model: PathLike | Model) -> Model:
-    """Open a model folder, a run, an exported FILE.onnx, or `hf:REPO`."""
-    return model if isinstance(model, Model) else Model(*open_model(model))
+def load(model: PathLike | Model | nn.Module, *, module: nn.Module | None = None) -> Model:
+    """Open a model folder, a run, an exported FILE.onnx, `hf:REPO`, or a module of your own.
+
+    A folder that was trained from your own module holds no code: give that `module` again, and it gets the weights.
+    """
+    if isinstance(model, nn.Module):
+        return Model(*open_module(model))
+    with lent(module):
+        return model if isinstance(model, Model) else Model(*open_model(model))
 
 
 def evaluate(
-    model: PathLike | Model,
+    model: PathLike | Model | nn.Module,
     data: PathLike,
     *,
     split: str | None = None,
     report: PathLike | None = None,
+    devices: int | None = None,
+    nodes: int | None = None,
     set: Overrides = None,
     **options: Unpack[InferenceOptions],
 ) -> Evaluation:
     """`load(model).evaluate(...)`."""
-    return load(model).evaluate(data, split=split, report=report, set=set, **options)
+    return load(model).evaluate(data, split=split, report=report, devices=devices, nodes=nodes, set=set, **options)
 
 
 def predict(
-    model: PathLike | Model,
+    model: PathLike | Model | nn.Module,
     inputs: PathLike | Sequence[PathLike],
     out: PathLike,
     *,
     overlay: bool = False,
     scores: bool = False,
     ids: bool = False,
+    resume: bool = False,
+    devices: int | None = None,
+    nodes: int | None = None,
     set: Overrides = None,
     **options: Unpack[InferenceOptions],
 ) -> list[Path]:
     """`load(model).predict_files(...)`."""
-    return load(model).predict_files(inputs, out, overlay=overlay, scores=scores, ids=ids, set=set, **options)
+    return load(model).predict_files(
+        inputs,
+        out,
+        overlay=overlay,
+        scores=scores,
+        ids=ids,
+        resume=resume,
+        devices=devices,
+        nodes=nodes,
+        set=set,
+        **options,
+    )

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from anysize.models.layers import ConvNormAct, resize_like
@@ -37,7 +36,8 @@ def fuse(block: ConvNormAct, maps: Iterable[Tensor], like: Tensor, align_corners
     total, start = None, 0
     for feature in maps:
         weight = conv.get_parameter("weight")[:, start : start + feature.shape[1]]
-        term = F.conv2d(resize_like(feature, like, align_corners), weight, padding=weight.shape[2] // 2)
+        # Through the layer, which the predictor may have swapped for a quicker one.
+        term = conv._conv_forward(resize_like(feature, like, align_corners), weight, None)  # type: ignore[operator]
         total = term if total is None else total.add_(term)
         start += feature.shape[1]
     return activation(norm(total))
