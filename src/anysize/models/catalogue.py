@@ -1,6 +1,6 @@
 """The models that `--model HEAD-BACKBONE` can name."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from anysize.errors import InputError, suggest
@@ -23,6 +23,8 @@ class BackboneEntry:
     about: str
     head_width: int = 512
     """For the heads that are `sized`."""
+    neck: PartSettings | None = None
+    """In place of the one that its family usually gets."""
 
     @property
     def family(self) -> Family:
@@ -99,6 +101,13 @@ def _dinov2(size: str) -> BackboneEntry:
     return _vit(size, options, f"facebook/dinov2-{size}", f"DINOv2, {size}; strong with few labels")
 
 
+def _with_detail(size: str) -> BackboneEntry:
+    entry = _dinov2(size)
+    layers = {"out_indices": (11, 23) if size == "large" else (5, 11)}
+    about = f"DINOv2, {size}, with a branch for outlines; trains frozen and cached on a CPU"
+    return replace(entry, part=entry.part | layers, about=about, head_width=128, neck={"kind": "detail"})
+
+
 BACKBONES = {
     "plain": BackboneEntry({"kind": "plain"}, None, "a small encoder that needs no download", 64),
     "dilated": BackboneEntry({"kind": "dilated"}, None, "never downsamples; for keypoints, as unet-dilated", 64),
@@ -116,12 +125,14 @@ BACKBONES = {
     **{f"mae-{size[0]}": _mae(size) for size in ("base", "large")},
     **{f"beit-{size[0]}": _beit(size) for size in ("base", "large")},
     **{f"dinov2-{size[0]}": _dinov2(size) for size in ("small", "base", "large")},
+    **{f"dinov2-{size[0]}-detail": _with_detail(size) for size in ("small", "base", "large")},
 }
 
 _CONTEXT = {"sized": True, "auxiliary": True, "one_map": True}
 HEADS = {
     "unet": HeadEntry({"kind": "unet"}, "resnet18", "decodes to full resolution; for thin structures"),
-    "fpn": HeadEntry({"kind": "fpn"}, "resnet18", "a light pyramid head at stride 4; the fastest"),
+    "fpn": HeadEntry({"kind": "fpn"}, "resnet18", "a light pyramid head at stride 4"),
+    "linear": HeadEntry({"kind": "linear"}, "dinov2-s-detail", "classifies the finest map; the most in minutes"),
     "upernet": HeadEntry({"kind": "upernet"}, "swin-t", "a wide pyramid with pooled context", True, True),
     "mask2former": HeadEntry({"kind": "mask2former"}, "swin-t", "predicts whole masks from queries; wants a GPU"),
     "maskrcnn": HeadEntry({"kind": "maskrcnn"}, "resnet18", "Mask R-CNN: a box and a mask for each object"),
@@ -163,6 +174,8 @@ def _assemble(name: str, head_entry: HeadEntry, entry: BackboneEntry) -> ModelSe
         backbone |= {"strides": (1, 2, 1, 1), "dilations": (1, 1, 2, 4), "contract_dilation": True}
         if head["kind"].startswith("deeplab"):
             head["dilations"] = (1, 12, 24, 36)
+    elif entry.neck is not None:
+        neck = dict(entry.neck)
     elif head_entry.one_map and neck and adds_detail:
         head["level"] = (-3, -2, -1) if backbone["kind"] == "vit" else (-2, -1)
     elif head_entry.one_map and neck:

@@ -35,6 +35,19 @@ def fetch_weights(source: str) -> dict[str, Tensor]:
     return weights
 
 
+def is_reachable(repository: str) -> bool:
+    """Whether a hub repository's weights are on this machine already, or the hub answers for them."""
+    import huggingface_hub as hub
+
+    if any(isinstance(hub.try_to_load_from_cache(repository, name), str) for name in _USUAL_NAMES):
+        return True
+    try:
+        hub.get_hf_file_metadata(hub.hf_hub_url(repository, _USUAL_NAMES[0]), timeout=_SECONDS_TO_ANSWER)
+    except Exception:  # As in `_from_hub`.
+        return False
+    return True
+
+
 def adapt_stem(weight: Tensor, bands: int) -> Tensor:
     """A first convolution's (outputs, any bands, h, w) kernel for `bands`. Its response to a grey image is kept."""
     trained = weight.shape[1]

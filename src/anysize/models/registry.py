@@ -3,6 +3,7 @@
 BACKBONES = {
     "convnext": "anysize.models.backbones.convnext:ConvNeXt",
     "dilated": "anysize.models.backbones.dilated:DilatedNetwork",
+    "own": "anysize.models.own.parts:OwnBackbone",
     "plain": "anysize.models.backbones.plain:PlainEncoder",
     "resnet": "anysize.models.backbones.resnet:ResNet",
     "swin": "anysize.models.backbones.swin:Swin",
@@ -12,6 +13,7 @@ BACKBONES = {
 }
 
 NECKS = {
+    "detail": "anysize.models.detail:DetailNeck",
     "multilevel": "anysize.models.necks:MultiLevelNeck",
     "pyramid": "anysize.models.necks:PyramidNeck",
 }
@@ -21,8 +23,10 @@ HEADS = {
     "deeplabv3plus": "anysize.models.heads.deeplab:DeepLabV3PlusHead",
     "fcn": "anysize.models.heads.fcn:FCNHead",
     "fpn": "anysize.models.heads.fpn:FPNHead",
+    "linear": "anysize.models.heads.linear:LinearHead",
     "mask2former": "anysize.models.heads.mask2former.head:Mask2FormerHead",
     "maskrcnn": "anysize.models.heads.maskrcnn.head:MaskRCNNHead",
+    "own": "anysize.models.own.parts:OwnHead",
     "psp": "anysize.models.heads.psp:PSPHead",
     "unet": "anysize.models.heads.unet:UNetHead",
     "upernet": "anysize.models.heads.upernet:UPerNetHead",

@@ -18,6 +18,8 @@ class LossSettings(Settings):
     """One for each class of the schema, and never one for "no object"."""
     average: Literal["labelled", "all"] = "labelled"
     """Which pixels cross-entropy is averaged over; mmsegmentation's default counts ignored ones too."""
+    reduced: bool = False
+    """Compare at the logits' own resolution, with the share that each class has of a cell. It is much quicker."""
 
 
 class ModelSettings(Settings):

@@ -1,6 +1,7 @@
 """From the survey, the hardware and what was asked for to a plan, with a reason for each automatic choice."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +11,27 @@ from anysize.data.augment_settings import AugmentSettings
 from anysize.data.dataset import Dataset
 from anysize.data.settings import DataSettings
 from anysize.errors import InputError
+from anysize.geometry import Size
 from anysize.models.build import build_network, with_defaults
 from anysize.models.catalogue import family_of, named_model
 from anysize.models.parts import FeatureSpec
+from anysize.models.pretrained import is_reachable
 from anysize.models.settings import ModelSettings
-from anysize.plan import recipes
+from anysize.plan import foundation, recipes
+from anysize.plan.draft import Draft
 from anysize.plan.hardware import pick_device
-from anysize.plan.keys import check_keys, dotted, merged, nested, validated
+from anysize.plan.inference_settings import InferenceSettings
+from anysize.plan.keys import check_keys, dotted, merged, validated
+from anysize.plan.means import DEFAULT_MINUTES, measure_means
 from anysize.plan.mending import mended_schema, mended_settings
 from anysize.plan.plan import Plan
 from anysize.plan.recipe import Recipe
 from anysize.plan.train_settings import TrainSettings
 from anysize.tasks import task_named
-from anysize.tasks.base import Choice, Context
+from anysize.tasks.base import Choice, Context, Means
 
-DEFAULT_MINUTES = 10.0
 _HURRIED_MINUTES = 5
+_PATIENCE = 6
 
 
 @dataclass(frozen=True)
@@ -66,40 +72,39 @@ class Request:
         return validated(TrainSettings, self._section("train"), "train")
 
 
-class _Draft:
-    """Settings in the making: automatic choices, with what was asked for laid over them."""
+def _default_model(draft: Draft, request: Request, dataset: Dataset, scale: float, means: Means) -> str:
+    """The best model whose weights can be had."""
+    asked = dotted(draft.asked)
+    # Options of a part, and a file of weights, are given with the convolutional default in mind.
+    tailored = any(key.startswith(("model.backbone", "model.neck", "model.head", "model.pretrained")) for key in asked)
+    large = not tailored and (means.ample or not asked.get("train.backbone_lr"))
+    missing: list[str] = []
+    for allowed, pretrained in ((large, request.pretrained), (False, request.pretrained), (False, False)):
+        choice = task_named(dataset.task).choose_model(
+            dataset, scale, pretrained=pretrained, means=replace(means, foundation=allowed)
+        )
+        weights = named_model(choice.value).pretrained
+        if weights is None or "model.pretrained" in asked or (weights not in missing and is_reachable(weights)):
+            break
+        missing += [weights] * (weights not in missing)
+    if missing:
+        instead = named_model(choice.value).name + ("" if weights else ", from random weights,")
+        draft.notes.append(f"{' and '.join(missing)} cannot be downloaded, so {instead} is used. It will learn less.")
+    draft.reasons["model.name"] = choice.reason
+    return str(choice.value)
 
-    def __init__(self, asked: dict[str, Any]) -> None:
-        self.asked = asked
-        self._chosen: dict[str, Any] = {}
-        self.reasons: dict[str, str] = {}
 
-    def choose(self, choices: dict[str, Choice]) -> None:
-        """A key keeps the first value that it was asked to have, or was given."""
-        given = [*dotted(self.asked), *self._chosen]
-        for key, choice in choices.items():
-            if not any(asked == key or asked.startswith(f"{key}.") for asked in given):
-                self._chosen[key] = choice.value
-                self.reasons[key] = choice.reason
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return merged(nested(self._chosen), self.asked)
-
-
-def _choose_model(draft: _Draft, request: Request, dataset: Dataset, scale: float) -> dict[str, Any]:
+def _choose_model(draft: Draft, request: Request, dataset: Dataset, scale: float, means: Means) -> dict[str, Any]:
     """The parts that the model's name stands for, before any option is laid over them."""
     asked = draft.asked.get("model") or {}
     parts = [asked.get(part) for part in ("backbone", "head")]
     if request.model is None and all(isinstance(part, dict) and "kind" in part for part in parts):
         return {"name": f"{asked['head']['kind']}-{asked['backbone']['kind']}"}
-    if (name := request.model or asked.get("name")) is None:
-        choice = task_named(dataset.task).choose_model(dataset, scale, pretrained=request.pretrained)
-        name, draft.reasons["model.name"] = choice.value, choice.reason
+    name = request.model or asked.get("name") or _default_model(draft, request, dataset, scale, means)
     return named_model(str(name)).model_dump()
 
 
-def _model(named: dict[str, Any], draft: _Draft, request: Request) -> ModelSettings:
+def _model(named: dict[str, Any], draft: Draft, request: Request) -> ModelSettings:
     model = validated(ModelSettings, merged(named, draft.settings.get("model") or {}), "model")
     if not request.pretrained or request.train_settings().start_from:
         model = model.model_copy(update={"pretrained": None})
@@ -117,21 +122,36 @@ def _feature_spec(model: ModelSettings, dataset: Dataset) -> FeatureSpec:
         return build_network(model, *sizes).spec
 
 
+def _choose_cache(draft: Draft, model: ModelSettings, sizes: list[Size], crop: Size, means: Means) -> None:
+    if draft.asked.get("train", {}).get("cache", {}) is None:
+        return
+    tile = validated(InferenceSettings, draft.asked.get("inference") or {}, "inference").tile
+    fixed = "tile" in (draft.asked.get("inference") or {})
+    view = Choice(tile, "the size of a tile") if fixed else foundation.choose_view(sizes, crop)
+    draft.choose({"train.cache.size": view, "inference.tile": view})
+    train = validated(TrainSettings, merged(draft.settings["train"], {"cache": {"views": 1}}), "train")
+    assert train.cache is not None
+    step_pixels = train.batch * train.accumulate * train.processes * math.prod(crop)
+    pixels = (train.steps or 0) * step_pixels or (train.epochs or math.inf) * sum(map(math.prod, sizes))
+    draft.choose({"train.cache.views": foundation.choose_view_count(model, train.cache.size, means, pixels)})
+
+
 def make_plan(request: Request, dataset: Dataset) -> Plan:
     task = task_named(dataset.task)
     train = request.train_settings()
-    on_gpu = pick_device(train.device).type != "cpu"
+    means = measure_means(train)
+    on_gpu = means.on_gpu
     settings, notes = mended_settings(request.recipe, dataset, on_gpu=on_gpu)
     if request.model is not None and "model" in settings:
         settings["model"] = {"loss": settings["model"].get("loss") or {}}
-    draft = _Draft(merged(settings, request.overrides))
+    draft = Draft(merged(settings, request.overrides))
     schema, schema_notes = mended_schema(request.recipe, dataset, named_by_user=bool(request.data_settings().names))
 
     if "resize" not in draft.asked.get("data", {}) and "augment" not in settings:
         draft.choose({"data.scale": task.choose_scale(dataset)})
     data = validated(DataSettings, draft.settings.get("data", {}), "data")
     sizes = [data.working_size(record.size) for record in dataset.splits["train"]]
-    named = _choose_model(draft, request, dataset, sizes[0][0] / dataset.splits["train"][0].size[0])
+    named = _choose_model(draft, request, dataset, sizes[0][0] / dataset.splits["train"][0].size[0], means)
     model = _model(named, draft, request)
     head, family = model.head["kind"], family_of(model.backbone)
     if head not in task.heads:
@@ -143,29 +163,37 @@ def make_plan(request: Request, dataset: Dataset) -> Plan:
     followed = ("augment.",) * ("augment" in settings) + ("model.loss.",) * ("loss" in settings.get("model", {}))
     followed += ("train.",) * ("optimizer" in settings.get("train", {}))
     choices = recipes.choose_optimiser(head, family, pretrained=pretrained, on_gpu=on_gpu)
+    detailed = foundation.is_foundation(model) and pretrained
+    frozen = detailed and foundation.stays_frozen(means, dotted(draft.asked))
+    if detailed:
+        choices |= foundation.choose_optimiser(frozen=frozen)
     choices |= recipes.choose_augmentation(dataset.survey.input.channels)
     choices |= task.choose_settings(
-        dataset, Context(head, model.backbone["kind"], family, pretrained, on_gpu, data, dotted(draft.asked))
+        dataset,
+        Context(head, model.backbone["kind"], family, pretrained, on_gpu, data, dotted(draft.asked), detailed, frozen),
     )
     draft.choose(
         {key: choice for key, choice in choices.items() if not key.startswith(followed) or key == "augment.crop"}
     )
     model = _model(named, draft, request)
     hurried = not on_gpu and train.minutes is not None and train.minutes < _HURRIED_MINUTES
-    draft.choose(
-        {"augment.crop": recipes.choose_crop(sizes, _feature_spec(model, dataset), on_gpu=on_gpu, hurried=hurried)}
-    )
+    spec = _feature_spec(model, dataset)
+    draft.choose({"augment.crop": recipes.choose_crop(sizes, spec, on_gpu=on_gpu, hurried=hurried, frozen=frozen)})
     crop = validated(AugmentSettings, draft.settings["augment"], "augment").crop
-    draft.choose({"train.batch": recipes.choose_batch(crop, head, on_gpu=on_gpu, hurried=hurried)})
+    draft.choose({"train.batch": recipes.choose_batch(crop, head, on_gpu=on_gpu, hurried=hurried, frozen=frozen)})
+    if frozen and draft.settings["train"].get("backbone_lr") == 0:
+        _choose_cache(draft, model, sizes, crop, means)
     draft.choose({"inference.tile": recipes.choose_tile(crop, head, family)})
 
     if not draft.settings["augment"].get("flip", True):
         draft.choose({"inference.tta_flip": Choice(False, "the model never sees a mirrored image")})
 
+    if unbudgeted := train.minutes is None and train.steps is None and train.epochs is None:
+        draft.choose({"train.patience": Choice(_PATIENCE, "the run ends early if this many validations gain nothing")})
     whole = draft.settings
-    if train.minutes is None and train.steps is None and train.epochs is None:
+    if unbudgeted:
         whole["train"]["minutes"] = DEFAULT_MINUTES
-        draft.reasons["train.minutes"] = "no --minutes, --steps or --epochs was given"
+        draft.reasons["train.minutes"] = "no --minutes, --steps or --epochs was given: expect this long at most"
     whole |= {
         "task": dataset.task,
         "labels": schema,
@@ -173,7 +201,7 @@ def make_plan(request: Request, dataset: Dataset) -> Plan:
         "data": dict(data) | {"path": str(Path(dataset.root).resolve())},
         "model": model,
         "reasons": draft.reasons,
-        "notes": (*request.recipe.notes, *schema_notes, *notes),
+        "notes": (*request.recipe.notes, *schema_notes, *notes, *draft.notes),
     }
     plan = validated(Plan, whole)
     if plan.input.channels != dataset.survey.input.channels:

@@ -7,7 +7,7 @@ from anysize.models.parts import FeatureSpec
 from anysize.tasks.base import Choice
 
 _TRANSFORMERS = ("swin", "vit")
-_LOCAL_HEADS = ("unet", "fpn", "fcn")
+_LOCAL_HEADS = ("unet", "fpn", "fcn", "linear")
 _MOST_IN_BATCH = 16
 
 
@@ -33,10 +33,12 @@ def choose_optimiser(head: str, family: str, *, pretrained: bool, on_gpu: bool) 
     return choices
 
 
-def choose_crop(sizes: list[Size], spec: FeatureSpec, *, on_gpu: bool, hurried: bool) -> Choice:
+def choose_crop(sizes: list[Size], spec: FeatureSpec, *, on_gpu: bool, hurried: bool, frozen: bool = False) -> Choice:
     """`sizes` are the working sizes of the training images."""
     usual, reason = (512, "a GPU has room for context") if on_gpu else (256, "small crops give a CPU more steps")
-    if hurried:
+    if frozen and not on_gpu:
+        usual, reason = 192, "the features already hold the context, so small crops do"
+    elif hurried:
         usual, reason = 160, "in a few minutes on a CPU, many small steps learn more than a few large ones"
     usual = max(round(usual / spec.multiple), 1) * spec.multiple
     largest = (max(size[axis] for size in sizes) for axis in (0, 1))
@@ -44,8 +46,9 @@ def choose_crop(sizes: list[Size], spec: FeatureSpec, *, on_gpu: bool, hurried: 
     return Choice(crop, reason if crop == (usual, usual) else "the images are no larger")
 
 
-def choose_batch(crop: Size, head: str, *, on_gpu: bool, hurried: bool) -> Choice:
-    pixels = 512 * 512 * 8 if on_gpu else 160 * 160 * 4 if hurried else 256 * 256 * 4
+def choose_batch(crop: Size, head: str, *, on_gpu: bool, hurried: bool, frozen: bool = False) -> Choice:
+    on_cpu = 192 * 192 * 8 if frozen else 160 * 160 * 4 if hurried else 256 * 256 * 4
+    pixels = 512 * 512 * 8 if on_gpu else on_cpu
     batch = min(max(round(pixels / (1 if head in _LOCAL_HEADS else 2) / math.prod(crop)), 2), _MOST_IN_BATCH)
     return Choice(
         batch, f"about {batch * math.prod(crop) / 1e6:.2f} megapixels a step on a {'GPU' if on_gpu else 'CPU'}"

@@ -39,6 +39,34 @@ class Choice:
 
 
 @dataclass(frozen=True)
+class Means:
+    """What a run can spend."""
+
+    on_gpu: bool = False
+    gigabytes: float = 0.0
+    """Of the device's memory."""
+    speed: float | None = None
+    """GFLOP/s of a CPU, where the budget is in minutes."""
+    minutes: float | None = None
+    steps: int | None = None
+    foundation: bool = False
+    """Whether the large pretrained backbones may be chosen."""
+
+    @property
+    def ample(self) -> bool:
+        """Enough to tune a small transformer: a GPU, or what two CPU cores do in three hours."""
+        return self.on_gpu or (self.speed or 0) * (self.minutes or 0) >= 120 * 180
+
+    @property
+    def lavish(self) -> bool:
+        """Enough for a published recipe: an hour, or 10,000 steps, on a GPU of 16 GB."""
+        return self.on_gpu and self.gigabytes >= 15 and ((self.minutes or 0) >= 60 or (self.steps or 0) >= 10_000)
+
+
+MODEST = Means()
+
+
+@dataclass(frozen=True)
 class Context:
     """What the planner has settled when it asks a task for its defaults."""
 
@@ -52,6 +80,10 @@ class Context:
     data: DataSettings
     asked: dict[str, Any]
     """What the user or a config has set, by dotted key; not yet validated."""
+    detailed: bool = False
+    """Whether the backbone is a foundation model under the detail neck."""
+    frozen: bool = False
+    """Whether it is, moreover, not trained."""
 
 
 class Scores(Protocol):
@@ -138,7 +170,7 @@ class Task(ABC):
         """The default of `data.scale`."""
 
     @abstractmethod
-    def choose_model(self, dataset: Dataset, scale: float, *, pretrained: bool) -> Choice:
+    def choose_model(self, dataset: Dataset, scale: float, *, pretrained: bool, means: Means = MODEST) -> Choice:
         """The name of the default model, for images rescaled by `scale`."""
 
     @abstractmethod

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from anysize.models.heatmaps import HeatmapTargets, heatmap_loss
 from anysize.models.layers import resize_like
-from anysize.models.losses import pixel_losses
+from anysize.models.losses import cell_losses, pixel_losses
 from anysize.models.parts import Head
 from anysize.models.settings import LossSettings
 from anysize.ops.fields import Field, ProjectedField, ResizedField, StoredField
@@ -65,5 +65,9 @@ class DenseHead(Head):
     ) -> dict[str, Tensor]:
         if isinstance(labels, list):
             return {"heatmaps": self.loss_weight * heatmap_loss(self(features, images), labels, self.stride, settings)}
-        logits = resize_like(self(features, images).float(), labels, self.align_corners)
-        return {name: self.loss_weight * loss for name, loss in pixel_losses(logits, labels, settings).items()}
+        logits = self(features, images).float()
+        if settings.reduced and logits.shape[2:] != labels.shape[1:]:
+            losses = cell_losses(logits, labels, settings)
+        else:
+            losses = pixel_losses(resize_like(logits, labels, self.align_corners), labels, settings)
+        return {name: self.loss_weight * loss for name, loss in losses.items()}

@@ -17,7 +17,7 @@ from anysize.models.targets import InstanceTargets
 from anysize.ops.scores import require_finite
 from anysize.structures import Schema
 from anysize.structures.instances import Instances
-from anysize.tasks.base import Choice, Context, Outputs, Task, View
+from anysize.tasks.base import MODEST, Choice, Context, Means, Outputs, Task, View
 from anysize.tasks.instance import defaults, nesting
 from anysize.tasks.instance.drawing import draw_objects
 from anysize.tasks.instance.merge import InstancePrediction
@@ -40,7 +40,7 @@ class InstanceTask(Task):
     def choose_scale(self, dataset: Dataset) -> Choice:
         return defaults.choose_scale(dataset)
 
-    def choose_model(self, dataset: Dataset, scale: float, *, pretrained: bool) -> Choice:
+    def choose_model(self, dataset: Dataset, scale: float, *, pretrained: bool, means: Means = MODEST) -> Choice:
         return defaults.choose_model(dataset, scale, pretrained=pretrained)
 
     def choose_settings(self, dataset: Dataset, context: Context) -> dict[str, Choice]:

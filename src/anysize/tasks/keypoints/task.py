@@ -17,7 +17,7 @@ from anysize.models.parts import Head
 from anysize.ops.fields import Field, ResizedField, StoredField
 from anysize.structures import Schema
 from anysize.structures.points import Points
-from anysize.tasks.base import Choice, Context, Outputs, Task, View
+from anysize.tasks.base import MODEST, Choice, Context, Means, Outputs, Task, View
 from anysize.tasks.keypoints import defaults, output
 from anysize.tasks.keypoints.drawing import draw_labels
 from anysize.tasks.keypoints.merge import KeypointPrediction
@@ -32,7 +32,7 @@ class KeypointTask(Task):
     name = "keypoints"
     score_name = "weighted AP"
     unit = "points"
-    heads = ("unet", "fpn")
+    heads = ("unet", "fpn", "linear", "own")
     settings: KeypointSettings
 
     def __init__(self, settings: KeypointSettings | None = None) -> None:
@@ -41,7 +41,7 @@ class KeypointTask(Task):
     def choose_scale(self, dataset: Dataset) -> Choice:
         return defaults.choose_scale(dataset)
 
-    def choose_model(self, dataset: Dataset, scale: float, *, pretrained: bool) -> Choice:
+    def choose_model(self, dataset: Dataset, scale: float, *, pretrained: bool, means: Means = MODEST) -> Choice:
         return defaults.choose_model(dataset, scale, pretrained=pretrained)
 
     def choose_settings(self, dataset: Dataset, context: Context) -> dict[str, Choice]:

@@ -6,7 +6,9 @@ import re
 import numpy as np
 
 from anysize.data.dataset import Dataset
-from anysize.tasks.base import Choice, Context
+from anysize.geometry import round_up
+from anysize.tasks.base import MODEST, Choice, Context, Means
+from anysize.tasks.choosing import UNMEASURED, unusual_input
 
 _THIN = 12
 """Shapes narrower than this many pixels lose much of their outline at stride 4."""
@@ -15,6 +17,8 @@ _AMPLE = 32
 _LEAST_SIDE = 512
 _OFF_CENTRE = 0.2
 _FEW_IMAGES = 40
+_WEIGHT_POWER = 0.3
+_RAREST_SHARE = 1e-4
 
 
 def _widths(dataset: Dataset) -> np.ndarray:
@@ -32,15 +36,23 @@ def choose_scale(dataset: Dataset) -> Choice:
     return Choice(0.5 ** math.floor(math.log2(room)), reason)
 
 
-def choose_head(dataset: Dataset, scale: float) -> Choice:
+def choose_head(dataset: Dataset, scale: float, means: Means = MODEST) -> Choice:
     thin = _widths(dataset) * scale < _THIN
     if len(thin) and thin.mean() >= 0.5:
-        return Choice(
-            "unet", f"{thin.sum()} of {len(thin)} classes are under {_THIN} pixels wide, which needs full resolution"
+        reason = f"{thin.sum()} of {len(thin)} classes are under {_THIN} pixels wide, which needs full resolution"
+        return (
+            Choice("unet-resnet50", f"{reason}; {UNMEASURED}")
+            if means.lavish and means.foundation
+            else Choice("unet", reason)
         )
-    return Choice(
-        "fpn", f"most classes are over {_THIN} pixels wide, so a light head loses little and takes more steps"
-    )
+    wide = f"most classes are over {_THIN} pixels wide"
+    if (unusual := unusual_input(dataset, scale)) or not means.foundation:
+        return Choice("fpn", f"{unusual or wide}, so a light head on a tuned convolutional network")
+    if means.lavish:
+        return Choice("mask2former-dinov2-b", f"the strongest published kind of model fits this budget; {UNMEASURED}")
+    if means.ample:
+        return Choice("linear", f"{wide}, and there is time to tune a foundation model; {UNMEASURED}")
+    return Choice("linear", f"{wide}, and a foundation model's features tell them apart with little training")
 
 
 def _off_centre_class(dataset: Dataset, axis: int) -> str | None:
@@ -66,6 +78,20 @@ def choose_flips(dataset: Dataset) -> dict[str, Choice]:
     return choices
 
 
+def _choose_detail(shares: np.ndarray, context: Context) -> dict[str, Choice]:
+    """`shares` (K,) are the classes' of the training pixels."""
+    width = max(64 if context.on_gpu else 32, min(round_up(len(shares), 16), 256))
+    weights = np.maximum(shares, _RAREST_SHARE) ** -_WEIGHT_POWER
+    choices = {
+        "model.neck.width": Choice(width, f"narrow for speed, but enough for {len(shares)} classes"),
+        "model.neck.context": Choice(max(128, 2 * width), "it follows the width"),
+    }
+    if context.head != "mask2former":
+        relative = tuple(float(f"{weight:.2g}") for weight in weights / weights.min())
+        choices["model.loss.class_weights"] = Choice(relative, "rare classes count somewhat more")
+    return choices
+
+
 def choose_settings(dataset: Dataset, context: Context) -> dict[str, Choice]:
     choices = choose_flips(dataset)
     pixels = dataset.survey.class_pixels["train"]
@@ -76,6 +102,10 @@ def choose_settings(dataset: Dataset, context: Context) -> dict[str, Choice]:
         choices["augment.class_centred"] = Choice(0.33, reason)
     if context.head != "mask2former":
         choices["model.loss.dice"] = Choice(1.0, "Dice beside cross-entropy keeps small classes from being dropped")
+    if context.head in ("linear", "fpn") and not context.on_gpu:
+        choices["model.loss.reduced"] = Choice(True, "at full resolution, the loss would take much of each step")
+    if context.detailed:
+        choices |= _choose_detail(shares, context)
     if context.head in ("unet", "fpn"):
         reason = "a narrow classifier needs larger steps to become confident"
         choices["train.rules"] = Choice([{"match": "head.classifier", "lr": 10}], reason)

@@ -14,7 +14,7 @@ from anysize.io.open import is_tiff
 from anysize.io.raster import Raster
 from anysize.models.parts import Head
 from anysize.structures import LabelMap, Schema
-from anysize.tasks.base import Choice, Context, Outputs, Task, View
+from anysize.tasks.base import MODEST, Choice, Context, Means, Outputs, Task, View
 from anysize.tasks.picture import OVERLAY_ENDING
 from anysize.tasks.semantic import defaults, output
 from anysize.tasks.semantic.drawing import draw_labels
@@ -27,15 +27,15 @@ class SemanticTask(Task):
     score_name = "mIoU"
     unit = "pixels"
     result_bytes = 6
-    heads = ("unet", "fpn", "upernet", "fcn", "psp", "deeplabv3", "deeplabv3plus", "mask2former")
+    heads = ("unet", "fpn", "linear", "upernet", "fcn", "psp", "deeplabv3", "deeplabv3plus", "mask2former", "own")
 
     def choose_scale(self, dataset: Dataset) -> Choice:
         return defaults.choose_scale(dataset)
 
-    def choose_model(self, dataset: Dataset, scale: float, *, pretrained: bool) -> Choice:
+    def choose_model(self, dataset: Dataset, scale: float, *, pretrained: bool, means: Means = MODEST) -> Choice:
         if not pretrained:
             return Choice("unet-plain", "from scratch, a small network learns most in a given time")
-        return defaults.choose_head(dataset, scale)
+        return defaults.choose_head(dataset, scale, means)
 
     def choose_settings(self, dataset: Dataset, context: Context) -> dict[str, Choice]:
         return defaults.choose_settings(dataset, context)

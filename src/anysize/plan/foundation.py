@@ -1,0 +1,69 @@
+"""Settings for a foundation model under the detail neck: frozen and cached, unless there is time to tune it."""
+
+import math
+from typing import Any
+
+from anysize.geometry import Size, round_up
+from anysize.models.settings import ModelSettings
+from anysize.tasks.base import Choice, Means
+
+_PATCH = 16
+_USUAL_VIEW = 512
+_LARGEST_VIEW = 672
+_TIME_SHARE = 0.3
+"""Of the budget, for computing features."""
+_EFFICIENCY = 0.8
+"""Of a transformer, against bare matrix products."""
+_USES = 6
+"""How often a view's pixels are trained on, when that takes the same share of a budget in steps."""
+_MOST_BYTES = 2e9
+_FEWEST_VIEWS = 4
+
+
+def is_foundation(model: ModelSettings) -> bool:
+    return model.neck is not None and model.neck["kind"] == "detail" and model.backbone["kind"] == "vit"
+
+
+def stays_frozen(means: Means, asked: dict[str, Any]) -> bool:
+    """`asked` is by dotted key."""
+    if "train.backbone_lr" in asked:
+        return bool(asked["train.backbone_lr"] == 0)
+    return not means.ample or "train.cache.views" in asked
+
+
+def choose_optimiser(*, frozen: bool) -> dict[str, Choice]:
+    if not frozen:
+        return {
+            "train.lr": Choice(2e-3, "the neck and the head are new"),
+            "train.backbone_lr": Choice(0.02, "there is time to tune the backbone, gently; the rate is unmeasured"),
+        }
+    return {
+        "train.lr": Choice(4e-3, "only a small, normalised neck and head learn"),
+        "train.betas": Choice((0.9, 0.99), "a short run needs a short memory of its gradients"),
+        "train.backbone_lr": Choice(0.0, "a step on frozen features costs a twentieth of one through the backbone"),
+        "model.backbone.drop_path": Choice(0.0, "the backbone does not learn"),
+    }
+
+
+def choose_view(sizes: list[Size], crop: Size) -> Choice:
+    """What the backbone sees at once, in training and prediction, for images of the working `sizes`."""
+    largest = [max(size[axis] for size in sizes) for axis in (0, 1)]
+    whole = max(largest) <= _LARGEST_VIEW and math.prod(largest) <= _USUAL_VIEW * _LARGEST_VIEW
+    sides = largest if whole else [min(side, _USUAL_VIEW) for side in largest]
+    view = tuple(round_up(max(side, least), _PATCH) for side, least in zip(sides, crop, strict=True))
+    return Choice(view, "the backbone sees an image whole" if whole else "attention costs too much on a larger tile")
+
+
+def choose_view_count(model: ModelSettings, view: Size, means: Means, trained_pixels: float) -> Choice:
+    """`trained_pixels` is what all steps will see, where the budget is in steps or epochs."""
+    width, layers = model.backbone["width"], model.backbone["out_indices"]
+    tokens = math.prod(view) / _PATCH**2
+    if means.speed and means.minutes:
+        operations = (layers[-1] + 1) * tokens * width * (24 * width + 4 * tokens)
+        count = _TIME_SHARE * 60 * means.minutes * _EFFICIENCY * means.speed * 1e9 / operations
+        reason = f"at the {means.speed:g} GFLOP/s measured, their features take {_TIME_SHARE:.0%} of the budget"
+    else:
+        count, reason = trained_pixels / _USES / math.prod(view), f"each is then trained on about {_USES} times"
+    if count > (most := _MOST_BYTES / (2 * tokens * width * len(layers))):
+        count, reason = most, f"their features fill {_MOST_BYTES / 1e9:g} GB of disk"
+    return Choice(max(int(count), _FEWEST_VIEWS), reason)
