@@ -66,7 +66,7 @@ def peer_scores(peer, images):
 @torch.no_grad()
 def assert_agrees(source, peer, size=(75, 101)):
     plan, network = imported(source)
-    images = torch.randn(2, plan.input.channels, *size)
+    images = torch.randn(2, plan.input.channels, *size, generator=torch.Generator().manual_seed(0))
     torch.testing.assert_close(network(images), peer_scores(peer, images), atol=1e-4, rtol=0)
 
 
@@ -101,9 +101,16 @@ def edit_weights(folder, change):
     save_file(weights, folder / "model.safetensors")
 
 
-@pytest.mark.parametrize("size", [(75, 101), (128, 64), (9, 5)])
+@pytest.mark.parametrize("size", [(75, 101), (128, 64)])
 def test_swin_scores_agree_with_transformers(original, peer, size):
     assert_agrees(original, peer, size)
+
+
+def test_maps_of_one_cell_agree_with_transformers(tmp_path):
+    # At a width of 64, GroupNorm has two values a group here, and transformers is 4e-4 from its own float64 result.
+    peer = random_peer(SWIN, feature_size=256)
+    peer.save_pretrained(tmp_path)
+    assert_agrees(tmp_path, peer, (9, 5))
 
 
 @pytest.mark.parametrize(

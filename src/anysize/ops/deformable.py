@@ -12,6 +12,7 @@ from anysize.ops.tuning import Kernels
 
 Reader = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Takes the centres, offsets and logits of `deformable_attention`."""
+_MOST_TOKENS = 1 << 24
 
 
 def deformable_sample(maps: Sequence[Tensor], locations: Tensor, weights: Tensor) -> Tensor:
@@ -55,9 +56,11 @@ def reader(values: Tensor, sizes: Sequence[Size]) -> Reader:
     """`deformable_attention` with its first two arguments bound, by a kernel where there is one."""
     # A GPU adds up gradients in no fixed order. Asked for one, torch's own operation says so.
     unordered = values.requires_grad and not values.is_cpu and torch.are_deterministic_algorithms_enabled()
-    if not unordered and (kernel := KERNELS.choose(values)):
-        return partial(kernel, values, sizes)
-    return partial(_sample_maps, _as_maps(values, sizes))
+    kernel = None if unordered or values.shape[1] > _MOST_TOKENS else KERNELS.choose(values)
+    if kernel is None:
+        return partial(_sample_maps, _as_maps(values, sizes))
+    # The CPU's kernel wants each head's values together. Arranged here, they serve every chunk of queries.
+    return partial(kernel, values.transpose(1, 2).contiguous().transpose(1, 2) if values.is_cpu else values, sizes)
 
 
 def _as_maps(values: Tensor, sizes: Sequence[Size]) -> list[Tensor]:
@@ -74,11 +77,12 @@ def _sample_maps(maps: Sequence[Tensor], centres: Tensor, offsets: Tensor, logit
 
 
 def _example(generator: torch.Generator) -> tuple:
-    sizes = [(2, 3), (4, 5), (7, 9)]
+    sizes = [(1, 3), (2, 6), (4, 12)]
     centres = cell_centres(sizes, torch.device("cpu"))
     shapes = (2, len(centres), 2, 32), (2, len(centres), 2, 3, 4, 2), (2, len(centres), 2, 12)
     values, offsets, logits = (torch.randn(shape, generator=generator, requires_grad=True) for shape in shapes)
-    return values, sizes, centres, offsets, logits
+    # On a cell's centre the gradient jumps, and rounding would decide the comparison. These stay between eighths.
+    return values, sizes, centres, (8 * offsets).round() / 8 + 1 / 16, logits
 
 
 KERNELS = Kernels(

@@ -12,11 +12,11 @@ from torch.autograd.function import once_differentiable
 
 from anysize.geometry import Size
 
-_VALUES_A_PROGRAM = 1024
+_VALUES_A_PROGRAM = 512
 
 
 @triton.jit
-def _taps(centre: Any, offset: Any, side: Any) -> Any:
+def _taps(centre: tl.tensor, offset: tl.tensor, side: tl.tensor) -> tuple:
     """The cell before a point, and the next one's share. NaN and infinity read nothing, and spoil the share."""
     position = centre * side - 0.5 + offset
     floor = tl.floor(position)
@@ -25,19 +25,19 @@ def _taps(centre: Any, offset: Any, side: Any) -> Any:
 
 @triton.jit
 def _attend(
-    values: Any,
-    centres: Any,
-    offsets: Any,
-    shares: Any,
-    out: Any,
-    d_values: Any,
-    d_offsets: Any,
-    d_shares: Any,
-    starts: Any,
-    heights: Any,
-    widths: Any,
-    tokens: Any,
-    queries: Any,
+    values: tl.tensor,
+    centres: tl.tensor,
+    offsets: tl.tensor,
+    shares: tl.tensor,
+    out: tl.tensor,
+    d_values: tl.tensor,
+    d_offsets: tl.tensor,
+    d_shares: tl.tensor,
+    starts: tl.tuple,
+    heights: tl.tuple,
+    widths: tl.tuple,
+    tokens: tl.tensor,
+    queries: tl.tensor,
     HEADS: tl.constexpr,
     DEPTH: tl.constexpr,
     POINTS: tl.constexpr,

@@ -1,7 +1,5 @@
 """Enlarging query masks, their sigmoid, their sum by class and the best class. A program takes a run of pixels."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -9,12 +7,13 @@ from torch import Tensor
 
 from anysize.geometry import Size, Window
 
-_PIXELS, _QUERIES_AT_ONCE, _MOST_CLASSES_AT_ONCE = 64, 16, 256
+_PIXELS, _QUERIES_AT_ONCE, _MOST_CLASSES_AT_ONCE = 32, 16, 256
+"""With eight warps and one stage, these compile without spilling registers."""
 _GEOMETRY = ["full_height", "full_width", "top", "left", "height", "width", "plane_step", "row_step"]
 
 
 @triton.jit
-def _taps(index: Any, source: Any, target: Any) -> Any:
+def _taps(index: tl.tensor, source: tl.tensor, target: tl.tensor) -> tuple:
     """The cell before a pixel's centre, the one after it, and the latter's share. Integers keep it exact."""
     halves = tl.maximum((2 * index + 1) * source - target, 0)
     before = tl.minimum(halves // (2 * target), source - 1)
@@ -23,20 +22,20 @@ def _taps(index: Any, source: Any, target: Any) -> Any:
 
 @triton.jit(do_not_specialize=_GEOMETRY)
 def _combine(
-    probabilities: Any,
-    masks: Any,
-    weights: Any,
-    out: Any,
-    mask_height: Any,
-    mask_width: Any,
-    full_height: Any,
-    full_width: Any,
-    top: Any,
-    left: Any,
-    height: Any,
-    width: Any,
-    plane_step: Any,
-    row_step: Any,
+    probabilities: tl.tensor,
+    masks: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    mask_height: tl.tensor,
+    mask_width: tl.tensor,
+    full_height: tl.tensor,
+    full_width: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    plane_step: tl.tensor,
+    row_step: tl.tensor,
     QUERIES: tl.constexpr,
     CLASSES: tl.constexpr,
     PIXELS: tl.constexpr,
@@ -81,7 +80,7 @@ def _combine(
 
 
 @triton.jit
-def _between(rows: Any, before: Any, after: Any, share: Any, known: Any) -> Any:
+def _between(rows: tl.tensor, before: tl.tensor, after: tl.tensor, share: tl.tensor, known: tl.tensor) -> tl.tensor:
     start = tl.load(rows + before[None, :], known, 0.0)
     return start + share[None, :] * (tl.load(rows + after[None, :], known, 0.0) - start)
 
@@ -98,6 +97,7 @@ def _launch(
             *(*inputs, out, *masks.shape[1:], *geometry),
             *(queries, classes, _PIXELS, _QUERIES_AT_ONCE, class_block, weights is None),
             num_warps=8,
+            num_stages=1,
         )
 
 
