@@ -17,13 +17,13 @@ _SECONDS = 0.15
 
 @cache
 def cpu_speed() -> float:
-    """GFLOP/s in float32 matrix products, to two digits."""
+    """GFLOP/s in the quickest of some float32 matrix products, to two digits."""
     matrix = torch.ones(_SIDE, _SIDE)
     product, times = matrix @ matrix, [time.perf_counter()]
     while len(times) < 4 or times[-1] - times[0] < _SECONDS:
         torch.mm(matrix, matrix, out=product)
         times.append(time.perf_counter())
-    return float(f"{2e-9 * _SIDE**3 / torch.tensor(times, dtype=torch.float64).diff().median():.2g}")
+    return float(f"{2e-9 * _SIDE**3 / torch.tensor(times, dtype=torch.float64).diff().min():.2g}")
 
 
 def measure_means(train: TrainSettings) -> Means:

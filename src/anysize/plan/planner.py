@@ -183,6 +183,8 @@ def make_plan(request: Request, dataset: Dataset) -> Plan:
     draft.choose({"train.batch": recipes.choose_batch(crop, head, on_gpu=on_gpu, hurried=hurried, frozen=frozen)})
     if frozen and draft.settings["train"].get("backbone_lr") == 0:
         _choose_cache(draft, model, sizes, crop, means)
+    if not {"tile", "stride"} & set(draft.asked.get("inference") or {}):
+        draft.choose(recipes.choose_large_tiles(crop, head, model.backbone["kind"]))
     draft.choose({"inference.tile": recipes.choose_tile(crop, head, family)})
 
     if not draft.settings["augment"].get("flip", True):

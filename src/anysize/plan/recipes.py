@@ -9,6 +9,8 @@ from anysize.tasks.base import Choice
 _TRANSFORMERS = ("swin", "vit")
 _LOCAL_HEADS = ("unet", "fpn", "fcn", "linear")
 _MOST_IN_BATCH = 16
+_LARGE_TILE = 1152
+_OVERLAPS = {"resnet": 256, "plain": 128, "dilated": 128, "unet": 128}
 
 
 def choose_optimiser(head: str, family: str, *, pretrained: bool, on_gpu: bool) -> dict[str, Choice]:
@@ -60,6 +62,19 @@ def choose_tile(crop: Size, head: str, family: str) -> Choice:
         tile = tuple(max(side, 512) for side in crop)
         return Choice(tile, "a convolutional network does not depend on the size, and larger tiles overlap less")
     return Choice(crop, "this model looks at the whole tile, so it predicts at the size that it trained on")
+
+
+def choose_large_tiles(crop: Size, head: str, backbone: str) -> dict[str, Choice]:
+    """For networks that are known to look no further than their kernels. Some of timm's pool the whole tile."""
+    if head not in _LOCAL_HEADS or backbone not in _OVERLAPS:
+        return {}
+    tile = tuple(max(side, _LARGE_TILE) for side in crop)
+    return {
+        "inference.tile": Choice(
+            tile, "a convolutional network does not depend on the size, and large tiles waste less"
+        ),
+        "inference.overlap": Choice(_OVERLAPS[backbone], "with this much, tiles agree with one whole pass"),
+    }
 
 
 def choose_augmentation(bands: int) -> dict[str, Choice]:

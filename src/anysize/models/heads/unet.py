@@ -1,5 +1,7 @@
 """The U-Net decoder."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from pydantic import PositiveInt
@@ -8,6 +10,7 @@ from torch import Tensor, nn
 from anysize.models.heads.dense import DenseHead
 from anysize.models.layers import ConvNormAct, resize_like
 from anysize.models.parts import FeatureSpec
+from anysize.ops.strips import in_strips
 
 
 class UNetHead(DenseHead):
@@ -49,6 +52,11 @@ class UNetHead(DenseHead):
         ]
         *skips, decoded = *pooled, *features
         for stage, skip in zip(self.stages, reversed(skips), strict=True):
-            enlarged = resize_like(stage.get_submodule("reduce")(decoded), skip)
-            decoded = stage.get_submodule("merge")(torch.cat([enlarged, skip.to(enlarged.dtype)], dim=1))
+            merge, reduced = partial(_merged, stage.get_submodule("merge")), stage.get_submodule("reduce")(decoded)
+            decoded = merge(reduced, skip) if self.training else in_strips(merge, reduced, skip)
         return decoded
+
+
+def _merged(layers: nn.Module, coarse: Tensor, skip: Tensor) -> Tensor:
+    enlarged = resize_like(coarse, skip)
+    return layers(torch.cat([enlarged, skip.to(enlarged.dtype)], dim=1))
