@@ -1,5 +1,7 @@
 """The processes of one job. The leader decides and writes; each of the others runs a `Worker` at its orders."""
 
+from __future__ import annotations
+
 import pickle
 import signal
 import threading
@@ -10,15 +12,17 @@ from contextlib import ExitStack, chdir
 from datetime import timedelta
 from itertools import count
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from lightning_fabric.plugins.collectives import TorchCollective
 from torch.distributed import Store
 
 from anysize.cluster.messages import as_message, decode, own_class
 from anysize.cluster.pulse import Pulse
 from anysize.cluster.seats import Seat
+
+if TYPE_CHECKING:
+    from lightning_fabric.plugins.collectives import TorchCollective
 
 T = TypeVar("T")
 
@@ -38,7 +42,7 @@ class Stopped(KeyboardInterrupt):
 class Worker:
     """What a follower does. It is built with its group and `hire`'s arguments; its public methods are the orders."""
 
-    def __init__(self, group: "Group") -> None:
+    def __init__(self, group: Group) -> None:
         self.group = group
 
 

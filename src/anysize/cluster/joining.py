@@ -1,5 +1,7 @@
 """Joining a job and leaving it, so that whatever ends one process ends them all with a message."""
 
+from __future__ import annotations
+
 import _thread
 import os
 import signal
@@ -13,9 +15,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from itertools import count
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
-from lightning_fabric.plugins.collectives import TorchCollective
 from torch.distributed import DistError, Store
 
 from anysize.cluster.group import Group, JoinedGroup
@@ -23,6 +25,9 @@ from anysize.cluster.meeting import Children, children_of, death_among, is_loopb
 from anysize.cluster.pulse import LOST, SILENCE, News, Pulse
 from anysize.cluster.seats import Seat, find_seat
 from anysize.errors import InputError
+
+if TYPE_CHECKING:
+    from lightning_fabric.plugins.collectives import TorchCollective
 
 _PATIENCE = timedelta(days=7)
 """Followers wait while the leader reads the data or writes. It is the pulse that notices a dead process."""
@@ -85,6 +90,7 @@ def _agree(store: Store, seat: Seat, purpose: str) -> bool:
 def seated(seat: Seat, store: Store, children: Children) -> Iterator[Group]:
     """The group of processes that have met in `store`."""
     left = threading.Event()
+    deaths: list[InputError] = []
 
     def on_trouble(trouble: InputError | str) -> None:
         if left.wait(1):
@@ -92,6 +98,7 @@ def seated(seat: Seat, store: Store, children: Children) -> Iterator[Group]:
         if seat.rank:
             _thread.interrupt_main(signal.SIGTERM)  # a follower's handler then raises
         # Whatever waits for a child then fails. A wait for a silent machine, or on a GPU, cannot be broken off.
+        deaths.append(_death(children))
         for child in children.values():
             child.kill()
         if (seat.rank or seat.address or torch.cuda.is_initialized()) and not left.wait(_SECONDS_TO_LEAVE):
@@ -105,10 +112,14 @@ def seated(seat: Seat, store: Store, children: Children) -> Iterator[Group]:
         try:
             yield JoinedGroup(seat, store, link, pulse, cleanup)
         except BaseException as error:
-            pulse.end(_as_news(error, seat))
-            if isinstance(error, RuntimeError) and (cause := _cause_of(pulse.trouble, seat, children)):
-                raise cause from None
-            raise
+            pulse.end(news := _as_news(error, seat))
+            # A RuntimeError is how a collective fails, and then only the sign of trouble elsewhere.
+            trouble = pulse.trouble
+            if not isinstance(error, RuntimeError) or trouble in (None, news):
+                raise
+            if trouble is LOST:
+                trouble = deaths[0] if deaths else _death(children)
+            raise (trouble if isinstance(trouble, InputError) else RuntimeError(trouble)) from None
         pulse.end()
 
 
@@ -117,23 +128,20 @@ def _as_news(error: BaseException, seat: Seat) -> News:
         return InputError(error.cause, error.remedy, error.path and os.fspath(error.path))
     if isinstance(error, Exception):
         return f"Process {seat.rank} failed.\n{''.join(traceback.format_exception(error))}"
-    return InputError(f"process {seat.rank} was stopped", "Continue with --resume.")
+    return InputError(f"process {seat.rank} was stopped", "Training and prediction continue with --resume.")
 
 
-def _cause_of(trouble: News, seat: Seat, children: Children) -> Exception | None:
-    """What lies behind a RuntimeError here, which is how a collective fails. None if it is this process's own bug."""
-    if trouble is LOST:
-        for child in children.values():
-            with suppress(subprocess.TimeoutExpired):
-                child.wait(0.2)
-        return death_among(children) or InputError(LOST.cause, LOST.remedy)
-    if isinstance(trouble, str):
-        return None if trouble.startswith(f"Process {seat.rank} ") else RuntimeError(trouble)
-    return trouble
+def _death(children: Children) -> InputError:
+    for child in children.values():
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(0.2)
+    return death_among(children) or InputError(LOST.cause, LOST.remedy)
 
 
 def _links(seat: Seat, store: Store, cleanup: ExitStack) -> tuple[TorchCollective, TorchCollective]:
     """Collectives on the CPU: for orders, and for the pulse."""
+    from lightning_fabric.plugins.collectives import TorchCollective
+
     with ExitStack() as meanwhile:
         if is_loopback(seat.address) and sys.platform != "win32" and "GLOO_SOCKET_IFNAME" not in os.environ:
             os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"

@@ -16,6 +16,7 @@ from functools import cache
 import torch
 from torch.distributed import DistError, FileStore, PrefixStore, Store, TCPStore
 
+from anysize.cluster.pulse import LOST
 from anysize.cluster.seats import Seat
 from anysize.errors import InputError
 
@@ -70,7 +71,7 @@ def death_among(children: Children) -> InputError | None:
     for rank, child in children.items():
         if code := child.poll():
             how = f"was killed by signal {-code}" if code < 0 else f"ended with code {code}"
-            return InputError(f"process {rank} {how}", "It may have run out of memory. Continue with --resume.")
+            return InputError(f"process {rank} {how}", LOST.remedy)
     return None
 
 

@@ -1,15 +1,20 @@
 """A thread in each process of a job, through which all learn that one has failed, died or gone silent."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
-from lightning_fabric.plugins.collectives import TorchCollective
 
 from anysize.cluster.messages import as_message, decode
 from anysize.errors import InputError
+
+if TYPE_CHECKING:
+    from lightning_fabric.plugins.collectives import TorchCollective
 
 SILENCE = timedelta(minutes=5)
 """After this long without a beat, as when a machine has lost power, a process counts as dead."""
@@ -20,7 +25,7 @@ News = InputError | str | None
 
 LOST = InputError(
     "another process of this job has ended or stopped answering",
-    "It may have run out of memory. Continue with --resume.",
+    "It may have run out of memory. Training and prediction continue with --resume.",
 )
 
 

@@ -51,7 +51,12 @@ class SharedPredictor(Predictor):
         views = super().views(image)
         self._group.order("look_at", self._source)
         return [
-            replace(view, run=partial(self._run_shared, index, view), at_once=self._group.size, expect=lambda _: None)
+            replace(
+                view,
+                run=partial(self._run_shared, index, view),
+                at_once=self._group.size * view.at_once,
+                expect=lambda _: None,
+            )
             for index, view in enumerate(views)
         ]
 
