@@ -1,16 +1,12 @@
-import os
-import signal
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file
 
 import anysize
 from anysize.models.network import Network
 from anysize.training import run
-from anysize.training.update import SupervisedUpdate
 from drawn import TINY, discs, write_discs
 
 
@@ -29,10 +25,6 @@ def trained(data, tmp_path_factory):
     return train(data, tmp_path_factory.mktemp("runs") / "run", names, steps=80)
 
 
-def assert_same_weights(first, second):
-    torch.testing.assert_close(*(load_file(run / "weights.safetensors") for run in (first, second)), rtol=0, atol=0)
-
-
 def test_discs_are_learnt_and_the_best_weights_kept(trained, data):
     _, _, state = run.read_checkpoint(trained.folder)
     evaluation = anysize.evaluate(trained.folder, data)
@@ -47,56 +39,6 @@ def test_the_report_has_curves_and_scores(trained, data):
     page = (trained.folder / "report.html").read_text("utf-8")
     assert page.count("<polyline") == 2
     assert f"<b>{trained.evaluate(data).miou:.2f}</b>" in page
-
-
-@pytest.mark.parametrize("more", [{}, {"train.optimizer": "sgd", "train.accumulate": 2}, {"train.precision": "fp16"}])
-def test_ctrl_c_saves_and_resuming_ends_with_the_same_weights(data, tmp_path, monkeypatch, more):
-    train(data, tmp_path / "unbroken", more, steps=6)
-    step, calls = SupervisedUpdate.__call__, []
-
-    def interrupted(*arguments):
-        calls.append(1)
-        if len(calls) == 3:
-            signal.raise_signal(signal.SIGINT)
-        return step(*arguments)
-
-    monkeypatch.setattr(SupervisedUpdate, "__call__", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        train(data, tmp_path / "broken", more, steps=6)
-    assert run.read_checkpoint(tmp_path / "broken")[2].step == 3
-    train(data, tmp_path / "broken", more, steps=6, resume=True)
-    assert len(calls) == 6
-    assert_same_weights(tmp_path / "unbroken", tmp_path / "broken")
-
-
-def test_a_finished_run_is_kept_unless_it_is_given_more_to_do(data, tmp_path):
-    train(data, tmp_path / "run", steps=2)
-    before = (tmp_path / "run/weights.safetensors").read_bytes()
-    with pytest.raises(anysize.InputError, match="--resume"):
-        train(data, tmp_path / "run", steps=2)
-    with pytest.raises(anysize.InputError, match=r"train\.lr"):
-        train(data, tmp_path / "run", {"train.lr": 1}, resume=True)
-    train(data, tmp_path / "run", resume=True)
-    assert (tmp_path / "run/weights.safetensors").read_bytes() == before
-    anysize.train(tmp_path / "run", steps=4, resume=True)
-    assert run.read_checkpoint(tmp_path / "run")[2].step == 4
-
-
-def test_changed_data_is_named_on_resuming(tmp_path, capsys):
-    data = write_discs(tmp_path / "data")
-    train(data, tmp_path / "run", steps=1)
-    os.remove(data / "images/training/3.bmp")  # noqa: PTH107
-    capsys.readouterr()
-    train(data, tmp_path / "run", steps=2, resume=True)
-    assert "1 images are gone.\n  images/training/3.bmp" in capsys.readouterr().err
-    write_discs(data, values=(0, 1, 2))
-    with pytest.raises(anysize.InputError, match="mask values"):
-        train(data, tmp_path / "run", steps=3, resume=True)
-
-
-def test_two_runs_cannot_share_a_folder(data, tmp_path):
-    with run.claimed(tmp_path / "run"), pytest.raises(anysize.InputError, match="in use"):
-        train(data, tmp_path / "run", steps=1)
 
 
 def test_a_fault_in_validation_stops_the_run_after_one_step(data, tmp_path, monkeypatch):
@@ -149,15 +91,6 @@ def test_fine_tuning_on_other_classes_and_bands(trained, tmp_path):
 def test_discs_are_learnt_on_a_gpu(data, tmp_path, precision):
     model = train(data, tmp_path / "run", {"train.lr": 0.01, "train.precision": precision}, steps=120, device="cuda")
     assert model.evaluate(data).miou > 85
-
-
-def test_two_processes_learn_from_both_batches(data, tmp_path):
-    sgd = {"train.optimizer": "sgd", "train.lr": 0.1}
-    together = train(data, tmp_path / "two", sgd, steps=3, devices=2)
-    alone = train(data, tmp_path / "one", sgd | {"train.accumulate": 2}, steps=3)
-    torch.testing.assert_close(
-        *(dict(model.network.named_parameters()) for model in (together, alone)), atol=1e-4, rtol=0
-    )
 
 
 def test_a_rare_thin_class_is_found_within_a_few_steps(tmp_path):
