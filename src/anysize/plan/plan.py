@@ -56,3 +56,9 @@ class Plan(Settings):
         if weights is not None and len(weights) != classes:
             raise ValueError(f"model.loss.class_weights has {len(weights)} entries for {classes} classes")
         return self
+
+    @model_validator(mode="after")
+    def _caches_only_what_is_frozen(self) -> Self:
+        if self.train.cache is not None and self.train.backbone_lr:
+            raise ValueError("only a frozen backbone can be cached; set train.backbone_lr=0, or train.cache=null")
+        return self

@@ -31,7 +31,7 @@ from anysize.tasks import task_named
 from anysize.tasks.base import Choice, Context, Means
 
 _HURRIED_MINUTES = 5
-_PATIENCE = 6
+_PATIENCE = 5
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ def _choose_cache(draft: Draft, model: ModelSettings, sizes: list[Size], crop: S
     fixed = "tile" in (draft.asked.get("inference") or {})
     view = Choice(tile, "the size of a tile") if fixed else foundation.choose_view(sizes, crop)
     draft.choose({"train.cache.size": view, "inference.tile": view})
-    train = validated(TrainSettings, merged(draft.settings["train"], {"cache": {"views": 1}}), "train")
+    train = validated(TrainSettings, draft.settings["train"], "train")
     assert train.cache is not None
     step_pixels = train.batch * train.accumulate * train.processes * math.prod(crop)
     pixels = (train.steps or 0) * step_pixels or (train.epochs or math.inf) * sum(map(math.prod, sizes))
@@ -191,7 +191,7 @@ def make_plan(request: Request, dataset: Dataset) -> Plan:
         draft.choose({"inference.tta_flip": Choice(False, "the model never sees a mirrored image")})
 
     if unbudgeted := train.minutes is None and train.steps is None and train.epochs is None:
-        draft.choose({"train.patience": Choice(_PATIENCE, "the run ends early if this many validations gain nothing")})
+        draft.choose({"train.patience": Choice(_PATIENCE, "the run ends early if validation stalls")})
     whole = draft.settings
     if unbudgeted:
         whole["train"]["minutes"] = DEFAULT_MINUTES

@@ -34,8 +34,8 @@ class DiscriminatorSettings(Settings):
 class CacheSettings(Settings):
     """A frozen backbone runs once on each of a fixed set of augmented views, and crops are cut from its features."""
 
-    views: Annotated[int, Field(ge=1, le=1_000_000)]
-    size: SizeSetting
+    views: Annotated[int, Field(ge=1, le=1_000_000)] = 256
+    size: SizeSetting = (512, 512)
     """Of a view, in working pixels. Prediction should use tiles of this size."""
 
 
@@ -45,7 +45,7 @@ class TrainSettings(Settings):
     epochs: PositiveFloat | None = None
     """The budget: at most one of the three. An epoch is as many crops as cover the training images once."""
     patience: PositiveInt | None = None
-    """After this many validations without progress, the rate is brought down quickly and the run ends."""
+    """When this many validations are no better than as many before them, the rate falls quickly and the run ends."""
     start_from: str | None = None
     """A model folder whose weights are fine-tuned."""
     batch: PositiveInt = 4
@@ -107,10 +107,4 @@ class TrainSettings(Settings):
     def _has_one_budget(self) -> Self:
         if sum(budget is not None for budget in (self.minutes, self.steps, self.epochs)) > 1:
             raise ValueError("give only one of minutes, steps and epochs")
-        return self
-
-    @model_validator(mode="after")
-    def _caches_only_what_is_frozen(self) -> Self:
-        if self.cache is not None and self.backbone_lr:
-            raise ValueError("only a frozen backbone can be cached; set train.backbone_lr=0, or train.cache=null")
         return self
