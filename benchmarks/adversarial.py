@@ -17,7 +17,7 @@ import numpy as np
 import anysize
 from anysize.data.open import open_dataset
 from anysize.structures.masks import Patch
-from instances import split_nuts
+from splits import split_nuts
 
 
 def band(patch: Patch, width: int) -> Patch:

@@ -1,8 +1,8 @@
-"""Accuracy of semantic models within a budget.
+"""Accuracy of named semantic models in short runs. ten_minutes.py measures the default ones.
 
     python benchmarks/semantic.py DATA [NAME...] [--out DIR]
 
-DATA holds camvid, fundus, membrane, buildings and buildings-geojson (see docs/benchmarks.md); `discs` is
+DATA holds camvid (see docs/benchmarks.md); `discs` is
 drawn here. Each run, with its report, is kept under --out.
 """
 
@@ -29,11 +29,7 @@ NARROW_HEAD = settings(
 )
 # name: (folder, options of train)
 CASES: dict[str, tuple[str, tuple[str, ...]]] = {
-    "camvid": ("camvid", (*CAMVID, "--minutes", "10")),
     "discs": ("discs", ("--model", "unet-resnet18", "--no-pretrained", "--minutes", "2")),
-    "fundus": ("fundus", ("--steps", "100", *settings("augment.crop=160"))),
-    "membrane": ("membrane", ("--steps", "50")),
-    "buildings": ("buildings-geojson", ("--task", "semantic", "--steps", "100")),
     "camvid-upernet": ("camvid", (*HALF_SIZE, "--model", "upernet-resnet18")),
     "camvid-mask2former": ("camvid", (*HALF_SIZE, "--model", "mask2former-resnet18", *NARROW_HEAD)),
 }
