@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 from html.parser import HTMLParser
@@ -6,6 +7,7 @@ from html.parser import HTMLParser
 import pytest
 
 import anysize
+from annotating import square, write_coco
 from drawn import TINY, write_discs
 
 MARKUP = "<img src=x onerror=\"document.title='run'\">"
@@ -59,6 +61,18 @@ def test_the_same_holds_in_a_browser(pages, kind, tmp_path):
     page = subprocess.run(["chromium", *flags, path.as_uri()], capture_output=True, timeout=120).stdout.decode()
     assert_whole_and_inert(page, *expected)
     assert "· anysize</title>" in page
+
+
+def test_object_sizes_are_counted_and_a_reading_of_objects_is_saved(tmp_path):
+    objects = [{"segmentation": [square(0, 0, side)], "category_id": side} for side in (5, 20)]
+    write_coco(tmp_path / "data", objects, [{"id": 5, "name": "nut"}, {"id": 20, "name": "fig"}], count=5)
+    for task in ("instance", "semantic"):
+        saved = tmp_path / f"{task}.yaml"
+        anysize.check(tmp_path / "data", task=task, report=tmp_path / "check.html", save=saved)
+        rows = re.findall(r"<td>(\d+ to \d+)</td><td>(\d+)", (tmp_path / "check.html").read_text("utf-8"))
+        assert rows == [("4 to 8", "4"), ("8 to 16", "0"), ("16 to 32", "4")]
+        saved.write_text(saved.read_text("utf-8").replace("fig", "date"))
+        assert anysize.check(saved).classes[-2:] == [{"name": "nut", "value": 5}, {"name": "date", "value": 20}]
 
 
 def test_a_saved_reading_can_be_edited_and_passed_back(tmp_path):

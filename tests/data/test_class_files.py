@@ -151,3 +151,11 @@ def test_cvats_mask_export(tmp_path):
     dataset = opened(tmp_path)
     assert dataset.schema.names == NAMES
     np.testing.assert_array_equal(labels_of(dataset), truths())
+
+
+def test_yaml_that_is_indented_with_tabs_and_a_file_without_classes(tmp_path):
+    write_set(tmp_path)
+    (tmp_path / "classes.csv").write_text("0\n1\n2\n")
+    assert "names no classes" in finding(opened(tmp_path), "classes.csv").message
+    (tmp_path / "data.yaml").write_text("names:\n\t0: soil\n\t1:\u00a0ba\u0308r\n\t2: weed\n", "utf-8")
+    assert opened(tmp_path).schema.names == ["soil", "bär", "weed"]

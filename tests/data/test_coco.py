@@ -354,3 +354,10 @@ def test_text_that_is_not_unicode(tmp_path, encoding, name):
     assert encoding == "cp1252" or said(dataset, "data.encoding").files == (str(path),)
     with pytest.raises(InputError, match="no text encoding"):
         opened(tmp_path, encoding="zip")
+
+
+def test_an_image_without_a_name_does_not_spoil_the_file(tmp_path):
+    path = write_coco(tmp_path, [{"segmentation": [square(0, 0)]}])
+    path.write_text(path.read_text().replace('"1.png"', "null"))
+    dataset = opened(tmp_path)
+    assert dataset.found == {"train": 2} and said(dataset, "malformed field")

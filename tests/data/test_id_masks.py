@@ -1,6 +1,8 @@
 """Objects from mask files."""
 
+import re
 import shutil
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from scipy import ndimage
 
 from annotating import SIZE, block, coco_content, labels_of, opened, said, whole_masks, write_image, write_json
 from anysize.data.annotated.pieces import pieces_of
+from anysize.errors import InputError
 from anysize.geometry import Window
 from anysize.io.raster import ArrayRaster
 
@@ -137,3 +140,14 @@ def test_panoptic_segments_are_classes_and_the_rest_is_unlabelled(tmp_path):
     assert [(own.name, own.value) for own in dataset.schema.classes] == [("nut", 7), ("sky", 9)]
     assert np.array_equal(labels_of(dataset).read()[:, :, 0], (BLOCKS[0] | BLOCKS[1]) + 2 * BLOCKS[2] - 1)
     assert said(dataset, "3.png").level == "error"
+
+
+def test_damage_to_a_panoptic_file_is_refused_or_left_out(tmp_path):
+    path = write_panoptic(tmp_path) / "annotations/panoptic_val2017.json"
+    text, rng = path.read_text(), np.random.default_rng(0)
+    values = list(re.finditer(r'"[^"]*"|\d+', text))
+    for match in rng.choice(np.array(values), 40):
+        damage = rng.choice(["null", "[]", "{}", '"x"', "-1", "1e999", "9" * 30, '"a\\u0000"'])
+        path.write_text(text[: match.start()] + damage + text[match.end() :])
+        with suppress(InputError):
+            assert opened(tmp_path).objects <= 12

@@ -2,6 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from annotating import records_of, whole_masks
 from fixtures_data import indexed, opened, picture, save, values_of
 
 LAYOUTS = [
@@ -12,6 +13,9 @@ LAYOUTS = [
     ("{split}/image-{name}", "{split}/label-{name}"),
     ("{split}/{name}/img", "{split}/{name}/seg"),
     ("{split}/one/{name}", "{split}/two/{name}"),
+    ("leftImg8bit/{split}/city/{name}_leftImg8bit", "gtFine/{split}/city/{name}_gtFine_labelIds"),
+    ("{split}/{name}_jpg.rf.9f", "{split}/{name}_jpg.rf.9f_mask"),
+    ("JPEGImages/{name}", "SegmentationClass/{name}"),
 ]
 COLOURS = st.tuples(*[st.sampled_from([0, 64, 128, 255])] * 3).filter(lambda colour: len(set(colour)) > 1)
 
@@ -49,6 +53,10 @@ def test_a_random_dataset_reads_back_equal(tmp_path_factory, layout, encoding, n
         image, mask = (pattern.format(split=splits[number == 0], name=name) for pattern in layout)
         save(root / f"{image}.{image_suffix}", picture(name, labels.shape))
         save(root / f"{mask}.{suffix}", spell(labels))
+        if "{split}" not in layout[0]:
+            (root / "ImageSets").mkdir(exist_ok=True)
+            with (root / f"ImageSets/{splits[number == 0]}.txt").open("a", encoding="utf-8") as listed:
+                listed.write(f"{name}\n")
         written["val" if number == 0 else "train", f"{image}.{image_suffix}"] = np.array(values)[labels]
     dataset = opened(root)
     read = {
@@ -56,4 +64,25 @@ def test_a_random_dataset_reads_back_equal(tmp_path_factory, layout, encoding, n
         for split, records in dataset.splits.items()
         for record in records
     }
+    np.testing.assert_equal(read, written)
+
+
+@settings(max_examples=12)
+@given(
+    pattern=st.sampled_from(["masks/{name}/{part}.png", "masks/{name}_mask_{part}.png", "images/{name}-seg{part}.tif"]),
+    top=st.sampled_from([1, 255]),
+    seed=st.integers(0, 99),
+)
+def test_a_file_for_each_object_reads_back_equal(tmp_path_factory, pattern, top, seed):
+    root, random = tmp_path_factory.mktemp("set"), np.random.default_rng(seed)
+    written = {}
+    for name in ("a1", "a10", "b 2", "é"):
+        ids = random.permutation(12).reshape(3, 4).repeat(random.integers(4, 9), 0).repeat(random.integers(4, 9), 1)
+        masks = written[f"images/{name}.png"] = [ids == part for part in range(random.integers(2, 6))]
+        save(root / f"images/{name}.png", picture(name, ids.shape))
+        for part, mask in enumerate(masks):
+            save(root / pattern.format(name=name, part=part), np.uint8(top) * mask)
+    dataset = opened(root)
+    records = records_of(dataset)
+    read = {name: list(whole_masks(dataset.annotations(record), record.size)) for name, record in records.items()}
     np.testing.assert_equal(read, written)

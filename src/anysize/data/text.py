@@ -52,8 +52,10 @@ def parse_json(text: str, path: Path) -> Any:
 
 def read_yaml(path: Path) -> Any:
     """Every value stays text, so that a class may be called `no` or `007`."""
+    # Editors indent with tabs, and web pages are copied with no-break spaces; YAML takes neither.
+    text = read_text(path, MAX_YAML_BYTES).replace("\u00a0", " ").expandtabs(4)
     try:
-        return yaml.load(read_text(path, MAX_YAML_BYTES), yaml.BaseLoader)
+        return yaml.load(text, yaml.BaseLoader)
     except RecursionError as error:
         raise InputError("its YAML is nested too deeply", "Write it more plainly.", path) from error
     except (yaml.YAMLError, ValueError) as error:

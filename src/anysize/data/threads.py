@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from anysize.data.allowance import is_memory_tight
 from anysize.errors import InputError
 from anysize.progress import bar
 
@@ -27,7 +28,7 @@ def visit(items: Sequence[T], work: Callable[[T], R], title: str) -> Iterator[tu
             return InputError(error.cause, error.remedy, error.path)
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with bar(title) as show, ThreadPoolExecutor(min(cores, _MAX_THREADS)) as pool:
+    with bar(title) as show, ThreadPoolExecutor(1 if is_memory_tight() else min(cores, _MAX_THREADS)) as pool:
         for start in range(0, len(items), _BATCH):
             for index, result in enumerate(pool.map(attempt, items[start : start + _BATCH]), start):
                 show((index + 1) / len(items), f"{index + 1}/{len(items)}")

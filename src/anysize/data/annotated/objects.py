@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from anysize.data.allowance import is_memory_tight
 from anysize.data.annotated.documents import IGNORED, Mark, Tally
 from anysize.data.annotated.shapes import Outline, Shape
 from anysize.geometry import Size, Window
@@ -109,6 +110,8 @@ class _LazyMasks(Sequence[np.ndarray]):
         if isinstance(index, slice):
             return _LazyMasks(self._solids[index], self._size)
         shape, window = self._solids[index].shape, self._solids[index].window
+        if is_memory_tight():
+            return shape.spans(self._size).mask(window)
         bits = _DECODED.get((shape, self._size), lambda: np.packbits(shape.spans(self._size).mask(window)))
         return np.unpackbits(bits, count=window.area).view(bool).reshape(window.size)
 

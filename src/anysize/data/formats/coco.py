@@ -34,7 +34,7 @@ def recognise(content: Any) -> bool:
 
 def read(path: Path, content: dict[str, Any], tally: Tally) -> Document:
     categories = {text_of(entry["id"]): category_of(entry) for entry in content.get("categories") or []}
-    sheets = sheets_by_id(content)
+    sheets = sheets_by_id(path, content, tally)
     for entry in content["annotations"]:
         with tally.entry(path):
             key = text_of(entry.get("category_id", next(iter(categories)) if len(categories) == 1 else None))
@@ -56,13 +56,20 @@ def read(path: Path, content: dict[str, Any], tally: Tally) -> Document:
     return Document(path, NAME, list(sheets.values()), tuple(categories.values()), predicted=scored)
 
 
-def sheets_by_id(content: dict[str, Any]) -> dict[str, Sheet]:
-    sheets: dict[str, Sheet] = {}
+def sheets_by_id(path: Path, content: dict[str, Any], tally: Tally) -> dict[str, Sheet]:
+    listed = []
     for entry in content["images"]:
-        name = text_of(entry.get("file_name") or entry.get("filename") or entry.get("coco_url") or entry["file_name"])
-        sheet = Sheet(name, size=stated_size(entry.get("height"), entry.get("width")))
-        if (first := sheets.setdefault(text_of(entry["id"]), sheet)).name != name:
-            raise ValueError(f"the images '{first.name}' and '{name}' share the id {entry['id']}")
+        with tally.entry(path):
+            name = text_of(entry.get("file_name") or entry.get("filename") or entry["coco_url"])
+            listed.append(
+                (text_of(entry["id"]), Sheet(name, size=stated_size(entry.get("height"), entry.get("width"))))
+            )
+    if content["images"] and not listed:
+        raise ValueError("its images lack 'id' or 'file_name'")
+    sheets: dict[str, Sheet] = {}
+    for key, sheet in listed:
+        if (first := sheets.setdefault(key, sheet)).name != sheet.name:
+            raise ValueError(f"the images '{first.name}' and '{sheet.name}' share the id {key}")
     return sheets
 
 

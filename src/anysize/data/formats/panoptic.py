@@ -37,7 +37,7 @@ def id_folders(files: Sequence[Path]) -> list[Path]:
 def read(path: Path, content: dict[str, Any], tally: Tally) -> Document:
     categories = {text_of(entry["id"]): entry for entry in content["categories"]}
     named = {key: coco.category_of(entry) for key, entry in categories.items()}
-    sheets = coco.sheets_by_id(content)
+    sheets = coco.sheets_by_id(path, content, tally)
     labelled = []
     for entry in content["annotations"]:
         with tally.entry(path):

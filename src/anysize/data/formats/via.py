@@ -43,7 +43,10 @@ def read_rows(path: Path, rows: list[list[str]], tally: Tally, key: str | None) 
 
 
 def read(path: Path, content: Any, tally: Tally, key: str | None) -> Document:
-    images = [(text_of(entry["filename"]), _listed(entry["regions"])) for entry in _entries(content)]
+    images = []
+    for entry in _entries(content):
+        with tally.entry(path):
+            images.append((text_of(entry["filename"]), _listed(entry["regions"])))
     attributes = [region.get("region_attributes") or {} for _, regions in images for region in regions]
     names = list(dict.fromkeys(name.strip() for own in attributes for name in own))
     key = class_key(

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -55,7 +56,11 @@ def read_class_file(path: Path) -> list[Label]:
         labels = _from_tree(parse_json(text, path), is_top=True) if suffix == ".json" else _from_text(text)
     if len(labels) > MAX_CLASSES:
         raise InputError(f"it names {len(labels):,} classes, and the limit is {MAX_CLASSES}", "Shorten it.", path)
-    return labels
+    return [label._replace(name=unicodedata.normalize("NFC", label.name).replace("\u00a0", " ")) for label in labels]
+
+
+def promises_classes(path: Path) -> bool:
+    return not _SURE_TOPICS.isdisjoint(words(path.stem))
 
 
 def _title(text: object) -> str:
@@ -165,7 +170,7 @@ def _from_line(line: str, numbered_names: bool) -> Label:
     if colour is None and len(numbers) in (3, 4):
         first = len(before) == 3
         colour, numbers = _colour(numbers[:3] if first else numbers[-3:]), numbers[3:] if first else numbers[:-3]
-    name = line[start:end]
+    name = line[start:end].partition("\t")[0]
     return Label(
         name + ")" * (name.count("(") > name.count(")")), _number(numbers[0]) if len(numbers) == 1 else None, colour
     )

@@ -35,12 +35,7 @@ def decide_classes(
     # Of smeared masks, the listed or named values are truer than those found.
     known = list(legend.labels) if listed is None else [*listed, *(given_keys(settings.ignore, census, True) or ())]
     found = meant.beside(known)
-    twin = {} if settings.ignore or settings.reduce_zero_label else twin_values(census, found)
-    # A spelling that is listed or named is meant.
-    twin = dict(
-        (same, key) if key in known else (key, same) for key, same in twin.items() if not {key, same} <= {*known}
-    )
-    twin = {key: same for key, same in twin.items() if not known or (same in known and (key, same) != (255, 1))}
+    twin = _twins_beside(known, census, found, settings)
     found = [key for key in found if key not in twin]
     ignore, findings = decide_voids(census, found, listed, legend, settings)
     keys = listed if listed is not None else found
@@ -94,6 +89,16 @@ def twin_values(census: Census, found: Sequence[int]) -> dict[int, int]:
         if not ours & theirs and (not binary or theirs & set(census.holders([0]))):
             twins |= {first: second} if len(theirs) >= len(ours) else {second: first}
     return {key: same for key, same in twins.items() if same not in twins}
+
+
+def _twins_beside(known: list[int], census: Census, found: list[int], settings: DataSettings) -> dict[int, int]:
+    """Where classes are listed or named, a twin joins the spelling that is; but 255 beside 1 is then unlabelled."""
+    twins = {} if settings.ignore or settings.reduce_zero_label else twin_values(census, found)
+    if not known:
+        return twins
+    both_ways = [*twins.items(), *((same, key) for key, same in twins.items())]
+    joined = {key: same for key, same in both_ways if same in known and key not in known}
+    return {} if joined == {255: 1} and settings.ignore is None else joined
 
 
 def _named(

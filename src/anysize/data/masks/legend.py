@@ -10,7 +10,7 @@ from anysize.data.dataset import Finding
 from anysize.data.findings import count, some
 from anysize.data.formats import ade20k, cityscapes, voc
 from anysize.data.masks.census import Census
-from anysize.data.masks.class_files import Label, find_class_files, read_class_file
+from anysize.data.masks.class_files import Label, find_class_files, promises_classes, read_class_file
 from anysize.data.masks.naming import words
 from anysize.data.masks.planes import COLOUR, key_of, value_of
 from anysize.data.masks.strays import Meant, gaps
@@ -49,7 +49,7 @@ def find_legend(census: Census, meant: Meant, settings: DataSettings, root: Path
     for path in find_class_files(files) if given is None else [root / Path(given).expanduser()]:
         try:
             own = read_class_file(path)
-            if own or given:
+            if own or given or promises_classes(path):
                 source, labels, fit = path.name, own, _fitted(own, census, meant, settings, path)
                 break
         except InputError as error:
@@ -74,6 +74,8 @@ def _fitted(
     labels: Sequence[Label], census: Census, meant: Meant, settings: DataSettings, path: Path
 ) -> dict[int, Label]:
     """The reading that names the most values. It must name more than half, 0 and 255 apart."""
+    if not labels:
+        raise InputError("it names no classes", "Write one name a line, or a name with each value or colour.", path)
     found = np.array(meant.keys, np.int64)
     telling = ~np.isin(found, (0, 255)) if len(found) > 2 else found != 0
     best: dict[int, Label] = {}

@@ -19,6 +19,7 @@ _Affix = tuple[str, str]
 MayCross = Callable[["File", "File"], bool]
 
 _AFFIXES_TRIED = 24
+_EXAMPLES = 8
 _SEPARATORS = " _-."
 
 
@@ -88,17 +89,18 @@ class AmbiguityError(InputError):
 
 
 def pair_up(
-    images: Sequence[File], masks: Sequence[File], may_cross: MayCross | None = None, enough: float = 0
+    images: Sequence[File], masks: Sequence[File], may_cross: MayCross | None = None, made: Sequence[Pair] = ()
 ) -> list[Pair]:
     """Pair by the rule that explains the most names, then what is left by further rules. A file may pair with several.
 
-    Files pair within like folders; with `may_cross`, across the folders that it allows. An unusual rule must make
-    `enough` pairs, and pair half of the files.
+    Files pair within like folders; with `may_cross`, across the folders that it allows. `made` are the dataset's other
+    pairs: they show what prefixes and suffixes it has, and a new rule must not be much rarer than theirs.
     """
     pairs: list[Pair] = []
-    enough = max(enough, min(len(images), len(masks)) / 2)
+    alike = sum(pair.image.place.split == images[0].place.split for pair in made) if images else 0
+    enough = max(alike, min(len(images), len(masks))) / 2
     while images and masks:
-        found = _match(images, masks, _best_rules(images, masks, enough), may_cross)
+        found = _match(images, masks, _best_rules(images, masks, enough, made[:_EXAMPLES]), may_cross)
         if not found:
             break
         pairs += found
@@ -122,9 +124,9 @@ def _is_usual(affix: _Affix) -> bool:
     return all(word in ROLE_WORDS for word in words(" ".join(affix)))
 
 
-def _affixes(files: Sequence[File]) -> list[_Affix]:
+def _affixes(files: Sequence[File], examples: Sequence[File]) -> list[_Affix]:
     counts: Counter[_Affix] = Counter()
-    for file in files[:: max(len(files) // 2000, 1)]:
+    for file in [*files[:: max(len(files) // 2000, 1)], *examples]:
         stem, tokens = file.key, list(re.finditer(r"[^\W\d_]+|\d+", file.key))
         prefixes = ["", *(stem[: token.end()] for token in tokens[:2])]
         suffixes = ["", *(stem[token.start() :] for token in tokens[-4:])]
@@ -138,14 +140,21 @@ def _affixes(files: Sequence[File]) -> list[_Affix]:
     return list(dict.fromkeys([*filter(_is_usual, counts), *shared[:_AFFIXES_TRIED], *alone]))
 
 
-def _best_rules(images: Sequence[File], masks: Sequence[File], enough: float) -> list[tuple[_Affix, _Affix]]:
+def _cores(files: Sequence[File], examples: Sequence[File]) -> dict[_Affix, Counter[str]]:
+    return {
+        affix: Counter(core for file in files if (core := _core(file.key, affix)) is not None)
+        for affix in _affixes(files, examples)
+    }
+
+
+def _best_rules(
+    images: Sequence[File], masks: Sequence[File], enough: float, examples: Sequence[Pair]
+) -> list[tuple[_Affix, _Affix]]:
     """The (image affix, mask affix) rules that tie for the most pairs. An unusual one must make `enough` of them."""
     if (Counter(file.key for file in images) & Counter(file.key for file in masks)).total() == len(masks):
         return [(("", ""), ("", ""))]
-    left, right = (
-        {affix: Counter(c for file in files if (c := _core(file.key, affix)) is not None) for affix in _affixes(files)}
-        for files in (images, masks)
-    )
+    left = _cores(images, [pair.image for pair in examples])
+    right = _cores(masks, [pair.mask for pair in examples])
     scores = {}
     for rule in ((first, second) for first in left for second in right):
         ours, theirs = left[rule[0]], right[rule[1]]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import psutil
 
+from anysize.data.allowance import within_allowance
 from anysize.data.dataset import Record
 from anysize.data.masks.coding import Coding, Labels
 from anysize.data.masks.planes import open_plane
@@ -40,7 +41,8 @@ class Reader:
         self.coding = coding
         self.exif = exif
         """The view that labels were drawn on, where their size does not tell."""
-        self._budget = budget = min(int(_SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available), _MAX_CACHE_BYTES)
+        share = int(_SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available)
+        self._budget = budget = within_allowance(min(share, _MAX_CACHE_BYTES))
         self._opened: ByteCache[Opened] = ByteCache(
             budget, lambda opened: opened.image.held_bytes + opened.labels.held_bytes + 4096
         )
@@ -58,13 +60,15 @@ class Reader:
 
     def _kept(self, opened: Opened) -> Opened:
         """What no longer fits in memory goes to disk, where a crop costs far less than decoding again."""
-        if self._opened.held_bytes + opened.image.held_bytes + opened.labels.held_bytes <= 0.9 * self._budget:
+        needed = self._opened.held_bytes + opened.image.held_bytes + opened.labels.held_bytes
+        if needed <= 0.9 * self._budget:
             return opened
         return replace(opened, image=parked(opened.image), labels=parked(opened.labels))
 
     def glanced(self, image: Path, mask: Path) -> Opened:
         """As `opened`, but little is kept, so that a pass over any number of files runs in flat memory."""
-        return self.opened(image, mask) if self._opened.held_bytes < _KEPT_BY_A_PASS else self._open(image, mask)
+        has_room = self._opened.held_bytes < min(_KEPT_BY_A_PASS, self._budget // 4)
+        return self.opened(image, mask) if has_room else self._open(image, mask)
 
     def _open(self, image_path: Path, mask_path: Path) -> Opened:
         stored, plane = open_stored(image_path), open_plane(mask_path, self.coding.by_colour)

@@ -77,18 +77,17 @@ def _within_splits(
     made: Sequence[Pair],
     may_cross: MayCross | None,
 ) -> list[Pair]:
-    pairs = []
+    pairs: list[Pair] = []
     with_masks = {mask.place.split for mask in masks}
-    for split in dict.fromkeys(image.place.split for image in images):
+    for split, _ in Counter(image.place.split for image in images).most_common():
         # Either side may lie in one folder for all splits.
         candidates = [
             mask
             for mask in spare
             if mask.place.split == split or (split not in with_masks and None in (split, mask.place.split))
         ]
-        enough = sum(pair.image.place.split == split for pair in made) / 2
         own = [image for image in images if image.place.split == split]
-        pairs += one_image_each(pair_up(own, candidates, may_cross, enough))
+        pairs += one_image_each(pair_up(own, candidates, may_cross, [*made, *pairs]))
     return pairs
 
 
