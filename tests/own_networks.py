@@ -77,7 +77,7 @@ class Checking(nn.Conv2d):
 
     def forward(self, x):
         if not self.allowed(*x.shape[2:]):
-            raise ValueError("this size will not do")  # check
+            raise ValueError("this size will not do")
         return super().forward(x)
 
 
@@ -86,13 +86,13 @@ class Insisting(nn.Conv2d):
         super().__init__(3, 2, 1)
 
     def forward(self, x):
-        assert x.shape[2] == 90 and x.shape[3] == 170
+        assert x.shape[2] == 90 and x.shape[3] == 170  # check
         return super().forward(x)
 
 
 def hourglass(factor=8):
     """With no skip connection, nothing fails: the output is just too small."""
-    return nn.Sequential(nn.Conv2d(3, 2, factor, factor), nn.Upsample(scale_factor=factor))
+    return nn.Sequential(nn.Conv2d(3, 2, factor, factor), nn.Upsample(scale_factor=factor))  # rounds
 
 
 class Unpadded(nn.Module):

@@ -84,6 +84,10 @@ def _untrained_plan(wrapped: Wrapped) -> Plan:
 def open_module(module: nn.Module) -> tuple[Plan, Network, Path]:
     """What `Model` needs, for a module that comes with no folder."""
     wrapped = wrap(module)
-    plan, folder = _TRAINED.get(wrapped.module) or (_untrained_plan(wrapped), Path(type(wrapped.module).__name__))
+    if wrapped.module in _TRAINED:
+        plan, folder = _TRAINED[wrapped.module]
+        say(f"The module has the weights of {folder}, so that model's classes and settings are used.")
+    else:
+        plan, folder = _untrained_plan(wrapped), Path(type(wrapped.module).__name__)
     with lent(wrapped):
         return plan.model_copy(update={"input": wrapped.input or plan.input}), network_for(plan), folder

@@ -32,6 +32,10 @@ def _number(stride: Fraction | None) -> float | None:
     return None if stride is None else stride.numerator if stride.denominator == 1 else float(stride)
 
 
+def _channels(count: int) -> str:
+    return f"{count} channel{'s' * (count != 1)}"
+
+
 def _lengths(side: Side) -> str:
     if side.is_fixed:
         return f"only {side.minimum}"
@@ -62,6 +66,7 @@ class Probe(JsonView):
             "fixed": list(contract.fixed) if contract.fixed else None,
             "square": contract.square,
             "output_stride": strides[0] if strides[0] == strides[1] else strides,
+            "downsampling": list(contract.downsampling),
             "channels": contract.channels,
             "output_channels": contract.output.planes,
             "tensors": "fake" if self.fake else "real",
@@ -75,20 +80,23 @@ class Probe(JsonView):
             return f"{named}not a map over the image"
         down, across = (f"{_number(side.stride) or 0:g}" for side in (rows, columns))
         stride = f"at stride {down}" if down == across else f"at stride {down} down and {across} across"
-        text = f"{named}{output.planes} channels {stride if rows.stride and columns.stride else 'of a constant size'}"
+        text = f"{named}{_channels(output.planes)} {stride if rows.stride and columns.stride else 'of a constant size'}"
         if rows.margin or columns.margin:
             text += f", covering {rows.margin} rows and {columns.margin} columns less than the input"
         return text + f", after a {output.squash}" * bool(output.squash)
 
     def __repr__(self) -> str:
         contract = self.contract
-        lines = [f"{self.name} takes {contract.channels} channels (found on {self.tensors} tensors)."]
+        lines = [f"{self.name} takes {_channels(contract.channels)} (found on {self.tensors} tensors)."]
         if contract.fixed:
             lines.append(f"Size:   only {describe(contract.fixed)}")
         else:
             lines.append(f"Height: {_lengths(contract.sides[0])}")
             lines.append(f"Width:  {'the same as the height' if contract.square else _lengths(contract.sides[1])}")
         lines.append(f"Output: {self._output_text()}")
+        if any(side.multiple % depth for side, depth in zip(contract.sides, contract.downsampling, strict=True)):
+            down, across = contract.downsampling
+            lines.append(f"Within: it downsamples by {down}x{across}, and rounds the sizes that this does not divide")
         if self.failed:
             lines += ["", self.failed.message, "anysize.wrap(module) makes it take any size."]
         elif self.size:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, permutations
 
 from torch import nn
 
@@ -13,6 +13,7 @@ from anysize.models.own.trials import Trial, Trials
 LARGE_SIDES = (1344, 1536, 1792, 1920)
 """Between them, multiples of nearly all that networks divide by."""
 _USUAL_SIDES = (224, 384, 512, 448, 320, 480, 672, 960, 1024)
+_OBLONG_SIDES = (32, 48, 64, 96, 128, 160, 192, 224, 240, 256, 320, 360, 384, 480, 512, 640, 720, 768, 1024, 1280)
 _SIZE_NAMES = re.compile(r"(img|image|input|in|sample|spatial|crop)_?(size|shape|res|resolution|hw)$", re.IGNORECASE)
 _CHANNEL_NAMES = re.compile(r"(in|input|n|num|img|image)_?(ch|chans|channels?|bands)$", re.IGNORECASE)
 _MOST_CHANNELS_GUESSED = 16
@@ -41,11 +42,11 @@ def _first_size(trials: Trials) -> Size:
 
 def likely_channels(module: nn.Module, trials_for: Callable[[int], Trials]) -> list[Trials]:
     """Trials with the channel counts that get furthest into the module, the likeliest first."""
-    first = islice((part.in_channels for part in module.modules() if isinstance(part, nn.Conv2d)), 1)
+    taken = [part.in_channels for part in module.modules() if isinstance(part, nn.Conv2d)]
     stated = (value for value in _attributes(module, _CHANNEL_NAMES) if type(value) is int)
-    counts = dict.fromkeys(chain(first, (3, 1), range(2, _MOST_CHANNELS_GUESSED + 1), stated))
+    counts = dict.fromkeys(chain(taken[:1], (3, 1), stated, range(2, _MOST_CHANNELS_GUESSED + 1), taken))
     steps = {}
-    for trials in map(trials_for, islice(filter(None, counts), 2 * _MOST_CHANNELS_GUESSED)):
+    for trials in map(trials_for, islice(filter(None, counts), 3 * _MOST_CHANNELS_GUESSED)):
         trial = trials.at(_first_size(trials))
         if trial and trial.error is None:
             return [trials]
@@ -62,8 +63,10 @@ def _candidates(trials: Trials, asked: Size | None) -> Iterator[Size]:
         followed.append(failed)
         yield from islice(guesses(trials, failed), _MOST_GUESSES)
     yield from ((side, side) for side in (*_USUAL_SIDES, *LARGE_SIDES, 128, 64, 32))
-    errors = {trial.error for side in (224, 384, 512) if (trial := trials.at((side, side)))}
-    if len(errors) == 1 and not any(error and error.raised for error in errors):
+    errors = [trial.error for side in (224, 384, 512) if (trial := trials.at((side, side))) and trial.error]
+    if any(error.raised for error in errors):
+        yield from permutations(_OBLONG_SIDES, 2)  # a check may tell nothing of what it wants
+    elif len({error.message for error in errors}) == 1:
         return  # the size has nothing to do with it
     # Every remainder, for unpadded convolutions and odd multiples; then whatever may be fixed.
     yield from (

@@ -67,6 +67,8 @@ class Contract:
     square: bool
     """Whether the two must also be equal."""
     output: Output
+    downsampling: tuple[int, int] = (1, 1)
+    """The stride of its coarsest map. It may accept sizes that this does not divide, but it then rounds them."""
 
     @property
     def fixed(self) -> Size | None:

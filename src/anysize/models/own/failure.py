@@ -133,7 +133,7 @@ def explain(size: Size, contract: Contract, trials: Trials, built: Mapping[str, 
     else:
         event, cause, detail, shapes = Event("", (), None), "other", "it is too large to try on real tensors", ()
     name = next((place.module for place in reversed(event.places) if place.module is not None), "")
-    kind = type(trials.module.get_submodule(name)).__name__
+    kind = type(dict(trials.module.named_modules())[name]).__name__
     place, innermost = user_place(event, built), next(iter(_written_by_people(event)), None)
     nearest = tuple(dict.fromkeys(own for own in (contract.below(size), contract.above(size)) if own != size))
     lines = [f"{describe(size)} fails in {f'{name} ({kind})' if name else kind}"]
@@ -143,7 +143,7 @@ def explain(size: Size, contract: Contract, trials: Trials, built: Mapping[str, 
     if trial and trial.size != size:
         lines.append(f"It is too large to try, so what follows is from {describe(trial.size)}.")
     if event.call and event.call.shapes:
-        lines.append(f"`{event.call.name}` was given {' and '.join(map(str, event.call.shapes[:4]))}.")
+        lines.append(str(event.call))
     lines += [f"{detail[0].upper()}{detail[1:].rstrip('.')}.", CAUSES[cause]]
     if nearest:
         lines.append(f"Nearest sizes that work: {', '.join(f'{height}x{width}' for height, width in nearest)}.")

@@ -104,7 +104,7 @@ def model_section(wrapped: Wrapped) -> dict[str, Any]:
         "output": output.name,
         "planes": output.planes,
         "stride": math.ceil(max(strides, default=1)),
-        "multiple": math.lcm(*multiples, *(stride.numerator for stride in strides)),
+        "multiple": math.lcm(*multiples, *contract.downsampling, *(stride.numerator for stride in strides)),
     }
     # With no bias, the module's output is the model's, also when it is used alone.
     return {"name": name, "backbone": backbone, "head": {"kind": KIND, "bias": 0.0}}

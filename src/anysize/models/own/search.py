@@ -74,13 +74,18 @@ def _search(
 
 def _nothing_runs(trials: Trials) -> InputError:
     failed = trials.furthest_failure()
-    assert failed is not None and failed.error is not None
+    if failed is None or failed.error is None:
+        return InputError("the module needs real values, and cannot be given any", "Check its device, and --channels.")
     trials.confirm(failed)
+    if any(isinstance(part, nn.Conv3d) for part in trials.module.modules()):
+        return InputError("the module takes volumes, and not images (N, C, H, W)", "Build its two-dimensional form.")
     place = user_place(failed.error)
     cause = (
         f"the module runs at no size that was tried. With {trials.channels} channels at {describe(failed.size)}, it "
         f"gets furthest and stops{f' at {place.file}:{place.line}' if place else ''} with {failed.error.message}"
     )
+    if failed.error.call:
+        cause = f"{cause.rstrip('.')}. {failed.error.call}"
     remedy = "It must take one tensor (N, C, H, W). If it does, give its --channels, and a --size that it takes."
     return InputError(cause, remedy)
 
@@ -137,13 +142,15 @@ def _contract_from(trials: Trials, anchor: Trial) -> Contract:
     axes = (None, None) if output.planes is None else output.axes(len(anchor.shape))
     if span:
         side = free_side(diagonal, span, axes[0])
-        return _jointly(trials, Contract(trials.channels, (side, side), True, output), anchor)
+        depth = diagonal.downsampling(span, 0)
+        return _jointly(trials, Contract(trials.channels, (side, side), True, output, (depth, depth)), anchor)
     stated = anchor.size in stated_sizes(trials.module)
     first, second = (
         free_side(line, own, axis) if own else fixed_side(line, axis, stated=stated)
         for line, own, axis in zip(lines, spans, axes, strict=True)
     )
-    contract = Contract(trials.channels, (first, second), False, output)
+    down, across = (lines[axis].downsampling(own, axis) if own else 1 for axis, own in enumerate(spans))
+    contract = Contract(trials.channels, (first, second), False, output, (down, across))
     # Where the count of tokens must divide, each side has seemed free because the other was a round number.
     odd = (contract.above((height + steps * first.multiple, width + steps * second.multiple)) for steps in (1, 3))
     if not contract.is_bounded and height == width and not all(map(trials.running, odd)) and (span := diagonal.span()):

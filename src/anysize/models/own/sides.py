@@ -44,6 +44,13 @@ class Line:
                 return low, high
         return None
 
+    def downsampling(self, span: tuple[int, int], axis: int) -> int:
+        """The stride of the coarsest feature map along an axis of the image."""
+        low, high = ([size[axis] for size in trial.maps] if trial else [] for trial in map(self.running, span))
+        growth = [large - small for small, large in zip(low, high, strict=False) if large > small]
+        # A window that does not divide the distance would bend the ratio.
+        return max(((span[1] - span[0]) // own for own in growth if (span[1] - span[0]) % own == 0), default=1)
+
 
 def first_where(holds: Callable[[int], object], lengths: range) -> int:
     """By bisection; one step past the last length if it holds for none."""

@@ -132,5 +132,5 @@ def build(path: Path, name: str) -> tuple[nn.Module, dict[str, Place]]:
             with _blamed(f"calling '{name}'", path):
                 module = module()
     if not isinstance(module, nn.Module):
-        raise InputError(f"'{name}' gives a {type(module).__name__}", "Return a torch.nn.Module.", path)
+        raise InputError(f"'{name}' gives {type(module).__name__}, not a torch.nn.Module", "Return the module.", path)
     return module, {key: made[part] for key, part in module.named_modules() if part in made}

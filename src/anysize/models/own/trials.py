@@ -22,6 +22,7 @@ from anysize.models.own.state import borrowed
 from anysize.models.own.watching import Call, Watcher, squash_of
 
 _MOST_REAL_PIXELS = 1 << 20
+_MOST_REAL_VALUES = 1 << 27
 _MOST_PIXELS_WITH_REAL_HELPERS = 1 << 22
 """Above this, the masks and position indices that a module makes for itself must be fake too."""
 _ABOUT_FAKES = re.compile(r"\bmeta\b", re.IGNORECASE)
@@ -116,7 +117,8 @@ class Trials:
             raise NeedsValuesError
 
     def _real_trial(self, size: Size) -> Trial | None:
-        if size[0] * size[1] > _MOST_REAL_PIXELS or self._like.is_meta:
+        pixels = size[0] * size[1]
+        if pixels > _MOST_REAL_PIXELS or pixels * self.channels > _MOST_REAL_VALUES or self._like.is_meta:
             return None
         return self._run(torch.rand(1, self.channels, *size).to(self._like))
 

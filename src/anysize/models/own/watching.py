@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from anysize.geometry import Size
 from anysize.models.own.contract import Squash
 
-_QUESTIONS = {"__get__", "size", "dim", "numel", "__len__", "is_contiguous", "is_floating_point"}
+_QUESTIONS = {"__get__", "size", "dim", "numel", "__len__", "is_contiguous", "is_floating_point", "_assert"}
 # torch works out these fake results in Python, at a millisecond each. They are most of a network.
 _KEEP_SHAPE = {"relu", "relu6", "leaky_relu", "gelu", "silu", "hardswish", "hardtanh", "sigmoid", "softmax", "dropout"}
 _SQUASHES: dict[str, Squash] = {"sigmoid": "sigmoid", "sigmoid_": "sigmoid", "expit": "sigmoid", "softmax": "softmax"}
@@ -32,6 +32,9 @@ class Call(NamedTuple):
     numbers: tuple[int, ...]
     """The whole numbers that it was given."""
 
+    def __str__(self) -> str:
+        return f"`{self.name}` was given {' and '.join(map(str, self.shapes[:4]))}."
+
 
 def squash_of(tensor: Tensor) -> Squash | None:
     """The function that made probabilities of a tensor under a `Watcher`, if it has only been rearranged since."""
@@ -45,16 +48,19 @@ def _faked(value: Any) -> Any:
     return value.to("meta") if isinstance(value, Tensor) else value
 
 
-def _keeps_shape(name: str, args: Any) -> bool:
+def _keeps_shape(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     if name == "batch_norm" and len(args) > 1:
         return args[1] is not None and args[0].shape[1:2] == args[1].shape
     if name == "layer_norm" and len(args) > 1:
         return not isinstance(args[1], int) and args[0].shape[-len(args[1]) :] == tuple(args[1])
+    if name in ("instance_norm", "group_norm") and args:
+        weight = kwargs.get("weight")
+        return args[0].shape[2:].numel() > 1 and (weight is None or args[0].shape[1:2] == weight.shape)
     return name in _KEEP_SHAPE and len(args) > 0
 
 
 def _run_fake(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    if _keeps_shape(name, args):
+    if _keeps_shape(name, args, kwargs):
         return torch.empty(args[0].shape, dtype=args[0].dtype, device="meta")
     if name == "interpolate" and kwargs.get("mode") in ("bilinear", "bicubic"):
         kwargs = kwargs | {"mode": "nearest", "align_corners": None, "antialias": False}
