@@ -13,7 +13,9 @@ from anysize.plan.amounts import amount
 from anysize.plan.free_memory import free_bytes, resident_bytes
 
 _SHARE_OF_FREE = 0.9
-_IO_SHARE = 1 / 8
+_IO_SHARE, _PYTORCH_BYTES = 1 / 8, 500 << 20
+"""Files get this share of what PyTorch itself leaves."""
+_NEARLY_FULL = 0.9
 _CUDA_CONTEXT_BYTES = 600 << 20
 """The driver's and the libraries' own, which PyTorch does not count."""
 _UNSTEADY = 1.04
@@ -45,6 +47,11 @@ class Budget:
             release_freed_memory()
         return resident_bytes()
 
+    def relieve(self) -> None:
+        """Near the ceiling, hand back the holes that a long run leaves in the heap."""
+        if self.on_host and resident_bytes() > _NEARLY_FULL * self.ceiling:
+            release_freed_memory()
+
     def left(self, need: float, *, really: bool = False) -> int:
         """What remains beside `need` and the share for files; `really` also holds a given ceiling to what is free."""
         ceiling = min(self.ceiling, self._possible) if really else self.ceiling
@@ -52,7 +59,8 @@ class Budget:
 
     def least(self, need: float) -> str:
         """The smallest ceiling that leaves room for `need`."""
-        return amount(_UNSTEADY * (need + self.on_host * _io_share(need / (1 - _IO_SHARE))))
+        files = _io_share((need - _PYTORCH_BYTES * _IO_SHARE) / (1 - _IO_SHARE))
+        return amount(_UNSTEADY * (need + self.on_host * files))
 
     def refusal(self, doing: str, need: float, otherwise: str) -> InputError:
         have = f"--memory {amount(self.ceiling)} is" if self._given else f"the {amount(self.ceiling)} that are free are"
@@ -74,4 +82,4 @@ class Budget:
 
 
 def _io_share(ceiling: float) -> int:
-    return int(min(max(ceiling * _IO_SHARE, LEAST_IO_BYTES), USUAL_IO_BYTES))
+    return int(min(max((ceiling - _PYTORCH_BYTES) * _IO_SHARE, LEAST_IO_BYTES), USUAL_IO_BYTES))

@@ -20,12 +20,12 @@ from anysize.tasks import sweep
 from anysize.tasks.course import TileCost
 
 _GPU_BATCH_PIXELS = 1 << 21
-_FRAGMENTATION = 1.2
-_FIXED_BYTES = 130 << 20
+_FRAGMENTATION = 1.1
+_FIXED_BYTES = 110 << 20
 """For libraries that load on first use, their threads' buffers, and transformed filters."""
 _PLENTY_BYTES, _PLENTY_PER_PIXEL = 1 << 30, 8 << 10
 """Several times what any of the catalogue's networks needs. With so much to spare, nothing has to be measured."""
-_INPUT_COPIES = 6
+_INPUT_COPIES = 4
 _MOST_READ_AT_ONCE = 1 << 22
 """Pixels, where shrinking averages them strip by strip."""
 

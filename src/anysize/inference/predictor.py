@@ -76,16 +76,16 @@ class Predictor:
         keep_freed_memory()
         runner = Runner(self.task, self.network, self.device, self._dtype, fit.batch, replay=not fit.is_tight)
         thread = ThreadPoolExecutor(1, "anysize-tiles")
+        padded = partial(self.network.input_size, aligned=self.plan.inference.align)
         views = []
         for unstretched, size in fit.layout.resizings(image.size):
             source, grid = image, fit.layout.grid(size)
             for step in self._resized_whole(image, (unstretched, size)):
                 source = resize_whole(source, step, self.plan.data.resampling)
             frame = Frame.identity(source.size).resize(size)
-            padded = self.network.input_size(grid.tile, aligned=self.plan.inference.align)
             for mirrored in fit.layout.mirrorings:
                 reader = TileReader(self.plan, source, frame.flip() if mirrored else frame, padded, thread, fit.batch)
-                run = partial(runner.run, reader)
+                run = partial(self._run, runner, reader)
                 views.append(View(size, mirrored, grid, run, fit.batch, reader.is_blank, reader.expect, fit.room))
         return views
 
@@ -110,6 +110,10 @@ class Predictor:
             shown = Frame.identity(working).resize(size).crop(region).source_window()
             pixels += len(grid.touching(shown)) * grid.tile[0] * grid.tile[1]
         return pixels * len(self._layout.mirrorings)
+
+    def _run(self, runner: Runner, reader: TileReader, windows: Sequence[Window]) -> list[Any]:
+        self._budget.relieve()
+        return runner.run(reader, windows)
 
     def _resized_whole(self, image: Raster, sizes: Sequence[Size]) -> list[Size]:
         """The sizes to resize to in turn, if the plan asks for another library's way; else tiles resample windows."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from itertools import islice
 
@@ -17,10 +17,12 @@ _BLOCK_SIDE = 512
 
 
 class TileReader:
-    """`frame` leads from `image` to the view. Inputs are padded to `size`, and up to `ahead` are read in advance."""
+    """`frame` leads from `image` to the view. Inputs are padded to `input_size`; up to `ahead` are read in advance."""
 
-    def __init__(self, plan: Plan, image: Raster, frame: Frame, size: Size, thread: Executor, ahead: int) -> None:
-        self._plan, self._image, self._frame, self._size = plan, image, frame, size
+    def __init__(
+        self, plan: Plan, image: Raster, frame: Frame, input_size: Callable[[Size], Size], thread: Executor, ahead: int
+    ) -> None:
+        self._plan, self._image, self._frame, self._input_size = plan, image, frame, input_size
         self._thread, self._ahead = thread, ahead
         self._expected: deque[Window] = deque()
         self._started: dict[Window, Future[np.ndarray]] = {}
@@ -56,7 +58,7 @@ class TileReader:
     def _read(self, window: Window) -> np.ndarray:
         antialias = self._plan.data.resampling != "bilinear"
         planes = self._plan.input.normalise(*warp_image(self._image, self._frame.crop(window), antialias=antialias))
-        pixels = np.zeros((*self._size, len(planes)), np.float32)
+        pixels = np.zeros((*self._input_size(window.size), len(planes)), np.float32)
         for band, plane in enumerate(planes):
             pixels[: window.height, : window.width, band] = plane
         return pixels
