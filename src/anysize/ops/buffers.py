@@ -7,14 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from anysize.ops.heap import release_freed_memory
 from anysize.ops.tuning import may_tune
 
 _ALIGNMENT = 64
+_HUGE_BYTES = 256 << 20
+"""A larger block is mapped beside the heap, so whatever lies idle in the heap would add to the peak."""
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """As `torch.empty` on the CPU. NumPy asks Linux for huge pages, which are several times cheaper to touch."""
     size = math.prod(shape) * dtype.itemsize
+    if size > _HUGE_BYTES:
+        release_freed_memory()
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     return torch.from_numpy(memory[start : start + size]).view(dtype).view(shape).detach()

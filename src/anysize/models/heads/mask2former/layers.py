@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from anysize.ops.planes import conv1x1, group_norm_
 from anysize.ops.tuning import may_tune
 from anysize.ops.winograd import conv3x3
 
@@ -54,10 +55,18 @@ def xavier(layer: Layer) -> Layer:
 
 
 class GroupNorm(nn.GroupNorm):
-    """Also takes a single 1x1 map with one channel a group, which `nn.GroupNorm` refuses."""
+    """May overwrite its input. It also takes one 1x1 map with one channel a group, which `nn.GroupNorm` refuses."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return torch.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+        return group_norm_(input, self.num_groups, self.weight, self.bias, self.eps)
+
+
+class Conv1x1(nn.Conv2d):
+    def __init__(self, inputs: int, outputs: int, *, bias: bool = True) -> None:
+        super().__init__(inputs, outputs, 1, bias=bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return conv1x1(input, self.weight, self.bias)
 
 
 class Conv3x3(nn.Conv2d):

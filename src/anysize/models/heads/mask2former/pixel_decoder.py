@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from anysize.models.heads.mask2former.deformable import DeformableLayer
-from anysize.models.heads.mask2former.layers import Conv3x3, ConvNorm, sine_positions, tokens_of, xavier
-from anysize.models.layers import resize_like
+from anysize.models.heads.mask2former.layers import Conv1x1, Conv3x3, ConvNorm, sine_positions, tokens_of, xavier
 from anysize.models.parts import FeatureSpec
 from anysize.ops.deformable import cell_centres
+from anysize.ops.planes import add_resized_
 
 
 class PixelDecoder(nn.Module):
@@ -39,14 +39,14 @@ class PixelDecoder(nn.Module):
         channels += channels[-1:] * self.pooled
         fine, coarse = channels[:-levels], channels[-levels:]
 
-        self.input_convs = nn.ModuleList(ConvNorm(xavier(nn.Conv2d(count, width, 1)), groups) for count in coarse[::-1])
+        self.input_convs = nn.ModuleList(ConvNorm(xavier(Conv1x1(count, width)), groups) for count in coarse[::-1])
         self.level_encoding = nn.Embedding(levels, width)
         self.layers = nn.ModuleList(layers)
         self.lateral_convs = nn.ModuleList(
-            ConvNorm(_kaiming(nn.Conv2d(count, width, 1, bias=False)), groups) for count in fine
+            ConvNorm(_kaiming(Conv1x1(count, width, bias=False)), groups) for count in fine
         )
         self.output_convs = nn.ModuleList(ConvNorm(_kaiming(Conv3x3(width, width)), groups) for _ in fine)
-        self.mask_feature = _kaiming(nn.Conv2d(width, mask_width, 1))
+        self.mask_feature = _kaiming(Conv1x1(width, mask_width))
 
     def forward(self, features: list[Tensor]) -> tuple[list[Tensor], Tensor]:
         """Features, finest first, to the attended maps (N, width, h, w), coarsest first, and the mask features."""
@@ -56,7 +56,7 @@ class PixelDecoder(nn.Module):
         maps = self._attend([conv(planes) for conv, planes in zip(self.input_convs, features[::-1], strict=False)])
         merged = maps[-1]
         for index in reversed(range(len(self.lateral_convs))):
-            merged = resize_like(merged, features[index]) + self.lateral_convs[index](features[index])
+            merged = add_resized_(self.lateral_convs[index](features[index]), merged)
             merged = F.relu(self.output_convs[index](merged), inplace=True)
         return maps, self.mask_feature(merged)
 
