@@ -19,13 +19,18 @@ class Measured:
 
 
 def command(*arguments: str | Path | float) -> Measured:
-    """Run `anysize` in a process of its own. A child starts with its parent's peak memory, so keep this one small."""
+    """Run `anysize` in a process of its own."""
+    return python("-m", "anysize", *arguments)
+
+
+def python(*arguments: str | Path | float) -> Measured:
+    """A child starts with its parent's peak memory, so keep this process small."""
     started = time.perf_counter()
     with tempfile.TemporaryFile("w+") as output:
-        process = subprocess.Popen([sys.executable, "-m", "anysize", *map(str, arguments)], stdout=output)
+        process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=output)
         _, status, usage = os.wait4(process.pid, 0)
         if status:
-            sys.exit(f"failed: anysize {' '.join(map(str, arguments))}")
+            sys.exit(f"failed: python {' '.join(map(str, arguments))}")
         output.seek(0)
         peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         return Measured(time.perf_counter() - started, peak / 1e9, output.read())
