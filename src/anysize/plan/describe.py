@@ -18,7 +18,7 @@ _ALWAYS = (
     "train.lr",
     "inference.tile",
 )
-_SIZES = ("augment.crop", "inference.tile")
+_SIZES = ("augment.crop", "inference.tile", "train.cache.size")
 
 
 def _text(key: str, value: Any) -> str:

@@ -45,13 +45,17 @@ def choose_optimiser(*, frozen: bool) -> dict[str, Choice]:
     }
 
 
-def choose_view(sizes: list[Size], crop: Size) -> Choice:
-    """What the backbone sees at once, in training and prediction, for images of the working `sizes`."""
+def choose_view(sizes: list[Size], crop: Size, tile: Size | None) -> Choice:
+    """What the backbone sees at once, for images of the working `sizes`: the tile, if that is settled already."""
     largest = [max(size[axis] for size in sizes) for axis in (0, 1)]
-    whole = max(largest) <= _LARGEST_VIEW and math.prod(largest) <= _USUAL_VIEW * _LARGEST_VIEW
-    sides = largest if whole else [min(side, _USUAL_VIEW) for side in largest]
-    view = tuple(round_up(max(side, least), _PATCH) for side, least in zip(sides, crop, strict=True))
-    return Choice(view, "the backbone sees an image whole" if whole else "attention costs too much on a larger tile")
+    if tile is not None:
+        limit, reason = tile, "as much as it sees in prediction"
+    elif max(largest) <= _LARGEST_VIEW and math.prod(largest) <= _USUAL_VIEW * _LARGEST_VIEW:
+        limit, reason = (_LARGEST_VIEW, _LARGEST_VIEW), "the backbone sees an image whole"
+    else:
+        limit, reason = (_USUAL_VIEW, _USUAL_VIEW), "attention costs too much on a larger tile"
+    sides = (max(min(side, most), least) for side, most, least in zip(largest, limit, crop, strict=True))
+    return Choice(tuple(round_up(side, _PATCH) for side in sides), reason)
 
 
 def choose_view_count(model: ModelSettings, view: Size, means: Means, trained_pixels: float) -> Choice:

@@ -125,9 +125,9 @@ def _feature_spec(model: ModelSettings, dataset: Dataset) -> FeatureSpec:
 def _choose_cache(draft: Draft, model: ModelSettings, sizes: list[Size], crop: Size, means: Means) -> None:
     if draft.asked.get("train", {}).get("cache", {}) is None:
         return
-    tile = validated(InferenceSettings, draft.asked.get("inference") or {}, "inference").tile
-    fixed = "tile" in (draft.asked.get("inference") or {})
-    view = Choice(tile, "the size of a tile") if fixed else foundation.choose_view(sizes, crop)
+    inference = draft.settings.get("inference") or {}
+    tile = validated(InferenceSettings, inference, "inference").tile if "tile" in inference else None
+    view = foundation.choose_view(sizes, crop, tile)
     draft.choose({"train.cache.size": view, "inference.tile": view})
     train = validated(TrainSettings, draft.settings["train"], "train")
     assert train.cache is not None
@@ -167,6 +167,8 @@ def make_plan(request: Request, dataset: Dataset) -> Plan:
     frozen = detailed and foundation.stays_frozen(means, dotted(draft.asked))
     if detailed:
         choices |= foundation.choose_optimiser(frozen=frozen)
+    if frozen:
+        del choices["train.layer_decay"]
     choices |= recipes.choose_augmentation(dataset.survey.input.channels)
     choices |= task.choose_settings(
         dataset,

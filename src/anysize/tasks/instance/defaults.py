@@ -77,9 +77,11 @@ def _choose_tiles(census: Census, context: Context, crop: Size) -> dict[str, Cho
         return {}
     long = census.long_side(95)
     overlap = round_up(math.ceil(min(max(1.1 * long, 96), 448)), _MULTIPLE)
-    tile = max(3 * overlap, 1024 if context.on_gpu else 768, *crop)
+    tile, reason = max(3 * overlap, 1024 if context.on_gpu else 768, *crop), "large tiles cut fewer objects"
+    if context.detailed:
+        tile, reason = max(2 * overlap, 512, *crop), "attention costs too much on a larger tile"
     return {
-        "inference.tile": Choice((tile, tile), "Mask R-CNN does not depend on the size, and large tiles cut less"),
+        "inference.tile": Choice((tile, tile), reason),
         "inference.stride": Choice(
             (tile - overlap, tile - overlap), f"most objects, up to {long:.0f} pixels, lie whole in some tile"
         ),
