@@ -161,6 +161,8 @@ class Trainer:
         self._save()
         best = " (best)" if is_best else ""
         say(f"Step {state.step}, {clock(state.seconds)}: val {self._task.score_name} {scores.headline:.2f}{best}")
+        if self._budget.stall and not state.finished:
+            say("Validation has stalled, so the run ends early, after a short fall of the learning rate.")
         return scores.headline
 
     def _checkpoint_is_due(self) -> bool:

@@ -21,6 +21,7 @@ _MAY_CHANGE = (
     "train.nodes",
     "train.accumulate",
     "train.precision",
+    "train.patience",
     "train.checkpointing",
     "train.validate_every",
     "train.checkpoint_every",
@@ -33,6 +34,9 @@ def resumed_plan(stored: Plan, request: Request) -> Plan:
     if request.model is not None and named_model(request.model).name != stored.model.name:
         raise InputError(f"the run trains {stored.model.name}, and cannot resume as {request.model}", remedy)
     plan = validated(Plan, merged(stored.model_dump(), request.overrides))
+    if _budget(plan) != _budget(stored) and "train.patience" not in dotted(request.overrides):
+        # Else a run that stalled could never be trained further.
+        plan = plan.model_copy(update={"train": plan.train.model_copy(update={"patience": None})})
     before, after = dotted(stored.model_dump(mode="json")), dotted(plan.model_dump(mode="json"))
     for key in sorted(before.keys() | after.keys()):
         if key not in _MAY_CHANGE and not _same(before.get(key), after.get(key)):
@@ -46,6 +50,10 @@ def resumed_plan(stored: Plan, request: Request) -> Plan:
     return plan
 
 
+def _budget(plan: Plan) -> tuple[float | None, ...]:
+    return plan.train.minutes, plan.train.steps, plan.train.epochs
+
+
 def _same(stored: Any, asked: Any) -> bool:
     # Options of a model's parts are not typed here, and YAML reads 1e-3 as text.
     try:
@@ -56,8 +64,7 @@ def _same(stored: Any, asked: Any) -> bool:
 
 def apply_new_budget(state: RunState, stored: Plan, plan: Plan) -> None:
     """Put the run at its place in a changed budget. A budget in steps finds its own place."""
-    budgets = [(train.minutes, train.steps, train.epochs) for train in (stored.train, plan.train)]
-    if budgets[0] != budgets[1]:
+    if _budget(stored) != _budget(plan):
         state.finished = False
         state.done = min(state.seconds / 60 / plan.train.minutes, 1) if plan.train.minutes else 0
         state.validated_at = min(state.validated_at, state.done)
