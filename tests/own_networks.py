@@ -138,6 +138,11 @@ def cut_table(rows=320, columns=400):
     return Function(lambda x: x + table[:, :, : x.shape[2], : x.shape[3]])
 
 
+def looked_up(positions):
+    table = nn.Embedding(positions, 1)
+    return Function(lambda x: x + table(torch.arange(x.shape[3], device=x.device)[None])[..., 0])
+
+
 def whole_table(rows=56, columns=88):
     table = torch.randn(1, 2, rows, columns)
     return Function(lambda x: x + table)

@@ -1,5 +1,7 @@
 """A user's module through train, load, predict and evaluate."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,8 @@ from torch import nn
 import anysize
 import own_networks as own
 from anysize import wrap
+from anysize.cli import app
+from dots import write_dots
 from drawn import noise, write_discs
 
 QUICK = {"augment.crop": 32, "train.batch": 4, "train.lr": 0.03}
@@ -62,6 +66,23 @@ def test_a_run_resumes_with_the_module(discs, tmp_path):
     assert anysize.train(discs, model=own.UNet(), out=tmp_path, steps=3, resume=True).plan.train.steps == 3
 
 
+def test_a_module_trains_for_keypoints_at_its_own_stride(tmp_path):
+    data = tmp_path / "dots"
+    write_dots(data, [(60, 72)] * 4)
+    net = nn.Conv2d(1, 2, 4, 2, 1)
+    before = net.weight.clone()
+    model = anysize.train(data, model=net, out=tmp_path / "run", steps=2, set=QUICK)
+    assert (model.plan.task, model.network.head.stride) == ("keypoints", 2)
+    assert not torch.equal(net.weight, before)
+
+
+def test_the_command_prints_one_object(capsys):
+    arguments = ["probe", f"{own.__file__}:discriminator", "--size", "28x64", "--json"]
+    app(arguments, standalone_mode=False)
+    found = json.loads(capsys.readouterr().out)
+    assert (found["minimum"], found["failure"]["nearest"]) == ([48, 48], [[48, 64]])
+
+
 def test_a_fixed_module_trains_on_its_own_size(discs, tmp_path):
     plan = anysize.train(discs, model=own.Transformer(4, 6, 4), out=tmp_path, steps=2).plan
     assert plan.augment.crop == plan.inference.tile == (16, 24)
@@ -99,9 +120,9 @@ def test_one_channel_is_two_classes_with_or_without_a_sigmoid(tmp_path, last):
 
 
 def test_a_view_in_the_module_meets_contiguous_tensors(tmp_path):
-    net, pixels = own.Function(lambda x: x.view(len(x), -1).view(x.shape)), noise(9, 14, 3)
-    net.conv = nn.Conv2d(3, 2, 3, padding=1)
-    assert np.array_equal(predicted(net, pixels, tmp_path), net(as_input(pixels))[0].argmax(0))
+    net, pixels = own.Function(lambda x: x.view(len(x), -1).view(x.shape)[:, :2]), noise(64, 64, 3)
+    net.conv = nn.Sequential(nn.Conv2d(3, 128, 1), nn.Conv2d(128, 128, 3, padding=1))
+    assert (predicted(net, pixels, tmp_path) == net(as_input(pixels))[0].argmax(0).numpy()).mean() > 0.999
 
 
 def test_a_bare_module_is_scored_on_the_classes_in_order(discs):

@@ -94,7 +94,8 @@ class Probe(JsonView):
             lines.append(f"Height: {_lengths(contract.sides[0])}")
             lines.append(f"Width:  {'the same as the height' if contract.square else _lengths(contract.sides[1])}")
         lines.append(f"Output: {self._output_text()}")
-        if any(side.multiple % depth for side, depth in zip(contract.sides, contract.downsampling, strict=True)):
+        depths = zip(contract.sides, contract.downsampling, strict=True)
+        if any(side.multiple % depth and depth > (side.stride or depth) for side, depth in depths):
             down, across = contract.downsampling
             lines.append(f"Within: it downsamples by {down}x{across}, and rounds the sizes that this does not divide")
         if self.failed:

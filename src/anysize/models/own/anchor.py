@@ -45,13 +45,17 @@ def likely_channels(module: nn.Module, trials_for: Callable[[int], Trials]) -> l
     taken = [part.in_channels for part in module.modules() if isinstance(part, nn.Conv2d)]
     stated = (value for value in _attributes(module, _CHANNEL_NAMES) if type(value) is int)
     counts = dict.fromkeys(chain(taken[:1], (3, 1), stated, range(2, _MOST_CHANNELS_GUESSED + 1), taken))
-    steps = {}
-    for trials in map(trials_for, islice(filter(None, counts), 3 * _MOST_CHANNELS_GUESSED)):
-        trial = trials.at(_first_size(trials))
-        if trial and trial.error is None:
-            return [trials]
-        steps[trials] = trial.steps if trial else 0
-    return [trials for trials in steps if steps[trials] == max(steps.values())][:3]
+    leaders = [trials_for(count) for count in islice(filter(None, counts), 3 * _MOST_CHANNELS_GUESSED)]
+    # The size may stop them all before the channels are looked at.
+    for size in (_first_size(leaders[0]), *stated_sizes(module), (672, 672), (960, 960)):
+        steps = {}
+        for trials in leaders:
+            if trials.running(size):
+                return [trials]
+            steps[trials] = trial.steps if (trial := trials.at(size)) else 0
+        if len(leaders := [trials for trials in steps if steps[trials] == max(steps.values())]) == 1:
+            break
+    return leaders[:3]
 
 
 def _candidates(trials: Trials, asked: Size | None) -> Iterator[Size]:

@@ -51,7 +51,9 @@ def _is_installed(file: str) -> bool:
 def _is_machinery(file: str) -> bool:
     """Whether a file is torch's, Python's own or ours."""
     in_python = Path(file).is_relative_to(sysconfig.get_path("stdlib")) and not _is_installed(file)
-    return in_python or file.startswith("<frozen") or any(map(Path(file).is_relative_to, _NOT_THEIRS))
+    return (
+        in_python or file.startswith(("<frozen", "<eval_with_key")) or any(map(Path(file).is_relative_to, _NOT_THEIRS))
+    )
 
 
 def is_users(file: str) -> bool:
@@ -90,10 +92,18 @@ def _cause(event: Event, contract: Contract) -> str:
         return "reshape"
     if "norm" in name:
         return "normalisation"
-    if name == "embedding" or (name in _ELEMENTWISE and contract.is_bounded):
+    if name in ("embedding", "getitem") and contract.is_bounded:
         return "position table"
-    joins = name in _ELEMENTWISE or any(kind in name for kind in ("cat", "stack", "unpool"))
-    return "skip connection" if joins else "other"
+    if not (name in _ELEMENTWISE or any(kind in name for kind in ("cat", "stack", "unpool"))):
+        return "other"
+    # A table that was moved to the image's device looks like a map, but it also limits the size.
+    limits = name in _ELEMENTWISE and contract.is_bounded and not _differ_by_rounding(event.call.shapes)
+    return "position table" if event.call.stored or limits else "skip connection"
+
+
+def _differ_by_rounding(shapes: tuple[tuple[int, ...], ...]) -> bool:
+    first, last = shapes[0], shapes[-1]
+    return len(first) == len(last) == 4 and all(abs(one - other) <= 3 for one, other in zip(first, last, strict=True))
 
 
 def _misfit(trial: Trial, contract: Contract) -> str | None:

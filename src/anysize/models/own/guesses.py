@@ -26,7 +26,7 @@ def _numbers(trial: Trial) -> list[int]:
 def _factorings(cells: int) -> list[Size]:
     """Grids of so many cells, those of the simplest shape first, and wide before tall."""
     wide = [(rows, cells // rows) for rows in range(1, math.isqrt(cells) + 1) if cells % rows == 0]
-    wide.sort(key=lambda grid: (grid[1] > 4 * grid[0], -math.gcd(*grid), grid[1]))
+    wide.sort(key=lambda grid: (grid[1] > 2 * grid[0], grid[1] > 4 * grid[0], -math.gcd(*grid), grid[1]))
     return [grid for rows, columns in wide for grid in ((rows, columns), (columns, rows))][:_MOST_FACTORINGS]
 
 

@@ -61,6 +61,11 @@ def _search(
     else:
         raise _nothing_runs(candidates[0])
     contract = _contract_from(trials, _upright(trials, anchor))
+    if contract.fixed:
+        # Where only the area is fixed, the shape that the module or the user names is the one that is meant.
+        named = map(trials.running, [*stated_sizes(module), *([size] if size else [])])
+        if (meant := next(filter(None, named), None)) and meant is not anchor:
+            contract = _contract_from(trials, _upright(trials, meant))
     if contract.is_bounded:
         # Small sizes can be exceptions, as where a window shrinks to fit its map.
         larger = (trials.running((side, side)) for side in (448, 512, *LARGE_SIDES) if side > 1.5 * max(anchor.size))

@@ -48,10 +48,11 @@ def _packages(path: Path) -> list[Path]:
 @contextmanager
 def importable(path: Path) -> Iterator[None]:
     """Let a file import its neighbours, as if it were run from its folder or from its project's. Then forget them."""
-    roots = [path.parent, (_packages(path) or [path.parent])[-1].parent, Path.cwd()]
+    # A package comes before its folder, which may hold a file of the same name.
+    first = [*(folder.parent for folder in _packages(path)[-1:]), path.parent]
+    roots = [*first, path.parent.parent, Path.cwd()]
     known, saved = set(sys.modules), (sys.path[:], sys.argv, sys.dont_write_bytecode)
-    # Only its own folder may hide installed packages.
-    sys.path[:] = [str(roots[0]), *sys.path, *map(str, roots[1:])]
+    sys.path[:] = [*map(str, first), *sys.path, *map(str, roots[-2:])]
     sys.argv, sys.dont_write_bytecode = [str(path)], True
     importlib.invalidate_caches()
     try:

@@ -125,7 +125,7 @@ class Trials:
     def _fake_trial(self, size: Size) -> Trial | None:
         huge = size[0] * size[1] > _MOST_PIXELS_WITH_REAL_HELPERS
         with torch.device("meta") if huge else nullcontext():
-            trial = self._run(torch.empty(1, self.channels, *size, dtype=self._like.dtype, device="meta"))
+            trial = self._run(torch.empty(1, self.channels, *size, dtype=self._like.dtype, device="meta"), huge=huge)
         if trial.error and _ABOUT_FAKES.search(trial.error.message):
             if huge:
                 return None
@@ -136,9 +136,9 @@ class Trials:
             self.confirm(trial)
         return trial
 
-    def _run(self, images: torch.Tensor) -> Trial:
+    def _run(self, images: torch.Tensor, *, huge: bool = False) -> Trial:
         size = images.shape[2], images.shape[3]
-        watcher = Watcher(lambda frame: self._places(reversed(list(traceback.walk_stack(frame)))))
+        watcher = Watcher(lambda frame: self._places(reversed(list(traceback.walk_stack(frame)))), huge=huge)
         try:
             with (
                 redirect_stdout(io.StringIO()),

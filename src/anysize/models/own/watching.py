@@ -5,16 +5,14 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from anysize.geometry import Size
 from anysize.models.own.contract import Squash
+from anysize.models.own.fakes import note_positions, run_fake
 
 _QUESTIONS = {"__get__", "size", "dim", "numel", "__len__", "is_contiguous", "is_floating_point", "_assert"}
-# torch works out these fake results in Python, at a millisecond each. They are most of a network.
-_KEEP_SHAPE = {"relu", "relu6", "leaky_relu", "gelu", "silu", "hardswish", "hardtanh", "sigmoid", "softmax", "dropout"}
 _SQUASHES: dict[str, Squash] = {"sigmoid": "sigmoid", "sigmoid_": "sigmoid", "expit": "sigmoid", "softmax": "softmax"}
 _KEEP_VALUES = {
     *("interpolate", "upsample", "view", "reshape", "permute", "transpose", "squeeze", "unsqueeze", "__getitem__"),
@@ -31,6 +29,8 @@ class Call(NamedTuple):
     """Of the tensors that it was given."""
     numbers: tuple[int, ...]
     """The whole numbers that it was given."""
+    stored: bool
+    """Whether one of the tensors is known not to come from the image."""
 
     def __str__(self) -> str:
         return f"`{self.name}` was given {' and '.join(map(str, self.shapes[:4]))}."
@@ -41,42 +41,17 @@ def squash_of(tensor: Tensor) -> Squash | None:
     return getattr(tensor, _SQUASHED_BY, None)
 
 
-def _faked(value: Any) -> Any:
-    if isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value):
-        items = [_faked(item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return value.to("meta") if isinstance(value, Tensor) else value
-
-
-def _keeps_shape(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
-    if name == "batch_norm" and len(args) > 1:
-        return args[1] is not None and args[0].shape[1:2] == args[1].shape
-    if name == "layer_norm" and len(args) > 1:
-        return not isinstance(args[1], int) and args[0].shape[-len(args[1]) :] == tuple(args[1])
-    if name in ("instance_norm", "group_norm") and args:
-        weight = kwargs.get("weight")
-        return args[0].shape[2:].numel() > 1 and (weight is None or args[0].shape[1:2] == weight.shape)
-    return name in _KEEP_SHAPE and len(args) > 0
-
-
-def _run_fake(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    if _keeps_shape(name, args, kwargs):
-        return torch.empty(args[0].shape, dtype=args[0].dtype, device="meta")
-    if name == "interpolate" and kwargs.get("mode") in ("bilinear", "bicubic"):
-        kwargs = kwargs | {"mode": "nearest", "align_corners": None, "antialias": False}
-    return func(*map(_faked, args), **{key: _faked(value) for key, value in kwargs.items()})
-
-
 class Watcher(TorchFunctionMode):
     """What is computed from a fake (meta) tensor is fake; all else stays real, so the module's weights and its
     caches of masks and positions are never replaced by fakes.
 
-    `locate` is called with the running frame at operations that may spoil the result without an error.
+    `locate` is called with the running frame at operations that may spoil the result without an error. For a
+    `huge` image, position tables are resized as fakes too.
     """
 
-    def __init__(self, locate: Callable[[FrameType], Any]) -> None:
+    def __init__(self, locate: Callable[[FrameType], Any], *, huge: bool) -> None:
         super().__init__()
-        self._locate = locate
+        self._locate, self._huge = locate, huge
         self.steps = 0
         self.maps: list[Size] = []
         """The sizes of the feature maps, as they change."""
@@ -93,19 +68,22 @@ class Watcher(TorchFunctionMode):
         given = (*args, *kwargs.values())
         flat = [item for value in given for item in (value if isinstance(value, list | tuple) else (value,))]
         tensors = [item for item in flat if isinstance(item, Tensor)]
+        fake = any(tensor.is_meta for tensor in tensors) or (self._huge and name == "interpolate")
 
         def call() -> Call:
             numbers = tuple(item for item in flat if type(item) is int)
-            return Call(name.strip("_"), tuple(tuple(tensor.shape) for tensor in tensors), numbers)
+            stored = any(isinstance(own, nn.Parameter) or (fake and not own.is_meta) for own in tensors)
+            return Call(name.strip("_"), tuple(tuple(tensor.shape) for tensor in tensors), numbers, stored)
 
         try:
-            fake = any(tensor.is_meta for tensor in tensors)
-            result = _run_fake(func, name, args, kwargs) if fake else func(*args, **kwargs)
+            result = run_fake(func, name, args, kwargs) if fake else func(*args, **kwargs)
         except Exception as error:
             self.failed = call(), error
             raise
         self.steps += 1
         made = result[0] if isinstance(result, tuple) and result else result
+        if isinstance(made, Tensor) and flat:
+            note_positions(name, flat, made)
         if not isinstance(made, Tensor) or not tensors:
             return result
         if squash := _SQUASHES.get(name) or (name in _KEEP_VALUES and squash_of(tensors[0])):
