@@ -26,3 +26,9 @@ def shared():
 def _ctrl_c_is_heard():
     """A shell makes its background jobs ignore SIGINT, and some tests raise it."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def _weights_seem_reachable(monkeypatch):
+    """Else the default model would depend on the network, and on what this machine has downloaded."""
+    monkeypatch.setattr("anysize.plan.planner.is_reachable", lambda _: True)

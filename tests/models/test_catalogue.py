@@ -30,7 +30,7 @@ SMALL_DECODER = {
 
 
 @pytest.mark.parametrize("backbone", NARROW)
-@pytest.mark.parametrize("head", [name for name in HEADS if name != "maskrcnn"])
+@pytest.mark.parametrize("head", [name for name in HEADS if name not in ("maskrcnn", "linear")])
 def test_any_semantic_head_trains_all_of_any_backbone(head, backbone):
     model = named_model(f"{head}-{backbone}")
     parts = {

@@ -3,7 +3,7 @@ import pytest
 from anysize.plan.train_settings import TrainSettings
 from anysize.training.budget import Budget
 from anysize.training.optimiser import build_optimiser, rate_factor
-from anysize.training.state import RunState
+from anysize.training.state import Point, RunState
 from drawn import random_model
 
 
@@ -24,6 +24,26 @@ def test_minutes_hold_on_a_simulated_clock(tmp_path, validation_seconds):
     assert state.seconds == pytest.approx(600, abs=2)
     assert shares == sorted(shares) and shares[-2] > 0.99
     assert validations == budget.validations
+
+
+@pytest.mark.parametrize("budget_key", [{"train__minutes": 10}, {"train__steps": 600}])
+@pytest.mark.parametrize(("level_from", "end"), [(100, (320, 340)), (600, (595, 601)), (0, (595, 601))])
+def test_a_stalled_run_cools_and_ends_but_a_noisy_rise_goes_on(tmp_path, budget_key, level_from, end):
+    """The score rises until the step `level_from`. One that never leaves zero has not begun to learn."""
+    state = RunState()
+    budget = Budget(random_model(tmp_path, train__patience=4, **budget_key).plan, 100, state, lambda: 0.01)
+    budget.spread_validations(1)
+    shares = [0]
+    while state.done < 1:
+        state.step, state.seconds = state.step + 1, state.seconds + 1
+        budget.advance(1)
+        shares.append(state.done)
+        if budget.validation_is_due():
+            score = min(state.step, level_from) / 30 + bool(level_from) * 3 * (len(state.validations) % 2)
+            state.validations.append(Point(step=state.step, seconds=state.seconds, value=score))
+            state.validated_at = state.done
+    assert end[0] <= state.step <= end[1]
+    assert shares == sorted(shares) and shares[-2] > 0.97
 
 
 def test_schedules():

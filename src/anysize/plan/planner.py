@@ -76,7 +76,7 @@ def _default_model(draft: Draft, request: Request, dataset: Dataset, scale: floa
     """The best model whose weights can be had."""
     asked = dotted(draft.asked)
     # Options of a part, and a file of weights, are given with the convolutional default in mind.
-    tailored = any(key.startswith(("model.backbone", "model.neck", "model.head", "model.pretrained")) for key in asked)
+    tailored = any(key.startswith(("model.backbone", "model.head", "model.pretrained")) for key in asked)
     large = not tailored and (means.ample or not asked.get("train.backbone_lr"))
     missing: list[str] = []
     for allowed, pretrained in ((large, request.pretrained), (False, request.pretrained), (False, False)):

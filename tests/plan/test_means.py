@@ -1,0 +1,86 @@
+"""The planner's choices for other hardware and budgets, and without a network."""
+
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+
+import anysize
+from anysize.plan import means, planner
+from anysize.tasks.base import Means
+from drawn import write_discs
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_discs(tmp_path_factory.mktemp("discs"), size=(200, 300), counts=(4, 2))
+
+
+def plan_for(data, monkeypatch, speed=100, **changes):
+    monkeypatch.setattr(means, "cpu_speed", lambda: speed)
+    return anysize.check(data, set={key.replace("__", "."): value for key, value in changes.items()}).plan
+
+
+def test_minutes_on_a_cpu_go_to_cached_features_in_proportion_to_speed_and_budget(data, monkeypatch):
+    plan = plan_for(data, monkeypatch)
+    assert (plan.model.name, plan.train.backbone_lr) == ("linear-dinov2-s-detail", 0)
+    assert plan.train.cache.size == plan.inference.tile == (208, 304)
+    assert {"train.cache.views", "train.cache.size", "train.backbone_lr"} <= plan.reasons.keys()
+    for other in (plan_for(data, monkeypatch, speed=50), plan_for(data, monkeypatch, train__minutes=5)):
+        assert other.train.cache.views == pytest.approx(plan.train.cache.views / 2, abs=1)
+
+
+def test_a_budget_in_steps_does_not_depend_on_the_speed(data, monkeypatch):
+    assert plan_for(data, monkeypatch, 10, train__steps=500) == plan_for(data, monkeypatch, 900, train__steps=500)
+
+
+def test_only_a_run_without_a_budget_stops_early(data, monkeypatch):
+    assert plan_for(data, monkeypatch).train.patience
+    assert plan_for(data, monkeypatch, train__minutes=10).train.patience is None
+
+
+def test_hours_unfreeze_the_backbone_and_the_plan_says_that_this_is_unmeasured(data, monkeypatch):
+    plan = plan_for(data, monkeypatch, train__minutes=600)
+    assert plan.train.cache is None and plan.train.backbone_lr > 0
+    assert "never measured" in plan.reasons["model.name"]
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "minutes", "name"),
+    [(24, 10, "linear-dinov2-s-detail"), (8, 120, "linear-dinov2-s-detail"), (24, 120, "mask2former-dinov2-b")],
+)
+def test_a_gpu_tunes_a_model_that_suits_its_memory_and_time(data, monkeypatch, gigabytes, minutes, name):
+    monkeypatch.setattr(planner, "measure_means", lambda _: Means(True, gigabytes, None, minutes))
+    plan = plan_for(data, monkeypatch, train__minutes=minutes)
+    assert (plan.model.name, plan.train.cache) == (name, None)
+    assert "never measured" in plan.reasons["model.name"]
+
+
+def test_each_choice_can_be_overridden(data, monkeypatch):
+    assert plan_for(data, monkeypatch, train__cache=None).train.cache is None
+    assert plan_for(data, monkeypatch, train__cache__views=7).train.cache.views == 7
+    assert plan_for(data, monkeypatch, inference__tile=256).train.cache.size == (208, 256)
+    assert plan_for(data, monkeypatch, model__head__width=8).model.name == "fpn-resnet18"
+    assert plan_for(data, monkeypatch, model__neck__width=8).model.neck["width"] == 8
+
+
+@pytest.mark.parametrize(
+    ("present", "name", "weights"),
+    [(["timm/resnet18.a1_in1k"], "fpn-resnet18", "timm/resnet18.a1_in1k"), ([], "unet-plain", None)],
+)
+def test_offline_it_says_what_it_falls_back_to(data, monkeypatch, present, name, weights):
+    monkeypatch.setattr(planner, "is_reachable", present.__contains__)
+    plan = plan_for(data, monkeypatch)
+    assert (plan.model.name, plan.model.pretrained) == (name, weights)
+    assert "facebook/dinov2-small" in plan.notes[-1] and name in plan.notes[-1]
+
+
+@pytest.mark.parametrize(("bands", "stripe", "name"), [(4, 50, "fpn-resnet18"), (3, 3, "unet-resnet18")])
+def test_unusual_bands_and_thin_structures_get_a_convolutional_network(tmp_path, monkeypatch, bands, stripe, name):
+    for kind in ("images", "masks"):
+        (tmp_path / kind).mkdir()
+    for index in range(4):
+        pixels = np.random.default_rng(index).integers(0, 256, (200, 200, bands), np.uint8)
+        tifffile.imwrite(tmp_path / "images" / f"{index}.tif", pixels, photometric="minisblack", planarconfig="contig")
+        Image.fromarray(np.uint8(np.indices((200, 200))[0] // stripe % 2)).save(tmp_path / "masks" / f"{index}.png")
+    assert plan_for(tmp_path, monkeypatch).model.name == name
