@@ -250,6 +250,12 @@ def test_an_ome_tiff_with_a_file_for_each_band(tmp_path):
         open_raster(tmp_path / "0.ome.tif")
 
 
+def test_a_slide_of_jpeg_2000_tiles(tmp_path, tight):
+    options = {"tile": (64, 64), "compression": "jpeg2000", "compressionargs": {"reversible": True}, "bigtiff": True}
+    tifffile.imwrite(tmp_path / "a.qptiff", texture(), **options)
+    np.testing.assert_array_equal(swept(open_raster(*list_images(tmp_path))), texture())
+
+
 def test_a_pyramid_serves_pictures_but_not_the_network(tmp_path, tight):
     with tifffile.TiffWriter(tmp_path / "a.ome.tif") as tiff:
         tiff.write(np.full((256, 512, 3), 10, np.uint8), tile=(64, 64), subifds=2, compression="zlib")

@@ -117,6 +117,14 @@ def test_wide_scores_keep_to_the_allowance(tmp_path):
     assert peak < LEAST_IO_BYTES // 2
 
 
+def test_bigtiff(tmp_path, monkeypatch):
+    monkeypatch.setattr("anysize.io.encoders._MOST_CLASSIC_BYTES", 1000)
+    write_in_strips(tmp_path / "a.tif", noise(1, "u1"), georeference=Georeference(None, (2, 0, 5, 0, -2, 9)))
+    with rasterio.open(tmp_path / "a.tif") as file:
+        np.testing.assert_array_equal(file.read(1), noise(1, "u1")[:, :, 0])
+        assert (tmp_path.joinpath("a.tif").read_bytes()[:3], file.transform.c) == (b"II+", 5)
+
+
 def test_a_crs_without_a_code_is_kept(tmp_path):
     crs = rasterio.CRS.from_proj4("+proj=laea +lat_0=51.5 +lon_0=9.25 +ellps=GRS80 +units=m")
     write_in_strips(tmp_path / "a.tif", noise(1, "u1"), georeference=Georeference(crs.to_wkt(), (2, 0, 5, 0, -2, 9)))

@@ -3,15 +3,15 @@
 import os
 import zlib
 from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
+from importlib.metadata import distributions
 from pathlib import Path
 
 import torch
 
-from anysize import __version__
 from anysize.errors import InputError
 from anysize.geometry import Size
 from anysize.inference.journal import Done, Journal, digest, fingerprint, stamp
@@ -25,6 +25,9 @@ from anysize.io.raster import Raster
 from anysize.progress import bar, following, say
 from anysize.tasks.base import Outputs, Writer
 from anysize.tasks.writing import Entries, FileWriter, Part, Written
+
+Opened = tuple[str, Raster]
+"""An input's fingerprint and its image."""
 
 _MOST_FAILURES_NAMED = 10
 _WORK_OF_ANY_FILE = 1 << 14
@@ -57,7 +60,12 @@ def open_input(predictor: Predictor, source: Path) -> Raster:
     return conform(open_raster(source), predictor.plan.input, source)
 
 
-def predict_one(predictor: Predictor, writer: Writer, job: Job, opened: Callable[[], Raster] | None = None) -> Outcome:
+def _open(predictor: Predictor, source: Path) -> Opened:
+    # The fingerprint is taken first, so that an input which changes meanwhile does not count as done.
+    return fingerprint(source), open_input(predictor, source)
+
+
+def predict_one(predictor: Predictor, writer: Writer, job: Job, opened: Callable[[], Opened] | None = None) -> Outcome:
     """Write one input's own files. `opened` gives its image, if that is being opened already."""
 
     def write() -> Written:
@@ -65,11 +73,9 @@ def predict_one(predictor: Predictor, writer: Writer, job: Job, opened: Callable
             return writer.write(predictor.predict(image), job.source, job.stem)
         return Written(writer.add(predictor.predict(image), job.source, job.name, job.stem))
 
-    # Taken first, so that an input which changes meanwhile does not count as done.
-    before = fingerprint(job.source)
     try:
         with predictor.limits():
-            image = opened() if opened else open_input(predictor, job.source)
+            before, image = opened() if opened else _open(predictor, job.source)
             written = predictor.retrying(write)
     except InputError as error:
         stops = isinstance(error.__cause__, OSError) and error.path not in (None, job.source)
@@ -99,7 +105,7 @@ def predict_files(
     ours = writer if isinstance(writer, FileWriter) else None
     for remark in ours.remarks() if ours else ():
         say(remark)
-    method = _method(predictor, ours and ours.outputs)
+    method = _method(predictor, ours.outputs if ours else None)
     failures: dict[Job, InputError] = {}
     with Journal(out, below.values(), method) as journal, predictor.limits():
         if resume and ours:
@@ -130,13 +136,13 @@ def predict_files(
 def _in_turn(predictor: Predictor, writer: Writer, jobs: Sequence[Job]) -> Generator[Outcome]:
     """While a small image is predicted, the next is decoded. A large one needs the memory, and hides the wait."""
     with ThreadPoolExecutor(1, "anysize-opener") as opener:
-        ahead: dict[int, Callable[[], Raster]] = {}
+        ahead: dict[int, Future[Opened]] = {}
 
-        def opened(index: int) -> Raster:
-            image = ahead.pop(index)() if ahead else open_input(predictor, jobs[index].source)
+        def opened(index: int) -> Opened:
+            before, image = ahead.pop(index).result() if index in ahead else _open(predictor, jobs[index].source)
             if index + 1 < len(jobs) and 0 < image.held_bytes <= whole_image_bytes() // 2:
-                ahead[index + 1] = opener.submit(open_input, predictor, jobs[index + 1].source).result
-            return image
+                ahead[index + 1] = opener.submit(_open, predictor, jobs[index + 1].source)
+            return before, image
 
         for index, job in enumerate(jobs):
             yield predict_one(predictor, writer, job, partial(opened, index))
@@ -145,7 +151,7 @@ def _in_turn(predictor: Predictor, writer: Writer, jobs: Sequence[Job]) -> Gener
 def _with_progress(jobs: list[Job], each: Callable[[list[Job]], Iterable[Outcome]]) -> Generator[Outcome]:
     """The outcomes, under one bar that also moves within an image."""
     waiting = {job: _WORK_OF_ANY_FILE + sum(stamp(job.source)[:1]) for job in jobs}
-    total, done = sum(waiting.values()), 0
+    total, done = max(sum(waiting.values()), 1), 0
 
     def report(share: float) -> None:
         count = f"{len(jobs) - len(waiting)}/{len(jobs)}" if len(jobs) > 1 else ""
@@ -172,9 +178,9 @@ def _method(predictor: Predictor, outputs: Outputs | None) -> str:
     checksum = 0
     for tensor in predictor.network.state_dict().values():
         if isinstance(tensor, torch.Tensor):
-            checksum = zlib.crc32(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data, checksum)
+            checksum = zlib.crc32(tensor.cpu().float().numpy().tobytes(), checksum)
     plan = predictor.plan.model_dump(mode="json", exclude={"inference": {"memory"}})
-    return digest(__version__, plan, checksum, outputs)
+    return digest([own.version for own in distributions(name="anysize")][:1], plan, checksum, outputs)
 
 
 def _summary(failures: list[InputError], count: int) -> InputError:

@@ -11,7 +11,7 @@ import shutil
 import time
 import uuid
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
@@ -26,7 +26,7 @@ from anysize.io.sidecars import sidecars
 
 _PREFIX = ".anysize-resume-"
 _COMMIT = b"#"
-_FINISHED_JOBS_KEPT = 32
+_MOST_CACHED_JOBS, _MOST_CACHED_BYTES = 256, 1 << 30
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 16
 
 
@@ -91,6 +91,7 @@ class Journal(ExitStack):
         self._path = out / f"{self._family}{uuid.uuid4().hex[:12]}"
         self.done: dict[str, Done] = {}
         with writing(out):
+            self._made_folder = not out.exists()
             out.mkdir(parents=True, exist_ok=True)
             self._file = self._path.open("a+b")
         self.callback(self._shut)
@@ -105,7 +106,7 @@ class Journal(ExitStack):
                     if intact and done.fingerprint == fingerprint(sources[done.stem]):
                         self.add(done, {kind: _lines(file, *span) for kind, span in done.spans.items()})
 
-    def add(self, done: Done, entries: dict[str, Iterable[bytes]]) -> None:
+    def add(self, done: Done, entries: Mapping[str, Iterable[bytes]]) -> None:
         """Record an input, with its entries as whole lines in place of its `spans`."""
         spans = {}
         with writing(self._out):
@@ -139,22 +140,31 @@ class Journal(ExitStack):
         return False
 
     def _copy_to_cache(self) -> bool:
-        if (folder := _cached(self._out)) is None:
+        if (start := _cached(self._out)) is None:
             return False
         try:
-            with atomic_file(folder.with_name(f"{folder.name}{self._family}")) as copy:
+            with atomic_file(Path(f"{start}{self._family}")) as copy:
                 self._file.seek(0)
                 shutil.copyfileobj(self._file, copy)
-            for path in sorted(folder.parent.iterdir(), key=os.path.getmtime)[:-_FINISHED_JOBS_KEPT]:
-                path.unlink()
-        except (OSError, InputError):
+        except InputError:
             return False
+        with suppress(OSError):
+            held, newest_first = 0, sorted(start.parent.iterdir(), key=os.path.getmtime, reverse=True)
+            for count, path in enumerate(newest_first):
+                held += path.stat().st_size
+                if count and (count >= _MOST_CACHED_JOBS or held > _MOST_CACHED_BYTES):
+                    path.unlink()
         return True
 
     def _shut(self) -> None:
         # After a write has failed, closing tries it again.
         with suppress(OSError):
             self._file.close()
+        if not self.done:
+            with suppress(OSError):
+                self._path.unlink()
+                if self._made_folder:
+                    self._out.rmdir()
 
 
 def _cached(out: Path) -> Path | None:

@@ -117,13 +117,13 @@ def decoded_bytes(shape: Shape) -> int:
 def streamed(shape: Shape, path: Path, bands: Callable[[], Bands], work_bytes: int = 0) -> Raster | None:
     """A file that can be decoded only from its top; None if the disk has no room for it."""
     extent = reserve(decoded_bytes(shape))
-    return extent and _FromTheTop(extent, shape, path, bands, work_bytes)
+    return None if extent is None else _FromTheTop(extent, shape, path, bands, work_bytes)
 
 
 def copied(source: Raster, name: str | Path, rows: int = 1) -> DiskCopy | None:
     """A raster that is best read at its whole width, in multiples of `rows`; None if the disk has no room for it."""
     extent = reserve(source.nbytes)
-    return extent and _InAnyOrder(extent, source, name, rows)
+    return None if extent is None else _InAnyOrder(extent, source, name, rows)
 
 
 def parked(raster: Raster) -> Raster:

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from itertools import product
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
+from typing import IO
 
 import imagecodecs
 import numpy as np
@@ -32,10 +33,10 @@ class TileSpool(Raster, ExitStack):
         self.side = TILE
         while self.side > _LEAST_TILE and self.side**2 * channels * dtype.itemsize > _MOST_TILE_BYTES:
             self.side //= 2
-        self._tiles = self.enter_context(SpooledTemporaryFile(_COMPRESSED_IN_MEMORY, dir=folder))  # noqa: SIM115
+        self._tiles = self._file(_COMPRESSED_IN_MEMORY)
         self._spans = np.zeros((*(math.ceil(length / self.side) for length in size), 2), np.int64)
         """Of each tile, the start and the length of its bytes."""
-        self._pieces = self.enter_context(SpooledTemporaryFile(buffer_bytes(), dir=folder))  # noqa: SIM115
+        self._pieces = self._file(buffer_bytes())
         self._pieces_end = 0
         self._waiting: dict[tuple[int, int], list[tuple[Window, int]]] = {}
         """Of each tile that is not yet whole, its pieces and where their bytes start."""
@@ -88,6 +89,9 @@ class TileSpool(Raster, ExitStack):
             half.put(covered, self.read(under)[::2, ::2])
         return half
 
+    def _file(self, in_memory: int) -> IO[bytes]:
+        return self.enter_context(SpooledTemporaryFile(in_memory, dir=str(self._folder)))
+
     def _touching(self, window: Window) -> Iterator[tuple[tuple[int, int], Window]]:
         """The row and column of each tile, and the pixels that it covers."""
         side = self.side
@@ -118,8 +122,8 @@ class TileSpool(Raster, ExitStack):
         return np.frombuffer(data, self.dtype).reshape(shape)
 
     def _encoded(self, tile: np.ndarray) -> bytes:
-        # Scores hardly compress, however long one tries.
-        return bytes(imagecodecs.deflate_encode(tile, level=1 if self.dtype.kind == "f" else 3))
+        # Higher levels take nearly twice as long, for labels a seventh smaller.
+        return bytes(imagecodecs.deflate_encode(tile.tobytes(), level=1))
 
     def _empty_tile(self) -> np.ndarray:
         return np.full((self.side, self.side, self.channels), self.nodata or 0, self.dtype)

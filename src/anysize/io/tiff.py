@@ -101,10 +101,10 @@ def _levels(path: Path, series: Any, full: Raster, nodata: float | None) -> Iter
 def _mask(path: Path, tiff: Any) -> Raster | None:
     """GDAL's mask band, which lies among the overviews that follow the image, or in a file beside it."""
     for page in takewhile(lambda page: page.keyframe.subfiletype, islice(tiff.pages, 1, None)):
-        if page.is_mask and not page.is_reduced:
+        if page.keyframe.is_mask and not page.keyframe.is_reduced:
             return SegmentedTiff(path, [page]).for_windows()
     beside = mask_file(path)
-    return beside and read_tiff(beside).raster
+    return None if beside is None else read_tiff(beside).raster
 
 
 def _as_grey_or_rgb(raster: Raster, page: Any, indexed: bool) -> Raster:
