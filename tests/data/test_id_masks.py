@@ -16,6 +16,7 @@ from anysize.data.annotated.pieces import pieces_of
 from anysize.errors import InputError
 from anysize.geometry import Window
 from anysize.io.raster import ArrayRaster
+from fixtures_data import save
 
 BLOCKS = [block(0, 0), block(10, 0), block(30, 20), block(45, 25)]
 
@@ -151,3 +152,14 @@ def test_damage_to_a_panoptic_file_is_refused_or_left_out(tmp_path):
         path.write_text(text[: match.start()] + damage + text[match.end() :])
         with suppress(InputError):
             assert opened(tmp_path).objects <= 12
+
+
+def test_coded_objects_are_named_by_the_class_masks(tmp_path):
+    for number in range(3):
+        stem = f"train/ulm/ulm_{number:06}_000019"
+        write_image(tmp_path / f"leftImg8bit/{stem}_leftImg8bit.png")
+        for ending, values in (("labelIds", [24, 26, 26, 7]), ("instanceIds", [24_000, 26_000, 26, 7])):
+            save(tmp_path / f"gtFine/{stem}_gtFine_{ending}.png", np.tensordot(values, BLOCKS, 1).astype(np.uint16))
+    dataset = opened(tmp_path, "instance")
+    assert [(own.name, own.value) for own in dataset.schema.classes] == [("person", 24), ("car", 26)]
+    assert labels_of(dataset).crowd.tolist() == [True, False, False]

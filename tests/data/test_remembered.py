@@ -37,7 +37,7 @@ def test_changed_files_and_settings_are_seen(tmp_path, read):
     opened(root)
     read.clear()
     save(root / "images" / "1.png", picture(1) // 2)
-    assert max(opened(root).survey.input.mean) < 125 and read == ["1.png"]
+    assert max(opened(root).survey.input.mean) < 125 and not read
     assert len(opened(root, ignore=2).survey.class_pixels["train"]) == 2
     save(root / "masks" / "3.png", truth(3, 4))
     assert values_of(opened(root)) == [0, 1, 2, 3]

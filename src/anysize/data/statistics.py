@@ -13,8 +13,9 @@ from anysize.data.dataset import Finding, Record
 from anysize.data.findings import count
 from anysize.data.remembered import Facts
 from anysize.errors import InputError
+from anysize.geometry import Window
 from anysize.io.conform import conform, with_bands
-from anysize.io.raster import ArrayRaster, Georeference, Raster, glimpse
+from anysize.io.raster import ArrayRaster, Georeference, Raster, blocks, glimpse
 from anysize.structures import InputSpec
 
 _PIXELS_IN_ALL = 1 << 22
@@ -81,6 +82,12 @@ def conforming(result: Looked | InputError, spec: InputSpec) -> Looked | InputEr
     except InputError as error:
         return error
     return result
+
+
+def read_through(image: Raster) -> None:
+    """Only reading finds a damaged tile."""
+    for window in blocks(Window.of(image.size)):
+        image.read(window)
 
 
 def sample_size(images: int) -> int:

@@ -84,7 +84,8 @@ def _marks(layout: Layout, of_classes: Layout | None, settings: DataSettings, ta
         return _by_class(of_classes if of_classes and settings.ids is None else layout, settings, tally)
     if ignored and settings.ignore is None:
         tally.add("note", "The mask value 255 is ignored; --set data.ignore=[] makes it an object.")
-    return _by_object(layout.pairs, ids, ignored, of_classes and _classes_beside(of_classes, settings, tally), tally)
+    classes = _classes_beside(of_classes, settings, tally) if of_classes else None
+    return _by_object(layout.pairs, ids, ignored, classes, tally)
 
 
 @dataclass(frozen=True)

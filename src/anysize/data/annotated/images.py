@@ -12,11 +12,10 @@ from anysize.data.annotated.objects import Solid, extents_of, shapes_of, solids_
 from anysize.data.dataset import Record
 from anysize.data.masks.reader import same_shape
 from anysize.data.remembered import Facts, content_of, visit_once
-from anysize.data.statistics import Look, sample_size
+from anysize.data.statistics import Look, read_through, sample_size
 from anysize.errors import InputError
 from anysize.geometry import Window
 from anysize.io.open import open_stored
-from anysize.io.raster import blocks
 from anysize.io.views import held
 from anysize.progress import track
 
@@ -59,9 +58,7 @@ def _pictures(items: Sequence[Item], root: Path) -> dict[Item, _Picture | InputE
     def work(item: Item) -> Facts:
         stored = open_stored(item.image)
         image = held(stored.shown())
-        for window in blocks(Window.of(image.size)):
-            # Only reading finds a damaged tile.
-            image.read(window)
+        read_through(image)
         return {"file": (image.size, stored.raster.size, stored.orientation)} | Look.at(image, len(items)).facts()
 
     def picture(item: Item, facts: Facts) -> _Picture:

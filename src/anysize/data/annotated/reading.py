@@ -77,8 +77,7 @@ class _Reader:
             if document is not None:
                 self._place(document)
                 documents.append(document)
-        for error in deeplabcut.unread_tables(files):
-            self._tally.fail(error)
+        self._tally.failures += deeplabcut.unread_tables(files)
         return documents + (self._yolo(files) if whole else [])
 
     def _json(self, path: Path) -> Document | None:

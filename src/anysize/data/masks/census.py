@@ -7,6 +7,7 @@ import numpy as np
 
 from anysize.data.dataset import Finding
 from anysize.data.findings import count
+from anysize.data.masks.foreseen import Foreseen, foresee
 from anysize.data.masks.pairing import File
 from anysize.data.masks.planes import COLOUR, open_plane, pack
 from anysize.data.masks.strays import Meant, check_recoverable, meant_values
@@ -24,6 +25,7 @@ class Census:
     tally: Tally = field(default_factory=lambda: Tally(np.zeros(0, np.int64), np.zeros((6, 0))))
     held: dict[File, np.ndarray] = field(default_factory=dict)
     """The keys of each readable mask; of a mask with very many, the commonest."""
+    foreseen: dict[File, Foreseen] = field(default_factory=dict)
     palettes: dict[bytes, np.ndarray] = field(default_factory=dict)
     """Each palette met, as keys by index."""
     plain: int = 0
@@ -72,7 +74,9 @@ def take_census(masks: Sequence[File], by_colour: bool = False) -> Census:
 def _read(masks: Sequence[File], by_colour: bool) -> Census:
     def work(file: File) -> Facts:
         plane = open_plane(file.path, by_colour)
-        return vars(tally_of(plane.keys)) | {"palette": plane.palette, "nodata": plane.nodata, "lossy": plane.lossy}
+        tally = tally_of(plane.keys)
+        stored = {"palette": plane.palette, "nodata": plane.nodata, "lossy": plane.lossy}
+        return vars(tally) | stored | foresee(plane, tally.keys, file.path.name)
 
     census = Census(by_colour)
     waiting: list[Tally] = []
@@ -82,6 +86,8 @@ def _read(masks: Sequence[File], by_colour: bool) -> Census:
             continue
         tally, palette, nodata = Tally(result["keys"], result["counts"]), result["palette"], result["nodata"]
         census.held[file] = tally.keys[np.argsort(-tally.pixels)[:_KEYS_KEPT]]
+        if "size" in result:
+            census.foreseen[file] = Foreseen.of(result, tally.keys)
         census.lossy |= result["lossy"]
         census.nodata |= set() if nodata is None else {nodata}
         if palette is None:

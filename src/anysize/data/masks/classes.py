@@ -80,10 +80,12 @@ def twin_values(census: Census, found: Sequence[int]) -> dict[int, int]:
         away = distance(np.array(found)[:, None], np.array(found)[None])
         near = np.argwhere(np.triu(away <= 3, 1))
         spread = not ((away > 3) & (away < 24)).any() and 2 * len(near) <= len(found)
-        pairs = [(found[first], found[second]) for first, second in near if spread and found[first] >= 64]
+        pairs = [(found[first], found[second]) for first, second in near if spread]
+        # Other neighbouring numbers may well be two classes.
+        pairs = [(first, second) for first, second in pairs if second in (128, 255) or first >= COLOUR]
     else:
         pairs = []
-    twins = {}
+    twins: dict[int, int] = {}
     for first, second in pairs:
         ours, theirs = set(census.holders([first])), set(census.holders([second]))
         if not ours & theirs and (not binary or theirs & set(census.holders([0]))):

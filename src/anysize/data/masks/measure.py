@@ -28,7 +28,7 @@ class Measure:
 
     def facts(self) -> Facts:
         return {
-            "counts": np.stack([self.pixels, self.outline]),
+            "measured": np.stack([self.pixels, self.outline]),
             "gaps": self.gaps,
             "anchored": [(index, len(points)) for index, points in self.anchors.items()],
             "anchors": np.concatenate([np.zeros((0, 2), np.int64), *self.anchors.values()]),
@@ -39,7 +39,7 @@ class Measure:
         ends = accumulate(length for _, length in facts["anchored"])
         spans = zip(facts["anchored"], ends, strict=True)
         anchors = {index: facts["anchors"][end - length : end] for (index, length), end in spans}
-        return cls(facts["counts"][0], facts["counts"][1], anchors, facts["gaps"])
+        return cls(facts["measured"][0], facts["measured"][1], anchors, facts["gaps"])
 
 
 def measure(image: Raster | None, labels: Raster, region: Window, classes: int, name: str) -> Measure:

@@ -65,7 +65,8 @@ def _usable(
 ) -> tuple[_Splits, InputSpec, list[Finding]]:
     """Survey the pairs, and leave out the unusable. `wanted` is a spec, or a band count, or left to the images."""
     pairs = list(dict.fromkeys(pair for own in splits.values() for pair in own if pair.mask in census.held))
-    results = survey(pairs, reader, len(schema.classes))
+    results = survey(pairs, reader, len(schema.classes), census.foreseen)
+    census.foreseen.clear()
     looks = {entry.record.name: entry.look for entry in results.values() if isinstance(entry, Entry)}
     if not looks:
         raise next(error for error in results.values() if isinstance(error, InputError))

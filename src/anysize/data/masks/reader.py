@@ -16,12 +16,12 @@ from anysize.io.conform import conform
 from anysize.io.disk_copy import parked
 from anysize.io.open import open_stored
 from anysize.io.raster import Raster
+from anysize.io.stored import Stored
 from anysize.io.views import Stretched, held, turned
 from anysize.structures import InputSpec
 
 _MAX_CACHE_BYTES = 1 << 33
 _SHARE_OF_FREE_MEMORY = 0.2
-_KEPT_BY_A_PASS = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -65,14 +65,14 @@ class Reader:
             return opened
         return replace(opened, image=parked(opened.image), labels=parked(opened.labels))
 
-    def glanced(self, image: Path, mask: Path) -> Opened:
-        """As `opened`, but little is kept, so that a pass over any number of files runs in flat memory."""
-        has_room = self._opened.held_bytes < min(_KEPT_BY_A_PASS, self._budget // 4)
-        return self.opened(image, mask) if has_room else self._open(image, mask)
-
     def _open(self, image_path: Path, mask_path: Path) -> Opened:
-        stored, plane = open_stored(image_path), open_plane(mask_path, self.coding.by_colour)
-        image, labels = held(stored.shown()), held(Labels(plane.keys, self.coding))
+        stored = open_stored(image_path)
+        return self.laid_over(held(stored.shown()), stored, image_path, mask_path)
+
+    def laid_over(self, image: Raster, stored: Stored, image_path: Path, mask_path: Path) -> Opened:
+        """An image that is already open, with its labels. Nothing is kept."""
+        plane = open_plane(mask_path, self.coding.by_colour)
+        labels = held(Labels(plane.keys, self.coding))
         view = None
         if 1 < stored.orientation <= 8 and not plane.is_turned:
             upright, as_stored = same_shape(labels.size, image.size), same_shape(labels.size, stored.raster.size)

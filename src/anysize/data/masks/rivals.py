@@ -8,6 +8,8 @@ from functools import cached_property
 from itertools import permutations
 from typing import TypeVar
 
+import numpy as np
+
 from anysize.data.masks.likeness import Sketch, follows_from, is_fixed, is_one_picture, overlap
 from anysize.data.masks.naming import ASIDE_WORDS
 from anysize.data.masks.pairing import AmbiguityError, File, Kind, Pair
@@ -151,7 +153,7 @@ class _Contest:
         rows = [list(row.values()) for row in self._sampled()]
         if not rows or not all(sketch.is_binary for row in rows for sketch in row):
             return False
-        shared, marked = sum(map(overlap, rows))
+        shared, marked = np.sum([overlap(row) for row in rows], axis=0)
         return bool(shared < _MOST_OVERLAP * marked)
 
     @cached_property

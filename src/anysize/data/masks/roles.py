@@ -24,7 +24,7 @@ def find_pairs(files: Sequence[File], settings: DataSettings) -> Found:
     if settings.masks is not None:
         # Masks of other kinds are not images, unless all the files lie below a folder that is named for masks.
         kept = [file for file in files if file.place.role != "mask" or _holds(file, settings.masks)]
-        kept = files if settings.images or all(_holds(file, settings.masks) for file in kept) else kept
+        kept = list(files) if settings.images or all(_holds(file, settings.masks) for file in kept) else kept
         return pair_by(kept, lambda file: _holds(file, settings.masks), settings.images, settings.parts)
     best: Found = [], list(files), []
     doubt = None

@@ -9,13 +9,16 @@ import numpy as np
 from anysize.data.dataset import Finding, Record
 from anysize.data.findings import count
 from anysize.data.holdout import FEWEST_TO_HOLD_OUT, hold_out, split_by_region
+from anysize.data.masks.foreseen import Foreseen
 from anysize.data.masks.measure import Measure, measure, overview
-from anysize.data.masks.pairing import Pair
+from anysize.data.masks.pairing import File, Pair
 from anysize.data.masks.reader import Reader
 from anysize.data.remembered import Facts, visit_once
-from anysize.data.statistics import Look, sample_size
+from anysize.data.statistics import Look, read_through, sample_size
 from anysize.errors import InputError
 from anysize.geometry import Window
+from anysize.io.open import open_stored
+from anysize.io.views import held
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -27,12 +30,21 @@ class Entry:
     view: str | None
 
 
-def survey(pairs: Sequence[Pair], reader: Reader, classes: int) -> dict[Pair, Entry | InputError]:
+def survey(
+    pairs: Sequence[Pair], reader: Reader, classes: int, foreseen: Mapping[File, Foreseen] | None = None
+) -> dict[Pair, Entry | InputError]:
     def work(pair: Pair) -> Facts:
-        opened = reader.glanced(pair.image.path, pair.mask.path)
-        found = measure(opened.image, opened.labels, Window.of(opened.image.size), classes, pair.image.name)
-        file = opened.image.size, opened.stretched, opened.view
-        return {"file": file} | found.facts() | Look.at(opened.image, len(pairs)).facts()
+        stored, known = open_stored(pair.image.path), foreseen and foreseen.get(pair.mask)
+        image, found, stretched, view = held(stored.shown()), None, False, None
+        if known and known.size == image.size and stored.orientation <= 1 and not image.may_have_gaps:
+            found = known.by_class(reader.coding, classes)
+        if found is None:
+            opened = reader.laid_over(image, stored, pair.image.path, pair.mask.path)
+            found = measure(image, opened.labels, Window.of(image.size), classes, pair.image.name)
+            stretched, view = opened.stretched, opened.view
+        else:
+            read_through(image)
+        return {"file": (image.size, stretched, view)} | found.facts() | Look.at(image, len(pairs)).facts()
 
     def surveyed(chosen: Sequence[Pair]) -> dict[Pair, Entry | InputError]:
         # The first name tells from which folder the names, and so the anchors' seeds, are counted.
