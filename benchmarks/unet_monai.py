@@ -69,10 +69,8 @@ def main() -> None:
         folder = sys.argv[1] if sys.argv[1:] else scratch
         for step in sys.argv[2:] or ("prepare", "anysize", "monai", "whole", "compare"):
             measured = python(__file__, "--step", step, folder)
-            print(
-                f"{step}: {measured.output.strip()} (process: {measured.seconds:.0f} s, peak {measured.peak_gb:.2f} GB)",
-                flush=True,
-            )
+            cost = f"process: {measured.seconds:.0f} s, peak {measured.peak_gb:.2f} GB"
+            print(f"{step}: {measured.output.strip()} ({cost})", flush=True)
 
 
 if __name__ == "__main__":

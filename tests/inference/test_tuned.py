@@ -11,7 +11,6 @@ from anysize.models.build import build_network, with_defaults
 from anysize.models.settings import ModelSettings
 from anysize.ops import strips
 from anysize.ops.tuning import plain
-from anysize.ops.winograd import conv3x3
 
 RESNET = {"kind": "resnet", "depth": 18, "blocks": (1, 1), "strides": (1, 2), "dilations": (1, 1)}
 RESNET |= {"out_indices": (0, 1), "stem_width": 8}
@@ -41,17 +40,7 @@ def assert_agree(twin, network, images):
         torch.testing.assert_close(twin(images), expected, rtol=0, atol=2e-5 * expected.abs().max())
 
 
-@pytest.mark.parametrize(("size", "relu"), [((32, 32), True), ((33, 47), False), ((3, 1100), True)])
-def test_winograd_with_a_bias_is_the_convolution(size, relu):
-    torch.manual_seed(0)
-    planes, weight, bias = torch.randn(2, 64, *size), torch.randn(72, 64, 3, 3), torch.randn(72)
-    expected = F.conv2d(planes.double(), weight.double(), bias.double(), padding=1)
-    with torch.no_grad():
-        result = conv3x3(planes, weight, bias, relu=relu)
-    assert (result - (expected.relu() if relu else expected)).abs().max() < 5e-6 * expected.abs().max()
-
-
-@pytest.mark.parametrize("head", [{"kind": "unet", "width": 4}, {"kind": "upernet", "width": 64}])
+@pytest.mark.parametrize("head", [{"kind": "unet", "width": 4}, {"kind": "upernet", "width": 32}])
 def test_the_twin_agrees_and_follows_the_weights(head):
     network = stirred(build_network(with_defaults(ModelSettings(name="tiny", backbone=RESNET, head=head)), 3, 5))
     images, before = torch.randn(1, 3, 128, 136), copy.deepcopy(network.state_dict())

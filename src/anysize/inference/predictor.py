@@ -19,6 +19,7 @@ from anysize.inference.footprint import Footprint
 from anysize.inference.layout import Layout
 from anysize.inference.reading import TileReader
 from anysize.inference.runner import Runner, decode
+from anysize.inference.tuned import load_kernels
 from anysize.io.raster import Raster
 from anysize.models.network import Network
 from anysize.ops.heap import keep_freed_memory
@@ -141,6 +142,7 @@ class Predictor:
             noise = np.random.default_rng(0).standard_normal((1, *size, self.plan.input.channels), np.float32)
             return decode(self.task, self.network, noise, self.device, self._dtype)[0]
 
+        load_kernels(self.network)
         return Footprint.measure(self.network, run, aligned=self.plan.inference.align)
 
 

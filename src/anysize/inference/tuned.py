@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from anysize.models.layers import BatchNorm
 from anysize.ops.tuning import may_tune
-from anysize.ops.winograd import conv3x3
+from anysize.ops.winograd import KERNELS, conv3x3, suits
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -26,6 +26,14 @@ def tuned(network: M) -> M:
     """The twin of a network in evaluation mode. One with hooks stays as it is, since they may watch any layer."""
     watched = any(module._forward_hooks or module._forward_pre_hooks for module in network.modules())
     return network if watched or not may_tune(torch.empty(0)) else _tuned(network)
+
+
+def load_kernels(network: nn.Module) -> None:
+    """Load now what the twin would load on its first tile, so that the memory it takes can be counted."""
+    weights = (conv.get_parameter("weight") for conv in network.modules() if _is_3x3(conv))
+    if (weight := next(filter(suits, weights), None)) is not None:
+        with torch.no_grad():
+            KERNELS.choose(weight.new_empty(0))
 
 
 def _tuned(module: M) -> M:

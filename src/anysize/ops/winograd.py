@@ -3,7 +3,7 @@
 Each 6x6 patch and each filter is transformed so that the convolution becomes 36 independent matrix products.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,39 +13,60 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from anysize.ops.buffers import empty
-from anysize.ops.tuning import may_tune
+from anysize.ops.tuning import Kernels
 
-FEWEST_CHANNELS, FEWEST_PIXELS = 64, 1024
+FEWEST_CHANNELS, FEWEST_PIXELS = 32, 1024
 """Below these, the transforms cost what they save."""
 MOST_PAIRS = 512 * 512
 """Of input and output channels. Transformed filters take four times the memory of the weights."""
-TILES_AT_ONCE = 128
+TILES_AT_ONCE = 256
 
-_POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)
-"""At which polynomials are evaluated, beside infinity. Reciprocal pairs near one round least."""
-
-
-def conv3x3(planes: Tensor, weight: Tensor, bias: Tensor | None = None, *, relu: bool = False) -> Tensor:
-    """`F.conv2d(planes, weight, bias, padding=1)` and perhaps a ReLU, to about 1e-6 of the result's range."""
-    wide = min(weight.shape[:2]) >= FEWEST_CHANNELS and weight.shape[0] * weight.shape[1] <= MOST_PAIRS
-    worthwhile = wide and planes.ndim == 4 and planes.shape[2] * planes.shape[3] >= FEWEST_PIXELS
-    single = planes.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if not (may_tune(planes) and planes.is_cpu and single and worthwhile):
-        result = F.conv2d(planes, weight, bias, padding=1)
-    elif torch.is_grad_enabled():
-        result = _Convolve.apply(planes.permute(0, 2, 3, 1), weight).permute(0, 3, 1, 2)
-        result = result if bias is None else result + bias[:, None, None]
-    else:
-        return _convolve(planes.permute(0, 2, 3, 1), weight, bias, relu).permute(0, 3, 1, 2)
-    return F.relu(result, inplace=not result.requires_grad) if relu else result
+NEAR, FAR = 2 / 3, 3 / 2
+"""Polynomials are evaluated at 0, at plus and minus these, and at infinity. Reciprocals near one round least."""
 
 
 def _evaluation(terms: int) -> np.ndarray:
     """(6, terms): from a polynomial's coefficients to its values at the points."""
-    return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
+    return np.vstack([np.vander((0, NEAR, -NEAR, FAR, -FAR), terms, increasing=True), np.eye(terms)[-1]])
 
 
-_OF_PATCH, _OF_FILTER, _OF_TILE = np.linalg.inv(_evaluation(6)).T, _evaluation(3), _evaluation(4)
+_INTERPOLATION = np.linalg.inv(_evaluation(6)).T
+_LEADING = _INTERPOLATION[range(6), [4, 4, 4, 4, 4, 5]][:, None]
+# The filters take the factors, which leaves the patches with the fewest multiplications.
+OF_PATCH, OF_FILTER, OF_TILE = _INTERPOLATION / _LEADING, _evaluation(3) * _LEADING, _evaluation(4)
+
+
+def direct(planes: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+    """The reference: a 3x3 convolution that keeps the size, and perhaps a ReLU."""
+    result = F.conv2d(planes, weight, bias, padding=1)
+    return result.relu_() if relu else result
+
+
+def _example(generator: torch.Generator) -> tuple:
+    planes, weight, bias = (torch.randn(size, generator=generator) for size in ((2, 32, 22, 27), (48, 32, 3, 3), (48,)))
+    return planes, weight / 17, bias, True
+
+
+KERNELS = Kernels("3x3 convolutions", direct, _example, cpu="anysize.ops.cpu.winograd:convolve")
+
+
+def suits(weight: Tensor) -> bool:
+    """Whether the kernel takes a weight (K, C, 3, 3), and gains by it."""
+    outputs, inputs = weight.shape[:2]
+    wide = min(outputs, inputs) >= FEWEST_CHANNELS and outputs * inputs <= MOST_PAIRS
+    return wide and outputs % 16 == inputs % 16 == 0 and weight.dtype == torch.float32
+
+
+def conv3x3(planes: Tensor, weight: Tensor, bias: Tensor | None = None, *, relu: bool = False) -> Tensor:
+    """`direct`, to within 1e-5 of the result's range."""
+    fits = planes.ndim == 4 and planes.shape[1] == weight.shape[1] and planes.dtype == weight.dtype
+    worthwhile = fits and suits(weight) and planes.shape[2] * planes.shape[3] >= FEWEST_PIXELS
+    convolve = KERNELS.choose(planes) if worthwhile and not torch.is_autocast_enabled("cpu") else None
+    if convolve is None or not torch.is_grad_enabled():
+        return (convolve or direct)(planes, weight, bias, relu)
+    result = _Convolve.apply(planes, weight, convolve)
+    result = result if bias is None else result + bias[:, None, None]
+    return result.relu() if relu else result
 
 
 def _along_both_axes(transform: np.ndarray, cells: Tensor) -> Tensor:
@@ -78,44 +99,29 @@ def _transformed(cells: Tensor, rows: slice, columns: slice, transform: np.ndarr
     return _along_both_axes(transform, patches).view(36, -1, cells.shape[2])
 
 
-def _convolve(maps: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
-    """(N, H, W, C) to (N, H, W, K)."""
-    outputs, inputs = weight.shape[:2]
-    filters = empty(36, outputs, inputs)
-    of_filter = torch.from_numpy(np.kron(_OF_FILTER, _OF_FILTER).astype(np.float32))
-    torch.mm(of_filter, weight.permute(2, 3, 0, 1).reshape(9, -1), out=filters.view(36, -1))
-    out = empty(*maps.shape[:3], outputs)
-    for image, rows, columns in _blocks(maps):
-        products = _transformed(maps[image], rows, columns, _OF_PATCH, 1) @ filters.mT
-        tiles = _along_both_axes(_OF_TILE.T, products).view(4, 4, (rows.stop - rows.start) // 4, -1, outputs)
-        tiles = tiles if bias is None else tiles.add_(bias)
-        tiles = (tiles.relu_() if relu else tiles).permute(2, 0, 3, 1, 4)
-        target = out[image, rows, columns]
-        if target.numel() == tiles.numel():
-            target.view(tiles.shape).copy_(tiles)
-        else:
-            target.copy_(tiles.flatten(2, 3).flatten(0, 1)[: len(target), : target.shape[1]])
-    return out
-
-
 def _weight_gradient(maps: Tensor, d_out: Tensor) -> Tensor:
     d_filters = empty(36, d_out.shape[3], maps.shape[3]).zero_()
     for image, *block in _blocks(maps):
-        d_products = _transformed(d_out[image], block[0], block[1], _OF_TILE, 0)
-        d_filters.baddbmm_(d_products.mT, _transformed(maps[image], block[0], block[1], _OF_PATCH, 1))
-    return _along_both_axes(_OF_FILTER.T, d_filters).view(3, 3, *d_filters.shape[1:]).permute(2, 3, 0, 1)
+        d_products = _transformed(d_out[image], block[0], block[1], OF_TILE, 0)
+        d_filters.baddbmm_(d_products.mT, _transformed(maps[image], block[0], block[1], OF_PATCH, 1))
+    return _along_both_axes(OF_FILTER.T, d_filters).view(3, 3, *d_filters.shape[1:]).permute(2, 3, 0, 1)
 
 
 class _Convolve(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, maps: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(maps, weight)
-        return _convolve(maps, weight)
+    def forward(ctx: Any, planes: Tensor, weight: Tensor, convolve: Callable[..., Tensor]) -> Tensor:
+        ctx.save_for_backward(planes, weight)
+        ctx.convolve = convolve
+        return convolve(planes, weight, None, False).detach()
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        maps, weight = ctx.saved_tensors
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        planes, weight = ctx.saved_tensors
+        d_planes = d_weight = None
         with torch.autocast("cpu", enabled=False):
-            d_maps = _convolve(d_out, weight.flip(2, 3).transpose(0, 1)) if ctx.needs_input_grad[0] else None
-            return d_maps, _weight_gradient(maps, d_out) if ctx.needs_input_grad[1] else None
+            if ctx.needs_input_grad[0]:
+                d_planes = ctx.convolve(d_out, weight.flip(2, 3).transpose(0, 1), None, False)
+            if ctx.needs_input_grad[1]:
+                d_weight = _weight_gradient(planes.permute(0, 2, 3, 1), d_out.permute(0, 2, 3, 1))
+        return d_planes, d_weight, None
