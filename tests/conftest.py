@@ -31,4 +31,4 @@ def _ctrl_c_is_heard():
 @pytest.fixture(autouse=True)
 def _weights_seem_reachable(monkeypatch):
     """Else the default model would depend on the network, and on what this machine has downloaded."""
-    monkeypatch.setattr("anysize.plan.planner.is_reachable", lambda _: True)
+    monkeypatch.setattr("anysize.plan.model_choice.is_reachable", lambda _: True)

@@ -6,7 +6,8 @@ import tifffile
 from PIL import Image
 
 import anysize
-from anysize.plan import means, planner
+from anysize.plan import means, model_choice, planner
+from anysize.plan.files import plan_text
 from anysize.tasks.base import Means
 from drawn import write_discs
 
@@ -69,7 +70,7 @@ def test_each_choice_can_be_overridden(data, monkeypatch):
     [(["timm/resnet18.a1_in1k"], "fpn-resnet18", "timm/resnet18.a1_in1k"), ([], "unet-plain", None)],
 )
 def test_offline_it_says_what_it_falls_back_to(data, monkeypatch, present, name, weights):
-    monkeypatch.setattr(planner, "is_reachable", present.__contains__)
+    monkeypatch.setattr(model_choice, "is_reachable", present.__contains__)
     plan = plan_for(data, monkeypatch)
     assert (plan.model.name, plan.model.pretrained) == (name, weights)
     assert "facebook/dinov2-small" in plan.notes[-1] and name in plan.notes[-1]
@@ -84,3 +85,21 @@ def test_unusual_bands_and_thin_structures_get_a_convolutional_network(tmp_path,
         tifffile.imwrite(tmp_path / "images" / f"{index}.tif", pixels, photometric="minisblack", planarconfig="contig")
         Image.fromarray(np.uint8(np.indices((200, 200))[0] // stripe % 2)).save(tmp_path / "masks" / f"{index}.png")
     assert plan_for(tmp_path, monkeypatch).model.name == name
+
+
+def test_small_images_with_a_narrow_class_are_enlarged_as_far_as_one_view_holds_them(tmp_path, monkeypatch):
+    labels = np.uint8(np.indices((300, 400))[0] // 150)
+    labels[:, 100:105] = 2
+    for kind, pixels in (("images", 100 * labels), ("masks", labels)):
+        (tmp_path / kind).mkdir()
+        for index in range(4):
+            Image.fromarray(pixels + np.uint8(index * (kind == "images"))).save(tmp_path / kind / f"{index}.png")
+    plan = plan_for(tmp_path, monkeypatch)
+    assert (plan.data.scale, plan.train.cache.size) == (1.5, (464, 608))
+    assert plan_for(tmp_path, monkeypatch, data__scale=1).data.scale == 1
+
+
+def test_another_model_on_a_cached_plan_is_not_left_frozen(data, tmp_path, monkeypatch):
+    (tmp_path / "plan.yaml").write_text(plan_text(plan_for(data, monkeypatch)))
+    train = anysize.check(tmp_path / "plan.yaml", model="fpn-resnet18").plan.train
+    assert train.cache is None and train.backbone_lr > 0

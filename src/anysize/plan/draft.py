@@ -23,6 +23,10 @@ class Draft:
                 self._chosen[key] = choice.value
                 self.reasons[key] = choice.reason
 
+    def revise(self, key: str, choice: Choice) -> None:
+        """Replace an automatic choice."""
+        self._chosen[key], self.reasons[key] = choice.value, choice.reason
+
     @property
     def settings(self) -> dict[str, Any]:
         return merged(nested(self._chosen), self.asked)

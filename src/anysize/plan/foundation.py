@@ -1,8 +1,10 @@
 """Settings for a foundation model under the detail neck: frozen and cached, unless there is time to tune it."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
+from anysize.data.dataset import Dataset
 from anysize.geometry import Size, round_up
 from anysize.models.settings import ModelSettings
 from anysize.tasks.base import Choice, Means
@@ -10,6 +12,7 @@ from anysize.tasks.base import Choice, Means
 _PATCH = 16
 _USUAL_VIEW = 512
 _LARGEST_VIEW = 672
+_ENLARGEMENTS = (1.333, 1.5, 2.0)
 _TIME_SHARE = 0.3
 """Of the budget, for computing features."""
 _EFFICIENCY = 0.8
@@ -45,12 +48,33 @@ def choose_optimiser(*, frozen: bool) -> dict[str, Choice]:
     }
 
 
+def _is_seen_whole(size: Sequence[float]) -> bool:
+    return max(size) <= _LARGEST_VIEW and math.prod(size) <= _USUAL_VIEW * _LARGEST_VIEW
+
+
+def choose_enlargement(dataset: Dataset) -> Choice | None:
+    """A `data.scale` that gives narrow classes more patches, as far as the images then still fit one view."""
+    widths = dataset.survey.class_widths
+    narrowest = widths[widths > 0].min(initial=math.inf)
+    largest = [max(record.size[axis] for record in dataset.splits["train"]) for axis in (0, 1)]
+    scales = [
+        scale
+        for scale in _ENLARGEMENTS
+        if narrowest * scale <= 2 * _PATCH and _is_seen_whole([side * scale for side in largest])
+    ]
+    if narrowest >= _PATCH or not scales:
+        return None
+    return Choice(
+        scales[-1], f"the narrowest class is {narrowest:.0f} pixels wide, under the backbone's patch of {_PATCH}"
+    )
+
+
 def choose_view(sizes: list[Size], crop: Size, tile: Size | None) -> Choice:
     """What the backbone sees at once, for images of the working `sizes`: the tile, if that is settled already."""
     largest = [max(size[axis] for size in sizes) for axis in (0, 1)]
     if tile is not None:
         limit, reason = tile, "as much as it sees in prediction"
-    elif max(largest) <= _LARGEST_VIEW and math.prod(largest) <= _USUAL_VIEW * _LARGEST_VIEW:
+    elif _is_seen_whole(largest):
         limit, reason = (_LARGEST_VIEW, _LARGEST_VIEW), "the backbone sees an image whole"
     else:
         limit, reason = (_USUAL_VIEW, _USUAL_VIEW), "attention costs too much on a larger tile"

@@ -8,7 +8,7 @@ from anysize.training.state import Point, RunState
 
 VALIDATION_SHARE = 0.1
 """Of a run, for all its validations together, unless one alone takes more."""
-LONGEST_VALIDATION_SHARE = 0.12
+LONGEST_VALIDATION_SHARE = 0.15
 """Of `--minutes`, for one validation. Past it, only a part of the split is scored."""
 _MOST_VALIDATIONS = 20
 _TRAINING_COST = 3
