@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from anysize.geometry import Window
-from anysize.ops import deformable, queries, windows
+from anysize.ops import deformable, perceptron, queries, windows
 from anysize.ops.buffers import empty, in_chunks
 from anysize.ops.cpu import deformable as cpu_deformable
+from anysize.ops.cpu import perceptron as cpu_perceptron
 from anysize.ops.cpu import queries as cpu_queries
 from anysize.ops.cpu import windows as cpu_windows
 
@@ -90,6 +91,23 @@ def test_the_first_of_equal_classes_wins_and_nan_is_not_lost():
     assert (cpu_queries.best_scores(torch.tensor([[0.1, 0.4, 0.4]]), *inputs)[1] == 1).all()
     assert cpu_queries.best_scores(torch.tensor([[0.1, math.nan, 0.4]]), *inputs)[0].isnan().all()
     assert cpu_queries.best_scores(torch.ones(1, 3), inputs[0] * math.nan, *inputs[1:])[0].isnan().all()
+
+
+@few
+@given(st.integers(1, 150), st.tuples(*[st.integers(1, 60)] * 3), st.booleans())
+def test_feed_forward_layers(rows, widths, gelu):
+    inputs, hidden, outputs = widths
+    tokens, first, first_bias, *second = leaves((rows, inputs), (hidden, inputs), hidden, (outputs, hidden), outputs)
+    arguments = tokens, first / 3, first_bias, *second, gelu
+    perceptron.KERNELS.compare(cpu_perceptron.perceptron, arguments, CPU, gradients=False)
+
+
+@pytest.mark.parametrize("gelu", [False, True])
+def test_the_activations_hold_over_their_whole_range_and_keep_nan(gelu):
+    values = torch.cat([torch.linspace(-12, 12, 999), torch.tensor([-1e30, 1e30, math.nan])])[:, None]
+    arguments = values, *[torch.ones(1, 1), torch.zeros(1)] * 2, gelu
+    outcomes = (module.perceptron(*arguments) for module in (cpu_perceptron, perceptron))
+    torch.testing.assert_close(*outcomes, atol=2e-6, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("rows", [1, 4, 11, 50])

@@ -14,11 +14,11 @@ from torch._subclasses import FakeTensorMode
 
 from anysize.models.build import build_network
 from anysize.models.settings import ModelSettings
-from anysize.ops import deformable, queries, windows
+from anysize.ops import deformable, perceptron, queries, windows
 from anysize.ops.cpu import launch
 from anysize.ops.tuning import Kernels, plain
 
-ALL = deformable.KERNELS, windows.KERNELS, queries.ADD_KERNELS, queries.BEST_KERNELS
+ALL = deformable.KERNELS, windows.KERNELS, perceptron.KERNELS, queries.ADD_KERNELS, queries.BEST_KERNELS
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from anysize.models.backbones.swin_attention import WindowAttention
 from anysize.models.backbones.tokens import FeedForward, PatchEmbed
 from anysize.models.parts import FeatureSpec
 from anysize.ops.buffers import in_chunks
+from anysize.ops.perceptron import fused_perceptron
 from anysize.ops.windows import KERNELS
 from anysize.settings import Share
 
@@ -49,7 +50,9 @@ class SwinBlock(nn.Module):
 
     def _finish(self, tokens: Tensor, attended: Tensor) -> Tensor:
         tokens = tokens + self.drop_path(attended)
-        return tokens + self.drop_path(self.ffn(self.norm2(tokens)))
+        normed = self.norm2(tokens)
+        fused = fused_perceptron(normed, self.ffn.fc1, self.ffn.fc2, gelu=True)
+        return tokens + self.drop_path(self.ffn(normed) if fused is None else fused)
 
 
 class PatchMerging(nn.Module):

@@ -15,6 +15,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 LANES = 16
+PRODUCT_ROWS = 6
+"""That `multiply` does at a time: their sums fill AVX2's registers."""
 _FLOATS, _INTEGERS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
 
 helper = njit(error_model="numpy", fastmath={"contract"}, forceinline=True, no_cpython_wrapper=True)
@@ -141,10 +143,11 @@ def multiply(left: Any, right: Any, out: Any) -> None:
     """out (M, N) = left (M, K) @ right (K, N), for matrices that fit the cache. N is a multiple of LANES."""
     last = len(out) - 1
     for column in range(0, out.shape[1], LANES):
-        # Five rows at a time fill AVX2's registers. Past the end, the last row is repeated.
-        for r0 in range(0, last + 1, 5):
-            r1, r2, r3, r4 = min(r0 + 1, last), min(r0 + 2, last), min(r0 + 3, last), min(r0 + 4, last)
-            s0 = s1 = s2 = s3 = s4 = splat(0)
+        # Past the end, the last row is repeated.
+        for r0 in range(0, last + 1, PRODUCT_ROWS):
+            r1, r2, r3 = min(r0 + 1, last), min(r0 + 2, last), min(r0 + 3, last)
+            r4, r5 = min(r0 + 4, last), min(r0 + 5, last)
+            s0 = s1 = s2 = s3 = s4 = s5 = splat(0)
             for inner in range(len(right)):
                 row = load(right, (inner, column))
                 s0 += row * left[r0, inner]
@@ -152,8 +155,10 @@ def multiply(left: Any, right: Any, out: Any) -> None:
                 s2 += row * left[r2, inner]
                 s3 += row * left[r3, inner]
                 s4 += row * left[r4, inner]
+                s5 += row * left[r5, inner]
             store(out, (r0, column), s0)
             store(out, (r1, column), s1)
             store(out, (r2, column), s2)
             store(out, (r3, column), s3)
             store(out, (r4, column), s4)
+            store(out, (r5, column), s5)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from anysize.ops.perceptron import fused_perceptron
 from anysize.ops.planes import conv1x1, group_norm_
 from anysize.ops.tuning import may_tune
 from anysize.ops.winograd import conv3x3
@@ -94,7 +95,9 @@ class FeedForward(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.fc2(self.dropout(self.activation(self.fc1(tokens))))
+        gelu = isinstance(self.activation, nn.GELU)
+        fused = None if self.training else fused_perceptron(tokens, self.fc1, self.fc2, gelu=gelu)
+        return self.fc2(self.dropout(self.activation(self.fc1(tokens)))) if fused is None else fused
 
 
 class Attention(nn.Module):

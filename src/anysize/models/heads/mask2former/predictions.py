@@ -45,7 +45,9 @@ class QueryField(Field):
 
     def __init__(self, probabilities: Tensor, mask_logits: Tensor, size: Size) -> None:
         self.size = size
-        self.probabilities, self.mask_logits = probabilities.contiguous(), mask_logits
+        # Laid out as each device's kernel reads them.
+        self.probabilities = probabilities.T.contiguous().T if probabilities.is_cpu else probabilities.contiguous()
+        self.mask_logits = mask_logits
 
     def read(self, window: Window) -> Tensor:
         scores = self.probabilities.new_zeros(self.probabilities.shape[1], *window.size)
