@@ -102,3 +102,13 @@ def test_a_pooled_branch_counts_the_values_of_all_batches(each):
     copies = run_together(net, [lambda own, part=part: own(part).sin().sum() for part in images.split(each)])
     net(images).sin().sum().backward()
     assert_as_one(net, copies)
+
+
+def test_half_precision_inputs_get_float32_statistics():
+    torch.manual_seed(0)
+    net, images = BatchNorm(3), torch.randn(6, 3, 4, 4).bfloat16()
+    parts = [part.clone().requires_grad_() for part in images.split(3)]
+    copies = run_together(net, [lambda own, part=part: own(part).float().sin().sum() for part in parts])
+    net(images.requires_grad_()).float().sin().sum().backward()
+    torch.testing.assert_close(torch.cat([part.grad for part in parts]), images.grad, atol=0.02, rtol=0.02)
+    torch.testing.assert_close(copies[0].running_var, net.running_var)

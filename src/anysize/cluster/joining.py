@@ -147,6 +147,12 @@ def _links(seat: Seat, store: Store, cleanup: ExitStack) -> tuple[TorchCollectiv
             os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
             meanwhile.callback(os.environ.pop, "GLOO_SOCKET_IFNAME")
         meanwhile.enter_context(_standard_output_hidden())
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            # Gloo's threads inherit this. Else, with no core spare, one that wakes takes the core of the thread whose
+            # lock it needs, and spins.
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                meanwhile.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
         cleanup.callback(setattr, sys, "excepthook", sys.excepthook)  # torch puts the rank before every traceback
         links = []
         try:
