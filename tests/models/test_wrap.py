@@ -126,6 +126,14 @@ def test_every_map_of_a_result_is_fitted_and_its_types_are_kept(allowed):
     torch.testing.assert_close(vars(result), vars(expected))
 
 
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("always", [False, True])
+def test_scores_are_logits_whenever_the_module_applies_its_softmax(always, training):
+    net = own.Function(lambda x: x.softmax(1) if always or not net.training else x)
+    images = torch.randn(2, 3, 5, 7)
+    torch.testing.assert_close(wrap(net).train(training).scores(images).softmax(1), net.conv(images).softmax(1))
+
+
 def test_a_wrapped_module_probes_as_taking_any_size():
     result = probe(wrapped(own.UNet))
     assert (result.multiple, result.minimum) == ([1, 1], [1, 1])

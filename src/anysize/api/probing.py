@@ -189,6 +189,7 @@ def wrap(
     if isinstance(module, Wrapped):
         if (channels, size, output, input) == (None,) * 4:
             return module
-        module, spec = module.module, spec or module.input
+        spec = spec or module.input
+        module = module.module
     wanted, name = None if size is None else _size(size), None if output is None else str(output)
     return Wrapped(module, find_contract(module, channels=channels, output=name, size=wanted)[0], spec)

@@ -51,6 +51,8 @@ class Output:
     channels_last: bool = False
     squash: Squash | None = None
     """The function that has made probabilities of it."""
+    logits_in_training: bool = False
+    """Whether the module leaves `squash` out in training mode."""
 
     def axes(self, dimensions: int) -> tuple[int, int]:
         """Where the rows and the columns lie in a map of so many dimensions."""

@@ -112,10 +112,10 @@ def _misfit(trial: Trial, contract: Contract) -> str | None:
         return None
     cells = [trial.shape[axis] for axis in contract.output.axes(len(trial.shape))]
     sides = list(zip(contract.sides, trial.size, cells, strict=True))
-    due = [(length - side.margin) / side.stride if side.stride else count for side, length, count in sides]
+    due = [float((length - side.margin) / side.stride) if side.stride else count for side, length, count in sides]
     if all(abs(count - wanted) < 1 for count, wanted in zip(cells, due, strict=True)):
         return None
-    return f"the output is {cells[0]}x{cells[1]}, where {float(due[0]):g}x{float(due[1]):g} would cover the input"
+    return f"the output is {cells[0]}x{cells[1]}, where {due[0]:g}x{due[1]:g} would cover the input"
 
 
 def _trial_like(size: Size, contract: Contract, trials: Trials) -> Trial | None:

@@ -4,6 +4,7 @@ import copy
 import math
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -144,6 +145,8 @@ def _contract_from(trials: Trials, anchor: Trial) -> Contract:
     if span:
         rows = columns = _changing(diagonal, span)
     output = _output(anchor, rows, columns)
+    if output.squash:
+        output = replace(output, logits_in_training=trials.trains_on_logits(anchor.size))
     axes = (None, None) if output.planes is None else output.axes(len(anchor.shape))
     if span:
         side = free_side(diagonal, span, axes[0])
@@ -168,7 +171,8 @@ def _jointly(trials: Trials, contract: Contract, anchor: Trial) -> Contract:
     """Narrow the limits to what holds for both sides at once."""
 
     def with_limits(name: str, size: Size) -> Contract:
-        rows, columns = (replace(side, **{name: length}) for side, length in zip(contract.sides, size, strict=True))
+        limits: list[dict[str, Any]] = [{name: length} for length in size]
+        rows, columns = (replace(side, **limit) for side, limit in zip(contract.sides, limits, strict=True))
         return replace(contract, sides=(rows, columns))
 
     def below(length: int) -> Size:

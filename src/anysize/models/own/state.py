@@ -11,8 +11,8 @@ from torch import nn
 
 
 @contextmanager
-def borrowed(module: nn.Module) -> Iterator[None]:
-    """The module in evaluation mode; afterwards its modes, buffers and attributes are as they were.
+def borrowed(module: nn.Module, *, training: bool = False) -> Iterator[None]:
+    """The module in one mode; afterwards its modes, buffers and attributes are as they were.
 
     A copy of it would not do: hooks and lambdas go on referring to the original.
     """
@@ -21,7 +21,7 @@ def borrowed(module: nn.Module) -> Iterator[None]:
     containers = [(value, value.copy()) for value in values if type(value) in (dict, OrderedDict, list)]
     try:
         for part, _, _ in parts:
-            part.training = False  # `eval` may be overridden to change weights, as low-rank adapters do
+            part.training = training  # `eval` may be overridden to change weights, as low-rank adapters do
             if isinstance(part._buffers, dict):
                 part._buffers.update({name: own.clone() for name, own in part._buffers.items() if own is not None})
         yield
@@ -29,10 +29,10 @@ def borrowed(module: nn.Module) -> Iterator[None]:
         for container, content in containers:
             container.clear()
             (container.update if isinstance(container, dict) else container.extend)(content)
-        for part, training, attributes in parts:
+        for part, mode, attributes in parts:
             vars(part).clear()
             vars(part).update(attributes)
-            part.training = training
+            part.training = mode
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import re
 import traceback
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext, redirect_stdout
+from contextlib import nullcontext, redirect_stdout, suppress
 from dataclasses import dataclass
 from itertools import chain
 from types import FrameType
@@ -26,7 +26,7 @@ _MOST_REAL_VALUES = 1 << 27
 _MOST_PIXELS_WITH_REAL_HELPERS = 1 << 22
 """Above this, the masks and position indices that a module makes for itself must be fake too."""
 _ABOUT_FAKES = re.compile(r"\bmeta\b", re.IGNORECASE)
-_PASSING_ON = ("_call_impl", "_wrapped_call_impl", "_assert", "_run")
+_PASSING_ON = ("_call_impl", "_wrapped_call_impl", "_assert", "_forward", "_run")
 
 
 class NeedsValuesError(Exception):
@@ -136,18 +136,31 @@ class Trials:
             self.confirm(trial)
         return trial
 
+    def trains_on_logits(self, size: Size) -> bool:
+        """Whether no output is a probability in training mode, as far as can be told."""
+        images = torch.rand(
+            2, self.channels, *size, dtype=self._like.dtype, device="meta" if self.fake else self._like.device
+        )
+        with suppress(Exception):
+            result = self._forward(images, Watcher(lambda frame: (), huge=False), training=True)
+            return not any(map(squash_of, tensors_in(result).values()))
+        return False
+
+    def _forward(self, images: torch.Tensor, watcher: Watcher, *, training: bool = False) -> Any:
+        with (
+            redirect_stdout(io.StringIO()),
+            warnings.catch_warnings(action="ignore"),
+            torch.no_grad(),
+            borrowed(self.module, training=training),
+            watcher,
+        ):
+            return self.module(images)
+
     def _run(self, images: torch.Tensor, *, huge: bool = False) -> Trial:
         size = images.shape[2], images.shape[3]
         watcher = Watcher(lambda frame: self._places(reversed(list(traceback.walk_stack(frame)))), huge=huge)
         try:
-            with (
-                redirect_stdout(io.StringIO()),
-                warnings.catch_warnings(action="ignore"),
-                torch.no_grad(),
-                borrowed(self.module),
-                watcher,
-            ):
-                result = self.module(images)
+            result = self._forward(images, watcher)
         except Exception as error:
             return Trial(size, watcher.steps, tuple(watcher.maps), self._event(error, watcher))
         tensors = tensors_in(result)

@@ -20,7 +20,9 @@ class Wrapped(nn.Module):
 
     def __init__(self, module: nn.Module, contract: Contract, input: InputSpec | None = None) -> None:
         super().__init__()
-        self.module, self.contract, self.input = module, contract, input
+        self.module = module
+        self.contract = contract
+        self.input: InputSpec | None = input
         self.training = module.training
         self._has_batch_norm = any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in module.modules())
 
@@ -50,9 +52,11 @@ class Wrapped(nn.Module):
         main = main[:, 0] if main.ndim == 5 else main  # deep supervision, stacked with the finest first
         main = main.permute(0, 3, 1, 2) if output.channels_last else main
         main = main.reshape(len(images), -1, *main.shape[-2:])
-        if output.squash is None:
+        if output.squash is None or (self.module.training and output.logits_in_training):
             return main
-        return torch.logit(main.float(), 1e-7) if output.squash == "sigmoid" else main.float().clamp(min=1e-30).log()
+        if output.squash == "sigmoid" or output.planes == 1:
+            return torch.logit(main.float(), 1e-7)
+        return main.float().clamp(min=1e-30).log()
 
     def _fitted(self, images: Tensor, args: Any, kwargs: Any, *, cover: bool) -> Any:
         # At the least size a map may be one cell, from which BatchNorm cannot learn.
