@@ -1,6 +1,7 @@
 """Plan files, and model folders: `plan.yaml` beside `weights.safetensors`."""
 
 import codecs
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,8 @@ WEIGHTS_FILE = "weights.safetensors"
 _MOST_BYTES = 4 << 20
 _MOST_VALUES = 200_000
 _MOST_NESTING = 16
+_LAYOUT = re.compile(r"^[ \t\xa0]*(-[ \t\xa0]*)?(\w+:[\t\xa0]+)?", re.MULTILINE)
+"""The start of a line, where editors leave tabs and web pages no-break spaces. YAML takes neither."""
 
 
 class _Dumper(yaml.SafeDumper):
@@ -90,6 +93,7 @@ def parse_yaml(raw: bytes, path: Path) -> dict[str, Any]:
             text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
         except UnicodeDecodeError:
             text = raw.decode("cp1252")
+        text = _LAYOUT.sub(lambda start: start[0].replace("\xa0", " ").expandtabs(4), text)
         documents = [document for document in yaml.safe_load_all(text) if document is not None]
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"is not valid YAML ({' '.join(str(error).split())[:300]})", "Correct it.", path) from None

@@ -1,0 +1,10 @@
+import pytest
+
+from anysize.plan.files import read_settings
+
+
+@pytest.mark.parametrize(("indent", "gap"), [("  ", " "), ("\t", "\t"), ("\xa0\xa0", "\xa0")])
+def test_tabs_and_no_break_spaces_lay_a_plan_out_and_stay_in_names(tmp_path, indent, gap):
+    lines = ["data:", f"{indent}scale:{gap}0.5", f"{indent}names:", f"{indent}-{gap}old\xa0wood"]
+    (tmp_path / "plan.yaml").write_text("\n".join(lines), "utf-8")
+    assert read_settings(tmp_path / "plan.yaml") == {"data": {"scale": 0.5, "names": ["old\xa0wood"]}}
