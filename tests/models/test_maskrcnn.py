@@ -117,8 +117,9 @@ def test_other_backbones_are_trained_through_it(parts):
 def test_one_image_is_learnt_to_the_pixel():
     model, (images, masks, targets) = network(train_proposals=40, mask_size=20), example()
     optimiser = torch.optim.Adam(model.parameters(), 5e-3)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0.05, 120)
-    for _ in range(120):
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0.02, 240)
+    # After half as many steps, rounding still decides whether a second box on an object scores over one half.
+    for _ in range(240):
         optimiser.zero_grad()
         sum(model.losses(images, targets).values()).backward()
         optimiser.step()
