@@ -90,10 +90,25 @@ def test_a_fixed_graph_leaves_other_sizes_to_pytorch_and_says_so(tmp_path, runs,
     np.testing.assert_allclose(run_alone(path, tile)["heatmaps"][0], expected, atol=1e-4)
 
 
-def test_mask_rcnn_finds_the_same_objects_at_any_size(tmp_path, runs):
-    path = anysize.export(STORED / "instance", tmp_path / "parts.onnx")
+@pytest.fixture(scope="module")
+def instance(tmp_path_factory):
+    return anysize.export(STORED / "instance", tmp_path_factory.mktemp("onnx") / "parts.onnx")
+
+
+@pytest.mark.parametrize("layer", ["proposer.predictors", "box_branch.regressor"])
+def test_mask_rcnn_runs_when_no_box_is_left(instance, layer):
+    model = onnx.load(instance)
+    biases = [weight for weight in model.graph.initializer if layer in weight.name and weight.name.endswith("bias")]
+    assert biases
+    for bias in biases:
+        bias.raw_data = np.full(bias.dims, -200, np.float32).tobytes()
+    outputs = Session(model, ["region_masks", "masks"], instance)(255 * torch.rand(1, 3, 32, 40))
+    assert [masks.shape for masks in outputs.values()] == [(0, 12, 12)] * 2
+
+
+def test_mask_rcnn_finds_the_same_objects_at_any_size(instance, runs):
     image = np.array(Image.open(STORED / "instance/input.png"))
-    models = anysize.load(path), anysize.load(STORED / "instance")
+    models = anysize.load(instance), anysize.load(STORED / "instance")
     for pixels, options in (
         (image, {"tta": True}),
         (image[:40, 60:], {}),
@@ -106,10 +121,10 @@ def test_mask_rcnn_finds_the_same_objects_at_any_size(tmp_path, runs):
         np.testing.assert_allclose(actual.scores, expected.scores, atol=1e-3)
         ids = [full_masks(found, pixels.shape[:2]).sum(0) for found in (actual, expected)]
         assert (ids[0] == ids[1]).mean() > 0.999
-    outputs = run_alone(path, image[:40, 56:88])
+    outputs = run_alone(instance, image[:40, 56:88])
     assert list(outputs) == ["boxes", "classes", "scores", "masks"]
     np.testing.assert_allclose(outputs["boxes"][0], [10, 12, 28, 31], atol=4)
-    assert run_alone(path, np.full((24, 32, 3), 30))["masks"].shape == (0, 12, 12)
+    assert run_alone(instance, np.full((24, 32, 3), 30))["masks"].shape == (0, 12, 12)
 
 
 def test_an_imported_mask2former_on_a_transformer(tmp_path, runs):
@@ -123,6 +138,16 @@ def test_an_imported_mask2former_on_a_transformer(tmp_path, runs):
     tile = noise(*runs[0], 3)
     expected = folder.predict(tile, scores=True, scale=1, **CPU).scores
     np.testing.assert_allclose(run_alone(path, tile)["scores"][0], expected, atol=2e-3)
+
+
+def test_a_file_of_ones_own_module_opens_with_that_module(tmp_path):
+    module, image = torch.nn.Conv2d(3, 2, 4, 4), noise(40, 50, 3)
+    model = anysize.load(module)
+    path = anysize.export(model, tmp_path / "own.onnx", tile=16)
+    actual = anysize.load(path, module=torch.nn.Conv2d(3, 2, 4, 4)).predict(image, scores=True, **CPU)
+    np.testing.assert_allclose(actual.scores, model.predict(image, scores=True, tile=16, **CPU).scores, atol=1e-4)
+    with pytest.raises(anysize.InputError, match="module="):
+        anysize.load(path)
 
 
 def test_a_failed_check_keeps_the_earlier_file(tmp_path, semantic, monkeypatch):

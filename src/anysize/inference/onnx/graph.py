@@ -40,7 +40,8 @@ class Deployed(nn.Module):
         head, normalised = self.network.head, (image - self.mean) / self.std
         features, cut = self.network.features(normalised), cut_of(head)
         tensors = cut.tensors(head, features, normalised)
-        inner = dict(zip(inner_names(head), [*tensors, features[-1]], strict=True))
+        # A copy, since a head may be cut at that very map, and a value has one name.
+        inner = dict(zip(inner_names(head), [*tensors, features[-1].clone()], strict=True))
         return cut.outputs(head, tensors, (image.shape[2], image.shape[3]), self._task) | inner
 
 
