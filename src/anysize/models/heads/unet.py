@@ -52,8 +52,8 @@ class UNetHead(DenseHead):
         ]
         *skips, decoded = *pooled, *features
         for stage, skip in zip(self.stages, reversed(skips), strict=True):
-            merge, reduced = partial(_merged, stage.get_submodule("merge")), stage.get_submodule("reduce")(decoded)
-            decoded = merge(reduced, skip) if self.training else in_strips(merge, reduced, skip)
+            merge, decoded = partial(_merged, stage.get_submodule("merge")), stage.get_submodule("reduce")(decoded)
+            decoded = merge(decoded, skip) if self.training else in_strips(merge, decoded, skip)
         return decoded
 
 
