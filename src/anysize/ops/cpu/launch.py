@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property
+from itertools import pairwise
 from typing import Any
 
 import numba
@@ -18,7 +19,8 @@ from torch import Tensor
 
 from anysize.ops.cpu.vectors import LANES
 
-_PARTS_A_THREAD = 4
+_FINEST_PART = 32
+"""No part is less than a thread's work divided by this: each is a call from Python."""
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
@@ -47,13 +49,12 @@ class Kernel:
         if threads == 1 or pieces <= 1:
             compiled(0, pieces, *values)
             return
-        step = -(-pieces // (threads * _PARTS_A_THREAD))
-        firsts, errors = iter(range(0, pieces, step)), []
+        parts, errors = iter(_parts(pieces, threads)), []
 
         def work(_: object = None) -> None:
             try:
-                for first in firsts:
-                    compiled(first, min(first + step, pieces), *values)
+                for first, last in parts:
+                    compiled(first, last, *values)
             except BaseException as error:  # ctypes would only print it, Ctrl-C included
                 errors.append(error)
 
@@ -78,6 +79,14 @@ def whole_vectors(tensor: Tensor) -> Tensor:
     """`tensor` as contiguous float32, its last axis filled with zeros to a multiple of LANES."""
     missing = -tensor.shape[-1] % LANES
     return (F.pad(tensor, (0, missing)) if missing else tensor).float().contiguous()
+
+
+def _parts(pieces: int, threads: int) -> list[tuple[int, int]]:
+    """Runs of pieces that get ever shorter, so that the threads that take them in turn finish together."""
+    bounds = [0]
+    while left := pieces - bounds[-1]:
+        bounds.append(bounds[-1] + min(max(left // (2 * threads), pieces // (_FINEST_PART * threads), 1), left))
+    return list(pairwise(bounds))
 
 
 @cache
