@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import anysize
+from anysize.ops.fields import ProjectedField
 from anysize.tasks import sweep
-from anysize.tasks.semantic import merge
 from drawn import noise, random_model
 
 
@@ -66,10 +66,9 @@ def test_the_block_size_does_not_change_the_result(model, options, monkeypatch):
 def test_each_tile_runs_once_and_scores_come_in_small_blocks(tmp_path, monkeypatch):
     model = random_model(tmp_path, values=range(150))
     monkeypatch.setattr(sweep, "BLOCK_BYTES", 1 << 20)
-    tiles, blocks = [], []
+    tiles, blocks, read = [], [], ProjectedField.read
     model.network.backbone.register_forward_hook(lambda *_: tiles.append(1))
-    read = merge.SemanticPrediction._read
-    monkeypatch.setattr(merge.SemanticPrediction, "_read", lambda *given: blocks.append(read(*given)) or blocks[-1])
+    monkeypatch.setattr(ProjectedField, "read", lambda *given: blocks.append(read(*given)) or blocks[-1])
     model.predict(noise(160, 208, 3), tile=64, stride=48)
     assert len(tiles) == 3 * 4
     assert max(block.numel() * 4 for block in blocks) <= 1 << 20

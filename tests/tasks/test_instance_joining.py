@@ -1,3 +1,5 @@
+from functools import cache
+
 import cv2
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from anysize.geometry import Frame, Window
 from anysize.io.raster import ArrayRaster
 from anysize.structures.instances import Instances
 from anysize.structures.masks import Patch
-from anysize.tasks.instance import overlaps
+from anysize.tasks.instance import joining, overlaps
 from objects import box, disc, from_masks, full_masks, prediction, scene, view
 
 
@@ -169,3 +171,16 @@ def test_overlapping_boxes_are_found_without_comparing_all(monkeypatch):
     monkeypatch.setattr(overlaps, "shared_box_areas", lambda *boxes: compared.append(areas(*boxes)) or compared[-1])
     assert np.array_equal(overlaps.overlapping(first, second), wanted)
     assert sum(part.size for part in compared) < 2000**2 / 5
+
+
+@pytest.mark.parametrize(("size", "stride"), [((150, 60), (15, 15)), ((30, 520), (15, 15)), ((130, 50), (20, 20))])
+def test_joining_line_by_line_gives_the_same_objects_and_holds_few_tiles(size, stride, monkeypatch):
+    rng = np.random.default_rng(0)
+    masks = [disc(size, *rng.uniform(0, size[::-1]), rng.uniform(2, 9)) for _ in range(30)]
+    detect = cache(rough(from_masks(masks, rng.integers(0, 3, 30)), size, 0))
+    lazy, counts, group = prediction(size, view(size, detect, (20, 20), stride)), [], joining.group
+    monkeypatch.setattr(joining, "group", lambda *given: counts.append(len(given[0])) or group(*given))
+    expected = as_set(lazy.objects())
+    monkeypatch.setattr(joining, "FRAGMENTS_AT_ONCE", 0)
+    assert as_set(lazy.objects()) == expected != []
+    assert len(counts) > 2 and np.median(counts[1:]) < counts[0]

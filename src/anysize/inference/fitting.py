@@ -56,7 +56,7 @@ class Fitter:
         self._resting: int | None = None
         self._told: set[Size] = set()
         self.setbacks = 0
-        """How often memory has run out all the same. Each time, needs are taken to be twice as large."""
+        """How often memory has run out all the same. Each time, less is tried."""
 
     def fit(self, layout: Layout, job: Job) -> Fit:
         budget, image = self._budget, job.image
@@ -80,10 +80,12 @@ class Fitter:
         totals = [self._resting + max(need, loading) for need in needs]
         if budget.left(min(totals)) < 0 and not self.setbacks:
             raise self._refusal(layouts, totals, image)
-        fitting = (index for index, total in enumerate(totals) if budget.left(total) >= 0)
+        # A setback first takes the batch, where there is one, and each further one a step of the tile.
+        first = min(max(self.setbacks - (batch > 1), 0), len(layouts) - 1)
+        fitting = (index for index, total in enumerate(totals) if index >= first and budget.left(total) >= 0)
         index = next(fitting, totals.index(min(totals)))
         chosen = layouts[index]
-        if index:
+        if self._input_size(chosen, image) != self._input_size(layout, image):
             self._tell(chosen, layout, totals[0])
 
         spare = max(budget.left(now + needs[index], really=True), 0) >> self.setbacks
@@ -98,7 +100,7 @@ class Fitter:
 
     def _pass_bytes(self, layout: Layout, image: Raster) -> int:
         assert self._footprint is not None
-        return math.ceil(_FRAGMENTATION * self._footprint.peak(self._input_size(layout, image))) << self.setbacks
+        return math.ceil(_FRAGMENTATION * self._footprint.peak(self._input_size(layout, image)))
 
     def _need(self, layout: Layout, job: Job) -> int:
         return _FIXED_BYTES + self._pass_bytes(layout, job.image) + self._beside(layout, job)
@@ -131,4 +133,5 @@ class Fitter:
         if (tile := chosen.plan.inference.tile) not in self._told:
             self._told.add(tile)
             own, least = describe(wished.plan.inference.tile), self._budget.least(need)
-            say(f"To fit the memory, tiles are {describe(tile)}. The model's own, of {own}, need --memory {least}.")
+            remedy = "" if self.setbacks else f" The model's own, of {own}, need --memory {least}."
+            say(f"To fit the memory, tiles are {describe(tile)}.{remedy}")

@@ -42,7 +42,8 @@ class TileReader:
             window: self._started.get(window) or self._thread.submit(self._read, window)
             for window in islice(self._expected, self._ahead)
         }
-        return np.stack(tiles)
+        # Not `tile[None]`: with a stride of 0, PyTorch would not take it for channels-last.
+        return tiles[0].reshape(1, *tiles[0].shape) if len(tiles) == 1 else np.stack(tiles)
 
     def is_blank(self, window: Window) -> bool:
         """Whether there is only nodata under a tile, and as far round it as resizing carries its scores."""
@@ -57,8 +58,10 @@ class TileReader:
 
     def _read(self, window: Window) -> np.ndarray:
         antialias = self._plan.data.resampling != "bilinear"
-        planes = self._plan.input.normalise(*warp_image(self._image, self._frame.crop(window), antialias=antialias))
-        pixels = np.zeros((*self._input_size(window.size), len(planes)), np.float32)
-        for band, plane in enumerate(planes):
-            pixels[: window.height, : window.width, band] = plane
+        pixels = np.zeros((*self._input_size(window.size), self._plan.input.channels), np.float32)
+        # Small blocks stay in the cache. Resampling rounds by where it starts, so a resized tile is read in one piece.
+        for part in blocks(window, _BLOCK_SIDE) if self._frame.source == self._frame.canvas else [window]:
+            planes = self._plan.input.normalise(*warp_image(self._image, self._frame.crop(part), antialias=antialias))
+            for band, plane in enumerate(planes):
+                pixels[*part.relative_to(window).slices, band] = plane
         return pixels

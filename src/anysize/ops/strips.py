@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from anysize.ops.buffers import empty
 from anysize.ops.tuning import may_tune
 
 VALUES_AT_ONCE = 1 << 21
@@ -29,6 +30,6 @@ def in_strips(merge: Callable[[Tensor, Tensor], Tensor], coarse: Tensor, fine: T
         parts = (coarse[:, :, first // 2 : last // 2], fine[:, :, first:last])
         strip = merge(*(part.clone(memory_format=torch.channels_last) for part in parts))
         if not top:
-            whole = strip.new_empty(len(strip), height, width, strip.shape[1]).permute(0, 3, 1, 2)
+            whole = empty(len(strip), height, width, strip.shape[1], dtype=strip.dtype).permute(0, 3, 1, 2)
         whole[:, :, top : top + rows] = strip[:, :, top - first : top - first + rows]
     return whole
