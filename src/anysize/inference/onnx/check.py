@@ -64,9 +64,9 @@ def _matches(found: Detections, wanted: Detections, tolerance: float) -> int:
     """How many of the wanted objects were found, in any order."""
     if not (len(found.scores) and len(wanted.scores)):
         return 0
-    rows = (torch.cat([column.reshape(len(column), -1).double() for column in each], dim=1) for each in (wanted, found))
+    rows = [torch.cat([column.reshape(len(column), -1).double() for column in each], dim=1) for each in (wanted, found)]
     return sum(
         bool(found.classes[nearest] == wanted.classes[row])
         and all(_close(mine[nearest], theirs[row], tolerance) for mine, theirs in zip(found, wanted, strict=True))
-        for row, nearest in enumerate(torch.cdist(*rows).argmin(1))
+        for row, nearest in enumerate(torch.cdist(rows[0], rows[1]).argmin(1))
     )

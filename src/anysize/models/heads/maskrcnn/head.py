@@ -1,7 +1,7 @@
 """Mask R-CNN as a head: a pyramid, region proposals, and a box and a mask branch."""
 
 from collections.abc import Sequence
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -149,7 +149,7 @@ class MaskRCNNHead(Head):
 
     def _limit(self, count: int, size: Size) -> int:
         area = self.limits_side**2
-        return torch.sym_max(count, (count * size[0] * size[1] + area // 2) // area)
+        return cast(int, torch.sym_max(count, (count * size[0] * size[1] + area // 2) // area))
 
     def _detections_of(self, pooler: Pooler, image: int, proposals: Tensor, size: Size) -> Detections:
         def pooled(boxes: Tensor, cells: int) -> Tensor:

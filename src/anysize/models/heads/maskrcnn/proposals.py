@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -83,7 +83,7 @@ def propose(scores: AnchorScores, size: Size, most: int) -> list[Tensor]:
     proposals = []
     for logits, deltas in zip(scores.logits, scores.deltas, strict=True):
         # The many anchors on a few clear objects must not crowd out all others, however few proposals are wanted.
-        best = _highest(logits, torch.sym_max(_CANDIDATES_PER_PROPOSAL * most, 1000))
+        best = _highest(logits, cast(int, torch.sym_max(_CANDIDATES_PER_PROPOSAL * most, 1000)))
         boxes = box.clipped(box.moved(scores.anchors[best], deltas[best]), size)
         kept = box.has_extent(boxes)
         proposals.append(boxes[kept][nms(boxes[kept], logits[best][kept], _DUPLICATE_IOU)[:most]])
