@@ -8,6 +8,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from torch import nn
+
 import anysize
 from anysize.inference.runner import Runner
 from anysize.training.run import read_checkpoint
@@ -41,6 +43,10 @@ for kind in KINDS:
     tiles.clear()
     model.predict_files(data / f"{kind}-inputs/large.png", out / kind / "large", **PREDICTING)
     told[kind] = {"scores": scores.as_json(), "files": [path.name for path in files], "tiles": sum(tiles)}
+
+own = nn.Sequential(nn.Conv2d(1, 4, 3, padding=1), nn.BatchNorm2d(4), nn.Conv2d(4, 3, 1))
+wrapped = anysize.train(data / "semantic", model=own, out=out / "own", steps=2, set={"augment.crop": 32})
+told["own"] = {"miou": wrapped.evaluate(data / "semantic").miou, "weights": own[1].running_mean.tolist()}
 
 Stepper.step = stopping_step
 with suppress(KeyboardInterrupt, anysize.InputError):

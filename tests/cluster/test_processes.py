@@ -96,6 +96,12 @@ def test_validation_is_shared_and_counts_each_image_once(data, job):
     assert state.validations[-1].value == anysize.evaluate(job[0] / "semantic/run/last", data / "semantic").miou
 
 
+def test_a_users_own_module_is_trained_in_every_process_that_builds_it(job):
+    out, told = job
+    assert told[0]["own"] == told[1]["own"] and any(told[1]["own"]["weights"])
+    assert told[0]["own"]["miou"] == run.read_checkpoint(out / "own")[2].best.value
+
+
 def test_a_signal_to_a_follower_saves_and_both_resume_to_the_same_weights(job):
     out, told = job
     assert told[0]["stopped at"] == 3

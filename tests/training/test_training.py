@@ -1,4 +1,3 @@
-
 import numpy as np
 import pytest
 import torch
@@ -6,6 +5,7 @@ from PIL import Image
 
 import anysize
 from anysize.models.network import Network
+from anysize.tasks.semantic import scorer
 from anysize.training import run
 from drawn import TINY, discs, write_discs
 
@@ -39,6 +39,15 @@ def test_the_report_has_curves_and_scores(trained, data):
     page = (trained.folder / "report.html").read_text("utf-8")
     assert page.count("<polyline") == 2
     assert f"<b>{trained.evaluate(data).miou:.2f}</b>" in page
+
+
+def test_validation_is_tiled_and_counts_in_64_bits(data, tmp_path, monkeypatch):
+    fields, count, sides = Network.fields, scorer.count_pairs, set()
+    monkeypatch.setattr(Network, "fields", lambda self, tiles: sides.update(tiles.shape[2:]) or fields(self, tiles))
+    monkeypatch.setattr(scorer, "count_pairs", lambda *arguments: count(*arguments) << 32)
+    model = train(data, tmp_path / "run", {"inference.tile": 32}, steps=1)
+    assert 32 in sides and not sides & {45, 46, 58}
+    assert model.evaluate(data).scores.confusion().sum() == 3 * 45 * 58 << 32
 
 
 def test_a_fault_in_validation_stops_the_run_after_one_step(data, tmp_path, monkeypatch):

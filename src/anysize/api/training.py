@@ -89,12 +89,9 @@ def train(
         out = path
     name = path.stem if is_recipe(path) else path.resolve().name
     place = None if out is None else as_path(out)
+    purpose = path, place, data, model, start_from, pretrained, resume, overrides
     stored = (place or run.default_folder(name, resume=True)) if resume else None
-    with (
-        lent(module),
-        delivered_signals(),
-        joined(*_counts(overrides, path, stored), purpose=(path, place, overrides)) as group,
-    ):
+    with lent(module), delivered_signals(), joined(*_counts(overrides, path, stored), purpose) as group:
         if group.rank:
             return _model_of(*group.follow())
         if group.size > 1 or is_launched():
@@ -111,9 +108,8 @@ def train(
                     start_from = model_folder(start_from)
                     recipe = starting_from(recipe, start_from)
                     overrides = merged(overrides, {"train": {"start_from": str(start_from.resolve())}})
-                trained = _start(
-                    training_request(Request(recipe, overrides, model, pretrained), module), group, folder, started
-                )
+                request = training_request(Request(recipe, overrides, model, pretrained), module)
+                trained = _start(request, group, folder, started)
         group.finish((trained.plan, trained.network.state_dict(), folder))
         return trained
 

@@ -50,7 +50,7 @@ class _Writer(pickle.Pickler):
             return _array, (bytearray(value.tobytes()), value.dtype.str, value.shape, isinstance(value, np.generic))
         if isinstance(value, Tensor):
             # The layout is kept, since it picks the kernel and so the rounding of whatever is computed next.
-            order = sorted(range(value.ndim), key=lambda axis: -value.stride(axis))
+            order = sorted(range(value.ndim), key=value.stride().__getitem__, reverse=True)
             packed = value.detach().permute(order).contiguous().cpu()
             return _tensor, (_bytes_of(packed), str(value.dtype), list(packed.shape), order, value.is_cpu)
         if isinstance(value, OrderedDict):

@@ -31,13 +31,21 @@ def score_records(
         whole, tiled = ([items[index] for index in part] for part in divided(costs, group.size))
     scorer = predictor.task.scorer(predictor.plan.labels, calibrate=calibrate)
     group.order("score", whole, calibrate)
-    with bar("Scoring") as show, following(lambda share: show((done + share) / len(items), f"{done}/{len(items)}")):
-        for done in group.claims(len(whole)):
-            show(done / len(items), f"{done}/{len(items)}")
-            score_one(predictor, dataset, scorer, *whole[done])
+
+    def score(done: int, name: str, record: Record, by: Predictor) -> None:
+        def report(share: float) -> None:
+            show((done + share) / len(items), f"{done}/{len(items)}")
+
+        report(0)
+        with following(report):
+            score_one(by, dataset, scorer, name, record)
+
+    with bar("Scoring") as show:
+        for index in group.claims(len(whole)):
+            score(index, *whole[index], predictor)
         parts = group.gather(None)
-        for done, (name, record) in enumerate(tiled, len(whole)):  # noqa: B007
-            score_one(SharedPredictor(predictor, group, record), dataset, scorer, name, record)
+        for index, (name, record) in enumerate(tiled, len(whole)):
+            score(index, name, record, SharedPredictor(predictor, group, record))
     scorer.join(parts, list(named))
     return scorer.result()
 

@@ -3,6 +3,7 @@
 Tiles come back to the leader, which merges them as it would its own. So the result is that of one process.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -32,8 +33,8 @@ def divided(costs: Sequence[int], processes: int) -> tuple[list[int], list[int]]
 
 def own_tiles(group: Group, run: Callable[[Sequence[Window]], list[Any]], windows: Sequence[Window]) -> Any:
     """This process's run of neighbouring tiles, decoded. An InputError is returned, so that all stay in step."""
-    first, last = (len(windows) * (group.size - rank) // group.size for rank in (group.rank, group.rank + 1))
-    own = windows[len(windows) - first : len(windows) - last]
+    first, last = (math.ceil(len(windows) * rank / group.size) for rank in (group.rank, group.rank + 1))
+    own = windows[first:last]
     try:
         return run(own) if own else []
     except InputError as error:
