@@ -1,7 +1,6 @@
 """The bands, depth and normalisation of a set of images."""
 
 import hashlib
-import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
@@ -19,6 +18,7 @@ from anysize.io.raster import ArrayRaster, Georeference, Raster, blocks, glimpse
 from anysize.structures import InputSpec
 
 _PIXELS_IN_ALL = 1 << 22
+_LEAST_GLIMPSE, _GLIMPSE = 1 << 12, 1 << 16
 _BAND_NAMES = {1: "grey", 2: "grey with alpha", 3: "RGB", 4: "RGBA"}
 
 
@@ -36,11 +36,12 @@ class Look:
     @classmethod
     def at(cls, image: Raster, images: int) -> "Look":
         """Sample an image that is one of `images`: the more there are, the less is kept of each."""
-        pixels = glimpse(image)
-        whole = image.read() if isinstance(image, ArrayRaster) else pixels
-        # The checksum sees every pixel, at a fraction of the cost of hashing them all.
-        checksum = zlib.crc32(np.ascontiguousarray(whole).data)
-        digest = hashlib.sha256(repr((image.size, checksum)).encode() + pixels.tobytes())
+        is_held = isinstance(image, ArrayRaster)
+        pixels = glimpse(image, _LEAST_GLIMPSE if is_held and sample_size(images) <= _LEAST_GLIMPSE else _GLIMPSE)
+        # The sum sees every pixel, at a fraction of the cost of hashing them all.
+        data = np.ascontiguousarray(image.read() if is_held else pixels).reshape(-1).view(np.uint8)
+        total = data[len(data) % 8 :].view(np.uint64).sum()
+        digest = hashlib.sha256(repr((image.size, int(total))).encode() + pixels.tobytes())
         step = len(pixels) // sample_size(images) | 1
         sample = ArrayRaster(pixels[::step].copy(), image.georeference, image.nodata)
         sample.has_alpha = image.has_alpha

@@ -14,6 +14,7 @@ from anysize.structures import IGNORE
 _REACHES = (1, 2, 4, 8)
 _MARGIN = _REACHES[-1] + 1
 _CHUNK = 1 << 17
+_STRAY = IGNORE - 1
 
 
 class Coding:
@@ -24,6 +25,8 @@ class Coding:
         table = dict(sorted({BLANK: IGNORE, **indices}.items()))
         self.keys = np.array(list(table), np.int64)
         self.indices = np.array(list(table.values()), np.int16)
+        self._of_bytes, is_byte = np.full(256, _STRAY, np.int16), (self.keys >= 0) & (self.keys < 256)
+        self._of_bytes[self.keys[is_byte]] = self.indices[is_byte]
 
     @property
     def meaning(self) -> str:
@@ -32,6 +35,11 @@ class Coding:
 
     def decode(self, keys: np.ndarray) -> np.ndarray:
         """(h, w) keys as (h, w) int16 indices."""
+        if keys.dtype == np.uint8 and keys.size:
+            import cv2
+
+            if (indices := cv2.LUT(keys, self._of_bytes)).min() > _STRAY:
+                return indices
         _, lengths, values = runs(keys)
         slots = np.minimum(np.searchsorted(self.keys, values), len(self.keys) - 1)
         known = self.keys[slots] == values
