@@ -18,7 +18,7 @@ from pathlib import Path
 from measuring import command
 
 SIZES = {"giga": (32768, 32768), "tenth": (10362, 10362), "strip": (600, 200_000)}
-SIZES |= {"classes": (3648, 5472), "swin": (3648, 5472), "swin-strip": (1280, 5472)}
+SIZES |= {"swin": (3648, 5472), "swin-strip": (1280, 5472)}
 MAPS = ("giga", "tenth", "strip")
 # The pixel scale, the tie point, and the keys that say UTM zone 33N.
 GEOTIFF = [(33550, "d", 3, (0.5, 0.5, 0)), (33922, "d", 6, (0, 0, 0, 500_000, 5_000_000, 0))]
@@ -35,8 +35,6 @@ def prepare(case: str, folder: Path) -> None:
     if case in MAPS:
         light = {"backbone": {"kind": "plain", "widths": (8, 16)}, "head": {"kind": "fpn", "width": 8}}
         write_untrained(folder / "model", ModelSettings(name="light", **light), 4, tile=1152, overlap=128)
-    elif case == "classes":
-        write_untrained(folder / "model", "unet-resnet18", 150, tile=1152, overlap=256)
     else:
         write_untrained(folder / "model", "mask2former-swin-b", 150)
     cells = (photo((1024, 1024)) & 0xF0).reshape(4, 256, 4, 256, 3)

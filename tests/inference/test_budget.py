@@ -173,7 +173,7 @@ def test_a_batch_that_runs_out_is_halved(machine, tmp_path, monkeypatch):
     predictor = model._predictor({"tile": 32}, None)
     predictor._fitter._batches = True
     assert (predictor.task.collect(predictor.predict(ArrayRaster(image)), scores=False).labels == expected).all()
-    assert [shape[0] for shape in shapes] == [1, 2, 2, 2, 1]
+    assert [shape[0] for shape in shapes] == [1, 3, 3, 1]
 
 
 def test_a_tile_that_runs_out_is_made_smaller_unless_it_was_given(machine, automatic, monkeypatch):

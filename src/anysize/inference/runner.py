@@ -9,10 +9,9 @@ import torch
 from anysize.geometry import Window, describe
 from anysize.inference.graphs import Replayed
 from anysize.inference.reading import TileReader
-from anysize.inference.tuned import tuned, twin
+from anysize.inference.tuned import tunable, tuned, twin
 from anysize.models.network import Network
 from anysize.ops.half import quick_half
-from anysize.ops.tuning import may_tune
 from anysize.plan.hardware import is_out_of_memory, memory_errors
 from anysize.tasks.base import Task
 
@@ -40,7 +39,7 @@ class Runner:
         self._task, self._network, self._device, self._dtype = task, tuned(network), device, dtype
         self._batch = batch
         self._replayed = Replayed(self._network.features)
-        if replay and device.type == "cuda" and may_tune(torch.empty(0)):
+        if replay and device.type == "cuda" and tunable(network):
             self._network = twin(self._network, features=self._replayed)
 
     def run(self, reader: TileReader, windows: Sequence[Window]) -> list[Any]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from anysize.models.layers import BatchNorm
+from anysize.models.own.parts import OwnBackbone
 from anysize.ops.tuning import may_tune
 from anysize.ops.winograd import KERNELS, conv3x3, suits
 
@@ -23,15 +24,22 @@ _RESNETS = ("anysize.models.backbones.resnet", "timm.models.resnet", "torchvisio
 
 
 def tuned(network: M) -> M:
-    """The twin of a network in evaluation mode. One with hooks stays as it is, since they may watch any layer."""
-    watched = any(module._forward_hooks or module._forward_pre_hooks for module in network.modules())
-    return network if watched or not may_tune(torch.empty(0)) else _tuned(network)
+    """The twin of a network in evaluation mode, or the network itself if it is not `tunable`."""
+    return _tuned(network) if tunable(network) else network
+
+
+def tunable(network: nn.Module) -> bool:
+    """Hooks may watch any layer, and a user's own code may rely on its layers' layout or on being run each time."""
+    return may_tune(torch.empty(0)) and not any(
+        module._forward_hooks or module._forward_pre_hooks or isinstance(module, OwnBackbone)
+        for module in network.modules()
+    )
 
 
 def load_kernels(network: nn.Module) -> None:
     """Load now what the twin would load on its first tile, so that the memory it takes can be counted."""
     weights = (conv.get_parameter("weight") for conv in network.modules() if _is_3x3(conv))
-    if (weight := next(filter(suits, weights), None)) is not None:
+    if tunable(network) and (weight := next(filter(suits, weights), None)) is not None:
         with torch.no_grad():
             KERNELS.choose(weight.new_empty(0))
 

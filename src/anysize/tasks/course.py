@@ -19,6 +19,8 @@ from anysize.tasks.view import View
 
 BLOCK_COPIES = 6
 """Of a block's scores, while they are resized, blended and averaged."""
+_WORTH_PANELS = 4
+"""Panels make for fewer and taller blocks, which is worth the memory of this many."""
 _BAND_BYTES = 4
 """For each pixel: the 16-bit labels of the band that is filled, and of the one that is being written."""
 
@@ -77,11 +79,11 @@ class Course:
     def held(self, width: int) -> float:
         """The most bytes that are held in stripes of `width`."""
         width = min(width, self.size[1])
-        return min(self._held_in_rows(width), self._held_in_panels(width))
+        return self._held_in_panels(width) if self._by_tile(width) else self._held_in_rows(width)
 
     def panels(self, stripe: Window) -> Iterator[tuple[Window, Window]]:
         """Each panel in turn, with the band that holds it."""
-        by_tile = self._held_in_panels(stripe.width) < self._held_in_rows(stripe.width)
+        by_tile = self._by_tile(stripe.width)
         lefts = _between(self._edges(self.views[0], 1), stripe.left, stripe.right) if by_tile else []
         edges = {
             edge for view in self.views for edge in self._edges(view, 0)[:: self._rows_at_once(view, stripe.width)]
@@ -99,6 +101,9 @@ class Course:
         height = self._block_height(panel.width)
         for top in range(panel.top, panel.bottom, height):
             yield Window(top, panel.left, min(height, panel.bottom - top), panel.width)
+
+    def _by_tile(self, width: int) -> bool:
+        return self._held_in_panels(width) < self._held_in_rows(width) + _WORTH_PANELS * self.block_bytes
 
     def _zoom(self, view: View, axis: int) -> float:
         return view.size[axis] / self.size[axis]
