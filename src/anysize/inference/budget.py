@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
@@ -70,15 +70,26 @@ class Budget:
     @contextmanager
     def limits(self) -> Iterator[None]:
         """Hold reading and writing to their share, and make a GPU's allocator fail rather than pass the ceiling."""
-        with ExitStack() as stack:
-            stack.enter_context(io_memory(self.io_bytes))
-            if self._given and not self.on_host:
-                before = torch.cuda.get_per_process_memory_fraction(self._device)
-                stack.callback(torch.cuda.set_per_process_memory_fraction, before, self._device)
-                share = (self._given - _CUDA_CONTEXT_BYTES) / torch.cuda.mem_get_info(self._device)[1]
-                torch.cuda.empty_cache()
-                torch.cuda.set_per_process_memory_fraction(min(max(share, 0.0), before), self._device)
+        with io_memory(self.io_bytes), self._capped(self._given):
             yield
+
+    def lifted(self) -> AbstractContextManager[None]:
+        """Without a GPU's cap: the trial that tells how small a ceiling may be must run under any."""
+        return self._capped(self._given and math.inf)
+
+    @contextmanager
+    def _capped(self, ceiling: float | None) -> Iterator[None]:
+        if self.on_host or not ceiling:
+            yield
+            return
+        before = torch.cuda.get_per_process_memory_fraction(self._device)
+        share = (ceiling - _CUDA_CONTEXT_BYTES) / torch.cuda.mem_get_info(self._device)[1]
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(min(max(share, 0.0), 1.0), self._device)
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(before, self._device)
 
 
 def _io_share(ceiling: float) -> int:

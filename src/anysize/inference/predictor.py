@@ -143,7 +143,8 @@ class Predictor:
             return decode(self.task, self.network, noise, self.device, self._dtype)[0]
 
         load_kernels(self.network)
-        return Footprint.measure(self.network, run, aligned=self.plan.inference.align)
+        with self._budget.lifted():
+            return Footprint.measure(self.network, run, aligned=self.plan.inference.align)
 
 
 def place(network: Network, device: torch.device) -> Network:

@@ -6,7 +6,7 @@ network as it is, and is never out of date when training goes on.
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -103,8 +103,7 @@ def _in_turn(steps: list[Callable[[Tensor], Tensor]], planes: Tensor) -> Tensor:
     return planes
 
 
-def _folded(conv: nn.Conv2d, norm: nn.BatchNorm2d, relu: bool, planes: Tensor) -> Tensor:
-    assert norm.running_mean is not None and norm.running_var is not None
+def _folded(conv: Any, norm: Any, relu: bool, planes: Tensor) -> Tensor:
     if planes.numel() < conv.weight.numel():
         # On a small map, the norm costs less than scaling the weights.
         planes = norm(conv(planes))

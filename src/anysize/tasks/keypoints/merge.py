@@ -64,7 +64,7 @@ class KeypointPrediction:
         frame = Frame.identity(self.image.size).resize(sweep.size)
         region = region or Window.of(self.image.size)
         searched = frame.inverse().crop(region).source_window()
-        parts = []
+        parts: list[Peaks] = []
         for block in (block for panel in sweep.panels(searched, margin=halo) for block in panel.blocks):
             window = Window(block.top - halo, block.left - halo, block.height + 2 * halo, block.width + 2 * halo)
             window = window.intersect(Window.of(sweep.size))
