@@ -1,7 +1,7 @@
 """What each task makes of the labelled images: a schema, annotations, and what the survey counts."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -140,4 +140,8 @@ class PointReading(Reading):
         return points[points.present & (self._channels[points.names] >= 0)]
 
 
-READINGS = {"instance": ObjectReading, "semantic": MaskReading, "keypoints": PointReading}
+READINGS: dict[str, Callable[..., Reading]] = {
+    "instance": ObjectReading,
+    "semantic": MaskReading,
+    "keypoints": PointReading,
+}
