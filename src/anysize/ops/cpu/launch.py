@@ -5,19 +5,20 @@ process when it is entered from two threads or after a fork.
 """
 
 import ctypes
+import inspect
 import sys
+import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property
 from itertools import pairwise
 from typing import Any
 
-import numba
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anysize.ops.cpu.vectors import LANES
+from anysize.ops.cpu import vectors
 
 _FINEST_PART = 32
 """No part is less than a thread's work divided by this: each is a call from Python."""
@@ -37,10 +38,12 @@ class Kernel:
     def _compiled(self) -> Callable[..., None]:
         options = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
         try:
+            # Numba names its cache after the function, and would not notice a change in the vectors that it inlines.
+            self._function.__qualname__ += f"_{zlib.crc32(inspect.getsource(vectors).encode()):x}"
             # Beside the source or, if that is read-only, in the user's cache folder.
-            return numba.njit(self._signature, cache=True, **options)(self._function)
+            return vectors.njit(self._signature, cache=True, **options)(self._function)
         except Exception:  # neither can be written, or the cached file is damaged
-            return numba.njit(self._signature, **options)(self._function)
+            return vectors.njit(self._signature, **options)(self._function)
 
     def __call__(self, pieces: int, *arguments: Any) -> None:
         """Tensors among `arguments` are shared with the kernel as arrays."""
@@ -77,7 +80,7 @@ def kernel(argument_types: str) -> Callable[[Callable[..., None]], Kernel]:
 
 def whole_vectors(tensor: Tensor) -> Tensor:
     """`tensor` as contiguous float32, its last axis filled with zeros to a multiple of LANES."""
-    missing = -tensor.shape[-1] % LANES
+    missing = -tensor.shape[-1] % vectors.LANES
     return (F.pad(tensor, (0, missing)) if missing else tensor).float().contiguous()
 
 

@@ -9,10 +9,15 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numba
 from llvmlite import ir
-from numba import njit, types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+# Numba's annotations lack some options, and count an intrinsic's typing context as an argument.
+njit: Any = numba.njit
+intrinsic: Any = extending.intrinsic
 
 LANES = 16
 PRODUCT_ROWS = 6

@@ -29,7 +29,8 @@ def sine_positions(planes: Tensor) -> Tensor:
     """The float32 position code of each cell of (N, C, h, w), as (h * w, C): half for its row, half for its column."""
     # A GPU makes them in no time, and a CUDA graph must not point into a cache.
     keep = may_tune(planes) and planes.is_cpu and planes[0].numel() <= _MOST_VALUES_KEPT
-    return (_kept_positions if keep else _positions)(*planes.shape[1:], planes.device)
+    _, channels, height, width = planes.shape
+    return (_kept_positions if keep else _positions)(channels, height, width, planes.device)
 
 
 def _positions(channels: int, height: int, width: int, device: torch.device) -> Tensor:

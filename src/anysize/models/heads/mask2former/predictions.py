@@ -56,8 +56,9 @@ class QueryField(Field):
 
     def add_to(self, total: Tensor, window: Window, weights: Tensor) -> None:
         inputs = self.probabilities, self.mask_logits, self.size
-        packed = total.dtype == torch.float32 and total.stride(2) == 1 and weights.shape == window.size
-        if packed and (kernel := self._kernel(ADD_KERNELS)):
+        # Kernels check no bounds.
+        fits = total.shape == (self.probabilities.shape[1], *weights.shape) and weights.shape == window.size
+        if fits and total.dtype == torch.float32 and total.stride(2) == 1 and (kernel := self._kernel(ADD_KERNELS)):
             kernel(*inputs, window, weights, total)
             return
         rows = max(VALUES_AT_ONCE // (len(self.probabilities) * window.width), 1)
