@@ -67,3 +67,40 @@ def write_boxes(folder, size=(48, 64), sides=((14, 20), (14, 20)), count=2, imag
             content["images"].append({"id": number, "file_name": f"{number}.bmp", "height": size[0], "width": size[1]})
         (folder / split / "annotations.json").write_text(json.dumps(content))
     return folder
+
+
+CONFIG = """\
+MODEL:
+  META_ARCHITECTURE: "GeneralizedRCNN"
+  WEIGHT: "catalog://ImageNetPretrained/MSRA/R-101"
+  MASK_ON: True
+  BACKBONE:
+    CONV_BODY: "R-101-FPN"
+  RESNETS:
+    BACKBONE_OUT_CHANNELS: 256
+  RPN:
+    USE_FPN: True
+    ANCHOR_STRIDE: (4, 8, 16, 32, 64)
+    PRE_NMS_TOP_N_TEST: 1000
+    FPN_POST_NMS_TOP_N_TEST: 1000
+  ROI_BOX_HEAD:
+    NUM_CLASSES: 2
+    POOLER_RESOLUTION: 7
+    POOLER_SCALES: (0.25, 0.125, 0.0625, 0.03125)
+  ROI_MASK_HEAD:
+    POOLER_RESOLUTION: 14
+    RESOLUTION: 28
+DATASETS:
+  TRAIN: ("parts_train",)
+  TEST: ("parts_val",)
+INPUT:
+  MIN_SIZE_TRAIN: (400,)
+  MIN_SIZE_TEST: 400
+SOLVER:
+  BASE_LR: 0.01
+  WEIGHT_DECAY: 1e-4
+  STEPS: (36000, 48000)
+  MAX_ITER: 54000
+  IMS_PER_BATCH: 8
+"""
+"""As maskrcnn-benchmark's are written."""

@@ -6,42 +6,7 @@ from pycocotools.coco import COCO
 import anysize
 from anysize.interop.maskrcnn.recipe import is_maskrcnn_config, read_recipe
 from anysize.training import run
-from maskrcnn_kit import write_boxes
-
-CONFIG = """\
-MODEL:
-  META_ARCHITECTURE: "GeneralizedRCNN"
-  WEIGHT: "catalog://ImageNetPretrained/MSRA/R-101"
-  MASK_ON: True
-  BACKBONE:
-    CONV_BODY: "R-101-FPN"
-  RESNETS:
-    BACKBONE_OUT_CHANNELS: 256
-  RPN:
-    USE_FPN: True
-    ANCHOR_STRIDE: (4, 8, 16, 32, 64)
-    PRE_NMS_TOP_N_TEST: 1000
-    FPN_POST_NMS_TOP_N_TEST: 1000
-  ROI_BOX_HEAD:
-    NUM_CLASSES: 2
-    POOLER_RESOLUTION: 7
-    POOLER_SCALES: (0.25, 0.125, 0.0625, 0.03125)
-  ROI_MASK_HEAD:
-    POOLER_RESOLUTION: 14
-    RESOLUTION: 28
-DATASETS:
-  TRAIN: ("parts_train",)
-  TEST: ("parts_val",)
-INPUT:
-  MIN_SIZE_TRAIN: (400,)
-  MIN_SIZE_TEST: 400
-SOLVER:
-  BASE_LR: 0.01
-  WEIGHT_DECAY: 1e-4
-  STEPS: (36000, 48000)
-  MAX_ITER: 54000
-  IMS_PER_BATCH: 8
-"""
+from maskrcnn_kit import CONFIG, write_boxes
 
 
 def written(folder, text=CONFIG, encoding="utf-8"):
