@@ -93,7 +93,10 @@ class ResizedField(DerivedField):
         return resized_window(self.inner.read, self.inner.size, self.size, window, self._align_corners)
 
     def add_to(self, total: Tensor, window: Window, weights: Tensor) -> None:
-        (self.inner if self.size == self.inner.size else super()).add_to(total, window, weights)
+        if self.size == self.inner.size:
+            self.inner.add_to(total, window, weights)
+        else:
+            super().add_to(total, window, weights)
 
     def best(self, window: Window) -> tuple[Tensor, Tensor]:
         return self.inner.best(window) if self.size == self.inner.size else super().best(window)
