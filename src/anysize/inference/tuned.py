@@ -38,7 +38,7 @@ def tunable(network: nn.Module) -> bool:
 
 def load_kernels(network: nn.Module) -> None:
     """Load now what the twin would load on its first tile, so that the memory it takes can be counted."""
-    weights = (conv.get_parameter("weight") for conv in network.modules() if _is_3x3(conv))
+    weights = (conv.get_parameter("weight") for conv in network.modules() if is_3x3(conv))
     if tunable(network) and (weight := next(filter(suits, weights), None)) is not None:
         with torch.no_grad():
             KERNELS.choose(weight.new_empty(0))
@@ -47,7 +47,7 @@ def load_kernels(network: nn.Module) -> None:
 def _tuned(module: M) -> M:
     if "forward" in vars(module) or isinstance(module, torch.jit.ScriptModule):
         return module
-    if _is_3x3(module):
+    if is_3x3(module):
         return twin(module, _conv_forward=conv3x3)
     children = {name: child if child is None else _tuned(child) for name, child in module._modules.items()}
     if type(module).__module__ in _RESNETS:
@@ -70,7 +70,7 @@ def twin(module: M, **attributes: object) -> M:
     return copy
 
 
-def _is_3x3(conv: nn.Module) -> bool:
+def is_3x3(conv: nn.Module) -> bool:
     if type(conv) is not nn.Conv2d or conv.groups != 1 or conv.padding_mode != "zeros":
         return False
     return conv.kernel_size == (3, 3) and conv.stride == conv.dilation == conv.padding == (1, 1)
@@ -113,7 +113,7 @@ def _folded(conv: Any, norm: Any, relu: bool, planes: Tensor) -> Tensor:
         0 if norm.bias is None else norm.bias
     )
     weight = conv.weight * scale[:, None, None, None]
-    if _is_3x3(conv):
+    if is_3x3(conv):
         return conv3x3(planes, weight, bias, relu=relu)
     planes = conv._conv_forward(planes, weight, bias)
     return planes.relu_() if relu else planes

@@ -57,10 +57,17 @@ def suits(weight: Tensor) -> bool:
     return wide and outputs % 16 == inputs % 16 == 0 and weight.dtype == torch.float32
 
 
+def _is_large_enough(planes: Tensor, weight: Tensor) -> bool:
+    pixels = planes.shape[2] * planes.shape[3]
+    # In training a batch shares the transform of its filters. A prediction must not depend on its batch.
+    shares = torch.is_grad_enabled() and 4 * pixels >= FEWEST_PIXELS and 4 * weight[:, :, 0, 0].numel() <= MOST_PAIRS
+    return pixels * (len(planes) if shares else 1) >= FEWEST_PIXELS
+
+
 def conv3x3(planes: Tensor, weight: Tensor, bias: Tensor | None = None, *, relu: bool = False) -> Tensor:
     """`direct`, to within 1e-5 of the result's range."""
     fits = planes.ndim == 4 and planes.shape[1] == weight.shape[1] and planes.dtype == weight.dtype
-    worthwhile = fits and suits(weight) and planes.shape[2] * planes.shape[3] >= FEWEST_PIXELS
+    worthwhile = fits and suits(weight) and _is_large_enough(planes, weight)
     convolve = KERNELS.choose(planes) if worthwhile and not torch.is_autocast_enabled("cpu") else None
     if convolve is None or not torch.is_grad_enabled():
         return (convolve or direct)(planes, weight, bias, relu)

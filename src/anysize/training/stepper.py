@@ -18,6 +18,7 @@ from anysize.plan.hardware import DTYPES, memory_errors, pick_precision
 from anysize.plan.plan import Plan
 from anysize.training.batches import batch_source
 from anysize.training.features import FOLDER, FeatureCache
+from anysize.training.quick import as_winograd, plain_convolutions
 from anysize.training.team import Team
 from anysize.training.update import build_update
 
@@ -44,6 +45,7 @@ class Stepper:
             self._cache = FeatureCache(network.backbone, self._sampler, folder / FOLDER, team)
         self.update = build_update(network, plan, team)
         self._stack = ExitStack()
+        self._convolutions = plain_convolutions(network) if team.device.type == "cpu" else []
         norms = (module for module in network.modules() if isinstance(module, torch.nn.BatchNorm2d))
         self._momenta = {} if plan.train.start_from else {norm: norm.momentum for norm in norms if norm.momentum}
 
@@ -80,5 +82,6 @@ class Stepper:
         doing = f"a batch of {train.batch} crops of {describe(self._plan.augment.crop)}"
         remedy = "Lower train.batch (and raise train.accumulate), or set train.checkpointing=true."
         device = self._team.device
-        with memory_errors(doing, remedy), quick_half(device, DTYPES[pick_precision(train.precision, device)]):
+        dtype = DTYPES[pick_precision(train.precision, device)]
+        with memory_errors(doing, remedy), quick_half(device, dtype), as_winograd(self._convolutions):
             return self.update(self._batches(number), rate_factor)
