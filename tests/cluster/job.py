@@ -21,13 +21,13 @@ rank, told = int(os.environ["RANK"]), {}
 step, run = Stepper.step, Runner.run
 
 
-def stopping_step(self, number, rate_factor):
+def stopping_step(self, number, *rest):
     """Only the follower is signalled. The leader must have heard of it before it orders the next step."""
     if number == 2 and rank == 1:
         signal.raise_signal(signal.SIGTERM)
     while number == 2 and not self._team.group._pulse.signalled:
         time.sleep(0.01)
-    return step(self, number, rate_factor)
+    return step(self, number, *rest)
 
 
 def counting_run(self, reader, windows):

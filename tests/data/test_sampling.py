@@ -39,7 +39,7 @@ def test_tiles_get_the_pixels_of_the_whole(size, monkeypatch):
     window = Window(5, 9, 11, 30)
     np.testing.assert_allclose(warp_image(image, frame.crop(window))[0], whole[window.slices], atol=8)
     monkeypatch.setattr(warp, "_OPENCV_SIDE_LIMIT", 25)
-    monkeypatch.setattr(warp, "_STRIP_PIXELS", 50)
+    monkeypatch.setattr(warp, "buffer_bytes", lambda: 1200)
     np.testing.assert_allclose(warp_image(image, frame)[0], whole, atol=8)
 
 

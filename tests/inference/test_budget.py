@@ -219,3 +219,11 @@ def test_a_gpu_keeps_to_the_least_budget(tmp_path):
     labels = model.predict(image, device="cuda", memory=least).labels
     assert torch.cuda.max_memory_reserved() < InferenceSettings(memory=least).memory - 600 * MB
     assert (labels == model.predict(image, device="cpu").labels).mean() > 0.97
+
+
+def test_a_ceiling_that_no_image_fits_ends_a_job_at_its_first_file(tmp_path, capsys):
+    for name in "abc":
+        Image.fromarray(noise(20, 20, 3)).save(tmp_path / f"{name}.png")
+    with pytest.raises(anysize.InputError, match=r"a\.png: --memory 100 ?MB is not enough"):
+        random_model(tmp_path).predict_files(tmp_path, tmp_path / "out", memory="100MB")
+    assert "Skipped" not in capsys.readouterr().err

@@ -68,7 +68,7 @@ def test_names_are_resolved():
     assert named_model("upernet-swin-s").auxiliary[0]["loss_weight"] == 0.4
     assert named_model("unet-timm/convnext_femto").pretrained == "timm/convnext_femto"
     assert build_network(named_model("unet-resnet18"), 3, 2).spec.strides == (2, 4, 8, 16, 32)
-    assert HEADS.keys() == registry.HEADS.keys()
+    assert HEADS.keys() == registry.HEADS.keys() - {"own"}
 
 
 @pytest.mark.parametrize(("name", "nearest"), [("upernett", "upernet"), ("fpn-swin-tiny", "swin-t")])

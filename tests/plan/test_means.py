@@ -9,6 +9,7 @@ import anysize
 from anysize.plan import means, model_choice, planner
 from anysize.plan.files import plan_text
 from anysize.tasks.base import Means
+from anysize.training import resuming
 from drawn import write_discs
 
 
@@ -102,4 +103,21 @@ def test_small_images_with_a_narrow_class_are_enlarged_as_far_as_one_view_holds_
 def test_another_model_on_a_cached_plan_is_not_left_frozen(data, tmp_path, monkeypatch):
     (tmp_path / "plan.yaml").write_text(plan_text(plan_for(data, monkeypatch)))
     train = anysize.check(tmp_path / "plan.yaml", model="fpn-resnet18").plan.train
-    assert train.cache is None and train.backbone_lr > 0
+    assert train.cache is None and 0 < train.backbone_lr < 1
+
+
+def test_a_cached_plan_follows_a_new_budget_and_never_freezes_random_weights(data, tmp_path, monkeypatch):
+    short = plan_for(data, monkeypatch, train__steps=1, train__batch=1)
+    (tmp_path / "plan.yaml").write_text(plan_text(short))
+    assert anysize.check(tmp_path / "plan.yaml").plan.train == short.train
+    longer = anysize.check(tmp_path / "plan.yaml", set={"train.steps": 600})
+    assert longer.plan.train.cache.views > 10 * short.train.cache.views
+    resumed = resuming.resumed_plan(short, planner.Request(overrides={"train": {"steps": 600}}))
+    assert resuming.with_views_for_budget(resumed, short, longer.dataset).train.cache == longer.plan.train.cache
+    scratch = anysize.check(tmp_path / "plan.yaml", pretrained=False).plan.train
+    assert scratch.cache is None and scratch.backbone_lr == 1 and scratch.lr < short.train.lr
+
+
+def test_views_that_cannot_cover_the_images_are_noted(data, monkeypatch):
+    assert "at most 3 of the 4 images" in plan_for(data, monkeypatch, train__cache__views=3).notes[-1]
+    assert not plan_for(data, monkeypatch, train__epochs=1).notes

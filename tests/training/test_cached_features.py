@@ -102,7 +102,7 @@ def test_a_cached_run_resumes_to_the_same_weights(data, tmp_path, monkeypatch):
     train(data, tmp_path / "whole", steps=6, set={"train.checkpoint_every": 2})
     step = Stepper.step
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Stepper, "step", lambda self, number, rate: 1 / 0 if number == 5 else step(self, number, rate))
+        patch.setattr(Stepper, "step", lambda self, number, *rest: 1 / 0 if number == 5 else step(self, number, *rest))
         train(data, tmp_path / "broken", steps=6, set={"train.checkpoint_every": 2})
     assert len(list((tmp_path / "broken" / features.FOLDER).iterdir())) == 12
     anysize.train(tmp_path / "broken", resume=True)

@@ -199,13 +199,13 @@ def test_a_checkpoint_without_the_newer_fields_resumes(data, tmp_path, at_call, 
 def test_memory_stays_flat(data, tmp_path, monkeypatch):
     step, marks = Stepper.step, {}
 
-    def watched(self, number, rate_factor):
+    def watched(self, number, *rest):
         if number in (21, 51):
             gc.collect()
             marks[number] = np.array(
                 [sys.getallocatedblocks(), sum(type(own) is torch.Tensor for own in gc.get_objects())]
             )
-        return step(self, number, rate_factor)
+        return step(self, number, *rest)
 
     monkeypatch.setattr(Stepper, "step", watched)
     train("semantic", data, tmp_path / "run", {"train.validate_every": 10, "train.batch": 2}, steps=52)

@@ -63,9 +63,9 @@ def test_a_fault_in_validation_stops_the_run_after_one_step(data, tmp_path, monk
 def test_steps_that_are_not_finite_are_skipped_and_stop_the_run_if_they_persist(data, tmp_path, monkeypatch):
     losses, calls = Network.losses, []
 
-    def poisoned(self, images, labels):
+    def poisoned(self, images, *labels):
         calls.append(1)
-        return losses(self, images * (float("nan") if len(calls) == 2 or len(calls) > 4 else 1), labels)
+        return losses(self, images * (float("nan") if len(calls) == 2 or len(calls) > 4 else 1), *labels)
 
     monkeypatch.setattr(Network, "losses", poisoned)
     model = train(data, tmp_path / "once", steps=4)
@@ -111,3 +111,11 @@ def test_a_rare_thin_class_is_found_within_a_few_steps(tmp_path):
             Image.fromarray(pixels.astype(np.uint8)).save(tmp_path / "data" / kind / f"{index}.png")
     model = train(tmp_path / "data", tmp_path / "run", {"model.head.width": 16}, steps=40)
     assert model.evaluate(tmp_path / "data").per_class["object"]["dice"] > 80
+
+
+def test_settled_norms_keep_their_statistics_while_the_weights_learn(data, tmp_path):
+    changes = {"train.settle_norms": 0.01, "train.schedule": "constant"}
+    early, late = (train(data, tmp_path / f"{steps}", steps=steps, set=changes) for steps in (1, 4))
+    before, after = (anysize.load(model.folder / "last").network.state_dict() for model in (early, late))
+    moved = {name.rpartition(".")[2] for name in before if not torch.equal(before[name], after[name])}
+    assert moved == {"weight", "bias"}

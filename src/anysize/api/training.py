@@ -166,6 +166,7 @@ def _resume(request: Request, group: Group, folder: Path, started: float) -> Mod
     for line in [*finding_lines(changes), f"Resuming {folder} at step {state.step}."]:
         say(line)
     dataset.findings.extend(changes)
+    plan = resuming.with_views_for_budget(plan, stored, dataset)
     return _run(plan, dataset, network_for(plan), group, folder, state, started, tensors)
 
 

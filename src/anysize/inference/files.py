@@ -14,6 +14,7 @@ import torch
 
 from anysize.errors import InputError
 from anysize.geometry import Size
+from anysize.inference.fitting import HopelessBudget
 from anysize.inference.journal import Done, Journal, digest, fingerprint, stamp
 from anysize.inference.naming import find_inputs as find_inputs
 from anysize.inference.naming import output_stems as output_stems
@@ -78,7 +79,8 @@ def predict_one(predictor: Predictor, writer: Writer, job: Job, opened: Callable
             before, image = opened() if opened else _open(predictor, job.source)
             written = predictor.retrying(write)
     except InputError as error:
-        stops = isinstance(error.__cause__, OSError) and error.path not in (None, job.source)
+        unwritable = isinstance(error.__cause__, OSError) and error.path not in (None, job.source)
+        stops = unwritable or isinstance(error, HopelessBudget)
         return Outcome(job, error=InputError(error.cause, error.remedy, error.path or job.source), stops=stops)
     return Outcome(job, written.paths, image.size, written.entries, before)
 
@@ -186,5 +188,6 @@ def _method(predictor: Predictor, outputs: Outputs | None) -> str:
 def _summary(failures: list[InputError], count: int) -> InputError:
     names = ", ".join(str(failure.path) for failure in failures[:_MOST_FAILURES_NAMED])
     more = ", ..." if len(failures) > _MOST_FAILURES_NAMED else ""
-    cause = f"{len(failures)} of {count} inputs could not be predicted ({names}{more}); the rest were written"
+    rest = "; the rest were written" if len(failures) < count else ""
+    cause = f"{len(failures)} of {count} inputs could not be predicted ({names}{more}){rest}"
     return InputError(cause, f"The first: {failures[0]}")

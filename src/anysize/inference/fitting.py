@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from anysize.errors import InputError
 from anysize.geometry import Size, describe
 from anysize.inference.budget import Budget
 from anysize.inference.footprint import Footprint
@@ -28,6 +29,10 @@ _PLENTY_BYTES, _PLENTY_PER_PIXEL = 1 << 30, 8 << 10
 _INPUT_COPIES = 4
 _MOST_READ_AT_ONCE = 1 << 22
 """Pixels, where shrinking averages them strip by strip."""
+
+
+class HopelessBudget(InputError):
+    """No image at all would fit."""
 
 
 class Fit(NamedTuple):
@@ -79,7 +84,9 @@ class Fitter:
         loading = budget.on_host * sum(weight.nbytes for weight in self._network.state_dict().values())
         totals = [self._resting + max(need, loading) for need in needs]
         if budget.left(min(totals)) < 0 and not self.setbacks:
-            raise self._refusal(layouts, totals, image)
+            refusal = self._refusal(layouts, totals, image)
+            hopeless = budget.left(self._resting + _FIXED_BYTES) < 0
+            raise HopelessBudget(refusal.cause, refusal.remedy) if hopeless else refusal
         # A setback first takes the batch, where there is one, and each further one a step of the tile.
         first = min(max(self.setbacks - (batch > 1), 0), len(layouts) - 1)
         fitting = (index for index, total in enumerate(totals) if index >= first and budget.left(total) >= 0)
@@ -119,7 +126,7 @@ class Fitter:
         held = image.held_bytes if image.held_bytes > whole_image_bytes() else 0
         return job.extra + held + image.reading_bytes + reading
 
-    def _refusal(self, layouts: list[Layout], totals: list[float], image: Raster) -> Exception:
+    def _refusal(self, layouts: list[Layout], totals: list[float], image: Raster) -> InputError:
         least = min(totals)
         best = layouts[totals.index(least)]
         if best.plan.inference.whole:

@@ -7,6 +7,7 @@ from typing import Any
 from anysize.data.dataset import Dataset
 from anysize.geometry import Size, round_up
 from anysize.models.settings import ModelSettings
+from anysize.plan.train_settings import TrainSettings
 from anysize.tasks.base import Choice, Means
 
 _PATCH = 16
@@ -19,7 +20,7 @@ _EFFICIENCY = 0.8
 """Of a transformer, against bare matrix products."""
 _USES = 6
 """How often a view's pixels are trained on, when that takes the same share of a budget in steps."""
-_MOST_BYTES = 2e9
+_MOST_BYTES = 4e9
 _FEWEST_VIEWS = 4
 
 
@@ -82,16 +83,25 @@ def choose_view(sizes: list[Size], crop: Size, tile: Size | None) -> Choice:
     return Choice(tuple(round_up(side, _PATCH) for side in sides), reason)
 
 
-def choose_view_count(model: ModelSettings, view: Size, means: Means, trained_pixels: float) -> Choice:
-    """`trained_pixels` is what all steps will see, where the budget is in steps or epochs."""
+def choose_view_count(
+    model: ModelSettings, train: TrainSettings, crop: Size, sizes: list[Size], means: Means
+) -> Choice:
+    """`sizes` are the working sizes of the training images."""
+    assert train.cache is not None
+    view = train.cache.size
     width, layers = model.backbone["width"], model.backbone["out_indices"]
     tokens = math.prod(view) / _PATCH**2
     if means.speed and means.minutes:
         operations = (layers[-1] + 1) * tokens * width * (24 * width + 4 * tokens)
         count = _TIME_SHARE * 60 * means.minutes * _EFFICIENCY * means.speed * 1e9 / operations
         reason = f"at the {means.speed:g} GFLOP/s measured, their features take {_TIME_SHARE:.0%} of the budget"
+    elif train.steps:
+        pixels = train.steps * train.batch * train.accumulate * train.processes * math.prod(crop)
+        count, reason = pixels / _USES / math.prod(view), f"each is then trained on about {_USES} times"
     else:
-        count, reason = trained_pixels / _USES / math.prod(view), f"each is then trained on about {_USES} times"
+        cover = sum(math.ceil(math.prod(size) / math.prod(view)) for size in sizes)
+        count = cover * max(min(train.epochs, 1), train.epochs / _USES) if train.epochs else math.inf
+        reason = f"{cover} views cover the images once"
     if count > (most := _MOST_BYTES / (2 * tokens * width * len(layers))):
         count, reason = most, f"their features fill {_MOST_BYTES / 1e9:g} GB of disk"
     return Choice(max(int(count), _FEWEST_VIEWS), reason)

@@ -1,7 +1,8 @@
 """From the survey, the hardware and what was asked for to a plan, with a reason for each automatic choice."""
 
-import math
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from anysize.data.augment_settings import AugmentSettings
 from anysize.data.dataset import Dataset
@@ -25,7 +26,8 @@ from anysize.tasks.base import Choice, Context, Means
 
 _HURRIED_MINUTES = 5
 _PATIENCE = 5
-_FREEZING = ("cache", "backbone_lr")
+_BUDGET = ("minutes", "steps", "epochs")
+_FREEZING = ("cache", "backbone_lr", "optimizer", "lr", "betas", "weight_decay", "layer_decay", "rules", "clip")
 
 
 def _choose_cache(draft: Draft, model: ModelSettings, sizes: list[Size], crop: Size, means: Means) -> None:
@@ -36,10 +38,11 @@ def _choose_cache(draft: Draft, model: ModelSettings, sizes: list[Size], crop: S
     view = foundation.choose_view(sizes, crop, tile)
     draft.choose({"train.cache.size": view, "inference.tile": view})
     train = validated(TrainSettings, draft.settings["train"], "train")
-    assert train.cache is not None
-    step_pixels = train.batch * train.accumulate * train.processes * math.prod(crop)
-    pixels = (train.steps or 0) * step_pixels or (train.epochs or math.inf) * sum(map(math.prod, sizes))
-    draft.choose({"train.cache.views": foundation.choose_view_count(model, train.cache.size, means, pixels)})
+    draft.choose({"train.cache.views": foundation.choose_view_count(model, train, crop, sizes, means)})
+    if (views := draft.settings["train"]["cache"]["views"]) < len(sizes):
+        draft.notes.append(
+            f"Training sees at most {views} of the {len(sizes)} images. For more, raise the budget or train.cache.views."
+        )
 
 
 def _working_sizes(draft: Draft, dataset: Dataset) -> tuple[DataSettings, list[Size]]:
@@ -62,6 +65,16 @@ def _choose_sizes(draft: Draft, model: ModelSettings, dataset: Dataset, means: M
     draft.choose({"inference.tile": recipes.choose_tile(crop, head, family_of(model.backbone))})
 
 
+def _refitted(train: dict[str, Any], request: Request) -> dict[str, Any]:
+    """A frozen plan's `train` section, without what suited only its own weights and budget."""
+    if request.model is not None or not (request.pretrained or train.get("start_from")):
+        return {key: value for key, value in train.items() if key not in _FREEZING}
+    asked, reasons = request.overrides.get("train") or {}, request.recipe.settings.get("reasons") or {}
+    if "train.cache.views" in reasons and any(asked.get(key, train.get(key)) != train.get(key) for key in _BUDGET):
+        return train | {"cache": {key: value for key, value in train["cache"].items() if key != "views"}}
+    return train
+
+
 def make_plan(request: Request, dataset: Dataset) -> Plan:
     task = task_named(dataset.task)
     train = request.train_settings()
@@ -70,14 +83,13 @@ def make_plan(request: Request, dataset: Dataset) -> Plan:
     settings, notes = mended_settings(request.recipe, dataset, on_gpu=on_gpu)
     if request.model is not None and "model" in settings:
         settings["model"] = {"loss": settings["model"].get("loss") or {}}
-        if settings.get("train", {}).get("cache"):
-            # Freezing suited the model that is being replaced.
-            settings["train"] = {key: value for key, value in settings["train"].items() if key not in _FREEZING}
+    if settings.get("train", {}).get("cache"):
+        settings["train"] = _refitted(settings["train"], request)
     draft = Draft(merged(settings, request.overrides))
     schema, schema_notes = mended_schema(request.recipe, dataset, named_by_user=bool(request.data_settings().names))
 
     if "resize" not in draft.asked.get("data", {}) and "augment" not in settings:
-        draft.choose({"data.scale": task.choose_scale(dataset)})
+        draft.choose({"data.scale": task.choose_scale(dataset, means)})
     data, sizes = _working_sizes(draft, dataset)
     named = choose_model(draft, request, dataset, sizes[0][0] / dataset.splits["train"][0].size[0], means)
     model = resolved_model(named, draft, request)
@@ -106,10 +118,9 @@ def make_plan(request: Request, dataset: Dataset) -> Plan:
     if frozen:
         del choices["train.layer_decay"]
     choices |= recipes.choose_augmentation(dataset.survey.input.channels)
-    choices |= task.choose_settings(
-        dataset,
-        Context(head, model.backbone["kind"], family, pretrained, on_gpu, data, dotted(draft.asked), detailed, frozen),
-    )
+    context = Context(head, model.backbone["kind"], family, pretrained, on_gpu, data, dotted(draft.asked))
+    scant = not means.ample and "model.name" in draft.reasons
+    choices |= task.choose_settings(dataset, replace(context, detailed=detailed, frozen=frozen, scant=scant))
     draft.choose(
         {key: choice for key, choice in choices.items() if not key.startswith(followed) or key == "augment.crop"}
     )

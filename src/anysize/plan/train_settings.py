@@ -79,6 +79,8 @@ class TrainSettings(Settings):
     """The share of the run over which the rate rises linearly, and the share of the rate at which it starts."""
     clip: PositiveFloat | None = None
     """The largest gradient norm."""
+    settle_norms: Share | None = None
+    """The share of the run after which BatchNorm keeps its statistics, so that training sees what prediction will."""
     adversarial: bool = False
     """Train Mask R-CNN against a mask and a box discriminator."""
     discriminators: DiscriminatorSettings = DiscriminatorSettings()

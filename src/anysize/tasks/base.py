@@ -84,6 +84,8 @@ class Context:
     """Whether the backbone is a foundation model under the detail neck."""
     frozen: bool = False
     """Whether it is, moreover, not trained."""
+    scant: bool = False
+    """Whether the means are not ample, and the planner chose the model, which it may therefore cut down."""
 
 
 class Scores(Protocol):
@@ -166,7 +168,7 @@ class Task(ABC):
         self.settings = settings
 
     @abstractmethod
-    def choose_scale(self, dataset: Dataset) -> Choice:
+    def choose_scale(self, dataset: Dataset, means: Means = MODEST) -> Choice:
         """The default of `data.scale`."""
 
     @abstractmethod

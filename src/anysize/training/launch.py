@@ -70,8 +70,8 @@ class Trainee(Assistant):
     def prepare(self, seconds: float | None) -> None:
         self._stepper.prepare(seconds)
 
-    def step(self, number: int, rate_factor: float) -> None:
-        self._stepper.step(number, rate_factor)
+    def step(self, number: int, rate_factor: float, done: float) -> None:
+        self._stepper.step(number, rate_factor, done)
 
     def set_to_predict(self) -> None:
         self._stepper.update.network.eval()

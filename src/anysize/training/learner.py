@@ -35,6 +35,7 @@ class Learner:
 
     def __init__(self, module: nn.Module, settings: TrainSettings, team: Team) -> None:
         self._module, self._settings, self._team = module, settings, team
+        self.norms_are_settled = False
         device = team.device
         if device.type == "cpu":
             keep_freed_memory()
@@ -51,6 +52,9 @@ class Learner:
     def step(self, objectives: Sequence[Objective], rate_factor: float) -> dict[str, float] | None:
         """Take one step on the objectives' mean gradient and return the losses, or None if they were not finite."""
         self._module.train()
+        for layer in self._module.modules() if self.norms_are_settled else ():
+            if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+                layer.eval()
         for group in self._optimiser.param_groups:
             group["lr"] = group["initial_lr"] * rate_factor
         # A forward pass that overflows also poisons BatchNorm's running statistics.

@@ -127,7 +127,7 @@ class Trainer:
     def _step(self) -> dict[str, float]:
         state, train = self._state, self.plan.train
         before = time.monotonic()
-        order = state.step, rate_factor(train, state.done)
+        order = state.step, rate_factor(train, state.done), state.done
         self._team.group.order("step", *order)
         losses = self._stepper.step(*order)
         state.step += 1

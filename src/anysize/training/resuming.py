@@ -5,7 +5,9 @@ from typing import Any
 from anysize.data.dataset import Dataset, Finding
 from anysize.errors import InputError
 from anysize.models.catalogue import named_model
+from anysize.plan.foundation import choose_view_count, is_foundation
 from anysize.plan.keys import dotted, merged, validated
+from anysize.plan.means import measure_means
 from anysize.plan.plan import Plan
 from anysize.plan.planner import Request
 from anysize.training.fingerprints import changed, fingerprints
@@ -22,6 +24,7 @@ _MAY_CHANGE = (
     "train.accumulate",
     "train.precision",
     "train.patience",
+    "train.cache.views",
     "train.checkpointing",
     "train.validate_every",
     "train.checkpoint_every",
@@ -52,6 +55,19 @@ def resumed_plan(stored: Plan, request: Request) -> Plan:
 
 def _budget(plan: Plan) -> tuple[float | None, ...]:
     return plan.train.minutes, plan.train.steps, plan.train.epochs
+
+
+def with_views_for_budget(plan: Plan, stored: Plan, dataset: Dataset) -> Plan:
+    """A larger budget gets more cached views, if their number was chosen. Else it would train long on a few images."""
+    cache, chosen = plan.train.cache, "train.cache.views" in plan.reasons and is_foundation(plan.model)
+    if cache is None or not chosen or cache != stored.train.cache or _budget(plan) == _budget(stored):
+        return plan
+    sizes = [plan.data.working_size(record.size) for record in dataset.splits["train"]]
+    choice = choose_view_count(plan.model, plan.train, plan.augment.crop, sizes, measure_means(plan.train))
+    if choice.value <= cache.views:
+        return plan
+    train = plan.train.model_copy(update={"cache": cache.model_copy(update={"views": choice.value})})
+    return plan.model_copy(update={"train": train, "reasons": plan.reasons | {"train.cache.views": choice.reason}})
 
 
 def _same(stored: Any, asked: Any) -> bool:

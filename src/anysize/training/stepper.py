@@ -71,9 +71,10 @@ class Stepper:
         if self._cache is not None:
             self._cache.clear()
 
-    def step(self, number: int, rate_factor: float) -> dict[str, float] | None:
-        """The step's losses, or None if it was skipped because they were not finite."""
+    def step(self, number: int, rate_factor: float, done: float = 0.0) -> dict[str, float] | None:
+        """The step's losses, or None if it was skipped because they were not finite. `done` is as `RunState`'s."""
         train = self._plan.train
+        self.update.settle_norms(train.settle_norms is not None and done >= train.settle_norms)
         # Seeding each step leaves no random state to save.
         torch.manual_seed(int(np.random.default_rng([train.seed, 2, number, self._team.rank]).integers(1 << 62)))
         for norm, momentum in self._momenta.items():

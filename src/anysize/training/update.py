@@ -27,6 +27,10 @@ class SupervisedUpdate:
         """Take one step on the batches' mean gradient and return the losses, or None if they were not finite."""
         return self._learner.step([partial(self._objective, batch) for batch in batches], rate_factor)
 
+    def settle_norms(self, settled: bool) -> None:
+        """Whether the coming steps use the network's running statistics, and leave them as they are."""
+        self._learner.norms_are_settled = settled
+
     def _objective(self, batch: Batch) -> dict[str, Tensor]:
         images, *rest = self._learner.fabric.to_device(batch)
         return self.losses(images.contiguous(memory_format=torch.channels_last), *rest)

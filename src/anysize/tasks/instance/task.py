@@ -37,7 +37,7 @@ class InstanceTask(Task):
     def __init__(self, settings: InstanceSettings | None = None) -> None:
         super().__init__(settings or InstanceSettings())
 
-    def choose_scale(self, dataset: Dataset) -> Choice:
+    def choose_scale(self, dataset: Dataset, means: Means = MODEST) -> Choice:
         return defaults.choose_scale(dataset)
 
     def choose_model(self, dataset: Dataset, scale: float, *, pretrained: bool, means: Means = MODEST) -> Choice:

@@ -12,12 +12,13 @@ from anysize.tasks.choosing import UNMEASURED, unusual_input
 
 _THIN = 12
 """Shapes narrower than this many pixels lose much of their outline at stride 4."""
+_THINNEST = 3
+"""What a decoder at full resolution can still trace."""
 _AMPLE = 32
 """Shapes of this width lose nothing that matters."""
 _LEAST_SIDE = 512
 _OFF_CENTRE = 0.2
 _FEW_IMAGES = 40
-_WEIGHT_POWER = 0.3
 _RAREST_SHARE = 1e-4
 
 
@@ -26,9 +27,15 @@ def _widths(dataset: Dataset) -> np.ndarray:
     return widths[np.isfinite(widths) & (widths > 0)]
 
 
-def choose_scale(dataset: Dataset) -> Choice:
+def _are_thin(widths: np.ndarray) -> bool:
+    return bool(len(widths)) and (widths < _THIN).mean() >= 0.5
+
+
+def choose_scale(dataset: Dataset, means: Means = MODEST) -> Choice:
     widths = _widths(dataset)
     side = np.median([min(record.size) for record in dataset.splits["train"]])
+    if not means.ample and _are_thin(widths) and widths.min() >= 2 * _THINNEST and side >= 4 * _LEAST_SIDE:
+        return Choice(0.5, f"the budget sees four times as much, and shapes of {widths.min():.0f} pixels survive it")
     room = min(widths.min() / _AMPLE, side / _LEAST_SIDE) if len(widths) else 1
     if room < 2:
         return Choice(1.0, "a smaller size would lose detail")
@@ -38,7 +45,7 @@ def choose_scale(dataset: Dataset) -> Choice:
 
 def choose_head(dataset: Dataset, scale: float, means: Means = MODEST) -> Choice:
     thin = _widths(dataset) * scale < _THIN
-    if len(thin) and thin.mean() >= 0.5:
+    if _are_thin(_widths(dataset) * scale):
         reason = f"{thin.sum()} of {len(thin)} classes are under {_THIN} pixels wide, which needs full resolution"
         return (
             Choice("unet-resnet50", f"{reason}; {UNMEASURED}")
@@ -78,17 +85,43 @@ def choose_flips(dataset: Dataset) -> dict[str, Choice]:
     return choices
 
 
+def _class_weights(shares: np.ndarray, power: float) -> Choice:
+    weights = np.maximum(shares, _RAREST_SHARE) ** -power
+    return Choice(
+        tuple(float(f"{weight:.2g}") for weight in weights / weights.min()), "rare classes count somewhat more"
+    )
+
+
+def _choose_for_thin_shapes(dataset: Dataset, shares: np.ndarray, context: Context) -> dict[str, Choice]:
+    if (
+        not _are_thin(_widths(dataset) * context.data.scale)
+        or not context.pretrained
+        or "augment.crop" in context.asked
+    ):
+        return {}
+    near = "thin shapes are told by what is near, and many small crops vary more than a few large ones"
+    return {
+        "augment.crop": Choice((64, 64), near),
+        "train.batch": Choice(16, near),
+        "train.lr": Choice(3e-3, "a shallow network bears a high rate"),
+        "train.backbone_lr": Choice(1.0, "thin shapes are far from what the backbone knows"),
+        "train.betas": Choice((0.9, 0.99), "a short run needs a short memory of its gradients"),
+        "train.clip": Choice(1.0, "it guards against spikes once the norms have settled"),
+        "train.settle_norms": Choice(0.5, "a batch's own statistics raise faint contrast, and prediction's do not"),
+        "model.loss.class_weights": _class_weights(shares, 0.1),
+        "model.backbone.out_indices": Choice((0, 1), "two stages already see all of such a crop"),
+    }
+
+
 def _choose_detail(shares: np.ndarray, context: Context) -> dict[str, Choice]:
     """`shares` (K,) are the classes' of the training pixels."""
     width = max(64 if context.on_gpu else 32, min(round_up(len(shares), 16), 256))
-    weights = np.maximum(shares, _RAREST_SHARE) ** -_WEIGHT_POWER
     choices = {
         "model.neck.width": Choice(width, f"narrow for speed, but enough for {len(shares)} classes"),
         "model.neck.context": Choice(max(128, 2 * width), "it follows the width"),
     }
     if context.head != "mask2former":
-        relative = tuple(float(f"{weight:.2g}") for weight in weights / weights.min())
-        choices["model.loss.class_weights"] = Choice(relative, "rare classes count somewhat more")
+        choices["model.loss.class_weights"] = _class_weights(shares, 0.3)
     return choices
 
 
@@ -106,6 +139,8 @@ def choose_settings(dataset: Dataset, context: Context) -> dict[str, Choice]:
         choices["model.loss.reduced"] = Choice(True, "at full resolution, the loss would take much of each step")
     if context.detailed:
         choices |= _choose_detail(shares, context)
+    if context.head == "unet" and context.backbone == "resnet" and context.scant:
+        choices |= _choose_for_thin_shapes(dataset, shares, context)
     if context.head in ("unet", "fpn"):
         reason = "a narrow classifier needs larger steps to become confident"
         choices["train.rules"] = Choice([{"match": "head.classifier", "lr": 10}], reason)

@@ -29,8 +29,8 @@ class SemanticTask(Task):
     result_bytes = 6
     heads = ("unet", "fpn", "linear", "upernet", "fcn", "psp", "deeplabv3", "deeplabv3plus", "mask2former", "own")
 
-    def choose_scale(self, dataset: Dataset) -> Choice:
-        return defaults.choose_scale(dataset)
+    def choose_scale(self, dataset: Dataset, means: Means = MODEST) -> Choice:
+        return defaults.choose_scale(dataset, means)
 
     def choose_model(self, dataset: Dataset, scale: float, *, pretrained: bool, means: Means = MODEST) -> Choice:
         if not pretrained:
