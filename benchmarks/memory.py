@@ -34,7 +34,7 @@ def prepare(case: str, folder: Path) -> None:
 
     if case in MAPS:
         light = {"backbone": {"kind": "plain", "widths": (8, 16)}, "head": {"kind": "fpn", "width": 8}}
-        write_untrained(folder / "model", ModelSettings(name="light", **light), 4, tile=1152, overlap=128)
+        write_untrained(folder / "model", ModelSettings(name="light", **light), 4, tile=1024, overlap=128)
     else:
         write_untrained(folder / "model", "mask2former-swin-b", 150)
     cells = (photo((1024, 1024)) & 0xF0).reshape(4, 256, 4, 256, 3)

@@ -52,7 +52,7 @@ def run(step: str, folder: Path) -> None:
     if step == "prepare":
         from untrained import photo, write_untrained
 
-        write_untrained(folder / "model", "unet-resnet18", CLASSES, tile=1152, overlap=256)
+        write_untrained(folder / "model", "unet-resnet18", CLASSES, tile=1024, overlap=256)
         np.save(folder / "image.npy", photo(SIZE))
     elif step == "compare":
         whole = np.load(folder / "whole.npy")

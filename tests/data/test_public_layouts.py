@@ -356,3 +356,9 @@ def test_labels_of_a_kind_that_is_not_read_are_named(tmp_path):
         np.save(tmp_path / f"{number}.npy", truth(number))
     with pytest.raises(InputError, match=r"4 \.npy files"):
         opened(tmp_path)
+
+
+def test_splits_may_be_abbreviated_after_the_name_of_the_set(tmp_path):
+    files = {"SET-{s}/SET-{s}-Image/{n}.jpg": photo, "SET-{s}/SET-{s}-Mask/{n}.png": binary}
+    names = write(tmp_path, files, {"train": "TR", "test": "TE"})
+    assert opened(tmp_path).found == {split: len(own) for split, own in names.items()}

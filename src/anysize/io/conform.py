@@ -84,10 +84,10 @@ def _depth_factor(raster: Raster, own: np.dtype, spec: InputSpec, name: str | Pa
     if alike and "uint8" not in (spec.dtype, own.name):
         return 1
     cause = (
-        f"the image is {own} with values from {values.min():g} to {values.max():g}, but the training images are "
+        f"the image is {own} with values from {values.min():g} to {values.max():g}, but the model takes "
         f"{spec.dtype} with values around {mean:.4g}, and no conversion between the two is certain"
     )
-    raise InputError(cause, f"Save it as {spec.dtype} in the units of the training images.", name)
+    raise InputError(cause, f"Save it as {spec.dtype} in the units of the model's `input`.", name)
 
 
 def _white_of_image(values: np.ndarray, dtype: np.dtype) -> int | None:

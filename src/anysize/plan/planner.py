@@ -40,9 +40,8 @@ def _choose_cache(draft: Draft, model: ModelSettings, sizes: list[Size], crop: S
     train = validated(TrainSettings, draft.settings["train"], "train")
     draft.choose({"train.cache.views": foundation.choose_view_count(model, train, crop, sizes, means)})
     if (views := draft.settings["train"]["cache"]["views"]) < len(sizes):
-        draft.notes.append(
-            f"Training sees at most {views} of the {len(sizes)} images. For more, raise the budget or train.cache.views."
-        )
+        remedy = "For more, raise the budget or train.cache.views."
+        draft.notes.append(f"Training sees at most {views} of the {len(sizes)} images. {remedy}")
 
 
 def _working_sizes(draft: Draft, dataset: Dataset) -> tuple[DataSettings, list[Size]]:
@@ -119,7 +118,7 @@ def make_plan(request: Request, dataset: Dataset) -> Plan:
         del choices["train.layer_decay"]
     choices |= recipes.choose_augmentation(dataset.survey.input.channels)
     context = Context(head, model.backbone["kind"], family, pretrained, on_gpu, data, dotted(draft.asked))
-    scant = not means.ample and "model.name" in draft.reasons
+    scant = means.scant and "model.name" in draft.reasons
     choices |= task.choose_settings(dataset, replace(context, detailed=detailed, frozen=frozen, scant=scant))
     draft.choose(
         {key: choice for key, choice in choices.items() if not key.startswith(followed) or key == "augment.crop"}

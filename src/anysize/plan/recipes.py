@@ -9,7 +9,7 @@ from anysize.tasks.base import Choice
 _TRANSFORMERS = ("swin", "vit")
 _LOCAL_HEADS = ("unet", "fpn", "fcn", "linear")
 _MOST_IN_BATCH = 16
-_LARGE_TILE = 1152
+_LARGE_TILE = 1024
 _OVERLAPS = {"resnet": 256, "plain": 128, "dilated": 128, "unet": 128}
 
 

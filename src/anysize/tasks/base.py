@@ -53,6 +53,12 @@ class Means:
     """Whether the large pretrained backbones may be chosen."""
 
     @property
+    def scant(self) -> bool:
+        """A CPU, for no more than two cores do in half an hour, or for up to 5,000 steps."""
+        work = (self.speed or 0) * (self.minutes or 0)
+        return not self.on_gpu and (0 < work <= 120 * 30 or 0 < (self.steps or 0) <= 5000)
+
+    @property
     def ample(self) -> bool:
         """Enough to tune a small transformer: a GPU, or what two CPU cores do in three hours."""
         return self.on_gpu or (self.speed or 0) * (self.minutes or 0) >= 120 * 180
@@ -85,7 +91,7 @@ class Context:
     frozen: bool = False
     """Whether it is, moreover, not trained."""
     scant: bool = False
-    """Whether the means are not ample, and the planner chose the model, which it may therefore cut down."""
+    """Whether the means are scant, and the planner chose the model, which it may therefore cut down."""
 
 
 class Scores(Protocol):

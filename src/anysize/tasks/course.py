@@ -148,7 +148,8 @@ class Course:
         # Rows are evenly spaced but for the last, so the last few tell all.
         for index in range(max(len(firsts) - 3, 1), len(firsts)):
             top = firsts[index] - 2 * self._reach(view, 0)
-            shares = [(rows.starts[row] + rows.tile - top) / rows.tile for row in rows.counting(top, top + 1)]
+            above = (row for row in rows.counting(top, top + 1) if row < index)
+            shares = [(rows.starts[row] + rows.tile - top) / rows.tile for row in above]
             most = max(most, sum(max(self.tile.whole * min(share, 1), self.tile.least) for share in shares))
         return most * view.grid.tile[0] * view.grid.tile[1]
 

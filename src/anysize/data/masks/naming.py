@@ -32,6 +32,8 @@ ROLE_WORDS = MASK_WORDS | _IMAGE_WORDS
 _ROLES = "|".join(sorted(ROLE_WORDS, key=len, reverse=True))
 _SPLIT_WORDS = "|".join(sorted(_SPLIT_OF, key=len, reverse=True))
 _JOINED = re.compile(rf"({_SPLIT_WORDS})({_ROLES})|({_ROLES})({_SPLIT_WORDS}|tr|ts)")
+_SHORT_SPLIT = re.compile(r"(?<=[^\W_][-_])T[RE](?=$|[-_][^\W\d_])")
+"""As in `SET-TR-Image`, but not in `scan_TE_30`."""
 
 
 def canonical_split(name: str) -> str:
@@ -42,6 +44,7 @@ def canonical_split(name: str) -> str:
 def words(name: str) -> list[str]:
     """The lower-case words and numbers of a name; `trainannot`, `imagesTr` and `gtFine` hold two each."""
     found = []
+    name = _SHORT_SPLIT.sub(lambda match: {"TR": "train", "TE": "test"}[match[0]], name)
     for word in re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()):
         joined = _JOINED.fullmatch(word)
         found += [part for part in joined.groups() if part] if joined else [word]

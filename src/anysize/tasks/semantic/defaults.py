@@ -19,6 +19,7 @@ _AMPLE = 32
 _LEAST_SIDE = 512
 _OFF_CENTRE = 0.2
 _FEW_IMAGES = 40
+_NEAR_TILES = {"inference.overlap": Choice(128, "two stages look no further")}
 _RAREST_SHARE = 1e-4
 
 
@@ -34,7 +35,7 @@ def _are_thin(widths: np.ndarray) -> bool:
 def choose_scale(dataset: Dataset, means: Means = MODEST) -> Choice:
     widths = _widths(dataset)
     side = np.median([min(record.size) for record in dataset.splits["train"]])
-    if not means.ample and _are_thin(widths) and widths.min() >= 2 * _THINNEST and side >= 4 * _LEAST_SIDE:
+    if means.scant and _are_thin(widths) and widths.min() >= 2 * _THINNEST and side >= 4 * _LEAST_SIDE:
         return Choice(0.5, f"the budget sees four times as much, and shapes of {widths.min():.0f} pixels survive it")
     room = min(widths.min() / _AMPLE, side / _LEAST_SIDE) if len(widths) else 1
     if room < 2:
@@ -110,7 +111,7 @@ def _choose_for_thin_shapes(dataset: Dataset, shares: np.ndarray, context: Conte
         "train.settle_norms": Choice(0.5, "a batch's own statistics raise faint contrast, and prediction's do not"),
         "model.loss.class_weights": _class_weights(shares, 0.1),
         "model.backbone.out_indices": Choice((0, 1), "two stages already see all of such a crop"),
-    }
+    } | ({} if any(key in context.asked for key in ("inference.tile", "inference.stride")) else _NEAR_TILES)
 
 
 def _choose_detail(shares: np.ndarray, context: Context) -> dict[str, Choice]:
