@@ -30,16 +30,15 @@ def finding_lines(findings: Sequence[Finding]) -> list[str]:
 
 
 def dataset_facts(dataset: Dataset, plan: Plan) -> list[list[str]]:
-    sizes = sorted(
-        {record.size for records in dataset.splits.values() for record in records}, key=lambda s: s[0] * s[1]
-    )
-    span = f"{sizes[0][0]}x{sizes[0][1]} to " if len(sizes) > 1 else ""
+    sizes = [record.size for records in dataset.splits.values() for record in records]
+    least, most = ((pick(size[0] for size in sizes), pick(size[1] for size in sizes)) for pick in (min, max))
+    span = f"{least[0]}x{least[1]} to " if least != most else ""
     spec = dataset.survey.input
     facts = [
         ["Task", dataset.task],
         ["Layout", dataset.layout],
         ["Splits", ", ".join(f"{name} {count}" for name, count in dataset.found.items())],
-        ["Images", f"{span}{describe(sizes[-1])}, {spec.channels} band{'s' * (spec.channels > 1)} of {spec.dtype}"],
+        ["Images", f"{span}{describe(most)}, {spec.channels} band{'s' * (spec.channels > 1)} of {spec.dtype}"],
     ]
     if dataset.objects:
         facts.append(["Objects", f"{dataset.objects:,}"])
