@@ -11,6 +11,7 @@ from anysize.plan.files import plan_text
 from anysize.tasks.base import Means
 from anysize.training import resuming
 from drawn import write_discs
+from maskrcnn_kit import write_boxes
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +86,10 @@ def test_unusual_bands_and_thin_structures_get_a_convolutional_network(tmp_path,
         pixels = np.random.default_rng(index).integers(0, 256, (200, 200, bands), np.uint8)
         tifffile.imwrite(tmp_path / "images" / f"{index}.tif", pixels, photometric="minisblack", planarconfig="contig")
         Image.fromarray(np.uint8(np.indices((200, 200))[0] // stripe % 2)).save(tmp_path / "masks" / f"{index}.png")
-    assert plan_for(tmp_path, monkeypatch).model.name == name
+    plan = plan_for(tmp_path, monkeypatch)
+    assert plan.model.name == name
+    assert (plan.train.settle_norms is not None) == (plan.augment.crop == (64, 64)) == (stripe == 3)
+    assert plan_for(tmp_path, monkeypatch, train__minutes=60).train.settle_norms is None
 
 
 def test_small_images_with_a_narrow_class_are_enlarged_as_far_as_one_view_holds_them(tmp_path, monkeypatch):
@@ -121,3 +125,12 @@ def test_a_cached_plan_follows_a_new_budget_and_never_freezes_random_weights(dat
 def test_views_that_cannot_cover_the_images_are_noted(data, monkeypatch):
     assert "at most 3 of the 4 images" in plan_for(data, monkeypatch, train__cache__views=3).notes[-1]
     assert not plan_for(data, monkeypatch, train__epochs=1).notes
+
+
+@pytest.mark.parametrize(("minutes", "name"), [(10, "maskrcnn-resnet50"), (120, "maskrcnn-convnext-t")])
+def test_a_gpu_gets_a_larger_backbone_for_objects(tmp_path, monkeypatch, minutes, name):
+    write_boxes(tmp_path)
+    assert plan_for(tmp_path, monkeypatch).model.name == "maskrcnn-resnet18"
+    monkeypatch.setattr(planner, "measure_means", lambda _: Means(True, 24, None, minutes))
+    plan = plan_for(tmp_path, monkeypatch)
+    assert plan.model.name == name and "never measured" in plan.reasons["model.name"]

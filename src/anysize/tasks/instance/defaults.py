@@ -8,7 +8,8 @@ import numpy as np
 from anysize.data.dataset import Dataset
 from anysize.data.settings import DataSettings
 from anysize.geometry import Size, round_up
-from anysize.tasks.base import Choice, Context
+from anysize.tasks.base import MODEST, Choice, Context, Means
+from anysize.tasks.choosing import UNMEASURED
 from anysize.tasks.instance import mask2former_defaults, maskrcnn_defaults
 from anysize.tasks.instance.census import Census
 from anysize.tasks.semantic.defaults import choose_flips
@@ -38,9 +39,13 @@ def choose_scale(dataset: Dataset) -> Choice:
     return Choice(scale, f"a typical object is {typical:.0f} pixels wide, and {typical * scale:.0f} show its outline")
 
 
-def choose_model(dataset: Dataset, scale: float, *, pretrained: bool) -> Choice:
+def choose_model(dataset: Dataset, scale: float, *, pretrained: bool, means: Means = MODEST) -> Choice:
     if not pretrained:
         return Choice("maskrcnn-plain", "from scratch, a small network learns most in a given time")
+    if means.foundation and means.lavish:
+        return Choice("maskrcnn-convnext-t", f"this budget trains a stronger backbone than a ResNet; {UNMEASURED}")
+    if means.foundation and means.ample:
+        return Choice("maskrcnn-resnet50", f"there is time for Mask R-CNN's published backbone; {UNMEASURED}")
     return Choice("maskrcnn-resnet18", "Mask R-CNN learns from few images in few steps, at any number of objects")
 
 

@@ -41,7 +41,7 @@ class InstanceTask(Task):
         return defaults.choose_scale(dataset)
 
     def choose_model(self, dataset: Dataset, scale: float, *, pretrained: bool, means: Means = MODEST) -> Choice:
-        return defaults.choose_model(dataset, scale, pretrained=pretrained)
+        return defaults.choose_model(dataset, scale, pretrained=pretrained, means=means)
 
     def choose_settings(self, dataset: Dataset, context: Context) -> dict[str, Choice]:
         return defaults.choose_settings(dataset, context) | nesting.choose_settings(dataset)

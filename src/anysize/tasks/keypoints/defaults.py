@@ -8,7 +8,8 @@ from anysize.data.dataset import Dataset
 from anysize.data.settings import DataSettings
 from anysize.errors import InputError
 from anysize.structures.point_names import PointNames
-from anysize.tasks.base import Choice, Context
+from anysize.tasks.base import MODEST, Choice, Context, Means
+from anysize.tasks.choosing import UNMEASURED, unusual_input
 from anysize.tasks.keypoints.layout import PointLayout
 
 _LONGEST_SPAN = 320
@@ -33,11 +34,15 @@ def choose_scale(dataset: Dataset) -> Choice:
     return Choice(0.5**halvings, f"objects span about {layout.span:.0f} pixels, and a crop should show most of one")
 
 
-def choose_model(dataset: Dataset, scale: float, *, pretrained: bool) -> Choice:
+def choose_model(dataset: Dataset, scale: float, *, pretrained: bool, means: Means = MODEST) -> Choice:
     layout = PointLayout.measure(dataset, DataSettings(scale=scale))
     if not pretrained:
         return Choice("unet-plain", "from scratch, a small network learns most in a given time")
-    if _choose_sigma(layout).value >= _COARSE_SIGMA:
+    coarse = _choose_sigma(layout).value >= _COARSE_SIGMA
+    if coarse and means.foundation and means.ample and not unusual_input(dataset, scale):
+        name = "linear-dinov2-b-detail" if means.lavish else "linear"
+        return Choice(name, f"a tuned plain transformer under a light decoder names parts best; {UNMEASURED}")
+    if coarse:
         return Choice("fpn", "the peaks are wide enough for a light head at stride 4, which takes more steps")
     return Choice("unet", "narrow peaks need heatmaps at full resolution")
 

@@ -42,7 +42,7 @@ class KeypointTask(Task):
         return defaults.choose_scale(dataset)
 
     def choose_model(self, dataset: Dataset, scale: float, *, pretrained: bool, means: Means = MODEST) -> Choice:
-        return defaults.choose_model(dataset, scale, pretrained=pretrained)
+        return defaults.choose_model(dataset, scale, pretrained=pretrained, means=means)
 
     def choose_settings(self, dataset: Dataset, context: Context) -> dict[str, Choice]:
         return defaults.choose_settings(dataset, context)
