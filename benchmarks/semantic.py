@@ -57,7 +57,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(CASES)}; by default all")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     for name in options.names or CASES:
         folder, arguments = CASES[name]
         data, run = options.data / folder, options.out / name

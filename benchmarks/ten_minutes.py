@@ -76,7 +76,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--only", choices=("anysize", "peer"))
     parser.add_argument("--out", type=Path, default=Path("runs/ten-minutes"))
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     for name in options.names or ROWS:
         row, (fit, test) = ROWS[name], folders(name, options.data, options.out)
         results = []
