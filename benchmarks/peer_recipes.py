@@ -65,7 +65,7 @@ def fit(network: nn.Module, loss: Callable[[], Tensor], rate: float, minutes: fl
 
 
 def unet(bands: int, outputs: int) -> nn.Module:
-    return smp.Unet(f"tu-{WEIGHTS}", encoder_weights="imagenet", in_channels=bands, classes=outputs)
+    return smp.Unet(f"tu-{WEIGHTS}", encoder_weights=True, in_channels=bands, classes=outputs)
 
 
 def whole(network: nn.Module, image: Tensor) -> Tensor:
