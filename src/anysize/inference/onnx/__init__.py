@@ -9,4 +9,4 @@ def require(*packages: str) -> None:
     """Call this before importing any other module of this folder."""
     if missing := [name for name in packages if find_spec(name) is None]:
         cause = f"ONNX files need packages that are not installed ({', '.join(missing)})"
-        raise InputError(cause, 'Install the extra: pip install "anysize[onnx]".')
+        raise InputError(cause, "Install the extra anysize[onnx], or: pip install onnx onnxruntime onnxscript")
