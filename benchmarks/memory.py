@@ -3,7 +3,6 @@
 python benchmarks/memory.py [CASE]...
 
 giga, tenth, strip  GeoTIFFs of 32768x32768, 10362x10362 and 600x200000; a very light FPN; --memory 1.5GB
-classes             3648x5472; unet-resnet18 with 150 classes
 swin, swin-strip    3648x5472, or 1280 rows of it; mask2former-swin-b with 150 classes
 help                `anysize --help`, the best of ten
 """
