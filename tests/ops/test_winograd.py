@@ -22,10 +22,11 @@ def test_it_is_the_convolution(size, inputs, outputs, relu):
         assert_near(conv3x3(planes, weight, bias, relu=relu), expected.relu() if relu else expected)
 
 
-def test_its_gradients_are_the_convolution_s():
+@pytest.mark.parametrize(("count", "size"), [(2, (35, 30)), (37, (7, 14)), (1, (70, 66))])
+def test_its_gradients_are_the_convolution_s(count, size):
     torch.manual_seed(0)
-    given = [torch.randn(shape, requires_grad=True) for shape in ((2, 32, 35, 30), (48, 32, 3, 3), (48,))]
-    uneven = torch.randn(2, 48, 35, 30)
+    given = [torch.randn(shape, requires_grad=True) for shape in ((count, 32, *size), (48, 32, 3, 3), (48,))]
+    uneven = torch.randn(count, 48, *size)
     expected = torch.autograd.grad(F.conv2d(*(value.double() for value in given), padding=1), given, uneven.double())
     for gradient, wanted in zip(torch.autograd.grad(conv3x3(*given), given, uneven), expected, strict=True):
         assert_near(gradient, wanted)

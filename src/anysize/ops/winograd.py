@@ -4,6 +4,7 @@ Each 6x6 patch and each filter is transformed so that the convolution becomes 36
 """
 
 from collections.abc import Callable, Iterator
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from anysize.ops.tuning import Kernels
 
 FEWEST_CHANNELS, FEWEST_PIXELS = 32, 1024
 """Below these, the transforms cost what they save."""
+_LEAST_SIDE = 7
+"""Of a map in a batch: on a smaller one, much of each tile may overhang."""
 MOST_PAIRS = 512 * 512
 """Of input and output channels. Transformed filters take four times the memory of the weights."""
 TILES_AT_ONCE = 256
@@ -60,7 +63,11 @@ def suits(weight: Tensor) -> bool:
 def _is_large_enough(planes: Tensor, weight: Tensor) -> bool:
     pixels = planes.shape[2] * planes.shape[3]
     # In training a batch shares the transform of its filters. A prediction must not depend on its batch.
-    shares = torch.is_grad_enabled() and 4 * pixels >= FEWEST_PIXELS and 4 * weight[:, :, 0, 0].numel() <= MOST_PAIRS
+    shares = (
+        torch.is_grad_enabled()
+        and min(planes.shape[2:]) >= _LEAST_SIDE
+        and 4 * weight[:, :, 0, 0].numel() <= MOST_PAIRS
+    )
     return pixels * (len(planes) if shares else 1) >= FEWEST_PIXELS
 
 
@@ -84,33 +91,32 @@ def _along_both_axes(transform: np.ndarray, cells: Tensor) -> Tensor:
     return torch.bmm(matrix.expand(outputs, -1, -1), rows).view(outputs**2, -1)
 
 
-def _blocks(maps: Tensor) -> Iterator[tuple[int, slice, slice]]:
-    """Cover (N, H, W, C) with blocks of whole 4x4 tiles: the image, the rows and the columns, which may overhang."""
-    images, height, width, _ = maps.shape
+def _blocks(maps: Tensor) -> Iterator[tuple[slice, slice, slice]]:
+    """Cover (N, H, W, C) with blocks of whole 4x4 tiles: the images, the rows and the columns, which may overhang."""
+    count, height, width, _ = maps.shape
     down, across = -(-height // 4), -(-width // 4)
     columns = -(-across // -(-across // (2 * TILES_AT_ONCE)))
-    rows = max(TILES_AT_ONCE // columns, 1)
-    for image in range(images):
-        for top in range(0, down, rows):
-            for left in range(0, across, columns):
-                yield image, slice(4 * top, 4 * min(top + rows, down)), slice(4 * left, 4 * min(left + columns, across))
+    rows, images = max(TILES_AT_ONCE // columns, 1), max(TILES_AT_ONCE // (down * across), 1)
+    for first, top, left in product(range(0, count, images), range(0, down, rows), range(0, across, columns)):
+        bottom, right = min(top + rows, down), min(left + columns, across)
+        yield slice(first, first + images), slice(4 * top, 4 * bottom), slice(4 * left, 4 * right)
 
 
 def _transformed(cells: Tensor, rows: slice, columns: slice, transform: np.ndarray, margin: int) -> Tensor:
-    """A block's tiles of `cells` (H, W, C), each with `margin` cells round it, as (36, tiles, C)."""
+    """A block's tiles of `cells` (N, H, W, C), each with `margin` cells round it, as (36, tiles, C)."""
     top, left, bottom, right = rows.start - margin, columns.start - margin, rows.stop + margin, columns.stop + margin
-    beyond = (max(count, 0) for count in (-left, right - cells.shape[1], -top, bottom - cells.shape[0]))
-    block = F.pad(cells[max(top, 0) : bottom, max(left, 0) : right], (0, 0, *beyond))
+    beyond = (max(count, 0) for count in (-left, right - cells.shape[2], -top, bottom - cells.shape[1]))
+    block = F.pad(cells[:, max(top, 0) : bottom, max(left, 0) : right], (0, 0, *beyond))
     side = 4 + 2 * margin
-    patches = block.unfold(0, side, 4).unfold(1, side, 4).permute(3, 4, 0, 1, 2)
-    return _along_both_axes(transform, patches).view(36, -1, cells.shape[2])
+    patches = block.unfold(1, side, 4).unfold(2, side, 4).permute(4, 5, 0, 1, 2, 3)
+    return _along_both_axes(transform, patches).view(36, -1, cells.shape[3])
 
 
 def _weight_gradient(maps: Tensor, d_out: Tensor) -> Tensor:
     d_filters = empty(36, d_out.shape[3], maps.shape[3]).zero_()
-    for image, *block in _blocks(maps):
-        d_products = _transformed(d_out[image], block[0], block[1], OF_TILE, 0)
-        d_filters.baddbmm_(d_products.mT, _transformed(maps[image], block[0], block[1], OF_PATCH, 1))
+    for images, rows, columns in _blocks(maps):
+        d_products = _transformed(d_out[images], rows, columns, OF_TILE, 0)
+        d_filters.baddbmm_(d_products.mT, _transformed(maps[images], rows, columns, OF_PATCH, 1))
     return _along_both_axes(OF_FILTER.T, d_filters).view(3, 3, *d_filters.shape[1:]).permute(2, 3, 0, 1)
 
 

@@ -71,23 +71,27 @@ def _finish_tile(products: Any, tile: int, bias: Any, floor: Any, out: Any, top:
             store(out, (top + row, left + column, channel), if_above(floor, value, floor, value))
 
 
-@kernel("f4[:, :, ::1], f4[:, :, :, ::1], f4[::1], f4, i8, f4[:, :, ::1]")
+@kernel("f4[:, :, :, ::1], f4[:, :, :, ::1], f4[::1], f4, i8, f4[:, :, :, ::1]")
 def _convolve(first: int, last: int, maps: Any, filters: Any, bias: Any, floor: float, count: int, out: Any) -> None:
-    """A piece is `count` tiles, in reading order. `filters` is (36, K / LANES, C, LANES)."""
-    across = (maps.shape[1] + 3) // 4
-    tiles = (maps.shape[0] + 3) // 4 * across
-    cells = np.empty((36, 1, LANES), np.float32)
-    patches, products = np.empty((36, count, maps.shape[2]), np.float32), np.empty((36, count, LANES), np.float32)
+    """A piece is `count` tiles, in reading order and image by image. `filters` is (36, K / LANES, C, LANES)."""
+    across = (maps.shape[2] + 3) // 4
+    in_image = (maps.shape[1] + 3) // 4 * across
+    tiles = len(maps) * in_image
+    cells, places = np.empty((36, 1, LANES), np.float32), np.empty((count, 3), np.int64)
+    patches, products = np.empty((36, count, maps.shape[3]), np.float32), np.empty((36, count, LANES), np.float32)
     for start in range(first * count, min(last * count, tiles), count):
         own = min(count, tiles - start)
         for tile in range(own):
-            _transform_patch(maps, (start + tile) // across * 4, (start + tile) % across * 4, cells, patches, tile)
-        for channel in range(0, out.shape[2], LANES):
+            image, place = divmod(start + tile, in_image)
+            top, left = place // across * 4, place % across * 4
+            places[tile] = image, top, left
+            _transform_patch(maps[image], top, left, cells, patches, tile)
+        for channel in range(0, out.shape[3], LANES):
             for cell in range(36):
                 multiply(patches[cell, :own], filters[cell, channel // LANES], products[cell, :own])
             for tile in range(own):
-                top, left = (start + tile) // across * 4, (start + tile) % across * 4
-                _finish_tile(products, tile, load(bias, (channel,)), floor, out, top, left, channel)
+                image, top, left = places[tile, 0], places[tile, 1], places[tile, 2]
+                _finish_tile(products, tile, load(bias, (channel,)), floor, out[image], top, left, channel)
 
 
 def convolve(planes: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
@@ -98,7 +102,6 @@ def convolve(planes: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) ->
     torch.mm(torch.from_numpy(np.kron(OF_FILTER, OF_FILTER).astype(np.float32)), cells, out=filters.view(36, -1))
     offsets = weight.new_zeros(outputs) if bias is None else bias.contiguous()
     out, count = empty(*maps.shape[:3], outputs), _TILES_AT_ONCE[inputs > 128]
-    pieces = -(-(-(-maps.shape[1] // 4) * -(-maps.shape[2] // 4)) // count)
-    for image, result in zip(maps, out, strict=True):
-        _convolve(pieces, image, filters, offsets, 0.0 if relu else -np.inf, count, result)
+    tiles = len(maps) * -(-maps.shape[1] // 4) * -(-maps.shape[2] // 4)
+    _convolve(-(-tiles // count), maps, filters, offsets, 0.0 if relu else -np.inf, count, out)
     return out.permute(0, 3, 1, 2)
