@@ -14,8 +14,11 @@ from anysize.tasks.instance import mask2former_defaults, maskrcnn_defaults
 from anysize.tasks.instance.census import Census
 from anysize.tasks.semantic.defaults import choose_flips
 
-_AMPLE_SIDE = 56
-"""An object this wide fills a mask's 14 pooled cells on the finest feature map: more pixels add little but time."""
+_ENOUGH_SIDE, _AMPLE_SIDE = 56, 80
+"""At the first width, an object fills a mask's 14 pooled cells on the finest feature map. At the second, so do the
+smaller objects: more pixels add little but time."""
+_CHEAP_LENGTH = 205
+"""Longer objects need more than a CPU's smallest crop."""
 _SMALL_SIDE = 16
 """Narrower objects have too few feature cells for a good outline."""
 _LEAST_IMAGE_SIDE = 192
@@ -32,7 +35,8 @@ def choose_scale(dataset: Dataset) -> Choice:
     if typical < 0.75 * _SMALL_SIDE:
         scale = min(math.ceil(2 * _SMALL_SIDE / typical) / 2, _MOST_ENLARGEMENT)
         return Choice(float(scale), f"a typical object is only {typical:.0f} pixels wide")
-    scale = max(_AMPLE_SIDE / typical, _SMALL_SIDE / small, _LEAST_IMAGE_SIDE / np.median(census.images.min(axis=1)))
+    side = min(max(_CHEAP_LENGTH * typical / census.long_side(90), _ENOUGH_SIDE), _AMPLE_SIDE)
+    scale = max(side / typical, _SMALL_SIDE / small, _LEAST_IMAGE_SIDE / np.median(census.images.min(axis=1)))
     if scale > 0.8:
         return Choice(1.0, f"a typical object is {typical:.0f} pixels wide, and a smaller size would lose detail")
     scale = float(f"{2 ** (round(4 * math.log2(scale)) / 4):.2g}")
