@@ -1,6 +1,7 @@
 """The map between an image and what the network sees of it."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,8 @@ import numpy as np
 from anysize.geometry.window import Size, Window
 
 _EPSILON = 1e-6
+_Polygon = list[list[float]]
+"""Corners (x, y). Every training crop clips several, and on so few numbers plain floats are quicker than arrays."""
 
 
 def _corners(size: Size) -> np.ndarray:
@@ -15,37 +18,36 @@ def _corners(size: Size) -> np.ndarray:
     return np.array([[0, 0], [width, 0], [width, height], [0, height]], dtype=np.float64)
 
 
-def _signed_area(polygon: np.ndarray) -> float:
-    x, y = polygon.T
-    return float(x @ np.roll(y, -1) - y @ np.roll(x, -1)) / 2
+def _edges(polygon: _Polygon) -> Iterator[tuple[list[float], list[float]]]:
+    return zip(polygon, polygon[1:] + polygon[:1], strict=True)
 
 
-def _half_planes(polygon: np.ndarray) -> list[tuple[np.ndarray, float]]:
-    """A convex polygon's edges as (unit normal, offset); inside, normal . point + offset >= 0."""
+def _signed_area(polygon: _Polygon) -> float:
+    return sum(x * next_y - y * next_x for (x, y), (next_x, next_y) in _edges(polygon)) / 2
+
+
+def _half_planes(polygon: _Polygon) -> Iterator[tuple[float, float, float]]:
+    """A convex polygon's edges as (a, b, c), where (a, b) is a unit normal; inside, a x + b y + c >= 0."""
     turn = math.copysign(1, _signed_area(polygon))
-    planes = []
-    for start, end in zip(polygon, np.roll(polygon, -1, axis=0), strict=True):
-        length = math.dist(start, end)
-        if length > _EPSILON:
-            normal = np.array([start[1] - end[1], end[0] - start[0]]) * turn / length
-            planes.append((normal, -float(normal @ start)))
-    return planes
+    for start, end in _edges(polygon):
+        if (length := math.dist(start, end)) > _EPSILON:
+            a, b = (start[1] - end[1]) * turn / length, (end[0] - start[0]) * turn / length
+            yield a, b, -(a * start[0] + b * start[1])
 
 
-def _overlap(polygon: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """The part that two convex polygons, each (N, 2), share; (0, 2) when it has no area."""
-    for normal, offset in _half_planes(other):
-        depth = polygon @ normal + offset
+def _overlap(polygon: _Polygon, other: _Polygon) -> np.ndarray:
+    """The part (N, 2) that two convex polygons share; (0, 2) when it has no area."""
+    for a, b, c in _half_planes(other):
         kept = []
-        for here in range(len(polygon)):
-            after = (here + 1) % len(polygon)
-            if depth[here] >= 0:
-                kept.append(polygon[here])
-            if depth[here] * depth[after] < 0:
-                share = depth[here] / (depth[here] - depth[after])
-                kept.append(polygon[here] + share * (polygon[after] - polygon[here]))
-        polygon = np.array(kept).reshape(-1, 2)
-    return polygon if len(other) and abs(_signed_area(polygon)) > _EPSILON else np.empty((0, 2))
+        for (x, y), (next_x, next_y) in _edges(polygon):
+            depth, next_depth = a * x + b * y + c, a * next_x + b * next_y + c
+            if depth >= 0:
+                kept.append([x, y])
+            if depth * next_depth < 0:
+                share = depth / (depth - next_depth)
+                kept.append([x + share * (next_x - x), y + share * (next_y - y)])
+        polygon = kept
+    return np.array(polygon) if other and abs(_signed_area(polygon)) > _EPSILON else np.empty((0, 2))
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +73,7 @@ class Frame:
         """This frame followed by `after`, whose source is this one's canvas."""
         if after.source != self.canvas:
             raise ValueError(f"a frame onto {self.canvas} cannot be followed by one from {after.source}")
-        valid = _overlap(after.to_canvas(self.valid), after.valid)
+        valid = _overlap(after.to_canvas(self.valid).tolist(), after.valid.tolist())
         return Frame(after.matrix @ self.matrix, self.source, after.canvas, valid)
 
     def inverse(self) -> "Frame":
@@ -112,9 +114,9 @@ class Frame:
         """(H, W) bool on the canvas: the pixels whose centres show the source."""
         mask = np.full(self.canvas, len(self.valid) > 0)
         rows, columns = np.arange(self.canvas[0]) + 0.5, np.arange(self.canvas[1]) + 0.5
-        for normal, offset in _half_planes(self.valid):
-            if (_corners(self.canvas) @ normal + offset).min() < -_EPSILON:
-                mask &= normal[0] * columns > (_EPSILON - offset - normal[1] * rows)[:, None]
+        for a, b, c in _half_planes(self.valid.tolist()):
+            if (_corners(self.canvas) @ (a, b) + c).min() < -_EPSILON:
+                mask &= a * columns > (_EPSILON - c - b * rows)[:, None]
         return mask
 
     def source_window(self, margin: int = 0) -> Window:
