@@ -134,3 +134,22 @@ def test_a_gpu_gets_a_larger_backbone_for_objects(tmp_path, monkeypatch, minutes
     monkeypatch.setattr(planner, "measure_means", lambda _: Means(True, 24, None, minutes))
     plan = plan_for(tmp_path, monkeypatch)
     assert plan.model.name == name and "never measured" in plan.reasons["model.name"]
+
+
+def test_a_short_run_on_small_objects_drops_a_stage_unless_the_model_is_named(tmp_path, monkeypatch):
+    write_boxes(tmp_path, size=(200, 300))
+    plan = plan_for(tmp_path, monkeypatch)
+    assert (plan.model.name, tuple(plan.model.backbone["out_indices"])) == ("maskrcnn-resnet18", (0, 1, 2))
+    assert plan.train.settle_norms is not None
+    for changes in ({"model__name": "maskrcnn-resnet18"}, {"train__minutes": 60}):
+        other = plan_for(tmp_path, monkeypatch, **changes)
+        assert len(other.model.backbone["out_indices"]) == 4 and other.train.settle_norms is None
+
+
+def test_large_objects_get_frozen_features_or_else_every_stage(tmp_path, monkeypatch):
+    write_boxes(tmp_path, size=(400, 500), sides=((40, 56), (240, 300)))
+    plan = plan_for(tmp_path, monkeypatch)
+    assert plan.model.name == "maskrcnn-dinov2-s-detail" and plan.train.cache is not None
+    monkeypatch.setattr(model_choice, "is_reachable", lambda name: "resnet" in name)
+    plan = plan_for(tmp_path, monkeypatch)
+    assert (plan.model.name, len(plan.model.backbone["out_indices"])) == ("maskrcnn-resnet18", 4)

@@ -9,7 +9,7 @@ from anysize.data.dataset import Dataset
 from anysize.data.settings import DataSettings
 from anysize.geometry import Size, round_up
 from anysize.tasks.base import MODEST, Choice, Context, Means
-from anysize.tasks.choosing import UNMEASURED
+from anysize.tasks.choosing import UNMEASURED, unusual_input
 from anysize.tasks.instance import mask2former_defaults, maskrcnn_defaults
 from anysize.tasks.instance.census import Census
 from anysize.tasks.semantic.defaults import choose_flips
@@ -50,6 +50,11 @@ def choose_model(dataset: Dataset, scale: float, *, pretrained: bool, means: Mea
         return Choice("maskrcnn-convnext-t", f"this budget trains a stronger backbone than a ResNet; {UNMEASURED}")
     if means.foundation and means.ample:
         return Choice("maskrcnn-resnet50", f"there is time for Mask R-CNN's published backbone; {UNMEASURED}")
+    if means.foundation and dataset.survey.input.channels == 3 and not unusual_input(dataset, scale):
+        long = Census.of(dataset, DataSettings()).long_side(95) * scale
+        if long > maskrcnn_defaults.SIGHT_OF_THREE_STAGES:
+            reason = f"objects reach {long:.0f} working pixels, and large crops are cheap only on frozen features"
+            return Choice("maskrcnn-dinov2-s-detail", reason)
     return Choice("maskrcnn-resnet18", "Mask R-CNN learns from few images in few steps, at any number of objects")
 
 

@@ -10,7 +10,7 @@ from anysize.tasks.instance.census import Census
 
 _LEAST_ANCHOR = 8
 _LIMITS_SIDE = 512
-_SIGHT_OF_THREE_STAGES = 211
+SIGHT_OF_THREE_STAGES = 211
 """ResNet-18's receptive field there, in pixels."""
 _FEW_OBJECTS = 4
 _CHEAP_SIZES = {"width": 64, "box_width": 256, "mask_width": 64}
@@ -58,7 +58,7 @@ def _cheap_head(census: Census, crop: Size) -> dict[str, Choice]:
     }
 
 
-def _for_few_steps(census: Census, context: Context, crop: Size) -> dict[str, Choice]:
+def _for_few_steps(census: Census, crop: Size) -> dict[str, Choice]:
     """What a pretrained ResNet does with scant means."""
     choices = {
         "model.head.mask_weight": Choice(12.0, "objects are soon found, and their outlines take the rest of the run"),
@@ -66,20 +66,18 @@ def _for_few_steps(census: Census, context: Context, crop: Size) -> dict[str, Ch
         "train.betas": Choice((0.9, 0.99), "a short run needs a short memory of its gradients"),
         "train.settle_norms": Choice(0.7, "the statistics of two crops are noisy, and prediction's are not"),
     }
-    if (long := census.long_side(95)) <= _SIGHT_OF_THREE_STAGES:
+    if (long := census.long_side(95)) <= SIGHT_OF_THREE_STAGES:
         reason = f"three stages see all of most objects, up to {long:.0f} pixels, and a fourth takes a third of a step"
         choices["model.backbone.out_indices"] = Choice((0, 1, 2), reason)
     if 1 <= np.median(census.objects_in(math.prod(crop))) < _FEW_OBJECTS:
         choices["augment.class_centred"] = Choice(0.5, "a crop placed at random holds few objects")
-    if "train.optimizer" in context.asked:
-        del choices["model.head.mask_weight"]
     return choices
 
 
 def choose_settings(census: Census, context: Context, crop: Size, *, turned: bool) -> dict[str, Choice]:
     """`turned` tells that training turns the images, which swaps heights and widths."""
     head = _anchors(census, turned=turned) | _limits(census, context)
-    if "train.optimizer" not in context.asked:
+    if own_optimiser := "train.optimizer" not in context.asked:
         head["mask_weight"] = Choice(4.0, "else the box loss takes most of what the shared layers learn")
     if "model.head.anchor_strides" in context.asked:
         del head["anchor_sizes"]
@@ -96,6 +94,6 @@ def choose_settings(census: Census, context: Context, crop: Size, *, turned: boo
         if census.bands <= 3:
             choices["model.backbone.frozen_stages"] = Choice(1, "the first stage is costly to train and changes little")
     choices |= {f"model.head.{name}": choice for name, choice in head.items()}
-    if context.scant and context.pretrained and context.backbone == "resnet":
-        choices |= _for_few_steps(census, context, crop)
+    if own_optimiser and context.scant and context.pretrained and context.backbone == "resnet":
+        choices |= _for_few_steps(census, crop)
     return choices
