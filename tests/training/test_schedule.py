@@ -1,10 +1,12 @@
 import pytest
 
+import anysize
 from anysize.plan.train_settings import TrainSettings
+from anysize.training import run
 from anysize.training.budget import Budget
 from anysize.training.optimiser import build_optimiser, rate_factor
 from anysize.training.state import Point, RunState
-from drawn import random_model
+from drawn import TINY, random_model, write_discs
 
 
 @pytest.mark.parametrize("validation_seconds", [0.1, 20, 100])
@@ -81,3 +83,12 @@ def test_the_loss_curve_stays_short_and_keeps_its_mean():
         state.add_loss(float(state.step))
     assert len(state.losses) <= 2000
     assert sum(point.value for point in state.losses) / len(state.losses) == pytest.approx(4000.5)
+
+
+def test_a_real_run_that_learns_nothing_ends_early_with_a_model(tmp_path):
+    data = write_discs(tmp_path / "data")
+    stuck = {"train.lr": 1e-12, "train.settle_norms": 0, "train.patience": 2, "train.validate_every": 3}
+    anysize.train(data, out=tmp_path / "run", model="unet-plain", pretrained=False, steps=200, set=TINY | stuck)
+    state = run.read_checkpoint(tmp_path / "run")[2]
+    assert state.finished and [point.step for point in state.validations] == [3, 6, 9, 12, 14]
+    assert anysize.load(tmp_path / "run").evaluate(data).miou == pytest.approx(state.best.value)
