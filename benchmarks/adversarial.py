@@ -55,9 +55,8 @@ def main() -> None:
     for seed in range(options.seeds):
         for kind in ("plain", "adversarial"):
             run, started = options.out / f"nuts-{kind}-{seed}", time.process_time()
-            model = anysize.train(
-                data, out=run, steps=options.steps, seed=seed, adversarial=kind != "plain", set=settings
-            )
+            flags = {"steps": options.steps, "seed": seed, "adversarial": kind != "plain"}
+            model = anysize.train(data, out=run, model="maskrcnn-resnet18", set=settings, **flags)
             seconds = time.process_time() - started
             scores = f"mask AP {model.evaluate(data).mask_ap:.1f}, boundary IoU {boundary_iou(model):.1f}"
             print(f"{kind}, seed {seed}: {scores}, {seconds:.0f} CPU seconds", flush=True)
