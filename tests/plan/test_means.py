@@ -33,6 +33,15 @@ def test_minutes_on_a_cpu_go_to_cached_features_in_proportion_to_speed_and_budge
         assert other.train.cache.views == pytest.approx(plan.train.cache.views / 2, abs=1)
 
 
+def test_little_data_on_frozen_features_is_regularised_and_turned_unless_it_has_a_direction(data, monkeypatch):
+    little, plenty = plan_for(data, monkeypatch), plan_for(data, monkeypatch, data__scale=8)
+    assert little.model.neck["dropout"] > plenty.model.neck["dropout"]
+    assert little.train.weight_decay > plenty.train.weight_decay
+    assert little.augment.rotate > 0 == plenty.augment.rotate
+    assert plan_for(data, monkeypatch, augment__vertical_flip=0).augment.rotate == 0
+    assert plan_for(data, monkeypatch, train__optimizer="sgd").train.weight_decay == plenty.train.weight_decay
+
+
 def test_a_budget_in_steps_does_not_depend_on_the_speed(data, monkeypatch):
     assert plan_for(data, monkeypatch, 10, train__steps=500) == plan_for(data, monkeypatch, 900, train__steps=500)
 
@@ -141,8 +150,8 @@ def test_a_short_run_on_small_objects_drops_a_stage_unless_the_model_is_named(tm
     plan = plan_for(tmp_path, monkeypatch)
     assert (plan.model.name, tuple(plan.model.backbone["out_indices"])) == ("maskrcnn-resnet18", (0, 1, 2))
     assert plan.train.settle_norms is not None
-    for changes in ({"model__name": "maskrcnn-resnet18"}, {"train__minutes": 60}):
-        other = plan_for(tmp_path, monkeypatch, **changes)
+    named = anysize.check(tmp_path, model="maskrcnn-resnet18").plan
+    for other in (named, plan_for(tmp_path, monkeypatch, train__minutes=60)):
         assert len(other.model.backbone["out_indices"]) == 4 and other.train.settle_norms is None
 
 

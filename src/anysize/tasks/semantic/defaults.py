@@ -21,6 +21,8 @@ _OFF_CENTRE = 0.2
 _FEW_IMAGES = 40
 _NEAR_TILES = {"inference.overlap": Choice(128, "two stages look no further")}
 _RAREST_SHARE = 1e-4
+_FEW_PIXELS = 12e6
+"""About 50,000 of a transformer's patches. The neck has more weights than that, and learns them by heart."""
 
 
 def _widths(dataset: Dataset) -> np.ndarray:
@@ -126,6 +128,25 @@ def _choose_detail(shares: np.ndarray, context: Context) -> dict[str, Choice]:
     return choices
 
 
+def _choose_for_little_data(dataset: Dataset, context: Context, *, turns: bool) -> dict[str, Choice]:
+    """`turns` says that the images have no up and down."""
+    pixels = sum(
+        math.prod(context.data.working_size(record.size))
+        * (record.region.height * record.region.width / math.prod(record.size))
+        for record in dataset.splits["train"]
+    )
+    if pixels >= _FEW_PIXELS:
+        return {}
+    little = f"the features of only {pixels / 1e6:.2g} megapixels would soon be learnt by heart"
+    choices = {"model.neck.dropout": Choice(0.5, little)}
+    if context.asked.get("train.optimizer", "adamw") == "adamw":
+        choices["train.weight_decay"] = Choice(0.5, little)
+    if turns and all(context.asked.get(f"augment.{key}", True) for key in ("flip", "vertical_flip", "transpose")):
+        between = "the angles between the quarter turns make more of little data"
+        choices |= {"augment.rotate": Choice(0.8, between), "augment.degrees": Choice((-45.0, 45.0), between)}
+    return choices
+
+
 def choose_settings(dataset: Dataset, context: Context) -> dict[str, Choice]:
     choices = choose_flips(dataset)
     pixels = dataset.survey.class_pixels["train"]
@@ -140,6 +161,8 @@ def choose_settings(dataset: Dataset, context: Context) -> dict[str, Choice]:
         choices["model.loss.reduced"] = Choice(True, "at full resolution, the loss would take much of each step")
     if context.detailed:
         choices |= _choose_detail(shares, context)
+    if context.frozen:
+        choices |= _choose_for_little_data(dataset, context, turns="augment.transpose" in choices)
     if context.head == "unet" and context.backbone == "resnet" and context.scant:
         choices |= _choose_for_thin_shapes(dataset, shares, context)
     if context.head in ("unet", "fpn"):
