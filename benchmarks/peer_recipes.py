@@ -107,6 +107,8 @@ def semantic(
 
 def keypoints(train: list[Example], test: list[Example], names: int, minutes: float) -> tuple[float, int]:
     network, along = unet(len(train[0].image), names), torch.arange(CROP) + 0.5
+    # Heatmaps are nearly empty. From logits of 0, a few hundred steps go into learning only that.
+    nn.init.constant_(network.segmentation_head[0].bias, -4)
 
     def draw(example: Example) -> tuple[Window, Tensor]:
         corner = np.nanmean(example.labels.positions, axis=0)[::-1] - RNG.uniform(0.25, 0.75, 2) * CROP
