@@ -15,7 +15,7 @@ M = TypeVar("M", bound=BaseModel)
 Overrides = Mapping[str, Any] | Iterable[str] | None
 """Dotted keys with their values, or `KEY=VALUE` strings as `--set` takes them."""
 
-_BUDGETS = ("minutes", "steps", "epochs")
+BUDGETS = ("minutes", "steps", "epochs")
 
 
 def nested(overrides: Overrides) -> dict[str, Any]:
@@ -50,8 +50,8 @@ def _parse_assignment(text: str) -> tuple[str, Any]:
 def merged(base: Mapping[str, Any], update: Mapping[str, Any], *, one_budget: bool = True) -> dict[str, Any]:
     """`update` laid over `base`. A part of another kind replaces the old one whole, as a new budget does."""
     result = dict(base)
-    if one_budget and any(update.get(name) is not None for name in _BUDGETS):
-        result = {key: value for key, value in result.items() if key not in _BUDGETS}
+    if one_budget and any(update.get(name) is not None for name in BUDGETS):
+        result = {key: value for key, value in result.items() if key not in BUDGETS}
     for key, value in update.items():
         old = result.get(key)
         if isinstance(old, Mapping) and isinstance(value, Mapping):

@@ -14,7 +14,7 @@ from anysize.models.settings import ModelSettings
 from anysize.plan import foundation, recipes
 from anysize.plan.draft import Draft
 from anysize.plan.inference_settings import InferenceSettings
-from anysize.plan.keys import dotted, merged, validated
+from anysize.plan.keys import BUDGETS, dotted, merged, validated
 from anysize.plan.means import DEFAULT_MINUTES, measure_means
 from anysize.plan.mending import mended_schema, mended_settings
 from anysize.plan.model_choice import choose_model, feature_spec, resolved_model
@@ -26,7 +26,6 @@ from anysize.tasks.base import Choice, Context, Means
 
 _HURRIED_MINUTES = 5
 _PATIENCE = 5
-_BUDGET = ("minutes", "steps", "epochs")
 _FREEZING = ("cache", "backbone_lr", "optimizer", "lr", "betas", "weight_decay", "layer_decay", "rules", "clip")
 
 
@@ -69,7 +68,7 @@ def _refitted(train: dict[str, Any], request: Request) -> dict[str, Any]:
     if request.model is not None or not (request.pretrained or train.get("start_from")):
         return {key: value for key, value in train.items() if key not in _FREEZING}
     asked, reasons = request.overrides.get("train") or {}, request.recipe.settings.get("reasons") or {}
-    if "train.cache.views" in reasons and any(asked.get(key, train.get(key)) != train.get(key) for key in _BUDGET):
+    if "train.cache.views" in reasons and any(asked.get(key, train.get(key)) != train.get(key) for key in BUDGETS):
         return train | {"cache": {key: value for key, value in train["cache"].items() if key != "views"}}
     return train
 

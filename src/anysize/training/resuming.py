@@ -6,14 +6,14 @@ from anysize.data.dataset import Dataset, Finding
 from anysize.errors import InputError
 from anysize.models.catalogue import named_model
 from anysize.plan.foundation import choose_view_count, is_foundation
-from anysize.plan.keys import dotted, merged, validated
+from anysize.plan.keys import BUDGETS, dotted, merged, validated
 from anysize.plan.means import measure_means
 from anysize.plan.plan import Plan
 from anysize.plan.planner import Request
 from anysize.training.fingerprints import changed, fingerprints
 from anysize.training.state import RunState
 
-_BUDGET = ("train.minutes", "train.steps", "train.epochs")
+_BUDGET = tuple(f"train.{name}" for name in BUDGETS)
 _MAY_CHANGE = (
     *_BUDGET,
     "data.path",
