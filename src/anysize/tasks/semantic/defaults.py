@@ -131,8 +131,7 @@ def _choose_detail(shares: np.ndarray, context: Context) -> dict[str, Choice]:
 def _choose_for_little_data(dataset: Dataset, context: Context, *, turns: bool) -> dict[str, Choice]:
     """`turns` says that the images have no up and down."""
     pixels = sum(
-        math.prod(context.data.working_size(record.size))
-        * (record.region.height * record.region.width / math.prod(record.size))
+        math.prod(context.data.working_size(record.size)) * (record.region.area / math.prod(record.size))
         for record in dataset.splits["train"]
     )
     if pixels >= _FEW_PIXELS:
