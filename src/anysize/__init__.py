@@ -14,8 +14,9 @@ from anysize.errors import InputError
 if TYPE_CHECKING:
     from anysize.api.checking import Check, check
     from anysize.api.converting import convert
+    from anysize.api.evaluating import Evaluation
     from anysize.api.exporting import export
-    from anysize.api.model import Evaluation, Model, evaluate, load, predict
+    from anysize.api.model import Model, evaluate, load, predict
     from anysize.api.probing import Probe, probe, wrap
     from anysize.api.training import train
     from anysize.showcase.run import demo
@@ -43,8 +44,9 @@ __all__ = [
 _HOMES = {
     "api.checking": ("Check", "check"),
     "api.converting": ("convert",),
+    "api.evaluating": ("Evaluation",),
     "api.exporting": ("export",),
-    "api.model": ("Evaluation", "Model", "evaluate", "load", "predict"),
+    "api.model": ("Model", "evaluate", "load", "predict"),
     "api.probing": ("Probe", "probe", "wrap"),
     "api.training": ("train",),
     "showcase.run": ("demo",),

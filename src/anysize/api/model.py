@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
@@ -11,17 +10,14 @@ import numpy as np
 from PIL.Image import Image
 from torch import nn
 
-from anysize.api.json_view import JsonView
+from anysize.api.evaluating import Evaluation, evaluate_data
 from anysize.api.loading import open_model
 from anysize.api.own_model import open_module, remember
-from anysize.api.sharing import Reading, follow, hire_assistants
+from anysize.api.sharing import follow, hire_assistants
 from anysize.api.sources import PathLike, as_path
 from anysize.cluster.joining import joined
-from anysize.data.dataset import Finding
-from anysize.data.settings import DataSettings
 from anysize.errors import InputError
 from anysize.inference.assistant import shared_files
-from anysize.inference.evaluation import score_records
 from anysize.inference.files import find_inputs, output_stems, predict_files
 from anysize.inference.options import InferenceOptions, with_options
 from anysize.inference.predictor import Predictor, place
@@ -33,26 +29,7 @@ from anysize.plan.files import WEIGHTS_FILE
 from anysize.plan.hardware import pick_device
 from anysize.plan.keys import Overrides, check_keys, dotted, merged, nested, validated
 from anysize.plan.plan import Plan
-from anysize.progress import say
-from anysize.report.html import require_html_name
-from anysize.report.page import write_report
-from anysize.report.text import finding_lines, scores_text
-from anysize.tasks.base import Outputs, Scores
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Evaluation(JsonView):
-    """Scores from 0 to 100, such as `evaluation.miou` or `evaluation["per_class"]`. Print it for the table."""
-
-    split: str
-    scores: Scores
-    findings: list[Finding]
-
-    def as_json(self) -> dict[str, Any]:
-        return {"split": self.split, **self.scores.as_json()}
-
-    def __repr__(self) -> str:
-        return f"Split: {self.split}\n\n{scores_text(self.scores)}"
+from anysize.tasks.base import Outputs
 
 
 class Model:
@@ -159,38 +136,7 @@ class Model:
             if group.rank:
                 return follow(group, self.network)
             predictor = self._predictor(options, set, group.seat.devices)
-            plan, root = predictor.plan, as_path(data)
-            if report is not None:
-                require_html_name(as_path(report))
-            reading = Reading(_data_at(root, plan.data, nested(set).get("data", {})), split, self.plan.data.path)
-            with predictor.limits():
-                dataset = reading.open(plan)
-            hire_assistants(group, predictor, self.folder, reading)
-            for line in finding_lines(dataset.findings):
-                say(line)
-            ((name, records),) = dataset.splits.items()
-            scores = score_records(predictor, dataset, records, group=group)
-            if report is not None:
-                write_report(
-                    as_path(report), f"{self.folder.name} on {root.name}, {name}", plan, scores, dataset.findings
-                )
-            return group.finish(Evaluation(name, scores, dataset.findings))
-
-
-def _data_at(root: Path, data: DataSettings, given: dict[str, Any]) -> DataSettings:
-    """The settings for the data at `root`. What told where the training files lay does not hold for other data."""
-    settings = dict(data) | {"path": str(root)}
-    if data.path is None or Path(data.path) != root.resolve():
-        for key in {"images", "masks", "format", "class_key", "class_file"} - given.keys():
-            settings.pop(key, None)
-        if "splits" not in given:
-            settings["splits"] = {name: paths for name, paths in data.splits.items() if _lies_in(root, paths.images)}
-    return validated(DataSettings, settings, "data")
-
-
-def _lies_in(root: Path, folder: str) -> bool:
-    path = (root / as_path(folder)).resolve()
-    return path.is_dir() and path.is_relative_to(root.resolve())
+            return group.finish(evaluate_data(predictor, group, self.folder, data, split, report, set))
 
 
 def load(model: PathLike | Model | nn.Module, *, module: nn.Module | None = None) -> Model:

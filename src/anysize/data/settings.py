@@ -90,6 +90,8 @@ class DataSettings(Settings):
     """Masks hold 0 for "unlabelled" and 1 for the first class."""
     val_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
     """How much is held out when the data has no validation split."""
+    group: str | None = None
+    """Which images share a source, and so stay in one split. None: found from the data."""
     scale: Annotated[PositiveFloat, Field(le=64)] = 1.0
     """Images are rescaled by this for the network; files are untouched, and outputs have the source's size."""
     resize: Resize = Resize()

@@ -47,10 +47,10 @@ class Annotated:
     def for_training(self) -> Dataset:
         items, self._findings = with_training_split(self._on_disk)
         splits, reader, spec = self._survey(items, None, None)
-        self._findings += remarks.on_repeats(splits)
+        self._findings += remarks.on_repeats(splits, self._settings)
         if "val" not in splits:
-            splits["train"], splits["val"], finding = reader.held_out(splits["train"], self._settings.val_share)
-            self._findings.append(finding)
+            splits["train"], splits["val"], notes = reader.held_out(splits["train"], self._settings, {})
+            self._findings += notes
         trained, scored = (class_pixels(splits[name]) > 0 for name in ("train", "val"))
         if not trained.any():
             raise InputError("no label of the train split lies on its image", "Check the coordinates.", self._given)
@@ -75,9 +75,9 @@ class Annotated:
         name, items, is_part = split_to_score(self._on_disk, split, is_training_data, self._given)
         splits, reader, _ = self._survey({name: items}, schema, spec)
         if is_part:
-            train, val, finding = reader.held_out(splits[name], self._settings.val_share)
+            train, val, notes = reader.held_out(splits[name], self._settings, {})
             splits = {name: val if name == "val" else train}
-            self._findings.append(finding)
+            self._findings += notes
         return self._dataset(splits, reader, spec)
 
     def _survey(

@@ -15,6 +15,7 @@ from anysize.data.masks.measure import Measure, measure
 from anysize.data.masks.reader import Opened, Reader
 from anysize.data.masks.survey import Entry, class_widths, held_out
 from anysize.data.remembered import Facts, content_of, visit_once
+from anysize.data.settings import DataSettings
 from anysize.errors import InputError
 from anysize.io.cache import ByteCache
 from anysize.io.open import open_raster
@@ -78,12 +79,14 @@ class LabelReader(Reader):
                 raise facts
             yield Measure.of(facts)
 
-    def held_out(self, entries: Sequence[Entry], share: float) -> tuple[list[Entry], list[Entry], Finding]:
-        train, val, finding = held_out(entries, self, share)
+    def held_out(
+        self, entries: Sequence[Entry], settings: DataSettings, known: Mapping[str, str]
+    ) -> tuple[list[Entry], list[Entry], list[Finding]]:
+        train, val, findings = held_out(entries, self, settings, known)
         if len(train) == len(entries) and not self._by_pixel:
             # Regions come back measured in pixels.
             train, val = (self.entries([entry.record for entry in side]) for side in (train, val))
-        return train, val, finding
+        return train, val, findings
 
     def widths(self, splits: Mapping[str, Sequence[Entry]]) -> np.ndarray:
         if self._by_pixel:

@@ -29,10 +29,10 @@ def open_masks(layout: Layout, settings: DataSettings) -> Dataset:
     schema, coding, decided = decide_classes(census, settings, layout.root, layout.others)
     reader = Reader(coding, settings.exif)
     splits, spec, surveyed = _usable(pairs, census, reader, schema, settings.channels)
-    findings += decided + surveyed + remarks.on_repeats(splits)
+    findings += decided + surveyed + remarks.on_repeats(splits, settings)
     if "val" not in splits:
-        splits["train"], splits["val"], finding = held_out(splits["train"], reader, settings.val_share)
-        findings.append(finding)
+        splits["train"], splits["val"], notes = held_out(splits["train"], reader, settings, {})
+        findings += notes
     for name in ("train", "val"):
         if not class_pixels(splits[name]).any():
             raise InputError(f"no pixel of the {name} split is labelled", "Check data.ignore and nodata.", layout.root)
@@ -51,8 +51,8 @@ def open_masks_for_evaluation(
     reader = Reader(coding, settings.exif)
     splits, _, surveyed = _usable(chosen, census, reader, schema, spec)
     if is_part:
-        train, val, finding = held_out(splits[name], reader, settings.val_share)
-        splits, surveyed = {name: val if name == "val" else train}, [*surveyed, finding]
+        train, val, notes = held_out(splits[name], reader, settings, {})
+        splits, surveyed = {name: val if name == "val" else train}, surveyed + notes
     return _dataset(layout, splits, schema, spec, reader, findings + surveyed)
 
 

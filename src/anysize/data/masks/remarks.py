@@ -9,6 +9,7 @@ import numpy as np
 from anysize.data.dataset import Finding
 from anysize.data.findings import count, some
 from anysize.data.masks.survey import Entry, class_pixels
+from anysize.data.settings import DataSettings
 from anysize.structures import Schema
 
 
@@ -34,7 +35,7 @@ def on_files(entries: Sequence[Entry], exif: str) -> list[Finding]:
     return findings
 
 
-def on_repeats(splits: Mapping[str, Sequence[Entry]]) -> list[Finding]:
+def on_repeats(splits: Mapping[str, Sequence[Entry]], settings: DataSettings) -> list[Finding]:
     homes: dict[bytes, dict[str, str]] = defaultdict(dict)
     for split, entries in splits.items():
         for entry in entries:

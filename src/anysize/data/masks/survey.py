@@ -14,6 +14,7 @@ from anysize.data.masks.measure import Measure, measure, overview
 from anysize.data.masks.pairing import File, Pair
 from anysize.data.masks.reader import Reader
 from anysize.data.remembered import Facts, visit_once
+from anysize.data.settings import DataSettings
 from anysize.data.statistics import Look, read_through, sample_size
 from anysize.errors import InputError
 from anysize.geometry import Window
@@ -70,14 +71,20 @@ def _entry(pair: Pair, facts: Facts) -> Entry:
     return Entry(record, Look.of(facts), found, stretched, view)
 
 
-def held_out(entries: Sequence[Entry], reader: Reader, share: float) -> tuple[list[Entry], list[Entry], Finding]:
-    """Split training data into (train, val): by image, or by region where there are very few."""
+def held_out(
+    entries: Sequence[Entry], reader: Reader, settings: DataSettings, known: Mapping[str, str]
+) -> tuple[list[Entry], list[Entry], list[Finding]]:
+    """Split training data into (train, val): by image, or by region where there are very few.
+
+    `known` maps the names of images that a run has used already to their split, `train` or `val`.
+    """
+    share = settings.val_share
     fingerprints = {entry.record.name: entry.look.fingerprint for entry in entries}
     if len(set(fingerprints.values())) >= FEWEST_TO_HOLD_OUT:
         names = hold_out(fingerprints, {entry.record.name: entry.record.anchors for entry in entries}, share)
         train, val = ([entry for entry in entries if (entry.record.name in names) == side] for side in (False, True))
         message = f"There is no validation split: {len(val)} of {len(entries)} images are held out (data.val_share)."
-        return train, val, Finding("note", message, tuple(sorted(names)))
+        return train, val, [Finding("note", message, tuple(sorted(names)))]
     train, val = [], []
     for entry in entries:
         record = entry.record
@@ -88,7 +95,7 @@ def held_out(entries: Sequence[Entry], reader: Reader, share: float) -> tuple[li
             side.append(replace(entry, record=replace(record, region=region, anchors=found.anchors), measure=found))
     part = sum(entry.record.region.area for entry in val) / sum(entry.record.region.area for entry in entries)
     message = f"There is no validation split, and only {count(len(entries), 'image')}: a band of each, {part:.0%}"
-    return train, val, Finding("note", f"{message} of the area, is held out (data.val_share).")
+    return train, val, [Finding("note", f"{message} of the area, is held out (data.val_share).")]
 
 
 def class_pixels(entries: Sequence[Entry]) -> np.ndarray:
