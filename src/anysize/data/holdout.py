@@ -22,7 +22,9 @@ _COPY_MARKS = re.compile(
 )
 
 
-def hold_out(fingerprints: Mapping[str, Hashable], classes: Mapping[str, Collection[int]], share: float) -> set[str]:
+def hold_out(
+    fingerprints: Mapping[str, Hashable], classes: Mapping[str, Collection[int]], share: float, known: Mapping[str, str]
+) -> set[str]:
     """The names to validate on. The choice follows from names and contents alone, so it is the same everywhere.
 
     Copies of one source stay together, and no class is left without a training image.
@@ -36,6 +38,13 @@ def hold_out(fingerprints: Mapping[str, Hashable], classes: Mapping[str, Collect
     chosen: set[str] = set()
     seen: set[int] = set()
     for group, indices in zip(groups, holds, strict=True):
+        if any(known.get(name) == "val" for name in group):
+            chosen.update(name for name in group if known.get(name) != "train")
+            seen |= indices
+            in_train.subtract(indices)
+    for group, indices in zip(groups, holds, strict=True):
+        if any(name in known for name in group):
+            continue
         size = len(chosen) + len(group)
         # Beyond the share, an image is taken only for a class that would otherwise go unscored.
         needed = len(chosen) < wanted or any(in_train[index] > 2 for index in indices - seen)
@@ -44,7 +53,7 @@ def hold_out(fingerprints: Mapping[str, Hashable], classes: Mapping[str, Collect
             chosen.update(group)
             seen |= indices
             in_train.subtract(indices)
-    return chosen or set(groups[np.argmin([len(group) for group in groups])])
+    return chosen or set(min((group for group in groups if known.keys().isdisjoint(group)), key=len, default=()))
 
 
 def _groups(fingerprints: Mapping[str, Hashable], by_name: bool) -> list[list[str]]:

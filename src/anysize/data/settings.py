@@ -36,6 +36,19 @@ def _as_groups(value: Any) -> Any:
     return ":".join("=".join(map(str, own if isinstance(own, list | tuple) else [own])) for own in _as_list(value))
 
 
+def _as_group_rule(value: Any) -> str | None:
+    if value is None or value == "auto":
+        return None
+    choices = "give auto, folder, image, none, or a regular expression such as (patient[0-9]+)"
+    if not isinstance(value, str) or not value:
+        raise ValueError(choices)
+    try:
+        re.compile(value)
+    except re.error as error:
+        raise ValueError(f"it is not a regular expression ({error}); {choices}") from None
+    return value
+
+
 class SplitPaths(Settings):
     """Where one split lies, for data whose layout is not found or is given by a config. Relative to `data.path`."""
 
@@ -90,8 +103,9 @@ class DataSettings(Settings):
     """Masks hold 0 for "unlabelled" and 1 for the first class."""
     val_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
     """How much is held out when the data has no validation split."""
-    group: str | None = None
-    """Which images share a source, and so stay in one split. None: found from the data."""
+    group: Annotated[str | None, BeforeValidator(_as_group_rule)] = None
+    """Which images stay in one split: `folder`, `image` (each with its copies), `none`, or a regular expression whose
+    first group finds the source in an image's path. None or `auto`: found from the data."""
     scale: Annotated[PositiveFloat, Field(le=64)] = 1.0
     """Images are rescaled by this for the network; files are untouched, and outputs have the source's size."""
     resize: Resize = Resize()

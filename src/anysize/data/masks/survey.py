@@ -76,12 +76,14 @@ def held_out(
 ) -> tuple[list[Entry], list[Entry], list[Finding]]:
     """Split training data into (train, val): by image, or by region where there are very few.
 
-    `known` maps the names of images that a run has used already to their split, `train` or `val`.
+    `known` maps the names of images that a run has used already to their split: `train`, `val`, or `both` for an image
+    that was split by region.
     """
     share = settings.val_share
     fingerprints = {entry.record.name: entry.look.fingerprint for entry in entries}
-    if len(set(fingerprints.values())) >= FEWEST_TO_HOLD_OUT:
-        names = hold_out(fingerprints, {entry.record.name: entry.record.anchors for entry in entries}, share)
+    is_enough = len(set(fingerprints.values())) >= FEWEST_TO_HOLD_OUT
+    if set(known.values()) == {"train", "val"} or (is_enough and not known):
+        names = hold_out(fingerprints, {entry.record.name: entry.record.anchors for entry in entries}, share, known)
         train, val = ([entry for entry in entries if (entry.record.name in names) == side] for side in (False, True))
         message = f"There is no validation split: {len(val)} of {len(entries)} images are held out (data.val_share)."
         return train, val, [Finding("note", message, tuple(sorted(names)))]
