@@ -13,7 +13,13 @@ NAMES = {
     "two tiled": [f"{scene}_tile_{tile}" for scene in "ab" for tile in range(9)],
     "marks": [f"{source}{mark}" for source in "abcdef" for mark in ("", " (2)", "_flip", "_x0_y256")],
 }
-RECORDED = {}
+RECORDED = {
+    "photos": [4, 9, 13, 16, 17, 20],
+    "videos": [0, 4, 8, 10, 11],
+    "copies": [0, 1, 2, 9, 10, 11, 21, 22, 23],
+    "two tiled": [4, 5, 10, 17],
+    "marks": [1, 0, 2, 3, 9, 8, 10, 11, 21, 20, 22, 23],
+}
 
 
 def write(root, names):

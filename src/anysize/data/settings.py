@@ -36,9 +36,10 @@ def _as_groups(value: Any) -> Any:
     return ":".join("=".join(map(str, own if isinstance(own, list | tuple) else [own])) for own in _as_list(value))
 
 
-def _as_group_rule(value: Any) -> str | None:
-    if value is None or value == "auto":
-        return None
+def _as_group_rule(value: Any) -> str:
+    # `--set KEY=none` arrives as None.
+    if value is None:
+        return "none"
     choices = "give auto, folder, image, none, or a regular expression such as (patient[0-9]+)"
     if not isinstance(value, str) or not value:
         raise ValueError(choices)
@@ -103,9 +104,9 @@ class DataSettings(Settings):
     """Masks hold 0 for "unlabelled" and 1 for the first class."""
     val_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
     """How much is held out when the data has no validation split."""
-    group: Annotated[str | None, BeforeValidator(_as_group_rule)] = None
+    group: Annotated[str, BeforeValidator(_as_group_rule)] = "auto"
     """Which images stay in one split: `folder`, `image` (each with its copies), `none`, or a regular expression whose
-    first group finds the source in an image's path. None or `auto`: found from the data."""
+    first group finds the source in an image's path. `auto`: found from the data."""
     scale: Annotated[PositiveFloat, Field(le=64)] = 1.0
     """Images are rescaled by this for the network; files are untouched, and outputs have the source's size."""
     resize: Resize = Resize()
