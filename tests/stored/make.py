@@ -86,6 +86,19 @@ def main(out):
     anysize.train("run4", resume=True)
     shutil.copy("run4/last/weights.safetensors", out / "interrupted/expected.safetensors")
 
+    for task in ("semantic", "keypoints", "instance"):
+        anysize.export(out / task, out / task / "model.onnx")
+
+    # This data has no validation split, so the run's result also depends on which images were held out.
+    write_discs(Path("unsplit"), size=(36, 40), counts=(7, 0), ending=".png")
+    with interrupt_at(20), suppress(KeyboardInterrupt):
+        train("unsplit", "run5", 24, SEMANTIC | {"train.schedule": "constant"})
+    shutil.copytree("run5", out / "unsplit/run", ignore=shutil.ignore_patterns(".*", "events.*"))
+    shutil.copytree("unsplit", out / "unsplit/data")
+    scored = anysize.train("run5", resume=True).evaluate("unsplit")["per_image"]
+    shutil.copy("run5/last/weights.safetensors", out / "unsplit/expected.safetensors")
+    (out / "unsplit/held_out.json").write_text(json.dumps(sorted(scored)))
+
 
 if __name__ == "__main__":
     os.environ["ANYSIZE_CACHE"] = "off"

@@ -15,25 +15,31 @@ import anysize
 from anysize.plan.plan import FORMAT_VERSION
 
 HERE = Path(__file__).parent
-every_format = pytest.mark.parametrize("stored", sorted(HERE.glob("format*")), ids=lambda folder: folder.name)
+every_model = pytest.mark.parametrize(
+    ("stored", "file"),
+    [(folder, "") for folder in sorted(HERE.glob("format*"))]
+    + [(onnx.parents[1], onnx.name) for onnx in sorted(HERE.glob("format*/semantic/model.onnx"))],
+    ids=lambda value: Path(value).name or "folder",
+)
 
 
 def test_every_format_version_has_its_models():
-    assert {folder.name for folder in HERE.glob("format*")} == {f"format{n + 1}" for n in range(FORMAT_VERSION)}
+    versions = {folder.name.partition("-")[0] for folder in HERE.glob("format*")}
+    assert versions == {f"format{n + 1}" for n in range(FORMAT_VERSION)}
 
 
-@every_format
-def test_a_semantic_model_predicts_as_it_did(stored):
+@every_model
+def test_a_semantic_model_predicts_as_it_did(stored, file):
     expected = np.load(stored / "semantic/expected.npz")
-    result = anysize.load(stored / "semantic").predict(stored / "semantic/input.png", scores=True, device="cpu")
+    result = anysize.load(stored / "semantic" / file).predict(stored / "semantic/input.png", scores=True, device="cpu")
     assert np.unique(expected["labels"]).tolist() == [0, 100, 200]
     assert (result.labels == expected["labels"]).mean() > 0.999
     np.testing.assert_allclose(result.scores[:, ::4, ::4], expected["scores"], atol=2e-3)
 
 
-@every_format
-def test_a_keypoint_model_predicts_as_it_did(stored, tmp_path):
-    anysize.predict(stored / "keypoints", stored / "keypoints/input.png", tmp_path, device="cpu")
+@every_model
+def test_a_keypoint_model_predicts_as_it_did(stored, file, tmp_path):
+    anysize.predict(stored / "keypoints" / file, stored / "keypoints/input.png", tmp_path, device="cpu")
     files = tmp_path / "keypoints.csv", stored / "keypoints/expected.csv"
     rows, expected = (list(csv.DictReader(file.read_text().splitlines())) for file in files)
     assert [row["name"] for row in rows] == [row["name"] for row in expected] == ["head", "tail"]
@@ -41,9 +47,9 @@ def test_a_keypoint_model_predicts_as_it_did(stored, tmp_path):
         assert [float(row[key]) for row in rows] == pytest.approx([float(row[key]) for row in expected], abs=0.01)
 
 
-@every_format
-def test_an_instance_model_predicts_as_it_did(stored, tmp_path):
-    anysize.predict(stored / "instance", stored / "instance/input.png", tmp_path, device="cpu")
+@every_model
+def test_an_instance_model_predicts_as_it_did(stored, file, tmp_path):
+    anysize.predict(stored / "instance" / file, stored / "instance/input.png", tmp_path, device="cpu")
     found = json.loads((tmp_path / "predictions.json").read_text())["annotations"]
     expected = json.loads((stored / "instance/expected.json").read_text())
     assert len(found) == len(expected) == 3
@@ -54,9 +60,9 @@ def test_an_instance_model_predicts_as_it_did(stored, tmp_path):
         assert (same["category_id"], same["score"]) == (entry["category_id"], pytest.approx(entry["score"], abs=5e-3))
 
 
-@every_format
-def test_an_interrupted_run_goes_on_to_the_weights_that_it_would_have_had(stored, tmp_path):
-    folder = shutil.copytree(stored / "interrupted", tmp_path / "moved")
+@pytest.mark.parametrize("run", sorted(HERE.glob("format*/*/run")), ids=lambda run: "-".join(run.parts[-3:-1]))
+def test_an_interrupted_run_goes_on_to_the_weights_that_it_would_have_had(run, tmp_path):
+    folder = shutil.copytree(run.parent, tmp_path / "moved")
     before, expected = load_file(folder / "run/last/weights.safetensors"), load_file(folder / "expected.safetensors")
     before = {name: weight.clone() for name, weight in before.items()}
     anysize.train(folder / "run", data=folder / "data", resume=True, device="cpu")
@@ -68,6 +74,9 @@ def test_an_interrupted_run_goes_on_to_the_weights_that_it_would_have_had(stored
 
     # A lost optimiser state, or other samples, end about as far off as the steps are long.
     assert distance(after) < 0.05 * distance(before)
+    if (folder / "held_out.json").exists():
+        scored = anysize.evaluate(folder / "run", folder / "data")["per_image"]
+        assert sorted(scored) == json.loads((folder / "held_out.json").read_text())
 
 
 @pytest.mark.parametrize("version", [FORMAT_VERSION + 1, f"'{FORMAT_VERSION + 1}'", FORMAT_VERSION + 0.1, "9.0.1"])
