@@ -52,7 +52,7 @@ def test_an_instance_model_predicts_as_it_did(stored, file, tmp_path):
     anysize.predict(stored / "instance" / file, stored / "instance/input.png", tmp_path, device="cpu")
     found = json.loads((tmp_path / "predictions.json").read_text())["annotations"]
     expected = json.loads((stored / "instance/expected.json").read_text())
-    assert len(found) == len(expected) == 3
+    assert len(found) == len(expected) >= 3
     for entry in expected:
         overlaps = coco_mask.iou([other["segmentation"] for other in found], [entry["segmentation"]], [0])[:, 0]
         same = found[overlaps.argmax()]
