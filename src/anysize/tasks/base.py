@@ -101,6 +101,15 @@ class Scores(Protocol):
     def headline(self) -> float:
         """The score from 0 to 100 that picks the best weights."""
 
+    def foreground_score(self) -> float | None:
+        """A score that is 0 for any constant answer. None if the labels hold no foreground to find."""
+
+    def failure(self) -> str | None:
+        """If the model is of no use on these images, what it does: the words that follow "the model"."""
+
+    def missed_classes(self) -> list[str]:
+        """The names of the classes that are labelled, and predicted nowhere."""
+
     def calibration(self) -> dict[str, Any]:
         """Settings that the scorer chose, by dotted key. They are stored with the weights that were scored."""
 

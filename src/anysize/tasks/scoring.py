@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -24,6 +24,14 @@ def unused_name(record: Record, taken: Container[str]) -> str:
     return name
 
 
+class ScoredPart(NamedTuple):
+    """The images that one process scored, by name."""
+
+    tallies: dict[str, Any]
+    per_image: dict[str, float | None]
+    examples: list[Example]
+
+
 class TallyScorer(ABC, Generic[T]):
     """Scores are computed from the tallies in the images' order, so it cannot matter which process took which."""
 
@@ -39,13 +47,14 @@ class TallyScorer(ABC, Generic[T]):
     def add(self, record: Record, prediction: Any, labels: Any, name: str | None = None) -> None:
         name = name or unused_name(record, self._tallies)
         tally, score, draw = self._measure(record, prediction, labels)
-        self._tallies[name], self._per_image[name] = tally, score
         if score is not None:
             self._extremes.offer(name, score, draw)
+        # Last, because drawing reads the image again, and an image that fails must leave no tally.
+        self._tallies[name], self._per_image[name] = tally, score
 
-    def part(self) -> tuple[dict[str, T], dict[str, float | None], list[Example]]:
+    def part(self) -> ScoredPart:
         examples = [example for kept in self._extremes.by_heading().values() for example in kept]
-        return self._tallies, self._per_image, examples
+        return ScoredPart(self._tallies, self._per_image, examples)
 
     def join(self, parts: Sequence[Any], names: Sequence[str]) -> None:
         for tallies, per_image, examples in parts:

@@ -8,6 +8,7 @@ import numpy as np
 
 from anysize.structures import Schema
 from anysize.tasks.base import Example, score_text
+from anysize.tasks.detections import describe_failure
 from anysize.tasks.instance.matching import IGNORED, RIGHT, SIZES, Matches
 
 _THRESHOLDS = np.arange(1, 20) / 20
@@ -67,6 +68,16 @@ class InstanceScores:
     @property
     def headline(self) -> float:
         return mean_ap(self._precisions["mask"][:, 0]) or 0.0
+
+    def foreground_score(self) -> float | None:
+        return mean_ap(self._precisions["mask"][:, 0])
+
+    def failure(self) -> str | None:
+        right, found, wanted = _counts(self.counted, self.threshold)
+        return describe_failure("objects", correct=right, reported=found, labelled=wanted, threshold=self.threshold)
+
+    def missed_classes(self) -> list[str]:
+        return [name for name, entry in self.as_json()["per_class"].items() if entry["objects"] and not entry["found"]]
 
     def calibration(self) -> dict[str, Any]:
         return {"instance.score_threshold": self.threshold}

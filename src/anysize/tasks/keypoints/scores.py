@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from anysize.tasks.base import Example, score_text
+from anysize.tasks.detections import describe_failure
 
 _COLUMNS = {"keypoint_ap": "AP", "mean_error": "Mean error", "median_error": "Median error", "pck": "PCK"}
 _COUNTS = {"points": "Points", "missed": "Missed", "false": "False"}
@@ -63,7 +64,22 @@ class KeypointScores:
 
     @property
     def headline(self) -> float:
-        return mean_of_known(channel.weighted_ap for channel in self.channels.values()) or 0.0
+        return self.foreground_score() or 0.0
+
+    def foreground_score(self) -> float | None:
+        return mean_of_known(channel.weighted_ap for channel in self.channels.values())
+
+    def failure(self) -> str | None:
+        channels = self.channels.values()
+        found, false = sum(channel.found for channel in channels), sum(channel.false for channel in channels)
+        labelled = sum(len(channel.errors) for channel in channels)
+        return describe_failure(
+            "points", correct=found, reported=found + false, labelled=labelled, threshold=self.threshold
+        )
+
+    def missed_classes(self) -> list[str]:
+        channels = self.channels.items()
+        return [name for name, channel in channels if len(channel.errors) and not channel.found + channel.false]
 
     def calibration(self) -> dict[str, Any]:
         return self.chosen

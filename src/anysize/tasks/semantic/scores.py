@@ -9,6 +9,7 @@ from anysize.structures import Schema
 from anysize.tasks.base import Example, score_text
 
 _COLUMNS = {"iou": "IoU", "dice": "Dice", "precision": "Precision", "recall": "Recall"}
+_LEAST_FOREGROUND_IOU = 1.0
 
 
 def class_scores(matrix: np.ndarray) -> dict[str, np.ndarray]:
@@ -41,6 +42,34 @@ class SemanticScores:
     @property
     def headline(self) -> float:
         return mean_score(class_scores(self.matrix)["iou"]) or 0.0
+
+    def _labelled_ious(self) -> np.ndarray:
+        return class_scores(self.matrix)["iou"][self.matrix.sum(axis=1) > 0]
+
+    def foreground_score(self) -> float | None:
+        """The sum of the labelled classes' IoUs without the highest, which a constant answer earns too."""
+        ious = np.sort(self._labelled_ious())
+        return float(ious[:-1].sum()) if len(ious) > 1 else None
+
+    def failure(self) -> str | None:
+        names, labelled, predicted = self.schema.names, self.matrix.sum(axis=1), self.matrix.sum(axis=0)
+        commonest = names[int(predicted.argmax())]
+        if len(names) == 1:
+            return f"has only the class '{commonest}', and so predicts it for every pixel"
+        if (foreground := self.foreground_score()) is None:
+            return None
+        if np.count_nonzero(predicted) == 1:
+            return f"finds no foreground: it predicts '{commonest}' for every pixel"
+        if foreground < _LEAST_FOREGROUND_IOU:
+            return "finds almost no foreground: only one class has an IoU of 1 or more"
+        # Predicting the largest class everywhere gives that class its share as IoU, and the others 0.
+        if self._labelled_ious().sum() <= 100 * labelled.max() / labelled.sum():
+            return f"scores no better than predicting '{names[int(labelled.argmax())]}' for every pixel"
+        return None
+
+    def missed_classes(self) -> list[str]:
+        missed = (self.matrix.sum(axis=1) > 0) & (self.matrix.sum(axis=0) == 0)
+        return [self.schema.names[index] for index in np.flatnonzero(missed)]
 
     def calibration(self) -> dict[str, Any]:
         return {}
