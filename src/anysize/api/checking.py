@@ -1,22 +1,27 @@
 """`anysize check`."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from anysize.api.json_view import JsonView
+from anysize.api.loading import open_plan
 from anysize.api.sources import PathLike, as_path, flags_and_overrides, read_source
 from anysize.data.dataset import Dataset, Finding
+from anysize.data.history import ImageHistory
 from anysize.data.open import open_dataset
+from anysize.data.validation_split import keeping_sides
 from anysize.errors import InputError
 from anysize.io.atomic import write_text
 from anysize.ops.heap import keep_freed_memory
-from anysize.plan.files import settings_text
+from anysize.plan.files import WEIGHTS_FILE, settings_text
 from anysize.plan.keys import Overrides
 from anysize.plan.plan import Plan
 from anysize.plan.planner import Request, make_plan
+from anysize.plan.shareable import shareable
 from anysize.report.data_page import write_data_report
 from anysize.report.html import require_html_name
 from anysize.report.text import check_text
+from anysize.training import format1
 
 _REUSED_BYTES = 1 << 24
 
@@ -42,7 +47,7 @@ class Check(JsonView):
             "keypoints": list(self.plan.labels.keypoints.names) if self.plan.labels.keypoints else [],
             "objects": self.dataset.objects,
             "findings": [asdict(finding) | {"files": list(finding.files)} for finding in findings],
-            "plan": self.plan.model_dump(mode="json"),
+            "plan": self.plan.model_dump(mode="json", exclude={"history"}),
         }
 
     def reading(self) -> str:
@@ -60,8 +65,23 @@ class Check(JsonView):
 def understand(request: Request) -> Check:
     # The survey frees a few images' worth of memory for each file, and fresh pages would cost a sixth of its time.
     keep_freed_memory(_REUSED_BYTES)
-    dataset = open_dataset(request.data_settings(), task=request.task)
-    return Check(dataset, make_plan(request, dataset))
+    history = _inherited_history(request)
+    with keeping_sides(history):
+        dataset = open_dataset(request.data_settings(), task=request.task)
+    return Check(dataset, make_plan(request, dataset).model_copy(update={"history": history}))
+
+
+def _inherited_history(request: Request) -> ImageHistory | None:
+    """The images that the starting weights have seen."""
+    start_from = request.train_settings().start_from
+    if start_from is None or not (as_path(start_from) / WEIGHTS_FILE).is_file():
+        return None
+    plan = open_plan(as_path(start_from))
+    history = plan.history
+    if history is None:
+        path = request.data_settings().path
+        history = format1.history_from_data(plan, plan.data.model_copy(update={"path": path and str(as_path(path))}))
+    return history and history.for_fine_tuning()
 
 
 def check(
@@ -86,7 +106,8 @@ def check(
     overrides = flags_and_overrides({"task": task}, set)
     checked = understand(Request(read_source(source, data, overrides), overrides, model, pretrained))
     if report is not None:
-        write_data_report(as_path(report), checked.dataset, checked.plan)
+        plan, findings = shareable(checked.plan, checked.dataset.findings, checked.dataset.root)
+        write_data_report(as_path(report), replace(checked.dataset, findings=findings), plan)
     if save is not None:
         write_text(as_path(save), checked.reading())
     return checked

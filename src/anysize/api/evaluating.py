@@ -1,5 +1,6 @@
 """`anysize evaluate`."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,16 +9,25 @@ from anysize.api.json_view import JsonView
 from anysize.api.sharing import Reading, hire_assistants
 from anysize.api.sources import PathLike, as_path
 from anysize.cluster.group import Group
-from anysize.data.dataset import Finding
+from anysize.data.dataset import Dataset, Finding
+from anysize.data.history import ImageHistory
+from anysize.data.masks.naming import canonical_split
 from anysize.data.settings import DataSettings
+from anysize.data.splits import select_to_score
+from anysize.errors import InputError
 from anysize.inference.evaluation import score_records
 from anysize.inference.predictor import Predictor
 from anysize.plan.keys import Overrides, nested, validated
+from anysize.plan.plan import Plan
+from anysize.plan.shareable import shareable, shareable_data
 from anysize.progress import say
 from anysize.report.html import require_html_name
 from anysize.report.page import write_report
 from anysize.report.text import finding_lines, scores_text
 from anysize.tasks.base import Scores
+from anysize.training import format1
+
+_LOCATING_KEYS = frozenset({"images", "masks", "splits", "format", "class_key", "class_file"})
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,9 +37,11 @@ class Evaluation(JsonView):
     split: str
     scores: Scores
     findings: list[Finding]
+    excluded: tuple[str, ...] = ()
+    """The images that were not scored because the model was trained on them."""
 
     def as_json(self) -> dict[str, Any]:
-        return {"split": self.split, **self.scores.as_json()}
+        return {"split": self.split, "excluded": list(self.excluded), **self.scores.as_json()}
 
     def __repr__(self) -> str:
         return f"Split: {self.split}\n\n{scores_text(self.scores)}"
@@ -48,28 +60,68 @@ def evaluate_data(
     plan, root = predictor.plan, as_path(data)
     if report is not None:
         require_html_name(as_path(report))
-    reading = Reading(_data_at(root, plan.data, nested(overrides).get("data", {})), split, plan.data.path)
     with predictor.limits():
-        dataset = reading.open(plan)
+        settings = _data_at(root, plan, nested(overrides).get("data", {}))
+        reading, dataset, history = _open_split(plan, settings, split)
+        name, records, excluded, notes = select_to_score(dataset, history, split)
     hire_assistants(group, predictor, source, reading)
-    for line in finding_lines(dataset.findings):
+    findings = dataset.findings + notes
+    for line in finding_lines(findings):
         say(line)
-    ((name, records),) = dataset.splits.items()
     scores = score_records(predictor, dataset, records, group=group)
     if report is not None:
-        write_report(as_path(report), f"{source.name} on {root.name}, {name}", plan, scores, dataset.findings)
-    return Evaluation(name, scores, dataset.findings)
+        shared, shared_findings = shareable(plan, findings, root)
+        title = f"{source.resolve().name} on {root.resolve().name}, {name}"
+        write_report(as_path(report), title, shared, scores, shared_findings)
+    return Evaluation(name, scores, findings, excluded)
 
 
-def _data_at(root: Path, data: DataSettings, given: dict[str, Any]) -> DataSettings:
-    """The settings for the data at `root`. What told where the training files lay does not hold for other data."""
-    settings = dict(data) | {"path": str(root)}
-    if data.path is None or Path(data.path) != root.resolve():
-        for key in {"images", "masks", "format", "class_key", "class_file"} - given.keys():
-            settings.pop(key, None)
-        if "splits" not in given:
-            settings["splits"] = {name: paths for name, paths in data.splits.items() if _lies_in(root, paths.images)}
-    return validated(DataSettings, settings, "data")
+def _open_split(plan: Plan, settings: DataSettings, split: str | None) -> tuple[Reading, Dataset, ImageHistory | None]:
+    """The images among which the split lies, how other processes open them, and what the model has done with them."""
+    reading = Reading(settings, split, None)
+    dataset, history = reading.open(plan), plan.history
+    if {"train", "val"} <= dataset.found.keys():
+        return reading, dataset, history
+    history = history or format1.history_from_data(plan, settings)
+    if history is not None and split is not None and canonical_split(split) == "val" and "val" not in dataset.found:
+        # The run held its validation images out of the first split on disk, and only its history tells which.
+        whole = Reading(settings, next(iter(dataset.found)), None)
+        pool = whole.open(plan)
+        if _has_known_image(pool, history):
+            return whole, pool, history
+    return reading, dataset, history
+
+
+def _has_known_image(dataset: Dataset, history: ImageHistory) -> bool:
+    return any(use.is_known for records in dataset.splits.values() for use in history.look_up(records))
+
+
+def _data_at(root: Path, plan: Plan, given: dict[str, Any]) -> DataSettings:
+    """The settings for the data at `root`. What told where the training files lay holds only for a copy of them."""
+    data = plan.data
+    settings = data.model_dump() | {"path": str(root)}
+    if data.path is not None and Path(data.path) == root.resolve():
+        return validated(DataSettings, settings, "data")
+    relative = shareable_data(data.model_dump())
+    moved = {key: relative[key] or settings[key] for key in _LOCATING_KEYS - given.keys()}
+    of_copy = validated(DataSettings, settings | moved, "data")
+    other = {key: value for key, value in settings.items() if key not in moved}
+    if "splits" not in given:
+        other["splits"] = {name: paths for name, paths in moved["splits"].items() if _lies_in(root, paths["images"])}
+    of_other = validated(DataSettings, other, "data")
+    return of_copy if of_copy != of_other and _is_training_data(plan, of_copy) else of_other
+
+
+def _is_training_data(plan: Plan, settings: DataSettings) -> bool:
+    """Whether the folder holds images that the model has used, when it is read with `settings`."""
+    places = [settings.images or "", *(paths.images for paths in settings.splits.values())]
+    if any(as_path(place).is_absolute() and as_path(place).is_dir() for place in places):
+        return False  # These would find the training images, whichever folder was given.
+    if plan.history is None:
+        return format1.history_from_data(plan, settings) is not None
+    with suppress(InputError):
+        return _has_known_image(Reading(settings, "val", None).open(plan), plan.history)
+    return False
 
 
 def _lies_in(root: Path, folder: str) -> bool:

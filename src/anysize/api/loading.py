@@ -8,19 +8,30 @@ from anysize.errors import InputError
 from anysize.inference.onnx import require
 from anysize.interop.huggingface.files import SavedModel
 from anysize.models.network import Network
-from anysize.plan.files import PLAN_FILE, WEIGHTS_FILE, read_model, read_plan
+from anysize.plan.files import PLAN_FILE, WEIGHTS_FILE, read_model, read_model_plan, read_plan
 from anysize.plan.plan import Plan
+from anysize.training.run import with_local_settings
 
 
 def open_model(source: PathLike) -> tuple[Plan, Network, Path]:
     """The plan and the network of a folder, an ONNX file or `hf:REPO[@REVISION]`, and where it lies on this machine."""
     path = model_folder(source)
     if not is_onnx(path):
-        return *read_model(path), path
+        plan, network = read_model(path)
+        return _with_local_settings(plan, path), network, path
     require("onnx", "onnxruntime")
     from anysize.inference.onnx.network import read_onnx
 
     return *read_onnx(path), path
+
+
+def open_plan(folder: Path) -> Plan:
+    """The plan of a model folder as `open_model` gives it, without the network."""
+    return _with_local_settings(read_model_plan(folder), folder)
+
+
+def _with_local_settings(plan: Plan, folder: Path) -> Plan:
+    return Plan.model_validate(with_local_settings(plan.model_dump(mode="json"), folder))
 
 
 def is_onnx(path: Path) -> bool:

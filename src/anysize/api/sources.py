@@ -9,11 +9,12 @@ from typing import Any
 
 from anysize.errors import InputError
 from anysize.interop.maskrcnn import recipe as maskrcnn
-from anysize.plan.files import read_plan, read_settings
+from anysize.plan.files import PLAN_FILE, read_plan, read_settings
 from anysize.plan.keys import Overrides, check_keys, merged, nested, validated
 from anysize.plan.plan import Plan
 from anysize.plan.recipe import Recipe
 from anysize.plan.train_settings import TrainSettings
+from anysize.training.run import with_local_settings
 
 PathLike = str | os.PathLike[str]
 
@@ -36,6 +37,8 @@ def is_recipe(source: Path) -> bool:
 
 def _plan_recipe(path: Path, data: PathLike | None) -> Recipe:
     settings = read_settings(path)
+    if path.name == PLAN_FILE:
+        settings = with_local_settings(settings, path.parent)
     section = dict(settings.get("data") or {})
     if data is not None:
         section.pop("splits", None)

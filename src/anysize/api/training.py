@@ -19,22 +19,22 @@ from anysize.cluster.group import Group
 from anysize.cluster.joining import joined
 from anysize.cluster.seats import find_seat, is_launched
 from anysize.data.dataset import Dataset
-from anysize.data.open import open_dataset
 from anysize.errors import InputError
 from anysize.models.network import Network
 from anysize.models.own.parts import lent
-from anysize.plan.files import network_for, read_yaml
+from anysize.plan.files import PLAN_FILE, network_for, read_yaml
 from anysize.plan.keys import Overrides, merged
 from anysize.plan.plan import Plan
 from anysize.plan.planner import Request
+from anysize.plan.shareable import LOCAL, shareable
 from anysize.progress import say
 from anysize.report.page import write_report
 from anysize.report.text import finding_lines, scores_text
-from anysize.training import resuming, run
+from anysize.training import data_changes, resuming, run
 from anysize.training.launch import leading
 from anysize.training.loop import Trainer
 from anysize.training.signals import delivered_signals
-from anysize.training.state import RunState
+from anysize.training.state import DataImage, RunState
 from anysize.training.transfer import transfer_weights
 
 
@@ -98,8 +98,7 @@ def train(
             overrides = merged(overrides, {"train": {"devices": group.seat.devices, "nodes": group.seat.nodes}})
         with run.claimed_run(place, name, resume=resume) as folder:
             if (folder / run.CHECKPOINT_FILE).exists():
-                moved = data or (None if is_recipe(path) or path.resolve() == folder.resolve() else path)
-                if moved is not None:
+                if (moved := data or _named_data(path, folder, overrides)) is not None:
                     overrides = merged(overrides, {"data": {"path": str(as_path(moved).resolve())}})
                 trained = _resume(Request(overrides=overrides, model=model), group, folder, started)
             else:
@@ -131,6 +130,19 @@ def _counts(overrides: dict[str, Any], source: Path, stored: Path | None) -> tup
     return counts if is_launched() or find_seat(*counts).address else (1, 1)
 
 
+def _named_data(source: Path, folder: Path, overrides: dict[str, Any]) -> Path | None:
+    """The data that `source` stands for, when the run in `folder` is resumed. None leaves it to the run."""
+    if not is_recipe(source):
+        return None if source.resolve() == folder.resolve() else source
+    if "path" in overrides.get("data", {}) or source.resolve() == (folder / PLAN_FILE).resolve():
+        return None
+    try:
+        named = as_path(read_source(source, None, overrides).settings["data"]["path"])
+    except InputError:  # It names no data, or data that has moved since.
+        return None
+    return named if named.exists() else None
+
+
 def _model_of(plan: Plan, weights: dict[str, Tensor], folder: Path) -> Model:
     network = network_for(plan)
     network.load_state_dict(weights)
@@ -140,11 +152,18 @@ def _model_of(plan: Plan, weights: dict[str, Tensor], folder: Path) -> Model:
 def _start(request: Request, group: Group, folder: Path, started: float) -> Model:
     checked, state = understand(request), RunState()
     say(f"{checked}\n")
-    resuming.note_data(state, checked.dataset)
-    return _run(checked.plan, checked.dataset, _first_weights(checked.plan), group, folder, state, started)
+    network = _first_weights(checked.plan)
+    plan = data_changes.record_data(state, checked.plan, DataImage.list_of(checked.dataset))
+    return _run(plan, checked.dataset, network, group, folder, state, started)
 
 
 def _first_weights(plan: Plan) -> Network:
+    if plan.train.start_from == LOCAL:
+        cause = "the plan was fine-tuned from a model on another machine, and does not say where that model lies"
+        raise InputError(cause, "Name it with --from MODEL, or do without it with --set train.start_from=none.")
+    if plan.model.pretrained == LOCAL:
+        cause = "the plan started from a file of pretrained weights, and does not say where that file lies"
+        raise InputError(cause, "Name it with --set model.pretrained=FILE, or do without it with --no-pretrained.")
     torch.manual_seed(plan.train.seed)
     network = network_for(plan)
     if plan.train.start_from is not None:
@@ -158,13 +177,23 @@ def _resume(request: Request, group: Group, folder: Path, started: float) -> Mod
     tensors, stored, state = run.read_checkpoint(folder)
     plan = resuming.resumed_plan(stored, request)
     resuming.apply_new_budget(state, stored, plan)
-    if state.finished and (folder / run.REPORT_FILE).exists():
-        say(f"{folder} is finished. To train it further, give a larger --minutes, --steps or --epochs.")
+    is_complete = state.finished and (folder / run.REPORT_FILE).exists()
+    further = "To train it further, give a larger --minutes, --steps or --epochs."
+    if plan.data.path == stored.data.path and not as_path(plan.data.path or ".").exists():
+        remedy = "If it has moved, add --data FOLDER."
+        if not is_complete:
+            raise InputError("the run's data is no longer there", remedy, plan.data.path)
+        say(f"{folder} is finished, and its data is no longer at {plan.data.path}. {remedy} {further}")
         return load(folder)
-    dataset = open_dataset(plan.data, task=plan.task)
-    changes = resuming.changed_data(state, plan, dataset)
-    for line in [*finding_lines(changes), f"Resuming {folder} at step {state.step}."]:
+    plan, dataset, changes = data_changes.reopen_data(state, plan, folder)
+    if is_complete and not changes:
+        say(f"{folder} is finished. {further}")
+        return load(folder)
+    for line in finding_lines(changes):
         say(line)
+    if changes and (renewal := resuming.renew_spent_budget(state, plan, dataset)):
+        say(renewal)
+    say(f"Resuming {folder} at step {state.step}.")
     dataset.findings.extend(changes)
     plan = resuming.with_views_for_budget(plan, stored, dataset)
     return _run(plan, dataset, network_for(plan), group, folder, state, started, tensors)
@@ -186,6 +215,7 @@ def _run(
             trainer.update.restore(saved)
             saved.clear()
         scores = trainer.train()
-    write_report(folder / run.REPORT_FILE, folder.resolve().name, trainer.plan, scores, dataset.findings, state)
+    shared, findings = shareable(trainer.plan, dataset.findings, dataset.root)
+    write_report(folder / run.REPORT_FILE, folder.resolve().name, shared, scores, findings, state)
     say(f"\n{scores_text(scores)}\n\nModel: {folder}\nReport: {folder / run.REPORT_FILE}")
     return Model(trainer.plan, network, folder)

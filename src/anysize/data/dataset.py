@@ -1,8 +1,9 @@
 """A dataset as anysize understood it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from pathlib import Path, PurePath
 from typing import Any, Literal, NoReturn
 
 import numpy as np
@@ -55,6 +56,28 @@ def _no_annotations(record: Record) -> NoReturn:
     raise TypeError(f"{record.name} is labelled by a mask file, which Dataset.open gives")
 
 
+def name_inside(records: Sequence[Record]) -> list[Record]:
+    """The records, of which those outside the dataset's folder are named from the folder that they have in common.
+
+    Names appear in reports, which must not tell where the data lay.
+    """
+    names = [PurePath(record.name) for record in records]
+    outside = {name for name in names if name.anchor or ".." in name.parts}
+    if not outside:
+        return list(records)
+    # One folder is kept, so that such a name differs from those inside.
+    levels = zip(*(name.parent.parts for name in outside), strict=False)
+    depth = max(len(list(takewhile(lambda level: len(set(level)) == 1, levels))) - 1, 0)
+
+    def shorten(name: PurePath) -> str:
+        return "/".join(part for part in name.parts[depth:] if part not in ("..", name.anchor))
+
+    return [
+        replace(record, name=shorten(name)) if name in outside else record
+        for record, name in zip(records, names, strict=True)
+    ]
+
+
 @dataclass(frozen=True)
 class Dataset:
     root: Path
@@ -72,6 +95,8 @@ class Dataset:
     open: Callable[[Record], tuple[Raster, Any]]
     """A record's image, with the bands and depth of `survey.input`, and its labels: one int16 band of class
     indices or IGNORE, or Instances, or Points. Both span the whole image, of the size `record.size`."""
+    label_digests: Callable[[Sequence[Record]], list[str]]
+    """For each record, a digest of its whole image's labels, which saving the same labels again does not change."""
     annotations: Callable[[Record], Any] = _no_annotations
     """A record's Instances or Points, without touching the image."""
     objects: int = 0

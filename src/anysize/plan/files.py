@@ -2,15 +2,18 @@
 
 import codecs
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
-from safetensors import SafetensorError
+from pydantic import ValidationError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from anysize.data.history import ImageHistory
 from anysize.errors import InputError
 from anysize.io.atomic import atomic, write_text
 from anysize.models.build import build_network
@@ -18,12 +21,16 @@ from anysize.models.network import Network
 from anysize.models.own.parts import attach
 from anysize.plan.keys import check_keys, validated
 from anysize.plan.plan import FORMAT_VERSION, Plan
+from anysize.plan.shareable import shareable
 
 PLAN_FILE = "plan.yaml"
 WEIGHTS_FILE = "weights.safetensors"
+HISTORY_KEY = "anysize.history"
+"""Of the `ImageHistory`, as JSON, in the metadata of a weights file or an exported file."""
 _MOST_BYTES = 4 << 20
 _MOST_VALUES = 200_000
 _MOST_NESTING = 16
+_COPY_AGAIN = "Copy it again from where it was made."
 _LAYOUT = re.compile(r"^[ \t\xa0]*(-[ \t\xa0]*)?(\w+:[\t\xa0]+)?", re.MULTILINE)
 """The start of a line, where editors leave tabs and web pages no-break spaces. YAML takes neither."""
 
@@ -41,7 +48,8 @@ _Dumper.add_representer(tuple, _Dumper.represent_list)
 
 
 def plan_text(plan: Plan) -> str:
-    return settings_text(plan.model_dump(mode="json"))
+    """The plan as people share it: without the paths of this machine."""
+    return settings_text(shareable(plan)[0].model_dump(mode="json", exclude={"history"}))
 
 
 def settings_text(settings: dict[str, Any]) -> str:
@@ -129,7 +137,30 @@ def stored_plan(settings: dict[str, Any], path: Path) -> Plan:
         check_keys(Plan, settings, path)
     except InputError as error:
         raise InputError(error.cause, f"{error.remedy} If a later release wrote it, upgrade anysize.", path) from None
-    return validated(Plan, settings, path=path)
+    return validated(Plan, migrate(settings), path=path)
+
+
+def migrate(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings of a stored model or run, in the current format."""
+    data = settings.get("data") or {}
+    # Format 1 held out single images, so its runs must go on with that split.
+    if float(settings.get("format_version", FORMAT_VERSION)) < 2 and (data.get("path") or data.get("splits")):
+        settings = settings | {"data": data | {"group": data.get("group") or "image"}}
+    return settings | {"format_version": FORMAT_VERSION}
+
+
+def history_metadata(plan: Plan) -> dict[str, str]:
+    return {} if plan.history is None else {HISTORY_KEY: plan.history.model_dump_json()}
+
+
+def with_history(plan: Plan, metadata: Mapping[str, str], path: Path) -> Plan:
+    """The plan with the history that the metadata of the file `path` holds."""
+    if HISTORY_KEY not in metadata:
+        return plan
+    try:
+        return plan.model_copy(update={"history": ImageHistory.model_validate_json(metadata[HISTORY_KEY])})
+    except ValidationError as error:
+        raise InputError("has a damaged list of training images", _COPY_AGAIN, path) from error
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
@@ -146,13 +177,19 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str,
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    try:
+    with _reading_tensors(path):
         return load_file(path)
+
+
+@contextmanager
+def _reading_tensors(path: Path) -> Iterator[None]:
+    try:
+        yield
     except FileNotFoundError:
         remedy = "If this is a run that was stopped early, continue it with --resume."
         raise InputError("does not exist", remedy, path) from None
     except (OSError, SafetensorError) as error:
-        raise InputError(f"is damaged ({error})", "Copy it again from where it was made.", path) from error
+        raise InputError(f"is damaged ({error})", _COPY_AGAIN, path) from error
 
 
 def write_plan(folder: Path, plan: Plan) -> None:
@@ -160,7 +197,7 @@ def write_plan(folder: Path, plan: Plan) -> None:
 
 
 def write_model(folder: Path, plan: Plan, weights: Mapping[str, Tensor]) -> None:
-    write_tensors(folder / WEIGHTS_FILE, weights)
+    write_tensors(folder / WEIGHTS_FILE, weights, history_metadata(plan) or None)
     write_plan(folder, plan)
 
 
@@ -178,8 +215,15 @@ def load_weights(network: Network, weights: Mapping[str, Tensor], path: Path) ->
         raise InputError(cause, "Undo any edit to the plan's model, labels or input sections.", path) from error
 
 
+def read_model_plan(folder: Path) -> Plan:
+    """The plan of a model folder, with the history that its weights carry."""
+    plan, path = read_plan(folder), folder / WEIGHTS_FILE
+    with _reading_tensors(path), safe_open(path, "pt") as file:
+        return with_history(plan, file.metadata() or {}, path)
+
+
 def read_model(folder: Path) -> tuple[Plan, Network]:
-    plan = read_plan(folder)
+    plan = read_model_plan(folder)
     weights = read_tensors(folder / WEIGHTS_FILE)
     network = network_for(plan)
     load_weights(network, weights, folder / WEIGHTS_FILE)

@@ -5,6 +5,7 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from anysize.data.augment_settings import AugmentSettings
+from anysize.data.history import ImageHistory
 from anysize.data.settings import DataSettings
 from anysize.models.settings import ModelSettings
 from anysize.plan.inference_settings import InferenceSettings
@@ -16,7 +17,7 @@ from anysize.tasks.base import Task
 from anysize.tasks.instance.settings import InstanceSettings
 from anysize.tasks.keypoints.settings import KeypointSettings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Plan(Settings):
@@ -38,6 +39,8 @@ class Plan(Settings):
     """Why each automatic choice was made, by dotted key."""
     notes: tuple[str, ...] = ()
     """What was mended or left out when the plan was made from another project's config."""
+    history: ImageHistory | None = None
+    """The images that the weights have seen. It is stored with the weights, and not in plan.yaml. None: unknown."""
 
     def bound_task(self) -> Task:
         """The plan's task, with the section of its own name."""

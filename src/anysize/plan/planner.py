@@ -18,7 +18,7 @@ from anysize.plan.keys import BUDGETS, dotted, merged, validated
 from anysize.plan.means import DEFAULT_MINUTES, measure_means
 from anysize.plan.mending import mended_schema, mended_settings
 from anysize.plan.model_choice import choose_model, feature_spec, resolved_model
-from anysize.plan.plan import Plan
+from anysize.plan.plan import FORMAT_VERSION, Plan
 from anysize.plan.request import Request
 from anysize.plan.train_settings import TrainSettings
 from anysize.tasks import task_named
@@ -134,6 +134,8 @@ def make_plan(request: Request, dataset: Dataset) -> Plan:
         whole["train"]["minutes"] = DEFAULT_MINUTES
         draft.reasons["train.minutes"] = "no --minutes, --steps or --epochs was given: expect this long at most"
     whole |= {
+        "format_version": FORMAT_VERSION,
+        "history": None,
         "task": dataset.task,
         "labels": schema,
         "input": merged(dataset.survey.input.model_dump(), whole.get("input") or {}),

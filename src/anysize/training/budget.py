@@ -31,6 +31,10 @@ class Budget:
         self._step_pixels = own_samples * math.prod(plan.augment.crop)
         self.seconds = plan.train.minutes and 60 * plan.train.minutes
         self.steps = plan.train.steps or (plan.train.epochs and math.ceil(plan.train.epochs * epoch_length / samples))
+        if self.seconds:
+            self.seconds += state.budget_from_seconds
+        if self.steps:
+            self.steps += state.budget_from_step
         self.validations = 1
         self.closing_seconds = 0.0
         """What saving and the report will take at the end."""

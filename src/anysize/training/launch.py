@@ -11,6 +11,7 @@ from anysize.cluster.joining import joined
 from anysize.cluster.seats import Seat
 from anysize.data.dataset import Dataset
 from anysize.data.open import open_dataset
+from anysize.data.validation_split import keeping_sides
 from anysize.errors import InputError
 from anysize.inference.assistant import Assistant
 from anysize.plan.files import network_for
@@ -52,7 +53,9 @@ class Trainee(Assistant):
 
     def __init__(self, group: JoinedGroup, plan: Plan, folder: Path | None) -> None:
         self._team = Team.of(group, plan.train.device)
-        dataset, network = open_dataset(plan.data, task=plan.task), network_for(plan)
+        with keeping_sides(plan.history):
+            dataset = open_dataset(plan.data, task=plan.task)
+        network = network_for(plan)
         self._stepper = group.cleanup.enter_context(Stepper(plan, dataset, network, self._team, folder))
         super().__init__(group, validation_predictor(plan, network, self._team), dataset)
 

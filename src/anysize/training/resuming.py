@@ -1,8 +1,10 @@
-"""Checking that a run can go on: the same settings, and the same data."""
+"""The settings and the budget with which a run goes on."""
 
+import math
 from typing import Any
 
-from anysize.data.dataset import Dataset, Finding
+from anysize.data.dataset import Dataset
+from anysize.data.sampling import Sampler
 from anysize.errors import InputError
 from anysize.models.catalogue import named_model
 from anysize.plan.foundation import choose_view_count, is_foundation
@@ -10,7 +12,6 @@ from anysize.plan.keys import BUDGETS, dotted, merged, validated
 from anysize.plan.means import measure_means
 from anysize.plan.plan import Plan
 from anysize.plan.planner import Request
-from anysize.training.fingerprints import changed, fingerprints
 from anysize.training.state import RunState
 
 _BUDGET = tuple(f"train.{name}" for name in BUDGETS)
@@ -82,48 +83,24 @@ def apply_new_budget(state: RunState, stored: Plan, plan: Plan) -> None:
     """Put the run at its place in a changed budget. A budget in steps finds its own place."""
     if _budget(stored) != _budget(plan):
         state.finished = False
-        state.done = min(state.seconds / 60 / plan.train.minutes, 1) if plan.train.minutes else 0
-        state.validated_at = min(state.validated_at, state.done)
+        _find_place(state, plan)
 
 
-def file_sizes(dataset: Dataset) -> dict[str, int]:
-    records = (record for records in dataset.splits.values() for record in records)
-    return {record.name: record.image.stat().st_size + record.labels.stat().st_size for record in records}
+def _find_place(state: RunState, plan: Plan) -> None:
+    minutes = plan.train.minutes
+    state.done = min(state.seconds / (60 * minutes + state.budget_from_seconds), 1) if minutes else 0
+    state.validated_at = min(state.validated_at, state.done)
 
 
-def note_data(state: RunState, dataset: Dataset) -> None:
-    state.files, state.fingerprints = file_sizes(dataset), fingerprints(dataset, state.fingerprints)
-
-
-def changed_data(state: RunState, plan: Plan, dataset: Dataset) -> list[Finding]:
-    """Warnings for files that came, went or changed, which `state` then notes. Other classes or bands are refused."""
-    found, spec = dataset.schema, dataset.survey.input
-    remedy = "Restore the data, or start a new run from these weights with --from."
-    if found.raw_values().tolist() != plan.labels.raw_values().tolist():
-        cause = (
-            f"has the mask values {found.raw_values().tolist()}, and the run had {plan.labels.raw_values().tolist()}"
-        )
-        raise InputError(cause, remedy, dataset.root)
-    if (spec.channels, spec.dtype) != (plan.input.channels, plan.input.dtype):
-        cause = (
-            f"has {spec.channels} bands of {spec.dtype}, and the run had {plan.input.channels} of {plan.input.dtype}"
-        )
-        raise InputError(cause, remedy, dataset.root)
-    if found.names != plan.labels.names and sorted(found.names) == sorted(plan.labels.names):
-        raise InputError(f"has the classes {found.names}, and the run had {plan.labels.names}", remedy, dataset.root)
-    sizes, prints = state.files, state.fingerprints
-    note_data(state, dataset)
-    changes = {
-        "images are new": state.files.keys() - sizes.keys(),
-        "images are gone": sizes.keys() - state.files.keys(),
-    }
-    if prints:
-        changes["files have changed"] = changed(prints, state.fingerprints)
-    else:  # an older run
-        resized = {name for name, size in state.files.items() if sizes.get(name, size) != size}
-        changes["images have changed, or their masks have"] = resized
-    return [
-        Finding("warning", f"Since the run was saved, {len(names)} {change}.", tuple(sorted(names)))
-        for change, names in changes.items()
-        if names
-    ]
+def renew_spent_budget(state: RunState, plan: Plan, dataset: Dataset) -> str | None:
+    """Give a run whose data has changed its budget again if none is left, and return a sentence that says so."""
+    train, steps = plan.train, plan.train.steps
+    if train.epochs:
+        crops = Sampler(dataset, plan.data, plan.augment, plan.input, plan.bound_task().read_annotations, train.seed)
+        steps = math.ceil(train.epochs * crops.epoch_length / (train.batch * train.accumulate * train.processes))
+    if state.done < 1 and not (steps and state.step >= state.budget_from_step + steps):
+        return None
+    state.finished, state.budget_from_step, state.budget_from_seconds = False, state.step, state.seconds
+    _find_place(state, plan)
+    amount = f"{steps:,} more steps" if steps else f"up to {train.minutes:g} more minutes"
+    return f"The run had spent its budget, so it gets the same again for the changed data: {amount}."

@@ -2,20 +2,25 @@
 
 import json
 import math
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count, takewhile
 from pathlib import Path
+from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from anysize.errors import InputError
 from anysize.io.atomic import remove_leftovers, write_text
-from anysize.plan.files import PLAN_FILE, check_version, read_tensors, write_tensors
+from anysize.plan.files import PLAN_FILE, check_version, migrate, read_tensors, write_tensors
 from anysize.plan.plan import Plan
+from anysize.plan.shareable import restore_local, shareable
 from anysize.progress import say
+from anysize.training import format1
 from anysize.training.state import RunState
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
@@ -23,6 +28,7 @@ LAST_FOLDER = "last"
 LOG_FOLDER = "logs"
 REPORT_FILE = "report.html"
 _LOCK_FILE = ".lock"
+_DATA_KEY = "data_from_run"
 
 
 def numbered(first: Path) -> Iterator[Path]:
@@ -122,19 +128,58 @@ def write_checkpoint(folder: Path, tensors: dict[str, Tensor], plan: Plan, state
     """One file, so that plan, weights, optimiser and progress can never disagree."""
     texts = {"plan": json.dumps(plan.model_dump()), "state": json.dumps(state.model_dump())}
     packed = {name: torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8) for name, text in texts.items()}
-    write_tensors(folder / CHECKPOINT_FILE, tensors | packed)
-    for name, column, points in (("loss", "loss", state.losses), ("validation", "score", state.validations)):
+    write_tensors(folder / CHECKPOINT_FILE, tensors | packed, _relative_data_path(plan, folder))
+    validations = state.earlier_validations + state.validations
+    for name, column, points in (("loss", "loss", state.losses), ("validation", "score", validations)):
         rows = [f"{point.step},{point.seconds:.1f},{point.value:.6g}\n" for point in points]
         write_text(folder / LOG_FOLDER / f"{name}.csv", "".join([f"step,seconds,{column}\n", *rows]))
+
+
+def _relative_data_path(plan: Plan, folder: Path) -> dict[str, str] | None:
+    """The way from the run to its data, which still holds when the two are moved together."""
+    if plan.data.path is None or Path(plan.data.path).anchor != folder.resolve().anchor:
+        return None
+    return {_DATA_KEY: Path(os.path.relpath(plan.data.path, folder.resolve())).as_posix()}
 
 
 def read_checkpoint(folder: Path) -> tuple[dict[str, Tensor], Plan, RunState]:
     tensors = read_tensors(folder / CHECKPOINT_FILE)
     try:
-        plan, state = (json.loads(tensors.pop(name).numpy().tobytes()) for name in ("plan", "state"))
-        check_version(plan, folder / CHECKPOINT_FILE)
-        plan["train"].setdefault("sync_norms", plan["train"]["devices"] == 1)  # older runs go on as they began
-        return tensors, Plan.model_validate(plan), RunState.model_validate(state)
-    except (KeyError, ValueError) as error:
+        plan, state = _read_plan(folder), _decode(tensors.pop("state"))
+        del tensors["plan"]
+        if "fingerprints" in state:
+            state["format1_checksums"] = format1.stored_checksums(state)
+        return tensors, plan, RunState.model_validate(state)
+    except (KeyError, ValueError, SafetensorError) as error:
         remedy = "Start a new run from its best weights with --from."
         raise InputError("is not a checkpoint of a run", remedy, folder / CHECKPOINT_FILE) from error
+
+
+def _decode(text: Tensor) -> Any:
+    return json.loads(text.numpy().tobytes())
+
+
+def _read_plan(folder: Path) -> Plan:
+    """A checkpoint's plan, with the place where its data lies now. The weights are not read."""
+    with safe_open(folder / CHECKPOINT_FILE, "pt") as file:
+        settings, metadata = _decode(file.get_tensor("plan")), file.metadata() or {}
+        check_version(settings, folder / CHECKPOINT_FILE)
+        if "history" not in settings:
+            settings["history"] = format1.history_from_state(_decode(file.get_tensor("state")))
+    settings["train"].setdefault("sync_norms", settings["train"]["devices"] == 1)  # older runs go on as they began
+    if _DATA_KEY in metadata and (beside := (folder / metadata[_DATA_KEY]).resolve()).exists():
+        settings["data"]["path"] = str(beside)
+    return Plan.model_validate(migrate(settings))
+
+
+def with_local_settings(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The settings of a model folder's plan, with the paths that only its run's checkpoint holds, if it has one."""
+    try:
+        local = _read_plan(folder.resolve().parent if folder.resolve().name == LAST_FOLDER else folder)
+    except (OSError, KeyError, ValueError, SafetensorError, InputError):
+        return settings  # A model needs no checkpoint, so a missing or damaged one is no obstacle.
+    whole, cleaned = (plan.model_dump(mode="json", exclude={"history"}) for plan in (local, shareable(local)[0]))
+    restored: dict[str, Any] = restore_local(settings, whole, cleaned)
+    if "history" in settings and settings["history"] is None and local.history and local.history.has_checksums:
+        restored["history"] = local.history.model_dump()
+    return restored

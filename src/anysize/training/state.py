@@ -1,7 +1,11 @@
 """How far a run has come."""
 
+from typing import NamedTuple
+
 from pydantic import BaseModel, Field
 
+from anysize.data.dataset import Dataset
+from anysize.data.digests import image_digests
 from anysize.geometry import Window
 
 _MOST_LOSS_POINTS = 2000
@@ -11,6 +15,32 @@ class Point(BaseModel):
     step: int
     seconds: float
     value: float
+
+
+class DataImage(NamedTuple):
+    """An image of a run, with digests of its pixels and of its labels."""
+
+    name: str
+    split: str
+    pixels: str
+    labels: str
+    region: Window | None
+    """None if the whole image is in the split."""
+
+    @property
+    def use(self) -> tuple[str, str, Window | None]:
+        """What `ImageHistory.add` takes."""
+        return self.split, self.pixels, self.region
+
+    @classmethod
+    def list_of(cls, dataset: Dataset) -> list["DataImage"]:
+        splits = [split for split in ("train", "val") for _ in dataset.splits[split]]
+        records = [*dataset.splits["train"], *dataset.splits["val"]]
+        rows = zip(records, splits, image_digests(records), dataset.label_digests(records), strict=True)
+        return [
+            cls(record.name, split, pixels, labels, None if record.region.size == record.size else record.region)
+            for record, split, pixels, labels in rows
+        ]
 
 
 class RunState(BaseModel):
@@ -24,14 +54,20 @@ class RunState(BaseModel):
     """Means over `loss_span` steps each."""
     loss_span: int = 1
     validations: list[Point] = Field(default_factory=list)
+    """Those on the data as it is now."""
+    earlier_validations: list[Point] = Field(default_factory=list)
+    """Those from before the data changed. They no longer count for the best weights or for the patience."""
     validated_at: float = 0.0
     """`done` at the last validation."""
     validation_part: dict[str, Window] | None = None
     """The regions, by image name, that validation is limited to when all of it would not fit the budget."""
-    files: dict[str, int] = Field(default_factory=dict)
-    """The bytes of each image and its labels together."""
-    fingerprints: dict[str, tuple[int, int, int]] = Field(default_factory=dict)
-    """Each data file's size, time of change and checksum, so that a change is noticed on resuming."""
+    images: list[DataImage] = Field(default_factory=list)
+    """The data as it was last read, so that a change is noticed on resuming."""
+    format1_checksums: dict[str, tuple[int, int]] = Field(default_factory=dict)
+    """What a checkpoint of format 1 has in place of `images`."""
+    budget_from_step: int = 0
+    budget_from_seconds: float = 0.0
+    """Where the budget begins to count. A run that had spent it gets it again when its data changes."""
     finished: bool = False
 
     @property

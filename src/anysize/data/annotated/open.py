@@ -1,24 +1,28 @@
 """Annotation files and their images as a Dataset."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from anysize.data.annotated.digests import annotation_digests
 from anysize.data.annotated.documents import Document, Tally
 from anysize.data.annotated.gather import Item, choose_task, gather
 from anysize.data.annotated.images import Seen, see
 from anysize.data.annotated.readings import READINGS
 from anysize.data.annotated.survey import LabelReader
-from anysize.data.dataset import Dataset, Finding, Survey
+from anysize.data.dataset import Dataset, Finding, Record, Survey, name_inside
 from anysize.data.findings import left_out, some
 from anysize.data.masks import remarks
 from anysize.data.masks.survey import Entry, class_pixels
 from anysize.data.settings import DataSettings
 from anysize.data.splits import in_order, split_to_score, with_training_split
 from anysize.data.statistics import choose_input, conforming, conversions, normalised_on
+from anysize.data.validation_split import choose_validation, measure_region
 from anysize.errors import InputError
+from anysize.geometry import Window
 from anysize.structures import InputSpec, Schema
 
 _Splits = dict[str, list[Entry]]
@@ -48,9 +52,10 @@ class Annotated:
         items, self._findings = with_training_split(self._on_disk)
         splits, reader, spec = self._survey(items, None, None)
         self._findings += remarks.on_repeats(splits, self._settings)
-        if "val" not in splits:
-            splits["train"], splits["val"], notes = reader.held_out(splits["train"], self._settings, {})
-            self._findings += notes
+        splits["train"], splits["val"], notes = choose_validation(
+            splits, lambda entries, known: reader.held_out(entries, self._settings, known), partial(self._limit, reader)
+        )
+        self._findings += notes
         trained, scored = (class_pixels(splits[name]) > 0 for name in ("train", "val"))
         if not trained.any():
             raise InputError("no label of the train split lies on its image", "Check the coordinates.", self._given)
@@ -80,6 +85,11 @@ class Annotated:
             self._findings += notes
         return self._dataset(splits, reader, spec)
 
+    def _limit(self, reader: LabelReader, entry: Entry, region: Window) -> Entry:
+        if self._task == "semantic":
+            return measure_region(entry, region, reader)
+        return reader.entries([replace(entry.record, region=region)])[0]
+
     def _survey(
         self, splits: Mapping[str, list[Item]], schema: Schema | None, spec: InputSpec | None
     ) -> tuple[_Splits, LabelReader, InputSpec]:
@@ -104,17 +114,23 @@ class Annotated:
 
     def _dataset(self, splits: _Splits, reader: LabelReader, spec: InputSpec) -> Dataset:
         files = list(dict.fromkeys(item.document.path for item in self._items))
-        example = files[0].relative_to(self._root) if files[0].is_relative_to(self._root) else files[0]
+        example = files[0].relative_to(self._root) if files[0].is_relative_to(self._root) else Path(files[0].name)
         return Dataset(
             root=self._given,
             task=self._task,
             layout=f"{self._items[0].document.format}, {'such as ' * (len(files) > 1)}{example.as_posix()}",
             found={name: len(items) for name, items in self._on_disk.items()},
-            splits={name: [entry.record for entry in entries] for name, entries in splits.items()},
+            splits={name: name_inside([entry.record for entry in entries]) for name, entries in splits.items()},
             schema=reader.reading.schema,
             survey=Survey(spec, {name: class_pixels(own) for name, own in splits.items()}, reader.widths(splits)),
             findings=self._tally.findings(self._root) + self._findings,
             open=partial(reader.open_labelled, spec=spec),
+            label_digests=partial(_label_digests, self._seen, reader),
             annotations=reader.annotations,
             objects=sum(map(reader.reading.objects, self._seen)),
         )
+
+
+def _label_digests(images: Sequence[Seen], reader: LabelReader, records: Sequence[Record]) -> list[str]:
+    by_files = {(image.record.image, image.record.labels): image for image in images}
+    return annotation_digests([by_files[record.image, record.labels] for record in records], reader.reading)

@@ -3,19 +3,23 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from anysize.data.dataset import Dataset, Finding, Survey
+from anysize.data.dataset import Dataset, Finding, Record, Survey, name_inside
+from anysize.data.digests import cached_digests, raster_digest
 from anysize.data.findings import left_out
 from anysize.data.masks import remarks
 from anysize.data.masks.census import Census, take_census
 from anysize.data.masks.classes import decide_classes
+from anysize.data.masks.coding import Coding, Labels
 from anysize.data.masks.known import read_by_schema
 from anysize.data.masks.layout import Layout
 from anysize.data.masks.pairing import File, Pair
+from anysize.data.masks.planes import open_plane
 from anysize.data.masks.reader import Reader
 from anysize.data.masks.survey import Entry, class_pixels, class_widths, held_out, survey
 from anysize.data.settings import DataSettings
 from anysize.data.splits import split_to_score, with_training_split
 from anysize.data.statistics import choose_input, conforming, conversions, normalised_on
+from anysize.data.validation_split import choose_validation, measure_region
 from anysize.errors import InputError
 from anysize.structures import InputSpec, Schema
 
@@ -30,9 +34,12 @@ def open_masks(layout: Layout, settings: DataSettings) -> Dataset:
     reader = Reader(coding, settings.exif)
     splits, spec, surveyed = _usable(pairs, census, reader, schema, settings.channels)
     findings += decided + surveyed + remarks.on_repeats(splits, settings)
-    if "val" not in splits:
-        splits["train"], splits["val"], notes = held_out(splits["train"], reader, settings, {})
-        findings += notes
+    splits["train"], splits["val"], notes = choose_validation(
+        splits,
+        lambda entries, known: held_out(entries, reader, settings, known),
+        partial(measure_region, reader=reader),
+    )
+    findings += notes
     for name in ("train", "val"):
         if not class_pixels(splits[name]).any():
             raise InputError(f"no pixel of the {name} split is labelled", "Check data.ignore and nodata.", layout.root)
@@ -90,9 +97,17 @@ def _dataset(
         task="semantic",
         layout=layout.describe(),
         found={name: len(pairs) for name, pairs in layout.splits.items()},
-        splits={name: [entry.record for entry in entries] for name, entries in splits.items()},
+        splits={name: name_inside([entry.record for entry in entries]) for name, entries in splits.items()},
         schema=schema,
         survey=Survey(spec, {name: class_pixels(own) for name, own in splits.items()}, class_widths(splits)),
         findings=layout.findings + findings,
         open=partial(reader.open, spec=spec),
+        label_digests=partial(_mask_digests, coding=reader.coding),
     )
+
+
+def _mask_digests(records: Sequence[Record], coding: Coding) -> list[str]:
+    def digest(record: Record) -> str:
+        return raster_digest(Labels(open_plane(record.labels, coding.by_colour).keys, coding))
+
+    return cached_digests(records, lambda record: [record.labels], digest, coding.meaning, "Identifying labels")

@@ -13,7 +13,16 @@ from google.protobuf.message import DecodeError, Message
 from anysize.errors import InputError
 from anysize.models.network import Network
 from anysize.models.own.parts import OwnBackbone
-from anysize.plan.files import load_weights, network_for, parse_yaml, plan_text, stored_plan
+from anysize.plan.files import (
+    HISTORY_KEY,
+    history_metadata,
+    load_weights,
+    network_for,
+    parse_yaml,
+    plan_text,
+    stored_plan,
+    with_history,
+)
 from anysize.plan.plan import Plan
 
 WEIGHT_PREFIX = "network."
@@ -36,13 +45,14 @@ def describe_in(model: onnx.ModelProto, plan: Plan, network: Network) -> None:
         "anysize.schema": plan.labels.model_dump_json(),
         "anysize.input": json.dumps(plan.input.model_dump(mode="json") | sides | resizing),
         "anysize.plan": plan_text(plan),
+        **history_metadata(plan),
     }
-    onnx.helper.set_model_props(model, metadata | {"anysize.sha256": _checksum(model, metadata["anysize.plan"])})
+    onnx.helper.set_model_props(model, metadata | {"anysize.sha256": _checksum(model, metadata)})
 
 
-def _checksum(model: onnx.ModelProto, plan: str) -> str:
+def _checksum(model: onnx.ModelProto, metadata: dict[str, str]) -> str:
     """Protobuf has none, so that a damaged weight would go unnoticed."""
-    digest = hashlib.sha256(plan.encode())
+    digest = hashlib.sha256((metadata["anysize.plan"] + metadata.get(HISTORY_KEY, "")).encode())
     for part in (*model.graph.input, *model.graph.node, *model.graph.initializer):
         digest.update(part.SerializeToString(deterministic=True))
     return digest.hexdigest()
@@ -67,11 +77,11 @@ def read_file(path: Path) -> tuple[Plan, onnx.ModelProto]:
     plan = stored_plan(parse_yaml(metadata["anysize.plan"].encode(), path), path)
     if model.functions or not _is_self_contained(model.graph):
         raise InputError("refers to other files, or to operators that are not ONNX's own", _AGAIN, path)
-    if metadata.get("anysize.sha256") != _checksum(model, metadata["anysize.plan"]):
+    if metadata.get("anysize.sha256") != _checksum(model, metadata):
         raise InputError("is damaged, or was changed after it was exported", _AGAIN, path)
     if [len(given.type.tensor_type.shape.dim) for given in model.graph.input] != [4]:
         raise InputError("takes no image", _AGAIN, path)
-    return plan, model
+    return with_history(plan, metadata, path), model
 
 
 def _is_self_contained(part: Any) -> bool:

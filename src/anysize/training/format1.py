@@ -1,0 +1,79 @@
+"""What can be known of the training images of a model of format 1, which has no `ImageHistory`."""
+
+import os
+from collections.abc import Mapping
+from itertools import islice, pairwise
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from anysize.data.dataset import Dataset
+from anysize.data.digests import format1_checksum, short_digest
+from anysize.data.history import ImageHistory, pack
+from anysize.data.masks.naming import canonical_split, words
+from anysize.data.open import open_dataset
+from anysize.data.settings import DataSettings
+from anysize.errors import InputError
+from anysize.plan.plan import Plan
+from anysize.training.state import DataImage
+
+Checksums = dict[str, tuple[int, int]]
+"""The size and CRC of each image and label file, by its path below the data's folder."""
+
+
+def stored_checksums(state: Mapping[str, Any]) -> Checksums:
+    return {name: (size, checksum) for name, (size, _, checksum) in state.get("fingerprints", {}).items()}
+
+
+def current_checksums(dataset: Dataset) -> Checksums:
+    root = dataset.root if dataset.root.is_dir() else dataset.root.parent
+    records = [*dataset.splits["train"], *dataset.splits["val"]]
+    is_label = {record.image: False for record in records} | {record.labels: True for record in records}
+    checksums = {}
+    for path in filter(Path.is_file, is_label):
+        name = (Path(os.path.relpath(path, root)) if path.anchor == root.anchor else path).as_posix()
+        checksums[name] = format1_checksum(path, is_label=is_label[path])
+    return checksums
+
+
+def history_from_state(state: Mapping[str, Any]) -> ImageHistory | None:
+    """A checkpoint lists the sorted training images and then the validation images. None if the boundary is unclear."""
+    names = list(state.get("files", {}))
+    digests = [short_digest(*checksum) for checksum in islice(stored_checksums(state).values(), len(names))]
+    first_val = _first_validation_image(names)
+    if first_val is None or len(digests) != len(names):
+        return None
+    return ImageHistory(trained=pack(digests[:first_val]), held_out=pack(digests[first_val:]), has_checksums=True)
+
+
+def history_of_all(checksums: Checksums) -> ImageHistory:
+    """The safe assumption where the sides are unknown: every image was trained on."""
+    return ImageHistory(trained=pack(short_digest(*checksum) for checksum in checksums.values()), has_checksums=True)
+
+
+def _first_validation_image(names: list[str]) -> int | None:
+    paths = list(map(PurePosixPath, names))
+    is_val = ["val" in map(canonical_split, words(str(path.parent))) for path in paths]
+    if is_val and not is_val[0] and is_val[-1] and is_val == sorted(is_val):
+        return is_val.index(True)
+    restarts = [index for index, (first, second) in enumerate(pairwise(paths), 1) if second < first]
+    return restarts[0] if len(restarts) == 1 else None
+
+
+def history_from_data(plan: Plan, data: DataSettings) -> ImageHistory | None:
+    """Split `data` as the run did, if it is the run's data: it lies at the run's path, or has the run's statistics."""
+    if plan.data.group != "image" or data.path is None:
+        return None
+    try:
+        dataset = open_dataset(data, task=plan.task)
+    except InputError:
+        return None
+    found, stored = dataset.survey.input, plan.input
+    is_same_path = plan.data.path is not None and Path(plan.data.path) == Path(data.path).resolve()
+    is_same_data = found.channels == stored.channels and np.allclose(
+        [found.mean, found.std], [stored.mean, stored.std], rtol=1e-9, atol=0
+    )
+    if not (is_same_path or is_same_data):
+        return None
+    return ImageHistory().add(image.use for image in DataImage.list_of(dataset))
