@@ -177,8 +177,8 @@ def test_changed_data_is_named_and_a_copy_is_not(data, unbroken, tmp_path, capsy
     Image.fromarray(np.flipud(Image.open(mask))).save(mask)
     train("semantic", moved, folder, steps=5, resume=True)
     said = capsys.readouterr().err
-    assert "1 images are gone.\n  images/training/3.bmp" in said
-    assert "1 files have changed.\n  annotations/training/5.bmp" in said
+    assert "images were removed: 1 file.\n  images/training/3.bmp" in said
+    assert "have changed: 1 file.\n  images/training/5.bmp" in said
     for mask in (moved / "semantic/annotations").rglob("*.bmp"):
         Image.fromarray(np.asarray(Image.open(mask)) // 100).save(mask)
     with pytest.raises(anysize.InputError, match="mask values"):
@@ -190,7 +190,7 @@ def test_a_checkpoint_without_the_newer_fields_resumes(data, tmp_path, at_call, 
     with pytest.raises(KeyboardInterrupt):
         train("semantic", data, tmp_path / "run")
     tensors, plan, state = run.read_checkpoint(tmp_path / "run")
-    del vars(state)["fingerprints"], vars(plan.train)["sync_norms"], vars(plan.train)["nodes"]
+    del vars(state)["images"], vars(plan.train)["sync_norms"], vars(plan.train)["nodes"]
     run.write_checkpoint(tmp_path / "run", tensors, plan, state)
     train("semantic", data, tmp_path / "run", resume=True)
     assert_same_run(unbroken, tmp_path / "run")

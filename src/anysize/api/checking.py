@@ -1,6 +1,6 @@
 """`anysize check`."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from anysize.api.json_view import JsonView
@@ -17,7 +17,7 @@ from anysize.plan.files import WEIGHTS_FILE, settings_text
 from anysize.plan.keys import Overrides
 from anysize.plan.plan import Plan
 from anysize.plan.planner import Request, make_plan
-from anysize.plan.shareable import shareable
+from anysize.plan.shareable import shareable, shareable_dataset
 from anysize.report.data_page import write_data_report
 from anysize.report.html import require_html_name
 from anysize.report.text import check_text
@@ -106,8 +106,7 @@ def check(
     overrides = flags_and_overrides({"task": task}, set)
     checked = understand(Request(read_source(source, data, overrides), overrides, model, pretrained))
     if report is not None:
-        plan, findings = shareable(checked.plan, checked.dataset.findings, checked.dataset.root)
-        write_data_report(as_path(report), replace(checked.dataset, findings=findings), plan)
+        write_data_report(as_path(report), shareable_dataset(checked.plan, checked.dataset), shareable(checked.plan)[0])
     if save is not None:
         write_text(as_path(save), checked.reading())
     return checked

@@ -48,8 +48,7 @@ _Dumper.add_representer(tuple, _Dumper.represent_list)
 
 
 def plan_text(plan: Plan) -> str:
-    """The plan as people share it: without the paths of this machine."""
-    return settings_text(shareable(plan)[0].model_dump(mode="json", exclude={"history"}))
+    return settings_text(plan.model_dump(mode="json", exclude={"history"}))
 
 
 def settings_text(settings: dict[str, Any]) -> str:
@@ -193,7 +192,7 @@ def _reading_tensors(path: Path) -> Iterator[None]:
 
 
 def write_plan(folder: Path, plan: Plan) -> None:
-    write_text(folder / PLAN_FILE, plan_text(plan))
+    write_text(folder / PLAN_FILE, plan_text(shareable(plan)[0]))
 
 
 def write_model(folder: Path, plan: Plan, weights: Mapping[str, Tensor]) -> None:

@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from anysize.data.dataset import Finding
+from anysize.data.dataset import Dataset, Finding
 from anysize.plan.plan import Plan
 
 LOCAL = "<local>"
@@ -23,20 +23,25 @@ def shareable(plan: Plan, findings: Sequence[Finding] = (), root: Path | None = 
 
     A file in the data is named from the data's folder, and any other by its name alone.
     """
-    roots = [path for path in (root, plan.data.path) if path is not None]
-    pretrained = plan.model.pretrained if _is_local(plan.model.pretrained or "") else None
-    folders = _known_folders(roots, filter(None, (plan.train.start_from, pretrained)))
-    data = shareable_data(plan.data.model_dump())
+    cleaner = _Cleaner(plan, root)
     model = plan.model.model_dump()
-    model["pretrained"] = LOCAL if pretrained else plan.model.pretrained
+    if _is_local(plan.model.pretrained or ""):
+        model["pretrained"] = LOCAL
     changes = {
-        "data": type(plan.data).model_validate(data),
-        "model": type(plan.model).model_validate(_clean_all(model, folders)),
+        "data": type(plan.data).model_validate(shareable_data(plan.data.model_dump())),
+        "model": type(plan.model).model_validate(cleaner.clean_all(model)),
         "train": plan.train.model_copy(update={"start_from": plan.train.start_from and LOCAL}),
-        "reasons": _clean_all(plan.reasons, folders),
-        "notes": _clean_all(plan.notes, folders),
+        "reasons": cleaner.clean_all(plan.reasons),
+        "notes": cleaner.clean_all(plan.notes),
     }
-    return plan.model_copy(update=changes), [_clean_finding(finding, folders) for finding in findings]
+    return plan.model_copy(update=changes), list(map(cleaner.clean_finding, findings))
+
+
+def shareable_dataset(plan: Plan, dataset: Dataset) -> Dataset:
+    """The dataset with a layout and findings that name no path outside it."""
+    cleaner = _Cleaner(plan, dataset.root)
+    findings = list(map(cleaner.clean_finding, dataset.findings))
+    return replace(dataset, layout=cleaner.clean(dataset.layout), findings=findings)
 
 
 def shareable_data(data: dict[str, Any]) -> dict[str, Any]:
@@ -82,41 +87,49 @@ def _inside(path: str, data: str | None) -> str | None:
     return None
 
 
-def _known_folders(roots: Iterable[Path | str], weights: Iterable[str]) -> re.Pattern[str]:
-    """Matches the folders that are known to lead to the run's files. Unlike others, they are found with spaces too."""
-    folders = {Path.cwd()}
-    for root in map(Path, roots):
-        folders |= {root.absolute(), root.resolve()}
-    folders |= {Path(path).absolute().parent for path in weights}
-    folders |= {parent for folder in folders for parent in folder.parents}
-    texts = sorted((str(folder) for folder in folders if folder != folder.parent), key=len, reverse=True)
-    return re.compile(rf"(?<![\w.:/\\])(?:{'|'.join(map(re.escape, texts)) or '(?!)'})(?:[/\\]|(?![\w-]|\.\w))")
+class _Cleaner:
+    """Takes folders out of sentences. Those that the plan knows of are found even if their names have spaces."""
 
+    def __init__(self, plan: Plan, root: Path | None) -> None:
+        data = plan.data
+        roots = {Path(path).absolute() for path in (root, data.path) if path is not None}
+        roots = {path.parent if path.is_file() else path for path in roots | {path.resolve() for path in roots}}
+        places = [data.images, data.class_file, *(place for paths in data.splits.values() for _, place in paths)]
+        known = {Path(os.path.normpath(folder / place)) for folder in roots for place in places if place}
+        known |= {Path(path).absolute() for path in (plan.train.start_from, plan.model.pretrained, ".") if path}
+        known |= {parent for path in known | roots for parent in path.parents}
+        self._roots = roots
+        outside = {path for path in known if path != path.parent and not any(map(path.is_relative_to, roots))}
+        names = sorted(map(str, outside | roots), key=len, reverse=True)
+        starts = "|".join(map(re.escape, names)) or "(?!)"
+        self._known = re.compile(rf"(?<![\w.:/\\])({starts})(?:([/\\](?:{_NAME}[/\\])*)|(?![\w-]|\.\w))")
 
-def _clean(text: str, folders: re.Pattern[str]) -> str:
-    def shorten(match: re.Match[str]) -> str:
-        return "" if match[0].endswith(("/", "\\")) else Path(match[0]).name
+    def clean(self, text: str) -> str:
+        return _FOLDERS.sub("", self._known.sub(self._shorten, text))
 
-    return _FOLDERS.sub("", folders.sub(shorten, text))
+    def _shorten(self, match: re.Match[str]) -> str:
+        known, below = Path(match[1]), match[2]
+        if below is None:
+            return known.name
+        return below[1:] if known in self._roots else ""
 
+    def clean_all(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self.clean_all(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return type(value)(map(self.clean_all, value))
+        return self.clean(value) if isinstance(value, str) else value
 
-def _clean_all(value: Any, folders: re.Pattern[str]) -> Any:
-    if isinstance(value, dict):
-        return {key: _clean_all(item, folders) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(_clean_all(item, folders) for item in value)
-    return _clean(value, folders) if isinstance(value, str) else value
-
-
-def _clean_finding(finding: Finding, folders: re.Pattern[str]) -> Finding:
-    message, files = finding.message, []
-    for file in finding.files:
-        name = file
-        if _leaves_folder(file):
-            name = _clean(file, folders) if folders.match(file) else PureWindowsPath(file).name
-            message = message.replace(file, name)
-        files.append(name)
-    return replace(finding, message=_clean(message, folders), files=tuple(files))
+    def clean_finding(self, finding: Finding) -> Finding:
+        message, files = finding.message, []
+        for file in finding.files:
+            name = file
+            if _leaves_folder(file):
+                inside = (_inside(file, str(root)) for root in self._roots)
+                name = next(filter(None, inside), PureWindowsPath(file).name)
+                message = message.replace(file, name)
+            files.append(name)
+        return replace(finding, message=self.clean(message), files=tuple(files))
 
 
 def restore_local(shared: Any, local: Any, cleaned: Any) -> Any:

@@ -24,6 +24,7 @@ from anysize.plan.files import (
     with_history,
 )
 from anysize.plan.plan import Plan
+from anysize.plan.shareable import shareable
 
 WEIGHT_PREFIX = "network."
 """In a graph, a weight has this before the name that it has in a model folder."""
@@ -44,7 +45,7 @@ def describe_in(model: onnx.ModelProto, plan: Plan, network: Network) -> None:
         "anysize.task": plan.task,
         "anysize.schema": plan.labels.model_dump_json(),
         "anysize.input": json.dumps(plan.input.model_dump(mode="json") | sides | resizing),
-        "anysize.plan": plan_text(plan),
+        "anysize.plan": plan_text(shareable(plan)[0]),
         **history_metadata(plan),
     }
     onnx.helper.set_model_props(model, metadata | {"anysize.sha256": _checksum(model, metadata)})
