@@ -38,7 +38,7 @@ class Evaluation(JsonView):
     scores: Scores
     findings: list[Finding]
     excluded: tuple[str, ...] = ()
-    """The images that were not scored because the model was trained on them."""
+    """The images that were not scored because the model was trained on them or on images that they adjoin."""
 
     def as_json(self) -> dict[str, Any]:
         return {"split": self.split, "excluded": list(self.excluded), **self.scores.as_json()}
@@ -99,7 +99,7 @@ def _has_known_image(dataset: Dataset, history: ImageHistory) -> bool:
 def _data_at(root: Path, plan: Plan, given: dict[str, Any]) -> DataSettings:
     """The settings for the data at `root`. What told where the training files lay holds only for a copy of them."""
     data = plan.data
-    settings = data.model_dump() | {"path": str(root)}
+    settings: dict[str, Any] = data.model_dump() | {"path": str(root)}
     if data.path is not None and Path(data.path) == root.resolve():
         return validated(DataSettings, settings, "data")
     relative = shareable_data(data.model_dump())

@@ -101,3 +101,5 @@ class Dataset:
     """A record's Instances or Points, without touching the image."""
     objects: int = 0
     """How many usable objects the labels hold in all splits, crowds apart."""
+    buffer: Sequence[Record] = ()
+    """Images that the holdout gave to neither split, because they adjoin or overlap images of both."""

@@ -38,10 +38,12 @@ class ImageUse(NamedTuple):
     """Both hold for an image that was in both splits."""
     regions: tuple[Window, Window] | None = None
     """The training and validation regions of an image that was split by region."""
+    buffer: bool = False
+    """The image was in neither split, because it adjoins or overlaps images of both."""
 
     @property
     def is_known(self) -> bool:
-        return self.trained or self.held_out or self.regions is not None
+        return self.trained or self.held_out or self.buffer or self.regions is not None
 
 
 class ImageHistory(Settings):
@@ -49,23 +51,26 @@ class ImageHistory(Settings):
 
     trained: _Packed = ""
     held_out: _Packed = ""
+    buffer: _Packed = ""
     regions: dict[str, tuple[Window, Window]] = Field(default_factory=dict)
     has_checksums: bool = False
     """Some of the digests come from a checkpoint of format 1, and are of a file's checksum instead of its pixels."""
 
     def look_up(self, records: Sequence[Record]) -> list[ImageUse]:
-        trained, held_out = _unpack(self.trained), _unpack(self.held_out)
+        trained, held_out, buffer = map(_unpack, (self.trained, self.held_out, self.buffer))
         if not (trained or held_out or self.regions):
             return [ImageUse()] * len(records)
         uses = []
         for record, digest in zip(records, image_digests(records), strict=True):
             keys = {digest, short_digest(*format1_checksum(record.image))} if self.has_checksums else {digest}
-            uses.append(ImageUse(bool(keys & trained), bool(keys & held_out), self.regions.get(digest)))
+            uses.append(
+                ImageUse(bool(keys & trained), bool(keys & held_out), self.regions.get(digest), digest in buffer)
+            )
         return uses
 
     def add(self, images: Iterable[tuple[str, str, Window | None]]) -> "ImageHistory":
-        """The history after a run on `images`: each one's split, digest, and region unless it is used whole."""
-        whole: dict[str, set[str]] = {"train": set(), "val": set()}
+        """The history after a run on `images`: each one's split (or `buffer`), digest and region (None if whole)."""
+        whole: dict[str, set[str]] = {"train": set(), "val": set(), "buffer": set()}
         parts: dict[str, dict[str, Window]] = {"train": {}, "val": {}}
         for split, digest, region in images:
             if region is None:
@@ -74,8 +79,10 @@ class ImageHistory(Settings):
                 parts[split][digest] = region
         regions = {digest: pair for digest, pair in self.regions.items() if digest not in whole["train"]}
         regions |= {digest: (region, parts["val"][digest]) for digest, region in parts["train"].items()}
+        trained = _unpack(self.trained) | whole["train"]
         return ImageHistory(
-            trained=pack(_unpack(self.trained) | whole["train"]),
+            trained=pack(trained),
+            buffer=pack((_unpack(self.buffer) | whole["buffer"]) - trained - whole["val"]),
             held_out=pack(_unpack(self.held_out) - whole["train"] - regions.keys() | whole["val"]),
             regions=regions,
             has_checksums=self.has_checksums,

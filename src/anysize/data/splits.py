@@ -49,7 +49,7 @@ class Selection(NamedTuple):
     split: str
     records: list[Record]
     excluded: tuple[str, ...]
-    """The names of the training images that were left out."""
+    """The names of the images that were left out because they are, or adjoin, training images."""
     findings: list[Finding]
 
 
@@ -64,7 +64,7 @@ def select_to_score(dataset: Dataset, history: ImageHistory | None, split: str |
         )
         return Selection(name, records, (), [Finding("note", message)] if name in ("all", "train") else [])
     uses = list(zip(records, history.look_up(records), strict=True))
-    if not any(use.trained or use.regions for _, use in uses):
+    if not any(use.trained or use.regions or use.buffer for _, use in uses):
         return Selection("val" if _is_held_out_part(name, asked, uses) else name, records, (), [])
     if asked not in ("train", "all"):
         return _without_training_images(name, asked, uses, dataset.root)
@@ -92,7 +92,7 @@ def _in_region(record: Record, use: ImageUse, side: int) -> Record:
 def _without_training_images(
     name: str, asked: str | None, uses: list[tuple[Record, ImageUse]], root: Path
 ) -> Selection:
-    records = [_in_region(record, use, 1) for record, use in uses if not use.trained]
+    records = [_in_region(record, use, 1) for record, use in uses if not (use.trained or use.buffer)]
     if not records:
         where = "here" if name == "all" else f"in the {name} split"
         cause = f"the model was trained on every image {where}, so its scores on them would be too high"
@@ -104,9 +104,12 @@ def _without_training_images(
         )
         level: Literal["note", "warning"] = "note" if name in ("all", "train") else "warning"
         findings.append(Finding(level, f"{message} --split all scores them too.", excluded))
+    if adjoining := tuple(record.name for record, use in uses if use.buffer):
+        message = f"Images that adjoin or overlap training images are not scored: {len(adjoining):,}."
+        findings.append(Finding("note", message, adjoining))
     if banded := tuple(record.name for record, use in uses if use.regions and not use.trained):
         message = f"The model was trained on a part of {count(len(banded), 'image')}, and only the rest is scored."
         findings.append(Finding("note", message, banded))
     if _is_held_out_part(name, asked, uses):
         name = "val"
-    return Selection("unseen" if name == "all" else name, records, excluded, findings)
+    return Selection("unseen" if name == "all" else name, records, excluded + adjoining, findings)

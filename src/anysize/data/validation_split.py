@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 
-from anysize.data.dataset import Finding
+from anysize.data.dataset import Finding, Record
 from anysize.data.findings import count
 from anysize.data.history import ImageHistory, ImageUse
 from anysize.data.masks.measure import measure
@@ -58,7 +58,7 @@ def choose_validation(
         return train, *_without_trained(val, history)
     uses = dict(zip(train, history.look_up([entry.record for entry in train]), strict=True))
     regions = {entry: use.regions for entry, use in uses.items() if use.regions}
-    whole = [entry for entry in train if entry not in regions]
+    whole = [entry for entry in train if entry not in regions and not uses[entry].buffer]
     known = {entry.record.name: side for entry in whole if (side := _side(uses[entry]) or sides.get(entry.record.name))}
     train, val, findings = _hold_out_around(whole, known, hold_out)
     if regions:
@@ -76,6 +76,12 @@ def choose_validation(
     position = {entry.record.name: index for index, entry in enumerate(uses)}
     train, val = (sorted(side, key=lambda entry: position[entry.record.name]) for side in (train, val))
     return train, val, findings
+
+
+def buffer_records(pool: Sequence[Entry], splits: Mapping[str, Sequence[Entry]]) -> list[Record]:
+    """The images of `pool` that came into neither the training nor the validation split."""
+    used = {entry.record.image for name in ("train", "val") for entry in splits[name]}
+    return [entry.record for entry in pool if entry.record.image not in used]
 
 
 def _side(use: ImageUse) -> str | None:
@@ -97,7 +103,7 @@ def _hold_out_around(entries: list[Entry], known: Mapping[str, str], hold_out: H
 
 def _without_trained(val: list[Entry], history: ImageHistory) -> tuple[list[Entry], list[Finding]]:
     uses = history.look_up([entry.record for entry in val])
-    trained = {entry for entry, use in zip(val, uses, strict=True) if use.is_known and not use.held_out}
+    trained = {entry for entry, use in zip(val, uses, strict=True) if (use.trained or use.regions) and not use.held_out}
     if not trained:
         return val, []
     if len(trained) == len(val):

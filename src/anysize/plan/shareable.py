@@ -51,13 +51,13 @@ def shareable_data(data: dict[str, Any]) -> dict[str, Any]:
         # `images` and `masks` may also be a piece of a path, such as `/gt/`.
         if data[key] and not (key != "class_file" and re.fullmatch(r"/[^/]+/?", data[key])):
             result[key] = _inside(data[key], data["path"])
-    result["splits"] = {}
+    splits = {}
     for name, paths in data["splits"].items():
         moved = {key: _inside(paths[key], data["path"]) for key in ("images", "masks", "list_file") if paths[key]}
         if None in moved.values():
             return result | {"splits": {}}
-        result["splits"][name] = paths | moved
-    return result
+        splits[name] = paths | moved
+    return result | {"splits": splits}
 
 
 def _is_local(weights: str) -> bool:

@@ -33,7 +33,8 @@ def reopen_data(state: RunState, plan: Plan, folder: Path) -> tuple[Plan, Datase
     After a change the earlier scores are set aside, since they say nothing of the data as it is now.
     """
     if state.images:
-        with keeping_sides(plan.history, {image.name: image.split for image in state.images if image.region is None}):
+        sides = {image.name: image.split for image in state.images if image.region is None and image.split != "buffer"}
+        with keeping_sides(plan.history, sides):
             dataset = open_dataset(plan.data, task=plan.task)
         images = DataImage.list_of(dataset)
         changes = _compare(state.images, images, dataset, folder)

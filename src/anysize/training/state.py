@@ -34,8 +34,9 @@ class DataImage(NamedTuple):
 
     @classmethod
     def list_of(cls, dataset: Dataset) -> list["DataImage"]:
-        splits = [split for split in ("train", "val") for _ in dataset.splits[split]]
-        records = [*dataset.splits["train"], *dataset.splits["val"]]
+        groups = {"train": dataset.splits["train"], "val": dataset.splits["val"], "buffer": dataset.buffer}
+        splits = [split for split, records in groups.items() for _ in records]
+        records = [record for records in groups.values() for record in records]
         rows = zip(records, splits, image_digests(records), dataset.label_digests(records), strict=True)
         return [
             cls(record.name, split, pixels, labels, None if record.region.size == record.size else record.region)

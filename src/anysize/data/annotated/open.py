@@ -20,7 +20,7 @@ from anysize.data.masks.survey import Entry, class_pixels
 from anysize.data.settings import DataSettings
 from anysize.data.splits import in_order, split_to_score, with_training_split
 from anysize.data.statistics import choose_input, conforming, conversions, normalised_on
-from anysize.data.validation_split import choose_validation, measure_region
+from anysize.data.validation_split import buffer_records, choose_validation, measure_region
 from anysize.errors import InputError
 from anysize.geometry import Window
 from anysize.structures import InputSpec, Schema
@@ -52,6 +52,7 @@ class Annotated:
         items, self._findings = with_training_split(self._on_disk)
         splits, reader, spec = self._survey(items, None, None)
         self._findings += remarks.on_repeats(splits, self._settings)
+        pool = splits["train"]
         splits["train"], splits["val"], notes = choose_validation(
             splits, lambda entries, known: reader.held_out(entries, self._settings, known), partial(self._limit, reader)
         )
@@ -74,7 +75,8 @@ class Annotated:
             )
             self._tally.add("note", f"Categories without any object are not classes: {unused}.", count=bool(unused))
         spec = normalised_on([entry.look for entry in splits["train"]], spec)
-        return self._dataset({name: splits[name] for name in ("train", "val")}, reader, spec)
+        dataset = self._dataset({name: splits[name] for name in ("train", "val")}, reader, spec)
+        return replace(dataset, buffer=buffer_records(pool, splits))
 
     def for_evaluation(self, schema: Schema, spec: InputSpec, split: str | None, is_training_data: bool) -> Dataset:
         name, items, is_part = split_to_score(self._on_disk, split, is_training_data, self._given)

@@ -1,6 +1,7 @@
 """A folder of images and masks as a Dataset."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 from anysize.data.dataset import Dataset, Finding, Record, Survey, name_inside
@@ -19,7 +20,7 @@ from anysize.data.masks.survey import Entry, class_pixels, class_widths, held_ou
 from anysize.data.settings import DataSettings
 from anysize.data.splits import split_to_score, with_training_split
 from anysize.data.statistics import choose_input, conforming, conversions, normalised_on
-from anysize.data.validation_split import choose_validation, measure_region
+from anysize.data.validation_split import buffer_records, choose_validation, measure_region
 from anysize.errors import InputError
 from anysize.structures import InputSpec, Schema
 
@@ -34,6 +35,7 @@ def open_masks(layout: Layout, settings: DataSettings) -> Dataset:
     reader = Reader(coding, settings.exif)
     splits, spec, surveyed = _usable(pairs, census, reader, schema, settings.channels)
     findings += decided + surveyed + remarks.on_repeats(splits, settings)
+    pool = splits["train"]
     splits["train"], splits["val"], notes = choose_validation(
         splits,
         lambda entries, known: held_out(entries, reader, settings, known),
@@ -45,7 +47,8 @@ def open_masks(layout: Layout, settings: DataSettings) -> Dataset:
             raise InputError(f"no pixel of the {name} split is labelled", "Check data.ignore and nodata.", layout.root)
     findings += remarks.on_classes(splits, schema)
     spec = normalised_on([entry.look for entry in splits["train"]], spec)
-    return _dataset(layout, {name: splits[name] for name in ("train", "val")}, schema, spec, reader, findings)
+    dataset = _dataset(layout, {name: splits[name] for name in ("train", "val")}, schema, spec, reader, findings)
+    return replace(dataset, buffer=buffer_records(pool, splits))
 
 
 def open_masks_for_evaluation(
