@@ -94,8 +94,9 @@ def time_joining(side: int, scratch: Path) -> None:
     from anysize.structures import Schema
     from anysize.structures.instances import Instances
     from anysize.structures.masks import Patch
-    from anysize.tasks.base import Outputs, View
+    from anysize.tasks.base import View
     from anysize.tasks.instance.task import InstanceTask
+    from anysize.tasks.writing import Outputs, Part
 
     disc = np.hypot(*(np.indices((48, 48)) - 23.5)) < 24
     places = np.indices((side // 64,) * 2).reshape(2, -1).T * 64
@@ -111,9 +112,10 @@ def time_joining(side: int, scratch: Path) -> None:
     found = prediction.objects()
     joined = time.process_time()
     prediction.objects = lambda region=None: found
-    writer = task.writer(scratch, schema, Outputs())
-    writer.add(prediction, scratch / "in.tif", "in.tif", scratch / "out")
-    writer.close()
+    writer = task.writer(schema, Outputs())
+    output = writer.write(prediction, scratch / "in.tif", scratch / "out")
+    lines = {kind: list(lines) for kind, lines in output.lines.items()}
+    writer.write_tables([Part("in.tif", size, lines.__getitem__)], scratch)
     written = time.process_time()
     scorer = task.scorer(schema, calibrate=False)
     scorer.add(Record("in.tif", scratch, scratch, size, Window.of(size)), prediction, truth)

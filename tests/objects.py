@@ -13,6 +13,7 @@ from anysize.structures.masks import Patch
 from anysize.tasks.base import View
 from anysize.tasks.instance.merge import InstancePrediction
 from anysize.tasks.instance.settings import InstanceSettings
+from anysize.tasks.writing import Part
 
 SCHEMA = Schema(classes=[{"name": "nut", "value": 0}, {"name": "bolt", "value": 7}, {"name": "washer", "value": 3}])
 
@@ -72,6 +73,11 @@ def prediction(image, *views, schema=SCHEMA, **settings):
     """`image` is a raster, or the size of a black one."""
     raster = ArrayRaster(np.broadcast_to(np.uint8(0), image)) if isinstance(image, tuple) else image
     return InstancePrediction(raster, views, schema, InstanceSettings(**settings))
+
+
+def part_of(name, prediction, written):
+    lines = {kind: list(lines) for kind, lines in written.lines.items()}
+    return Part(name, prediction.image.size, lines.__getitem__)
 
 
 def record(name, size, region=None):

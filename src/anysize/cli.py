@@ -161,6 +161,8 @@ def predict(
     scores: Annotated[bool, Option("--scores", "--heatmaps", help="Also write probabilities or heatmaps.")] = False,
     ids: Annotated[bool, Option("--ids", help="Also write a raster of object ids.")] = False,
     resume: Annotated[bool, Option("--resume", help="Skip the inputs that an interrupted call finished.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace your own files too; a backup is kept.")] = False,
+    skip_existing: Annotated[bool, Option("--skip-existing", help="Skip the inputs whose outputs exist.")] = False,
     tile: Tile = None,
     stride: Stride = None,
     whole: Whole = False,
@@ -174,8 +176,9 @@ def predict(
     set: Set = None,
 ) -> None:
     """Write masks, objects or keypoints at each image's own size."""
+    existing: dict[str, Any] = {"resume": resume, "overwrite": overwrite, "skip_existing": skip_existing}
     written = anysize.predict(
-        model, inputs, out, overlay=overlay, scores=scores, ids=ids, resume=resume, **_inference(locals())
+        model, inputs, out, overlay=overlay, scores=scores, ids=ids, **existing, **_inference(locals())
     )
     if _leads():
         print(f"Wrote {written[0]}" if len(written) == 1 else f"Wrote {len(written)} files to {out}")

@@ -1,12 +1,9 @@
-import os
-
 import numpy as np
 import pytest
 import rasterio
 from PIL import Image
 
 import anysize
-from anysize.plan.files import write_model
 from drawn import noise, random_model
 
 
@@ -17,7 +14,8 @@ def save(path, seed=0):
 
 
 def names(folder):
-    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    files = (path for path in folder.rglob("*") if path.is_file() and ".anysize" not in path.parts)
+    return sorted(path.relative_to(folder).as_posix() for path in files)
 
 
 def test_folders_keep_their_structure_and_no_output_replaces_another(tmp_path):
@@ -39,16 +37,18 @@ def test_a_pattern_and_an_output_folder_inside_the_input(tmp_path):
         assert names(tmp_path / "in/out") == ["x/a.png", "y/a.png"]
 
 
-def test_the_users_files_are_never_replaced(tmp_path):
-    data = tmp_path / "data"
-    files = [save(data / "images/a.jpg"), save(data / "images/a.png"), save(data / "masks/a.png")]
+def test_a_file_beside_the_inputs_makes_the_output_take_the_whole_name(tmp_path):
+    files = [save(tmp_path / "a.jpg"), save(tmp_path / "a.png")]
     before = [path.read_bytes() for path in files]
-    os.utime(files[2], (0, 0))
-    model = random_model(tmp_path / "model", data__path=str(data.resolve()))
-    write_model(model.folder, model.plan, model.network.state_dict())
-    for source, out in ((files[0], "images"), (files[1], "images"), (files[0], "masks")):
-        assert model.predict_files(source, data / out) == [data / out / f"{source.name}.png"]
+    for source in files * 2:
+        assert random_model(tmp_path).predict_files(source, tmp_path) == [tmp_path / f"{source.name}.png"]
     assert [path.read_bytes() for path in files] == before
+
+
+def test_inputs_of_one_name_are_told_apart_by_their_folders(tmp_path):
+    inputs = [save(tmp_path / name) for name in ("x/in/a.png", "y/in/a.png", "z/a.png", "z/b.png")]
+    random_model(tmp_path).predict_files(inputs, tmp_path / "out")
+    assert names(tmp_path / "out") == ["b.png", "x/in/a.png", "y/in/a.png", "z/a.png"]
 
 
 def test_a_damaged_input_is_reported_after_the_rest_are_done(tmp_path):

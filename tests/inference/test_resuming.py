@@ -14,11 +14,13 @@ from anysize import progress
 from anysize.api.model import Model
 from anysize.inference import files
 from anysize.inference.files import predict_one
+from anysize.inference.naming import find_inputs
+from anysize.inference.output_folder import Policy
 from anysize.inference.predictor import Predictor
 from anysize.models.build import with_defaults
 from anysize.plan.files import network_for
 from anysize.plan.plan import Plan
-from anysize.tasks.base import Outputs
+from anysize.tasks.writing import Outputs
 from dots import blobs, echo_model, schema_of
 from drawn import noise, random_model
 from maskrcnn_kit import model_settings
@@ -53,13 +55,13 @@ def prepared(task, folder):
 
 
 def contents(folder):
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    files = (path for path in folder.rglob("*") if path.is_file() and ".anysize" not in path.parts)
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
 @pytest.fixture
 def run(monkeypatch, tmp_path):
     """Runs a job, which is interrupted before the input numbered `stop`, and gives the names that it predicted."""
-    monkeypatch.setenv("ANYSIZE_CACHE", str(tmp_path / "cache"))
 
     def run(model, out="out", stop=None, **options):
         seen = []
@@ -100,11 +102,10 @@ def test_what_a_killed_job_leaves_is_used_and_cleared_away(tmp_path, run):
     model = prepared("keypoints", tmp_path)
     run(model, "whole")
     run(model, stop=3)
-    (journal,) = (tmp_path / "out").iterdir()
-    journal.write_bytes(journal.read_bytes()[:-9])
-    (half := tmp_path / "out/.0123456789ab.part").write_bytes(b"half")
-    os.utime(half, (0, 0))
-    assert run(model, resume=True) == NAMES[2:]
+    (abandoned := tmp_path / "out/.anysize/staging-0123456789ab").mkdir()
+    (abandoned / "0.png").write_bytes(b"half")
+    assert run(model, resume=True) == NAMES[3:]
+    assert not list((tmp_path / "out/.anysize").glob("staging*"))
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
 
 
@@ -119,7 +120,8 @@ def test_only_the_same_work_counts_as_done(tmp_path, run):
     os.utime(changed, ns=(was.st_atime_ns, was.st_mtime_ns))
     (tmp_path / "out/a.png").unlink()
     (tmp_path / "out/z.png").write_bytes(b"edited")
-    assert run(model, resume=True) == ["a.png", "sub/ü.tif", "z.png"]
+    assert run(model, resume=True) == ["a.png", "sub/ü.tif"]
+    assert run(model, resume=True, overwrite=True) == ["z.png"]
     changed.with_suffix(".tfw").write_text("2\n0\n0\n-2\n10\n20\n")
     assert run(model, resume=True) == ["sub/ü.tif"]
     for options in ({"overlay": True}, {}, {"tta": True}, {}):
@@ -127,13 +129,6 @@ def test_only_the_same_work_counts_as_done(tmp_path, run):
     with torch.no_grad():
         model.network.head.classifier.bias[0] += 1e-3
     assert run(model, resume=True) == NAMES
-
-
-def test_without_a_cache_a_resumed_job_keeps_its_record_beside_the_outputs(tmp_path, run, monkeypatch):
-    monkeypatch.setenv("ANYSIZE_CACHE", "off")
-    model = prepared("semantic", tmp_path)
-    assert [run(model, resume=True) for _ in range(3)] == [NAMES, [], []]
-    assert len(list((tmp_path / "out").glob(".*"))) == 1
 
 
 def test_outputs_beside_their_inputs_are_not_taken_for_inputs(tmp_path, run):
@@ -160,14 +155,11 @@ def test_inputs_may_be_done_elsewhere_in_any_order(tmp_path, run):
     run(model, "whole")
     predictor = Predictor(model.plan, model.network, torch.device("cpu"))
 
-    def each(jobs):
+    def run_jobs(writer, jobs):
         for job in reversed(jobs):
-            writer = predictor.task.writer(out, model.plan.labels, Outputs())
             yield pickle.loads(pickle.dumps(predict_one(predictor, writer, job)))
 
-    inputs = files.find_inputs([tmp_path / "in"], out)
-    stems = files.output_stems(inputs, out, lambda _: [".geojson"], lambda _: False)
-    files.predict_files(predictor, inputs, stems, predictor.task.writer(out, model.plan.labels, Outputs()), each=each)
+    files.predict_files(predictor, find_inputs([tmp_path / "in"], out), out, Outputs(), Policy(), run_jobs)
     assert contents(out) == contents(tmp_path / "whole")
 
 

@@ -18,11 +18,11 @@ from anysize.io.raster import ArrayRaster, Georeference
 from anysize.structures import Schema
 from anysize.structures.instances import Instances
 from anysize.structures.masks import Patch
-from anysize.tasks.base import Outputs
 from anysize.tasks.instance.encoding import run_length_code
-from anysize.tasks.instance.ids import write_ids
+from anysize.tasks.instance.ids import remove_overlaps, write_ids
 from anysize.tasks.instance.task import InstanceTask
-from objects import SCHEMA, box, disc, from_masks, full_masks, prediction, view
+from anysize.tasks.writing import Outputs
+from objects import SCHEMA, box, disc, from_masks, full_masks, part_of, prediction, view
 
 SIZE = (60, 80)
 MASKS = [
@@ -37,11 +37,11 @@ IDS = np.select([MASKS[2], MASKS[0], MASKS[1]], [3, 1, 2])
 
 def write(folder, image, name="a.png", seen=SEEN, schema=SCHEMA, tile=None, **outputs):
     lazy = prediction(image, view(getattr(image, "size", image), seen.crop, tile), schema=schema)
-    task, outputs = InstanceTask(), Outputs(**outputs)
-    writer = task.writer(folder, schema, outputs)
-    paths = writer.add(lazy, folder / name, name, folder / "a")
-    assert {path.name[1:] for path in paths} <= set(task.output_endings(folder / name, outputs))
-    return sorted(path.name for path in paths + writer.close())
+    writer = InstanceTask().writer(schema, Outputs(**outputs))
+    written = writer.write(lazy, folder / name, folder / "a")
+    assert {path.name[1:] for path in written.files} <= set(writer.endings(folder / name))
+    tables = writer.write_tables([part_of(name, lazy, written)], folder)
+    return sorted(path.name for path in [*written.files, *tables])
 
 
 def rows(folder):
@@ -79,7 +79,7 @@ def test_the_table_and_the_id_raster_hold_the_confident_objects(tmp_path):
     assert names == ["a.overlay.jpg", "a.png", "objects.csv", "predictions.json"]
     table = rows(tmp_path)
     assert [(row["id"], row["class"]) for row in table] == [("1", 'Nuß, "big"'), ("2", "'=1+1"), ("3", "c")]
-    assert [table[2][key] for key in ("image", "score", "area", "x", "y")] == ["'@a.png", "0.7", "16", "30.0", "16.0"]
+    assert [table[2][key] for key in ("image", "score", "area", "x", "y")] == ["'@a.png", "0.7", "16", "29.5", "15.5"]
     assert np.array_equal(Image.open(tmp_path / "a.png"), IDS)
     assert Image.open(tmp_path / "a.overlay.jpg").size == SIZE[::-1]
 
@@ -101,10 +101,11 @@ def test_a_georeferenced_image_gets_ids_and_outlines_on_the_map(tmp_path):
         assert np.array_equal(raster.read(1), np.where(pixels, IDS, 65535))
     layer = json.loads((tmp_path / "a.geojson").read_text())
     assert rasterio.CRS.from_user_input(layer["crs"]["properties"]["name"]) == crs
-    for feature, mask in zip(layer["features"], MASKS[:3], strict=True):
-        assert np.array_equal(rasterize([feature["geometry"]], SIZE, transform=transform), mask)
+    for number, feature in enumerate(layer["features"], 1):
+        assert np.array_equal(rasterize([feature["geometry"]], SIZE, transform=transform), number == IDS)
+        assert feature["properties"]["area"] == (number == IDS).sum()
     rings = [np.array(ring) - (500_000, 4_000_000) for ring in layer["features"][0]["geometry"]["coordinates"]]
-    assert [ring[:-1, 0] @ ring[1:, 1] > ring[1:, 0] @ ring[:-1, 1] for ring in rings] == [True, False]
+    assert [ring[:-1, 0] @ ring[1:, 1] > ring[1:, 0] @ ring[:-1, 1] for ring in rings] == [True, False, False]
     assert (rows(tmp_path)[2]["map_x"], rows(tmp_path)[2]["map_y"]) == ("500015.0", "3999992.0")
 
 
@@ -139,10 +140,26 @@ def test_the_result_in_memory():
     result = InstanceTask().collect(prediction(SIZE, view(SIZE, SEEN.crop)), scores=False)
     assert (len(result), len(result.candidates), result.names) == (3, 4, ["bolt", "nut", "washer"])
     assert (result.classes.tolist(), result.scores.tolist()) == ([7, 0, 3], [0.9, 0.8, 0.7])
-    assert (result.boxes[2].tolist(), result.centres[2].tolist(), result.areas[2]) == ([28, 14, 32, 18], [30, 16], 16)
-    assert np.array_equal(result.masks, full_masks(SEEN[:3], SIZE))
+    assert (result.boxes[2].tolist(), result.centres[2].tolist(), result.areas[2]) == (
+        [28, 14, 32, 18],
+        [29.5, 15.5],
+        16,
+    )
+    assert np.array_equal(result.masks, np.arange(1, 4)[:, None, None] == IDS)
+    assert np.array_equal(full_masks(result.candidates, SIZE), MASKS)
     assert np.array_equal(result.ids, IDS)
     overlay = result.overlay()
     assert overlay[IDS > 0].any(axis=1).all()
     assert not overlay[52:57, 2:7].any()
     assert len({tuple(overlay[row, column]) for row, column in [(49, 30), (46, 30), (59, 79), (14, 28)]}) == 4
+
+
+@given(st.lists(st.tuples(*[st.integers(0, 8)] * 2, *[st.integers(1, 6)] * 2), max_size=8))
+def test_each_shared_pixel_goes_to_the_smallest_object(windows):
+    masks = [box((14, 14), *window) for window in windows]
+    expected = np.full((14, 14), -1)
+    for index in sorted(range(len(masks)), key=lambda index: (masks[index].sum(), index), reverse=True):
+        expected[masks[index]] = index
+    kept, is_visible = remove_overlaps(from_masks(masks, scores=[0.5] * len(masks)))
+    assert is_visible.tolist() == [index in expected for index in range(len(masks))]
+    assert np.array_equal(full_masks(kept, (14, 14)), np.flatnonzero(is_visible)[:, None, None] == expected)

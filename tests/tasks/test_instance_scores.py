@@ -8,11 +8,11 @@ from pycocotools.cocoeval import COCOeval
 
 from anysize.geometry import Window
 from anysize.structures.instances import Instances
-from anysize.tasks.base import Outputs
 from anysize.tasks.instance.scorer import InstanceScorer
 from anysize.tasks.instance.settings import InstanceSettings
 from anysize.tasks.instance.writer import ObjectWriter
-from objects import SCHEMA, box, disc, from_masks, full_masks, prediction, record, view
+from anysize.tasks.writing import Outputs
+from objects import SCHEMA, box, disc, from_masks, full_masks, part_of, prediction, record, view
 
 SIZE = (150, 200)
 
@@ -69,15 +69,11 @@ def as_coco(truths):
 def test_every_ap_equals_pycocotools_on_the_written_predictions(tmp_path, seed):
     rng = np.random.default_rng(seed)
     pairs = [noisy_pair(rng, count) for count in (12, 0, 260, 30)]
-    writer = ObjectWriter(tmp_path, SCHEMA, Outputs())
+    writer, parts = ObjectWriter(SCHEMA, Outputs(), 0.5), []
     for index, (found, _) in enumerate(pairs):
-        writer.add(
-            prediction(SIZE, view(SIZE, found.crop), duplicate_cover=1),
-            tmp_path / "a.png",
-            f"{index}.png",
-            tmp_path / "a",
-        )
-    path = writer.close()[0]
+        lazy = prediction(SIZE, view(SIZE, found.crop), duplicate_cover=1)
+        parts.append(part_of(f"{index}.png", lazy, writer.write(lazy, tmp_path / "a.png", tmp_path / "a")))
+    path = writer.write_tables(parts, tmp_path)[0]
     ours, truth = scores_of(pairs).as_json(), as_coco([truth for _, truth in pairs])
     written = json.loads(path.read_text())["annotations"]
     assert sum(entry["image_id"] == 3 and entry["category_id"] == 0 for entry in written) > 100

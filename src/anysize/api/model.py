@@ -18,18 +18,19 @@ from anysize.api.sources import PathLike, as_path
 from anysize.cluster.joining import joined
 from anysize.errors import InputError
 from anysize.inference.assistant import shared_files
-from anysize.inference.files import find_inputs, output_stems, predict_files
+from anysize.inference.files import predict_files
+from anysize.inference.naming import find_inputs
 from anysize.inference.options import InferenceOptions, with_options
+from anysize.inference.output_folder import Policy
 from anysize.inference.predictor import Predictor, place
 from anysize.io.conform import conform
 from anysize.io.open import as_raster
 from anysize.models.network import Network
 from anysize.models.own.parts import lent
-from anysize.plan.files import WEIGHTS_FILE
 from anysize.plan.hardware import pick_device
 from anysize.plan.keys import Overrides, check_keys, dotted, merged, nested, validated
 from anysize.plan.plan import Plan
-from anysize.tasks.base import Outputs
+from anysize.tasks.writing import Outputs
 
 
 class Model:
@@ -87,6 +88,8 @@ class Model:
         scores: bool = False,
         ids: bool = False,
         resume: bool = False,
+        overwrite: bool = False,
+        skip_existing: bool = False,
         devices: int | None = None,
         nodes: int | None = None,
         set: Overrides = None,
@@ -95,30 +98,22 @@ class Model:
         """Predict images, folders or glob patterns into the folder `out`, and return the files written.
 
         With `resume`, inputs that this model has finished there with the same options are not predicted again.
+        If a file that a person made or edited is in the way, nothing is predicted: `skip_existing` keeps such files and
+        predicts the other inputs, and `overwrite` moves them to `out/.anysize/replaced`.
         """
         with joined(devices, nodes, purpose=(self.folder, inputs, out, set, options)) as group:
             if group.rank:
                 return follow(group, self.network)
             predictor = self._predictor(options, set, group.seat.devices, scores=scores)
-            folder, outputs = as_path(out), Outputs(overlay, scores, ids)
+            folder = as_path(out)
             if folder.is_file():
                 raise InputError("is a file", "Give a folder as --out.", folder)
             given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-            found = find_inputs([as_path(entry) for entry in given], folder, resume=resume)
-            stems = output_stems(
-                found, folder, lambda path: predictor.task.output_endings(path, outputs), self._was_data, resume=resume
-            )
-            writer = predictor.task.writer(folder, self.plan.labels, outputs)
+            found = find_inputs([as_path(entry) for entry in given], folder)
             hire_assistants(group, predictor, self.folder)
-            each = partial(shared_files, group, predictor, writer, folder, outputs) if group.size > 1 else None
-            return group.finish(predict_files(predictor, found, stems, writer, resume=resume, each=each))
-
-    def _was_data(self, path: Path) -> bool:
-        """Whether a file lay in the training data before this model existed: it may be one of the user's masks."""
-        weights = self.folder if self.folder.is_file() else self.folder / WEIGHTS_FILE
-        if self.plan.data.path is None or Path(self.plan.data.path) not in path.resolve().parents:
-            return False
-        return not weights.exists() or path.stat().st_mtime <= weights.stat().st_mtime
+            run_jobs = partial(shared_files, group, predictor) if group.size > 1 else None
+            outputs, policy = Outputs(overlay, scores, ids), Policy(resume, overwrite, skip_existing)
+            return group.finish(predict_files(predictor, found, folder, outputs, policy, run_jobs))
 
     def evaluate(
         self,
@@ -174,6 +169,8 @@ def predict(
     scores: bool = False,
     ids: bool = False,
     resume: bool = False,
+    overwrite: bool = False,
+    skip_existing: bool = False,
     devices: int | None = None,
     nodes: int | None = None,
     set: Overrides = None,
@@ -187,6 +184,8 @@ def predict(
         scores=scores,
         ids=ids,
         resume=resume,
+        overwrite=overwrite,
+        skip_existing=skip_existing,
         devices=devices,
         nodes=nodes,
         set=set,

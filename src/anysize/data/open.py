@@ -1,10 +1,12 @@
 """Opening a dataset, whatever its layout, its format and its task."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from anysize.data.annotated.documents import Tally
+from anysize.data.annotated.corrections import read_corrections
+from anysize.data.annotated.documents import Document, Tally
 from anysize.data.annotated.id_evidence import hint_of_objects
 from anysize.data.annotated.id_masks import read_id_masks
 from anysize.data.annotated.open import Annotated
@@ -12,6 +14,7 @@ from anysize.data.annotated.part_masks import task_of_parts
 from anysize.data.annotated.reading import SUFFIXES, read_documents
 from anysize.data.charsets import legacy_encoding
 from anysize.data.dataset import Dataset, Finding
+from anysize.data.folders import USE_PREDICTIONS, Correction, DataFiles, relative_name
 from anysize.data.masks.class_files import find_class_files
 from anysize.data.masks.layout import Layout, NoMasksError, find_layout
 from anysize.data.masks.open import open_masks, open_masks_for_evaluation
@@ -52,47 +55,115 @@ def _open(
     of_masks: Callable[[Layout], Dataset],
     of_annotations: Callable[[Annotated], Dataset],
 ) -> Dataset:
-    """Annotation files come before masks, unless the task is semantic. What is unusable gives way to the other."""
-    given = _given(settings)
+    """Try each kind of labels in turn: annotation files and then masks, or masks first if the task is semantic.
 
-    def masks() -> Dataset | None:
-        if task == "keypoints" or not given.is_dir() or settings.format not in (None, "masks"):
-            return None
-        layout = find_layout(given, settings)
-        own = task or _task_of(layout, settings)
-        if own != "instance" and not layout.has_parts:
-            return of_masks(layout)
-        tally = Tally()
-        return of_annotations(Annotated(given, read_id_masks(layout, settings, tally, own), own, settings, tally))
-
-    def annotations() -> Dataset | None:
-        if settings.format == "masks" or (settings.masks and not settings.format):
-            return None
-        tally = Tally()
-        documents = [
-            own for own in read_documents(given, settings, tally) if settings.format in (None, own.format.lower())
-        ]
-        if not documents and tally.failures:
-            raise tally.failures[0]
-        return of_annotations(Annotated(given, documents, task, settings, tally)) if documents else None
-
+    Corrected predictions add to whichever kind is found. They are the only labels if neither is.
+    """
+    search = _LabelSearch(settings, task, of_masks, of_annotations)
+    kinds = [search.masks, search.annotations] if task == "semantic" else [search.annotations, search.masks]
     errors: list[InputError] = []
-    for attempt in (masks, annotations) if task == "semantic" else (annotations, masks):
-        try:
-            with legacy_encoding(settings.encoding) as guessed:
+    with legacy_encoding(settings.encoding) as guessed:
+        for attempt in (*kinds, search.only_predictions):
+            try:
                 dataset = attempt()
-        except InputError as error:
-            errors.append(error)
-            continue
-        if dataset is not None:
-            passed = [Finding("warning", f"Not used: {own}") for own in errors if not isinstance(own, NoMasksError)]
-            return replace(dataset, findings=passed + _on_guesses(guessed) + dataset.findings)
-    if telling := [own for own in errors if not isinstance(own, NoMasksError)]:
+            except InputError as error:
+                errors.append(error)
+                continue
+            if dataset is not None:
+                passed = [error for error in errors if not isinstance(error, NoMasksError)]
+                findings = [Finding("warning", f"Not used: {error}") for error in passed]
+                findings += _on_guesses(guessed) + search.files.findings(search.root)
+                return replace(dataset, findings=findings + dataset.findings)
+    if telling := [error for error in errors if not isinstance(error, NoMasksError)]:
         raise telling[0]
+    if search.files.unedited:
+        example = relative_name(next(iter(search.files.unedited)), search.root)
+        cause = f"its only labels are predictions that nobody has edited, such as {example}"
+        raise InputError(
+            cause, f"Correct some of them, or add {USE_PREDICTIONS} to use them as they are.", search.given
+        )
     if errors:
         raise InputError(errors[0].cause, f"{errors[0].remedy} No {_FORMATS} file was found either.", errors[0].path)
     cause = f"it holds no {'keypoints' if task == 'keypoints' else 'labels'} in {settings.format or _FORMATS} format"
-    raise InputError(cause, "Give the folder that holds the images and their labels, or an annotation file.", given)
+    raise InputError(
+        cause, "Give the folder that holds the images and their labels, or an annotation file.", search.given
+    )
+
+
+@dataclass
+class _LabelSearch:
+    """The ways to read a dataset's labels. Each gives None if the data has no labels of its kind."""
+
+    settings: DataSettings
+    task: str | None
+    of_masks: Callable[[Layout], Dataset]
+    of_annotations: Callable[[Annotated], Dataset]
+
+    def __post_init__(self) -> None:
+        self.given = _given(self.settings)
+        self.root = self.given if self.given.is_dir() else self.given.parent
+        self.files = DataFiles(use_predictions=self.settings.predictions)
+        self._tally = Tally()
+        self._predicted: list[Document] = []
+        """The annotation files that come from a model, once `annotations` has read them."""
+
+    def annotations(self) -> Dataset | None:
+        settings = self.settings
+        if settings.format == "masks" or (settings.masks and not settings.format):
+            return None
+        documents = []
+        for document in read_documents(self.given, settings, self.files, self._tally):
+            is_corrected = any(sheet.origin == "corrected" for sheet in document.sheets)
+            if is_corrected or settings.format in (None, document.format.lower()):
+                (self._predicted if document.predicted else documents).append(document)
+        if not documents and self._tally.failures:
+            raise self._tally.failures[0]
+        return self._annotated(documents, self.task, self._tally) if documents else None
+
+    def masks(self) -> Dataset | None:
+        layout = self._layout()
+        if layout is None or all(pair.mask.path in self.files.edited for pair in layout.pairs):
+            return None
+        return self._from_layout(layout)
+
+    def only_predictions(self) -> Dataset | None:
+        with suppress(NoMasksError):
+            if self.files.edited and (layout := self._layout()) is not None:
+                return self._from_layout(layout)
+        if self._corrections() or self._predicted:
+            return self._annotated([], self.task, self._tally)
+        return None
+
+    def _corrections(self) -> list[Correction]:
+        if self.task == "keypoints" or not self.given.is_dir() or self.settings.splits:
+            return []
+        return self.files.corrections(self.given)
+
+    def _layout(self) -> Layout | None:
+        if self.task == "keypoints" or not self.given.is_dir() or self.settings.format not in (None, "masks"):
+            return None
+        return find_layout(self.given, self.settings, self.files)
+
+    def _from_layout(self, layout: Layout) -> Dataset:
+        id_rasters = [found.output.path for found in self._corrections() if found.output.file.role == "ids"]
+        task = self.task or ("instance" if id_rasters else _task_of(layout, self.settings))
+        if task == "instance" or layout.has_parts:
+            tally = Tally()
+            return self._annotated(read_id_masks(layout, self.settings, tally, task), task, tally)
+        unused = id_rasters + [document.path for document in self._predicted]
+        if unused:
+            message = "Predicted objects are not used beside masks of classes; --task instance uses them."
+            layout.findings.append(
+                Finding("warning", message, tuple(relative_name(path, self.root) for path in unused))
+            )
+        return self.of_masks(layout)
+
+    def _annotated(self, documents: list[Document], task: str | None, tally: Tally) -> Dataset:
+        """The documents, with the predictions that add to them."""
+        read = {document.path for document in documents}
+        corrections = [found for found in self._corrections() if found.output.path not in read]
+        documents = documents + self._predicted + read_corrections(corrections, self.root, tally)
+        return self.of_annotations(Annotated(self.given, documents, task, self.settings, tally))
 
 
 def _on_guesses(guessed: dict[Path, str]) -> list[Finding]:

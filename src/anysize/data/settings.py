@@ -76,6 +76,8 @@ class DataSettings(Settings):
     """The band count to train on. None: that of most files, with grey made RGB and alpha dropped."""
     format: Literal["coco", "yolo", "labelme", "via", "deeplabcut", "geojson", "panoptic", "masks"] | None = None
     """Which labels to read, where a folder holds several kinds. None: found from the files."""
+    predictions: bool = False
+    """Read the unedited outputs of `predict` in the data folder as labels."""
     encoding: str | None = None
     """Of text files that are not Unicode, such as `gbk`. None: guessed."""
     class_key: str | None = None

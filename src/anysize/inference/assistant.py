@@ -1,6 +1,5 @@
 """A follower's part in evaluation and prediction, and the sharing out of files."""
 
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,30 +10,23 @@ from anysize.errors import InputError
 from anysize.geometry import Size, Window, describe
 from anysize.inference.evaluation import score_one
 from anysize.inference.files import Job, Outcome, open_input, predict_one
-from anysize.inference.journal import stamp
 from anysize.inference.predictor import Predictor
 from anysize.inference.sharing import SharedPredictor, divided, own_tiles
-from anysize.io.atomic import writing
 from anysize.io.raster import Raster
-from anysize.tasks.base import Outputs, View, Writer
+from anysize.tasks.base import View
+from anysize.tasks.writing import Outputs, Writer
 
 _SECONDS_TO_APPEAR = 60
 """A network file system may take this long to show a new file."""
 
 
-def shared_files(
-    group: Group, predictor: Predictor, writer: Writer, folder: Path, outputs: Outputs, jobs: list[Job]
-) -> Iterator[Outcome]:
+def shared_files(group: Group, predictor: Predictor, writer: Writer, jobs: list[Job]) -> Iterator[Outcome]:
     """The outcomes of `jobs` as they are done by `group`, whose followers are `Assistant`s."""
-    costs = [1 + sum(stamp(job.source)[:1]) for job in jobs]
-    whole, tiled = ([jobs[index] for index in part] for part in divided(costs, group.size))
-    if group.seat.nodes > 1:
-        with writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=".", dir=folder) as mark:
-                group.order("require_sight_of", Path(mark))
-                group.gather(None)
-    group.order("predict", whole, folder, outputs)
+    whole, tiled = ([jobs[index] for index in part] for part in divided([job.work() for job in jobs], group.size))
+    if group.seat.nodes > 1 and jobs:
+        group.order("require_sight_of", jobs[0].stem.parent)
+        group.gather(None)
+    group.order("predict", whole, writer.outputs)
     yield from group.results(len(whole), lambda index: predict_one(predictor, writer, whole[index]))
     for job in tiled:
         yield predict_one(SharedPredictor(predictor, group, job.source), writer, job)
@@ -69,11 +61,11 @@ class Assistant(Worker):
                 return
             time.sleep(1)
         cause = f"is not the same folder for process {self.group.rank} as for the first"
-        raise InputError(cause, "Give an --out on a file system that all the machines share.", mark.parent)
+        raise InputError(cause, "Give an --out on a file system that all the machines share.", mark.parents[1])
 
-    def predict(self, jobs: Sequence[Job], folder: Path, outputs: Outputs) -> None:
+    def predict(self, jobs: Sequence[Job], outputs: Outputs) -> None:
         predictor = self._predictor
-        writer = predictor.task.writer(folder, predictor.plan.labels, outputs)
+        writer = predictor.task.writer(predictor.plan.labels, outputs)
         list(self.group.results(len(jobs), lambda index: predict_one(predictor, writer, jobs[index])))
 
     def look_at(self, source: Record | Path) -> None:

@@ -1,11 +1,10 @@
-"""Predicting files: each input on its own, with a record of it, and then the files that they share."""
+"""Predicting files: each input on its own, and then the tables that they share."""
 
-import os
-import zlib
-from collections.abc import Callable, Generator, Iterable, Sequence
+import hashlib
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
-from dataclasses import dataclass, field
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.metadata import distributions
 from pathlib import Path
@@ -15,24 +14,25 @@ import torch
 from anysize.errors import InputError
 from anysize.geometry import Size
 from anysize.inference.fitting import HopelessBudget
-from anysize.inference.journal import Done, Journal, digest, fingerprint, stamp
-from anysize.inference.naming import find_inputs as find_inputs
-from anysize.inference.naming import output_stems as output_stems
+from anysize.inference.output_folder import REMEDY, OutputFolder, Policy
 from anysize.inference.predictor import Predictor
+from anysize.inference.staging import staging_folder
 from anysize.io.allowance import whole_image_bytes
+from anysize.io.atomic import writing
 from anysize.io.conform import conform
+from anysize.io.digest import file_digest, value_digest
 from anysize.io.open import open_raster
+from anysize.io.output_record import MAX_COMPARED_PIXELS, Entry, OutputFile, input_digest, location_of, pixel_digest
 from anysize.io.raster import Raster
+from anysize.io.signature import sign
 from anysize.progress import bar, following, say
-from anysize.tasks.base import Outputs, Writer
-from anysize.tasks.writing import Entries, FileWriter, Part, Written
+from anysize.tasks.writing import Outputs, Writer
 
 Opened = tuple[str, Raster]
-"""An input's fingerprint and its image."""
+"""An input's digest and its image."""
 
 _MOST_FAILURES_NAMED = 10
 _WORK_OF_ANY_FILE = 1 << 14
-"""For the time left, an input's work is taken to be its bytes and this."""
 
 
 @dataclass(frozen=True)
@@ -41,20 +41,31 @@ class Job:
     name: str
     """What the input is called among the others."""
     stem: Path
+    """Where its outputs are staged, without their endings."""
+
+    @property
+    def lines_file(self) -> Path:
+        return self.stem.with_suffix(".lines")
+
+    def work(self) -> int:
+        """An estimate, from the input's bytes, for the time left and for sharing out."""
+        with suppress(OSError):
+            return _WORK_OF_ANY_FILE + self.source.stat().st_size
+        return _WORK_OF_ANY_FILE
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """All that the rest of a job needs of one input, in a form that can be sent between processes."""
+    """What became of one input, in a form that can be sent between processes."""
 
     job: Job
-    paths: list[Path] = field(default_factory=list)
+    files: list[OutputFile] = field(default_factory=list)
+    """Each one's path is only its ending."""
     size: Size = (0, 0)
-    entries: Entries = field(default_factory=dict)
-    fingerprint: str = ""
+    digest: str = ""
     error: InputError | None = None
     stops: bool = False
-    """Whether an output could not be written. Then the rest cannot be either."""
+    """Whether the error would recur for all other inputs, as when the disk is full."""
 
 
 def open_input(predictor: Predictor, source: Path) -> Raster:
@@ -62,97 +73,122 @@ def open_input(predictor: Predictor, source: Path) -> Raster:
 
 
 def _open(predictor: Predictor, source: Path) -> Opened:
-    # The fingerprint is taken first, so that an input which changes meanwhile does not count as done.
-    return fingerprint(source), open_input(predictor, source)
+    # The digest is taken first, so that an input which changes meanwhile does not count as done.
+    return input_digest(source), open_input(predictor, source)
 
 
 def predict_one(predictor: Predictor, writer: Writer, job: Job, opened: Callable[[], Opened] | None = None) -> Outcome:
-    """Write one input's own files. `opened` gives its image, if that is being opened already."""
+    """Stage one input's files, and its lines of the tables. `opened` gives its image, if that is being read already."""
 
-    def write() -> Written:
-        if isinstance(writer, FileWriter):
-            return writer.write(predictor.predict(image), job.source, job.stem)
-        return Written(writer.add(predictor.predict(image), job.source, job.name, job.stem))
+    def write() -> list[OutputFile]:
+        written = writer.write(predictor.predict(image), job.source, job.stem)
+        files = []
+        with writing(job.stem):
+            if writer.tables:
+                with job.lines_file.open("w", encoding="ascii") as file:
+                    for kind, lines in written.lines.items():
+                        file.writelines(f"{kind} {line}\n" for line in lines)
+            for path, role in written.files.items():
+                sign(path, digest)
+                is_compared = role in ("mask", "ids") and image.size[0] * image.size[1] <= MAX_COMPARED_PIXELS
+                ending = path.name.removeprefix(job.stem.name)
+                pixels = pixel_digest(path) if is_compared else None
+                files.append(OutputFile(ending, role, file_digest(path, whole=True), pixels))
+        return files
 
     try:
         with predictor.limits():
-            before, image = opened() if opened else _open(predictor, job.source)
-            written = predictor.retrying(write)
+            digest, image = opened() if opened else _open(predictor, job.source)
+            return Outcome(job, predictor.retrying(write), image.size, digest)
     except InputError as error:
-        unwritable = isinstance(error.__cause__, OSError) and error.path not in (None, job.source)
-        stops = unwritable or isinstance(error, HopelessBudget)
-        return Outcome(job, error=InputError(error.cause, error.remedy, error.path or job.source), stops=stops)
-    return Outcome(job, written.paths, image.size, written.entries, before)
+        path = Path(error.path or job.source)
+        is_unwritable = isinstance(error.__cause__, OSError) and path != job.source
+        if path.is_relative_to(job.stem.parent):
+            path = job.stem.parents[2]  # The output folder, since the staged name means nothing to the user.
+        stops = is_unwritable or isinstance(error, HopelessBudget)
+        return Outcome(job, error=InputError(error.cause, error.remedy, path), stops=stops)
 
 
 def predict_files(
     predictor: Predictor,
-    inputs: dict[Path, Path],
-    stems: dict[Path, Path],
-    writer: Writer,
-    *,
-    resume: bool = False,
-    each: Callable[[list[Job]], Iterable[Outcome]] | None = None,
+    inputs: Mapping[str, Path],
+    out: Path,
+    outputs: Outputs,
+    policy: Policy,
+    run_jobs: Callable[[Writer, list[Job]], Iterable[Outcome]] | None = None,
 ) -> list[Path]:
     """Write each input's outputs. An input that cannot be used is reported, and raised after the rest are done.
 
-    With `resume`, inputs that the same model and options have finished are skipped. `each` does the others, in any
-    order, in place of this process alone.
+    `run_jobs` predicts the inputs, in any order, in place of this process alone.
     """
-    jobs = [Job(source, inputs[source].as_posix(), stem) for source, stem in stems.items()]
-    if not jobs:
-        return writer.close()
-    out = jobs[0].stem.parents[len(inputs[jobs[0].source].parts) - 1]
-    below = {job: job.stem.relative_to(out).as_posix() for job in jobs}
-    ours = writer if isinstance(writer, FileWriter) else None
-    for remark in ours.remarks() if ours else ():
-        say(remark)
-    method = _method(predictor, ours.outputs if ours else None)
-    failures: dict[Job, InputError] = {}
-    with Journal(out, below.values(), method) as journal, predictor.limits():
-        if resume and ours:
-            journal.take_over({below[job]: job.source for job in jobs})
-            say(f"Resuming: {len(journal.done)} of {len(jobs)} inputs are done with this model and these options.")
-        todo = [job for job in jobs if below[job] not in journal.done]
-        with closing(_with_progress(todo, each or partial(_in_turn, predictor, writer))) as outcomes:
+    writer = predictor.task.writer(predictor.plan.labels, outputs)
+    for note in writer.notes():
+        say(note)
+    folder = OutputFolder(out, writer, _model_digest(predictor), _settings_digest(predictor, outputs), policy)
+    todo = folder.plan(inputs)
+    run_jobs = run_jobs or partial(_run_in_turn, predictor)
+    failures: dict[str, InputError] = {}
+    with staging_folder(out) as staging, predictor.limits():
+        jobs = [Job(inputs[name], name, staging / str(index)) for index, name in enumerate(todo)]
+        with closing(_with_progress(jobs, partial(run_jobs, writer))) as outcomes:
             for outcome in outcomes:
-                if outcome.error is None:
-                    _record(journal, out, below[outcome.job], outcome)
+                error = outcome.error or _add(folder, outcome, has_rows=bool(writer.tables))
+                if error is None:
                     continue
-                if len(jobs) == 1 or outcome.stops:
-                    raise outcome.error
-                failures[outcome.job] = outcome.error
-                say(f"Skipped {outcome.error}")
-        finished = [(job, journal.done[below[job]]) for job in jobs if job not in failures]
-        parts = [
-            Part(job.source, job.name, (done.size[0], done.size[1]), partial(journal.lines, done.stem))
-            for job, done in finished
-        ]
-        shared = ours.gather(parts) if ours and parts else writer.close()
-        journal.finish(keep=resume)
+                if len(inputs) == 1 or outcome.stops:
+                    raise error
+                failures[outcome.job.name] = error
+                say(f"Skipped {error}")
+        written = folder.finish(staging, failures)
     if failures:
-        raise _summary([failures[job] for job in jobs if job in failures], len(jobs))
-    return [out / name for _, done in finished for name in done.outputs] + shared
+        raise _summary([failures[name] for name in inputs if name in failures], len(inputs))
+    return written
 
 
-def _in_turn(predictor: Predictor, writer: Writer, jobs: Sequence[Job]) -> Generator[Outcome]:
+def _add(folder: OutputFolder, outcome: Outcome, *, has_rows: bool) -> InputError | None:
+    job, stem = outcome.job, folder.stems[outcome.job.name]
+    entry = Entry(
+        name=job.name,
+        stem=stem,
+        location=location_of(job.source, folder.path),
+        digest=outcome.digest,
+        size=outcome.size,
+        model=folder.model,
+        settings=folder.settings,
+        files=tuple(replace(file, path=f"{stem}{file.path}") for file in outcome.files),
+        has_rows=has_rows,
+    )
+    staged = [Path(f"{job.stem}{file.path}") for file in outcome.files]
+    conflict = folder.add(entry, staged, _read_lines(job.lines_file) if has_rows else ())
+    job.lines_file.unlink(missing_ok=True)
+    return conflict and InputError(conflict.describe(), REMEDY, conflict.path)
+
+
+def _read_lines(path: Path) -> Iterator[tuple[str, str]]:
+    with path.open(encoding="ascii") as file:
+        for text in file:
+            kind, _, line = text.rstrip("\n").partition(" ")
+            yield kind, line
+
+
+def _run_in_turn(predictor: Predictor, writer: Writer, jobs: Sequence[Job]) -> Generator[Outcome]:
     """While a small image is predicted, the next is decoded. A large one needs the memory, and hides the wait."""
     with ThreadPoolExecutor(1, "anysize-opener") as opener:
         ahead: dict[int, Future[Opened]] = {}
 
         def opened(index: int) -> Opened:
-            before, image = ahead.pop(index).result() if index in ahead else _open(predictor, jobs[index].source)
+            digest, image = ahead.pop(index).result() if index in ahead else _open(predictor, jobs[index].source)
             if index + 1 < len(jobs) and 0 < image.held_bytes <= whole_image_bytes() // 2:
                 ahead[index + 1] = opener.submit(_open, predictor, jobs[index + 1].source)
-            return before, image
+            return digest, image
 
         for index, job in enumerate(jobs):
             yield predict_one(predictor, writer, job, partial(opened, index))
 
 
-def _with_progress(jobs: list[Job], each: Callable[[list[Job]], Iterable[Outcome]]) -> Generator[Outcome]:
+def _with_progress(jobs: list[Job], run_jobs: Callable[[list[Job]], Iterable[Outcome]]) -> Generator[Outcome]:
     """The outcomes, under one bar that also moves within an image."""
-    waiting = {job: _WORK_OF_ANY_FILE + sum(stamp(job.source)[:1]) for job in jobs}
+    waiting = {job: job.work() for job in jobs}
     total, done = max(sum(waiting.values()), 1), 0
 
     def report(share: float) -> None:
@@ -162,27 +198,29 @@ def _with_progress(jobs: list[Job], each: Callable[[list[Job]], Iterable[Outcome
     if jobs:
         say(f"Predicting {len(jobs)} images." if len(jobs) > 1 else f"Predicting {jobs[0].name}.")
     with bar("Predicting", prompt=True) as show, following(report):
-        for outcome in each(jobs):
+        for outcome in run_jobs(jobs):
             done += waiting.pop(outcome.job)
             report(0)
             yield outcome
 
 
-def _record(journal: Journal, out: Path, stem: str, outcome: Outcome) -> None:
-    outputs = {os.path.relpath(path, out): stamp(path) for path in outcome.paths}
-    entries = {kind: (f"{line}\n".encode() for line in lines) for kind, lines in outcome.entries.items()}
-    source = str(outcome.job.source.resolve())
-    journal.add(Done(stem, source, outcome.fingerprint, journal.method, outcome.size, outputs, {}), entries)
-
-
-def _method(predictor: Predictor, outputs: Outputs | None) -> str:
-    """A digest of all that the outputs depend on, besides the inputs. A job may go on with more or less memory."""
-    checksum = 0
+def _model_digest(predictor: Predictor) -> str:
+    """A digest of what must be the same for all predictions in a folder: the weights, classes and thresholds."""
+    weights = hashlib.sha256()
     for tensor in predictor.network.state_dict().values():
         if isinstance(tensor, torch.Tensor):
-            checksum = zlib.crc32(tensor.cpu().float().numpy().tobytes(), checksum)
-    plan = predictor.plan.model_dump(mode="json", exclude={"inference": {"memory"}})
-    return digest([own.version for own in distributions(name="anysize")][:1], plan, checksum, outputs)
+            weights.update(tensor.cpu().float().numpy().tobytes())
+    plan = predictor.plan
+    return value_digest(weights.hexdigest(), plan.model_dump(mode="json", include={"task", "labels", plan.task}))
+
+
+def _settings_digest(predictor: Predictor, outputs: Outputs) -> str:
+    """A digest of all else that the outputs depend on. A job may go on with more or less memory."""
+    version = [package.version for package in distributions(name="anysize")][:1]
+    plan = predictor.plan
+    resizing = plan.data.model_dump(include={"scale", "resize", "resampling"})
+    tiling = plan.inference.model_dump(exclude={"memory"})
+    return value_digest(version, plan.input, plan.model, resizing, tiling, outputs)
 
 
 def _summary(failures: list[InputError], count: int) -> InputError:

@@ -1,85 +1,118 @@
-"""Finding the inputs of a job, and naming its outputs so that nothing is overwritten."""
+"""Finding the inputs of a prediction job, and naming their outputs."""
 
 import glob
 import os
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, count
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from anysize.errors import InputError
-from anysize.inference.journal import recorded_outputs
+from anysize.io.earlier_outputs import find_earlier_outputs
 from anysize.io.open import is_image, list_images
+from anysize.io.output_record import input_digest
+from anysize.io.signature import predicted_from
+from anysize.progress import say
 
 
-def _expand(given: str | Path, out: Path) -> list[tuple[Path, Path]]:
-    """One INPUT's images, each with the path that it keeps below the output folder."""
-    path = Path(given).expanduser()
-    if path.is_file():
-        return [(path, Path(path.name))]
-    if path.is_dir():
-        root, images = path, list_images(path)
+def find_inputs(inputs: Sequence[Path], out: Path) -> dict[str, Path]:
+    """Each image once, by a distinct name: its path below the folder that was given, which it keeps below `out`.
+
+    Of several folders, each keeps its own name too. Earlier outputs are left out, unless nothing else was given.
+    """
+    folders = [given for given in inputs if given.is_dir()]
+    names: dict[Path, Path] = {}
+    seen = set()
+    for given in inputs:
+        prefix = given.resolve().name if len(folders) > 1 and given in folders else ""
+        for image, relative in _expand(given, out):
+            if (absolute := os.path.abspath(image)) not in seen:  # noqa: PTH100 (two links to one file are two inputs)
+                seen.add(absolute)
+                names[image] = prefix / relative
+    earlier = find_earlier_outputs(list(names))
+    images = {image: name for image, name in names.items() if image not in earlier}
+    if not images and not all(given.is_file() for given in inputs):
+        raise InputError("holds only predictions that anysize wrote", "Give the images themselves.", inputs[0])
+    if images and earlier:
+        say(f"Earlier predictions among the inputs are not predicted: {len(earlier):,}, such as {next(iter(earlier))}.")
+    return _make_distinct(images or names)
+
+
+def _expand(given: Path, out: Path) -> list[tuple[Path, Path]]:
+    """The images of one file, folder or pattern, each with its path below that folder."""
+    if given.is_file():
+        return [(given, Path(given.name))]
+    if given.is_dir():
+        root, images = given, list_images(given)
     else:
-        fixed = next((index for index, part in enumerate(path.parts) if glob.has_magic(part)), None)
+        fixed = next((index for index, part in enumerate(given.parts) if glob.has_magic(part)), None)
         if fixed is None:
-            raise InputError("does not exist", "Give an image, a folder or a pattern such as 'scans/*.tif'.", path)
-        root, images = Path(*path.parts[:fixed]), []
-        for match in sorted(map(Path, glob.glob(str(path), recursive=True))):  # noqa: PTH207
-            images += list_images(match) if match.is_dir() else [match] * is_image(match)
+            raise InputError("does not exist", "Give an image, a folder or a pattern such as 'scans/*.tif'.", given)
+        root, images = Path(*given.parts[:fixed]), []
+        for match in sorted(map(Path, glob.glob(str(given), recursive=True))):  # noqa: PTH207
+            if match.is_dir():
+                images += list_images(match)
+            elif is_image(match):
+                images.append(match)
     if root.resolve() in out.resolve().parents:
-        # What an earlier call wrote below the input folder is not input.
         images = [image for image in images if out.resolve() not in image.resolve().parents] or images
     if not images:
-        raise InputError("holds no images", "Give PNG, JPEG, BMP or TIFF files.", path)
+        raise InputError("holds no images", "Give PNG, JPEG, BMP or TIFF files.", given)
     return [(image, image.relative_to(root)) for image in images]
 
 
-def find_inputs(inputs: Sequence[str | Path], out: Path, *, resume: bool = False) -> dict[Path, Path]:
-    """Each image once, with its path below `out`. Of several folders, each keeps its own name too.
+def _make_distinct(names: Mapping[Path, Path]) -> dict[str, Path]:
+    """Images that would share a name get as many of their parent folders before it as tell them apart."""
+    names = dict(names)
+    for depth in count(2):
+        sharing = defaultdict(list)
+        for image, name in names.items():
+            sharing[name].append(image)
+        clashing = [image for images in sharing.values() if len(images) > 1 for image in images]
+        if not clashing:
+            break
+        for image in clashing:
+            parts = Path(os.path.abspath(image)).parts  # noqa: PTH100
+            drive = parts[0].strip(":/\\") or "root"
+            names[image] = Path(*(drive, *parts[1:])[-max(depth, len(names[image].parts)) :])
+    return {name.as_posix(): image for image, name in names.items()}
 
-    With `resume`, what the job has already written among its inputs is left out.
+
+def choose_stems(
+    inputs: Mapping[str, Path], out: Path, endings: Callable[[Path], list[str]], recorded: Mapping[str, str]
+) -> dict[str, str]:
+    """For each input's name, the path below `out` to which its outputs' endings are added.
+
+    It is the name without its extension, unless two inputs would share that or it would replace a file beside the
+    inputs. Then it is the whole name, and a number if need be. `recorded` gives the stems that earlier jobs chose.
+    Stems are compared without case, as some file systems do.
     """
-    folders = [Path(given).expanduser().is_dir() for given in inputs]
-    found: dict[str, tuple[Path, Path]] = {}
-    for given, is_folder in zip(inputs, folders, strict=True):
-        prefix = Path(given).expanduser().resolve().name if is_folder and sum(folders) > 1 else ""
-        for image, relative in _expand(given, out):
-            found.setdefault(os.path.abspath(image), (image, prefix / relative))  # noqa: PTH100
-    ours = recorded_outputs(out, (image for image, _ in found.values())) if resume else set()
-    return {image: below for image, below in found.values() if image.resolve() not in ours}
+    sources = {image.resolve() for image in inputs.values()}
+    folders = {source.parent for source in sources} | {image.parent.resolve() for image in inputs.values()}
+    plain = {name: PurePosixPath(name).with_suffix("").as_posix() for name in inputs}
+    sharing = Counter(f"{plain[name]}{endings(image)[0]}".casefold() for name, image in inputs.items())
+    taken = {f"{stem}{ending}".casefold(): name for name, stem in recorded.items() for ending in endings(Path(name))}
 
-
-def output_stems(
-    inputs: dict[Path, Path],
-    out: Path,
-    endings: Callable[[Path], list[str]],
-    is_users: Callable[[Path], bool],
-    *,
-    resume: bool = False,
-) -> dict[Path, Path]:
-    """For each input, the path that its outputs' endings are added to.
-
-    It is the input's stem, unless two inputs would share it or a file of the user's would be replaced. Then it is
-    the input's whole name, and a number if need be. Names are compared without case, as some file systems do.
-    """
-    sources = {image.resolve() for image in inputs}
-    folders = {source.parent for source in sources} | {image.parent.resolve() for image in inputs}
-    plain = Counter(f"{relative.with_suffix('')}{endings(image)[0]}".casefold() for image, relative in inputs.items())
-    taken: set[str] = set()
-    ours = recorded_outputs(out, sources) - sources if resume else set()
-
-    def is_free(path: Path) -> bool:
-        if str(path).casefold() in taken:
-            return False
-        if not path.exists() or path.resolve() in ours:
-            return True
-        return not (path.parent.resolve() in folders or path.resolve() in sources or is_users(path))
+    def is_free(name: str, stem: str) -> bool:
+        for ending in endings(inputs[name]):
+            path = out / f"{stem}{ending}"
+            if taken.get(f"{stem}{ending}".casefold(), name) != name:
+                return False
+            if not path.exists():
+                continue
+            if path.resolve() in sources:
+                return False
+            is_beside_inputs = recorded.get(name) != stem and path.parent.resolve() in folders
+            if is_beside_inputs and predicted_from(path) != input_digest(inputs[name]):
+                return False
+        return True
 
     stems = {}
-    for image, relative in inputs.items():
-        alone = plain[f"{relative.with_suffix('')}{endings(image)[0]}".casefold()] == 1
-        names = chain([relative.stem] * alone, [relative.name], (f"{relative.name}.{number}" for number in count(2)))
-        candidates = (out / relative.with_name(name) for name in names)
-        stems[image] = next(stem for stem in candidates if all(is_free(Path(f"{stem}{end}")) for end in endings(image)))
-        taken.update(f"{stems[image]}{ending}".casefold() for ending in endings(image))
+    for name, image in inputs.items():
+        preferred = [recorded[name]] if name in recorded else []
+        if sharing[f"{plain[name]}{endings(image)[0]}".casefold()] == 1:
+            preferred.append(plain[name])
+        candidates = chain(preferred, [name], (f"{name}.{number}" for number in count(2)))
+        stems[name] = next(stem for stem in candidates if is_free(name, stem))
+        taken |= {f"{stems[name]}{ending}".casefold(): name for ending in endings(image)}
     return stems

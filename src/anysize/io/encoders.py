@@ -80,9 +80,13 @@ def _naming_tags(names: Sequence[str]) -> list[Any]:
     return [(_METADATA_TAG, "s", 0, text, False)] if names else []
 
 
+def png_chunk(kind: bytes, data: bytes) -> bytes:
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+
 def encode_png(file: IO[bytes], raster: Raster, palette: np.ndarray | None) -> None:
     def chunk(kind: bytes, data: bytes) -> None:
-        file.write(struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data)))
+        file.write(png_chunk(kind, data))
 
     height, width = raster.size
     indexed = palette is not None and raster.channels == 1 and raster.dtype == np.uint8

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,17 +16,7 @@ from anysize.models.network import Network
 from anysize.models.parts import Head
 from anysize.structures import Annotations, Schema
 from anysize.tasks.view import View as View
-
-
-@dataclass(frozen=True)
-class Outputs:
-    """What `predict` writes beside its main output."""
-
-    overlay: bool = False
-    scores: bool = False
-    """Class probabilities, or heatmaps."""
-    ids: bool = False
-    """A raster of object ids."""
+from anysize.tasks.writing import Outputs, Writer
 
 
 @dataclass(frozen=True)
@@ -156,16 +145,6 @@ class Scorer(Protocol):
     def result(self) -> Scores: ...
 
 
-class Writer(Protocol):
-    """Writes the predictions of one `predict` call."""
-
-    def add(self, prediction: Any, source: Path, name: str, stem: Path) -> list[Path]:
-        """Write the prediction of the file `source`, called `name` among the inputs, to `stem` plus endings."""
-
-    def close(self) -> list[Path]:
-        """Write the files that all inputs share."""
-
-
 class Task(ABC):
     """`settings` is the plan's section of the task's own name, where it has one and a plan exists."""
 
@@ -223,11 +202,7 @@ class Task(ABC):
         """With `calibrate`, as in validation, it may choose settings such as a threshold, and scores with those."""
 
     @abstractmethod
-    def output_endings(self, source: Path, outputs: Outputs) -> list[str]:
-        """Every ending, and at least one, that the writer may add to a stem for this input; the main one first."""
-
-    @abstractmethod
-    def writer(self, folder: Path, schema: Schema, outputs: Outputs) -> Writer: ...
+    def writer(self, schema: Schema, outputs: Outputs) -> Writer: ...
 
     @abstractmethod
     def collect(self, prediction: Any, *, scores: bool) -> Any:

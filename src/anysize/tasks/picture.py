@@ -9,10 +9,10 @@ from anysize.data.warp import warp_image
 from anysize.geometry import Frame, Size, Window
 from anysize.geometry.resize import scaled
 from anysize.io.allowance import overlay_bytes
+from anysize.io.output_record import OVERLAY_ENDING
 from anysize.io.raster import Raster, blocks
 from anysize.io.write import write_jpeg
 
-OVERLAY_ENDING = ".overlay.jpg"
 OVERLAY_SIDE = 8192
 _OVERLAY_BYTES_A_PIXEL = 6
 """The picture, the labels and the JPEG."""

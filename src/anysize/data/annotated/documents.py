@@ -73,6 +73,8 @@ class Sheet:
     """The image was inside the file, and `image` is a temporary copy."""
     pending: bool = False
     """The image is listed, but nobody has labelled it yet."""
+    origin: Literal["labelled", "predicted", "corrected"] = "labelled"
+    """`predicted` is an output of `predict` as it was written, and `corrected` one that a person has edited."""
 
 
 @dataclass(eq=False)
@@ -85,7 +87,7 @@ class Document:
     partial: bool = False
     """Other files may hold more objects of the same classes on its images."""
     predicted: bool = False
-    """Every object has a score, as in what `predict` writes."""
+    """It comes from a model, perhaps with corrections: `predict` wrote it, or every object has a score."""
 
 
 class Tally:

@@ -15,6 +15,7 @@ from anysize.data.annotated.documents import Document, Sheet
 from anysize.data.annotated.naming import holds_labels, split_in
 from anysize.data.masks.naming import words
 from anysize.errors import InputError
+from anysize.io.earlier_outputs import find_earlier_outputs
 from anysize.io.open import is_image, list_files
 
 _MOST_NEIGHBOURS = 400_000
@@ -75,7 +76,8 @@ class Finder:
         if holds_labels(self.root.name) and not self._stemmed:
             with suppress(InputError):
                 files.extend(islice(list_files(self.root.parent), _MOST_NEIGHBOURS))
-        return Finder(self.root.parent, files)
+        outputs = find_earlier_outputs(files)
+        return Finder(self.root.parent, (path for path in files if path not in outputs))
 
     def is_label(self, folder: Path) -> bool:
         """Whether the nearest telling name above says that the folder holds masks or other pictures of labels."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from anysize.data.annotated.corrections import match_categories
 from anysize.data.annotated.documents import IGNORED, Document, Mark, Sheet, Tally
 from anysize.data.annotated.finder import closeness
 from anysize.data.masks.naming import words
@@ -76,6 +77,7 @@ def gather(documents: Sequence[Document], task: str, tally: Tally) -> list[Item]
         path, name = missing[0]
         cause = f"none of the images that it names is found, such as '{name}'"
         raise InputError(cause, "Put them in its folder, or name theirs with --set data.images=FOLDER.", path)
+    claims = {image: _preferred(items, tally) for image, items in claims.items()}
     for item in (item for own in claims.values() for item in own if item.sheet.pending):
         tally.add("note", "Images on which no point is labelled are left out: <n>.", item.image)
     for _, name in missing:
@@ -91,7 +93,15 @@ def gather(documents: Sequence[Document], task: str, tally: Tally) -> list[Item]
 def _for_task(documents: Sequence[Document], task: str, tally: Tally) -> list[Document]:
     """The files that hold labels for the task, or rightly hold none, in the format that labels the most images."""
     useful = {document for document in documents if any(serves(mark, task) for mark in _marks(document))}
-    useful = {document for document in useful if not document.predicted} or useful
+    # Predictions come in the format that a model wrote, and add to the labels in any other.
+    predicted = [
+        document for document in documents if document.predicted and (document in useful or not _marks(document))
+    ]
+    is_predicted = set(predicted)
+    useful -= is_predicted
+    if not useful:
+        return [document for document in documents if document in is_predicted or not _marks(document)]
+    match_categories(predicted, list(useful))
     # COCO itself keeps stuff, people and things in files over the same images.
     if task != "keypoints" and any(words(document.path.stem)[:1] == ["instances"] for document in useful):
         useful = {own for own in useful if not {"stuff", "keypoints"} & set(words(own.path.stem))} or useful
@@ -99,11 +109,9 @@ def _for_task(documents: Sequence[Document], task: str, tally: Tally) -> list[Do
     format_name = max(counts, key=counts.__getitem__) if counts else next(iter(useful)).format
     kept = []
     for document in documents:
-        empty = (
-            len(document.sheets) == 1
-            and not document.predicted
-            and all(mark.category is IGNORED for mark in _marks(document))
-        )
+        if document in is_predicted:
+            continue
+        empty = len(document.sheets) == 1 and all(mark.category is IGNORED for mark in _marks(document))
         if document.format == format_name and (empty or document in useful):
             kept.append(document)
         elif document in useful:
@@ -111,7 +119,31 @@ def _for_task(documents: Sequence[Document], task: str, tally: Tally) -> list[Do
             tally.add("note", f"{message}; --set data.format={document.format.lower()} reads those.", document.path)
         else:
             tally.add("note", f"Annotation files that are not used for the task {task}: <n>.", document.path)
-    return kept
+    return kept + predicted
+
+
+def _preferred(claims: list[Item], tally: Tally) -> list[Item]:
+    """Of the labels of one image, corrected predictions win. Other labels with scores count only if they are alone."""
+    labelled = [item for item in claims if not item.document.predicted]
+    chosen = [item for item in claims if item.sheet.origin == "corrected"]
+    if chosen:
+        tally.add("note", "Predictions that a person has corrected are labels: <n> images.", chosen[0].document.path)
+        for item in labelled:
+            message = "Corrected predictions take the place of these files' labels for <n> images."
+            tally.add("warning", message, item.document.path, bool(item.sheet.marks))
+    else:
+        chosen = [item for item in claims if item.document.predicted]
+        if not chosen or any(item.sheet.marks for item in labelled):
+            return labelled
+        message = (
+            "The only labels of <n> images have scores, as predictions do. They are taken to be corrected; "
+            "if they are not, move these files out of the data."
+        )
+        tally.add("warning", message, chosen[0].document.path, chosen[0].sheet.origin == "labelled")
+    if labelled:
+        for item in chosen:
+            item.split, item.sheet.split = labelled[0].split, labelled[0].sheet.split
+    return chosen
 
 
 def _merged(claims: list[Item], task: str, tally: Tally) -> Item:

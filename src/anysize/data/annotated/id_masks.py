@@ -60,7 +60,7 @@ def _with_object_masks(layout: Layout, settings: DataSettings, tally: Tally) -> 
     spare = [mask.name.casefold() for pair in layout.pairs for _, masks in pair.passed for mask in masks]
     for word in (word for word in _OBJECT_WORDS if any(word in name for name in spare)):
         try:
-            return find_layout(layout.root, settings.model_copy(update={"masks": word}))
+            return find_layout(layout.root, settings.model_copy(update={"masks": word}), layout.files)
         except InputError as error:
             tally.add("note", f"The files named '{word}' are not used: {error.cause}.")
     return layout

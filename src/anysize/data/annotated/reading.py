@@ -4,6 +4,7 @@ import os
 import re
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,13 @@ from typing import Any
 from anysize.data.annotated.documents import Document, Tally, parsing
 from anysize.data.annotated.finder import Finder, parts_of
 from anysize.data.annotated.naming import split_in
-from anysize.data.folders import without_runs
+from anysize.data.folders import USE_PREDICTIONS, DataFiles
 from anysize.data.formats import coco, deeplabcut, geojson, labelme, panoptic, via, yolo, yolo_description
 from anysize.data.masks.naming import canonical_split
 from anysize.data.settings import DataSettings
 from anysize.data.text import MAX_JSON_BYTES, parse_json, parse_rows, read_text
 from anysize.errors import InputError
-from anysize.io.open import list_files
+from anysize.io.open import is_image
 from anysize.progress import track
 
 _JSON, _TABLES, _YAML = (".json", ".geojson"), (".csv", ".tsv"), (".yaml", ".yml")
@@ -26,16 +27,18 @@ _TELLING_KEY = re.compile(r'"(annotations|shapes|regions|Feature|FeatureCollecti
 _HEADER_CHARACTERS = 1 << 20
 
 
-def read_documents(given: Path, settings: DataSettings, tally: Tally) -> list[Document]:
+def read_documents(given: Path, settings: DataSettings, files: DataFiles, tally: Tally) -> list[Document]:
     """Every annotation file of a folder, or the one given, with its images located."""
     root = given if given.is_dir() else given.parent
     if not settings.splits:
         folder = Path(os.path.normpath(root / Path(settings.images or "").expanduser()))
-        return _Reader(given, folder if settings.images and folder.is_dir() else None, settings, tally).documents()
+        return _Reader(
+            given, folder if settings.images and folder.is_dir() else None, settings, files, tally
+        ).documents()
     documents = []
     for name, paths in settings.splits.items():
         labels, images = (root / Path(text.replace("\\", "/")).expanduser() for text in (paths.masks, paths.images))
-        own = _Reader(labels, images, settings, tally).documents() if labels.exists() and images.is_dir() else []
+        own = _Reader(labels, images, settings, files, tally).documents() if labels.exists() and images.is_dir() else []
         for sheet in (sheet for document in own for sheet in document.sheets):
             sheet.split = canonical_split(name.partition("+")[0])
         documents += own
@@ -49,10 +52,14 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
 
 
 class _Reader:
-    def __init__(self, given: Path, images: Path | None, settings: DataSettings, tally: Tally) -> None:
+    def __init__(
+        self, given: Path, images: Path | None, settings: DataSettings, data_files: DataFiles, tally: Tally
+    ) -> None:
         self._given, self._key, self._tally = given, settings.class_key, tally
         self._root = given if given.is_dir() else given.parent
-        files = without_runs(list_files(self._root), self._root)
+        self._data_files = data_files
+        files = data_files.below(self._root, chosen=[given])
+        files = [path for path in files if not (path in data_files.edited and is_image(path))]
         id_folders = set(panoptic.id_folders(files))
         self._files = [path for path in files if path.parent not in id_folders] if id_folders else files
         if images is None:
@@ -60,7 +67,7 @@ class _Reader:
             marked = [path for path in self._files if text in path.relative_to(self._root).as_posix().casefold()]
             self._finder = Finder(self._root, marked or self._files)
         else:
-            self._finder = Finder(images, list_files(images))
+            self._finder = Finder(images, (path for path in data_files.below(images) if path not in data_files.edited))
         self._maps = geojson.Maps(self._finder)
 
     def documents(self) -> list[Document]:
@@ -74,11 +81,30 @@ class _Reader:
             except InputError as error:
                 self._tally.fail(error)
                 continue
-            if document is not None:
+            if document is not None and self._leave_out_unedited(document):
                 self._place(document)
                 documents.append(document)
         self._tally.failures += deeplabcut.unread_tables(files)
         return documents + (self._yolo(files) if whole else [])
+
+    def _leave_out_unedited(self, document: Document) -> bool:
+        """Drop the images of a file from `predict` that nobody has corrected. Returns whether the file is still of use.
+
+        A wholly unedited file that was given as the data was asked for, and is kept.
+        """
+        if document.path in self._data_files.edited:
+            document.predicted = True
+            document.sheets = [replace(sheet, origin="corrected") for sheet in document.sheets]
+        unedited = sum(sheet.origin == "predicted" for sheet in document.sheets)
+        if self._data_files.use_predictions or (document.path == self._given and unedited == len(document.sheets)):
+            self._tally.add("warning", "Unedited predictions are the labels of <n> images.", document.path, unedited)
+            return True
+        message = f"Images whose predictions nobody has edited are left out: <n>. {USE_PREDICTIONS} uses them."
+        self._tally.add("note", message, document.path, unedited)
+        document.sheets = [sheet for sheet in document.sheets if sheet.origin != "predicted"]
+        if unedited and not document.sheets:
+            self._data_files.unedited[document.path] = None
+        return bool(document.sheets) or not unedited
 
     def _json(self, path: Path) -> Document | None:
         text = read_text(path, MAX_JSON_BYTES)

@@ -1,6 +1,9 @@
 """COCO's JSON, for instances and keypoints, as COCO, Roboflow, CVAT and others write it."""
 
 import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,6 +24,7 @@ from anysize.data.annotated.documents import (
 from anysize.data.annotated.shapes import MAX_COORDINATE, Outline, Shape, coordinates
 from anysize.data.formats.coco_runs import joined_runs, read_runs
 from anysize.geometry import Size
+from anysize.io.digest import value_digest
 
 NAME = "COCO"
 
@@ -35,7 +39,12 @@ def recognise(content: Any) -> bool:
 def read(path: Path, content: dict[str, Any], tally: Tally) -> Document:
     categories = {text_of(entry["id"]): category_of(entry) for entry in content.get("categories") or []}
     sheets = sheets_by_id(path, content, tally)
-    for entry in content["annotations"]:
+    info = content["info"] if isinstance(content.get("info"), dict) else {}
+    threshold = info.get("score_threshold")
+    entries = [entry for entry in content["annotations"] if not _is_candidate(entry, threshold)]
+    message = "Predicted candidates that were not counted, such as those below the threshold, are not labels: <n>."
+    tally.add("note", message, path, len(content["annotations"]) - len(entries))
+    for entry in entries:
         with tally.entry(path):
             key = text_of(entry.get("category_id", next(iter(categories)) if len(categories) == 1 else None))
             if (owner := sheets.get(text_of(entry["image_id"]))) is None:
@@ -52,8 +61,44 @@ def read(path: Path, content: dict[str, Any], tally: Tally) -> Document:
         )
         for mark in marks:
             mark.crowd = False
-    scored = bool(marks) and all(isinstance(entry, dict) and "score" in entry for entry in content["annotations"])
-    return Document(path, NAME, list(sheets.values()), tuple(categories.values()), predicted=scored)
+    scored = bool(marks) and all(isinstance(entry, dict) and "score" in entry for entry in entries)
+    is_ours = str(info.get("description")).endswith("predicted by anysize")
+    if is_ours:
+        _find_corrections(sheets, entries, info.get("unedited_images"))
+    return Document(path, NAME, list(sheets.values()), tuple(categories.values()), predicted=scored or is_ours)
+
+
+def _is_candidate(entry: Any, threshold: float | None) -> bool:
+    """Whether an annotation is a prediction that was too doubtful to count."""
+    if not isinstance(entry, dict):
+        return False
+    score = entry.get("score")
+    is_below = threshold is not None and isinstance(score, int | float) and score < threshold
+    return is_below or entry.get("counted") is False
+
+
+def annotations_digest(file_name: str, entries: Iterable[Any], threshold: float | None = None) -> str:
+    """A digest of one image's counted annotations. Their order, their ids and the image's folder do not matter."""
+    total = 0
+    for entry in entries:
+        if not _is_candidate(entry, threshold):
+            shape = entry.get("segmentation")
+            points = [float(value) for value in np.ravel(entry.get("keypoints") or [])]
+            runs = shape.get("counts") if isinstance(shape, dict) else shape or None
+            total += int(value_digest(entry.get("category_id"), bool(entry.get("iscrowd")), runs, points), 16)
+    return value_digest(re.split(r"[\\/]", text_of(file_name))[-1], total)
+
+
+def _find_corrections(sheets: dict[str, Sheet], entries: list[Any], digests: list[str] | None) -> None:
+    """Mark each image of a file from `predict` as unedited or corrected. Without digests, all count as unedited."""
+    by_image = defaultdict(list)
+    for entry in entries:
+        with suppress(*MALFORMED):
+            by_image[text_of(entry["image_id"])].append(entry)
+    unedited = set(digests or ())
+    for key, sheet in sheets.items():
+        is_corrected = digests is not None and annotations_digest(sheet.name, by_image[key]) not in unedited
+        sheet.origin = "corrected" if is_corrected else "predicted"
 
 
 def sheets_by_id(path: Path, content: dict[str, Any], tally: Tally) -> dict[str, Sheet]:

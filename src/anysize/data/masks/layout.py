@@ -7,16 +7,16 @@ from pathlib import Path
 
 from anysize.data.dataset import Finding
 from anysize.data.findings import count, some
-from anysize.data.folders import without_runs
+from anysize.data.folders import DataFiles, relative_name
 from anysize.data.formats import panoptic
 from anysize.data.masks.lists import find_lists, listed
 from anysize.data.masks.naming import SPLITS, canonical_split, place_of, words
 from anysize.data.masks.pairing import File, Pair
-from anysize.data.masks.roles import find_pairs, pair_by
+from anysize.data.masks.roles import Found, find_pairs, holds_text, pair_by
 from anysize.data.settings import DataSettings, SplitPaths
 from anysize.data.splits import in_order
 from anysize.errors import InputError
-from anysize.io.open import is_image, list_files, list_images
+from anysize.io.open import is_image
 
 
 class NoMasksError(InputError):
@@ -26,6 +26,7 @@ class NoMasksError(InputError):
 @dataclass
 class Layout:
     root: Path
+    files: DataFiles
     splits: dict[str, list[Pair]] = field(default_factory=dict)
     """Data with no split has one entry, `train`."""
     findings: list[Finding] = field(default_factory=list)
@@ -51,8 +52,8 @@ class Layout:
                 self.findings.append(Finding("warning", message, tuple(file.name for file in files)))
 
 
-def find_layout(root: Path, settings: DataSettings) -> Layout:
-    layout = Layout(root)
+def find_layout(root: Path, settings: DataSettings, files: DataFiles) -> Layout:
+    layout = Layout(root, files)
     for name, paths in settings.splits.items():
         # `train+2` is more of `train`.
         if pairs := _explicit(layout, name, paths, settings):
@@ -83,23 +84,20 @@ def _on_rivals(pairs: Sequence[Pair]) -> list[Finding]:
     ]
 
 
-def _name(path: Path, root: Path) -> str:
-    return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
-
-
 def _files(paths: Iterable[Path], root: Path, below: Path) -> list[File]:
     """`paths` lie in `below`, from which their places are read."""
-    start, depth = "" if below == root else f"{_name(below, root)}/", len(below.parts)
+    start, depth = "" if below == root else f"{relative_name(below, root)}/", len(below.parts)
     return [File(path, start + "/".join(path.parts[depth:]), place_of(path.parts[depth:-1])) for path in paths]
 
 
 def _discover(layout: Layout, settings: DataSettings) -> None:
     root = layout.root
-    paths = without_runs(list_files(root), root)
+    named = [] if settings.masks is None else _files(filter(is_image, layout.files.everything_below(root)), root, root)
+    paths = layout.files.below(root, chosen=[file.path for file in named if holds_text(file, settings.masks)])
     layout.others = [path for path in paths if not is_image(path)]
     id_folders = set(panoptic.id_folders(layout.others))
     files = _files((path for path in paths if is_image(path) and path.parent not in id_folders), root, root)
-    pairs, images, masks = find_pairs(files, settings)
+    pairs, images, masks = _pair_with_corrections(layout, files, settings)
     if not pairs:
         cause = f"no image has a mask among its {count(len(files), 'image file')} ({some((f.name for f in files), 4)})"
         remedy = "Put files of the same names in images/ and masks/, or mark the masks with --set data.masks=TEXT."
@@ -115,6 +113,34 @@ def _discover(layout: Layout, settings: DataSettings) -> None:
     if any(split_of.values()) and (loose := Counter(split_of.values())[None]):
         message = f"Taken as training data: {count(loose, 'image')} outside the folders of the splits."
         layout.findings.append(Finding("note", message, tuple(p.image.name for p in pairs if not split_of[p])))
+
+
+def _pair_with_corrections(layout: Layout, files: Sequence[File], settings: DataSettings) -> Found:
+    """Pair the files by their names. A corrected prediction needs no guess, since its record names its image."""
+    corrections = layout.files.corrections(layout.root)
+    edited = {correction.output.path for correction in corrections}
+    pairs, images, masks = find_pairs([file for file in files if file.path not in edited], settings)
+    labelled = {correction.image for correction in corrections}
+    images = [file for file in images if file.path not in labelled]
+    by_path = {file.path: file for file in files}
+    corrected = [
+        Pair(by_path[image], by_path[output.path]) for output, image in corrections if output.file.role == "mask"
+    ]
+    # Id rasters, and masks beside masks in parts, are read as annotations.
+    if not corrected or (pairs and pairs[0].parts):
+        return pairs, images, masks
+    counts = Counter(pair.image for pair in corrected)
+    image, number = counts.most_common(1)[0]
+    if number > 1:
+        names = some(pair.mask.name for pair in corrected if pair.image == image)
+        raise InputError(f"has several corrected predictions: {names}", "Keep only the right one.", image.path)
+    message = f"Predictions that a person has corrected are labels: {count(len(corrected), 'image')}."
+    layout.findings.append(Finding("note", message, tuple(pair.mask.name for pair in corrected)))
+    if replaced := [pair.mask.name for pair in pairs if pair.image in counts]:
+        message = f"Corrected predictions take the place of {count(len(replaced), 'other mask')}."
+        layout.findings.append(Finding("warning", message, tuple(replaced)))
+    pairs = [pair for pair in pairs if pair.image not in counts] + corrected
+    return sorted(pairs, key=lambda pair: pair.image.name), images, masks
 
 
 def _unread(others: Sequence[Path]) -> str:
@@ -144,7 +170,7 @@ def _apply_lists(layout: Layout, pairs: Sequence[Pair]) -> bool:
         layout.findings += findings
         if chosen:
             layout.splits[split] = chosen
-            message = f"The {split} split is the {count(len(chosen), 'image')} in {_name(path, layout.root)}."
+            message = f"The {split} split is the {count(len(chosen), 'image')} in {relative_name(path, layout.root)}."
             layout.findings.append(Finding("note", message))
     taken = {pair for chosen in layout.splits.values() for pair in chosen}
     rest = [pair for pair in pairs if pair not in taken]
@@ -160,7 +186,8 @@ def _explicit(layout: Layout, name: str, paths: SplitPaths, settings: DataSettin
         return path if path.exists() else layout.root / Path(text.replace("\\", "/")).expanduser()
 
     def side(folder: Path, suffix: str) -> dict[Path, File]:
-        found = list_images(folder)
+        everything = [path for path in layout.files.everything_below(folder) if is_image(path)]
+        found = [path for path in layout.files.below(folder, chosen=everything) if is_image(path)]
         ending = [path for path in found if path.name.casefold().endswith(suffix.casefold())]
         files = _files(ending or found, layout.root, folder)
         return {file.path: replace(file, place=file.place._replace(split=None)) for file in files}

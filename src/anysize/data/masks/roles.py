@@ -23,9 +23,9 @@ def find_pairs(files: Sequence[File], settings: DataSettings) -> Found:
     """Masks are told by the settings, or else by folder or file name, or else by what the files hold."""
     if settings.masks is not None:
         # Masks of other kinds are not images, unless all the files lie below a folder that is named for masks.
-        kept = [file for file in files if file.place.role != "mask" or _holds(file, settings.masks)]
-        kept = list(files) if settings.images or all(_holds(file, settings.masks) for file in kept) else kept
-        return pair_by(kept, lambda file: _holds(file, settings.masks), settings.images, settings.parts)
+        kept = [file for file in files if file.place.role != "mask" or holds_text(file, settings.masks)]
+        kept = list(files) if settings.images or all(holds_text(file, settings.masks) for file in kept) else kept
+        return pair_by(kept, lambda file: holds_text(file, settings.masks), settings.images, settings.parts)
     best: Found = [], list(files), []
     doubt = None
     for is_mask, by_name in _ways(files, settings.images):
@@ -48,7 +48,7 @@ def find_pairs(files: Sequence[File], settings: DataSettings) -> Found:
 
 def pair_by(files: Sequence[File], is_mask: IsMask, text: str | None, parts: bool | None = None) -> Found:
     masks = [file for file in files if is_mask(file)]
-    images = [file for file in files if not is_mask(file) and _holds(file, text)]
+    images = [file for file in files if not is_mask(file) and holds_text(file, text)]
     if not masks or not images:
         return [], images, masks
     liked = {image.place.rest for image in images} & {mask.place.rest for mask in masks}
@@ -102,7 +102,7 @@ def _rivals(pairs: Sequence[Pair], spare: Sequence[File], may_cross: MayCross) -
     return found
 
 
-def _holds(file: File, text: str | None) -> bool:
+def holds_text(file: File, text: str | None) -> bool:
     return text is None or text.replace("\\", "/").casefold() in f"/{file.name.casefold()}"
 
 
@@ -110,7 +110,7 @@ def _ways(files: Sequence[File], images: str | None) -> Iterator[tuple[IsMask, b
     """Ways to tell the masks, the surest first, and whether each goes by names."""
     yield from ((is_mask, True) for is_mask in _by_name(files))
     if images is not None:
-        yield (lambda file: not _holds(file, images)), False
+        yield (lambda file: not holds_text(file, images)), False
     else:
         yield from ((_by_content(files, roughly), False) for roughly in (False, True))
 

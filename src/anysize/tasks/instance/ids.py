@@ -1,5 +1,6 @@
 """Rasters in which each object has its own number."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,8 @@ from anysize.geometry import Window
 from anysize.io.raster import Raster
 from anysize.io.write import TILE, fits_png, raster_writer
 from anysize.structures.instances import Instances
-from anysize.tasks.instance.overlaps import box_areas
+from anysize.structures.masks import Patch
+from anysize.tasks.instance.overlaps import box_areas, overlapping
 
 _BLOCK = 4 * TILE, 4 * TILE
 
@@ -17,11 +19,37 @@ def id_type(count: int) -> np.dtype:
     return np.dtype(np.uint16 if count <= np.iinfo(np.uint16).max else np.uint32)
 
 
+def remove_overlaps(objects: Instances) -> tuple[Instances, np.ndarray]:
+    """Give each shared pixel to the object with the smaller box, or to the earlier of two with equal boxes.
+
+    Returns the objects that keep a pixel, and (N,) bool for which of `objects` those are.
+    """
+    boxes = objects.boxes
+    areas = box_areas(boxes)
+    lower, upper = overlapping(boxes, boxes)
+    is_above = (areas[upper] < areas[lower]) | ((areas[upper] == areas[lower]) & (upper < lower))
+    lower, upper = lower[is_above], upper[is_above]
+    starts = np.searchsorted(lower, np.arange(len(objects) + 1))
+    is_visible = np.ones(len(objects), bool)
+    if not len(lower):
+        return objects, is_visible
+
+    def visible_parts() -> Iterator[Patch | None]:
+        for index, patch in enumerate(objects.patches()):
+            mask = patch.mask.copy()
+            for other in map(objects.patch, upper[starts[index] : starts[index + 1]].tolist()):
+                shared = patch.window.intersect(other.window)
+                mask[shared.relative_to(patch.window).slices] &= ~other.part(shared)
+            is_visible[index] = mask.any()
+            yield Patch.tight(mask, patch.window.top, patch.window.left)
+
+    return Instances.of(visible_parts(), objects.classes, scores=objects.scores), is_visible
+
+
 def paint_ids(objects: Instances, window: Window, dtype: np.dtype) -> np.ndarray:
-    """(h, w): 1 + the index of the object at each pixel of `window`, or 0. Where two overlap, the smaller shows."""
+    """(h, w): 1 + the index of the object at each pixel of `window`, or 0. The objects must not overlap."""
     ids = np.zeros(window.size, dtype)
-    near = objects.touching(window)
-    for index in near[np.lexsort((-near, -box_areas(objects[near].boxes)))].tolist():
+    for index in objects.touching(window).tolist():
         patch = objects.patch(index)
         shared = patch.window.intersect(window)
         ids[shared.relative_to(window).slices][patch.part(shared)] = index + 1

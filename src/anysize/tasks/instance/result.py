@@ -19,7 +19,7 @@ class InstanceResult:
     """One image's N objects that reach the score threshold, by falling score, in the image's own pixels."""
 
     objects: Instances
-    """With box-local masks: `objects.masks[i]` lies at `objects.windows[i]`."""
+    """With box-local masks: `objects.masks[i]` lies at `objects.windows[i]`. No two share a pixel."""
     candidates: Instances
     """The doubtful ones too, as `predictions.json` holds them."""
     schema: Schema
@@ -57,8 +57,8 @@ class InstanceResult:
 
     @property
     def centres(self) -> np.ndarray:
-        """(N, 2) centres of mass as (x, y), with pixel centres at +0.5."""
-        return np.array([patch.centre() for patch in self.objects.patches()]).reshape(-1, 2)
+        """(N, 2) centres of mass as (x, y); the centre of the top left pixel is (0, 0)."""
+        return np.array([patch.centre() for patch in self.objects.patches()]).reshape(-1, 2) - 0.5
 
     @cached_property
     def masks(self) -> np.ndarray:

@@ -1,7 +1,6 @@
 """Instance segmentation as a task of the spine."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,6 @@ from torch import Tensor
 
 from anysize.data.dataset import Dataset
 from anysize.geometry import Window
-from anysize.io.open import is_tiff
 from anysize.io.raster import Raster
 from anysize.models.network import Network
 from anysize.models.parts import Head
@@ -17,15 +15,16 @@ from anysize.models.targets import InstanceTargets
 from anysize.ops.scores import require_finite
 from anysize.structures import Schema
 from anysize.structures.instances import Instances
-from anysize.tasks.base import MODEST, Choice, Context, Means, Outputs, Task, View
+from anysize.tasks.base import MODEST, Choice, Context, Means, Task, View
 from anysize.tasks.instance import defaults, nesting
 from anysize.tasks.instance.drawing import draw_objects
+from anysize.tasks.instance.ids import remove_overlaps
 from anysize.tasks.instance.merge import InstancePrediction
 from anysize.tasks.instance.result import InstanceResult
 from anysize.tasks.instance.scorer import InstanceScorer
 from anysize.tasks.instance.settings import InstanceSettings
 from anysize.tasks.instance.writer import ObjectWriter
-from anysize.tasks.picture import OVERLAY_ENDING
+from anysize.tasks.writing import Outputs
 
 
 class InstanceTask(Task):
@@ -70,13 +69,10 @@ class InstanceTask(Task):
     def scorer(self, schema: Schema, *, calibrate: bool) -> InstanceScorer:
         return InstanceScorer(schema, self.settings, calibrate=calibrate)
 
-    def output_endings(self, source: Path, outputs: Outputs) -> list[str]:
-        ids = [".tif"] if is_tiff(source) or not outputs.ids else [".png", ".tif"]
-        return [".geojson", *ids] + [OVERLAY_ENDING] * outputs.overlay
-
-    def writer(self, folder: Path, schema: Schema, outputs: Outputs) -> ObjectWriter:
-        return ObjectWriter(folder, schema, outputs)
+    def writer(self, schema: Schema, outputs: Outputs) -> ObjectWriter:
+        return ObjectWriter(schema, outputs, self.settings.score_threshold)
 
     def collect(self, prediction: InstancePrediction, *, scores: bool) -> InstanceResult:
         found = prediction.objects()
-        return InstanceResult(found[prediction.confident(found)], found, prediction.schema, prediction.image)
+        counted, _ = remove_overlaps(found[prediction.confident(found)])
+        return InstanceResult(counted, found, prediction.schema, prediction.image)

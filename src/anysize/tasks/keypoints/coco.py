@@ -1,5 +1,6 @@
 """Peaks as COCO's categories and annotations."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ def categories(schema: Schema) -> list[dict[str, Any]]:
     ]
 
 
-def annotations(peaks: Peaks, names: PointNames, *, one_object: bool) -> list[dict[str, Any]]:
+def annotations(peaks: Peaks, names: PointNames, *, one_object: bool) -> Iterator[dict[str, Any]]:
     """One for all the peaks, of the category that explains most of them; or else one for each peak."""
     channel_of = dict(zip(names.names, names.channel_of().tolist(), strict=True))
 
@@ -59,5 +60,7 @@ def annotations(peaks: Peaks, names: PointNames, *, one_object: bool) -> list[di
             "iscrowd": 0,
         }
 
-    everything = list(range(len(peaks)))
-    return [annotation(group) for group in ([everything] if one_object else [[at] for at in everything]) if group]
+    if not one_object:
+        yield from (annotation([index]) for index in range(len(peaks)))
+    elif len(peaks):
+        yield annotation(list(range(len(peaks))))

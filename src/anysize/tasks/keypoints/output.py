@@ -2,23 +2,30 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from anysize.io.output_record import OUTLINES_ENDING, SCORES_ENDING, Role
 from anysize.io.raster import Georeference
 from anysize.progress import portion
 from anysize.structures import Schema
-from anysize.tasks.base import Outputs
 from anysize.tasks.instance.encoding import crs_member, on_map
 from anysize.tasks.keypoints import coco
 from anysize.tasks.keypoints.merge import KeypointPrediction
 from anysize.tasks.keypoints.result import KeypointResult
 from anysize.tasks.picture import overlay_size, write_overlay
-from anysize.tasks.semantic.output import SCORES_ENDING, scores_writer
+from anysize.tasks.semantic.output import scores_writer
 from anysize.tasks.sheets import as_text
-from anysize.tasks.writing import FileWriter, Part, Written, write_coco, write_json, write_table
-
-MAP_ENDING = ".geojson"
+from anysize.tasks.writing import (
+    COCO_FILE,
+    Outputs,
+    Part,
+    Writer,
+    Written,
+    write_coco,
+    write_json,
+    write_table,
+)
 
 
 class _Row(NamedTuple):
@@ -28,53 +35,60 @@ class _Row(NamedTuple):
     score: float
 
 
-class PointWriter(FileWriter):
-    def __init__(self, folder: Path, schema: Schema, outputs: Outputs) -> None:
-        super().__init__(outputs)
-        self._folder, self._schema = folder, schema
+class PointWriter(Writer):
+    tables = (COCO_FILE, "keypoints.csv")
+
+    def __init__(self, schema: Schema, outputs: Outputs, threshold: float) -> None:
+        super().__init__(schema, outputs)
+        self._threshold = threshold
+
+    def endings(self, source: Path) -> list[str]:
+        return [OUTLINES_ENDING, *self.view_endings()]
 
     def write(self, prediction: KeypointPrediction, source: Path, stem: Path) -> Written:
-        image, paths, passes = prediction.image, [], 1 + self.outputs.scores
+        image, passes = prediction.image, 2 if self.outputs.scores else 1
+        files: dict[Path, Role] = {}
         with portion(0, passes):
             result = KeypointResult.of(prediction)
         if image.georeference is not None:
-            paths.append(_write_geojson(result, image.georeference, Path(f"{stem}{MAP_ENDING}")))
+            files[_write_geojson(result, image.georeference, Path(f"{stem}{OUTLINES_ENDING}"))] = "view"
         if self.outputs.overlay:
-            paths.append(write_overlay(stem, result.overlay(max(overlay_size(image.size)))))
+            files[write_overlay(stem, result.overlay(max(overlay_size(image.size))))] = "view"
         if self.outputs.scores:
             with portion(1, passes):
-                paths.append(_write_heatmaps(prediction, Path(f"{stem}{SCORES_ENDING}")))
-        annotations, rows = (list(map(json.dumps, entries)) for entries in (result.annotations(), _rows(result)))
-        return Written(paths, {"annotations": annotations, "rows": rows})
+                files[_write_heatmaps(prediction, Path(f"{stem}{SCORES_ENDING}"))] = "view"
+        annotations, rows = map(json.dumps, result.iter_annotations()), map(json.dumps, _rows(result))
+        return Written(files, {"annotations": annotations, "rows": rows})
 
-    def gather(self, parts: Sequence[Part]) -> list[Path]:
+    def write_tables(self, parts: Sequence[Part], folder: Path) -> list[Path]:
+        images = [PurePosixPath(part.name).name for part in parts]
+        if len(set(images)) < len(images):
+            images = [part.name for part in parts]
         rows = (
             [as_text(image), as_text(name), *numbers]
-            for image, part in zip(_distinct_names(parts, first=0), parts, strict=True)
-            for name, *numbers in part.entries("rows")
+            for image, part in zip(images, parts, strict=True)
+            for name, *numbers in part.read("rows")
         )
-        categories = coco.categories(self._schema)
         return [
-            write_coco(self._folder, "Keypoints", categories, parts, _distinct_names(parts, first=1)),
-            write_table(self._folder / "keypoints.csv", ["image", *_Row._fields], rows),
+            write_coco(folder, "Keypoints", coco.categories(self.schema), parts, self._threshold),
+            write_table(folder / "keypoints.csv", ["image", *_Row._fields], rows),
         ]
 
 
-def _distinct_names(parts: Sequence[Part], first: int) -> tuple[str, ...]:
-    """The shortest way to name the inputs, from the `first` on, that tells them all apart."""
-    ways = list(zip(*((part.source.name, part.name, part.source.as_posix()) for part in parts), strict=True))
-    return next((names for names in ways[first:] if len(set(names)) == len(names)), ways[-1])
-
-
 def _rows(result: KeypointResult) -> Iterator[_Row]:
-    positions, scores = result.points.round(coco.DECIMALS).tolist(), result.scores.round(6).tolist()
-    return (_Row(name, x, y, score) for name, (x, y), score in zip(result.names, positions, scores, strict=True))
+    positions, scores = result.points.round(coco.DECIMALS), result.scores.round(6)
+    for name, position, score in zip(result.names, positions, scores, strict=True):
+        yield _Row(name, float(position[0]), float(position[1]), float(score))
 
 
 def _write_geojson(result: KeypointResult, place: Georeference, path: Path) -> Path:
     features = (
-        {"type": "Feature", "properties": row._asdict(), "geometry": {"type": "Point", "coordinates": coordinates}}
-        for row, coordinates in zip(_rows(result), on_map(result.points + 0.5, place).tolist(), strict=True)
+        {
+            "type": "Feature",
+            "properties": row._asdict(),
+            "geometry": {"type": "Point", "coordinates": position.tolist()},
+        }
+        for row, position in zip(_rows(result), on_map(result.points + 0.5, place), strict=True)
     )
     return write_json(path, {"type": "FeatureCollection", **crs_member(place)}, "features", features)
 

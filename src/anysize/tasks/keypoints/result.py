@@ -1,5 +1,6 @@
 """One image's keypoints in memory."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +60,9 @@ class KeypointResult:
 
     def annotations(self) -> list[dict[str, Any]]:
         """As in `predictions.json`, without the ids."""
+        return list(self.iter_annotations())
+
+    def iter_annotations(self) -> Iterator[dict[str, Any]]:
         assert self.schema.keypoints is not None
         return coco.annotations(self._peaks, self.schema.keypoints, one_object=self._one_object)
 

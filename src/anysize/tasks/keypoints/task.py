@@ -1,7 +1,6 @@
 """Keypoints as a task of the spine."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,15 +16,14 @@ from anysize.models.parts import Head
 from anysize.ops.fields import Field, ResizedField, StoredField
 from anysize.structures import Schema
 from anysize.structures.points import Points
-from anysize.tasks.base import MODEST, Choice, Context, Means, Outputs, Task, View
+from anysize.tasks.base import MODEST, Choice, Context, Means, Task, View
 from anysize.tasks.keypoints import defaults, output
 from anysize.tasks.keypoints.drawing import draw_labels
 from anysize.tasks.keypoints.merge import KeypointPrediction
 from anysize.tasks.keypoints.result import KeypointResult
 from anysize.tasks.keypoints.scorer import KeypointScorer
 from anysize.tasks.keypoints.settings import KeypointSettings
-from anysize.tasks.picture import OVERLAY_ENDING
-from anysize.tasks.semantic.output import SCORES_ENDING
+from anysize.tasks.writing import Outputs
 
 
 class KeypointTask(Task):
@@ -72,11 +70,8 @@ class KeypointTask(Task):
     def scorer(self, schema: Schema, *, calibrate: bool) -> KeypointScorer:
         return KeypointScorer(schema, self.settings, calibrate=calibrate)
 
-    def output_endings(self, source: Path, outputs: Outputs) -> list[str]:
-        return [output.MAP_ENDING] + [OVERLAY_ENDING] * outputs.overlay + [SCORES_ENDING] * outputs.scores
-
-    def writer(self, folder: Path, schema: Schema, outputs: Outputs) -> output.PointWriter:
-        return output.PointWriter(folder, schema, outputs)
+    def writer(self, schema: Schema, outputs: Outputs) -> output.PointWriter:
+        return output.PointWriter(schema, outputs, self.settings.least_score)
 
     def collect(self, prediction: KeypointPrediction, *, scores: bool) -> KeypointResult:
         return KeypointResult.of(prediction, heatmaps=scores)

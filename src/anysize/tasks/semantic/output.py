@@ -12,16 +12,14 @@ import torch
 
 from anysize.geometry import Size, Window
 from anysize.io.open import is_tiff
+from anysize.io.output_record import SCORES_ENDING
 from anysize.io.raster import Raster, blocks
 from anysize.io.write import Write, fits_png, raster_writer
 from anysize.structures import IGNORE, Schema
-from anysize.tasks.base import Outputs
 from anysize.tasks.picture import overlay_size, picture, write_overlay
 from anysize.tasks.semantic.drawing import LabelPreview, draw_labels
 from anysize.tasks.semantic.merge import SemanticPrediction, shares
-from anysize.tasks.writing import FileWriter, Part, Written
-
-SCORES_ENDING = ".scores.tif"
+from anysize.tasks.writing import Outputs, Writer, Written
 
 
 class RawLabels:
@@ -113,12 +111,14 @@ def _drawn_over(shown: np.ndarray, labels: np.ndarray, schema: Schema) -> np.nda
     return shown
 
 
-class MaskWriter(FileWriter):
-    def write(self, prediction: SemanticPrediction, source: Path, stem: Path) -> Written:
-        return Written(write_prediction(prediction, source, stem, self.outputs))
+class MaskWriter(Writer):
+    def endings(self, source: Path) -> list[str]:
+        masks = [".tif"] if is_tiff(source) else [".png", ".tif"]
+        return [*masks, *self.view_endings()]
 
-    def gather(self, parts: Sequence[Part]) -> list[Path]:
-        return []
+    def write(self, prediction: SemanticPrediction, source: Path, stem: Path) -> Written:
+        mask, *views = write_prediction(prediction, source, stem, self.outputs)
+        return Written({mask: "mask", **dict.fromkeys(views, "view")})
 
 
 @dataclass(frozen=True, eq=False)

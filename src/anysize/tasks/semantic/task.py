@@ -1,7 +1,6 @@
 """Semantic segmentation as a task of the spine."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,16 +9,15 @@ from torch import Tensor
 
 from anysize.data.dataset import Dataset
 from anysize.geometry import Window
-from anysize.io.open import is_tiff
 from anysize.io.raster import Raster
 from anysize.models.parts import Head
 from anysize.structures import LabelMap, Schema
-from anysize.tasks.base import MODEST, Choice, Context, Means, Outputs, Task, View
-from anysize.tasks.picture import OVERLAY_ENDING
+from anysize.tasks.base import MODEST, Choice, Context, Means, Task, View
 from anysize.tasks.semantic import defaults, output
 from anysize.tasks.semantic.drawing import draw_labels
 from anysize.tasks.semantic.merge import SemanticPrediction
 from anysize.tasks.semantic.scorer import SemanticScorer
+from anysize.tasks.writing import Outputs
 
 
 class SemanticTask(Task):
@@ -58,12 +56,8 @@ class SemanticTask(Task):
     def scorer(self, schema: Schema, *, calibrate: bool) -> SemanticScorer:
         return SemanticScorer(schema)
 
-    def output_endings(self, source: Path, outputs: Outputs) -> list[str]:
-        masks = [".tif"] if is_tiff(source) else [".png", ".tif"]
-        return masks + [OVERLAY_ENDING] * outputs.overlay + [output.SCORES_ENDING] * outputs.scores
-
-    def writer(self, folder: Path, schema: Schema, outputs: Outputs) -> output.MaskWriter:
-        return output.MaskWriter(outputs)
+    def writer(self, schema: Schema, outputs: Outputs) -> output.MaskWriter:
+        return output.MaskWriter(schema, outputs)
 
     def collect(self, prediction: SemanticPrediction, *, scores: bool) -> output.SemanticResult:
         return output.collect_prediction(prediction, scores=scores)

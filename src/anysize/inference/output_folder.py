@@ -1,0 +1,313 @@
+"""The rules of an output folder: what a job may replace, and how its outputs get there.
+
+Outputs are written to a staging folder first. They are moved to their place while the folder's record is locked, after
+a last check, so that jobs which run at once, and people who edit meanwhile, lose nothing.
+"""
+
+import os
+import shutil
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import count
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from anysize.data.findings import count as count_of
+from anysize.errors import InputError
+from anysize.inference.naming import choose_stems
+from anysize.io.atomic import atomic, writing
+from anysize.io.output_record import (
+    RECORD_FOLDER,
+    Entry,
+    OutputRecord,
+    digest_of,
+    input_digest,
+    is_inside,
+    location_of,
+    lock_record,
+    open_record,
+)
+from anysize.io.signature import predicted_from, sign
+from anysize.progress import say
+from anysize.tasks.writing import Part, Writer
+
+_REPLACED_FOLDER = "replaced"
+REMEDY = (
+    "Add --skip-existing to keep what is there and predict the rest, add --overwrite to replace it, "
+    "or choose another --out."
+)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What a job does about outputs that exist already."""
+
+    resume: bool = False
+    overwrite: bool = False
+    skip_existing: bool = False
+
+    def __post_init__(self) -> None:
+        if self.overwrite and self.skip_existing:
+            raise InputError("--overwrite and --skip-existing contradict each other", "Give only one of them.")
+
+
+class Conflict(NamedTuple):
+    """A reason not to write an output."""
+
+    kind: Literal["foreign", "edited", "clash"]
+    path: Path
+
+    def describe(self) -> str:
+        return {
+            "foreign": "exists, and this folder has no record that anysize wrote it",
+            "edited": "was edited after anysize wrote it",
+            "clash": "has the same name as another image whose prediction is in the output folder",
+        }[self.kind]
+
+
+class OutputFolder:
+    """The folder `path`, as one job sees it. `model` and `settings` are the digests that its entries get."""
+
+    def __init__(self, path: Path, writer: Writer, model: str, settings: str, policy: Policy) -> None:
+        self.path, self.model, self.settings = path, model, settings
+        self._writer, self._policy = writer, policy
+        self._inputs: Mapping[str, Path] = {}
+        self._sources: set[Path] = set()
+        self.stems: dict[str, str] = {}
+        self._skipped: set[str] = set()
+        self._replaceable_model: str | None = None
+        self._digest = cache(input_digest)
+        self._backup = path / RECORD_FOLDER / _REPLACED_FOLDER / time.strftime("%Y-%m-%d_%H-%M-%S")
+        self._backed_up = 0
+
+    def plan(self, inputs: Mapping[str, Path]) -> list[str]:
+        """The names of the inputs to predict. Raises InputError, with nothing changed, if that would lose work."""
+        self._inputs, self._sources = inputs, {source.resolve() for source in inputs.values()}
+        with open_record(self.path) as record:
+            self._forget_deleted(record)
+            entries = {entry.name: entry for entry in record.entries()}
+            recorded = {name: entry.stem for name, entry in entries.items() if is_inside(entry.stem)}
+            self.stems = choose_stems(inputs, self.path, self._writer.endings, recorded)
+            self._replaceable_model = record.get("model")
+            table_conflicts = [self._table_conflict(record, name) for name in self._writer.tables]
+        conflicts = {name: found for name in inputs if (found := self._conflict(name, entries.get(name)))}
+        self._skipped = {name for name, conflict in conflicts.items() if self._is_kept(conflict)}
+        refused = list(filter(self._is_refused, [*conflicts.values(), *filter(None, table_conflicts)]))
+        if refused:
+            first, more = refused[0], len(refused) - 1
+            others = f" ({count_of(more, 'more file')} would be replaced too)" if more else ""
+            raise InputError(f"{first.describe()}{others}. Nothing was predicted", REMEDY, first.path)
+        done = {name for name in inputs.keys() - self._skipped if self._is_done(name, entries.get(name))}
+        todo = [name for name in inputs if name not in done and name not in self._skipped]
+        if todo and self._replaceable_model != self.model:
+            self._require_no_mixing(entries.values())
+        if self._skipped:
+            first = conflicts[next(name for name in inputs if name in self._skipped)]
+            say(f"Skipping {count_of(len(self._skipped), 'input')}. For example, {first.path} {first.describe()}.")
+        if self._policy.resume or done:
+            say(f"{len(done):,} of {count_of(len(inputs), 'input')} are done already with this model.")
+        return todo
+
+    def add(self, entry: Entry, staged: Sequence[Path], lines: Iterable[tuple[str, str]]) -> Conflict | None:
+        """Move one input's staged files to their place. A conflict that arose since `plan` is returned instead."""
+        with writing(self.path), lock_record(self.path) as record:
+            conflict = self._conflict(entry.name, record.entry(entry.name))
+            if self._is_refused(conflict):
+                return conflict
+            if conflict is not None and self._is_kept(conflict):
+                self._skipped.add(entry.name)
+                say(f"Skipping {self._inputs[entry.name]}, because {conflict.path} {conflict.describe()}.")
+                return None
+            self._take_over(record)
+            # The old files go first and the new ones come last, so no file is ever described by the wrong entry.
+            self._clear(entry, record.entry(entry.name))
+            record.add(entry, lines)
+            record.commit()
+            for source, file in zip(staged, entry.files, strict=True):
+                _move(source, self.path / file.path)
+        return None
+
+    def finish(self, staging: Path, failed: Iterable[str]) -> list[Path]:
+        """Write the tables of all inputs in the folder, and return them after the files of this job's inputs."""
+        names = self._inputs.keys() - self._skipped - set(failed)
+        if not names:
+            return []
+        with writing(self.path), lock_record(self.path) as record:
+            if record.get("model") != self.model:
+                raise self._taken_by_another_job()
+            entries = {entry.name: entry for entry in record.entries() if entry.model == self.model}
+            ours = [entries[name] for name in self._inputs if name in entries]
+            ordered = [*(entry for entry in entries.values() if entry.name not in self._inputs), *ours]
+            parts = [Part(entry.name, entry.size, partial(record.lines, entry.name)) for entry in ordered]
+            tables = [self._place_table(record, table) for table in self._writer.write_tables(parts, staging)]
+            record.set_order(entry.name for entry in ordered)
+            record.commit()
+        if self._backed_up:
+            say(f"{count_of(self._backed_up, 'replaced file')} that anysize did not write went to {self._backup}.")
+        return [self.path / file.path for entry in ours if entry.name in names for file in entry.files] + tables
+
+    def _is_kept(self, conflict: Conflict) -> bool:
+        policy = self._policy
+        return policy.skip_existing or (policy.resume and not policy.overwrite and conflict.kind == "edited")
+
+    def _is_refused(self, conflict: Conflict | None) -> bool:
+        return conflict is not None and not self._policy.overwrite and not self._is_kept(conflict)
+
+    def _is_same_input(self, entry: Entry) -> bool:
+        """Whether this job has the entry's input: at the same place, perhaps changed, or with the same content."""
+        source = self._inputs.get(entry.name)
+        if source is None:
+            return False
+        return entry.location == location_of(source, self.path) or entry.digest == self._digest(source)
+
+    def _is_done(self, name: str, entry: Entry | None) -> bool:
+        if entry is None or entry.model != self.model or self._replaceable_model != self.model:
+            return False
+        if not (self._policy.skip_existing or (self._policy.resume and entry.settings == self.settings)):
+            return False
+        is_intact = all(file.is_unchanged(self.path) for file in entry.files)
+        return is_intact and entry.digest == self._digest(self._inputs[name])
+
+    def _conflict(self, name: str, entry: Entry | None) -> Conflict | None:
+        if entry is not None and not self._is_same_input(entry):
+            return Conflict("clash", self._inputs[name])
+        recorded = {self.path / file.path for file in entry.files} if entry else set()
+        for path in self._existing_files(name, entry):
+            if not self._is_replaceable(path, name, entry):
+                return Conflict("edited" if path in recorded else "foreign", path)
+        return None
+
+    def _existing_files(self, name: str, entry: Entry | None) -> list[Path]:
+        """The files that an input's last prediction left, and those that its next one might replace."""
+        paths = [self.path / f"{self.stems[name]}{ending}" for ending in self._writer.endings(self._inputs[name])]
+        if entry is not None:
+            paths += [self.path / file.path for file in entry.files]
+        return [path for path in dict.fromkeys(paths) if os.path.lexists(path)]
+
+    def _is_replaceable(self, path: Path, name: str, entry: Entry | None) -> bool:
+        """Whether a file is an unedited prediction of this input."""
+        source = predicted_from(path)
+        if source is None:
+            return False
+        return (entry is not None and source == entry.digest) or source == self._digest(self._inputs[name])
+
+    def _clear(self, new: Entry, old: Entry | None) -> None:
+        needed = {self.path / file.path for entry in (new, old) if entry for file in entry.files}
+        for path in self._existing_files(new.name, old):
+            if path.resolve() in self._sources:
+                continue
+            if self._is_replaceable(path, new.name, old):
+                path.unlink()
+            elif path in needed:
+                self._back_up(path)
+
+    def _back_up(self, path: Path) -> None:
+        """Even --overwrite destroys nothing that a person may have made."""
+        target = self._backup / path.relative_to(self.path)
+        target = next(free for free in _numbered(target) if not os.path.lexists(free))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(path, target)
+        self._backed_up += 1
+
+    def _require_no_mixing(self, entries: Iterable[Entry]) -> None:
+        """Another model's outputs are replaced only if this job has all of their inputs."""
+        if self._policy.overwrite:
+            return
+        left = [
+            entry
+            for entry in entries
+            if entry.model == self._replaceable_model
+            and not self._is_same_input(entry)
+            and (entry.has_rows or any(file.is_unchanged(self.path) for file in entry.files))
+        ]
+        if left:
+            cause = (
+                f"holds predictions of another model or threshold for {count_of(len(left), 'image')} outside this job, "
+                f"such as {left[0].name}, and a folder never mixes two models, even with --skip-existing"
+            )
+            remedy = "Choose another --out, or add --overwrite to delete the other model's unedited predictions."
+            raise InputError(cause, remedy, self.path)
+
+    def _take_over(self, record: OutputRecord) -> None:
+        """Make the folder this model's, by deleting the unedited outputs of the model before."""
+        current = record.get("model")
+        if current == self.model:
+            self._replaceable_model = None
+            return
+        if current is not None and current != self._replaceable_model:
+            raise self._taken_by_another_job()
+        entries = record.entries()
+        self._require_no_mixing(entries)
+        for name, digests in self._tables(record).items():
+            if digest_of(self.path / name) in digests:
+                (self.path / name).unlink()
+        for entry in entries:
+            for file in entry.files:
+                path = self.path / file.path
+                if file.is_unchanged(self.path) and path.resolve() not in self._sources:
+                    path.unlink()
+            # The entry of an edited file stays, since it tells training which image the correction belongs to.
+            if not self._has_files(entry):
+                record.remove(entry.name)
+        if entries:
+            say(f"Replacing the unedited predictions of another model in {self.path}.")
+        record.put("model", self.model)
+        record.put(f"labels of {self.model}", self._writer.schema.model_dump(mode="json"))
+        self._replaceable_model = None
+
+    def _taken_by_another_job(self) -> InputError:
+        return InputError("is being filled by a job with another model", "Choose another --out.", self.path)
+
+    def _has_files(self, entry: Entry) -> bool:
+        return any(os.path.lexists(self.path / file.path) for file in entry.files)
+
+    def _forget_deleted(self, record: OutputRecord) -> None:
+        """What a person has deleted neither blocks a name nor comes back in the tables."""
+        has_tables = any((self.path / name).exists() for name in self._tables(record))
+        listed = {entry.name for entry in record.listed_entries()}
+        model = record.get("model")
+        for entry in record.entries():
+            is_in_tables = entry.has_rows and entry.model == model and (has_tables or entry.name not in listed)
+            if not is_in_tables and not self._has_files(entry):
+                record.remove(entry.name)
+        record.commit()
+
+    def _tables(self, record: OutputRecord) -> dict[str, list[str]]:
+        """Each table's name, with the digests that it may have if it is unedited."""
+        return {name: digests for name, digests in record.get("tables", {}).items() if is_inside(name)}
+
+    def _table_conflict(self, record: OutputRecord, name: str) -> Conflict | None:
+        path, tables = self.path / name, self._tables(record)
+        if not os.path.lexists(path) or digest_of(path) in tables.get(name, ()):
+            return None
+        return Conflict("edited" if name in tables else "foreign", path)
+
+    def _place_table(self, record: OutputRecord, staged: Path) -> Path:
+        """If a person's file has the table's name, it stays, and the table takes a numbered name."""
+        wanted = self.path / staged.name
+        if self._policy.overwrite and self._table_conflict(record, wanted.name):
+            self._back_up(wanted)
+        path = next(path for path in _numbered(wanted) if not self._table_conflict(record, path.name))
+        if path != wanted:
+            say(f"{wanted} is kept, because anysize did not write it as it is now. The new table is {path.name}.")
+        sign(staged)
+        tables = self._tables(record)
+        # The old digest stays valid too, in case this process is killed before the move.
+        digests = [digest for digest in (digest_of(path), digest_of(staged)) if digest]
+        record.put("tables", tables | {path.name: digests})
+        record.commit()
+        _move(staged, path)
+        return path
+
+
+def _numbered(path: Path) -> Iterable[Path]:
+    """`a.csv`, `a.2.csv`, `a.3.csv` and so on."""
+    return (path if number == 1 else path.with_suffix(f".{number}{path.suffix}") for number in count(1))
+
+
+def _move(staged: Path, path: Path) -> None:
+    # By way of a temporary name, since a subfolder may lie on another disk, where a move is a copy.
+    with atomic(path, suffix="") as temporary:
+        shutil.move(staged, temporary)

@@ -1,0 +1,51 @@
+"""A hidden folder in which one job writes its outputs before they take their final names."""
+
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from anysize.io.atomic import writing
+from anysize.io.output_record import RECORD_FOLDER
+
+_PREFIX = "staging-"
+
+
+@contextmanager
+def staging_folder(out: Path) -> Iterator[Path]:
+    """Yield a new folder below `out`. A job that has written nothing leaves nothing, and killed jobs' folders go."""
+    parent = out / RECORD_FOLDER
+    created = [folder for folder in (parent, out) if not folder.exists()]
+    staging = parent / f"{_PREFIX}{uuid.uuid4().hex[:12]}"
+    try:
+        with ExitStack() as stack:
+            with writing(out):
+                parent.mkdir(parents=True, exist_ok=True)
+                # On a file system without locks, a killed job cannot be told from a running one.
+                with suppress(NotImplementedError):
+                    _remove_abandoned(parent)
+                    stack.enter_context(FileLock(staging.with_suffix(".lock")))
+                staging.mkdir()
+            yield staging
+    finally:
+        _remove(staging)
+        for folder in created:
+            with suppress(OSError):
+                folder.rmdir()
+
+
+def _remove_abandoned(parent: Path) -> None:
+    for staging in parent.glob(f"{_PREFIX}????????????"):
+        with suppress(Timeout, OSError):
+            with FileLock(staging.with_suffix(".lock"), timeout=0):
+                pass
+            _remove(staging)
+
+
+def _remove(staging: Path) -> None:
+    shutil.rmtree(staging, ignore_errors=True)
+    with suppress(OSError):
+        staging.with_suffix(".lock").unlink()

@@ -1,0 +1,51 @@
+"""Telling which of some files `predict` wrote, and whether a person has edited them since."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from anysize.io.open import is_image
+from anysize.io.output_record import Entry, OutputFile, digest_of, has_record, open_record
+from anysize.io.signature import predicted_from
+
+
+@dataclass(frozen=True)
+class EditedOutput:
+    """An output whose content has changed since it was written."""
+
+    folder: Path
+    """The output folder, whose record has the entry."""
+    entry: Entry
+    file: OutputFile
+
+    @property
+    def path(self) -> Path:
+        return self.folder / self.file.path
+
+
+def find_earlier_outputs(files: Sequence[Path]) -> dict[Path, EditedOutput | None]:
+    """The outputs among the files. An unedited one maps to None.
+
+    Unedited outputs are recognised anywhere, by their signature. Edited ones are known only from the record of the
+    folder that they were written to; elsewhere they are ordinary files.
+    """
+    candidates = {path.absolute(): path for path in files if is_image(path) or path.suffix in (".json", ".geojson")}
+    found: dict[Path, EditedOutput | None] = {path: None for path in candidates.values() if predicted_from(path)}
+    parents = {path.parent for path in candidates}
+    # An outer folder comes first, so that the record nearest to a file has the last word.
+    for folder in filter(has_record, sorted(parents.union(*(parent.parents for parent in parents)))):
+        with open_record(folder) as record:
+            entries = record.entries()
+        for entry in entries:
+            for file in entry.files:
+                path = candidates.get(folder / file.path)
+                if path is not None and found.get(path, True):
+                    found[path] = None if file.has_same_content(folder) else EditedOutput(folder, entry, file)
+    return found
+
+
+def is_edited_table(path: Path) -> bool:
+    """Whether `predict` wrote a table of this name here, which has changed since."""
+    with open_record(path.parent) as record:
+        digests = record.get("tables", {}).get(path.name)
+    return digests is not None and digest_of(path) not in digests

@@ -1,0 +1,226 @@
+"""The record that an output folder keeps of what anysize wrote there, from which input, and with which model."""
+
+import hashlib
+import json
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import quote
+
+import numpy as np
+from filelock import FileLock
+
+from anysize.errors import InputError
+from anysize.geometry import Size, Window
+from anysize.io.digest import DIGITS, file_digest, value_digest
+from anysize.io.open import is_tiff, open_stored
+from anysize.io.raster import blocks
+from anysize.io.sidecars import sidecars
+
+RECORD_FOLDER = ".anysize"
+OUTLINES_ENDING = ".geojson"
+OVERLAY_ENDING = ".overlay.jpg"
+SCORES_ENDING = ".scores.tif"
+_DATABASE = "outputs.sqlite"
+_VERSION = 1
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE entries (name BLOB PRIMARY KEY, position INTEGER, entry TEXT);
+CREATE TABLE lines (name BLOB, kind TEXT, line TEXT);
+CREATE INDEX lines_by_entry ON lines (name, kind);
+CREATE TABLE folder (key TEXT PRIMARY KEY, value TEXT);
+PRAGMA user_version = {_VERSION};
+COMMIT;
+"""
+MAX_COMPARED_PIXELS = 1 << 26
+"""Larger masks are compared by their bytes alone, since decoding them again would take long."""
+
+Role = Literal["mask", "ids", "outlines", "view"]
+"""What an output is: a mask of classes, a raster of object ids, GeoJSON, or a picture or scores that are no labels."""
+
+
+@dataclass(frozen=True)
+class OutputFile:
+    path: str
+    """Below the output folder, with forward slashes."""
+    role: Role
+    digest: str
+    pixel_digest: str | None = None
+
+    def is_unchanged(self, folder: Path) -> bool:
+        return digest_of(folder / self.path) == self.digest
+
+    def has_same_content(self, folder: Path) -> bool:
+        """Whether the file is unchanged, or was only saved again with the same pixels."""
+        if self.is_unchanged(folder):
+            return True
+        return self.pixel_digest is not None and pixel_digest(folder / self.path) == self.pixel_digest
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One input that has been predicted."""
+
+    name: str
+    """What the tables call it."""
+    stem: str
+    """The start of its files' paths."""
+    location: str
+    """Where it lay, counted from the output folder."""
+    digest: str
+    size: Size
+    model: str
+    """A digest of the weights, the classes and the thresholds."""
+    settings: str
+    """A digest of all else that the outputs depend on."""
+    files: tuple[OutputFile, ...]
+    has_rows: bool
+    """Whether the folder's tables list it."""
+
+
+class OutputRecord:
+    """An open record. `open_record` and `lock_record` make one."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """A fact about the whole folder, such as its `model`."""
+        row = self._database.execute("SELECT value FROM folder WHERE key = ?", (key,)).fetchone()
+        return default if row is None else json.loads(row[0])
+
+    def put(self, key: str, value: Any) -> None:
+        self._database.execute("REPLACE INTO folder VALUES (?, ?)", (key, json.dumps(value)))
+
+    def entry(self, name: str) -> Entry | None:
+        return next(iter(self._select("WHERE name = ?", os.fsencode(name))), None)
+
+    def entries(self) -> list[Entry]:
+        """In the order of the tables, and then those that no table lists yet."""
+        return self._select("ORDER BY position IS NULL, position, name")
+
+    def listed_entries(self) -> list[Entry]:
+        """Those that were in the tables when these were last written."""
+        return self._select("WHERE position IS NOT NULL")
+
+    def _select(self, clause: str, *values: Any) -> list[Entry]:
+        rows = self._database.execute(f"SELECT entry FROM entries {clause}", values)
+        return [_parse_entry(text) for (text,) in rows]
+
+    def add(self, entry: Entry, lines: Iterable[tuple[str, str]]) -> None:
+        """Add an entry, or replace that of its name. `lines` are its parts of the tables, each with its kind."""
+        self.remove(entry.name)
+        name = os.fsencode(entry.name)
+        self._database.execute("INSERT INTO entries VALUES (?, NULL, ?)", (name, json.dumps(asdict(entry))))
+        self._database.executemany("INSERT INTO lines VALUES (?, ?, ?)", ((name, *line) for line in lines))
+
+    def remove(self, name: str) -> None:
+        self._database.execute("DELETE FROM entries WHERE name = ?", (os.fsencode(name),))
+        self._database.execute("DELETE FROM lines WHERE name = ?", (os.fsencode(name),))
+
+    def set_order(self, names: Iterable[str]) -> None:
+        positions = ((position, os.fsencode(name)) for position, name in enumerate(names))
+        self._database.executemany("UPDATE entries SET position = ? WHERE name = ?", positions)
+
+    def lines(self, name: str, kind: str) -> Iterator[str]:
+        query = "SELECT line FROM lines WHERE name = ? AND kind = ? ORDER BY rowid"
+        return (line for (line,) in self._database.execute(query, (os.fsencode(name), kind)))
+
+    def commit(self) -> None:
+        self._database.commit()
+
+
+def _parse_entry(text: str) -> Entry:
+    fields = json.loads(text)
+    # A record may come with a stranger's folder, and must not lead to files outside it.
+    files = tuple(OutputFile(**file) for file in fields["files"] if is_inside(file["path"]))
+    return Entry(**fields | {"size": tuple(fields["size"]), "files": files})
+
+
+def is_inside(path: str) -> bool:
+    return not Path(path).anchor and ".." not in Path(path).parts
+
+
+def has_record(folder: Path) -> bool:
+    return os.path.isfile(folder / RECORD_FOLDER / _DATABASE)  # noqa: PTH113 (False, too, without permission)
+
+
+@contextmanager
+def open_record(folder: Path) -> Iterator[OutputRecord]:
+    """The record, to read. It is empty if the folder has none, and then nothing is created."""
+    if not has_record(folder):
+        with closing(sqlite3.connect(":memory:")) as database:
+            database.executescript(_SCHEMA)
+            yield OutputRecord(database)
+    elif os.access(folder / RECORD_FOLDER, os.W_OK):
+        with lock_record(folder) as record:
+            yield record
+    else:
+        with _connect(folder, "ro") as record:
+            yield record
+
+
+@contextmanager
+def lock_record(folder: Path) -> Iterator[OutputRecord]:
+    """The record, to change. Other processes wait until the block ends. Changes count once they are committed."""
+    (folder / RECORD_FOLDER).mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        with suppress(NotImplementedError):  # Some cluster file systems have no locks.
+            stack.enter_context(FileLock(folder / RECORD_FOLDER / "lock"))
+        yield stack.enter_context(_connect(folder, "rwc"))
+
+
+@contextmanager
+def _connect(folder: Path, mode: str) -> Iterator[OutputRecord]:
+    path = folder / RECORD_FOLDER / _DATABASE
+    # SQLite's own locks fail on many network drives, so the lock file guards it.
+    address = f"file:{quote(os.fsencode(path.absolute()), safe='')}?mode={mode}&nolock=1"
+    try:
+        with closing(sqlite3.connect(address, uri=True)) as database:
+            (version,) = database.execute("PRAGMA user_version").fetchone()
+            if version > _VERSION:
+                raise InputError("was written by a later version of anysize", "Upgrade anysize.", path)
+            if version == 0:
+                database.executescript(_SCHEMA)
+            yield OutputRecord(database)
+    except sqlite3.OperationalError as error:
+        remedy = "Free some space, or choose a place that you can write to."
+        raise InputError(f"cannot be updated ({error})", remedy, path) from error
+    except sqlite3.DatabaseError as error:
+        remedy = "Delete this file. It only lists the predictions in the folder, which stay as they are."
+        raise InputError(f"is damaged ({error})", remedy, path) from error
+
+
+def location_of(source: Path, folder: Path) -> str:
+    """The path from an output folder to an input, which stays the same when both are moved together."""
+    source, folder = source.resolve(), folder.resolve()
+    return (Path(os.path.relpath(source, folder)) if source.anchor == folder.anchor else source).as_posix()
+
+
+def digest_of(path: Path) -> str | None:
+    """A digest of all of a file, or None if it cannot be read."""
+    try:
+        return file_digest(path, whole=True) if path.is_file() else None
+    except OSError:
+        return None
+
+
+def input_digest(source: Path) -> str:
+    """A digest of an image and of the files beside it that give its position and its nodata."""
+    return value_digest([digest_of(path) for path in (source, *(sidecars(source) if is_tiff(source) else ()))])
+
+
+def pixel_digest(path: Path) -> str | None:
+    """A digest of a mask's values, whatever their type. None if it cannot be read."""
+    try:
+        raster = open_stored(path).raster
+        digest = hashlib.sha256(repr(raster.size).encode())
+        for window in blocks(Window.of(raster.size), 1024):
+            digest.update(np.ascontiguousarray(raster.read(window), np.float32).data)
+    except InputError:
+        return None
+    return digest.hexdigest()[:DIGITS]

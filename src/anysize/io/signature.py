@@ -1,0 +1,69 @@
+"""A checksum at the end of each output, by which an unedited prediction is recognised wherever it was copied."""
+
+import os
+import re
+import struct
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from anysize.io.digest import DIGITS, prefix_digest
+from anysize.io.encoders import png_chunk
+
+_SIGNATURE = re.compile(rb"unedited prediction of input ([0-9a-f]{%d}), sha256 ([0-9a-f]{%d})" % (DIGITS, DIGITS))
+_TAIL_BYTES = 160
+
+
+class _Embedding(NamedTuple):
+    """How a file format holds a text without changing what other programs read."""
+
+    terminator: bytes
+    """The bytes with which such a file must end. The text goes just before them."""
+    wrap: Callable[[bytes], bytes]
+
+
+_JSON = _Embedding(b"}\n", lambda text: b', "anysize": "%s"' % text)
+_EMBEDDINGS = {
+    ".png": _Embedding(png_chunk(b"IEND", b""), lambda text: png_chunk(b"tEXt", b"anysize\0" + text)),
+    ".jpg": _Embedding(b"\xff\xd9", lambda text: b"\xff\xfe" + struct.pack(">H", len(text) + 2) + text),
+    ".tif": _Embedding(b"", lambda text: text),
+    ".json": _JSON,
+    ".geojson": _JSON,
+}
+
+
+def sign(path: Path, input_digest: str = "0" * DIGITS) -> None:
+    """Add the signature to a file that anysize has just written. A CSV file has no place for one."""
+    embedding = _EMBEDDINGS.get(path.suffix)
+    if embedding is None:
+        return
+    with path.open("rb+") as file:
+        length = file.seek(0, os.SEEK_END) - len(embedding.terminator)
+        text = f"unedited prediction of input {input_digest}, sha256 {prefix_digest(file, length)}"
+        file.seek(length)
+        file.write(embedding.wrap(text.encode()) + embedding.terminator)
+
+
+def predicted_from(path: Path) -> str | None:
+    """The digest of the input, if the file is a prediction of which no byte has changed; otherwise None.
+
+    Of any other file, only the last few bytes are read.
+    """
+    try:
+        if not path.is_file():
+            return None
+        with path.open("rb", buffering=0) as file:
+            length = file.seek(0, os.SEEK_END)
+            file.seek(max(length - _TAIL_BYTES, 0))
+            tail = file.read()
+            match = _SIGNATURE.search(tail)
+            if match is None:
+                return None
+            # The content decides the format, since a copy may have another extension.
+            for embedding in _EMBEDDINGS.values():
+                ending = embedding.wrap(match[0]) + embedding.terminator
+                if tail.endswith(ending) and prefix_digest(file, length - len(ending)) == match[2].decode():
+                    return match[1].decode()
+    except OSError:
+        pass
+    return None
