@@ -29,6 +29,7 @@ class DataFiles:
         self.unedited: dict[Path, None] = {}
         """The unedited predictions that were left out, as an ordered set."""
         self.edited: dict[Path, EditedOutput] = {}
+        self._used: set[Path] = set()
         self._listings: dict[Path, tuple[list[Path], dict[Path, EditedOutput | None]]] = {}
 
     def below(self, folder: Path, *, chosen: Sequence[Path] = ()) -> list[Path]:
@@ -39,6 +40,7 @@ class DataFiles:
             unedited.clear()
         elif unedited.issuperset(chosen):
             unedited.difference_update(chosen)
+        self._used |= {path for path, edited in outputs.items() if edited is None and path not in unedited}
         self.unedited |= {path: None for path in files if path in unedited}
         self.edited |= {path: edited for path, edited in outputs.items() if edited is not None}
         # Overlays and scores are neither images nor labels, edited or not.
@@ -79,6 +81,14 @@ class DataFiles:
                 f"{count(len(self.unedited), 'file')}. {USE_PREDICTIONS} uses them as labels."
             )
             findings.append(Finding("note", message, tuple(relative_name(path, root) for path in self.unedited)))
+        if self._used:
+            message = (
+                "Unedited predictions are read as labels, as you asked. A score on them shows how well two models "
+                "agree, and not how right either is."
+            )
+            findings.append(
+                Finding("warning", message, tuple(sorted(relative_name(path, root) for path in self._used)))
+            )
         tables = {path for files, _ in self._listings.values() for path in files if path.name in _TABLES}
         if edited := sorted(relative_name(path, root) for path in tables if is_edited_table(path)):
             message = "Edits to these tables are not read as labels. Make corrections in predictions.json."

@@ -97,7 +97,6 @@ class _Reader:
             document.sheets = [replace(sheet, origin="corrected") for sheet in document.sheets]
         unedited = sum(sheet.origin == "predicted" for sheet in document.sheets)
         if self._data_files.use_predictions or (document.path == self._given and unedited == len(document.sheets)):
-            self._tally.add("warning", "Unedited predictions are the labels of <n> images.", document.path, unedited)
             return True
         message = f"Images whose predictions nobody has edited are left out: <n>. {USE_PREDICTIONS} uses them."
         self._tally.add("note", message, document.path, unedited)
