@@ -140,7 +140,7 @@ def test_two_nodes_end_with_a_message_when_one_is_killed_and_resume_on_one_machi
     plan, folder, place = anysize.load(job[0] / "semantic/run").plan, tmp_path / "run", master()
     write_plan(tmp_path, plan)
     command = ["anysize", "train", tmp_path / "plan.yaml", "--out", folder, "--devices", 1, "--nodes", 2]
-    nodes = [start(*command, **place, NODE_RANK=rank) for rank in "01"]
+    nodes = [start(*command, "--data", plan.data.path, **place, NODE_RANK=rank) for rank in "01"]
     while not (folder / run.CHECKPOINT_FILE).exists():
         assert nodes[0].poll() is None, nodes[0].communicate()[1]
         time.sleep(0.002)

@@ -9,7 +9,7 @@ from typing import Any
 
 from anysize.errors import InputError
 from anysize.interop.maskrcnn import recipe as maskrcnn
-from anysize.plan.files import PLAN_FILE, read_plan, read_settings
+from anysize.plan.files import read_plan, read_settings
 from anysize.plan.keys import Overrides, check_keys, merged, nested, validated
 from anysize.plan.plan import Plan
 from anysize.plan.recipe import Recipe
@@ -37,7 +37,7 @@ def is_recipe(source: Path) -> bool:
 
 def _plan_recipe(path: Path, data: PathLike | None) -> Recipe:
     settings = read_settings(path)
-    if path.name == PLAN_FILE:
+    if "format_version" in settings:  # It is a run's plan, or an edited copy of it in the same folder.
         settings = with_local_settings(settings, path.parent)
     section = dict(settings.get("data") or {})
     if data is not None:

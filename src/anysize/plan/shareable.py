@@ -14,7 +14,11 @@ LOCAL = "<local>"
 """Stands in a shared plan for starting weights that lay on the machine where it was trained."""
 
 _NAME = r"""[^\s/\\'"`,;:()\[\]<>]+"""
-_FOLDERS = re.compile(rf"(?<![\w.:/\\>)\]%-])(?:(?:~\w*|\.\.|[A-Za-z]:|[/\\]{{1,2}}{_NAME})[/\\])(?:{_NAME}[/\\])*")
+_FOLDER = rf"(?:{_NAME}(?<!\.\w\w)(?<!\.\w\w\w)(?<!\.\w\w\w\w)(?<!\.) ){{0,3}}{_NAME}[/\\]"
+"""A folder's name may have a few spaces, but none after a file's ending or a full stop."""
+_FOLDERS = re.compile(
+    rf"(?<![\w.:/\\>)\]%-])(?:(?:~\w*|\.\.|[A-Za-z]:)[/\\]|[/\\]{{1,2}}{_NAME}[/\\](?={_NAME}))(?:{_FOLDER})*"
+)
 """The folders of a path that is absolute or climbs out, in a sentence. An address does not match."""
 
 
@@ -102,7 +106,7 @@ class _Cleaner:
         outside = {path for path in known if path != path.parent and not any(map(path.is_relative_to, roots))}
         names = sorted(map(str, outside | roots), key=len, reverse=True)
         starts = "|".join(map(re.escape, names)) or "(?!)"
-        self._known = re.compile(rf"(?<![\w.:/\\])({starts})(?:([/\\](?:{_NAME}[/\\])*)|(?![\w-]|\.\w))")
+        self._known = re.compile(rf"(?<![\w.:/\\])({starts})(?:([/\\](?:{_FOLDER})*)|(?![\w-]|\.\w))")
 
     def clean(self, text: str) -> str:
         return _FOLDERS.sub("", self._known.sub(self._shorten, text))
