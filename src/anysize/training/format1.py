@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from itertools import islice, pairwise
+from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -57,7 +57,10 @@ def _first_validation_image(names: list[str]) -> int | None:
     is_val = ["val" in map(canonical_split, words(str(path.parent))) for path in paths]
     if is_val and not is_val[0] and is_val[-1] and is_val == sorted(is_val):
         return is_val.index(True)
-    restarts = [index for index, (first, second) in enumerate(pairwise(paths), 1) if second < first]
+    # Images with masks were sorted as text, and images with annotations folder by folder.
+    by_text = [index for index in range(1, len(names)) if names[index] < names[index - 1]]
+    by_folder = [index for index in range(1, len(paths)) if paths[index] < paths[index - 1]]
+    restarts = min(by_text, by_folder, key=len)
     return restarts[0] if len(restarts) == 1 else None
 
 
