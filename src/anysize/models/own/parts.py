@@ -111,7 +111,7 @@ def model_section(wrapped: Wrapped) -> dict[str, Any]:
 
 
 @contextmanager
-def lent(module: nn.Module | None) -> Iterator[None]:
+def lent(module: nn.Module | None, wrap: Callable[..., Wrapped] | None = None) -> Iterator[None]:
     """Networks that are made from plans in here hold `module`. None changes nothing."""
     if module is not None and not isinstance(module, nn.Module):
         raise InputError(f"the module is a {type(module).__name__}", "Give a torch.nn.Module, not its class or file.")
