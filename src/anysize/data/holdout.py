@@ -1,88 +1,250 @@
 """Making a validation split where the data has none."""
 
 import hashlib
-import re
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Hashable, Mapping
-from pathlib import PurePosixPath
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass
+from math import ceil
 
 import numpy as np
 
+from anysize.data.groups.find import Group, Grouping
 from anysize.geometry import Size, Window
 
 FEWEST_TO_HOLD_OUT = 4
 """With fewer different images than this, each is split by region."""
 
-# What exporters, augmenters and tilers add to a source's name.
-_COPY_MARKS = re.compile(
-    r"(_(jpe?g|png|bmp|tiff?))?\.rf\.\w+$"
-    r"|^(copy of |aug(mented)?[-_ ]?\d*[-_ ](?=.*\d))"
-    r"|([-_ .]+(copy( ?\(?\d+\)?)?|(aug(mented)?|[hv]?flip(ped)?(_?(h|v|lr|ud))?|mirror(ed)?|rot(ated?)?|tile|patch"
-    r"|crop|orig(inal)?)([-_ ]?-?\d+)*|[xy]\d+[-_][xy]\d+))+$"
-)
+_MOST_HELD_OUT = 0.6
+_ENOUGH_TO_SCORE = 20
+"""So many images make a validation split, however small a share they are."""
+_LONGEST_GAP = 0.05
+"""Of a sequence, on each side of a held-out block."""
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """Images as indices."""
+
+    val: set[int]
+    left_out: set[int]
+    """In neither split, because they overlap or nearly repeat an image of the other side."""
 
 
 def hold_out(
-    fingerprints: Mapping[str, Hashable], classes: Mapping[str, Collection[int]], share: float, known: Mapping[str, str]
-) -> set[str]:
-    """The names to validate on. The choice follows from names and contents alone, so it is the same everywhere.
+    grouping: Grouping,
+    classes: Sequence[Collection[int]],
+    background: Set[int],
+    share: float,
+    known: Mapping[int, str],
+) -> Holdout:
+    """Hold out whole groups, or else contiguous blocks of them. `known` images keep their split.
 
-    Copies of one source stay together, and no class is left without a training image.
+    The choice follows from names and contents alone, so it is the same everywhere.
     """
-    groups = _groups(fingerprints, by_name=True)
-    if len(groups) < 3:
-        groups = _groups(fingerprints, by_name=False)
-    holds = [{index for name in group for index in classes[name]} for group in groups]
-    in_train = Counter(index for indices in holds for index in indices)
-    wanted = max(round(share * len(fingerprints)), 1)
-    chosen: set[str] = set()
-    seen: set[int] = set()
-    for group, indices in zip(groups, holds, strict=True):
-        if any(known.get(name) == "val" for name in group):
-            chosen.update(name for name in group if known.get(name) != "train")
-            seen |= indices
-            in_train.subtract(indices)
-    for group, indices in zip(groups, holds, strict=True):
-        if any(name in known for name in group):
-            continue
-        size = len(chosen) + len(group)
-        # Beyond the share, an image is taken only for a class that would otherwise go unscored.
-        needed = len(chosen) < wanted or any(in_train[index] > 2 for index in indices - seen)
-        fits = size < len(fingerprints) and size <= max(2 * wanted, 0 if chosen else len(fingerprints) // 2)
-        if needed and fits and all(in_train[index] > 1 for index in indices):
-            chosen.update(group)
-            seen |= indices
-            in_train.subtract(indices)
-    return chosen or set(min((group for group in groups if known.keys().isdisjoint(group)), key=len, default=()))
+    return _Splitter(grouping, classes, background, share, known).split()
 
 
-def _groups(fingerprints: Mapping[str, Hashable], by_name: bool) -> list[list[str]]:
-    """Names joined by equal pixels or by a common source, in an order that looks random but is fixed."""
-    names = {PurePosixPath(name).with_suffix("").as_posix().casefold() for name in fingerprints}
-    leader: dict[str, str] = {}
-    first_with: dict[Hashable, str] = {}
-
-    def top(source: str) -> str:
-        while leader.setdefault(source, source) != source:
-            source = leader[source]
-        return source
-
-    sources = {name: _source(name, names) if by_name else name for name in sorted(fingerprints)}
-    for name, source in sources.items():
-        first, second = sorted((top(source), top(first_with.setdefault(fingerprints[name], source))))
-        leader[second] = first
-    groups: dict[str, list[str]] = {}
-    for name, source in sources.items():
-        groups.setdefault(top(source), []).append(name)
-    return [groups[key] for key in sorted(groups, key=lambda key: hashlib.sha256(ascii(key).encode()).digest())]
+def hold_out_images(
+    grouping: Grouping, classes: Sequence[Collection[int]], share: float, known: Mapping[int, str]
+) -> Holdout:
+    """Hold out groups in their fixed order until there are enough. Stored runs depend on this very choice."""
+    return _Splitter(grouping, classes, set(), share, known).split_in_order()
 
 
-def _source(name: str, names: Collection[str]) -> str:
-    path = PurePosixPath(name.casefold())
-    source = (path.parent / (_COPY_MARKS.sub("", path.stem) or path.stem)).as_posix()
-    # "a (2)" is a copy only beside "a": Windows also numbers unrelated files so.
-    original = re.sub(r" ?\(\d+\)$", "", source)
-    return original if original in names else source
+class _Splitter:
+    def __init__(
+        self,
+        grouping: Grouping,
+        classes: Sequence[Collection[int]],
+        background: Set[int],
+        share: float,
+        known: Mapping[int, str],
+    ) -> None:
+        self._grouping, self._classes, self._share, self._known = grouping, classes, share, known
+        self._total, self._wanted = len(classes), max(round(share * len(classes)), 1)
+        self._most = min(max(int(_MOST_HELD_OUT * self._total), 2 * self._wanted), self._total - 1)
+        self._counts = Counter(label for labels in classes for label in labels)
+        self._foreground = self._counts.keys() - background
+        pairs = sorted(zip(grouping.keys, grouping.groups, strict=True), key=lambda pair: _shuffle_key(pair[0]))
+        self._free: list[Group] = []
+        self._pinned: set[int] = set()
+        for _, group in pairs:
+            if any(index in known for index in _flatten(group)):
+                self._pinned.update(_follow_known(group, known))
+            else:
+                self._free.append(group)
+
+    def split_in_order(self) -> Holdout:
+        units = [_flatten(group) for group in self._free]
+        val = self._take(units, 2 * self._wanted, self._total // 2, len(units), 2)
+        return Holdout(val or set(min(units, key=len, default=())), set())
+
+    def split(self) -> Holdout:
+        best = self._choose([_flatten(group) for group in self._free])
+        if self._pinned or self._is_sound(best):
+            return best
+        choices = [best]
+        for pieces in (1, 2, 4, 8):
+            choices.append(self._choose(self._cut(pieces)))
+            if self._is_sound(choices[-1]) and self._count_scored(choices[-1]) == self._count_scorable():
+                break
+        best = max(choices, key=self._rate)
+        if best.val and len(best.val) + len(best.left_out) < self._total:
+            return best
+        # Every choice takes a class out of training, or all images overlap. The findings tell of both.
+        steps = [step for group in self._free for step in group]
+        if len(steps) == 1 and not self._known:
+            steps = [[index] for index in steps[0]]
+        return Holdout(set(min(steps, key=len, default=())), set())
+
+    def _choose(self, units: list[list[int]]) -> Holdout:
+        """The best of a few greedy choices among units, which are in their order of preference."""
+        # Beside one large group, the small ones must not all be held out: training needs their variety.
+        most_units = ceil(min(2 * self._share, (1 + self._share) / 2) * len(units))
+        if self._known:
+            most_units = len(units)
+        limits = sorted({min(ceil(factor * self._wanted), self._most) for factor in (1, 1.25, 1.5, 2)})
+        taken = [
+            self._take(order, limit, limit, most_units, 1)
+            for order in (units, self._put_rare_classes_first(units))
+            for limit in limits
+        ]
+        taken.append(self._take(sorted(units, key=len), 0, self._most, 1, 1))
+        # A small unit may show too little, where a larger one would do.
+        taken.append(self._take([unit for unit in units if len(unit) > limits[-1]], 0, self._most, 1, 1))
+        return max((self._add_gap(set(val)) for val in dict.fromkeys(map(frozenset, taken))), key=self._rate)
+
+    def _take(self, units: list[list[int]], limit: int, first_limit: int, most_units: int, spare: int) -> set[int]:
+        """Take units in their order, up to `limit` images, or `first_limit` for a single one.
+
+        Beyond the share, a unit is taken only for a class that is not scored yet and is in over `spare` units.
+        """
+        chosen = set(self._pinned)
+        seen = self._find_classes(chosen)
+        holds = [self._find_classes(unit) for unit in units]
+        in_train = Counter(label for labels in holds for label in labels)
+        offered = {index for unit in units for index in unit} | chosen
+        in_train.update(label for index in range(self._total) if index not in offered for label in self._classes[index])
+        for unit, labels in zip(units, holds, strict=True):
+            size = len(chosen) + len(unit)
+            is_needed = len(chosen) < self._wanted or any(in_train[label] > spare for label in labels - seen)
+            fits = size < self._total and size <= max(limit, 0 if chosen else first_limit)
+            if most_units and is_needed and fits and all(in_train[label] > 1 for label in labels):
+                chosen.update(unit)
+                seen |= labels
+                in_train.subtract(labels)
+                most_units -= 1
+        return chosen
+
+    def _put_rare_classes_first(self, units: list[list[int]]) -> list[list[int]]:
+        first_with: dict[int, int] = {}
+        for number, unit in enumerate(units):
+            if len(unit) <= 2 * self._wanted:
+                for label in self._find_classes(unit):
+                    first_with.setdefault(label, number)
+        front, seen = [], set()
+        for label in sorted(first_with, key=lambda label: (self._counts[label], label)):
+            if label not in seen:
+                front.append(first_with[label])
+                seen |= self._find_classes(units[front[-1]])
+        return [units[number] for number in dict.fromkeys([*front, *range(len(units))])]
+
+    def _cut(self, pieces: int) -> list[list[int]]:
+        """The groups as blocks, of which `pieces` make up a group's share. Whole groups and ends come first."""
+        ranked = []
+        for group in self._free:
+            members = _flatten(group)
+            counts = Counter(label for index in members for label in self._classes[index])
+            has_class_alone = any(number == self._counts[label] for label, number in counts.items())
+            if len(members) <= self._wanted and not has_class_alone:
+                ranked.append((0, members))
+                continue
+            blocks = list(_cut_from_end(group, max(round(self._share * len(members) / pieces), 1)))
+            for number, block in enumerate(blocks):
+                rank = 1 if number == 0 else 2 if number == len(blocks) - 1 else 3
+                ranked.append((rank, block))
+        ranked.sort(key=lambda item: item[0])
+        return [unit for _, unit in ranked]
+
+    def _add_gap(self, val: set[int]) -> Holdout:
+        """Leave out the new images that overlap the other side, or nearly repeat one that is close by in a sequence."""
+        is_val, is_known = np.zeros(self._total, bool), np.zeros(self._total, bool)
+        is_val[list(val)], is_known[list(self._known)] = True, True
+        left_out = np.zeros(self._total, bool)
+        if footprints := self._grouping.footprints:
+            left_out = is_val & ~is_known & footprints.find_overlapping(is_known & ~is_val)
+            is_val &= ~left_out
+            left_out |= ~is_val & ~is_known & footprints.find_overlapping(is_val)
+        repeats = np.zeros(self._total, bool)
+        for one, other in (self._grouping.near.T, self._grouping.near.T[::-1]):
+            repeats[other[is_val[one]]] = True
+        for group in self._grouping.groups if repeats.any() else ():
+            if len(group) > 1:
+                held = np.array([is_val[step[0]] for step in group])
+                reach = max(int(_LONGEST_GAP * len(group)), 1)
+                counts = np.cumsum(np.pad(held, (reach + 1, reach)))
+                for number in np.flatnonzero(~held & (counts[2 * reach + 1 :] > counts[: len(group)])):
+                    step = group[number]
+                    left_out[step] |= repeats[step].any() & ~is_known[step] & ~is_val[step]
+        return Holdout(set(np.flatnonzero(is_val).tolist()), set(np.flatnonzero(left_out).tolist()))
+
+    def _is_sound(self, holdout: Holdout) -> bool:
+        is_enough = len(holdout.val) >= min(self._wanted / 4, _ENOUGH_TO_SCORE)
+        shows_objects = self._count_scored(holdout) > 0 or self._count_scorable() == 0
+        return is_enough and shows_objects and self._keeps_classes(holdout)
+
+    def _keeps_classes(self, holdout: Holdout) -> bool:
+        gone = holdout.val | holdout.left_out
+        counts = Counter(label for index in gone for label in self._classes[index])
+        return len(gone) < self._total and all(number < self._counts[label] for label, number in counts.items())
+
+    def _rate(self, holdout: Holdout) -> tuple[float, ...]:
+        size = len(holdout.val)
+        usable = size > 0, self._keeps_classes(holdout), self._is_sound(holdout), size <= 2 * self._wanted
+        return *usable, self._count_scored(holdout), -abs(size - self._wanted) - len(holdout.left_out)
+
+    def _count_scored(self, holdout: Holdout) -> int:
+        return len(self._find_classes(holdout.val) & self._foreground)
+
+    def _count_scorable(self) -> int:
+        return sum(self._counts[label] > 1 for label in self._foreground)
+
+    def _find_classes(self, members: Collection[int]) -> set[int]:
+        return {label for index in members for label in self._classes[index]}
+
+
+def _shuffle_key(key: str) -> bytes:
+    """For an order that looks random but is fixed."""
+    return hashlib.sha256(ascii(key).encode()).digest()
+
+
+def _flatten(group: Group) -> list[int]:
+    return [index for step in group for index in step]
+
+
+def _cut_from_end(group: Group, length: int) -> Iterator[list[int]]:
+    """Blocks of whole steps, each as near to `length` images as they allow."""
+    block: list[int] = []
+    for step in reversed(group):
+        if block and len(block) + len(step) / 2 > length:
+            yield block
+            block = []
+        block += step
+    yield block
+
+
+def _follow_known(group: Group, known: Mapping[int, str]) -> Iterator[int]:
+    """The held-out images of a group that a run has used. In a divided group, a new image must lie inside a block."""
+    sides = [{known[index] for index in step if index in known} for step in group]
+    is_divided = any("train" in side for side in sides)
+    used = [number for number, side in enumerate(sides) if side]
+    for number, step in enumerate(group):
+        after = bisect_left(used, number)
+        around = [number] if sides[number] else used[max(after - 1, 0) : after + 1]
+        is_inside = (bool(sides[number]) or len(around) == 2) and all(sides[other] == {"val"} for other in around)
+        default = "val" if is_inside or not is_divided else "train"
+        yield from (index for index in step if known.get(index, default) == "val")
 
 
 def split_by_region(overview: np.ndarray, size: Size, share: float) -> tuple[Window, Window]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
 from typing import Protocol, TypeVar
 
+import cv2
 import numpy as np
 
 from anysize.data.dataset import Finding, Record
@@ -17,6 +18,8 @@ from anysize.io.conform import conform, with_bands
 from anysize.io.raster import ArrayRaster, Georeference, Raster, blocks, glimpse
 from anysize.structures import InputSpec
 
+THUMBNAIL_SIDE = 32
+_OVERVIEW_PIXELS = 1 << 22
 _PIXELS_IN_ALL = 1 << 22
 _LEAST_GLIMPSE, _GLIMPSE = 1 << 12, 1 << 16
 _BAND_NAMES = {1: "grey", 2: "grey with alpha", 3: "RGB", 4: "RGBA"}
@@ -32,6 +35,9 @@ class Look:
     """Equal for images with equal pixels."""
     bands: int
     """Without a last band that is only opacity."""
+    thumbnail: np.ndarray | None
+    """(32, 32) uint8 grey, stretched from 0 to 255; all 0 for a flat image. None for an image that is read by window
+    and has no overview."""
 
     @classmethod
     def at(cls, image: Raster, images: int) -> "Look":
@@ -48,23 +54,42 @@ class Look:
         # Near infrared is often declared as alpha, but real opacity is nearly all full or nothing.
         last = pixels[:, 0, -1]
         opacity = image.has_alpha and np.mean((last == 0) | (last == last.max())) >= 0.75
-        return cls(sample, digest.digest(), image.channels - bool(opacity))
+        return cls(sample, digest.digest(), image.channels - bool(opacity), _make_thumbnail(image))
 
     def facts(self) -> Facts:
         sample = self.sample
         place = sample.georeference and astuple(sample.georeference)
         look = self.fingerprint.hex(), self.bands, sample.nodata, sample.has_alpha, place
-        return {"look": look, "sample": sample.read()}
+        return {"look": look, "sample": sample.read(), "thumbnail": self.thumbnail}
 
     @classmethod
     def of(cls, facts: Facts) -> "Look":
         fingerprint, bands, nodata, has_alpha, place = facts["look"]
         sample = ArrayRaster(facts["sample"], place and Georeference(place[0], tuple(place[1])), nodata)
         sample.has_alpha = has_alpha
-        return cls(sample, bytes.fromhex(fingerprint), bands)
+        return cls(sample, bytes.fromhex(fingerprint), bands, facts["thumbnail"])
 
 
-class _Looked(Protocol):
+def _make_thumbnail(image: Raster) -> np.ndarray | None:
+    if not isinstance(image, ArrayRaster):
+        image = image.coarser((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+        if Window.of(image.size).area > _OVERVIEW_PIXELS:
+            return None
+    # Four to eight pixels a side are enough for each pixel of the thumbnail.
+    down, across = (max(length // (4 * THUMBNAIL_SIDE), 1) for length in image.size)
+    pixels = image.read()[down // 2 :: down, across // 2 :: across]
+    grey = np.zeros(pixels.shape[:2])
+    with np.errstate(all="ignore"):
+        for band in range(min(max(image.channels - image.has_alpha, 1), 3)):
+            grey += pixels[:, :, band]
+        if image.may_have_gaps:
+            valid = image.valid(pixels)
+            grey[~valid] = grey[valid].mean() if valid.any() else 0
+        small = cv2.resize(grey - grey.min(), (THUMBNAIL_SIDE, THUMBNAIL_SIDE), interpolation=cv2.INTER_AREA)
+        return np.nan_to_num(np.rint((small - small.min()) / np.ptp(small) * 255)).astype(np.uint8)
+
+
+class Surveyed(Protocol):
     @property
     def record(self) -> Record: ...
 
@@ -72,7 +97,7 @@ class _Looked(Protocol):
     def look(self) -> Look: ...
 
 
-Looked = TypeVar("Looked", bound=_Looked)
+Looked = TypeVar("Looked", bound=Surveyed)
 
 
 def conforming(result: Looked | InputError, spec: InputSpec) -> Looked | InputError:

@@ -82,8 +82,8 @@ class LabelReader(Reader):
     def held_out(
         self, entries: Sequence[Entry], settings: DataSettings, known: Mapping[str, str]
     ) -> tuple[list[Entry], list[Entry], list[Finding]]:
-        train, val, findings = held_out(entries, self, settings, known)
-        if len(train) == len(entries) and not self._by_pixel:
+        train, val, findings = held_out(entries, self, settings, known, self._by_pixel)
+        if not self._by_pixel and any(entry.record.region.size != entry.record.size for entry in val):
             # Regions come back measured in pixels.
             train, val = (self.entries([entry.record for entry in side]) for side in (train, val))
         return train, val, findings

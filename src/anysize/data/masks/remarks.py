@@ -1,6 +1,5 @@
 """What the user should know of their masks and splits before training."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from anysize.data.dataset import Finding
 from anysize.data.findings import count, some
+from anysize.data.groups.findings import find_leaks
 from anysize.data.masks.survey import Entry, class_pixels
 from anysize.data.settings import DataSettings
 from anysize.structures import Schema
@@ -36,22 +36,7 @@ def on_files(entries: Sequence[Entry], exif: str) -> list[Finding]:
 
 
 def on_repeats(splits: Mapping[str, Sequence[Entry]], settings: DataSettings) -> list[Finding]:
-    homes: dict[bytes, dict[str, str]] = defaultdict(dict)
-    for split, entries in splits.items():
-        for entry in entries:
-            homes[entry.look.fingerprint].setdefault(split, entry.record.name)
-    repeats: dict[str, list[dict[str, str]]] = defaultdict(list)
-    for home in homes.values():
-        if len(home) > 1:
-            repeats[" and ".join(home)].append(home)
-    return [
-        Finding(
-            "warning",
-            f"The same image is in both {names}, which flatters the scores: {count(len(found), 'duplicate')}.",
-            tuple(dict.fromkeys(name for home in found for name in home.values())),
-        )
-        for names, found in repeats.items()
-    ]
+    return find_leaks(splits, settings.group)
 
 
 def on_classes(splits: Mapping[str, Sequence[Entry]], schema: Schema) -> list[Finding]:

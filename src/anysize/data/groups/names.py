@@ -1,0 +1,234 @@
+"""What the paths of images say about their sources. Images are given and returned as indices."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import TypeVar
+
+import numpy as np
+
+from anysize.errors import InputError
+
+K = TypeVar("K", bound=Hashable)
+
+_MANY_GROUPS = 10
+"""With this many groups, holding out whole ones costs little even if they are only dates or kinds."""
+_MANY_FOLDERS = 3
+
+_EXPORTED = r"(_(jpe?g|png|bmp|tiff?))?\.rf\.\w+$"
+_COPIED = r"^(copy of |aug(mented)?[-_ ]?\d*[-_ ](?=.*\d))"
+_COPY = r"copy( ?\(?\d+\)?)?"
+_AUGMENTED = r"aug(mented)?|[hv]?flip(ped)?(_?(h|v|lr|ud))?|mirror(ed)?|rot(ated?)?|orig(inal)?"
+_COPY_MARKS = re.compile(rf"{_EXPORTED}|{_COPIED}|([-_ .]+({_COPY}|({_AUGMENTED})([-_ ]?-?\d+)*))+$")
+_COPY_AND_TILE_MARKS = re.compile(
+    rf"{_EXPORTED}|{_COPIED}|([-_ .]+({_COPY}|({_AUGMENTED}|tile|patch|crop)([-_ ]?-?\d+)*|[xy]\d+[-_][xy]\d+))+$"
+)
+# The place of an image within its source.
+_POSITION = re.compile(
+    r"(frame|slice)s?[-_ ]?(no|num|idx|id)?[-_ ]?\d+"
+    r"|(?<![a-z])(tile|patch|crop|chip)([-_ ]?\d+)+"
+    r"|(?<![a-z])(frm|fr|slc|sl|plane|section|layer|timepoint|mp4|mov|avi|mkv|webm)[-_ .]?\d+(?![a-z\d])"
+    r"|(?<![a-z])(r|row|c|col|x|y|top|left)[-_]?\d+[-_]?(r|row|c|col|x|y|top|left)[-_]?\d+(?![a-f\d])"
+    r"|(?<![a-z])[tz][-_]?\d{1,5}(?![a-bd-su-y\d])"
+    r"|(?<=[-_])f\d+$"
+)
+_TWO_NUMBERS = re.compile(r"(.*?)(?<![^-_ /])(?:[xyrc]|row|col)?(\d+)[-_ ,]+(?:[xyrc]|row|col)?(\d+)")
+_DATE = re.compile(
+    r"(?<![\d@])((19|20)\d\d(?P<a>[-_./]?)[01]\d(?P=a)[0-3]\d|[0-3]\d[-_.][0-3]\d[-_.]20\d\d"
+    r"|\d\d[01]\d[0-3]\d(?=[-_ /]))"
+    r"([-_ t]+[0-2]\d[-_.:h]?[0-5]\d[-_.:m]?[0-5]\d)?(?!\d)|(?<![^-_ /])(19[89]|20[0-4])\d(?=[-_ /])"
+)
+_PATIENT_WORDS = "patient|subject|participant|donor|case|pat|subj|sub"
+_SOURCE_WORDS = rf"{_PATIENT_WORDS}|video|vid|clip|movie|sequence|seq|scene|slide|volume|vol|stack|series|flight"
+_PATIENT = re.compile(rf"(?<![a-z])({_PATIENT_WORDS})[-_ ]?\d+(?![-_ ]\d+[-_ ]\D)")
+_NUMBERED_SOURCE = re.compile(rf"(?<![a-z])({_SOURCE_WORDS})[-_ ]?\d")
+_SOURCE_WORD = re.compile(rf"({_SOURCE_WORDS})s?")
+_LETTERED_SOURCE = re.compile(rf"({_SOURCE_WORDS})[a-z]")
+_NUMBERED_KINDS = "class|cls|category|label|type|grade|defect|batch|part|fold|set"
+# Words by which people sort images, whatever their source.
+_KIND = re.compile(
+    rf"({_NUMBERED_KINDS}|cat|images|train|data|extra|new|old|orig(inal)?|aug(mented)?|synthetic|real|other|empty"
+    r"|good|bad|ok|nok|ng|defective|(ab)?normal|healthy|diseased|benign|malignant|pos(itive)?|neg(ative)?|with(out)?"
+    r"|crack|scratch|dent|hole|stain|easy|hard|small|large)s?\d*"
+)
+
+
+@dataclass(frozen=True)
+class NamedGroup:
+    label: str
+    members: list[int]
+    is_certain: bool = True
+    """False for a prefix that may as well be a date, a kind of object or a camera setting."""
+
+
+def group_by(keys: Iterable[K], members: Iterable[int] | None = None) -> dict[K, list[int]]:
+    """The members, by default 0, 1, 2 and so on, that have each key."""
+    keys = list(keys)
+    groups = defaultdict(list)
+    for key, member in zip(keys, range(len(keys)) if members is None else members, strict=True):
+        groups[key].append(member)
+    return dict(groups)
+
+
+def natural_key(name: str) -> list[str]:
+    """Sorts `2` before `10`."""
+    return [part.rjust(24, "0") if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
+
+
+def strip_suffix(name: str) -> str:
+    return re.sub(r"(?<=[^/])\.[^./]+$", "", name.casefold())
+
+
+def find_originals(names: Sequence[str], of_tiles: bool = False) -> list[str]:
+    """Each path in lower case, without its suffix and the marks that exporters, augmenters and maybe tilers add."""
+    marks = _COPY_AND_TILE_MARKS if of_tiles else _COPY_MARKS
+    paths = [strip_suffix(name) for name in names]
+    present, originals = set(paths), []
+    for path in paths:
+        folder, slash, stem = path.rpartition("/")
+        stem = marks.sub("", stem) or stem
+        if not of_tiles:
+            # An exported file may have been an augmented one.
+            stem = marks.sub("", stem) or stem
+        # "a (2)" is a copy only beside "a": Windows also numbers unrelated files so.
+        unnumbered = re.sub(r" ?\(\d+\)$", "", folder + slash + stem)
+        originals.append(unnumbered if unnumbered in present else folder + slash + stem)
+    return originals
+
+
+def group_by_rule(names: Sequence[str], rule: str) -> list[NamedGroup]:
+    """The groups that `data.group` gives: it is `folder` or a regular expression."""
+    if rule == "folder":
+        keys: list[str | None] = [name.rpartition("/")[0] or "." for name in names]
+    else:
+        matches = map(re.compile(rule).search, names)
+        keys = [match and match[min(match.re.groups, 1)] for match in matches]
+    if not any(keys):
+        raise InputError(
+            f"data.group={rule} matches the path of no image, such as {names[0]}",
+            "Give auto, folder, image, none, or a regular expression that finds the source in such a path.",
+        )
+    return [NamedGroup(key, members) for key, members in group_by(keys).items() if key]
+
+
+def find_grids(paths: Sequence[str]) -> dict[str, dict[int, tuple[int, int]]]:
+    """Tiles that are named by pixel offsets (`a_256_0`) or by row and column (`a_1_0`): their two numbers by prefix."""
+    candidates: dict[str, dict[int, tuple[int, int]]] = defaultdict(dict)
+    for index, path in enumerate(paths):
+        if match := _TWO_NUMBERS.fullmatch(path):
+            candidates[match[1]][index] = int(match[2][-9:]), int(match[3][-9:])
+    grids = {}
+    for prefix, tiles in candidates.items():
+        axes = [np.unique(axis) for axis in zip(*tiles.values(), strict=True)]
+        steps = np.concatenate([np.diff(axis) for axis in axes])
+        is_full = len(tiles) > 1 and 3 * len(tiles) >= len(axes[0]) * len(axes[1])
+        if not is_full or not len(steps):
+            continue
+        starts_at_zero = axes[0][0] == axes[1][0] == 0
+        are_offsets = np.median(steps) >= 16 and (starts_at_zero or np.gcd.reduce(np.concatenate(axes)) >= 16)
+        # Under a single prefix, `a_1_0` may as well be frame 0 of video 1.
+        if are_offsets or (starts_at_zero and len(candidates) > 1 and min(map(len, axes)) > 1):
+            grids[prefix] = tiles
+    return grids
+
+
+def find_series(paths: Sequence[str], members: Sequence[int]) -> dict[str, list[int]]:
+    """Numbered images by what stands before their last number, each series in the order of its numbers."""
+    numbered = [index for index in members if re.search(r"\d", paths[index])]
+    numbered.sort(key=lambda index: natural_key(paths[index]))
+    return group_by((re.sub(r"\d[-_.:\d]*\D*$", "", paths[index]) for index in numbered), numbered)
+
+
+def names_a_source(prefix: str) -> bool:
+    return _NUMBERED_SOURCE.search(prefix) is not None
+
+
+def group_by_names(
+    paths: Sequence[str],
+    follow_classes: Callable[[list[list[int]]], bool],
+    look_distinct: Callable[[list[list[int]]], bool],
+) -> list[NamedGroup]:
+    """The widest groups that folders and prefixes give. `paths` are originals, so equal ones are copies.
+
+    The paths form a tree of words. The branches of a node are sources if they are numbered or named as sources, if
+    `look_distinct` says that their pixels set them apart, or if they are many; but never if they `follow_classes`.
+    """
+    tile_prefixes = {index: prefix for prefix, tiles in find_grids(paths).items() for index in tiles}
+    parsed = [_parse(tile_prefixes.get(index, path)) for index, path in enumerate(paths)]
+    words = [path_words for path_words, _ in parsed]
+    has_position = [positioned or index in tile_prefixes for index, (_, positioned) in enumerate(parsed)]
+    common = takewhile(lambda pair: pair[0] == pair[1], zip(min(words), max(words), strict=False))
+    shared = max((number + 1 for number, (word, _) in enumerate(common) if word.endswith("/")), default=0)
+    groups: list[NamedGroup] = []
+
+    def is_several(members: list[int]) -> bool:
+        return any(paths[index] != paths[members[0]] for index in members)
+
+    def add(members: list[int], depth: int, is_certain: bool = True) -> None:
+        if is_several(members):
+            label = "_".join(word.removeprefix("@") for word in words[members[0]][shared:depth])
+            groups.append(NamedGroup(label.replace("/_", "/").rstrip("/") or paths[members[0]], members, is_certain))
+
+    pending = [(list(range(len(paths))), 0)]
+    while pending:
+        members, depth = pending.pop()
+        branches = group_by(("".join(words[index][depth : depth + 1]) for index in members), members)
+        add([index for index in branches.pop("", []) if has_position[index]], depth)
+        before = words[members[0]][max(depth - 2, 0) : depth]
+        named = [word for word in branches if _is_identifier(word, before)]
+        if len(named) > 1 and not follow_classes([branches[word] for word in named]):
+            several = [branches[word] for word in named if is_several(branches[word])]
+            are_distinct = len(several) > 1 and look_distinct(several)
+            for word in named:
+                branch = branches.pop(word)
+                is_stated = word.endswith("/") or has_position[branch[0]] or names_a_source("_".join([*before, word]))
+                add(branch, depth + 1, are_distinct or is_stated)
+        several = [branch for branch in branches.values() if is_several(branch)]
+        kinds = [word for word in branches if _KIND.fullmatch(word.rstrip("/"))]
+        are_kinds = 2 * len(kinds) >= len(branches) or (len(several) < _MANY_GROUPS and bool(kinds))
+        if len(several) > 1 and not are_kinds and not follow_classes(several):
+            is_certain = look_distinct(several)
+            are_many = len(several) >= _MANY_GROUPS and 4 * max(map(len, several)) <= len(members)
+            are_folders = len(several) >= _MANY_FOLDERS and all(word[0] != "@" and word[-1] == "/" for word in branches)
+            if is_certain or are_many or are_folders:
+                for branch in several:
+                    add(branch, depth + 1, is_certain)
+                continue
+        pending += [(branch, depth + 1) for branch in several]
+    return groups
+
+
+def are_classes(groups: Sequence[Sequence[int]], classes: Sequence[Collection[int]]) -> bool:
+    """Whether most groups have a class of their own, which most of their images show."""
+    counts = [Counter(label for index in members for label in classes[index]) for members in groups]
+    totals = Counter(label for members in groups for index in members for label in classes[index])
+    with_class = sum(
+        any(number == totals[label] and 2 * number > len(members) for label, number in count.items())
+        for members, count in zip(groups, counts, strict=True)
+    )
+    return 2 * with_class > len(groups)
+
+
+def _parse(path: str) -> tuple[list[str], bool]:
+    """The words of a path without its position in a source, and whether it had one. A date is one word, with an @."""
+    path, positions = _POSITION.subn("", path)
+    path = _COPY_MARKS.sub("", path.rstrip("-_ ."))
+    path = _DATE.sub(lambda match: "_@" + re.sub(r"\D", "", match[0])[:8], path)
+    # A patient is one source, whichever folders and visits the images are sorted into.
+    patient = _PATIENT.search(path)
+    words = re.findall(r"[^-_ .,()/]+/?", path)
+    return [re.sub(r"[-_ ]", "", patient[0]), *words] if patient else words, positions > 0
+
+
+def _is_identifier(word: str, before: Sequence[str]) -> bool:
+    word, before = word.rstrip("/"), [earlier.rstrip("/") for earlier in before]
+    if before == ["labeled", "data"] or _LETTERED_SOURCE.fullmatch(word):
+        return True
+    if word.startswith("@") or _KIND.fullmatch(word):
+        return False
+    if before and _SOURCE_WORD.fullmatch(before[-1]):
+        return True
+    is_number_of_kind = word.isdecimal() and bool(before) and re.fullmatch(_NUMBERED_KINDS, before[-1])
+    return re.search(r"\d", word) is not None and not is_number_of_kind
