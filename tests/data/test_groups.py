@@ -18,7 +18,7 @@ from anysize.data.settings import DataSettings
 from anysize.data.statistics import Look
 from anysize.geometry import Window
 from anysize.io.raster import ArrayRaster, Georeference
-from fixtures_data import opened, picture, write_set
+from fixtures_data import picture
 
 SIZE = (32, 32)
 
@@ -47,6 +47,7 @@ def groups_of(entries):
         "labeled-data/{word}/img{i:03}.png",
         "videos/{word}/{i}.png",
         "{word}/{i}.png",
+        "{word}_{y}_{x}_{bottom}_{right}.png",
         "video_{word}_{i}.png",
         "Video{letter}_{i}.png",
         "vid{s}frame{i}.png",
@@ -75,7 +76,18 @@ def groups_of(entries):
 def test_spellings_of_sources(pattern):
     sources = {
         frozenset(
-            pattern.format(s=s + 1, word=word, letter="ABC"[s], i=i, r=i // 3, c=i % 3, y=i // 3 * 200, x=i % 3 * 200)
+            pattern.format(
+                s=s + 1,
+                word=word,
+                letter="ABC"[s],
+                i=i,
+                r=i // 3,
+                c=i % 3,
+                y=i // 3 * 200,
+                x=i % 3 * 200,
+                bottom=i // 3 * 200 + 512,
+                right=i % 3 * 200 + 512,
+            )
             for i in range(6)
         )
         for s, word in enumerate(["austin", "vienna", "tyrol"])
@@ -129,7 +141,7 @@ def test_training_keeps_every_class_and_a_fair_share_in_any_order(sizes, seed, s
 
 
 @pytest.mark.parametrize(
-    "sizes, expected", [((50, 50), 50), ((90, 10), 10), ((70, 25, 5), 25), ((200, 2), 42), ((44, 18, 18, 20), 18)]
+    "sizes, expected", [((50, 50), 50), ((90, 10), 10), ((70, 25, 5), 25), ((200, 2), 42), ((43, 19, 19, 19), 19)]
 )
 def test_unequal_sources(sizes, expected):
     entries = [entry(f"video{video}_{frame}.png") for video, size in enumerate(sizes) for frame in range(size)]
@@ -203,13 +215,3 @@ def test_the_approximate_search_finds_copies_among_thousands():
 def test_black_frames_do_not_join_videos():
     black = np.zeros(SIZE, np.uint8)
     assert len(groups_of(entry(f"video{v}_{i}.png", None if i else black) for v in range(3) for i in range(4))) == 3
-
-
-@pytest.mark.parametrize("added, banded", [(1, 3), (10, 2)])
-def test_a_run_that_was_split_by_region_keeps_its_bands(tmp_path, monkeypatch, added, banded):
-    before = opened(write_set(tmp_path, count=2)).splits
-    known = {record.name: "both" for record in before["val"]}
-    monkeypatch.setattr("anysize.data.masks.open.held_out", lambda *given: held_out(*given[:3], known))
-    after = opened(write_set(tmp_path, count=2 + added)).splits
-    assert all(set(before[side]) <= set(after[side]) for side in before)
-    assert len({record.name for record in after["train"]} & {record.name for record in after["val"]}) == banded

@@ -105,6 +105,13 @@ class _Splitter:
         if self._known:
             most_units = len(units)
         limits = sorted({min(ceil(factor * self._wanted), self._most) for factor in (1, 1.25, 1.5, 2)})
+        first = self._add_gap(self._take(units, limits[0], limits[0], most_units, 1))
+        if (
+            len(first.val) == self._wanted
+            and not first.left_out
+            and self._count_scored(first) == self._count_scorable()
+        ):
+            return first
         taken = [
             self._take(order, limit, limit, most_units, 1)
             for order in (units, self._put_rare_classes_first(units))

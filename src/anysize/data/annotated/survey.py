@@ -83,7 +83,7 @@ class LabelReader(Reader):
         self, entries: Sequence[Entry], settings: DataSettings, known: Mapping[str, str]
     ) -> tuple[list[Entry], list[Entry], list[Finding]]:
         train, val, findings = held_out(entries, self, settings, known, self._by_pixel)
-        if not self._by_pixel and any(entry.record.region.size != entry.record.size for entry in val):
+        if len(train) == len(val) == len(entries) and not self._by_pixel:
             # Regions come back measured in pixels.
             train, val = (self.entries([entry.record for entry in side]) for side in (train, val))
         return train, val, findings

@@ -15,7 +15,11 @@ from anysize.data.statistics import Surveyed
 Group = list[list[int]]
 """The images of one source in their order in time or space, as steps that are never divided."""
 
+_VERY_CLOSE = 0.1
+"""Of the usual squared distance. Images on a common background must be this close to be near-duplicates."""
 _FEWEST_SHOTS = 3
+_LONG_SERIES = 16
+"""Fewer images can look like a sequence by chance."""
 
 
 @dataclass(frozen=True)
@@ -143,8 +147,10 @@ def find_sources(
         if naming.names_a_source(prefix) and len(series) > 1:
             named.append(NamedGroup(prefix, series))
         elif shots := thumbnails.find_shots(series):
-            parts = shots if len(shots) >= _FEWEST_SHOTS else [series]
-            sequences += [NamedGroup(originals[part[0]], part) for part in parts]
+            if 1 < len(shots) < _FEWEST_SHOTS:
+                # Two runs of like images may be two products on one line, unless each is a sequence in itself.
+                shots = [shot for shot in shots if thumbnails.find_shots(shot)]
+            sequences += [NamedGroup(originals[shot[0]], shot, len(series) >= _LONG_SERIES) for shot in shots]
     return named, sequences
 
 
@@ -196,6 +202,8 @@ def _find_near_duplicates(
         elif first in source_of and second in source_of:
             low, high = sorted((source_of[first], source_of[second]))
             across[low, high].append(row)
+        elif shares[row] > _VERY_CLOSE and thumbnails.has_common_background(first):
+            continue
         elif thumbnails.are_near_duplicates(first, second):
             kept[row] = True
             sets.join([(first, second)])
@@ -213,7 +221,7 @@ def _find_near_duplicates(
                 # These are the good parts of an inspection line.
                 kept[inside] = False
             elif _is_layout(members, neighbours, thumbnails):
-                rows = np.flatnonzero(inside & kept)
+                rows = np.flatnonzero(inside & kept).tolist()
                 kept[rows] = [shares[row] < 0.01 and thumbnails.are_same(*pairs[row]) for row in rows]
     return pairs[kept]
 
@@ -226,7 +234,7 @@ def _is_layout(members: list[int], neighbours: dict[int, list[int]], thumbnails:
     depths = _walk_from_end(members[0], neighbours)
     start, *_, end = [*depths, *depths]
     is_chain = 12 * depths[end] >= len(members)
-    return not is_chain and thumbnails.has_common_background(start) and not thumbnails.are_same(start, end)
+    return not is_chain and thumbnails.has_common_background(start) and not thumbnails.are_near_duplicates(start, end)
 
 
 def _list_neighbours(pairs: np.ndarray) -> dict[int, list[int]]:

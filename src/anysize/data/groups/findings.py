@@ -147,10 +147,11 @@ def _find_leaking_pairs(images: Sequence[Surveyed], is_train: np.ndarray, thumbn
         scored, trained = (second, first) if is_train[first] else (first, second)
         if scored in nearest or images[first].look.fingerprint == images[second].look.fingerprint:
             continue
-        # On a background that most images share, two objects may lie close by chance.
-        if thumbnails.are_near_duplicates(first, second) and (
-            thumbnails.are_same(first, second) or not thumbnails.has_common_background(scored)
-        ):
+        if not thumbnails.are_near_duplicates(first, second, area=0.75):
+            continue
+        # On a background that most images share, two objects may lie close by chance, and good parts are all alike.
+        is_copy = thumbnails.are_same(first, second) and len(images[scored].record.anchors) > 1
+        if is_copy or not thumbnails.has_common_background(scored):
             nearest[scored] = trained
     return np.array(list(nearest.items()), int).reshape(-1, 2)
 

@@ -35,6 +35,7 @@ _POSITION = re.compile(
     r"|(?<=[-_])f\d+$"
 )
 _TWO_NUMBERS = re.compile(r"(.*?)(?<![^-_ /])(?:[xyrc]|row|col)?(\d+)[-_ ,]+(?:[xyrc]|row|col)?(\d+)")
+_BOX = re.compile(r"(.*(?<!\d)(\d+)_+(\d+))_+(\d+)_+(\d+)")
 _DATE = re.compile(
     r"(?<![\d@])((19|20)\d\d(?P<a>[-_./]?)[01]\d(?P=a)[0-3]\d|[0-3]\d[-_.][0-3]\d[-_.]20\d\d"
     r"|\d\d[01]\d[0-3]\d(?=[-_ /]))"
@@ -114,9 +115,15 @@ def group_by_rule(names: Sequence[str], rule: str) -> list[NamedGroup]:
 
 
 def find_grids(paths: Sequence[str]) -> dict[str, dict[int, tuple[int, int]]]:
-    """Tiles that are named by pixel offsets (`a_256_0`) or by row and column (`a_1_0`): their two numbers by prefix."""
+    """Tiles that are named by pixel offsets (`a_256_0`, `a_256_0_768_512`) or by row and column (`a_1_0`).
+
+    The result holds their two numbers, by prefix.
+    """
     candidates: dict[str, dict[int, tuple[int, int]]] = defaultdict(dict)
     for index, path in enumerate(paths):
+        box = _BOX.fullmatch(path)
+        if box and int(box[4]) - int(box[2]) == int(box[5]) - int(box[3]) >= 16:
+            path = box[1]
         if match := _TWO_NUMBERS.fullmatch(path):
             candidates[match[1]][index] = int(match[2][-9:]), int(match[3][-9:])
     grids = {}

@@ -19,7 +19,7 @@ _EXACT_SEARCH, _LEAF, _TREES = 2048, 256, 4
 _MARGIN = 4
 """The largest shift between near-duplicates, in thumbnail pixels."""
 _BLOCKS = 4
-_SHORTEST_SEQUENCE = 8
+_SHORTEST_SEQUENCE, _SHORTEST_STACK = 8, 12
 
 
 class Thumbnails:
@@ -27,7 +27,8 @@ class Thumbnails:
         blank = np.zeros((THUMBNAIL_SIDE, THUMBNAIL_SIDE), np.uint8)
         self._thumbnails = [blank if thumbnail is None else thumbnail for thumbnail in thumbnails]
         self._records = records
-        self._descriptors = np.stack([_describe(thumbnail) for thumbnail in self._thumbnails])
+        batches = (self._thumbnails[start : start + 1024] for start in range(0, len(thumbnails), 1024))
+        self._descriptors = np.concatenate([_describe(np.stack(batch)) for batch in batches])
         self._usable = np.flatnonzero(self._descriptors.any(axis=1))
         self._typical, self._typical_distance = self._find_typical()
 
@@ -54,12 +55,12 @@ class Thumbnails:
         order = np.argsort(shares, kind="stable")
         return np.stack([first, second], axis=1)[order], shares[order]
 
-    def are_near_duplicates(self, first: int, second: int) -> bool:
-        """Whether a candidate pair has its labels in the same places and shows the same details."""
+    def are_near_duplicates(self, first: int, second: int, area: float = 0.5) -> bool:
+        """Whether a candidate pair has its labels in the same places, and the same details over a share of its area."""
         if not _labels_meet(self._records[first], self._records[second]):
             return False
         agreeing, detailed = _compare_details(self._thumbnails[first], self._thumbnails[second])
-        return 2 * agreeing >= _BLOCKS**2 or (2 * agreeing >= detailed and self.are_same(first, second))
+        return agreeing >= area * _BLOCKS**2 or (agreeing >= area * detailed and self.are_same(first, second))
 
     def are_same(self, first: int, second: int) -> bool:
         return bool(cv2.absdiff(self._thumbnails[first], self._thumbnails[second]).max() <= 24)
@@ -72,7 +73,7 @@ class Thumbnails:
 
     def has_common_background(self, index: int) -> bool:
         agreeing, _ = _compare_details(self._thumbnails[index], self._thumbnails[self._typical[index]])
-        return 2 * agreeing >= _BLOCKS**2
+        return 4 * agreeing >= _BLOCKS**2
 
     def find_shots(self, series: list[int]) -> list[list[int]]:
         """A series in its order as sequences, cut where the picture changes. Empty if its images are unrelated."""
@@ -83,7 +84,7 @@ class Thumbnails:
         are_alike = np.median(steps) < 0.4 * np.median(self.distances(series[:-lag], series[lag:]))
         # Slices of a stack are far from duplicates, but each is more like the next than like the fourth.
         change_gradually = np.quantile(steps, 0.7) < np.quantile(self.distances(series[:-4], series[4:]), 0.2)
-        if not are_alike and not change_gradually:
+        if not are_alike and not (change_gradually and len(series) >= _SHORTEST_STACK):
             return []
         cuts = np.flatnonzero(steps > max(0.5 * _UNRELATED, 4 * np.median(steps))) + 1
         return [series[start:stop] for start, stop in pairwise([0, *cuts, len(series)])]
@@ -112,16 +113,16 @@ class Thumbnails:
         return (np.square(one).sum(axis=1)[:, None] + np.square(other).sum(axis=1) - 2 * one @ other.T).astype(np.int64)
 
     def _find_typical(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each image, another that is as far as most are, and its distance. What the two share is background."""
+        """For each image: a fairly close other image, with which it shares only background, and a usual distance."""
         everything = np.arange(len(self._records))
         sample = _spread(self._usable if len(self._usable) else everything, 127)
-        rank = min(1 + int(0.4 * (len(sample) - 1)), len(sample) - 1)
+        ranks = [min(1 + int(share * (len(sample) - 1)), len(sample) - 1) for share in (0.4, 0.6)]
         keys = [
-            np.partition(self._table(rows, sample) * len(sample) + np.arange(len(sample)), rank)[:, rank].copy()
+            np.partition(self._table(rows, sample) * len(sample) + np.arange(len(sample)), ranks)[:, ranks]
             for rows in np.array_split(everything, len(everything) // 4096 + 1)
         ]
         distances, columns = np.divmod(np.concatenate(keys), len(sample))
-        return sample[columns], distances
+        return sample[columns[:, 0]], distances[:, 1]
 
     def _leaves(self) -> Iterator[np.ndarray]:
         """Small sets within which near neighbours are sought: the leaves of random projection trees."""
@@ -147,11 +148,15 @@ def _spread(members: Sequence[int] | np.ndarray, most: int) -> np.ndarray:
     return np.asarray(members)[np.arange(count) * len(members) // count]
 
 
-def _describe(thumbnail: np.ndarray) -> np.ndarray:
-    """(64,) float32: the blurred picture, without its brightness and contrast. Zero for a flat one."""
-    values = cv2.GaussianBlur(thumbnail.astype(np.uint16) << 8, (0, 0), 1.75)[2::4, 2::4].astype(np.int64).ravel()
-    values = values * len(values) - values.sum()
-    return np.rint(values * (_LENGTH / max(float(values @ values) ** 0.5, 1))).astype(np.float32)
+def _describe(thumbnails: np.ndarray) -> np.ndarray:
+    """(N, 64) float32 from (N, 32, 32): the blurred pictures, without brightness and contrast. Zero for flat ones."""
+    offsets = np.arange(THUMBNAIL_SIDE) - np.arange(1.5, THUMBNAIL_SIDE, 4)[:, None]
+    weights = np.exp(-0.5 * (offsets / 1.75) ** 2)
+    weights = np.rint(1024 * weights / weights.sum(axis=1, keepdims=True))
+    values = (weights @ thumbnails @ weights.T // 4096).reshape(len(thumbnails), -1)
+    values -= values.sum(axis=1, keepdims=True) // values.shape[1]
+    lengths = np.sqrt(np.square(values).sum(axis=1, keepdims=True))
+    return np.rint(values * _LENGTH / np.maximum(lengths, 1)).astype(np.float32)
 
 
 def _compare_details(first: np.ndarray, second: np.ndarray) -> tuple[int, int]:

@@ -1,14 +1,14 @@
 """Decoding every pair once, to name what is unusable and to measure the rest."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from anysize.data.dataset import Finding, Record
 from anysize.data.findings import count
-from anysize.data.groups.find import Grouping, group_images
+from anysize.data.groups.find import group_images
 from anysize.data.groups.findings import describe_holdout
 from anysize.data.holdout import FEWEST_TO_HOLD_OUT, hold_out, hold_out_images, split_by_region
 from anysize.data.masks.foreseen import Foreseen
@@ -78,61 +78,25 @@ def held_out(
 ) -> tuple[list[Entry], list[Entry], list[Finding]]:
     """Split training data into (train, val): by group, or by region where there are very few images.
 
-    `known` maps the names of images that a run has used already to their split: `train`, `val`, or `both` for an image
-    that was split by region. `by_pixel` says that the classes are of pixels, so that the first is the background.
+    `known` maps the names of images that a run has used already to their split, `train` or `val`; they keep it.
+    `by_pixel` says that the classes are of pixels, so that the first is the background.
     """
     images = sorted(entries, key=lambda entry: entry.record.name)
+    names, classes = [entry.record.name for entry in images], [entry.record.anchors.keys() for entry in images]
+    sides = {index: known[name] for index, name in enumerate(names) if name in known}
     background = {0} if by_pixel else set()
     grouping = group_images(images, settings.group, background)
-    sides = {index: known[entry.record.name] for index, entry in enumerate(images) if entry.record.name in known}
-    banded = _choose_banded(images, grouping, settings.group, sides, set(known.values()))
-    train, val, findings = _split_by_region([entry for entry in entries if entry in banded], reader, settings.val_share)
-    if banded:
-        images = [entry for entry in images if entry not in banded]
-        if not images:
-            return train, val, findings
-        grouping = group_images(images, settings.group, background)
-        sides = {index: known[entry.record.name] for index, entry in enumerate(images) if entry.record.name in known}
-    classes = [entry.record.anchors.keys() for entry in images]
+    has_given_groups = settings.group not in ("auto", "image", "none") and len(grouping.groups) > 1
+    if len({entry.look.fingerprint for entry in images}) < FEWEST_TO_HOLD_OUT and not sides and not has_given_groups:
+        return _split_by_region(entries, reader, settings.val_share)
     if settings.group == "image":
         holdout = hold_out_images(grouping, classes, settings.val_share, sides)
     else:
         holdout = hold_out(grouping, classes, background, settings.val_share, sides)
     chosen, unused = ({images[index] for index in side} for side in (holdout.val, holdout.left_out))
-    train += [entry for entry in entries if entry not in banded and entry not in chosen and entry not in unused]
-    val += [entry for entry in entries if entry in chosen]
-    if not train or not val:
-        raise InputError(
-            f"none of the images that the run {'validated' if train else 'trained'} on is left",
-            "Restore those images, or train a new run.",
-        )
-    names = [entry.record.name for entry in images]
-    return train, val, findings + describe_holdout(names, grouping, holdout, settings.group)
-
-
-def _choose_banded(
-    images: Sequence[Entry], grouping: Grouping, rule: str, sides: Mapping[int, str], known_sides: set[str]
-) -> set[Entry]:
-    """The images to split by region."""
-
-    def are_few(entries: Iterable[Entry]) -> bool:
-        return len({entry.look.fingerprint for entry in entries}) < FEWEST_TO_HOLD_OUT
-
-    if not sides:
-        has_given_groups = rule not in ("auto", "image", "none") and len(grouping.groups) > 1
-        return set(images) if are_few(images) and not has_given_groups else set()
-    if "both" not in known_sides:
-        return set()
-    banded = {
-        images[index]
-        for group in grouping.groups
-        if any(sides.get(index) == "both" for step in group for index in step)
-        for step in group
-        for index in step
-        if sides.get(index, "both") == "both"
-    }
-    others = [entry for entry in images if entry not in banded]
-    return set(images) if known_sides == {"both"} and are_few(others) else banded
+    train = [entry for entry in entries if entry not in chosen and entry not in unused]
+    val = [entry for entry in entries if entry in chosen]
+    return train, val, describe_holdout(names, grouping, holdout, settings.group)
 
 
 def _split_by_region(
@@ -140,8 +104,6 @@ def _split_by_region(
 ) -> tuple[list[Entry], list[Entry], list[Finding]]:
     train: list[Entry] = []
     val: list[Entry] = []
-    if not entries:
-        return train, val, []
     for entry in entries:
         record = entry.record
         opened = reader.opened(record.image, record.labels)
