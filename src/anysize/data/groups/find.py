@@ -15,8 +15,6 @@ from anysize.data.statistics import Surveyed
 Group = list[list[int]]
 """The images of one source in their order in time or space, as steps that are never divided."""
 
-_VERY_CLOSE = 0.1
-"""Of the usual squared distance. Images on a common background must be this close to be near-duplicates."""
 _FEWEST_SHOTS = 3
 _LONG_SERIES = 16
 """Fewer images can look like a sequence by chance."""
@@ -202,9 +200,7 @@ def _find_near_duplicates(
         elif first in source_of and second in source_of:
             low, high = sorted((source_of[first], source_of[second]))
             across[low, high].append(row)
-        elif shares[row] > _VERY_CLOSE and thumbnails.has_common_background(first):
-            continue
-        elif thumbnails.are_near_duplicates(first, second):
+        elif thumbnails.are_near_duplicates(first, second) and not thumbnails.share_only_background(first, second):
             kept[row] = True
             sets.join([(first, second)])
     # Slices of two patients can be alike by chance. Two named sources are one only if many of their images are.
@@ -233,7 +229,7 @@ def _is_layout(members: list[int], neighbours: dict[int, list[int]], thumbnails:
     """
     depths = _walk_from_end(members[0], neighbours)
     start, *_, end = [*depths, *depths]
-    is_chain = 12 * depths[end] >= len(members)
+    is_chain = 6 * depths[end] >= len(members)
     return not is_chain and thumbnails.has_common_background(start) and not thumbnails.are_near_duplicates(start, end)
 
 

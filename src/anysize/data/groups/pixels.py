@@ -75,6 +75,13 @@ class Thumbnails:
         agreeing, _ = _compare_details(self._thumbnails[index], self._thumbnails[self._typical[index]])
         return 4 * agreeing >= _BLOCKS**2
 
+    def share_only_background(self, first: int, second: int) -> bool:
+        """Whether two images are not much closer than others that have their background and an object elsewhere."""
+        typical = self._typical[first]
+        near, usual = self.distances([first, first], [second, typical])
+        is_elsewhere = not _labels_meet(self._records[first], self._records[typical])
+        return near > 0.1 * usual and is_elsewhere and self.has_common_background(first)
+
     def find_shots(self, series: list[int]) -> list[list[int]]:
         """A series in its order as sequences, cut where the picture changes. Empty if its images are unrelated."""
         if len(series) < _SHORTEST_SEQUENCE:
