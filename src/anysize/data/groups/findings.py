@@ -25,8 +25,8 @@ from anysize.data.masks.naming import place_of
 from anysize.data.statistics import Surveyed
 
 _OVERRIDE = (
-    "To group them otherwise, add --set data.group=folder, --set data.group=none, or a regular expression that finds "
-    "the source in a path, such as --set 'data.group=(patient[0-9]+)'."
+    "To group them otherwise, add --set data.group=folder or --set data.group=none, or set data.group to a regular "
+    "expression that finds the source in an image's path."
 )
 
 
