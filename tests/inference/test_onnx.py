@@ -187,8 +187,8 @@ def resealed(edit):
 
     def apply(model):
         edit(model)
-        plan = next(entry.value for entry in model.metadata_props if entry.key == "anysize.plan")
-        set_metadata(model, "sha256", lambda _: file._checksum(model, plan))
+        metadata = {entry.key: entry.value for entry in model.metadata_props}
+        set_metadata(model, "sha256", lambda _: file._checksum(model, metadata))
 
     return apply
 
