@@ -123,7 +123,10 @@ def test_explicit_splits(tmp_path):
     assert opened(root, splits={"train": train, "train+2": val}).found == {"train": 5}
     assert opened(root, splits={"train": train | {"list_file": "few.txt"}}).found == {"train": 2}
     assert opened(root, splits={"val": val}).splits.keys() == {"train", "val"}
-    dataset = opened(root, splits={"train": train, "val": {"images": "no", "masks": "no"}})
+    splits = {"train": train, "val": {"images": "no", "masks": "no"}}
+    with pytest.raises(InputError, match="val split is lost"):
+        opened(root, splits=splits)
+    dataset = opened(root, splits=splits, skip_unusable=True)
     assert finding(dataset, "data.splits.val").level == "warning" and dataset.splits["val"]
 
 

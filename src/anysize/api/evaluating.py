@@ -1,5 +1,6 @@
 """`anysize evaluate`."""
 
+import base64
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +10,15 @@ from anysize.api.json_view import JsonView
 from anysize.api.sharing import Reading, hire_assistants
 from anysize.api.sources import PathLike, as_path
 from anysize.cluster.group import Group
-from anysize.data.dataset import Dataset, Finding
+from anysize.data.dataset import Dataset, Finding, LeftOut
+from anysize.data.digests import DIGEST_BYTES
+from anysize.data.findings import count, left_out
 from anysize.data.history import ImageHistory
+from anysize.data.lost_files import LostFiles
 from anysize.data.masks.naming import canonical_split
 from anysize.data.settings import DataSettings
 from anysize.data.splits import select_to_score
+from anysize.data.unusable import require_most_usable
 from anysize.errors import InputError
 from anysize.inference.evaluation import score_records
 from anysize.inference.predictor import Predictor
@@ -21,8 +26,9 @@ from anysize.plan.keys import Overrides, nested, validated
 from anysize.plan.plan import Plan
 from anysize.plan.shareable import shareable, shareable_data
 from anysize.progress import say
+from anysize.report.diagnosis import diagnose_evaluation, missed_class_findings
 from anysize.report.html import require_html_name
-from anysize.report.page import write_report
+from anysize.report.page import write_evaluation_report
 from anysize.report.text import finding_lines, scores_text
 from anysize.tasks.base import Scores
 from anysize.training import format1
@@ -39,12 +45,26 @@ class Evaluation(JsonView):
     findings: list[Finding]
     excluded: tuple[str, ...] = ()
     """The images that were not scored because the model was trained on them or on images that they adjoin."""
+    unscored: tuple[LeftOut, ...] = ()
+    """The images that could not be scored, which the JSON calls `left_out`."""
 
     def as_json(self) -> dict[str, Any]:
-        return {"split": self.split, "excluded": list(self.excluded), **self.scores.as_json()}
+        return {
+            "split": self.split,
+            "excluded": list(self.excluded),
+            "left_out": [entry._asdict() for entry in self.unscored],
+            "failure": diagnose_evaluation(self.scores),
+            "missed_classes": self.scores.missed_classes(),
+            **self.scores.as_json(),
+        }
 
     def __repr__(self) -> str:
-        return f"Split: {self.split}\n\n{scores_text(self.scores)}"
+        remarks = finding_lines(missed_class_findings(self.scores, self.split))
+        if self.unscored:
+            remarks.insert(0, f"Left out: {count(len(self.unscored), 'image')} that could not be scored.")
+        if failure := diagnose_evaluation(self.scores):
+            remarks.append(failure)
+        return "\n\n".join([f"Split: {self.split}", scores_text(self.scores), *remarks])
 
 
 def evaluate_data(
@@ -63,17 +83,60 @@ def evaluate_data(
     with predictor.limits():
         settings = _data_at(root, plan, nested(overrides).get("data", {}))
         reading, dataset, history = _open_split(plan, settings, split)
+        unscored = _left_out_of_split(dataset, history, settings, split)
         name, records, excluded, notes = select_to_score(dataset, history, split)
     hire_assistants(group, predictor, source, reading)
     findings = dataset.findings + notes
     for line in finding_lines(findings):
         say(line)
-    scores = score_records(predictor, dataset, records, group=group)
+    lost = LostFiles(root, {name: records})
+    scores = score_records(predictor, dataset, records, lost, group=group)
+    if lost.errors:
+        unscored += lost.left_out(records)
+        require_most_usable(name, unscored, len(records) - len(lost.left_out(records)), settings, root)
+        findings += (late := left_out(list(lost.errors.values())))
+        say("\n".join(finding_lines(late)))
+    assert scores is not None
     if report is not None:
-        shared, shared_findings = shareable(plan, findings, root)
+        shared, shared_findings = shareable(plan, missed_class_findings(scores, name) + findings, root)
         title = f"{source.resolve().name} on {root.resolve().name}, {name}"
-        write_report(as_path(report), title, shared, scores, shared_findings)
-    return Evaluation(name, scores, findings, excluded)
+        failure = diagnose_evaluation(scores)
+        write_evaluation_report(as_path(report), title, shared, scores, shared_findings, unscored, failure)
+    return Evaluation(name, scores, findings, excluded, tuple(unscored))
+
+
+def _left_out_of_split(
+    dataset: Dataset, history: ImageHistory | None, settings: DataSettings, split: str | None
+) -> list[LeftOut]:
+    """The unusable images. Where validation images were held out of the training data, most of them must be left.
+
+    An unreadable image cannot be recognised by its content, so the images that are left are counted.
+    """
+    unusable = list(dataset.left_out)
+    is_held_out = "val" not in dataset.found and canonical_split(split or "val") == "val"
+    if not unusable or history is None or not is_held_out:
+        return unusable
+    (records,) = dataset.splits.values()
+    uses = history.look_up(records)
+    trained, held_out = sum(use.trained for use in uses), sum(use.held_out for use in uses)
+    if not trained:
+        return unusable
+    missing_trained, missing_held_out = _count(history.trained) - trained, _count(history.held_out) - held_out
+    if missing_held_out <= 0 and len(unusable) <= missing_trained:
+        return []
+    require_most_usable(
+        "val",
+        unusable[: max(missing_held_out, 0)],
+        sum(not (use.trained or use.buffer) for use in uses),
+        settings,
+        dataset.root,
+    )
+    return unusable
+
+
+def _count(packed: str) -> int:
+    """How many digests a field of `ImageHistory` holds."""
+    return len(base64.b64decode(packed)) // DIGEST_BYTES
 
 
 def _open_split(plan: Plan, settings: DataSettings, split: str | None) -> tuple[Reading, Dataset, ImageHistory | None]:
@@ -106,6 +169,7 @@ def _data_at(root: Path, plan: Plan, given: dict[str, Any]) -> DataSettings:
     moved = {key: relative[key] or settings[key] for key in _LOCATING_KEYS - given.keys()}
     of_copy = validated(DataSettings, settings | moved, "data")
     other = {key: value for key, value in settings.items() if key not in moved}
+    other["skip_unusable"] = given.get("skip_unusable", False)
     if "splits" not in given:
         other["splits"] = {name: paths for name, paths in moved["splits"].items() if _lies_in(root, paths["images"])}
     of_other = validated(DataSettings, other, "data")

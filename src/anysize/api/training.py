@@ -3,6 +3,7 @@
 import time
 from collections import ChainMap
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ from anysize.api.sources import PathLike, as_path, flags_and_overrides, is_recip
 from anysize.cluster.group import Group
 from anysize.cluster.joining import joined
 from anysize.cluster.seats import find_seat, is_launched
-from anysize.data.dataset import Dataset
+from anysize.data.dataset import Dataset, Finding
+from anysize.data.findings import count
 from anysize.errors import InputError
 from anysize.models.network import Network
 from anysize.models.own.parts import lent
@@ -28,8 +30,9 @@ from anysize.plan.plan import Plan
 from anysize.plan.planner import Request
 from anysize.plan.shareable import LOCAL, shareable
 from anysize.progress import say
-from anysize.report.page import write_report
-from anysize.report.text import finding_lines, scores_text
+from anysize.report.diagnosis import diagnose_run, missed_class_findings
+from anysize.report.page import write_run_report
+from anysize.report.text import finding_lines, run_text
 from anysize.training import data_changes, resuming, run
 from anysize.training.launch import leading
 from anysize.training.loop import Trainer
@@ -209,13 +212,36 @@ def _run(
     started: float,
     saved: dict[str, Tensor] | None = None,
 ) -> Model:
+    dataset = _without_known_test_images(dataset, plan)
     with leading(plan, folder if saved else None, group, folder) as team:
         trainer = Trainer(plan, dataset, network, team, folder, state, started)
         if saved:
             trainer.update.restore(saved)
             saved.clear()
         scores = trainer.train()
-    shared, findings = shareable(trainer.plan, dataset.findings, dataset.root)
-    write_report(folder / run.REPORT_FILE, folder.resolve().name, shared, scores, findings, state)
-    say(f"\n{scores_text(scores)}\n\nModel: {folder}\nReport: {folder / run.REPORT_FILE}")
+    missed = missed_class_findings(scores.validation, "validation")
+    if scores.test is not None:
+        missed += missed_class_findings(scores.test, "test")
+    failure = diagnose_run(scores, trainer.plan, dataset, state)
+    shared, findings = shareable(trainer.plan, missed + trainer.findings + dataset.findings, dataset.root)
+    write_run_report(folder / run.REPORT_FILE, folder.resolve().name, shared, scores, findings, state, failure)
+    say(f"\n{run_text(scores, plan.bound_task().score_name, state, missed)}")
+    say(f"\nModel: {folder}\nReport: {folder / run.REPORT_FILE}")
+    if failure is not None:
+        say(f"\n{failure}")
     return Model(trainer.plan, network, folder)
+
+
+def _without_known_test_images(dataset: Dataset, plan: Plan) -> Dataset:
+    """A test score is independent only on images that neither trained nor chose these or the starting weights."""
+    if plan.history is None:
+        return dataset
+    uses = list(zip(dataset.test, plan.history.look_up(dataset.test), strict=True))
+    known = tuple(record.name for record, use in uses if use.is_known)
+    if not known:
+        return dataset
+    message = f"The test split has {count(len(known), 'image')} that training or validation used. They are not scored."
+    findings = [Finding("warning", message, known)]
+    say("\n".join(finding_lines(findings)))
+    unseen = [record for record, use in uses if not use.is_known]
+    return replace(dataset, test=unseen, findings=dataset.findings + findings)

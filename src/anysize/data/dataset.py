@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path, PurePath
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -20,6 +20,13 @@ class Finding:
     level: Literal["note", "warning", "error"]
     message: str
     files: tuple[str, ...] = ()
+
+
+class LeftOut(NamedTuple):
+    """A labelled image that cannot be used. If the image is not known, `file` is its label file."""
+
+    file: str
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -101,5 +108,9 @@ class Dataset:
     """A record's Instances or Points, without touching the image."""
     objects: int = 0
     """How many usable objects the labels hold in all splits, crowds apart."""
+    test: list[Record] = field(default_factory=list)
+    """Of data opened for training, the test split. It is scored once, at the end, and decides nothing."""
+    left_out: list[LeftOut] = field(default_factory=list)
+    """Of data opened for evaluation, the images of its split that cannot be scored."""
     buffer: Sequence[Record] = ()
     """Images that the holdout gave to neither split, because they adjoin or overlap images of both."""

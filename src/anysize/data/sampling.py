@@ -1,14 +1,18 @@
-"""Training samples, each a function of (seed, counter): any can be made at any time, on any thread."""
+"""Training samples, each a function of (seed, counter): any can be made at any time, on any thread.
+
+A sample whose image can no longer be read is drawn again from another image. All other samples stay the same.
+"""
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, Generic
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from anysize.data.augment_settings import AugmentSettings
 from anysize.data.dataset import Dataset, Record
 from anysize.data.jitter import jitter
+from anysize.data.lost_files import LostFiles
 from anysize.data.settings import DataSettings
 from anysize.data.warp import warp_image
 from anysize.geometry import Frame, Size, Window
@@ -16,7 +20,18 @@ from anysize.geometry.resize import scaled
 from anysize.structures import InputSpec, Sample
 from anysize.structures.sample import A
 
+T = TypeVar("T")
+
 _BALANCE_TRIES = 10
+RESTORE_AND_RESUME = "Restore the files, or reconnect their disk. Then continue with the same command and --resume."
+
+
+class Placement(NamedTuple):
+    """Where a sample lies, and the generator that goes on to jitter its colours."""
+
+    record: Record
+    frame: Frame
+    rng: np.random.Generator
 
 
 @lru_cache(maxsize=4)
@@ -49,7 +64,9 @@ class Sampler(Generic[A]):
         read: Callable[[Any, Window], A],
         seed: int,
         canvas: Size | None = None,
+        lost: LostFiles | None = None,
     ) -> None:
+        self.lost = lost or LostFiles(dataset.root, dataset.splits)
         self._dataset, self._data, self._augment, self._spec, self._read = dataset, data, augment, spec, read
         self._seed = seed
         self._canvas = Window.of(canvas or augment.crop)
@@ -69,12 +86,25 @@ class Sampler(Generic[A]):
         return len(self._epoch)
 
     def sample(self, counter: int) -> Sample[A]:
-        rng = np.random.default_rng([self._seed, 1, counter])
-        return self.render(*self._place(counter, rng), rng)
+        return self._draw_readable(counter, self.render)
 
-    def place(self, counter: int) -> tuple[Record, Frame]:
-        """The record and the frame of `sample(counter)`."""
-        return self._place(counter, np.random.default_rng([self._seed, 1, counter]))
+    def place(self, counter: int) -> Placement:
+        """The arguments with which `render` gives `sample(counter)`."""
+        return self._draw_readable(counter, Placement)
+
+    def _draw_readable(self, counter: int, make: Callable[[Record, Frame, np.random.Generator], T]) -> T:
+        rng = np.random.default_rng([self._seed, 1, counter])
+        record, anchor = self._draw_record(counter, rng)
+        attempt = 0
+        while True:
+            if record not in self.lost:
+                with self.lost.skipping(record):
+                    return make(record, self._draw_frame(record, anchor, rng), rng)
+            self.lost.require_most_of("train", RESTORE_AND_RESUME)
+            # With a new generator, the replacement does not depend on how far the failed attempt came.
+            attempt += 1
+            rng = np.random.default_rng([self._seed, 1, counter, attempt])
+            record, anchor = self._records[rng.choice(self._epoch)], None
 
     def render(self, record: Record, frame: Frame, rng: np.random.Generator) -> Sample[A]:
         """What `frame` shows of a record, with jittered colours."""
@@ -87,15 +117,14 @@ class Sampler(Generic[A]):
         window = frame.source_window()
         return self._read(labels, window).warp(frame.from_window(window))
 
-    def _place(self, counter: int, rng: np.random.Generator) -> tuple[Record, Frame]:
-        record, anchor = self._draw_record(counter, rng)
+    def _draw_frame(self, record: Record, anchor: np.ndarray | None, rng: np.random.Generator) -> Frame:
         working = Frame.identity(record.size).crop(record.region).resize(self._draw_size(record, rng))
         most = self._augment.max_class_share
         for _ in range(_BALANCE_TRIES):
             frame = self._draw_crop(working, anchor, rng)
             if most == 1 or self._shown(self._dataset.open(record)[1], frame).largest_share() <= most:
                 break
-        return record, frame
+        return frame
 
     def _draw_record(self, counter: int, rng: np.random.Generator) -> tuple[Record, np.ndarray | None]:
         """A record, and perhaps a source point (x, y) that the crop must hold."""

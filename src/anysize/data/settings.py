@@ -104,6 +104,8 @@ class DataSettings(Settings):
     """A file of class names and colours for masks, relative to `data.path`; `none` for none. None: found by name."""
     reduce_zero_label: bool = False
     """Masks hold 0 for "unlabelled" and 1 for the first class."""
+    skip_unusable: bool = False
+    """Go on although most of a split is unusable, or the validation split is lost."""
     val_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
     """How much is held out when the data has no validation split."""
     group: Annotated[str, BeforeValidator(_as_group_rule)] = "auto"

@@ -1,14 +1,15 @@
 """Training samples that are cut from a fixed set of views, so that work done on a view serves many samples."""
 
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
 import numpy as np
 
 from anysize.data.augment_settings import AugmentSettings
-from anysize.data.dataset import Record
-from anysize.data.sampling import Sampler, draw_corner
-from anysize.geometry import Frame, Size, Window, round_up
+from anysize.data.sampling import RESTORE_AND_RESUME, Sampler, draw_corner
+from anysize.errors import InputError
+from anysize.geometry import Size, Window, round_up
 from anysize.structures import Sample
 from anysize.structures.sample import A
 
@@ -53,7 +54,7 @@ class ViewSampler(Generic[A]):
     ) -> None:
         self._views, self._augment, self._crop, self._multiple, self._seed = views, augment, crop, multiple, seed
         self._mirrors = mirrors
-        self._places: list[tuple[Record, Frame]] = [views.place(index) for index in range(count)]
+        self._places = [views.place(index) for index in range(count)]
         self._holders: dict[int, list[tuple[int, np.ndarray]]] = {}
         self.limit(count)
 
@@ -64,34 +65,53 @@ class ViewSampler(Generic[A]):
         """Keep to the first `count` views."""
         del self._places[count:]
         self._holders.clear()
-        for index, (record, frame) in enumerate(self._places):
+        for index, (record, frame, _) in enumerate(self._places):
             for label, anchors in record.anchors.items():
                 points = frame.to_canvas(anchors[:, ::-1] + 0.5)
                 if len(points := points[((points >= 0) & (points < frame.canvas[::-1])).all(axis=1)]):
                     self._holders.setdefault(label, []).append((index, points))
 
-    def pixels(self, view: int) -> np.ndarray:
-        """A view, as (C, H, W) float32, normalised."""
-        return self._views.sample(view).image
+    def pixels(self, view: int) -> np.ndarray | None:
+        """A view, as (C, H, W) float32, normalised; None if its image can no longer be read."""
+        record, frame, rng = self._places[view]
+        if record not in self._views.lost:
+            with self._views.lost.skipping(record):
+                return self._views.render(record, frame, deepcopy(rng)).image
+        return None
 
     def sample(self, counter: int) -> CutSample[A]:
+        """Views of images that can no longer be read are passed over."""
+        lost, attempt = self._views.lost, 0
         rng = np.random.default_rng([self._seed, 3, counter])
-        cut = self._draw_cut(rng)
-        record, frame = self._places[cut.view]
+        while True:
+            cut = self._draw_cut(rng, may_centre=attempt == 0)
+            record = self._places[cut.view].record
+            if record not in lost:
+                with lost.skipping(record):
+                    return self._render(cut, rng)
+            lost.require_most_of("train", RESTORE_AND_RESUME)
+            if all(place.record in lost for place in self._places):
+                cause = f"none of the images whose features are cached can be read any more, such as {record.name}"
+                raise InputError(cause, RESTORE_AND_RESUME)
+            attempt += 1
+            rng = np.random.default_rng([self._seed, 3, counter, attempt])
+
+    def _render(self, cut: Cut, rng: np.random.Generator) -> CutSample[A]:
+        record, frame, _ = self._places[cut.view]
         frame = frame.crop(cut.window)
         frame = frame.transpose() if cut.transposed else frame
         frame = frame.flip() if cut.flipped else frame
         frame = frame.flip(vertical=True) if cut.upturned else frame
         return CutSample(**vars(self._views.render(record, frame, rng)), cut=cut)
 
-    def _draw_cut(self, rng: np.random.Generator) -> Cut:
+    def _draw_cut(self, rng: np.random.Generator, *, may_centre: bool) -> Cut:
         augment, crop, multiple = self._augment, self._crop, self._multiple
         view, point = int(rng.integers(len(self))), None
-        if self._holders and rng.random() < augment.class_centred:
+        if may_centre and self._holders and rng.random() < augment.class_centred:
             holders = self._holders[int(rng.choice(sorted(self._holders)))]
             view, points = holders[rng.integers(len(holders))]
             point = rng.choice(points)
-        frame = self._places[view][1]
+        frame = self._places[view].frame
         # Beyond this, a view of a small image is only padding.
         right, bottom = np.minimum(frame.valid.max(axis=0, initial=1).round(), frame.canvas[::-1]).astype(int).tolist()
         corner = draw_corner((round_up(bottom, multiple), round_up(right, multiple)), crop, point, rng)

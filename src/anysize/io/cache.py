@@ -44,6 +44,11 @@ class ByteCache(Generic[T]):
             finally:
                 self._making.pop(key, None)
 
+    def drop(self, key: Hashable) -> None:
+        with self._lock:
+            if key in self._entries:
+                self.held_bytes -= self._entries.pop(key)[1]
+
     def _put(self, key: Hashable, value: T) -> T:
         weight = self._weigh(value)
         with self._lock:

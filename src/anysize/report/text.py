@@ -7,6 +7,8 @@ from anysize.geometry import describe
 from anysize.plan.describe import main_settings
 from anysize.plan.plan import Plan
 from anysize.tasks.base import Scores
+from anysize.training.state import RunState
+from anysize.training.validation import RunScores
 
 _MOST_FILES = 5
 _MOST_CLASSES = 40
@@ -65,6 +67,33 @@ def check_text(dataset: Dataset, plan: Plan) -> str:
     findings = finding_lines([*dataset.findings, *(Finding("note", note) for note in plan.notes)])
     settings = ["Plan (change any key with --set KEY=VALUE):", *columns(main_settings(plan))]
     return "\n\n".join("\n".join(lines) for lines in (_dataset_lines(dataset, plan), findings, settings) if lines)
+
+
+def score_lines(scores: RunScores, score_name: str, state: RunState) -> list[str]:
+    """A sentence each on the validation and the test score, which says what each can be trusted for."""
+    validation = f"Validation {score_name} {scores.validation.headline:.2f}. This split chose the weights"
+    validation += " and the threshold" if scores.validation.calibration() else ""
+    validation += ", so its score may be too high."
+    if state.validation_part is not None:
+        validation += " To keep to --minutes, only a part of it was scored."
+    if scores.test is None:
+        return [f"{validation} There is no test score; for an independent one, evaluate on other labelled images."]
+    test = (
+        f"Test {score_name} {scores.test.headline:.2f}. This score is independent: the test split was scored once, "
+        "at the end, and chose nothing."
+    )
+    if scores.test_is_partial:
+        test += " To keep to --minutes, only a part of it was scored; `anysize evaluate` with --split test scores all."
+    return [validation, test]
+
+
+def run_text(scores: RunScores, score_name: str, state: RunState, findings: Sequence[Finding]) -> str:
+    """The tables at the end of training, then `findings` about them, then the scores that matter."""
+    blocks = [f"Validation split:\n{scores_text(scores.validation)}"]
+    if scores.test is not None:
+        blocks.append(f"Test split:\n{scores_text(scores.test)}")
+    blocks += ["\n".join(lines) for lines in (finding_lines(findings), score_lines(scores, score_name, state)) if lines]
+    return "\n\n".join(blocks)
 
 
 def scores_text(scores: Scores) -> str:

@@ -50,13 +50,20 @@ def batch_source(
         targets = task.targets([sample.annotations for sample in samples])
         return (images, targets) if cache is None else (images, targets, cache.maps([sample.cut for sample in samples]))
 
+    def take(counter: int) -> Sample:
+        sample: Any = pending.pop(counter).result() if prefetch else sampler.sample(counter)
+        # A crop may be readable where its whole view is not. The sampler then leaves that image out.
+        while cache is not None and not cache.prepare(sample.cut.view):
+            sample = sampler.sample(counter)
+        return sample
+
     def batches(step: int) -> list[Batch]:
         counters = own_counters(step)
         if prefetch:
             for counter in chain.from_iterable(map(own_counters, range(step, step + _STEPS_AHEAD + 1))):
                 if counter not in pending:
                     pending[counter] = pool.submit(sampler.sample, counter)
-        samples = [pending.pop(counter).result() if prefetch else sampler.sample(counter) for counter in counters]
+        samples = [take(counter) for counter in counters]
         return [collate(samples[first : first + settings.batch]) for first in range(0, per_step, settings.batch)]
 
     try:

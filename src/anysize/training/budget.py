@@ -9,7 +9,7 @@ from anysize.training.state import Point, RunState
 VALIDATION_SHARE = 0.1
 """Of a run, for all its validations together, unless one alone takes more."""
 LONGEST_VALIDATION_SHARE = 0.15
-"""Of `--minutes`, for one validation. Past it, only a part of the split is scored."""
+"""Of `--minutes`, for one validation or for the test split. Past it, only a part of the split is scored."""
 _MOST_VALIDATIONS = 20
 _TRAINING_COST = 3
 """Of a pixel in training, against one in prediction."""
@@ -38,6 +38,8 @@ class Budget:
         self.validations = 1
         self.closing_seconds = 0.0
         """What saving and the report will take at the end."""
+        self.test_seconds = 0.0
+        """What is set aside for scoring the test split."""
         self._step_seconds = 0.0
 
     def spread_validations(self, pixels: int) -> None:
@@ -80,7 +82,7 @@ class Budget:
         if self.steps:
             state.done = min(state.step / self.steps, 1)
             return
-        reserved = self._validations_left() * (self._validation_seconds() + self.closing_seconds)
+        reserved = self._validations_left() * (self._validation_seconds() + self.closing_seconds) + self.test_seconds
         left = (self.seconds or 0) - state.seconds - reserved
         if stall:
             left = min(left, _COOLING * stall.seconds - state.seconds)

@@ -32,8 +32,8 @@ class FeatureCache:
         self._files: dict[int, list[Path]] = {}
 
     def maps(self, cuts: Sequence[Cut]) -> list[Tensor]:
-        """The backbone's maps (N, C, h, w) on a batch."""
-        files = [self._files_of(cut.view) for cut in cuts]
+        """The backbone's maps (N, C, h, w) on a batch, whose views have been prepared."""
+        files = [self._files[cut.view] for cut in cuts]
         maps = []
         for level, stride in enumerate(self._backbone.spec.strides):
             cells = [cut.of(np.load(own[level], mmap_mode="r"), stride) for cut, own in zip(cuts, files, strict=True)]
@@ -49,22 +49,25 @@ class FeatureCache:
                     self._views.limit(view)
                     say(f"There was time for the features of only {view} of the {count} views.")
                     return
-                self._files_of(view)
+                self.prepare(view)
                 show((view + 1) / count)
 
     def clear(self) -> None:
         self._files.clear()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _files_of(self, view: int) -> list[Path]:
+    def prepare(self, view: int) -> bool:
+        """Find or compute a view's features. Return False if its image can no longer be read."""
         if view not in self._files:
-            pixels = np.ascontiguousarray(self._views.pixels(view))
+            if (pixels := self._views.pixels(view)) is None:
+                return False
+            pixels = np.ascontiguousarray(pixels)
             name = hashlib.sha256(pixels.data).hexdigest()[:24]
             files = [self._folder / f"{name}.{level}.npy" for level in range(len(self._backbone.spec.strides))]
             if not all(file.exists() for file in files):
                 self._compute(pixels, files)
             self._files[view] = files
-        return self._files[view]
+        return True
 
     def _compute(self, pixels: np.ndarray, files: list[Path]) -> None:
         images = torch.from_numpy(pixels)[None].to(self._team.device, memory_format=torch.channels_last)

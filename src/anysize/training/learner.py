@@ -36,6 +36,8 @@ class Learner:
     def __init__(self, module: nn.Module, settings: TrainSettings, team: Team) -> None:
         self._module, self._settings, self._team = module, settings, team
         self.norms_are_settled = False
+        self.has_updated = False
+        """Whether the latest step came as far as changing the weights."""
         device = team.device
         if device.type == "cpu":
             keep_freed_memory()
@@ -51,6 +53,7 @@ class Learner:
 
     def step(self, objectives: Sequence[Objective], rate_factor: float) -> dict[str, float] | None:
         """Take one step on the objectives' mean gradient and return the losses, or None if they were not finite."""
+        self.has_updated = False
         self._module.train()
         for layer in self._module.modules() if self.norms_are_settled else ():
             if isinstance(layer, nn.modules.batchnorm._BatchNorm):
@@ -58,8 +61,26 @@ class Learner:
         for group in self._optimiser.param_groups:
             group["lr"] = group["initial_lr"] * rate_factor
         # A forward pass that overflows also poisons BatchNorm's running statistics.
-        statistics = [buffer for name, buffer in self._module.named_buffers() if "running_" in name]
+        statistics = [
+            buffer
+            for name, buffer in self._module.named_buffers()
+            if "running_" in name or name.endswith("num_batches_tracked")
+        ]
         kept = [buffer.clone() for buffer in statistics]
+        finite = False
+        try:
+            totals = self._compute_gradients(objectives)
+            finite = bool(torch.stack(list(totals.values())).isfinite().all()) and self._follow_gradients()
+        finally:
+            # After an exception too, so that the state of the previous step can be saved.
+            if not finite:
+                for buffer, before in zip(statistics, kept, strict=True):
+                    buffer.copy_(before)
+        self._stepper.zero_grad()
+        return {name: float(total) for name, total in totals.items()} if finite else None
+
+    def _compute_gradients(self, objectives: Sequence[Objective]) -> dict[str, Tensor]:
+        """Return the losses. They and the gradients are means over the objectives and the processes."""
         totals: dict[str, Tensor] = {}
         for objective in objectives:
             with self._team.one_pass():
@@ -71,12 +92,7 @@ class Learner:
                 totals[name] = totals.get(name, 0) + loss.detach() / len(objectives)
         self._team.average_gradients(self._module)
         self._team.average([totals[name] for name in sorted(totals)])
-        finite = bool(torch.stack(list(totals.values())).isfinite().all()) and self._follow_gradients()
-        if not finite:
-            for buffer, before in zip(statistics, kept, strict=True):
-                buffer.copy_(before)
-        self._stepper.zero_grad()
-        return {name: float(total) for name, total in totals.items()} if finite else None
+        return totals
 
     def _follow_gradients(self) -> bool:
         """Clip the gradients and step on them, if there are any. False if they were not finite."""
@@ -91,6 +107,7 @@ class Learner:
             return False
         if self._settings.clip is not None:
             nn.utils.clip_grads_with_norm_(parameters, self._settings.clip, norm)
+        self.has_updated = True
         self._stepper.step()
         return True
 

@@ -17,6 +17,16 @@ class Point(BaseModel):
     value: float
 
 
+class Validation(Point):
+    failed_score: float | None = None
+    """For weights that failed, or cannot be shown to work: their score on the foreground alone."""
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """An answer of background everywhere can have a higher `value` than weights that find something."""
+        return (True, self.value) if self.failed_score is None else (False, self.failed_score)
+
+
 class DataImage(NamedTuple):
     """An image of a run, with digests of its pixels and of its labels."""
 
@@ -54,9 +64,9 @@ class RunState(BaseModel):
     losses: list[Point] = Field(default_factory=list)
     """Means over `loss_span` steps each."""
     loss_span: int = 1
-    validations: list[Point] = Field(default_factory=list)
+    validations: list[Validation] = Field(default_factory=list)
     """Those on the data as it is now."""
-    earlier_validations: list[Point] = Field(default_factory=list)
+    earlier_validations: list[Validation] = Field(default_factory=list)
     """Those from before the data changed. They no longer count for the best weights or for the patience."""
     validated_at: float = 0.0
     """`done` at the last validation."""
@@ -72,9 +82,9 @@ class RunState(BaseModel):
     finished: bool = False
 
     @property
-    def best(self) -> Point | None:
+    def best(self) -> Validation | None:
         """Of equal scores, the latest."""
-        return max(reversed(self.validations), key=lambda point: point.value, default=None)
+        return max(reversed(self.validations), key=lambda point: point.rank, default=None)
 
     def add_loss(self, loss: float) -> None:
         """Record the current step's loss. The curve is thinned as it grows, so a long run takes no more memory."""

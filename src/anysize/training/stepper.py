@@ -9,7 +9,8 @@ import torch
 
 from anysize.data.augment_settings import AugmentSettings
 from anysize.data.dataset import Dataset
-from anysize.data.sampling import Sampler
+from anysize.data.lost_files import LostFiles
+from anysize.data.sampling import RESTORE_AND_RESUME, Sampler
 from anysize.data.views import ViewSampler
 from anysize.geometry import Size, describe
 from anysize.models.network import Network
@@ -28,6 +29,11 @@ class Stepper:
 
     def __init__(self, plan: Plan, dataset: Dataset, network: Network, team: Team, folder: Path | None = None) -> None:
         self._plan, self._team, self._task = plan, team, plan.bound_task()
+        self.lost = LostFiles(dataset.root, dataset.splits | {"test": dataset.test})
+        """In the first process, this includes what the other processes could not read."""
+        self._lost_sent = 0
+        self.is_half_updated = False
+        """Whether a step failed after it had begun to change the weights. Such a state must not be saved."""
         canvas = network.input_size(plan.augment.crop)
         crops = self._sampler_of(dataset, plan.augment, canvas)
         self.epoch_length = crops.epoch_length
@@ -50,8 +56,8 @@ class Stepper:
         self._momenta = {} if plan.train.start_from else {norm: norm.momentum for norm in norms if norm.momentum}
 
     def _sampler_of(self, dataset: Dataset, augment: AugmentSettings, canvas: Size) -> Sampler[Any]:
-        plan = self._plan
-        return Sampler(dataset, plan.data, augment, plan.input, self._task.read_annotations, plan.train.seed, canvas)
+        plan, read = self._plan, self._task.read_annotations
+        return Sampler(dataset, plan.data, augment, plan.input, read, plan.train.seed, canvas, self.lost)
 
     def __enter__(self) -> Self:
         source = batch_source(self._sampler, self._task, self._plan.train, self._team, self._cache)
@@ -85,4 +91,18 @@ class Stepper:
         device = self._team.device
         dtype = DTYPES[pick_precision(train.precision, device)]
         with memory_errors(doing, remedy), quick_half(device, dtype), as_winograd(self._convolutions):
-            return self.update(self._batches(number), rate_factor)
+            batches = self._batches(number)
+            self._gather_lost_files()
+            try:
+                return self.update(batches, rate_factor)
+            except Exception:
+                self.is_half_updated = self.update.has_updated
+                raise
+
+    def _gather_lost_files(self) -> None:
+        """Tell the first process which images were newly left out here. It stops the run if they are most of all."""
+        new = list(self.lost.errors.items())[self._lost_sent :]
+        self._lost_sent += len(new)
+        for errors in self._team.group.gather(new):
+            self.lost.errors.update(errors)
+        self.lost.require_most_of("train", RESTORE_AND_RESUME)

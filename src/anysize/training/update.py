@@ -27,6 +27,11 @@ class SupervisedUpdate:
         """Take one step on the batches' mean gradient and return the losses, or None if they were not finite."""
         return self._learner.step([partial(self._objective, batch) for batch in batches], rate_factor)
 
+    @property
+    def has_updated(self) -> bool:
+        """Whether the latest step came as far as changing the network's weights."""
+        return self._learner.has_updated
+
     def settle_norms(self, settled: bool) -> None:
         """Whether the coming steps use the network's running statistics, and leave them as they are."""
         self._learner.norms_are_settled = settled

@@ -1,6 +1,6 @@
 """Annotation files and their images as a Dataset."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,7 +9,7 @@ import numpy as np
 
 from anysize.data.annotated.digests import annotation_digests
 from anysize.data.annotated.documents import Document, Tally
-from anysize.data.annotated.gather import Item, choose_task, gather
+from anysize.data.annotated.gather import Item, choose_task, gather, serves
 from anysize.data.annotated.images import Seen, see
 from anysize.data.annotated.readings import READINGS
 from anysize.data.annotated.survey import LabelReader
@@ -20,6 +20,7 @@ from anysize.data.masks.survey import Entry, class_pixels
 from anysize.data.settings import DataSettings
 from anysize.data.splits import in_order, split_to_score, with_training_split
 from anysize.data.statistics import choose_input, conforming, conversions, normalised_on
+from anysize.data.unusable import UnusableFiles
 from anysize.data.validation_split import buffer_records, choose_validation, measure_region
 from anysize.errors import InputError
 from anysize.geometry import Window
@@ -47,10 +48,27 @@ class Annotated:
                 tally.add("note", "Images without any object are taught as background: <n>.", item.image)
         self._findings: list[Finding] = []
         self._seen: list[Seen] = []
+        self._unusable = self._find_unusable(documents)
+
+    def _find_unusable(self, documents: Sequence[Document]) -> UnusableFiles:
+        found = {name: [(item.image, item.document.path) for item in items] for name, items in self._on_disk.items()}
+        unusable = UnusableFiles(self._given, self._settings, found)
+        unusable.add_label_files(self._tally.failures)
+        unusable.add_masks_without_image(self._tally.others)
+        used = {item.document for item in self._items}
+        for document in documents:
+            has_labels = any(serves(mark, self._task) for sheet in document.sheets for mark in sheet.marks)
+            is_alike = document.format == self._items[0].document.format and not document.predicted
+            if document in used or (has_labels and is_alike):
+                for sheet in document.sheets:
+                    if sheet.image is None and not sheet.pending:
+                        unusable.add_missing_image(sheet.split, sheet.name, document.path)
+        return unusable
 
     def for_training(self) -> Dataset:
+        self._unusable.require_training_splits()
         items, self._findings = with_training_split(self._on_disk)
-        splits, reader, spec = self._survey(items, None, None)
+        splits, reader, spec = self._survey(items, None, None, self._unusable.require_training_splits)
         self._findings += remarks.on_repeats(splits, self._settings)
         pool = splits["train"]
         splits["train"], splits["val"], notes = choose_validation(
@@ -75,17 +93,21 @@ class Annotated:
             )
             self._tally.add("note", f"Categories without any object are not classes: {unused}.", count=bool(unused))
         spec = normalised_on([entry.look for entry in splits["train"]], spec)
+        test, notes = self._unusable.choose_test_records([entry.record for entry in splits.get("test", ())])
+        self._findings += notes
         dataset = self._dataset({name: splits[name] for name in ("train", "val")}, reader, spec)
-        return replace(dataset, buffer=buffer_records(pool, splits))
+        return replace(dataset, buffer=buffer_records(pool, splits), test=test)
 
     def for_evaluation(self, schema: Schema, spec: InputSpec, split: str | None, is_training_data: bool) -> Dataset:
+        self._unusable.require_split_to_score(split)
         name, items, is_part = split_to_score(self._on_disk, split, is_training_data, self._given)
-        splits, reader, _ = self._survey({name: items}, schema, spec)
+        on_disk = next(iter(self._on_disk)) if is_part else name
+        splits, reader, _ = self._survey({name: items}, schema, spec, partial(self._unusable.require_most_of, on_disk))
         if is_part:
             train, val, notes = reader.held_out(splits[name], self._settings, {})
             splits = {name: val if name == "val" else train}
             self._findings += notes
-        return self._dataset(splits, reader, spec)
+        return replace(self._dataset(splits, reader, spec), left_out=self._unusable.left_out(on_disk))
 
     def _limit(self, reader: LabelReader, entry: Entry, region: Window) -> Entry:
         if self._task == "semantic":
@@ -93,7 +115,11 @@ class Annotated:
         return reader.entries([replace(entry.record, region=region)])[0]
 
     def _survey(
-        self, splits: Mapping[str, list[Item]], schema: Schema | None, spec: InputSpec | None
+        self,
+        splits: Mapping[str, list[Item]],
+        schema: Schema | None,
+        spec: InputSpec | None,
+        require_enough: Callable[[], object],
     ) -> tuple[_Splits, LabelReader, InputSpec]:
         """Open the images, leave out the unusable, and settle the classes on the rest."""
         items = [item for own in splits.values() for item in own if not item.sheet.pending]
@@ -103,6 +129,10 @@ class Annotated:
             results = {item: conforming(own, spec) for item, own in results.items()}
         usable = {item: own for item, own in results.items() if isinstance(own, Seen)}
         errors = [own for own in results.values() if isinstance(own, InputError)]
+        for item, error in results.items():
+            if isinstance(error, InputError):
+                self._unusable.add_pair(item.split, item.image, error)
+        require_enough()
         if spec is None or usable.keys().isdisjoint(next(iter(splits.values()))):
             raise errors[0] if errors else InputError("no image of the split is labelled", "Label some.", self._given)
         self._seen = list(usable.values())

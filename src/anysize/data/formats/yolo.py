@@ -14,6 +14,7 @@ from anysize.data.annotated.naming import split_in
 from anysize.data.annotated.shapes import Outline
 from anysize.data.formats.yolo_description import NAME_LISTS, Description
 from anysize.data.text import read_text
+from anysize.data.unusable import in_split
 from anysize.errors import InputError
 
 NAME = "YOLO"
@@ -35,7 +36,8 @@ def read(root: Path, texts: Sequence[Path], description: Description, finder: Fi
         try:
             tables[path] = _rows(path)
         except InputError as error:
-            tally.fail(error)
+            splits = {description.split_of(image) for image in finder.holders(f"{path.stem}.*")}
+            tally.fail(in_split(error, split) if len(splits) == 1 and (split := splits.pop()) else error)
     pose = description.pose or _pose_of([row for rows in tables.values() for row in rows])
     if pose and not description.pose:
         tally.add("note", f"The rows are read as a box and {pose[0]} keypoints; kpt_shape in a data.yaml settles that.")
@@ -54,7 +56,13 @@ def read(root: Path, texts: Sequence[Path], description: Description, finder: Fi
                 sheet.marks.append(_mark(row, categories[index], pose))
         documents.append(Document(path, NAME, [sheet], declared))
         finder.locate(documents[-1])
-    return _in_splits([*documents, *_backgrounds(documents, finder, tally)], description, tally)
+    documents = _in_splits([*documents, *_backgrounds(documents, finder, tally)], description, tally)
+    present = {document.sheets[0].split or "train" for document in documents}
+    for name, path in description.missing.items():
+        if name not in present:
+            cause, remedy = "the YAML file names it, and it does not exist", "Restore it, or correct the YAML file."
+            tally.fail(in_split(InputError(cause, remedy, path), name))
+    return documents
 
 
 def _holds_rows(path: Path) -> bool:

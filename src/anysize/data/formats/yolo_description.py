@@ -34,6 +34,8 @@ class Description:
     mirror: tuple[int, ...] | None = None
     splits: dict[str, set[Path | str]] = field(default_factory=dict)
     """Folders, and the ends of the paths that list files give."""
+    missing: dict[str, Path] = field(default_factory=dict)
+    """For each split whose stated list or folder does not exist, where it should be."""
 
     def category(self, index: int, pose: tuple[int, int] | None) -> Category:
         name = self.names.get(index, str(index))
@@ -94,6 +96,9 @@ def _described(path: Path, content: dict[str, Any], tally: Tally) -> Description
                 found.files.add(own)
                 listed = {own} if own.is_dir() else {_end(parts_of(line)[-3:]) for line in read_text(own).splitlines()}
                 found.splits.setdefault(split_in([key]) or key, set()).update(listed)
+            elif key == "train" or place.lower().endswith(".txt"):
+                # Roboflow names a validation folder even in an export that has none, so that is no loss.
+                found.missing[split_in([key]) or key] = path.parent.joinpath(*(p for p in parts_of(place) if p != ".."))
     return found
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from anysize.data.dataset import Finding
-from anysize.data.findings import count
+from anysize.data.findings import count, none_readable
 from anysize.data.masks.foreseen import Foreseen, foresee
 from anysize.data.masks.pairing import File
 from anysize.data.masks.planes import COLOUR, open_plane, pack
@@ -67,7 +67,7 @@ def take_census(masks: Sequence[File], by_colour: bool = False) -> Census:
     """Read every mask: palette ones by index, unless `by_colour` or an index means different things in two files."""
     census = _read(masks, by_colour)
     if not census.held:
-        raise census.errors[0]
+        raise none_readable(census.errors, "masks")
     return census if _indices_agree(census) else _read(masks, by_colour=True)
 
 

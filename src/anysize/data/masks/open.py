@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from anysize.data.dataset import Dataset, Finding, Record, Survey, name_inside
 from anysize.data.digests import cached_digests, raster_digest
-from anysize.data.findings import left_out
+from anysize.data.findings import left_out, none_readable
 from anysize.data.masks import remarks
 from anysize.data.masks.census import Census, take_census
 from anysize.data.masks.classes import decide_classes
@@ -20,20 +21,27 @@ from anysize.data.masks.survey import Entry, class_pixels, class_widths, held_ou
 from anysize.data.settings import DataSettings
 from anysize.data.splits import split_to_score, with_training_split
 from anysize.data.statistics import choose_input, conforming, conversions, normalised_on
+from anysize.data.unusable import UnusableFiles
 from anysize.data.validation_split import buffer_records, choose_validation, measure_region
 from anysize.errors import InputError
 from anysize.structures import InputSpec, Schema
 
 _Splits = dict[str, list[Entry]]
+_Results = dict[Pair, Entry | InputError]
 
 
 def open_masks(layout: Layout, settings: DataSettings) -> Dataset:
     """Open data for training: classes and normalisation come from it, and `val` is held out if need be."""
+    unusable = _unusable_files(layout, settings)
+    unusable.require_training_splits()
     pairs, findings = with_training_split(layout.splits)
     census = take_census(_masks(pairs))
     schema, coding, decided = decide_classes(census, settings, layout.root, layout.others)
     reader = Reader(coding, settings.exif)
-    splits, spec, surveyed = _usable(pairs, census, reader, schema, settings.channels)
+    results, spec = _survey(pairs, census, reader, schema, settings.channels)
+    _note_errors(results, layout, unusable)
+    unusable.require_training_splits()
+    splits, surveyed = _usable(pairs, results, reader, spec)
     findings += decided + surveyed + remarks.on_repeats(splits, settings)
     pool = splits["train"]
     splits["train"], splits["val"], notes = choose_validation(
@@ -47,49 +55,77 @@ def open_masks(layout: Layout, settings: DataSettings) -> Dataset:
             raise InputError(f"no pixel of the {name} split is labelled", "Check data.ignore and nodata.", layout.root)
     findings += remarks.on_classes(splits, schema)
     spec = normalised_on([entry.look for entry in splits["train"]], spec)
+    test, notes = unusable.choose_test_records([entry.record for entry in splits.get("test", ())])
+    findings += notes
     dataset = _dataset(layout, {name: splits[name] for name in ("train", "val")}, schema, spec, reader, findings)
-    return replace(dataset, buffer=buffer_records(pool, splits))
+    return replace(dataset, buffer=buffer_records(pool, splits), test=test)
 
 
 def open_masks_for_evaluation(
     layout: Layout, settings: DataSettings, schema: Schema, spec: InputSpec, split: str | None, is_training_data: bool
 ) -> Dataset:
     """Open one split, with labels read by a model's schema and images conformed to its input."""
+    unusable = _unusable_files(layout, settings)
+    unusable.require_split_to_score(split)
     name, pairs, is_part = split_to_score(layout.splits, split, is_training_data, layout.root)
     chosen = {name: list(dict.fromkeys(pairs))}
     census, coding, findings = read_by_schema(_masks(chosen), schema, settings, layout)
     reader = Reader(coding, settings.exif)
-    splits, _, surveyed = _usable(chosen, census, reader, schema, spec)
+    results, _ = _survey(chosen, census, reader, schema, spec)
+    _note_errors(results, layout, unusable)
+    skipped = unusable.require_most_of(next(iter(layout.splits)) if is_part else name)
+    splits, surveyed = _usable(chosen, results, reader, spec)
     if is_part:
         train, val, notes = held_out(splits[name], reader, settings, {})
         splits, surveyed = {name: val if name == "val" else train}, surveyed + notes
-    return _dataset(layout, splits, schema, spec, reader, findings + surveyed)
+    return replace(_dataset(layout, splits, schema, spec, reader, findings + surveyed), left_out=skipped)
+
+
+def _unusable_files(layout: Layout, settings: DataSettings) -> UnusableFiles:
+    found = {name: [(pair.image.path, pair.mask.path) for pair in pairs] for name, pairs in layout.splits.items()}
+    unusable = UnusableFiles(layout.root, settings, found)
+    unusable.add_masks_without_image(layout.findings)
+    return unusable
+
+
+def _note_errors(results: _Results, layout: Layout, unusable: UnusableFiles) -> None:
+    for split, pairs in layout.splits.items():
+        for pair in pairs:
+            if isinstance(error := results.get(pair), InputError):
+                unusable.add_pair(split, pair.image.path, error)
 
 
 def _masks(splits: Mapping[str, Sequence[Pair]]) -> list[File]:
     return list(dict.fromkeys(pair.mask for pairs in splits.values() for pair in pairs))
 
 
-def _usable(
+def _survey(
     splits: Mapping[str, Sequence[Pair]], census: Census, reader: Reader, schema: Schema, wanted: InputSpec | int | None
-) -> tuple[_Splits, InputSpec, list[Finding]]:
-    """Survey the pairs, and leave out the unusable. `wanted` is a spec, or a band count, or left to the images."""
-    pairs = list(dict.fromkeys(pair for own in splits.values() for pair in own if pair.mask in census.held))
-    results = survey(pairs, reader, len(schema.classes), census.foreseen)
+) -> tuple[_Results, InputSpec]:
+    """Each pair's entry, or why it is unusable. `wanted` is a spec, or a band count, or left to the images."""
+    pairs = list(dict.fromkeys(pair for chosen in splits.values() for pair in chosen))
+    results = survey([pair for pair in pairs if pair.mask in census.held], reader, len(schema.classes), census.foreseen)
     census.foreseen.clear()
     looks = {entry.record.name: entry.look for entry in results.values() if isinstance(entry, Entry)}
     if not looks:
-        raise next(error for error in results.values() if isinstance(error, InputError))
+        raise none_readable([error for error in results.values() if isinstance(error, InputError)], "images")
     spec = wanted if isinstance(wanted, InputSpec) else choose_input(looks, wanted)
-    results = {pair: conforming(entry, spec) for pair, entry in results.items()}
+    mask_errors = {Path(error.path or ""): error for error in census.errors}
+    unread: _Results = {
+        pair: mask_errors.get(pair.mask.path, census.errors[0]) for pair in pairs if pair.mask not in census.held
+    }
+    return unread | {pair: conforming(entry, spec) for pair, entry in results.items()}, spec
+
+
+def _usable(
+    splits: Mapping[str, Sequence[Pair]], results: _Results, reader: Reader, spec: InputSpec
+) -> tuple[_Splits, list[Finding]]:
     entries = {pair: entry for pair, entry in results.items() if isinstance(entry, Entry)}
-    errors = [*census.errors, *(error for error in results.values() if isinstance(error, InputError))]
+    errors = list(dict.fromkeys(error for error in results.values() if isinstance(error, InputError)))
     usable = {name: [entries[pair] for pair in own if pair in entries] for name, own in splits.items()}
-    if not next(iter(usable.values())):
-        raise errors[0]
     findings = left_out(errors) + conversions({entry.record.name: entry.look for entry in entries.values()}, spec)
     findings += remarks.on_files(list(entries.values()), reader.exif)
-    return {name: own for name, own in usable.items() if own}, spec, findings
+    return {name: own for name, own in usable.items() if own}, findings
 
 
 def _dataset(

@@ -1,6 +1,6 @@
 """Opening an image with its labels, the one on top of the other."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import psutil
@@ -32,6 +32,8 @@ class Opened:
     stretched: bool
     view: str | None
     """For an image with an EXIF rotation: `upright` or `stored` as the mask's size tells, or else `either`."""
+    stamps: dict[Path, tuple[int, int] | None] = field(default_factory=dict)
+    """The size and the time of change of each file that is still read by window."""
 
 
 class Reader:
@@ -50,13 +52,30 @@ class Reader:
 
     def open(self, record: Record, spec: InputSpec) -> tuple[Raster, Raster]:
         opened = self.opened(record.image, record.labels)
+        if any(_stamp(path) != stamp for path, stamp in opened.stamps.items()):
+            # Reading a replaced file at the old one's offsets would give wrong pixels, and no error.
+            self._opened.drop(self._key(record.image, record.labels))
+            self._conformed.drop(record.image)
+            opened = self.opened(record.image, record.labels)
         image = opened.image
+        if image.size != record.size:
+            cause = f"the image is now {describe(image.size)}, and was {describe(record.size)} when the data was opened"
+            raise InputError(cause, "Do not replace images while they are in use.", record.image)
         if (image.channels, image.dtype) != (spec.channels, spec.dtype):
             image = self._conformed.get(record.image, lambda: conform(opened.image, spec, record.image))
         return image, opened.labels
 
     def opened(self, image: Path, mask: Path) -> Opened:
-        return self._opened.get((image, mask, self.exif == "stored"), lambda: self._kept(self._open(image, mask)))
+        return self._opened.get(self._key(image, mask), lambda: self._kept(self._open_and_stamp(image, mask)))
+
+    def _key(self, image: Path, mask: Path) -> tuple[Path, Path, bool]:
+        return image, mask, self.exif == "stored"
+
+    def _open_and_stamp(self, image: Path, mask: Path) -> Opened:
+        opened = self._open(image, mask)
+        rasters = {mask: opened.labels, image: opened.image}
+        stamps = {path: _stamp(path) for path, raster in rasters.items() if raster.held_bytes < raster.nbytes}
+        return replace(opened, stamps=stamps)
 
     def _kept(self, opened: Opened) -> Opened:
         """What no longer fits in memory goes to disk, where a crop costs far less than decoding again."""
@@ -87,6 +106,14 @@ class Reader:
                 cause, "Export the mask at the image's size, or check that they belong together.", mask_path
             )
         return Opened(image, held(Stretched(labels, image.size)), True, view)
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
 
 
 def same_shape(first: Size, second: Size) -> bool:

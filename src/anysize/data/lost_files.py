@@ -1,0 +1,83 @@
+"""Files that could be read when the data was opened, and no longer can."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from anysize.data.dataset import LeftOut, Record
+from anysize.data.findings import count, explain, relative_error
+from anysize.errors import InputError
+
+
+class LostSplitError(InputError):
+    """A split, or most of it, cannot be read."""
+
+
+class LostFiles:
+    """The images that are left out because their pixels or labels became unreadable during a command.
+
+    `splits` are the records of the data at `root`. Several threads may use this at once.
+    """
+
+    def __init__(self, root: Path, splits: Mapping[str, Sequence[Record]]) -> None:
+        self._root, self._splits = root, splits
+        self.errors: dict[Path, InputError] = {}
+        """By image, in the order in which they were met, with paths relative to the data folder."""
+        self._accepted: dict[str, int] = {}
+        """For each split, the count of errors at which it was last found usable."""
+
+    def __contains__(self, record: Record) -> bool:
+        return record.image in self.errors
+
+    @contextmanager
+    def skipping(self, record: Record) -> Iterator[None]:
+        """End the block, and leave the record out, if one of its files cannot be read. Other errors pass."""
+        try:
+            yield
+        except InputError as error:
+            if not is_about(record, error):
+                raise
+            self.errors.setdefault(record.image, relative_error(error, self._root))
+            if not _exists(record.image):
+                self._leave_out_missing("image")
+            elif not _exists(record.labels) and Path(error.path or "") == record.labels:
+                self._leave_out_missing("labels")
+
+    def _leave_out_missing(self, kind: str) -> None:
+        """Look for all missing files at once, so that an unplugged disk stops a run before it takes another step."""
+        for records in self._splits.values():
+            for record in records:
+                path = getattr(record, kind)
+                if record not in self and not _exists(path):
+                    error = InputError("there is no such file", "Check the path.", path)
+                    self.errors[record.image] = relative_error(error, self._root)
+
+    def left_out(self, records: Sequence[Record]) -> list[LeftOut]:
+        """Those of `records` that are lost."""
+        return [explain(record.name, self.errors[record.image]) for record in records if record in self]
+
+    def require_most_of(self, split: str, remedy: str) -> None:
+        """Raise LostSplitError if more than half of a split's images are left out."""
+        if (total := len(self.errors)) == self._accepted.get(split, 0):
+            return
+        images = dict.fromkeys(record.image for record in self._splits[split])
+        errors = [self.errors[image] for image in images if image in self.errors]
+        if 2 * len(errors) > len(images):
+            cause = (
+                f"{len(errors):,} of the {count(len(images), 'image')} of the {split} split can no longer be read, "
+                f"such as {errors[0].path}: {errors[0].cause}"
+            )
+            raise LostSplitError(cause, remedy, self._root)
+        self._accepted[split] = total
+
+
+def is_about(record: Record, error: InputError) -> bool:
+    """Whether the error lies in one of the record's files, and not in the settings or the machine."""
+    return error.path is not None and Path(error.path) in (record.image, record.labels)
+
+
+def _exists(path: Path) -> bool:
+    try:
+        return path.exists()
+    except OSError:
+        return False
