@@ -58,6 +58,16 @@ def test_images_keep_their_side_when_others_come_and_go(tmp_path):
     assert 0 < len(scored - {*SEEDS}) < 10 and max(validations(run)) == 2
 
 
+def test_a_video_that_grows_keeps_its_held_out_frames(tmp_path, capsys):
+    data, run = write(tmp_path / "data", "semantic", range(60), "frame_{:04d}"), tmp_path / "run"
+    held_out = scored_seeds(train(data, run).evaluate(data))
+    write(data, "semantic", range(90), "frame_{:04d}")
+    for _ in range(2):
+        scored = scored_seeds(anysize.train(run, resume=True).evaluate(data))
+        assert scored & {*range(60)} == held_out and max(validations(run)) == 2
+    assert capsys.readouterr().err.count("is finished") == 1
+
+
 def test_other_data_is_refused(tmp_path):
     run, other = tmp_path / "run", write(tmp_path / "other", "semantic", range(50, 60))
     train(write(tmp_path / "data", "semantic", SEEDS), run)

@@ -92,9 +92,12 @@ def _side(use: ImageUse) -> str | None:
 
 def _hold_out_around(entries: list[Entry], known: Mapping[str, str], hold_out: HoldOut) -> _Split:
     """Split the entries so that those in `known` keep their side. A side may come out empty."""
-    if set(known.values()) == {"train", "val"}:
-        return hold_out(entries, known)
     new = [entry for entry in entries if entry.record.name not in known]
+    if new or len(set(known.values())) > 1:
+        train, val, findings = hold_out(entries, known)
+        if train and val:
+            return train, val, findings
+    # Any new images share their source with training images. They still serve better than those that were trained on.
     train, val, findings = hold_out(new, {}) if new else ([], [], [])
     train += [entry for entry in entries if known.get(entry.record.name) == "train"]
     val += [entry for entry in entries if known.get(entry.record.name) == "val"]
