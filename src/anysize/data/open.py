@@ -111,7 +111,7 @@ class _LabelSearch:
         settings = self.settings
         if settings.format == "masks" or (settings.masks and not settings.format):
             return None
-        documents = []
+        documents: list[Document] = []
         for document in read_documents(self.given, settings, self.files, self._tally):
             is_corrected = any(sheet.origin == "corrected" for sheet in document.sheets)
             if is_corrected or settings.format in (None, document.format.lower()):
