@@ -70,15 +70,14 @@ def import_random(folder: Path, size: tuple[int, int]) -> None:
 
     import anysize
     from anysize.interop.mmseg.config import read_config
-    from anysize.interop.mmseg.model import read_model
-    from anysize.interop.mmseg.names import source_name
-    from anysize.interop.mmseg.section import Section
+    from anysize.interop.mmseg.model import read_model_settings
+    from anysize.interop.mmseg.weights import to_mmseg_name
     from anysize.models.build import build_network
 
     torch.manual_seed(0)
-    model = read_model(Section.of(read_config(folder / "config.py")))
+    model = read_model_settings(read_config(folder / "config.py"))
     state = build_network(model, 3, 150).state_dict()
-    torch.save({"state_dict": {source_name(name, model, []): state[name] for name in state}}, folder / "random.pth")
+    torch.save({"state_dict": {to_mmseg_name(name, model, []): state[name] for name in state}}, folder / "random.pth")
     anysize.convert(folder / "config.py", folder / "random.pth", out=folder / "model")
     draw(size).save(folder / "photo.jpg")
 

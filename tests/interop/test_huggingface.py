@@ -13,9 +13,8 @@ from safetensors.torch import load_file, save_file
 import anysize
 from anysize.errors import InputError
 from anysize.geometry import Resize
-from anysize.interop.huggingface.convert import convert_transformers, is_transformers_source
-from anysize.interop.huggingface.files import SavedModel
-from anysize.interop.huggingface.task import choose_task
+from anysize.interop.huggingface.conversion import choose_task, convert_transformers
+from anysize.interop.huggingface.files import SavedModel, is_transformers_source
 from anysize.models.build import build_network
 from transformers_kit import DINOV2, HEAD, RESNET, STAGES, SWIN, random_peer
 
@@ -239,9 +238,9 @@ def test_size_and_normalisation_agree_with_the_processor(folder, settings):
         ({"activation_function": "silu"}, "activation_function = 'silu'"),
         ({"common_stride": 2}, "common_stride 2"),
         ({"encoder_layers": 10**9}, "encoder_layers"),
-        ({"encoder_layers": 1}, "left over (such as head.pixel_decoder.layers.1."),
-        ({"decoder_layers": 6}, "missing (such as head.layers.4."),
-        ({"num_queries": 10}, "2 of another shape"),
+        ({"encoder_layers": 1}, "unexpected: head.pixel_decoder.layers.1."),
+        ({"decoder_layers": 6}, "missing: head.layers.4."),
+        ({"num_queries": 10}, "wrong shape: head.query_"),
         ({"enforce_input_projection": True}, "transformers 4 neither trained nor saved"),
         ({"backbone_config": {"model_type": "convnextv2"}}, "'convnextv2' is not supported"),
         ({"backbone_config": {"use_absolute_embeddings": True}}, "use_absolute_embeddings"),

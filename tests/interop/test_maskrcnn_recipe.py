@@ -4,7 +4,7 @@ import pytest
 from pycocotools.coco import COCO
 
 import anysize
-from anysize.interop.maskrcnn.recipe import is_maskrcnn_config, read_recipe
+from anysize.interop.maskrcnn_benchmark import is_maskrcnn_config, read_recipe
 from anysize.training import run
 from maskrcnn_kit import CONFIG, write_boxes
 
@@ -28,7 +28,7 @@ def test_the_network_sizes_and_solver_are_followed(tmp_path):
     assert [train[key] for key in ("optimizer", "lr", "weight_decay", "steps")] == ["sgd", 0.01, 1e-4, 54000]
     assert [round(share * 54000) for share in (train["warmup"], *train["milestones"])] == [500, 36000, 48000]
     assert train["batch"] * train["accumulate"] == 4
-    assert recipe.notes[-1] == "These keys are not followed: MODEL.RPN.PRE_NMS_TOP_N_TEST."
+    assert recipe.notes[-1] == "These keys are ignored: MODEL.RPN.PRE_NMS_TOP_N_TEST."
     assert "parts_train" in recipe.notes[0] and not any("RESOLUTION" in note for note in recipe.notes)
 
 

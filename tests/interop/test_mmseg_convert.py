@@ -5,7 +5,7 @@ import torch
 
 import anysize
 from anysize.errors import InputError
-from anysize.interop.mmseg.convert import convert_mmseg
+from anysize.interop.mmseg.conversion import convert_mmseg
 from anysize.io.checkpoint import read_checkpoint
 from mmseg_outputs import agreement
 
@@ -112,12 +112,12 @@ def test_missing_auxiliary_weights_are_noted(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "edit", "words"),
     [
-        ("", lambda state: state | {"backbone.adapter.weight": torch.ones(1)}, "model lacks: backbone.adapter.weight"),
+        ("", lambda state: state | {"backbone.adapter.weight": torch.ones(1)}, "unexpected: backbone.adapter.weight"),
         ("", lambda state: state | {"backbone.cls_token": torch.full((1, 1, 16), torch.nan)}, "cls_token holds NaN"),
-        ("", lambda state: {k: v for k, v in state.items() if "neck" not in k}, "lacks weights.*neck.upsample_4x"),
+        ("", lambda state: {k: v for k, v in state.items() if "neck" not in k}, "missing: neck.upsample_4x"),
         ("", lambda state: {k: v for k, v in state.items() if "backbone" in k}, "model.pretrained=FILE"),
-        ("model = dict(backbone=dict(num_layers=3))", None, "model lacks: backbone.layers.3"),
-        ("model = dict(decode_head=dict(num_queries=9))", None, r"query_feat.weight is \[7, 16\], not \[9, 16\]"),
+        ("model = dict(backbone=dict(num_layers=3))", None, "unexpected: backbone.layers.3"),
+        ("model = dict(decode_head=dict(num_queries=9))", None, r"query_feat.weight \(7x16, not 9x16\)"),
         ("_base_.test_pipeline.insert(1, dict(type='CLAHE'))", None, "CLAHE"),
         ("model = dict(data_preprocessor=dict(pad_val=9, test_cfg=dict(size_divisor=32)))", None, "padding with 9"),
     ],

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from anysize.errors import InputError
 from anysize.interop.mmseg.config import read_config
-from anysize.interop.mmseg.recipe import read_recipe
+from anysize.interop.mmseg.conversion import read_recipe
 from anysize.models.build import build_network
 from anysize.models.settings import ModelSettings
 from anysize.plan.train_settings import TrainSettings

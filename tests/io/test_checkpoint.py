@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from anysize.errors import InputError
-from anysize.io.checkpoint import Inert, read_checkpoint
+from anysize.io.checkpoint import Placeholder, read_checkpoint
 
 FORMATS = pytest.mark.parametrize("zipped", [True, False])
 
@@ -60,8 +60,8 @@ def test_plain_data_and_arrays_are_kept_and_other_objects_are_inert(tmp_path, zi
     assert read["names"] == ("forêt", "水")
     assert read["palette"].tolist() == palette.tolist()
     assert (read["best"], read["text"].tolist(), read["objects"].size) == (0.5, ["a", "bc"], 0)
-    assert isinstance(read["args"], Inert)
-    assert isinstance(read["path"], Inert)
+    assert isinstance(read["args"], Placeholder)
+    assert isinstance(read["path"], Placeholder)
 
 
 @FORMATS

@@ -205,18 +205,18 @@ def test_stages_above_the_last_output_may_be_left_over(name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "other", "message"),
     [
-        ("swin", lambda: TINY["swin"](3, depths=(2, 2, 3, 2)), "no place for stages.2.blocks.2"),
-        ("swin", lambda: TINY["swin"](3, depths=(2, 2, 1, 2)), "lack stages.2.blocks.1"),
+        ("swin", lambda: TINY["swin"](3, depths=(2, 2, 3, 2)), "unexpected: stages.2.blocks.2"),
+        ("swin", lambda: TINY["swin"](3, depths=(2, 2, 1, 2)), "missing: stages.2.blocks.1"),
         ("swin", lambda: TINY["swin"](3, width=16), r"patch_embed.projection.weight \(16x3x4x4, not 8x3x4x4\)"),
-        ("swin", lambda: TINY["convnext"](3), "lack patch_embed"),
-        ("mae", lambda: TINY["beit"](3), "lack pos_embed"),
-        ("beit", lambda: TINY["vit"](3), "no place for pos_embed"),
-        ("vit", lambda: TINY["dinov2"](3), "no place for layers.0.gamma_1"),
-        ("vit", lambda: TINY["vit"](3, depth=5, out_indices=(4,)), "no place for layers.4"),
-        ("mae", lambda: TINY["mae"](3, grid=(2, 3)), "another shape for pos_embed"),
+        ("swin", lambda: TINY["convnext"](3), "missing: patch_embed"),
+        ("mae", lambda: TINY["beit"](3), "missing: pos_embed"),
+        ("beit", lambda: TINY["vit"](3), "unexpected: pos_embed"),
+        ("vit", lambda: TINY["dinov2"](3), "unexpected: layers.0.gamma_1"),
+        ("vit", lambda: TINY["vit"](3, depth=5, out_indices=(4,)), "unexpected: layers.4"),
+        ("mae", lambda: TINY["mae"](3, grid=(2, 3)), "wrong shape: pos_embed"),
         ("dinov2", lambda: hf.Dinov2WithRegistersModel(hf.Dinov2WithRegistersConfig(**HF_VIT)), "register_tokens"),
-        ("resnet", lambda: TINY["resnet"](3, depth=34), "no place for layer1.2"),
-        ("resnet", lambda: TINY["resnet"](3, deep_stem=True), "no place for stem.3"),
+        ("resnet", lambda: TINY["resnet"](3, depth=34), "unexpected: layer1.2"),
+        ("resnet", lambda: TINY["resnet"](3, deep_stem=True), "unexpected: stem.3"),
     ],
 )
 def test_weights_of_another_model_are_refused_whole(name, other, message, tmp_path):
@@ -230,5 +230,5 @@ def test_weights_of_another_model_are_refused_whole(name, other, message, tmp_pa
 def test_weights_of_a_diverged_run_are_refused(tmp_path):
     weights = TINY["unet"](3).state_dict()
     weights["decoder.0.upsample.bn.bias"][0] = torch.nan
-    with pytest.raises(InputError, match=r"not finite in decoder\.0"):
+    with pytest.raises(InputError, match=r"decoder\.0.* holds NaN"):
         loaded(TINY["unet"](3), weights, tmp_path)

@@ -22,7 +22,7 @@ def hub(monkeypatch):
     """A stand-in for the hub: (repository, file name) to a local path, or to an error."""
     files = {}
 
-    def find(repository, name):
+    def find(repository, name, revision=None):
         found = files.get((repository, name), EntryNotFoundError(name))
         if isinstance(found, Exception):
             raise found
@@ -100,7 +100,7 @@ def test_hub_repositories_are_found(source, key, hub, file):
 
 def test_an_unreachable_hub_is_explained(hub):
     hub["owner/name", "model.safetensors"] = ConnectionError("Name or service not known")
-    with pytest.raises(InputError, match=f"owner/name .*Name or service not known.*{REMEDY}"):
+    with pytest.raises(InputError, match=f"owner/name: .*Name or service not known.*{REMEDY}"):
         fetch_weights("owner/name")
 
 

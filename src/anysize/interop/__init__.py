@@ -1,1 +1,1 @@
-"""Other projects' configs and checkpoints, as a plan and weights."""
+"""Converting the configs and checkpoints of other projects into plans and weights."""

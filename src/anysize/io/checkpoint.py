@@ -1,7 +1,7 @@
 """Reading PyTorch and safetensors checkpoints without running any code that they name.
 
 `torch.load(weights_only=True)` refuses a file that holds any other object, as nearly every checkpoint of a training
-run does. Here such objects become inert stand-ins: nothing that a file names is ever imported or called.
+run does. Here such objects become placeholders: nothing that a file names is ever imported or called.
 """
 
 import pickle
@@ -36,16 +36,16 @@ _STORAGES = {
 }
 
 
-class Inert(dict[Any, Any]):
-    """Stands in for a pickled object of any other class. It keeps only the items of a mapping."""
+class Placeholder(dict[Any, Any]):
+    """Replaces a pickled object of a class that is not in `_REBUILDERS`. It keeps only the items of a mapping."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
 
     def __init__(self, *_: Any, **__: Any) -> None:
         super().__init__()
 
-    def __call__(self, *_: Any, **__: Any) -> "Inert":
-        return Inert()
+    def __call__(self, *_: Any, **__: Any) -> "Placeholder":
+        return Placeholder()
 
     def _discard(self, _: Any) -> None:
         pass
@@ -54,7 +54,7 @@ class Inert(dict[Any, Any]):
 
 
 class _DType:
-    """A NumPy type as pickled. NumPy's own unpickling would trust the file's flags and admit arrays of objects."""
+    """A pickled NumPy dtype. NumPy's unpickling would trust the flags in the file and allow arrays of objects."""
 
     def __init__(self, code: str, *_: Any) -> None:
         self.code = code
@@ -62,29 +62,29 @@ class _DType:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.code = state[1] + self.code
 
-    def values(self, data: Any) -> np.ndarray | None:
-        """The numbers or text in `data`, flat; None for any other type."""
+    def decode(self, data: Any) -> np.ndarray | None:
+        """Return the bytes `data` as a flat array, or None if the dtype is neither numeric nor text."""
         if self.code.lstrip("<>|=")[0] not in "biufSU" or self.code[1:] in ("S0", "U0"):
             return None
         return np.frombuffer(data.encode("latin-1") if isinstance(data, str) else data, np.dtype(self.code))
 
 
 class _Array(np.ndarray):
-    """A pickled NumPy array. One of objects stays empty."""
+    """A pickled NumPy array. An array of Python objects is left empty."""
 
     def __setstate__(self, state: Any) -> None:
         *_, shape, dtype, fortran, data = state
-        if (values := _DType.values(dtype, data)) is not None:
+        if (values := _DType.decode(dtype, data)) is not None:
             checked: Any = 1, values.reshape(shape).shape, values.dtype, bool(fortran), values.tobytes()
             super().__setstate__(checked)
 
 
-def _scalar(dtype: _DType, data: Any) -> Any:
-    values = _DType.values(dtype, data)
-    return Inert() if values is None else values.item()
+def _rebuild_scalar(dtype: _DType, data: Any) -> Any:
+    values = _DType.decode(dtype, data)
+    return Placeholder() if values is None else values.item()
 
 
-def _tensor(storage: Tensor, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: Any) -> Tensor:
+def _rebuild_tensor(storage: Tensor, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: Any) -> Tensor:
     return Tensor.as_strided(storage, shape, strides, offset)
 
 
@@ -94,44 +94,44 @@ _REBUILDERS: dict[str, Any] = {
     "builtins.bytes": lambda: b"",
     "_codecs.encode": lambda text, _: str.encode(text, "latin-1"),
     "torch.Size": tuple,
-    "torch._utils._rebuild_tensor": _tensor,
-    "torch._utils._rebuild_tensor_v2": _tensor,
+    "torch._utils._rebuild_tensor": _rebuild_tensor,
+    "torch._utils._rebuild_tensor_v2": _rebuild_tensor,
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
     "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
     "torch._tensor._rebuild_from_type_v2": lambda rebuild, _, arguments, __: rebuild(*arguments),
     "numpy.dtype": _DType,
     "numpy.core.multiarray._reconstruct": lambda *_: _Array(0),
-    "numpy.core.multiarray.scalar": _scalar,
+    "numpy.core.multiarray.scalar": _rebuild_scalar,
     **{f"torch.{name}Storage": dtype for name, dtype in _STORAGES.items()},
 }
 
 
 class _Unpickler(pickle.Unpickler):
-    """Allocates each storage as it is named; the caller fills `storages` afterwards."""
+    """Allocates the storages that a pickle refers to, up to `max_bytes` in all. The caller then reads their data."""
 
-    def __init__(self, file: IO[bytes], room: int = 0) -> None:
+    def __init__(self, file: IO[bytes], max_bytes: int = 0) -> None:
         super().__init__(file, encoding="latin-1")
         self.storages: dict[str, Tensor] = {}
-        self.room = room
+        self.bytes_left = max_bytes
 
     def find_class(self, module: str, name: str) -> Any:
         module = module.replace("__builtin__", "builtins").replace("numpy._core", "numpy.core")
-        return _REBUILDERS.get(f"{module.replace('torch.storage', 'torch')}.{name}", Inert)
+        return _REBUILDERS.get(f"{module.replace('torch.storage', 'torch')}.{name}", Placeholder)
 
     def persistent_load(self, pid: Any) -> Any:
         if pid[0] != "storage":
-            return Inert
+            return Placeholder
         dtype, key, _, count = pid[1:5]
         if key not in self.storages:
-            self.room -= count * dtype.itemsize
-            if self.room < 0:
+            self.bytes_left -= count * dtype.itemsize
+            if self.bytes_left < 0:
                 raise ValueError("its tensors are larger than the file")
             self.storages[key] = torch.empty(count, dtype=dtype)
-        view = pid[5] if len(pid) > 5 else None
+        view = pid[5] if len(pid) > 5 else None  # The legacy format can give (key, offset, length) of a slice.
         return self.storages[key] if view is None else self.storages[key][view[1] : view[1] + view[2]]
 
 
-def _fill(storage: Tensor, file: Any) -> None:
+def _read_storage(storage: Tensor, file: Any) -> None:
     target = memoryview(storage.view(torch.uint8).numpy().data)
     if file.readinto(target) != len(target):
         raise EOFError("a tensor is cut short")
@@ -150,12 +150,12 @@ def _read_zip(path: Path) -> Any:
             content = unpickler.load()
         for key, storage in unpickler.storages.items():
             with archive.open(f"{folder}data/{key}") as file:
-                _fill(storage, file)
+                _read_storage(storage, file)
     return content
 
 
 def _read_legacy(path: Path) -> Any:
-    """Before torch 1.6: three pickles of header, the content, the storages' keys, then each one's count and bytes."""
+    """Read the format used before torch 1.6: three header pickles, the content, the storage keys, then the data."""
     with path.open("rb") as file:
         if _Unpickler(file).load() != _LEGACY_MAGIC:
             raise InputError("is a plain pickle, not a PyTorch checkpoint", "Give a file saved by torch.save.", path)
@@ -164,8 +164,8 @@ def _read_legacy(path: Path) -> Any:
         unpickler = _Unpickler(file, path.stat().st_size)
         content = unpickler.load()
         for key in _Unpickler(file).load():
-            file.read(8)
-            _fill(unpickler.storages.pop(key), file)
+            file.read(8)  # The number of elements, which is known already.
+            _read_storage(unpickler.storages.pop(key), file)
     if unpickler.storages:
         raise EOFError("a tensor is missing")
     return content
@@ -177,7 +177,7 @@ def _read_safetensors(path: Path) -> Any:
     return load_file(path)
 
 
-def _reader(path: Path) -> Callable[[Path], Any]:
+def _choose_reader(path: Path) -> Callable[[Path], Any]:
     try:
         with path.open("rb") as file:
             start = file.read(64)
@@ -196,8 +196,8 @@ def _reader(path: Path) -> Callable[[Path], Any]:
 
 
 def read_checkpoint(path: Path) -> dict[Any, Any]:
-    """What `torch.save` or safetensors stored, with tensors on the CPU and an `Inert` for each foreign object."""
-    read = _reader(path)
+    """Read a `torch.save` or safetensors file. Tensors are on the CPU, and unknown objects become `Placeholder`s."""
+    read = _choose_reader(path)
     try:
         content = read(path)
     except InputError:
@@ -205,7 +205,7 @@ def read_checkpoint(path: Path) -> dict[Any, Any]:
     except Exception as error:  # Damaged bytes make an unpickler raise any exception at all.
         cause = f"is damaged or cut short ({str(error) or type(error).__name__})"
         raise InputError(cause, "Copy or download the checkpoint again.", path) from error
-    if not isinstance(content, dict) or (isinstance(content, Inert) and not content):
+    if not isinstance(content, dict) or (isinstance(content, Placeholder) and not content):
         remedy = "Save it with torch.save(model.state_dict(), FILE)."
         raise InputError("holds a whole pickled object, not a dictionary of weights", remedy, path)
     return content

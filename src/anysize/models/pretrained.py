@@ -1,150 +1,131 @@
-"""Finding and reading pretrained weights, and fitting them to other band counts."""
+"""Finding pretrained weights, and loading them into a backbone with any number of input bands."""
 
-import hashlib
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from anysize.errors import InputError
-from anysize.io.atomic import atomic
 from anysize.io.checkpoint import read_checkpoint
-from anysize.progress import say
+from anysize.io.hub import WEIGHT_FILES, download_url, download_weights
+from anysize.io.hub import is_reachable as is_reachable  # MOVED
+from anysize.models.weights import Weights, match_weights, rename
 
-REMEDY = "Train from random weights with --no-pretrained, or name a file of weights with --set model.pretrained=FILE."
-
-_USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")
+_REMEDY = "Train from random weights with --no-pretrained, or name a file of weights with --set model.pretrained=FILE."
 _SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt")
-_WRAPPERS = ("state_dict", "model", "module")
+_WRAPPER_KEYS = ("state_dict", "model", "module")
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_SECONDS_TO_ANSWER = 10
+_BACKBONE_PREFIXES = ("backbone.", "model.pixel_level_module.encoder.")
+_FAMILY_PREFIX = r"^(_orig_mod\.)?((swin|vit|beit|dinov2|convnext|resnet)\.)?"
+_NEVER_USED = r"(head|fc|classifier|pooler)\..*|.*(mask_token|relative_position_index|attn_mask)"
 
 
-def fetch_weights(source: str) -> dict[str, Tensor]:
-    """The named tensors of a file, a folder, an https address or a hub repository (`OWNER/NAME` or `hf:OWNER/NAME`)."""
+def fetch_weights(source: str) -> Weights:
+    """Read the tensors of a file, a folder, an https address or a hub repository (`OWNER/NAME` or `hf:OWNER/NAME`)."""
     path = _locate(source.strip())
     try:
         weights = _unwrap(read_checkpoint(path))
     except InputError as error:
-        raise InputError(error.cause, REMEDY, path) from error
+        raise InputError(error.cause, _REMEDY, path) from error
     if not weights:
-        raise InputError("holds no named weights", REMEDY, path)
+        raise InputError("holds no named weights", _REMEDY, path)
     return weights
 
 
-def is_reachable(repository: str) -> bool:
-    """Whether a hub repository's weights are on this machine already, or the hub answers for them."""
-    import huggingface_hub as hub
+def fetch_backbone_weights(source: str) -> Weights:
+    """Read the backbone's weights from `source`, which may hold a whole classifier or segmentation model."""
+    weights = fetch_weights(source)
+    for prefix in _BACKBONE_PREFIXES:
+        if any(name.startswith(prefix) for name in weights):
+            weights = {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
+            break
+    return rename(weights, [(_FAMILY_PREFIX, "")])
 
-    if any(isinstance(hub.try_to_load_from_cache(repository, name), str) for name in _USUAL_NAMES):
-        return True
-    try:
-        hub.get_hf_file_metadata(hub.hf_hub_url(repository, _USUAL_NAMES[0]), timeout=_SECONDS_TO_ANSWER)
-    except Exception:  # As in `_from_hub`.
-        return False
-    return True
+
+def load_backbone(
+    backbone: nn.Module, weights: Weights, source: str, *, stem: str, optional: str = "", unused: str = ""
+) -> None:
+    """Load `weights` into `backbone`. If they do not fit, change nothing and raise an InputError about `source`.
+
+    `stem` names the first convolution's kernel, which is adapted to the backbone's number of input bands. `optional`
+    is a regular expression for the names that `weights` may lack, and `unused` for those that the backbone may lack.
+    """
+    state = backbone.state_dict()
+    candidates = {name: tensor for name, tensor in state.items() if re.fullmatch(optional, name)}
+    for name, tensor in weights.items():
+        if name in state:
+            if name == stem and tensor.ndim == 4 and tensor.numel():
+                tensor = adapt_stem(tensor, state[stem].shape[1])
+            # Libraries differ in axes of length 1, such as a linear layer against a 1x1 convolution.
+            if tensor.squeeze().shape == state[name].squeeze().shape:
+                tensor = tensor.reshape(state[name].shape)
+        elif re.fullmatch(f"{_NEVER_USED}|{unused}", name):
+            continue
+        candidates[name] = tensor
+    remedy = f"Choose the backbone that they were made for with --model. {_REMEDY}"
+    target = f"this {type(backbone).__name__} backbone"
+    backbone.load_state_dict(match_weights(candidates, state, target, remedy, source))
 
 
 def adapt_stem(weight: Tensor, bands: int) -> Tensor:
-    """A first convolution's (outputs, any bands, h, w) kernel for `bands`. Its response to a grey image is kept."""
-    trained = weight.shape[1]
-    if bands == trained:
+    """Adapt an (outputs, any bands, h, w) kernel to `bands` inputs, keeping its response to a grey image."""
+    trained_bands = weight.shape[1]
+    if bands == trained_bands:
         return weight
     weight = weight.float()
-    if bands < trained:
+    if bands < trained_bands:
         return weight[:, :bands] + weight[:, bands:].sum(dim=1, keepdim=True) / bands
-    origins = torch.arange(bands) % trained
-    return weight[:, origins] / origins.bincount()[origins, None, None]
+    source_bands = torch.arange(bands) % trained_bands
+    return weight[:, source_bands] / source_bands.bincount()[source_bands, None, None]
 
 
 def _locate(source: str) -> Path:
-    if source.startswith("https://"):
-        return _from_address(source)
-    if source.startswith("hf:"):
-        return _from_hub(source.removeprefix("hf:").lstrip("/"))
+    if source.startswith(("https://", "hf:")):
+        return _download(source)
     try:
         path = Path(source).expanduser()
         if path.is_file():
             return path
         if source and path.is_dir():
-            return _in_folder(path)
+            return _find_in_folder(path)
     except (OSError, RuntimeError) as error:
-        raise InputError(f"the pretrained weights cannot be read ({error})", REMEDY, source) from error
+        raise InputError(f"the pretrained weights cannot be read ({error})", _REMEDY, source) from error
     if _REPOSITORY.fullmatch(source) and path.suffix.lower() not in _SUFFIXES:
-        return _from_hub(source)
-    raise InputError("there is no such file of pretrained weights", REMEDY, source)
+        return _download(source)
+    raise InputError("there is no such file of pretrained weights", _REMEDY, source)
 
 
-def _in_folder(folder: Path) -> Path:
+def _find_in_folder(folder: Path) -> Path:
     files = sorted(path for path in folder.iterdir() if path.suffix.lower() in _SUFFIXES and path.name[0] != ".")
-    for name in _USUAL_NAMES:
+    for name in WEIGHT_FILES:
         if folder / name in files:
             return folder / name
     if len(files) != 1:
         found = f"several files of weights ({', '.join(path.name for path in files[:5])})" if files else "no weights"
-        raise InputError(f"this folder holds {found}", REMEDY, folder)
+        raise InputError(f"this folder holds {found}", _REMEDY, folder)
     return files[0]
 
 
-def _from_hub(repository: str) -> Path:
-    import huggingface_hub as hub
-    from huggingface_hub.errors import EntryNotFoundError
-
+def _download(source: str) -> Path:
+    repository = source.removeprefix("hf:").lstrip("/")
     if repository.startswith("timm/") and "." not in repository:
         import timm
 
+        # The name has no tag such as `.a1_in1k`, so take timm's default for that architecture.
         default = timm.models.get_pretrained_cfg(repository.removeprefix("timm/"), allow_unregistered=True)
-        repository = (default and default.hf_hub_id) or repository
+        if default and default.hf_hub_id:
+            repository = default.hf_hub_id
     try:
-        for name in _USUAL_NAMES:
-            if isinstance(cached := hub.try_to_load_from_cache(repository, name), str):
-                return Path(cached)
-        for name in _USUAL_NAMES:
-            try:
-                # Without a network this fails at once, whereas the download would retry for half a minute.
-                hub.get_hf_file_metadata(hub.hf_hub_url(repository, name), timeout=_SECONDS_TO_ANSWER)
-            except EntryNotFoundError:
-                continue
-            say(f"Downloading the pretrained weights {repository}")
-            return Path(hub.hf_hub_download(repository, name))
-    except Exception as error:  # The hub's client has changed its HTTP library, and so its exceptions, more than once.
-        raise _unavailable(repository, error) from error
-    raise InputError(f"the hub has no {' or '.join(_USUAL_NAMES)} in {repository}", REMEDY)
+        return download_url(source) if source.startswith("https://") else download_weights(repository)
+    except InputError as error:
+        raise InputError(error.cause, _REMEDY, error.path) from error
 
 
-def _from_address(address: str) -> Path:
-    import shutil
-    import urllib.request
-    from http.client import HTTPException
-
-    path = Path(torch.hub.get_dir(), "checkpoints", hashlib.sha256(address.encode()).hexdigest()[:24])
-    if not path.is_file():
-        say(f"Downloading the pretrained weights {address}")
-        with atomic(path) as temporary, temporary.open("wb") as file:
-            try:
-                with urllib.request.urlopen(address, timeout=_SECONDS_TO_ANSWER) as response:
-                    shutil.copyfileobj(response, file)
-                    if response.length:
-                        raise ConnectionError("the connection closed early")
-            except (OSError, ValueError, HTTPException) as error:
-                raise _unavailable(address, error) from error
-    return path
-
-
-def _unavailable(source: str, error: Exception) -> InputError:
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if status in (401, 403, 404):
-        why = f"the hub answered {status}: it does not exist, or is not open to you"
-    else:
-        why = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-    return InputError(f"the pretrained weights {source} cannot be downloaded ({why})", REMEDY)
-
-
-def _unwrap(content: Mapping[Any, Any]) -> dict[str, Tensor]:
-    """The tensors inside a training checkpoint, without the prefix that data-parallel training adds."""
-    for _ in _WRAPPERS:
-        content = next((content[key] for key in _WRAPPERS if isinstance(content.get(key), Mapping)), content)
+def _unwrap(content: Mapping[Any, Any]) -> Weights:
+    """Take the tensors out of a training checkpoint, and drop the prefix that data-parallel training adds."""
+    for _ in _WRAPPER_KEYS:
+        content = next((content[key] for key in _WRAPPER_KEYS if isinstance(content.get(key), Mapping)), content)
     return {str(name).removeprefix("module."): value for name, value in content.items() if isinstance(value, Tensor)}

@@ -1,6 +1,7 @@
-"""The files that `save_pretrained` writes, from a folder or from the hub."""
+"""The files that transformers' `save_pretrained` writes, read from a folder or from the hub."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,23 +10,26 @@ from torch import Tensor
 
 from anysize.errors import InputError
 from anysize.io.checkpoint import read_checkpoint
+from anysize.io.hub import WEIGHT_FILES, download_file
+from anysize.models.weights import Weights
 
-CONFIG = "config.json"
-MAX_JSON_BYTES = 16 << 20
-_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-_SAVE_AGAIN = "Copy the folder again, or write it anew with model.save_pretrained(FOLDER)."
+CONFIG_FILE = "config.json"
+_WEIGHTS_OR_INDEX = [file for name in WEIGHT_FILES for file in (name, f"{name}.index.json")]
+_MAX_JSON_BYTES = 16 << 20
+_MAX_CARD_BYTES = 1 << 16
+_SAVE_AGAIN = "Copy the folder again, or save the model again with model.save_pretrained(FOLDER)."
 
 
 def is_transformers_source(source: str) -> bool:
-    """True for `hf:REPO`, for a folder with a config.json, and for the config or the weights in such a folder."""
+    """Return whether `source` is `hf:REPO`, a folder with a config.json, or the config or weights in such a folder."""
     if source.startswith("hf:"):
         return True
     try:
         path = Path(source).expanduser()
-        if path.name.lower() not in (CONFIG, *_WEIGHTS):
-            return (path / CONFIG).is_file()
+        if path.name.lower() not in (CONFIG_FILE, *_WEIGHTS_OR_INDEX):
+            return (path / CONFIG_FILE).is_file()
         # mmsegmentation's configs may be JSON too.
-        return "model_type" in (SavedModel(source).json(CONFIG) or {})
+        return "model_type" in (SavedModel(source).read_json(CONFIG_FILE) or {})
     except (OSError, RuntimeError, InputError):
         return False
 
@@ -33,23 +37,37 @@ def is_transformers_source(source: str) -> bool:
 @dataclass(frozen=True)
 class SavedModel:
     source: str
-    """`hf:OWNER/NAME`, perhaps with `@REVISION`; a folder; or a file in that folder."""
+    """This is `hf:OWNER/NAME[@REVISION]`, a folder, or a file in that folder."""
+
+    @property
+    def folder(self) -> Path:
+        """The folder that holds the files. For a model on the hub, this only serves to name it in messages."""
+        path = Path(self.source).expanduser()
+        return path.parent if path.is_file() else path
+
+    @property
+    def name(self) -> str:
+        """The name of the repository or folder. For a Trainer's `checkpoint-N`, it is that of the parent folder."""
+        if self.source.startswith("hf:"):
+            return self.source
+        path = Path(self.source).expanduser().resolve()
+        folder = path.parent if path.is_file() else path
+        return folder.parent.name if folder.name.startswith("checkpoint-") else folder.name
 
     def find(self, name: str) -> Path | None:
-        """The file `name` on this machine, downloaded if need be, or None if the model has no such file."""
+        """Return the local path of the file `name`, downloading it if needed, or None if there is no such file."""
         if self.source.startswith("hf:"):
-            return self._download(name)
-        path = Path(self.source).expanduser()
-        path = (path.parent if path.is_file() else path) / name
+            return download_file(self.source, name)
+        path = self.folder / name
         return path if path.is_file() else None
 
-    def json(self, name: str) -> dict[str, Any] | None:
+    def read_json(self, name: str) -> dict[str, Any] | None:
         path = self.find(name)
         if path is None:
             return None
         try:
-            if path.stat().st_size > MAX_JSON_BYTES:
-                raise ValueError(f"it is larger than {MAX_JSON_BYTES >> 20} MB")
+            if path.stat().st_size > _MAX_JSON_BYTES:
+                raise ValueError(f"it is larger than {_MAX_JSON_BYTES >> 20} MB")
             content = json.loads(path.read_bytes())
         except (OSError, ValueError, RecursionError) as error:
             raise InputError(f"cannot be read as JSON ({error})", _SAVE_AGAIN, path) from error
@@ -57,48 +75,44 @@ class SavedModel:
             raise InputError("does not hold a JSON object", _SAVE_AGAIN, path)
         return content
 
-    def weights(self) -> dict[str, Tensor]:
-        """All tensors, under the names that they were saved with."""
-        name = self._weights_name()
-        weights: dict[str, Tensor] = {}
-        for shard in self._shards(name) if name.endswith(".json") else [name]:
+    def read_card_metadata(self) -> str:
+        """Return the YAML header of the model card without its `base_model` line, or "" if there is none."""
+        try:
+            path = self.find("README.md")
+            if path is None:
+                return ""
+            with path.open("rb") as file:
+                card = file.read(_MAX_CARD_BYTES).decode("utf-8-sig", "replace")
+        except (OSError, InputError):
+            return ""
+        return re.sub(r"(?m)^base_model:.*", "", card.split("---")[1]) if card.startswith("---") else ""
+
+    def read_weights(self) -> Weights:
+        """Read the tensors of all shards, under the names that they were saved with."""
+        name = self._find_weights_or_index()
+        shards = self._list_shards(name) if name.endswith(".json") else [name]
+        weights: Weights = {}
+        for shard in shards:
             path = self.find(shard)
             if path is None:
                 raise InputError(f"lacks {shard}, which {name} lists", _SAVE_AGAIN, self.source)
             weights |= {str(key): value for key, value in read_checkpoint(path).items() if isinstance(value, Tensor)}
         return weights
 
-    def _weights_name(self) -> str:
+    def _find_weights_or_index(self) -> str:
         failures = []
-        for name in _WEIGHTS:
+        for name in _WEIGHTS_OR_INDEX:
             try:
                 if self.find(name):
                     return name
             except InputError as error:  # Offline, or behind a mirror, an absent file looks like a failed download.
                 failures.append(error)
-        raise next(iter(failures), InputError("has no model.safetensors or pytorch_model.bin", _SAVE_AGAIN))
+        if failures:
+            raise failures[0]
+        raise InputError(f"has no {' or '.join(WEIGHT_FILES)}", _SAVE_AGAIN, self.source)
 
-    def _shards(self, index: str) -> list[str]:
-        places = (self.json(index) or {}).get("weight_map")
-        if not isinstance(places, dict) or not all(name == Path(str(name)).name for name in places.values()):
+    def _list_shards(self, index: str) -> list[str]:
+        weight_map = (self.read_json(index) or {}).get("weight_map")
+        if not isinstance(weight_map, dict) or not all(name == Path(str(name)).name for name in weight_map.values()):
             raise InputError(f"{index} has no weight_map that names files beside it", _SAVE_AGAIN, self.source)
-        return sorted(set(places.values()))
-
-    def _download(self, name: str) -> Path | None:
-        import huggingface_hub as hub
-        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-
-        repository, _, revision = self.source.removeprefix("hf:").strip("/ ").partition("@")
-        try:
-            return Path(hub.hf_hub_download(repository, name, revision=revision or None))
-        except Exception as error:  # The kinds of exception differ between releases of the hub's client.
-            if isinstance(error, LocalEntryNotFoundError):
-                # Offline. The cache also remembers which files the repository does not have.
-                absent = hub.try_to_load_from_cache(repository, name, revision=revision or None) is not None
-            else:
-                absent = isinstance(error, EntryNotFoundError)
-            if absent:
-                return None
-            why = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
-            remedy = "Check the name, the network and `hf auth login`, or download the model and give its folder."
-            raise InputError(f"{name} cannot be downloaded ({why})", remedy, self.source) from error
+        return sorted(set(weight_map.values()))

@@ -1,1 +1,3 @@
-"""Configs of maskrcnn-benchmark and of GAN Mask R-CNN, which is built on it."""
+from anysize.interop import maskrcnn_benchmark
+
+recipe = maskrcnn_benchmark  # MOVED

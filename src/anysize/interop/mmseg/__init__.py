@@ -1,1 +1,1 @@
-"""mmsegmentation's configs and checkpoints, of its 0.x and 1.x releases."""
+"""Reading the configs and checkpoints of mmsegmentation 0.x and 1.x, without importing it."""

@@ -1,145 +1,153 @@
-"""Reading a config, with its bases, into plain values."""
+"""Reading an mmsegmentation config, together with the base configs that it inherits, into plain values."""
 
 import ast
-import codecs
 import importlib.util
 import io
 import json
 import os
 import tokenize
 import warnings
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from anysize.data.text import read_text
 from anysize.errors import InputError
-from anysize.interop.mmseg.expressions import Evaluator, Unknown
-from anysize.interop.mmseg.statements import DUMP_REMEDY, Interpreter
-from anysize.interop.mmseg.values import Inherited, Machine, Symbol
+from anysize.interop.mmseg.interpreter import (
+    FLAT_CONFIG_REMEDY,
+    ExpressionEvaluator,
+    StatementInterpreter,
+    UnknownValue,
+)
+from anysize.interop.mmseg.values import BoundedOperations, InheritedDict, OpaqueName
+from anysize.interop.section import ConfigSection
 
-MAX_BYTES = 1_000_000
-MAX_FILES = 200
-_USED = (
+_MAX_BYTES = 1_000_000
+_MAX_FILES = 200
+_ESSENTIAL_VARIABLES = (
     *("model", "data", "optimizer", "optimizer_config", "optim_wrapper", "param_scheduler", "lr_config", "runner"),
     *("train_cfg", "train_dataloader", "val_dataloader", "test_dataloader", "test_pipeline", "tta_pipeline"),
 )
-_MISSING_BASE = (
+_MISSING_BASE_REMEDY = (
     "Bases are found relative to the config: keep it in mmsegmentation's configs folder, or correct its _base_. "
-    "The flat config that mmsegmentation saves in its work_dir needs no bases, and a checkpoint usually holds its own."
+    "The flat config that mmsegmentation saves in its work_dir needs no bases, and a checkpoint usually includes one."
 )
 
 
-@dataclass(frozen=True)
-class Config:
-    values: dict[str, Any]
-    """The top-level variables, with bases merged in."""
-    path: Path
-    """The config file, or the checkpoint that held it."""
-    notes: tuple[str, ...]
+def read_config(path: Path, text: str | None = None) -> ConfigSection:
+    """Return the top-level variables of the config at `path`, with its bases merged in.
 
-
-def read_config(path: Path, text: str | None = None) -> Config:
-    """The config at `path`; or, given `text`, the flat one that the checkpoint at `path` holds."""
-    if text is not None and len(text) > MAX_BYTES:
-        raise InputError(f"it is longer than {MAX_BYTES:,} characters", "Give the config file as well.", path)
-    reader = _Reader()
+    If `text` is given, it is the flat config that the checkpoint at `path` holds, and no file is read.
+    """
+    if text is not None and len(text) > _MAX_BYTES:
+        raise InputError(f"it is longer than {_MAX_BYTES:,} characters", "Give the config file as well.", path)
+    loader = _ConfigLoader()
     try:
-        variables = reader.load(path, ()) if text is None else reader.interpret(text, path, None)
-        values = {name: _plain(value) for name, value in variables.items() if not isinstance(value, Symbol)}
+        variables = loader.load(path, ()) if text is None else loader.interpret(text, path, None)
+        values = {name: _to_plain(value) for name, value in variables.items() if not isinstance(value, OpaqueName)}
     except (RecursionError, MemoryError):
-        raise InputError("is nested too deeply to be a config", DUMP_REMEDY, path) from None
+        raise InputError("is nested too deeply to be a config", FLAT_CONFIG_REMEDY, path) from None
     except ValueError as error:
-        raise InputError(f"cannot be read as a config: {error}", DUMP_REMEDY, path) from None
+        raise InputError(f"cannot be read as a config: {error}", FLAT_CONFIG_REMEDY, path) from None
     for name, value in list(values.items()):
-        if isinstance(value, Unknown):
-            if name in _USED:
-                raise InputError(
-                    f"line {value.line}: {value.cause}, and configs are never run", DUMP_REMEDY, value.path
-                )
-            reader.skipped.append(f"the value of {name}")
+        if isinstance(value, UnknownValue):
+            if name in _ESSENTIAL_VARIABLES:
+                cause = f"line {value.line}: {value.cause}, and configs are never run"
+                raise InputError(cause, FLAT_CONFIG_REMEDY, value.path)
+            loader.skipped.append(f"the value of {name}")
             del values[name]
-    if isinstance(custom := values.get("custom_imports"), dict):
-        reader.skipped.append(f"custom_imports ({custom.get('imports')})")
-    left = ", ".join(dict.fromkeys(reader.skipped))
-    notes = [f"The config is read, not run, so this was left out: {left}."] if left else []
-    return Config(values, path, (*reader.notes, *notes))
+    if isinstance(custom_imports := values.get("custom_imports"), dict):
+        loader.skipped.append(f"custom_imports ({custom_imports.get('imports')})")
+    config = ConfigSection(values, path, "docs/mmsegmentation.md")
+    if loader.skipped:
+        config.note(f"Configs are never run, so these parts were skipped: {', '.join(dict.fromkeys(loader.skipped))}.")
+    return config
 
 
-class _Reader:
+class _ConfigLoader:
+    """Loads a config and its bases, which share one step limit and one file limit."""
+
     def __init__(self) -> None:
-        self.machine = Machine()
-        self.files = 0
+        self.operations = BoundedOperations()
+        self.file_count = 0
         self.skipped: list[str] = []
-        self.notes: list[str] = []
 
-    def load(self, path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
-        self.files += 1
-        if os.path.realpath(path) in map(os.path.realpath, children):
-            chain = " -> ".join(file.name for file in (*children, path))
-            raise InputError(f"inherits from itself ({chain})", "Remove one of these from its _base_.", path)
-        if self.files > MAX_FILES:
-            raise InputError(f"has more than {MAX_FILES} bases", DUMP_REMEDY, children[0])
-        return self.interpret(self._text(path), path, (*children, path))
+    def load(self, path: Path, chain: tuple[Path, ...]) -> dict[str, Any]:
+        """Return the variables of the file `path`. `chain` holds the files whose `_base_` led to it."""
+        self.file_count += 1
+        if os.path.realpath(path) in map(os.path.realpath, chain):
+            cycle = " -> ".join(file.name for file in (*chain, path))
+            raise InputError(f"inherits from itself ({cycle})", "Remove one of these from its _base_.", path)
+        if self.file_count > _MAX_FILES:
+            raise InputError(f"has more than {_MAX_FILES} bases", FLAT_CONFIG_REMEDY, chain[0])
+        return self.interpret(_read_source(path), path, (*chain, path))
 
     def interpret(self, text: str, path: Path, chain: tuple[Path, ...] | None) -> dict[str, Any]:
-        """The variables of one file. `chain` is the files that led to it; None for a config that may have no bases."""
+        """Return the variables of one file's `text`, merged over its bases. If `chain` is None, it may have none."""
 
-        def base(name: Any) -> dict[str, Any]:
+        def load_base(name: Any) -> dict[str, Any]:
             if chain is None:
                 raise InputError("it needs other files", "Give the config file as well.", path)
-            return self.machine.copy(self.load(_find_base(str(name), path), chain), Inherited)
+            return self.operations.copy(self.load(_find_base(str(name), path), chain), InheritedDict)
 
-        def module(name: str, level: int) -> dict[str, Any]:
+        def load_module(name: str, level: int) -> dict[str, Any]:
             file = name.replace(".", "/") + ".py"
-            return base("../" * (level - 1) + file if level else file.replace("/", "::../../", 1))
+            if level:  # A relative import.
+                return load_base("../" * (level - 1) + file)
+            return load_base(file.replace("/", "::../../", 1))  # `PACKAGE::` starts in PACKAGE/.mim/configs.
 
-        folder = path.absolute().parent.as_posix()
-        names = ("fileDirname", "fileBasename", "fileBasenameNoExtension", "fileExtname")
-        evaluator = Evaluator(self.machine, dict(zip(names, (folder, path.name, path.stem, path.suffix), strict=True)))
-        interpreter = Interpreter(str(path), evaluator, module)
+        placeholders = {
+            "fileDirname": path.absolute().parent.as_posix(),
+            "fileBasename": path.name,
+            "fileBasenameNoExtension": path.stem,
+            "fileExtname": path.suffix,
+        }
+        evaluator = ExpressionEvaluator(self.operations, placeholders)
+        interpreter = StatementInterpreter(str(path), evaluator, load_module)
         statements = _parse(text, path, evaluator)
-        # mmengine reads `_base_` before anything else, wherever it stands.
-        declared = [node for node in statements if _declares_bases(node)]
-        interpreter.run(declared)
+
+        # mmengine reads `_base_` before anything else, wherever it stands in the file.
+        interpreter.run([node for node in statements if _declares_bases(node)])
         bases = evaluator.names.get("_base_") or []
-        inherited = Inherited()
+        inherited = InheritedDict()
         for name in bases if isinstance(bases, list | tuple) else [bases]:
-            variables = {key: value for key, value in base(name).items() if not isinstance(value, Symbol)}
-            if twice := sorted(variables.keys() & inherited.keys()):
-                raise InputError(f"two of its bases both set {', '.join(twice)}", "Keep one of them in _base_.", path)
+            variables = {key: value for key, value in load_base(name).items() if not isinstance(value, OpaqueName)}
+            if duplicates := sorted(variables.keys() & inherited.keys()):
+                cause = f"two of its bases both set {', '.join(duplicates)}"
+                raise InputError(cause, "Keep one of them in _base_.", path)
             inherited |= variables
+
         evaluator.names["_base_"] = inherited
         evaluator.names["__file__"] = str(path.absolute())
-        interpreter.run([node for node in statements if node not in declared])
+        interpreter.run([node for node in statements if not _declares_bases(node)])
         self.skipped += interpreter.skipped
-        own = {
-            key: value for key, value in evaluator.names.items() if key != "_base_" and not str(key).startswith("__")
-        }
-        merged = self.machine.copy(inherited, Inherited)
-        merged.update(self.machine.copy(own))
+        public = [key for key in evaluator.names if key != "_base_" and not str(key).startswith("__")]
+        merged = self.operations.copy(inherited, InheritedDict)
+        merged.update(self.operations.copy({key: evaluator.names[key] for key in public}))
         return merged
 
-    def _text(self, path: Path) -> str:
-        try:
-            with path.open("rb") as file:
-                data = file.read(MAX_BYTES + 1)
-        except OSError as error:
-            raise InputError(f"cannot be read ({error.strerror or error})", "Give a config file.", path) from error
-        if len(data) > MAX_BYTES or data.startswith((b"PK\x03\x04", b"\x80\x02")):
-            raise InputError(f"is not a config of up to {MAX_BYTES:,} bytes", "Give the config's .py file.", path)
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return data.decode("utf-16", "replace")
-        try:
-            return data.decode(tokenize.detect_encoding(io.BytesIO(data).readline)[0])
-        except (SyntaxError, UnicodeError, LookupError):
-            self.notes.append(f"{path.name} is not UTF-8 and has no coding line; it was read as Windows-1252.")
-            return data.decode("cp1252", "replace")
+
+def _read_source(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot be read ({error.strerror or error})", "Give a config file.", path) from error
+    is_checkpoint = data.startswith((b"PK\x03\x04", b"\x80\x02"))
+    if len(data) > _MAX_BYTES or is_checkpoint:
+        raise InputError(f"is not a config of up to {_MAX_BYTES:,} bytes", "Give the config's .py file.", path)
+    # Python source may declare its encoding in a comment such as `# coding: gbk`.
+    with suppress(SyntaxError, UnicodeError, LookupError):
+        encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
+        if encoding != "utf-8":
+            return data.decode(encoding)
+    return read_text(path)
 
 
-def _parse(text: str, path: Path, evaluator: Evaluator) -> list[ast.stmt]:
-    """The statements of a Python config. A JSON or YAML one has none: its values go straight to `evaluator`."""
+def _parse(text: str, path: Path, evaluator: ExpressionEvaluator) -> list[ast.stmt]:
+    """Return the statements of a Python config. For JSON or YAML, store the values in `evaluator` and return none."""
     try:
         if path.suffix.lower() in (".json", ".yaml", ".yml"):
             evaluator.names.update(json.loads(text) if path.suffix.lower() == ".json" else yaml.safe_load(text))
@@ -157,28 +165,28 @@ def _declares_bases(node: ast.stmt) -> bool:
 
 
 def _find_base(name: str, config: Path) -> Path:
+    """Find a base by its path relative to `config`, or as `PACKAGE::PATH` in an installed package or a checkout."""
     package, _, relative = name.replace("\\", "/").rpartition("::")
     folders = [config.parent]
     if package:
-        installed = importlib.util.find_spec(package) if package.isidentifier() else None
-        folders = [
-            Path(folder, ".mim/configs") for folder in (installed and installed.submodule_search_locations) or ()
-        ]
+        spec = importlib.util.find_spec(package) if package.isidentifier() else None
+        locations = spec.submodule_search_locations if spec else None
+        folders = [Path(folder, ".mim/configs") for folder in locations or ()]
         nearby = (Path.cwd(), *config.absolute().parents)
         folders += [folder / within for folder in nearby for within in ("configs", "mmsegmentation/configs")]
-    candidates = [folder / os.path.expanduser(relative) for folder in folders]  # noqa: PTH111 (it never raises)
+    candidates = [folder / os.path.expanduser(relative) for folder in folders]  # noqa: PTH111 (Path.expanduser can raise)
     found = next(filter(os.path.isfile, candidates), None)
     if found is None:
-        remedy = (
-            f"Run from a folder that holds {package}'s `configs`, or give that base by its path. " if package else ""
-        )
-        raise InputError(f"its base '{name}' was not found", remedy + _MISSING_BASE, config)
+        remedy = _MISSING_BASE_REMEDY
+        if package:
+            remedy = f"Run from a folder that holds {package}'s `configs`, or give that base by its path. {remedy}"
+        raise InputError(f"its base '{name}' was not found", remedy, config)
     return found
 
 
-def _plain(value: Any) -> Any:
+def _to_plain(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items() if key != "_delete_"}
+        return {key: _to_plain(item) for key, item in value.items() if key != "_delete_"}
     if isinstance(value, list | tuple):
-        return type(value)(map(_plain, value))
-    return str(value) if isinstance(value, Symbol) else value
+        return type(value)(map(_to_plain, value))
+    return str(value) if isinstance(value, OpaqueName) else value

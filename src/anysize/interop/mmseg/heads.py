@@ -1,18 +1,16 @@
-"""mmsegmentation's per-pixel heads and their losses as parts of a plan."""
+"""Reading mmsegmentation's heads and their losses as model parts of a plan.
+
+Mask2FormerHead is read in the config layouts of both mmdetection 2 and 3.
+"""
 
 from typing import Any, Literal
 
-from pydantic import NonNegativeFloat
+from pydantic import NonNegativeFloat, PositiveInt
 
-from anysize.interop.mmseg.layers import require_batch_norm
-from anysize.interop.mmseg.section import Section
+from anysize.interop.mmseg.backbones import LAYER_NORMS, require_batch_norm, require_kind
+from anysize.interop.section import ConfigSection
 from anysize.models.settings import LossSettings, PartSettings
 
-_SAME = {
-    "FCNHead": ("num_convs", "dilation", "concat_input"),
-    "PSPHead": ("pool_scales",),
-    "UPerHead": ("pool_scales",),
-}
 DENSE_HEADS = {
     "FCNHead": "fcn",
     "PSPHead": "psp",
@@ -20,60 +18,192 @@ DENSE_HEADS = {
     "DepthwiseSeparableASPPHead": "deeplabv3plus",
     "UPerHead": "upernet",
 }
+_HEAD_OPTIONS = {
+    "FCNHead": ("num_convs", "dilation", "concat_input"),
+    "PSPHead": ("pool_scales",),
+    "UPerHead": ("pool_scales",),
+}
+"""The options that have the same name in a plan. For the ASPP heads it is `dilations`."""
+_ENCODER_ORDER = ("self_attn", "norm", "ffn", "norm")
+_MATCHING_COSTS = ("ClassificationCost", "CrossEntropyLossCost", "DiceCost")
+_MASK2FORMER_LOSSES = (
+    ("class_weight", "loss_cls", "CrossEntropyLoss"),
+    ("mask_weight", "loss_mask", "CrossEntropyLoss"),
+    ("dice_weight", "loss_dice", "DiceLoss"),
+)
+"""For each loss term: the plan's option for its weight, its key in the config, and its supported type."""
 
 
-def read_dense_head(part: Section, *, coarsest_first: bool) -> PartSettings:
-    """`coarsest_first`: the order in which `in_index` counts the feature maps, as it does for mmsegmentation's UNet."""
-    require_batch_norm(part, by_default=False).expect(requires_grad=True)
+def read_class_count(head: ConfigSection) -> int | None:
+    """Return the number of classes that the config gives to a head of any kind."""
+    things_and_stuff = head.get("num_things_classes", int, 0) + head.get("num_stuff_classes", int, 0)
+    return head.get("num_classes", int, things_and_stuff) or None
+
+
+def read_dense_head(part: ConfigSection, *, coarsest_first: bool) -> PartSettings:
+    """Read a per-pixel head. Set `coarsest_first` if `in_index` 0 is the coarsest feature map, as it is for UNet."""
+    require_batch_norm(part, by_default=False).note_unless(requires_grad=True)
     part.get("input_transform", Literal["resize_concat", "multiple_select"])
     index = part.get("in_index", int | tuple[int, ...], -1)
     if coarsest_first:
         index = -1 - index if isinstance(index, int) else tuple(-1 - level for level in index)
     head = {
         "kind": DENSE_HEADS[part.kind],
-        "width": part.need("channels", int),
+        "width": part.get_required("channels", int),
         "levels" if part.kind == "UPerHead" else "level": index,
         "dropout": max(part.get("dropout_ratio", float, 0.1), 0.0),
         "align_corners": part.get("align_corners", bool, False),
-        **part.renamed(**{name: name for name in _SAME.get(part.kind, ("dilations",))}),
+        **part.pick(*_HEAD_OPTIONS.get(part.kind, ("dilations",))),
     }
     if part.kind == "FCNHead":
-        head |= part.renamed(kernel="kernel_size")
+        head |= part.pick(kernel="kernel_size")
     if part.kind == "DepthwiseSeparableASPPHead":
-        width = part.need("c1_channels", int) if part.need("c1_in_channels", int) else 0
+        width = part.get_required("c1_channels", int) if part.get_required("c1_in_channels", int) else 0
         head |= {"detail_level": -1 if coarsest_first else 0, "detail_width": width}
     if sampler := part.section("sampler"):
-        part.not_followed(f"{sampler.kind} ({sampler.key})")
-    part.finish("in_channels", "num_classes", "out_channels", "threshold", "ignore_index", "init_cfg", "loss_decode")
+        part.note_ignored(f"{sampler.kind} ({sampler.key})")
+    part.reject_unread(
+        "in_channels", "num_classes", "out_channels", "threshold", "ignore_index", "init_cfg", "loss_decode"
+    )
     return head
 
 
-def read_loss(head: Section) -> LossSettings:
-    """The head's `loss_decode`. Class weights are as given: their count is checked where the classes are known."""
+def read_loss(head: ConfigSection) -> LossSettings:
+    """Read a per-pixel head's `loss_decode`. The number of class weights is checked later, against the classes."""
     terms = head.sections("loss_decode")
     loss: dict[str, Any] = {"cross_entropy": 0.0 if terms else 1.0, "dice": 0.0, "average": "all"}
     for term in terms:
         weight = term.get("loss_weight", NonNegativeFloat, 1.0)
         if term.kind == "DiceLoss":
             loss["dice"] += weight
-            term.expect(class_weight=None)
-            term.note("DiceLoss becomes the soft Dice loss here: pooled over the batch, averaged over its classes.")
+            term.note_unless(class_weight=None)
+            term.note("DiceLoss becomes a soft Dice loss that is pooled over the batch and averaged over its classes.")
             continue
         loss["cross_entropy"] += weight
         if term.kind not in ("CrossEntropyLoss", ""):
-            term.not_followed(f"{term.kind} ({term.key}), in whose place cross-entropy is used")
+            term.note_ignored(f"{term.kind} ({term.key}). It uses cross-entropy instead")
             continue
-        if term.get("use_sigmoid", bool) and 1 not in (head.values.get("out_channels"), head.values.get("num_classes")):
-            term.not_followed(f"{term.where('use_sigmoid')}; the loss is a softmax over the classes")
+        has_one_output = 1 in (head.values.get("out_channels"), head.values.get("num_classes"))
+        if term.get("use_sigmoid", bool) and not has_one_output:
+            term.note_ignored(f"{term.full_key('use_sigmoid')}. The loss is a softmax over the classes")
         loss["average"] = "labelled" if term.get("avg_non_ignore", bool) else "all"
-        loss["class_weights"] = class_weights(term)
-        term.expect(reduction="mean", use_mask=False)
-        term.finish("loss_name", training_only=True)
+        loss["class_weights"] = _read_class_weights(term)
+        term.note_unless(reduction="mean", use_mask=False)
+        term.note_unread("loss_name")
     return LossSettings(**loss)
 
 
-def class_weights(term: Section) -> tuple[float, ...] | None:
-    if isinstance(term.values.get("class_weight"), str):
-        term.expect(class_weight=None)
+def _read_class_weights(term: ConfigSection) -> tuple[float, ...] | None:
+    if isinstance(term.values.get("class_weight"), str):  # The path of a file, which is not read.
+        term.note_unless(class_weight=None)
         return None
     return term.get("class_weight", tuple[NonNegativeFloat, ...]) or None
+
+
+def read_mask2former(part: ConfigSection, model: ConfigSection) -> tuple[PartSettings, LossSettings]:
+    head = {
+        "kind": "mask2former",
+        "width": part.get_required("feat_channels", int),
+        "mask_stride": 1,  # mmsegmentation makes masks from the finest map, whatever its stride.
+        "levels": part.get("num_transformer_feat_level", PositiveInt, 3),
+        **part.pick(queries="num_queries", mask_width="out_channels", project_inputs="enforce_decoder_input_project"),
+    }
+    head |= _read_pixel_decoder(require_kind(part, "pixel_decoder", "MSDeformAttnPixelDecoder"), head["levels"])
+    head |= _read_query_decoder(part.section("transformer_decoder"))
+    head |= _read_matching(part.section("train_cfg") or model.section("train_cfg"))
+    _require_sine_encoding(part)
+    if part.get("align_corners", bool):
+        head["align_corners"] = True
+
+    for option, name, kind in _MASK2FORMER_LOSSES:
+        term = part.section(name)
+        head |= term.pick(**{option: "loss_weight"})
+        if term.kind not in (kind, ""):
+            term.note_ignored(f"{term.kind} ({term.key}). It uses {kind} instead")
+    weights = _read_class_weights(part.section("loss_cls"))
+    if weights:
+        # The list should end with the small weight of "no object", but people who shorten it often lose that entry.
+        if len(weights) == (read_class_count(part) or 0) + 1 or weights[-1] < min(weights[:-1], default=0):
+            head["no_object_weight"], weights = weights[-1], weights[:-1]
+        else:
+            part.note(f'{part.key}.loss_cls.class_weight has no entry for "no object", which gets the usual 0.1.')
+    part.reject_unread(
+        *("in_channels", "in_index", "strides", "num_classes", "num_things_classes", "num_stuff_classes"),
+        *("ignore_index", "init_cfg", "test_cfg"),
+    )
+    return head, LossSettings(class_weights=weights if weights and set(weights) != {1.0} else None)
+
+
+def _require_sine_encoding(part: ConfigSection) -> None:
+    encoding = require_kind(part, "positional_encoding", "SinePositionalEncoding")
+    if encoding and not encoding.get("normalize", bool):
+        raise part.unsupported_error(f"{encoding.key} without normalize=True")
+    encoding.require(temperature=10000, eps=1e-6, offset=0)
+    encoding.reject_unread("num_feats", "init_cfg")
+
+
+def _read_transformer_layer(stack: ConfigSection, order: tuple[str, ...]) -> tuple[list[ConfigSection], int]:
+    """Check the layer config of an encoder or decoder, and return its attention sections and feed-forward width."""
+    layer = stack.section("layer_cfg") or stack.section("transformerlayers")
+    layer.require(operation_order=order)
+    require_kind(layer, "norm_cfg", *LAYER_NORMS).require(eps=1e-5)
+    attentions = [*layer.sections("self_attn_cfg"), *layer.sections("cross_attn_cfg"), *layer.sections("attn_cfgs")]
+    for attention in attentions:
+        attention.note_unless(dropout=0, attn_drop=0, proj_drop=0, dropout_layer=None)
+        attention.require(norm_cfg=None, value_proj_ratio=1)
+    ffn = layer.section("ffn_cfg") or layer.section("ffn_cfgs")
+    require_kind(ffn, "act_cfg", "ReLU")
+    ffn.require(num_fcs=2, add_identity=True, layer_scale_init_value=0)
+    ffn.note_unless(ffn_drop=0, dropout_layer=None)
+    ffn_width = layer.get("feedforward_channels", int) or ffn.get("feedforward_channels", int, 1024)
+    ffn.reject_unread("embed_dims", "feedforward_channels", "init_cfg", "with_cp")
+    layer.note_unless(ffn_dropout=0)
+    layer.reject_unread("ffn_cfgs", "batch_first", "init_cfg", "with_cp")
+    return attentions or [layer.make_child("self_attn_cfg", {})], ffn_width
+
+
+def _read_pixel_decoder(decoder: ConfigSection, levels: int) -> PartSettings:
+    encoder = decoder.section("encoder")
+    [attention, *_], ffn_width = _read_transformer_layer(encoder, _ENCODER_ORDER)
+    if attention.get("num_levels", int, 4) != levels or decoder.get("num_outs", int, 3) < levels:
+        raise decoder.unsupported_error(f"{decoder.key} with a number of levels other than num_transformer_feat_level")
+    require_kind(decoder, "act_cfg", "ReLU")
+    _require_sine_encoding(decoder)
+    norm = require_kind(decoder, "norm_cfg", "GN", "GroupNorm")
+    norm.require(eps=1e-5)
+    decoder.reject_unread("in_channels", "strides", "feat_channels", "out_channels", "init_cfg")
+    return {
+        "encoder_layers": encoder.get_required("num_layers", int),
+        "encoder_ffn": ffn_width,
+        **attention.pick(encoder_heads="num_heads", encoder_points="num_points"),
+        **norm.pick(groups="num_groups"),
+    }
+
+
+def _read_query_decoder(decoder: ConfigSection) -> PartSettings:
+    attentions, ffn_width = _read_transformer_layer(decoder, ("cross_attn", "norm", *_ENCODER_ORDER))
+    if len({attention.get("num_heads", int, 8) for attention in attentions}) > 1:
+        raise decoder.unsupported_error(f"{decoder.key} with different num_heads in its two attentions")
+    require_kind(decoder, "post_norm_cfg", *LAYER_NORMS).require(eps=1e-5)
+    return {
+        "decoder_layers": decoder.get_required("num_layers", int),
+        "decoder_ffn": ffn_width,
+        **attentions[0].pick(decoder_heads="num_heads", decoder_width="embed_dims"),
+    }
+
+
+def _read_matching(training: ConfigSection) -> PartSettings:
+    options = training.pick(
+        loss_points="num_points", oversample="oversample_ratio", uncertain_share="importance_sample_ratio"
+    )
+    assigner = training.section("assigner")
+    costs = [cost for name in ("match_costs", "cls_cost", "mask_cost", "dice_cost") for cost in assigner.sections(name)]
+    weights = [0.0, 0.0, 0.0]
+    for cost in costs:
+        if cost.kind in _MATCHING_COSTS:
+            weights[_MATCHING_COSTS.index(cost.kind)] = cost.get("weight", NonNegativeFloat, 1.0)
+        else:
+            cost.note_ignored(f"{cost.kind} ({cost.key})")
+    if any(weights):
+        options["match_weights"] = tuple(weights)
+    return options

@@ -1,4 +1,4 @@
-"""A config's `model` as the `model` section of a plan."""
+"""Reading a config's `model` as the `model` section of a plan, and choosing its pretrained weights."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,139 +9,180 @@ from pydantic import Field
 
 from anysize.errors import InputError
 from anysize.geometry import Size
-from anysize.interop.mmseg.backbones import BACKBONES, NECKS
-from anysize.interop.mmseg.heads import DENSE_HEADS, read_dense_head, read_loss
-from anysize.interop.mmseg.mask2former import read_mask2former
-from anysize.interop.mmseg.section import Section
+from anysize.interop.mmseg.backbones import BACKBONE_READERS, NECK_READERS
+from anysize.interop.mmseg.datasets import locate
+from anysize.interop.mmseg.heads import DENSE_HEADS, read_dense_head, read_loss, read_mask2former
+from anysize.interop.section import ConfigSection
+from anysize.models import catalogue
 from anysize.models.build import build_network, with_defaults
 from anysize.models.network import Network
 from anysize.models.settings import LossSettings, ModelSettings, PartSettings
 
-_SUPPORTED = {
+_SUPPORTED_TYPES = {
     "model": ("EncoderDecoder", "EncoderDecoderMask2Former"),
-    "backbone": tuple(BACKBONES),
-    "neck": tuple(NECKS),
+    "backbone": tuple(BACKBONE_READERS),
+    "neck": tuple(NECK_READERS),
     "decode_head": (*DENSE_HEADS, "Mask2FormerHead"),
 }
-_STARTING_WEIGHTS = ("pretrained", "init_cfg")
 _MAX_LAYERS = 1000
+_LAYER_COUNTS = ("depth", "depths", "encoder_convs", "decoder_convs", "encoder_layers", "decoder_layers", "num_convs")
+_ARCHITECTURE_OPTIONS = (
+    *("kind", "width", "widths", "depth", "depths", "heads", "patch", "mlp_ratio"),
+    *("stem_width", "deep_stem", "avg_down", "style", "absolute", "relative", "qkv_bias"),
+)
+"""Two backbones that agree in these options can use the same pretrained weights."""
 
 
-def read_model(root: Section) -> ModelSettings:
-    """With every option spelt out, and no pretrained weights."""
-    model = root.section("model")
-    if not model.section("backbone") and model.kind in ("", *_SUPPORTED["model"]):
+def read_model_settings(config: ConfigSection) -> ModelSettings:
+    """Read the model, with every default filled in and without pretrained weights."""
+    model = config.section("model")
+    if not model.section("backbone") and model.kind in ("", *_SUPPORTED_TYPES["model"]):
         remedy = "Give a whole mmsegmentation config, not one of the dataset or schedule files that it inherits."
-        raise InputError("has no model with a backbone", remedy, root.path)
-    _refuse_other_parts(model)
-    part = model.section("backbone")
-    backbone = BACKBONES[part.kind](part)
-    part.finish("in_channels", "with_cp", *_STARTING_WEIGHTS)
+        raise InputError("has no model with a backbone", remedy, config.path)
+    _check_part_types(model)
+    backbone_section = model.section("backbone")
+    backbone = BACKBONE_READERS[backbone_section.kind](backbone_section)
+    backbone_section.reject_unread("in_channels", "with_cp", "pretrained", "init_cfg")
     neck = None
     for section in model.sections("neck"):
-        neck = NECKS[section.kind](section)
-        section.finish("in_channels", "init_cfg")
+        neck = NECK_READERS[section.kind](section)
+        section.reject_unread("in_channels", "init_cfg")
 
-    coarsest_first = part.kind == "UNet"
-    decoder = model.sections("decode_head")[0]
-    if coarsest_first and (neck or decoder.kind == "Mask2FormerHead"):
-        raise model.unsupported("a neck or Mask2FormerHead on UNet")
-    if decoder.kind == "Mask2FormerHead":
-        head, loss = read_mask2former(decoder, model)
+    is_unet = backbone_section.kind == "UNet"
+    decode_head = get_decode_head(config)
+    if is_unet and (neck or decode_head.kind == "Mask2FormerHead"):
+        raise model.unsupported_error("a neck or Mask2FormerHead on UNet")
+    if decode_head.kind == "Mask2FormerHead":
+        head, loss = read_mask2former(decode_head, model)
     else:
-        head, loss = read_dense_head(decoder, coarsest_first=coarsest_first), read_loss(decoder)
-    auxiliary = tuple(_auxiliary(section, loss, coarsest_first) for section in auxiliary_heads(root).values())
-    model.finish("auxiliary_head", "data_preprocessor", "train_cfg", "test_cfg", *_STARTING_WEIGHTS)
-    name = f"{head['kind']}-{part.kind.lower().removesuffix('transformer')}"
+        head, loss = read_dense_head(decode_head, coarsest_first=is_unet), read_loss(decode_head)
+    auxiliary = tuple(_read_auxiliary_head(section, loss, is_unet) for section in find_auxiliary_heads(config).values())
+    model.reject_unread("auxiliary_head", "data_preprocessor", "train_cfg", "test_cfg", "pretrained", "init_cfg")
+    name = f"{head['kind']}-{backbone_section.kind.lower().removesuffix('transformer')}"
     settings = ModelSettings(name=name, backbone=backbone, neck=neck, head=head, auxiliary=auxiliary, loss=loss)
-    with _blaming(root):
+    with _report_build_errors(config):
         return with_defaults(settings)
 
 
-def bands_of(root: Section) -> int:
-    return root.section("model").section("backbone").get("in_channels", Annotated[int, Field(gt=0, le=4096)], 3)
+def get_decode_head(config: ConfigSection) -> ConfigSection:
+    return config.section("model").sections("decode_head")[0]
 
 
-def auxiliary_heads(root: Section) -> dict[str, Section]:
-    """Those that can be built here, in order, by the prefix of their weights. They only add to the loss."""
+def read_band_count(config: ConfigSection) -> int:
+    return config.section("model").section("backbone").get("in_channels", Annotated[int, Field(gt=0, le=4096)], 3)
+
+
+def find_auxiliary_heads(config: ConfigSection) -> dict[str, ConfigSection]:
+    """Return the supported auxiliary heads by the prefix of their weights. They only affect the training loss."""
     heads = {}
-    for section in root.section("model").sections("auxiliary_head"):
+    for section in config.section("model").sections("auxiliary_head"):
         try:
             if section.kind not in DENSE_HEADS:
-                raise section.unsupported(section.kind)
+                raise section.unsupported_error(section.kind)
             read_dense_head(section, coarsest_first=False)
         except InputError as error:
-            section.not_followed(f"the auxiliary head {section.key}, as {error.cause.partition(', and it')[0]}")
+            section.note_ignored(f"the auxiliary head {section.key}, because {error.cause.partition(', and it')[0]}")
         else:
             heads[section.key.removeprefix("model.").replace("[", ".").removesuffix("]")] = section
     return heads
 
 
-def with_size(model: ModelSettings, size: Size) -> ModelSettings:
-    """`model` with its position tables, if it has any, kept for inputs of `size`."""
+def with_input_size(model: ModelSettings, size: Size) -> ModelSettings:
+    """Return `model` with its position tables, if it has any, sized for inputs of `size` (height, width)."""
     if "grid" not in model.backbone:
         return model
     grid = tuple(max(side // model.backbone["patch"], 1) for side in size)
     return model.model_copy(update={"backbone": model.backbone | {"grid": grid}})
 
 
-def skeleton(root: Section, model: ModelSettings, classes: int) -> Network:
-    """The network with its names and shapes, but no memory for its weights."""
+def build_meta_network(config: ConfigSection, model: ModelSettings, class_count: int) -> Network:
+    """Build the network on the meta device, where its weights have names and shapes but take no memory."""
     for part in (model.backbone, model.head, *model.auxiliary):
-        for name in (
-            "depth",
-            "depths",
-            "encoder_convs",
-            "decoder_convs",
-            "encoder_layers",
-            "decoder_layers",
-            "num_convs",
-        ):
-            counts = part.get(name, 0)
+        for option in _LAYER_COUNTS:
+            counts = part.get(option, 0)
             if (sum(counts) if isinstance(counts, tuple) else counts) > _MAX_LAYERS:
-                raise InputError(f"the {part['kind']} has more than {_MAX_LAYERS} layers", "Correct it.", root.path)
-    with _blaming(root), torch.device("meta"):
-        return build_network(model, bands_of(root), classes)
+                raise InputError(f"the {part['kind']} has more than {_MAX_LAYERS} layers", "Correct it.", config.path)
+    with _report_build_errors(config), torch.device("meta"):
+        return build_network(model, read_band_count(config), class_count)
 
 
-def _refuse_other_parts(model: Section) -> None:
-    found = {role: model.sections(role) for role in _SUPPORTED if role != "model"}
-    others = [
-        (role, section.kind or "without a type")
-        for role, sections in ({"model": [model]} | found).items()
-        for section in sections
-        if section.kind not in _SUPPORTED[role]
-    ]
-    backbone = model.section("backbone")
-    if "." in (scoped := str(backbone.values.get("type"))) and not scoped.startswith("mmseg."):
-        # Other OpenMMLab packages have different classes of the same names.
-        others += [("backbone", scoped)] if backbone.kind in BACKBONES and backbone.kind != "ConvNeXt" else []
-    if others:
-        named = " and ".join(f"the {role} {kind}" for role, kind in others)
-        choices = "; ".join(f"{role}: {', '.join(_SUPPORTED[role])}" for role in dict(others))
-        raise InputError(
-            f"{named} {'are' if others[1:] else 'is'} not supported", f"Choose from {choices}.", model.path
+def choose_pretrained(config: ConfigSection, model: ModelSettings) -> str | None:
+    """Choose the backbone's weights: the config's file if it exists, else the hub's, else the config's address."""
+    if source := config.get("load_from", str):
+        config.note(f"load_from is ignored. To start from {source}, `anysize import` it and train with --from MODEL.")
+    source = _read_pretrained_source(config.section("model"))
+    if source is None:
+        return None
+    if "://" not in source and (file := locate(source, config.path)):
+        return str(file)
+    if repository := _find_hub_weights(model):
+        config.note(
+            f"The backbone starts from {repository} instead of {source}. --set model.pretrained=FILE changes that."
         )
-    if len(found["decode_head"]) != 1 or len(found["neck"]) > 1:
+        return repository
+    if source.startswith("https://"):
+        return source
+    config.note(f"{source} was not found and the hub has no weights for this backbone, so it starts from random ones.")
+    return None
+
+
+def _read_pretrained_source(model: ConfigSection) -> str | None:
+    backbone = model.section("backbone")
+    sources = [model.get("pretrained", str), backbone.get("pretrained", str)]
+    sources += [init.get("checkpoint", str) for init in backbone.sections("init_cfg") if init.kind == "Pretrained"]
+    return next(filter(None, sources), None)
+
+
+def _find_hub_weights(model: ModelSettings) -> str | None:
+    for entry in catalogue.BACKBONES.values():
+        if entry.part["kind"] == model.backbone["kind"]:
+            candidate = with_defaults(model.model_copy(update={"backbone": entry.part})).backbone
+            if all(candidate.get(option) == model.backbone.get(option) for option in _ARCHITECTURE_OPTIONS):
+                return entry.pretrained
+    return None
+
+
+def _check_part_types(model: ConfigSection) -> None:
+    """Raise one InputError that names all unsupported parts."""
+    parts = {role: [model] if role == "model" else model.sections(role) for role in _SUPPORTED_TYPES}
+    unsupported = [
+        (role, section.kind or "without a type")
+        for role, sections in parts.items()
+        for section in sections
+        if section.kind not in _SUPPORTED_TYPES[role]
+    ]
+    # Other OpenMMLab packages have different classes of the same names. Only ConvNeXt always comes from one of them.
+    backbone = model.section("backbone")
+    scoped_type = str(backbone.values.get("type"))
+    is_from_other_package = "." in scoped_type and not scoped_type.startswith("mmseg.")
+    if is_from_other_package and backbone.kind in BACKBONE_READERS and backbone.kind != "ConvNeXt":
+        unsupported.append(("backbone", scoped_type))
+    if unsupported:
+        names = " and ".join(f"the {role} {kind}" for role, kind in unsupported)
+        verb = "is" if len(unsupported) == 1 else "are"
+        choices = "; ".join(f"{role}: {', '.join(_SUPPORTED_TYPES[role])}" for role in dict(unsupported))
+        raise InputError(f"{names} {verb} not supported", f"Choose from {choices}.", model.path)
+    if len(parts["decode_head"]) != 1 or len(parts["neck"]) > 1:
         raise InputError("the model needs one decode_head, and at most one neck", "Correct it.", model.path)
 
 
-def _auxiliary(section: Section, main: LossSettings, coarsest_first: bool) -> PartSettings:
-    """One loss serves all heads, so an auxiliary head keeps only its weight relative to the main head's."""
-    own = read_loss(section)
-    if (bool(own.dice), own.class_weights) != (bool(main.dice), main.class_weights):
+def _read_auxiliary_head(section: ConfigSection, main_loss: LossSettings, coarsest_first: bool) -> PartSettings:
+    """Read an auxiliary head. All heads share one loss, so only its weight relative to the main head is kept."""
+    loss = read_loss(section)
+    if bool(loss.dice) != bool(main_loss.dice) or loss.class_weights != main_loss.class_weights:
         section.note("The auxiliary heads are trained with the decode head's loss terms and class weights.")
-    weight = (own.cross_entropy + own.dice) / (main.cross_entropy + main.dice or 1)
-    if own.cross_entropy and main.cross_entropy:
-        weight = own.cross_entropy / main.cross_entropy
+    if loss.cross_entropy and main_loss.cross_entropy:
+        weight = loss.cross_entropy / main_loss.cross_entropy
+    else:
+        weight = (loss.cross_entropy + loss.dice) / (main_loss.cross_entropy + main_loss.dice or 1)
     return read_dense_head(section, coarsest_first=coarsest_first) | {"loss_weight": weight}
 
 
 @contextmanager
-def _blaming(root: Section) -> Iterator[None]:
-    """Errors in building name the plan's keys; say which file they came from."""
+def _report_build_errors(config: ConfigSection) -> Iterator[None]:
+    """Turn an error in building the network, which names only keys of the plan, into one about the config file."""
     try:
         yield
     except (InputError, RuntimeError, OverflowError, TypeError) as error:
         cause = error.cause if isinstance(error, InputError) else str(error).partition("\n")[0]
-        raise InputError(f"its model cannot be built ({cause})", "Correct the config's model.", root.path) from error
+        raise InputError(f"its model cannot be built ({cause})", "Correct the config's model.", config.path) from error

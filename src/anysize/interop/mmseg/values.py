@@ -1,4 +1,4 @@
-"""The values that a config can hold, and the only operations on them. Each is paid for from one allowance of work."""
+"""The values that a config can hold, and the only operations on them. All operations count towards one step limit."""
 
 import ast
 import math
@@ -6,42 +6,41 @@ import operator
 import posixpath
 import re
 from collections.abc import Callable, Iterable
-from functools import reduce
 from typing import Any
 
-MAX_WORK = 1_000_000
-"""Expressions evaluated plus items touched. A Mask2Former config, bases included, needs about 8,000."""
-MAX_DEPTH = 60
+_MAX_STEPS = 1_000_000
+"""A step is an expression evaluated or an item visited. A Mask2Former config with its bases takes about 8,000."""
+_MAX_DEPTH = 60
 
 
-class Unsupported(Exception):
-    """Valid Python that only running the config could give a value to."""
+class NeedsExecutionError(Exception):
+    """Raised for valid Python whose value could only be found by executing the config."""
 
 
-class Symbol(str):
-    """An imported or defined name. As a value it is its last part, so `type=UPerHead` reads as `type='UPerHead'`."""
+class OpaqueName(str):
+    """The name of an import, function or class. As a string it is the last part, so `type=FCN` means `type='FCN'`."""
 
     dotted: str
 
-    def __new__(cls, dotted: str) -> "Symbol":
-        symbol = super().__new__(cls, dotted.rpartition(".")[2])
-        symbol.dotted = dotted
-        return symbol
+    def __new__(cls, dotted: str) -> "OpaqueName":
+        name = super().__new__(cls, dotted.rpartition(".")[2])
+        name.dotted = dotted
+        return name
 
 
-class Inherited(dict[Any, Any]):
-    """A mapping from a base config: its keys read as attributes, and `update` merges at every depth."""
+class InheritedDict(dict[Any, Any]):
+    """A mapping from a base config. As in mmengine, `update` merges recursively unless a value has `_delete_`."""
 
     def update(self, *others: Any, **named: Any) -> None:  # type: ignore[override]
         for key, value in dict(*others, **named).items():
             if isinstance(value, dict) and isinstance(self.get(key), dict) and not value.get("_delete_"):
-                self[key] = Inherited(self[key])
+                self[key] = InheritedDict(self[key])
                 self[key].update(value)
             else:
                 self[key] = value
 
 
-OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
+_OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -70,7 +69,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{f"math.{f.__name__}": f for f in (math.ceil, math.floor, math.sqrt, math.log)},
     **{f"os.path.{f.__name__}": f for f in (posixpath.join, posixpath.dirname, posixpath.basename)},
     "os.path.expanduser": str,
-    "round": lambda number, digits=None: round(number, digits and max(digits, -99)),
+    "round": lambda number, digits=None: round(number, None if digits is None else max(digits, -99)),
 }
 BUILTINS = {*(name for name in _FUNCTIONS if "." not in name), "sum", "print", "open"}
 _METHODS = {
@@ -81,99 +80,102 @@ _METHODS = {
 }
 
 
-class Machine:
-    """Operations that raise ValueError once the allowance is spent, before they would take long or much memory."""
+class BoundedOperations:
+    """Operations that count their cost first, and raise ValueError instead of using much time or memory."""
 
     def __init__(self) -> None:
-        self.left = MAX_WORK
+        self._steps_left = _MAX_STEPS
 
-    def spend(self, work: int) -> None:
-        self.left -= max(work, 0)
-        if self.left < 0:
-            raise ValueError(f"it takes more than {MAX_WORK:,} steps to work out")
+    def spend(self, steps: int) -> None:
+        self._steps_left -= max(steps, 0)
+        if self._steps_left < 0:
+            raise ValueError(f"it takes more than {_MAX_STEPS:,} steps to evaluate")
 
     def copy(self, value: Any, mapping: type[dict[Any, Any]] = dict, depth: int = 0) -> Any:
-        """A deep copy, whose mappings are of type `mapping`."""
+        """Return a deep copy in which every dictionary has the type `mapping`."""
         self.spend(1 + len(value) // 16 if isinstance(value, str | bytes) else 1)
-        if depth > MAX_DEPTH:
-            raise ValueError(f"a value contains itself, or is nested more than {MAX_DEPTH} deep")
+        if depth > _MAX_DEPTH:
+            raise ValueError(f"a value contains itself, or is nested more than {_MAX_DEPTH} deep")
         if isinstance(value, dict):
             return mapping((key, self.copy(item, mapping, depth + 1)) for key, item in value.items())
         if isinstance(value, list | tuple | set):
             return type(value)(self.copy(item, mapping, depth + 1) for item in value)
         return value
 
-    def weigh(self, value: Any) -> int:
-        """Pay for visiting all of `value`, where a list that occurs twice counts twice; return the cost."""
-        before = self.left
-        self.copy(value)
-        return before - self.left
-
-    def items(self, values: Iterable[Any]) -> list[Any]:
-        if isinstance(values, Symbol):
-            raise Unsupported(f"'{values.dotted}' is imported, so its contents are not known")
-        self.spend(len(values))  # type: ignore[arg-type]
+    def to_list(self, values: Any) -> list[Any]:
+        if isinstance(values, OpaqueName):
+            raise NeedsExecutionError(f"'{values.dotted}' is imported, so its contents are not known")
+        self.spend(len(values))
         return list(values)
 
-    def operate(self, kind: ast.AST, *operands: Any) -> Any:
-        if type(kind) not in OPERATORS:
-            raise Unsupported(f"the operator {type(kind).__name__} is not supported")
-        self._known(operands)
+    def apply_operator(self, op: ast.AST, *operands: Any) -> Any:
+        if type(op) not in _OPERATORS:
+            raise NeedsExecutionError(f"the operator {type(op).__name__} is not supported")
+        self._check_arguments(operands)
         left, right = operands[0], operands[-1]
-        if isinstance(kind, ast.Mult):
+        if isinstance(op, ast.Mult):
             for sequence, count in ((left, right), (right, left)):
                 if isinstance(sequence, list | tuple | str | bytes) and isinstance(count, int):
                     self.spend(len(sequence) * count)
-        elif isinstance(kind, ast.Mod) and isinstance(left, str | bytes):
-            self._template(str(left), r"%[^a-zA-Z%]*(\d{4}|\*)", right)
-        elif isinstance(kind, ast.Pow) and isinstance(right, int) and right > 1024:
+        elif isinstance(op, ast.Mod) and isinstance(left, str | bytes):
+            self._check_template(str(left), right, forbidden=r"%[^a-zA-Z%]*(\d{4}|\*)")
+        elif isinstance(op, ast.Pow) and isinstance(right, int) and right > 1024:
             raise ValueError("a number is too large")
-        result = OPERATORS[type(kind)](*operands)
+        result = _OPERATORS[type(op)](*operands)
         if isinstance(result, int) and result.bit_length() > 1024:
             raise ValueError("a number is too large")
         return result
 
     def format(self, value: Any, spec: str) -> str:
-        self._template(spec, r"\d{4}", value)
+        self._check_template(spec, value, forbidden=r"\d{4}")
         return format(value, spec)
 
-    def call(self, name: str, arguments: list[Any], named: dict[str, Any]) -> Any:
+    def call_function(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if name == "copy.deepcopy":
-            return self.copy(arguments[0], type(arguments[0]) if isinstance(arguments[0], dict) else dict)
+            return self.copy(args[0], type(args[0]) if isinstance(args[0], dict) else dict)
         if name == "sum":
-            add = ast.Add()
-            return reduce(lambda a, b: self.operate(add, a, b), self.items(arguments[0]), [*arguments, 0][1])
+            total = args[1] if len(args) > 1 else 0
+            for item in self.to_list(args[0]):
+                total = self.apply_operator(ast.Add(), total, item)
+            return total
         if name not in _FUNCTIONS:
-            raise Unsupported(f"{name}() would have to be run")
-        self._known(arguments, weigh=name != "len")
-        result = _FUNCTIONS[name](*arguments, **named)
+            raise NeedsExecutionError(f"{name}() would have to be run")
+        self._check_arguments(args, count_size=name != "len")
+        result = _FUNCTIONS[name](*args, **kwargs)
         if isinstance(result, range):
-            return self.items(result)
+            return self.to_list(result)
         return list(result) if name in ("zip", "enumerate", "reversed") else result
 
-    def method(self, owner: Any, name: str, arguments: list[Any], named: dict[str, Any]) -> Any:
-        name = "update" if name == "merge" and isinstance(owner, Inherited) else name
+    def call_method(self, owner: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if name == "merge" and isinstance(owner, InheritedDict):
+            name = "update"
         if not any(isinstance(owner, kind) and name in names for kind, names in _METHODS.items()):
-            raise Unsupported(f"the method {name}() of a {type(owner).__name__} is not supported")
-        self._known([*arguments, named])
+            raise NeedsExecutionError(f"the method {name}() of a {type(owner).__name__} is not supported")
+        self._check_arguments([*args, kwargs])
         self.spend(len(owner))
         if isinstance(owner, str):
-            self._template(
-                owner, r"\{[^{}:]*[.\[]|\{[^{}]*:[^{}]*(\d{4}|\{)" if name == "format" else "", [arguments, named]
-            )
+            forbidden = r"\{[^{}:]*[.\[]|\{[^{}]*:[^{}]*(\d{4}|\{)" if name == "format" else None
+            self._check_template(owner, [args, kwargs], forbidden)
         elif name in ("index", "remove"):
-            self.weigh(owner)
-        result = getattr(owner, name)(*arguments, **named)
+            self._spend_on_size(owner)
+        result = getattr(owner, name)(*args, **kwargs)
         return list(result) if name in ("items", "keys", "values") else result
 
-    def _template(self, text: str, refused: str, values: Any) -> None:
-        self.spend(len(text) * self.weigh(values) // 4)
-        if refused and re.search(refused, text):
-            raise Unsupported("a format with a very wide field or an attribute is not supported")
+    def _spend_on_size(self, value: Any) -> int:
+        """Spend and return the steps needed to visit all of `value`. A list that occurs twice counts twice."""
+        before = self._steps_left
+        self.copy(value)
+        return before - self._steps_left
 
-    def _known(self, values: Iterable[Any], weigh: bool = True) -> None:
+    def _check_template(self, text: str, values: Any, forbidden: str | None) -> None:
+        """Spend steps on the longest string that `text` and `values` could form, and reject the pattern `forbidden`."""
+        self.spend(len(text) * self._spend_on_size(values) // 4)
+        if forbidden and re.search(forbidden, text):
+            raise NeedsExecutionError("a format with a very wide field or an attribute is not supported")
+
+    def _check_arguments(self, values: Iterable[Any], count_size: bool = True) -> None:
         for value in values:
-            if isinstance(value, Symbol):
-                raise Unsupported(f"'{value.dotted}' is imported, so its value is not known")
-            if weigh:
-                self.weigh(value)
+            if isinstance(value, OpaqueName):
+                raise NeedsExecutionError(f"'{value.dotted}' is imported, so its value is not known")
+            if count_size:
+                self._spend_on_size(value)

@@ -1,141 +1,186 @@
-"""A checkpoint's tensors as our state dict, with every one of them accounted for."""
+"""Converting the tensors of an mmsegmentation checkpoint into a state dict, with every tensor accounted for."""
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import torch
 from pydantic import Field
-from torch import Tensor
 
 from anysize.errors import InputError
 from anysize.geometry import Size
-from anysize.interop.mmseg.inference import size_text
-from anysize.interop.mmseg.mask2former import class_count
-from anysize.interop.mmseg.model import auxiliary_heads, skeleton, with_size
-from anysize.interop.mmseg.names import current_name, source_name
-from anysize.interop.mmseg.section import Section
-from anysize.models.settings import ModelSettings
+from anysize.interop.mmseg.heads import read_class_count
+from anysize.interop.mmseg.model import build_meta_network, find_auxiliary_heads, get_decode_head, with_input_size
+from anysize.interop.mmseg.pipeline import format_size
+from anysize.interop.section import ConfigSection
+from anysize.models.settings import ModelSettings, PartSettings
+from anysize.models.weights import BATCH_COUNTER, Weights, abbreviate, match_weights, rename, rename_key
 from anysize.structures.schema import MAX_CLASSES
 
-_MISMATCH = "Give the config that it was trained with; most checkpoints hold theirs, and can be imported alone."
+_FEED_FORWARD = ((r"\.ffn\.fc1\.", ".ffn.layers.0.0."), (r"\.ffn\.fc2\.", ".ffn.layers.1."))
+_TO_MMSEG = {
+    "swin": ((r"\.attn\.", ".attn.w_msa."), *_FEED_FORWARD),
+    "vit": _FEED_FORWARD,
+    "unet": (
+        (r"^(\.decoder\.\d+)\.convs\.", r"\1.conv_block.convs."),
+        (r"\.upsample\.", ".upsample.interp_upsample.1."),
+    ),
+    "multilevel": ((r"\.(\d+)\.", r".\1.conv."),),
+    "mask2former": (
+        (r"^\.pixel_decoder\.layers\.", ".pixel_decoder.encoder.layers."),
+        (r"^(\.layers\.\d+\.\w+_attn)\.", r"\1.attn."),
+        (r"^\.(layers|post_norm)\.", r".transformer_decoder.\1."),
+        *_FEED_FORWARD,
+    ),
+}
+_CLASSIFIER = (r"^\.classifier\.", ".conv_seg.")
+_PLAIN_STEM = ((r"^\.stem\.0\.", ".conv1."), (r"^\.stem\.1\.", ".bn1."))
+_TO_CURRENT_MMSEG = (
+    (r"^(module\.|_orig_mod\.)+", ""),
+    (r"(\.encoder\.layers\.\d+)\.attentions\.0\.", r"\1.self_attn."),
+    (r"\.attentions\.0\.", ".cross_attn."),
+    (r"\.attentions\.1\.", ".self_attn."),
+    (r"\.ffns\.0\.", ".ffn."),
+)
+"""These drop the prefixes of wrapper modules, and turn mmdetection 2's layer names into those of version 3."""
 _DERIVED = re.compile(r"relative_position_index$|^data_preprocessor\.|\.num_batches_tracked$")
-_STAGE = re.compile(r"backbone\.(?:(?:layers|stages|downsample_layers)\.(\d+)|layer(\d))\.(downsample\.)?")
+_BACKBONE_STAGE = re.compile(r"backbone\.(?:(?:layers|stages|downsample_layers)\.(\d+)|layer(\d))\.(downsample\.)?")
+_WRONG_CONFIG = "Give the config that it was trained with. Most checkpoints include it, and can be imported alone."
 
 
-class Weights:
-    """The tensors of the checkpoint at `path`, to be fitted to the model of the config `root`."""
+def to_mmseg_name(name: str, model: ModelSettings, auxiliary_prefixes: Sequence[str]) -> str:
+    """Return the name that a key of `Network.state_dict()` has in a checkpoint of mmsegmentation 1.x."""
+    module, _, rest = name.partition(".")
+    if module == "auxiliary":
+        index, _, rest = rest.partition(".")
+        prefix, part = auxiliary_prefixes[int(index)], model.auxiliary[int(index)]
+    else:
+        prefix, part = module.replace("head", "decode_head"), getattr(model, module)
+    rules = [*_TO_MMSEG.get(part["kind"], ()), _CLASSIFIER]
+    if part["kind"] == "resnet" and not part["deep_stem"]:
+        rules += _PLAIN_STEM
+    if part["kind"] == "unet" and (match := re.match(r"encoder\.(\d+)\.", rest)):
+        # In a stage that starts by pooling, the convolutions are the second module.
+        stage = int(match[1])
+        pools = stage > 0 and part["strides"][stage] == 1 and part["downsamples"][stage - 1]
+        rules.append((r"\.convs\.", ".1.convs." if pools else ".0.convs."))
+    return prefix + rename_key(f".{rest}", rules)
 
-    def __init__(self, tensors: Mapping[str, Tensor], path: Path, root: Section) -> None:
-        self.tensors = {current_name(name): tensor for name, tensor in tensors.items()}
-        self.path, self.root = path, root
 
-    def convert(self, model: ModelSettings, order: tuple[int, ...]) -> tuple[ModelSettings, int, dict[str, Tensor]]:
-        """The model as the tensors have it, its class count and its state dict. `order` permutes the input bands."""
-        classes = self._classes(model)
-        model = self._with_trained_size(model)
-        prefixes = list(auxiliary_heads(self.root))
-        wanted = skeleton(self.root, model, classes).state_dict()
-        sources = {ours: source_name(ours, model, prefixes) for ours in wanted}
-        unfit = {ours for ours in wanted if not self._fits(sources[ours], wanted[ours])}
-        if any(ours.startswith("auxiliary.") for ours in unfit):
-            self.root.note("The auxiliary heads are left out: the checkpoint lacks their weights, or has other shapes.")
+class WeightConverter:
+    """Fits the tensors of the checkpoint at `path` to the model of `config`."""
+
+    def __init__(self, tensors: Weights, path: Path, config: ConfigSection) -> None:
+        self.tensors = rename(tensors, _TO_CURRENT_MMSEG)
+        self.path = path
+        self.config = config
+
+    def convert(self, model: ModelSettings, band_order: tuple[int, ...]) -> tuple[ModelSettings, int, Weights]:
+        """Return the model corrected to agree with the tensors, its class count and its state dict.
+
+        Band `i` of the result's input is channel `band_order[i]` of the checkpoint's input.
+        """
+        class_count = self._count_classes(model)
+        model = self._correct_input_size(model)
+        prefixes = list(find_auxiliary_heads(self.config))
+        meta_state = build_meta_network(self.config, model, class_count).state_dict()
+        mmseg_names = {name: to_mmseg_name(name, model, prefixes) for name in meta_state}
+        auxiliary = {name for name in meta_state if name.startswith("auxiliary.")}
+        if not all(self._has_tensor(mmseg_names[name], meta_state[name].shape) for name in auxiliary):
+            self.config.note("The auxiliary heads are left out, because their weights are missing or do not fit.")
             model = model.model_copy(update={"auxiliary": ()})
-            sources = {ours: theirs for ours, theirs in sources.items() if not ours.startswith("auxiliary.")}
-        self._refuse_unfit({theirs: wanted[ours] for ours, theirs in sources.items() if ours in unfit})
-        self._account_for_rest(model, set(sources.values()))
-        state = {}
-        for ours, theirs in sources.items():
-            tensor = self.tensors.get(theirs, torch.zeros(())).to(wanted[ours].dtype)
-            if not tensor.isfinite().all():
-                cause = f"{theirs} holds NaN or infinity, so training had diverged"
-                raise InputError(cause, "Import an earlier checkpoint.", self.path)
-            state[ours] = tensor.clone(memory_format=torch.contiguous_format)
-        stem = next(ours for ours, tensor in state.items() if ours.startswith("backbone.") and tensor.ndim == 4)
-        state[stem] = state[stem][:, list(order)].contiguous()
-        return model, classes, state
+            mmseg_names = {name: mmseg_name for name, mmseg_name in mmseg_names.items() if name not in auxiliary}
 
-    def _classes(self, model: ModelSettings) -> int:
-        head = self.root.section("model").sections("decode_head")[0]
-        queries = model.head["kind"] == "mask2former"
-        name = f"decode_head.{'cls_embed' if queries else 'conv_seg'}.bias"
+        # The weights are checked under mmsegmentation's names, so that an error names what is in the user's file.
+        expected = {mmseg_name: meta_state[name] for name, mmseg_name in mmseg_names.items()}
+        tensors = self._drop_unused(model, expected)
+        matched = match_weights(tensors, expected, "the config's model", _WRONG_CONFIG, self.path)
+        state = {name: matched[mmseg_name] for name, mmseg_name in mmseg_names.items()}
+        stem = next(name for name, tensor in state.items() if name.startswith("backbone.") and tensor.ndim == 4)
+        state[stem] = state[stem][:, list(band_order)].contiguous()
+        return model, class_count, state
+
+    def _count_classes(self, model: ModelSettings) -> int:
+        """Count the classifier's outputs. A single sigmoid output is converted to two classes."""
+        head = get_decode_head(self.config)
+        is_mask2former = model.head["kind"] == "mask2former"
+        name = "decode_head.cls_embed.bias" if is_mask2former else "decode_head.conv_seg.bias"
         if name not in self.tensors:
-            headless = not any(key.startswith("decode_head.") for key in self.tensors)
             remedy = "To train from a backbone's weights, give the file as --set model.pretrained=FILE."
-            cause = f"has no {name}, so it is not a trained {head.kind}"
-            raise InputError(cause, remedy if headless else _MISMATCH, self.path)
-        classes = self.tensors[name].numel() - queries
-        if not 1 <= classes <= MAX_CLASSES:
-            raise InputError(f"has {classes} classes", f"From 1 to {MAX_CLASSES} are supported.", self.path)
-        if classes == 1 and not queries:
+            if any(key.startswith("decode_head.") for key in self.tensors):
+                remedy = _WRONG_CONFIG
+            raise InputError(f"has no {name}, so it is not a trained {head.kind}", remedy, self.path)
+        count = self.tensors[name].numel()
+        if is_mask2former:
+            count -= 1  # The last output is "no object".
+        if not 1 <= count <= MAX_CLASSES:
+            raise InputError(f"has {count} classes", f"From 1 to {MAX_CLASSES} are supported.", self.path)
+        if count == 1 and not is_mask2former:
             threshold = head.get("threshold", Annotated[float, Field(gt=0, lt=1)], 0.3)
-            self._split_sigmoids(threshold)
-            self.root.note(f"The one sigmoid output became two classes, the second where it exceeds {threshold}.")
+            self._split_sigmoid_outputs(threshold)
+            self.config.note(f"The sigmoid output became two classes. The second wins where it exceeds {threshold}.")
             return 2
-        if class_count(head) != classes:
-            self.root.note(f"The config says {class_count(head)} classes, but the checkpoint has {classes}.")
-        return classes
+        if read_class_count(head) != count:
+            self.config.note(f"The config says {read_class_count(head)} classes, but the checkpoint has {count}.")
+        return count
 
-    def _split_sigmoids(self, threshold: float) -> None:
-        """An output x becomes the two logits (logit(threshold), x), whose argmax is sigmoid(x) > threshold."""
+    def _split_sigmoid_outputs(self, threshold: float) -> None:
+        """Replace each output x by the two logits (logit(threshold), x), whose argmax is sigmoid(x) > threshold."""
         for name, tensor in self.tensors.items():
             if ".conv_seg." in name and tensor.shape[:1] == (1,):
-                level = math.log(threshold / (1 - threshold)) if name.endswith(".bias") else 0.0
-                self.tensors[name] = torch.cat([torch.full(tensor.shape, level), tensor.float()])
+                constant = math.log(threshold / (1 - threshold)) if name.endswith(".bias") else 0.0
+                self.tensors[name] = torch.cat([torch.full(tensor.shape, constant), tensor.float()])
 
-    def _with_trained_size(self, model: ModelSettings) -> ModelSettings:
+    def _correct_input_size(self, model: ModelSettings) -> ModelSettings:
+        """Give BEiT or MAE the input size that the checkpoint's relative position tables were trained at."""
         table = self.tensors.get("backbone.layers.0.attn.relative_position_bias_table")
         if "grid" not in model.backbone or table is None or table.ndim != 2:
             return model
-        grid = self._grid(len(table) - 3, model.backbone["grid"])
+        grid = self._infer_grid(len(table) - 3, model.backbone["grid"])  # Three rows belong to the class token.
         size = grid[0] * model.backbone["patch"], grid[1] * model.backbone["patch"]
         if grid != model.backbone["grid"]:
-            self.root.note(f"The config's img_size disagrees with the checkpoint, trained at {size_text(size)}.")
-        return with_size(model, size)
+            self.config.note(f"The config's img_size is replaced by the checkpoint's, which is {format_size(size)}.")
+        return with_input_size(model, size)
 
-    def _grid(self, offsets: int, stated: Size) -> Size:
-        """The grid (h, w) whose (2h - 1)(2w - 1) offsets a table has; `stated` if there is no telling."""
-        side = (math.isqrt(max(offsets, 1)) + 1) // 2
-        grids = [stated, (side, side)]
+    def _infer_grid(self, offset_count: int, config_grid: Size) -> Size:
+        """Return the patch grid (h, w) for which (2h - 1)(2w - 1) is `offset_count`, or else `config_grid`."""
+        side = (math.isqrt(max(offset_count, 1)) + 1) // 2
+        candidates = [config_grid, (side, side)]
         index = self.tensors.get("backbone.layers.0.attn.relative_position_index")
         if index is not None and index.ndim == 2 and len(index) > 1:
-            # From the first patch, the index falls by one along its row, and jumps at the next.
-            row = index[1, 1:].tolist()
-            width = next((place for place, entry in enumerate(row) if entry != row[0] - place), len(row))
-            grids.insert(0, (len(row) // width, width))
-        return next((grid for grid in grids if (2 * grid[0] - 1) * (2 * grid[1] - 1) == offsets), stated)
+            # For the first patch, the index falls by one along the first row of patches, and jumps at the second row.
+            entries = index[1, 1:].tolist()
+            width = next((column for column, entry in enumerate(entries) if entry != entries[0] - column), len(entries))
+            candidates.insert(0, (len(entries) // width, width))
+        return next(((h, w) for h, w in candidates if (2 * h - 1) * (2 * w - 1) == offset_count), config_grid)
 
-    def _fits(self, name: str, wanted: Tensor) -> bool:
-        return self.tensors[name].shape == wanted.shape if name in self.tensors else bool(_DERIVED.search(name))
+    def _has_tensor(self, name: str, shape: torch.Size) -> bool:
+        return self.tensors[name].shape == shape if name in self.tensors else name.endswith(BATCH_COUNTER)
 
-    def _refuse_unfit(self, unfit: dict[str, Tensor]) -> None:
-        if missing := [name for name in unfit if name not in self.tensors]:
-            raise InputError(f"lacks weights of the config's model: {_some(missing)}", _MISMATCH, self.path)
-        shapes = [f"{name} is {list(self.tensors[name].shape)}, not {list(unfit[name].shape)}" for name in unfit]
-        if shapes:
-            raise InputError(f"has other shapes than the config's model: {_some(shapes)}", _MISMATCH, self.path)
-
-    def _account_for_rest(self, model: ModelSettings, used: set[str]) -> None:
-        rest = [name for name in self.tensors if name not in used and not _DERIVED.search(name)]
-        idle = {name for name in rest if name.startswith(("auxiliary_head.", "ema_")) or self._is_idle(name, model)}
-        if unknown := [name for name in rest if name not in idle]:
-            raise InputError(f"has weights that the config's model lacks: {_some(unknown)}", _MISMATCH, self.path)
-        if idle:
-            self.root.note(f"These weights play no part in predictions, and are left out: {_some(sorted(idle))}.")
-
-    def _is_idle(self, name: str, model: ModelSettings) -> bool:
-        """Whether a weight is in a layer that the config has, but that comes after the backbone's last output."""
-        backbone = model.backbone
-        if name.startswith("backbone.ln1."):
-            return backbone.get("final_norm") == "last"
-        if not (stage := _STAGE.match(name)) or "out_indices" not in backbone:
-            return False
-        count = len(backbone.get("depths") or backbone.get("strides") or ()) or backbone["depth"]
-        index = int(stage[1]) + bool(stage[3]) if stage[1] else int(stage[2]) - 1
-        return backbone["out_indices"][-1] < index < count
+    def _drop_unused(self, model: ModelSettings, expected: Weights) -> Weights:
+        """Return the tensors without those that are known to have no effect on predictions."""
+        extra = {name for name in self.tensors if name not in expected}
+        derived = {name for name in extra if _DERIVED.search(name)}
+        unused = {name for name in extra - derived if _is_unused(name, model.backbone)}
+        if unused:
+            self.config.note(f"These weights do not affect predictions and are left out: {abbreviate(sorted(unused))}.")
+        return {name: tensor for name, tensor in self.tensors.items() if name not in derived and name not in unused}
 
 
-def _some(names: Collection[str]) -> str:
-    return "; ".join(list(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+def _is_unused(name: str, backbone: PartSettings) -> bool:
+    """Return whether a weight serves only training, or is in a backbone layer after the last output."""
+    if name.startswith(("auxiliary_head.", "ema_")):
+        return True
+    if name.startswith("backbone.ln1."):
+        return backbone.get("final_norm") == "last"
+    match = _BACKBONE_STAGE.match(name)
+    if match is None or "out_indices" not in backbone:
+        return False
+    from_zero, from_one, downsample = match.groups()
+    stage = int(from_one) - 1 if from_one else int(from_zero)  # Only ResNet numbers its stages from 1.
+    if from_zero and downsample:  # Swin's downsampling serves only the next stage.
+        stage += 1
+    stage_count = len(backbone.get("depths") or backbone.get("strides") or ()) or backbone["depth"]
+    return backbone["out_indices"][-1] < stage < stage_count

@@ -1,1 +1,3 @@
-"""How each backbone reads the weights that other libraries save."""
+from anysize.models import pretrained
+
+loading = pretrained  # MOVED

@@ -1,0 +1,332 @@
+"""Reading a config's training pipeline, optimiser and schedule as the `augment` and `train` sections of a plan."""
+
+import re
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Annotated, Any
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from anysize.geometry import Resize
+from anysize.interop.mmseg.model import build_meta_network, find_auxiliary_heads
+from anysize.interop.mmseg.pipeline import FORMATTING_STEPS, format_size, get_preprocessor, read_resize, read_scales
+from anysize.interop.mmseg.weights import to_mmseg_name
+from anysize.interop.section import ConfigSection
+from anysize.models.settings import ModelSettings
+from anysize.plan.train_settings import ParameterRule
+from anysize.settings import Share, SizeSetting
+from anysize.structures import InputSpec
+
+_NO_AUGMENTATION = {
+    **{"resize": Resize(), "scale_range": (1.0, 1.0), "short_sides": (), "class_centred": 0.0, "max_class_share": 1.0},
+    **dict.fromkeys(("flip", "vertical_flip", "transpose", "rotate", "brightness", "hue"), 0.0),
+    **dict.fromkeys(("contrast", "saturation"), (1.0, 1.0)),
+}
+_PHOTO_STD = 58.0
+"""The typical standard deviation of 8-bit photographs, for a config that gives none."""
+_DEFAULT_WEIGHT_DECAY = {"AdamW": 0.01, "Adam": 0.0, "SGD": 0.0}
+_LAYER_DECAY_CONSTRUCTORS = ("LayerDecayOptimizerConstructor", "LearningRateDecayOptimizerConstructor")
+_SCHEDULES = {
+    **dict.fromkeys(("PolyLR", "PolyLRRatio", "poly", "Poly"), "poly"),
+    **dict.fromkeys(("CosineAnnealingLR", "CosineAnnealing"), "cosine"),
+    **dict.fromkeys(("MultiStepLR", "StepLR", "step", "Step"), "step"),
+    **dict.fromkeys(("fixed", "Fixed"), "constant"),
+}
+_Range = tuple[NonNegativeFloat, NonNegativeFloat]
+_Multipliers = dict[str, tuple[float, float]]
+"""The factors on the learning rate and on the weight decay, by parameter name."""
+
+
+def read_augment(config: ConfigSection, steps: list[ConfigSection], spec: InputSpec | None) -> dict[str, Any]:
+    """Read the training pipeline `steps` as keys of `augment`. `crop` is left out if the config gives no size."""
+    augment: dict[str, Any] = dict(_NO_AUGMENTATION) if steps else {}
+    pad_size = get_preprocessor(config).get("size", SizeSetting)
+    for step in steps:
+        match step.kind:
+            case "Resize" | "RandomResize" | "RandomChoiceResize" | "ResizeShortestEdge":
+                augment |= _read_random_resize(step, is_0x="data" in config and "train_dataloader" not in config)
+            case "RandomCrop":
+                augment["crop"] = step.get_required("crop_size", SizeSetting)
+                augment["max_class_share"] = step.get("cat_max_ratio", Share, 1.0)
+            case "RandomFlip":
+                augment |= _read_flips(step)
+            case "RandomRotate":
+                augment |= {"rotate": step.get_required("prob", Share), "degrees": _read_degrees(step)}
+            case "RandomRotFlip":
+                augment |= {"rotate": step.get("rotate_prob", Share, 0.5), "degrees": _read_degrees(step)}
+                augment |= dict.fromkeys(("flip", "vertical_flip", "transpose"), step.get("flip_prob", Share, 0.5) / 2)
+            case "PhotoMetricDistortion":
+                augment |= _read_colour_jitter(step, fmean(spec.std) if spec else _PHOTO_STD)
+            case "Pad":
+                pad_size = pad_size or step.get("size", SizeSetting)
+            case kind if kind not in FORMATTING_STEPS:
+                step.note_ignored(f"the pipeline step {kind}")
+    if crop := augment.get("crop") or augment.get("resize", Resize()).size or pad_size:
+        augment["crop"] = crop
+    if pad_size and crop != pad_size:
+        config.note(f"The padded size, {format_size(pad_size)}, is replaced by the crop size, {format_size(crop)}.")
+    get_preprocessor(config).note_unless(batch_augments=None)
+    return augment
+
+
+def _read_random_resize(step: ConfigSection, *, is_0x: bool) -> dict[str, Any]:
+    scales = sorted(read_scales(step, "scale", "scales", "img_scale"), key=min)
+    resize = read_resize(step, scales[-1] if scales else None, is_0x=is_0x or "img_scale" in step)
+    ratios = step.get("ratio_range", tuple[PositiveFloat, PositiveFloat], (1.0, 1.0))
+    if len(scales) < 2:
+        return {"resize": resize, "scale_range": ratios}
+    sides = tuple(min(scale) for scale in scales)
+    if resize.short_side and (step.kind == "RandomChoiceResize" or step.get("multiscale_mode", str) == "value"):
+        return {"resize": resize, "short_sides": sides}
+    return {"resize": resize, "scale_range": (sides[0] / sides[-1], 1.0)}
+
+
+def _read_flips(step: ConfigSection) -> dict[str, float]:
+    directions = step.get("direction", list[str] | str, "horizontal")
+    if isinstance(directions, str):
+        directions = [directions]
+    probabilities = step.get("prob", list[Share] | Share) or step.get("flip_ratio", Share, 0.0)
+    if not isinstance(probabilities, list):
+        probabilities = [probabilities / len(directions) for _ in directions]
+    flips: dict[str, float] = {}
+    for direction, probability in zip(directions, probabilities, strict=False):
+        # A diagonal flip counts towards both.
+        for key in {"horizontal": ["flip"], "vertical": ["vertical_flip"]}.get(direction, ["flip", "vertical_flip"]):
+            flips[key] = min(flips.get(key, 0.0) + probability, 1.0)
+    return flips
+
+
+def _read_degrees(step: ConfigSection) -> tuple[float, float]:
+    degree = step.get("degree", tuple[float, float] | float, 20.0)
+    return (min(degree), max(degree)) if isinstance(degree, tuple) else (-abs(degree), abs(degree))
+
+
+def _read_colour_jitter(step: ConfigSection, std: float) -> dict[str, Any]:
+    return {
+        "brightness": round(step.get("brightness_delta", NonNegativeFloat, 32) / std, 4),
+        "contrast": step.get("contrast_range", _Range, (0.5, 1.5)),
+        "saturation": step.get("saturation_range", _Range, (0.5, 1.5)),
+        "hue": min(2 * step.get("hue_delta", NonNegativeFloat, 18), 180),  # OpenCV's unit of hue is two degrees.
+    }
+
+
+def read_train(config: ConfigSection, model: ModelSettings) -> dict[str, Any]:
+    """Read the keys of `train`. 1.x has in `optim_wrapper` what 0.x has in `optimizer` and `optimizer_config`."""
+    wrapper = config.section("optim_wrapper")
+    optimiser = wrapper.section("optimizer") or config.section("optimizer")
+    hook = wrapper or config.section("optimizer_config")
+    accumulate = hook.get("accumulative_counts", PositiveInt) or hook.get("cumulative_iters", PositiveInt, 1)
+    train: dict[str, Any] = {"accumulate": accumulate}
+    if optimiser.kind in _DEFAULT_WEIGHT_DECAY:
+        train |= _read_parameter_groups(config, wrapper or optimiser, model) | _read_optimiser(optimiser)
+        clipping = hook.section("clip_grad") or hook.section("grad_clip")
+        train |= {"clip": clipping.get("max_norm", PositiveFloat), "precision": _read_precision(config, hook)}
+        clipping.note_unless(norm_type=2, clip_value=None)
+    elif optimiser:
+        optimiser.note_ignored(f"the optimiser {optimiser.kind} or its settings. It uses AdamW instead")
+
+    batch = config.section("train_dataloader").get("batch_size", PositiveInt)
+    if batch := batch or config.section("data").get("samples_per_gpu", PositiveInt):
+        train["batch"] = batch
+    if config.section("model").section("backbone").get("with_cp", bool):
+        train["checkpointing"] = True
+    if (seed := (config.section("randomness") or config).get("seed", NonNegativeInt)) is not None:
+        train["seed"] = seed
+    config.section("auto_scale_lr").note_unless(enable=False)
+    for custom_hook in config.sections("custom_hooks"):
+        custom_hook.note_ignored(f"{custom_hook.kind} ({custom_hook.key})")
+    return train | _read_schedule(config, train.get("lr"), accumulate)
+
+
+def _read_optimiser(optimiser: ConfigSection) -> dict[str, Any]:
+    train = {
+        "optimizer": optimiser.kind.lower(),
+        "weight_decay": optimiser.get("weight_decay", NonNegativeFloat, _DEFAULT_WEIGHT_DECAY[optimiser.kind]),
+        **optimiser.pick("betas"),
+    }
+    if optimiser.kind == "SGD":
+        train["momentum"] = optimiser.get("momentum", float, 0.0)
+    if lr := optimiser.get("lr", NonNegativeFloat, 1e-3):
+        train["lr"] = lr
+    else:
+        optimiser.note_ignored("the learning rate of 0")
+    optimiser.note_unless(eps=1e-8, nesterov=False, dampening=0, amsgrad=False)
+    optimiser.note_unread("constructor", "paramwise_cfg", "foreach", "fused")
+    return train
+
+
+def _read_precision(config: ConfigSection, hook: ConfigSection) -> str:
+    if hook.get("dtype", str) == "bfloat16":
+        return "bf16"
+    return "fp16" if "Amp" in hook.kind or "Fp16" in hook.kind or "fp16" in config else "fp32"
+
+
+def _read_parameter_groups(config: ConfigSection, optimiser: ConfigSection, model: ModelSettings) -> dict[str, Any]:
+    """Read `paramwise_cfg`, which gives some parameters another learning rate or weight decay."""
+    paramwise = optimiser.section("paramwise_cfg")
+    constructor = optimiser.get("constructor", str, "Default")
+    train: dict[str, Any] = {"backbone_lr": 1.0, "layer_decay": 1.0, "rules": ()}
+    if constructor in _LAYER_DECAY_CONSTRUCTORS:
+        key = "layer_decay_rate" if "layer_decay_rate" in paramwise else "decay_rate"
+        rate = paramwise.get_required(key, Annotated[float, Field(gt=0, le=1)])
+        train |= {"decay_norms": False, "decay_biases": False}
+        if model.backbone["kind"] == "convnext":
+            train["rules"] = _to_rules(_compute_convnext_decay(paramwise, rate, _map_parameter_names(config, model)))
+        else:
+            train["layer_decay"] = rate
+        return train
+
+    if not constructor.startswith("Default"):
+        optimiser.note_ignored(f"the optimiser constructor {constructor}")
+    for option, key in (("decay_norms", "norm_decay_mult"), ("decay_biases", "bias_decay_mult")):
+        train[option] = bool(paramwise.get(key, NonNegativeFloat, 1.0))
+        paramwise.note_unless(**{key: float(train[option])})  # Only the factors 0 and 1 are supported.
+    if custom_keys := paramwise.section("custom_keys"):
+        train["backbone_lr"] = custom_keys.section("backbone").get("lr_mult", NonNegativeFloat, 1.0) or 1.0
+        multipliers = _apply_custom_keys(custom_keys, _map_parameter_names(config, model))
+        for name, (lr, decay) in multipliers.items():
+            if name.startswith("backbone."):  # Training multiplies these by backbone_lr as well.
+                multipliers[name] = lr / train["backbone_lr"], decay
+        train["rules"] = _to_rules(multipliers)
+    paramwise.note_unread("bypass_duplicate")
+    return train
+
+
+def _map_parameter_names(config: ConfigSection, model: ModelSettings) -> dict[str, str]:
+    """Map the name of each parameter of the network to its name in mmsegmentation."""
+    prefixes = list(find_auxiliary_heads(config))
+    network = build_meta_network(config, model, class_count=2)
+    return {name: to_mmseg_name(name, model, prefixes) for name, _ in network.named_parameters()}
+
+
+def _apply_custom_keys(custom_keys: ConfigSection, mmseg_names: dict[str, str]) -> _Multipliers:
+    """Give each parameter the factors of the longest key that occurs in its mmsegmentation name."""
+    by_key = {}
+    for key in sorted(custom_keys.values, key=lambda key: (-len(str(key)), str(key))):
+        entry = custom_keys.section(key)
+        by_key[str(key)] = entry.get("lr_mult", NonNegativeFloat, 1.0), entry.get("decay_mult", NonNegativeFloat, 1.0)
+    return {
+        name: next((factors for key, factors in by_key.items() if key in mmseg_name), (1.0, 1.0))
+        for name, mmseg_name in mmseg_names.items()
+    }
+
+
+def _compute_convnext_decay(paramwise: ConfigSection, rate: float, mmseg_names: dict[str, str]) -> _Multipliers:
+    """Compute layer decay for ConvNeXt, where a "layer" is a stage, or three blocks of the third stage."""
+    layers = paramwise.get_required("num_layers", PositiveInt)
+    by_stage = paramwise.get("decay_type", str) == "stage_wise"
+
+    def find_layer(name: str) -> int:
+        if match := re.match(r"backbone\.downsample_layers\.(\d)", name):
+            return 0 if by_stage else (0, 2, 3, layers)[min(int(match[1]), 3)]
+        if match := re.match(r"backbone\.stages\.(\d)\.(\d+)", name):
+            stage, block = int(match[1]), int(match[2])
+            return stage + 1 if by_stage else (1, 2, 3 + block // 3, layers)[min(stage, 3)]
+        return layers + 1
+
+    exponents = {name: max(layers + 1 - find_layer(mmseg_name), 0) for name, mmseg_name in mmseg_names.items()}
+    return {name: (round(rate**exponent, 12), 1.0) for name, exponent in exponents.items()}
+
+
+def _to_rules(multipliers: _Multipliers) -> tuple[ParameterRule, ...]:
+    """Compress the factors into a few rules. Each rule's substring occurs only in names that have the same factors."""
+    other_names = {
+        factors: "\n".join(name for name in multipliers if multipliers[name] != factors)
+        for factors in set(multipliers.values())
+    }
+    rules: _Multipliers = {}
+    for name, factors in multipliers.items():
+        if factors != (1.0, 1.0) and not any(substring in name for substring in rules):
+            substring = next((part for part in _list_substrings(name) if part not in other_names[factors]), name)
+            rules[substring] = factors
+    return tuple(ParameterRule(match=substring, lr=lr, decay=decay) for substring, (lr, decay) in rules.items())
+
+
+def _list_substrings(name: str) -> list[str]:
+    """List the runs of consecutive words in a dotted name that do not start with a number, shortest first."""
+    words = name.split(".")
+    runs = [words[start : start + count] for count in range(1, len(words)) for start in range(len(words) - count + 1)]
+    # A dot after a final number keeps `layers.1` from matching `layers.10`.
+    return [".".join(run) + ("." if run[-1].isdecimal() else "") for run in runs if not run[0].isdecimal()]
+
+
+@dataclass(frozen=True)
+class _RunLength:
+    count: int | None
+    in_epochs: bool
+
+    def to_fraction(self, amount: float, in_epochs: bool) -> float | None:
+        """Return `amount` as a fraction of the run, or None if one is in epochs and the other in iterations."""
+        return min(amount / self.count, 1.0) if self.count and in_epochs == self.in_epochs else None
+
+
+def _read_schedule(config: ConfigSection, lr: float | None, accumulate: int) -> dict[str, Any]:
+    """Read the run's length and the learning-rate schedule. One step is `accumulate` of the config's iterations."""
+    loop = config.section("runner") or config.section("train_cfg")
+    iterations = loop.get("max_iters", PositiveInt) or config.get("total_iters", PositiveInt)
+    epochs = loop.get("max_epochs", PositiveInt) or config.get("total_epochs", PositiveInt)
+    if iterations and epochs and ("Epoch" in loop.kind or loop.get("by_epoch", bool)):
+        iterations = None
+    length = _RunLength(iterations or epochs, in_epochs=not iterations)
+    train: dict[str, Any] = {}
+    if iterations:
+        train["steps"] = max(iterations // accumulate, 1)
+        interval = loop.get("val_interval", PositiveInt) or config.section("evaluation").get("interval", PositiveInt)
+        if interval:
+            train["validate_every"] = max(interval // accumulate, 1)
+    elif epochs:
+        train["epochs"] = epochs
+        config.note("An epoch here is as many crops as cover the training images once, rather than one crop of each.")
+
+    schedulers = config.sections("param_scheduler") or config.sections("lr_config")
+    if schedulers or "optimizer" in config or "optim_wrapper" in config:
+        train |= {"schedule": "constant", "warmup": 0.0}
+    for scheduler in schedulers:
+        train |= _read_scheduler(scheduler, length, lr)
+        if "warmup" in scheduler:  # 0.x gives the warm-up as options of the scheduler.
+            amount = scheduler.get("warmup_iters", NonNegativeInt, 0)
+            fraction = length.to_fraction(amount, scheduler.get("warmup_by_epoch", bool, False))
+            train |= _make_warmup(scheduler, fraction, scheduler.get("warmup_ratio", Share, 0.1))
+    return train
+
+
+def _read_scheduler(scheduler: ConfigSection, length: _RunLength, lr: float | None) -> dict[str, Any]:
+    name = scheduler.kind or scheduler.get("policy", str, "")
+    in_epochs = scheduler.get("by_epoch", bool, True)
+    if name == "LinearLR":
+        start_factor, end_factor = scheduler.get("start_factor", Share, 1 / 3), scheduler.get("end_factor", Share, 1.0)
+        if start_factor >= end_factor:
+            return {"schedule": "poly", "power": 1.0, "final_lr": end_factor}
+        fraction = length.to_fraction(scheduler.get("end", NonNegativeInt, 0), in_epochs)
+        return _make_warmup(scheduler, fraction, start_factor)
+    if name not in _SCHEDULES:
+        scheduler.note_ignored(f"the schedule {name} ({scheduler.key})")
+        return {}
+    if _SCHEDULES[name] == "step":
+        return _read_milestones(scheduler, length, in_epochs)
+    min_lr = scheduler.get("eta_min", NonNegativeFloat) or scheduler.get("min_lr", NonNegativeFloat, 0.0)
+    min_ratio = scheduler.get("eta_min_ratio", Share) or scheduler.get("min_lr_ratio", Share)
+    end = scheduler.get("end", PositiveInt)
+    if end and length.count and end != length.count:
+        scheduler.note(f"{scheduler.key} ends at {end} but the run at {length.count}. The decay takes the whole run.")
+    final_lr = min_ratio or (min(min_lr / lr, 1.0) if lr else 0.0)
+    return {"schedule": _SCHEDULES[name], "power": scheduler.get("power", PositiveFloat, 1.0), "final_lr": final_lr}
+
+
+def _make_warmup(scheduler: ConfigSection, fraction: float | None, start_factor: float) -> dict[str, float]:
+    if fraction is None:
+        scheduler.note("The warm-up is not counted in the same units as the run, so it takes the first 3% of the run.")
+        fraction = 0.03
+    return {"warmup": fraction, "warmup_start": start_factor}
+
+
+def _read_milestones(scheduler: ConfigSection, length: _RunLength, in_epochs: bool) -> dict[str, Any]:
+    key = next((key for key in ("milestones", "step_size") if key in scheduler), "step")
+    milestones = scheduler.get_required(key, list[PositiveInt] | PositiveInt)
+    if isinstance(milestones, int):  # One number is the interval between milestones.
+        milestones = range(milestones, length.count or 0, milestones)[:100]
+    fractions = tuple(length.to_fraction(milestone, in_epochs) for milestone in milestones)
+    if None in fractions:
+        scheduler.note_ignored(f"{scheduler.full_key(key)}, which is not counted in the same units as the run")
+        return {}
+    return {"schedule": "step", "milestones": fractions, "gamma": scheduler.get("gamma", Share, 0.1)}
