@@ -134,6 +134,11 @@ def test_losing_most_of_the_validation_split_saves_the_run(tmp_path, capsys):
         code, _, said = command(capsys, "train", data, "--out", run, "--steps", 5, *tiny(train__validate_every=5))
     assert code == 2 and "4 of the 5 images of the val split" in said.splitlines()[-1]
     assert saved_step(run) == 5
+    write_squares(tmp_path / "copy", train=4, val=5)
+    shutil.copy(tmp_path / "copy/images/val/va00.png", data / "images/val")
+    code, _, said = command(capsys, "train", run, "--resume")
+    assert code == 2 and said.rstrip().endswith("add --set data.skip_unusable=true.")
+    assert command(capsys, "train", run, "--resume", "--set", "data.skip_unusable=true")[0] == 0
 
 
 def test_a_crash_inside_a_step_saves_the_step_before(tmp_path, capsys):

@@ -1,6 +1,5 @@
 """`anysize evaluate`."""
 
-import base64
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +10,8 @@ from anysize.api.sharing import Reading, hire_assistants
 from anysize.api.sources import PathLike, as_path
 from anysize.cluster.group import Group
 from anysize.data.dataset import Dataset, Finding, LeftOut
-from anysize.data.digests import DIGEST_BYTES
 from anysize.data.findings import count, left_out
-from anysize.data.history import ImageHistory
+from anysize.data.history import ImageHistory, count_packed
 from anysize.data.lost_files import LostFiles
 from anysize.data.masks.naming import canonical_split
 from anysize.data.settings import DataSettings
@@ -121,7 +119,10 @@ def _left_out_of_split(
     trained, held_out = sum(use.trained for use in uses), sum(use.held_out for use in uses)
     if not trained:
         return unusable
-    missing_trained, missing_held_out = _count(history.trained) - trained, _count(history.held_out) - held_out
+    missing_trained, missing_held_out = (
+        count_packed(history.trained) - trained,
+        count_packed(history.held_out) - held_out,
+    )
     if missing_held_out <= 0 and len(unusable) <= missing_trained:
         return []
     require_most_usable(
@@ -132,11 +133,6 @@ def _left_out_of_split(
         dataset.root,
     )
     return unusable
-
-
-def _count(packed: str) -> int:
-    """How many digests a field of `ImageHistory` holds."""
-    return len(base64.b64decode(packed)) // DIGEST_BYTES
 
 
 def _open_split(plan: Plan, settings: DataSettings, split: str | None) -> tuple[Reading, Dataset, ImageHistory | None]:

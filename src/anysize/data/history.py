@@ -22,6 +22,10 @@ def _unpack(text: str) -> set[str]:
     return {data[start : start + DIGEST_BYTES].hex() for start in range(0, len(data), DIGEST_BYTES)}
 
 
+def count_packed(text: str) -> int:
+    return len(_unpack(text))
+
+
 def _check_packed(text: str) -> str:
     base64.b64decode(text, validate=True)
     return text

@@ -18,6 +18,7 @@ _BUDGET = tuple(f"train.{name}" for name in BUDGETS)
 _MAY_CHANGE = (
     *_BUDGET,
     "data.path",
+    "data.skip_unusable",
     "train.start_from",
     "train.device",
     "train.devices",
