@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -124,6 +125,8 @@ def test_objects_equal_those_of_transformers(folder, peer, tmp_path):
     (expected,) = processor.post_process_instance_segmentation(output, threshold=0.05, return_binary_maps=True)
     model = anysize.convert(folder.rename(tmp_path / "nuts-instance"), out=tmp_path / "model")
     result = anysize.load(model.folder).predict(image, device="cpu", set={"instance.score_threshold": 0.05})
+    # transformers' masks may overlap, as the candidates do. The counted objects do not.
+    result = replace(result, objects=result.candidates[result.candidates.scores >= 0.05])
     wanted = sorted(expected["segments_info"], key=lambda segment: -segment["score"])
     assert len(wanted) > 3
     assert result.classes.tolist() == [segment["label_id"] for segment in wanted]
