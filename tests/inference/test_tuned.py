@@ -5,11 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from anysize.inference.graphs import Replayed
-from anysize.inference.tuned import tuned
+from anysize.inference.tuned import GraphReplay, tune
 from anysize.models.build import build_network, with_defaults
 from anysize.models.settings import ModelSettings
-from anysize.ops import strips
+from anysize.ops import memory
 from anysize.ops.tuning import plain
 
 RESNET = {"kind": "resnet", "depth": 18, "blocks": (1, 1), "strides": (1, 2), "dilations": (1, 1)}
@@ -44,7 +43,7 @@ def assert_agree(twin, network, images):
 def test_the_twin_agrees_and_follows_the_weights(head):
     network = stirred(build_network(with_defaults(ModelSettings(name="tiny", backbone=RESNET, head=head)), 3, 5))
     images, before = torch.randn(1, 3, 128, 136), copy.deepcopy(network.state_dict())
-    twin = tuned(network)
+    twin = tune(network)
     assert_agree(twin, network, images)
     assert norms_run(twin, images) < norms_run(network, images) / 1.5
     torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
@@ -67,15 +66,15 @@ def test_only_a_norm_that_alone_follows_a_convolution_is_folded():
     unfixed = nn.BatchNorm2d(4, track_running_stats=False)
     layers = reflecting, nn.BatchNorm2d(4, affine=False), nn.LeakyReLU(), Shortcut(), nn.Conv2d(4, 4, 1), unfixed
     network, images = stirred(nn.Sequential(*layers)), torch.randn(1, 3, 9, 9)
-    assert_agree(tuned(network), network, images)
-    assert norms_run(tuned(network), images) == 2
+    assert_agree(tune(network), network, images)
+    assert norms_run(tune(network), images) == 2
     reflecting.register_forward_hook(lambda *_: None)
-    assert tuned(network) is network
+    assert tune(network) is network
 
 
 @pytest.mark.parametrize("width", [10, 11])
 def test_strips_join_without_seams(width, monkeypatch):
-    monkeypatch.setattr(strips, "VALUES_AT_ONCE", 0)
+    monkeypatch.setattr(memory, "VALUES_PER_STRIP", 0)
     layers, heights = nn.Sequential(nn.Conv2d(5, 4, 3, padding=1), nn.ReLU(), nn.Conv2d(4, 4, 3, padding=1)), []
 
     def merge(coarse, fine):
@@ -84,7 +83,7 @@ def test_strips_join_without_seams(width, monkeypatch):
 
     coarse, fine = torch.randn(2, 3, 129, 5), torch.randn(2, 2, 258, width)
     with torch.no_grad():
-        torch.testing.assert_close(strips.in_strips(merge, coarse, fine), merge(coarse, fine))
+        torch.testing.assert_close(memory.run_in_strips(merge, coarse, fine), merge(coarse, fine))
     assert heights == [68, 72, 72, 70, 6, 258]
 
 
@@ -94,7 +93,7 @@ def doubled(images):
 
 def test_a_recording_serves_only_its_own_shape():
     replays = []
-    replayed = Replayed(doubled, lambda features, _: lambda images: replays.append(len(images)) or features(images))
+    replayed = GraphReplay(doubled, lambda features, _: lambda images: replays.append(len(images)) or features(images))
     for shape in [(2, 1, 3, 3)] * 7 + [(1, 1, 3, 3), (2, 1, 3, 3), (2, 1, 4, 4)] + [(2, 1, 3, 3)] * 7:
         images = torch.randn(shape)
         assert replayed(images)[0].equal(2 * images)
@@ -102,7 +101,7 @@ def test_a_recording_serves_only_its_own_shape():
 
 
 def test_a_recording_that_is_wrong_is_given_up():
-    replayed = Replayed(doubled, lambda features, example: lambda _: features(example))
+    replayed = GraphReplay(doubled, lambda features, example: lambda _: features(example))
     with pytest.warns(UserWarning, match="without a CUDA graph"):
         for images in torch.randn(8, 1, 1, 3, 3):
             assert replayed(images)[0].equal(2 * images)
@@ -113,7 +112,7 @@ def test_a_recording_that_is_wrong_is_given_up():
 def test_a_cuda_graph_gives_the_same_features():
     settings = ModelSettings(name="tiny", backbone=RESNET, head={"kind": "fpn"})
     network = stirred(build_network(with_defaults(settings), 3, 5)).cuda()
-    replayed = Replayed(tuned(network).features)
+    replayed = GraphReplay(tune(network).features)
     with torch.no_grad():
         for images in torch.randn(8, 2, 3, 64, 64, device="cuda"):
             torch.testing.assert_close(replayed(images), network.features(images), rtol=0.02, atol=0.05)

@@ -3,7 +3,7 @@ import math
 
 import torch
 
-from anysize.ops.deformable import deformable_sample
+from anysize.ops.transformer import deformable_sample
 
 
 def bilinear(planes, x, y):

@@ -4,13 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from anysize.ops.half import _WidenedProducts
+from anysize.ops.tuning import _Float32Matmuls
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_widened_products_agree_with_torchs_own(dtype):
     results = []
-    for context in (nullcontext(), _WidenedProducts(dtype)):
+    for context in (nullcontext(), _Float32Matmuls(dtype)):
         torch.manual_seed(0)
         conv, linear = torch.nn.Conv2d(3, 4, 3), torch.nn.Linear(8, 8)
         with context:

@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from anysize.geometry import Window
-from anysize.ops import deformable, perceptron, queries, windows
-from anysize.ops.buffers import empty, in_chunks
+from anysize.ops import transformer
 from anysize.ops.cpu import deformable as cpu_deformable
-from anysize.ops.cpu import perceptron as cpu_perceptron
+from anysize.ops.cpu import mlp as cpu_mlp
 from anysize.ops.cpu import queries as cpu_queries
 from anysize.ops.cpu import windows as cpu_windows
+from anysize.ops.memory import allocate, run_in_chunks
 
 CPU = torch.device("cpu")
 few = settings(max_examples=25)
@@ -33,14 +33,14 @@ def test_deformable_attention_and_its_gradients(images, heads, depth, sizes, poi
     shapes = (images, tokens, heads, depth), (*reading, len(sizes), points, 2), (*reading, len(sizes) * points)
     values, offsets, logits = leaves(*shapes)
     arguments = values, sizes, torch.rand(7, 2), 3 * offsets, 5 * logits
-    deformable.KERNELS.compare(cpu_deformable.attend, arguments, CPU, gradients=True)
+    transformer.DEFORMABLE_KERNELS.compare(cpu_deformable.deformable_attention, arguments, CPU, gradients=True)
 
 
 @pytest.mark.parametrize("offset", [1e30, -1e30, 3e9, math.inf, -math.inf, math.nan])
 def test_a_wild_offset_reads_nothing_and_one_that_is_not_finite_spoils_its_query(offset):
     values, offsets, logits = leaves((1, 6, 1, 4), (1, 2, 1, 1, 1, 2), (1, 2, 1, 1))
     offsets.data.zero_()[0, 0, 0, 0, 0, 1] = offset
-    mixed = cpu_deformable.attend(values, [(2, 3)], torch.tensor([[0.5, 0.25]] * 2), offsets, logits)
+    mixed = cpu_deformable.deformable_attention(values, [(2, 3)], torch.tensor([[0.5, 0.25]] * 2), offsets, logits)
     mixed.sum().backward()
     torch.testing.assert_close(mixed[0, 0], torch.full((4,), offset * 0), equal_nan=True)
     torch.testing.assert_close(mixed[0, 1], values[0, 1, 0])
@@ -51,12 +51,14 @@ def test_a_wild_offset_reads_nothing_and_one_that_is_not_finite_spoils_its_query
 def test_window_attention_and_its_gradients(data, images, heads, depth, size, side):
     inputs = leaves((images, *size, 3, heads, depth), (3, heads, depth), (heads, side**2, side**2))
     arguments = *inputs, side, data.draw(st.sampled_from([0, side // 2]))
-    windows.KERNELS.compare(cpu_windows.attend, arguments, CPU, gradients=True)
+    transformer.WINDOW_KERNELS.compare(cpu_windows.window_attention, arguments, CPU, gradients=True)
 
 
 def test_a_score_far_above_the_others_gets_through_the_shifts_mask():
     projected, padding, bias = leaves((1, 4, 4, 3, 1, 8), (3, 1, 8), (1, 16, 16))
-    windows.KERNELS.compare(cpu_windows.attend, (projected, padding, 80 * bias, 4, 2), CPU, gradients=True)
+    transformer.WINDOW_KERNELS.compare(
+        cpu_windows.window_attention, (projected, padding, 80 * bias, 4, 2), CPU, gradients=True
+    )
 
 
 @few
@@ -67,7 +69,7 @@ def test_class_scores_and_the_best_class(data, count, classes, cells):
     top, left = (data.draw(st.integers(0, side - 1)) for side in size)
     window = Window(top, left, data.draw(st.integers(1, size[0] - top)), data.draw(st.integers(1, size[1] - left)))
     inputs = torch.rand(count, classes), 8 * torch.randn(count, *cells), size, window
-    scores = queries.class_scores(*inputs)
+    scores = transformer.class_scores(*inputs)
 
     around, weights = torch.rand(classes, window.height + 2, window.width + 2), torch.rand(window.size)
     expected = around.clone()
@@ -99,14 +101,14 @@ def test_feed_forward_layers(rows, widths, gelu):
     inputs, hidden, outputs = widths
     tokens, first, first_bias, *second = leaves((rows, inputs), (hidden, inputs), hidden, (outputs, hidden), outputs)
     arguments = tokens, first / 3, first_bias, *second, gelu
-    perceptron.KERNELS.compare(cpu_perceptron.perceptron, arguments, CPU, gradients=False)
+    transformer.MLP_KERNELS.compare(cpu_mlp.mlp, arguments, CPU, gradients=False)
 
 
 @pytest.mark.parametrize("gelu", [False, True])
 def test_the_activations_hold_over_their_whole_range_and_keep_nan(gelu):
     values = torch.cat([torch.linspace(-12, 12, 999), torch.tensor([-1e30, 1e30, math.nan])])[:, None]
     arguments = values, *[torch.ones(1, 1), torch.zeros(1)] * 2, gelu
-    outcomes = (module.perceptron(*arguments) for module in (cpu_perceptron, perceptron))
+    outcomes = (module.mlp(*arguments) for module in (cpu_mlp, transformer))
     torch.testing.assert_close(*outcomes, atol=2e-6, rtol=0, equal_nan=True)
 
 
@@ -114,9 +116,11 @@ def test_the_activations_hold_over_their_whole_range_and_keep_nan(gelu):
 def test_chunks_equal_one_call(rows):
     first, second = torch.randn(2, 11, 3), torch.randn(11, 3)
     with torch.no_grad():
-        assert torch.equal(in_chunks(lambda a, b: (a * b).half(), first, second, rows=rows), (first * second).half())
+        assert torch.equal(
+            run_in_chunks(lambda a, b: (a * b).half(), first, second, rows=rows), (first * second).half()
+        )
 
 
 def test_a_buffer_is_aligned_for_vectors():
-    buffer = empty(3, 5, dtype=torch.bfloat16)
+    buffer = allocate(3, 5, dtype=torch.bfloat16)
     assert (buffer.shape, buffer.dtype, buffer.data_ptr() % 64) == ((3, 5), torch.bfloat16, 0)

@@ -13,7 +13,7 @@ def test_gathering_equals_torchvision_in_values_and_gradients(seed, size, sample
     boxes = torch.cat([corners, corners + torch.rand(count, 2) * 50], dim=1)
     regions = boxes, torch.randint(2, (count,)), torch.randint(3, (count,)), size, samples
     weights, results = torch.randn(count, 3, size, size), []
-    for method in (RoiAligner.gathered, RoiAligner.reference):
+    for method in (RoiAligner.gather, RoiAligner.reference):
         pooled = method(RoiAligner(maps, (4, 8, 64)), *regions)
         results.append((pooled, torch.autograd.grad((pooled * weights).sum(), maps, materialize_grads=True)))
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anysize import InputError
-from anysize.ops.scores import best_class, require_finite
+from anysize.ops.fields import best_class, require_finite
 
 
 @given(st.integers(1, 160), st.integers(1, 40), st.integers(1, 40))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from anysize.ops import deformable, queries
+from anysize.ops import transformer
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="no Triton")
 
@@ -22,5 +22,5 @@ def test_kernels_agree_with_their_references_and_compile_without_a_gpu(mode, tmp
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 def test_every_kernel_passes_its_own_check_on_the_gpu():
-    for kernels in (deformable.KERNELS, queries.ADD_KERNELS, queries.BEST_KERNELS):
+    for kernels in (transformer.DEFORMABLE_KERNELS, transformer.ADD_SCORES_KERNELS, transformer.BEST_SCORES_KERNELS):
         assert kernels.choose(torch.zeros(1, device="cuda")) is not None

@@ -14,11 +14,17 @@ from torch._subclasses import FakeTensorMode
 
 from anysize.models.build import build_network
 from anysize.models.settings import ModelSettings
-from anysize.ops import deformable, perceptron, queries, windows
-from anysize.ops.cpu import launch
+from anysize.ops import transformer
+from anysize.ops.cpu import runtime
 from anysize.ops.tuning import Kernels, plain
 
-ALL = deformable.KERNELS, windows.KERNELS, perceptron.KERNELS, queries.ADD_KERNELS, queries.BEST_KERNELS
+ALL = (
+    transformer.DEFORMABLE_KERNELS,
+    transformer.WINDOW_KERNELS,
+    transformer.MLP_KERNELS,
+    transformer.ADD_SCORES_KERNELS,
+    transformer.BEST_SCORES_KERNELS,
+)
 
 
 @pytest.fixture
@@ -78,7 +84,7 @@ def test_training_is_repeatable_on_several_threads(network, threads):
 @pytest.mark.parametrize("openmp", [True, False])
 def test_results_do_not_depend_on_the_threads_or_on_other_callers(openmp, threads, monkeypatch):
     if not openmp:
-        monkeypatch.setattr(launch, "_openmp_parallel", lambda: None)
+        monkeypatch.setattr(runtime, "_find_openmp_parallel", lambda: None)
 
     def outcome(kernels):
         arguments = kernels.example(torch.Generator().manual_seed(0))
@@ -96,7 +102,7 @@ def test_results_do_not_depend_on_the_threads_or_on_other_callers(openmp, thread
 def test_a_kernel_runs_on_as_many_threads_as_torch_and_their_errors_arrive(threads):
     threads(3)
     meeting = threading.Barrier(3, timeout=60)
-    trial = launch.Kernel(None, "")
+    trial = runtime.NumbaKernel(None, "")
 
     def meet(first, last):
         if meeting.wait() == 0:
@@ -110,7 +116,7 @@ def test_a_kernel_runs_on_as_many_threads_as_torch_and_their_errors_arrive(threa
 def test_a_kernel_compiles_where_no_cache_can_be_written(monkeypatch):
     monkeypatch.setattr(numba.core.caching._CacheLocator, "ensure_cache_path", lambda _: os.mkdir(__file__))  # noqa: PTH102
 
-    @launch.kernel("f4[::1]")
+    @runtime.kernel("f4[::1]")
     def count(first, last, out):
         for piece in range(first, last):
             out[piece] = piece

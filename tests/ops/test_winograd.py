@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from anysize.ops.winograd import KERNELS, conv3x3
+from anysize.ops.winograd import WINOGRAD_KERNELS, conv3x3
 
 
 def assert_near(result, expected):
@@ -18,7 +18,7 @@ def test_it_is_the_convolution(size, inputs, outputs, relu):
     planes, weight, bias = torch.randn(2, inputs, *size), torch.randn(outputs, inputs, 3, 3), torch.randn(outputs)
     expected = F.conv2d(planes.double(), weight.double(), bias.double(), padding=1)
     with torch.no_grad():
-        assert KERNELS.choose(planes) is not None
+        assert WINOGRAD_KERNELS.choose(planes) is not None
         assert_near(conv3x3(planes, weight, bias, relu=relu), expected.relu() if relu else expected)
 
 

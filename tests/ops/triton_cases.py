@@ -9,9 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from anysize.geometry import Window
-from anysize.ops import deformable, queries
-from anysize.ops.gpu import deformable as gpu_deformable
-from anysize.ops.gpu import queries as gpu_queries
+from anysize.ops import gpu, transformer
 
 CPU = torch.device("cpu")
 
@@ -27,24 +25,24 @@ def attention_inputs(images, count, heads, depth, sizes, points):
 
 def interpret():
     for case in [(2, 3, 2, 5, [(1, 1), (3, 4)], 2), (1, 19, 1, 32, [(5, 2)], 1)]:
-        deformable.KERNELS.compare(gpu_deformable.attend, attention_inputs(*case), CPU, gradients=True)
+        transformer.DEFORMABLE_KERNELS.compare(gpu.deformable_attention, attention_inputs(*case), CPU, gradients=True)
     values, sizes, centres, offsets, logits = attention_inputs(1, 4, 1, 4, [(2, 3)], 1)
     offsets.data[0, :, 0, 0, 0, 0] = torch.tensor([1e30, math.inf, math.nan, 0])
-    mixed = gpu_deformable.attend(values, sizes, centres, offsets, logits)[0]
+    mixed = gpu.deformable_attention(values, sizes, centres, offsets, logits)[0]
     assert (mixed[0] == 0).all() and mixed[1:3].isnan().all() and mixed[3].isfinite().all()
 
     for count, classes in [(19, 3), (2, 300)]:
         window = Window(3, 2, 5, 9)
         inputs = torch.rand(count, classes), 4 * torch.randn(count, 3, 4), (8, 13), window
-        queries.BEST_KERNELS.compare(gpu_queries.best_scores, inputs, CPU, gradients=False)
+        transformer.BEST_SCORES_KERNELS.compare(gpu.best_scores, inputs, CPU, gradients=False)
         around, weights = torch.rand(classes, 7, 11), torch.rand(window.size)
         expected = around.clone()
-        queries.add_scores(*inputs, weights, expected[:, 1:-1, 1:-1])
-        gpu_queries.add_scores(*inputs, weights, around[:, 1:-1, 1:-1])
+        transformer.add_scores(*inputs, weights, expected[:, 1:-1, 1:-1])
+        gpu.add_scores(*inputs, weights, around[:, 1:-1, 1:-1])
         torch.testing.assert_close(around, expected)
     inputs = torch.zeros(1, 1, 1), (1, 1), Window.of((1, 1))
-    assert gpu_queries.best_scores(torch.tensor([[0.1] + [0.4] * 299]), *inputs)[1] == 1
-    assert gpu_queries.best_scores(torch.tensor([[0.1, math.nan, 0.4]]), *inputs)[0].isnan()
+    assert gpu.best_scores(torch.tensor([[0.1] + [0.4] * 299]), *inputs)[1] == 1
+    assert gpu.best_scores(torch.tensor([[0.1, math.nan, 0.4]]), *inputs)[0].isnan()
 
 
 def compile_for_a_gpu():
@@ -63,10 +61,10 @@ def compile_for_a_gpu():
         )
 
     triton.JITFunction.__getitem__ = launcher
-    gpu_deformable.attend(*attention_inputs(1, 9, 8, 32, [(1, 1), (2, 3), (4, 16)], 4)).sum().backward()
+    gpu.deformable_attention(*attention_inputs(1, 9, 8, 32, [(1, 1), (2, 3), (4, 16)], 4)).sum().backward()
     inputs = torch.rand(100, 150), torch.rand(100, 16, 16), (64, 64), Window(0, 0, 8, 64)
-    gpu_queries.best_scores(*inputs)
-    gpu_queries.add_scores(*inputs, torch.ones(8, 64), torch.ones(150, 8, 64))
+    gpu.best_scores(*inputs)
+    gpu.add_scores(*inputs, torch.ones(8, 64), torch.ones(150, 8, 64))
     assert len(set(binaries)) == 4
 
 

@@ -1,1 +1,1 @@
-"""Tensor operations on the hot path."""
+"""Tensor operations that decide speed and memory: lazy score fields, and kernels beside their PyTorch references."""

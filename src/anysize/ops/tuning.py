@@ -1,4 +1,4 @@
-"""The choice between an operation's tuned kernel and its plain PyTorch reference."""
+"""Choosing how this machine computes an operation: by a custom kernel, by its PyTorch reference, or in float32."""
 
 import os
 import pkgutil
@@ -6,39 +6,41 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
-_plain = ContextVar("plain", default=False)
+_kernels_off = ContextVar("kernels_off", default=False)
 
 
 @contextmanager
 def plain() -> Iterator[None]:
-    """Run only plain PyTorch in this thread. ANYSIZE_KERNELS=off does the same for a whole process."""
-    token = _plain.set(True)
+    """Use only plain PyTorch in this thread. ANYSIZE_KERNELS=off does the same for the whole process."""
+    token = _kernels_off.set(True)
     try:
         yield
     finally:
-        _plain.reset(token)
+        _kernels_off.reset(token)
 
 
-def may_tune(tensor: Tensor) -> bool:
-    """False for tensors that hold no data, and while a graph is recorded: it would miss what a kernel does."""
+def can_use_kernels(tensor: Tensor) -> bool:
+    """Return False if kernels are switched off, if `tensor` holds no data, or if a tracer would miss what they do."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
         return False
-    switched_off = _plain.get() or os.environ.get("ANYSIZE_KERNELS") == "off"
+    switched_off = _kernels_off.get() or os.environ.get("ANYSIZE_KERNELS") == "off"
     return type(tensor) is Tensor and not tensor.is_meta and not switched_off
 
 
 class Kernels:
-    """An operation's kernels, as "module:function" for each kind of device. They take what `reference` takes.
+    """The custom kernels of one operation. Each takes the same arguments as the PyTorch function `reference`.
 
-    On its first use on a device, a kernel is compared with `reference` on the arguments that `example` draws from a
-    generator. If it fails or differs, there is one warning, and it is not used.
+    `paths` maps a device type to "module:function", so that Numba and Triton are imported only when needed. On its
+    first use on a device, a kernel is compared with `reference` on the arguments that `example` draws from a random
+    generator. If it fails or differs, there is one warning and the kernel is not used.
     """
 
     def __init__(
@@ -49,21 +51,21 @@ class Kernels:
         self._lock = threading.Lock()
 
     def choose(self, tensor: Tensor) -> Callable[..., Any] | None:
-        """The kernel for arguments like `tensor`, or None where the reference must run."""
-        if not may_tune(tensor) or tensor.device.type not in self.paths or tensor.dtype == torch.float64:
+        """Return the kernel for arguments like `tensor`, or None if the caller must use the reference."""
+        if not can_use_kernels(tensor) or tensor.device.type not in self.paths or tensor.dtype == torch.float64:
             return None
         key = tensor.device, torch.is_grad_enabled()
         with self._lock:
             if key not in self._checked:
-                # A new thread is free of this one's autocast, inference mode and checkpointing hooks.
-                with ThreadPoolExecutor(1) as clean:
-                    self._checked[key] = clean.submit(self._load, *key).result()
+                # A new thread does not inherit the caller's autocast, inference mode or checkpointing hooks.
+                with ThreadPoolExecutor(1) as thread:
+                    self._checked[key] = thread.submit(self._load, *key).result()
         return self._checked[key]
 
     def compare(self, kernel: Callable[..., Any], arguments: tuple, device: torch.device, gradients: bool) -> None:
         """Raise AssertionError unless `kernel` on `device` gives what the reference gives on the CPU."""
-        expected = _outcome(self.reference, arguments, torch.device("cpu"), gradients)
-        torch.testing.assert_close(_outcome(kernel, arguments, device, gradients), expected, atol=1e-4, rtol=1e-4)
+        expected = _evaluate(self.reference, arguments, torch.device("cpu"), gradients)
+        torch.testing.assert_close(_evaluate(kernel, arguments, device, gradients), expected, atol=1e-4, rtol=1e-4)
 
     def _load(self, device: torch.device, gradients: bool) -> Callable[..., Any] | None:
         try:
@@ -72,24 +74,73 @@ class Kernels:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            first_line = str(error).strip().partition("\n")[0]
+            cause = f"{type(error).__name__}: {first_line}"
             message = f"The kernel for {self.name} does not work on {device} ({cause}). Slower plain PyTorch is used."
             warnings.warn(message, RuntimeWarning, stacklevel=1)
             return None
         return kernel
 
 
-def _outcome(function: Callable[..., Any], arguments: tuple, device: torch.device, gradients: bool) -> list[Tensor]:
-    """The results on the CPU and, with `gradients`, those of the arguments that require one."""
-    moved = [
+def _evaluate(function: Callable[..., Any], arguments: tuple, device: torch.device, gradients: bool) -> list[Tensor]:
+    """Run `function` on `device`. Return its results and, with `gradients`, its arguments' gradients, on the CPU."""
+    copies = [
         value.detach().to(device, copy=True).requires_grad_(gradients and value.requires_grad)
         if isinstance(value, Tensor)
         else value
         for value in arguments
     ]
-    result = function(*moved)
+    result = function(*copies)
     results = list(result) if isinstance(result, tuple) else [result]
-    if leaves := [value for value in moved if isinstance(value, Tensor) and value.requires_grad]:
-        uneven = torch.arange(result.numel(), device=device).cos().view(result.shape)
-        results += torch.autograd.grad((result * uneven).sum(), leaves)
+    if leaves := [value for value in copies if isinstance(value, Tensor) and value.requires_grad]:
+        # With equal weights, a gradient that went to the wrong element would not be noticed.
+        weights = torch.arange(result.numel(), device=device).cos().view(result.shape)
+        results += torch.autograd.grad((result * weights).sum(), leaves)
     return [value.detach().cpu() for value in results]
+
+
+def emulate_half_precision(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    """Return a context that makes passes in bfloat16 or float16 usable on a CPU that has no instructions for them.
+
+    Without it, torch falls back to loops that are tens of times slower than float32. Elsewhere it does nothing.
+    """
+    if device.type != "cpu" or dtype == torch.float32:
+        return nullcontext()
+    check = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    is_native = torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, check)()
+    return nullcontext() if is_native else _Float32Matmuls(dtype)
+
+
+_aten = torch.ops.aten
+_ATTENTION = _aten._scaled_dot_product_flash_attention_for_cpu
+_MATMUL_OPS = {
+    *(_aten.convolution, _aten.convolution_backward, _aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm),
+    *(_ATTENTION, _aten._scaled_dot_product_flash_attention_for_cpu_backward),
+}
+
+
+class _Float32Matmuls(TorchDispatchMode):
+    """Multiplies half-precision tensors in float32 and rounds the result, as half-precision hardware does."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._half = dtype
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        half, kwargs = self._half, kwargs or {}
+        if func.overloadpacket not in _MATMUL_OPS or args[0].dtype != half or "out" in kwargs:
+            return func(*args, **kwargs)
+        kwargs = {name: _cast(value, half, torch.float32) for name, value in kwargs.items()}
+        result = func(*(_cast(value, half, torch.float32) for value in args), **kwargs)
+        if isinstance(result, Tensor):
+            return result.to(half)
+        if func.overloadpacket is _ATTENTION:
+            return result[0].to(half), result[1]  # The log-sum-exp is float32 in every precision.
+        return tuple(_cast(value, torch.float32, half) for value in result)
+
+
+def _cast(value: Any, old: torch.dtype, new: torch.dtype) -> Any:
+    return value.to(new) if isinstance(value, Tensor) and value.dtype == old else value
+
+
+may_tune = can_use_kernels  # MOVED

@@ -1,4 +1,8 @@
-"""Deformable attention on values (N, heads, T, D): a sample is four whole rows, and a head's rows share the cache."""
+"""Multi-scale deformable attention, which adds up each bilinear sample as it is read and stores none of them.
+
+Values are laid out as (N, heads, T, D), so a sample reads four contiguous rows and one head's rows share the cache.
+`levels` (3, samples) holds the first token, the height and the width of the pyramid level of each sample of a query.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,90 +13,100 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from anysize.geometry import Size
-from anysize.ops.cpu.launch import kernel, whole_vectors
-from anysize.ops.cpu.vectors import LANES, exp, helper, if_above, load, splat, store, total
+from anysize.ops.cpu.runtime import (
+    LANES,
+    exp,
+    helper,
+    kernel,
+    load,
+    pad_to_vectors,
+    splat,
+    store,
+    sum_lanes,
+    where_greater,
+)
 
 _INPUTS = "f4[:, :, :, ::1], f4[:, ::1], f4[:, ::1], f4[:, :, :, :, ::1], f4[:, :, :, ::1]"
-_SHARE, _ACROSS, _DOWN, _TOKEN, _EXISTS, _WEIGHT, _ROWS = 0, 1, 2, 3, 7, 11, 15
-"""The rows of a table with a column for each sample. The last three have a row for each corner, in reading order."""
+_ATTENTION, _X, _Y, _TOKEN, _EXISTS, _WEIGHT, _TABLE_ROWS = 0, 1, 2, 3, 7, 11, 15
+"""The layout of `table`, which has a column for each sample of one query and head.
+
+Its rows are the attention weight, the fractional x and y, and then four rows each, one per bilinear corner, for the
+token index, whether that token is on the map, and its total weight.
+"""
 _ROUNDER = 1.5 * 2**23
-"""Adding this and taking it off again rounds a float32 to an integer."""
+"""Adding and then subtracting this rounds a float32 to an integer."""
 
 
 @helper
-def _taps(centre: Any, offset: Any, side: Any) -> tuple:
-    """Along one axis: the cells before and after a point, whether each exists (0 or 1), and the latter's share."""
+def _find_taps(centre: Any, offset: Any, side: Any) -> tuple:
+    """Return the two cells around a point on one axis, whether each is on the map (0 or 1), and the second's weight."""
     position = centre * side - 0.5 + offset
-    # NaN and infinity index no cell, and spoil the result through the share.
-    near = if_above(position, -2, if_above(position, side, side, position), -2)
-    cell = near + _ROUNDER - _ROUNDER
-    cell = if_above(cell, near, cell - 1, cell)
-    before, after = (
-        if_above(cell, -1, if_above(side, cell, 1, 0), 0),
-        if_above(cell, -2, if_above(side - 1, cell, 1, 0), 0),
-    )
-    return (cell * before, (cell + 1) * after), (before, after), near - cell + position * 0
+    # A NaN or infinite position reads no cell, but `position * 0` below makes its weight, and so the result, NaN.
+    clamped = where_greater(position, -2, where_greater(position, side, side, position), -2)
+    cell = clamped + _ROUNDER - _ROUNDER
+    cell = where_greater(cell, clamped, cell - 1, cell)
+    has_before = where_greater(cell, -1, where_greater(side, cell, 1, 0), 0)
+    has_after = where_greater(cell, -2, where_greater(side - 1, cell, 1, 0), 0)
+    return (cell * has_before, (cell + 1) * has_after), (has_before, has_after), clamped - cell + position * 0
 
 
 @helper
-def _tabulate(
+def _fill_table(
     levels: Any, centres: Any, offsets: Any, logits: Any, image: int, query: int, head: int, table: Any
 ) -> None:
-    samples, highest, mass = logits.shape[3], logits[image, query, head, 0], splat(0)
+    """Fill `table` for one query and head."""
+    samples, highest, denominator = logits.shape[3], logits[image, query, head, 0], splat(0)
     for sample in range(samples):
         highest = max(highest, logits[image, query, head, sample])
-        table[_SHARE, sample] = logits[image, query, head, sample]
-        table[_ACROSS, sample] = offsets[image, query, head, sample, 0]
-        table[_DOWN, sample] = offsets[image, query, head, sample, 1]
+        table[_ATTENTION, sample] = logits[image, query, head, sample]
+        table[_X, sample] = offsets[image, query, head, sample, 0]
+        table[_Y, sample] = offsets[image, query, head, sample, 1]
     for lane in range(0, samples, LANES):
         # Lanes past the last sample have a width of 0.
-        share = if_above(load(levels, (2, lane)), 0, exp(load(table, (_SHARE, lane)) - highest), 0)
-        store(table, (_SHARE, lane), share)
-        mass += share
+        attention = where_greater(load(levels, (2, lane)), 0, exp(load(table, (_ATTENTION, lane)) - highest), 0)
+        store(table, (_ATTENTION, lane), attention)
+        denominator += attention
     for lane in range(0, samples, LANES):
         start, height, width = load(levels, (0, lane)), load(levels, (1, lane)), load(levels, (2, lane))
-        columns, in_width, across = _taps(centres[query, 0], load(table, (_ACROSS, lane)), width)
-        rows, in_height, down = _taps(centres[query, 1], load(table, (_DOWN, lane)), height)
-        share = load(table, (_SHARE, lane)) / total(mass)
-        store(table, (_SHARE, lane), share)
-        store(table, (_ACROSS, lane), across)
-        store(table, (_DOWN, lane), down)
+        columns, column_exists, x_fraction = _find_taps(centres[query, 0], load(table, (_X, lane)), width)
+        rows, row_exists, y_fraction = _find_taps(centres[query, 1], load(table, (_Y, lane)), height)
+        attention = load(table, (_ATTENTION, lane)) / sum_lanes(denominator)
+        store(table, (_ATTENTION, lane), attention)
+        store(table, (_X, lane), x_fraction)
+        store(table, (_Y, lane), y_fraction)
         for corner in range(4):
             y, x = corner >> 1, corner & 1
-            exists = in_height[y] * in_width[x]
+            exists = row_exists[y] * column_exists[x]
             store(table, (_TOKEN + corner, lane), start + rows[y] * width + columns[x])
             store(table, (_EXISTS + corner, lane), exists)
-            store(
-                table,
-                (_WEIGHT + corner, lane),
-                exists * share * (down if y else 1 - down) * (across if x else 1 - across),
-            )
+            weight = exists * attention * (y_fraction if y else 1 - y_fraction) * (x_fraction if x else 1 - x_fraction)
+            store(table, (_WEIGHT + corner, lane), weight)
 
 
 @kernel(f"{_INPUTS}, f4[:, :, :, ::1]")
 def _forward(
     first: int, last: int, values: Any, levels: Any, centres: Any, offsets: Any, logits: Any, out: Any
 ) -> None:
-    """A piece is one query of one image."""
+    """Fill `out` (N, Q, heads, D). A work item is one query of one image."""
     _, queries, heads, samples = logits.shape
-    table = np.zeros((_ROWS, levels.shape[1]), np.float32)
+    table = np.zeros((_TABLE_ROWS, levels.shape[1]), np.float32)
     for head in range(heads):
-        for piece in range(first, last):
-            image, query = divmod(piece, queries)
-            _tabulate(levels, centres, offsets, logits, image, query, head, table)
+        for item in range(first, last):
+            image, query = divmod(item, queries)
+            _fill_table(levels, centres, offsets, logits, image, query, head, table)
             for lane in range(0, values.shape[3], LANES):
-                mixed = splat(0)
+                attended = splat(0)
                 for sample in range(samples):
                     part = table[_WEIGHT, sample] * load(values, (image, head, int(table[_TOKEN, sample]), lane))
                     for corner in range(1, 4):
-                        place = image, head, int(table[_TOKEN + corner, sample]), lane
-                        part += table[_WEIGHT + corner, sample] * load(values, place)
-                    mixed += part
-                store(out, (image, query, head, lane), mixed)
+                        index = image, head, int(table[_TOKEN + corner, sample]), lane
+                        part += table[_WEIGHT + corner, sample] * load(values, index)
+                    attended += part
+                store(out, (image, query, head, lane), attended)
 
 
 @helper
-def _corner(values: Any, table: Any, corner: int, sample: int, image: int, head: int, lane: int) -> Any:
+def _load_corner(values: Any, table: Any, corner: int, sample: int, image: int, head: int, lane: int) -> Any:
     return table[_EXISTS + corner, sample] * load(values, (image, head, int(table[_TOKEN + corner, sample]), lane))
 
 
@@ -110,40 +124,40 @@ def _backward(
     d_offsets: Any,
     d_logits: Any,
 ) -> None:
-    """A piece is one head of one image: all of its queries add to the same values."""
+    """Fill the gradients. A work item is one head of one image, since all of its queries add to the same `d_values`."""
     _, queries, heads, samples = logits.shape
-    table, d_shares = np.zeros((_ROWS, levels.shape[1]), np.float32), np.zeros(samples, np.float32)
-    for piece in range(first, last):
-        image, head = divmod(piece, heads)
+    table, d_attentions = np.zeros((_TABLE_ROWS, levels.shape[1]), np.float32), np.zeros(samples, np.float32)
+    for item in range(first, last):
+        image, head = divmod(item, heads)
         for query in range(queries):
-            _tabulate(levels, centres, offsets, logits, image, query, head, table)
+            _fill_table(levels, centres, offsets, logits, image, query, head, table)
             mean = np.float32(0)
             for sample in range(samples):
-                share, across, down = table[_SHARE, sample], table[_ACROSS, sample], table[_DOWN, sample]
-                d_share = d_across = d_down = splat(0)
+                attention, x_fraction, y_fraction = table[_ATTENTION, sample], table[_X, sample], table[_Y, sample]
+                d_attention = d_x = d_y = splat(0)
                 for lane in range(0, values.shape[3], LANES):
                     gradient = load(d_out, (image, query, head, lane))
-                    upper = _corner(values, table, 0, sample, image, head, lane)
-                    upper_slope = _corner(values, table, 1, sample, image, head, lane) - upper
-                    lower = _corner(values, table, 2, sample, image, head, lane)
-                    lower_slope = _corner(values, table, 3, sample, image, head, lane) - lower
-                    upper += across * upper_slope
-                    fall = lower + across * lower_slope - upper
-                    d_share += gradient * (upper + down * fall)
-                    d_across += gradient * (upper_slope + down * (lower_slope - upper_slope))
-                    d_down += gradient * fall
+                    upper = _load_corner(values, table, 0, sample, image, head, lane)
+                    upper_slope = _load_corner(values, table, 1, sample, image, head, lane) - upper
+                    lower = _load_corner(values, table, 2, sample, image, head, lane)
+                    lower_slope = _load_corner(values, table, 3, sample, image, head, lane) - lower
+                    upper += x_fraction * upper_slope
+                    y_slope = lower + x_fraction * lower_slope - upper
+                    d_attention += gradient * (upper + y_fraction * y_slope)
+                    d_x += gradient * (upper_slope + y_fraction * (lower_slope - upper_slope))
+                    d_y += gradient * y_slope
                     for corner in range(4):
-                        place = image, head, int(table[_TOKEN + corner, sample]), lane
-                        store(d_values, place, load(d_values, place) + table[_WEIGHT + corner, sample] * gradient)
-                d_offsets[image, query, head, sample, 0] = share * total(d_across)
-                d_offsets[image, query, head, sample, 1] = share * total(d_down)
-                d_shares[sample] = total(d_share)
-                mean += share * d_shares[sample]
+                        index = image, head, int(table[_TOKEN + corner, sample]), lane
+                        store(d_values, index, load(d_values, index) + table[_WEIGHT + corner, sample] * gradient)
+                d_offsets[image, query, head, sample, 0] = attention * sum_lanes(d_x)
+                d_offsets[image, query, head, sample, 1] = attention * sum_lanes(d_y)
+                d_attentions[sample] = sum_lanes(d_attention)
+                mean += attention * d_attentions[sample]
             for sample in range(samples):
-                d_logits[image, query, head, sample] = table[_SHARE, sample] * (d_shares[sample] - mean)
+                d_logits[image, query, head, sample] = table[_ATTENTION, sample] * (d_attentions[sample] - mean)
 
 
-class _Attend(torch.autograd.Function):
+class _DeformableAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, levels: Tensor, centres: Tensor, offsets: Tensor, logits: Tensor) -> Tensor:
         ctx.save_for_backward(values, levels, centres, offsets, logits)
@@ -160,11 +174,12 @@ class _Attend(torch.autograd.Function):
         return d_values, None, None, d_offsets, d_logits
 
 
-def attend(values: Tensor, sizes: Sequence[Size], centres: Tensor, offsets: Tensor, logits: Tensor) -> Tensor:
-    """As `anysize.ops.deformable.deformable_attention`. Tokens are counted in float32, so T is at most 2 ** 24."""
+def deformable_attention(
+    values: Tensor, sizes: Sequence[Size], centres: Tensor, offsets: Tensor, logits: Tensor
+) -> Tensor:
+    """Compute `anysize.ops.transformer.deformable_attention`, for at most 2 ** 24 tokens."""
     starts = np.cumsum([0, *(height * width for height, width in sizes[:-1])])
-    # For each sample of a query: the first token, the height and the width of its level.
-    levels = whole_vectors(torch.from_numpy(np.column_stack([starts, sizes]).repeat(offsets.shape[4], axis=0)).T)
+    levels = pad_to_vectors(torch.from_numpy(np.column_stack([starts, sizes]).repeat(offsets.shape[4], axis=0)).T)
     inputs = (value.float().contiguous() for value in (centres, offsets.flatten(3, 4), logits.flatten(3)))
-    mixed = _Attend.apply(whole_vectors(values.transpose(1, 2)), levels, *inputs)
-    return mixed[..., : values.shape[3]].flatten(2)
+    attended = _DeformableAttention.apply(pad_to_vectors(values.transpose(1, 2)), levels, *inputs)
+    return attended[..., : values.shape[3]].flatten(2)

@@ -1,4 +1,4 @@
-"""Winograd's F(4x4, 3x3) in one pass: each thread takes a few tiles from pixels to results within its own cache."""
+"""Winograd's F(4x4, 3x3) convolution in one pass. A thread takes a few tiles from input to output within its cache."""
 
 from typing import Any
 
@@ -6,18 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anysize.ops.buffers import empty
-from anysize.ops.cpu.launch import kernel
-from anysize.ops.cpu.vectors import LANES, helper, if_above, load, multiply, splat, store
-from anysize.ops.winograd import FAR, NEAR, OF_FILTER
+from anysize.ops.cpu.runtime import LANES, helper, kernel, load, matmul, splat, store, where_greater
+from anysize.ops.memory import allocate
+from anysize.ops.winograd import FAR, FILTER_TRANSFORM, NEAR
 
-_TILES_AT_ONCE = 25, 45
-"""For few channels, what fits the cache; for many, what makes up for fetching their filters from memory."""
+_TILES_PER_ITEM, _TILES_PER_WIDE_ITEM = 25, 45
+"""The first fits the cache. Above 128 input channels the filters do not fit, and more tiles share each read of them."""
 
 
 @helper
-def _spread(d0: Any, d1: Any, d2: Any, d3: Any, d4: Any, d5: Any) -> tuple:
-    """`OF_PATCH` times six values."""
+def _transform_input(d0: Any, d1: Any, d2: Any, d3: Any, d4: Any, d5: Any) -> tuple:
+    """Multiply six values by `PATCH_TRANSFORM`."""
     near_even, near_odd = d4 - FAR**2 * d2, NEAR * d3 - FAR * d1
     far_even, far_odd = d4 - NEAR**2 * d2, FAR * d3 - NEAR * d1
     first, last = d0 - (NEAR**2 + FAR**2) * d2 + d4, d1 - (NEAR**2 + FAR**2) * d3 + d5
@@ -25,15 +24,16 @@ def _spread(d0: Any, d1: Any, d2: Any, d3: Any, d4: Any, d5: Any) -> tuple:
 
 
 @helper
-def _gathered(m0: Any, m1: Any, m2: Any, m3: Any, m4: Any, m5: Any) -> tuple:
-    """The transpose of `OF_TILE` times six values."""
+def _transform_output(m0: Any, m1: Any, m2: Any, m3: Any, m4: Any, m5: Any) -> tuple:
+    """Multiply six values by the transpose of `TILE_TRANSFORM`, which gives four."""
     near_even, near_odd, far_even, far_odd = m1 + m2, m1 - m2, m3 + m4, m3 - m4
     second, third = NEAR * near_odd + FAR * far_odd, NEAR**2 * near_even + FAR**2 * far_even
     return m0 + near_even + far_even, second, third, NEAR**3 * near_odd + FAR**3 * far_odd + m5
 
 
 @helper
-def _six(cells: Any, first: int, step: int, tile: int, channel: int) -> tuple:
+def _load_six(cells: Any, first: int, step: int, tile: int, channel: int) -> tuple:
+    """Load a row (`step` 1) or a column (`step` 6) of a 6x6 grid of vectors that is stored flat."""
     a, b = load(cells, (first, tile, channel)), load(cells, (first + step, tile, channel))
     c, d = load(cells, (first + 2 * step, tile, channel)), load(cells, (first + 3 * step, tile, channel))
     return a, b, c, d, load(cells, (first + 4 * step, tile, channel)), load(cells, (first + 5 * step, tile, channel))
@@ -41,7 +41,7 @@ def _six(cells: Any, first: int, step: int, tile: int, channel: int) -> tuple:
 
 @helper
 def _transform_patch(maps: Any, top: int, left: int, cells: Any, patches: Any, tile: int) -> None:
-    """The 6x6 patch round the tile at (top, left) of `maps`, into `patches[:, tile]`. `cells` is scratch."""
+    """Transform the 6x6 patch around the tile at (top, left) into `patches[:, tile]`. `cells` is scratch space."""
     for channel in range(0, maps.shape[2], LANES):
         for row in range(6):
             for column in range(6):
@@ -49,59 +49,65 @@ def _transform_patch(maps: Any, top: int, left: int, cells: Any, patches: Any, t
                 inside = 0 <= y < maps.shape[0] and 0 <= x < maps.shape[1]
                 store(cells, (6 * row + column, 0, 0), load(maps, (y, x, channel)) if inside else splat(0))
         for column in range(6):
-            values = _spread(*_six(cells, column, 6, 0, 0))
+            values = _transform_input(*_load_six(cells, column, 6, 0, 0))
             for row in range(6):
                 store(cells, (6 * row + column, 0, 0), values[row])
         for row in range(6):
-            values = _spread(*_six(cells, 6 * row, 1, 0, 0))
+            values = _transform_input(*_load_six(cells, 6 * row, 1, 0, 0))
             for column in range(6):
                 store(patches, (6 * row + column, tile, channel), values[column])
 
 
 @helper
-def _finish_tile(products: Any, tile: int, bias: Any, floor: Any, out: Any, top: int, left: int, channel: int) -> None:
+def _write_tile(products: Any, tile: int, bias: Any, floor: Any, out: Any, top: int, left: int, channel: int) -> None:
+    """Transform 6x6 products back into a 4x4 tile of `out`, add `bias`, and clamp the result to at least `floor`."""
     for column in range(6):
-        values = _gathered(*_six(products, column, 6, tile, 0))
+        values = _transform_output(*_load_six(products, column, 6, tile, 0))
         for row in range(4):
             store(products, (6 * row + column, tile, 0), values[row])
     for row in range(min(4, out.shape[0] - top)):
-        values = _gathered(*_six(products, 6 * row, 1, tile, 0))
+        values = _transform_output(*_load_six(products, 6 * row, 1, tile, 0))
         for column in range(min(4, out.shape[1] - left)):
             value = values[column] + bias
-            store(out, (top + row, left + column, channel), if_above(floor, value, floor, value))
+            store(out, (top + row, left + column, channel), where_greater(floor, value, floor, value))
 
 
 @kernel("f4[:, :, :, ::1], f4[:, :, :, ::1], f4[::1], f4, i8, f4[:, :, :, ::1]")
 def _convolve(first: int, last: int, maps: Any, filters: Any, bias: Any, floor: float, count: int, out: Any) -> None:
-    """A piece is `count` tiles, in reading order and image by image. `filters` is (36, K / LANES, C, LANES)."""
-    across = (maps.shape[2] + 3) // 4
-    in_image = (maps.shape[1] + 3) // 4 * across
-    tiles = len(maps) * in_image
-    cells, places = np.empty((36, 1, LANES), np.float32), np.empty((count, 3), np.int64)
+    """Convolve `maps` (N, H, W, C) with transformed `filters` (36, K / LANES, C, LANES). An item is `count` tiles."""
+    tiles_per_row = (maps.shape[2] + 3) // 4
+    tiles_per_image = (maps.shape[1] + 3) // 4 * tiles_per_row
+    tiles = len(maps) * tiles_per_image
+    cells, origins = np.empty((36, 1, LANES), np.float32), np.empty((count, 3), np.int64)
     patches, products = np.empty((36, count, maps.shape[3]), np.float32), np.empty((36, count, LANES), np.float32)
     for start in range(first * count, min(last * count, tiles), count):
-        own = min(count, tiles - start)
-        for tile in range(own):
-            image, place = divmod(start + tile, in_image)
-            top, left = place // across * 4, place % across * 4
-            places[tile] = image, top, left
+        used = min(count, tiles - start)
+        for tile in range(used):
+            image, index = divmod(start + tile, tiles_per_image)
+            top, left = index // tiles_per_row * 4, index % tiles_per_row * 4
+            origins[tile] = image, top, left
             _transform_patch(maps[image], top, left, cells, patches, tile)
         for channel in range(0, out.shape[3], LANES):
             for cell in range(36):
-                multiply(patches[cell, :own], filters[cell, channel // LANES], products[cell, :own])
-            for tile in range(own):
-                image, top, left = places[tile, 0], places[tile, 1], places[tile, 2]
-                _finish_tile(products, tile, load(bias, (channel,)), floor, out[image], top, left, channel)
+                matmul(patches[cell, :used], filters[cell, channel // LANES], products[cell, :used])
+            for tile in range(used):
+                image, top, left = origins[tile, 0], origins[tile, 1], origins[tile, 2]
+                _write_tile(products, tile, load(bias, (channel,)), floor, out[image], top, left, channel)
 
 
-def convolve(planes: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
-    """As `winograd.direct`, where both channel counts are multiples of LANES. The result is channels-last."""
-    maps, (outputs, inputs) = planes.permute(0, 2, 3, 1).contiguous(), weight.shape[:2]
-    filters = empty(36, outputs // LANES, inputs, LANES)
+def conv3x3(features: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+    """Compute `direct_conv3x3` for channel counts that are multiples of LANES. The result is channels-last."""
+    maps, (outputs, inputs) = features.permute(0, 2, 3, 1).contiguous(), weight.shape[:2]
+    filters = allocate(36, outputs // LANES, inputs, LANES)
     cells = weight.unflatten(0, (-1, LANES)).permute(3, 4, 0, 2, 1).reshape(9, -1)
-    torch.mm(torch.from_numpy(np.kron(OF_FILTER, OF_FILTER).astype(np.float32)), cells, out=filters.view(36, -1))
-    offsets = weight.new_zeros(outputs) if bias is None else bias.contiguous()
-    out, count = empty(*maps.shape[:3], outputs), _TILES_AT_ONCE[inputs > 128]
+    torch.mm(
+        torch.from_numpy(np.kron(FILTER_TRANSFORM, FILTER_TRANSFORM).astype(np.float32)),
+        cells,
+        out=filters.view(36, -1),
+    )
+    bias = weight.new_zeros(outputs) if bias is None else bias.contiguous()
+    out = allocate(*maps.shape[:3], outputs)
+    count = _TILES_PER_WIDE_ITEM if inputs > 128 else _TILES_PER_ITEM
     tiles = len(maps) * -(-maps.shape[1] // 4) * -(-maps.shape[2] // 4)
-    _convolve(-(-tiles // count), maps, filters, offsets, 0.0 if relu else -np.inf, count, out)
+    _convolve(-(-tiles // count), maps, filters, bias, 0.0 if relu else -np.inf, count, out)
     return out.permute(0, 3, 1, 2)

@@ -1,0 +1,274 @@
+"""What the Numba kernels are built on: a SIMD vector type, compilation, and launching on torch's threads.
+
+A vector holds 16 floats, called lanes, and LLVM maps it to the processor's registers. Kernels use vectors explicitly
+because Numba does not vectorise short loops over arrays that may overlap. Arithmetic mixes vectors and numbers freely.
+Nothing checks bounds, and the last axis of an array must be contiguous.
+
+Numba's thread pools are not used. Each of them either competes with torch's, whose idle threads spin, or aborts the
+process when it is entered from two threads or after a fork.
+"""
+
+import ctypes
+import inspect
+import math
+import operator
+import sys
+import zlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, cached_property
+from itertools import pairwise
+from typing import Any
+
+import numba
+import torch
+import torch.nn.functional as F
+from llvmlite import ir
+from numba import extending, types
+from numba.core import cgutils
+from numba.extending import lower_builtin, models, register_model, type_callable
+from torch import Tensor
+
+# Numba's annotations lack some options, and count an intrinsic's typing context as an argument.
+njit: Any = numba.njit
+intrinsic: Any = extending.intrinsic
+
+LANES = 16
+PRODUCT_ROWS = 6
+"""The number of rows that `matmul` computes at a time. Their sums fill the registers of AVX2."""
+_FLOATS, _INTEGERS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
+
+helper = njit(error_model="numpy", fastmath={"contract"}, forceinline=True, no_cpython_wrapper=True)
+"""The decorator for a function that is inlined into kernels, and never called from Python."""
+
+_MAX_BATCHES_PER_THREAD = 32
+"""Each batch of work items is a call from Python, so batches must not be too small."""
+_Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+
+class _Vector(types.Type):
+    pass
+
+
+_VECTOR = _Vector("Vector")
+register_model(_Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
+
+
+def _shuffle(builder: Any, vector: Any, order: list[int]) -> Any:
+    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(ir.IntType(32), len(order)), order))
+
+
+def _broadcast(context: Any, builder: Any, value: Any, kind: Any) -> Any:
+    if kind == _VECTOR:
+        return value
+    number = context.cast(builder, value, kind, types.float32)
+    return _shuffle(builder, builder.insert_element(_FLOATS(None), number, ir.IntType(32)(0)), [0] * LANES)
+
+
+def _make_generator(emit: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a Numba code generator that broadcasts its arguments to vectors, and calls `emit(builder, *vectors)`."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pairs = zip(values, signature.args, strict=True)
+        return emit(builder, *(_broadcast(context, builder, value, kind) for value, kind in pairs))
+
+    return generate
+
+
+def _define_operator(operation: Callable[..., Any], instruction: str) -> None:
+    """Make a binary Python operator work on two vectors, or on a vector and a number."""
+    type_callable(operation)(lambda _: lambda left, right: _VECTOR if _VECTOR in (left, right) else None)
+    generate = _make_generator(
+        lambda builder, left, right: getattr(builder, instruction)(left, right, flags=["contract"])
+    )
+    for kinds in ((_Vector, _Vector), (_Vector, types.Number), (types.Number, _Vector)):
+        lower_builtin(operation, *kinds)(generate)
+
+
+for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
+    _define_operator(getattr(operator, _name), _instruction)
+    _define_operator(getattr(operator, f"i{_name}"), _instruction)
+
+
+def _get_address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    array_kind, index_kinds = signature.args[:2]
+    array = context.make_array(array_kind)(context, builder, values[0])
+    pairs = zip(cgutils.unpack_tuple(builder, values[1]), index_kinds, strict=True)
+    index = [context.cast(builder, value, kind, types.intp) for value, kind in pairs]
+    return builder.bitcast(cgutils.get_item_pointer(context, builder, array_kind, array, index), _FLOATS.as_pointer())
+
+
+@intrinsic
+def load(_: Any, array: Any, index: Any) -> Any:
+    """Read the vector that starts at the tuple `index` of a float32 array."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_get_address(context, builder, signature, values), align=4, typ=_FLOATS)
+
+    return _VECTOR(array, index), generate
+
+
+@intrinsic
+def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
+    """Write a vector to a float32 array, starting at the tuple `index`."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store(values[2], _get_address(context, builder, signature, values), align=4)
+
+    return types.void(array, index, _VECTOR), generate
+
+
+@intrinsic
+def splat(_: Any, number: Any) -> Any:
+    """Return a vector with `number` in every lane."""
+    return _VECTOR(number), _make_generator(lambda builder, vector: vector)
+
+
+@intrinsic
+def where_greater(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    """Return `then` in the lanes where left > right, and `otherwise` in the rest. NaN compares as false."""
+    generate = _make_generator(
+        lambda builder, a, b, *choices: builder.select(builder.fcmp_ordered(">", a, b), *choices)
+    )
+    return _VECTOR(left, right, then, otherwise), generate
+
+
+@intrinsic
+def sum_lanes(_: Any, vector: Any) -> Any:
+    """Return the sum of the lanes."""
+
+    def emit(builder: Any, rest: Any) -> Any:
+        while half := rest.type.count // 2:
+            rest = builder.fadd(*(_shuffle(builder, rest, list(range(first, first + half))) for first in (0, half)))
+        return builder.extract_element(rest, ir.IntType(32)(0))
+
+    return types.float32(vector), _make_generator(emit)
+
+
+@intrinsic
+def _low_bits_as_exponent(_: Any, vector: Any) -> Any:
+    def emit(builder: Any, floats: Any) -> Any:
+        return builder.bitcast(builder.shl(builder.bitcast(floats, _INTEGERS), _INTEGERS([23] * LANES)), _FLOATS)
+
+    return _VECTOR(vector), _make_generator(emit)
+
+
+_ROUNDER = 1.5 * 2**23 + 127
+"""Adding this rounds a float32 to an integer, and leaves that integer plus the exponent's bias in the low bits."""
+_LOG_2, _LOG_2_HEAD = math.log(2), 355 / 512
+
+
+@helper
+def exp(x: Any) -> Any:
+    """Return e ** x to about 2 ulp. It is 0 below -87 and constant above 87, so no result is subnormal or infinite."""
+    x = where_greater(x, 87, 87, x)
+    rounded = x * (1 / _LOG_2) + _ROUNDER
+    exponent = rounded - _ROUNDER
+    rest = x - exponent * _LOG_2_HEAD - exponent * (_LOG_2 - _LOG_2_HEAD)
+    series = 1 + rest * (1 + rest * (1 / 2 + rest * (1 / 6 + rest * (1 / 24 + rest * (1 / 120 + rest * (1 / 720))))))
+    return where_greater(-87, x, 0, series * _low_bits_as_exponent(rounded))
+
+
+@njit(error_model="numpy", no_cpython_wrapper=True)
+def matmul(left: Any, right: Any, out: Any) -> None:
+    """Set out (M, N) to left (M, K) @ right (K, N), for matrices that fit the cache. N is a multiple of LANES."""
+    last = len(out) - 1
+    for column in range(0, out.shape[1], LANES):
+        # If M is no multiple of PRODUCT_ROWS, the last row is computed several times.
+        for r0 in range(0, last + 1, PRODUCT_ROWS):
+            r1, r2, r3 = min(r0 + 1, last), min(r0 + 2, last), min(r0 + 3, last)
+            r4, r5 = min(r0 + 4, last), min(r0 + 5, last)
+            s0 = s1 = s2 = s3 = s4 = s5 = splat(0)
+            for inner in range(len(right)):
+                row = load(right, (inner, column))
+                s0 += row * left[r0, inner]
+                s1 += row * left[r1, inner]
+                s2 += row * left[r2, inner]
+                s3 += row * left[r3, inner]
+                s4 += row * left[r4, inner]
+                s5 += row * left[r5, inner]
+            store(out, (r0, column), s0)
+            store(out, (r1, column), s1)
+            store(out, (r2, column), s2)
+            store(out, (r3, column), s3)
+            store(out, (r4, column), s4)
+            store(out, (r5, column), s5)
+
+
+def pad_to_vectors(tensor: Tensor) -> Tensor:
+    """Return `tensor` as contiguous float32, with its last axis padded with zeros to a multiple of LANES."""
+    missing = -tensor.shape[-1] % LANES
+    return (F.pad(tensor, (0, missing)) if missing else tensor).float().contiguous()
+
+
+class NumbaKernel:
+    """A parallel loop over work items, of which `function(first, last, *arguments)` does `range(first, last)`.
+
+    No two items may write to the same element, so that the result does not depend on the number of threads.
+    """
+
+    def __init__(self, function: Callable[..., None], argument_types: str) -> None:
+        self._function, self._signature = function, f"void(i8, i8, {argument_types})"
+
+    @cached_property
+    def _compiled(self) -> Callable[..., None]:
+        options = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
+        try:
+            # Numba names its cache file after the function, and would miss a change to the code inlined from here.
+            self._function.__qualname__ += f"_{zlib.crc32(inspect.getsource(sys.modules[__name__]).encode()):x}"
+            # The cache lies beside the source or, if that folder is read-only, in the user's cache folder.
+            return njit(self._signature, cache=True, **options)(self._function)
+        except Exception:  # Neither folder can be written, or the cache file is damaged.
+            return njit(self._signature, **options)(self._function)
+
+    def __call__(self, items: int, *arguments: Any) -> None:
+        """Run `items` work items. Tensors among `arguments` are passed as NumPy arrays that share their memory."""
+        compiled, threads = self._compiled, torch.get_num_threads()
+        values = [value.detach().numpy() if isinstance(value, Tensor) else value for value in arguments]
+        if threads == 1 or items <= 1:
+            compiled(0, items, *values)
+            return
+        batches, errors = iter(_split_work(items, threads)), []
+
+        def work(_: object = None) -> None:
+            try:
+                for first, last in batches:
+                    compiled(first, last, *values)
+            except BaseException as error:  # ctypes would only print an exception, even KeyboardInterrupt.
+                errors.append(error)
+
+        if parallel := _find_openmp_parallel():
+            parallel(_Callback(work), None, threads, 0)
+            work()  # Batches remain if a thread could not enter Python.
+        else:
+            with ThreadPoolExecutor(threads - 1) as pool:
+                for _ in range(threads - 1):
+                    pool.submit(work)
+                work()
+        if errors:
+            raise errors[0]
+
+
+def kernel(argument_types: str) -> Callable[[Callable[..., None]], NumbaKernel]:
+    """Return a decorator that makes a `NumbaKernel`, given Numba's types for the arguments after `first` and `last`."""
+    return lambda function: NumbaKernel(function, argument_types)
+
+
+def _split_work(items: int, threads: int) -> list[tuple[int, int]]:
+    """Split the items into ever smaller batches, so that threads that take them in turn finish at about one time."""
+    smallest = max(items // (_MAX_BATCHES_PER_THREAD * threads), 1)
+    bounds = [0]
+    while remaining := items - bounds[-1]:
+        bounds.append(bounds[-1] + min(max(remaining // (2 * threads), smallest), remaining))
+    return list(pairwise(bounds))
+
+
+@cache
+def _find_openmp_parallel() -> Any:
+    """Return the function that starts a parallel region in torch's OpenMP library, or None if there is none."""
+    if sys.platform != "linux" or not torch.backends.openmp.is_available():
+        return None
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if parallel is not None:
+        parallel.argtypes, parallel.restype = [_Callback, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    return parallel

@@ -1,1 +1,0 @@
-"""Triton kernels. Only `anysize.ops.tuning` imports them, on first use."""
