@@ -55,7 +55,7 @@ def _deformable_kernel(
 ) -> None:
     """Compute deformable attention into `out`. A program takes ROWS queries, for one head of one image.
 
-    If BACKWARD, `out` holds the output's gradient, and the `d_` tensors are is_element. `d_values` must start as zeros.
+    If BACKWARD, `out` holds the output's gradient, and the `d_` tensors are filled. `d_values` must start as zeros.
     """
     program, blocks = tl.program_id(0).to(tl.int64), (queries + ROWS - 1) // ROWS
     head, image = program % HEADS, program // HEADS // blocks
@@ -207,10 +207,8 @@ def _scores_kernel(
             best_label = tl.where(peak > highest, first.to(tl.float32), best_label)
             highest = tl.where(peak > highest, peak, highest)
         else:
-            addresses, valid = (
-                address[None, :] + label[:, None] * plane_step,
-                (label < CLASSES)[:, None] & is_pixel[None, :],
-            )
+            addresses = address[None, :] + label[:, None] * plane_step
+            valid = (label < CLASSES)[:, None] & is_pixel[None, :]
             tl.store(addresses, tl.load(addresses, valid) + scores * tl.load(weights + pixel, is_pixel)[None, :], valid)
     if BEST:
         tl.store(address, highest + nan_or_zero, is_pixel)

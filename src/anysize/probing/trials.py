@@ -236,9 +236,9 @@ def _choose_main_output(tensors: Mapping[str, Tensor], requested: str | None) ->
     """Return the name of the main output: the requested one, or one with a usual name, or the first largest map."""
     if not tensors:
         raise InputError("the module returns no tensor", "Return a tensor, or a tuple, dict or dataclass of tensors.")
-    if requested in tensors:
-        return requested
     if requested is not None:
+        if requested in tensors:
+            return requested
         names = ", ".join(name for name in tensors if name)
         remedy = f"Choose from: {names}." if names else "It returns one tensor: leave `output` out."
         raise InputError(f"the module has no output '{requested}'", remedy)

@@ -13,18 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from anysize.geometry import Size
-from anysize.ops.cpu.runtime import (
-    LANES,
-    exp,
-    helper,
-    kernel,
-    load,
-    pad_to_vectors,
-    splat,
-    store,
-    sum_lanes,
-    where_greater,
-)
+from anysize.ops.cpu.runtime import LANES, exp, helper, if_greater, kernel, load, pad_lanes, splat, store, sum_lanes
 
 _INPUTS = "f4[:, :, :, ::1], f4[:, ::1], f4[:, ::1], f4[:, :, :, :, ::1], f4[:, :, :, ::1]"
 _ATTENTION, _X, _Y, _TOKEN, _EXISTS, _WEIGHT, _TABLE_ROWS = 0, 1, 2, 3, 7, 11, 15
@@ -42,11 +31,11 @@ def _find_taps(centre: Any, offset: Any, side: Any) -> tuple:
     """Return the two cells around a point on one axis, whether each is on the map (0 or 1), and the second's weight."""
     position = centre * side - 0.5 + offset
     # A NaN or infinite position reads no cell, but `position * 0` below makes its weight, and so the result, NaN.
-    clamped = where_greater(position, -2, where_greater(position, side, side, position), -2)
+    clamped = if_greater(position, -2, if_greater(position, side, side, position), -2)
     cell = clamped + _ROUNDER - _ROUNDER
-    cell = where_greater(cell, clamped, cell - 1, cell)
-    has_before = where_greater(cell, -1, where_greater(side, cell, 1, 0), 0)
-    has_after = where_greater(cell, -2, where_greater(side - 1, cell, 1, 0), 0)
+    cell = if_greater(cell, clamped, cell - 1, cell)
+    has_before = if_greater(cell, -1, if_greater(side, cell, 1, 0), 0)
+    has_after = if_greater(cell, -2, if_greater(side - 1, cell, 1, 0), 0)
     return (cell * has_before, (cell + 1) * has_after), (has_before, has_after), clamped - cell + position * 0
 
 
@@ -63,7 +52,7 @@ def _fill_table(
         table[_Y, sample] = offsets[image, query, head, sample, 1]
     for lane in range(0, samples, LANES):
         # Lanes past the last sample have a width of 0.
-        attention = where_greater(load(levels, (2, lane)), 0, exp(load(table, (_ATTENTION, lane)) - highest), 0)
+        attention = if_greater(load(levels, (2, lane)), 0, exp(load(table, (_ATTENTION, lane)) - highest), 0)
         store(table, (_ATTENTION, lane), attention)
         denominator += attention
     for lane in range(0, samples, LANES):
@@ -179,7 +168,7 @@ def deformable_attention(
 ) -> Tensor:
     """Compute `anysize.ops.transformer.deformable_attention`, for at most 2 ** 24 tokens."""
     starts = np.cumsum([0, *(height * width for height, width in sizes[:-1])])
-    levels = pad_to_vectors(torch.from_numpy(np.column_stack([starts, sizes]).repeat(offsets.shape[4], axis=0)).T)
+    levels = pad_lanes(torch.from_numpy(np.column_stack([starts, sizes]).repeat(offsets.shape[4], axis=0)).T)
     inputs = (value.float().contiguous() for value in (centres, offsets.flatten(3, 4), logits.flatten(3)))
-    attended = _DeformableAttention.apply(pad_to_vectors(values.transpose(1, 2)), levels, *inputs)
+    attended = _DeformableAttention.apply(pad_lanes(values.transpose(1, 2)), levels, *inputs)
     return attended[..., : values.shape[3]].flatten(2)

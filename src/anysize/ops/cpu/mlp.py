@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from anysize.ops.cpu.runtime import LANES, PRODUCT_ROWS, exp, helper, kernel, load, matmul, store, where_greater
+from anysize.ops.cpu.runtime import LANES, PRODUCT_ROWS, exp, helper, if_greater, kernel, load, matmul, store
 from anysize.ops.memory import allocate
 
 _PANELS = 4
@@ -21,10 +21,10 @@ _NONE, _RELU, _GELU = range(3)
 @helper
 def _gelu(x: Any) -> Any:
     """Return GELU by formula 7.1.26 of Abramowitz and Stegun, whose error in erf is at most 1.5e-7."""
-    t = 1 / (1 + 0.3275911 / 2**0.5 * where_greater(x, 0, x, 0 - x))
+    t = 1 / (1 + 0.3275911 / 2**0.5 * if_greater(x, 0, x, 0 - x))
     series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
     tail = 0.5 * series * exp(-0.5 * x * x)
-    return x * where_greater(x, 0, 1 - tail, tail)
+    return x * if_greater(x, 0, 1 - tail, tail)
 
 
 @helper
@@ -38,7 +38,7 @@ def _apply_layer(weight: Any, bias: Any, activation: int, inputs: Any, outputs: 
         for unit in range(len(weight)):
             value = load(outputs, (panel, unit, 0)) + bias[unit]
             if activation != _NONE:
-                value = _gelu(value) if activation == _GELU else where_greater(0, value, 0, value)
+                value = _gelu(value) if activation == _GELU else if_greater(0, value, 0, value)
             store(outputs, (panel, unit, 0), value)
 
 

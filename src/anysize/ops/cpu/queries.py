@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from anysize.geometry import Size, Window
-from anysize.ops.cpu.runtime import LANES, exp, helper, kernel, load, matmul, splat, store, where_greater
+from anysize.ops.cpu.runtime import LANES, exp, helper, if_greater, kernel, load, matmul, splat, store
 
 _BLOCK_ROWS = 32
 """A work item is a block of this many rows and LANES columns."""
@@ -50,10 +50,8 @@ def _write_best(scores: Any, row: int, left: int, best: Any, out: Any) -> None:
     highest, best_label, nan_or_zero = splat(-np.inf), splat(0), splat(0)
     for label in range(len(scores)):
         score = load(scores, (label, 0))
-        best_label, highest = (
-            where_greater(score, highest, label, best_label),
-            where_greater(score, highest, score, highest),
-        )
+        best_label = if_greater(score, highest, label, best_label)
+        highest = if_greater(score, highest, score, highest)
         nan_or_zero += score * 0  # A NaN loses every comparison, so it is carried to the result separately.
     store(best, (0, 0), highest + nan_or_zero)
     store(best, (1, 0), best_label)

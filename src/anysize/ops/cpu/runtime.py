@@ -125,7 +125,7 @@ def splat(_: Any, number: Any) -> Any:
 
 
 @intrinsic
-def where_greater(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+def if_greater(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
     """Return `then` in the lanes where left > right, and `otherwise` in the rest. NaN compares as false."""
     generate = _make_generator(
         lambda builder, a, b, *choices: builder.select(builder.fcmp_ordered(">", a, b), *choices)
@@ -161,12 +161,12 @@ _LOG_2, _LOG_2_HEAD = math.log(2), 355 / 512
 @helper
 def exp(x: Any) -> Any:
     """Return e ** x to about 2 ulp. It is 0 below -87 and constant above 87, so no result is subnormal or infinite."""
-    x = where_greater(x, 87, 87, x)
+    x = if_greater(x, 87, 87, x)
     rounded = x * (1 / _LOG_2) + _ROUNDER
     exponent = rounded - _ROUNDER
     rest = x - exponent * _LOG_2_HEAD - exponent * (_LOG_2 - _LOG_2_HEAD)
     series = 1 + rest * (1 + rest * (1 / 2 + rest * (1 / 6 + rest * (1 / 24 + rest * (1 / 120 + rest * (1 / 720))))))
-    return where_greater(-87, x, 0, series * _low_bits_as_exponent(rounded))
+    return if_greater(-87, x, 0, series * _low_bits_as_exponent(rounded))
 
 
 @njit(error_model="numpy", no_cpython_wrapper=True)
@@ -195,7 +195,7 @@ def matmul(left: Any, right: Any, out: Any) -> None:
             store(out, (r5, column), s5)
 
 
-def pad_to_vectors(tensor: Tensor) -> Tensor:
+def pad_lanes(tensor: Tensor) -> Tensor:
     """Return `tensor` as contiguous float32, with its last axis padded with zeros to a multiple of LANES."""
     missing = -tensor.shape[-1] % LANES
     return (F.pad(tensor, (0, missing)) if missing else tensor).float().contiguous()

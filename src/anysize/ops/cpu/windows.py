@@ -11,18 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from anysize.ops.cpu.runtime import (
-    LANES,
-    exp,
-    helper,
-    kernel,
-    load,
-    matmul,
-    pad_to_vectors,
-    splat,
-    store,
-    where_greater,
-)
+from anysize.ops.cpu.runtime import LANES, exp, helper, if_greater, kernel, load, matmul, pad_lanes, splat, store
 from anysize.ops.memory import allocate
 from anysize.ops.transformer import SHIFT_MASK_VALUE
 
@@ -35,7 +24,7 @@ def _locate_cells(
 ) -> None:
     """Fill `positions` with the (row, column) on the map of each cell of a window. The row of a padded cell is -1.
 
-    `regions` gets a code for the edges x which the shift wrapped the cell round.
+    `regions` gets a code for the edges across which the shift wrapped the cell round.
     """
     rows, columns = height + -height % side, width + -width % side
     for y in range(side):
@@ -75,10 +64,10 @@ def _softmax(logits: Any, scale: float, bias: Any, regions: Any) -> None:
         highest, denominator = splat(-np.inf), splat(0)
         for key in range(len(logits)):
             difference = load(regions, (lane,)) - regions[key]
-            mask = where_greater(difference * difference, 0, SHIFT_MASK_VALUE, 0)
+            mask = if_greater(difference * difference, 0, SHIFT_MASK_VALUE, 0)
             logit = load(logits, (key, lane)) * scale + load(bias, (key, lane)) + mask
             store(logits, (key, lane), logit)
-            highest = where_greater(logit, highest, logit, highest)
+            highest = if_greater(logit, highest, logit, highest)
         for key in range(len(logits)):
             weight = exp(load(logits, (key, lane)) - highest)
             store(logits, (key, lane), weight)
@@ -89,23 +78,19 @@ def _softmax(logits: Any, scale: float, bias: Any, regions: Any) -> None:
 
 
 @helper
-def _allocate_scratch(count: int, lanes: int, depth: int) -> tuple:
+def _allocate_scratch(bias: Any, depth: int) -> tuple:
+    _, count, lanes = bias.shape
     positions, regions = np.zeros((count, 2), np.int64), np.zeros(lanes, np.float32)
     cells, transposed = np.zeros((3, count, depth), np.float32), np.zeros((depth, lanes), np.float32)
-    return (
-        positions,
-        regions,
-        cells,
-        transposed,
-        np.zeros((count, lanes), np.float32),
-        np.zeros((count, depth), np.float32),
-    )
+    attention, attended = np.zeros((count, lanes), np.float32), np.zeros((count, depth), np.float32)
+    return positions, regions, cells, transposed, attention, attended
 
 
 @kernel(f"{_INPUTS}, f4[:, :, :, :, ::1]")
 def _forward(first: int, last: int, qkv: Any, padding: Any, bias: Any, settings: tuple, out: Any) -> None:
+    """Fill `out` (N, H, W, heads, D). `bias` is (heads, key, query)."""
     (_, height, width, heads, depth), (side, shift, scale) = out.shape, settings
-    positions, regions, cells, transposed, attention, attended = _allocate_scratch(bias.shape[1], bias.shape[2], depth)
+    positions, regions, cells, transposed, attention, attended = _allocate_scratch(bias, depth)
     for item in range(first, last):
         head, (image, window_row) = item % heads, divmod(item // heads, -(-height // side))
         for left in range(0, width, side):
@@ -115,10 +100,10 @@ def _forward(first: int, last: int, qkv: Any, padding: Any, bias: Any, settings:
             _softmax(attention, scale, bias[head], regions)
             matmul(attention.T, cells[2], attended)
             for cell in range(len(positions)):
-                for lane in range(0, depth if positions[cell, 0] >= 0 else 0, LANES):
-                    store(
-                        out, (image, positions[cell, 0], positions[cell, 1], head, lane), load(attended, (cell, lane))
-                    )
+                row, column = positions[cell, 0], positions[cell, 1]
+                if row >= 0:
+                    for lane in range(0, depth, LANES):
+                        store(out, (image, row, column, head, lane), load(attended, (cell, lane)))
 
 
 @kernel(f"{_INPUTS}, f4[:, :, :, :, ::1], f4[:, :, :, :, :, ::1], f4[:, :, ::1], f4[:, :, ::1]")
@@ -136,10 +121,8 @@ def _backward(
 ) -> None:
     """Recompute the attention and fill the gradients. `d_padding` and `d_bias` get one partial sum for each item."""
     (_, height, width, heads, depth), (side, shift, scale) = d_out.shape, settings
-    positions, regions, cells, transposed, attention, d_attended = _allocate_scratch(
-        bias.shape[1], bias.shape[2], depth
-    )
-    _, _, d_cells, _, d_logits, _ = _allocate_scratch(bias.shape[1], bias.shape[2], depth)
+    positions, regions, cells, transposed, attention, d_attended = _allocate_scratch(bias, depth)
+    _, _, d_cells, _, d_logits, _ = _allocate_scratch(bias, depth)
     for item in range(first, last):
         head, (image, window_row) = item % heads, divmod(item // heads, -(-height // side))
         for left in range(0, width, side):
@@ -150,11 +133,10 @@ def _backward(
             for cell in range(len(positions)):
                 row, column = positions[cell, 0], positions[cell, 1]
                 for lane in range(0, depth, LANES):
-                    store(
-                        d_attended, (cell, lane), splat(0) if row < 0 else load(d_out, (image, row, column, head, lane))
-                    )
+                    gradient = splat(0) if row < 0 else load(d_out, (image, row, column, head, lane))
+                    store(d_attended, (cell, lane), gradient)
             _matmul_transposed(cells[2], d_attended, transposed, d_logits)
-            for lane in range(0, attention.shape[1], LANES):
+            for lane in range(0, attention.shape[1], LANES):  # This is the backward pass of the softmax.
                 mean = splat(0)
                 for key in range(len(attention)):
                     mean += load(attention, (key, lane)) * load(d_logits, (key, lane))
@@ -204,5 +186,5 @@ class _WindowAttention(torch.autograd.Function):
 def window_attention(qkv: Tensor, padding: Tensor, bias: Tensor, side: int, shift: int) -> Tensor:
     """Compute `anysize.ops.transformer.window_attention`."""
     depth = qkv.shape[5]
-    inputs = map(pad_to_vectors, (qkv, padding, bias.transpose(1, 2)))
+    inputs = map(pad_lanes, (qkv, padding, bias.transpose(1, 2)))
     return _WindowAttention.apply(*inputs, (side, shift, depth**-0.5))[..., :depth].flatten(3).to(qkv.dtype)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anysize.ops.cpu.runtime import LANES, helper, kernel, load, matmul, splat, store, where_greater
+from anysize.ops.cpu.runtime import LANES, helper, if_greater, kernel, load, matmul, splat, store
 from anysize.ops.memory import allocate
 from anysize.ops.winograd import FAR, FILTER_TRANSFORM, NEAR
 
@@ -69,7 +69,7 @@ def _write_tile(products: Any, tile: int, bias: Any, floor: Any, out: Any, top: 
         values = _transform_output(*_load_six(products, 6 * row, 1, tile, 0))
         for column in range(min(4, out.shape[1] - left)):
             value = values[column] + bias
-            store(out, (top + row, left + column, channel), where_greater(floor, value, floor, value))
+            store(out, (top + row, left + column, channel), if_greater(floor, value, floor, value))
 
 
 @kernel("f4[:, :, :, ::1], f4[:, :, :, ::1], f4[::1], f4, i8, f4[:, :, :, ::1]")
@@ -100,11 +100,8 @@ def conv3x3(features: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -
     maps, (outputs, inputs) = features.permute(0, 2, 3, 1).contiguous(), weight.shape[:2]
     filters = allocate(36, outputs // LANES, inputs, LANES)
     cells = weight.unflatten(0, (-1, LANES)).permute(3, 4, 0, 2, 1).reshape(9, -1)
-    torch.mm(
-        torch.from_numpy(np.kron(FILTER_TRANSFORM, FILTER_TRANSFORM).astype(np.float32)),
-        cells,
-        out=filters.view(36, -1),
-    )
+    transform = torch.from_numpy(np.kron(FILTER_TRANSFORM, FILTER_TRANSFORM).astype(np.float32))
+    torch.mm(transform, cells, out=filters.view(36, -1))
     bias = weight.new_zeros(outputs) if bias is None else bias.contiguous()
     out = allocate(*maps.shape[:3], outputs)
     count = _TILES_PER_WIDE_ITEM if inputs > 128 else _TILES_PER_ITEM
