@@ -2,17 +2,21 @@
 
 import math
 import re
+from functools import partial
 
 import numpy as np
 
 from anysize.data.dataset import Dataset
 from anysize.data.settings import DataSettings
-from anysize.geometry import Size, round_up
+from anysize.geometry import Frame, Size, round_up
+from anysize.structures.instances import Instances
+from anysize.structures.labels import IGNORE, LabelMap
 from anysize.tasks.base import MODEST, Choice, Context, Means
 from anysize.tasks.choosing import UNMEASURED, unusual_input
 from anysize.tasks.instance import mask2former_defaults, maskrcnn_defaults
 from anysize.tasks.instance.census import Census
 from anysize.tasks.semantic.defaults import choose_flips
+from anysize.tasks.symmetry import without_confusing_transforms
 
 _ENOUGH_SIDE, _AMPLE_SIDE = 56, 80
 """At the first width, an object fills a mask's 14 pooled cells on the finest feature map. At the second, so do the
@@ -75,6 +79,17 @@ def _choose_flips(dataset: Dataset, census: Census) -> dict[str, Choice]:
     }
 
 
+def _paint_classes(background: int, objects: Instances, frame: Frame) -> np.ndarray:
+    window = frame.source_window()
+    classes = np.full(window.size, background, np.int16)
+    for index in objects.touching(window).tolist():
+        patch = objects.patch(index)
+        shared = patch.window.intersect(window)
+        label = IGNORE if objects.crowd[index] else objects.classes[index]
+        classes[shared.relative_to(window).slices][patch.part(shared)] = label
+    return LabelMap(classes).warp(frame.from_window(window)).indices
+
+
 def _choose_crop(census: Census, context: Context) -> Choice:
     least, most = (640, 1024) if context.on_gpu else (256, 448)
     large = census.long_side(90)
@@ -104,14 +119,16 @@ def _choose_tiles(census: Census, context: Context, crop: Size) -> dict[str, Cho
 
 def choose_settings(dataset: Dataset, context: Context) -> dict[str, Choice]:
     census = Census.of(dataset, context.data)
-    choices = _choose_flips(dataset, census)
+    paint = partial(_paint_classes, len(dataset.schema.classes))
+    choices = without_confusing_transforms(_choose_flips(dataset, census), dataset, context, paint)
     choices["augment.crop"] = _choose_crop(census, context)
     crop = choices["augment.crop"].value
     if np.median(census.objects_in(math.prod(crop))) < 1:
         choices["augment.class_centred"] = Choice(0.6, "a crop placed at random would often hold no object")
     choices |= _choose_tiles(census, context, crop)
     if context.head == "maskrcnn":
-        choices |= maskrcnn_defaults.choose_settings(census, context, crop, turned="augment.transpose" in choices)
+        turned = "augment.transpose" in choices and choices["augment.transpose"].value > 0
+        choices |= maskrcnn_defaults.choose_settings(census, context, crop, turned=turned)
     elif context.head == "mask2former":
         choices |= mask2former_defaults.choose_settings(census, context, crop)
     return choices

@@ -1,16 +1,21 @@
 """Default settings that follow from how the labelled points lie."""
 
 import math
+from functools import partial
 
+import cv2
 import numpy as np
 
 from anysize.data.dataset import Dataset
 from anysize.data.settings import DataSettings
 from anysize.errors import InputError
+from anysize.geometry import Frame
 from anysize.structures.point_names import PointNames
+from anysize.structures.points import Points
 from anysize.tasks.base import MODEST, Choice, Context, Means
 from anysize.tasks.choosing import UNMEASURED, unusual_input
 from anysize.tasks.keypoints.layout import PointLayout
+from anysize.tasks.symmetry import without_confusing_transforms
 
 _LONGEST_SPAN = 320
 """A part is named by its place in the object, so a crop must show most of that."""
@@ -22,6 +27,7 @@ _COARSE_SIGMA = 3.5
 """From here up, a heatmap at stride 4 loses nothing."""
 _EVERY_WAY = 75
 _SMALL_CROP = 128
+_PAINTED_RADIUS = 3
 
 
 def choose_scale(dataset: Dataset) -> Choice:
@@ -69,6 +75,15 @@ def _choose_flip(names: PointNames, layout: PointLayout) -> Choice:
     return Choice(0.5, "a mirror cannot change which point is which")
 
 
+def _paint_classes(background: int, points: Points, frame: Frame) -> np.ndarray:
+    classes = np.full(frame.canvas, background, np.int16)
+    points = points.warp(frame)
+    points = points[points.present & (points.channels >= 0)]
+    for centre, channel in zip(points.positions.astype(int).tolist(), points.channels.tolist(), strict=True):
+        cv2.circle(classes, centre, _PAINTED_RADIUS, channel, cv2.FILLED)
+    return classes
+
+
 def _choose_crop(dataset: Dataset, context: Context, layout: PointLayout) -> dict[str, Choice]:
     shortest = np.median([min(context.data.working_size(record.size)) for record in dataset.splits["train"]])
     small = layout.large_span <= _SMALL_CROP * math.sqrt(2) and shortest >= _SMALL_CROP
@@ -113,4 +128,6 @@ def choose_settings(dataset: Dataset, context: Context) -> dict[str, Choice]:
         if layout.turn > _EVERY_WAY
         else Choice((-25.0, 25.0), "small, since the data does not show objects facing every way"),
     }
+    paint, partners = partial(_paint_classes, len(dataset.schema.classes)), dataset.schema.keypoints.mirrored_channels()
+    choices = without_confusing_transforms(choices, dataset, context, paint, partners)
     return choices | _choose_crop(dataset, context, layout) | _choose_optimiser(context)

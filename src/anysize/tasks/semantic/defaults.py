@@ -6,9 +6,12 @@ import re
 import numpy as np
 
 from anysize.data.dataset import Dataset
-from anysize.geometry import round_up
+from anysize.geometry import Frame, round_up
+from anysize.io.raster import Raster
+from anysize.structures import LabelMap
 from anysize.tasks.base import MODEST, Choice, Context, Means
 from anysize.tasks.choosing import UNMEASURED, unusual_input
+from anysize.tasks.symmetry import without_confusing_transforms
 
 _THIN = 12
 """Shapes narrower than this many pixels lose much of their outline at stride 4."""
@@ -146,6 +149,11 @@ def _choose_for_little_data(dataset: Dataset, context: Context, *, turns: bool) 
     return choices
 
 
+def _paint_classes(labels: Raster, frame: Frame) -> np.ndarray:
+    window = frame.source_window()
+    return LabelMap(labels.read(window)[:, :, 0]).warp(frame.from_window(window)).indices
+
+
 def choose_settings(dataset: Dataset, context: Context) -> dict[str, Choice]:
     choices = choose_flips(dataset)
     pixels = dataset.survey.class_pixels["train"]
@@ -167,4 +175,4 @@ def choose_settings(dataset: Dataset, context: Context) -> dict[str, Choice]:
     if context.head in ("unet", "fpn"):
         reason = "a narrow classifier needs larger steps to become confident"
         choices["train.rules"] = Choice([{"match": "head.classifier", "lr": 10}], reason)
-    return choices
+    return without_confusing_transforms(choices, dataset, context, _paint_classes)
