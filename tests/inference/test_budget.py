@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from PIL import Image
 
 import anysize
 from anysize.api.model import Model
-from anysize.inference import budget, runner
+from anysize.inference import budget, fitting, runner
 from anysize.inference.footprint import Footprint
 from anysize.inference.predictor import Predictor
 from anysize.io.raster import ArrayRaster
@@ -176,12 +177,36 @@ def test_a_batch_that_runs_out_is_halved(machine, tmp_path, monkeypatch):
     assert [shape[0] for shape in shapes] == [1, 3, 3, 1]
 
 
-def test_a_tile_that_runs_out_is_made_smaller_unless_it_was_given(machine, automatic, monkeypatch):
+def test_a_tile_that_runs_out_is_made_smaller_only_under_a_given_ceiling(machine, automatic, monkeypatch):
     shapes, image = failing_above(100 * 1024, monkeypatch), noise(100, 2048, 3)
-    assert automatic.predict(image).labels.shape == (100, 2048)
+    assert automatic.predict(image, memory="20GB").labels.shape == (100, 2048)
     assert shapes[-1][2:] == (100, 1024)
-    with pytest.raises(anysize.InputError, match="not enough memory for a tile"):
-        automatic.predict(image, tile=2048)
+    for options in ({}, {"tile": 2048, "memory": "20GB"}):
+        with pytest.raises(anysize.InputError, match="not enough memory for a tile") as refusal:
+            automatic.predict(image, **options)
+    assert automatic.predict(image, tile=re.search(r"--tile (\S+)", str(refusal.value))[1]).labels.shape == (100, 2048)
+
+
+def test_caches_give_way_before_a_tile_that_nearly_fits_is_refused(machine, automatic):
+    machine["free"] = 500 * MB
+    needed = InferenceSettings(memory=least_of(lambda: tile_of(automatic))).memory
+    machine["free"] = (needed / 1.08 - 500 * MB) / 0.9
+    assert tile_of(automatic) == (2048, 2048)
+
+
+@pytest.mark.parametrize("task", ["keypoints", "instance"])
+def test_results_take_the_spare_memory_and_are_then_refused_with_a_ceiling_that_holds_them(
+    machine, monkeypatch, capsys, task
+):
+    folder = Path(__file__).parents[1] / "stored/format1" / task
+    model, image = anysize.load(folder), folder / "input.png"
+    expected = model.predict(image).scores.tolist()
+    least = InferenceSettings(memory=least_of(lambda: model.predict(image, memory=1))).memory
+    monkeypatch.setattr(fitting, "_LEAST_RESULT_BYTES", 0)
+    monkeypatch.setattr(fitting, "_RESULT_COPIES", 10 * MB)
+    enough = least_of(lambda: model.predict(image, memory=least))
+    assert "Starting it again" in capsys.readouterr().err
+    assert model.predict(image, memory=enough).scores.tolist() == expected
 
 
 @pytest.mark.parametrize("options", [{}, {"scale": 0.4}, {"scale": 1.5}])

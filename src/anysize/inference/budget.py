@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 
@@ -29,7 +29,7 @@ class Budget:
     """
 
     def __init__(self, given: int | None, device: torch.device, processes: int = 1) -> None:
-        self._device, self._given = device, given
+        self._device, self.given = device, given
         self.on_host = device.type != "cuda"
         host = resident_bytes() + int(_SHARE_OF_FREE * free_bytes() / processes)
         self._possible = host
@@ -38,6 +38,7 @@ class Budget:
             self._possible = _CUDA_CONTEXT_BYTES + int(_SHARE_OF_FREE * free)
         self.ceiling = given or self._possible
         self.io_bytes = _io_share(min(self.ceiling, host) if self.on_host else host)
+        self._scopes: list[ExitStack] = []
 
     def used(self, *, exactly: bool = False) -> int:
         """`exactly` first hands freed memory back, which then has to be touched anew."""
@@ -57,25 +58,36 @@ class Budget:
         ceiling = min(self.ceiling, self._possible) if really else self.ceiling
         return math.floor(ceiling - need - self.on_host * self.io_bytes)
 
+    def give_up_caches(self) -> None:
+        """From now on, leave reading and writing the least that they work with."""
+        if self.io_bytes > LEAST_IO_BYTES:
+            self.io_bytes = LEAST_IO_BYTES
+            if self._scopes:
+                self._scopes[-1].enter_context(io_memory(self.io_bytes))
+
     def least(self, need: float) -> str:
         """The smallest ceiling that leaves room for `need`."""
         files = _io_share((need - _PYTORCH_BYTES * _IO_SHARE) / (1 - _IO_SHARE))
         return amount(_UNSTEADY * (need + self.on_host * files))
 
     def refusal(self, doing: str, need: float, otherwise: str) -> InputError:
-        have = f"--memory {amount(self.ceiling)} is" if self._given else f"the {amount(self.ceiling)} that are free are"
-        remedy = f"Give --memory {self.least(need)} or more" if self._given else f"Free {self.least(need)} in all"
+        have = f"--memory {amount(self.ceiling)} is" if self.given else f"the {amount(self.ceiling)} that are free are"
+        remedy = f"Give --memory {self.least(need)} or more" if self.given else f"Free {self.least(need)} in all"
         return InputError(f"{have} not enough for {doing}", f"{remedy}{otherwise}.")
 
     @contextmanager
     def limits(self) -> Iterator[None]:
         """Hold reading and writing to their share, and make a GPU's allocator fail rather than pass the ceiling."""
-        with io_memory(self.io_bytes), self._capped(self._given):
-            yield
+        with io_memory(self.io_bytes), self._capped(self.given), ExitStack() as scope:
+            self._scopes.append(scope)
+            try:
+                yield
+            finally:
+                self._scopes.pop()
 
     def lifted(self) -> AbstractContextManager[None]:
         """Without a GPU's cap: the trial that tells how small a ceiling may be must run under any."""
-        return self._capped(self._given and math.inf)
+        return self._capped(self.given and math.inf)
 
     @contextmanager
     def _capped(self, ceiling: float | None) -> Iterator[None]:

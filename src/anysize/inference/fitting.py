@@ -1,6 +1,7 @@
-"""Fitting a prediction into the budget: the tile, the batch, and the room for merging.
+"""Fitting a prediction into the budget: the tile, the batch, the room for merging, and the points or objects found.
 
-Only the tile changes the result, so it gives way last, and only if it was chosen automatically.
+Only the tile changes the result. So it gives way last, only under a ceiling that the user gave, and only if it was
+chosen automatically. The memory that happens to be free never changes a result.
 """
 
 import math
@@ -27,12 +28,25 @@ _FIXED_BYTES = 110 << 20
 _PLENTY_BYTES, _PLENTY_PER_PIXEL = 1 << 30, 8 << 10
 """Several times what any of the catalogue's networks needs. With so much to spare, nothing has to be measured."""
 _INPUT_COPIES = 4
+_USUAL_TILE = 1024
+_MARGIN = 1.04
+"""A tile that is named must still fit in the next run, when a little less may be free."""
 _MOST_READ_AT_ONCE = 1 << 22
 """Pixels, where shrinking averages them strip by strip."""
+_RESULT_COPIES = 5
+"""Sorting the points or objects of an image, removing duplicates and writing take this many times their bytes."""
+_LEAST_RESULT_BYTES = 8 << 20
+"""Part of the fixed bytes."""
+_RESULT_SHARE = 1 / 4
+"""Of the spare memory, until an image's results have needed more."""
 
 
 class HopelessBudget(InputError):
     """No image at all would fit."""
+
+
+class ResultsOverflowError(Exception):
+    """The points or objects outgrew their share of the memory. They get a larger one when the image starts again."""
 
 
 class Fit(NamedTuple):
@@ -41,6 +55,10 @@ class Fit(NamedTuple):
     room: int
     """For the merger."""
     is_tight: bool
+    result_bytes: float = math.inf
+    """For the points or objects that are found."""
+    total: float = 0
+    """The bytes that the plan's own tile needs without them, where memory is tight."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +80,7 @@ class Fitter:
         self._told: set[Size] = set()
         self.setbacks = 0
         """How often memory has run out all the same. Each time, less is tried."""
+        self._results_come_first = False
 
     def fit(self, layout: Layout, job: Job) -> Fit:
         budget, image = self._budget, job.image
@@ -70,8 +89,10 @@ class Fitter:
         plenty = _PLENTY_BYTES + _PLENTY_PER_PIXEL * pixels * batch + self._beside(layout, job)
         room = budget.left(budget.used() + plenty, really=True)
         views = len(layout.resizings(image.size)) * len(layout.mirrorings)
-        if room >= sweep.TILE_BYTES * views and pixels <= _GPU_BATCH_PIXELS and not self.setbacks:
-            return Fit(layout, batch, room, is_tight=False)
+        spare = room - sweep.TILE_BYTES * views
+        if spare >= 0 and pixels <= _GPU_BATCH_PIXELS and not self.setbacks and not self._results_come_first:
+            results = (spare + _PLENTY_BYTES / 2) / _RESULT_COPIES if budget.on_host else math.inf
+            return Fit(layout, batch, room, is_tight=False, result_bytes=results)
 
         self._footprint = self._footprint or job.measure()
         tile = self._footprint.tile
@@ -83,23 +104,65 @@ class Fitter:
         # While a model is loaded, its weights are held twice.
         loading = budget.on_host * sum(weight.nbytes for weight in self._network.state_dict().values())
         totals = [self._resting + max(need, loading) for need in needs]
-        if budget.left(min(totals)) < 0 and not self.setbacks:
-            refusal = self._refusal(layouts, totals, image)
-            hopeless = budget.left(self._resting + _FIXED_BYTES) < 0
-            raise HopelessBudget(refusal.cause, refusal.remedy) if hopeless else refusal
-        # A setback first takes the batch, where there is one, and each further one a step of the tile.
-        first = min(max(self.setbacks - (batch > 1), 0), len(layouts) - 1)
-        fitting = (index for index, total in enumerate(totals) if index >= first and budget.left(total) >= 0)
-        index = next(fitting, totals.index(min(totals)))
+        if budget.given:
+            index = self._choose_tile(layouts, totals, image, batched=batch > 1)
+        else:
+            index = 0
+            self._require_free_memory(layouts, totals, image)
         chosen = layouts[index]
-        if self._input_size(chosen, image) != self._input_size(layout, image):
-            self._tell(chosen, layout, totals[0])
 
         spare = max(budget.left(now + needs[index], really=True), 0) >> self.setbacks
-        each = self._pass_bytes(chosen, image)
+        each, results = self._pass_bytes(chosen, image), math.inf
+        if budget.on_host:
+            reserved = spare if self._results_come_first else int(_RESULT_SHARE * spare)
+            spare -= reserved
+            # The copies are made when the network is done, so they can take its place.
+            results = _LEAST_RESULT_BYTES + min(reserved, (reserved + each) // _RESULT_COPIES)
         batch = min(max(batch >> self.setbacks, 1), 1 + spare // 2 // each)
         room = job.least_room(chosen, tile) + int((spare - (batch - 1) * each) / _FRAGMENTATION)
-        return Fit(chosen, batch, room, is_tight=True)
+        return Fit(chosen, batch, room, is_tight=True, result_bytes=results, total=totals[0])
+
+    def count_results(self, fit: Fit, held: int, done: float) -> None:
+        """Raise if the `held` bytes of points or objects, found in the share `done` of an image, do not fit."""
+        if held <= fit.result_bytes:
+            return
+        if not self._results_come_first:
+            self._results_come_first = True
+            raise ResultsOverflowError
+        doing = "the points or objects that are found in this image"
+        # The ceiling that is named must hold even if the rest of the image is three times as dense.
+        expected = held * (1 + 3 * (1 - done) / done)
+        raise self._budget.refusal(doing, fit.total + _RESULT_COPIES * expected, ", or cut the image into parts")
+
+    def _choose_tile(self, layouts: list[Layout], totals: list[float], image: Raster, *, batched: bool) -> int:
+        """The index of the first layout that fits the ceiling that the user gave."""
+        budget = self._budget
+        if budget.left(min(totals)) < 0 and not self.setbacks:
+            best = layouts[totals.index(min(totals))]
+            raise self._refusal(best, min(totals), image, f", or {_smaller_tile(best)}" if len(layouts) == 1 else "")
+        # After an out-of-memory error, halve the batch; after further ones, also shrink the tile.
+        first = min(max(self.setbacks - batched, 0), len(layouts) - 1)
+        fitting = (index for index, total in enumerate(totals) if index >= first and budget.left(total) >= 0)
+        index = next(fitting, totals.index(min(totals)))
+        if self._input_size(layouts[index], image) != self._input_size(layouts[0], image):
+            self._tell(layouts[index], layouts[0], totals[0])
+        return index
+
+    def _require_free_memory(self, layouts: list[Layout], totals: list[float], image: Raster) -> None:
+        """Refuse unless the first layout fits what is free, and name a tile that does."""
+        budget = self._budget
+        # The estimate errs on the safe side. A GPU can simply try, since it fails cleanly where a host kills.
+        if not budget.on_host or budget.left(totals[0]) >= 0:
+            return
+        budget.give_up_caches()
+        if budget.left(totals[0]) >= 0:
+            return
+        fitting = (each for each, total in zip(layouts, totals, strict=True) if budget.left(_MARGIN * total) >= 0)
+        if smaller := next(fitting, None):
+            otherwise = f", or {_tile_option(smaller.plan.inference.tile)}, which changes the result slightly"
+        else:
+            otherwise = f", or {_smaller_tile(layouts[0])}" if len(layouts) == 1 else ""
+        raise self._refusal(layouts[0], totals[0], image, otherwise)
 
     def _input_size(self, layout: Layout, image: Raster) -> Size:
         tiles = (layout.grid(size).tile for _, size in layout.resizings(image.size))
@@ -126,15 +189,13 @@ class Fitter:
         held = image.held_bytes if image.held_bytes > whole_image_bytes() else 0
         return job.extra + held + image.reading_bytes + reading
 
-    def _refusal(self, layouts: list[Layout], totals: list[float], image: Raster) -> InputError:
-        least = min(totals)
-        best = layouts[totals.index(least)]
-        if best.plan.inference.whole:
-            doing, otherwise = "one whole pass over", ", or predict in tiles with --tile 512"
-        else:
-            doing = f"tiles of {describe(self._input_size(best, image))} of"
-            otherwise = ", or give a smaller --tile" if len(layouts) == 1 else ""
-        return self._budget.refusal(f"{doing} an image of {describe(image.size)}", least, otherwise)
+    def _refusal(self, layout: Layout, total: float, image: Raster, otherwise: str) -> InputError:
+        doing = f"tiles of {describe(self._input_size(layout, image))} of"
+        if layout.plan.inference.whole:
+            doing = "one whole pass over"
+        refusal = self._budget.refusal(f"{doing} an image of {describe(image.size)}", total, otherwise)
+        hopeless = self._budget.left((self._resting or 0) + _FIXED_BYTES) < 0
+        return HopelessBudget(refusal.cause, refusal.remedy) if hopeless else refusal
 
     def _tell(self, chosen: Layout, wished: Layout, need: float) -> None:
         if (tile := chosen.plan.inference.tile) not in self._told:
@@ -142,3 +203,18 @@ class Fitter:
             own, least = describe(wished.plan.inference.tile), self._budget.least(need)
             remedy = "" if self.setbacks else f" The model's own, of {own}, need --memory {least}."
             say(f"To fit the memory, tiles are {describe(tile)}.{remedy}")
+
+
+def _tile_option(tile: Size) -> str:
+    size = f"{tile[0]}x{tile[1]}"
+    return f"give --tile {size} (in training, --set inference.tile={size})"
+
+
+def _smaller_tile(layout: Layout) -> str:
+    return "predict in tiles with --tile 512" if layout.plan.inference.whole else "give a smaller --tile"
+
+
+def out_of_memory_remedy(tile: Size) -> str:
+    """What to do when one tile of this size has run out of memory."""
+    smaller = min(max(tile[0] // 2, 1), _USUAL_TILE), min(max(tile[1] // 2, 1), _USUAL_TILE)
+    return f"Free some memory, or leave out --whole and {_tile_option(smaller)}."

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,7 +14,7 @@ from anysize.data.warp import resize_whole
 from anysize.errors import InputError
 from anysize.geometry import Frame, Size, Window
 from anysize.inference.budget import Budget
-from anysize.inference.fitting import Fitter, Job
+from anysize.inference.fitting import Fitter, Job, ResultsOverflowError, out_of_memory_remedy
 from anysize.inference.footprint import Footprint
 from anysize.inference.layout import Layout
 from anysize.inference.reading import TileReader
@@ -58,6 +58,7 @@ class Predictor:
         self._layout = Layout(plan, network.spec.multiple if plan.inference.align else 1)
         self._budget = Budget(plan.inference.memory, device, processes)
         self._fitter = Fitter(self._budget, network, batches=device.type != "cpu")
+        self._warn = cache(say)
 
     def limits(self) -> AbstractContextManager[None]:
         """Open, predict, and write or score within this, for the budget to hold."""
@@ -86,16 +87,32 @@ class Predictor:
             frame = Frame.identity(source.size).resize(size)
             for mirrored in fit.layout.mirrorings:
                 reader = TileReader(self.plan, source, frame.flip() if mirrored else frame, padded, thread, fit.batch)
-                run = partial(self._run, runner, reader)
-                views.append(View(size, mirrored, grid, run, fit.batch, reader.is_blank, reader.expect, fit.room))
+                view = View(
+                    size,
+                    mirrored,
+                    grid,
+                    run=partial(self._run, runner, reader),
+                    at_once=fit.batch,
+                    is_blank=reader.is_blank,
+                    expect=reader.expect,
+                    room=fit.room,
+                    count_results=partial(self._fitter.count_results, fit),
+                    object_limit=lambda tile: self.network.head.object_limit(padded(tile)),
+                    rerun=partial(self._rerun, reader),
+                    warn=self._warn,
+                )
+                views.append(view)
         return views
 
     def retrying(self, work: Callable[[], T]) -> T:
-        """`work()`, which predicts and can start again. If a GPU runs out, it is tried with less at a time."""
-        with memory_errors("this prediction", "Give a smaller --tile, and no --whole."):
+        """`work()`, which predicts and can start again. If memory runs out, it is tried with less at a time."""
+        with memory_errors("this prediction", out_of_memory_remedy(self.plan.inference.tile)):
             while True:
                 try:
                     return work()
+                except ResultsOverflowError:
+                    say("What is found in this image needs more memory. Starting it again, with less for the tiles.")
+                    continue
                 except (InputError, RuntimeError) as error:
                     ran_out = is_out_of_memory(error.__cause__ if isinstance(error, InputError) else error)
                     if not ran_out or self._fitter.setbacks == _MOST_SETBACKS:
@@ -115,6 +132,10 @@ class Predictor:
     def _run(self, runner: Runner, reader: TileReader, windows: Sequence[Window]) -> list[Any]:
         self._budget.relieve()
         return runner.run(reader, windows)
+
+    def _rerun(self, reader: TileReader, window: Window, factor: int) -> Any:
+        network = self.network if factor == 1 else self.network.with_higher_limits(factor)
+        return self._run(Runner(self.task, network, self.device, self._dtype, 1, replay=False), reader, [window])[0]
 
     def _resized_whole(self, image: Raster, sizes: Sequence[Size]) -> list[Size]:
         """The sizes to resize to in turn, if the plan asks for another library's way; else tiles resample windows."""

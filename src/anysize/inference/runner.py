@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from anysize.geometry import Window, describe
+from anysize.inference.fitting import out_of_memory_remedy
 from anysize.inference.graphs import Replayed
 from anysize.inference.reading import TileReader
 from anysize.inference.tuned import tunable, tuned, twin
@@ -46,7 +47,7 @@ class Runner:
         decoded: list[Any] = []
         while len(decoded) < len(windows):
             batch = windows[len(decoded) : len(decoded) + self._batch]
-            with memory_errors(f"a tile of {describe(batch[0].size)}", "Give a smaller --tile, and no --whole."):
+            with memory_errors(f"a tile of {describe(batch[0].size)}", out_of_memory_remedy(batch[0].size)):
                 try:
                     decoded += decode(self._task, self._network, reader.take(batch), self._device, self._dtype)
                 except RuntimeError as error:

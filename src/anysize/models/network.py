@@ -40,6 +40,13 @@ class Network(nn.Module):
         """Each image's objects, with their scores and box-local masks."""
         return self.head.objects(self.features(images), images)
 
+    def with_higher_limits(self, factor: int) -> "Network":
+        """A network on the same weights that gives up to `factor` times as many objects.
+
+        It runs in PyTorch, since the limits of an exported graph are fixed.
+        """
+        return Network(self.backbone, self.neck, self.head.with_higher_limits(factor), [], self.loss).eval()
+
     def forward(self, images: Tensor) -> Tensor:
         """All class scores at once, as (N, K, H, W). The predictor uses `fields`, which needs far less memory."""
         return torch.stack([field.read(Window.of(field.size)) for field in self.fields(images)])

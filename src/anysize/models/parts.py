@@ -6,10 +6,11 @@ by keyword only. The options, with their defaults filled in, are the part's sect
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from anysize.geometry import Size
 from anysize.models.settings import LossSettings
 from anysize.ops.fields import Field
 from anysize.structures.instances import Instances
@@ -27,6 +28,16 @@ class FeatureSpec:
     """Any input with sides of at least this runs, multiple or not."""
     bands: int = 3
     """Of the input image."""
+
+
+class ObjectLimit(NamedTuple):
+    """What bounds the objects that a head finds in one input."""
+
+    most: int
+    crowded: int
+    """With this many confident objects or more, others may have been lost."""
+    can_rise: bool
+    """Whether the head has `with_higher_limits`."""
 
 
 class Backbone(nn.Module, ABC):
@@ -79,6 +90,14 @@ class Head(nn.Module, ABC):
     def objects(self, features: list[Tensor], images: Tensor) -> list[Instances]:
         """For each of the images (N, C, H, W), its objects with their scores, in its own pixels."""
         raise NotImplementedError(f"{type(self).__name__} finds no objects")
+
+    def object_limit(self, size: Size) -> ObjectLimit | None:
+        """For an input of `size`. None: there is no limit."""
+        return None
+
+    def with_higher_limits(self, factor: int) -> "Head":
+        """A head on the same weights that gives up to `factor` times as many objects."""
+        raise NotImplementedError(f"the limits of {type(self).__name__} are fixed")
 
     @abstractmethod
     def losses(self, features: list[Tensor], images: Tensor, labels: Any, settings: LossSettings) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """Objects, each with a mask that is held only within its own box."""
 
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -44,12 +45,13 @@ class Instances:
 
         Masks are packed one at a time, and the other columns are read after the last.
         """
-        kept, windows, masks = [], [], PackedMasks()
+        indices, windows, masks = array("q"), array("q"), PackedMasks()
         for index, patch in enumerate(patches):
             if patch is not None:
-                kept.append(index)
-                windows.append(patch.window)
+                indices.append(index)
+                windows.extend(patch.window)
                 masks.append(patch.mask)
+        kept = np.array(indices, np.intp)
         return cls(
             np.array(windows, np.int64).reshape(-1, 4),
             masks,
@@ -90,7 +92,7 @@ class Instances:
 
     def pixel_counts(self) -> np.ndarray:
         """(N,) int64 areas of the masks."""
-        return np.array([patch.area for patch in self.patches()], np.int64)
+        return np.fromiter((patch.area for patch in self.patches()), np.int64, len(self))
 
     def touching(self, window: Window) -> np.ndarray:
         """Indices of the objects whose boxes reach into `window`."""
@@ -115,8 +117,9 @@ class Instances:
         # Rounding the valid region's bounds keeps the pixels whose centres are in it.
         low = np.maximum(np.floor(corners.min(axis=1) + 1e-6), frame.valid.min(axis=0).round())
         high = np.minimum(np.ceil(corners.max(axis=1) - 1e-6), frame.valid.max(axis=0).round())
-        bounds = np.concatenate([low[:, ::-1], high[:, ::-1]], axis=1).astype(np.int64).tolist()
-        patches = (patch.warp(frame, Window.between(*box)) for patch, box in zip(near.patches(), bounds, strict=True))
+        bounds = np.concatenate([low[:, ::-1], high[:, ::-1]], axis=1).astype(np.int64)
+        targets = (Window.between(*box.tolist()) for box in bounds)
+        patches = (patch.warp(frame, target) for patch, target in zip(near.patches(), targets, strict=True))
         warped = Instances.of(patches, near.classes, crowd=near.crowd, scores=near.scores)
         upright = np.count_nonzero(frame.matrix[:2, :2]) == 2
         return warped if upright else replace(warped.within(frame.valid_mask()), valid=None)

@@ -1,13 +1,14 @@
 """One object's mask, held only within its own box."""
 
 import math
-from collections.abc import Iterable, Sequence
+from array import array
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 
-from anysize.geometry import Frame, Size, Window
+from anysize.geometry import Frame, Window
 
 _BLOCK_SIDE = 4096
 """OpenCV warps nothing with a side above 32,767."""
@@ -92,10 +93,12 @@ class Patch(NamedTuple):
 
 
 class PackedMasks(Sequence[np.ndarray]):
-    """Bool masks at one bit a pixel. Each is unpacked when it is asked for."""
+    """Bool masks at one bit a pixel, in one buffer. Each is unpacked when it is asked for."""
 
-    def __init__(self, entries: Iterable[tuple[bytes, Size]] = ()) -> None:
-        self._entries = list(entries)
+    def __init__(self) -> None:
+        self._bits = bytearray()
+        self._table = array("q")
+        """For each mask in turn: its first byte, its height and its width."""
 
     @classmethod
     def of(cls, masks: Sequence[np.ndarray]) -> "PackedMasks":
@@ -106,16 +109,23 @@ class PackedMasks(Sequence[np.ndarray]):
         return packed
 
     def append(self, mask: np.ndarray) -> None:
-        self._entries.append((np.packbits(mask).tobytes(), mask.shape))
+        self._table.extend((len(self._bits), *mask.shape))
+        self._bits += np.packbits(mask).tobytes()
 
-    def take(self, indices: Iterable[int]) -> "PackedMasks":
-        return PackedMasks(self._entries[index] for index in indices)
+    def take(self, indices: np.ndarray) -> "PackedMasks":
+        """The masks at `indices` (N,). They share this one's buffer."""
+        taken = PackedMasks()
+        taken._bits = self._bits
+        taken._table.frombytes(np.frombuffer(self._table, np.int64).reshape(-1, 3)[indices].tobytes())
+        return taken
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._table) // 3
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return PackedMasks(self._entries[index])
-        bits, size = self._entries[index]
-        return np.unpackbits(np.frombuffer(bits, np.uint8), count=size[0] * size[1]).view(bool).reshape(size)
+            return self.take(np.arange(len(self))[index])
+        row = 3 * range(len(self))[index]
+        start, height, width = self._table[row : row + 3]
+        bits = np.frombuffer(self._bits[start : start + (height * width + 7) // 8], np.uint8)
+        return np.unpackbits(bits, count=height * width).view(bool).reshape(height, width)

@@ -6,6 +6,8 @@ from typing import Any
 
 from anysize.geometry import Frame, Size, Window
 from anysize.geometry.tiles import TileGrid
+from anysize.models.parts import ObjectLimit
+from anysize.progress import say
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,15 @@ class View:
     """Told the windows that will be run next, in order, so that they can be read ahead."""
     room: int | None = None
     """The bytes that the merger may hold for all of the image's views together. None: no limit."""
+    count_results: Callable[[int, float], None] = lambda held, done: None
+    """Told the bytes of the image's points or objects so far, and the share of the image that is done. It raises if
+    they do not fit the memory."""
+    object_limit: Callable[[Size], ObjectLimit | None] = lambda size: None
+    """The network's, for a window of this size."""
+    rerun: Callable[[Window, int], Any] = lambda window, factor: None
+    """`Task.decode` for one window of any size, with the network's limits on objects multiplied by a factor."""
+    warn: Callable[[str], None] = say
+    """The predictor's prints each message once, however many images it applies to."""
 
     def frame_to(self, size: Size) -> Frame:
         """From the grid's coordinates to those of the upright image at `size`."""

@@ -1,6 +1,7 @@
 """Whole objects from the fragments that tiles, or the views of test-time augmentation, found."""
 
 import math
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -86,8 +87,7 @@ def _voted(
 
 
 def _gathered(objects: Iterable[_Voted]) -> Instances:
-    classes: list[int] = []
-    scores: list[float] = []
+    classes, scores = array("q"), array("d")
 
     def patches() -> Iterator[Patch]:
         for patch, label, score in objects:

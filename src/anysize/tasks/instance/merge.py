@@ -1,5 +1,6 @@
 """From the tiles of an image's views to its objects."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
@@ -12,6 +13,7 @@ from anysize.structures import Schema
 from anysize.structures.instances import Instances
 from anysize.structures.masks import Patch
 from anysize.tasks.course import TileCost
+from anysize.tasks.instance.crowding import CrowdedTiles
 from anysize.tasks.instance.joining import join, join_lines
 from anysize.tasks.instance.overlaps import covered, duplicates
 from anysize.tasks.instance.settings import InstanceSettings
@@ -22,6 +24,8 @@ _TILES_AT_ONCE = 32
 _LONGEST_ROW = 32
 _ROOM = 150 << 20
 """For the masks of a crowded tile, which a trial on noise does not show, and for joining."""
+_OBJECT_BYTES = 200
+"""Of an object's columns and its share of the tables that find duplicates, without its mask."""
 
 
 class InstancePrediction:
@@ -30,14 +34,19 @@ class InstancePrediction:
     def __init__(self, image: Raster, views: Sequence[View], schema: Schema, settings: InstanceSettings) -> None:
         self.image, self.schema, self.settings = image, schema, settings
         self._views = views
+        self._held_bytes = 0.0
 
     def objects(self, region: Window | None = None) -> Instances:
         """All that reach `min_score`, by falling score. With `region`, what lies in it, counted from its corner."""
         whole = Window.of(self.image.size)
         region = region or whole
+        self._held_bytes = 0.0
+        crowds = [CrowdedTiles(view, self.settings) for view in self._views]
         sightings = [
-            Sighting(whole, whole.size, self._view_objects(index, region)) for index in range(len(self._views))
+            Sighting(whole, whole.size, self._view_objects(index, region, crowd)) for index, crowd in enumerate(crowds)
         ]
+        if limits := [crowd.binding_limit for crowd in crowds if crowd.binding_limit]:
+            self._warn_of_limit(max(limits))
         found = visible(join(sightings, self.settings.min_score), self.image, region)
         assert found.scores is not None
         found = found[np.argsort(-found.scores, kind="stable")]
@@ -55,7 +64,14 @@ class InstancePrediction:
         """The bytes that the views' `room` must have. The objects that are found come on top of it."""
         return _ROOM
 
-    def _view_objects(self, index: int, region: Window) -> Instances:
+    def _warn_of_limit(self, limit: int) -> None:
+        remedy = "If they are real objects and not noise, give a smaller --tile."
+        if not self.settings.redoes_crowded_tiles:
+            remedy = "To redo such tiles, add --set instance.redo_crowded=true."
+        cause = f"A tile holds about as many objects as the network's limit of {limit}, so the count may be too low."
+        self._views[0].warn(f"{cause} {remedy}")
+
+    def _view_objects(self, index: int, region: Window, crowd: CrowdedTiles) -> Instances:
         view = self._views[index]
         to_image = view.frame_to(self.image.size)
         shown = to_image.crop(region).source_window()
@@ -68,7 +84,8 @@ class InstancePrediction:
         lines = [[view.grid.window(row, column) for column in columns] for row in rows]
         lines = [list(line) for line in zip(*lines, strict=True)] if axis else lines
         with portion(index, len(self._views)), bar("Predicting") as show:
-            seen = _sightings(view, [tile for line in lines for tile in line], show)
+            tiles = [tile for line in lines for tile in line]
+            seen = self._count_results(index, _sightings(view, tiles, crowd, show), len(tiles))
             if len(rows) == len(columns) == 1:
                 joined = join(list(seen), self.settings.min_score)
             else:
@@ -76,8 +93,20 @@ class InstancePrediction:
                 joined = join_lines(in_lines, [line[0][axis] for line in lines], axis, self.settings.min_score)
         return joined if view.size == self.image.size and not view.mirrored else joined.warp(to_image)
 
+    def _count_results(self, index: int, sightings: Iterator[Sighting], tiles: int) -> Iterator[Sighting]:
+        """The sightings of a view, each counted against the memory at the size that its masks have in the image."""
+        view = self._views[index]
+        zoom = max(math.prod(self.image.size) / math.prod(view.size), 1)
+        for done, sighting in enumerate(sightings, 1):
+            sides = sighting.objects.windows[:, 2:]
+            self._held_bytes += _OBJECT_BYTES * len(sides) + zoom * sides.prod(axis=1).sum() / 8
+            view.count_results(int(self._held_bytes), (index + done / tiles) / len(self._views))
+            yield sighting
 
-def _sightings(view: View, tiles: list[Window], show: Callable[[float], None]) -> Iterator[Sighting]:
+
+def _sightings(
+    view: View, tiles: list[Window], crowd: CrowdedTiles, show: Callable[[float], None]
+) -> Iterator[Sighting]:
     show(0)
     view.expect(tiles)
     step = 1 if view.at_once == 1 else max(view.at_once, _TILES_AT_ONCE)
@@ -88,7 +117,9 @@ def _sightings(view: View, tiles: list[Window], show: Callable[[float], None]) -
         show((first + len(batch)) / len(tiles))
         for tile in batch:
             seen = tile.intersect(Window.of(view.size))
-            objects = found[tile].crop(Window.of(seen.size)) if tile in found else Instances.of([], [], scores=[])
+            objects = Instances.of([], [], scores=[])
+            if tile in found:
+                objects = crowd.complete(tile, found[tile]).crop(Window.of(seen.size))
             yield Sighting(seen, view.size, objects.shift(tile.top, tile.left))
 
 

@@ -61,7 +61,7 @@ def duplicates(objects: Instances, most_iou: float, *, across_classes: bool) -> 
     possible = (earlier < later) & (most > most_iou * (total - most))
     possible &= across_classes | (objects.classes[earlier] == objects.classes[later])
     found = np.zeros(len(objects), bool)
-    for one, other, both in zip(*(column[possible].tolist() for column in (earlier, later, total)), strict=True):
+    for one, other, both in zip(earlier[possible], later[possible], total[possible], strict=True):
         if not (found[one] or found[other]):
             shared = objects.patch(one).shared_area(objects.patch(other))
             found[other] = shared > most_iou * (both - shared)
@@ -77,7 +77,7 @@ def covered(objects: Instances, most_share: float) -> np.ndarray:
     later, earlier = overlapping(boxes, boxes)
     rivals = (earlier < later) & (objects.classes[earlier] == objects.classes[later])
     found = np.zeros(len(objects), bool)
-    pairs = zip(later[rivals].tolist(), earlier[rivals].tolist(), strict=True)
+    pairs = zip(later[rivals], earlier[rivals], strict=True)
     for index, own in groupby(pairs, key=itemgetter(0)):
         patch = objects.patch(index)
         free = patch.mask.copy()

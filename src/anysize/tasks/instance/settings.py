@@ -12,3 +12,10 @@ class InstanceSettings(Settings):
     """Of two objects whose masks overlap by more than this, the one with the lower score is a duplicate."""
     duplicate_cover: Share = 0.7
     """So is an object of which better ones of its class cover more than this share. At 1, objects may nest."""
+    redo_crowded: bool | None = None
+    """Redo a tile that reaches the network's limit on objects. None: yes, unless `duplicate_iou` is 1."""
+
+    @property
+    def redoes_crowded_tiles(self) -> bool:
+        # An imported model keeps its duplicates, because it gives exactly what its own library gives.
+        return self.duplicate_iou < 1 if self.redo_crowded is None else self.redo_crowded

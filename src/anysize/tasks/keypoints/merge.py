@@ -65,14 +65,20 @@ class KeypointPrediction:
         region = region or Window.of(self.image.size)
         searched = frame.inverse().crop(region).source_window()
         parts: list[Peaks] = []
+        held = done = 0
         for block in (block for panel in sweep.panels(searched, margin=halo) for block in panel.blocks):
             window = Window(block.top - halo, block.left - halo, block.height + 2 * halo, block.width + 2 * halo)
             window = window.intersect(Window.of(sweep.size))
             heat = self._read(sweep, window)
             if self.image.may_have_gaps:
                 heat = heat * warp_image(self.image, frame.crop(window))[1]
-            parts += filter(len, (self._peaks_in(plane, k, least, window, block) for k, plane in enumerate(heat)))
+            found = Peaks.joined([self._peaks_in(plane, k, least, window, block) for k, plane in enumerate(heat)])
+            if len(found):
+                parts.append(found)
+            held, done = held + found.nbytes, done + block.area
+            self._views[0].count_results(held, done / searched.area)
         found = Peaks.joined(parts)
+        del parts
         # A point on the border may be placed just beyond it. A peak further out is of something that is not in view.
         slack, ends = max(self._sigma / 2, 1), np.array(sweep.size[::-1])
         found = found[((found.positions > -slack) & (found.positions < ends + slack)).all(axis=1)]

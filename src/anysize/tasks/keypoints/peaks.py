@@ -11,7 +11,8 @@ from anysize.geometry import Frame
 _FLAT = 1e-5
 """Blending tiles puts a ripple below this on a flat top."""
 _ITERATIONS = 4
-_PATCH_PIXELS = 1 << 20
+_PATCH_PIXELS = 1 << 15
+"""Of the patches that are fitted at once. Each pixel takes about 200 bytes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +26,10 @@ class Peaks:
 
     def __len__(self) -> int:
         return len(self.scores)
+
+    @property
+    def nbytes(self) -> int:
+        return self.positions.nbytes + self.channels.nbytes + self.scores.nbytes
 
     def __getitem__(self, which: np.ndarray | slice) -> "Peaks":
         return Peaks(self.positions[which], self.channels[which], self.scores[which])
@@ -51,9 +56,10 @@ class Peaks:
         """Without those within `radius` of an earlier one of their channel."""
         from scipy.spatial import KDTree
 
-        pairs = KDTree(np.column_stack([self.positions, self.channels * 2 * radius])).query_pairs(radius)
+        tree = KDTree(np.column_stack([self.positions, self.channels * 2 * radius]))
+        pairs = tree.query_pairs(radius, output_type="ndarray")
         kept = np.ones(len(self), bool)
-        for earlier, later in sorted(pairs):
+        for earlier, later in pairs[np.lexsort(pairs.T[::-1])]:
             kept[later] &= not kept[earlier]
         return self[kept]
 

@@ -7,6 +7,7 @@ from pydantic import Field as Bounds
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
+from anysize.geometry import Size
 from anysize.models.heads.mask2former.deformable import DeformableAttention, DeformableLayer
 from anysize.models.heads.mask2former.layers import Activation, sine_positions, tokens_of, xavier
 from anysize.models.heads.mask2former.loss import SetLoss, TermWeights
@@ -16,7 +17,7 @@ from anysize.models.heads.mask2former.predictions import Predictions, QueryField
 from anysize.models.heads.mask2former.query_layer import Memory, QueryLayer
 from anysize.models.heads.mask2former.targets import MaskTargets, ObjectTargets, Regions
 from anysize.models.layers import resize_like
-from anysize.models.parts import FeatureSpec, Head
+from anysize.models.parts import FeatureSpec, Head, ObjectLimit
 from anysize.models.settings import LossSettings
 from anysize.models.targets import InstanceTargets
 from anysize.ops.fields import Field
@@ -129,6 +130,11 @@ class Mask2FormerHead(Head):
     def objects(self, features: list[Tensor], images: Tensor) -> list[Instances]:
         size = images.shape[2], images.shape[3]
         return [query_objects(probabilities, masks, size) for probabilities, masks in self(features).by_image()]
+
+    def object_limit(self, size: Size) -> ObjectLimit:
+        # Queries specialise by place and size, so those for a crowded spot run out while others are still idle.
+        queries = self.query_feat.num_embeddings
+        return ObjectLimit(queries, (queries + 1) // 2, can_rise=False)
 
     def losses(
         self, features: list[Tensor], images: Tensor, labels: Tensor | list[InstanceTargets], settings: LossSettings

@@ -1,6 +1,7 @@
 """Mask R-CNN as a head: a pyramid, region proposals, and a box and a mask branch."""
 
 from collections.abc import Sequence
+from copy import copy
 from typing import Annotated, NamedTuple, cast
 
 import torch
@@ -14,7 +15,7 @@ from anysize.models.heads.maskrcnn.masks import Detections, MaskBranch, true_mas
 from anysize.models.heads.maskrcnn.proposals import ProposalNetwork, proposal_losses, propose
 from anysize.models.heads.maskrcnn.pyramid import Pooler, Pooling, Pyramid
 from anysize.models.heads.maskrcnn.regions import DELTA_WEIGHTS, BoxBranch, detect, draw_regions, refined
-from anysize.models.parts import FeatureSpec, Head
+from anysize.models.parts import FeatureSpec, Head, ObjectLimit
 from anysize.models.settings import LossSettings
 from anysize.models.targets import InstanceTargets
 from anysize.settings import Share
@@ -23,6 +24,8 @@ from anysize.structures.instances import Instances
 _SomeNumbers = Annotated[tuple[PositiveFloat, ...], Field(min_length=1)]
 _CELLS_AT_ONCE = 1 << 15
 """In prediction, regions go through a branch in groups of this many pooled cells, which bounds the memory."""
+_PROPOSALS_PER_OBJECT = 5
+"""A clear object takes several proposals. With fewer than this for each, fainter objects may get none."""
 
 
 class Attempts(NamedTuple):
@@ -91,6 +94,7 @@ class MaskRCNNHead(Head):
         self.train_proposals, self.regions, self.object_share = train_proposals, regions, object_share
         self.mask_regions, self.proposals, self.max_objects = mask_regions, proposals, max_objects
         self.limits_side, self.min_score, self.duplicate_iou = limits_side, min_score, duplicate_iou
+        self.limits_factor = 1
         self.pyramid = Pyramid(spec, width, norms)
         self.proposer = ProposalNetwork(width, self.pyramid.strides, anchor_sizes, anchor_ratios, anchor_strides)
         self.box_branch = BoxBranch(width * box_size**2, box_width, classes, per_class, norms)
@@ -144,8 +148,19 @@ class MaskRCNNHead(Head):
         size = images.shape[2], images.shape[3]
         maps = self.pyramid(features)
         pooler = Pooler(maps, self.pyramid.strides, self.pooling, self.samples)
-        proposals = propose(self.proposer(maps), size, self._limit(self.proposals, size))
+        proposals = propose(self.proposer(maps), size, self._limit(self.proposals, size), self.limits_factor)
         return [self._detections_of(pooler, index, boxes, size) for index, boxes in enumerate(proposals)]
+
+    def object_limit(self, size: Size) -> ObjectLimit:
+        proposals, objects = (self.limits_factor * self._limit(n, size) for n in (self.proposals, self.max_objects))
+        # The limit applies by class score. An unsure mask then lowers the score, so a full tile may not look full.
+        crowded = min(proposals // _PROPOSALS_PER_OBJECT, objects * 3 // 4)
+        return ObjectLimit(min(proposals, objects), max(crowded, 1), can_rise=True)
+
+    def with_higher_limits(self, factor: int) -> "MaskRCNNHead":
+        head = copy(self)
+        head.limits_factor = factor * self.limits_factor
+        return head
 
     def _limit(self, count: int, size: Size) -> int:
         area = self.limits_side**2
@@ -160,7 +175,8 @@ class MaskRCNNHead(Head):
         # With the best region always kept, the check of an export sees the mask branch at work on any image.
         least = F.pad(logits.softmax(1)[:, :-1].flatten(), (0, 1)).max().clamp(max=self.min_score)
         found = detect(proposals, logits, deltas, size, least, self.duplicate_iou)
-        boxes, classes, scores = (column[: self._limit(self.max_objects, size)] for column in found)
+        most = self.limits_factor * self._limit(self.max_objects, size)
+        boxes, classes, scores = (column[:most] for column in found)
         boxes, cells = box.widened(boxes, self.mask_margin), self.mask_size // 2
         pairs = zip(_groups(boxes, cells), _groups(classes, cells), strict=True)
         masks = torch.cat([self.mask_branch(pooled(group, cells), own) for group, own in pairs])

@@ -78,15 +78,15 @@ class ProposalNetwork(nn.Module):
 
 
 @torch.no_grad()
-def propose(scores: AnchorScores, size: Size, most: int) -> list[Tensor]:
-    """For each image, up to `most` distinct boxes (P, 4), the likeliest first."""
+def propose(scores: AnchorScores, size: Size, most: int, factor: int = 1) -> list[Tensor]:
+    """For each image, up to `factor` times `most` distinct boxes (P, 4), the likeliest first."""
     proposals = []
     for logits, deltas in zip(scores.logits, scores.deltas, strict=True):
         # The many anchors on a few clear objects must not crowd out all others, however few proposals are wanted.
-        best = _highest(logits, cast(int, torch.sym_max(_CANDIDATES_PER_PROPOSAL * most, 1000)))
+        best = _highest(logits, factor * cast(int, torch.sym_max(_CANDIDATES_PER_PROPOSAL * most, 1000)))
         boxes = box.clipped(box.moved(scores.anchors[best], deltas[best]), size)
         kept = box.has_extent(boxes)
-        proposals.append(boxes[kept][nms(boxes[kept], logits[best][kept], _DUPLICATE_IOU)[:most]])
+        proposals.append(boxes[kept][nms(boxes[kept], logits[best][kept], _DUPLICATE_IOU)[: factor * most]])
     return proposals
 
 
