@@ -16,17 +16,17 @@ import numpy as np
 
 import anysize
 from anysize.data.open import open_dataset
-from anysize.structures.masks import Patch
+from anysize.structures.masks import CroppedMask
 from splits import split_nuts
 
 
-def band(patch: Patch, width: int) -> Patch:
+def band(patch: CroppedMask, width: int) -> CroppedMask:
     kernel = np.ones((3, 3), np.uint8)
     core = cv2.erode(patch.mask.astype(np.uint8), kernel, iterations=width, borderValue=0)
-    return Patch(patch.window, patch.mask & (core == 0))
+    return CroppedMask(patch.window, patch.mask & (core == 0))
 
 
-def iou(first: Patch, second: Patch) -> float:
+def iou(first: CroppedMask, second: CroppedMask) -> float:
     shared = first.shared_area(second)
     return shared / (first.area + second.area - shared)
 

@@ -90,19 +90,19 @@ def time_joining(side: int, scratch: Path) -> None:
     from anysize.data.dataset import Record
     from anysize.geometry import Window
     from anysize.geometry.tiles import Axis, TileGrid
-    from anysize.io.raster import ArrayRaster
     from anysize.structures import Schema
-    from anysize.structures.instances import Instances
-    from anysize.structures.masks import Patch
-    from anysize.tasks.base import View
+    from anysize.structures.masks import CroppedMask
+    from anysize.structures.objects import Objects
+    from anysize.structures.raster import ArrayRaster
     from anysize.tasks.instance.task import InstanceTask
     from anysize.tasks.writing import Outputs, Part
+    from anysize.tiling.view import View
 
     disc = np.hypot(*(np.indices((48, 48)) - 23.5)) < 24
     places = np.indices((side // 64,) * 2).reshape(2, -1).T * 64
     places += np.random.default_rng(0).integers(16, size=places.shape)
-    patches = (Patch(Window(top, left, 48, 48), disc) for top, left in places.tolist())
-    truth = Instances.of(patches, [0] * len(places), scores=[0.9] * len(places))
+    patches = (CroppedMask(Window(top, left, 48, 48), disc) for top, left in places.tolist())
+    truth = Objects.of(patches, [0] * len(places), scores=[0.9] * len(places))
     task, schema, size = InstanceTask(), Schema(classes=[{"name": "disc", "value": 1}]), (side, side)
     axis = Axis.cover(side, 768, 660, None)
     view = View(size, False, TileGrid(axis, axis), lambda tiles: [truth.crop(tile) for tile in tiles])

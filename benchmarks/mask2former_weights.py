@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import anysize
-from anysize.interop.mmseg.names import source_name
+from anysize.interop.mmseg.weights import to_mmseg_name
 from mask2former_contestants import CLASSES
 
 
@@ -34,7 +34,7 @@ def main(folder: Path) -> None:
     random_model().save_pretrained(folder / "transformers")
     transformers.Mask2FormerImageProcessor(do_resize=False).save_pretrained(folder / "transformers")
     model = anysize.convert(folder / "transformers", out=folder / "anysize")
-    state = {source_name(name, model.plan.model, []): value for name, value in model.network.state_dict().items()}
+    state = {to_mmseg_name(name, model.plan.model, []): value for name, value in model.network.state_dict().items()}
     torch.save(state, folder / "mmseg.pth")
 
 

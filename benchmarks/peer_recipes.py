@@ -36,7 +36,7 @@ class Example(NamedTuple):
     image: Tensor
     """(C, H, W), normalised."""
     labels: Any
-    """(H, W) class indices, or Instances, or Points."""
+    """(H, W) class indices, or Objects, or Keypoints."""
 
 
 def read(dataset: Any, records: list[Any], spec: Any) -> list[Example]:

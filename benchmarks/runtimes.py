@@ -24,11 +24,11 @@ from anysize.inference.onnx.file import network_in, read_file
 from anysize.inference.onnx.graph import Deployed
 from anysize.inference.onnx.session import Session
 from anysize.inference.predictor import place
-from anysize.inference.tuned import tuned
+from anysize.inference.tuned import tune
 from anysize.models.build import with_defaults
 from anysize.models.catalogue import named_model
 from anysize.models.network import Network
-from anysize.ops.heap import keep_freed_memory
+from anysize.ops.memory import keep_freed_memory
 from anysize.ops.tuning import plain
 from anysize.plan.files import network_for
 from anysize.plan.plan import Plan
@@ -73,7 +73,7 @@ def measure(path: Path, side: int) -> None:
     image = 255 * torch.rand(1, 3, side, side).contiguous(memory_format=torch.channels_last)
     makers = {
         "PyTorch": lambda: plain()(Deployed(plan, folded(network))),
-        "anysize": lambda: Deployed(plan, tuned(network)),
+        "anysize": lambda: Deployed(plan, tune(network)),
         "ONNX Runtime": lambda: Session(onnx.load(path), ["scores"], path),
     }
     if find_spec("openvino"):

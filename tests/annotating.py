@@ -9,7 +9,7 @@ from PIL import Image
 from pycocotools import mask as coco_masks
 
 from anysize.data.open import open_dataset
-from anysize.data.settings import DataSettings
+from anysize.formats.settings import DataSettings
 
 SIZE = (40, 60)
 

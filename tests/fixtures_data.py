@@ -8,7 +8,7 @@ import tifffile
 from PIL import Image
 
 from anysize.data.open import open_dataset
-from anysize.data.settings import DataSettings
+from anysize.formats.settings import DataSettings
 
 SIZE = (60, 80)
 

@@ -6,21 +6,21 @@ import numpy as np
 from anysize.data.dataset import Record
 from anysize.geometry import Window
 from anysize.geometry.tiles import Axis, TileGrid
-from anysize.io.raster import ArrayRaster
+from anysize.methods.instance_settings import InstanceSettings
+from anysize.methods.objects import InstancePrediction
 from anysize.structures import Schema
-from anysize.structures.instances import Instances
-from anysize.structures.masks import Patch
-from anysize.tasks.base import View
-from anysize.tasks.instance.merge import InstancePrediction
-from anysize.tasks.instance.settings import InstanceSettings
+from anysize.structures.masks import CroppedMask
+from anysize.structures.objects import Objects
+from anysize.structures.raster import ArrayRaster
 from anysize.tasks.writing import Part
+from anysize.tiling.view import View
 
 SCHEMA = Schema(classes=[{"name": "nut", "value": 0}, {"name": "bolt", "value": 7}, {"name": "washer", "value": 3}])
 
 
 def from_masks(masks, classes=None, **columns):
     masks = list(masks)
-    return Instances.of(map(Patch.tight, masks), [0] * len(masks) if classes is None else classes, **columns)
+    return Objects.of(map(CroppedMask.tight, masks), [0] * len(masks) if classes is None else classes, **columns)
 
 
 def full_masks(objects, size):

@@ -26,8 +26,8 @@ from annotating import (
     write_json,
     write_rows,
 )
-from anysize.data import text
 from anysize.errors import InputError
+from anysize.io import text
 
 CLASSES = ["Nuß", "no", "<fig & 'date'>"]
 PARTS = ["snout", "left ear", "Ohr, rechts"]

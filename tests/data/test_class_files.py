@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from anysize.data.open import open_for_evaluation
-from anysize.data.settings import DataSettings
 from anysize.errors import InputError
+from anysize.formats.settings import DataSettings
 from fixtures_data import finding, indexed, labels_of, opened, picture, save, truth, truths, values_of, write_set
 
 NAMES = ["background", "Bär 2", "traffic light"]

@@ -26,8 +26,8 @@ from annotating import (
     write_json,
 )
 from anysize.data.open import open_for_evaluation
-from anysize.data.settings import DataSettings
 from anysize.errors import InputError
+from anysize.formats.settings import DataSettings
 from anysize.geometry import Window
 from anysize.structures import IGNORE
 

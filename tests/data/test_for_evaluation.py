@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from anysize.data.open import open_for_evaluation
-from anysize.data.settings import DataSettings
 from anysize.errors import InputError
+from anysize.formats.settings import DataSettings
 from anysize.structures import ClassInfo, InputSpec, Schema
 from fixtures_data import finding, indexed, labels_of, opened, truth, truths, write_set
 

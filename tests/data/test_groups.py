@@ -14,10 +14,10 @@ from anysize.data.dataset import Record
 from anysize.data.groups.find import group_images
 from anysize.data.groups.footprints import find_footprints
 from anysize.data.masks.survey import Entry, held_out
-from anysize.data.settings import DataSettings
 from anysize.data.statistics import Look
+from anysize.formats.settings import DataSettings
 from anysize.geometry import Window
-from anysize.io.raster import ArrayRaster, Georeference
+from anysize.structures.raster import ArrayRaster, Georeference
 from fixtures_data import picture
 
 SIZE = (32, 32)
@@ -136,7 +136,9 @@ def test_training_keeps_every_class_and_a_fair_share_in_any_order(sizes, seed, s
     sides = split(entries, val_share=share)
     trained = [item for item in entries if sides[item.record.name] == "train"]
     assert min(0.4, 1 - 2 * share) * len(entries) - 1 <= len(trained) < len(entries)
-    assert {k for item in trained for k in item.record.anchors} == {k for item in entries for k in item.record.anchors}
+    assert {k for item in trained for k in item.record.class_locations} == {
+        k for item in entries for k in item.record.class_locations
+    }
     assert split(entries[::-1], val_share=share) == sides == split(entries, sides, val_share=share)
 
 

@@ -15,7 +15,7 @@ from annotating import SIZE, block, coco_content, labels_of, opened, said, whole
 from anysize.data.annotated.pieces import pieces_of
 from anysize.errors import InputError
 from anysize.geometry import Window
-from anysize.io.raster import ArrayRaster
+from anysize.structures.raster import ArrayRaster
 from fixtures_data import save
 
 BLOCKS = [block(0, 0), block(10, 0), block(30, 20), block(45, 25)]

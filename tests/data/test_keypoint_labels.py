@@ -5,9 +5,9 @@ import pytest
 
 from annotating import labels_of, named_points, opened, records_of, said, square, write_coco, write_image, write_rows
 from anysize.data.open import open_for_evaluation
-from anysize.data.settings import DataSettings
 from anysize.errors import InputError
-from anysize.structures.points import OCCLUDED, OUTSIDE, UNLABELLED, VISIBLE
+from anysize.formats.settings import DataSettings
+from anysize.structures.keypoints import OCCLUDED, OUTSIDE, UNLABELLED, VISIBLE
 
 NAMES = ["nose", "left_ear", "right_ear"]
 MOUSE = [{"id": 4, "name": "mouse", "keypoints": NAMES, "skeleton": [[1, 2], [1, 3]]}]
@@ -22,7 +22,7 @@ def test_a_point_is_the_centre_of_its_pixel(tmp_path):
     assert points.visibility.tolist() == [VISIBLE, OCCLUDED, UNLABELLED]
     (category,) = dataset.schema.keypoints.categories
     assert (category.id, category.skeleton, dataset.schema.keypoints.one_object) == (4, ((0, 1), (0, 2)), True)
-    assert {key: own.tolist() for key, own in records_of(dataset)["0.png"].anchors.items()} == {
+    assert {key: own.tolist() for key, own in records_of(dataset)["0.png"].class_locations.items()} == {
         0: [[20, 10]],
         1: [[6, 30]],
     }

@@ -163,7 +163,7 @@ def test_a_single_image_is_split_where_both_parts_see_the_classes(tmp_path):
     for split, record in (("train", train), ("val", val)):
         counts = np.bincount(mask[record.region.slices].ravel())
         assert dataset.survey.class_pixels[split].tolist() == counts.tolist() and len(counts) == 2
-        points = record.anchors[1] - record.region[:2]
+        points = record.class_locations[1] - record.region[:2]
         assert (points >= 0).all() and mask[record.region.slices][tuple(points.T)].all()
 
 

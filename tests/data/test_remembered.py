@@ -11,7 +11,7 @@ from fixtures_data import opened, picture, save, truth, values_of, write_set
 def read(tmp_path, monkeypatch):
     """Turns the cache on, and lists the masks that are decoded."""
     monkeypatch.setenv("ANYSIZE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("anysize.data.remembered._SETTLED_SECONDS", 0)
+    monkeypatch.setattr("anysize.io.scan_cache._SETTLED_SECONDS", 0)
     names, real = [], census.open_plane
     for module in (census, reader):
         monkeypatch.setattr(
@@ -29,7 +29,7 @@ def test_a_second_survey_decodes_nothing_and_gives_the_same(tmp_path, read):
     assert (second.schema, second.splits, second.findings) == (first.schema, first.splits, first.findings)
     assert second.survey.input == first.survey.input
     np.testing.assert_array_equal(second.survey.class_widths, first.survey.class_widths)
-    np.testing.assert_equal(second.splits["train"][0].anchors, first.splits["train"][0].anchors)
+    np.testing.assert_equal(second.splits["train"][0].class_locations, first.splits["train"][0].class_locations)
 
 
 def test_changed_files_and_settings_are_seen(tmp_path, read):

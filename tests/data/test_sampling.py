@@ -8,11 +8,11 @@ from anysize.data.augment_settings import AugmentSettings
 from anysize.data.jitter import jitter
 from anysize.data.open import open_dataset
 from anysize.data.sampling import Sampler
-from anysize.data.settings import DataSettings
 from anysize.data.warp import warp_image
-from anysize.geometry import Frame, Window
-from anysize.io.raster import ArrayRaster
+from anysize.formats.settings import DataSettings
+from anysize.geometry import Transform, Window
 from anysize.structures import IGNORE, InputSpec
+from anysize.structures.raster import ArrayRaster
 from anysize.tasks import task_named
 from drawn import noise, write_discs
 
@@ -24,7 +24,7 @@ def coordinates(size):
 
 @given(st.integers(20, 300), st.integers(20, 300), st.floats(-180, 180), st.booleans())
 def test_a_warped_pixel_comes_from_where_the_frame_says(height, width, degrees, flip):
-    frame = Frame.identity((131, 157)).resize((height, width)).rotate(degrees, (width / 2, height / 2))
+    frame = Transform.identity((131, 157)).resize((height, width)).rotate(degrees, (width / 2, height / 2))
     frame = (frame.flip() if flip else frame).crop(Window(3, -2, 40, 50))
     pixels, valid = warp_image(coordinates((131, 157)), frame)
     expected = frame.to_source(np.stack(np.indices(frame.canvas)[::-1], axis=-1) + 0.5)
@@ -34,7 +34,7 @@ def test_a_warped_pixel_comes_from_where_the_frame_says(height, width, degrees, 
 
 @pytest.mark.parametrize("size", [(33, 41), (17, 70), (200, 190)])
 def test_tiles_get_the_pixels_of_the_whole(size, monkeypatch):
-    image, frame = ArrayRaster(noise(100, 123, 5)), Frame.identity((100, 123)).resize(size)
+    image, frame = ArrayRaster(noise(100, 123, 5)), Transform.identity((100, 123)).resize(size)
     whole, _ = warp_image(image, frame)
     window = Window(5, 9, 11, 30)
     np.testing.assert_allclose(warp_image(image, frame.crop(window))[0], whole[window.slices], atol=8)
@@ -45,7 +45,7 @@ def test_tiles_get_the_pixels_of_the_whole(size, monkeypatch):
 
 def test_shrinking_averages():
     stripes = np.tile(np.array([[0, 0, 0, 200]], np.uint8), (16, 8))
-    pixels, _ = warp_image(ArrayRaster(stripes), Frame.identity((16, 32)).resize((4, 8)))
+    pixels, _ = warp_image(ArrayRaster(stripes), Transform.identity((16, 32)).resize((4, 8)))
     np.testing.assert_allclose(pixels, 50)
 
 
@@ -53,7 +53,7 @@ def test_nodata_does_not_bleed():
     pixels = np.full((20, 20), 5, np.float32)
     pixels[:, 10:] = -9999
     pixels[0, 0] = np.nan
-    warped, valid = warp_image(ArrayRaster(pixels, nodata=-9999), Frame.identity((20, 20)).resize((30, 30)))
+    warped, valid = warp_image(ArrayRaster(pixels, nodata=-9999), Transform.identity((20, 20)).resize((30, 30)))
     assert valid[5:, :15].all() and not valid[:, 15:].any()
     np.testing.assert_allclose(warped[valid], 5, atol=1e-3)
 

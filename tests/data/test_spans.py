@@ -11,8 +11,8 @@ from anysize.data.annotated.shapes import Outline
 from anysize.data.annotated.spans import Spans, difference, union
 from anysize.data.formats.coco_runs import read_runs
 from anysize.geometry import Window
-from anysize.io.raster import ArrayRaster
 from anysize.io.views import Stretched
+from anysize.structures.raster import ArrayRaster
 
 seeds = st.integers(0, 1 << 32)
 

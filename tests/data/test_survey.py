@@ -17,8 +17,8 @@ def test_counts_anchors_widths_and_normalisation(tmp_path):
     assert dataset.survey.class_widths[1] == pytest.approx(11, rel=0.1)  # Twice a disc's area over its outline.
     for record, again, number in zip(dataset.splits["train"], opened(tmp_path).splits["train"], numbers, strict=True):
         for index in range(3):
-            assert truth(number)[tuple(record.anchors[index].T)].tolist() == [index] * 16
-            np.testing.assert_array_equal(record.anchors[index], again.anchors[index])
+            assert truth(number)[tuple(record.class_locations[index].T)].tolist() == [index] * 16
+            np.testing.assert_array_equal(record.class_locations[index], again.class_locations[index])
 
 
 def test_a_large_pair_is_surveyed_by_window(tmp_path, monkeypatch):
@@ -31,7 +31,7 @@ def test_a_large_pair_is_surveyed_by_window(tmp_path, monkeypatch):
     dataset = opened(tmp_path)
     (record,) = dataset.splits["train"]
     assert dataset.survey.class_pixels["train"][1] == 900 * 2200
-    assert mask[tuple(record.anchors[1].T)].tolist() == [9] * 48
+    assert mask[tuple(record.class_locations[1].T)].tolist() == [9] * 48
     assert [raster.held_bytes for raster in dataset.open(record)] == [0, 0]
 
 

@@ -15,10 +15,10 @@ from anysize.api.model import Model
 from anysize.inference import budget, fitting, runner
 from anysize.inference.footprint import Footprint
 from anysize.inference.predictor import Predictor
-from anysize.io.raster import ArrayRaster
 from anysize.plan.files import write_model
 from anysize.plan.free_memory import free_bytes
 from anysize.plan.inference_settings import InferenceSettings
+from anysize.structures.raster import ArrayRaster
 from anysize.tasks.semantic.task import SemanticTask
 from drawn import noise, random_model
 

@@ -7,7 +7,7 @@ from PIL import Image
 
 import anysize
 from anysize.ops.fields import ProjectedField
-from anysize.tasks import sweep
+from anysize.tiling import sweep
 from drawn import noise, random_model
 
 

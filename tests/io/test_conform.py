@@ -4,8 +4,8 @@ import pytest
 from anysize.errors import InputError
 from anysize.io.conform import conform
 from anysize.io.open import as_raster
-from anysize.io.raster import ArrayRaster, Georeference
 from anysize.structures import InputSpec
+from anysize.structures.raster import ArrayRaster, Georeference
 
 RGB = InputSpec(mean=(120,) * 3, std=(60,) * 3)
 GREY = InputSpec(mean=(120,), std=(60,))

@@ -18,11 +18,11 @@ from PIL import Image, ImageOps
 
 from anysize.data.warp import warp_image
 from anysize.errors import InputError
-from anysize.geometry import Frame, Window
+from anysize.geometry import Transform, Window
 from anysize.io import allowance, pictures, scratch, streams, tiff_pixels
 from anysize.io.disk_copy import DiskCopy, parked
 from anysize.io.open import list_images, open_raster, open_stored
-from anysize.io.raster import ArrayRaster
+from anysize.structures.raster import ArrayRaster
 from anysize.tasks.picture import overlay_size, picture
 
 pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
@@ -264,11 +264,11 @@ def test_a_pyramid_serves_pictures_but_not_the_network(tmp_path, tight):
     raster = open_raster(tmp_path / "a.ome.tif")
     shown = [np.unique(picture(raster, Window.of(raster.size), (side, 2 * side))).item() for side in (200, 100, 20)]
     assert shown == [10, 11, 12]
-    assert (warp_image(raster, Frame.identity(raster.size).resize((20, 40)))[0] == 10).all()
+    assert (warp_image(raster, Transform.identity(raster.size).resize((20, 40)))[0] == 10).all()
 
 
 def test_shrinking_does_not_depend_on_the_allowance(monkeypatch):
-    raster, frame = ArrayRaster(texture(), nodata=127), Frame.identity(SIZE).resize((41, 55))
+    raster, frame = ArrayRaster(texture(), nodata=127), Transform.identity(SIZE).resize((41, 55))
     expected = warp_image(raster, frame)
     monkeypatch.setattr(allowance, "_total", 24 * 1500)
     for own, other in zip(warp_image(raster, frame), expected, strict=True):

@@ -14,8 +14,8 @@ from anysize.errors import InputError
 from anysize.geometry import Window
 from anysize.io.allowance import LEAST_IO_BYTES, io_memory
 from anysize.io.open import open_raster
-from anysize.io.raster import Georeference
 from anysize.io.write import fits_png, raster_writer
+from anysize.structures.raster import Georeference
 
 pytestmark = pytest.mark.filterwarnings("error")
 

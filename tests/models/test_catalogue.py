@@ -6,8 +6,7 @@ import timm
 import torch
 
 from anysize.errors import InputError
-from anysize.models import registry
-from anysize.models.backbones.layouts import loading
+from anysize.models import pretrained, registry
 from anysize.models.build import build_network, with_defaults
 from anysize.models.catalogue import BACKBONES, HEADS, family_of, named_model
 from backbone_kit import noise
@@ -53,7 +52,7 @@ def test_each_backbone_takes_the_tensors_of_the_weights_that_it_names(name, monk
     with torch.device("meta"):
         weights = timm.create_model(timm_name, num_classes=0).state_dict()
         backbone = build_network(named_model(f"fpn-{name}"), 3, 2).backbone
-        monkeypatch.setattr(loading, "fetch_weights", lambda _: weights)
+        monkeypatch.setattr(pretrained, "fetch_weights", lambda _: weights)
         monkeypatch.setattr(torch.Tensor, "isfinite", lambda _: torch.tensor(True, device="cpu"))
         backbone.load_pretrained(source)  # It raises if a tensor is missing, left over or of another shape.
     ours, theirs = (sum(map(torch.numel, tensors.values())) for tensors in (backbone.state_dict(), weights))

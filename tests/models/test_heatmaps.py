@@ -3,18 +3,18 @@ import pytest
 import torch
 
 from anysize.geometry import Window
+from anysize.methods.heatmap_targets import HeatmapTargets, heatmap_loss
 from anysize.models.build import build_network
 from anysize.models.catalogue import named_model
-from anysize.models.heatmaps import HeatmapTargets, heatmap_loss
 from anysize.models.settings import LossSettings
-from anysize.structures.points import LabelledObject, Points
+from anysize.structures.keypoints import Keypoints, LabelledObject
 from dots import WHITE, blobs, schema_of
 
 NAMES = schema_of("a", "b").keypoints
 
 
 def targets(objects, size=(32, 48), sigma=3.0, valid=None):
-    points = Points.of(objects, NAMES, (200, 200)).crop(Window.of(size))
+    points = Keypoints.of(objects, NAMES, (200, 200)).crop(Window.of(size))
     return HeatmapTargets.of(points.within(np.ones(size, bool) if valid is None else valid), sigma)
 
 

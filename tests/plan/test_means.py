@@ -8,7 +8,7 @@ from PIL import Image
 import anysize
 from anysize.plan import means, model_choice, planner
 from anysize.plan.files import plan_text
-from anysize.tasks.base import Means
+from anysize.plan.rules.base import ComputeBudget
 from anysize.training import resuming
 from drawn import write_discs
 from maskrcnn_kit import write_boxes
@@ -62,7 +62,7 @@ def test_hours_unfreeze_the_backbone_and_the_plan_says_that_this_is_unmeasured(d
     [(24, 10, "linear-dinov2-s-detail"), (8, 120, "linear-dinov2-s-detail"), (24, 120, "mask2former-dinov2-b")],
 )
 def test_a_gpu_tunes_a_model_that_suits_its_memory_and_time(data, monkeypatch, gigabytes, minutes, name):
-    monkeypatch.setattr(planner, "measure_means", lambda _: Means(True, gigabytes, None, minutes))
+    monkeypatch.setattr(planner, "measure_means", lambda _: ComputeBudget(True, gigabytes, None, minutes))
     plan = plan_for(data, monkeypatch, train__minutes=minutes)
     assert (plan.model.name, plan.train.cache) == (name, None)
     assert "never measured" in plan.reasons["model.name"]
@@ -140,7 +140,7 @@ def test_views_that_cannot_cover_the_images_are_noted(data, monkeypatch):
 def test_a_gpu_gets_a_larger_backbone_for_objects(tmp_path, monkeypatch, minutes, name):
     write_boxes(tmp_path)
     assert plan_for(tmp_path, monkeypatch).model.name == "maskrcnn-resnet18"
-    monkeypatch.setattr(planner, "measure_means", lambda _: Means(True, 24, None, minutes))
+    monkeypatch.setattr(planner, "measure_means", lambda _: ComputeBudget(True, 24, None, minutes))
     plan = plan_for(tmp_path, monkeypatch)
     assert plan.model.name == name and "never measured" in plan.reasons["model.name"]
 

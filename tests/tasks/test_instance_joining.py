@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from anysize.geometry import Frame, Window
-from anysize.io.raster import ArrayRaster
-from anysize.structures.instances import Instances
-from anysize.structures.masks import Patch
-from anysize.tasks.instance import joining, overlaps
+from anysize.geometry import Transform, Window
+from anysize.structures import overlaps
+from anysize.structures.masks import CroppedMask
+from anysize.structures.objects import Objects
+from anysize.structures.raster import ArrayRaster
+from anysize.tiling import stitching
 from objects import box, disc, from_masks, full_masks, prediction, scene, view
 
 
@@ -24,9 +25,9 @@ def in_pieces(objects):
     pieces = []
     for index, (window, mask) in enumerate(objects.patches()):
         count, labels = cv2.connectedComponents(mask.astype(np.uint8))
-        pieces += [(Patch.tight(labels == part, *window[:2]), index) for part in range(1, count)]
+        pieces += [(CroppedMask.tight(labels == part, *window[:2]), index) for part in range(1, count)]
     owners = [index for _, index in pieces]
-    return Instances.of([patch for patch, _ in pieces], objects.classes[owners], scores=objects.scores[owners])
+    return Objects.of([patch for patch, _ in pieces], objects.classes[owners], scores=objects.scores[owners])
 
 
 @st.composite
@@ -135,8 +136,8 @@ def test_the_working_scale_is_undone_and_padding_is_cut_off():
 def test_views_are_fused_and_what_only_one_saw_is_doubted():
     size = (60, 80)
     truth = from_masks([disc(size, 20, 30, 14), disc(size, 60, 20, 12)], [0, 1], scores=[0.9, 0.6])
-    mirrored = truth[:1].warp(Frame.identity(size).flip())
-    doubled = truth[:1].warp(Frame.identity(size).resize((120, 160)))
+    mirrored = truth[:1].warp(Transform.identity(size).flip())
+    doubled = truth[:1].warp(Transform.identity(size).resize((120, 160)))
     views = view(size, truth.crop), view(size, mirrored.crop, mirrored=True), view((120, 160), doubled.crop, (64, 64))
     found = prediction(size, *views).objects()
     assert np.array_equal(full_masks(found, size), full_masks(truth, size))
@@ -178,9 +179,9 @@ def test_joining_line_by_line_gives_the_same_objects_and_holds_few_tiles(size, s
     rng = np.random.default_rng(0)
     masks = [disc(size, *rng.uniform(0, size[::-1]), rng.uniform(2, 9)) for _ in range(30)]
     detect = cache(rough(from_masks(masks, rng.integers(0, 3, 30)), size, 0))
-    lazy, counts, group = prediction(size, view(size, detect, (20, 20), stride)), [], joining.group
-    monkeypatch.setattr(joining, "group", lambda *given: counts.append(len(given[0])) or group(*given))
+    lazy, counts, group = prediction(size, view(size, detect, (20, 20), stride)), [], stitching.group
+    monkeypatch.setattr(stitching, "group", lambda *given: counts.append(len(given[0])) or group(*given))
     expected = as_set(lazy.objects())
-    monkeypatch.setattr(joining, "FRAGMENTS_AT_ONCE", 0)
+    monkeypatch.setattr(stitching, "FRAGMENTS_AT_ONCE", 0)
     assert as_set(lazy.objects()) == expected != []
     assert len(counts) > 2 and np.median(counts[1:]) < counts[0]

@@ -14,10 +14,10 @@ from pycocotools.coco import COCO
 from rasterio.features import rasterize
 
 from anysize.geometry import Window
-from anysize.io.raster import ArrayRaster, Georeference
 from anysize.structures import Schema
-from anysize.structures.instances import Instances
-from anysize.structures.masks import Patch
+from anysize.structures.masks import CroppedMask
+from anysize.structures.objects import Objects
+from anysize.structures.raster import ArrayRaster, Georeference
 from anysize.tasks.instance.encoding import run_length_code
 from anysize.tasks.instance.ids import remove_overlaps, write_ids
 from anysize.tasks.instance.task import InstanceTask
@@ -55,7 +55,7 @@ def rows(folder):
 )
 def test_run_length_codes_equal_pycocotools(mask, margins):
     mask = np.pad(mask, (margins[:2], margins[2:]))
-    if patch := Patch.tight(mask):
+    if patch := CroppedMask.tight(mask):
         wanted = coco_masks.encode(np.asfortranarray(mask, np.uint8))
         assert run_length_code(patch, mask.shape) == {"size": wanted["size"], "counts": wanted["counts"].decode()}
 
@@ -112,7 +112,7 @@ def test_a_georeferenced_image_gets_ids_and_outlines_on_the_map(tmp_path):
 @pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
 def test_a_large_image_needs_less_memory_than_one_mask_of_its_size(tmp_path):
     size, window = (7000, 7000), Window(1020, 4090, 10, 10)
-    seen = Instances.of([Patch(window, np.ones(window.size, bool))], [0], scores=[0.9])
+    seen = Objects.of([CroppedMask(window, np.ones(window.size, bool))], [0], scores=[0.9])
     tracemalloc.start()
     names = write(tmp_path, size, "a.png", seen, tile=(1024, 1024))
     peak = tracemalloc.get_traced_memory()[1]
@@ -129,7 +129,7 @@ def test_a_large_image_needs_less_memory_than_one_mask_of_its_size(tmp_path):
 def test_ids_widen_past_65535(tmp_path):
     count, size = 257 * 256, (257, 256)
     windows = np.column_stack([*np.divmod(np.arange(count), 256), np.ones((count, 2), np.int64)])
-    dots = Instances(windows, [np.ones((1, 1), bool)] * count, np.zeros(count, np.int64), np.zeros(count, bool))
+    dots = Objects(windows, [np.ones((1, 1), bool)] * count, np.zeros(count, np.int64), np.zeros(count, bool))
     path = write_ids(dots, ArrayRaster(np.zeros(size, np.uint8)), tmp_path / "a", tiff=False)
     with rasterio.open(path) as raster:
         assert (path.name, raster.dtypes) == ("a.tif", ("uint32",))

@@ -6,7 +6,7 @@ from pycocotools.coco import COCO
 import anysize
 from annotating import opened
 from anysize.errors import InputError
-from anysize.tasks.instance import nesting
+from anysize.plan.rules import nesting
 from maskrcnn_kit import TINY, write_boxes
 
 UNTAUGHT = {"train.lr": 1e-9, "instance.min_score": 0}

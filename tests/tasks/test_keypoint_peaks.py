@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from rasterio.transform import Affine
 
-from anysize.tasks import sweep
+from anysize.tiling import sweep
 from dots import WHITE, blobs, echo_model, schema_of
 
 DOT = schema_of("dot")

@@ -9,12 +9,12 @@ from pycocotools.cocoeval import COCOeval
 
 from anysize.data.dataset import Record
 from anysize.geometry import Window
-from anysize.io.raster import ArrayRaster
-from anysize.structures.points import LabelledObject, Points
+from anysize.methods.keypoint_settings import KeypointSettings
+from anysize.methods.peaks import Peaks
+from anysize.structures.keypoints import Keypoints, LabelledObject
+from anysize.structures.raster import ArrayRaster
 from anysize.tasks.keypoints import coco
-from anysize.tasks.keypoints.peaks import Peaks
 from anysize.tasks.keypoints.scorer import KeypointScorer
-from anysize.tasks.keypoints.settings import KeypointSettings
 from dots import schema_of
 
 SIZE = (300, 400)
@@ -40,7 +40,7 @@ def scores(schema, images, calibrate=False, **settings):
     scorer = KeypointScorer(schema, KeypointSettings(**settings), calibrate=calibrate)
     for number, (objects, rows) in enumerate(images):
         record = Record(str(number), Path(), Path(), SIZE, Window.of(SIZE))
-        scorer.add(record, Given(rows), Points.of(objects, schema.keypoints, SIZE))
+        scorer.add(record, Given(rows), Keypoints.of(objects, schema.keypoints, SIZE))
     return scorer.result()
 
 

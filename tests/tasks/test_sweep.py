@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from anysize.geometry import Window
 from anysize.geometry.tiles import Axis, TileGrid, even_tiles
 from anysize.ops.fields import ResizedField, StoredField
-from anysize.tasks import sweep
-from anysize.tasks.course import TileCost
-from anysize.tasks.view import View
+from anysize.tiling import sweep
+from anysize.tiling.schedule import TileCost
+from anysize.tiling.view import View
 
 
 @given(st.integers(1, 300), st.integers(1, 60), st.floats(0.05, 1), st.none() | st.integers(0, 30))
@@ -85,8 +85,8 @@ def test_any_course_gives_the_plain_blend_and_runs_tiles_once(working, tiling, z
 def test_what_is_held_keeps_to_the_room_however_wide_the_image(in_strips, zoom, margin, monkeypatch):
     monkeypatch.setattr(sweep, "BLOCK_BYTES", 1)
     monkeypatch.setattr(sweep, "STRIPE_STEP", 16)
-    monkeypatch.setattr("anysize.tasks.course.BLOCK_COPIES", 0)
-    monkeypatch.setattr("anysize.tasks.course.Course._block_height", lambda *_: 16)
+    monkeypatch.setattr("anysize.tiling.schedule.BLOCK_COPIES", 0)
+    monkeypatch.setattr("anysize.tiling.schedule.Course._block_height", lambda *_: 16)
     working, runs, peaks = (100, 1500), [], []
     size = tuple(int(side * zoom) for side in working)
     idle = sweep.Sweep([view_of(working, 40, 32, [])], size)

@@ -9,8 +9,8 @@ import anysize
 from anysize.data.augment_settings import AugmentSettings
 from anysize.data.open import open_dataset
 from anysize.data.sampling import Sampler
-from anysize.data.settings import DataSettings
 from anysize.data.views import ViewSampler
+from anysize.formats.settings import DataSettings
 from anysize.models.backbones.plain import PlainEncoder
 from anysize.tasks import task_named
 from anysize.training import features

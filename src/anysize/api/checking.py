@@ -6,13 +6,14 @@ from typing import Any
 from anysize.api.json_view import JsonView
 from anysize.api.loading import open_plan
 from anysize.api.sources import PathLike, as_path, flags_and_overrides, read_source
-from anysize.data.dataset import Dataset, Finding
+from anysize.data.dataset import Dataset
 from anysize.data.history import ImageHistory
 from anysize.data.open import open_dataset
 from anysize.data.validation_split import keeping_sides
 from anysize.errors import InputError
+from anysize.findings import Finding
 from anysize.io.atomic import write_text
-from anysize.ops.heap import keep_freed_memory
+from anysize.ops.memory import keep_freed_memory
 from anysize.plan.files import WEIGHTS_FILE, settings_text
 from anysize.plan.keys import Overrides
 from anysize.plan.plan import Plan

@@ -3,8 +3,9 @@
 from anysize.api.model import Model
 from anysize.api.sources import PathLike, as_path
 from anysize.errors import InputError
-from anysize.interop.huggingface.convert import convert_transformers, is_transformers_source
-from anysize.interop.mmseg.convert import convert_mmseg
+from anysize.interop.huggingface.conversion import convert_transformers
+from anysize.interop.huggingface.files import is_transformers_source
+from anysize.interop.mmseg.conversion import convert_mmseg
 from anysize.plan.files import load_weights, network_for, write_model
 from anysize.progress import say
 from anysize.training.run import require_free

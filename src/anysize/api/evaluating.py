@@ -9,15 +9,15 @@ from anysize.api.json_view import JsonView
 from anysize.api.sharing import Reading, hire_assistants
 from anysize.api.sources import PathLike, as_path
 from anysize.cluster.group import Group
-from anysize.data.dataset import Dataset, Finding, LeftOut
-from anysize.data.findings import count, left_out
+from anysize.data.dataset import Dataset
 from anysize.data.history import ImageHistory, count_packed
 from anysize.data.lost_files import LostFiles
 from anysize.data.masks.naming import canonical_split
-from anysize.data.settings import DataSettings
 from anysize.data.splits import select_to_score
 from anysize.data.unusable import require_most_usable
 from anysize.errors import InputError
+from anysize.findings import Finding, LeftOut, count, left_out
+from anysize.formats.settings import DataSettings
 from anysize.inference.evaluation import score_records
 from anysize.inference.predictor import Predictor
 from anysize.plan.keys import Overrides, nested, validated

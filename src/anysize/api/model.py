@@ -12,7 +12,7 @@ from torch import nn
 
 from anysize.api.evaluating import Evaluation, evaluate_data
 from anysize.api.loading import open_model
-from anysize.api.own_model import open_module, remember
+from anysize.api.probing import open_module, remember_trained_module, wrap
 from anysize.api.sharing import follow, hire_assistants
 from anysize.api.sources import PathLike, as_path
 from anysize.cluster.joining import joined
@@ -25,8 +25,8 @@ from anysize.inference.output_folder import Policy
 from anysize.inference.predictor import Predictor, place
 from anysize.io.conform import conform
 from anysize.io.open import as_raster
+from anysize.models.custom import use_module
 from anysize.models.network import Network
-from anysize.models.own.parts import lent
 from anysize.plan.hardware import pick_device
 from anysize.plan.keys import Overrides, check_keys, dotted, merged, nested, validated
 from anysize.plan.plan import Plan
@@ -38,7 +38,7 @@ class Model:
 
     def __init__(self, plan: Plan, network: Network, folder: Path) -> None:
         self.plan, self.network, self.folder = plan, network.eval(), folder
-        remember(plan, network, folder)
+        remember_trained_module(plan, network, folder)
 
     def __repr__(self) -> str:
         return f"Model({self.plan.model.name}, {len(self.plan.labels.classes)} classes, {self.folder})"
@@ -141,7 +141,7 @@ def load(model: PathLike | Model | nn.Module, *, module: nn.Module | None = None
     """
     if isinstance(model, nn.Module):
         return Model(*open_module(model))
-    with lent(module):
+    with use_module(module, wrap):
         return model if isinstance(model, Model) else Model(*open_model(model))
 
 

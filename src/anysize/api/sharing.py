@@ -9,12 +9,12 @@ from anysize.api.loading import is_onnx, open_model
 from anysize.cluster.group import Group
 from anysize.data.dataset import Dataset
 from anysize.data.open import open_for_evaluation
-from anysize.data.settings import DataSettings
 from anysize.errors import InputError
+from anysize.formats.settings import DataSettings
 from anysize.inference.assistant import Assistant
 from anysize.inference.predictor import Predictor, place
+from anysize.models.custom import CustomBackbone, use_module
 from anysize.models.network import Network
-from anysize.models.own.parts import OwnBackbone, lent
 from anysize.plan.files import network_for
 from anysize.plan.plan import Plan
 
@@ -34,7 +34,7 @@ class Reading(NamedTuple):
 
 def follow(group: Group, network: Network) -> Any:
     """Work for the leader, and return its result. `network` is the one that this process's caller has."""
-    with lent(network.backbone.wrapped if isinstance(network.backbone, OwnBackbone) else None):
+    with use_module(network.backbone.wrapped if isinstance(network.backbone, CustomBackbone) else None):
         return group.follow()
 
 
@@ -42,7 +42,7 @@ def hire_assistants(group: Group, predictor: Predictor, source: Path, reading: R
     """Give the followers the leader's model, which came from `source`, as it is now."""
     if group.size == 1:
         return
-    if isinstance(backbone := predictor.network.backbone, OwnBackbone) and group.seat.has_children:
+    if isinstance(backbone := predictor.network.backbone, CustomBackbone) and group.seat.has_children:
         cause = f"the processes that `devices` starts do not have the code of your {backbone.name}"
         raise InputError(cause, "Start your script with torchrun or srun, so that each process builds the module.")
     weights = source if is_onnx(source) else predictor.network.state_dict()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from anysize.errors import InputError
-from anysize.interop.maskrcnn import recipe as maskrcnn
+from anysize.interop import maskrcnn_benchmark as maskrcnn
 from anysize.plan.files import read_plan, read_settings
 from anysize.plan.keys import Overrides, check_keys, merged, nested, validated
 from anysize.plan.plan import Plan
@@ -60,7 +60,7 @@ def read_source(source: PathLike, data: PathLike | None, overrides: dict[str, An
             raise InputError("is data, and so is --data", "Use --data only with a plan or a config.", path)
         return Recipe({"data": {"path": str(path)}})
     if path.suffix.lower() == ".py":
-        from anysize.interop.mmseg.recipe import read_recipe
+        from anysize.interop.mmseg.conversion import read_recipe
 
         return read_recipe(path, None if data is None else str(as_path(data)))
     if maskrcnn.is_maskrcnn_config(path):

@@ -13,17 +13,16 @@ from torch import Tensor, nn
 from anysize.api.checking import understand
 from anysize.api.loading import model_folder
 from anysize.api.model import Model, load
-from anysize.api.own_model import training_request
-from anysize.api.probing import wrap
+from anysize.api.probing import add_module_to_request, wrap
 from anysize.api.sources import PathLike, as_path, flags_and_overrides, is_recipe, read_source, starting_from
 from anysize.cluster.group import Group
 from anysize.cluster.joining import joined
 from anysize.cluster.seats import find_seat, is_launched
-from anysize.data.dataset import Dataset, Finding
-from anysize.data.findings import count
+from anysize.data.dataset import Dataset
 from anysize.errors import InputError
+from anysize.findings import Finding, count
+from anysize.models.custom import use_module
 from anysize.models.network import Network
-from anysize.models.own.parts import lent
 from anysize.plan.files import PLAN_FILE, network_for, read_yaml
 from anysize.plan.keys import Overrides, merged
 from anysize.plan.plan import Plan
@@ -94,7 +93,7 @@ def train(
     place = None if out is None else as_path(out)
     purpose = path, place, data, model, start_from, pretrained, resume, overrides
     stored = (place or run.default_folder(name, resume=True)) if resume else None
-    with lent(module), delivered_signals(), joined(*_counts(overrides, path, stored), purpose) as group:
+    with use_module(module, wrap), delivered_signals(), joined(*_counts(overrides, path, stored), purpose) as group:
         if group.rank:
             return _model_of(*group.follow())
         if group.size > 1 or is_launched():
@@ -110,7 +109,7 @@ def train(
                     start_from = model_folder(start_from)
                     recipe = starting_from(recipe, start_from)
                     overrides = merged(overrides, {"train": {"start_from": str(start_from.resolve())}})
-                request = training_request(Request(recipe, overrides, model, pretrained), module)
+                request = add_module_to_request(Request(recipe, overrides, model, pretrained), module)
                 trained = _start(request, group, folder, started)
         group.finish((trained.plan, trained.network.state_dict(), folder))
         return trained

@@ -4,29 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path, PurePath
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
+from anysize.findings import Finding, LeftOut
 from anysize.geometry import Size, Window
-from anysize.io.raster import Raster
 from anysize.structures import InputSpec, Schema
-
-
-@dataclass(frozen=True)
-class Finding:
-    """Something that the user should know about their data."""
-
-    level: Literal["note", "warning", "error"]
-    message: str
-    files: tuple[str, ...] = ()
-
-
-class LeftOut(NamedTuple):
-    """A labelled image that cannot be used. If the image is not known, `file` is its label file."""
-
-    file: str
-    reason: str
+from anysize.structures.raster import Raster
 
 
 @dataclass(frozen=True)
@@ -41,7 +26,7 @@ class Record:
     """Of the whole image, as `Dataset.open` gives it."""
     region: Window
     """The part that belongs to this record's split: all of the image, unless one image was split by region."""
-    anchors: dict[int, np.ndarray] = field(default_factory=dict, compare=False)
+    class_locations: dict[int, np.ndarray] = field(default_factory=dict, compare=False)
     """For each class present in the region, (N, 2) pixels of it as (row, column), spread at random; for objects
     and points, one pixel of each."""
 
@@ -101,11 +86,11 @@ class Dataset:
     findings: list[Finding]
     open: Callable[[Record], tuple[Raster, Any]]
     """A record's image, with the bands and depth of `survey.input`, and its labels: one int16 band of class
-    indices or IGNORE, or Instances, or Points. Both span the whole image, of the size `record.size`."""
+    indices or IGNORE, or Objects, or Keypoints. Both span the whole image, of the size `record.size`."""
     label_digests: Callable[[Sequence[Record]], list[str]]
     """For each record, a digest of its whole image's labels, which saving the same labels again does not change."""
     annotations: Callable[[Record], Any] = _no_annotations
-    """A record's Instances or Points, without touching the image."""
+    """A record's Objects or Keypoints, without touching the image."""
     objects: int = 0
     """How many usable objects the labels hold in all splits, crowds apart."""
     test: list[Record] = field(default_factory=list)

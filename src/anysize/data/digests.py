@@ -12,12 +12,12 @@ from typing import TypeVar
 import numpy as np
 
 from anysize.data.dataset import Record
-from anysize.data.remembered import visit_once
 from anysize.errors import InputError
 from anysize.geometry import Window
 from anysize.io.digest import value_digest
 from anysize.io.open import open_raster
-from anysize.io.raster import Raster
+from anysize.io.scan_cache import visit_once
+from anysize.structures.raster import Raster
 
 T = TypeVar("T")
 

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from anysize.data.dataset import Finding
-from anysize.data.findings import count
+from anysize.findings import Finding, count
 from anysize.io.earlier_outputs import EditedOutput, find_earlier_outputs, is_edited_table
 from anysize.io.open import is_image, list_files
 from anysize.io.output_record import OVERLAY_ENDING, SCORES_ENDING, input_digest

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from anysize.data.dataset import LeftOut, Record
-from anysize.data.findings import count, explain, relative_error
+from anysize.data.dataset import Record
 from anysize.errors import InputError
+from anysize.findings import LeftOut, count, explain, relative_error
 
 
 class LostSplitError(InputError):

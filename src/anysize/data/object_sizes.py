@@ -7,8 +7,8 @@ import numpy as np
 from anysize.data.annotated.pieces import pieces_of
 from anysize.data.dataset import Dataset, Record
 from anysize.geometry import Window
-from anysize.io.raster import ArrayRaster
 from anysize.structures import IGNORE
+from anysize.structures.raster import ArrayRaster
 
 _MOST_RECORDS = 2000
 _MOST_MASKS = 50

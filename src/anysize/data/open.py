@@ -12,14 +12,15 @@ from anysize.data.annotated.id_masks import read_id_masks
 from anysize.data.annotated.open import Annotated
 from anysize.data.annotated.part_masks import task_of_parts
 from anysize.data.annotated.reading import SUFFIXES, read_documents
-from anysize.data.charsets import legacy_encoding
-from anysize.data.dataset import Dataset, Finding
+from anysize.data.dataset import Dataset
 from anysize.data.folders import USE_PREDICTIONS, Correction, DataFiles, relative_name
 from anysize.data.masks.class_files import find_class_files
 from anysize.data.masks.layout import Layout, NoMasksError, find_layout
 from anysize.data.masks.open import open_masks, open_masks_for_evaluation
-from anysize.data.settings import DataSettings
 from anysize.errors import InputError
+from anysize.findings import Finding
+from anysize.formats.settings import DataSettings
+from anysize.io.charsets import legacy_encoding
 from anysize.structures import InputSpec, Schema
 
 _FORMATS = "COCO, YOLO, LabelMe, VIA, DeepLabCut or GeoJSON"

@@ -13,9 +13,9 @@ from anysize.data.augment_settings import AugmentSettings
 from anysize.data.dataset import Dataset, Record
 from anysize.data.jitter import jitter
 from anysize.data.lost_files import LostFiles
-from anysize.data.settings import DataSettings
 from anysize.data.warp import warp_image
-from anysize.geometry import Frame, Size, Window
+from anysize.formats.settings import DataSettings
+from anysize.geometry import Size, Transform, Window
 from anysize.geometry.resize import scaled
 from anysize.structures import InputSpec, Sample
 from anysize.structures.sample import A
@@ -30,7 +30,7 @@ class Placement(NamedTuple):
     """Where a sample lies, and the generator that goes on to jitter its colours."""
 
     record: Record
-    frame: Frame
+    frame: Transform
     rng: np.random.Generator
 
 
@@ -76,7 +76,7 @@ class Sampler(Generic[A]):
         self._epoch = np.repeat(np.arange(len(visits)), visits)
         self._holders: dict[int, list[Record]] = {}
         for record in self._records:
-            for label, anchors in record.anchors.items():
+            for label, anchors in record.class_locations.items():
                 if len(anchors):
                     self._holders.setdefault(label, []).append(record)
 
@@ -92,7 +92,7 @@ class Sampler(Generic[A]):
         """The arguments with which `render` gives `sample(counter)`."""
         return self._draw_readable(counter, Placement)
 
-    def _draw_readable(self, counter: int, make: Callable[[Record, Frame, np.random.Generator], T]) -> T:
+    def _draw_readable(self, counter: int, make: Callable[[Record, Transform, np.random.Generator], T]) -> T:
         rng = np.random.default_rng([self._seed, 1, counter])
         record, anchor = self._draw_record(counter, rng)
         attempt = 0
@@ -106,19 +106,19 @@ class Sampler(Generic[A]):
             rng = np.random.default_rng([self._seed, 1, counter, attempt])
             record, anchor = self._records[rng.choice(self._epoch)], None
 
-    def render(self, record: Record, frame: Frame, rng: np.random.Generator) -> Sample[A]:
+    def render(self, record: Record, frame: Transform, rng: np.random.Generator) -> Sample[A]:
         """What `frame` shows of a record, with jittered colours."""
         image, labels = self._dataset.open(record)
         pixels, valid = warp_image(image, frame, antialias=self._data.resampling != "bilinear")
         pixels = jitter(pixels, self._spec, self._augment, rng)
         return Sample(self._spec.normalise(pixels, valid), valid, frame, self._shown(labels, frame).within(valid))
 
-    def _shown(self, labels: Any, frame: Frame) -> A:
+    def _shown(self, labels: Any, frame: Transform) -> A:
         window = frame.source_window()
         return self._read(labels, window).warp(frame.from_window(window))
 
-    def _draw_frame(self, record: Record, anchor: np.ndarray | None, rng: np.random.Generator) -> Frame:
-        working = Frame.identity(record.size).crop(record.region).resize(self._draw_size(record, rng))
+    def _draw_frame(self, record: Record, anchor: np.ndarray | None, rng: np.random.Generator) -> Transform:
+        working = Transform.identity(record.size).crop(record.region).resize(self._draw_size(record, rng))
         most = self._augment.max_class_share
         for _ in range(_BALANCE_TRIES):
             frame = self._draw_crop(working, anchor, rng)
@@ -131,7 +131,7 @@ class Sampler(Generic[A]):
         if self._holders and rng.random() < self._augment.class_centred:
             label = int(rng.choice(sorted(self._holders)))
             record = self._holders[label][rng.integers(len(self._holders[label]))]
-            return record, rng.choice(record.anchors[label])[::-1] + 0.5
+            return record, rng.choice(record.class_locations[label])[::-1] + 0.5
         epoch, place = divmod(counter, self.epoch_length)
         return self._records[self._epoch[_shuffled(self._seed, epoch, self.epoch_length)[place]]], None
 
@@ -150,7 +150,7 @@ class Sampler(Generic[A]):
         short_side = int(rng.choice(self._augment.short_sides)) if self._augment.short_sides else None
         return self._region_size(record, rng.uniform(*self._augment.scale_range), short_side)
 
-    def _draw_crop(self, frame: Frame, anchor: np.ndarray | None, rng: np.random.Generator) -> Frame:
+    def _draw_crop(self, frame: Transform, anchor: np.ndarray | None, rng: np.random.Generator) -> Transform:
         augment = self._augment
         if rng.random() < augment.transpose:
             frame = frame.transpose()

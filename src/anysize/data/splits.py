@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
 
-from anysize.data.dataset import Dataset, Finding, Record
-from anysize.data.findings import count
+from anysize.data.dataset import Dataset, Record
 from anysize.data.history import ImageHistory, ImageUse
 from anysize.data.masks.naming import canonical_split
 from anysize.errors import InputError, suggest
+from anysize.findings import Finding, count
 
 T = TypeVar("T")
 

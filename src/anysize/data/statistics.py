@@ -9,14 +9,14 @@ from typing import Protocol, TypeVar
 import cv2
 import numpy as np
 
-from anysize.data.dataset import Finding, Record
-from anysize.data.findings import count
-from anysize.data.remembered import Facts
+from anysize.data.dataset import Record
 from anysize.errors import InputError
+from anysize.findings import Finding, count
 from anysize.geometry import Window
 from anysize.io.conform import conform, with_bands
-from anysize.io.raster import ArrayRaster, Georeference, Raster, blocks, glimpse
+from anysize.io.scan_cache import Facts
 from anysize.structures import InputSpec
+from anysize.structures.raster import ArrayRaster, Georeference, Raster, blocks, glimpse
 
 THUMBNAIL_SIDE = 32
 _OVERVIEW_PIXELS = 1 << 22

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from anysize.data.annotated.finder import parts_of
 from anysize.data.annotated.naming import split_in
-from anysize.data.dataset import Finding, LeftOut, Record, name_inside
-from anysize.data.findings import count, explain, relative_error
+from anysize.data.dataset import Record, name_inside
 from anysize.data.lost_files import LostSplitError
 from anysize.data.masks.lists import find_lists, listed
 from anysize.data.masks.naming import canonical_split, place_of
 from anysize.data.masks.pairing import File, Pair
-from anysize.data.settings import DataSettings
 from anysize.errors import InputError
+from anysize.findings import Finding, LeftOut, count, explain, relative_error
+from anysize.formats.settings import DataSettings
 from anysize.io.open import is_image, list_files
 
 _SKIP_UNUSABLE = "--set data.skip_unusable=true"

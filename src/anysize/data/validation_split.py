@@ -5,12 +5,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 
-from anysize.data.dataset import Finding, Record
-from anysize.data.findings import count
+from anysize.data.dataset import Record
 from anysize.data.history import ImageHistory, ImageUse
 from anysize.data.masks.measure import measure
 from anysize.data.masks.reader import Reader
 from anysize.data.masks.survey import Entry
+from anysize.findings import Finding, count
 from anysize.geometry import Window
 
 _Split = tuple[list[Entry], list[Entry], list[Finding]]
@@ -42,7 +42,7 @@ def measure_region(entry: Entry, region: Window, reader: Reader) -> Entry:
     record = entry.record
     opened = reader.opened(record.image, record.labels)
     found = measure(opened.image, opened.labels, region, len(entry.measure.pixels), record.name)
-    return replace(entry, record=replace(record, region=region, anchors=found.anchors), measure=found)
+    return replace(entry, record=replace(record, region=region, class_locations=found.class_locations), measure=found)
 
 
 def choose_validation(

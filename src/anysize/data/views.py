@@ -66,7 +66,7 @@ class ViewSampler(Generic[A]):
         del self._places[count:]
         self._holders.clear()
         for index, (record, frame, _) in enumerate(self._places):
-            for label, anchors in record.anchors.items():
+            for label, anchors in record.class_locations.items():
                 points = frame.to_canvas(anchors[:, ::-1] + 0.5)
                 if len(points := points[((points >= 0) & (points < frame.canvas[::-1])).all(axis=1)]):
                     self._holders.setdefault(label, []).append((index, points))

@@ -8,9 +8,9 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from anysize.geometry import Frame, Size, Window, round_up
+from anysize.geometry import Size, Transform, Window, round_up
 from anysize.io.allowance import buffer_bytes
-from anysize.io.raster import ArrayRaster, Raster
+from anysize.structures.raster import ArrayRaster, Raster
 
 _OPENCV_SIDE_LIMIT = 30_000
 
@@ -52,7 +52,7 @@ def _read_reduced(raster: Raster, window: Window, box: Size) -> np.ndarray:
     return result
 
 
-def _interpolate(raster: Raster, frame: Frame, antialias: bool) -> np.ndarray:
+def _interpolate(raster: Raster, frame: Transform, antialias: bool) -> np.ndarray:
     """`_read_weighted` on the frame's canvas."""
     shrink_x, shrink_y = 1 / np.linalg.norm(frame.matrix[:2, :2], axis=0)
     box_y, box_x = (max(math.floor(shrink + 0.25), 1) if antialias else 1 for shrink in (shrink_y, shrink_x))
@@ -69,7 +69,7 @@ def _interpolate(raster: Raster, frame: Frame, antialias: bool) -> np.ndarray:
     return _by_four_bands(lambda bands: cv2.warpAffine(bands, matrix, size, borderMode=cv2.BORDER_REPLICATE), reduced)
 
 
-def _interpolate_in_halves(raster: Raster, frame: Frame, antialias: bool) -> np.ndarray:
+def _interpolate_in_halves(raster: Raster, frame: Transform, antialias: bool) -> np.ndarray:
     height, width = frame.canvas
     first = Window(0, 0, height // 2, width) if height > width else Window(0, 0, height, width // 2)
     second = Window.between(first.bottom % height, first.right % width, height, width)
@@ -80,7 +80,7 @@ def _interpolate_in_halves(raster: Raster, frame: Frame, antialias: bool) -> np.
     return result
 
 
-def warp_image(raster: Raster, frame: Frame, *, antialias: bool = True) -> tuple[np.ndarray, np.ndarray]:
+def warp_image(raster: Raster, frame: Transform, *, antialias: bool = True) -> tuple[np.ndarray, np.ndarray]:
     """The raster on the frame's canvas: (H, W, C) float32 in its own units, and (H, W) bool validity.
 
     Interpolation is bilinear; with `antialias`, shrinking first averages boxes of whole pixels.

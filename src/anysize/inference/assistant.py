@@ -12,9 +12,9 @@ from anysize.inference.evaluation import score_one
 from anysize.inference.files import Job, Outcome, open_input, predict_one
 from anysize.inference.predictor import Predictor
 from anysize.inference.sharing import SharedPredictor, divided, own_tiles
-from anysize.io.raster import Raster
-from anysize.tasks.base import View
+from anysize.structures.raster import Raster
 from anysize.tasks.writing import Outputs, Writer
+from anysize.tiling.view import View
 
 _SECONDS_TO_APPEAR = 60
 """A network file system may take this long to show a new file."""

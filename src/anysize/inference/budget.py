@@ -8,7 +8,7 @@ import torch
 
 from anysize.errors import InputError
 from anysize.io.allowance import LEAST_IO_BYTES, USUAL_IO_BYTES, io_memory
-from anysize.ops.heap import release_freed_memory
+from anysize.ops.memory import release_freed_memory
 from anysize.plan.amounts import amount
 from anysize.plan.free_memory import free_bytes, resident_bytes
 

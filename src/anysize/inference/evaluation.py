@@ -30,7 +30,7 @@ def score_records(
     group, named = group or Group(), dict[str, Record]()
     records = [record for record in records if record not in lost]
     for record in records:
-        named[unused_name(record, named)] = record if group.size == 1 else replace(record, anchors={})
+        named[unused_name(record, named)] = record if group.size == 1 else replace(record, class_locations={})
     items = list(named.items())
     whole, tiled = items, []
     if group.size > 1:

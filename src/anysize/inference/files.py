@@ -23,9 +23,9 @@ from anysize.io.conform import conform
 from anysize.io.digest import file_digest, value_digest
 from anysize.io.open import open_raster
 from anysize.io.output_record import MAX_COMPARED_PIXELS, Entry, OutputFile, input_digest, location_of, pixel_digest
-from anysize.io.raster import Raster
 from anysize.io.signature import sign
 from anysize.progress import bar, following, say
+from anysize.structures.raster import Raster
 from anysize.tasks.writing import Outputs, Writer
 
 Opened = tuple[str, Raster]

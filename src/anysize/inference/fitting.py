@@ -15,11 +15,11 @@ from anysize.inference.budget import Budget
 from anysize.inference.footprint import Footprint
 from anysize.inference.layout import Layout
 from anysize.io.allowance import whole_image_bytes
-from anysize.io.raster import Raster
 from anysize.models.network import Network
 from anysize.progress import say
-from anysize.tasks import sweep
-from anysize.tasks.course import TileCost
+from anysize.structures.raster import Raster
+from anysize.tiling import sweep
+from anysize.tiling.schedule import TileCost
 
 _GPU_BATCH_PIXELS = 1 << 21
 _FRAGMENTATION = 1.1

@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 from anysize.geometry import Size
 from anysize.models.network import Network
 from anysize.ops.fields import Field
-from anysize.tasks.course import TileCost
+from anysize.tiling.schedule import TileCost
 
 _PROBES = (128, 256)
 _UNSEEN_BYTES = 1500

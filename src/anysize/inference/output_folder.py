@@ -14,8 +14,8 @@ from itertools import count
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from anysize.data.findings import count as count_of
 from anysize.errors import InputError
+from anysize.findings import count as count_of
 from anysize.inference.naming import choose_stems
 from anysize.io.atomic import atomic, writing
 from anysize.io.output_record import (

@@ -12,7 +12,7 @@ import torch
 
 from anysize.data.warp import resize_whole
 from anysize.errors import InputError
-from anysize.geometry import Frame, Size, Window
+from anysize.geometry import Size, Transform, Window
 from anysize.inference.budget import Budget
 from anysize.inference.fitting import Fitter, Job, ResultsOverflowError, out_of_memory_remedy
 from anysize.inference.footprint import Footprint
@@ -20,14 +20,14 @@ from anysize.inference.layout import Layout
 from anysize.inference.reading import TileReader
 from anysize.inference.runner import Runner, decode
 from anysize.inference.tuned import load_kernels
-from anysize.io.raster import Raster
 from anysize.models.network import Network
-from anysize.ops.heap import keep_freed_memory
+from anysize.ops.memory import keep_freed_memory
 from anysize.plan.hardware import DTYPES, is_out_of_memory, memory_errors, pick_precision
 from anysize.plan.plan import Plan
 from anysize.progress import say
-from anysize.tasks.course import TileCost
-from anysize.tasks.view import View
+from anysize.structures.raster import Raster
+from anysize.tiling.schedule import TileCost
+from anysize.tiling.view import View
 
 T = TypeVar("T")
 
@@ -84,7 +84,7 @@ class Predictor:
             source, grid = image, fit.layout.grid(size)
             for step in self._resized_whole(image, (unstretched, size)):
                 source = resize_whole(source, step, self.plan.data.resampling)
-            frame = Frame.identity(source.size).resize(size)
+            frame = Transform.identity(source.size).resize(size)
             for mirrored in fit.layout.mirrorings:
                 reader = TileReader(self.plan, source, frame.flip() if mirrored else frame, padded, thread, fit.batch)
                 view = View(
@@ -125,7 +125,7 @@ class Predictor:
         pixels = 0
         for _, working in self._layout.resizings(size):
             grid = self._layout.grid(working)
-            shown = Frame.identity(working).resize(size).crop(region).source_window()
+            shown = Transform.identity(working).resize(size).crop(region).source_window()
             pixels += len(grid.touching(shown)) * grid.tile[0] * grid.tile[1]
         return pixels * len(self._layout.mirrorings)
 

@@ -9,9 +9,9 @@ from itertools import islice
 import numpy as np
 
 from anysize.data.warp import warp_image
-from anysize.geometry import Frame, Size, Window
-from anysize.io.raster import Raster, blocks
+from anysize.geometry import Size, Transform, Window
 from anysize.plan.plan import Plan
+from anysize.structures.raster import Raster, blocks
 
 _BLOCK_SIDE = 512
 
@@ -20,7 +20,13 @@ class TileReader:
     """`frame` leads from `image` to the view. Inputs are padded to `input_size`; up to `ahead` are read in advance."""
 
     def __init__(
-        self, plan: Plan, image: Raster, frame: Frame, input_size: Callable[[Size], Size], thread: Executor, ahead: int
+        self,
+        plan: Plan,
+        image: Raster,
+        frame: Transform,
+        input_size: Callable[[Size], Size],
+        thread: Executor,
+        ahead: int,
     ) -> None:
         self._plan, self._image, self._frame, self._input_size = plan, image, frame, input_size
         self._thread, self._ahead = thread, ahead

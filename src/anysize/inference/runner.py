@@ -8,11 +8,10 @@ import torch
 
 from anysize.geometry import Window, describe
 from anysize.inference.fitting import out_of_memory_remedy
-from anysize.inference.graphs import Replayed
 from anysize.inference.reading import TileReader
-from anysize.inference.tuned import tunable, tuned, twin
+from anysize.inference.tuned import GraphReplay, is_tunable, shallow_copy, tune
 from anysize.models.network import Network
-from anysize.ops.half import quick_half
+from anysize.ops.tuning import emulate_half_precision
 from anysize.plan.hardware import is_out_of_memory, memory_errors
 from anysize.tasks.base import Task
 
@@ -24,7 +23,11 @@ def decode(task: Task, network: Network, tiles: np.ndarray, device: torch.device
         # From pinned memory the copy waits its turn on the device, and this thread goes on.
         inputs = inputs.pin_memory()
     inputs = inputs.to(device, non_blocking=device.type == "cuda").permute(0, 3, 1, 2)
-    with quick_half(device, dtype), torch.no_grad(), torch.autocast(device.type, dtype, dtype != torch.float32):
+    with (
+        emulate_half_precision(device, dtype),
+        torch.no_grad(),
+        torch.autocast(device.type, dtype, dtype != torch.float32),
+    ):
         return task.decode(network, inputs)
 
 
@@ -37,11 +40,11 @@ class Runner:
     def __init__(
         self, task: Task, network: Network, device: torch.device, dtype: torch.dtype, batch: int, *, replay: bool
     ) -> None:
-        self._task, self._network, self._device, self._dtype = task, tuned(network), device, dtype
+        self._task, self._network, self._device, self._dtype = task, tune(network), device, dtype
         self._batch = batch
-        self._replayed = Replayed(self._network.features)
-        if replay and device.type == "cuda" and tunable(network):
-            self._network = twin(self._network, features=self._replayed)
+        self._replayed = GraphReplay(self._network.features)
+        if replay and device.type == "cuda" and is_tunable(network):
+            self._network = shallow_copy(self._network, features=self._replayed)
 
     def run(self, reader: TileReader, windows: Sequence[Window]) -> list[Any]:
         decoded: list[Any] = []

@@ -15,8 +15,8 @@ from anysize.data.dataset import Record
 from anysize.errors import InputError
 from anysize.geometry import Window
 from anysize.inference.predictor import Predictor
-from anysize.io.raster import Raster
-from anysize.tasks.base import View
+from anysize.structures.raster import Raster
+from anysize.tiling.view import View
 
 _MOST_FAIR_SHARES = 1.25
 

@@ -204,8 +204,3 @@ class GraphReplay:
             warnings.warn(f"The network runs without a CUDA graph: {str(error)[:200]}", stacklevel=2)
             self.stop()
         return expected
-
-
-tuned = tune  # MOVED
-tunable = is_tunable  # MOVED
-twin = shallow_copy  # MOVED

@@ -44,3 +44,12 @@ def band_bytes() -> int:
 def overlay_bytes() -> int:
     """Of an overlay, which is drawn once the writers are done."""
     return _total // 2
+
+
+def is_memory_tight() -> bool:
+    return cache_bytes() < USUAL_IO_BYTES // 6
+
+
+def within_allowance(usual: int) -> int:
+    """The bytes that one of a dataset's caches may hold."""
+    return min(usual, cache_bytes() // 2) if is_memory_tight() else usual

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from anysize.io.limits import check_fits, check_shape
-from anysize.io.raster import ArrayRaster
 from anysize.io.stored import Stored
+from anysize.structures.raster import ArrayRaster
 
 _PLAIN, _BIT_FIELDS = 0, 3
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from anysize.errors import InputError
-from anysize.io.raster import Raster, glimpse
 from anysize.io.views import Mapped
 from anysize.structures import InputSpec
+from anysize.structures.raster import Raster, glimpse
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 

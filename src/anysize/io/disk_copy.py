@@ -13,8 +13,8 @@ from anysize.errors import InputError
 from anysize.geometry import Size, Window
 from anysize.io.allowance import band_bytes, buffer_bytes
 from anysize.io.limits import decoding
-from anysize.io.raster import Raster
 from anysize.io.scratch import Extent, reserve
+from anysize.structures.raster import Raster
 
 Shape = tuple[Size, int, np.dtype]
 """Size, channels and type."""

@@ -13,8 +13,8 @@ import tifffile
 
 from anysize.geometry import Window
 from anysize.io.allowance import buffer_bytes
-from anysize.io.raster import Georeference, Raster
 from anysize.io.spool import TILE, TileSpool
+from anysize.structures.raster import Georeference, Raster
 
 _GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737)
 _METADATA_TAG, _NODATA_TAG = 42112, 42113

@@ -10,9 +10,9 @@ from PIL import Image
 from anysize.errors import InputError
 from anysize.io.limits import check_shape, decoding
 from anysize.io.pictures import from_pillow, read_picture
-from anysize.io.raster import ArrayRaster, Raster
 from anysize.io.stored import Stored
 from anysize.io.views import held
+from anysize.structures.raster import ArrayRaster, Raster
 
 _TIFF_SUFFIXES = frozenset(
     {".tif", ".tiff", ".btf", ".tf8", ".gtif", ".gtiff", ".svs", ".ndpi", ".scn", ".bif", ".qptiff"}

@@ -18,8 +18,8 @@ from anysize.errors import InputError
 from anysize.geometry import Size, Window
 from anysize.io.digest import DIGITS, file_digest, value_digest
 from anysize.io.open import is_tiff, open_stored
-from anysize.io.raster import blocks
 from anysize.io.sidecars import sidecars
+from anysize.structures.raster import blocks
 
 RECORD_FOLDER = ".anysize"
 OUTLINES_ENDING = ".geojson"

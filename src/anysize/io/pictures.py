@@ -18,8 +18,8 @@ from anysize.io.bmp import read_unusual_bmp
 from anysize.io.disk_copy import Bands, Shape, decoded_bytes, streamed
 from anysize.io.limits import check_fits, check_shape
 from anysize.io.picture_rows import PNG_CHANNELS, jpeg_bands, png_bands, png_chunks
-from anysize.io.raster import ArrayRaster, blocks
 from anysize.io.stored import Stored
+from anysize.structures.raster import ArrayRaster, blocks
 
 # Image.open would apply Pillow's pixel limit, which can be lifted only for the whole process.
 _DECODERS: dict[bytes, Callable[[io.BufferedReader], Image.Image]] = {

@@ -13,7 +13,7 @@ import numpy as np
 
 from anysize.geometry import Size, Window
 from anysize.io.allowance import buffer_bytes
-from anysize.io.raster import Raster
+from anysize.structures.raster import Raster
 
 TILE = 256
 _LEAST_TILE = 16

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from anysize.io.raster import Raster
 from anysize.io.views import Mapped, Masked, turned
+from anysize.structures.raster import Raster
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,11 +15,11 @@ from tifffile import COMPRESSION, PHOTOMETRIC
 
 from anysize.errors import InputError
 from anysize.io.limits import check_fits, check_shape
-from anysize.io.raster import ArrayRaster, Georeference, Raster
 from anysize.io.sidecars import mask_file, placing_files
 from anysize.io.stored import Stored
 from anysize.io.tiff_pixels import PlainTiff, SegmentedTiff, home_of
 from anysize.io.views import Mapped
+from anysize.structures.raster import ArrayRaster, Georeference, Raster
 
 _GEO_TAGS = (33550, 33922, 34264)
 _NODATA_TAG = 42113

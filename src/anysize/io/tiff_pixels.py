@@ -15,8 +15,8 @@ from anysize.io.allowance import buffer_bytes, cache_bytes, whole_image_bytes
 from anysize.io.cache import ByteCache
 from anysize.io.disk_copy import copied, copy_window, shape_of, streamed
 from anysize.io.limits import check_fits, decoding
-from anysize.io.raster import Raster
 from anysize.io.tiff_strips import Plane, can_stream, strip_bands
+from anysize.structures.raster import Raster
 
 _ROWS_IN_USE = 2048
 """About as many as the tiles of a sweep read at one time."""

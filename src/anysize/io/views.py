@@ -7,7 +7,7 @@ import numpy as np
 
 from anysize.geometry import Size, Window
 from anysize.io.allowance import whole_image_bytes
-from anysize.io.raster import ArrayRaster, Raster, blocks
+from anysize.structures.raster import ArrayRaster, Raster, blocks
 
 WHOLE_BYTES = 1 << 26
 """Up to this size, pixels are kept decoded rather than read by window."""

@@ -16,9 +16,9 @@ from anysize.io.allowance import buffer_bytes
 from anysize.io.atomic import atomic_file, writing
 from anysize.io.encoders import encode_png, encode_tiff
 from anysize.io.open import is_tiff
-from anysize.io.raster import Georeference
 from anysize.io.spool import TILE as TILE
 from anysize.io.spool import TileSpool
+from anysize.structures.raster import Georeference
 
 Write = Callable[[Window, np.ndarray], None]
 

@@ -4,7 +4,6 @@ A plan describes the module but never names its code. So the backbone is built e
 """
 
 import math
-import pkgutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -204,6 +203,6 @@ def attach_module(network: Network) -> Network:
     if isinstance(module, Wrapped) and module.contract.output.name == backbone.output:
         backbone.wrapped = module
     else:
-        wrap = wrap or pkgutil.resolve_name("anysize:wrap")
+        assert wrap is not None
         backbone.wrapped = wrap(module, channels=backbone.channels, output=backbone.output)
     return network

@@ -10,7 +10,7 @@ from anysize.geometry import Size, Window, round_up
 from anysize.models.parts import Backbone, FeatureSpec, Head, Neck
 from anysize.models.settings import LossSettings
 from anysize.ops.fields import Field
-from anysize.structures.instances import Instances
+from anysize.structures.objects import Objects
 
 
 class Network(nn.Module):
@@ -36,7 +36,7 @@ class Network(nn.Module):
         """Each image's class scores, of size (H, W), computed when they are read."""
         return self.head.fields(self.features(images), images)
 
-    def objects(self, images: Tensor) -> list[Instances]:
+    def objects(self, images: Tensor) -> list[Objects]:
         """Each image's objects, with their scores and box-local masks."""
         return self.head.objects(self.features(images), images)
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from anysize.geometry import Size
 from anysize.models.settings import LossSettings
 from anysize.ops.fields import Field
-from anysize.structures.instances import Instances
+from anysize.structures.objects import Objects
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Head(nn.Module, ABC):
         """For each of the images (N, C, H, W), its class scores as a field of size (H, W)."""
         raise NotImplementedError(f"{type(self).__name__} gives no scores for each pixel")
 
-    def objects(self, features: list[Tensor], images: Tensor) -> list[Instances]:
+    def objects(self, features: list[Tensor], images: Tensor) -> list[Objects]:
         """For each of the images (N, C, H, W), its objects with their scores, in its own pixels."""
         raise NotImplementedError(f"{type(self).__name__} finds no objects")
 

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from anysize.errors import InputError
 from anysize.io.checkpoint import read_checkpoint
 from anysize.io.hub import WEIGHT_FILES, download_url, download_weights
-from anysize.io.hub import is_reachable as is_reachable  # MOVED
 from anysize.models.weights import Weights, match_weights, rename
 
 _REMEDY = "Train from random weights with --no-pretrained, or name a file of weights with --set model.pretrained=FILE."

@@ -3,7 +3,7 @@
 BACKBONES = {
     "convnext": "anysize.models.backbones.convnext:ConvNeXt",
     "dilated": "anysize.models.backbones.dilated:DilatedNetwork",
-    "own": "anysize.models.own.parts:OwnBackbone",
+    "own": "anysize.models.custom:CustomBackbone",
     "plain": "anysize.models.backbones.plain:PlainEncoder",
     "resnet": "anysize.models.backbones.resnet:ResNet",
     "swin": "anysize.models.backbones.swin:Swin",
@@ -26,7 +26,7 @@ HEADS = {
     "linear": "anysize.models.heads.linear:LinearHead",
     "mask2former": "anysize.models.heads.mask2former.head:Mask2FormerHead",
     "maskrcnn": "anysize.models.heads.maskrcnn.head:MaskRCNNHead",
-    "own": "anysize.models.own.parts:OwnHead",
+    "own": "anysize.models.custom:CustomHead",
     "psp": "anysize.models.heads.psp:PSPHead",
     "unet": "anysize.models.heads.unet:UNetHead",
     "upernet": "anysize.models.heads.upernet:UPerNetHead",

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from anysize.geometry import Size
-from anysize.structures.instances import Instances
+from anysize.structures.objects import Objects
 
 
 class InstanceTargets(NamedTuple):
@@ -25,8 +25,8 @@ class InstanceTargets(NamedTuple):
     """(H, W) bool: false on padding, nodata and crowds, which must not be taught as background."""
 
     @classmethod
-    def of(cls, instances: Instances, size: Size | None = None) -> "InstanceTargets":
-        """`size` is the input's. It is needed only where `Instances.within` has not set `instances.valid`."""
+    def of(cls, instances: Objects, size: Size | None = None) -> "InstanceTargets":
+        """`size` is the input's. It is needed only where `Objects.within` has not set `instances.valid`."""
         if instances.valid is not None:
             valid = instances.valid.copy()
         elif size is not None:

@@ -75,6 +75,3 @@ def _find_neighbours(positions: Tensor, length: Tensor) -> tuple[Tensor, Tensor]
     fraction = positions - before
     cells = torch.stack([before, (before + 1).minimum(length - 1)], dim=2)
     return cells.flatten(1), (torch.stack([1 - fraction, fraction], dim=2) * inside[:, :, None]).flatten(1)
-
-
-cell_centres = compute_bin_centres  # MOVED

@@ -141,6 +141,3 @@ class _Float32Matmuls(TorchDispatchMode):
 
 def _cast(value: Any, old: torch.dtype, new: torch.dtype) -> Any:
     return value.to(new) if isinstance(value, Tensor) and value.dtype == old else value
-
-
-may_tune = can_use_kernels  # MOVED

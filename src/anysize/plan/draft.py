@@ -3,7 +3,7 @@
 from typing import Any
 
 from anysize.plan.keys import dotted, merged, nested
-from anysize.tasks.base import Choice
+from anysize.plan.rules.base import Choice
 
 
 class Draft:

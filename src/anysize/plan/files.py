@@ -17,8 +17,8 @@ from anysize.data.history import ImageHistory
 from anysize.errors import InputError
 from anysize.io.atomic import atomic, write_text
 from anysize.models.build import build_network
+from anysize.models.custom import attach_module
 from anysize.models.network import Network
-from anysize.models.own.parts import attach
 from anysize.plan.keys import check_keys, validated
 from anysize.plan.plan import FORMAT_VERSION, Plan
 from anysize.plan.shareable import shareable
@@ -202,7 +202,7 @@ def write_model(folder: Path, plan: Plan, weights: Mapping[str, Tensor]) -> None
 
 def network_for(plan: Plan) -> Network:
     """The plan's network, with random weights."""
-    return attach(build_network(plan.model, plan.input.channels, len(plan.labels.classes)))
+    return attach_module(build_network(plan.model, plan.input.channels, len(plan.labels.classes)))
 
 
 def load_weights(network: Network, weights: Mapping[str, Tensor], path: Path) -> None:

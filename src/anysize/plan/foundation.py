@@ -7,8 +7,8 @@ from typing import Any
 from anysize.data.dataset import Dataset
 from anysize.geometry import Size, round_up
 from anysize.models.settings import ModelSettings
+from anysize.plan.rules.base import Choice, ComputeBudget
 from anysize.plan.train_settings import TrainSettings
-from anysize.tasks.base import Choice, Means
 
 _PATCH = 16
 _USUAL_VIEW = 512
@@ -28,7 +28,7 @@ def is_foundation(model: ModelSettings) -> bool:
     return model.neck is not None and model.neck["kind"] == "detail" and model.backbone["kind"] == "vit"
 
 
-def stays_frozen(means: Means, asked: dict[str, Any]) -> bool:
+def stays_frozen(means: ComputeBudget, asked: dict[str, Any]) -> bool:
     """`asked` is by dotted key."""
     if "train.backbone_lr" in asked:
         return bool(asked["train.backbone_lr"] == 0)
@@ -84,7 +84,7 @@ def choose_view(sizes: list[Size], crop: Size, tile: Size | None) -> Choice:
 
 
 def choose_view_count(
-    model: ModelSettings, train: TrainSettings, crop: Size, sizes: list[Size], means: Means
+    model: ModelSettings, train: TrainSettings, crop: Size, sizes: list[Size], means: ComputeBudget
 ) -> Choice:
     """`sizes` are the working sizes of the training images."""
     assert train.cache is not None

@@ -7,8 +7,8 @@ import psutil
 import torch
 
 from anysize.plan.hardware import pick_device
+from anysize.plan.rules.base import ComputeBudget
 from anysize.plan.train_settings import TrainSettings
-from anysize.tasks.base import Means
 
 DEFAULT_MINUTES = 10.0
 _SIDE = 768
@@ -26,7 +26,7 @@ def cpu_speed() -> float:
     return float(f"{2e-9 * _SIDE**3 / torch.tensor(times, dtype=torch.float64).diff().min():.2g}")
 
 
-def measure_means(train: TrainSettings) -> Means:
+def measure_means(train: TrainSettings) -> ComputeBudget:
     """With a budget in steps or epochs nothing is timed, so that such a run repeats."""
     device = pick_device(train.device)
     on_gpu = device.type != "cpu"
@@ -36,4 +36,4 @@ def measure_means(train: TrainSettings) -> Means:
     else:
         memory = psutil.virtual_memory().total
     speed = None if on_gpu or minutes is None else cpu_speed() * train.nodes
-    return Means(on_gpu, memory / 1e9, speed, minutes, train.steps)
+    return ComputeBudget(on_gpu, memory / 1e9, speed, minutes, train.steps)

@@ -7,19 +7,19 @@ import torch
 
 from anysize.data.dataset import Dataset
 from anysize.errors import InputError
+from anysize.io.hub import is_reachable
 from anysize.models.build import build_network, with_defaults
 from anysize.models.catalogue import named_model
 from anysize.models.parts import FeatureSpec
-from anysize.models.pretrained import is_reachable
 from anysize.models.settings import ModelSettings
 from anysize.plan.draft import Draft
 from anysize.plan.keys import dotted, merged, validated
 from anysize.plan.request import Request
+from anysize.plan.rules.base import ComputeBudget
 from anysize.tasks import task_named
-from anysize.tasks.base import Means
 
 
-def _default_model(draft: Draft, request: Request, dataset: Dataset, scale: float, means: Means) -> str:
+def _default_model(draft: Draft, request: Request, dataset: Dataset, scale: float, means: ComputeBudget) -> str:
     """The best model whose weights can be had."""
     asked = dotted(draft.asked)
     # Options of a part, and a file of weights, are given with the convolutional default in mind.
@@ -41,7 +41,9 @@ def _default_model(draft: Draft, request: Request, dataset: Dataset, scale: floa
     return str(choice.value)
 
 
-def choose_model(draft: Draft, request: Request, dataset: Dataset, scale: float, means: Means) -> dict[str, Any]:
+def choose_model(
+    draft: Draft, request: Request, dataset: Dataset, scale: float, means: ComputeBudget
+) -> dict[str, Any]:
     """The parts that the model's name stands for, before any option is laid over them."""
     asked = draft.asked.get("model") or {}
     parts = [asked.get(part) for part in ("backbone", "head")]

@@ -6,7 +6,9 @@ from pydantic import Field, model_validator
 
 from anysize.data.augment_settings import AugmentSettings
 from anysize.data.history import ImageHistory
-from anysize.data.settings import DataSettings
+from anysize.formats.settings import DataSettings
+from anysize.methods.instance_settings import InstanceSettings
+from anysize.methods.keypoint_settings import KeypointSettings
 from anysize.models.settings import ModelSettings
 from anysize.plan.inference_settings import InferenceSettings
 from anysize.plan.train_settings import TrainSettings
@@ -14,8 +16,6 @@ from anysize.settings import Settings
 from anysize.structures import InputSpec, Schema
 from anysize.tasks import task_named
 from anysize.tasks.base import Task
-from anysize.tasks.instance.settings import InstanceSettings
-from anysize.tasks.keypoints.settings import KeypointSettings
 
 FORMAT_VERSION = 2
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from anysize.data.augment_settings import AugmentSettings
 from anysize.data.dataset import Dataset
-from anysize.data.settings import DataSettings
 from anysize.errors import InputError
+from anysize.formats.settings import DataSettings
 from anysize.geometry import Size
 from anysize.models.catalogue import family_of
 from anysize.models.settings import ModelSettings
@@ -20,16 +20,16 @@ from anysize.plan.mending import mended_schema, mended_settings
 from anysize.plan.model_choice import choose_model, feature_spec, resolved_model
 from anysize.plan.plan import FORMAT_VERSION, Plan
 from anysize.plan.request import Request
+from anysize.plan.rules.base import Choice, ComputeBudget, Context
 from anysize.plan.train_settings import TrainSettings
 from anysize.tasks import task_named
-from anysize.tasks.base import Choice, Context, Means
 
 _HURRIED_MINUTES = 5
 _PATIENCE = 5
 _FREEZING = ("cache", "backbone_lr", "optimizer", "lr", "betas", "weight_decay", "layer_decay", "rules", "clip")
 
 
-def _choose_cache(draft: Draft, model: ModelSettings, sizes: list[Size], crop: Size, means: Means) -> None:
+def _choose_cache(draft: Draft, model: ModelSettings, sizes: list[Size], crop: Size, means: ComputeBudget) -> None:
     if draft.asked.get("train", {}).get("cache", {}) is None:
         return
     inference = draft.settings.get("inference") or {}
@@ -48,7 +48,7 @@ def _working_sizes(draft: Draft, dataset: Dataset) -> tuple[DataSettings, list[S
     return data, [data.working_size(record.size) for record in dataset.splits["train"]]
 
 
-def _choose_sizes(draft: Draft, model: ModelSettings, dataset: Dataset, means: Means, *, frozen: bool) -> None:
+def _choose_sizes(draft: Draft, model: ModelSettings, dataset: Dataset, means: ComputeBudget, *, frozen: bool) -> None:
     """The crop, the batch, the cache and the tiles, where the task has not chosen them."""
     head, sizes = model.head["kind"], _working_sizes(draft, dataset)[1]
     hurried = not means.on_gpu and means.minutes is not None and means.minutes < _HURRIED_MINUTES

@@ -4,7 +4,7 @@ import math
 
 from anysize.geometry import Size, round_up
 from anysize.models.parts import FeatureSpec
-from anysize.tasks.base import Choice
+from anysize.plan.rules.base import Choice
 
 _TRANSFORMERS = ("swin", "vit")
 _LOCAL_HEADS = ("unet", "fpn", "fcn", "linear")

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from anysize.data.settings import DataSettings
 from anysize.errors import InputError
+from anysize.formats.settings import DataSettings
 from anysize.models.catalogue import named_model
 from anysize.plan.hardware import pick_device
 from anysize.plan.keys import check_keys, merged, validated

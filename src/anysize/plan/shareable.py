@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from anysize.data.dataset import Dataset, Finding
+from anysize.data.dataset import Dataset
+from anysize.findings import Finding
 from anysize.plan.plan import Plan
 
 LOCAL = "<local>"

@@ -8,11 +8,11 @@ import numpy as np
 from anysize.data.dataset import Dataset, Record
 from anysize.data.object_sizes import middle, object_sides
 from anysize.data.sampling import Sampler
-from anysize.geometry import Frame, Size, Window
-from anysize.io.raster import ArrayRaster
+from anysize.geometry import Size, Transform, Window
 from anysize.plan.plan import Plan
 from anysize.report.html import write_page
 from anysize.report.text import dataset_facts
+from anysize.structures.raster import ArrayRaster
 from anysize.tasks.picture import fitted, picture
 
 _SAMPLES = {"train": 6, "val": 3}
@@ -27,7 +27,7 @@ def _labelled(dataset: Dataset, plan: Plan, record: Record) -> np.ndarray:
     task, (image, labels) = plan.bound_task(), dataset.open(record)
     window = middle(record.region, _READ_SIDE)
     size = fitted(window.size, _SHOWN_SIDE)
-    annotations = task.read_annotations(labels, window).warp(Frame.identity(window.size).resize(size))
+    annotations = task.read_annotations(labels, window).warp(Transform.identity(window.size).resize(size))
     return task.draw(picture(image, window, size), annotations, plan.labels)
 
 
@@ -51,7 +51,7 @@ def _crops(dataset: Dataset, plan: Plan) -> list[tuple[str, np.ndarray]]:
         pixels = pixels * spec.std + spec.mean if spec.dtype == "uint8" else 128 + 48 * pixels
         seen = ArrayRaster((pixels.clip(0, 255) * sample.valid[:, :, None]).round().astype(np.uint8))
         size = fitted(seen.size, _SHOWN_SIDE)
-        annotations = sample.annotations.warp(Frame.identity(seen.size).resize(size))
+        annotations = sample.annotations.warp(Transform.identity(seen.size).resize(size))
         shown.append(
             (f"Crop {counter + 1}", task.draw(picture(seen, Window.of(seen.size), size), annotations, plan.labels))
         )

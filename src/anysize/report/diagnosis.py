@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from anysize.data.dataset import Dataset, Finding
-from anysize.data.findings import count, some
+from anysize.data.dataset import Dataset
+from anysize.findings import Finding, count, some
 from anysize.plan.plan import Plan
 from anysize.tasks.base import Scores
 from anysize.training.state import RunState
@@ -104,7 +104,9 @@ def _data_causes(plan: Plan, dataset: Dataset) -> list[str]:
             f"Pixels with the mask value {some(ignored)} are not learnt (data.ignore); if they belong to a class, "
             "use --set 'data.ignore=[]'."
         )
-    empty = sum(not any(len(found) for label, found in one.anchors.items() if label != background) for one in records)
+    empty = sum(
+        not any(len(found) for label, found in one.class_locations.items() if label != background) for one in records
+    )
     if 2 * empty >= len(records):
         causes.append(
             f"{empty:,} of {count(len(records), 'training image')} have no foreground in their labels; if they are "

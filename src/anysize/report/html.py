@@ -10,8 +10,8 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
-from anysize.data.dataset import Finding
 from anysize.errors import InputError
+from anysize.findings import Finding
 from anysize.io.atomic import write_text
 from anysize.plan.describe import main_settings
 from anysize.plan.plan import Plan

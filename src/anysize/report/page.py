@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from anysize.data.dataset import Finding, LeftOut
-from anysize.data.findings import count
+from anysize.findings import Finding, LeftOut, count
 from anysize.plan.plan import Plan
 from anysize.progress import clock
 from anysize.report import charts

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from anysize.data.dataset import Dataset, Finding
+from anysize.data.dataset import Dataset
+from anysize.findings import Finding
 from anysize.geometry import describe
 from anysize.plan.describe import main_settings
 from anysize.plan.plan import Plan

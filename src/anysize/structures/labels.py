@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from anysize.geometry import Frame
+from anysize.geometry import Transform
 
 IGNORE = -1
 """The class index of a pixel that takes no part in losses or scores."""
@@ -15,7 +15,7 @@ class LabelMap:
     indices: np.ndarray
     """(H, W) int16 indices into `Schema.classes`, or IGNORE."""
 
-    def warp(self, frame: Frame) -> "LabelMap":
+    def warp(self, frame: Transform) -> "LabelMap":
         """The labels on the frame's canvas: each pixel takes the label under its centre, and padding is IGNORE."""
         if not self.indices.size:
             return LabelMap(np.full(frame.canvas, IGNORE, np.int16))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
-from anysize.geometry import Frame, Window
+from anysize.geometry import Transform, Window
 
 _BLOCK_SIDE = 4096
 """OpenCV warps nothing with a side above 32,767."""
@@ -16,13 +16,13 @@ _FULL = 254
 """Even, so that half coverage is a whole number."""
 
 
-class Patch(NamedTuple):
+class CroppedMask(NamedTuple):
     window: Window
     mask: np.ndarray
     """Bool, of the window's size. Nobody writes to it."""
 
     @classmethod
-    def tight(cls, mask: np.ndarray, top: int = 0, left: int = 0) -> "Patch | None":
+    def tight(cls, mask: np.ndarray, top: int = 0, left: int = 0) -> "CroppedMask | None":
         """A bool mask whose corner is at (top, left), without its empty margins; None if it is empty."""
         rows = np.flatnonzero(mask.any(axis=1))
         if not len(rows):
@@ -40,12 +40,12 @@ class Patch(NamedTuple):
         """A view of the mask in `window`, which lies inside the patch's own or is empty."""
         return self.mask[window.relative_to(self.window).slices]
 
-    def clip(self, window: Window) -> "Patch | None":
+    def clip(self, window: Window) -> "CroppedMask | None":
         """What lies in `window`, in the same coordinates."""
         shared = self.window.intersect(window)
-        return self if shared == self.window else Patch.tight(self.part(shared), shared.top, shared.left)
+        return self if shared == self.window else CroppedMask.tight(self.part(shared), shared.top, shared.left)
 
-    def shared_area(self, other: "Patch") -> int:
+    def shared_area(self, other: "CroppedMask") -> int:
         shared = self.window.intersect(other.window)
         return int(np.count_nonzero(self.part(shared) & other.part(shared)))
 
@@ -55,7 +55,7 @@ class Patch(NamedTuple):
         x, y = (float(counts @ np.arange(len(counts)) / counts.sum()) + 0.5 for counts in (columns, rows))
         return self.window.left + x, self.window.top + y
 
-    def warp(self, frame: Frame, target: Window) -> "Patch | None":
+    def warp(self, frame: Transform, target: Window) -> "CroppedMask | None":
         """The canvas pixels of `target` that the object covers by half or more."""
         coverage = np.empty(target.size, np.uint8)
         shrink = 1 / np.linalg.norm(frame.matrix[:2, :2], axis=0)
@@ -70,9 +70,9 @@ class Patch(NamedTuple):
         above, tied = coverage > _FULL // 2, coverage == _FULL // 2
         missing = int(coverage.sum(dtype=np.int64)) / _FULL - np.count_nonzero(above)
         keep = missing > np.count_nonzero(tied) * (1 + (target.top + target.left) % 2) / 3
-        return Patch.tight(above | tied if keep else above, target.top, target.left)
+        return CroppedMask.tight(above | tied if keep else above, target.top, target.left)
 
-    def _coverage(self, frame: Frame, block: Window, box: tuple[int, int]) -> np.ndarray:
+    def _coverage(self, frame: Transform, block: Window, box: tuple[int, int]) -> np.ndarray:
         """How much of each pixel of a canvas `block` is covered, up to _FULL. `box` is its (x, y) source size."""
         corners = np.array([[x, y] for x in (block.left, block.right) for y in (block.top, block.bottom)])
         points, margin = frame.to_source(corners), max(box) + 1

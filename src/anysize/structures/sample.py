@@ -5,13 +5,13 @@ from typing import Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
-from anysize.geometry import Frame
+from anysize.geometry import Transform
 
 
 class Annotations(Protocol):
     """Labels of any task. They warp themselves, so that sampling knows nothing of tasks."""
 
-    def warp(self, frame: Frame) -> Self:
+    def warp(self, frame: Transform) -> Self:
         """The annotations in the frame's canvas coordinates."""
 
     def within(self, valid: np.ndarray) -> Self:
@@ -30,7 +30,7 @@ class Sample(Generic[A]):
     """(C, H, W) float32, normalised."""
     valid: np.ndarray
     """(H, W) bool; false on padding and nodata."""
-    frame: Frame
+    frame: Transform
     """From the source image to this one."""
     annotations: A
     """In this image's coordinates."""

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from anysize.data.warp import warp_image
-from anysize.geometry import Frame, Size, Window
+from anysize.geometry import Size, Transform, Window
 from anysize.geometry.resize import scaled
 from anysize.io.allowance import overlay_bytes
 from anysize.io.output_record import OVERLAY_ENDING
-from anysize.io.raster import Raster, blocks
 from anysize.io.write import write_jpeg
+from anysize.structures.raster import Raster, blocks
 
 OVERLAY_SIDE = 8192
 _OVERLAY_BYTES_A_PIXEL = 6
@@ -35,7 +35,7 @@ def picture(image: Raster, region: Window, size: Size) -> np.ndarray:
     """`region` of an image as (*size, 3) uint8: its first three bands, stretched if it is not 8-bit; gaps are black."""
     full = image.size
     image = image.coarser((math.ceil(full[0] * size[0] / region.height), math.ceil(full[1] * size[1] / region.width)))
-    cropped = Frame.identity(image.size).resize(full).crop(region)
+    cropped = Transform.identity(image.size).resize(full).crop(region)
     bands = [0, 1, 2] if image.channels >= 3 else [0, 0, 0]
     low, high = np.zeros(3), np.full(3, 255)
     if image.dtype != np.uint8:

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from anysize.data.dataset import Dataset, Finding
-from anysize.data.findings import count
+from anysize.data.dataset import Dataset
 from anysize.data.history import ImageHistory
 from anysize.data.open import open_dataset
 from anysize.data.validation_split import keeping_sides
 from anysize.errors import InputError
+from anysize.findings import Finding, count
 from anysize.geometry import Window
 from anysize.plan.plan import Plan
 from anysize.training import format1

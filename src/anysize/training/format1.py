@@ -13,8 +13,8 @@ from anysize.data.digests import format1_checksum, short_digest
 from anysize.data.history import ImageHistory, pack
 from anysize.data.masks.naming import canonical_split, words
 from anysize.data.open import open_dataset
-from anysize.data.settings import DataSettings
 from anysize.errors import InputError
+from anysize.formats.settings import DataSettings
 from anysize.plan.plan import Plan
 from anysize.training.state import DataImage
 

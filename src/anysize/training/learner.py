@@ -9,7 +9,7 @@ from lightning_fabric.plugins import MixedPrecision
 from lightning_fabric.strategies import SingleDeviceStrategy
 from torch import Tensor, nn
 
-from anysize.ops.heap import keep_freed_memory
+from anysize.ops.memory import keep_freed_memory
 from anysize.plan.hardware import pick_precision
 from anysize.plan.train_settings import TrainSettings
 from anysize.training.optimiser import build_optimiser

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from anysize.cluster.group import Stopped
-from anysize.data.dataset import Dataset, Finding
-from anysize.data.findings import ERRORS_IN_FULL, count, left_out
+from anysize.data.dataset import Dataset
 from anysize.data.lost_files import LostSplitError
 from anysize.errors import InputError
+from anysize.findings import ERRORS_IN_FULL, Finding, count, left_out
 from anysize.models.network import Network
 from anysize.plan.files import WEIGHTS_FILE, load_weights, read_tensors, write_model, write_plan
 from anysize.plan.keys import merged, nested

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from anysize.inference.tuned import is_3x3, tunable
+from anysize.inference.tuned import is_3x3, is_tunable
 from anysize.ops.winograd import conv3x3
 
 
 def plain_convolutions(network: nn.Module) -> list[nn.Module]:
     """The layers that `as_winograd` may take."""
-    return list(filter(is_3x3, network.modules())) if tunable(network) else []
+    return list(filter(is_3x3, network.modules())) if is_tunable(network) else []
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from anysize.data.sampling import RESTORE_AND_RESUME, Sampler
 from anysize.data.views import ViewSampler
 from anysize.geometry import Size, describe
 from anysize.models.network import Network
-from anysize.ops.half import quick_half
+from anysize.ops.tuning import emulate_half_precision
 from anysize.plan.hardware import DTYPES, memory_errors, pick_precision
 from anysize.plan.plan import Plan
 from anysize.training.batches import batch_source
@@ -90,7 +90,7 @@ class Stepper:
         remedy = "Lower train.batch (and raise train.accumulate), or set train.checkpointing=true."
         device = self._team.device
         dtype = DTYPES[pick_precision(train.precision, device)]
-        with memory_errors(doing, remedy), quick_half(device, dtype), as_winograd(self._convolutions):
+        with memory_errors(doing, remedy), emulate_half_precision(device, dtype), as_winograd(self._convolutions):
             batches = self._batches(number)
             self._gather_lost_files()
             try:

@@ -7,10 +7,10 @@ from itertools import count
 from pathlib import Path
 
 from anysize.data.annotated.documents import IGNORED, UNNAMED, Category, Tally
-from anysize.data.findings import some
 from anysize.data.masks.legend import is_background
-from anysize.data.settings import DataSettings
 from anysize.errors import InputError
+from anysize.findings import some
+from anysize.formats.settings import DataSettings
 from anysize.structures import IGNORE, ClassInfo, Schema
 from anysize.structures.schema import MAX_CLASSES
 

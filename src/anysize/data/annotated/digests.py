@@ -9,8 +9,8 @@ import numpy as np
 from anysize.data.annotated.images import Seen
 from anysize.data.annotated.readings import PointReading, Reading
 from anysize.data.digests import cached_digests, short_digest
-from anysize.data.remembered import content_of
-from anysize.structures.points import Points
+from anysize.io.scan_cache import content_of
+from anysize.structures.keypoints import Keypoints
 
 
 def annotation_digests(images: Sequence[Seen], reading: Reading) -> list[str]:
@@ -19,7 +19,7 @@ def annotation_digests(images: Sequence[Seen], reading: Reading) -> list[str]:
     return cached_digests(images, _object_sources, _objects_digest, "", "Identifying labels")
 
 
-def _points_digest(points: Points) -> str:
+def _points_digest(points: Keypoints) -> str:
     objects: dict[int, list[tuple[float, ...]]] = {}
     rows = np.column_stack([points.names, points.visibility, np.nan_to_num(points.positions).round(2) + 0.0])
     for number, row in zip(points.objects.tolist(), rows.tolist(), strict=True):

@@ -10,9 +10,8 @@ from typing import Any, Literal
 import numpy as np
 
 from anysize.data.annotated.shapes import Shape
-from anysize.data.dataset import Finding
-from anysize.data.findings import left_out
 from anysize.errors import InputError
+from anysize.findings import Finding, left_out
 from anysize.geometry import Size
 from anysize.structures.point_names import Pair
 

@@ -11,8 +11,8 @@ from anysize.data.annotated.spans import Spans
 from anysize.data.masks.reader import same_shape
 from anysize.errors import InputError
 from anysize.geometry import Size, describe
-from anysize.io.raster import ArrayRaster
 from anysize.io.views import turned
+from anysize.structures.raster import ArrayRaster
 
 _SLACK = 2
 """Pixels by which labels may overshoot an image without showing that they were drawn on a larger one."""
@@ -26,7 +26,7 @@ def label_size(sheet: Sheet) -> Size | None:
 
 
 def fitted(item: Item, size: Size, name: str, tally: Tally) -> list[Mark]:
-    """The marks in the image's Frame coordinates. A file's point (10, 20) is the centre of that pixel."""
+    """The marks in the image's continuous coordinates. A file's point (10, 20) is the centre of that pixel."""
     sheet = item.sheet
     factors = np.array(size[::-1], np.float64) if sheet.relative else np.ones(2)
     if sheet.size is not None and sheet.size != size:

@@ -9,8 +9,8 @@ from anysize.data.annotated.pieces import Pieces, pieces_of
 from anysize.data.masks.census import take_census
 from anysize.data.masks.pairing import File
 from anysize.data.masks.planes import BLANK, open_plane
-from anysize.data.threads import visit
 from anysize.errors import InputError
+from anysize.io.threads import visit
 
 Ids = Literal["objects", "classes", "coded"]
 

@@ -13,18 +13,18 @@ from anysize.data.annotated.part_masks import part_marks
 from anysize.data.annotated.pieces import pieces_of, spans_by_value
 from anysize.data.annotated.shapes import Runs
 from anysize.data.annotated.spans import Spans, union
-from anysize.data.dataset import Finding
 from anysize.data.masks.census import take_census
 from anysize.data.masks.classes import decide_classes
-from anysize.data.masks.coding import Coding, Labels
+from anysize.data.masks.coding import ClassIndices, Coding
 from anysize.data.masks.layout import Layout, find_layout
 from anysize.data.masks.pairing import File, Pair
 from anysize.data.masks.planes import BLANK, key_of, open_plane
-from anysize.data.settings import DataSettings
 from anysize.errors import InputError
-from anysize.io.raster import Raster
+from anysize.findings import Finding
+from anysize.formats.settings import DataSettings
 from anysize.io.views import Stretched, held
 from anysize.structures import IGNORE
+from anysize.structures.raster import Raster
 
 NAME = "masks"
 
@@ -109,7 +109,7 @@ class _Classes:
         return cls({pair.image: pair.mask for pair in layout.pairs}, coding, categories, background, findings)
 
     def labels(self, image: File) -> Raster:
-        return Labels(open_plane(self.masks[image].path, self.coding.by_colour).keys, self.coding)
+        return ClassIndices(open_plane(self.masks[image].path, self.coding.by_colour).keys, self.coding)
 
     def commonest(self, labels: Raster, spans: Spans) -> int:
         under = labels.read(spans.window)[:, :, 0][spans.mask(spans.window)]

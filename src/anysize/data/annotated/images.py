@@ -11,18 +11,18 @@ from anysize.data.annotated.gather import Item
 from anysize.data.annotated.objects import Solid, extents_of, shapes_of, solids_of
 from anysize.data.dataset import Record
 from anysize.data.masks.reader import same_shape
-from anysize.data.remembered import Facts, content_of, visit_once
 from anysize.data.statistics import Look, read_through, sample_size
 from anysize.errors import InputError
 from anysize.geometry import Window
 from anysize.io.open import open_stored
+from anysize.io.scan_cache import Facts, content_of, visit_once
 from anysize.io.views import held
 from anysize.progress import track
 
 
 @dataclass(eq=False)
 class Seen:
-    """An image that can be read, with its labels in its upright Frame coordinates."""
+    """An image that can be read, with its labels in its upright continuous coordinates."""
 
     record: Record
     look: Look

@@ -9,9 +9,9 @@ import numpy as np
 from anysize.data.annotated.documents import Tally
 from anysize.data.annotated.shapes import Runs
 from anysize.data.annotated.spans import Spans
-from anysize.data.remembered import Facts, visit_once
 from anysize.errors import InputError
 from anysize.geometry import Size
+from anysize.io.scan_cache import Facts, visit_once
 
 T = TypeVar("T")
 Tag = tuple[int, int]

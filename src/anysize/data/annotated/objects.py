@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anysize.data.allowance import is_memory_tight
 from anysize.data.annotated.documents import IGNORED, Mark, Tally
 from anysize.data.annotated.shapes import Outline, Shape
 from anysize.geometry import Size, Window
+from anysize.io.allowance import is_memory_tight
 from anysize.io.cache import ByteCache
-from anysize.io.raster import Raster
 from anysize.structures import IGNORE
-from anysize.structures.instances import Instances
+from anysize.structures.objects import Objects
+from anysize.structures.raster import Raster
 
 _DECODED = ByteCache[np.ndarray](1 << 27, lambda bits: bits.nbytes + 400)
 """Masks in recent use, at one bit a pixel."""
@@ -66,7 +66,7 @@ def solids_of(
     return solids
 
 
-def instances_of(solids: Sequence[Solid], size: Size, index: Mapping[str, int], class_count: int) -> Instances:
+def instances_of(solids: Sequence[Solid], size: Size, index: Mapping[str, int], class_count: int) -> Objects:
     """`index` gives each category's class, or IGNORE: such a region becomes a crowd of every class."""
     pairs = [
         (solid, label, solid.mark.crowd or own == IGNORE)
@@ -75,7 +75,7 @@ def instances_of(solids: Sequence[Solid], size: Size, index: Mapping[str, int], 
         for label in (range(class_count) if own == IGNORE else [own])
     ]
     kept = [solid for solid, _, _ in pairs]
-    return Instances(
+    return Objects(
         np.array([solid.window for solid in kept], np.int64).reshape(-1, 4),
         _LazyMasks(kept, size),
         np.array([label for _, label, _ in pairs], np.int64),

@@ -13,16 +13,16 @@ from anysize.data.annotated.gather import Item, choose_task, gather, serves
 from anysize.data.annotated.images import Seen, see
 from anysize.data.annotated.readings import READINGS
 from anysize.data.annotated.survey import LabelReader
-from anysize.data.dataset import Dataset, Finding, Record, Survey, name_inside
-from anysize.data.findings import left_out, some
+from anysize.data.dataset import Dataset, Record, Survey, name_inside
 from anysize.data.masks import remarks
 from anysize.data.masks.survey import Entry, class_pixels
-from anysize.data.settings import DataSettings
 from anysize.data.splits import in_order, split_to_score, with_training_split
 from anysize.data.statistics import choose_input, conforming, conversions, normalised_on
 from anysize.data.unusable import UnusableFiles
 from anysize.data.validation_split import buffer_records, choose_validation, measure_region
 from anysize.errors import InputError
+from anysize.findings import Finding, left_out, some
+from anysize.formats.settings import DataSettings
 from anysize.geometry import Window
 from anysize.structures import InputSpec, Schema
 

@@ -10,10 +10,10 @@ from anysize.data.masks.legend import is_background
 from anysize.data.masks.pairing import Pair
 from anysize.data.masks.planes import foreground, open_plane
 from anysize.data.masks.tally import NOISE
-from anysize.data.settings import DataSettings
+from anysize.formats.settings import DataSettings
 from anysize.geometry import Window
-from anysize.io.raster import blocks
 from anysize.io.views import Mapped
+from anysize.structures.raster import blocks
 
 
 def _repeats_a_class(pair: Pair) -> bool:
@@ -21,7 +21,7 @@ def _repeats_a_class(pair: Pair) -> bool:
 
 
 def task_of_parts(pairs: Sequence[Pair]) -> str:
-    """Instances, if most images have several files of one class."""
+    """Objects, if most images have several files of one class."""
     return "instance" if 2 * sum(map(_repeats_a_class, pairs)) >= len(pairs) else "semantic"
 
 

@@ -8,7 +8,7 @@ from anysize.data.annotated.spans import Spans, ranges
 from anysize.data.masks.planes import runs
 from anysize.errors import InputError
 from anysize.geometry import Window
-from anysize.io.raster import Raster
+from anysize.structures.raster import Raster
 
 MAX_PIECES = 1 << 22
 _STRIP_WIDTH = 256

@@ -1,4 +1,4 @@
-"""From marks with keypoints to a model's channels, and to each image's Points."""
+"""From marks with keypoints to a model's channels, and to each image's Keypoints."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -7,13 +7,13 @@ import numpy as np
 
 from anysize.data.annotated.classes import numbered, place_of
 from anysize.data.annotated.documents import UNNAMED, Category, Mark, Tally
-from anysize.data.findings import some
-from anysize.data.settings import DataSettings
 from anysize.errors import InputError
+from anysize.findings import some
+from anysize.formats.settings import DataSettings
 from anysize.geometry import Size
 from anysize.structures import Schema
+from anysize.structures.keypoints import Keypoints, LabelledObject
 from anysize.structures.point_names import Pair, PointCategory, PointNames, names_each_once, names_of, parse_groups
-from anysize.structures.points import LabelledObject, Points
 
 
 def joined(images: Sequence[list[Mark]], tally: Tally) -> Sequence[list[Mark]]:
@@ -94,7 +94,7 @@ def matched_names(own: Sequence[str], model: PointNames, root: Path, tally: Tall
 
 
 class PointReader:
-    """Makes an image's Points. `index` gives each of the data's names its place among `names`."""
+    """Makes an image's Keypoints. `index` gives each of the data's names its place among `names`."""
 
     def __init__(
         self, categories: Sequence[PointCategory], names: PointNames, index: Mapping[str, int], *, visible_only: bool
@@ -106,9 +106,11 @@ class PointReader:
             for category in categories
         }
 
-    def __call__(self, marks: Sequence[Mark], size: Size) -> Points:
+    def __call__(self, marks: Sequence[Mark], size: Size) -> Keypoints:
         objects = [self._object(mark) for mark in marks if mark.category.name in self._expected]
-        return Points.of([own for own in objects if len(own.names)], self._names, size, visible_only=self._visible_only)
+        return Keypoints.of(
+            [own for own in objects if len(own.names)], self._names, size, visible_only=self._visible_only
+        )
 
     def _object(self, mark: Mark) -> LabelledObject:
         """With every keypoint of its kind: those that the file leaves out are unlabelled."""

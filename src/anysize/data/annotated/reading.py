@@ -15,10 +15,10 @@ from anysize.data.annotated.naming import split_in
 from anysize.data.folders import USE_PREDICTIONS, DataFiles
 from anysize.data.formats import coco, deeplabcut, geojson, labelme, panoptic, via, yolo, yolo_description
 from anysize.data.masks.naming import canonical_split
-from anysize.data.settings import DataSettings
-from anysize.data.text import MAX_JSON_BYTES, parse_json, parse_rows, read_text
 from anysize.errors import InputError
+from anysize.formats.settings import DataSettings
 from anysize.io.open import is_image
+from anysize.io.text import MAX_JSON_BYTES, parse_json, parse_rows, read_text
 from anysize.progress import track
 
 _JSON, _TABLES, _YAML = (".json", ".geojson"), (".csv", ".tsv"), (".yaml", ".yml")

@@ -14,12 +14,12 @@ from anysize.data.annotated.objects import Painted, instances_of, solids_of
 from anysize.data.annotated.points import PointReader, joined, matched_names, point_categories, point_schema
 from anysize.data.annotated.shapes import Pixels
 from anysize.data.annotated.spans import Spans
-from anysize.data.settings import DataSettings
-from anysize.io.raster import Raster
+from anysize.formats.settings import DataSettings
 from anysize.structures import IGNORE, Schema
-from anysize.structures.instances import Instances
+from anysize.structures.keypoints import Keypoints
+from anysize.structures.objects import Objects
 from anysize.structures.point_names import names_of
-from anysize.structures.points import Points
+from anysize.structures.raster import Raster
 
 _DOTS_A_SIDE = 200
 
@@ -53,7 +53,7 @@ class ObjectReading(Reading):
         else:
             self.schema, self._index = model, matched(ids, model, settings, root, tally)
 
-    def annotations(self, seen: Seen) -> Instances | Raster:
+    def annotations(self, seen: Seen) -> Objects | Raster:
         return instances_of(seen.solids, seen.record.size, self._index, len(self.schema.classes))
 
     def painted(self, seen: Seen) -> Raster:
@@ -109,7 +109,7 @@ class PointReading(Reading):
         self._read = PointReader(categories, names, index, visible_only=settings.visible_only)
         self._channels = names.channel_of()
 
-    def annotations(self, seen: Seen) -> Points:
+    def annotations(self, seen: Seen) -> Keypoints:
         return self._read(seen.marks, seen.record.size)
 
     def painted(self, seen: Seen) -> Raster:
@@ -135,7 +135,7 @@ class PointReading(Reading):
     def objects(self, seen: Seen) -> int:
         return len(np.unique(self._counted(seen).objects))
 
-    def _counted(self, seen: Seen) -> Points:
+    def _counted(self, seen: Seen) -> Keypoints:
         points = self.annotations(seen)
         return points[points.present & (self._channels[points.names] >= 0)]
 

@@ -9,19 +9,20 @@ import numpy as np
 
 from anysize.data.annotated.images import Seen
 from anysize.data.annotated.readings import MaskReading, Reading
-from anysize.data.dataset import Finding, Record
+from anysize.data.dataset import Record
 from anysize.data.masks.coding import Coding
 from anysize.data.masks.measure import Measure, measure
 from anysize.data.masks.reader import Opened, Reader
 from anysize.data.masks.survey import Entry, class_widths, held_out
-from anysize.data.remembered import Facts, content_of, visit_once
-from anysize.data.settings import DataSettings
 from anysize.errors import InputError
+from anysize.findings import Finding
+from anysize.formats.settings import DataSettings
 from anysize.io.cache import ByteCache
 from anysize.io.open import open_raster
-from anysize.io.raster import Raster
+from anysize.io.scan_cache import Facts, content_of, visit_once
 from anysize.io.views import held
 from anysize.structures import InputSpec
+from anysize.structures.raster import Raster
 
 _KEPT_ANNOTATIONS = 4096
 
@@ -53,14 +54,20 @@ class LabelReader(Reader):
         """The records with what their regions hold. For objects and points, a measure's pixels are their counts."""
         found = self._painted_measures(records) if self._by_pixel else map(self._counts, records)
         return [
-            Entry(replace(record, anchors=own.anchors), self._seen[record.image, record.labels].look, own, False, None)
+            Entry(
+                replace(record, class_locations=own.class_locations),
+                self._seen[record.image, record.labels].look,
+                own,
+                False,
+                None,
+            )
             for record, own in zip(records, found, strict=True)
         ]
 
     def _counts(self, record: Record) -> Measure:
         classes, places = len(self.reading.schema.classes), self._places(record)[:, :3].astype(np.int64)
-        anchors = {label: places[places[:, 0] == label, 1:] for label in np.unique(places[:, 0]).tolist()}
-        return Measure(np.bincount(places[:, 0], minlength=classes), np.zeros(classes), anchors, 0)
+        class_locations = {label: places[places[:, 0] == label, 1:] for label in np.unique(places[:, 0]).tolist()}
+        return Measure(np.bincount(places[:, 0], minlength=classes), np.zeros(classes), class_locations, 0)
 
     def _painted_measures(self, records: Sequence[Record]) -> Iterator[Measure]:
         reading, classes = self.reading, len(self.reading.schema.classes)

@@ -11,8 +11,8 @@ import numpy as np
 
 from anysize.data.annotated.documents import MALFORMED, Category, Document, Mark, Sheet, text_of
 from anysize.data.annotated.shapes import MAX_COORDINATE
-from anysize.data.text import read_yaml
 from anysize.errors import InputError
+from anysize.io.text import read_yaml
 from anysize.structures.point_names import Pair
 
 NAME = "DeepLabCut"

@@ -16,7 +16,7 @@ from anysize.data.annotated.shapes import Outline, coordinates
 from anysize.errors import InputError
 from anysize.geometry import Size
 from anysize.io.open import is_tiff, open_stored
-from anysize.io.raster import Georeference
+from anysize.structures.raster import Georeference
 
 NAME = "GeoJSON"
 

@@ -13,9 +13,9 @@ from anysize.data.annotated.finder import Finder
 from anysize.data.annotated.naming import split_in
 from anysize.data.annotated.shapes import Outline
 from anysize.data.formats.yolo_description import NAME_LISTS, Description
-from anysize.data.text import read_text
 from anysize.data.unusable import in_split
 from anysize.errors import InputError
+from anysize.io.text import read_text
 
 NAME = "YOLO"
 

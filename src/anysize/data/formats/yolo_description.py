@@ -10,8 +10,8 @@ from typing import Any
 from anysize.data.annotated.documents import MALFORMED, Category, Tally, parsing, text_of
 from anysize.data.annotated.finder import folded, parts_of
 from anysize.data.annotated.naming import split_in
-from anysize.data.text import read_text, read_yaml
 from anysize.errors import InputError
+from anysize.io.text import read_text, read_yaml
 from anysize.structures.schema import MAX_CLASSES
 
 NAME_LISTS = ("classes.txt", "obj.names", "classes.names")

@@ -127,7 +127,7 @@ def find_sources(
     images: Sequence[Surveyed], originals: Sequence[str], thumbnails: Thumbnails
 ) -> tuple[list[NamedGroup], list[NamedGroup]]:
     """The groups that the paths name, and the sequences among the other numbered images."""
-    classes = [image.record.anchors.keys() for image in images]
+    classes = [image.record.class_locations.keys() for image in images]
     copies = group_by(originals)
 
     def without_copies(members: Iterable[int]) -> list[int]:
@@ -213,7 +213,7 @@ def _find_near_duplicates(
     for members in sets.members():
         if len(members) >= max(len(images) // 5, 12) and len({grouped.find(i) for i in members}) > len(members) // 4:
             inside = np.isin(pairs[:, 0], members)
-            if all(images[index].record.anchors.keys() <= background for index in members):
+            if all(images[index].record.class_locations.keys() <= background for index in members):
                 # These are the good parts of an inspection line.
                 kept[inside] = False
             elif _is_layout(members, neighbours, thumbnails):

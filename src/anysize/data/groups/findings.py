@@ -6,8 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from anysize.data.dataset import Finding
-from anysize.data.findings import count, some
 from anysize.data.groups.find import Grouping, find_sources
 from anysize.data.groups.footprints import find_footprints
 from anysize.data.groups.names import (
@@ -23,6 +21,7 @@ from anysize.data.groups.pixels import Thumbnails
 from anysize.data.holdout import Holdout
 from anysize.data.masks.naming import place_of
 from anysize.data.statistics import Surveyed
+from anysize.findings import Finding, count, some
 
 _OVERRIDE = (
     "To group them otherwise, add --set data.group=folder or --set data.group=none, or set data.group to a regular "
@@ -150,7 +149,7 @@ def _find_leaking_pairs(images: Sequence[Surveyed], is_train: np.ndarray, thumbn
         if not thumbnails.are_near_duplicates(first, second, area=0.75):
             continue
         # On a background that most images share, two objects may lie close by chance, and good parts are all alike.
-        is_copy = thumbnails.are_same(first, second) and len(images[scored].record.anchors) > 1
+        is_copy = thumbnails.are_same(first, second) and len(images[scored].record.class_locations) > 1
         if is_copy or not thumbnails.has_common_background(scored):
             nearest[scored] = trained
     return np.array(list(nearest.items()), int).reshape(-1, 2)

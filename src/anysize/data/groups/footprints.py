@@ -8,7 +8,7 @@ import numpy as np
 
 from anysize.data.groups.names import group_by
 from anysize.geometry import Size
-from anysize.io.raster import Georeference
+from anysize.structures.raster import Georeference
 
 _TOLERANCE = 1e-3
 """Of a tile's side. Less overlap than this is rounding, and so is a smaller gap."""

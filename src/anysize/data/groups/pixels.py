@@ -188,11 +188,14 @@ def _details(thumbnail: np.ndarray) -> np.ndarray:
 
 def _labels_meet(first: Record, second: Record) -> bool:
     """False for two parts on one background that have their defects in different places, or only one of them any."""
-    if first.anchors.keys() != second.anchors.keys() and min(len(first.anchors), len(second.anchors)) <= 1:
+    if (
+        first.class_locations.keys() != second.class_locations.keys()
+        and min(len(first.class_locations), len(second.class_locations)) <= 1
+    ):
         return False
-    shared = first.anchors.keys() & second.anchors.keys()
+    shared = first.class_locations.keys() & second.class_locations.keys()
     apart = 0
     for label in shared:
-        one, other = first.anchors[label] / first.size, second.anchors[label] / second.size
+        one, other = first.class_locations[label] / first.size, second.class_locations[label] / second.size
         apart += max((one.min(axis=0) - other.max(axis=0)).max(), (other.min(axis=0) - one.max(axis=0)).max()) > 0.1
     return 4 * apart <= len(shared)

@@ -5,15 +5,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from anysize.data.dataset import Finding
-from anysize.data.findings import count, none_readable
 from anysize.data.masks.foreseen import Foreseen, foresee
 from anysize.data.masks.pairing import File
 from anysize.data.masks.planes import COLOUR, open_plane, pack
 from anysize.data.masks.strays import Meant, check_recoverable, meant_values
 from anysize.data.masks.tally import Tally, tally_of
-from anysize.data.remembered import Facts, visit_once
 from anysize.errors import InputError
+from anysize.findings import Finding, count, none_readable
+from anysize.io.scan_cache import Facts, visit_once
 
 _KEYS_KEPT = 512
 

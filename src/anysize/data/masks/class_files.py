@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from anysize.data.masks.naming import place_of, words
-from anysize.data.text import parse_json, read_text, read_yaml
 from anysize.errors import InputError
+from anysize.io.text import parse_json, read_text, read_yaml
 from anysize.structures.schema import MAX_CLASSES, Colour
 
 MAX_BYTES = 1 << 20

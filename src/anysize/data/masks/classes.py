@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from anysize.data.dataset import Finding
-from anysize.data.findings import count, some
 from anysize.data.masks.census import Census
 from anysize.data.masks.class_files import Label
 from anysize.data.masks.coding import Coding
@@ -15,8 +13,9 @@ from anysize.data.masks.given import given_keys, unknown_values
 from anysize.data.masks.legend import Legend, find_legend, is_background
 from anysize.data.masks.planes import COLOUR, distance, levels, value_of
 from anysize.data.masks.voids import decide_voids
-from anysize.data.settings import DataSettings
 from anysize.errors import InputError
+from anysize.findings import Finding, count, some
+from anysize.formats.settings import DataSettings
 from anysize.structures import IGNORE, ClassInfo, Schema
 from anysize.structures.schema import MAX_CLASSES
 

@@ -7,9 +7,9 @@ import numpy as np
 from anysize.data.masks.planes import BLANK, distance, runs
 from anysize.data.masks.tally import edge_pixels, neighbours, slope
 from anysize.geometry import Window
-from anysize.io.raster import Raster
 from anysize.io.views import View
 from anysize.structures import IGNORE
+from anysize.structures.raster import Raster
 
 _REACHES = (1, 2, 4, 8)
 _MARGIN = _REACHES[-1] + 1
@@ -83,7 +83,7 @@ class Coding:
         return slots
 
 
-class Labels(View):
+class ClassIndices(View):
     """A plane of keys, read as one int16 band of class indices."""
 
     def __init__(self, keys: Raster, coding: Coding) -> None:

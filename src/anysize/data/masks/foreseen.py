@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from anysize.data.masks.coding import Coding, Labels
+from anysize.data.masks.coding import ClassIndices, Coding
 from anysize.data.masks.measure import Measure, measure
 from anysize.data.masks.planes import Plane
-from anysize.data.remembered import Facts
 from anysize.geometry import Size, Window
+from anysize.io.scan_cache import Facts
 from anysize.structures import IGNORE
 
 _MOST_KEYS = 48
@@ -19,7 +19,7 @@ def foresee(plane: Plane, keys: np.ndarray, name: str) -> Facts:
     """What `Foreseen.of` needs; nothing for a mask that is not plain. `keys` are all that it holds."""
     if plane.lossy or not plane.keys.held_bytes or not 0 < len(keys) <= _MOST_KEYS:
         return {}
-    slots = Labels(plane.keys, Coding({key: slot for slot, key in enumerate(keys.tolist())}, False, False))
+    slots = ClassIndices(plane.keys, Coding({key: slot for slot, key in enumerate(keys.tolist())}, False, False))
     return {"size": slots.size} | measure(None, slots, Window.of(slots.size), len(keys), name).facts()
 
 
@@ -43,4 +43,6 @@ class Foreseen:
             return None
         counts = np.zeros((2, classes), np.int64)
         counts[:, list(kept)] = np.stack([self.by_key.pixels, self.by_key.outline])[:, list(kept.values())]
-        return Measure(counts[0], counts[1], {index: self.by_key.anchors[kept[index]] for index in sorted(kept)}, 0)
+        return Measure(
+            counts[0], counts[1], {index: self.by_key.class_locations[kept[index]] for index in sorted(kept)}, 0
+        )

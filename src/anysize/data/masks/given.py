@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from anysize.data.findings import count, some
 from anysize.data.masks.census import Census
 from anysize.data.masks.planes import COLOUR, key_of, value_of
 from anysize.errors import InputError
+from anysize.findings import count, some
 from anysize.structures import RawValue
 
 

@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
-from anysize.data.dataset import Finding
-from anysize.data.findings import some
 from anysize.data.masks.census import Census, take_census
 from anysize.data.masks.classes import twin_values
 from anysize.data.masks.coding import Coding
@@ -13,8 +11,9 @@ from anysize.data.masks.layout import Layout
 from anysize.data.masks.legend import Legend, find_legend
 from anysize.data.masks.pairing import File
 from anysize.data.masks.planes import COLOUR, key_of, value_of
-from anysize.data.settings import DataSettings
 from anysize.errors import InputError
+from anysize.findings import Finding, some
+from anysize.formats.settings import DataSettings
 from anysize.structures import IGNORE, Schema
 
 

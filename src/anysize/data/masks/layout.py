@@ -5,17 +5,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from anysize.data.dataset import Finding
-from anysize.data.findings import count, some
 from anysize.data.folders import DataFiles, relative_name
 from anysize.data.formats import panoptic
 from anysize.data.masks.lists import find_lists, listed
 from anysize.data.masks.naming import SPLITS, canonical_split, place_of, words
 from anysize.data.masks.pairing import File, Pair
 from anysize.data.masks.roles import Found, find_pairs, holds_text, pair_by
-from anysize.data.settings import DataSettings, SplitPaths
 from anysize.data.splits import in_order
 from anysize.errors import InputError
+from anysize.findings import Finding, count, some
+from anysize.formats.settings import DataSettings, SplitPaths
 from anysize.io.open import is_image
 
 

@@ -6,8 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from anysize.data.dataset import Finding
-from anysize.data.findings import count, some
 from anysize.data.formats import ade20k, cityscapes, voc
 from anysize.data.masks.census import Census
 from anysize.data.masks.class_files import Label, find_class_files, promises_classes, read_class_file
@@ -15,8 +13,9 @@ from anysize.data.masks.naming import words
 from anysize.data.masks.planes import COLOUR, key_of, value_of
 from anysize.data.masks.strays import Meant, gaps
 from anysize.data.masks.tally import NOISE
-from anysize.data.settings import DataSettings
 from anysize.errors import InputError
+from anysize.findings import Finding, count, some
+from anysize.formats.settings import DataSettings
 
 _WELL_KNOWN = (cityscapes, voc, ade20k)
 _VOID_NAMES = {"void", "ignore", "ignored", "unlabeled", "unlabelled", "unannotated", "unknown", "nodata", "dontcare"}

@@ -10,8 +10,8 @@ from anysize.data.masks.planes import COLOUR, foreground, is_flat, open_plane
 from anysize.errors import InputError
 from anysize.geometry import Size, Window
 from anysize.io.open import open_raster
-from anysize.io.raster import Raster
 from anysize.io.views import Stretched
+from anysize.structures.raster import Raster
 
 _SIDE = 256
 _READ_SIDE = 4096

@@ -6,12 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from anysize.data.dataset import Finding
-from anysize.data.findings import count
 from anysize.data.masks.naming import canonical_split, place_of, words
 from anysize.data.masks.pairing import Pair
-from anysize.data.text import read_text
+from anysize.findings import Finding, count
 from anysize.io.open import IMAGE_SUFFIXES
+from anysize.io.text import read_text
 
 _SUFFIXES = (".txt", ".lst", ".list", ".csv")
 

@@ -7,10 +7,10 @@ from itertools import accumulate
 import numpy as np
 
 from anysize.data.masks.planes import runs
-from anysize.data.remembered import Facts
 from anysize.geometry import Window
-from anysize.io.raster import Raster, blocks
+from anysize.io.scan_cache import Facts
 from anysize.structures import IGNORE
+from anysize.structures.raster import Raster, blocks
 
 _ANCHORS = 16
 """For each class, in each block of about four megapixels."""
@@ -22,7 +22,7 @@ class Measure:
     """(K,) int64, without nodata."""
     outline: np.ndarray
     """(K,) pixel sides shared with anything else."""
-    anchors: dict[int, np.ndarray]
+    class_locations: dict[int, np.ndarray]
     gaps: int
     """Pixels where the image has no data."""
 
@@ -30,23 +30,23 @@ class Measure:
         return {
             "measured": np.stack([self.pixels, self.outline]),
             "gaps": self.gaps,
-            "anchored": [(index, len(points)) for index, points in self.anchors.items()],
-            "anchors": np.concatenate([np.zeros((0, 2), np.int64), *self.anchors.values()]),
+            "anchored": [(index, len(points)) for index, points in self.class_locations.items()],
+            "class_locations": np.concatenate([np.zeros((0, 2), np.int64), *self.class_locations.values()]),
         }
 
     @classmethod
     def of(cls, facts: Facts) -> "Measure":
         ends = accumulate(length for _, length in facts["anchored"])
         spans = zip(facts["anchored"], ends, strict=True)
-        anchors = {index: facts["anchors"][end - length : end] for (index, length), end in spans}
-        return cls(facts["measured"][0], facts["measured"][1], anchors, facts["gaps"])
+        class_locations = {index: facts["class_locations"][end - length : end] for (index, length), end in spans}
+        return cls(facts["measured"][0], facts["measured"][1], class_locations, facts["gaps"])
 
 
 def measure(image: Raster | None, labels: Raster, region: Window, classes: int, name: str) -> Measure:
     """`image` may be left out where it is known to be sound, and to have no gaps."""
     random = np.random.default_rng(zlib.crc32(ascii(name).encode()))
     pixels, outline, gaps = np.zeros(classes + 1, np.int64), np.zeros(classes + 1, np.int64), 0
-    anchors: dict[int, list[np.ndarray]] = {}
+    class_locations: dict[int, list[np.ndarray]] = {}
     for window in blocks(region):
         plane = labels.read(window)[:, :, 0]
         if image is not None:
@@ -63,8 +63,13 @@ def measure(image: Raster | None, labels: Raster, region: Window, classes: int, 
         sides = flat[np.concatenate([across, across - 1, down, down + window.width])]
         outline += np.bincount(sides + 1, minlength=classes + 1)
         for index, points in _draw(starts, lengths, values, window, random).items():
-            anchors.setdefault(index, []).append(points)
-    return Measure(pixels[1:], outline[1:], {index: np.concatenate(anchors[index]) for index in sorted(anchors)}, gaps)
+            class_locations.setdefault(index, []).append(points)
+    return Measure(
+        pixels[1:],
+        outline[1:],
+        {index: np.concatenate(class_locations[index]) for index in sorted(class_locations)},
+        gaps,
+    )
 
 
 def _draw(

@@ -5,25 +5,25 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from anysize.data.dataset import Dataset, Finding, Record, Survey, name_inside
+from anysize.data.dataset import Dataset, Record, Survey, name_inside
 from anysize.data.digests import cached_digests, raster_digest
-from anysize.data.findings import left_out, none_readable
 from anysize.data.masks import remarks
 from anysize.data.masks.census import Census, take_census
 from anysize.data.masks.classes import decide_classes
-from anysize.data.masks.coding import Coding, Labels
+from anysize.data.masks.coding import ClassIndices, Coding
 from anysize.data.masks.known import read_by_schema
 from anysize.data.masks.layout import Layout
 from anysize.data.masks.pairing import File, Pair
 from anysize.data.masks.planes import open_plane
 from anysize.data.masks.reader import Reader
 from anysize.data.masks.survey import Entry, class_pixels, class_widths, held_out, survey
-from anysize.data.settings import DataSettings
 from anysize.data.splits import split_to_score, with_training_split
 from anysize.data.statistics import choose_input, conforming, conversions, normalised_on
 from anysize.data.unusable import UnusableFiles
 from anysize.data.validation_split import buffer_records, choose_validation, measure_region
 from anysize.errors import InputError
+from anysize.findings import Finding, left_out, none_readable
+from anysize.formats.settings import DataSettings
 from anysize.structures import InputSpec, Schema
 
 _Splits = dict[str, list[Entry]]
@@ -147,6 +147,6 @@ def _dataset(
 
 def _mask_digests(records: Sequence[Record], coding: Coding) -> list[str]:
     def digest(record: Record) -> str:
-        return raster_digest(Labels(open_plane(record.labels, coding.by_colour).keys, coding))
+        return raster_digest(ClassIndices(open_plane(record.labels, coding.by_colour).keys, coding))
 
     return cached_digests(records, lambda record: [record.labels], digest, coding.meaning, "Identifying labels")

@@ -9,9 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from anysize.data.findings import some
 from anysize.data.masks.naming import ASIDE_WORDS, ROLE_WORDS, SPLITS, Place, canonical_split, words
 from anysize.errors import InputError
+from anysize.findings import some
 from anysize.io.open import IMAGE_SUFFIXES
 
 _Affix = tuple[str, str]

@@ -8,9 +8,9 @@ import numpy as np
 from anysize.errors import InputError
 from anysize.geometry import Window
 from anysize.io.open import open_stored
-from anysize.io.raster import Raster, glimpse
 from anysize.io.views import Mapped, held, turned
 from anysize.structures import RawValue
+from anysize.structures.raster import Raster, glimpse
 
 COLOUR = 1 << 40
 """Keys from here on are colours."""

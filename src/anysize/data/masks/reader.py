@@ -5,20 +5,20 @@ from pathlib import Path
 
 import psutil
 
-from anysize.data.allowance import within_allowance
 from anysize.data.dataset import Record
-from anysize.data.masks.coding import Coding, Labels
+from anysize.data.masks.coding import ClassIndices, Coding
 from anysize.data.masks.planes import open_plane
 from anysize.errors import InputError
 from anysize.geometry import Size, describe
+from anysize.io.allowance import within_allowance
 from anysize.io.cache import ByteCache
 from anysize.io.conform import conform
 from anysize.io.disk_copy import parked
 from anysize.io.open import open_stored
-from anysize.io.raster import Raster
 from anysize.io.stored import Stored
 from anysize.io.views import Stretched, held, turned
 from anysize.structures import InputSpec
+from anysize.structures.raster import Raster
 
 _MAX_CACHE_BYTES = 1 << 33
 _SHARE_OF_FREE_MEMORY = 0.2
@@ -91,7 +91,7 @@ class Reader:
     def laid_over(self, image: Raster, stored: Stored, image_path: Path, mask_path: Path) -> Opened:
         """An image that is already open, with its labels. Nothing is kept."""
         plane = open_plane(mask_path, self.coding.by_colour)
-        labels = held(Labels(plane.keys, self.coding))
+        labels = held(ClassIndices(plane.keys, self.coding))
         view = None
         if 1 < stored.orientation <= 8 and not plane.is_turned:
             upright, as_stored = same_shape(labels.size, image.size), same_shape(labels.size, stored.raster.size)

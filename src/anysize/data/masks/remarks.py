@@ -5,11 +5,10 @@ from typing import Literal
 
 import numpy as np
 
-from anysize.data.dataset import Finding
-from anysize.data.findings import count, some
 from anysize.data.groups.findings import find_leaks
 from anysize.data.masks.survey import Entry, class_pixels
-from anysize.data.settings import DataSettings
+from anysize.findings import Finding, count, some
+from anysize.formats.settings import DataSettings
 from anysize.structures import Schema
 
 

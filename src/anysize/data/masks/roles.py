@@ -8,7 +8,7 @@ from anysize.data.masks.naming import MASK_WORDS, words
 from anysize.data.masks.pairing import AmbiguityError, File, MayCross, Pair, pair_up, unpaired
 from anysize.data.masks.planes import looks_like_mask
 from anysize.data.masks.rivals import one_image_each, one_labelling_each
-from anysize.data.settings import DataSettings
+from anysize.formats.settings import DataSettings
 
 IsMask = Callable[[File], bool]
 Found = tuple[list[Pair], list[File], list[File]]

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from anysize.data.dataset import Finding, Record
-from anysize.data.findings import count
+from anysize.data.dataset import Record
 from anysize.data.groups.find import group_images
 from anysize.data.groups.findings import describe_holdout
 from anysize.data.holdout import FEWEST_TO_HOLD_OUT, hold_out, hold_out_images, split_by_region
@@ -15,12 +14,13 @@ from anysize.data.masks.foreseen import Foreseen
 from anysize.data.masks.measure import Measure, measure, overview
 from anysize.data.masks.pairing import File, Pair
 from anysize.data.masks.reader import Reader
-from anysize.data.remembered import Facts, visit_once
-from anysize.data.settings import DataSettings
 from anysize.data.statistics import Look, read_through, sample_size
 from anysize.errors import InputError
+from anysize.findings import Finding, count
+from anysize.formats.settings import DataSettings
 from anysize.geometry import Window
 from anysize.io.open import open_stored
+from anysize.io.scan_cache import Facts, visit_once
 from anysize.io.views import held
 
 
@@ -50,7 +50,7 @@ def survey(
         return {"file": (image.size, stretched, view)} | found.facts() | Look.at(image, len(pairs)).facts()
 
     def surveyed(chosen: Sequence[Pair]) -> dict[Pair, Entry | InputError]:
-        # The first name tells from which folder the names, and so the anchors' seeds, are counted.
+        # The first name tells from which folder the names, and so the class_locations' seeds, are counted.
         depth = len(pairs[0].image.path.absolute().parts) - pairs[0].image.name.count("/")
         context = repr((reader.coding.meaning, classes, reader.exif == "stored", sample_size(len(pairs)), depth))
         results = visit_once(chosen, lambda pair: [pair.image.path, pair.mask.path], work, context, "Reading images")
@@ -69,7 +69,7 @@ def survey(
 def _entry(pair: Pair, facts: Facts) -> Entry:
     (height, width), stretched, view = facts["file"]
     found, size = Measure.of(facts), (height, width)
-    record = Record(pair.image.name, pair.image.path, pair.mask.path, size, Window.of(size), found.anchors)
+    record = Record(pair.image.name, pair.image.path, pair.mask.path, size, Window.of(size), found.class_locations)
     return Entry(record, Look.of(facts), found, stretched, view)
 
 
@@ -82,7 +82,7 @@ def held_out(
     `by_pixel` says that the classes are of pixels, so that the first is the background.
     """
     images = sorted(entries, key=lambda entry: entry.record.name)
-    names, classes = [entry.record.name for entry in images], [entry.record.anchors.keys() for entry in images]
+    names, classes = [entry.record.name for entry in images], [entry.record.class_locations.keys() for entry in images]
     sides = {index: known[name] for index, name in enumerate(names) if name in known}
     background = {0} if by_pixel else set()
     grouping = group_images(images, settings.group, background)
@@ -110,7 +110,11 @@ def _split_by_region(
         regions = split_by_region(overview(opened.image, opened.labels), record.size, share)
         for side, region in zip((train, val), regions, strict=True):
             found = measure(opened.image, opened.labels, region, len(entry.measure.pixels), record.name)
-            side.append(replace(entry, record=replace(record, region=region, anchors=found.anchors), measure=found))
+            side.append(
+                replace(
+                    entry, record=replace(record, region=region, class_locations=found.class_locations), measure=found
+                )
+            )
     part = sum(entry.record.region.area for entry in val) / sum(entry.record.region.area for entry in entries)
     message = f"There is no validation split, and only {count(len(entries), 'image')}: a band of each, {part:.0%}"
     return train, val, [Finding("note", f"{message} of the area, is held out (data.val_share).")]

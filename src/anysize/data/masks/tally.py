@@ -7,7 +7,7 @@ import numpy as np
 
 from anysize.data.masks.planes import BLANK, distance, runs
 from anysize.geometry import Window
-from anysize.io.raster import Raster, blocks
+from anysize.structures.raster import Raster, blocks
 
 PLATEAU_SHARE = 0.1
 """A value with this share of solid pixels forms areas. A square of three pixels a side does."""

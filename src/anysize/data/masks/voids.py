@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-from anysize.data.dataset import Finding
-from anysize.data.findings import some
 from anysize.data.masks.census import Census
 from anysize.data.masks.given import given_keys
 from anysize.data.masks.legend import Legend
 from anysize.data.masks.planes import COLOUR, value_of
-from anysize.data.settings import DataSettings
+from anysize.findings import Finding, some
+from anysize.formats.settings import DataSettings
 
 
 def _usual_voids(found: Sequence[int], census: Census) -> list[int]:

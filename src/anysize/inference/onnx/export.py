@@ -16,8 +16,8 @@ from anysize.inference.onnx.graph import Deployed, graph_of
 from anysize.inference.onnx.session import Session
 from anysize.io.atomic import atomic
 from anysize.models.catalogue import family_of
+from anysize.models.custom import CustomBackbone, use_module
 from anysize.models.network import Network
-from anysize.models.own.parts import OwnBackbone, lent
 from anysize.ops.tuning import plain
 from anysize.plan.hardware import memory_errors
 from anysize.plan.plan import Plan
@@ -66,7 +66,7 @@ def _check(deployed: Deployed, plan: Plan, model: onnx.ModelProto, size: Size | 
     step = network.spec.multiple
     sizes = [size] if size else list(map(network.input_size, (plan.inference.tile, (1, 1), (9 * step, 2 * step))))
     images, tolerance = trial_images(plan.input, sizes), cut_of(network.head).tolerance
-    with lent(network.backbone.wrapped if isinstance(network.backbone, OwnBackbone) else None):
+    with use_module(network.backbone.wrapped if isinstance(network.backbone, CustomBackbone) else None):
         rebuilt = Deployed(plan, network_in(model, plan, path))
     if fault := disagreement(rebuilt, deployed, {"noise": images["noise"]}, tolerance):
         return f"the weights in the graph do not give the model again ({fault})"

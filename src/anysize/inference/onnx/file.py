@@ -11,8 +11,8 @@ import torch
 from google.protobuf.message import DecodeError, Message
 
 from anysize.errors import InputError
+from anysize.models.custom import CustomBackbone
 from anysize.models.network import Network
-from anysize.models.own.parts import OwnBackbone
 from anysize.plan.files import (
     HISTORY_KEY,
     history_metadata,
@@ -98,7 +98,7 @@ def _is_self_contained(part: Any) -> bool:
 def network_in(model: onnx.ModelProto, plan: Plan, path: Path) -> Network:
     """The plan's network in PyTorch, with the graph's weights. Those that prediction never uses are zero."""
     network = network_for(plan)
-    if isinstance(network.backbone, OwnBackbone):
+    if isinstance(network.backbone, CustomBackbone):
         network = deepcopy(network)  # The user's module must not lose those weights.
     weights = {name: torch.zeros_like(weight) for name, weight in network.state_dict().items()}
     for tensor in model.graph.initializer:

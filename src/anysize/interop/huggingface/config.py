@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from anysize.data.settings import DataSettings
 from anysize.errors import InputError
+from anysize.formats.settings import DataSettings
 from anysize.geometry import Resize
 from anysize.interop.section import ConfigSection
 from anysize.models.backbones.weight_layouts import convert_resnet_weights, convert_swin_weights, convert_vit_weights

@@ -19,11 +19,11 @@ from anysize.interop.huggingface.config import (
 )
 from anysize.interop.huggingface.files import CONFIG_FILE, SavedModel
 from anysize.interop.section import ConfigSection
+from anysize.methods.instance_settings import InstanceSettings
 from anysize.models.build import build_network, with_defaults
 from anysize.models.settings import LossSettings, ModelSettings
 from anysize.models.weights import RenameRules, Weights, match_weights, pack_qkv, rename
 from anysize.plan.plan import Plan
-from anysize.tasks.instance.settings import InstanceSettings
 
 _DOCS_PAGE = "docs/transformers.md"
 _PROCESSOR_FILE = "preprocessor_config.json"

@@ -13,7 +13,6 @@ from typing import Any
 
 import yaml
 
-from anysize.data.text import read_text
 from anysize.errors import InputError
 from anysize.interop.mmseg.interpreter import (
     FLAT_CONFIG_REMEDY,
@@ -23,6 +22,7 @@ from anysize.interop.mmseg.interpreter import (
 )
 from anysize.interop.mmseg.values import BoundedOperations, InheritedDict, OpaqueName
 from anysize.interop.section import ConfigSection
+from anysize.io.text import read_text
 
 _MAX_BYTES = 1_000_000
 _MAX_FILES = 200

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from anysize.data.settings import SplitPaths
 from anysize.errors import InputError
+from anysize.formats.settings import SplitPaths
 from anysize.interop.section import ConfigSection
 from anysize.io.open import list_images, open_stored
-from anysize.io.raster import glimpse
+from anysize.structures.raster import glimpse
 
 _SPLITS = ("train", "val", "test")
 _MAX_SAMPLED_MASKS = 100

@@ -13,7 +13,7 @@ from anysize.models.backbones.base import (
     drop_rates,
     initialise,
 )
-from anysize.models.backbones.layouts.convnext import load_convnext
+from anysize.models.backbones.weight_layouts import load_convnext
 from anysize.models.parts import FeatureSpec
 from anysize.settings import Share
 

@@ -14,7 +14,7 @@ from anysize.models.backbones.base import (
     drop_rates,
     initialise_for_relu,
 )
-from anysize.models.backbones.layouts.resnet import load_resnet
+from anysize.models.backbones.weight_layouts import load_resnet
 from anysize.models.layers import BatchNorm, ConvNormAct
 from anysize.models.parts import FeatureSpec
 from anysize.settings import Share

@@ -12,13 +12,12 @@ from anysize.models.backbones.base import (
     drop_rates,
     initialise,
 )
-from anysize.models.backbones.layouts.swin import load_swin
 from anysize.models.backbones.swin_attention import WindowAttention
 from anysize.models.backbones.tokens import FeedForward, PatchEmbed
+from anysize.models.backbones.weight_layouts import load_swin
 from anysize.models.parts import FeatureSpec
-from anysize.ops.buffers import in_chunks
-from anysize.ops.perceptron import fused_perceptron
-from anysize.ops.windows import KERNELS
+from anysize.ops.memory import run_in_chunks
+from anysize.ops.transformer import WINDOW_KERNELS, fused_mlp
 from anysize.settings import Share
 
 _VALUES_AT_ONCE, _FEWEST_ROWS = 1 << 19, 512
@@ -36,22 +35,22 @@ class SwinBlock(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         """(N, H, W, C) to the same."""
-        kernel = KERNELS.choose(tokens)
+        kernel = WINDOW_KERNELS.choose(tokens)
         if kernel is None:
             return self._finish(tokens, self.attn(self.norm1(tokens)))
         size, cells = tokens.shape[1:3], tokens.flatten(1, 2)
         # Stochastic depth draws once for a whole image.
         rows = cells.shape[1] if self.training else max(_VALUES_AT_ONCE // cells[:, 0].numel(), _FEWEST_ROWS)
-        projected = in_chunks(lambda part: self.attn.qkv(self.norm1(part)), cells, rows=rows)
+        projected = run_in_chunks(lambda part: self.attn.qkv(self.norm1(part)), cells, rows=rows)
         mixed = self.attn.mix(projected.unflatten(1, size), kernel).flatten(1, 2)
         del projected
-        done = in_chunks(lambda part, mix: self._finish(part, self.attn.proj(mix)), cells, mixed, rows=rows)
+        done = run_in_chunks(lambda part, mix: self._finish(part, self.attn.proj(mix)), cells, mixed, rows=rows)
         return done.unflatten(1, size)
 
     def _finish(self, tokens: Tensor, attended: Tensor) -> Tensor:
         tokens = tokens + self.drop_path(attended)
         normed = self.norm2(tokens)
-        fused = fused_perceptron(normed, self.ffn.fc1, self.ffn.fc2, gelu=True)
+        fused = fused_mlp(normed, self.ffn.fc1, self.ffn.fc2, gelu=True)
         return tokens + self.drop_path(self.ffn(normed) if fused is None else fused)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from anysize.models.backbones.positions import offsets, pair_biases
 from anysize.models.backbones.tokens import CHUNK, head_width, join
-from anysize.ops.windows import BLOCKED
+from anysize.ops.transformer import SHIFT_MASK_VALUE
 
 _MOST_HEADS = 2**15  # CUDA's fused attention cannot launch more than 65,535 heads or images at once.
 
@@ -82,7 +82,7 @@ class WindowAttention(nn.Module):
     def _attend_shifted(self, windows: Tensor, bias: Tensor, pieces: Tensor) -> Tensor:
         # Windows count as heads here, so that the images of a batch share one mask.
         queries, keys, values = self._project(windows).flatten(2, 3)
-        blocked = (pieces[:, None, :, None] != pieces[:, None, None, :]) * BLOCKED
+        blocked = (pieces[:, None, :, None] != pieces[:, None, None, :]) * SHIFT_MASK_VALUE
         mask = (bias.to(queries.dtype) + blocked.to(queries.dtype)).flatten(0, 1)
         mixed = F.scaled_dot_product_attention(queries, keys, values, mask[None])
         return self.proj(mixed.unflatten(1, (-1, self.heads)).transpose(2, 3).reshape(windows.shape))

@@ -6,7 +6,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from anysize.models.backbones.base import BlockBackbone, check_lengths, initialise_for_relu
-from anysize.models.backbones.layouts.unet import load_unet
+from anysize.models.backbones.weight_layouts import load_unet
 from anysize.models.layers import BatchNorm, ConvNormAct, resize_like
 from anysize.models.parts import FeatureSpec
 

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from anysize.geometry import Size
 from anysize.models.backbones.base import BlockBackbone, DropPath, check_indices, drop_rates, initialise
-from anysize.models.backbones.layouts.vit import load_vit
 from anysize.models.backbones.positions import resample_absolute
 from anysize.models.backbones.tokens import FeedForward, PatchEmbed
 from anysize.models.backbones.vit_attention import GridAttention, QkvBias
+from anysize.models.backbones.weight_layouts import load_vit
 from anysize.models.parts import FeatureSpec
 from anysize.settings import Share
 

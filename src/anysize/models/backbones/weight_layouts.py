@@ -117,7 +117,7 @@ def convert_swin_weights(weights: Weights) -> Weights:
         weights = rename(weights, [(r"(?<=^stages\.)\d(?=\.downsample)", lambda match: str(int(match[0]) - 1))])
     for name, tensor in weights.items():
         if ".downsample." in name and not is_openmmlab and tensor.ndim and tensor.shape[-1] % 4 == 0:
-            # Patch merging puts channel c of the cell (dy, dx) at 4c + 2dy + dx here and in OpenMMLab,
+            # CroppedMask merging puts channel c of the cell (dy, dx) at 4c + 2dy + dx here and in OpenMMLab,
             # but at (2dx + dy) C + c elsewhere.
             weights[name] = tensor.unflatten(-1, (2, 2, -1)).transpose(-3, -1).flatten(-3)
     return weights

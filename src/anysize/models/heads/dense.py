@@ -4,7 +4,7 @@ from abc import abstractmethod
 
 from torch import Tensor, nn
 
-from anysize.models.heatmaps import HeatmapTargets, heatmap_loss
+from anysize.methods.heatmap_targets import HeatmapTargets, heatmap_loss
 from anysize.models.layers import resize_like
 from anysize.models.losses import cell_losses, pixel_losses
 from anysize.models.parts import Head

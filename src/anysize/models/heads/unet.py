@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from anysize.models.heads.dense import DenseHead
 from anysize.models.layers import ConvNormAct, resize_like
 from anysize.models.parts import FeatureSpec
-from anysize.ops.strips import in_strips
+from anysize.ops.memory import run_in_strips
 
 
 class UNetHead(DenseHead):
@@ -53,7 +53,7 @@ class UNetHead(DenseHead):
         *skips, decoded = *pooled, *features
         for stage, skip in zip(self.stages, reversed(skips), strict=True):
             merge, decoded = partial(_merged, stage.get_submodule("merge")), stage.get_submodule("reduce")(decoded)
-            decoded = merge(decoded, skip) if self.training else in_strips(merge, decoded, skip)
+            decoded = merge(decoded, skip) if self.training else run_in_strips(merge, decoded, skip)
         return decoded
 
 

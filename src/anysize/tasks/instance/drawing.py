@@ -5,10 +5,10 @@ import unicodedata
 import cv2
 import numpy as np
 
-from anysize.geometry import Frame, Size
+from anysize.geometry import Size, Transform
 from anysize.structures import Schema
-from anysize.structures.instances import Instances
-from anysize.structures.masks import Patch
+from anysize.structures.masks import CroppedMask
+from anysize.structures.objects import Objects
 from anysize.structures.schema import distinct_colour as distinct_colour
 
 _TINT = 0.35
@@ -17,10 +17,10 @@ _OUTLINE_PER_PIXEL = 1 / 700
 _FONT = cv2.FONT_HERSHEY_SIMPLEX
 
 
-def draw_objects(picture: np.ndarray, objects: Instances, size: Size, schema: Schema) -> np.ndarray:
+def draw_objects(picture: np.ndarray, objects: Objects, size: Size, schema: Schema) -> np.ndarray:
     """Tint and outline each object in a colour of its own, in place. `picture` (h, w, 3) shows an image of `size`."""
     if picture.shape[:2] != size:
-        objects = objects.warp(Frame.identity(size).resize(picture.shape[:2]))
+        objects = objects.warp(Transform.identity(size).resize(picture.shape[:2]))
     thickness = max(round(min(picture.shape[:2]) * _OUTLINE_PER_PIXEL), 1)
     for index in np.argsort(-objects.pixel_counts(), kind="stable").tolist():
         window, mask = objects.patch(index)
@@ -44,7 +44,7 @@ def _drawable(name: str) -> str:
     return plain if plain.isascii() and plain.isprintable() else ""
 
 
-def _caption(picture: np.ndarray, patch: Patch, text: str, thickness: int) -> None:
+def _caption(picture: np.ndarray, patch: CroppedMask, text: str, thickness: int) -> None:
     """Write on an object that has room for it."""
     scale = 0.2 + 0.2 * thickness
     (width, height), _ = cv2.getTextSize(text, _FONT, scale, 1)

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from anysize.geometry import Size
-from anysize.io.raster import Georeference
-from anysize.structures.masks import Patch
+from anysize.structures.masks import CroppedMask
+from anysize.structures.raster import Georeference
 
 PIXELS = Georeference(None, (1, 0, 0, 0, 1, 0))
 """For images that have no georeference: x is the column and y the row."""
 
 
-def _runs(patch: Patch, size: Size) -> np.ndarray:
+def _runs(patch: CroppedMask, size: Size) -> np.ndarray:
     """Lengths of the runs of background and object in turn, down the columns of an image of `size`."""
     columns, rows = np.nonzero(np.diff(patch.mask.T, axis=1, prepend=False, append=False))
     changes = (columns.astype(np.int64) + patch.window.left) * size[0] + rows + patch.window.top
@@ -22,7 +22,7 @@ def _runs(patch: Patch, size: Size) -> np.ndarray:
     return runs if runs[-1] else runs[:-1]
 
 
-def run_length_code(patch: Patch, size: Size) -> dict[str, Any]:
+def run_length_code(patch: CroppedMask, size: Size) -> dict[str, Any]:
     """COCO's compressed RLE: from the fourth on, each run less the one two before, in signed groups of five bits."""
     runs = _runs(patch, size)
     values = np.concatenate([runs[:3], runs[3:] - runs[1:-2]])[:, None]
@@ -38,7 +38,7 @@ def on_map(points: np.ndarray, place: Georeference) -> np.ndarray:
     return points @ matrix[:, :2].T + matrix[:, 2]
 
 
-def geometry(patch: Patch, place: Georeference) -> dict[str, Any]:
+def geometry(patch: CroppedMask, place: Georeference) -> dict[str, Any]:
     """The outline along the pixels' edges. Outer rings run anticlockwise, and those of holes clockwise."""
     from rasterio.features import shapes
 

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from anysize.geometry import Window
-from anysize.io.raster import Raster
 from anysize.io.write import TILE, fits_png, raster_writer
-from anysize.structures.instances import Instances
-from anysize.structures.masks import Patch
-from anysize.tasks.instance.overlaps import box_areas, overlapping
+from anysize.structures.masks import CroppedMask
+from anysize.structures.objects import Objects
+from anysize.structures.overlaps import box_areas, overlapping
+from anysize.structures.raster import Raster
 
 _BLOCK = 4 * TILE, 4 * TILE
 
@@ -19,7 +19,7 @@ def id_type(count: int) -> np.dtype:
     return np.dtype(np.uint16 if count <= np.iinfo(np.uint16).max else np.uint32)
 
 
-def remove_overlaps(objects: Instances) -> tuple[Instances, np.ndarray]:
+def remove_overlaps(objects: Objects) -> tuple[Objects, np.ndarray]:
     """Give each shared pixel to the object with the smaller box, or to the earlier of two with equal boxes.
 
     Returns the objects that keep a pixel, and (N,) bool for which of `objects` those are.
@@ -34,19 +34,19 @@ def remove_overlaps(objects: Instances) -> tuple[Instances, np.ndarray]:
     if not len(lower):
         return objects, is_visible
 
-    def visible_parts() -> Iterator[Patch | None]:
+    def visible_parts() -> Iterator[CroppedMask | None]:
         for index, patch in enumerate(objects.patches()):
             mask = patch.mask.copy()
             for other in map(objects.patch, upper[starts[index] : starts[index + 1]].tolist()):
                 shared = patch.window.intersect(other.window)
                 mask[shared.relative_to(patch.window).slices] &= ~other.part(shared)
             is_visible[index] = mask.any()
-            yield Patch.tight(mask, patch.window.top, patch.window.left)
+            yield CroppedMask.tight(mask, patch.window.top, patch.window.left)
 
-    return Instances.of(visible_parts(), objects.classes, scores=objects.scores), is_visible
+    return Objects.of(visible_parts(), objects.classes, scores=objects.scores), is_visible
 
 
-def paint_ids(objects: Instances, window: Window, dtype: np.dtype) -> np.ndarray:
+def paint_ids(objects: Objects, window: Window, dtype: np.dtype) -> np.ndarray:
     """(h, w): 1 + the index of the object at each pixel of `window`, or 0. The objects must not overlap."""
     ids = np.zeros(window.size, dtype)
     for index in objects.touching(window).tolist():
@@ -56,7 +56,7 @@ def paint_ids(objects: Instances, window: Window, dtype: np.dtype) -> np.ndarray
     return ids
 
 
-def write_ids(objects: Instances, image: Raster, stem: Path, *, tiff: bool) -> Path:
+def write_ids(objects: Objects, image: Raster, stem: Path, *, tiff: bool) -> Path:
     """Gaps in the image get the type's largest value, which a TIFF declares as its nodata."""
     dtype = id_type(len(objects) + image.may_have_gaps)
     nodata = np.iinfo(dtype).max if image.may_have_gaps else None

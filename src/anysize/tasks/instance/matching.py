@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anysize.structures.instances import Instances
-from anysize.tasks.instance.overlaps import box_areas, overlapping, shared_box_areas, shared_mask_areas
+from anysize.structures.objects import Objects
+from anysize.structures.overlaps import box_areas, overlapping, shared_box_areas, shared_mask_areas
 
 IOUS = np.linspace(0.5, 0.95, 10)
 SIZES = {"all": (0, np.inf), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, np.inf)}
@@ -52,21 +52,21 @@ def _area_under_curve(verdicts: np.ndarray, wanted: int) -> float:
     return float(best_ahead[np.searchsorted(right / wanted, RECALLS)].mean())
 
 
-def match_masks(found: Instances, truth: Instances) -> Matches:
+def match_masks(found: Objects, truth: Objects) -> Matches:
     """`found` is in order of falling score."""
     ours, theirs = _candidates(found, truth, truth.boxes)
     shared = shared_mask_areas(found, truth, ours, theirs)
     return _match(found, truth, (ours, theirs, shared), found.pixel_counts(), truth.pixel_counts())
 
 
-def match_boxes(found: Instances, truth: Instances) -> Matches:
+def match_boxes(found: Objects, truth: Objects) -> Matches:
     true_boxes = truth.boxes if truth.given_boxes is None else truth.given_boxes
     ours, theirs = _candidates(found, truth, true_boxes)
     shared = shared_box_areas(found.boxes[ours], true_boxes[theirs])
     return _match(found, truth, (ours, theirs, shared), box_areas(found.boxes), box_areas(true_boxes))
 
 
-def _candidates(found: Instances, truth: Instances, true_boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _candidates(found: Objects, truth: Objects, true_boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     ours, theirs = overlapping(found.boxes, true_boxes)
     alike = found.classes[ours] == truth.classes[theirs]
     return ours[alike], theirs[alike]
@@ -78,7 +78,7 @@ def _of_each_size(areas: np.ndarray) -> np.ndarray:
 
 
 def _match(
-    found: Instances, truth: Instances, pairs: tuple[np.ndarray, ...], areas: np.ndarray, true_areas: np.ndarray
+    found: Objects, truth: Objects, pairs: tuple[np.ndarray, ...], areas: np.ndarray, true_areas: np.ndarray
 ) -> Matches:
     """Each prediction in turn takes the free labelled object that it overlaps most, a wanted one before any other."""
     ours, theirs, shared = pairs

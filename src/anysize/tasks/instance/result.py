@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from anysize.geometry import Window
-from anysize.io.raster import Raster
 from anysize.structures import Schema
-from anysize.structures.instances import Instances
+from anysize.structures.objects import Objects
+from anysize.structures.raster import Raster
 from anysize.tasks.instance.drawing import draw_objects
 from anysize.tasks.instance.ids import id_type, paint_ids
 from anysize.tasks.picture import picture
@@ -18,9 +18,9 @@ from anysize.tasks.picture import picture
 class InstanceResult:
     """One image's N objects that reach the score threshold, by falling score, in the image's own pixels."""
 
-    objects: Instances
+    objects: Objects
     """With box-local masks: `objects.masks[i]` lies at `objects.windows[i]`. No two share a pixel."""
-    candidates: Instances
+    candidates: Objects
     """The doubtful ones too, as `predictions.json` holds them."""
     schema: Schema
     _image: Raster = field(repr=False)

@@ -9,16 +9,16 @@ import numpy as np
 from anysize.data.dataset import Record
 from anysize.geometry import Size, Window
 from anysize.geometry.resize import scaled
+from anysize.methods.instance_settings import InstanceSettings
+from anysize.methods.objects import InstancePrediction, visible
 from anysize.structures import Schema
-from anysize.structures.instances import Instances
 from anysize.structures.masks import PackedMasks
+from anysize.structures.objects import Objects
+from anysize.structures.overlaps import duplicates
 from anysize.tasks.examples import EXAMPLE_SIDE
 from anysize.tasks.instance.drawing import draw_objects
 from anysize.tasks.instance.matching import Matches, match_boxes, match_masks
-from anysize.tasks.instance.merge import InstancePrediction, visible
-from anysize.tasks.instance.overlaps import duplicates
 from anysize.tasks.instance.scores import InstanceScores, best_threshold, mean_ap
-from anysize.tasks.instance.settings import InstanceSettings
 from anysize.tasks.picture import fitted, picture
 from anysize.tasks.scoring import Drawing, TallyScorer
 
@@ -38,7 +38,7 @@ class InstanceScorer(TallyScorer[_Tally]):
         self._schema, self._settings, self._calibrate = schema, settings, calibrate
 
     def _measure(
-        self, record: Record, prediction: InstancePrediction, labels: Instances
+        self, record: Record, prediction: InstancePrediction, labels: Objects
     ) -> tuple[_Tally, float | None, Drawing]:
         found, truth = prediction.objects(record.region), visible(labels, prediction.image, record.region)
         truth = replace(truth, masks=PackedMasks.of(truth.masks))
@@ -60,7 +60,7 @@ class InstanceScorer(TallyScorer[_Tally]):
         return tally, mean_ap(masks.average_precision(len(self._schema.classes))[:, 0]), draw
 
     def _pooled(self) -> _Tally:
-        nothing = Instances.of([], [], scores=[])
+        nothing = Objects.of([], [], scores=[])
         tallies = [_Tally(*[match_masks(nothing, nothing)] * 3), *self._tallies.values()]
         return _Tally(*(Matches.pooled(kind) for kind in zip(*tallies, strict=True)))
 
@@ -73,7 +73,7 @@ class InstanceScorer(TallyScorer[_Tally]):
         return InstanceScores(self._schema, *self._pooled(), self._threshold(), self._per_image, shown)
 
 
-def _legible_part(truth: Instances, size: Size) -> Window:
+def _legible_part(truth: Objects, size: Size) -> Window:
     """All of an image or, where its objects are too many for a small picture, the part round one of them."""
     if len(truth) <= _MOST_SHOWN:
         return Window.of(size)

@@ -10,13 +10,13 @@ import numpy as np
 from anysize.geometry import Size, Window
 from anysize.io.open import is_tiff
 from anysize.io.output_record import OUTLINES_ENDING, Role
-from anysize.io.raster import Georeference
+from anysize.methods.objects import InstancePrediction
 from anysize.structures import Schema
-from anysize.structures.instances import Instances
+from anysize.structures.objects import Objects
+from anysize.structures.raster import Georeference
 from anysize.tasks.instance import encoding
 from anysize.tasks.instance.drawing import draw_objects
 from anysize.tasks.instance.ids import remove_overlaps, write_ids
-from anysize.tasks.instance.merge import InstancePrediction
 from anysize.tasks.picture import overlay_size, picture, write_overlay
 from anysize.tasks.sheets import as_text
 from anysize.tasks.writing import (
@@ -86,7 +86,7 @@ class ObjectWriter(Writer):
             write_table(folder / "objects.csv", _COLUMNS, (map(row.get, _COLUMNS) for row in rows)),
         ]
 
-    def _annotations(self, objects: Instances, is_counted: np.ndarray, size: Size) -> Iterator[dict[str, Any]]:
+    def _annotations(self, objects: Objects, is_counted: np.ndarray, size: Size) -> Iterator[dict[str, Any]]:
         assert objects.scores is not None
         for index, patch in enumerate(objects.patches()):
             yield {
@@ -99,7 +99,7 @@ class ObjectWriter(Writer):
                 "segmentation": encoding.run_length_code(patch, size),
             }
 
-    def _rows(self, objects: Instances, place: Georeference | None) -> Iterator[dict[str, Any]]:
+    def _rows(self, objects: Objects, place: Georeference | None) -> Iterator[dict[str, Any]]:
         """`x` and `y` are pixel indices, as for keypoints: the centre of the first pixel is (0, 0)."""
         assert objects.scores is not None
         for index, patch in enumerate(objects.patches()):
@@ -112,7 +112,7 @@ class ObjectWriter(Writer):
             yield row
 
 
-def _write_geojson(objects: Instances, rows: Iterator[dict[str, Any]], place: Georeference | None, path: Path) -> Path:
+def _write_geojson(objects: Objects, rows: Iterator[dict[str, Any]], place: Georeference | None, path: Path) -> Path:
     import rasterio
 
     frame = place or encoding.PIXELS

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from anysize.methods.peaks import Peaks
 from anysize.structures import Schema
+from anysize.structures.keypoints import VISIBLE
 from anysize.structures.point_names import PointCategory, PointNames
-from anysize.structures.points import VISIBLE
-from anysize.tasks.keypoints.peaks import Peaks
 
 DECIMALS = 3
 

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 import cv2
 import numpy as np
 
+from anysize.methods.peaks import Peaks
 from anysize.structures import Schema
-from anysize.structures.points import Points
-from anysize.tasks.keypoints.peaks import Peaks
+from anysize.structures.keypoints import Keypoints
 
 _SHIFT = 4
 """OpenCV takes coordinates with this many bits after the point."""
 
 
-def draw_labels(picture: np.ndarray, labels: Points, schema: Schema) -> np.ndarray:
+def draw_labels(picture: np.ndarray, labels: Keypoints, schema: Schema) -> np.ndarray:
     """A copy of a picture (H, W, 3) with labels that are in its coordinates."""
     labels = labels[labels.present & (labels.channels >= 0)]
     objects: dict[int, dict[int, np.ndarray]] = {}

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from anysize.structures.points import OUTSIDE, UNLABELLED, Points
-from anysize.tasks.keypoints.peaks import Peaks
+from anysize.methods.peaks import Peaks
+from anysize.structures.keypoints import OUTSIDE, UNLABELLED, Keypoints
 
 LEAST_THRESHOLD = 0.03
 _THRESHOLDS = (np.linspace(math.sqrt(LEAST_THRESHOLD), math.sqrt(0.9), 80) ** 2).round(3)
@@ -26,7 +26,7 @@ class Matches:
     radius: float
 
     @classmethod
-    def of(cls, labels: Points, found: Peaks, radius: float) -> "Matches":
+    def of(cls, labels: Keypoints, found: Peaks, radius: float) -> "Matches":
         """From the highest score down, each detection takes the nearest free labelled point within `radius`."""
         from scipy.spatial import KDTree
 

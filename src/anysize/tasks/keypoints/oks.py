@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from anysize.errors import InputError
+from anysize.methods.peaks import Peaks
+from anysize.structures.keypoints import Keypoints
 from anysize.structures.point_names import PointNames
-from anysize.structures.points import Points
-from anysize.tasks.keypoints.peaks import Peaks
 
 _PERSON_PARTS = {"eye": 0.025, "ear": 0.035, "shoulder": 0.079, "elbow": 0.072, "wrist": 0.062}
 _PERSON_PARTS |= {"hip": 0.107, "knee": 0.087, "ankle": 0.089}
@@ -25,7 +25,7 @@ def oks_sigmas(names: PointNames, given: Sequence[float] | None) -> np.ndarray:
     return np.broadcast_to(given, count)
 
 
-def oks_ap(images: Sequence[tuple[Points, Peaks]], sigmas: np.ndarray) -> float | None:
+def oks_ap(images: Sequence[tuple[Keypoints, Peaks]], sigmas: np.ndarray) -> float | None:
     """From 0 to 100, as COCO counts it. Each image has its labels and at most one reported peak a channel."""
     scores, similarities, objects = [], [], 0
     for labels, found in images:

@@ -6,12 +6,12 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from anysize.io.output_record import OUTLINES_ENDING, SCORES_ENDING, Role
-from anysize.io.raster import Georeference
+from anysize.methods.heatmaps import KeypointPrediction
 from anysize.progress import portion
 from anysize.structures import Schema
+from anysize.structures.raster import Georeference
 from anysize.tasks.instance.encoding import crs_member, on_map
 from anysize.tasks.keypoints import coco
-from anysize.tasks.keypoints.merge import KeypointPrediction
 from anysize.tasks.keypoints.result import KeypointResult
 from anysize.tasks.picture import overlay_size, write_overlay
 from anysize.tasks.semantic.output import scores_writer

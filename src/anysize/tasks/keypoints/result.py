@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from anysize.geometry import Frame, Window
-from anysize.io.raster import Raster
+from anysize.geometry import Transform, Window
+from anysize.methods.heatmaps import KeypointPrediction
+from anysize.methods.peaks import Peaks
 from anysize.structures import Schema
+from anysize.structures.raster import Raster
 from anysize.tasks.keypoints import coco
 from anysize.tasks.keypoints.drawing import draw_peaks
-from anysize.tasks.keypoints.merge import KeypointPrediction
-from anysize.tasks.keypoints.peaks import Peaks
 from anysize.tasks.picture import fitted, picture
 
 
@@ -69,5 +69,5 @@ class KeypointResult:
     def overlay(self, longest: int | None = None) -> np.ndarray:
         """The points and skeleton drawn over the image, (H, W, 3) uint8 RGB, shrunk to a `longest` side if given."""
         size = self._image.size
-        shown = Frame.identity(size).resize(fitted(size, longest or max(size)))
+        shown = Transform.identity(size).resize(fitted(size, longest or max(size)))
         return draw_peaks(picture(self._image, Window.of(size), shown.canvas), self._peaks.moved(shown), self.schema)

@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from anysize.data.dataset import Record
-from anysize.geometry import Frame
+from anysize.geometry import Transform
+from anysize.methods.heatmaps import KeypointPrediction
+from anysize.methods.keypoint_settings import KeypointSettings
+from anysize.methods.peaks import Peaks
 from anysize.structures import Schema
-from anysize.structures.points import Points
+from anysize.structures.keypoints import Keypoints
 from anysize.tasks.base import Example
 from anysize.tasks.examples import EXAMPLE_SIDE
 from anysize.tasks.keypoints.drawing import draw_labels, draw_peaks
 from anysize.tasks.keypoints.matching import LEAST_THRESHOLD, Matches, average_precision, best_threshold
-from anysize.tasks.keypoints.merge import KeypointPrediction
 from anysize.tasks.keypoints.oks import oks_ap, oks_sigmas
-from anysize.tasks.keypoints.peaks import Peaks
 from anysize.tasks.keypoints.scores import ChannelScores, KeypointScores, mean_of_known
-from anysize.tasks.keypoints.settings import KeypointSettings
 from anysize.tasks.picture import fitted, picture
 from anysize.tasks.scoring import Drawing, TallyScorer
 
@@ -26,11 +26,11 @@ from anysize.tasks.scoring import Drawing, TallyScorer
 class _Image:
     """In the coordinates of the record's region."""
 
-    labels: Points
+    labels: Keypoints
     found: Peaks
     matches: dict[float, list[Matches]]
     """By radius, then by channel."""
-    shown: Frame
+    shown: Transform
     """Onto its picture."""
 
 
@@ -44,7 +44,7 @@ class KeypointScorer(TallyScorer[_Image]):
         self._one_object = settings.has_one_object(self._names)
 
     def _measure(
-        self, record: Record, prediction: KeypointPrediction, labels: Points
+        self, record: Record, prediction: KeypointPrediction, labels: Keypoints
     ) -> tuple[_Image, float | None, Drawing]:
         region = record.region
         found = prediction.peaks(0 if self._one_object else min(LEAST_THRESHOLD, self._settings.least_score), region)
@@ -54,7 +54,7 @@ class KeypointScorer(TallyScorer[_Image]):
         radii = {self._radius, *self._settings.distances}
         matches = {radius: [Matches.of(*part, radius) for part in parts] for radius in radii}
         score = mean_of_known([average_precision([own], weighted=True) for own in matches[self._radius]])
-        shown = Frame.identity(region.size).resize(fitted(region.size, EXAMPLE_SIDE))
+        shown = Transform.identity(region.size).resize(fitted(region.size, EXAMPLE_SIDE))
         tally = _Image(labels, found, matches, shown)
         return tally, score, lambda: {"": picture(prediction.image, region, shown.canvas)}
 

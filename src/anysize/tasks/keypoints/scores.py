@@ -11,7 +11,7 @@ from anysize.tasks.base import Example, score_text
 from anysize.tasks.detections import describe_failure
 
 _COLUMNS = {"keypoint_ap": "AP", "mean_error": "Mean error", "median_error": "Median error", "pck": "PCK"}
-_COUNTS = {"points": "Points", "missed": "Missed", "false": "False"}
+_COUNTS = {"points": "Keypoints", "missed": "Missed", "false": "False"}
 
 
 def mean_of_known(scores: Iterable[float | None]) -> float | None:

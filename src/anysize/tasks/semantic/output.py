@@ -13,12 +13,12 @@ import torch
 from anysize.geometry import Size, Window
 from anysize.io.open import is_tiff
 from anysize.io.output_record import SCORES_ENDING
-from anysize.io.raster import Raster, blocks
 from anysize.io.write import Write, fits_png, raster_writer
+from anysize.methods.pixels import SemanticPrediction, shares
 from anysize.structures import IGNORE, Schema
+from anysize.structures.raster import Raster, blocks
 from anysize.tasks.picture import overlay_size, picture, write_overlay
 from anysize.tasks.semantic.drawing import LabelPreview, draw_labels
-from anysize.tasks.semantic.merge import SemanticPrediction, shares
 from anysize.tasks.writing import Outputs, Writer, Written
 
 

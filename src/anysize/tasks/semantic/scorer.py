@@ -6,13 +6,13 @@ import numpy as np
 
 from anysize.data.dataset import Record
 from anysize.geometry import Window
-from anysize.io.raster import Raster
+from anysize.methods.pixels import SemanticPrediction
 from anysize.structures import IGNORE, Schema
+from anysize.structures.raster import Raster
 from anysize.tasks.examples import EXAMPLE_SIDE
 from anysize.tasks.picture import fitted, picture
 from anysize.tasks.scoring import Drawing, TallyScorer
 from anysize.tasks.semantic.drawing import LabelPreview, draw_errors, draw_labels
-from anysize.tasks.semantic.merge import SemanticPrediction
 from anysize.tasks.semantic.scores import SemanticScores, class_scores, mean_score
 
 

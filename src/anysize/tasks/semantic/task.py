@@ -9,15 +9,18 @@ from torch import Tensor
 
 from anysize.data.dataset import Dataset
 from anysize.geometry import Window
-from anysize.io.raster import Raster
+from anysize.methods.pixels import SemanticPrediction
 from anysize.models.parts import Head
+from anysize.plan.rules import semantic
+from anysize.plan.rules.base import MODEST, Choice, ComputeBudget, Context
 from anysize.structures import LabelMap, Schema
-from anysize.tasks.base import MODEST, Choice, Context, Means, Task, View
-from anysize.tasks.semantic import defaults, output
+from anysize.structures.raster import Raster
+from anysize.tasks.base import Task
+from anysize.tasks.semantic import output
 from anysize.tasks.semantic.drawing import draw_labels
-from anysize.tasks.semantic.merge import SemanticPrediction
 from anysize.tasks.semantic.scorer import SemanticScorer
 from anysize.tasks.writing import Outputs
+from anysize.tiling.view import View
 
 
 class SemanticTask(Task):
@@ -27,16 +30,18 @@ class SemanticTask(Task):
     result_bytes = 6
     heads = ("unet", "fpn", "linear", "upernet", "fcn", "psp", "deeplabv3", "deeplabv3plus", "mask2former", "own")
 
-    def choose_scale(self, dataset: Dataset, means: Means = MODEST) -> Choice:
-        return defaults.choose_scale(dataset, means)
+    def choose_scale(self, dataset: Dataset, means: ComputeBudget = MODEST) -> Choice:
+        return semantic.choose_scale(dataset, means)
 
-    def choose_model(self, dataset: Dataset, scale: float, *, pretrained: bool, means: Means = MODEST) -> Choice:
+    def choose_model(
+        self, dataset: Dataset, scale: float, *, pretrained: bool, means: ComputeBudget = MODEST
+    ) -> Choice:
         if not pretrained:
             return Choice("unet-plain", "from scratch, a small network learns most in a given time")
-        return defaults.choose_head(dataset, scale, means)
+        return semantic.choose_head(dataset, scale, means)
 
     def choose_settings(self, dataset: Dataset, context: Context) -> dict[str, Choice]:
-        return defaults.choose_settings(dataset, context)
+        return semantic.choose_settings(dataset, context)
 
     def read_annotations(self, labels: Raster, window: Window) -> LabelMap:
         return LabelMap(labels.read(window)[:, :, 0] if window.area else np.empty((0, 0), np.int16))

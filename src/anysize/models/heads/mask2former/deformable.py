@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from anysize.geometry import Size
 from anysize.models.heads.mask2former.layers import FeedForward, xavier
-from anysize.ops.buffers import in_chunks
-from anysize.ops.deformable import Reader, reader
-from anysize.ops.deformable import cell_centres as cell_centres
+from anysize.ops.memory import run_in_chunks
+from anysize.ops.transformer import DeformableSampler, make_deformable_sampler
+from anysize.ops.transformer import make_reference_points as make_reference_points
 
 TOKENS_AT_ONCE = 4096
 """Without gradients, a layer's transients are those of this many tokens, whatever the image's size."""
@@ -35,12 +35,12 @@ class DeformableAttention(nn.Module):
         offsets = directions[:, None, None] * torch.arange(1, points + 1)[:, None]
         self.sampling_offsets.bias = nn.Parameter(offsets.repeat(1, levels, 1, 1).flatten())
 
-    def value_maps(self, tokens: Tensor, sizes: Sequence[Size]) -> Reader:
+    def value_maps(self, tokens: Tensor, sizes: Sequence[Size]) -> DeformableSampler:
         """What is read: the values of tokens (N, T, C), which are the cells of levels of `sizes`."""
-        values = in_chunks(self.value_proj, tokens, rows=2 * TOKENS_AT_ONCE)
-        return reader(values.float().unflatten(2, (self.heads, -1)), sizes)
+        values = run_in_chunks(self.value_proj, tokens, rows=2 * TOKENS_AT_ONCE)
+        return make_deformable_sampler(values.float().unflatten(2, (self.heads, -1)), sizes)
 
-    def forward(self, queries: Tensor, centres: Tensor, maps: Reader) -> Tensor:
+    def forward(self, queries: Tensor, centres: Tensor, maps: DeformableSampler) -> Tensor:
         """Queries (N, Q, C) that lie at `centres` (Q, 2) read from `maps`."""
         # Half precision cannot tell neighbouring cells of a large map apart.
         offsets = self.sampling_offsets(queries).float().unflatten(2, (self.heads, self.levels, self.points, 2))
@@ -64,4 +64,4 @@ class DeformableLayer(nn.Module):
             chunk = self.norms[0](chunk + self.dropout(self.self_attn(chunk + position, centre, maps)))
             return self.norms[1](chunk + self.dropout(self.ffn(chunk)))
 
-        return in_chunks(attend, tokens, positions, centres, rows=TOKENS_AT_ONCE)
+        return run_in_chunks(attend, tokens, positions, centres, rows=TOKENS_AT_ONCE)

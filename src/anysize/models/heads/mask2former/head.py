@@ -22,7 +22,7 @@ from anysize.models.settings import LossSettings
 from anysize.models.targets import InstanceTargets
 from anysize.ops.fields import Field
 from anysize.settings import Share
-from anysize.structures.instances import Instances
+from anysize.structures.objects import Objects
 
 
 class Mask2FormerHead(Head):
@@ -127,7 +127,7 @@ class Mask2FormerHead(Head):
         size = images.shape[2], images.shape[3]
         return [QueryField(probabilities, masks, size) for probabilities, masks in self(features).by_image()]
 
-    def objects(self, features: list[Tensor], images: Tensor) -> list[Instances]:
+    def objects(self, features: list[Tensor], images: Tensor) -> list[Objects]:
         size = images.shape[2], images.shape[3]
         return [query_objects(probabilities, masks, size) for probabilities, masks in self(features).by_image()]
 

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from anysize.ops.perceptron import fused_perceptron
-from anysize.ops.planes import conv1x1, group_norm_
-from anysize.ops.tuning import may_tune
+from anysize.ops.memory import conv1x1, group_norm_
+from anysize.ops.transformer import fused_mlp
+from anysize.ops.tuning import can_use_kernels
 from anysize.ops.winograd import conv3x3
 
 _MOST_VALUES_KEPT = 1 << 22
@@ -28,7 +28,7 @@ def tokens_of(planes: Tensor) -> Tensor:
 def sine_positions(planes: Tensor) -> Tensor:
     """The float32 position code of each cell of (N, C, h, w), as (h * w, C): half for its row, half for its column."""
     # A GPU makes them in no time, and a CUDA graph must not point into a cache.
-    keep = may_tune(planes) and planes.is_cpu and planes[0].numel() <= _MOST_VALUES_KEPT
+    keep = can_use_kernels(planes) and planes.is_cpu and planes[0].numel() <= _MOST_VALUES_KEPT
     _, channels, height, width = planes.shape
     return (_kept_positions if keep else _positions)(channels, height, width, planes.device)
 
@@ -97,7 +97,7 @@ class FeedForward(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         gelu = isinstance(self.activation, nn.GELU)
-        fused = None if self.training else fused_perceptron(tokens, self.fc1, self.fc2, gelu=gelu)
+        fused = None if self.training else fused_mlp(tokens, self.fc1, self.fc2, gelu=gelu)
         return self.fc2(self.dropout(self.activation(self.fc1(tokens)))) if fused is None else fused
 
 

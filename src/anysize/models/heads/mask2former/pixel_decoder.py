@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from anysize.models.heads.mask2former.deformable import DeformableLayer
 from anysize.models.heads.mask2former.layers import Conv1x1, Conv3x3, ConvNorm, sine_positions, tokens_of, xavier
 from anysize.models.parts import FeatureSpec
-from anysize.ops.deformable import cell_centres
-from anysize.ops.planes import add_resized_
+from anysize.ops.memory import add_resized_
+from anysize.ops.transformer import make_reference_points
 
 
 class PixelDecoder(nn.Module):
@@ -65,7 +65,7 @@ class PixelDecoder(nn.Module):
         tokens = torch.cat([tokens_of(planes) for planes in maps], dim=1)
         codes = self.level_encoding.weight
         positions = torch.cat([sine_positions(planes) + code for planes, code in zip(maps, codes, strict=True)])
-        centres = cell_centres(sizes, tokens.device)
+        centres = make_reference_points(sizes, tokens.device)
         for layer in self.layers:
             tokens = layer(tokens, positions, centres, sizes)
         levels = tokens.split([height * width for height, width in sizes], dim=1)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anysize.geometry import Size, Window
 from anysize.ops.fields import Field
-from anysize.ops.queries import ADD_KERNELS, BEST_KERNELS, add_scores
+from anysize.ops.transformer import ADD_SCORES_KERNELS, BEST_SCORES_KERNELS, add_scores
 from anysize.ops.tuning import Kernels
 
 VALUES_AT_ONCE = 1 << 21
@@ -58,7 +58,12 @@ class QueryField(Field):
         inputs = self.probabilities, self.mask_logits, self.size
         # Kernels check no bounds.
         fits = total.shape == (self.probabilities.shape[1], *weights.shape) and weights.shape == window.size
-        if fits and total.dtype == torch.float32 and total.stride(2) == 1 and (kernel := self._kernel(ADD_KERNELS)):
+        if (
+            fits
+            and total.dtype == torch.float32
+            and total.stride(2) == 1
+            and (kernel := self._kernel(ADD_SCORES_KERNELS))
+        ):
             kernel(*inputs, window, weights, total)
             return
         rows = max(VALUES_AT_ONCE // (len(self.probabilities) * window.width), 1)
@@ -67,7 +72,7 @@ class QueryField(Field):
             add_scores(*inputs, strip, weights[top : top + rows], total[:, top : top + rows])
 
     def best(self, window: Window) -> tuple[Tensor, Tensor]:
-        kernel = self._kernel(BEST_KERNELS)
+        kernel = self._kernel(BEST_SCORES_KERNELS)
         return kernel(self.probabilities, self.mask_logits, self.size, window) if kernel else super().best(window)
 
     @property

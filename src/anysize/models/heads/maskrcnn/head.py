@@ -19,7 +19,7 @@ from anysize.models.parts import FeatureSpec, Head, ObjectLimit
 from anysize.models.settings import LossSettings
 from anysize.models.targets import InstanceTargets
 from anysize.settings import Share
-from anysize.structures.instances import Instances
+from anysize.structures.objects import Objects
 
 _SomeNumbers = Annotated[tuple[PositiveFloat, ...], Field(min_length=1)]
 _CELLS_AT_ONCE = 1 << 15
@@ -136,7 +136,7 @@ class MaskRCNNHead(Head):
         return losses, Attempts(pooler, owners, boxes, regions.true_boxes[chosen], mask_boxes, masks, true, known)
 
     @torch.no_grad()
-    def objects(self, features: list[Tensor], images: Tensor) -> list[Instances]:
+    def objects(self, features: list[Tensor], images: Tensor) -> list[Objects]:
         size = images.shape[2], images.shape[3]
         return [found.reaching(self.min_score).pasted(size) for found in self.detections(features, images)]
 

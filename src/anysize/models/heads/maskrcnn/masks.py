@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from anysize.geometry import Size
 from anysize.models.heads.maskrcnn.pyramid import conv
 from anysize.models.targets import InstanceTargets
-from anysize.ops.roi_align import cell_centres
-from anysize.structures.instances import Instances
-from anysize.structures.masks import Patch
+from anysize.ops.roi_align import compute_bin_centres
+from anysize.structures.masks import CroppedMask
+from anysize.structures.objects import Objects
 
 
 class MaskBranch(nn.Module):
@@ -58,10 +58,10 @@ class Detections(NamedTuple):
         sureness = (self.masks.sigmoid() * inside).sum((1, 2)) / inside.sum((1, 2)).clamp(min=1)
         return Detections(*(column[kept] for column in self._replace(scores=self.scores * sureness)))
 
-    def pasted(self, size: Size) -> Instances:
+    def pasted(self, size: Size) -> Objects:
         pairs = zip(self.masks.cpu().numpy(), self.boxes.tolist(), strict=True)
         patches = [paste(mask, box, size) for mask, box in pairs]
-        return Instances.of(patches, self.classes.cpu().numpy(), scores=self.scores.cpu().numpy())
+        return Objects.of(patches, self.classes.cpu().numpy(), scores=self.scores.cpu().numpy())
 
 
 def true_masks(
@@ -73,21 +73,21 @@ def true_masks(
     for index, target in enumerate(targets):
         own = images == index
         # Four samples a cell place an edge within it, where one would only tell its side.
-        x, y = cell_centres(boxes[own], 2 * cells)
+        x, y = compute_bin_centres(boxes[own], 2 * cells)
         fine = target.sample(objects[own], x[:, None], y[:, :, None])
         masks[own] = fine.view(-1, cells, 2, cells, 2).mean((2, 4))
-        (height, width), (x, y) = target.valid.shape, cell_centres(boxes[own], cells)
+        (height, width), (x, y) = target.valid.shape, compute_bin_centres(boxes[own], cells)
         x, y = x[:, None], y[:, :, None]
         inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
         known[own] = inside & target.valid[y.long().clamp(0, height - 1), x.long().clamp(0, width - 1)]
     return masks, known
 
 
-def paste(logits: np.ndarray, box: Sequence[float], size: Size) -> Patch | None:
+def paste(logits: np.ndarray, box: Sequence[float], size: Size) -> CroppedMask | None:
     """The pixels of an input of `size` at whose centres the logits (M, M) on `box` are positive."""
     top, down = _interpolation(box[1], box[3], size[0], len(logits))
     left, across = _interpolation(box[0], box[2], size[1], len(logits))
-    return Patch.tight(down @ logits @ across.T > 0, top, left)
+    return CroppedMask.tight(down @ logits @ across.T > 0, top, left)
 
 
 def _interpolation(start: float, end: float, length: int, cells: int) -> tuple[int, np.ndarray]:

@@ -1,0 +1,68 @@
+"""Wording that findings share."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from anysize.errors import InputError
+
+ERRORS_IN_FULL = 20
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that the user should know about their data."""
+
+    level: Literal["note", "warning", "error"]
+    message: str
+    files: tuple[str, ...] = ()
+
+
+class LeftOut(NamedTuple):
+    """A labelled image that cannot be used. If the image is not known, `file` is its label file."""
+
+    file: str
+    reason: str
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def some(items: Iterable[object], most: int = 8) -> str:
+    """The first few, and how many more there are."""
+    texts = [str(list(item) if isinstance(item, tuple) else item) for item in items]
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
+
+
+def relative_error(error: InputError, root: Path) -> InputError:
+    """The same error with its paths relative to the data folder. `root` is that folder, or a file in it."""
+    folder = root.parent if root.is_file() else root
+    path = None if error.path is None else Path(error.path)
+    if path is not None and path.is_relative_to(folder):
+        path = path.relative_to(folder)
+    return InputError(error.cause.replace(f"{folder}{os.sep}", ""), error.remedy, path and path.as_posix())
+
+
+def none_readable(errors: Sequence[InputError], noun: str) -> InputError:
+    """The first of the errors, which together leave no file to use."""
+    first = errors[0]
+    if len(errors) == 1:
+        return first
+    return InputError(f"{first.cause}; none of the {len(errors):,} {noun} can be used", first.remedy, first.path)
+
+
+def explain(name: str, error: InputError) -> LeftOut:
+    """Why the image called `name` is left out. The reason names the file at fault, if that is another one."""
+    return LeftOut(name, error.cause if error.path in (None, name) else f"{error.path}: {error.cause}")
+
+
+def left_out(errors: Sequence[InputError]) -> list[Finding]:
+    """A finding for each unusable file, the last of them standing for all the rest."""
+    findings = [Finding("error", f"Left out: {error}", (str(error.path),)) for error in errors[:ERRORS_IN_FULL]]
+    if rest := errors[ERRORS_IN_FULL:]:
+        message = f"Left out: {count(len(rest), 'more unusable file')}."
+        findings.append(Finding("error", message, tuple(str(error.path) for error in rest)))
+    return findings

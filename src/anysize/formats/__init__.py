@@ -1,0 +1,1 @@
+"""Label formats: detecting, reading and writing them."""

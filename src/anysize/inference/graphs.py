@@ -1,3 +1,0 @@
-from anysize.inference.tuned import GraphReplay
-
-Replayed = GraphReplay  # MOVED

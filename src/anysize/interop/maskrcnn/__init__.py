@@ -1,3 +1,0 @@
-from anysize.interop import maskrcnn_benchmark
-
-recipe = maskrcnn_benchmark  # MOVED

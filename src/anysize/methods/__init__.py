@@ -1,0 +1,1 @@
+"""How labels become training targets, and how network outputs become predictions."""

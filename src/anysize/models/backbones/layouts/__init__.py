@@ -1,3 +1,0 @@
-from anysize.models import pretrained
-
-loading = pretrained  # MOVED

@@ -1,0 +1,1 @@
+"""The planner's rules: every automatic choice, with its reason."""
