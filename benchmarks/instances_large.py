@@ -48,7 +48,8 @@ def write_mosaic(model: str, data: str, split: str | None, copies: int, scratch:
     dataset = open_for_evaluation(settings, plan.labels, plan.input, split, trained_on=plan.data.path, task=plan.task)
     images = []
     for record in next(iter(dataset.splits.values())):
-        image, labels = dataset.open(record)
+        image, annotations = dataset.open(record)
+        labels = annotations.objects
         categories = plan.labels.raw_values()[labels.classes].tolist()
         images.append(
             (
@@ -106,7 +107,7 @@ def time_joining(side: int, scratch: Path) -> None:
     task, schema, size = InstanceTask(), Schema(classes=[{"name": "disc", "value": 1}]), (side, side)
     axis = Axis.cover(side, 768, 660, None)
     view = View(size, False, TileGrid(axis, axis), lambda tiles: [truth.crop(tile) for tile in tiles])
-    prediction = task.merge(ArrayRaster(np.broadcast_to(np.uint8(0), size)), [view], None, schema)
+    prediction = task.method.merge(ArrayRaster(np.broadcast_to(np.uint8(0), size)), [view], None, schema)
 
     started = time.process_time()
     found = prediction.objects()

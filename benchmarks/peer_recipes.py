@@ -26,6 +26,7 @@ import anysize
 from anysize.data.open import open_for_evaluation
 from anysize.geometry import Window
 from anysize.structures import IGNORE
+from anysize.tasks import task_named
 
 WEIGHTS = "resnet18.a1_in1k"
 CROP, BATCH, SIGMA, MOST_OBJECTS = 256, 4, 4, 300
@@ -42,7 +43,8 @@ class Example(NamedTuple):
 def read(dataset: Any, records: list[Any], spec: Any) -> list[Example]:
     examples = []
     for record in records:
-        raster, labels = dataset.open(record)
+        raster, annotations = dataset.open(record)
+        labels = task_named(dataset.task).select(annotations)
         pixels = (raster.read(record.region) - np.float32(spec.mean)) / np.float32(spec.std)
         if dataset.task == "semantic":
             labels = torch.from_numpy(labels.read(record.region)[:, :, 0].copy())

@@ -56,7 +56,7 @@ def opened(root, **settings):
 def labels_of(dataset):
     """(N, H, W) class indices of a set from `write_set`."""
     records = {record.name: record for records in dataset.splits.values() for record in records}
-    return np.stack([dataset.open(records[name])[1].read()[:, :, 0] for name in sorted(records)])
+    return np.stack([dataset.open(records[name])[1].semantic.read()[:, :, 0] for name in sorted(records)])
 
 
 def truths(count=5, **options):

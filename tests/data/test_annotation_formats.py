@@ -275,7 +275,7 @@ def test_real_geojson_equals_gdal(shared):
     features = json.loads((shared / "data/buildings-geojson/tile.geojson").read_text())["features"]
     with rasterio.open(shared / "data/buildings/images/tile.tif") as image:
         expected = rasterize([own["geometry"] for own in features], image.shape, transform=image.transform)
-    assert np.array_equal(dataset.open(dataset.splits["train"][0])[1].read()[:, :, 0], expected)
+    assert np.array_equal(dataset.open(dataset.splits["train"][0])[1].semantic.read()[:, :, 0], expected)
 
 
 def test_labelme_drawn_before_the_images_were_shrunk(tmp_path):

@@ -152,7 +152,7 @@ def test_a_turned_photograph_is_seen_as_it_was_labelled(tmp_path, stated):
     dataset = opened(write_json(tmp_path / "labels.json", coco_content(dict.fromkeys(names, (NUT,)), size=stated)))
     image, labels = dataset.open(records_of(dataset)["0.png"])
     assert np.array_equal(image.read(), np.rot90(Image.open(tmp_path / "0.png"), -1))
-    assert labels.windows.tolist() == [[5, 25 if stated == SIZE else 5, 10, 10]]
+    assert labels.objects.windows.tolist() == [[5, 25 if stated == SIZE else 5, 10, 10]]
     assert said(dataset, "EXIF")
 
 
@@ -289,8 +289,8 @@ def test_objects_train_a_semantic_model(tmp_path):
     expected = np.select([block(5, 5), block(0, 0, 30), block(25, 25, 12)], [2, 1, IGNORE], 0)
     assert classes_of(dataset) == [("background", 0), ("fig", 1), ("nut", 2)]
     _, labels = dataset.open(records_of(dataset)["0.png"])
-    assert np.array_equal(labels.read()[:, :, 0], expected)
-    assert np.array_equal(labels.read(Window(8, 12, 25, 30))[:, :, 0], expected[8:33, 12:42])
+    assert np.array_equal(labels.class_indices(), expected)
+    assert np.array_equal(labels.semantic.read(Window(8, 12, 25, 30))[:, :, 0], expected[8:33, 12:42])
     assert sum(dataset.survey.class_pixels.values()).tolist() == [3 * (expected == own).sum() for own in range(3)]
 
 

@@ -152,7 +152,7 @@ def test_snapping_does_not_depend_on_the_window(tmp_path, monkeypatch):
     monkeypatch.setattr("anysize.io.views.WHOLE_BYTES", 0)
     dataset = opened(tmp_path)
     record, window = dataset.splits["train"][0], Window(20, 25, 19, 30)
-    labels = dataset.open(record)[1].read(window)[:, :, 0]
+    labels = dataset.open(record)[1].semantic.read(window)[:, :, 0]
     np.testing.assert_array_equal(labels, whole[int(record.image.stem)][window.slices])
 
 

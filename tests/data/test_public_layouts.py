@@ -67,7 +67,7 @@ def write(root, files, splits):
 
 def labels_by_name(dataset):
     records = (record for own in dataset.splits.values() for record in own)
-    return {record.name: dataset.open(record)[1].read()[:, :, 0] for record in records}
+    return {record.name: dataset.open(record)[1].semantic.read()[:, :, 0] for record in records}
 
 
 ONE, TWO = {"train": ""}, {"train": "train", "val": "val"}
@@ -229,7 +229,7 @@ def test_the_right_masks_are_read(tmp_path, name):
     for record in (record for own in dataset.splits.values() for record in own):
         number = numbers[record.name]
         assert record.labels in [tmp_path / pattern.format(s=word, n=number) for word in splits.values()]
-        read = np.array(values_of(dataset))[dataset.open(record)[1].read()[:, :, 0]]
+        read = np.array(values_of(dataset))[dataset.open(record)[1].semantic.read()[:, :, 0]]
         stored = Image.open(record.labels) if pattern.endswith(".gif") else make(number)
         assert np.mean(read != np.asarray(stored)) <= 0.002 * pattern.endswith(".jpg")
     assert not [own for own in dataset.findings if own.level == "error"]

@@ -60,7 +60,7 @@ def test_a_random_dataset_reads_back_equal(tmp_path_factory, layout, encoding, n
         written["val" if number == 0 else "train", f"{image}.{image_suffix}"] = np.array(values)[labels]
     dataset = opened(root)
     read = {
-        (split, record.name): np.array(values_of(dataset))[dataset.open(record)[1].read()[:, :, 0]]
+        (split, record.name): np.array(values_of(dataset))[dataset.open(record)[1].semantic.read()[:, :, 0]]
         for split, records in dataset.splits.items()
         for record in records
     }

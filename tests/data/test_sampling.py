@@ -13,7 +13,6 @@ from anysize.formats.settings import DataSettings
 from anysize.geometry import Transform, Window
 from anysize.structures import IGNORE, InputSpec
 from anysize.structures.raster import ArrayRaster
-from anysize.tasks import task_named
 from drawn import noise, write_discs
 
 
@@ -71,8 +70,8 @@ def sampler(tmp_path_factory):
     dataset = open_dataset(data)
 
     def make(seed=0, scale=1.0, **augment):
-        settings, read = data.model_copy(update={"scale": scale}), task_named("semantic").read_annotations
-        return Sampler(dataset, settings, AugmentSettings(**augment), dataset.survey.input, read, seed)
+        settings = data.model_copy(update={"scale": scale})
+        return Sampler(dataset, settings, AugmentSettings(**augment), dataset.survey.input, seed)
 
     make.spec = dataset.survey.input
     return make
@@ -83,7 +82,7 @@ def test_labels_stay_on_their_pixels(sampler, scale):
     draw = sampler(scale=scale, crop="48x64", scale_range=(0.7, 1.4), vertical_flip=0.5, transpose=0.5, rotate=0.5)
     for counter in range(12):
         sample = draw.sample(counter)
-        labels = sample.annotations.indices
+        labels = sample.labels.class_indices()
         assert sample.image.shape == (1, 48, 64)
         np.testing.assert_array_equal(labels == IGNORE, ~sample.valid)
         assert not sample.image[:, ~sample.valid].any()
@@ -101,6 +100,6 @@ def test_a_sample_depends_only_on_seed_and_counter(sampler):
 @pytest.mark.parametrize("balance", [{"class_centred": 1}, {"max_class_share": 0.75}])
 def test_balanced_crops_hold_less_background(sampler, balance):
     def background(draw):
-        return np.mean([draw.sample(counter).annotations.indices == 0 for counter in range(60)])
+        return np.mean([draw.sample(counter).labels.class_indices() == 0 for counter in range(60)])
 
     assert background(sampler(crop=16, **balance)) < background(sampler(crop=16)) - 0.15

@@ -32,13 +32,15 @@ def test_a_large_pair_is_surveyed_by_window(tmp_path, monkeypatch):
     (record,) = dataset.splits["train"]
     assert dataset.survey.class_pixels["train"][1] == 900 * 2200
     assert mask[tuple(record.class_locations[1].T)].tolist() == [9] * 48
-    assert [raster.held_bytes for raster in dataset.open(record)] == [0, 0]
+    assert [dataset.open(record)[0].held_bytes, dataset.open(record)[1].semantic.held_bytes] == [0, 0]
 
 
 def test_threads_share_what_was_decoded(tmp_path):
     dataset = opened(write_set(tmp_path))
     with ThreadPoolExecutor(4) as pool:
-        assert len(set(pool.map(dataset.open, dataset.splits["train"] * 9))) == len(dataset.splits["train"])
+        assert len(
+            {(image, labels.semantic) for image, labels in pool.map(dataset.open, dataset.splits["train"] * 9)}
+        ) == len(dataset.splits["train"])
 
 
 def test_grey_rgb_and_rgba_are_unified(tmp_path):

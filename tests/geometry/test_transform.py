@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from anysize.geometry import Resize, Transform, Window
 from anysize.geometry.tiles import Axis
-from anysize.structures import IGNORE, LabelMap
+from anysize.structures import IGNORE, Labels
 
 sizes = st.tuples(st.integers(1, 60), st.integers(1, 60))
 steps = st.one_of(
@@ -54,8 +54,8 @@ def test_labels_warp_alike_from_a_window(size, chain):
     labels = np.random.default_rng(0).integers(0, 9, size).astype(np.int16)
     window = frame.source_window(margin=1)
     if window.area:
-        part = LabelMap(labels[window.slices]).warp(frame.from_window(window))
-        np.testing.assert_array_equal(part.indices, LabelMap(labels).warp(frame).indices)
+        part = Labels.of_indices(labels[window.slices]).warp(frame.from_window(window))
+        np.testing.assert_array_equal(part.class_indices(), Labels.of_indices(labels).warp(frame).class_indices())
 
 
 def test_labels_follow_numpy():
@@ -69,7 +69,7 @@ def test_labels_follow_numpy():
         (start.crop(Window(0, -2, 4, 6)), padded),
         (start.crop(Window(0, 0, 3, 3)).rotate(90, (1.5, 1.5)), np.rot90(labels[:, :3])),
     ]:
-        np.testing.assert_array_equal(LabelMap(labels).warp(frame).indices, expected)
+        np.testing.assert_array_equal(Labels.of_indices(labels).warp(frame).class_indices(), expected)
 
 
 @pytest.mark.parametrize(

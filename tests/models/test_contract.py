@@ -15,8 +15,8 @@ from anysize.models.build import build_network, with_defaults
 from anysize.models.losses import pixel_losses
 from anysize.models.registry import HEADS
 from anysize.models.settings import LossSettings, ModelSettings
+from anysize.plan.rules.tasks import TASK_RULES
 from anysize.structures import IGNORE
-from anysize.tasks import task_named
 
 SMALL = {
     "width": 16,
@@ -31,7 +31,7 @@ SMALL = {
     "loss_points": 256,
     "dropout": 0,
 }
-every_head = pytest.mark.parametrize("head", [head for head in task_named("semantic").heads if head != "own"])
+every_head = pytest.mark.parametrize("head", [head for head in TASK_RULES["semantic"].heads if head != "own"])
 
 
 def small(head):

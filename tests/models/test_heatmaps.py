@@ -4,6 +4,8 @@ import torch
 
 from anysize.geometry import Window
 from anysize.methods.heatmap_targets import HeatmapTargets, heatmap_loss
+from anysize.methods.heatmaps import Heatmaps
+from anysize.methods.keypoint_settings import KeypointSettings
 from anysize.models.build import build_network
 from anysize.models.catalogue import named_model
 from anysize.models.settings import LossSettings
@@ -78,7 +80,7 @@ def test_any_backbone_gives_heatmaps_that_start_empty(head, backbone):
     size = network.input_size((37, 53))
     images = torch.randn(1, 1, *size)
     batch = [targets([LabelledObject([0], [[9, 9]], [2])], size)]
-    network.losses(images, batch)["heatmaps"].backward()
+    Heatmaps(KeypointSettings()).losses(network, images, batch)["heatmaps"].backward()
     assert all(weight.grad.isfinite().all() for weight in network.head.parameters())
     with torch.no_grad():
         logits = network.head(network.features(images), images)

@@ -12,7 +12,6 @@ from anysize.data.sampling import Sampler
 from anysize.data.views import ViewSampler
 from anysize.formats.settings import DataSettings
 from anysize.models.backbones.plain import PlainEncoder
-from anysize.tasks import task_named
 from anysize.training import features
 from anysize.training.stepper import Stepper
 from anysize.training.team import Team
@@ -42,8 +41,7 @@ def dataset(data):
 
 def view_sampler(dataset, seed=0, crop=(32, 32), mirrors=True, **changes):
     augment = AugmentSettings(crop=(64, 112), scale_range=(0.7, 1.3), vertical_flip=0.5, transpose=0.5, **changes)
-    read = task_named("semantic").read_annotations
-    views = Sampler(dataset, DataSettings(), augment, dataset.survey.input, read, seed)
+    views = Sampler(dataset, DataSettings(), augment, dataset.survey.input, seed)
     return ViewSampler(views, 5, augment, crop, 16, seed, mirrors=mirrors)
 
 

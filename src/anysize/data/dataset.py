@@ -10,7 +10,7 @@ import numpy as np
 
 from anysize.findings import Finding, LeftOut
 from anysize.geometry import Size, Window
-from anysize.structures import InputSpec, Schema
+from anysize.structures import InputSpec, Labels, Schema
 from anysize.structures.raster import Raster
 
 
@@ -84,9 +84,8 @@ class Dataset:
     schema: Schema
     survey: Survey
     findings: list[Finding]
-    open: Callable[[Record], tuple[Raster, Any]]
-    """A record's image, with the bands and depth of `survey.input`, and its labels: one int16 band of class
-    indices or IGNORE, or Objects, or Keypoints. Both span the whole image, of the size `record.size`."""
+    open: Callable[[Record], tuple[Raster, Labels]]
+    """A record's image, with the bands and depth of `survey.input`, and its labels. Both span the whole image."""
     label_digests: Callable[[Sequence[Record]], list[str]]
     """For each record, a digest of its whole image's labels, which saving the same labels again does not change."""
     annotations: Callable[[Record], Any] = _no_annotations

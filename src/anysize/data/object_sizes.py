@@ -34,7 +34,7 @@ def object_sides(dataset: Dataset) -> tuple[np.ndarray, int]:
 
 def _areas(dataset: Dataset, record: Record) -> Iterator[float]:
     if dataset.task == "semantic":
-        labels = ArrayRaster(dataset.open(record)[1].read(middle(record.region, _READ_SIDE)))
+        labels = ArrayRaster(dataset.open(record)[1].crop(middle(record.region, _READ_SIDE)).class_indices())
         for index, parts in pieces_of(labels, IGNORE, record.labels).items():
             yield from (part.area for part in parts if index != dataset.schema.background)
     elif dataset.task == "instance":

@@ -5,7 +5,7 @@ A sample whose image can no longer be read is drawn again from another image. Al
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,8 +17,7 @@ from anysize.data.warp import warp_image
 from anysize.formats.settings import DataSettings
 from anysize.geometry import Size, Transform, Window
 from anysize.geometry.resize import scaled
-from anysize.structures import InputSpec, Sample
-from anysize.structures.sample import A
+from anysize.structures import InputSpec, Labels, Sample
 
 T = TypeVar("T")
 
@@ -52,8 +51,8 @@ def draw_corner(canvas: Size, crop: Size, point: np.ndarray | None, rng: np.rand
     return top, left
 
 
-class Sampler(Generic[A]):
-    """Draws crops of the training split, padded to `canvas`. `read` gives a window of a record's labels."""
+class Sampler:
+    """Draws crops of the training split, padded to `canvas`."""
 
     def __init__(
         self,
@@ -61,13 +60,12 @@ class Sampler(Generic[A]):
         data: DataSettings,
         augment: AugmentSettings,
         spec: InputSpec,
-        read: Callable[[Any, Window], A],
         seed: int,
         canvas: Size | None = None,
         lost: LostFiles | None = None,
     ) -> None:
         self.lost = lost or LostFiles(dataset.root, dataset.splits)
-        self._dataset, self._data, self._augment, self._spec, self._read = dataset, data, augment, spec, read
+        self._dataset, self._data, self._augment, self._spec = dataset, data, augment, spec
         self._seed = seed
         self._canvas = Window.of(canvas or augment.crop)
         self._records = dataset.splits["train"]
@@ -85,7 +83,7 @@ class Sampler(Generic[A]):
         """How many crops cover the training images once."""
         return len(self._epoch)
 
-    def sample(self, counter: int) -> Sample[A]:
+    def sample(self, counter: int) -> Sample:
         return self._draw_readable(counter, self.render)
 
     def place(self, counter: int) -> Placement:
@@ -106,16 +104,16 @@ class Sampler(Generic[A]):
             rng = np.random.default_rng([self._seed, 1, counter, attempt])
             record, anchor = self._records[rng.choice(self._epoch)], None
 
-    def render(self, record: Record, frame: Transform, rng: np.random.Generator) -> Sample[A]:
+    def render(self, record: Record, frame: Transform, rng: np.random.Generator) -> Sample:
         """What `frame` shows of a record, with jittered colours."""
         image, labels = self._dataset.open(record)
         pixels, valid = warp_image(image, frame, antialias=self._data.resampling != "bilinear")
         pixels = jitter(pixels, self._spec, self._augment, rng)
         return Sample(self._spec.normalise(pixels, valid), valid, frame, self._shown(labels, frame).within(valid))
 
-    def _shown(self, labels: Any, frame: Transform) -> A:
+    def _shown(self, labels: Labels, frame: Transform) -> Labels:
         window = frame.source_window()
-        return self._read(labels, window).warp(frame.from_window(window))
+        return labels.crop(window).warp(frame.from_window(window))
 
     def _draw_frame(self, record: Record, anchor: np.ndarray | None, rng: np.random.Generator) -> Transform:
         working = Transform.identity(record.size).crop(record.region).resize(self._draw_size(record, rng))

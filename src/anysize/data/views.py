@@ -2,7 +2,7 @@
 
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Generic, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from anysize.data.sampling import RESTORE_AND_RESUME, Sampler, draw_corner
 from anysize.errors import InputError
 from anysize.geometry import Size, Window, round_up
 from anysize.structures import Sample
-from anysize.structures.sample import A
 
 
 class Cut(NamedTuple):
@@ -31,11 +30,11 @@ class Cut(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class CutSample(Sample[A]):
+class CutSample(Sample):
     cut: Cut
 
 
-class ViewSampler(Generic[A]):
+class ViewSampler:
     """The views are the first `count` samples of `views`. Crops of `crop` lie on multiples of `multiple` in them.
 
     With `mirrors`, crops are flipped as `augment` says. That must not change what any label is called.
@@ -43,7 +42,7 @@ class ViewSampler(Generic[A]):
 
     def __init__(
         self,
-        views: Sampler[A],
+        views: Sampler,
         count: int,
         augment: AugmentSettings,
         crop: Size,
@@ -79,7 +78,7 @@ class ViewSampler(Generic[A]):
                 return self._views.render(record, frame, deepcopy(rng)).image
         return None
 
-    def sample(self, counter: int) -> CutSample[A]:
+    def sample(self, counter: int) -> CutSample:
         """Views of images that can no longer be read are passed over."""
         lost, attempt = self._views.lost, 0
         rng = np.random.default_rng([self._seed, 3, counter])
@@ -96,7 +95,7 @@ class ViewSampler(Generic[A]):
             attempt += 1
             rng = np.random.default_rng([self._seed, 3, counter, attempt])
 
-    def _render(self, cut: Cut, rng: np.random.Generator) -> CutSample[A]:
+    def _render(self, cut: Cut, rng: np.random.Generator) -> CutSample:
         record, frame, _ = self._places[cut.view]
         frame = frame.crop(cut.window)
         frame = frame.transpose() if cut.transposed else frame

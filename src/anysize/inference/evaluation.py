@@ -74,7 +74,9 @@ def score_one(predictor: Predictor, dataset: Dataset, scorer: Scorer, name: str,
     try:
         with predictor.limits():
             image, labels = dataset.open(record)
-            predictor.retrying(lambda: scorer.add(record, predictor.predict(image), labels, name))
+            predictor.retrying(
+                lambda: scorer.add(record, predictor.predict(image), predictor.task.select(labels), name)
+            )
     except InputError as error:
         if not is_about(record, error):
             raise

@@ -69,7 +69,7 @@ class Predictor:
         return self.merged(image, self.views(image))
 
     def merged(self, image: Raster, views: Sequence[View]) -> Any:
-        return self.task.merge(image, views, self.network.head, self.plan.labels)
+        return self.task.method.merge(image, views, self.network.head, self.plan.labels)
 
     def views(self, image: Raster) -> list[View]:
         """The passes over an image, with tiles that fit the budget. If none do, InputError names the least budget."""

@@ -17,7 +17,7 @@ from anysize.tasks.base import Task
 
 
 def decode(task: Task, network: Network, tiles: np.ndarray, device: torch.device, dtype: torch.dtype) -> list[Any]:
-    """`Task.decode` for normalised tiles (N, H, W, C)."""
+    """`Method.decode` for normalised tiles (N, H, W, C)."""
     inputs = torch.from_numpy(tiles)
     if device.type == "cuda":
         # From pinned memory the copy waits its turn on the device, and this thread goes on.
@@ -28,7 +28,7 @@ def decode(task: Task, network: Network, tiles: np.ndarray, device: torch.device
         torch.no_grad(),
         torch.autocast(device.type, dtype, dtype != torch.float32),
     ):
-        return task.decode(network, inputs)
+        return task.method.decode(network, inputs)
 
 
 class Runner:

@@ -7,14 +7,19 @@ from functools import reduce
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from anysize.data.warp import warp_image
 from anysize.geometry import Transform, Window
-from anysize.methods.heatmap_targets import drawn_sigma
+from anysize.methods.base import Method
+from anysize.methods.heatmap_targets import HeatmapTargets, drawn_sigma, heatmap_loss
 from anysize.methods.keypoint_settings import KeypointSettings
 from anysize.methods.peaks import Peaks, fit_reach, refined, summits
-from anysize.ops.fields import require_finite
-from anysize.structures import Schema
+from anysize.models.heads.dense import DenseHead
+from anysize.models.network import Network
+from anysize.models.parts import Head
+from anysize.ops.fields import Field, ResizedField, StoredField, require_finite
+from anysize.structures import Labels, Schema
 from anysize.structures.raster import Raster
 from anysize.tiling.schedule import TileCost
 from anysize.tiling.sweep import Sweep
@@ -119,3 +124,35 @@ class KeypointPrediction:
 def _lie_in(positions: np.ndarray, window: Window) -> np.ndarray:
     x, y = positions.T
     return (window.left <= x) & (x < window.right) & (window.top <= y) & (y < window.bottom)
+
+
+class Heatmaps(Method):
+    """A Gaussian heatmap for each keypoint name, whose peaks are the points."""
+
+    def __init__(self, settings: KeypointSettings) -> None:
+        self.settings = settings
+
+    def targets(self, labels: Sequence[Labels]) -> list[HeatmapTargets]:
+        keypoints = [sample.keypoints for sample in labels if sample.keypoints is not None]
+        return [HeatmapTargets.of(points, self.settings.sigma) for points in keypoints]
+
+    def losses(
+        self, network: Network, images: Tensor, targets: list[HeatmapTargets], cached: list[Tensor] | None = None
+    ) -> dict[str, Tensor]:
+        features = network.features(images, cached)
+        heads = {"": network.head} | {f"auxiliary{index}.": head for index, head in enumerate(network.auxiliary)}
+        losses = {}
+        for prefix, head in heads.items():
+            assert isinstance(head, DenseHead)
+            loss = heatmap_loss(head(features, images), targets, head.stride, network.loss)
+            losses[f"{prefix}heatmaps"] = head.loss_weight * loss
+        return losses
+
+    def decode(self, network: Network, tiles: Tensor) -> list[Field]:
+        # Interpolated logits would peak on the cells' centres; interpolated heatmaps keep their middles.
+        heatmaps = network.head(network.features(tiles), tiles).float().sigmoid().contiguous()
+        return [ResizedField(StoredField(planes), (tiles.shape[2], tiles.shape[3])) for planes in heatmaps]
+
+    def merge(self, image: Raster, views: Sequence[View], head: Head, schema: Schema) -> KeypointPrediction:
+        assert isinstance(head, DenseHead)
+        return KeypointPrediction(image, views, head.stride, schema, self.settings)

@@ -5,12 +5,18 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
 import numpy as np
+from torch import Tensor
 
 from anysize.geometry import Window
+from anysize.methods.base import Method
 from anysize.methods.crowding import CrowdedTiles
 from anysize.methods.instance_settings import InstanceSettings
+from anysize.models.network import Network
+from anysize.models.parts import Head
+from anysize.models.targets import InstanceTargets
+from anysize.ops.fields import require_finite
 from anysize.progress import bar, portion
-from anysize.structures import Schema
+from anysize.structures import Labels, Schema
 from anysize.structures.masks import CroppedMask
 from anysize.structures.objects import Objects
 from anysize.structures.overlaps import covered, duplicates
@@ -148,3 +154,22 @@ def visible(objects: Objects, image: Raster, region: Window) -> Objects:
         return CroppedMask.tight(mask, *patch.window[:2])
 
     return objects.cut(rest) if gappy else objects
+
+
+class ObjectDetection(Method):
+    """The head finds each tile's objects, from regions or from queries, and they are stitched across tiles."""
+
+    def __init__(self, settings: InstanceSettings) -> None:
+        self.settings = settings
+
+    def targets(self, labels: Sequence[Labels]) -> list[InstanceTargets]:
+        return [InstanceTargets.of(sample.objects) for sample in labels if sample.objects is not None]
+
+    def decode(self, network: Network, tiles: Tensor) -> list[Objects]:
+        features = network.features(tiles)
+        # A score that is NaN passes no threshold, so an overflow would look like an image without objects.
+        require_finite(features[-1], "features")
+        return network.head.objects(features, tiles)
+
+    def merge(self, image: Raster, views: Sequence[View], head: Head, schema: Schema) -> InstancePrediction:
+        return InstancePrediction(image, views, schema, self.settings)

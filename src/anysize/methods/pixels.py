@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from anysize.geometry import Window
+from anysize.methods.base import Method
+from anysize.models.network import Network
 from anysize.models.parts import Head
-from anysize.ops.fields import best_class, require_finite
-from anysize.structures import IGNORE, Schema
+from anysize.ops.fields import Field, best_class, require_finite
+from anysize.structures import IGNORE, Labels, Schema
 from anysize.structures.raster import Raster, blocks
 from anysize.tiling.blend import MeanSoftmaxField
 from anysize.tiling.schedule import TileCost
@@ -89,3 +91,16 @@ def shares(scores: Tensor, are_logits: bool) -> Tensor:
 def _checked(highest: Tensor, classes: Tensor) -> np.ndarray:
     require_finite(highest)
     return classes.to(torch.int16).cpu().numpy()
+
+
+class PixelClasses(Method):
+    """A score for each class at each pixel."""
+
+    def targets(self, labels: Sequence[Labels]) -> Tensor:
+        return torch.from_numpy(np.stack([sample.class_indices() for sample in labels])).long()
+
+    def decode(self, network: Network, tiles: Tensor) -> list[Field]:
+        return network.fields(tiles)
+
+    def merge(self, image: Raster, views: Sequence[View], head: Head, schema: Schema) -> SemanticPrediction:
+        return SemanticPrediction(image, views, head, schema)

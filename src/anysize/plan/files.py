@@ -202,7 +202,7 @@ def write_model(folder: Path, plan: Plan, weights: Mapping[str, Tensor]) -> None
 
 def network_for(plan: Plan) -> Network:
     """The plan's network, with random weights."""
-    return attach_module(build_network(plan.model, plan.input.channels, len(plan.labels.classes)))
+    return attach_module(build_network(plan.model, plan.input.channels, plan.bound_task().method.channels(plan.labels)))
 
 
 def load_weights(network: Network, weights: Mapping[str, Tensor], path: Path) -> None:

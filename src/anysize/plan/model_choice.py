@@ -16,7 +16,7 @@ from anysize.plan.draft import Draft
 from anysize.plan.keys import dotted, merged, validated
 from anysize.plan.request import Request
 from anysize.plan.rules.base import ComputeBudget
-from anysize.tasks import task_named
+from anysize.plan.rules.tasks import TASK_RULES
 
 
 def _default_model(draft: Draft, request: Request, dataset: Dataset, scale: float, means: ComputeBudget) -> str:
@@ -27,7 +27,7 @@ def _default_model(draft: Draft, request: Request, dataset: Dataset, scale: floa
     large = not tailored and (means.ample or not asked.get("train.backbone_lr"))
     missing: list[str] = []
     for allowed, pretrained in ((large, request.pretrained), (False, request.pretrained), (False, False)):
-        choice = task_named(dataset.task).choose_model(
+        choice = TASK_RULES[dataset.task].choose_model(
             dataset, scale, pretrained=pretrained, means=replace(means, foundation=allowed)
         )
         weights = named_model(choice.value).pretrained

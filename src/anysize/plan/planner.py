@@ -21,8 +21,8 @@ from anysize.plan.model_choice import choose_model, feature_spec, resolved_model
 from anysize.plan.plan import FORMAT_VERSION, Plan
 from anysize.plan.request import Request
 from anysize.plan.rules.base import Choice, ComputeBudget, Context
+from anysize.plan.rules.tasks import TASK_RULES
 from anysize.plan.train_settings import TrainSettings
-from anysize.tasks import task_named
 
 _HURRIED_MINUTES = 5
 _PATIENCE = 5
@@ -74,7 +74,7 @@ def _refitted(train: dict[str, Any], request: Request) -> dict[str, Any]:
 
 
 def make_plan(request: Request, dataset: Dataset) -> Plan:
-    task = task_named(dataset.task)
+    task = TASK_RULES[dataset.task]
     train = request.train_settings()
     means = measure_means(train)
     on_gpu = means.on_gpu
@@ -93,7 +93,7 @@ def make_plan(request: Request, dataset: Dataset) -> Plan:
     model = resolved_model(named, draft, request)
     head, family = model.head["kind"], family_of(model.backbone)
     if head not in task.heads:
-        cause = f"the head '{head}' does not serve the task '{task.name}'"
+        cause = f"the head '{head}' does not serve the task '{dataset.task}'"
         raise InputError(cause, f"Choose from {', '.join(task.heads)}, or give another --task.")
     pretrained = bool(model.pretrained or train.start_from)
 

@@ -27,8 +27,8 @@ def _labelled(dataset: Dataset, plan: Plan, record: Record) -> np.ndarray:
     task, (image, labels) = plan.bound_task(), dataset.open(record)
     window = middle(record.region, _READ_SIDE)
     size = fitted(window.size, _SHOWN_SIDE)
-    annotations = task.read_annotations(labels, window).warp(Transform.identity(window.size).resize(size))
-    return task.draw(picture(image, window, size), annotations, plan.labels)
+    annotations = labels.crop(window).warp(Transform.identity(window.size).resize(size))
+    return task.draw(picture(image, window, size), task.select(annotations), plan.labels)
 
 
 def _samples(dataset: Dataset, plan: Plan) -> list[tuple[str, np.ndarray]]:
@@ -42,7 +42,7 @@ def _samples(dataset: Dataset, plan: Plan) -> list[tuple[str, np.ndarray]]:
 
 def _crops(dataset: Dataset, plan: Plan) -> list[tuple[str, np.ndarray]]:
     task, spec = plan.bound_task(), plan.input
-    sampler = Sampler(dataset, plan.data, plan.augment, spec, task.read_annotations, plan.train.seed)
+    sampler = Sampler(dataset, plan.data, plan.augment, spec, plan.train.seed)
     shown = []
     for counter in range(_CROPS):
         sample = sampler.sample(counter)
@@ -51,9 +51,12 @@ def _crops(dataset: Dataset, plan: Plan) -> list[tuple[str, np.ndarray]]:
         pixels = pixels * spec.std + spec.mean if spec.dtype == "uint8" else 128 + 48 * pixels
         seen = ArrayRaster((pixels.clip(0, 255) * sample.valid[:, :, None]).round().astype(np.uint8))
         size = fitted(seen.size, _SHOWN_SIDE)
-        annotations = sample.annotations.warp(Transform.identity(seen.size).resize(size))
+        annotations = sample.labels.warp(Transform.identity(seen.size).resize(size))
         shown.append(
-            (f"Crop {counter + 1}", task.draw(picture(seen, Window.of(seen.size), size), annotations, plan.labels))
+            (
+                f"Crop {counter + 1}",
+                task.draw(picture(seen, Window.of(seen.size), size), task.select(annotations), plan.labels),
+            )
         )
     return shown
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from anysize.geometry import Transform, Window
+from anysize.structures.keypoints import Keypoints
 from anysize.structures.masks import CroppedMask, PackedMasks
 
 
@@ -30,6 +31,13 @@ class Objects:
     """(H, W) bool after `within`: false on the canvas's padding and nodata."""
     given_boxes: np.ndarray | None = None
     """(N, 4) float (left, top, right, bottom) as the label file gives them. COCO's box AP compares with these."""
+    keypoints: Keypoints | None = None
+    """The objects' points, where they have any."""
+
+    @classmethod
+    def of_keypoints(cls, keypoints: Keypoints) -> "Objects":
+        """Objects that have points and no masks."""
+        return replace(cls.of([], []), keypoints=keypoints, valid=keypoints.valid)
 
     @classmethod
     def of(
@@ -102,6 +110,8 @@ class Objects:
 
     def crop(self, window: Window) -> "Objects":
         """What lies in `window`, counted from its corner."""
+        if self.keypoints is not None:
+            return Objects.of_keypoints(self.keypoints.crop(window))
         return self[self.touching(window)].cut(lambda patch: patch.clip(window)).shift(-window.top, -window.left)
 
     def shift(self, down: int, right: int) -> "Objects":
@@ -110,6 +120,8 @@ class Objects:
 
     def warp(self, frame: Transform) -> "Objects":
         """The objects on the frame's canvas. One that covers no pixel by half is dropped."""
+        if self.keypoints is not None:
+            return Objects.of_keypoints(self.keypoints.warp(frame))
         near = self[self.touching(frame.source_window())]
         if not len(near):
             return replace(near, valid=None)
@@ -126,12 +138,16 @@ class Objects:
 
     def within(self, valid: np.ndarray) -> "Objects":
         """The objects without their pixels where `valid` (H, W) is false."""
+        if self.keypoints is not None:
+            return Objects.of_keypoints(self.keypoints.within(valid))
         if valid.all():
             return replace(self, valid=valid)
         cut = self.cut(lambda patch: CroppedMask.tight(patch.mask & valid[patch.window.slices], *patch.window[:2]))
         return replace(cut, valid=valid)
 
     def largest_share(self) -> float:
+        if self.keypoints is not None:
+            return self.keypoints.largest_share()
         counts = np.bincount(self.classes, self.pixel_counts())
         return float(counts.max() / counts.sum()) if len(counts) else 1.0
 

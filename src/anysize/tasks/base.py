@@ -6,16 +6,11 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
-from torch import Tensor
 
-from anysize.data.dataset import Dataset, Record
-from anysize.geometry import Window
-from anysize.models.network import Network
-from anysize.models.parts import Head
-from anysize.structures import Annotations, Schema
-from anysize.structures.raster import Raster
+from anysize.data.dataset import Record
+from anysize.methods.base import Method
+from anysize.structures import Labels, Schema
 from anysize.tasks.writing import Outputs, Writer
-from anysize.tiling.view import View
 
 
 class Scores(Protocol):
@@ -88,35 +83,20 @@ class Task(ABC):
     """What `Scores.headline` is called."""
     unit: str
     """What `Survey.class_pixels` counts."""
-    heads: tuple[str, ...]
-    """The kinds of head that serve it."""
     result_bytes: int = 0
     """Of what `collect` returns, for each pixel of the image."""
 
     def __init__(self, settings: Any = None) -> None:
         self.settings = settings
 
+    @property
     @abstractmethod
-    def choose_scale(self, dataset: Dataset, means: ComputeBudget = MODEST) -> Choice:
-        """The default of `data.scale`."""
+    def method(self) -> Method:
+        """How the task's labels are learnt and predicted."""
 
     @abstractmethod
-    def choose_model(
-        self, dataset: Dataset, scale: float, *, pretrained: bool, means: ComputeBudget = MODEST
-    ) -> Choice:
-        """The name of the default model, for images rescaled by `scale`."""
-
-    @abstractmethod
-    def choose_settings(self, dataset: Dataset, context: Context) -> dict[str, Choice]:
-        """Other defaults, by dotted key of the plan. They win over the planner's general ones."""
-
-    @abstractmethod
-    def read_annotations(self, labels: Any, window: Window) -> Annotations:
-        """What lies in a window of the labels from `Dataset.open`, in that window's coordinates."""
-
-    @abstractmethod
-    def targets(self, annotations: Sequence[Any]) -> Any:
-        """A batch's annotations as `Network.losses` takes them: tensors, in lists or named tuples if need be."""
+    def select(self, labels: Labels) -> Any:
+        """The part of an image's labels that the task scores and draws."""
 
     @abstractmethod
     def draw(self, picture: np.ndarray, annotations: Any, schema: Schema) -> np.ndarray:
@@ -125,14 +105,6 @@ class Task(ABC):
     def reading(self, schema: Schema) -> dict[str, Any]:
         """The `data` keys that spell out how the labels were read, for people to edit."""
         return {}
-
-    def decode(self, network: Network, tiles: Tensor) -> list[Any]:
-        """What `merge` needs of each of the tiles (N, C, H, W), which may be padded right and below."""
-        return network.fields(tiles)
-
-    @abstractmethod
-    def merge(self, image: Raster, views: Sequence[View], head: Head, schema: Schema) -> Any:
-        """A prediction in the image's own coordinates, computed when it is scored, written or collected."""
 
     @abstractmethod
     def scorer(self, schema: Schema, *, calibrate: bool) -> Scorer:

@@ -47,7 +47,7 @@ def batch_source(
 
     def collate(samples: list[Any]) -> Batch:
         images = torch.from_numpy(np.stack([sample.image for sample in samples]))
-        targets = task.targets([sample.annotations for sample in samples])
+        targets = task.method.targets([sample.labels for sample in samples])
         return (images, targets) if cache is None else (images, targets, cache.maps([sample.cut for sample in samples]))
 
     def take(counter: int) -> Sample:

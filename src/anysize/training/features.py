@@ -5,7 +5,6 @@ import shutil
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -27,7 +26,7 @@ class FeatureCache:
     A file is mapped only while a crop is copied from it, which keeps memory flat.
     """
 
-    def __init__(self, backbone: Backbone, views: ViewSampler[Any], folder: Path, team: Team) -> None:
+    def __init__(self, backbone: Backbone, views: ViewSampler, folder: Path, team: Team) -> None:
         self._backbone, self._views, self._folder, self._team = backbone, views, folder, team
         self._files: dict[int, list[Path]] = {}
 

@@ -97,7 +97,7 @@ def renew_spent_budget(state: RunState, plan: Plan, dataset: Dataset) -> str | N
     """Give a run whose data has changed its budget again if none is left, and return a sentence that says so."""
     train, steps = plan.train, plan.train.steps
     if train.epochs:
-        crops = Sampler(dataset, plan.data, plan.augment, plan.input, plan.bound_task().read_annotations, train.seed)
+        crops = Sampler(dataset, plan.data, plan.augment, plan.input, train.seed)
         steps = math.ceil(train.epochs * crops.epoch_length / (train.batch * train.accumulate * train.processes))
     if state.done < 1 and not (steps and state.step >= state.budget_from_step + steps):
         return None

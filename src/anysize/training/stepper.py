@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -37,7 +37,7 @@ class Stepper:
         canvas = network.input_size(plan.augment.crop)
         crops = self._sampler_of(dataset, plan.augment, canvas)
         self.epoch_length = crops.epoch_length
-        self._sampler: Sampler[Any] | ViewSampler[Any] = crops
+        self._sampler: Sampler | ViewSampler = crops
         self._cache: FeatureCache | None = None
         if (cache := plan.train.cache) is not None:
             assert folder is not None
@@ -55,9 +55,9 @@ class Stepper:
         norms = (module for module in network.modules() if isinstance(module, torch.nn.BatchNorm2d))
         self._momenta = {} if plan.train.start_from else {norm: norm.momentum for norm in norms if norm.momentum}
 
-    def _sampler_of(self, dataset: Dataset, augment: AugmentSettings, canvas: Size) -> Sampler[Any]:
-        plan, read = self._plan, self._task.read_annotations
-        return Sampler(dataset, plan.data, augment, plan.input, read, plan.train.seed, canvas, self.lost)
+    def _sampler_of(self, dataset: Dataset, augment: AugmentSettings, canvas: Size) -> Sampler:
+        plan = self._plan
+        return Sampler(dataset, plan.data, augment, plan.input, plan.train.seed, canvas, self.lost)
 
     def __enter__(self) -> Self:
         source = batch_source(self._sampler, self._task, self._plan.train, self._team, self._cache)

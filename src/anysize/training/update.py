@@ -20,6 +20,7 @@ Batch = tuple[Tensor, Any] | tuple[Tensor, Any, list[Tensor]]
 class SupervisedUpdate:
     def __init__(self, network: Network, plan: Plan, team: Team) -> None:
         self.network = place(network, team.device)
+        self._method = plan.bound_task().method
         network.backbone.set_checkpointing(plan.train.checkpointing)
         self._learner = Learner(network, plan.train, team)
 
@@ -42,7 +43,7 @@ class SupervisedUpdate:
 
     def losses(self, images: Tensor, targets: Any, cached: list[Tensor] | None = None) -> dict[str, Tensor]:
         """What the network minimises on one batch."""
-        return self.network.losses(images, targets, cached)
+        return self._method.losses(self.network, images, targets, cached)
 
     def modules(self) -> list[nn.Module]:
         """All that is trained."""

@@ -21,7 +21,9 @@ from anysize.io.cache import ByteCache
 from anysize.io.open import open_raster
 from anysize.io.scan_cache import Facts, content_of, visit_once
 from anysize.io.views import held
-from anysize.structures import InputSpec
+from anysize.structures import InputSpec, Labels
+from anysize.structures.keypoints import Keypoints
+from anysize.structures.objects import Objects
 from anysize.structures.raster import Raster
 
 _KEPT_ANNOTATIONS = 4096
@@ -46,9 +48,12 @@ class LabelReader(Reader):
         seen = self._seen[record.image, record.labels]
         return self._annotations.get(seen, lambda: self.reading.annotations(seen))
 
-    def open_labelled(self, record: Record, spec: InputSpec) -> tuple[Raster, Any]:
+    def open_labelled(self, record: Record, spec: InputSpec) -> tuple[Raster, Labels]:
         image, painted = self.open(record, spec)
-        return image, painted if self._by_pixel else self.annotations(record)
+        if self._by_pixel:
+            return image, Labels(semantic=painted)
+        found = self.annotations(record)
+        return image, Labels(objects=Objects.of_keypoints(found) if isinstance(found, Keypoints) else found)
 
     def entries(self, records: Sequence[Record]) -> list[Entry]:
         """The records with what their regions hold. For objects and points, a measure's pixels are their counts."""

@@ -24,7 +24,8 @@ from anysize.data.validation_split import buffer_records, choose_validation, mea
 from anysize.errors import InputError
 from anysize.findings import Finding, left_out, none_readable
 from anysize.formats.settings import DataSettings
-from anysize.structures import InputSpec, Schema
+from anysize.structures import InputSpec, Labels, Schema
+from anysize.structures.raster import Raster
 
 _Splits = dict[str, list[Entry]]
 _Results = dict[Pair, Entry | InputError]
@@ -95,6 +96,11 @@ def _note_errors(results: _Results, layout: Layout, unusable: UnusableFiles) -> 
                 unusable.add_pair(split, pair.image.path, error)
 
 
+def _open_record(reader: Reader, spec: InputSpec, record: Record) -> tuple[Raster, Labels]:
+    image, indices = reader.open(record, spec)
+    return image, Labels(semantic=indices)
+
+
 def _masks(splits: Mapping[str, Sequence[Pair]]) -> list[File]:
     return list(dict.fromkeys(pair.mask for pairs in splits.values() for pair in pairs))
 
@@ -140,7 +146,7 @@ def _dataset(
         schema=schema,
         survey=Survey(spec, {name: class_pixels(own) for name, own in splits.items()}, class_widths(splits)),
         findings=layout.findings + findings,
-        open=partial(reader.open, spec=spec),
+        open=partial(_open_record, reader, spec),
         label_digests=partial(_mask_digests, coding=reader.coding),
     )
 

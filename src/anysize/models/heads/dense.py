@@ -4,7 +4,6 @@ from abc import abstractmethod
 
 from torch import Tensor, nn
 
-from anysize.methods.heatmap_targets import HeatmapTargets, heatmap_loss
 from anysize.models.layers import resize_like
 from anysize.models.losses import cell_losses, pixel_losses
 from anysize.models.parts import Head
@@ -61,10 +60,8 @@ class DenseHead(Head):
         return [ResizedField(field, (images.shape[2], images.shape[3]), self.align_corners) for field in coarse]
 
     def losses(
-        self, features: list[Tensor], images: Tensor, labels: Tensor | list[HeatmapTargets], settings: LossSettings
+        self, features: list[Tensor], images: Tensor, labels: Tensor, settings: LossSettings
     ) -> dict[str, Tensor]:
-        if isinstance(labels, list):
-            return {"heatmaps": self.loss_weight * heatmap_loss(self(features, images), labels, self.stride, settings)}
         logits = self(features, images).float()
         if settings.reduced and logits.shape[2:] != labels.shape[1:]:
             losses = cell_losses(logits, labels, settings)

@@ -15,8 +15,7 @@ from anysize.plan.rules.choosing import UNMEASURED, unusual_input
 from anysize.plan.rules.object_statistics import Census
 from anysize.plan.rules.semantic import choose_flips
 from anysize.plan.rules.symmetry import without_confusing_transforms
-from anysize.structures.labels import IGNORE, LabelMap
-from anysize.structures.objects import Objects
+from anysize.structures.labels import IGNORE, Labels
 
 _ENOUGH_SIDE, _AMPLE_SIDE = 56, 80
 """At the first width, an object fills a mask's 14 pooled cells on the finest feature map. At the second, so do the
@@ -79,7 +78,9 @@ def _choose_flips(dataset: Dataset, census: Census) -> dict[str, Choice]:
     }
 
 
-def _paint_classes(background: int, objects: Objects, frame: Transform) -> np.ndarray:
+def _paint_classes(background: int, labels: Labels, frame: Transform) -> np.ndarray:
+    objects = labels.objects
+    assert objects is not None
     window = frame.source_window()
     classes = np.full(window.size, background, np.int16)
     for index in objects.touching(window).tolist():
@@ -87,7 +88,7 @@ def _paint_classes(background: int, objects: Objects, frame: Transform) -> np.nd
         shared = patch.window.intersect(window)
         label = IGNORE if objects.crowd[index] else objects.classes[index]
         classes[shared.relative_to(window).slices][patch.part(shared)] = label
-    return LabelMap(classes).warp(frame.from_window(window)).indices
+    return Labels.of_indices(classes).warp(frame.from_window(window)).class_indices()
 
 
 def _choose_crop(census: Census, context: Context) -> Choice:

@@ -14,7 +14,7 @@ from anysize.plan.rules.base import MODEST, Choice, ComputeBudget, Context
 from anysize.plan.rules.choosing import UNMEASURED, unusual_input
 from anysize.plan.rules.point_statistics import PointLayout
 from anysize.plan.rules.symmetry import without_confusing_transforms
-from anysize.structures.keypoints import Keypoints
+from anysize.structures import Labels
 from anysize.structures.point_names import PointNames
 
 _LONGEST_SPAN = 320
@@ -75,7 +75,9 @@ def _choose_flip(names: PointNames, layout: PointLayout) -> Choice:
     return Choice(0.5, "a mirror cannot change which point is which")
 
 
-def _paint_classes(background: int, points: Keypoints, frame: Transform) -> np.ndarray:
+def _paint_classes(background: int, labels: Labels, frame: Transform) -> np.ndarray:
+    points = labels.keypoints
+    assert points is not None
     classes = np.full(frame.canvas, background, np.int16)
     points = points.warp(frame)
     points = points[points.present & (points.channels >= 0)]

@@ -10,8 +10,7 @@ from anysize.geometry import Transform, round_up
 from anysize.plan.rules.base import MODEST, Choice, ComputeBudget, Context
 from anysize.plan.rules.choosing import UNMEASURED, unusual_input
 from anysize.plan.rules.symmetry import without_confusing_transforms
-from anysize.structures import LabelMap
-from anysize.structures.raster import Raster
+from anysize.structures import Labels
 
 _THIN = 12
 """Shapes narrower than this many pixels lose much of their outline at stride 4."""
@@ -151,9 +150,9 @@ def _choose_for_little_data(dataset: Dataset, context: Context, *, turns: bool) 
     return choices
 
 
-def _paint_classes(labels: Raster, frame: Transform) -> np.ndarray:
+def _paint_classes(labels: Labels, frame: Transform) -> np.ndarray:
     window = frame.source_window()
-    return LabelMap(labels.read(window)[:, :, 0]).warp(frame.from_window(window)).indices
+    return labels.crop(window).warp(frame.from_window(window)).class_indices()
 
 
 def choose_settings(dataset: Dataset, context: Context) -> dict[str, Choice]:
