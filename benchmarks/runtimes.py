@@ -19,12 +19,10 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 import anysize
-from anysize.inference.onnx.check import Runtime
-from anysize.inference.onnx.file import network_in, read_file
-from anysize.inference.onnx.graph import Deployed
-from anysize.inference.onnx.session import Session
 from anysize.inference.predictor import place
 from anysize.inference.tuned import tune
+from anysize.interop.onnx.export import ExportedModel, Runtime
+from anysize.interop.onnx.file import Session, read_file, rebuild_network
 from anysize.models.build import with_defaults
 from anysize.models.catalogue import named_model
 from anysize.models.network import Network
@@ -69,11 +67,11 @@ def openvino(path: Path, image: Tensor) -> Runtime:
 
 def measure(path: Path, side: int) -> None:
     plan, model = read_file(path)
-    network = place(network_in(model, plan, path), torch.device("cpu"))
+    network = place(rebuild_network(model, plan, path), torch.device("cpu"))
     image = 255 * torch.rand(1, 3, side, side).contiguous(memory_format=torch.channels_last)
     makers = {
-        "PyTorch": lambda: plain()(Deployed(plan, folded(network))),
-        "anysize": lambda: Deployed(plan, tune(network)),
+        "PyTorch": lambda: plain()(ExportedModel(plan, folded(network))),
+        "anysize": lambda: ExportedModel(plan, tune(network)),
         "ONNX Runtime": lambda: Session(onnx.load(path), ["scores"], path),
     }
     if find_spec("openvino"):

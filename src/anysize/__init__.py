@@ -14,12 +14,12 @@ from anysize.errors import InputError
 if TYPE_CHECKING:
     from anysize.api.checking import Check, check
     from anysize.api.converting import convert
+    from anysize.api.demo import demo
     from anysize.api.evaluating import Evaluation
     from anysize.api.exporting import export
     from anysize.api.model import Model, evaluate, load, predict
     from anysize.api.probing import Probe, probe, wrap
     from anysize.api.training import train
-    from anysize.showcase.run import demo
 
 __all__ = [
     "Check",
@@ -41,7 +41,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `anysize --help` does not wait for torch.
-_HOMES = {
+_MODULES = {
     "api.checking": ("Check", "check"),
     "api.converting": ("convert",),
     "api.evaluating": ("Evaluation",),
@@ -49,16 +49,16 @@ _HOMES = {
     "api.model": ("Model", "evaluate", "load", "predict"),
     "api.probing": ("Probe", "probe", "wrap"),
     "api.training": ("train",),
-    "showcase.run": ("demo",),
+    "api.demo": ("demo",),
 }
 
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version("anysize")
-    for home, names in _HOMES.items():
+    for module, names in _MODULES.items():
         if name in names:
-            return getattr(import_module(f"anysize.{home}"), name)
+            return getattr(import_module(f"anysize.{module}"), name)
     raise AttributeError(f"module 'anysize' has no attribute '{name}'")
 
 

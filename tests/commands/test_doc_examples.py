@@ -17,9 +17,9 @@ from PIL import Image
 
 import anysize
 from anysize.api import training
+from anysize.api.demo import demo
 from anysize.cli import main
 from anysize.io.checkpoint import read_checkpoint
-from anysize.showcase.run import demo
 from dots import write_dots
 from drawn import TINY, discs, write_discs
 from maskrcnn_kit import CONFIG, write_boxes

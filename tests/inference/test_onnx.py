@@ -12,9 +12,9 @@ import torch
 from PIL import Image
 
 import anysize
-from anysize.inference.onnx import export, file
-from anysize.inference.onnx.check import disagreement
-from anysize.inference.onnx.session import Session
+from anysize.interop.onnx import export, file
+from anysize.interop.onnx.export import find_disagreement
+from anysize.interop.onnx.file import Session
 from anysize.models.heads.maskrcnn.masks import Detections
 from drawn import discs, noise, random_model, write_discs
 from objects import full_masks
@@ -64,7 +64,7 @@ def test_a_file_is_evaluated_and_writes_masks(semantic, tmp_path):
 
 def test_onnx_runtime_alone_gets_the_labels_from_raw_pixels(semantic):
     model = onnx.load(semantic, format="protobuf")
-    onnx.checker.check_model(model, full_check=True)
+    onnx.checker.check_model(model, full_verify=True)
     schema = json.loads({entry.key: entry.value for entry in model.metadata_props}["anysize.schema"])
     image, indices = discs((64, 88), 4)
     outputs = run_alone(semantic, image)
@@ -153,7 +153,7 @@ def test_a_file_of_ones_own_module_opens_with_that_module(tmp_path):
 def test_a_failed_check_keeps_the_earlier_file(tmp_path, semantic, monkeypatch):
     (tmp_path / "model.onnx").write_bytes(b"earlier")
     model = anysize.load(STORED / "semantic")
-    monkeypatch.setattr(export, "graph_of", lambda *_: onnx.load(semantic, format="protobuf"))
+    monkeypatch.setattr(export, "build_graph", lambda *_: onnx.load(semantic, format="protobuf"))
     # What tracing would bake in: this network takes another branch on a blank image.
     model.network.backbone.register_forward_hook(
         lambda _, given, maps: maps if given[0].any() else [*map(torch.neg, maps)]
@@ -168,8 +168,8 @@ def test_the_check_takes_objects_in_any_order_and_sees_each_of_their_faults(colu
     torch.manual_seed(0)
     found = Detections(500 * torch.rand(9, 4), torch.arange(9), torch.rand(9), torch.randn(9, 6, 6))._asdict()
     other = {name: values.flip(0) + (name == column) for name, values in found.items()}
-    fault = disagreement(lambda _: other, lambda _: found, {"noise": torch.randn(1, 1, 4, 4)}, 1e-3)
-    assert fault == (column and "9 of 9 objects differ")
+    problem = find_disagreement(lambda _: other, lambda _: found, {"noise": torch.randn(1, 1, 4, 4)}, 1e-3)
+    assert problem == (column and "9 of 9 objects differ")
 
 
 def set_metadata(model, key, edit):

@@ -7,8 +7,8 @@ from anysize.api.model import Model, load
 from anysize.api.sources import PathLike, as_path
 from anysize.errors import InputError
 from anysize.geometry import Size, describe
-from anysize.inference.onnx import require
 from anysize.inference.options import with_options
+from anysize.interop.onnx import require
 from anysize.progress import say
 
 
@@ -26,7 +26,7 @@ def export(model: PathLike | Model, out: PathLike, *, tile: int | str | Size | N
         cause = "is a folder" if path.is_dir() else "does not end in .onnx"
         raise InputError(cause, "Give --out FILE.onnx.", path)
     require("onnx", "onnxscript", "onnxruntime")
-    from anysize.inference.onnx.export import write_onnx
+    from anysize.interop.onnx.export import write_onnx
 
     model = load(model)
     if is_onnx(model.folder):

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from anysize.api.sources import PathLike, as_path
 from anysize.errors import InputError
-from anysize.inference.onnx import require
 from anysize.interop.huggingface.files import SavedModel
+from anysize.interop.onnx import require
 from anysize.models.network import Network
 from anysize.plan.files import PLAN_FILE, WEIGHTS_FILE, read_model, read_model_plan, read_plan
 from anysize.plan.plan import Plan
@@ -20,7 +20,7 @@ def open_model(source: PathLike) -> tuple[Plan, Network, Path]:
         plan, network = read_model(path)
         return _with_local_settings(plan, path), network, path
     require("onnx", "onnxruntime")
-    from anysize.inference.onnx.network import read_onnx
+    from anysize.interop.onnx.network import read_onnx
 
     return *read_onnx(path), path
 

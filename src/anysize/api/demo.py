@@ -5,13 +5,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from anysize.api.demo_scenes import NAMES, PALETTE, draw_scene
 from anysize.api.model import Model
 from anysize.api.sources import PathLike, as_path
 from anysize.api.training import train
 from anysize.geometry import Size, describe
 from anysize.io.atomic import atomic, write_text
 from anysize.progress import say
-from anysize.showcase.scenes import NAMES, PALETTE, draw_scene
 from anysize.tasks.semantic.scorer import count_pairs
 from anysize.tasks.semantic.scores import class_scores, mean_score
 from anysize.training.run import REPORT_FILE, is_free, numbered, require_free

@@ -1,1 +1,0 @@
-"""`anysize demo`: a drawn dataset, and a whole run on it."""
