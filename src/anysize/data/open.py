@@ -1,6 +1,6 @@
 """Opening a dataset, whatever its layout, its format and its task."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,9 +14,11 @@ from anysize.data.annotated.part_masks import task_of_parts
 from anysize.data.annotated.reading import SUFFIXES, read_documents
 from anysize.data.dataset import Dataset
 from anysize.data.folders import USE_PREDICTIONS, Correction, DataFiles, relative_name
+from anysize.data.history import ImageHistory
 from anysize.data.masks.class_files import find_class_files
 from anysize.data.masks.layout import Layout, NoMasksError, find_layout
 from anysize.data.masks.open import open_masks, open_masks_for_evaluation
+from anysize.data.validation_split import keeping_sides
 from anysize.errors import InputError
 from anysize.findings import Finding
 from anysize.formats.settings import DataSettings
@@ -26,8 +28,17 @@ from anysize.structures import InputSpec, Schema
 _FORMATS = "COCO, YOLO, LabelMe, VIA, DeepLabCut or GeoJSON"
 
 
-def open_dataset(settings: DataSettings, *, task: str | None = None) -> Dataset:
+def open_dataset(
+    settings: DataSettings,
+    *,
+    task: str | None = None,
+    history: ImageHistory | None = None,
+    sides: Mapping[str, str] | None = None,
+) -> Dataset:
     """Open data for checking and training. Its `splits` are `train` and `val`."""
+    if history is not None:
+        with keeping_sides(history, sides):
+            return open_dataset(settings, task=task)
     return _open(settings, task, lambda layout: open_masks(layout, settings), Annotated.for_training)
 
 
