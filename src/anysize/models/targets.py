@@ -25,9 +25,11 @@ class InstanceTargets(NamedTuple):
     """(H, W) bool: false on padding, nodata and crowds, which must not be taught as background."""
 
     @classmethod
-    def of(cls, instances: Objects, size: Size | None = None) -> "InstanceTargets":
+    def of(cls, instances: Objects, size: np.ndarray | Size | None = None) -> "InstanceTargets":
         """`size` is the input's. It is needed only where `Objects.within` has not set `instances.valid`."""
-        if instances.valid is not None:
+        if isinstance(size, np.ndarray):
+            valid = size.copy()
+        elif instances.valid is not None:
             valid = instances.valid.copy()
         elif size is not None:
             valid = np.ones(size, bool)
