@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from anysize.models.build import build_network
+from anysize.models.network import build_network
 from anysize.models.settings import ModelSettings
 from anysize.models.targets import InstanceTargets
 from objects import box, disc, from_masks

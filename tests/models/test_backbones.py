@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from anysize.errors import InputError
 from anysize.models.backbones import swin_attention, tokens, vit_attention
 from anysize.models.backbones.base import DropPath
-from anysize.models.build import build_network
 from anysize.models.necks import MultiLevelNeck, PyramidNeck
+from anysize.models.network import build_network
 from anysize.models.settings import ModelSettings
 from backbone_kit import TINY, assert_same, loaded, noise, randomised
 

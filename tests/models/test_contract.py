@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 
 from anysize import InputError
 from anysize.models.backbones.timm_features import TimmBackbone
-from anysize.models.build import build_network, with_defaults
 from anysize.models.losses import pixel_losses
+from anysize.models.network import build_network, fill_defaults
 from anysize.models.registry import HEADS
 from anysize.models.settings import LossSettings, ModelSettings
 from anysize.plan.rules.tasks import TASK_RULES
@@ -35,7 +35,7 @@ every_head = pytest.mark.parametrize("head", [head for head in TASK_RULES["seman
 
 
 def small(head):
-    options = inspect.signature(pkgutil.resolve_name(HEADS[head])).parameters
+    options = inspect.signature(pkgutil.resolve_name(f"anysize.models.{HEADS[head].class_path}")).parameters
     part = {"kind": head} | {name: value for name, value in SMALL.items() if name in options}
     return ModelSettings(name=head, backbone={"kind": "plain", "widths": (8, 8, 16, 16)}, head=part)
 
@@ -78,7 +78,7 @@ def test_one_sample_is_learnt_and_survives_reloading(head):
         if (scores.argmax(1) == labels).float().mean() > 0.9:
             break
     assert (scores.argmax(1) == labels).float().mean() > 0.9
-    stored = ModelSettings.model_validate_json(with_defaults(small(head)).model_dump_json())
+    stored = ModelSettings.model_validate_json(fill_defaults(small(head)).model_dump_json())
     again = build_network(stored, 3, 3).eval()
     again.load_state_dict(net.state_dict())
     torch.testing.assert_close(again(images), scores)

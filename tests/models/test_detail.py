@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from anysize.models.build import build_network
-from anysize.models.catalogue import named_model
 from anysize.models.losses import cell_losses, pixel_losses
+from anysize.models.network import build_network
+from anysize.models.registry import parse_model_name
 from anysize.models.settings import LossSettings
 from anysize.structures import IGNORE
 
@@ -11,7 +11,7 @@ from anysize.structures import IGNORE
 @pytest.mark.parametrize("head", ["linear", "unet", "upernet"])
 @pytest.mark.parametrize(("bands", "size", "finest"), [(1, (1, 1), 4), (3, (37, 53), 2), (5, (2, 67), 4)])
 def test_the_detail_neck_takes_any_size_and_all_of_it_learns(head, bands, size, finest):
-    model = named_model(f"{head}-dinov2-s-detail")
+    model = parse_model_name(f"{head}-dinov2-s-detail")
     backbone = model.backbone | {"width": 8, "heads": 1, "depth": 2, "out_indices": (0, 1)}
     neck = model.neck | {"width": 4, "context": 8, "finest": finest}
     network, images = (

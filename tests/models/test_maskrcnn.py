@@ -7,17 +7,21 @@ from hypothesis import strategies as st
 from torchvision.ops import box_iou
 
 from anysize import InputError
-from anysize.models.build import build_network
 from anysize.models.heads.maskrcnn import boxes
 from anysize.models.heads.maskrcnn.masks import paste, true_masks
 from anysize.models.heads.maskrcnn.proposals import AnchorScores, ProposalNetwork, proposal_losses
 from anysize.models.heads.maskrcnn.pyramid import Pooler
 from anysize.models.heads.maskrcnn.regions import draw_regions
+from anysize.models.network import build_network
 from anysize.models.targets import InstanceTargets
 from maskrcnn_kit import example, model_settings, network, nothing
 from objects import box, disc, from_masks, full_masks, scene
 
 FIRST = torch.zeros(1, dtype=torch.long)
+
+
+def find_objects(model, images):
+    return model.eval().head.objects(model.features(images), images)
 
 
 @given(st.integers(0, 10**6))
@@ -95,7 +99,7 @@ def test_any_size_runs_with_objects_with_none_and_with_nothing_labelled(bands, s
         assert all(parameter.grad.isfinite().all() for parameter in model.parameters() if parameter.grad is not None)
     assert sum(losses.values()) == 0
     torch.nn.init.constant_(model.head.mask_branch.predictor.bias, 50)
-    (found,) = model.eval().objects(images)
+    (found,) = find_objects(model, images)
     assert len(found) and found.boxes.min() >= 0 and (found.boxes[:, 2:] <= size[::-1]).all()
 
 
@@ -124,7 +128,7 @@ def test_one_image_is_learnt_to_the_pixel():
         sum(model.losses(images, targets).values()).backward()
         optimiser.step()
         schedule.step()
-    (found,) = model.eval().objects(images)
+    (found,) = find_objects(model, images)
     found = found[found.scores > 0.5]
     assert sorted(found.classes) == [0, 1]
     for label, mask in zip(found.classes, full_masks(found, (48, 64)), strict=True):
@@ -134,7 +138,7 @@ def test_one_image_is_learnt_to_the_pixel():
 def test_limits_grow_with_the_input_so_that_a_large_one_is_not_cut_short():
     model = network(min_score=0, max_objects=3, limits_side=32).eval()
     torch.nn.init.constant_(model.head.mask_branch.predictor.bias, 50)
-    assert [len(model.objects(torch.randn(1, 3, side, side))[0]) for side in (32, 64)] == [3, 12]
+    assert [len(find_objects(model, torch.randn(1, 3, side, side))[0]) for side in (32, 64)] == [3, 12]
 
 
 @pytest.mark.parametrize("options", [{"mask_size": 27}, {"anchor_strides": (4,)}, {"anchor_sizes": ()}])

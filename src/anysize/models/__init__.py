@@ -1,23 +1,19 @@
 """Networks: a backbone, an optional neck and heads.
 
-`anysize.models` must be both this package and the function behind `anysize models`, so the package is callable.
+`anysize.models` is both this package and the public function `anysize.models()`, so the package is callable. Setting a
+module's `__class__` is Python's documented way to do that.
 """
 
 import sys
 from types import ModuleType
 
 
-class _Listing(ModuleType):
+class _CallablePackage(ModuleType):
     def __call__(self) -> dict[str, dict[str, str]]:
-        """The `heads` and `backbones` that make a model's name, `HEAD` or `HEAD-BACKBONE`, with a line on each."""
-        from anysize.models.catalogue import BACKBONES, HEADS
+        """Return a line about each of the `heads` and `backbones` that make up a name `HEAD` or `HEAD-BACKBONE`."""
+        from anysize.models.registry import describe_models
 
-        heads = {name: f"{head.about} (default backbone: {head.backbone})" for name, head in HEADS.items()}
-        backbones = {
-            name: "; ".join(filter(None, (backbone.about, backbone.pretrained and f"weights: {backbone.pretrained}")))
-            for name, backbone in BACKBONES.items()
-        }
-        return {"heads": heads, "backbones": backbones | {"timm/NAME": "any of timm's models, with its own weights"}}
+        return describe_models()
 
 
-sys.modules[__name__].__class__ = _Listing
+sys.modules[__name__].__class__ = _CallablePackage

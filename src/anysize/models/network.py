@@ -1,20 +1,26 @@
-"""A backbone, a neck and heads as one module."""
+"""The network, which is a backbone, a neck and heads as one module, and building it from a plan."""
 
-from collections.abc import Sequence
-from typing import Any
+import inspect
+import pkgutil
+from collections.abc import Mapping, Sequence
+from typing import Any, get_type_hints
 
 import torch
+from pydantic import TypeAdapter, ValidationError
 from torch import Tensor, nn
 
+from anysize.errors import InputError, suggest
 from anysize.geometry import Size, Window, round_up
 from anysize.models.parts import Backbone, FeatureSpec, Head, Neck
-from anysize.models.settings import LossSettings
+from anysize.models.registry import BACKBONES, HEADS, NECKS, PartEntry
+from anysize.models.settings import LossSettings, ModelSettings, PartSettings
 from anysize.ops.fields import Field
-from anysize.structures.objects import Objects
+
+_TABLES: dict[str, Mapping[str, PartEntry]] = {"backbone": BACKBONES, "neck": NECKS, "head": HEADS, "auxiliary": HEADS}
 
 
 class Network(nn.Module):
-    """Takes normalised images (N, C, H, W) with sides of at least `spec.minimum`."""
+    """A whole model. It takes normalised images (N, C, H, W) whose sides are at least `spec.minimum`."""
 
     def __init__(
         self, backbone: Backbone, neck: Neck | None, head: Head, auxiliary: Sequence[Head], loss: LossSettings
@@ -28,31 +34,20 @@ class Network(nn.Module):
         self.spec: FeatureSpec = (neck or backbone).spec
 
     def features(self, images: Tensor, cached: list[Tensor] | None = None) -> list[Tensor]:
-        """`cached` stands in for what a frozen backbone gives on `images`."""
+        """Return the head's input maps. If the backbone's output is given as `cached`, the backbone is not run."""
         features = self.backbone(images) if cached is None else cached
         return features if self.neck is None else self.neck(features, images)
 
     def fields(self, images: Tensor) -> list[Field]:
-        """Each image's class scores, of size (H, W), computed when they are read."""
+        """Return each image's class scores as a field of size (H, W), which is computed where it is read."""
         return self.head.fields(self.features(images), images)
 
-    def objects(self, images: Tensor) -> list[Objects]:
-        """Each image's objects, with their scores and box-local masks."""
-        return self.head.objects(self.features(images), images)
-
-    def with_higher_limits(self, factor: int) -> "Network":
-        """A network on the same weights that gives up to `factor` times as many objects.
-
-        It runs in PyTorch, since the limits of an exported graph are fixed.
-        """
-        return Network(self.backbone, self.neck, self.head.with_higher_limits(factor), [], self.loss).eval()
-
     def forward(self, images: Tensor) -> Tensor:
-        """All class scores at once, as (N, K, H, W). The predictor uses `fields`, which needs far less memory."""
+        """Return all class scores as (N, K, H, W). The predictor uses `fields`, which needs far less memory."""
         return torch.stack([field.read(Window.of(field.size)) for field in self.fields(images)])
 
     def losses(self, images: Tensor, labels: Any, cached: list[Tensor] | None = None) -> dict[str, Tensor]:
-        """Named scalars to be summed, for labels as `Head.losses` takes them."""
+        """Return the named losses of all heads. `labels` is as `Head.losses` takes it."""
         features = self.features(images, cached)
         losses = self.head.losses(features, images, labels, self.loss)
         for index, head in enumerate(self.auxiliary):
@@ -61,8 +56,74 @@ class Network(nn.Module):
             losses |= {f"auxiliary{index}.{name}": loss for name, loss in terms.items()}
         return losses
 
+    def with_higher_limits(self, factor: int) -> "Network":
+        """Return a network that shares these weights and finds up to `factor` times as many objects.
+
+        It runs in PyTorch, since the limits of an exported graph are fixed.
+        """
+        return Network(self.backbone, self.neck, self.head.with_higher_limits(factor), [], self.loss).eval()
+
     def input_size(self, size: Size, *, aligned: bool = True) -> Size:
-        """The size to pad an input of `size` to: one that runs and, if `aligned`, that no stride rounds."""
+        """Return the size to pad an input to: at least the minimum and, if `aligned`, a multiple of every stride."""
         multiple = self.spec.multiple if aligned else 1
         height, width = (round_up(max(side, self.spec.minimum), multiple) for side in size)
         return height, width
+
+
+def build_network(model: ModelSettings, bands: int, classes: int) -> Network:
+    """Build a network with random weights. Options that do not go together raise an InputError."""
+    backbone = _build_part(model.backbone, "backbone", bands)
+    neck = _build_part(model.neck, "neck", backbone.spec) if model.neck else None
+    spec = (neck or backbone).spec
+    head = _build_part(model.head, "head", spec, classes)
+    auxiliary = [_build_part(part, "auxiliary", spec, classes) for part in model.auxiliary]
+    return Network(backbone, neck, head, auxiliary, model.loss)
+
+
+def fill_defaults(model: ModelSettings) -> ModelSettings:
+    """Return `model` with every option of every part written out, so that a changed default cannot alter it later."""
+
+    def fill(part: PartSettings, role: str) -> PartSettings:
+        _, options = _resolve_part(part, role)
+        return {"kind": part["kind"], **options}
+
+    parts = {
+        "backbone": fill(model.backbone, "backbone"),
+        "neck": fill(model.neck, "neck") if model.neck else model.neck,
+        "head": fill(model.head, "head"),
+        "auxiliary": tuple(fill(part, "auxiliary") for part in model.auxiliary),
+    }
+    return model.model_copy(update=parts)
+
+
+def _build_part(part: PartSettings, role: str, *arguments: Any) -> Any:
+    part_class, options = _resolve_part(part, role)
+    try:
+        return part_class(*arguments, **options)
+    except ValueError as error:
+        remedy = f"Change it with --set model.{role}.OPTION=VALUE."
+        raise InputError(f"model.{role} cannot be built: {error}", remedy) from error
+
+
+def _resolve_part(part: PartSettings, role: str) -> tuple[Any, dict[str, Any]]:
+    """Import a part's class, and check its options against the constructor's keyword-only parameters."""
+    table, key = _TABLES[role], f"model.{role}"
+    given = dict(part)
+    kind = str(given.pop("kind", ""))
+    if kind not in table:
+        raise InputError(f"{key}.kind: '{kind}' is not known", suggest(kind, table))
+    part_class = pkgutil.resolve_name(f"anysize.models.{table[kind].class_path}")
+    hints = get_type_hints(part_class.__init__, include_extras=True)
+    parameters = inspect.signature(part_class).parameters
+    known = {name: parameter for name, parameter in parameters.items() if parameter.kind is parameter.KEYWORD_ONLY}
+    if unknown := [name for name in given if name not in known]:
+        raise InputError(f"{key}.{unknown[0]} is not an option of '{kind}'", suggest(unknown[0], known))
+    options = {}
+    for name, parameter in known.items():
+        if name not in given and parameter.default is parameter.empty:
+            raise InputError(f"{key}.{name} is missing", f"Give it with --set {key}.{name}=VALUE.")
+        try:
+            options[name] = TypeAdapter(hints[name]).validate_python(given.get(name, parameter.default))
+        except ValidationError as error:
+            raise InputError(f"{key}.{name} cannot be {given[name]!r}", f"{error.errors()[0]['msg']}.") from None
+    return part_class, options

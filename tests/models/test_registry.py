@@ -5,10 +5,11 @@ import pytest
 import timm
 import torch
 
+import anysize
 from anysize.errors import InputError
-from anysize.models import pretrained, registry
-from anysize.models.build import build_network, with_defaults
-from anysize.models.catalogue import BACKBONES, HEADS, family_of, named_model
+from anysize.models import pretrained
+from anysize.models.network import build_network, fill_defaults
+from anysize.models.registry import BACKBONE_PRESETS, HEADS, get_family, parse_model_name
 from backbone_kit import noise
 
 NARROW = {
@@ -29,29 +30,29 @@ SMALL_DECODER = {
 
 
 @pytest.mark.parametrize("backbone", NARROW)
-@pytest.mark.parametrize("head", [name for name in HEADS if name not in ("maskrcnn", "linear")])
+@pytest.mark.parametrize("head", [name for name in HEADS if name not in ("maskrcnn", "linear", "own")])
 def test_any_semantic_head_trains_all_of_any_backbone(head, backbone):
-    model = named_model(f"{head}-{backbone}")
+    model = parse_model_name(f"{head}-{backbone}")
     parts = {
         "backbone": model.backbone | NARROW[backbone],
         "head": model.head | (SMALL_DECODER if head == "mask2former" else {"width": 8}),
     }
-    network = build_network(with_defaults(model.model_copy(update=parts)), 5, 3)
+    network = build_network(fill_defaults(model.model_copy(update=parts)), 5, 3)
     images = noise(1, 5, 45, 70)
     sum(network.losses(images, (images[:, 0] > 0).long()).values()).backward()
     assert [name for name, parameter in network.named_parameters() if parameter.grad is None] == []
     assert network.eval()(images).shape == (1, 3, 45, 70)
 
 
-@pytest.mark.parametrize("name", [name for name, entry in BACKBONES.items() if entry.pretrained])
+@pytest.mark.parametrize("name", [name for name, entry in BACKBONE_PRESETS.items() if entry.pretrained])
 def test_each_backbone_takes_the_tensors_of_the_weights_that_it_names(name, monkeypatch):
     """On the meta device, so at full size. DINOv2's weights are checked in timm's layout."""
-    source = BACKBONES[name].pretrained
+    source = BACKBONE_PRESETS[name].pretrained
     timm_name = source.removeprefix("timm/") if source.startswith("timm/") else f"vit_{source[16:]}_patch14_dinov2"
     assert not source.startswith("timm/") or timm.models.get_pretrained_cfg(timm_name).hf_hub_id == source
     with torch.device("meta"):
         weights = timm.create_model(timm_name, num_classes=0).state_dict()
-        backbone = build_network(named_model(f"fpn-{name}"), 3, 2).backbone
+        backbone = build_network(parse_model_name(f"fpn-{name}"), 3, 2).backbone
         monkeypatch.setattr(pretrained, "fetch_weights", lambda _: weights)
         monkeypatch.setattr(torch.Tensor, "isfinite", lambda _: torch.tensor(True, device="cpu"))
         backbone.load_pretrained(source)  # It raises if a tensor is missing, left over or of another shape.
@@ -60,20 +61,20 @@ def test_each_backbone_takes_the_tensors_of_the_weights_that_it_names(name, monk
 
 
 def test_names_are_resolved():
-    model = named_model(" Mask2Former ")
+    model = parse_model_name(" Mask2Former ")
     assert (model.name, model.backbone["kind"], model.auxiliary) == ("mask2former-swin-t", "swin", ())
-    assert named_model("upernet-mae-b").neck == {"kind": "pyramid"}
-    assert named_model("psp-resnetv1c-50").backbone["dilations"] == (1, 1, 2, 4)
-    assert named_model("upernet-swin-s").auxiliary[0]["loss_weight"] == 0.4
-    assert named_model("unet-timm/convnext_femto").pretrained == "timm/convnext_femto"
-    assert build_network(named_model("unet-resnet18"), 3, 2).spec.strides == (2, 4, 8, 16, 32)
-    assert HEADS.keys() == registry.HEADS.keys() - {"own"}
+    assert parse_model_name("upernet-mae-b").neck == {"kind": "pyramid"}
+    assert parse_model_name("psp-resnetv1c-50").backbone["dilations"] == (1, 1, 2, 4)
+    assert parse_model_name("upernet-swin-s").auxiliary[0]["loss_weight"] == 0.4
+    assert parse_model_name("unet-timm/convnext_femto").pretrained == "timm/convnext_femto"
+    assert build_network(parse_model_name("unet-resnet18"), 3, 2).spec.strides == (2, 4, 8, 16, 32)
+    assert anysize.models()["heads"].keys() == HEADS.keys() - {"own"}
 
 
 @pytest.mark.parametrize(("name", "nearest"), [("upernett", "upernet"), ("fpn-swin-tiny", "swin-t")])
 def test_unknown_names_get_the_nearest(name, nearest):
     with pytest.raises(InputError, match=f"Did you mean '{nearest}'"):
-        named_model(name)
+        parse_model_name(name)
 
 
 def test_families():
@@ -86,11 +87,11 @@ def test_families():
         "timm/convnextv2_atto",
         "timm/vit_tiny_patch16_224",
     ]
-    families = [family_of(named_model(f"fpn-{name}").backbone) for name in names]
+    families = [get_family(parse_model_name(f"fpn-{name}").backbone) for name in names]
     assert families == ["conv", "conv", "swin", "convnext", "vit", "convnext", "vit"]
-    assert BACKBONES["mae-b"].family == "vit"
+    assert get_family(BACKBONE_PRESETS["mae-b"].part) == "vit"
 
 
 def test_listing_models_needs_no_torch():
-    script = "import sys, anysize.models.catalogue; sys.exit('torch' in sys.modules)"
+    script = "import sys, anysize; anysize.models(); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
