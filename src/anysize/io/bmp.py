@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from anysize.io.limits import check_fits, check_shape
-from anysize.io.stored import Stored
+from anysize.io.source import StoredImage
 from anysize.structures.raster import ArrayRaster
 
 _PLAIN, _BIT_FIELDS = 0, 3
 
 
-def read_unusual_bmp(path: Path) -> Stored | None:
+def read_unusual_bmp(path: Path) -> StoredImage | None:
     """Read what Pillow cannot, or else give None.
 
     Pillow knows only the common bit fields, and it takes any palette of black and white for one bit a pixel.
@@ -37,7 +37,7 @@ def read_unusual_bmp(path: Path) -> Stored | None:
     if two_colours:
         indices = rows if bits == 8 else np.stack([rows >> 4, rows & 15], axis=2).reshape(len(rows), -1)
         palette = np.frombuffer(head, np.uint8, 8, 14 + header).reshape(2, 4)[:, 2::-1]
-        return Stored(ArrayRaster(indices[:, :width].copy()), palette.copy())
+        return StoredImage(ArrayRaster(indices[:, :width].copy()), palette.copy())
     packed = rows.view(f"<u{bits // 8}")[:, :width]
     bands = [np.rint((packed & field) * np.float32(255 / field)).astype(np.uint8) for field in fields]
-    return Stored(ArrayRaster(np.stack(bands, axis=2)))
+    return StoredImage(ArrayRaster(np.stack(bands, axis=2)))

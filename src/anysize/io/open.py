@@ -1,4 +1,4 @@
-"""Finding images, and opening them as rasters."""
+"""Finding image files and opening them, through the one table of the kinds of source."""
 
 import os
 from collections.abc import Iterator
@@ -9,48 +9,37 @@ from PIL import Image
 
 from anysize.errors import InputError
 from anysize.io.limits import check_shape, decoding
-from anysize.io.pictures import from_pillow, read_picture
-from anysize.io.stored import Stored
+from anysize.io.pictures import PictureSource, from_pillow
+from anysize.io.source import ImageRef, Source, StoredImage
+from anysize.io.tiff import TiffSource
 from anysize.io.views import held
 from anysize.structures.raster import ArrayRaster, Raster
 
-_TIFF_SUFFIXES = frozenset(
-    {".tif", ".tiff", ".btf", ".tf8", ".gtif", ".gtiff", ".svs", ".ndpi", ".scn", ".bif", ".qptiff"}
-)
-IMAGE_SUFFIXES = _TIFF_SUFFIXES | {
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".bmp",
-    ".webp",
-    ".gif",
-    ".pgm",
-    ".ppm",
-    ".pnm",
-}
-_TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_JUNK_FOLDERS = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"})
+SOURCES: tuple[type[Source], ...] = (TiffSource, PictureSource)
+"""Every kind of source. A file is opened by the first kind that detects its content, whatever its suffix is."""
+IMAGE_SUFFIXES = frozenset(suffix for kind in SOURCES for suffix in kind.suffixes)
+
+_SYSTEM_FOLDERS = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"})
 
 
 def is_tiff(path: str | Path) -> bool:
-    return Path(path).suffix.lower() in _TIFF_SUFFIXES
+    """Return whether the path has the suffix of a TIFF."""
+    return Path(path).suffix.lower() in TiffSource.suffixes
 
 
 def is_image(path: str | Path) -> bool:
-    """Whether the name is an image's, and not one of the hidden files that operating systems leave beside them."""
+    """Return whether the path has an image's suffix and is not a hidden file left by an operating system."""
     path = path if isinstance(path, Path) else Path(path)
     return path.suffix.lower() in IMAGE_SUFFIXES and not path.name.startswith(".") and "__MACOSX" not in path.parts
 
 
 def list_files(folder: str | Path) -> Iterator[Path]:
-    """Every file below a folder that is not hidden. Links are followed, except to a folder above themselves."""
+    """Yield every file below a folder that is not hidden. Links are followed, unless they would form a loop."""
     pending = [(Path(folder), frozenset[Path]())]
     while pending:
-        current, above = pending.pop()
-        real = current.resolve()
-        if any(ancestor.is_relative_to(real) for ancestor in above):
+        current, ancestors = pending.pop()
+        resolved = current.resolve()
+        if any(ancestor.is_relative_to(resolved) for ancestor in ancestors):
             continue
         try:
             entries = list(os.scandir(current))
@@ -59,68 +48,87 @@ def list_files(folder: str | Path) -> Iterator[Path]:
                 continue
             raise InputError(f"cannot be listed ({error.strerror})", "Give a folder you can read.", current) from error
         for entry in entries:
-            if entry.name.startswith(".") or entry.name in _JUNK_FOLDERS:
+            if entry.name.startswith(".") or entry.name in _SYSTEM_FOLDERS:
                 continue
-            # Unlike the entry's own test, this one is false for a link that leads to itself.
-            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
-                pending.append((current / entry.name, above | {real}))
+            # `entry.is_dir` is faster, but it raises for a link that points to itself.
+            is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112
+            if is_folder:
+                pending.append((current / entry.name, ancestors | {resolved}))
             else:
                 yield current / entry.name
 
 
 def list_images(folder: str | Path) -> list[Path]:
-    """Every image below a folder, sorted."""
+    """List every image file below a folder, sorted."""
     return sorted(filter(is_image, list_files(folder)), key=lambda path: path.parts)
 
 
-def open_stored(path: Path) -> Stored:
-    """A file's pixels as stored, with its palette and orientation beside them."""
+def open_source(path: str | Path) -> Source:
+    """Return the source for a file, chosen by its content. Only the first bytes are read."""
+    path, head = Path(path), b""
     with decoding(path):
-        if path.exists() and not path.is_file():
-            raise InputError("this is not a file", "Give an image file.", path)
-        with path.open("rb") as file:
-            head = file.read(32)
-        if not head:
-            raise InputError("the file is empty", "Copy or export it again, or remove it.", path)
-        if not head.startswith(_TIFF_MAGIC):
-            return read_picture(path, head)
-        from anysize.io.tiff import read_tiff
-
-        return read_tiff(path)
-
-
-def open_raster(path: Path) -> Raster:
-    """An image as a viewer shows it, at its own depth. A large TIFF, PNG or JPEG is read by window."""
-    return held(open_stored(Path(path)).shown())
+        if path.is_file() or not path.exists():
+            with path.open("rb") as file:
+                head = file.read(32)
+    for kind in SOURCES:
+        if kind.detect(path, head):
+            return kind(path)
+    if not path.is_file():
+        raise InputError("this is not a file", "Give an image file.", path)
+    if not head:
+        raise InputError("the file is empty", "Copy or export it again, or remove it.", path)
+    *names, last = (name for kind in SOURCES for name in kind.format_names)
+    cause = f"this is not a {', '.join(names)} or {last} image"
+    raise InputError(cause, "Export it in one of those formats, or remove it.", path)
 
 
-def as_raster(source: Path | str | np.ndarray | Image.Image | Raster) -> Raster:
-    """A raster of a file, a PIL image, or an array that is (H, W), (H, W, bands) or evidently (bands, H, W)."""
-    if isinstance(source, Raster):
-        return source
-    if isinstance(source, str | os.PathLike):
-        return open_raster(Path(source).expanduser())
-    if isinstance(source, Image.Image):
-        name = getattr(source, "filename", "") or "the PIL image"
-        check_shape((source.height, source.width), 1, name)
+def as_ref(image: ImageRef | str | Path) -> ImageRef:
+    """Return a reference unchanged, and turn a path into the reference to the file's only image."""
+    return image if isinstance(image, ImageRef) else ImageRef(Path(image))
+
+
+def open_stored(image: ImageRef | Path) -> StoredImage:
+    """Open an image without applying its palette or orientation, as masks need."""
+    ref = as_ref(image)
+    return open_source(ref.path).open_stored(ref)
+
+
+def open_raster(image: ImageRef | Path) -> Raster:
+    """Open an image as a viewer displays it, at its stored bit depth. A large image is read by window."""
+    ref = as_ref(image)
+    return open_source(ref.path).open(ref)
+
+
+def as_raster(image: ImageRef | Path | str | np.ndarray | Image.Image | Raster) -> Raster:
+    """Make a raster of a file, a PIL image, or an array of shape (H, W), (H, W, bands) or clearly (bands, H, W)."""
+    if isinstance(image, Raster):
+        return image
+    if isinstance(image, ImageRef):
+        return open_raster(image)
+    if isinstance(image, str | os.PathLike):
+        return open_raster(Path(image).expanduser())
+    if isinstance(image, Image.Image):
+        name = getattr(image, "filename", "") or "the PIL image"
+        check_shape((image.height, image.width), 1, name)
         with decoding(name):
-            return held(from_pillow(source).shown())
-    if not hasattr(source, "__array__"):
-        raise InputError(f"a {type(source).__name__} is not an image", "Give a path, a NumPy array or a PIL image.")
-    return _from_array(np.asarray(source))
+            return held(from_pillow(image).shown())
+    if not hasattr(image, "__array__"):
+        raise InputError(f"a {type(image).__name__} is not an image", "Give a path, a NumPy array or a PIL image.")
+    return _wrap_array(np.asarray(image))
 
 
-def _from_array(pixels: np.ndarray) -> Raster:
+def _wrap_array(pixels: np.ndarray) -> Raster:
     if pixels.ndim not in (2, 3) or pixels.dtype.kind not in "buif":
         cause = f"an array of shape {pixels.shape} and type {pixels.dtype} is not an image"
         raise InputError(cause, "Give numbers of shape (height, width) or (height, width, bands), one image at a time.")
     if pixels.ndim == 3 and pixels.shape[2] > 4 and pixels.shape[0] < pixels.shape[2]:
         first, middle, last = pixels.shape
-        # A strip such as (2, 500, 8) has its bands last, and so has a cube such as (145, 145, 200).
+        # A strip such as (2, 500, 8) has its bands last, and so has a hyperspectral cube such as (145, 145, 200).
         if (last > 16 or first <= middle <= last) and (first <= 16 or 2 * first < min(middle, last)):
             pixels = pixels.transpose(1, 2, 0)
     pixels = np.atleast_3d(pixels * np.uint8(255) if pixels.dtype.kind == "b" else pixels)
     check_shape(pixels.shape[:2], pixels.shape[2], "the array")
-    raster = ArrayRaster(np.ascontiguousarray(pixels, pixels.dtype.newbyteorder("=")))
+    pixels = np.ascontiguousarray(pixels, pixels.dtype.newbyteorder("="))
+    raster = ArrayRaster(pixels)
     raster.has_alpha = raster.channels in (2, 4)
     return raster

@@ -11,14 +11,13 @@ from pathlib import Path
 import numpy as np
 from PIL import BmpImagePlugin, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
-from anysize.errors import InputError
 from anysize.geometry import Window
 from anysize.io.allowance import whole_image_bytes
 from anysize.io.bmp import read_unusual_bmp
 from anysize.io.disk_copy import Bands, Shape, decoded_bytes, streamed
 from anysize.io.limits import check_fits, check_shape
 from anysize.io.picture_rows import PNG_CHANNELS, jpeg_bands, png_bands, png_chunks
-from anysize.io.stored import Stored
+from anysize.io.source import ImageRef, Source, StoredImage
 from anysize.structures.raster import ArrayRaster, blocks
 
 # Image.open would apply Pillow's pixel limit, which can be lifted only for the whole process.
@@ -42,25 +41,31 @@ logging.getLogger("imagecodecs").addHandler(logging.NullHandler())
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
 
-def _decoder(head: bytes, path: Path) -> Callable[[io.BufferedReader], Image.Image]:
-    for magic, decoder in _DECODERS.items():
-        if head.startswith(magic):
-            return decoder
-    cause = "this is not a PNG, JPEG, BMP, TIFF, WebP, GIF or PNM image"
-    raise InputError(cause, "Export it in one of those formats, or remove it.", path)
+def _decoder(head: bytes) -> Callable[[io.BufferedReader], Image.Image]:
+    return next(decoder for magic, decoder in _DECODERS.items() if head.startswith(magic))
 
 
-def read_picture(path: Path, head: bytes) -> Stored:
-    """Open a file by what it holds, whatever its suffix says; `head` is its first 32 bytes."""
-    if _PNM.match(head):
-        return Stored(_pnm(path))
-    decoder = _decoder(head, path)
-    with path.open("rb") as file:
-        if head.startswith(b"BM") and (unusual := read_unusual_bmp(path)) is not None:
-            return unusual
-        image = decoder(file)
-        check_shape((image.height, image.width), len(image.getbands()), path)
-        return _large(image, file, path, head) or _whole(image, file, path, head)
+class PictureSource(Source):
+    """A file in an everyday picture format. Such a file declares no georeference, pixel size or band names."""
+
+    suffixes = frozenset({".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".webp", ".gif", ".pgm", ".ppm", ".pnm"})
+    format_names = ("PNG", "JPEG", "BMP", "WebP", "GIF", "PNM")
+
+    @staticmethod
+    def detect(path: Path, head: bytes) -> bool:
+        return head.startswith(tuple(_DECODERS)) or _PNM.match(head) is not None
+
+    def _read(self, ref: ImageRef) -> StoredImage:
+        path = self.path
+        with path.open("rb") as file:
+            head = file.peek(32)[:32]
+            if _PNM.match(head):
+                return StoredImage(_pnm(path))
+            if head.startswith(b"BM") and (unusual := read_unusual_bmp(path)) is not None:
+                return unusual
+            image = _decoder(head)(file)
+            check_shape((image.height, image.width), len(image.getbands()), path)
+            return _large(image, file, path, head) or _whole(image, file, path, head)
 
 
 def _decoded_shape(image: Image.Image, head: bytes) -> Shape:
@@ -69,19 +74,21 @@ def _decoded_shape(image: Image.Image, head: bytes) -> Shape:
     return (image.height, image.width), 3 if image.mode == "CMYK" else bands, np.dtype(np.uint16 if deep else np.uint8)
 
 
-def _whole(image: Image.Image, file: io.BufferedReader, path: Path, head: bytes) -> Stored:
+def _whole(image: Image.Image, file: io.BufferedReader, path: Path, head: bytes) -> StoredImage:
     _, bands, dtype = shape = _decoded_shape(image, head)
     check_fits(decoded_bytes(shape), path)
     if (pixels := _directly(image, path, head)) is not None:
-        return Stored(ArrayRaster(pixels), orientation=_orientation(image), lossy=image.format == "JPEG")
+        return StoredImage(ArrayRaster(pixels), orientation=_orientation(image), lossy=image.format == "JPEG")
     stored = from_pillow(image, lossy=image.format == "JPEG" or head[8:16] == b"WEBPVP8 ")
     # Pillow cuts 16-bit PNGs of several bands to 8 bits.
     return (
-        Stored(_deep_png(file, bands), orientation=stored.orientation) if dtype == np.uint16 and bands > 1 else stored
+        StoredImage(_deep_png(file, bands), orientation=stored.orientation)
+        if dtype == np.uint16 and bands > 1
+        else stored
     )
 
 
-def _large(image: Image.Image, file: io.BufferedReader, path: Path, head: bytes) -> Stored | None:
+def _large(image: Image.Image, file: io.BufferedReader, path: Path, head: bytes) -> StoredImage | None:
     """A PNG or JPEG that is decoded to disk as it is read. None for a small one, or if the disk has no room."""
     size, bands, _ = shape = _decoded_shape(image, head)
     is_png = image.format == "PNG"
@@ -102,12 +109,12 @@ def _large(image: Image.Image, file: io.BufferedReader, path: Path, head: bytes)
             image.info["exif"] = file.read(length)
     colours = image.palette.palette if image.mode == "P" and image.palette else None
     palette = np.frombuffer(bytes(colours), np.uint8).reshape(-1, 3) if colours else None
-    return Stored(raster, palette, _orientation(image), lossy=not is_png)
+    return StoredImage(raster, palette, _orientation(image), lossy=not is_png)
 
 
 def _in_one_piece(path: Path, head: bytes) -> Bands:
     with path.open("rb") as file:
-        pixels = _whole(_decoder(head, path)(file), file, path, head).raster.read()
+        pixels = _whole(_decoder(head)(file), file, path, head).raster.read()
     yield pixels
 
 
@@ -130,14 +137,14 @@ def _directly(image: Image.Image, path: Path, head: bytes) -> np.ndarray | None:
     return None
 
 
-def from_pillow(image: Image.Image, lossy: bool = False) -> Stored:
+def from_pillow(image: Image.Image, lossy: bool = False) -> StoredImage:
     image.load()
     mode = image.mode if image.mode in _KEPT_MODES else _CONVERTED_MODES.get(image.mode, "RGB")
     raster = ArrayRaster(_pixels(image, mode))
     raster.has_alpha = mode in ("LA", "RGBA")
     colours = image.getpalette() if mode == "P" else None
     palette = np.array(colours, np.uint8).reshape(-1, 3) if colours else None
-    return Stored(raster, palette, _orientation(image), lossy)
+    return StoredImage(raster, palette, _orientation(image), lossy)
 
 
 def _pixels(image: Image.Image, mode: str) -> np.ndarray:

@@ -109,7 +109,8 @@ def _keep(store: sqlite3.Connection, fresh: list[tuple[bytes, bytes]]) -> None:
 def _code_version() -> bytes:
     """Any change to the code that reads files makes what it found stale."""
     package = Path(__file__).parents[1]
-    sources = sorted([*package.glob("io/*.py"), *package.glob("data/**/*.py")])
+    folders = ("geometry", "structures", "io", "formats", "data")
+    sources = sorted(path for folder in folders for path in (package / folder).rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()
 
 

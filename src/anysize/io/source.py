@@ -1,0 +1,135 @@
+"""The contract between image files and the rest of the package: a `Source` holds images, and an `ImageRef` names one.
+
+A new kind of source is a subclass of `Source` in its own file, and an entry of `SOURCES` in `anysize.io.open`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from anysize.errors import InputError
+from anysize.io.limits import decoding
+from anysize.io.views import Mapped, Masked, held, turned
+from anysize.structures.raster import Georeference, Raster
+
+
+class ImageRef(NamedTuple):
+    """Names one two-dimensional image. It is hashable, and it is the only key under which images are cached."""
+
+    path: Path
+    series: int = 0
+    """Which of several unrelated images in the file is meant."""
+    t: int | None = None
+    """The index of the time point, or None if the source has no time axis."""
+    z: int | None = None
+    """The index of the slice, or None if the source has no depth axis."""
+
+
+class Quantity(NamedTuple):
+    """A number with its unit, spelled as the file spells it."""
+
+    value: float
+    unit: str
+
+
+class Spacing(NamedTuple):
+    """The width and height of a pixel, the step between slices and the interval between frames, where declared."""
+
+    x: Quantity
+    y: Quantity
+    z: Quantity | None = None
+    t: Quantity | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class StoredImage:
+    """An image's pixel values as the file stores them, which masks need, and what the file says about display."""
+
+    raster: Raster
+    """One-bit pixels are read as 0 and 255."""
+    palette: np.ndarray | None = None
+    """The (N, 3) uint8 colours, if the raster holds palette indices."""
+    orientation: int = 1
+    """The EXIF orientation, where 1 is upright."""
+    lossy: bool = False
+    white_is_zero: bool = False
+    mask: Raster | None = None
+    """GDAL's mask band, which is 0 where the image has no data."""
+
+    def shown(self) -> Raster:
+        """Return the image as a viewer displays it, with its palette, mask band and orientation applied."""
+        raster = self.raster if self.palette is None else _apply_palette(self.raster, self.palette)
+        if self.white_is_zero:
+            raster = Mapped(raster, np.invert, None if raster.nodata is None else 255 - raster.nodata)
+        if self.mask is not None:
+            raster = Masked(raster, self.mask)
+        return turned(raster, self.orientation)
+
+
+def _apply_palette(indices: Raster, palette: np.ndarray) -> Raster:
+    """Look up each pixel's colour. The result has one band if the palette is grey, and three otherwise."""
+    table: np.ndarray = np.zeros((max(len(palette), 256), 3), np.uint8)
+    table[: len(palette)] = palette
+    if (table == table[:, :1]).all():
+        table = table[:, :1]
+    if indices.nodata is not None:
+        # Valid pixels may have the same colour as the nodata entry, so that entry becomes NaN.
+        table = np.where(np.arange(len(table))[:, None] == indices.nodata, np.float32("nan"), table)
+    return Mapped(indices, lambda pixels: table.take(pixels[:, :, 0], axis=0, mode="clip"))
+
+
+class Source(ABC):
+    """A file that holds images. Creating a source reads nothing, and its metadata is read when first asked for."""
+
+    suffixes: ClassVar[frozenset[str]]
+    """The lower-case suffixes by which files of this kind are found in a folder."""
+    format_names: ClassVar[tuple[str, ...]]
+    """The names of its file formats, for messages."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @staticmethod
+    @abstractmethod
+    def detect(path: Path, head: bytes) -> bool:
+        """Return whether the content is of this kind. `head` is a file's first 32 bytes, and empty for a folder."""
+
+    @abstractmethod
+    def _read(self, ref: ImageRef) -> StoredImage:
+        """Open one of `refs()`. Any exception is reported as damage to the file."""
+
+    def refs(self) -> Sequence[ImageRef]:
+        """List the images that the source holds, in order."""
+        return [ImageRef(self.path)]
+
+    def open_stored(self, ref: ImageRef) -> StoredImage:
+        """Open an image without applying its palette or orientation."""
+        if ref not in self.refs():
+            cause = f"the file has no image with series={ref.series}, t={ref.t} and z={ref.z}"
+            raise InputError(cause, "Choose one of the images that it holds.", self.path)
+        with decoding(self.path):
+            return self._read(ref)
+
+    def open(self, ref: ImageRef) -> Raster:
+        """Open an image as a viewer displays it, at its stored bit depth. A large image is read by window."""
+        return held(self.open_stored(ref).shown())
+
+    @cached_property
+    def bands(self) -> tuple[str | None, ...]:
+        """The name of each band of an opened image, or None for a band that the file does not name."""
+        return (None,) * self.open_stored(self.refs()[0]).shown().channels
+
+    @cached_property
+    def georeference(self) -> Georeference | None:
+        """The position of the images on a map, if the file declares it."""
+        return None
+
+    @cached_property
+    def spacing(self) -> Spacing | None:
+        """The physical size of a pixel, if the file declares it. A print resolution (DPI) does not count."""
+        return None
