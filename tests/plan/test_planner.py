@@ -65,7 +65,7 @@ def test_a_plan_file_gives_the_same_plan(data, tmp_path, encoding):
     plan = anysize.check(data, model="fpn-plain", set={"data.names": "fond,sombre,éclairé"}).plan
     (tmp_path / "plan.yaml").write_text(plan_text(plan), encoding, newline="\r\n")
     again = anysize.check(tmp_path / "plan.yaml").plan
-    assert again.model_dump(exclude={"reasons"}) == plan.model_dump(exclude={"reasons"})
+    assert again.model_dump(exclude={"automatic", "reasons"}) == plan.model_dump(exclude={"automatic", "reasons"})
 
 
 def test_a_partial_plan_finds_its_data_beside_it(data):

@@ -43,6 +43,6 @@ def with_options(plan: Plan, options: InferenceOptions) -> Plan:
         data = validated(type(data), dict(data) | {"scale": given.pop("scale"), "resize": Resize()}, "data")
         given["tta_resize"] = None
     inference = validated(type(plan.inference), dict(plan.inference) | given, "inference")
-    # What was asked for is no automatic choice any more, and only an automatic tile may shrink to fit the memory.
-    reasons = {key: reason for key, reason in plan.reasons.items() if key.removeprefix("inference.") not in given}
-    return plan.model_copy(update={"data": data, "inference": inference, "reasons": reasons})
+    # Only an automatic tile may shrink to fit the memory.
+    plan = plan.mark_as_user_set([f"inference.{name}" for name in given])
+    return plan.model_copy(update={"data": data, "inference": inference})

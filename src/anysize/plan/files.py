@@ -145,7 +145,13 @@ def migrate(settings: dict[str, Any]) -> dict[str, Any]:
     # Format 1 held out single images, so its runs must go on with that split.
     if float(settings.get("format_version", FORMAT_VERSION)) < 2 and (data.get("path") or data.get("splits")):
         settings = settings | {"data": data | {"group": data.get("group") or "image"}}
-    return settings | {"format_version": FORMAT_VERSION}
+    return settings | {"format_version": FORMAT_VERSION, "automatic": get_automatic_keys(settings)}
+
+
+def get_automatic_keys(settings: dict[str, Any]) -> Any:
+    """Return a stored plan's automatic keys. In plans that do not list them, they are the keys that have a reason."""
+    reasons = settings.get("reasons")
+    return settings.get("automatic", tuple(reasons) if isinstance(reasons, dict) else ())
 
 
 def history_metadata(plan: Plan) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """The settings of a model, whole."""
 
+from collections.abc import Collection
 from typing import Self
 
 from pydantic import Field, model_validator
@@ -35,12 +36,24 @@ class Plan(Settings):
     instance: InstanceSettings | None = None
     keypoints: KeypointSettings | None = None
     """A task's own settings, where it is the plan's task."""
+    automatic: tuple[str, ...] = ()
+    """The dotted keys whose values the planner chose. Only these may be adjusted later without asking the user."""
     reasons: dict[str, str] = Field(default_factory=dict)
-    """Why each automatic choice was made, by dotted key."""
+    """A sentence for each automatic key that tells users why it has its value. No behaviour depends on it."""
     notes: tuple[str, ...] = ()
     """What was mended or left out when the plan was made from another project's config."""
     history: ImageHistory | None = None
     """The images that the weights have seen. It is stored with the weights, and not in plan.yaml. None: unknown."""
+
+    def is_automatic(self, key: str) -> bool:
+        """Whether the planner, and not the user or a config, chose the value of the dotted `key`."""
+        return key in self.automatic
+
+    def mark_as_user_set(self, keys: Collection[str]) -> Self:
+        """Return a copy in which the dotted `keys` are no longer automatic and have no reasons."""
+        automatic = tuple(key for key in self.automatic if key not in keys)
+        reasons = {key: reason for key, reason in self.reasons.items() if key not in keys}
+        return self.model_copy(update={"automatic": automatic, "reasons": reasons})
 
     def bound_task(self) -> Task:
         """The plan's task, with the section of its own name."""

@@ -141,6 +141,7 @@ def make_plan(request: Request, dataset: Dataset) -> Plan:
         "input": merged(dataset.survey.input.model_dump(), whole.get("input") or {}),
         "data": dict(data) | {"path": str(Path(dataset.root).resolve())},
         "model": model,
+        "automatic": tuple(draft.reasons),
         "reasons": draft.reasons,
         "notes": (*request.recipe.notes, *schema_notes, *notes, *draft.notes),
     }

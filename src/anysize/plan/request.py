@@ -25,7 +25,7 @@ class Request:
 
     def __post_init__(self) -> None:
         check_keys(Plan, self.overrides)
-        for key in self.overrides.keys() & {"labels", "reasons", "notes", "format_version"}:
+        for key in self.overrides.keys() & {"labels", "automatic", "reasons", "notes", "format_version"}:
             remedy = "Classes are set with data.classes, data.names and data.ignore."
             raise InputError(f"'{key}' is derived and cannot be set", remedy)
         if "name" in self.overrides.get("model", {}):
