@@ -38,8 +38,9 @@ def test_nothing_likely_is_no_objects_and_an_overflow_is_an_error():
 
 def test_objects_are_sampled_as_whole_masks_are():
     size = (40, 56)
-    objects = scene(size, 1).within(box(size, 0, 0, 33, 50))
-    local = ObjectTargets(InstanceTargets.of(objects))
+    valid = box(size, 0, 0, 33, 50)
+    objects = scene(size, 1).within(valid)
+    local = ObjectTargets(InstanceTargets.of(objects, valid))
     whole = MaskTargets(local.classes, torch.from_numpy(full_masks(objects, size)), local.valid)
     points = local.random_points(2000)
     torch.testing.assert_close(local.at(points), whole.at(points), atol=1e-4, rtol=0)
