@@ -53,9 +53,7 @@ class Model:
             if not key.startswith(("data.", "inference.", f"{plan.task}.")):
                 raise InputError(f"'{key}' cannot be changed after training", "Set only data.* and inference.* keys.")
         if changes:
-            # A setting without a reason is the user's, and is not changed to fit the memory.
-            reasons = {key: reason for key, reason in plan.reasons.items() if key not in dotted(changes)}
-            plan = validated(Plan, merged(plan.model_dump(), changes) | {"reasons": reasons})
+            plan = validated(Plan, merged(plan.model_dump(), changes)).mark_as_user_set(dotted(changes))
         device = pick_device(options.get("device") or "auto")
         network = place(self.network.eval(), device)
         return Predictor(with_options(plan, options), network, device, processes=processes, **needs)

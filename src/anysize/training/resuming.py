@@ -61,7 +61,7 @@ def _budget(plan: Plan) -> tuple[float | None, ...]:
 
 def with_views_for_budget(plan: Plan, stored: Plan, dataset: Dataset) -> Plan:
     """A larger budget gets more cached views, if their number was chosen. Else it would train long on a few images."""
-    cache, chosen = plan.train.cache, "train.cache.views" in plan.reasons and is_foundation(plan.model)
+    cache, chosen = plan.train.cache, plan.is_automatic("train.cache.views") and is_foundation(plan.model)
     if cache is None or not chosen or cache != stored.train.cache or _budget(plan) == _budget(stored):
         return plan
     sizes = [plan.data.working_size(record.size) for record in dataset.splits["train"]]
