@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,7 +9,6 @@ from pycocotools.cocoeval import COCOeval
 
 from anysize.geometry import Window
 from anysize.methods.instance_settings import InstanceSettings
-from anysize.structures.objects import Objects
 from anysize.tasks.instance.scorer import InstanceScorer
 from anysize.tasks.instance.writer import ObjectWriter
 from anysize.tasks.writing import Outputs
@@ -32,7 +32,7 @@ def noisy_pair(rng, count):
     classes = rng.integers(0, 2, count)
     truth = from_masks([disc(SIZE, *row) for row in discs], classes, crowd=rng.random(count) < 0.1)
     given = truth.boxes + rng.uniform(-0.5, 0.5, (count, 4))
-    truth = Objects(truth.windows, truth.masks, classes, truth.crowd, None, truth.pixel_counts() * 0.9, None, given)
+    truth = replace(truth, areas=truth.pixel_counts() * 0.9, given_boxes=given)
     picks = rng.integers(0, max(count, 1), 2 * count)
     guesses = discs[picks] + rng.normal(0, 0.1, (len(picks), 3)) * discs[picks, 2:]
     labels = np.where(rng.random(len(picks)) < 0.9, classes[picks], rng.integers(0, 3, len(picks)))
