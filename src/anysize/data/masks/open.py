@@ -70,7 +70,7 @@ def open_masks_for_evaluation(
     unusable.require_split_to_score(split)
     name, pairs, is_part = split_to_score(layout.splits, split, is_training_data, layout.root)
     chosen = {name: list(dict.fromkeys(pairs))}
-    census, coding, findings = read_by_schema(_masks(chosen), schema, settings, layout)
+    census, coding, findings = read_by_schema(_masks(chosen), schema, settings, layout.root, layout.others)
     reader = Reader(coding, settings.exif)
     results, _ = _survey(chosen, census, reader, schema, spec)
     _note_errors(results, layout, unusable)

@@ -1,0 +1,306 @@
+"""Choosing among several masks for one image, or several images for one mask, by their names and then their content."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from itertools import permutations
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from anysize.errors import InputError
+from anysize.findings import some
+from anysize.formats.masks.names import AUXILIARY_WORDS, ROLE_WORDS, ImageFile, MaskKind, Pair
+from anysize.formats.masks.planes import (
+    COLOUR,
+    foreground,
+    has_flat_areas,
+    have_same_aspect_ratio,
+    looks_like_mask,
+    open_plane,
+)
+from anysize.geometry import Window
+from anysize.io.open import open_raster
+from anysize.io.views import Stretched
+from anysize.structures.raster import Raster
+
+T = TypeVar("T")
+
+_SAMPLED_IMAGES = 6
+_SAMPLED_MASKS = 32
+_THUMBNAIL_SIDE = 256
+_MAX_READ_SIDE = 4096
+_MAX_OVERLAP = 0.15
+"""The most that the masks of separate objects overlap. Two people's outlines of one object overlap twice as much."""
+_NOT_CLASS_NAMES = (
+    ROLE_WORDS
+    | AUXILIARY_WORDS
+    | {"old", "new", "final", "backup", "copy", "fixed", "corrected", "alt", "other", "obj", "objects"}
+    | {"first", "second", "st", "nd", "rd", "th", "annotator", "rater", "expert", "observer"}
+)
+
+
+class AmbiguityError(InputError):
+    """Several masks fit one image, or several images fit one mask. `key` is `masks` or `images`."""
+
+    def __init__(self, file: ImageFile, candidates: Sequence[ImageFile], key: str) -> None:
+        cause = f"it pairs with several {key}: {some(candidate.name for candidate in candidates)}"
+        remedy = f"Choose the right ones with --set data.{key}=TEXT, where TEXT occurs only in their paths."
+        if key == "masks":
+            remedy += " If each mask marks one object or one class, use --set data.parts=true."
+        super().__init__(cause, remedy, file.path)
+
+
+def choose_images(pairs: Sequence[Pair]) -> list[Pair]:
+    """Keep one image for each mask: the only one that does not look like a mask, or the best copy of one picture."""
+    images: dict[ImageFile, list[ImageFile]] = defaultdict(list)
+    for pair in pairs:
+        images[pair.mask].append(pair.image)
+    # Masks whose candidates are named in the same way are decided together, from three examples.
+    cases: dict[object, list[ImageFile]] = defaultdict(list)
+    for mask, candidates in images.items():
+        if len(candidates) > 1:
+            candidates.sort(key=lambda image: (_is_jpeg(image), image.name))
+            cases[tuple((Pair(mask, image).kind, image.path.suffix) for image in candidates)].append(mask)
+    for masks in cases.values():
+        examples = [[image.path for image in images[mask]] for mask in _sample_evenly(masks, 3)]
+        photos = [at for at in range(len(examples[0])) if not all(looks_like_mask(paths[at]) for paths in examples)]
+        are_copies = len(photos) > 1 and all(_show_same_picture([paths[at] for at in photos]) for paths in examples)
+        if len(photos) != 1 and not are_copies:
+            raise AmbiguityError(masks[0], images[masks[0]], "images")
+        for mask in masks:
+            images[mask] = [images[mask][photos[0]]]
+    return [Pair(candidates[0], mask) for mask, candidates in images.items()]
+
+
+def choose_masks(pairs: Sequence[Pair], parts: bool | None) -> list[Pair]:
+    """Return one pair for each image, with its best mask or with all its masks as parts. `parts` is `data.parts`."""
+    candidates: dict[ImageFile, list[Pair]] = defaultdict(list)
+    for pair in sorted(pairs, key=lambda pair: (pair.image.name, len(pair.mask.name), pair.mask.name)):
+        candidates[pair.image].append(pair)
+    if len(candidates) == len(pairs):
+        return [group[0] for group in candidates.values()]
+    return _MaskChooser(candidates).choose(parts)
+
+
+def _sample_evenly(items: Sequence[T], limit: int) -> Sequence[T]:
+    return items[:: -(-len(items) // limit) or 1]
+
+
+def _is_jpeg(file: ImageFile) -> bool:
+    return file.path.suffix.lower() in (".jpg", ".jpeg", ".jpe", ".jfif")
+
+
+class _MaskThumbnail:
+    """A mask's keys at a small fixed size, so that any two masks can be compared pixel by pixel."""
+
+    def __init__(self, path: Path) -> None:
+        plane = open_plane(path, by_colour=True).keys
+        self.keys = _read_thumbnail(plane)[:, :, 0].astype(np.int64)
+        self.full_size = plane.size
+        self.has_flat_areas = has_flat_areas(plane, allow_noise=True)
+        self.max_key = int(self.keys.max())
+        self.foreground = foreground(self.keys, self.max_key)
+
+    def is_binary(self) -> bool:
+        """Return whether the mask holds one value on black, apart from antialiased edges."""
+        top = self.max_key
+        if top < 128 or top >= COLOUR:
+            return bool(np.isin(self.keys, (0, top)).all())
+        _, counts = np.unique(self.keys[(self.keys > top / 8) & (self.keys < 7 * top / 8)], return_counts=True)
+        return bool(counts.max(initial=0) <= 0.02 * self.foreground.sum())
+
+    def follows_from(self, other: "_MaskThumbnail") -> bool:
+        """Return whether each value of `other` lies under one value of this mask, which then adds no information."""
+        fine, coarse = (np.unique(mask.keys, return_inverse=True)[1].ravel() for mask in (other, self))
+        combinations, counts = np.unique(fine * (coarse.max() + 1) + coarse, return_counts=True)
+        explained = np.zeros(fine.max() + 1, np.int64)
+        np.maximum.at(explained, combinations // (coarse.max() + 1), counts)
+        # The errors are compared with the foreground area, or any two sparse masks would agree.
+        return bool(len(fine) - explained.sum() <= 0.02 * (len(fine) - np.bincount(coarse).max()))
+
+
+_Thumbnails = dict[Pair, _MaskThumbnail]
+
+
+class _MaskChooser:
+    """Applies one preference after another, until each image has one mask. Files are opened only if needed."""
+
+    def __init__(self, candidates: dict[ImageFile, list[Pair]]) -> None:
+        self._candidates = candidates
+        self._rejected: dict[ImageFile, dict[str, tuple[ImageFile, ...]]] = defaultdict(dict)
+
+    def choose(self, parts: bool | None) -> list[Pair]:
+        self._prefer("they are named as class masks", lambda pair: AUXILIARY_WORDS.isdisjoint(pair.kind.words))
+        self._prefer("they hold the training ids", lambda pair: "trainids" in pair.mask.stem)
+        self._prefer("they lie in a folder of masks", lambda pair: pair.mask.place.role == "mask")
+        self._prefer("the others are JPEG files", lambda pair: not _is_jpeg(pair.mask))
+        self._prefer("the others are pictures, or have another shape", lambda pair: pair.kind not in self._pictures)
+        self._prefer("the others mark the same area in every image", lambda pair: pair.kind not in self._constant)
+        names = _name_parts([pair for group in self._candidates.values() for pair in group], is_certain=bool(parts))
+        if self._undecided() and names and (parts or (parts is None and self._are_disjoint())):
+            return [
+                self._add_reasons(replace(group[0], parts=tuple((pair.mask, names[pair.kind]) for pair in group)))
+                for group in self._candidates.values()
+            ]
+        self._prefer("the others add no information", lambda pair: pair.kind not in self._redundant)
+        if any({"nd", "second"}.intersection(pair.kind.words) for group in self._undecided() for pair in group):
+            self._prefer("they are named as the first", lambda pair: not {"st", "first"}.isdisjoint(pair.kind.words))
+        counts = Counter(kind for group in self._candidates.values() for kind in {pair.kind for pair in group})
+        self._prefer("few images have the others", lambda pair: 2 * counts[pair.kind] > len(self._candidates))
+        if 2 * len(self._undecided()) < len(self._candidates):
+            shortest = {group[0] for group in self._candidates.values()}
+            self._prefer("their names are the shortest, and most images have only one mask", shortest.__contains__)
+        if undecided := self._undecided():
+            raise AmbiguityError(undecided[0][0].image, [pair.mask for pair in undecided[0]], "masks")
+        return [self._add_reasons(group[0]) for group in self._candidates.values()]
+
+    def _add_reasons(self, pair: Pair) -> Pair:
+        return replace(pair, passed=tuple(self._rejected[pair.image].items()))
+
+    def _undecided(self) -> list[list[Pair]]:
+        return [group for group in self._candidates.values() if len(group) > 1]
+
+    def _prefer(self, reason: str, is_preferred: Callable[[Pair], bool]) -> None:
+        """Reject the masks that are not preferred, wherever their image has one that is.
+
+        A rejected kind of mask is also dropped where it is an image's only mask, so that kinds are never mixed.
+        """
+        rejected: set[Pair] = set()
+        rejected_kinds: set[MaskKind] = set()
+        for group in self._undecided():
+            if preferred_kinds := {pair.kind for pair in group if is_preferred(pair)}:
+                rejected.update(pair for pair in group if not is_preferred(pair))
+                rejected_kinds |= {pair.kind for pair in group} - preferred_kinds
+        if not rejected:
+            return
+        for image, group in list(self._candidates.items()):
+            dropped = [
+                pair for pair in group if pair in rejected or (pair.kind in rejected_kinds and not is_preferred(pair))
+            ]
+            if dropped:
+                self._rejected[image][reason] = tuple(pair.mask for pair in dropped)
+                self._candidates[image] = [pair for pair in group if pair not in dropped]
+        self._candidates = {image: group for image, group in self._candidates.items() if group}
+
+    @cached_property
+    def _thumbnails(self) -> _Thumbnails:
+        thumbnails = {}
+        for group in _sample_evenly(self._undecided(), _SAMPLED_IMAGES):
+            for pair in group[:_SAMPLED_MASKS]:
+                with suppress(InputError):
+                    thumbnails[pair] = _MaskThumbnail(pair.mask.path)
+        return thumbnails
+
+    def _thumbnails_by_image(self) -> list[_Thumbnails]:
+        """Return the thumbnails of each sampled image that still has several masks."""
+        known = self._thumbnails
+        groups = ({pair: known[pair] for pair in group if pair in known} for group in self._undecided())
+        return [group for group in groups if len(group) > 1]
+
+    def _find_kinds(self, test: Callable[[_Thumbnails], bool]) -> set[MaskKind]:
+        by_kind: dict[MaskKind, _Thumbnails] = defaultdict(dict)
+        for pair, thumbnail in self._thumbnails.items():
+            by_kind[pair.kind][pair] = thumbnail
+        return {kind for kind, thumbnails in by_kind.items() if test(thumbnails)}
+
+    @cached_property
+    def _pictures(self) -> set[MaskKind]:
+        return self._find_kinds(lambda masks: all(_is_picture(mask, pair.image) for pair, mask in masks.items()))
+
+    @cached_property
+    def _constant(self) -> set[MaskKind]:
+        return self._find_kinds(lambda masks: _mark_same_area(list(masks.values())))
+
+    def _are_disjoint(self) -> bool:
+        groups = [list(group.values()) for group in self._thumbnails_by_image()]
+        if not groups or not all(mask.is_binary() for group in groups for mask in group):
+            return False
+        coverage = np.array([np.sum([mask.foreground for mask in group], axis=0) for group in groups])
+        return bool(coverage.sum() - np.count_nonzero(coverage) < _MAX_OVERLAP * coverage.sum())
+
+    @cached_property
+    def _redundant(self) -> set[MaskKind]:
+        """The kinds that follow from another kind. Of two equivalent kinds, the commoner or the grey one is kept."""
+        follows: dict[tuple[MaskKind, MaskKind], bool] = {}
+        for masks in self._thumbnails_by_image():
+            for first, second in permutations(masks, 2):
+                kinds = first.kind, second.kind
+                follows[kinds] = follows.get(kinds, True) and masks[first].follows_from(masks[second])
+        counts = Counter(pair.kind for group in self._candidates.values() for pair in group)
+        in_colour = self._find_kinds(lambda masks: any(mask.max_key >= COLOUR for mask in masks.values()))
+
+        def rank(kind: MaskKind) -> tuple[int, bool, int, MaskKind]:
+            return -counts[kind], kind in in_colour, len(kind.words), kind
+
+        return {
+            coarse
+            for (coarse, fine), is_implied in follows.items()
+            if is_implied and (not follows[fine, coarse] or rank(coarse) > rank(fine))
+        }
+
+
+def _name_parts(pairs: Sequence[Pair], is_certain: bool) -> dict[MaskKind, str]:
+    """Name the class of each kind of mask, for data with a file for each object or class. "" stands for no class.
+
+    Unless `is_certain`, the result is empty if the file names do not look like those of such data.
+    """
+    kinds = {pair.kind for pair in pairs}
+    masks_per_image = Counter(pair.image for pair in pairs)
+    in_one_folder = len({(pair.image, pair.mask.path.parent) for pair in pairs}) == len(masks_per_image)
+    # Names that seldom recur are the ids of objects.
+    if in_one_folder and len(kinds) > max(len(pairs) / 2, *masks_per_image.values()):
+        return dict.fromkeys(kinds, "")
+    shared = set.intersection(*(set(kind.folders) for kind in kinds))
+    names = {
+        kind: _name_class([word for word in kind.folders if word not in shared]) or _name_class(kind.stem)
+        for kind in kinds
+    }
+    are_distinct = all(names.values()) and len(set(names.values())) == len(kinds)
+    return names if is_certain or (in_one_folder if len(kinds) == 1 else are_distinct) else {}
+
+
+def _name_class(words: Sequence[str]) -> str:
+    kept = [word for word in words if word not in _NOT_CLASS_NAMES]
+    return " ".join(kept) if any(len(word) > 1 or not word.isascii() for word in kept) else ""
+
+
+def _read_thumbnail(raster: Raster) -> np.ndarray:
+    """Return (256, 256, bands) pixels of the whole raster, or of only its middle if it is huge."""
+    side = _THUMBNAIL_SIDE
+    zoom = -(-max(raster.size) // _MAX_READ_SIDE)
+    corner = (zoom - 1) * side // 2
+    return Stretched(raster, (zoom * side, zoom * side)).read(Window(corner, corner, side, side))
+
+
+def _is_picture(mask: _MaskThumbnail, image: ImageFile) -> bool:
+    if not mask.has_flat_areas:
+        return True
+    try:
+        size = open_raster(image.path).size
+    except InputError:
+        return False
+    # EXIF may rotate either file.
+    return not (have_same_aspect_ratio(mask.full_size, size) or have_same_aspect_ratio(mask.full_size, size[::-1]))
+
+
+def _mark_same_area(masks: Sequence[_MaskThumbnail]) -> bool:
+    """Return whether masks of different images mark nearly the same large area, such as a lens's field of view."""
+    marked = np.array([mask.foreground for mask in masks])
+    agree = marked.all(axis=0).sum() >= 0.9 * marked.any(axis=0).sum()
+    return bool(len(masks) > 1 and agree and marked.mean() > 0.4 and all(mask.is_binary() for mask in masks))
+
+
+def _show_same_picture(paths: Sequence[Path]) -> bool:
+    """Return whether the images differ no more than JPEG compression or resizing would make them."""
+    import cv2
+
+    try:
+        thumbnails = [np.atleast_3d(_read_thumbnail(open_raster(path))).astype(np.float32) for path in paths]
+    except InputError:
+        return False
+    first, *others = (cv2.blur(pixels[:, :, :3], (16, 16)) for pixels in thumbnails)
+    return all(other.shape == first.shape and np.abs(other - first).mean() <= 0.1 * first.std() for other in others)

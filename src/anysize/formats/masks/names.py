@@ -1,0 +1,216 @@
+"""What the names of files and folders say: the split, whether a file is an image or a mask, and the kind of mask."""
+
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from anysize.findings import Finding, count
+from anysize.io.open import IMAGE_SUFFIXES
+from anysize.io.text import read_text
+
+SPLITS = {
+    "train": "train training trainset trn",
+    "val": "val valid validation validate valset dev eval evaluation",
+    "test": "test testing testset",
+}
+_SPLIT_OF = {word: split for split, spellings in SPLITS.items() for word in spellings.split()}
+MASK_WORDS = frozenset(
+    {"mask", "masks", "msk", "label", "labels", "lbl", "lbls", "lab", "gt", "gts", "groundtruth", "truth", "truths"}
+    | {"annotation", "annotations", "annot", "annots", "anno", "annos", "ann", "anns", "target", "targets", "manual"}
+    | {"seg", "segs", "segm", "segmap", "segmaps", "segmentation", "segmentations", "semantic", "semseg"}
+    | {"labelmap", "labelmaps", "trimap", "trimaps", "gtfine", "gtcoarse", "segmentationclass"}
+)
+_IMAGE_WORDS = frozenset(
+    {"image", "images", "img", "imgs", "im", "ims", "jpegimages", "leftimg", "photo", "photos", "picture", "pictures"}
+    | {"input", "inputs", "raw", "original", "originals", "frame", "frames", "sat"}
+)
+ROLE_WORDS = MASK_WORDS | _IMAGE_WORDS
+AUXILIARY_WORDS = frozenset(
+    {"color", "colour", "colored", "colormap", "colormaps", "rgb", "vis", "viz", "visualization", "overlay", "overlays"}
+    | {"preview", "instance", "instances", "inst", "ins", "object", "panoptic", "pred", "preds", "predictions", "depth"}
+)
+"""If an image has several masks, these words mark the ones that are not class masks, such as previews."""
+_FILLER_WORDS = {"dir", "set", "data", "ground", "fine", "left", "bit", "class", "jpeg", "png", "list", "ids"}
+_ANY_ROLE = "|".join(sorted(ROLE_WORDS, key=len, reverse=True))
+_ANY_SPLIT = "|".join(sorted(_SPLIT_OF, key=len, reverse=True))
+_COMPOUND = re.compile(rf"({_ANY_SPLIT})({_ANY_ROLE})|({_ANY_ROLE})({_ANY_SPLIT}|tr|ts)")
+_SHORT_SPLIT = re.compile(r"(?<=[^\W_][-_])T[RE](?=$|[-_][^\W\d_])")
+"""Matches the TR of `SET-TR-Image`, but not the TE of `scan_TE_30`."""
+_LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv")
+_COLUMN_TITLES = {"id", "ids", "name", "file", "filename", "path", "image", "images", "img", "mask", "label", "split"}
+
+
+def canonical_split(name: str) -> str:
+    """Return `train`, `val` or `test` for their usual spellings, and any other name unchanged."""
+    return _SPLIT_OF.get(name.casefold(), name)
+
+
+def split_words(name: str) -> list[str]:
+    """Split a name into lower-case words and numbers. `trainannot`, `imagesTr` and `gtFine` are two words each."""
+    words = []
+    name = _SHORT_SPLIT.sub(lambda match: {"TR": "train", "TE": "test"}[match[0]], name)
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    for word in re.findall(r"[^\W\d_]+|\d+", name.casefold()):
+        compound = _COMPOUND.fullmatch(word)
+        words += [part for part in compound.groups() if part] if compound else [word]
+    if len(words) == 2 and words[0] in ROLE_WORDS:
+        words[1] = {"tr": "train", "ts": "test"}.get(words[1], words[1])
+    return words
+
+
+class FolderInfo(NamedTuple):
+    """What the folders above a file say about it."""
+
+    split: str | None
+    role: Literal["image", "mask"] | None
+    rest: tuple[str, ...]
+    """The other words of each folder, such as the name of a video. An image and its mask usually share them."""
+
+
+@lru_cache(maxsize=4096)
+def parse_folders(folders: tuple[str, ...]) -> FolderInfo:
+    """Read the names of the folders between a dataset's root and a file. A deeper folder overrides a higher one."""
+    split, split_is_certain, rest = None, False, []
+    role: Literal["image", "mask"] | None = None
+    for folder in folders:
+        words = split_words(folder)
+        splits = {_SPLIT_OF[word] for word in words if word in _SPLIT_OF}
+        others = [word for word in words if not (word in _SPLIT_OF or word in ROLE_WORDS or word in _FILLER_WORDS)]
+        # A folder with further words does not override one without: `train/test_tubes` is training data.
+        is_certain = all(word.isdigit() for word in others)
+        if len(splits) == 1 and (is_certain or not split_is_certain):
+            split, split_is_certain = splits.pop(), is_certain
+        if ROLE_WORDS.intersection(words):
+            role = "mask" if MASK_WORDS.intersection(words) else "image"
+        if others:
+            rest.append(" ".join(others))
+    return FolderInfo(split, role, tuple(rest))
+
+
+@dataclass(frozen=True)
+class ImageFile:
+    """An image or a mask in a dataset."""
+
+    path: Path
+    name: str
+    """The path below the dataset's folder, with forward slashes."""
+    place: FolderInfo
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    @cached_property
+    def stem(self) -> str:
+        """The stem in lower case. The stem of `a.jpg.png` is `a`."""
+        stem = unicodedata.normalize("NFC", self.path.stem).casefold()
+        inner, dot, suffix = stem.rpartition(".")
+        return inner if inner and dot + suffix in IMAGE_SUFFIXES else stem
+
+    @cached_property
+    def unpadded_stem(self) -> str:
+        """The stem without leading zeros in its numbers, so that `a007` pairs with `a7`."""
+        return re.sub(r"(?<!\d)0+(?=\d)", "", self.stem)
+
+
+class MaskKind(NamedTuple):
+    """The words in a mask's path that its image's path lacks. All `*_color.png` masks are one kind, for example."""
+
+    folders: tuple[str, ...]
+    stem: tuple[str, ...]
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        return self.folders + self.stem
+
+
+@dataclass(frozen=True)
+class Pair:
+    """An image and its mask."""
+
+    image: ImageFile
+    mask: ImageFile
+    parts: tuple[tuple[ImageFile, str], ...] = field(default=(), compare=False)
+    """If the image has a binary mask for each object or class, these are all of them, each with a class name or ""."""
+    passed: tuple[tuple[str, tuple[ImageFile, ...]], ...] = field(default=(), compare=False)
+    """Each reason for preferring this mask, with the image's other masks that were rejected for that reason."""
+
+    @cached_property
+    def kind(self) -> MaskKind:
+        image_words = Counter(split_words(self.image.path.stem))
+        shared_folders = {*self.image.name.casefold().split("/")[:-1], self.image.stem}
+        folders = [folder for folder in self.mask.name.split("/")[:-1] if folder.casefold() not in shared_folders]
+        words = [word for folder in folders for word in split_words(folder) if word.isalpha() and word not in _SPLIT_OF]
+        if len(self.image.stem) >= 4:
+            words = [word for word in words if word not in image_words]
+        stem_words = Counter(split_words(self.mask.path.stem)) - image_words
+        return MaskKind(tuple(words), tuple(filter(str.isalpha, stem_words)))
+
+
+def find_split_lists(files: Iterable[Path]) -> dict[str, Path]:
+    """Find the file that lists the images of each split, such as `train.txt`. All are taken from one folder."""
+    folders: dict[Path, dict[str, Path]] = defaultdict(dict)
+    for path in sorted(files, key=lambda path: (len(path.name), path)):
+        if path.suffix.lower() in _LIST_SUFFIXES:
+            split, role, rest = parse_folders((path.stem,))
+            if split and role != "mask" and set(rest) <= {"files", "names", "split", "filenames"}:
+                folders[path.parent].setdefault(split, path)
+    if not folders:
+        return {}
+    # Pascal VOC has lists for several tasks, of which ImageSets/Segmentation is the right one.
+    best = min(folders, key=lambda folder: ("segmentation" not in split_words(folder.name), len(folder.parts), folder))
+    return folders[best]
+
+
+def read_split_list(path: Path, pairs: Sequence[Pair]) -> tuple[list[Pair], list[Finding]]:
+    """Return the pairs that a list file names, and a warning about the lines that name none.
+
+    A line may hold a stem, a folder or a path from any machine, alone or beside other columns.
+    """
+    by_tail: dict[tuple[str, ...], list[Pair]] = defaultdict(list)
+    by_folder: dict[tuple[str, ...], list[Pair]] = defaultdict(list)
+    for pair in pairs:
+        image, mask = pair.image.path, pair.mask.path
+        for tail in {*_path_tails(image.as_posix()), *_path_tails(mask.as_posix()), *_shared_tails(pair)}:
+            by_tail[tail].append(pair)
+        by_folder[_path_tails(image.parent.name)[-1]].append(pair)
+    chosen: list[Pair] = []
+    unmatched = []
+    for line in filter(None, map(str.strip, read_text(path).split("\n"))):
+        cells = [line, *re.split(r"[,;\t]", line)[::-1], *line.split()]
+        if tails := [tail for cell in cells for tail in _path_tails(cell) if tail in by_tail]:
+            # The longest match wins, so that a row number counts only if nothing else matches.
+            chosen += by_tail[max(tails, key=lambda tail: (len(tail), len(tail[-1])))]
+        elif len(by_folder) > 1 and _path_tails(line)[-1] in by_folder:
+            chosen += by_folder[_path_tails(line)[-1]]
+        elif not line.startswith("#") and not _is_header(line):
+            unmatched.append(line)
+    message = f"{path.name} has {count(len(unmatched), 'line')} for which no image with a mask was found."
+    return list(dict.fromkeys(chosen)), [Finding("warning", message, tuple(unmatched))] if unmatched else []
+
+
+def _path_tails(text: str) -> list[tuple[str, ...]]:
+    """Return the last six, five, ... and one parts of a path, in lower case and without an image suffix."""
+    parts = unicodedata.normalize("NFC", text).casefold().strip(" \t\"'\u00a0").replace("\\", "/").split("/")
+    stem, dot, suffix = parts[-1].rpartition(".")
+    if dot + suffix in IMAGE_SUFFIXES:
+        parts[-1] = stem
+    return [tuple(parts[start:]) for start in range(max(len(parts) - 6, 0), len(parts))]
+
+
+def _shared_tails(pair: Pair) -> list[tuple[str, ...]]:
+    """Return the path tails of the name that an image and its mask start with, or else of their common folder."""
+    image, mask = pair.image, pair.mask
+    folder = image.path.parent.as_posix()
+    starts = [image.stem[: word.end()] for word in re.finditer(r"[^\W_]+", image.stem)]
+    if shared := [start for start in starts if mask.stem.startswith(start)]:
+        return _path_tails(f"{folder}/{shared[-1]}")
+    return _path_tails(folder) if image.path.parent == mask.path.parent else []
+
+
+def _is_header(line: str) -> bool:
+    return all(word in _COLUMN_TITLES or canonical_split(word) != word for word in split_words(line))
