@@ -1,0 +1,205 @@
+"""What every format is read into. Classes are settled across all files afterwards, by the dataset builder."""
+
+import unicodedata
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from anysize.data.masks.pairing import Pair as MaskPair
+from anysize.errors import InputError, suggest
+from anysize.findings import Finding, left_out
+from anysize.formats.shapes import Shape
+from anysize.geometry import Size
+from anysize.structures.point_names import Pair
+
+MALFORMED = (TypeError, ValueError, LookupError, AttributeError, OverflowError, RecursionError, StopIteration)
+"""The exceptions that reading a value of the wrong type can raise."""
+
+CLASS_ATTRIBUTES = (
+    "class",
+    "class_name",
+    "classname",
+    "classification",
+    "label",
+    "category",
+    "class_id",
+    "category_id",
+)
+
+Level = Literal["note", "warning"]
+
+
+@dataclass(frozen=True)
+class Category:
+    name: str
+    id: int | None = None
+    keypoints: tuple[str, ...] = ()
+    skeleton: tuple[Pair, ...] = ()
+    flip_pairs: tuple[Pair, ...] | None = None
+    """The flip pairs that the file gives, if it gives valid ones."""
+
+
+UNNAMED = Category("object")
+IGNORED = Category("__ignore__")
+"""The category of a region that is left out of losses and scores."""
+
+
+@dataclass(slots=True, eq=False)
+class Annotation:
+    """One labelled object or region, in the coordinates of its file."""
+
+    category: Category
+    shape: Shape | None = None
+    crowd: bool = False
+    area: float | None = None
+    box: np.ndarray | None = None
+    """(2, 2): the top left and bottom right corners as (x, y)."""
+    point_names: tuple[str, ...] = ()
+    points: np.ndarray | None = None
+    """(len(point_names), 3): x, y and COCO's visibility flag."""
+    is_ungrouped: bool = False
+    """It is a single point that its file does not tie to an object."""
+    is_stuff: bool = False
+    """It is a region such as sky, which has a class but is not an object."""
+
+
+@dataclass(slots=True, eq=False)
+class ImageAnnotations:
+    """The labels that one file gives one image."""
+
+    name: str
+    """The image's path, as the file spells it."""
+    annotations: list[Annotation] = field(default_factory=list)
+    size: Size | None = None
+    """The image's size, as the file states it."""
+    path: Path | None = None
+    """Where the image was found."""
+    split: str | None = None
+    origin: Literal["labelled", "predicted", "corrected"] = "labelled"
+    """`predicted` is an unedited output of `predict`, and `corrected` is one that a person has edited."""
+    is_normalised: bool = False
+    """Coordinates run from 0 to 1."""
+    is_embedded: bool = False
+    """The image was stored inside the file, and `path` is a temporary copy."""
+    is_unlabelled: bool = False
+    """The image is listed, but nobody has labelled it yet."""
+    class_mask: MaskPair | None = None
+    """The image with its mask of classes. Such a mask is read by window, and gives no annotations."""
+
+
+@dataclass(eq=False)
+class AnnotationFile:
+    path: Path
+    format: str
+    """The title of its format."""
+    images: list[ImageAnnotations]
+    categories: tuple[Category, ...] = ()
+    """The categories that the file declares, used or not."""
+    is_partial: bool = False
+    """Other files may hold more objects of the same classes on its images."""
+    is_predicted: bool = False
+    """It comes from a model, perhaps with corrections: `predict` wrote it, or every object has a score."""
+    task: str | None = None
+    """The task that the file was read for, if its format had to choose one."""
+    other_files: Sequence[Path] = ()
+    """For a mask of classes, the files of the dataset that may name the classes."""
+
+    @property
+    def annotations(self) -> list[Annotation]:
+        return [annotation for image in self.images for annotation in image.annotations]
+
+
+class FindingLog:
+    """Collects findings while labels are read. One that many files share is reported once, with a count."""
+
+    def __init__(self) -> None:
+        self._counted: dict[tuple[Level, str], tuple[int, dict[str, None]]] = {}
+        self.findings: list[Finding] = []
+        """The findings that are reported as they are."""
+        self.failures: list[InputError] = []
+        """Why whole label files could not be read."""
+        self.masks_without_image: list[Path] = []
+
+    def add(self, level: Level, message: str, file: Path | str | None = None, count: int = 1) -> None:
+        """Count a finding, unless `count` is 0. `<n>` in the message stands for the total count."""
+        if count:
+            total, files = self._counted.get((level, message), (0, {}))
+            if file is not None:
+                files[str(file)] = None
+            self._counted[level, message] = total + count, files
+
+    @contextmanager
+    def skip_malformed(self, path: Path) -> Iterator[None]:
+        """End the block, and count a finding, if the entry of the file that it reads is malformed."""
+        try:
+            yield
+        except MALFORMED:
+            self.add("warning", "Entries with a missing or malformed field are left out: <n>.", path)
+
+    def report(self, root: Path) -> list[Finding]:
+        def shorten(file: str) -> str:
+            return Path(file).relative_to(root).as_posix() if Path(file).is_relative_to(root) else file
+
+        counted = [
+            Finding(level, message.replace("<n>", f"{count:,}"), tuple(map(shorten, files)))
+            for (level, message), (count, files) in self._counted.items()
+        ]
+        return [*left_out(self.failures), *self.findings, *counted]
+
+
+@contextmanager
+def parsing(path: Path, format_title: str) -> Iterator[None]:
+    """Turn the errors of reading a malformed file into an InputError."""
+    try:
+        yield
+    except MALFORMED as error:
+        detail = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:200]
+        raise InputError(f"this is not a sound {format_title} file ({detail})", "Export it again.", path) from error
+
+
+def parse_name(value: Any) -> str:
+    """Return a name or an id as text, so that 1, 1.0 and "1" are equal. Raises TypeError for anything else."""
+    if not isinstance(value, str | int | float):
+        raise TypeError(f"a {type(value).__name__} stands for a name or a number")
+    text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    text = text.encode(errors="replace").decode().replace("\0", "").replace("\u00a0", " ")
+    return unicodedata.normalize("NFC", text).strip()
+
+
+def parse_integer(text: str) -> int | None:
+    digits = text.removeprefix("-")
+    return int(text) if digits.isascii() and digits.isdecimal() and len(digits) < 16 else None
+
+
+def parse_size(height: Any, width: Any) -> Size | None:
+    try:
+        size = int(float(height)), int(float(width))
+    except MALFORMED:
+        return None
+    return size if 0 < min(size) <= max(size) < 1 << 31 else None
+
+
+def parse_category(value: Any) -> Category:
+    """Read an attribute's value: a name, a number, QuPath's {"name": ...}, or VIA's ticked boxes."""
+    if isinstance(value, dict):
+        value = value.get("name") if isinstance(value.get("name"), str) else "+".join(filter(value.get, value))
+    name = "" if value is None else parse_name(value)
+    return Category(name, parse_integer(name)) if name else UNNAMED
+
+
+def choose_class_attribute(
+    shapes: Sequence[dict[str, Any]], usual: Sequence[str], asked: str | None, path: Path, log: FindingLog
+) -> str | None:
+    """Return which attribute of the shapes holds the class: the one asked for, or else the first of `usual`."""
+    keys = {key.strip().lower(): key for shape in shapes for key, value in shape.items() if value not in (None, "", {})}
+    if asked and shapes and asked.lower() not in keys:
+        raise InputError(f"data.class_key: no shape has the attribute '{asked}'", suggest(asked, keys.values()), path)
+    key = next((keys[name.lower()] for name in ([asked] if asked else usual) if name.lower() in keys), None)
+    if keys and not asked:
+        reading = f"Classes are read from the attribute '{key}'" if key else "No attribute is named as the class"
+        log.add("note", f"{reading}; --set data.class_key=NAME chooses one.", path)
+    return key

@@ -1,0 +1,66 @@
+"""The contract that every label format implements. The formats are listed in `table.py`."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from anysize.formats.annotations import AnnotationFile
+from anysize.formats.index import FileIndex
+from anysize.io.atomic import atomic
+from anysize.structures import Labels, Schema
+from anysize.structures.raster import Raster
+
+FormatKind = Literal["annotations", "masks", "corrections"]
+
+
+class Match(NamedTuple):
+    """A file or a folder that is in some format."""
+
+    index: FileIndex
+    path: Path
+    content: Any
+    """What `detect` has parsed or worked out already, so that `read` need not do it again."""
+
+
+class ImageResult(NamedTuple):
+    """The labels of one image, to be written."""
+
+    name: str
+    """The image's path below its folder."""
+    image: Raster
+    labels: Labels
+
+
+class Format(ABC):
+    """Finds, reads and perhaps writes the labels of one format."""
+
+    title: ClassVar[str]
+    """The name in messages. In lower case, it is the value of `data.format`."""
+    kind: ClassVar[FormatKind] = "annotations"
+    """A dataset is read from annotation files or from masks. Corrections add to either."""
+    locates_images: ClassVar[bool] = False
+    """Whether `read` sets the images' paths and splits. Otherwise they are found from the names that it gives."""
+
+    @abstractmethod
+    def detect(self, index: FileIndex) -> Iterable[Match]:
+        """Find the labels that are in this format. Each match is read before the next is asked for."""
+
+    @abstractmethod
+    def read(self, match: Match) -> list[AnnotationFile]:
+        """Read a match. Raises InputError, or one of `MALFORMED`, for a damaged file."""
+
+    def write(self, results: Sequence[ImageResult], schema: Schema, folder: Path) -> None:
+        """Write labels into `folder`, so that `read` gives them back."""
+        raise NotImplementedError(f"anysize does not write {self.title} files")
+
+
+def write_json(path: Path, members: dict[str, Any], key: str, entries: Iterable[Any]) -> Path:
+    """Write a JSON object with `members`, and under `key` a list of entries. They are streamed, one on each line."""
+    with atomic(path, suffix="") as temporary, temporary.open("w", encoding="ascii", newline="\n") as file:
+        file.write(f'{json.dumps(members).removesuffix("}")}, "{key}": [')
+        for index, entry in enumerate(entries):
+            file.write(f"{',' if index else ''}\n{json.dumps(entry)}")
+        file.write("\n]}\n")
+    return path

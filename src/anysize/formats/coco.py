@@ -1,0 +1,297 @@
+"""COCO's JSON for instances and keypoints, as COCO, Roboflow, CVAT and others write it."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anysize.formats.annotations import (
+    MALFORMED,
+    Annotation,
+    AnnotationFile,
+    Category,
+    FindingLog,
+    ImageAnnotations,
+    parse_integer,
+    parse_name,
+    parse_size,
+)
+from anysize.formats.base import Format, ImageResult, Match, write_json
+from anysize.formats.index import FileIndex
+from anysize.formats.rle import RLE, union
+from anysize.formats.shapes import MAX_COORDINATE, Polygons, RunCounts, Shape, parse_points
+from anysize.geometry import Size
+from anysize.io.digest import value_digest
+from anysize.io.limits import MAX_PIXELS
+from anysize.structures import Schema
+from anysize.structures.masks import CroppedMask
+from anysize.structures.objects import Objects
+
+_PREDICTED_BY_ANYSIZE = "predicted by anysize"
+
+
+class CocoImage(NamedTuple):
+    """One image of a COCO file that is to be written."""
+
+    name: str
+    size: Size
+    annotations: Callable[[], Iterable[dict[str, Any]]]
+    """Gives its annotations, without their ids. It may be called twice."""
+
+
+class Coco(Format):
+    title = "COCO"
+
+    def detect(self, index: FileIndex) -> Iterable[Match]:
+        return (Match(index, *found) for found in index.claim_json("annotations", _is_coco))
+
+    def read(self, match: Match) -> list[AnnotationFile]:
+        path, content, log = match.path, match.content, match.index.log
+        categories = {parse_name(entry["id"]): read_category(entry) for entry in content.get("categories") or []}
+        images = read_images(path, content, log)
+        info = content["info"] if isinstance(content.get("info"), dict) else {}
+        entries = [entry for entry in content["annotations"] if not _is_uncounted(entry, info.get("score_threshold"))]
+        message = "Predicted candidates that were not counted, such as those below the threshold, are not labels: <n>."
+        log.add("note", message, path, len(content["annotations"]) - len(entries))
+        for entry in entries:
+            with log.skip_malformed(path):
+                key = parse_name(entry.get("category_id", next(iter(categories)) if len(categories) == 1 else None))
+                if (image := images.get(parse_name(entry["image_id"]))) is None:
+                    log.add("warning", "Annotations of an image id that is not listed are left out: <n>.", path)
+                    continue
+                if key not in categories:
+                    log.add("warning", "Category ids that are used but not listed are named by number: <n>.", path)
+                    categories[key] = Category(key, parse_integer(key))
+                image.annotations.append(_read_annotation(entry, categories[key], image.size))
+        file = AnnotationFile(path, self.title, list(images.values()), tuple(categories.values()))
+        annotations = file.annotations
+        if annotations and all(annotation.crowd for annotation in annotations):
+            message = "Every object is flagged as a crowd, as some tools export masks: they are taken as objects."
+            log.add("note", message, path)
+            for annotation in annotations:
+                annotation.crowd = False
+        has_scores = all(isinstance(entry, dict) and "score" in entry for entry in entries)
+        file.is_predicted = bool(annotations) and has_scores
+        if str(info.get("description")).endswith(_PREDICTED_BY_ANYSIZE):
+            file.is_predicted = True
+            _set_origins(images, entries, info.get("unedited_images"))
+        return [file]
+
+    def write(self, results: Sequence[ImageResult], schema: Schema, folder: Path) -> None:
+        images = [
+            CocoImage(name, image.size, partial(encode_objects, labels.objects, schema, image.size))
+            for name, image, labels in results
+            if labels.objects is not None
+        ]
+        _write_file(folder / "annotations.json", {}, encode_categories(schema), images)
+
+
+def _is_coco(content: Any) -> bool:
+    if not isinstance(content, dict) or not {"images", "annotations"} <= content.keys():
+        return False
+    first = content["annotations"][0] if isinstance(content["annotations"], list) and content["annotations"] else {}
+    return not (isinstance(first, dict) and first.keys() & {"caption", "segments_info"} and "category_id" not in first)
+
+
+def _is_uncounted(entry: Any, threshold: float | None) -> bool:
+    """Whether an annotation is a prediction whose score was too low for it to count."""
+    if not isinstance(entry, dict):
+        return False
+    score = entry.get("score")
+    is_below = threshold is not None and isinstance(score, int | float) and score < threshold
+    return is_below or entry.get("counted") is False
+
+
+def annotations_digest(file_name: str, entries: Iterable[Any], threshold: float | None = None) -> str:
+    """Return a digest of one image's counted annotations. Their order, ids and image folder do not matter."""
+    total = 0
+    for entry in entries:
+        if not _is_uncounted(entry, threshold):
+            shape = entry.get("segmentation")
+            points = [float(value) for value in np.ravel(entry.get("keypoints") or [])]
+            runs = shape.get("counts") if isinstance(shape, dict) else shape or None
+            total += int(value_digest(entry.get("category_id"), bool(entry.get("iscrowd")), runs, points), 16)
+    return value_digest(re.split(r"[\\/]", parse_name(file_name))[-1], total)
+
+
+def _set_origins(images: dict[str, ImageAnnotations], entries: list[Any], digests: list[str] | None) -> None:
+    """Mark each image of a file from `predict` as unedited or corrected. Without digests, all count as unedited."""
+    by_image = defaultdict(list)
+    for entry in entries:
+        with suppress(*MALFORMED):
+            by_image[parse_name(entry["image_id"])].append(entry)
+    unedited = set(digests or ())
+    for key, image in images.items():
+        is_corrected = digests is not None and annotations_digest(image.name, by_image[key]) not in unedited
+        image.origin = "corrected" if is_corrected else "predicted"
+
+
+def read_images(path: Path, content: dict[str, Any], log: FindingLog) -> dict[str, ImageAnnotations]:
+    """Return the images that a COCO file lists, by id, still without annotations."""
+    listed = []
+    for entry in content["images"]:
+        with log.skip_malformed(path):
+            name = parse_name(entry.get("file_name") or entry.get("filename") or entry["coco_url"])
+            size = parse_size(entry.get("height"), entry.get("width"))
+            listed.append((parse_name(entry["id"]), ImageAnnotations(name, size=size)))
+    if content["images"] and not listed:
+        raise ValueError("its images lack 'id' or 'file_name'")
+    images: dict[str, ImageAnnotations] = {}
+    for key, image in listed:
+        if (first := images.setdefault(key, image)).name != image.name:
+            raise ValueError(f"the images '{first.name}' and '{image.name}' share the id {key}")
+    return images
+
+
+def read_category(entry: dict[str, Any]) -> Category:
+    key = parse_name(entry["id"])
+    names = tuple(map(parse_name, entry.get("keypoints") or ()))
+    skeleton: tuple[tuple[str, str], ...] = ()
+    # A skeleton is only drawn, so a broken one is dropped. COCO counts its points from 1, and some tools from 0.
+    with suppress(*MALFORMED):
+        edges = [[names.index(end) + 1 if end in names else int(end) for end in edge] for edge in entry["skeleton"]]
+        first = 0 if any(0 in edge for edge in edges) else 1
+        skeleton = tuple((names[start - first], names[end - first]) for start, end in edges)
+    return Category(parse_name(entry.get("name") or key), parse_integer(key), names, skeleton)
+
+
+def _read_annotation(entry: dict[str, Any], category: Category, size: Size | None) -> Annotation:
+    is_crowd = entry.get("iscrowd") in (1, "1", "true", "True")
+    annotation = Annotation(category, _read_segmentation(entry.get("segmentation"), size), is_crowd)
+    with suppress(*MALFORMED):
+        annotation.area = area if 0 < (area := float(entry["area"])) < math.inf else None
+    with suppress(*MALFORMED):
+        annotation.box = parse_points(entry["bbox"]).reshape(2, 2).cumsum(axis=0)
+    if entry.get("keypoints"):
+        values = np.array(entry["keypoints"], np.float64).ravel()
+        names = category.keypoints or tuple(str(index + 1) for index in range(len(values) // 3))
+        if len(values) == 2 * len(names):
+            positions = values.reshape(-1, 2)
+            values = np.column_stack([positions, 2 * positions.any(axis=1)])
+        points = values.reshape(len(names), 3)
+        points[~(np.abs(points) <= MAX_COORDINATE).all(axis=1)] = 0
+        annotation.point_names, annotation.points = names, points
+    return annotation
+
+
+def _read_segmentation(segmentation: Any, size: Size | None) -> Shape | None:
+    if isinstance(segmentation, dict) and segmentation:
+        return decode_rle(segmentation, size)
+    if not segmentation or segmentation == [[]]:
+        return None
+    if isinstance(segmentation[0], dict):
+        parts = [decode_rle(part, size) for part in segmentation]
+        (mask_size,) = {part.size for part in parts}
+        # They are joined as one long column, since the stated height may yet turn out to be wrong.
+        column = mask_size[0] * mask_size[1], 1
+        joined = union([RLE.from_counts(part.counts, column[0]) for part in parts])
+        return RunCounts(RunCounts.from_rle(joined, column).counts, mask_size)
+    # A single polygon may come without the list around it: flat, or as pairs.
+    is_single = not isinstance(segmentation[0], list) or all(
+        len(part) == 2 and not isinstance(part[0], list) for part in segmentation
+    )
+    return Polygons.from_rings([parse_points(part) for part in ([segmentation] if is_single else segmentation)])
+
+
+def decode_rle(entry: dict[str, Any], image_size: Size | None) -> RunCounts:
+    """Read a listed or a compressed RLE. Raises ValueError unless it covers its stated size, or else the image's."""
+    given = entry["counts"]
+    counts = _decompress(given) if isinstance(given, str) else np.array(given, np.int64)
+    if counts.ndim != 1 or not len(counts) or not 0 <= counts.min() <= counts.max() <= MAX_PIXELS:
+        raise ValueError("run lengths must be a list of counts")
+    sizes = [size for size in (parse_size(*entry.get("size", (0, 0))), image_size) if size]
+    total = int(counts.sum())
+    fitting = [size for size in sizes if size[0] * size[1] == total]
+    if not fitting and isinstance(given, list) and len(counts) % 2 == 0:
+        # Some writers leave out the last run, which is background.
+        fitting = [size for size in sizes[:1] if size[0] * size[1] > total]
+    if not fitting:
+        raise ValueError("the runs do not add up to the size")
+    return RunCounts(counts.astype(np.min_scalar_type(counts.max())), fitting[0])
+
+
+def _decompress(text: str) -> np.ndarray:
+    """Undo the compression that `encode_rle` describes."""
+    if text.startswith("b'") and text.endswith("'"):
+        # This is Python's str() of bytes. No compressed count holds a quote.
+        text = text[2:-1].replace("\\\\", "\\")
+    codes = np.frombuffer(text.encode("ascii"), np.uint8).astype(np.int64) - 48
+    if not len(codes) or codes.min() < 0 or codes.max() > 63 or codes[-1] & 32:
+        raise ValueError("these are not packed run lengths")
+    lasts = np.flatnonzero(codes < 32)
+    lengths = np.diff(lasts, prepend=-1)
+    if lengths.max() > 10:
+        raise ValueError("a run is too long")
+    firsts = lasts - lengths + 1
+    digits = np.arange(len(codes)) - np.repeat(firsts, lengths)
+    counts = np.add.reduceat((codes & 31) << 5 * digits, firsts) - ((codes[lasts] >> 4) << 5 * lengths)
+    counts[1::2], counts[2::2] = counts[1::2].cumsum(), counts[2::2].cumsum()
+    return counts
+
+
+def encode_rle(mask: CroppedMask, size: Size) -> dict[str, Any]:
+    """Return COCO's compressed RLE of a mask in an image of `size`.
+
+    From the fourth count on, the count two before is subtracted. Each is written as signed groups of five bits.
+    """
+    counts = RLE.from_mask(mask.mask, mask.window.top, mask.window.left).to_counts(size[0])
+    if rest := size[0] * size[1] - counts.sum():
+        counts = np.append(counts, rest)
+    values = np.concatenate([counts[:3], counts[3:] - counts[1:-2]])[:, None]
+    shifts = np.arange(0, 60, 5)
+    last = (np.where(values < 0, ~values, values) >> (shifts + 4) != 0).sum(axis=1, keepdims=True) * 5
+    letters = ((values >> shifts) & 31) + 32 * (shifts < last) + 48
+    return {"size": list(size), "counts": letters[shifts <= last].astype(np.uint8).tobytes().decode()}
+
+
+def encode_categories(schema: Schema) -> list[dict[str, Any]]:
+    return [{"id": entry.value, "name": entry.name} for entry in schema.classes]
+
+
+def encode_objects(
+    objects: Objects, schema: Schema, size: Size, is_counted: np.ndarray | None = None
+) -> Iterator[dict[str, Any]]:
+    """Yield the annotations of an image of `size`. `is_counted` (N,) tells which predictions are results."""
+    for index, mask in enumerate(objects.patches()):
+        entry: dict[str, Any] = {"category_id": schema.classes[objects.classes[index]].value}
+        if objects.scores is not None:
+            entry["score"] = float(objects.scores[index])
+        if is_counted is not None:
+            entry["counted"] = bool(is_counted[index])
+        yield entry | {
+            "bbox": [mask.window.left, mask.window.top, mask.window.width, mask.window.height],
+            "area": mask.area,
+            "iscrowd": int(objects.crowd[index]),
+            "segmentation": encode_rle(mask, size),
+        }
+
+
+def write_predictions(
+    path: Path, what: str, categories: list[dict[str, Any]], images: Sequence[CocoImage], threshold: float
+) -> Path:
+    """Write the COCO file of `predict`. `what` is `Objects` or `Keypoints`."""
+    info = {
+        "description": f"{what} {_PREDICTED_BY_ANYSIZE}",
+        "score_threshold": threshold,
+        # By these digests, training tells the images that a person has corrected from the rest.
+        "unedited_images": [annotations_digest(image.name, image.annotations(), threshold) for image in images],
+    }
+    return _write_file(path, info, categories, images)
+
+
+def _write_file(
+    path: Path, info: dict[str, Any], categories: list[dict[str, Any]], images: Sequence[CocoImage]
+) -> Path:
+    listed = [
+        {"id": number, "file_name": image.name, "height": image.size[0], "width": image.size[1]}
+        for number, image in enumerate(images, 1)
+    ]
+    found = ((image_id, entry) for image_id, image in enumerate(images, 1) for entry in image.annotations())
+    annotations = ({"id": number, "image_id": image_id, **entry} for number, (image_id, entry) in enumerate(found, 1))
+    return write_json(path, {"info": info, "images": listed, "categories": categories}, "annotations", annotations)

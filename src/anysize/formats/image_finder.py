@@ -1,0 +1,162 @@
+"""Finding the images that an annotation file names, wherever they lie now."""
+
+import os
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import islice, takewhile
+from pathlib import Path
+from urllib.parse import unquote
+
+from anysize.data.masks.naming import MASK_WORDS, canonical_split, place_of, words
+from anysize.errors import InputError
+from anysize.formats.annotations import ImageAnnotations
+from anysize.io.earlier_outputs import find_earlier_outputs
+from anysize.io.open import is_image, list_files
+
+_MAX_FILES_IN_PARENT = 400_000
+_IMAGE_WORDS = {"image", "images", "img", "imgs", "jpegimages", "rgb", "color", "colour", "frames", "photos"}
+_LABEL_WORDS = MASK_WORDS | {"json", "jsons", "geojson", "overlay", "overlays", "visualization"}
+
+
+def has_label_word(name: str) -> bool:
+    return not _LABEL_WORDS.isdisjoint(words(name))
+
+
+def find_split(folders: Sequence[str]) -> str | None:
+    """Return the split that these folder names, or a file's stem, name."""
+    # A DeepLabCut video that is called `test_3` is not a split.
+    videos = {index + 1 for index, name in enumerate(folders) if name == "labeled-data"}
+    splits = ("train", "val", "test")
+    names = tuple(name for index, name in enumerate(folders) if index not in videos or canonical_split(name) in splits)
+    return place_of(names).split
+
+
+def normalise_name(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold().replace("\u00a0", " ")
+
+
+def path_parts(name: str) -> list[str]:
+    """Return the parts of a path that was written on any operating system."""
+    return [part for part in re.split(r"[\\/]", name.strip()) if part not in ("", ".")] or [""]
+
+
+def rate_folder(name: str, file: Path, folder: Path) -> tuple[int, int]:
+    """Rate a folder as the location of the image that the annotation `file` calls `name`. Higher is better.
+
+    Returns how many of the folders in the name agree with it, and how many leading folders it shares with the file.
+    """
+    stated = _count_common(map(normalise_name, path_parts(name)[-2::-1]), map(normalise_name, folder.parts[::-1]))
+    return stated, _count_common(file.parts, folder.parts)
+
+
+def _count_common(first: Iterable[str], second: Iterable[str]) -> int:
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))))
+
+
+def _group_by_name(named: Iterable[tuple[str, Path]]) -> dict[str, list[Path]]:
+    groups = defaultdict(list)
+    for name, path in named:
+        groups[normalise_name(name)].append(path)
+    return groups
+
+
+class ImageFinder:
+    """Looks up the images among `files`, which lie below `root`, by name."""
+
+    def __init__(self, root: Path, files: Iterable[Path]) -> None:
+        self.root = root
+        self._files = list(files)
+        self._is_label_folder: dict[Path, bool] = {}
+
+    @cached_property
+    def images(self) -> list[Path]:
+        return sorted(filter(is_image, self._files))
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[Path]]:
+        return _group_by_name((path.name, path) for path in self.images)
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[Path]]:
+        return _group_by_name((path.stem, path) for path in self.images if not self.is_label_folder(path.parent))
+
+    @cached_property
+    def in_parent(self) -> "ImageFinder":
+        """A finder for the parent folder. It is empty unless `root` is named as a label folder and has no images."""
+        files: list[Path] = []
+        if has_label_word(self.root.name) and not self._by_stem:
+            with suppress(InputError):
+                files.extend(islice(list_files(self.root.parent), _MAX_FILES_IN_PARENT))
+        outputs = find_earlier_outputs(files)
+        return ImageFinder(self.root.parent, (path for path in files if path not in outputs))
+
+    def is_label_folder(self, folder: Path) -> bool:
+        """Whether the folder holds pictures of labels. The nearest name that speaks of images or labels decides."""
+        if folder not in self._is_label_folder:
+            names = folder.parts[len(self.root.parts) :][::-1]
+            deciding = (name for name in names if has_label_word(name) or _IMAGE_WORDS & set(words(name)))
+            self._is_label_folder[folder] = has_label_word(next(deciding, ""))
+        return self._is_label_folder[folder]
+
+    def find(self, name: str) -> list[Path]:
+        """Return the images that have this name, or else those that have it with another extension."""
+        for key in map(normalise_name, (name, unquote(name))):
+            if found := self._by_name.get(key) or self._by_stem.get(key) or self._by_stem.get(key.rpartition(".")[0]):
+                return found
+        return []
+
+    def locate(self, images: Iterable[ImageAnnotations], file: Path) -> None:
+        """Set the `path` of each image of an annotation file, if it can be found."""
+        by_stated_folder = defaultdict(list)
+        for image in images:
+            if image.path is None:
+                by_stated_folder[tuple(path_parts(image.name)[:-1])].append(image)
+        for group in by_stated_folder.values():
+            self._locate_together(group, file)
+            for image in group:
+                image.path = image.path or self._find_at_stated_path(image.name, file)
+            if not any(image.path for image in group):
+                self.in_parent._locate_together(group, file)
+
+    def _find_at_stated_path(self, name: str, file: Path) -> Path | None:
+        stated = name.replace("\\", "/")
+        if stated.startswith("//"):
+            return None  # On Windows, merely testing a network path connects to its host.
+        paths = (os.path.normpath(base / stated) for base in (file.parent, self.root))
+        return next(map(Path, filter(os.path.isfile, paths)), None)
+
+    def _locate_together(self, images: Sequence[ImageAnnotations], file: Path) -> None:
+        """Locate images that state the same folder together, so that a missing one is not taken from elsewhere."""
+        names = [path_parts(image.name)[-1] for image in images]
+        candidates = [self.find(name) for name in names]
+        folder_sets = [{path.parent for path in paths} for paths in candidates]
+        votes = Counter(folder for folders in folder_sets for folder in folders)
+        fit = {folder: self._rate(images[0], file, folder) for folder in votes}
+        rank = {folder: (fit[folder], votes[folder], bool(_IMAGE_WORDS & set(words(folder.name)))) for folder in votes}
+        required_fit = max(fit.values()) if any(len(folders) > 1 for folders in folder_sets) else ()
+        for image, name, paths in zip(images, names, candidates, strict=True):
+            ranked = sorted(paths, key=lambda path: (rank[path.parent], path.name == name), reverse=True)
+            if not ranked or fit[ranked[0].parent] < required_fit:
+                continue
+            best = ranked[0]
+            for other in ranked:
+                is_tied = other.parent != best.parent and rank[other.parent] == rank[best.parent]
+                if is_tied and not other.samefile(best):
+                    cause = f"its image '{image.name}' could be {best} or {other}"
+                    raise InputError(cause, "Name the folder with --set data.images=FOLDER.", file)
+            image.path = best
+
+    def _rate(self, image: ImageAnnotations, file: Path, folder: Path) -> tuple[int, ...]:
+        """Rate a folder as the location of an image, by criteria of falling importance."""
+        inner = folder.parts[len(self.root.parts) :]
+        stated_folders, shared_folders = rate_folder(image.name, file, folder)
+        split, split_fit = find_split(inner), 0
+        if image.split is not None and split is not None:
+            split_fit = 1 if image.split == split else -1
+        is_in_file_name = bool(inner) and f" {' '.join(words(inner[-1]))} " in f" {' '.join(words(file.stem))} "
+        is_image_folder = not self.is_label_folder(folder)
+        return stated_folders, is_image_folder, split_fit, shared_folders, is_in_file_name, folder == file.parent

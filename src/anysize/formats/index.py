@@ -1,0 +1,255 @@
+"""The files of a dataset. Each folder is walked once; run folders and unedited predictions are left out."""
+
+import mmap
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from anysize.errors import InputError
+from anysize.findings import Finding, count
+from anysize.formats.annotations import FindingLog, ImageAnnotations
+from anysize.formats.image_finder import ImageFinder, find_split
+from anysize.formats.settings import DataSettings
+from anysize.io.cache import ByteCache
+from anysize.io.earlier_outputs import EditedOutput, find_earlier_outputs, is_edited_table
+from anysize.io.open import is_image, list_files
+from anysize.io.output_record import OVERLAY_ENDING, SCORES_ENDING, input_digest
+from anysize.io.text import MAX_JSON_BYTES, parse_json, read_text
+from anysize.progress import track
+
+T = TypeVar("T")
+
+USE_PREDICTIONS = "--set data.predictions=true"
+JSON_SUFFIXES, TABLE_SUFFIXES, YAML_SUFFIXES = (".json", ".geojson"), (".csv", ".tsv"), (".yaml", ".yml")
+PANOPTIC_KEY = "segments_info"
+_PREDICTED_TABLES = ("objects.csv", "keypoints.csv")
+_TEXT_CACHE_BYTES = 1 << 25
+
+
+class Correction(NamedTuple):
+    """A predicted mask or id raster that a person has edited, and the image that it was predicted from."""
+
+    output: EditedOutput
+    image: Path
+
+
+class FolderListings:
+    """Lists folders, each once, and remembers which outputs of `predict` lay in them."""
+
+    def __init__(self, use_predictions: bool) -> None:
+        self._use_predictions = use_predictions
+        self.unedited: dict[Path, None] = {}
+        """The unedited predictions that were left out, as an ordered set."""
+        self.edited: dict[Path, EditedOutput] = {}
+        self._used_predictions: set[Path] = set()
+        self._listings: dict[Path, tuple[list[Path], dict[Path, EditedOutput | None]]] = {}
+
+    def all_files(self, folder: Path) -> list[Path]:
+        """Return the files below a folder, sorted, with predictions but without run folders."""
+        if folder not in self._listings:
+            files = sorted(list_files(folder), key=lambda path: path.parts)
+            runs = [path.parent for path in files if path.name == "weights.safetensors" and path.parent != folder]
+            files = [path for path in files if not any(map(path.is_relative_to, runs))]
+            self._listings[folder] = files, find_earlier_outputs(files)
+        return self._listings[folder][0]
+
+    def data_files(self, folder: Path, chosen: Sequence[Path] = ()) -> list[Path]:
+        """Return the files below a folder that are data. If all of `chosen` are unedited predictions, they are too."""
+        files, outputs = self.all_files(folder), self._listings[folder][1]
+        unedited = {path for path, edited in outputs.items() if edited is None}
+        if self._use_predictions:
+            unedited.clear()
+        elif unedited.issuperset(chosen):
+            unedited.difference_update(chosen)
+        self._used_predictions |= {path for path, edited in outputs.items() if edited is None and path not in unedited}
+        self.unedited |= {path: None for path in files if path in unedited}
+        self.edited |= {path: edited for path, edited in outputs.items() if edited is not None}
+        # Overlays and scores are neither images nor labels, edited or not.
+        views = {path for path in outputs if path.name.endswith((OVERLAY_ENDING, SCORES_ENDING))}
+        return [path for path in files if path not in unedited and path not in views]
+
+    def corrections(self, folder: Path) -> list[Correction]:
+        """Return the edited masks and id rasters below a folder whose images lie below it too."""
+        files = self.data_files(folder)
+        edited = [self.edited[path] for path in files if path in self.edited]
+        edited = [output for output in edited if output.file.role in ("mask", "ids")]
+        if not edited:
+            return []
+        by_name: dict[str, list[Path]] = {}
+        for path in files:
+            if is_image(path) and path not in self.edited:
+                by_name.setdefault(path.name, []).append(path)
+        found = ((output, _find_input(output, by_name.get(Path(output.entry.name).name, []))) for output in edited)
+        return [Correction(output, image) for output, image in found if image is not None]
+
+    def report(self, root: Path) -> list[Finding]:
+        """Return the findings on the predictions that lay among the data."""
+
+        def name(paths: Iterable[Path]) -> tuple[str, ...]:
+            return tuple(relative_name(path, root) for path in paths)
+
+        findings = []
+        if self.unedited:
+            message = (
+                f"Predictions that anysize wrote and nobody has edited are neither labels nor images: "
+                f"{count(len(self.unedited), 'file')}. {USE_PREDICTIONS} uses them as labels."
+            )
+            findings.append(Finding("note", message, name(self.unedited)))
+        if self._used_predictions:
+            message = (
+                "Unedited predictions are read as labels, as you asked. A score on them shows how well two models "
+                "agree, and not how right either is."
+            )
+            findings.append(Finding("warning", message, name(sorted(self._used_predictions))))
+        tables = {path for files, _ in self._listings.values() for path in files if path.name in _PREDICTED_TABLES}
+        if edited := sorted(filter(is_edited_table, tables)):
+            message = "Edits to these tables are not read as labels. Make corrections in predictions.json."
+            findings.append(Finding("warning", message, name(edited)))
+        return findings
+
+
+@dataclass(eq=False)
+class FileIndex:
+    """The files in which formats look for labels, the images that those may name, and what the user asked for."""
+
+    given: Path
+    """A folder, or one annotation file."""
+    settings: DataSettings
+    task: str | None
+    folders: FolderListings
+    log: FindingLog = field(default_factory=FindingLog)
+    image_folder: Path | None = None
+    """The folder of the images, if `data.splits` names one."""
+
+    def __post_init__(self) -> None:
+        self.root = self.given if self.given.is_dir() else self.given.parent
+        # A YAML file describes the whole folder: it is YOLO's, or DeepLabCut's.
+        self.is_whole_folder = self.given.is_dir() or self.given.suffix.lower() in YAML_SUFFIXES
+        self._claimed: set[Path] = set()
+        self._texts = ByteCache[str](_TEXT_CACHE_BYTES, len)
+        self._results: dict[Callable, Any] = {}
+
+    def for_split(self, labels: str, images: str) -> "FileIndex | None":
+        """Return the index of an entry of `data.splits`, or None if its paths do not exist."""
+        given, image_folder = self.resolve(labels), self.resolve(images)
+        exists = given.exists() and image_folder.is_dir()
+        return replace(self, given=given, image_folder=image_folder) if exists else None
+
+    def resolve(self, setting: str) -> Path:
+        """Return the path that a setting gives relative to the data folder."""
+        return self.root / Path(setting.replace("\\", "/")).expanduser()
+
+    def compute_once(self, function: "Callable[[FileIndex], T]") -> T:
+        """Return `function(self)`, for work that several formats need."""
+        if function not in self._results:
+            self._results[function] = function(self)
+        return self._results[function]
+
+    @cached_property
+    def _files_below_root(self) -> list[Path]:
+        files = self.folders.data_files(self.root, chosen=[self.given])
+        return without_segment_ids([path for path in files if not (path in self.folders.edited and is_image(path))])
+
+    def files(self, suffixes: Sequence[str]) -> list[Path]:
+        """Return the possible label files that have one of these suffixes."""
+        files = self._files_below_root
+        return [path for path in (files if self.is_whole_folder else [self.given]) if path.suffix.lower() in suffixes]
+
+    def claim_texts(self, suffixes: Sequence[str], recognise: Callable[[Path, str], Any]) -> Iterator[tuple[Path, Any]]:
+        """Yield each text file for which `recognise(path, text)` gives content, and hide it from other formats.
+
+        Files are read one at a time. One that cannot be read is logged as a failure.
+        """
+        for path in track([path for path in self.files(suffixes) if path not in self._claimed], "Reading labels"):
+            try:
+                content = recognise(path, self._read_text(path))
+            except InputError as error:
+                self._claimed.add(path)
+                self.log.failures.append(error)
+                continue
+            if content is not None:
+                self._claimed.add(path)
+                yield path, content
+
+    def claim_json(self, key: str, recognise: Callable[[Any], bool]) -> Iterator[tuple[Path, Any]]:
+        """Yield the JSON files whose content is recognised. To save time, a file is parsed only if it holds `key`."""
+
+        def parse(path: Path, text: str) -> Any:
+            is_cut_short = not text.rstrip().endswith(("}", "]"))
+            if not is_cut_short and f'"{key}' not in text:
+                return None
+            content = parse_json(text, path)
+            return content if recognise(content) else None
+
+        return self.claim_texts(JSON_SUFFIXES, parse)
+
+    def _read_text(self, path: Path) -> str:
+        if path.suffix.lower() not in JSON_SUFFIXES:
+            return self._texts.get(path, lambda: read_text(path))
+        return self._texts.get(path, lambda: read_text(path, MAX_JSON_BYTES))
+
+    @cached_property
+    def finder(self) -> ImageFinder:
+        """The images that annotation files may name. `data.images` is their folder, or text that their paths hold."""
+        folder, text = self.image_folder, self.settings.images or ""
+        if folder is None and text and (self.root / Path(text).expanduser()).is_dir():
+            folder = Path(os.path.normpath(self.root / Path(text).expanduser()))
+        if folder is not None:
+            files = self.folders.data_files(folder)
+            return ImageFinder(folder, (path for path in files if path not in self.folders.edited))
+        files, text = self._files_below_root, text.replace("\\", "/").casefold()
+        if text:
+            files = [path for path in files if text in path.relative_to(self.root).as_posix().casefold()] or files
+        return ImageFinder(self.root, files)
+
+    def locate(self, images: Sequence[ImageAnnotations], file: Path, *, split_in_name: bool = True) -> None:
+        """Set the path and the split of the images of an annotation file.
+
+        The split comes from the file's name (if `split_in_name`), else its folders, else the image's folders.
+        """
+        stated = find_split([*file.parts[len(self.root.parts) : -1], file.stem if split_in_name else ""])
+        for image in images:
+            image.split = stated
+        self.finder.locate(images, file)
+        for image in images:
+            if stated is None and image.path and image.path.is_relative_to(self.finder.root):
+                image.split = find_split(image.path.relative_to(self.finder.root).parts[:-1])
+
+    @cached_property
+    def corrections(self) -> list[Correction]:
+        """The edited masks and id rasters that can serve as labels."""
+        if self.task == "keypoints" or not self.given.is_dir() or self.settings.splits:
+            return []
+        return self.folders.corrections(self.given)
+
+
+def relative_name(path: Path, root: Path) -> str:
+    return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
+
+
+def without_segment_ids(files: list[Path]) -> list[Path]:
+    """Leave out the folders that belong to panoptic files. Their PNGs are neither images nor masks of classes."""
+    folders = set()
+    for path in files:
+        if path.suffix.lower() == ".json" and path.with_suffix("").is_dir():
+            with (
+                suppress(OSError, ValueError),
+                path.open("rb") as file,
+                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+            ):
+                if data.find(PANOPTIC_KEY.encode()) >= 0:
+                    folders.add(path.with_suffix(""))
+    return [path for path in files if path.parent not in folders] if folders else files
+
+
+def _find_input(output: EditedOutput, candidates: Sequence[Path]) -> Path | None:
+    """Return the candidate that lies where the output folder's record says, or else one with the recorded content."""
+    recorded = (output.folder.resolve() / output.entry.location).resolve()
+    for image in candidates:
+        if image.resolve() == recorded:
+            return image
+    return next((image for image in candidates if input_digest(image) == output.entry.digest), None)

@@ -1,0 +1,162 @@
+"""Run-length encoded masks. Their cost grows with a mask's outline, and not with its area or its image."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from anysize.data.masks.planes import runs
+from anysize.errors import InputError
+from anysize.geometry import Size, Window
+from anysize.structures.raster import Raster
+
+MAX_COMPONENTS = 1 << 22
+_STRIP_WIDTH = 256
+
+
+class RLE(NamedTuple):
+    """A binary mask as vertical runs of pixels. Each field is (N,) int64. No two runs overlap, and none is empty."""
+
+    columns: np.ndarray
+    tops: np.ndarray
+    bottoms: np.ndarray
+    """The row after the last pixel of each run."""
+
+    @classmethod
+    def without_empty_runs(cls, columns: np.ndarray, tops: np.ndarray, bottoms: np.ndarray) -> "RLE":
+        kept = bottoms > tops
+        return cls(columns[kept], tops[kept], bottoms[kept])
+
+    @classmethod
+    def from_mask(cls, mask: np.ndarray, top: int = 0, left: int = 0) -> "RLE":
+        """Encode an (h, w) bool mask whose corner lies at (top, left) in the image."""
+        columns, rows = np.nonzero(np.diff(mask.T, axis=1, prepend=False, append=False))
+        return cls(columns[::2].astype(np.int64) + left, rows[::2] + top, rows[1::2] + top)
+
+    @classmethod
+    def from_counts(cls, counts: np.ndarray, height: int) -> "RLE":
+        """Decode COCO's counts, which alternate between background and object, and go down each column in turn."""
+        ends = np.cumsum(counts, dtype=np.int64)
+        starts, stops = ends[:-1:2], ends[1::2]
+        run, columns = expand_ranges(starts // height, -(-stops // height))
+        origin = columns * height
+        tops, bottoms = np.maximum(starts[run] - origin, 0), np.minimum(stops[run] - origin, height)
+        return cls.without_empty_runs(columns, tops, bottoms)
+
+    def to_counts(self, height: int) -> np.ndarray:
+        """Return COCO's counts for an image of this height, without the last run of background."""
+        edges = np.concatenate([self.columns * height + rows for rows in (self.tops, self.bottoms)])
+        # A run that ends one column and a run that begins the next are a single run.
+        positions, repeats = np.unique(edges, return_counts=True)
+        return np.diff(positions[repeats == 1], prepend=0)
+
+    @property
+    def area(self) -> int:
+        return int((self.bottoms - self.tops).sum())
+
+    @property
+    def window(self) -> Window:
+        """The tight bounding box. Its area is 0 if the mask is empty."""
+        if not len(self.columns):
+            return Window(0, 0, 0, 0)
+        top, left, bottom, last = self.tops.min(), self.columns.min(), self.bottoms.max(), self.columns.max()
+        return Window.between(int(top), int(left), int(bottom), int(last) + 1)
+
+    def clip(self, window: Window) -> "RLE":
+        inside = (self.columns >= window.left) & (self.columns < window.right)
+        tops, bottoms = np.maximum(self.tops, window.top), np.minimum(self.bottoms, window.bottom)
+        return RLE.without_empty_runs(self.columns[inside], tops[inside], bottoms[inside])
+
+    def decode(self, window: Window) -> np.ndarray:
+        """Return the pixels of a window of the image as a bool array."""
+        columns, tops, bottoms = self.clip(window)
+        steps = np.zeros((window.height + 1, window.width), np.int8)
+        steps[tops - window.top, columns - window.left] = 1
+        steps[bottoms - window.top, columns - window.left] -= 1
+        return np.cumsum(steps[:-1], axis=0, dtype=np.int8).view(bool)
+
+    def resize(self, old: Size, new: Size) -> "RLE":
+        """Return the mask for an image of another size. Each new pixel takes the value under its centre."""
+        if old == new:
+            return self
+
+        def move(edges: np.ndarray, axis: int) -> np.ndarray:
+            return -((old[axis] - 2 * edges * new[axis]) // (2 * old[axis]))
+
+        run, columns = expand_ranges(move(self.columns, 1), move(self.columns + 1, 1))
+        return RLE.without_empty_runs(columns, move(self.tops, 0)[run], move(self.bottoms, 0)[run])
+
+
+EMPTY = RLE(*np.empty((3, 0), np.int64))
+
+Components = dict[int, list[RLE]]
+"""The connected components of each value of a mask."""
+
+
+def expand_ranges(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """List every integer of the given ranges. Returns the index of each one's range, and the integers."""
+    lengths = np.maximum(stops - starts, 0)
+    which = np.repeat(np.arange(len(lengths)), lengths)
+    return which, np.arange(len(which)) + (starts - np.cumsum(lengths) + lengths)[which]
+
+
+def union(masks: list[RLE]) -> RLE:
+    return masks[0] if len(masks) == 1 else _where_positive(masks, [1] * len(masks))
+
+
+def difference(kept: RLE, removed: RLE) -> RLE:
+    return _where_positive([kept, removed], [1, -1])
+
+
+def _where_positive(masks: list[RLE], weights: list[int]) -> RLE:
+    """Return the pixels at which the weights of the masks that cover them add up to more than 0."""
+    columns, tops, bottoms = (np.concatenate(values) for values in zip(*masks, strict=True))
+    rises = np.repeat(weights, [len(mask.columns) for mask in masks])
+    columns, rows, steps = np.tile(columns, 2), np.concatenate([tops, bottoms]), np.concatenate([rises, -rises])
+    order = np.lexsort((-steps, rows, columns))
+    changes = order[np.diff(np.cumsum(steps[order]) > 0, prepend=False)]
+    return RLE.without_empty_runs(columns[changes[::2]], rows[changes[::2]], rows[changes[1::2]])
+
+
+def encode_values(plane: Raster, background: int) -> dict[int, RLE]:
+    """Return the mask of each value of a one-band raster, by ascending value. The raster is never held whole."""
+    table = _run_table(plane, background)
+    values, firsts = np.unique(table[0], return_index=True)
+    masks = (RLE(*part) for part in np.split(table[1:], firsts[1:], axis=1))
+    return dict(zip(values.tolist(), masks, strict=False))
+
+
+def connected_components(plane: Raster, background: int, path: Path) -> Components:
+    """Return the 8-connected components of each value of a one-band raster, by ascending value."""
+    from scipy.sparse import coo_array, csgraph
+
+    height, width = plane.size
+    values, columns, tops, bottoms = table = _run_table(plane, background)
+    # One ascending number for value, column and row finds each run's neighbours in the next column by bisection.
+    origins = (np.unique(values, return_inverse=True)[1] * (width + 1) + columns) * (height + 1)
+    firsts = np.searchsorted(origins + bottoms, origins + height + 1 + tops)
+    links = expand_ranges(firsts, np.searchsorted(origins + tops, origins + height + 1 + bottoms, side="right"))
+    count, labels = csgraph.connected_components(coo_array((np.ones(len(links[0]), bool), links), (len(values),) * 2))
+    if count > MAX_COMPONENTS:
+        cause = f"the mask has {count:,} parts, and the limit is {MAX_COMPONENTS:,}"
+        raise InputError(cause, "Cut it into tiles.", path)
+    components: Components = {}
+    for part in np.split(table[:, np.argsort(labels, kind="stable")], np.cumsum(np.bincount(labels)), axis=1)[:-1]:
+        components.setdefault(int(part[0, 0]), []).append(RLE(*part[1:]))
+    return components
+
+
+def _run_table(plane: Raster, background: int) -> np.ndarray:
+    """Return (4, N) int64: the value, column, top and bottom of each vertical run, sorted in that order."""
+    height, width = plane.size
+    tables = []
+    for left in range(0, width, _STRIP_WIDTH):
+        strip = plane.read(Window(0, left, height, min(_STRIP_WIDTH, width - left)))[:, :, 0]
+        starts, lengths, values = runs(strip.T)
+        starts, lengths, values = (array[values != background] for array in (starts, lengths, values))
+        run, columns = expand_ranges(starts // height, -(-(starts + lengths) // height))
+        tops = starts[run] - columns * height
+        bottoms = np.minimum(tops + lengths[run], height)
+        tables.append(np.array([values[run], columns + left, np.maximum(tops, 0), bottoms], np.int64))
+    table = np.concatenate(tables, axis=1)
+    return table[:, np.argsort(table[0], kind="stable")]
