@@ -6,8 +6,8 @@ import torch
 
 from anysize.models.backbones.convnext import ConvNeXt
 from anysize.models.backbones.resnet import ResNet
+from anysize.models.backbones.simple import UNet
 from anysize.models.backbones.swin import Swin
-from anysize.models.backbones.unet import UNet
 from anysize.models.backbones.vit import ViT
 
 vit = partial(ViT, width=16, depth=4, heads=2, patch=8, grid=(4, 4), out_indices=(0, 1, 2, 3))

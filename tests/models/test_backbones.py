@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from anysize.errors import InputError
-from anysize.models.backbones import swin_attention, tokens, vit_attention
+from anysize.models.backbones import swin, transformer, vit
 from anysize.models.backbones.base import DropPath
 from anysize.models.necks import MultiLevelNeck, PyramidNeck
 from anysize.models.network import build_network
@@ -128,15 +128,15 @@ def test_own_weights_load_for_other_bands_and_keep_the_answer_to_grey(name, tmp_
 def test_working_in_chunks_changes_nothing(name, monkeypatch):
     backbone, images = randomised(TINY[name](3)), noise(2, 3, 53, 70)
     whole, whole_gradients = backbone(images), gradients(backbone, images)
-    for module in (tokens, swin_attention, vit_attention):
-        monkeypatch.setattr(module, "CHUNK", 2500)
+    for module in (transformer, swin, vit):
+        monkeypatch.setattr(module, "MAX_CHUNK_VALUES", 2500)
     with torch.no_grad():
         assert_same(backbone(images), whole)
     assert_same(gradients(backbone, images), whole_gradients)
 
 
 def test_training_on_a_large_grid_never_holds_the_bias_of_every_pair(monkeypatch):
-    monkeypatch.setattr(vit_attention, "CHUNK", 2**17)
+    monkeypatch.setattr(vit, "MAX_CHUNK_VALUES", 2**17)
     backbone = TINY["beit"](1, patch=2, depth=1, out_indices=(0,))
     assert kept_for_backward(backbone, noise(1, 1, 80, 80)) < 4 * 2 * 40**4 / 5
 

@@ -7,10 +7,7 @@ from torchvision.models import segmentation
 from transformers import UperNetConfig
 from transformers.models.upernet.modeling_upernet import UperNetHead as TheirUPerNet
 
-from anysize.models.heads.deeplab import DeepLabV3Head, DeepLabV3PlusHead
-from anysize.models.heads.fcn import FCNHead
-from anysize.models.heads.psp import PSPHead
-from anysize.models.heads.upernet import UPerNetHead
+from anysize.models.heads.context import DeepLabV3Head, DeepLabV3PlusHead, FCNHead, PSPHead, UPerNetHead
 from anysize.models.parts import FeatureSpec
 from backbone_kit import assert_same, noise, randomised
 

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from anysize import InputError
 from anysize.models.backbones.timm_features import TimmBackbone
-from anysize.models.losses import pixel_losses
+from anysize.models.heads.dense import pixel_losses
 from anysize.models.network import build_network, fill_defaults
 from anysize.models.registry import HEADS
 from anysize.models.settings import LossSettings, ModelSettings

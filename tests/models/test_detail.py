@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from anysize.models.losses import cell_losses, pixel_losses
+from anysize.models.heads.dense import cell_losses, pixel_losses
 from anysize.models.network import build_network
 from anysize.models.registry import parse_model_name
 from anysize.models.settings import LossSettings

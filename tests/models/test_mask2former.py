@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anysize.geometry import Window
-from anysize.models.heads.mask2former import deformable, predictions
+from anysize.models.heads.mask2former import pixel_decoder, predictions
 from anysize.models.heads.mask2former.head import Mask2FormerHead
 from anysize.models.heads.mask2former.predictions import QueryField
 from anysize.models.parts import FeatureSpec
@@ -100,7 +100,7 @@ def test_chunks_of_tokens_equal_one_pass(monkeypatch):
     torch.nn.init.normal_(head.pixel_decoder.layers[0].self_attn.sampling_offsets.weight)
     features, images, _ = make_batch((70, 90), count=2)
     whole = read_all(head, features, images)
-    monkeypatch.setattr(deformable, "TOKENS_AT_ONCE", 13)
+    monkeypatch.setattr(pixel_decoder, "TOKENS_AT_ONCE", 13)
     with torch.no_grad():
         torch.testing.assert_close(read_all(head, features, images), whole, atol=1e-4, rtol=0)
 

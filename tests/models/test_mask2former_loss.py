@@ -3,9 +3,8 @@ import torch
 from transformers import Mask2FormerConfig
 from transformers.models.mask2former.modeling_mask2former import Mask2FormerLoss
 
-from anysize.models.heads.mask2former.loss import SetLoss, TermWeights
-from anysize.models.heads.mask2former.predictions import Predictions
-from anysize.models.heads.mask2former.targets import MaskTargets
+from anysize.models.heads.mask2former.loss import ClassMaskTargets, SetLoss, TermWeights
+from anysize.models.heads.mask2former.predictions import QueryOutputs
 from anysize.structures import IGNORE
 
 WEIGHTS = TermWeights(classes=2.0, mask=5.0, dice=3.0)
@@ -17,7 +16,7 @@ def random_predictions(images=2, cells=(10, 14)):
     """Three stages, seven queries and four classes."""
     torch.manual_seed(0)
     shapes = (3, images, 7, 5), (3, images, 7, 6), (images, 6, *cells)
-    return Predictions(*(torch.randn(shape, requires_grad=True) for shape in shapes))
+    return QueryOutputs(*(torch.randn(shape, requires_grad=True) for shape in shapes))
 
 
 def blocks(*rows):
@@ -26,7 +25,7 @@ def blocks(*rows):
 
 def seeded_loss(predictions, labels, class_weights=None):
     torch.manual_seed(1)
-    return LOSS(predictions, [MaskTargets.from_labels(plane) for plane in labels], class_weights)
+    return LOSS(predictions, [ClassMaskTargets.from_labels(plane) for plane in labels], class_weights)
 
 
 def peer_loss(predictions, targets, points, class_weights, monkeypatch):
@@ -47,18 +46,18 @@ def peer_loss(predictions, targets, points, class_weights, monkeypatch):
 
 def overlapping_objects(count):
     valid = torch.ones(40, 56, dtype=torch.bool)
-    return MaskTargets(torch.randint(4, (count,)), torch.rand(count, 40, 56) < 0.3, valid)
+    return ClassMaskTargets(torch.randint(4, (count,)), torch.rand(count, 40, 56) < 0.3, valid)
 
 
 @pytest.mark.parametrize("class_weights", [None, (0.5, 2.0, 1.0, 3.0)])
 @pytest.mark.parametrize("objects", [False, True])
 def test_loss_and_gradients_agree_with_transformers_on_the_same_points(objects, class_weights, monkeypatch):
     predictions = random_predictions()
-    targets = [MaskTargets.from_labels(plane) for plane in (blocks([0, 1], [3, 3]), blocks([2, 2], [2, 0]))]
+    targets = [ClassMaskTargets.from_labels(plane) for plane in (blocks([0, 1], [3, 3]), blocks([2, 2], [2, 0]))]
     if objects:
         targets = [overlapping_objects(5), overlapping_objects(3)]
     points = torch.rand(3 * POINTS + POINTS // 4, 2)
-    monkeypatch.setattr(MaskTargets, "random_points", lambda *_: points)
+    monkeypatch.setattr(ClassMaskTargets, "draw_points", lambda *_: points)
     ours = LOSS(predictions, targets, class_weights)
     theirs = peer_loss(predictions, targets, points, class_weights, monkeypatch)
     torch.testing.assert_close(ours, theirs)
@@ -83,10 +82,10 @@ def test_predictions_over_ignored_pixels_change_nothing():
 def test_an_ignored_neighbour_is_not_a_negative():
     labels = torch.full((9, 11), IGNORE)
     labels[4, 7] = 2
-    target = MaskTargets.from_labels(labels)
-    points = target.random_points(500)
+    target = ClassMaskTargets.from_labels(labels)
+    points = target.draw_points(500)
     assert ((points * torch.tensor([11, 9]) - torch.tensor([7.5, 4.5])).abs() <= 0.5 + 1e-5).all()
-    torch.testing.assert_close(target.at(points), torch.ones(1, 500))
+    torch.testing.assert_close(target.sample(points), torch.ones(1, 500))
 
 
 def test_a_few_labelled_pixels_teach_as_much_as_a_full_crop():
@@ -102,7 +101,7 @@ def test_a_few_labelled_pixels_teach_as_much_as_a_full_crop():
 
 def test_an_unlabelled_image_leaves_the_loss_of_the_others_alone():
     both = random_predictions()
-    first = Predictions(both.class_logits[:, :1], both.mask_embeddings[:, :1], both.mask_features[:1])
+    first = QueryOutputs(both.class_logits[:, :1], both.mask_embeddings[:, :1], both.mask_features[:1])
     labels = blocks([0, 1], [3, 3])
     torch.testing.assert_close(
         seeded_loss(both, [labels, torch.full_like(labels, IGNORE)]), seeded_loss(first, [labels])

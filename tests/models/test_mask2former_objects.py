@@ -5,8 +5,8 @@ import torch.nn.functional as F
 
 from anysize.errors import InputError
 from anysize.models.heads.mask2former.head import Mask2FormerHead
-from anysize.models.heads.mask2former.objects import query_objects
-from anysize.models.heads.mask2former.targets import MaskTargets, ObjectTargets
+from anysize.models.heads.mask2former.loss import ClassMaskTargets, ObjectMaskTargets
+from anysize.models.heads.mask2former.predictions import decode_objects
 from anysize.models.parts import FeatureSpec
 from anysize.models.settings import LossSettings
 from anysize.models.targets import InstanceTargets
@@ -24,26 +24,26 @@ def test_box_local_masks_equal_masks_enlarged_whole(size):
     whole = F.interpolate(logits[None], size, mode="bilinear")[0, pairs // 3]
     kept = (whole > 0).flatten(1).any(1)
     scores = best * (whole.sigmoid() * (whole > 0)).sum((1, 2)) / (whole > 0).sum((1, 2))
-    found = query_objects(probabilities, logits, size)
+    found = decode_objects(probabilities, logits, size)
     assert np.array_equal(full_masks(found, size), whole[kept] > 0)
     assert found.classes.tolist() == (pairs % 3)[kept].tolist()
     np.testing.assert_allclose(found.scores, scores[kept], atol=1e-5)
 
 
 def test_nothing_likely_is_no_objects_and_an_overflow_is_an_error():
-    assert len(query_objects(torch.zeros(4, 2), torch.ones(4, 3, 3), (12, 12))) == 0
+    assert len(decode_objects(torch.zeros(4, 2), torch.ones(4, 3, 3), (12, 12))) == 0
     with pytest.raises(InputError, match="fp32"):
-        query_objects(torch.full((4, 2), torch.nan), torch.ones(4, 3, 3), (12, 12))
+        decode_objects(torch.full((4, 2), torch.nan), torch.ones(4, 3, 3), (12, 12))
 
 
 def test_objects_are_sampled_as_whole_masks_are():
     size = (40, 56)
     valid = box(size, 0, 0, 33, 50)
     objects = scene(size, 1).within(valid)
-    local = ObjectTargets(InstanceTargets.of(objects, valid))
-    whole = MaskTargets(local.classes, torch.from_numpy(full_masks(objects, size)), local.valid)
-    points = local.random_points(2000)
-    torch.testing.assert_close(local.at(points), whole.at(points), atol=1e-4, rtol=0)
+    local = ObjectMaskTargets(InstanceTargets.of(objects, valid))
+    whole = ClassMaskTargets(local.classes, torch.from_numpy(full_masks(objects, size)), local.valid)
+    points = local.draw_points(2000)
+    torch.testing.assert_close(local.sample(points), whole.sample(points), atol=1e-4, rtol=0)
 
 
 def test_the_head_learns_two_touching_objects_of_one_class():

@@ -8,10 +8,8 @@ from torchvision.ops import box_iou
 
 from anysize import InputError
 from anysize.models.heads.maskrcnn import boxes
-from anysize.models.heads.maskrcnn.masks import paste, true_masks
 from anysize.models.heads.maskrcnn.proposals import AnchorScores, ProposalNetwork, proposal_losses
-from anysize.models.heads.maskrcnn.pyramid import Pooler
-from anysize.models.heads.maskrcnn.regions import draw_regions
+from anysize.models.heads.maskrcnn.roi_heads import RoiPooler, crop_true_masks, paste_mask, sample_rois
 from anysize.models.network import build_network
 from anysize.models.targets import InstanceTargets
 from maskrcnn_kit import example, model_settings, network, nothing
@@ -40,8 +38,8 @@ def test_a_target_pasted_back_is_the_object_without_a_shift(cells, least_iou):
     size = 60, 70
     mask = disc(size, 31.3, 27.8, 14) & ~box(size, 0, 0, 25, 29)
     on = torch.tensor([[14.3, 9.6, 49.1, 44.9]])
-    true, _ = true_masks([InstanceTargets.of(from_masks([mask]), size)], on, FIRST, FIRST, cells)
-    patch, pasted = paste(true[0].numpy() - 0.5, on[0].tolist(), size), np.zeros(size, bool)
+    true, _ = crop_true_masks([InstanceTargets.of(from_masks([mask]), size)], on, FIRST, FIRST, cells)
+    patch, pasted = paste_mask(true[0].numpy() - 0.5, on[0].tolist(), size), np.zeros(size, bool)
     pasted[patch.window.slices] = patch.mask
     assert (pasted & mask).sum() / (pasted | mask).sum() >= least_iou
     assert np.argwhere(pasted).mean(0) == pytest.approx(np.argwhere(mask).mean(0), abs=0.15)
@@ -58,8 +56,8 @@ def test_anchors_lie_on_the_centres_of_cells_of_the_stated_stride():
 def test_matching_in_groups_equals_matching_at_once(monkeypatch):
     torch.manual_seed(0)
     some, objects = (torch.rand(count, 2, 2).cumsum(1).flatten(1) for count in (50, 9))
-    monkeypatch.setattr(boxes, "_MOST_PAIRS", 100)
-    overlap, nearest, is_best = boxes.match(some, objects)
+    monkeypatch.setattr(boxes, "_MAX_PAIRS", 100)
+    overlap, nearest, is_best = boxes.match_boxes(some, objects)
     pairs = box_iou(objects, some)
     torch.testing.assert_close((overlap, nearest), tuple(pairs.max(0)))
     assert set(is_best.nonzero()[:, 0].tolist()) == set(pairs.argmax(1).tolist())
@@ -75,17 +73,17 @@ def test_crowds_and_padding_are_not_taught_as_background():
     logits = torch.zeros(1, 4, requires_grad=True)
     proposal_losses(AnchorScores(candidates, logits, torch.zeros(1, 4, 4)), targets)["objectness"].backward()
     assert logits.grad.sign().tolist() == [[0, 1, 0, -1]]
-    regions = draw_regions([candidates], targets, 1, 64, 0.5)
+    regions = sample_rois([candidates], targets, 1, 64, 0.5)
     assert [region in regions.boxes.tolist() for region in candidates.tolist()] == [False, True, False, True]
-    _, known = true_masks(targets, torch.tensor([[0.0, 0, 10, 10]]), FIRST, FIRST, 10)
+    _, known = crop_true_masks(targets, torch.tensor([[0.0, 0, 10, 10]]), FIRST, FIRST, 10)
     assert np.array_equal(known[0], box((10, 10), 2, 2, 6, 6))
 
 
 def test_a_region_is_pooled_from_its_own_level_or_from_the_maximum_of_all():
     maps = [torch.full((1, 1, 512 // stride, 512 // stride), value) for stride, value in ((4, 1.0), (8, 7), (16, 3))]
     regions = torch.tensor([[0.0, 0, side, side] for side in (10, 111, 112, 224, 500)]), FIRST.repeat(5), 1
-    assert Pooler(maps, (4, 8, 16), "level", 2)(*regions).flatten().tolist() == pytest.approx([1, 1, 7, 3, 3])
-    assert Pooler(maps, (4, 8, 16), "max", 2)(*regions).flatten().tolist() == pytest.approx([7] * 5)
+    assert RoiPooler(maps, (4, 8, 16), "level", 2)(*regions).flatten().tolist() == pytest.approx([1, 1, 7, 3, 3])
+    assert RoiPooler(maps, (4, 8, 16), "max", 2)(*regions).flatten().tolist() == pytest.approx([7] * 5)
 
 
 @pytest.mark.parametrize("options", [{}, {"pooling": "max", "per_class": True, "norms": False, "mask_size": 14}])

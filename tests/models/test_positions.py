@@ -5,18 +5,18 @@ from hypothesis import strategies as st
 from scipy.interpolate import RectBivariateSpline
 from scipy.optimize import brentq
 
-from anysize.models.backbones.positions import CLASS_ROWS, offsets, pair_biases, resample_relative
+from anysize.models.backbones.transformer import CLASS_ROWS, count_offsets, pair_biases, resample_relative
 from backbone_kit import assert_same, noise
 
 grids = st.tuples(st.integers(1, 9), st.integers(1, 9))
 
 
 def table_for(grid):
-    return noise(np.prod(offsets(grid)) + CLASS_ROWS, 2).double()
+    return noise(np.prod(count_offsets(grid)) + CLASS_ROWS, 2).double()
 
 
 def planes_of(table, grid):
-    return table[:-CLASS_ROWS].T.reshape(2, *offsets(grid))
+    return table[:-CLASS_ROWS].T.reshape(2, *count_offsets(grid))
 
 
 @given(grids)

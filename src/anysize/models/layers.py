@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 
 class BatchNorm(nn.BatchNorm2d):
-    """Uses its running statistics on under four values a channel, as a pooled branch gives in a small batch.
+    """BatchNorm that uses its running statistics when a batch has fewer than four values per channel.
 
-    One value has no variance, and two are normalised to -1 and 1 whatever they were.
+    That happens after global pooling. One value has no variance, and any two values are normalised to -1 and 1.
     """
 
     def forward(self, input: Tensor) -> Tensor:
@@ -19,7 +19,7 @@ class BatchNorm(nn.BatchNorm2d):
 
 
 class ConvNormAct(nn.Sequential):
-    """`conv`, `bn` and ReLU, padded to keep the size (or to divide it by `stride`, rounding up)."""
+    """A convolution, BatchNorm and ReLU. The output's size is the input's divided by `stride`, rounded up."""
 
     def __init__(
         self, inputs: int, outputs: int, kernel: int = 3, *, stride: int = 1, dilation: int = 1, groups: int = 1
@@ -29,7 +29,7 @@ class ConvNormAct(nn.Sequential):
 
 
 def resize_like(features: Tensor, reference: Tensor, align_corners: bool = False) -> Tensor:
-    """`features` (N, C, h, w) resized bilinearly to the last two sides of `reference`."""
+    """Resize `features` (N, C, h, w) bilinearly to the height and width of `reference`."""
     if features.shape[-2:] == reference.shape[-2:]:
         return features
     return F.interpolate(features, reference.shape[-2:], mode="bilinear", align_corners=align_corners)

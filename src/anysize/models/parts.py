@@ -1,7 +1,7 @@
-"""What backbones, necks and heads promise each other.
+"""The base classes of backbones, necks and heads.
 
-A part's constructor takes what is derived (bands, a `FeatureSpec`, the class count) by position, and its options
-by keyword only. The options, with their defaults filled in, are the part's section of a plan.
+A part's constructor takes derived values (the band count, a `FeatureSpec`, the class count) by position, and its
+options by keyword only. The options, with their defaults filled in, are the part's section of a plan.
 """
 
 from abc import ABC, abstractmethod
@@ -18,36 +18,36 @@ from anysize.structures.objects import Objects
 
 @dataclass(frozen=True)
 class FeatureSpec:
-    """The feature maps that a backbone or neck gives, finest first. Heads size themselves from it."""
+    """Describes the feature maps of a backbone or neck, finest first, like detectron2's `ShapeSpec`."""
 
     channels: tuple[int, ...]
     strides: tuple[int, ...]
     multiple: int
-    """On inputs whose sides are multiples of this, every feature cell covers exactly `stride` pixels."""
+    """If the input's sides are multiples of this, every feature cell covers exactly `stride` pixels."""
     minimum: int = 1
-    """Any input with sides of at least this runs, multiple or not."""
+    """The shortest side that an input may have. It need not be a multiple."""
     bands: int = 3
-    """Of the input image."""
+    """The number of channels of the input image."""
 
 
 class ObjectLimit(NamedTuple):
-    """What bounds the objects that a head finds in one input."""
+    """The limit on how many objects a head finds in one input."""
 
     most: int
     crowded: int
-    """With this many confident objects or more, others may have been lost."""
+    """If this many confident objects or more are found, others may have been lost."""
     can_rise: bool
-    """Whether the head has `with_higher_limits`."""
+    """Whether the head implements `with_higher_limits`."""
 
 
 class Backbone(nn.Module, ABC):
-    """Built as `cls(bands, **options)`."""
+    """Computes feature maps from images. It is built as `cls(bands, **options)`."""
 
     spec: FeatureSpec
 
     @abstractmethod
     def forward(self, images: Tensor) -> list[Tensor]:
-        """Normalised images (N, C, H, W) to feature maps (N, channels[i], about H / strides[i], ...)."""
+        """Map normalised images (N, C, H, W) to maps of about (N, channels[i], H / strides[i], W / strides[i])."""
 
     @abstractmethod
     def load_pretrained(self, source: str) -> None:
@@ -59,50 +59,50 @@ class Backbone(nn.Module, ABC):
 
     @abstractmethod
     def layer_depths(self) -> dict[str, int]:
-        """For layer-wise decay: how many layers below the head each parameter lies (the top layer is 1)."""
+        """Return how many layers below the head each parameter lies, for layer-wise decay. The top layer is 1."""
 
 
 class Neck(nn.Module, ABC):
-    """Built as `cls(backbone.spec, **options)`."""
+    """Transforms a backbone's feature maps for the head. It is built as `cls(backbone.spec, **options)`."""
 
     spec: FeatureSpec
 
     @abstractmethod
     def forward(self, features: list[Tensor], images: Tensor | None = None) -> list[Tensor]:
-        """The backbone's maps, and the images that they are of, to the maps that `spec` describes."""
+        """Map the backbone's output on `images` to the feature maps that `spec` describes."""
 
 
 class Head(nn.Module, ABC):
-    """Built as `cls(spec, classes, **options)`. It sees the network's input, and never an original size.
+    """Predicts from feature maps. It is built as `cls(spec, classes, **options)`.
 
-    A head gives `fields`, `objects` or both. `Task.heads` lists those that give what a task needs.
+    A head implements `fields`, `objects` or both. It sees the network's input, and never an image's original size.
     """
 
     align_corners: bool = False
-    """How its scores are to be resized."""
+    """The `align_corners` with which its scores are resized."""
     gives_logits: bool = True
-    """False where scores are non-negative, and become probabilities by division by their sum."""
+    """If false, the scores are non-negative, and dividing them by their sum gives probabilities."""
 
     def fields(self, features: list[Tensor], images: Tensor) -> list[Field]:
-        """For each of the images (N, C, H, W), its class scores as a field of size (H, W)."""
+        """Return the class scores of each of the images (N, C, H, W), as a lazily computed field of size (H, W)."""
         raise NotImplementedError(f"{type(self).__name__} gives no scores for each pixel")
 
     def objects(self, features: list[Tensor], images: Tensor) -> list[Objects]:
-        """For each of the images (N, C, H, W), its objects with their scores, in its own pixels."""
+        """Return the scored objects in each of the images (N, C, H, W), in that input's pixels."""
         raise NotImplementedError(f"{type(self).__name__} finds no objects")
 
     def object_limit(self, size: Size) -> ObjectLimit | None:
-        """For an input of `size`. None: there is no limit."""
+        """Return the limit for an input of `size`, or None if there is none."""
         return None
 
     def with_higher_limits(self, factor: int) -> "Head":
-        """A head on the same weights that gives up to `factor` times as many objects."""
+        """Return a head that shares these weights and finds up to `factor` times as many objects."""
         raise NotImplementedError(f"the limits of {type(self).__name__} are fixed")
 
     @abstractmethod
     def losses(self, features: list[Tensor], images: Tensor, labels: Any, settings: LossSettings) -> dict[str, Tensor]:
-        """Named float32 scalars to be summed; the same names on every batch.
+        """Return float32 scalars to be summed, with the same names on every batch.
 
-        `labels` is what `Task.targets` gives. For classes it is (N, H, W) int64, IGNORE where nothing is to be
-        learnt. For objects it is a list of `InstanceTargets`, one for each image.
+        `labels` comes from `Method.targets`. For semantic masks it is (N, H, W) int64, with IGNORE on unlabelled
+        pixels. For objects it is a list with the `InstanceTargets` of each image.
         """

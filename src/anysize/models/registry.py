@@ -60,9 +60,9 @@ class HeadEntry(PartEntry):
 
 
 BACKBONES = {
-    "plain": BackboneEntry("backbones.plain:PlainEncoder", tile_overlap=128),
-    "dilated": BackboneEntry("backbones.dilated:DilatedNetwork", tile_overlap=128),
-    "unet": BackboneEntry("backbones.unet:UNet", tile_overlap=128),
+    "plain": BackboneEntry("backbones.simple:PlainEncoder", tile_overlap=128),
+    "dilated": BackboneEntry("backbones.simple:DilatedNetwork", tile_overlap=128),
+    "unet": BackboneEntry("backbones.simple:UNet", tile_overlap=128),
     "resnet": BackboneEntry(
         "backbones.resnet:ResNet",
         tile_overlap=256,
@@ -77,14 +77,14 @@ BACKBONES = {
 }
 
 NECKS = {
-    "detail": PartEntry("detail:DetailNeck"),
+    "detail": PartEntry("necks:DetailNeck"),
     "multilevel": PartEntry("necks:MultiLevelNeck"),
     "pyramid": PartEntry("necks:PyramidNeck"),
 }
 
 HEADS = {
     "unet": HeadEntry(
-        "heads.unet:UNetHead",
+        "heads.light:UNetHead",
         "decodes to full resolution; for thin structures",
         tasks=("semantic", "keypoints"),
         default_backbone="resnet18",
@@ -92,21 +92,21 @@ HEADS = {
         reads_stem=True,
     ),
     "fpn": HeadEntry(
-        "heads.fpn:FPNHead",
+        "heads.light:FPNHead",
         "a light feature pyramid at stride 4",
         tasks=("semantic", "keypoints"),
         default_backbone="resnet18",
         is_local=True,
     ),
     "linear": HeadEntry(
-        "heads.linear:LinearHead",
+        "heads.light:LinearHead",
         "a linear classifier on the finest map; best for runs of a few minutes",
         tasks=("semantic", "keypoints"),
         default_backbone="dinov2-s-detail",
         is_local=True,
     ),
     "upernet": HeadEntry(
-        "heads.upernet:UPerNetHead",
+        "heads.context:UPerNetHead",
         "a wide feature pyramid with pooled context",
         tasks=("semantic",),
         default_backbone="swin-t",
@@ -114,7 +114,7 @@ HEADS = {
         has_auxiliary=True,
     ),
     "fcn": HeadEntry(
-        "heads.fcn:FCNHead",
+        "heads.context:FCNHead",
         "a few convolutions on one map",
         tasks=("semantic",),
         default_backbone="resnet50",
@@ -123,7 +123,7 @@ HEADS = {
         reads_one_map=True,
     ),
     "psp": HeadEntry(
-        "heads.psp:PSPHead",
+        "heads.context:PSPHead",
         "PSPNet's pyramid pooling",
         tasks=("semantic",),
         default_backbone="resnet50",
@@ -132,7 +132,7 @@ HEADS = {
         reads_one_map=True,
     ),
     "deeplabv3": HeadEntry(
-        "heads.deeplab:DeepLabV3Head",
+        "heads.context:DeepLabV3Head",
         "parallel dilated convolutions (ASPP)",
         tasks=("semantic",),
         default_backbone="resnet50",
@@ -142,7 +142,7 @@ HEADS = {
         dilations=(1, 12, 24, 36),
     ),
     "deeplabv3plus": HeadEntry(
-        "heads.deeplab:DeepLabV3PlusHead",
+        "heads.context:DeepLabV3PlusHead",
         "DeepLabV3 with finer edges",
         tasks=("semantic",),
         default_backbone="resnet50",

@@ -1,5 +1,6 @@
-"""What anysize's own backbones share: checkpointing, freezing and the depth of each parameter."""
+"""The base class of the built-in backbones, and helpers that check their options and initialise their weights."""
 
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, Self
@@ -8,7 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from anysize.errors import InputError
 from anysize.models.parts import Backbone
+
+Layers = Sequence[Iterable[nn.Module | nn.Parameter | None]]
 
 
 class DropPath(nn.Dropout):
@@ -21,7 +25,7 @@ class DropPath(nn.Dropout):
 
 
 class BlockBackbone(Backbone):
-    """A backbone that passes each of its blocks through `run`."""
+    """Implements gradient checkpointing, freezing and layer depths. A subclass calls its blocks through `run`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -34,10 +38,14 @@ class BlockBackbone(Backbone):
     def run(self, block: nn.Module, *inputs: Any) -> Tensor:
         if not (self._checkpointing and torch.is_grad_enabled()):
             return block(*inputs)
-        return checkpoint(block, *inputs, use_reentrant=False, context_fn=lambda: (nullcontext(), _rerunning(block)))
+        contexts = nullcontext(), _keep_running_statistics(block)  # For the forward pass, and for the recomputation.
+        return checkpoint(block, *inputs, use_reentrant=False, context_fn=lambda: contexts)
+
+    def load_pretrained(self, source: str) -> None:
+        raise InputError("this backbone takes no pretrained weights", "To fine-tune a model, use --from.", source)
 
     def freeze(self, modules: Iterable[nn.Module], *, weights: bool = True) -> None:
-        """Keep `modules` in evaluation mode for good and, unless `weights` is false, stop them learning."""
+        """Keep `modules` in evaluation mode during training. Unless `weights` is false, also fix their weights."""
         for module in modules:
             self._frozen.append(module.eval())
             if weights:
@@ -49,8 +57,12 @@ class BlockBackbone(Backbone):
             module.eval()
         return self
 
-    def depths_of(self, layers: Sequence[Iterable[nn.Module | nn.Parameter | None]]) -> dict[str, int]:
-        """`layer_depths` for `layers`, listed from the input up. What they leave out counts as the top layer."""
+    @abstractmethod
+    def list_layers(self) -> Layers:
+        """Return the members of each layer, from the input up. Parameters that are left out count as the top layer."""
+
+    def layer_depths(self) -> dict[str, int]:
+        layers = self.list_layers()
         depths = {}
         for index, layer in enumerate(layers):
             for member in layer:
@@ -60,8 +72,8 @@ class BlockBackbone(Backbone):
 
 
 @contextmanager
-def _rerunning(block: nn.Module) -> Iterator[None]:
-    """A block that is run again for its gradients must not count the batch twice in its running statistics."""
+def _keep_running_statistics(block: nn.Module) -> Iterator[None]:
+    """Stop BatchNorm from counting the batch a second time while a checkpointed block is recomputed."""
     momenta = {norm: norm.momentum for norm in block.modules() if isinstance(norm, nn.BatchNorm2d | nn.SyncBatchNorm)}
     try:
         for norm in momenta:
@@ -83,14 +95,14 @@ def check_lengths(count: int, **options: Sequence[object]) -> None:
             raise ValueError(f"{name} needs {count} entries, not {len(values)}")
 
 
-def drop_rates(last: float, depths: Sequence[int]) -> list[list[float]]:
-    """For each stage, each block's stochastic depth, which grows evenly from 0 to `last`."""
+def schedule_drop_path(last: float, depths: Sequence[int]) -> list[list[float]]:
+    """Return the stochastic depth rate of each block in each stage. It grows linearly from 0 to `last`."""
     rates = (last * index / max(sum(depths) - 1, 1) for index in range(sum(depths)))
     return [[next(rates) for _ in range(depth)] for depth in depths]
 
 
-def initialise(module: nn.Module, *kinds: type[nn.Linear] | type[nn.Conv2d]) -> None:
-    """The small normal weights and zero biases that transformers and ConvNeXt start from."""
+def init_normal(module: nn.Module, *kinds: type[nn.Linear] | type[nn.Conv2d]) -> None:
+    """Give the layers of these `kinds` the small normal weights and zero biases of transformers and ConvNeXt."""
     for layer in module.modules():
         if isinstance(layer, kinds):
             nn.init.normal_(layer.weight, std=0.02)
@@ -98,7 +110,7 @@ def initialise(module: nn.Module, *kinds: type[nn.Linear] | type[nn.Conv2d]) -> 
                 nn.init.zeros_(layer.bias)
 
 
-def initialise_for_relu(module: nn.Module) -> None:
+def init_kaiming(module: nn.Module) -> None:
     for layer in module.modules():
         if isinstance(layer, nn.Conv2d):
             nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")

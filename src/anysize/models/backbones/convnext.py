@@ -10,8 +10,8 @@ from anysize.models.backbones.base import (
     DropPath,
     check_indices,
     check_lengths,
-    drop_rates,
-    initialise,
+    init_normal,
+    schedule_drop_path,
 )
 from anysize.models.backbones.weight_layouts import load_convnext
 from anysize.models.parts import FeatureSpec
@@ -46,7 +46,7 @@ class ConvNeXtBlock(nn.Module):
 
 
 class ConvNeXt(BlockBackbone):
-    """The defaults are ConvNeXt-T. Each halving rounds down. `frozen_stages` is 0 for none."""
+    """The defaults are ConvNeXt-T. Each downsampling rounds the size down. The first `frozen_stages` do not learn."""
 
     def __init__(
         self,
@@ -64,29 +64,31 @@ class ConvNeXt(BlockBackbone):
         check_lengths(len(widths), depths=depths)
         check_indices(out_indices, len(widths), "stages")
         self.downsample_layers, self.stages = nn.ModuleList(), nn.ModuleList()
-        for index, rates in enumerate(drop_rates(drop_path, depths)[: out_indices[-1] + 1]):
+        for index, rates in enumerate(schedule_drop_path(drop_path, depths)[: out_indices[-1] + 1]):
             width = widths[index]
             if index == 0:
-                step = nn.Sequential(nn.Conv2d(bands, width, patch, patch), ChannelNorm(width, _EPS))
+                downsample = nn.Sequential(nn.Conv2d(bands, width, patch, patch), ChannelNorm(width, _EPS))
             else:
-                step = nn.Sequential(ChannelNorm(widths[index - 1], _EPS), nn.Conv2d(widths[index - 1], width, 2, 2))
-            self.downsample_layers.append(step)
+                downsample = nn.Sequential(
+                    ChannelNorm(widths[index - 1], _EPS), nn.Conv2d(widths[index - 1], width, 2, 2)
+                )
+            self.downsample_layers.append(downsample)
             self.stages.append(nn.ModuleList(ConvNeXtBlock(width, layer_scale, rate) for rate in rates))
         self.out_indices = out_indices
         for index in out_indices:
             self.add_module(f"norm{index}", ChannelNorm(widths[index], _EPS))
-        initialise(self, nn.Linear, nn.Conv2d)
-        self.freeze(module for layer in self._layers()[: max(frozen_stages, 0)] for module in layer)
+        init_normal(self, nn.Linear, nn.Conv2d)
+        self.freeze(module for layer in self.list_layers()[: max(frozen_stages, 0)] for module in layer)
         strides = tuple(patch << index for index in out_indices)
         self.spec = FeatureSpec(tuple(widths[index] for index in out_indices), strides, strides[-1], strides[-1], bands)
 
-    def _layers(self) -> list[tuple[nn.Module, nn.Module]]:
+    def list_layers(self) -> list[tuple[nn.Module, nn.Module]]:
         return list(zip(self.downsample_layers, self.stages, strict=True))
 
     def forward(self, images: Tensor) -> list[Tensor]:
         current, features = images, []
-        for index, (step, stage) in enumerate(self._layers()):
-            current = step(current)
+        for index, (downsample, stage) in enumerate(self.list_layers()):
+            current = downsample(current)
             for block in stage.children():
                 current = self.run(block, current)
             if index in self.out_indices:
@@ -95,6 +97,3 @@ class ConvNeXt(BlockBackbone):
 
     def load_pretrained(self, source: str) -> None:
         load_convnext(self, source)
-
-    def layer_depths(self) -> dict[str, int]:
-        return self.depths_of(self._layers())

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from anysize.models.backbones.base import (
     BlockBackbone,
     DropPath,
+    Layers,
     check_indices,
     check_lengths,
-    drop_rates,
-    initialise_for_relu,
+    init_kaiming,
+    schedule_drop_path,
 )
 from anysize.models.backbones.weight_layouts import load_resnet
 from anysize.models.layers import BatchNorm, ConvNormAct
@@ -27,7 +28,7 @@ def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1, dilation: int
 
 
 class ResidualBlock(nn.Module):
-    """`conv1`, `bn1`, `conv2` and so on, beside a shortcut that gives the same shape."""
+    """A basic or bottleneck block, whose layers are named `conv1`, `bn1`, `conv2` and so on, as in torchvision."""
 
     def __init__(self, convs: list[nn.Conv2d], stride: int, avg_down: bool, drop_path: float) -> None:
         super().__init__()
@@ -54,7 +55,7 @@ class ResidualBlock(nn.Module):
         return self.drop_path(branch).add_(self.downsample(features)).relu_()
 
 
-def _branch(inputs: int, width: int, stride: int, dilation: int, bottleneck: bool, style: str) -> list[nn.Conv2d]:
+def _make_convs(inputs: int, width: int, stride: int, dilation: int, bottleneck: bool, style: str) -> list[nn.Conv2d]:
     if not bottleneck:
         return [_conv(inputs, width, 3, stride, dilation), _conv(width, width, 3)]
     first, second = (stride, 1) if style == "caffe" else (1, stride)
@@ -62,13 +63,13 @@ def _branch(inputs: int, width: int, stride: int, dilation: int, bottleneck: boo
 
 
 class ResNet(BlockBackbone):
-    """`deep_stem` makes it ResNetV1c, and `avg_down` as well ResNetV1d. There is a stage for each of `strides`.
+    """A ResNet with a stage for each of `strides`. `deep_stem` makes it ResNetV1c, and adding `avg_down` ResNetV1d.
 
     `blocks` replaces the block counts of `depth`, which then only chooses the block: a bottleneck from 50 up.
     `contract_dilation` halves the dilation of each stage's first block; `multi_grid` gives the last stage's
     dilations, block by block. `stem_output` puts the stem's map, at stride 2, before those of `out_indices`.
     `frozen_stages` is -1 for none, 0 for the stem, n for n stages as well. `norm_eval` fixes the norms' statistics,
-    and `train_norms=False` their scales and shifts.
+    and `train_norms=False` fixes their scales and shifts.
     """
 
     def __init__(
@@ -108,28 +109,32 @@ class ResNet(BlockBackbone):
             self.stem = nn.Sequential(*ConvNormAct(bands, stem_width, 7, stride=2))
         self.maxpool = nn.MaxPool2d(3, 2, 1)
 
-        channels, levels = stem_width, [(stem_width, 2)] if stem_output else []
-        for index, rates in enumerate(drop_rates(drop_path, blocks)[: out_indices[-1] + 1]):
-            dilation = dilations[index]
-            gaps = (max(dilation // 2, 1) if contract_dilation else dilation, *[dilation] * (len(rates) - 1))
+        channels = stem_width
+        levels = [(stem_width, 2)] if stem_output else []  # The channels and the stride of each output.
+        for index, rates in enumerate(schedule_drop_path(drop_path, blocks)[: out_indices[-1] + 1]):
+            block_dilations = [dilations[index]] * len(rates)
             if multi_grid is not None and index == len(blocks) - 1:
-                gaps = multi_grid
+                block_dilations = list(multi_grid)
+            elif contract_dilation:
+                block_dilations[0] = max(dilations[index] // 2, 1)
             stage = nn.ModuleList()
             for block, rate in enumerate(rates):
                 stride = strides[index] if block == 0 else 1
-                convs = _branch(channels, width << index, stride, gaps[block], depth >= 50, style)
+                convs = _make_convs(channels, width << index, stride, block_dilations[block], depth >= 50, style)
                 stage.append(ResidualBlock(convs, stride, avg_down, rate))
                 channels = convs[-1].out_channels
             self.add_module(f"layer{index + 1}", stage)
             if index in out_indices:
                 levels.append((channels, 4 * math.prod(strides[: index + 1])))
 
-        initialise_for_relu(self)
+        init_kaiming(self)
         self.freeze([self.stem, *self._stages()][: max(frozen_stages + 1, 0)])
         norms = [module for module in self.modules() if isinstance(module, BatchNorm)]
-        self.freeze(norms if norm_eval else [], weights=False)
-        for norm in [] if train_norms else norms:
-            norm.requires_grad_(False)
+        if norm_eval:
+            self.freeze(norms, weights=False)
+        if not train_norms:
+            for norm in norms:
+                norm.requires_grad_(False)
         level_channels, level_strides = zip(*levels, strict=True)
         self.spec = FeatureSpec(level_channels, level_strides, level_strides[-1], bands=bands)
 
@@ -150,5 +155,5 @@ class ResNet(BlockBackbone):
     def load_pretrained(self, source: str) -> None:
         load_resnet(self, source)
 
-    def layer_depths(self) -> dict[str, int]:
-        return self.depths_of([[layer] for layer in (self.stem, *self._stages())])
+    def list_layers(self) -> Layers:
+        return [[layer] for layer in (self.stem, *self._stages())]

@@ -1,5 +1,8 @@
-"""The Swin transformer (Liu et al., 2021)."""
+"""The Swin transformer (Liu et al., 2021), on inputs of any size."""
 
+from collections.abc import Callable
+
+import torch
 import torch.nn.functional as F
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
@@ -7,21 +10,105 @@ from torch import Tensor, nn
 from anysize.models.backbones.base import (
     BlockBackbone,
     DropPath,
+    Layers,
     check_indices,
     check_lengths,
-    drop_rates,
-    initialise,
+    init_normal,
+    schedule_drop_path,
 )
-from anysize.models.backbones.swin_attention import WindowAttention
-from anysize.models.backbones.tokens import FeedForward, PatchEmbed
+from anysize.models.backbones.transformer import (
+    MAX_CHUNK_VALUES,
+    Mlp,
+    PatchEmbed,
+    concatenate,
+    count_offsets,
+    get_head_width,
+    pair_biases,
+)
 from anysize.models.backbones.weight_layouts import load_swin
 from anysize.models.parts import FeatureSpec
 from anysize.ops.memory import run_in_chunks
-from anysize.ops.transformer import WINDOW_KERNELS, fused_mlp
+from anysize.ops.transformer import SHIFT_MASK_VALUE, WINDOW_KERNELS, fused_mlp
 from anysize.settings import Share
 
-_VALUES_AT_ONCE, _FEWEST_ROWS = 1 << 19, 512
-"""Of a block's input. Its hidden layer then fits the cache, and its products still have rows enough to be quick."""
+_MAX_HEADS = 2**15  # CUDA's fused attention cannot launch more than 65,535 heads or images at once.
+_VALUES_AT_ONCE = 1 << 19  # A block's input is processed in chunks of this size, so that the MLP fits the CPU's cache.
+_MIN_CHUNK_ROWS = 512  # Matrix products with fewer rows are slow.
+
+
+class WindowAttention(nn.Module):
+    """Self-attention in shifted windows. The map is padded to whole windows and then shifted, even if it fits one."""
+
+    def __init__(self, width: int, heads: int, window: int, shift: int, qkv_bias: bool) -> None:
+        super().__init__()
+        self.heads, self.head_width, self.window, self.shift = heads, get_head_width(width, heads), window, shift
+        self.relative_position_bias_table = nn.Parameter(0.02 * torch.randn((2 * window - 1) ** 2, heads))
+        self.qkv = nn.Linear(width, 3 * width, bias=qkv_bias)
+        self.proj = nn.Linear(width, width)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """Map tokens (N, H, W, C) to the same shape."""
+        images, height, width, _ = tokens.shape
+        side, shift = self.window, self.shift
+        if height % side or width % side:
+            tokens = F.pad(tokens, (0, 0, 0, -width % side, 0, -height % side))
+        rows, columns = tokens.shape[1:3]
+        windows = self._partition(tokens.roll((-shift, -shift), (1, 2)) if shift else tokens)
+        del tokens
+
+        bias = self._make_bias()
+        step = max(1, min(MAX_CHUNK_VALUES // side**4, _MAX_HEADS) // (images * self.heads))
+        chunks = windows.split(step, dim=1)
+        if shift:
+            regions = self._label_regions(rows, columns, bias.device).split(step)
+            parts = [self._attend_shifted(chunk, bias, ids) for chunk, ids in zip(chunks, regions, strict=True)]
+        else:
+            parts = [self._attend(chunk, bias) for chunk in chunks]
+        del windows, chunks
+
+        merged = concatenate(parts, 1).view(images, rows // side, columns // side, side, side, -1)
+        merged = merged.transpose(2, 3).reshape(images, rows, columns, -1)
+        return (merged.roll((shift, shift), (1, 2)) if shift else merged)[:, :height, :width]
+
+    def attend_with_kernel(self, projected: Tensor, kernel: Callable[..., Tensor]) -> Tensor:
+        """Do the part of `forward` between `qkv` and `proj` in one kernel, from (N, H, W, 3C) to (N, H, W, C)."""
+        parts = 3, self.heads, self.head_width
+        # The padding is zeros, which project to the bias.
+        padding = projected.new_zeros(parts) if self.qkv.bias is None else self.qkv.bias.view(parts)
+        return kernel(projected.unflatten(3, parts), padding, self._make_bias(), self.window, self.shift)
+
+    def _make_bias(self) -> Tensor:
+        """Return the relative position bias of one window, as (heads, cells, cells)."""
+        window = self.window, self.window
+        planes = self.relative_position_bias_table.T.reshape(-1, *count_offsets(window))
+        return pair_biases(planes, window).reshape(-1, self.window**2, self.window**2).flip(2)
+
+    def _partition(self, tokens: Tensor) -> Tensor:
+        """Split tokens (N, H, W, C) into (N, windows, cells, C)."""
+        grid = tokens.unflatten(2, (-1, self.window)).unflatten(1, (-1, self.window))
+        return grid.transpose(2, 3).reshape(len(tokens), -1, self.window**2, tokens.shape[3])
+
+    def _label_regions(self, rows: int, columns: int, device: torch.device) -> Tensor:
+        """Label each of the (windows, cells) by the edges that it wrapped around. Only equal labels may attend."""
+        down, across = (torch.arange(side, device=device) >= side - self.shift for side in (rows, columns))
+        return self._partition((2 * down[:, None] + across)[None, :, :, None])[0, :, :, 0]
+
+    def _project(self, windows: Tensor) -> Tensor:
+        """Map (N, windows, cells, C) to queries, keys and values (3, N, windows, heads, cells, head width)."""
+        return self.qkv(windows).unflatten(3, (3, self.heads, self.head_width)).permute(3, 0, 1, 4, 2, 5)
+
+    def _attend(self, windows: Tensor, bias: Tensor) -> Tensor:
+        queries, keys, values = self._project(windows).flatten(1, 2)
+        mixed = F.scaled_dot_product_attention(queries, keys, values, bias.to(queries.dtype)[None])
+        return self.proj(mixed.transpose(1, 2).reshape(windows.shape))
+
+    def _attend_shifted(self, windows: Tensor, bias: Tensor, regions: Tensor) -> Tensor:
+        # Windows count as heads here, so that the images of a batch share one mask.
+        queries, keys, values = self._project(windows).flatten(2, 3)
+        blocked = (regions[:, None, :, None] != regions[:, None, None, :]) * SHIFT_MASK_VALUE
+        mask = (bias.to(queries.dtype) + blocked.to(queries.dtype)).flatten(0, 1)
+        mixed = F.scaled_dot_product_attention(queries, keys, values, mask[None])
+        return self.proj(mixed.unflatten(1, (-1, self.heads)).transpose(2, 3).reshape(windows.shape))
 
 
 class SwinBlock(nn.Module):
@@ -30,24 +117,24 @@ class SwinBlock(nn.Module):
         self.norm1 = nn.LayerNorm(width)
         self.attn = attention
         self.norm2 = nn.LayerNorm(width)
-        self.ffn = FeedForward(width, mlp_ratio)
+        self.ffn = Mlp(width, mlp_ratio)
         self.drop_path = DropPath(drop_path)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """(N, H, W, C) to the same."""
+        """Map tokens (N, H, W, C) to the same shape."""
         kernel = WINDOW_KERNELS.choose(tokens)
         if kernel is None:
-            return self._finish(tokens, self.attn(self.norm1(tokens)))
+            return self._add_branches(tokens, self.attn(self.norm1(tokens)))
         size, cells = tokens.shape[1:3], tokens.flatten(1, 2)
-        # Stochastic depth draws once for a whole image.
-        rows = cells.shape[1] if self.training else max(_VALUES_AT_ONCE // cells[:, 0].numel(), _FEWEST_ROWS)
+        # Training uses one chunk, because stochastic depth must keep or drop a whole image.
+        rows = cells.shape[1] if self.training else max(_VALUES_AT_ONCE // cells[:, 0].numel(), _MIN_CHUNK_ROWS)
         projected = run_in_chunks(lambda part: self.attn.qkv(self.norm1(part)), cells, rows=rows)
-        mixed = self.attn.mix(projected.unflatten(1, size), kernel).flatten(1, 2)
+        mixed = self.attn.attend_with_kernel(projected.unflatten(1, size), kernel).flatten(1, 2)
         del projected
-        done = run_in_chunks(lambda part, mix: self._finish(part, self.attn.proj(mix)), cells, mixed, rows=rows)
-        return done.unflatten(1, size)
+        out = run_in_chunks(lambda part, mix: self._add_branches(part, self.attn.proj(mix)), cells, mixed, rows=rows)
+        return out.unflatten(1, size)
 
-    def _finish(self, tokens: Tensor, attended: Tensor) -> Tensor:
+    def _add_branches(self, tokens: Tensor, attended: Tensor) -> Tensor:
         tokens = tokens + self.drop_path(attended)
         normed = self.norm2(tokens)
         fused = fused_mlp(normed, self.ffn.fc1, self.ffn.fc2, gelu=True)
@@ -55,7 +142,7 @@ class SwinBlock(nn.Module):
 
 
 class PatchMerging(nn.Module):
-    """(N, H, W, C) to (N, H / 2, W / 2, 2C), rounding up. Channel c of the cell (dy, dx) goes to 4c + 2dy + dx."""
+    """Maps (N, H, W, C) to (N, H / 2, W / 2, 2C), rounding up. Channel c of cell (dy, dx) goes to 4c + 2dy + dx."""
 
     def __init__(self, width: int, norm: bool) -> None:
         super().__init__()
@@ -99,10 +186,11 @@ class Swin(BlockBackbone):
         check_indices(out_indices, len(depths), "stages")
         self.patch_embed = PatchEmbed(bands, width, patch, norm=patch_norm)
         stages = []
-        for index, rates in enumerate(drop_rates(drop_path, depths)[: out_indices[-1] + 1]):
+        for index, rates in enumerate(schedule_drop_path(drop_path, depths)[: out_indices[-1] + 1]):
             channels, blocks = width << index, []
             for block, rate in enumerate(rates):
-                attention = WindowAttention(channels, heads[index], window, block % 2 * (window // 2), qkv_bias)
+                shift = window // 2 if block % 2 else 0
+                attention = WindowAttention(channels, heads[index], window, shift, qkv_bias)
                 blocks.append(SwinBlock(channels, attention, mlp_ratio, rate))
             stages.append(SwinStage(blocks, PatchMerging(channels, patch_norm) if index < out_indices[-1] else None))
         self.stages = nn.ModuleList(stages)
@@ -110,7 +198,7 @@ class Swin(BlockBackbone):
         self._norms = {index: nn.LayerNorm(width << index) for index in out_indices}
         for index, norm in self._norms.items():
             self.add_module(f"norm{index}", norm)
-        initialise(self, nn.Linear)
+        init_normal(self, nn.Linear)
         self.freeze([self.patch_embed, *stages][: max(frozen_stages + 1, 0)])
         self.freeze(norm for index, norm in self._norms.items() if index < frozen_stages)
         strides = tuple(patch << index for index in out_indices)
@@ -130,5 +218,5 @@ class Swin(BlockBackbone):
     def load_pretrained(self, source: str) -> None:
         load_swin(self, source)
 
-    def layer_depths(self) -> dict[str, int]:
-        return self.depths_of([[self.patch_embed], *([stage] for stage in self.stages)])
+    def list_layers(self) -> Layers:
+        return [[self.patch_embed], *([stage] for stage in self.stages)]

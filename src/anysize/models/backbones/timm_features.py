@@ -15,7 +15,7 @@ from anysize.models.parts import Backbone, FeatureSpec
 from anysize.models.pretrained import fetch_weights
 from anysize.settings import Share
 
-# What lets a transformer leave the size it was built for. The keywords differ by family, and others refuse them.
+# The keywords that let a transformer take other sizes than it was built for. Each family accepts at most one set.
 _ANY_SIZE: tuple[dict[str, bool], ...] = (
     {"strict_img_size": False, "always_partition": True},
     {"dynamic_img_size": True},
@@ -23,7 +23,7 @@ _ANY_SIZE: tuple[dict[str, bool], ...] = (
 
 
 class TimmBackbone(Backbone):
-    """Inputs are padded to what the model accepts, which is found by trial, and the features cropped back.
+    """Pads inputs to a size that the timm model accepts, which is found by trial, and crops the features back.
 
     A model that accepts only the size it was built for is run on windows of that size.
     """
@@ -31,29 +31,29 @@ class TimmBackbone(Backbone):
     def __init__(self, bands: int, *, name: str, drop_path: Share = 0.0) -> None:
         super().__init__()
         if ":" in name or not timm.is_model(name):
-            raise InputError(f"timm has no model '{name}'", _nearest_model(name))
+            raise InputError(f"timm has no model '{name}'", _suggest_model(name))
         self._name = name
         self._options: dict[str, Any] = {"features_only": True, "in_chans": bands}
         if drop_path:
             self._options["drop_path_rate"] = drop_path
-        self.body = self._create_flexible()
+        self.body = self._create_for_any_size()
         info: Any = self.body.feature_info
         strides = tuple(info.reduction())
         self._channels_last = str(getattr(self.body, "output_fmt", "")).endswith("NHWC")
         self._multiple = math.lcm(*strides)
-        self._least = self._find_least_side(bands)
+        self._min_side = self._find_min_side(bands)
         self._window: Size | None = None
-        if self._least is None:
+        if self._min_side is None:
             config: Any = self.body.pretrained_cfg
             self._window = tuple(config["input_size"][1:])
-            if not self._runs(bands, self._window):
+            if not self._accepts(bands, self._window):
                 raise ValueError(f"timm's '{name}' does not give feature maps for {bands} bands")
         self.spec = FeatureSpec(tuple(info.channels()), strides, self._multiple, bands=bands)
 
     def _create(self, **extra: Any) -> nn.Module:
         return timm.create_model(self._name, **self._options, **extra)
 
-    def _create_flexible(self) -> nn.Module:
+    def _create_for_any_size(self) -> nn.Module:
         try:
             body = self._create()
         except (RuntimeError, TypeError, AttributeError, AssertionError) as error:
@@ -68,7 +68,7 @@ class TimmBackbone(Backbone):
             break
         return body
 
-    def _runs(self, bands: int, size: Size) -> bool:
+    def _accepts(self, bands: int, size: Size) -> bool:
         self.body.eval()
         try:
             with torch.no_grad():
@@ -79,29 +79,30 @@ class TimmBackbone(Backbone):
             self.body.train()
         return True
 
-    def _find_least_side(self, bands: int) -> int | None:
+    def _find_min_side(self, bands: int) -> int | None:
         step = self._multiple
         for side in (step, 2 * step, 4 * step):
-            if self._runs(bands, (side, side + step)) and self._runs(bands, (side + 2 * step, side)):
+            if self._accepts(bands, (side, side + step)) and self._accepts(bands, (side + 2 * step, side)):
                 return side
         return None
 
-    def _maps(self, images: Tensor) -> list[Tensor]:
+    def _run_body(self, images: Tensor) -> list[Tensor]:
         return [maps.permute(0, 3, 1, 2) if self._channels_last else maps for maps in self.body(images)]
 
     def forward(self, images: Tensor) -> list[Tensor]:
         count, _, height, width = images.shape
         if self._window is None:
-            # Batch normalisation cannot train on one value a channel.
-            least = max(self._least or 1, 2 * self._multiple if self.training and count == 1 else 1)
-            padded = [round_up(max(side, least), self._multiple) for side in (height, width)]
-            features = self._maps(F.pad(images, (0, padded[1] - width, 0, padded[0] - height)))
+            # Batch normalisation cannot train on one value per channel.
+            min_side = max(self._min_side or 1, 2 * self._multiple if self.training and count == 1 else 1)
+            padded = [round_up(max(side, min_side), self._multiple) for side in (height, width)]
+            features = self._run_body(F.pad(images, (0, padded[1] - width, 0, padded[0] - height)))
         else:
-            tall, wide = self._window
-            images = F.pad(images, (0, -width % wide, 0, -height % tall))
-            cells = [[self._maps(cell) for cell in row.split(wide, 3)] for row in images.split(tall, 2)]
+            window_height, window_width = self._window
+            images = F.pad(images, (0, -width % window_width, 0, -height % window_height))
+            rows = images.split(window_height, 2)
+            outputs = [[self._run_body(window) for window in row.split(window_width, 3)] for row in rows]
             features = [
-                torch.cat([torch.cat([cell[level] for cell in row], 3) for row in cells], 2)
+                torch.cat([torch.cat([maps[level] for maps in row], 3) for row in outputs], 2)
                 for level in range(len(self.spec.strides))
             ]
         strided = zip(features, self.spec.strides, strict=True)
@@ -133,11 +134,11 @@ class TimmBackbone(Backbone):
             order = {f"body.model.{name}": layer for name, layer in layers.items()}
         else:
             stages = [stage for stage in self.body.children() if any(True for _ in stage.parameters())]
-            places = {id(weight): place for place, stage in enumerate(stages) for weight in stage.parameters()}
-            order = {name: places.get(id(weight), 0) for name, weight in self.named_parameters()}
+            stage_of = {id(weight): index for index, stage in enumerate(stages) for weight in stage.parameters()}
+            order = {name: stage_of.get(id(weight), 0) for name, weight in self.named_parameters()}
         return {name: max(order.values()) - order.get(name, 0) + 1 for name, _ in self.named_parameters()}
 
 
-def _nearest_model(name: str) -> str:
+def _suggest_model(name: str) -> str:
     remedy = suggest(name, timm.list_models())
     return remedy if remedy.startswith("Did") else "Give one of the names that timm.list_models() lists."

@@ -1,1 +1,1 @@
-"""Heads, a file each."""
+"""Heads, which predict from feature maps and compute their losses."""

@@ -1,53 +1,237 @@
-"""What the heads that gather context share: choosing feature maps, pooling them, and fusing the results."""
+"""The per-pixel heads that gather wide context, as in mmsegmentation: FCN, PSPNet, UPerNet and DeepLab."""
 
-from collections.abc import Iterable, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 
 import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
+from anysize.models.heads.dense import DenseHead
 from anysize.models.layers import ConvNormAct, resize_like
 from anysize.models.parts import FeatureSpec
+from anysize.settings import Share
 
 Level = int | tuple[int, ...]
-"""A feature map, counted from the finest (0) or the coarsest (-1); or several, joined at the size of the first."""
+"""A feature map's index, from the finest (0) or the coarsest (-1). Several are concatenated at the first's size."""
+
+_DETAIL_STRIDE = 4
 
 
-def channels_at(spec: FeatureSpec, level: Level) -> list[int]:
-    levels, count = (level,) if isinstance(level, int) else level, len(spec.channels)
+def _get_channels(spec: FeatureSpec, level: Level) -> list[int]:
+    levels = (level,) if isinstance(level, int) else level
+    count = len(spec.channels)
     if not levels or any(not -count <= index < count for index in levels):
         raise ValueError(f"it asks for the feature maps {list(levels)}, and there are those from 0 to {count - 1}")
     return [spec.channels[index] for index in levels]
 
 
-def select(features: list[Tensor], level: Level, align_corners: bool) -> Tensor:
+def _select_level(features: list[Tensor], level: Level, align_corners: bool) -> Tensor:
     if isinstance(level, int):
         return features[level]
     return torch.cat([resize_like(features[index], features[level[0]], align_corners) for index in level], dim=1)
 
 
-def pooled_branch(inputs: int, width: int, cells: int) -> nn.Sequential:
-    """Averages a map down to `cells` x `cells`, and projects that."""
+def _make_pooling_branch(inputs: int, width: int, cells: int) -> nn.Sequential:
     return nn.Sequential(nn.AdaptiveAvgPool2d(cells), ConvNormAct(inputs, width, 1))
 
 
-def fuse(block: ConvNormAct, maps: Iterable[Tensor], like: Tensor, align_corners: bool) -> Tensor:
-    """`block` on the concatenation of `maps`, each resized to `like`, without ever holding that concatenation."""
+def _fuse(block: ConvNormAct, maps: Iterable[Tensor], like: Tensor, align_corners: bool) -> Tensor:
+    """Apply `block` to the concatenation of `maps`, each resized to `like`, one map at a time to save memory."""
     conv, norm, activation = block
     total, start = None, 0
     for feature in maps:
         weight = conv.get_parameter("weight")[:, start : start + feature.shape[1]]
-        # Through the layer, which the predictor may have swapped for a quicker one.
+        # The predictor may have replaced this layer's `_conv_forward` by a faster convolution.
         term = conv._conv_forward(resize_like(feature, like, align_corners), weight, None)  # type: ignore[operator]
         total = term if total is None else total.add_(term)
         start += feature.shape[1]
     return activation(norm(total))
 
 
-def pyramid_pooling(inputs: int, width: int, scales: Sequence[int]) -> tuple[nn.ModuleList, ConvNormAct]:
-    """The branches and the bottleneck for `pool_pyramid`."""
-    branches = nn.ModuleList(pooled_branch(inputs, width, cells) for cells in scales)
+def _make_pyramid_pooling(inputs: int, width: int, scales: Sequence[int]) -> tuple[nn.ModuleList, ConvNormAct]:
+    """Return the branches and the bottleneck that `_pool_pyramid` takes."""
+    branches = nn.ModuleList(_make_pooling_branch(inputs, width, cells) for cells in scales)
     return branches, ConvNormAct(inputs + len(scales) * width, width)
 
 
-def pool_pyramid(feature: Tensor, branches: nn.ModuleList, bottleneck: ConvNormAct, align_corners: bool) -> Tensor:
-    return fuse(bottleneck, [feature, *(branch(feature) for branch in branches)], feature, align_corners)
+def _pool_pyramid(feature: Tensor, branches: nn.ModuleList, bottleneck: ConvNormAct, align_corners: bool) -> Tensor:
+    return _fuse(bottleneck, [feature, *(branch(feature) for branch in branches)], feature, align_corners)
+
+
+class FCNHead(DenseHead):
+    """Runs `num_convs` convolutions on one map. `concat_input` adds one more, over their input and their output."""
+
+    def __init__(
+        self,
+        spec: FeatureSpec,
+        classes: int,
+        *,
+        width: PositiveInt = 256,
+        level: Level = -1,
+        num_convs: NonNegativeInt = 2,
+        kernel: PositiveInt = 3,
+        dilation: PositiveInt = 1,
+        concat_input: bool = True,
+        dropout: Share = 0.1,
+        align_corners: bool = False,
+        loss_weight: NonNegativeFloat = 1.0,
+    ) -> None:
+        if kernel % 2 == 0:
+            raise ValueError(f"kernel must be odd, not {kernel}")
+        widths = [sum(_get_channels(spec, level)), *[width] * num_convs]
+        last = width if concat_input else widths[-1]
+        super().__init__(last, classes, dropout=dropout, align_corners=align_corners, loss_weight=loss_weight)
+        self.level = level
+        self.convs = nn.Sequential(*(ConvNormAct(inputs, width, kernel, dilation=dilation) for inputs in widths[:-1]))
+        self.conv_cat = ConvNormAct(widths[0] + widths[-1], width, kernel) if concat_input else None
+
+    def embed(self, features: list[Tensor], images: Tensor) -> Tensor:
+        feature = _select_level(features, self.level, self.align_corners)
+        result = self.convs(feature)
+        return result if self.conv_cat is None else self.conv_cat(torch.cat([feature, result], dim=1))
+
+
+class PSPHead(DenseHead):
+    """PSPNet (Zhao et al., 2017): fuses one map with its averages over grids of `pool_scales` cells a side."""
+
+    def __init__(
+        self,
+        spec: FeatureSpec,
+        classes: int,
+        *,
+        width: PositiveInt = 256,
+        level: Level = -1,
+        pool_scales: tuple[PositiveInt, ...] = (1, 2, 3, 6),
+        dropout: Share = 0.1,
+        align_corners: bool = False,
+        loss_weight: NonNegativeFloat = 1.0,
+    ) -> None:
+        super().__init__(width, classes, dropout=dropout, align_corners=align_corners, loss_weight=loss_weight)
+        self.level = level
+        self.psp_modules, self.bottleneck = _make_pyramid_pooling(sum(_get_channels(spec, level)), width, pool_scales)
+
+    def embed(self, features: list[Tensor], images: Tensor) -> Tensor:
+        feature = _select_level(features, self.level, self.align_corners)
+        return _pool_pyramid(feature, self.psp_modules, self.bottleneck, self.align_corners)
+
+
+class UPerNetHead(DenseHead):
+    """UPerNet (Xiao et al., 2018): a feature pyramid with pyramid pooling on top, whose levels are all fused.
+
+    `levels` are the feature maps to use, finest first. The default is the coarsest four.
+    """
+
+    def __init__(
+        self,
+        spec: FeatureSpec,
+        classes: int,
+        *,
+        width: PositiveInt = 256,
+        levels: tuple[int, ...] | None = None,
+        pool_scales: tuple[PositiveInt, ...] = (1, 2, 3, 6),
+        dropout: Share = 0.1,
+        align_corners: bool = False,
+        loss_weight: NonNegativeFloat = 1.0,
+    ) -> None:
+        super().__init__(width, classes, dropout=dropout, align_corners=align_corners, loss_weight=loss_weight)
+        self.levels = tuple(range(len(spec.channels)))[-4:] if levels is None else levels
+        *finer, coarsest = _get_channels(spec, self.levels)
+        self.psp_modules, self.bottleneck = _make_pyramid_pooling(coarsest, width, pool_scales)
+        self.lateral_convs = nn.ModuleList(ConvNormAct(channels, width, 1) for channels in finer)
+        self.fpn_convs = nn.ModuleList(ConvNormAct(width, width) for _ in finer)
+        self.fpn_bottleneck = ConvNormAct(len(self.levels) * width, width)
+
+    def embed(self, features: list[Tensor], images: Tensor) -> Tensor:
+        *finer, coarsest = (features[level] for level in self.levels)
+        merged = _pool_pyramid(coarsest, self.psp_modules, self.bottleneck, self.align_corners)
+        pyramid = [merged]
+        for index, feature in reversed(list(enumerate(finer))):
+            merged = self.lateral_convs[index](feature) + resize_like(merged, feature, self.align_corners)
+            pyramid.insert(0, self.fpn_convs[index](merged))
+        del merged
+        return _fuse(self.fpn_bottleneck, pyramid, pyramid[0], self.align_corners)
+
+
+def _make_separable_conv(inputs: int, outputs: int, *, dilation: int = 1) -> nn.Module:
+    depthwise = ConvNormAct(inputs, inputs, dilation=dilation, groups=inputs)
+    return nn.Sequential(OrderedDict(depthwise_conv=depthwise, pointwise_conv=ConvNormAct(inputs, outputs, 1)))
+
+
+class _ASPPHead(DenseHead):
+    """Atrous spatial pyramid pooling: fuses the global average with one branch per dilation. Dilation 1 means 1x1."""
+
+    def _add_branches(
+        self, spec: FeatureSpec, level: Level, dilations: Sequence[int], dilated: Callable[..., nn.Module]
+    ) -> None:
+        inputs, width = sum(_get_channels(spec, level)), self.classifier.in_channels
+        self.level = level
+        self.image_pool = _make_pooling_branch(inputs, width, 1)
+        self.aspp_modules = nn.ModuleList(
+            ConvNormAct(inputs, width, 1) if rate == 1 else dilated(inputs, width, dilation=rate) for rate in dilations
+        )
+        self.bottleneck = ConvNormAct((len(dilations) + 1) * width, width)
+
+    def embed(self, features: list[Tensor], images: Tensor) -> Tensor:
+        feature = _select_level(features, self.level, self.align_corners)
+        branches = (branch(feature) for branch in chain([self.image_pool], self.aspp_modules))
+        return _fuse(self.bottleneck, branches, feature, self.align_corners)
+
+
+class DeepLabV3Head(_ASPPHead):
+    """DeepLabV3 (Chen et al., 2017)."""
+
+    def __init__(
+        self,
+        spec: FeatureSpec,
+        classes: int,
+        *,
+        width: PositiveInt = 256,
+        level: Level = -1,
+        dilations: tuple[PositiveInt, ...] = (1, 6, 12, 18),
+        dropout: Share = 0.1,
+        align_corners: bool = False,
+        loss_weight: NonNegativeFloat = 1.0,
+    ) -> None:
+        super().__init__(width, classes, dropout=dropout, align_corners=align_corners, loss_weight=loss_weight)
+        self._add_branches(spec, level, dilations, ConvNormAct)
+
+
+class DeepLabV3PlusHead(_ASPPHead):
+    """DeepLabV3+ (Chen et al., 2018): ASPP with separable convolutions, and a skip connection from `detail_level`.
+
+    By default that is the map nearest to stride 4. A `detail_width` of 0 leaves the skip connection out.
+    """
+
+    def __init__(
+        self,
+        spec: FeatureSpec,
+        classes: int,
+        *,
+        width: PositiveInt = 256,
+        level: Level = -1,
+        dilations: tuple[PositiveInt, ...] = (1, 6, 12, 18),
+        detail_level: int | None = None,
+        detail_width: NonNegativeInt = 48,
+        dropout: Share = 0.1,
+        align_corners: bool = False,
+        loss_weight: NonNegativeFloat = 1.0,
+    ) -> None:
+        super().__init__(width, classes, dropout=dropout, align_corners=align_corners, loss_weight=loss_weight)
+        self._add_branches(spec, level, dilations, _make_separable_conv)
+        if detail_level is None:
+            detail_level = spec.strides.index(min(spec.strides, key=lambda stride: abs(stride - _DETAIL_STRIDE)))
+        self.detail_level = detail_level
+        [inputs] = _get_channels(spec, detail_level)
+        self.c1_bottleneck = ConvNormAct(inputs, detail_width, 1) if detail_width else None
+        self.sep_bottleneck = nn.Sequential(
+            _make_separable_conv(width + detail_width, width), _make_separable_conv(width, width)
+        )
+
+    def embed(self, features: list[Tensor], images: Tensor) -> Tensor:
+        context = super().embed(features, images)
+        if self.c1_bottleneck is not None:
+            detail = self.c1_bottleneck(features[self.detail_level])
+            context = torch.cat([resize_like(context, detail, self.align_corners), detail], dim=1)
+        return self.sep_bottleneck(context)

@@ -1,21 +1,27 @@
-"""The Mask2Former head."""
+"""Mask2Former (Cheng et al., 2022): the head, and the layers of its masked-attention decoder."""
 
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from pydantic import Field as Bounds
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from anysize.geometry import Size
-from anysize.models.heads.mask2former.deformable import DeformableAttention, DeformableLayer
-from anysize.models.heads.mask2former.layers import Activation, sine_positions, tokens_of, xavier
-from anysize.models.heads.mask2former.loss import SetLoss, TermWeights
-from anysize.models.heads.mask2former.objects import query_objects
-from anysize.models.heads.mask2former.pixel_decoder import PixelDecoder
-from anysize.models.heads.mask2former.predictions import Predictions, QueryField
-from anysize.models.heads.mask2former.query_layer import Memory, QueryLayer
-from anysize.models.heads.mask2former.targets import MaskTargets, ObjectTargets, Regions
+from anysize.models.heads.mask2former.loss import ClassMaskTargets, MaskTargets, ObjectMaskTargets, SetLoss, TermWeights
+from anysize.models.heads.mask2former.pixel_decoder import (
+    ActivationName,
+    DeformableAttention,
+    DeformableLayer,
+    FeedForward,
+    PixelDecoder,
+    encode_positions,
+    flatten_map,
+    init_xavier,
+)
+from anysize.models.heads.mask2former.predictions import QueryField, QueryOutputs, decode_objects
 from anysize.models.layers import resize_like
 from anysize.models.parts import FeatureSpec, Head, ObjectLimit
 from anysize.models.settings import LossSettings
@@ -26,7 +32,7 @@ from anysize.structures.objects import Objects
 
 
 class Mask2FormerHead(Head):
-    """The defaults are the published model's.
+    """Predicts a class and a mask for each of `queries` learnt queries. The defaults are the published model's.
 
     `encoder_*` options shape the deformable pixel decoder, and `decoder_*` the masked-attention decoder. Widths that
     are None follow `width`. `match_weights` (class, mask, Dice) follow the loss's weights when None.
@@ -54,7 +60,7 @@ class Mask2FormerHead(Head):
         decoder_layers: PositiveInt = 9,
         decoder_heads: PositiveInt = 8,
         decoder_ffn: PositiveInt = 2048,
-        decoder_activation: Activation = "relu",
+        decoder_activation: ActivationName = "relu",
         pre_norm: bool = False,
         project_inputs: bool = False,
         dropout: Share = 0.0,
@@ -70,7 +76,8 @@ class Mask2FormerHead(Head):
         uncertain_share: Share = 0.75,
     ) -> None:
         super().__init__()
-        mask_width, inner = mask_width or width, decoder_width or width
+        mask_width = mask_width or width
+        inner = decoder_width or width
         _check_divisible("width", width, {"groups": groups, "encoder_heads": encoder_heads})
         _check_divisible("decoder_width" if decoder_width else "width", inner, {"decoder_heads": decoder_heads})
 
@@ -80,14 +87,14 @@ class Mask2FormerHead(Head):
             spec, encoder, levels=levels, width=width, mask_width=mask_width, mask_stride=mask_stride, groups=groups
         )
         self.decoder_input_projs = nn.ModuleList(
-            xavier(nn.Conv2d(width, inner, 1)) if project_inputs or inner != width else nn.Identity()
+            init_xavier(nn.Conv2d(width, inner, 1)) if project_inputs or inner != width else nn.Identity()
             for _ in range(levels)
         )
         self.level_embed = nn.Embedding(levels, inner)
         self.query_feat = nn.Embedding(queries, inner)
         self.query_embed = nn.Embedding(queries, inner)
         self.layers = nn.ModuleList(
-            QueryLayer(inner, decoder_heads, decoder_ffn, dropout, decoder_activation, pre_norm)
+            DecoderLayer(inner, decoder_heads, decoder_ffn, dropout, decoder_activation, pre_norm)
             for _ in range(decoder_layers)
         )
         self.post_norm = nn.LayerNorm(inner)
@@ -102,26 +109,27 @@ class Mask2FormerHead(Head):
         matching = TermWeights(*(match_weights or weights))
         self.set_loss = SetLoss(weights, matching, no_object_weight, loss_points, oversample, uncertain_share)
 
-    def forward(self, features: list[Tensor], every_stage: bool = False) -> Predictions:
-        """The final predictions or, with `every_stage`, also those made before each layer of the decoder."""
+    def forward(self, features: list[Tensor], every_stage: bool = False) -> QueryOutputs:
+        """Return the final predictions and, with `every_stage`, also those made before each layer of the decoder."""
         maps, mask_features = self.pixel_decoder(features)
         memories = []
-        for planes, project, code in zip(maps, self.decoder_input_projs, self.level_embed.weight, strict=True):
+        for planes, project, level in zip(maps, self.decoder_input_projs, self.level_embed.weight, strict=True):
             planes = project(planes)
-            values = tokens_of(planes) + code
+            values = flatten_map(planes) + level
             resized = resize_like(mask_features.detach(), planes)
-            memories.append(Memory(values + sine_positions(planes), values, tokens_of(resized)))
+            memories.append(LevelMemory(values + encode_positions(planes), values, flatten_map(resized)))
 
         queries = self.query_feat.weight.expand(len(mask_features), -1, -1)
         states = [self.post_norm(queries)]
         embeddings = [self.mask_embed(states[-1])]
         for index, layer in enumerate(self.layers):
             memory = memories[index % len(memories)]
-            queries = layer(queries, self.query_embed.weight, memory, memory.allowed(embeddings[-1]))
+            allowed = memory.make_attention_mask(embeddings[-1])
+            queries = layer(queries, self.query_embed.weight, memory, allowed)
             states.append(self.post_norm(queries))
             embeddings.append(self.mask_embed(states[-1]))
         first = 0 if every_stage else -1
-        return Predictions(self.cls_embed(torch.stack(states[first:])), torch.stack(embeddings[first:]), mask_features)
+        return QueryOutputs(self.cls_embed(torch.stack(states[first:])), torch.stack(embeddings[first:]), mask_features)
 
     def fields(self, features: list[Tensor], images: Tensor) -> list[Field]:
         size = images.shape[2], images.shape[3]
@@ -129,7 +137,7 @@ class Mask2FormerHead(Head):
 
     def objects(self, features: list[Tensor], images: Tensor) -> list[Objects]:
         size = images.shape[2], images.shape[3]
-        return [query_objects(probabilities, masks, size) for probabilities, masks in self(features).by_image()]
+        return [decode_objects(probabilities, masks, size) for probabilities, masks in self(features).by_image()]
 
     def object_limit(self, size: Size) -> ObjectLimit:
         # Queries specialise by place and size, so those for a crowded spot run out while others are still idle.
@@ -139,8 +147,9 @@ class Mask2FormerHead(Head):
     def losses(
         self, features: list[Tensor], images: Tensor, labels: Tensor | list[InstanceTargets], settings: LossSettings
     ) -> dict[str, Tensor]:
-        targets: list[Regions] = [
-            MaskTargets.from_labels(image) if isinstance(image, Tensor) else ObjectTargets(image) for image in labels
+        targets: list[MaskTargets] = [
+            ClassMaskTargets.from_labels(image) if isinstance(image, Tensor) else ObjectMaskTargets(image)
+            for image in labels
         ]
         return self.set_loss(self(features, self.deep_supervision), targets, settings.class_weights)
 
@@ -151,3 +160,64 @@ def _check_divisible(name: str, width: int, parts: dict[str, int]) -> None:
     for part, count in parts.items():
         if width % count:
             raise ValueError(f"{name} ({width}) must be a multiple of {part} ({count})")
+
+
+class MaskedAttention(nn.Module):
+    """Has the weights of `nn.MultiheadAttention`, but shares one mask between the heads instead of copying it."""
+
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads, self.dropout = heads, dropout
+        self.in_proj_weight = nn.Parameter(nn.init.xavier_uniform_(torch.empty(3 * width, width)))
+        self.in_proj_bias = nn.Parameter(torch.zeros(3 * width))
+        self.out_proj = init_xavier(nn.Linear(width, width))
+
+    def forward(self, queries: Tensor, keys: Tensor, values: Tensor, allowed: Tensor | None = None) -> Tensor:
+        """Queries (N, Q, C) attend to keys and values (N, T, C) where `allowed` (N, 1, Q, T) is true."""
+        parts = zip((queries, keys, values), self.in_proj_weight.chunk(3), self.in_proj_bias.chunk(3), strict=True)
+        q, k, v = (F.linear(*part).unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts)
+        mixed = F.scaled_dot_product_attention(q, k, v, allowed, self.dropout if self.training else 0.0)
+        return self.out_proj(mixed.transpose(1, 2).flatten(2))
+
+
+class LevelMemory(NamedTuple):
+    """One level of the pyramid that the queries attend to. Each tensor is (N, cells, channels)."""
+
+    keys: Tensor
+    values: Tensor
+    mask_features: Tensor
+    """These are resized to this level. Resizing is linear, so their product with a query is its resized mask."""
+
+    def make_attention_mask(self, mask_embeddings: Tensor) -> Tensor:
+        """Return (N, 1, Q, cells), true inside the mask of each query (N, Q, C), or everywhere if that is empty."""
+        inside = mask_embeddings.detach() @ self.mask_features.transpose(1, 2) >= 0
+        return (inside | ~inside.any(dim=2, keepdim=True))[:, None]
+
+
+class DecoderLayer(nn.Module):
+    """Runs masked cross-attention to the image, self-attention among the queries, and a feed-forward network."""
+
+    def __init__(
+        self, width: int, heads: int, hidden: int, dropout: float, activation: ActivationName, pre_norm: bool
+    ) -> None:
+        super().__init__()
+        self.cross_attn = MaskedAttention(width, heads, dropout)
+        self.self_attn = MaskedAttention(width, heads, dropout)
+        self.ffn = FeedForward(width, hidden, dropout, activation)
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(3))
+        self.dropout = nn.Dropout(dropout)
+        self.pre_norm = pre_norm
+
+    def forward(self, queries: Tensor, positions: Tensor, memory: LevelMemory, allowed: Tensor) -> Tensor:
+        """Update the queries (N, Q, C), whose learnt position embeddings are `positions` (Q, C)."""
+        steps: tuple[Callable[[Tensor], Tensor], ...] = (
+            lambda state: self.cross_attn(state + positions, memory.keys, memory.values, allowed),
+            lambda state: self.self_attn(state + positions, state + positions, state),
+            self.ffn,
+        )
+        for step, norm in zip(steps, self.norms, strict=True):
+            if self.pre_norm:
+                queries = queries + self.dropout(step(norm(queries)))
+            else:
+                queries = norm(queries + self.dropout(step(queries)))
+        return queries

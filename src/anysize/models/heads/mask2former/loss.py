@@ -1,5 +1,6 @@
-"""The set-prediction loss: queries are matched to regions, and masks are compared at sampled points."""
+"""Mask2Former's loss. Queries are matched one-to-one to true masks, which are compared at sampled points."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,11 +9,77 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anysize.models.heads.mask2former.predictions import Predictions
-from anysize.models.heads.mask2former.targets import Regions, sample_at, sample_each
+from anysize.models.heads.mask2former.predictions import QueryOutputs
+from anysize.models.targets import InstanceTargets
+from anysize.structures import IGNORE
 
-FEWEST_POINTS = 1024
-"""More points than mask cells add cost and little else, so small crops get fewer, down to this many."""
+_MIN_POINTS = 1024
+"""Sampling more points than a mask has cells gains little, so small crops get fewer points, down to this many."""
+
+
+def _sample_points(planes: Tensor, points: Tensor) -> Tensor:
+    """Sample planes (C, h, w) at points (P, 2), giving (C, P). Points are (x, y), from 0 to 1 between the edges."""
+    return F.grid_sample(planes[None], 2 * points[None, None] - 1, align_corners=False)[0, :, 0]
+
+
+def _sample_points_per_plane(planes: Tensor, points: Tensor) -> Tensor:
+    """Do as `_sample_points`, with separate points (C, P, 2) for each plane."""
+    return F.grid_sample(planes[:, None], 2 * points[:, None] - 1, align_corners=False)[:, 0, 0]
+
+
+class MaskTargets(ABC):
+    """The M true masks of one image, which may overlap."""
+
+    classes: Tensor
+    """(M,) int64"""
+    valid: Tensor
+    """(H, W) bool, false on pixels that are not supervised."""
+
+    def draw_points(self, count: int) -> Tensor:
+        """Return (count, 2) points that are uniform over the valid pixels, however few of those there are."""
+        pixels = self.valid.nonzero()
+        corners = pixels[torch.randint(len(pixels), (count,), device=pixels.device)]
+        inside = corners + torch.rand(count, 2, device=pixels.device)
+        return (inside / inside.new_tensor(self.valid.shape)).flip(1)
+
+    def sample(self, points: Tensor) -> Tensor:
+        """Return the masks at valid points (P, 2) as (M, P) from 0 to 1, interpolating between valid pixels only."""
+        return self._sample_with_zeros(points) / (1 - _sample_points((~self.valid)[None].float(), points))
+
+    @abstractmethod
+    def _sample_with_zeros(self, points: Tensor) -> Tensor:
+        """Do as `sample`, but count the pixels that are not valid as 0."""
+
+
+@dataclass(frozen=True, eq=False)
+class ClassMaskTargets(MaskTargets):
+    """True masks that are stored at the image's size."""
+
+    classes: Tensor
+    masks: Tensor
+    """(M, H, W) bool"""
+    valid: Tensor
+
+    @classmethod
+    def from_labels(cls, labels: Tensor) -> "ClassMaskTargets":
+        """Make one mask for each class in `labels` (H, W)."""
+        classes = labels.unique()
+        classes = classes[classes != IGNORE]
+        return cls(classes, labels == classes[:, None, None], labels != IGNORE)
+
+    def _sample_with_zeros(self, points: Tensor) -> Tensor:
+        return _sample_points((self.masks & self.valid).float(), points)
+
+
+class ObjectMaskTargets(MaskTargets):
+    """One true mask for each object, which is stored only within its box."""
+
+    def __init__(self, objects: InstanceTargets) -> None:
+        self.classes, self.valid, self._objects = objects.classes, objects.valid, objects
+
+    def _sample_with_zeros(self, points: Tensor) -> Tensor:
+        x, y = (points * points.new_tensor(self.valid.shape[::-1])).T
+        return self._objects.sample(torch.arange(len(self.classes), device=points.device), x[None], y[None])
 
 
 class TermWeights(NamedTuple):
@@ -23,7 +90,7 @@ class TermWeights(NamedTuple):
 
 @dataclass(frozen=True)
 class SetLoss:
-    """An image's points are drawn once for all its stages and masks; each mask then picks its most uncertain ones."""
+    """The set-prediction loss. An image's points are drawn once, and each mask then picks its most uncertain ones."""
 
     weights: TermWeights
     match_weights: TermWeights
@@ -33,69 +100,73 @@ class SetLoss:
     uncertain_share: float
 
     def __call__(
-        self, predictions: Predictions, targets: Sequence[Regions], class_weights: Sequence[float] | None
+        self, predictions: QueryOutputs, targets: Sequence[MaskTargets], class_weights: Sequence[float] | None
     ) -> dict[str, Tensor]:
-        """Three float32 terms, each summed over the stages. Predictions that overflowed give NaN."""
+        """Return three float32 losses, each summed over the stages. Outputs that overflowed give NaN."""
         with torch.autocast(predictions.class_logits.device.type, enabled=False):
             logits, embeddings, features = (tensor.float() for tensor in predictions)
             no_object = logits.shape[3] - 1
-            wanted = torch.full(logits.shape[:3], no_object, device=logits.device)
-            terms, matched = logits.new_zeros(2), 0
-            # Split with channels last, so that the gradient is put together in that layout.
+            labels = torch.full(logits.shape[:3], no_object, device=logits.device)
+            mask_losses = logits.new_zeros(2)  # Cross-entropy and Dice.
+            matched = 0
+            # Split with channels last, so that the gradient is assembled in that memory layout.
             images = (cells.permute(2, 0, 1) for cells in features.permute(0, 2, 3, 1))
             for index, (target, planes) in enumerate(zip(targets, images, strict=True)):
                 if not target.valid.any():
-                    wanted[:, index] = -1
+                    labels[:, index] = -1
                 elif len(target.classes):
-                    queries, regions, sums = self._image(logits[:, index], embeddings[:, index], planes, target)
-                    wanted[:, index].scatter_(1, queries, target.classes[regions])
-                    terms = terms + sums
+                    queries, matches, sums = self._match_image(logits[:, index], embeddings[:, index], planes, target)
+                    labels[:, index].scatter_(1, queries, target.classes[matches])
+                    mask_losses = mask_losses + sums
                     matched += queries.shape[1]
             if not matched:
-                # A zero that has a gradient for every parameter, which all processes of a distributed run must give.
-                terms = terms + 0 * (embeddings.mean() + features.mean())
+                # In distributed training, every rank must give a gradient for every parameter, even if it is zero.
+                mask_losses = mask_losses + 0 * (embeddings.mean() + features.mean())
             weights = logits.new_tensor([*(class_weights or [1.0] * no_object), self.no_object_weight])
             return {
-                "class": self.weights.classes * _class_loss(logits, wanted, weights),
-                "mask": self.weights.mask * terms[0] / max(matched, 1),
-                "dice": self.weights.dice * terms[1] / max(matched, 1),
+                "class": self.weights.classes * _class_loss(logits, labels, weights),
+                "mask": self.weights.mask * mask_losses[0] / max(matched, 1),
+                "dice": self.weights.dice * mask_losses[1] / max(matched, 1),
             }
 
-    def _image(
-        self, logits: Tensor, embeddings: Tensor, features: Tensor, target: Regions
+    def _match_image(
+        self, logits: Tensor, embeddings: Tensor, features: Tensor, target: MaskTargets
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The matched queries and regions, both (S, M), and the sums of their cross-entropy and Dice losses (2,)."""
-        count = min(self.points, max(features[0].numel(), FEWEST_POINTS))
+        """Return the matched queries and true masks, as indices (S, M), and their summed cross-entropy and Dice."""
+        count = min(self.points, max(features[0].numel(), _MIN_POINTS))
         candidates, uncertain = int(count * self.oversample), int(count * self.uncertain_share)
-        points = target.random_points(candidates + count - uncertain)
-        truth = target.at(points)
+        points = target.draw_points(candidates + count - uncertain)
+        truth = target.sample(points)
         with torch.no_grad():
-            sampled = sample_at(features, points[:count])
+            sampled = _sample_points(features, points[:count])
             stages = zip(logits.softmax(dim=2)[:, :, target.classes], embeddings, strict=True)
-            costs = torch.stack([self._costs(hits, stage @ sampled, truth[:, :count]) for hits, stage in stages])
-        queries, regions = _assign(costs)
+            costs = torch.stack(
+                [self._compute_costs(scores, stage @ sampled, truth[:, :count]) for scores, stage in stages]
+            )
+        queries, matches = _assign(costs)
 
         chosen = embeddings.take_along_dim(queries[:, :, None], dim=1).flatten(0, 1)
         masks = (chosen @ features.flatten(1)).unflatten(1, features.shape[1:])
-        doubts = sample_at(masks.detach(), points[:candidates]).abs_()
+        certainty = _sample_points(masks.detach(), points[:candidates]).abs_()
         uniform = torch.arange(candidates, len(points), device=points.device).expand(len(masks), -1)
-        picked = torch.cat([doubts.topk(uncertain, largest=False, sorted=False).indices, uniform], dim=1)
+        picked = torch.cat([certainty.topk(uncertain, largest=False, sorted=False).indices, uniform], dim=1)
         # Sampling again at the picked points alone is far cheaper than a gradient through every candidate.
-        guesses, truth = sample_each(masks, points[picked]), truth[regions.flatten()].gather(1, picked)
+        point_logits = _sample_points_per_plane(masks, points[picked])
+        truth = truth[matches.flatten()].gather(1, picked)
 
-        cross_entropy = F.binary_cross_entropy_with_logits(guesses, truth, reduction="sum") / count
-        shares = guesses.sigmoid()
-        dice = _dice((shares * truth).sum(dim=1), shares.sum(dim=1) + truth.sum(dim=1)).sum()
-        # An overflow in a query that was not matched must spoil the loss too, so that the step is skipped.
-        return queries, regions, torch.stack([cross_entropy, dice]) + 0 * costs.mean()
+        cross_entropy = F.binary_cross_entropy_with_logits(point_logits, truth, reduction="sum") / count
+        probabilities = point_logits.sigmoid()
+        dice = _dice((probabilities * truth).sum(dim=1), probabilities.sum(dim=1) + truth.sum(dim=1)).sum()
+        # An overflow in a query that was not matched must also make the loss NaN, so that the step is skipped.
+        return queries, matches, torch.stack([cross_entropy, dice]) + 0 * costs.mean()
 
-    def _costs(self, hits: Tensor, guesses: Tensor, truth: Tensor) -> Tensor:
-        """(Q, M) costs, from class probabilities (Q, M), mask logits (Q, P) and true masks (M, P)."""
-        cross_entropy = (F.softplus(guesses).sum(dim=1, keepdim=True) - guesses @ truth.T) / truth.shape[1]
-        shares = guesses.sigmoid()
-        dice = _dice(shares @ truth.T, shares.sum(dim=1, keepdim=True) + truth.sum(dim=1))
+    def _compute_costs(self, scores: Tensor, logits: Tensor, truth: Tensor) -> Tensor:
+        """Return matching costs (Q, M), from class probabilities (Q, M), mask logits (Q, P) and true masks (M, P)."""
+        cross_entropy = (F.softplus(logits).sum(dim=1, keepdim=True) - logits @ truth.T) / truth.shape[1]
+        probabilities = logits.sigmoid()
+        dice = _dice(probabilities @ truth.T, probabilities.sum(dim=1, keepdim=True) + truth.sum(dim=1))
         weights = self.match_weights
-        return weights.mask * cross_entropy + weights.dice * dice - weights.classes * hits
+        return weights.mask * cross_entropy + weights.dice * dice - weights.classes * scores
 
 
 def _dice(overlap: Tensor, total: Tensor) -> Tensor:
@@ -103,7 +174,7 @@ def _dice(overlap: Tensor, total: Tensor) -> Tensor:
 
 
 def _assign(costs: Tensor) -> tuple[Tensor, Tensor]:
-    """The cheapest one-to-one pairing in each of the (S, Q, M) matrices: queries and regions, (S, min(Q, M))."""
+    """Solve the Hungarian matching of each stage's costs (S, Q, M). Return queries and true masks, (S, min(Q, M))."""
     from scipy.optimize import linear_sum_assignment
 
     stages = costs.nan_to_num(0, 0, 0).cpu().numpy()
@@ -112,8 +183,8 @@ def _assign(costs: Tensor) -> tuple[Tensor, Tensor]:
     return pairs[:, 0], pairs[:, 1]
 
 
-def _class_loss(logits: Tensor, wanted: Tensor, weights: Tensor) -> Tensor:
-    """The weighted mean cross-entropy of each stage, summed. Queries whose `wanted` (S, N, Q) is -1 take no part."""
-    total = F.cross_entropy(logits.flatten(0, 2), wanted.flatten(), weights, ignore_index=-1, reduction="none")
-    counted = (weights[wanted] * (wanted >= 0)).sum(dim=(1, 2))
-    return (total.view(len(wanted), -1).sum(dim=1) / counted.clamp(min=1e-6)).sum()
+def _class_loss(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+    """Sum the weighted mean cross-entropy of each stage. Queries whose `labels` (S, N, Q) are -1 are ignored."""
+    total = F.cross_entropy(logits.flatten(0, 2), labels.flatten(), weights, ignore_index=-1, reduction="none")
+    counted = (weights[labels] * (labels >= 0)).sum(dim=(1, 2))
+    return (total.view(len(labels), -1).sum(dim=1) / counted.clamp(min=1e-6)).sum()

@@ -1,4 +1,7 @@
-"""Boxes (N, 4) as (left, top, right, bottom) in the input's pixels, float32, and what both stages learn of them."""
+"""Box operations for both stages of Mask R-CNN.
+
+Boxes are float32 (N, 4), as (left, top, right, bottom) in the pixels of the network's input.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,58 +13,60 @@ from torchvision.ops import box_iou
 
 from anysize.geometry import Size
 
-_MOST_GROWTH = math.log(1000 / 16)
-_MOST_PAIRS = 1 << 24
+_MAX_LOG_SCALE = math.log(1000 / 16)
+_MAX_PAIRS = 1 << 24  # The IoU matrix is computed in chunks of this many entries.
 
 
-def _centres_and_sides(boxes: Tensor) -> tuple[Tensor, Tensor]:
+def _to_centres_and_sides(boxes: Tensor) -> tuple[Tensor, Tensor]:
     return (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]
 
 
-def _around(centres: Tensor, sides: Tensor) -> Tensor:
+def _to_corners(centres: Tensor, sides: Tensor) -> Tensor:
     return torch.cat([centres - sides / 2, centres + sides / 2], dim=1)
 
 
-def deltas_between(boxes: Tensor, wanted: Tensor) -> Tensor:
-    """(N, 4): the shift of the centre in units of the sides, and the logarithm of each side's growth."""
-    (centres, sides), (new_centres, new_sides) = _centres_and_sides(boxes), _centres_and_sides(wanted)
+def encode_deltas(boxes: Tensor, targets: Tensor) -> Tensor:
+    """Return the regression targets (N, 4): the centre's shift in units of the sides, and each side's log scale."""
+    (centres, sides), (new_centres, new_sides) = _to_centres_and_sides(boxes), _to_centres_and_sides(targets)
     return torch.cat([(new_centres - centres) / sides, (new_sides / sides).log()], dim=1)
 
 
-def moved(boxes: Tensor, deltas: Tensor) -> Tensor:
-    """The inverse of `deltas_between`."""
-    centres, sides = _centres_and_sides(boxes)
-    return _around(centres + deltas[:, :2] * sides, sides * deltas[:, 2:].clamp(max=_MOST_GROWTH).exp())
+def apply_deltas(boxes: Tensor, deltas: Tensor) -> Tensor:
+    """Move and scale the boxes. This is the inverse of `encode_deltas`."""
+    centres, sides = _to_centres_and_sides(boxes)
+    return _to_corners(centres + deltas[:, :2] * sides, sides * deltas[:, 2:].clamp(max=_MAX_LOG_SCALE).exp())
 
 
-def widened(boxes: Tensor, margin: float) -> Tensor:
-    """With the share `margin` of each side, at least a pixel long, added at both of its ends."""
-    centres, sides = _centres_and_sides(boxes)
-    return _around(centres, sides.clamp(min=1) * (1 + 2 * margin))
+def add_margin(boxes: Tensor, margin: float) -> Tensor:
+    """Make each side at least one pixel long, and extend it at both ends by the fraction `margin` of its length."""
+    centres, sides = _to_centres_and_sides(boxes)
+    return _to_corners(centres, sides.clamp(min=1) * (1 + 2 * margin))
 
 
-def clipped(boxes: Tensor, size: Size) -> Tensor:
-    """Within an input of `size`. What half precision has turned into NaN becomes an empty box."""
+def clip_boxes(boxes: Tensor, size: Size) -> Tensor:
+    """Clip the boxes to an input of `size`. A box that half precision has turned into NaN becomes empty."""
     boxes = boxes.nan_to_num()
     x, y = boxes[:, 0::2].clamp(0, size[1]), boxes[:, 1::2].clamp(0, size[0])
     return torch.stack([x[:, 0], y[:, 0], x[:, 1], y[:, 1]], dim=1)
 
 
-def has_extent(boxes: Tensor) -> Tensor:
+def is_nonempty(boxes: Tensor) -> Tensor:
     return (boxes[:, 2:] - boxes[:, :2]).amin(1) >= 0.5
 
 
-def image_indices(groups: Sequence[Tensor]) -> Tensor:
-    """For each row of the concatenation of one tensor an image, the index of its image."""
+def make_image_indices(groups: Sequence[Tensor]) -> Tensor:
+    """Given one tensor per image, return the image index of each row of their concatenation."""
     return torch.cat([group.new_full((len(group),), index, dtype=torch.long) for index, group in enumerate(groups)])
 
 
-def match(boxes: Tensor, objects: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For each box: its highest IoU with an object, that object's index, and whether it is some object's best box."""
+def match_boxes(boxes: Tensor, objects: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each box's highest IoU with an object, that object's index, and whether it is some object's best box."""
     overlap, nearest = boxes.new_zeros(len(boxes)), boxes.new_zeros(len(boxes), dtype=torch.long)
     is_best = torch.zeros_like(nearest, dtype=torch.bool)
-    step = max(_MOST_PAIRS // max(len(boxes), 1), 1)
-    for first in range(0, len(objects) if len(boxes) else 0, step):
+    if not len(boxes):
+        return overlap, nearest, is_best
+    step = max(_MAX_PAIRS // len(boxes), 1)
+    for first in range(0, len(objects), step):
         pairs = box_iou(objects[first : first + step], boxes)
         highest, index = pairs.max(0)
         nearest = torch.where(highest > overlap, index + first, nearest)
@@ -71,21 +76,21 @@ def match(boxes: Tensor, objects: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def is_labelled(boxes: Tensor, valid: Tensor) -> Tensor:
-    """Whether at least half of each box, as far as it is within the input, lies where `valid` (H, W) is true."""
+    """Return whether at least half of each box, after clipping to the input, lies where `valid` (H, W) is true."""
     if valid.all():
         return valid.new_ones(len(boxes))
-    sums = F.pad(valid.cumsum(0).cumsum(1), (1, 0, 1, 0))
-    within = clipped(boxes, (valid.shape[0], valid.shape[1]))
+    integral = F.pad(valid.cumsum(0).cumsum(1), (1, 0, 1, 0))
+    within = clip_boxes(boxes, (valid.shape[0], valid.shape[1]))
     (left, top), (right, bottom) = within[:, :2].floor().long().T, within[:, 2:].ceil().long().T
-    count = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
+    count = integral[bottom, right] - integral[top, right] - integral[bottom, left] + integral[top, left]
     return 2 * count >= ((right - left) * (bottom - top)).clamp(min=1)
 
 
-def draw(candidates: Tensor, most: int) -> Tensor:
-    """The indices of up to `most` true entries of `candidates`, in random order."""
+def subsample(candidates: Tensor, count: int) -> Tensor:
+    """Return the indices of up to `count` true entries of `candidates`, in random order."""
     indices = candidates.nonzero()[:, 0]
-    return indices[torch.randperm(len(indices), device=indices.device)[:most]]
+    return indices[torch.randperm(len(indices), device=indices.device)[:count]]
 
 
-def box_loss(deltas: Tensor, wanted: Tensor, count: int) -> Tensor:
-    return F.smooth_l1_loss(deltas, wanted, beta=1 / 9, reduction="sum") / max(count, 1)
+def box_loss(deltas: Tensor, targets: Tensor, count: int) -> Tensor:
+    return F.smooth_l1_loss(deltas, targets, beta=1 / 9, reduction="sum") / max(count, 1)

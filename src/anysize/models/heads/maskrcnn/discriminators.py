@@ -7,69 +7,71 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from anysize.models.heads.maskrcnn.head import Attempts
+from anysize.models.heads.maskrcnn.head import RoiOutputs
 
-_TRUNK_WEIGHTS = (1, 2, 2, 2)
-_INPUT_WEIGHT, _TOP_WEIGHT = 1, 4
-"""Of each stage's activations in the mask loss."""
-_LEAST_SIDE = 3
+# The weights of the input, of each trunk stage and of the top stage in the mask discriminator's feature loss.
+_INPUT_WEIGHT, _TRUNK_WEIGHTS, _TOP_WEIGHT = 1, (1, 2, 2, 2), 4
+_MIN_SIDE = 3
 
 
-class Evidence(NamedTuple):
-    """The discriminators' inputs for M regions, each (M, C, mask_size, mask_size).
+class DiscriminatorInputs(NamedTuple):
+    """The real and predicted inputs for M RoIs, each (M, C, mask_size, mask_size).
 
-    The features in them are constants: the network can only make them alike by better masks and boxes.
+    The features are detached, so the network can make the two alike only by predicting better masks and boxes.
     """
 
     true_masks: Tensor
     masks: Tensor
-    """A region's features, times its true or its predicted mask."""
+    """An RoI's features, multiplied by its true or its predicted mask."""
     true_boxes: Tensor
     boxes: Tensor
     """The finest feature map, pooled on the true or the predicted box. Gradients pass through the coordinates."""
 
     @classmethod
-    def of(cls, attempts: Attempts, most: int) -> "Evidence":
-        """On at most `most` regions, spread over the batch."""
-        count, size = attempts.logits.shape[:2]
-        shown = torch.arange(min(count, most), device=attempts.logits.device) * count // max(min(count, most), 1)
-        images, finest = attempts.images[shown], attempts.pooler.detached(1)
-        features = attempts.pooler.detached()(attempts.mask_boxes[shown], images, size) * attempts.known[shown, None]
+    def of(cls, rois: RoiOutputs, max_rois: int) -> "DiscriminatorInputs":
+        """Make the inputs for at most `max_rois` RoIs, spread evenly over the batch."""
+        count, size = rois.logits.shape[:2]
+        kept = min(count, max_rois)
+        chosen = torch.arange(kept, device=rois.logits.device) * count // max(kept, 1)
+        images, finest = rois.images[chosen], rois.pooler.detach(1)
+        features = rois.pooler.detach()(rois.mask_boxes[chosen], images, size) * rois.supervised[chosen, None]
         return cls(
-            features * attempts.true_masks[shown, None],
-            features * attempts.logits[shown, None].sigmoid(),
-            finest(attempts.true_boxes[shown], images, size),
-            finest(attempts.boxes[shown], images, size),
+            features * rois.true_masks[chosen, None],
+            features * rois.logits[chosen, None].sigmoid(),
+            finest(rois.true_boxes[chosen], images, size),
+            finest(rois.boxes[chosen], images, size),
         )
 
-    def detached(self) -> "Evidence":
-        return Evidence(*(tensor.detach() for tensor in self))
+    def detached(self) -> "DiscriminatorInputs":
+        return DiscriminatorInputs(*(tensor.detach() for tensor in self))
 
 
-def _stage(conv: nn.Conv2d, *, norm: bool) -> nn.Sequential:
+def _make_stage(conv: nn.Conv2d, *, norm: bool) -> nn.Sequential:
     nn.init.normal_(conv.weight, std=math.sqrt(2 / conv.weight[:, 0].numel()))
-    # Discriminators only ever run on training batches, so they keep no statistics.
-    norms = [nn.BatchNorm2d(conv.out_channels, track_running_stats=False)] * norm
-    return nn.Sequential(conv, *norms, nn.LeakyReLU(0.2))
+    if not norm:
+        return nn.Sequential(conv, nn.LeakyReLU(0.2))
+    # Discriminators run only in training, so they keep no running statistics.
+    return nn.Sequential(conv, nn.BatchNorm2d(conv.out_channels, track_running_stats=False), nn.LeakyReLU(0.2))
 
 
-def _trunk(channels: int, side: int, width: int) -> tuple[list[nn.Sequential], int, int]:
-    """Up to four stages that halve the side, as many as leave 3x3 cells; and the channels and side that they give."""
+def _make_trunk(channels: int, side: int, width: int) -> tuple[list[nn.Sequential], int, int]:
+    """Return up to four stride-2 stages that leave at least 3x3 cells, and their output's channels and side."""
     stages: list[nn.Sequential] = []
-    while len(stages) < len(_TRUNK_WEIGHTS) and side // 2 >= _LEAST_SIDE:
+    while len(stages) < len(_TRUNK_WEIGHTS) and side // 2 >= _MIN_SIDE:
         outputs = width << len(stages)
-        stages.append(_stage(nn.Conv2d(channels, outputs, 4, 2, 1, bias=False), norm=bool(stages)))
+        stages.append(_make_stage(nn.Conv2d(channels, outputs, 4, 2, 1, bias=False), norm=bool(stages)))
         channels, side = outputs, side // 2
     return stages, channels, side
 
 
 class MaskDiscriminator(nn.Module):
-    """Gives the multi-scale feature loss: the weighted mean distance of its activations on true and predicted masks."""
+    """Returns the multi-scale feature loss: the mean distance between its activations on real and predicted masks."""
 
     def __init__(self, channels: int, side: int, width: int) -> None:
         super().__init__()
-        trunk, channels, _ = _trunk(channels, side, width)
-        self.stages = nn.ModuleList([*trunk, _stage(nn.Conv2d(channels, 2 * channels, 2, bias=False), norm=True)])
+        trunk, channels, _ = _make_trunk(channels, side, width)
+        top = _make_stage(nn.Conv2d(channels, 2 * channels, 2, bias=False), norm=True)
+        self.stages = nn.ModuleList([*trunk, top])
         self.weights = (*_TRUNK_WEIGHTS[: len(trunk)], _TOP_WEIGHT)
 
     def forward(self, real: Tensor, fake: Tensor) -> Tensor:
@@ -81,11 +83,11 @@ class MaskDiscriminator(nn.Module):
 
 
 class BoxDiscriminator(nn.Module):
-    """Gives the cross-entropy of its verdict on pooled boxes against `real`."""
+    """Classifies pooled boxes as real or predicted, and returns the cross-entropy against the label `real`."""
 
     def __init__(self, channels: int, side: int, width: int) -> None:
         super().__init__()
-        trunk, channels, side = _trunk(channels, side, width)
+        trunk, channels, side = _make_trunk(channels, side, width)
         self.stages = nn.Sequential(*trunk, nn.Conv2d(channels, 1, side))
 
     def forward(self, pooled: Tensor, *, real: bool) -> Tensor:
@@ -94,24 +96,27 @@ class BoxDiscriminator(nn.Module):
 
 
 class Discriminators(nn.Module):
-    """For features of `channels` and masks of `side`. Without a region, every loss is a constant zero."""
+    """Both discriminators, for inputs (M, channels, side, side). If M is 0, every loss is a constant zero."""
 
     def __init__(self, channels: int, side: int, width: int, mask_weight: float, box_weight: float) -> None:
         super().__init__()
         self.mask, self.box = MaskDiscriminator(channels, side, width), BoxDiscriminator(channels, side, width)
         self.mask_weight, self.box_weight = mask_weight, box_weight
 
-    def network_losses(self, evidence: Evidence) -> dict[str, Tensor]:
-        """What Mask R-CNN minimises beside its own losses."""
-        mask = box = evidence.masks.new_zeros(())
-        if len(evidence.masks):
-            mask, box = self.mask(evidence.true_masks, evidence.masks), self.box(evidence.boxes, real=True)
+    def network_losses(self, inputs: DiscriminatorInputs) -> dict[str, Tensor]:
+        """Return the adversarial losses that Mask R-CNN minimises in addition to its usual ones."""
+        mask = box = inputs.masks.new_zeros(())
+        if len(inputs.masks):
+            mask, box = self.mask(inputs.true_masks, inputs.masks), self.box(inputs.boxes, real=True)
         return {"adversarial_mask": self.mask_weight * mask, "adversarial_box": self.box_weight * box}
 
-    def own_losses(self, evidence: Evidence) -> dict[str, Tensor]:
-        """What the discriminators minimise, on detached evidence."""
-        mask = box = evidence.masks.new_zeros(())
-        if len(evidence.masks):
-            mask = -self.mask(evidence.true_masks, evidence.masks)
-            box = self.box(evidence.true_boxes, real=True) + self.box(evidence.boxes, real=False)
+    def own_losses(self, inputs: DiscriminatorInputs) -> dict[str, Tensor]:
+        """Return the losses that the discriminators minimise, given detached inputs."""
+        mask = box = inputs.masks.new_zeros(())
+        if len(inputs.masks):
+            mask = -self.mask(inputs.true_masks, inputs.masks)
+            box = self.box(inputs.true_boxes, real=True) + self.box(inputs.boxes, real=False)
         return {"mask": self.mask_weight * mask, "box": self.box_weight * box}
+
+
+Evidence = DiscriminatorInputs  # MOVED

@@ -1,4 +1,4 @@
-"""The region proposal network (Ren et al., 2015)."""
+"""Mask R-CNN's first stage: the feature pyramid (Lin et al., 2017) and the proposal network (Ren et al., 2015)."""
 
 import math
 from collections.abc import Sequence
@@ -10,30 +10,70 @@ from torch import Tensor, nn
 from torchvision.ops import nms
 
 from anysize.geometry import Size
-from anysize.models.heads.maskrcnn import boxes as box
+from anysize.models.heads.maskrcnn.boxes import (
+    apply_deltas,
+    box_loss,
+    clip_boxes,
+    encode_deltas,
+    is_labelled,
+    is_nonempty,
+    match_boxes,
+    subsample,
+)
+from anysize.models.layers import BatchNorm, resize_like
+from anysize.models.parts import FeatureSpec
 from anysize.models.targets import InstanceTargets
 
+_FINEST_STRIDE = 4
+_EXTRA_LEVELS = 4  # Anchors can lie on this many pooled levels above the pyramid's coarsest.
 _CELLS_PER_ANCHOR = 8
-_OBJECT_IOU, _BACKGROUND_IOU, _DUPLICATE_IOU = 0.7, 0.3, 0.7
-_TAUGHT_ANCHORS = 256
-_CANDIDATES_PER_PROPOSAL = 3
-_COARSER_LEVELS = 4
+_OBJECT_IOU, _BACKGROUND_IOU, _NMS_IOU = 0.7, 0.3, 0.7
+_ANCHORS_PER_IMAGE = 256  # The loss samples this many, of which at most half are positive.
+_CANDIDATES_PER_PROPOSAL = 3  # Non-maximum suppression starts from this many boxes for each that it may keep.
+
+
+def make_conv(inputs: int, outputs: int, kernel: int, norm: bool, dilation: int = 1) -> nn.Sequential:
+    layer = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2 * dilation, dilation=dilation, bias=not norm)
+    if norm:
+        return nn.Sequential(layer, BatchNorm(outputs))
+    # Without a norm, PyTorch's default initialisation shrinks the signal at every layer.
+    nn.init.kaiming_uniform_(layer.weight, a=1)
+    nn.init.zeros_(layer.get_parameter("bias"))
+    return nn.Sequential(layer)
+
+
+class FeaturePyramid(nn.Module):
+    """Returns a map of `width` channels for each backbone map of stride 4 or more, finest first."""
+
+    def __init__(self, spec: FeatureSpec, width: int, norms: bool) -> None:
+        super().__init__()
+        first = min(sum(stride < _FINEST_STRIDE for stride in spec.strides), len(spec.strides) - 1)
+        self.strides = spec.strides[first:]
+        self.laterals = nn.ModuleList(make_conv(channels, width, 1, norms) for channels in spec.channels[first:])
+        self.outputs = nn.ModuleList(make_conv(width, width, 3, norms) for _ in self.strides)
+
+    def forward(self, features: list[Tensor]) -> list[Tensor]:
+        features = features[-len(self.strides) :]
+        maps = [lateral(feature) for lateral, feature in zip(self.laterals, features, strict=True)]
+        for index in reversed(range(len(maps) - 1)):
+            maps[index] = maps[index] + resize_like(maps[index + 1], maps[index])
+        return [output(level) for output, level in zip(self.outputs, maps, strict=True)]
 
 
 class AnchorScores(NamedTuple):
     anchors: Tensor
     """(A, 4)."""
     logits: Tensor
-    """(N, A) float32: whether an object is there."""
+    """(N, A) float32 objectness."""
     deltas: Tensor
     """(N, A, 4) float32."""
 
 
 class ProposalNetwork(nn.Module):
-    """Anchors of each size and ratio (height over width) lie on every cell of one level.
+    """Scores and refines anchors. Those of one size, in every ratio (height over width), lie on one pyramid level.
 
-    That is the level with the stride nearest to the size's entry in `anchor_strides`, or else to an eighth of the
-    size. Levels beyond the pyramid's are pooled from its coarsest.
+    That is the level whose stride is nearest to the size's entry in `anchor_strides`, or by default to an eighth of
+    the size. Levels beyond the pyramid's are pooled from its coarsest.
     """
 
     def __init__(
@@ -47,11 +87,12 @@ class ProposalNetwork(nn.Module):
         super().__init__()
         if anchor_strides is not None and len(anchor_strides) != len(sizes):
             raise ValueError(f"anchor_strides has {len(anchor_strides)} entries for {len(sizes)} anchor_sizes")
-        self.strides = [*strides, *(strides[-1] << step for step in range(1, _COARSER_LEVELS + 1))]
+        self.strides = [*strides, *(strides[-1] << step for step in range(1, _EXTRA_LEVELS + 1))]
         self.shapes: dict[int, list[tuple[float, float]]] = {}
-        """For each level with anchors, their (width, height)."""
-        for size, wanted in zip(sizes, anchor_strides or [size / _CELLS_PER_ANCHOR for size in sizes], strict=True):
-            distances = [abs(math.log(stride / wanted)) for stride in self.strides]
+        """The (width, height) of the anchors on each level that has any."""
+        anchor_strides = anchor_strides or [size / _CELLS_PER_ANCHOR for size in sizes]
+        for size, anchor_stride in zip(sizes, anchor_strides, strict=True):
+            distances = [abs(math.log(stride / anchor_stride)) for stride in self.strides]
             shapes = self.shapes.setdefault(distances.index(min(distances)), [])
             shapes += [(size / math.sqrt(ratio), size * math.sqrt(ratio)) for ratio in ratios]
         self.conv = nn.Conv2d(width, width, 3, padding=1)
@@ -78,40 +119,41 @@ class ProposalNetwork(nn.Module):
 
 
 @torch.no_grad()
-def propose(scores: AnchorScores, size: Size, most: int, factor: int = 1) -> list[Tensor]:
-    """For each image, up to `factor` times `most` distinct boxes (P, 4), the likeliest first."""
+def propose(scores: AnchorScores, size: Size, count: int, factor: int = 1) -> list[Tensor]:
+    """Return up to `factor * count` proposals (P, 4) for each image of `size`, after NMS, the likeliest first."""
     proposals = []
     for logits, deltas in zip(scores.logits, scores.deltas, strict=True):
-        # The many anchors on a few clear objects must not crowd out all others, however few proposals are wanted.
-        best = _highest(logits, factor * cast(int, torch.sym_max(_CANDIDATES_PER_PROPOSAL * most, 1000)))
-        boxes = box.clipped(box.moved(scores.anchors[best], deltas[best]), size)
-        kept = box.has_extent(boxes)
-        proposals.append(boxes[kept][nms(boxes[kept], logits[best][kept], _DUPLICATE_IOU)[: factor * most]])
+        # The many anchors on a few clear objects must not crowd out all others, however few proposals are true_deltas.
+        best = _top_indices(logits, factor * cast(int, torch.sym_max(_CANDIDATES_PER_PROPOSAL * count, 1000)))
+        boxes = clip_boxes(apply_deltas(scores.anchors[best], deltas[best]), size)
+        kept = is_nonempty(boxes)
+        proposals.append(boxes[kept][nms(boxes[kept], logits[best][kept], _NMS_IOU)[: factor * count]])
     return proposals
 
 
-def _highest(logits: Tensor, count: int) -> Tensor:
-    """The indices of up to `count` highest. Of equals, as on flat ground, the first: that is ONNX's rule."""
+def _top_indices(logits: Tensor, count: int) -> Tensor:
+    """Return the indices of the `count` highest logits. Ties, common in flat areas, go to the first, as in ONNX."""
     if torch.compiler.is_exporting():
         return logits.topk(torch.sym_min(count, logits.shape[0])).indices
     return logits.argsort(descending=True, stable=True)[:count]
 
 
 def proposal_losses(scores: AnchorScores, targets: Sequence[InstanceTargets]) -> dict[str, Tensor]:
-    logits, labels, deltas, wanted = [], [], [], []
+    """Return the objectness and box losses. Anchors that lie mostly on unlabelled pixels are never negatives."""
+    logits, labels, deltas, true_deltas = [], [], [], []
     for index, target in enumerate(targets):
-        overlap, nearest, is_best = box.match(scores.anchors, target.boxes)
+        overlap, nearest, is_best = match_boxes(scores.anchors, target.boxes)
         on_object = is_best | (overlap >= _OBJECT_IOU)
-        on_background = ~on_object & (overlap < _BACKGROUND_IOU) & box.is_labelled(scores.anchors, target.valid)
-        positives = box.draw(on_object, _TAUGHT_ANCHORS // 2)
-        taught = torch.cat([positives, box.draw(on_background, _TAUGHT_ANCHORS - len(positives))])
-        logits.append(scores.logits[index, taught])
-        labels.append(on_object[taught].float())
+        on_background = ~on_object & (overlap < _BACKGROUND_IOU) & is_labelled(scores.anchors, target.valid)
+        positives = subsample(on_object, _ANCHORS_PER_IMAGE // 2)
+        sampled = torch.cat([positives, subsample(on_background, _ANCHORS_PER_IMAGE - len(positives))])
+        logits.append(scores.logits[index, sampled])
+        labels.append(on_object[sampled].float())
         deltas.append(scores.deltas[index, positives])
-        wanted.append(box.deltas_between(scores.anchors[positives], target.boxes[nearest[positives]]))
+        true_deltas.append(encode_deltas(scores.anchors[positives], target.boxes[nearest[positives]]))
     count = sum(map(len, logits))
     objectness = F.binary_cross_entropy_with_logits(torch.cat(logits), torch.cat(labels), reduction="sum")
     return {
         "objectness": objectness / max(count, 1),
-        "proposal_box": box.box_loss(torch.cat(deltas), torch.cat(wanted), count),
+        "proposal_box": box_loss(torch.cat(deltas), torch.cat(true_deltas), count),
     }

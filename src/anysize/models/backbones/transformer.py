@@ -1,0 +1,115 @@
+"""The layers and position tables that Swin and the plain vision transformers share. Tokens have channels last."""
+
+from functools import lru_cache
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from anysize.geometry import Size
+
+MAX_CHUNK_VALUES = 2**24
+"""Attention biases and hidden layers are computed in chunks of at most this many values, or 64 MB in float32."""
+CLASS_ROWS = 3
+"""A ViT's relative position table ends in three rows: class-to-patch, patch-to-class and class-to-class."""
+_MAX_SPACING_RATIO = 1.5
+
+
+class PatchEmbed(nn.Module):
+    """Maps images (N, C, H, W) to tokens (N, h, w, width). An incomplete patch is padded if `pad`, or dropped."""
+
+    def __init__(self, bands: int, width: int, patch: int, *, norm: bool = False, pad: bool = True) -> None:
+        super().__init__()
+        self.projection = nn.Conv2d(bands, width, patch, patch)
+        self.norm = nn.LayerNorm(width) if norm else nn.Identity()
+        self.multiple = patch if pad else 1
+
+    def forward(self, images: Tensor) -> Tensor:
+        below, right = (-side % self.multiple for side in images.shape[2:])
+        if below or right:
+            images = F.pad(images, (0, right, 0, below))
+        return self.norm(self.projection(images).permute(0, 2, 3, 1))
+
+
+class Mlp(nn.Module):
+    def __init__(self, width: int, ratio: float) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(width, int(width * ratio))
+        self.fc2 = nn.Linear(int(width * ratio), width)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        rows = tokens.flatten(0, -2)
+        # Training keeps the hidden layer for the backward pass anyway.
+        step = len(rows) if torch.is_grad_enabled() else MAX_CHUNK_VALUES // self.fc1.out_features
+        return concatenate([self.fc2(F.gelu(self.fc1(part))) for part in rows.split(step)], 0).view(tokens.shape)
+
+
+def concatenate(parts: list[Tensor], dim: int) -> Tensor:
+    """Do what `torch.cat` does, without making a copy if there is only one part."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
+def get_head_width(width: int, heads: int) -> int:
+    if width % heads:
+        raise ValueError(f"a width of {width} cannot be shared between {heads} heads")
+    return width // heads
+
+
+def count_offsets(grid: Size) -> Size:
+    """Return how many different offsets there are between two cells of `grid`, along each axis."""
+    return 2 * grid[0] - 1, 2 * grid[1] - 1
+
+
+def resample_rows(table: Tensor, old: Size, new: Size) -> Tensor:
+    """Resize a table (cells of `old`, C) bicubically to (cells of `new`, C)."""
+    if old == new:
+        return table
+    planes = table.float().T.reshape(1, -1, *old)
+    return F.interpolate(planes, new, mode="bicubic", align_corners=False)[0].flatten(1).T.to(table.dtype)
+
+
+def resample_absolute(table: Tensor, old: Size, new: Size) -> Tensor:
+    """Resize position embeddings (1, 1 + cells, C) to the grid `new`. The class token's comes first and is kept."""
+    return torch.cat([table[:, :1], resample_rows(table[0, 1:], old, new)[None]], dim=1)
+
+
+def resample_relative(table: Tensor, old: Size, new: Size) -> Tensor:
+    """Resize relative position biases (offsets + CLASS_ROWS, C) to the grid `new`. Small offsets keep their values."""
+    if old == new:
+        return table
+    down, across = (table.new_tensor(_offset_weights(*sides)) for sides in zip(old, new, strict=True))
+    planes = down @ table[:-CLASS_ROWS].T.reshape(-1, *count_offsets(old)) @ across.T
+    return torch.cat([planes.flatten(1).T.to(table.dtype), table[-CLASS_ROWS:]])
+
+
+def pair_biases(planes: Tensor, keys: Size) -> Tensor:
+    """View biases by offset (heads, 2h - 1, 2w - 1) as biases by query and key (heads, h, w, h, w).
+
+    The keys run backwards along both axes. That makes each query's biases a window of the table, so that no indices
+    are needed. Given the table's rows from y to y + r + h - 1, it gives the r rows of queries from y.
+    """
+    return planes.unfold(1, keys[0], 1).unfold(2, keys[1], 1)
+
+
+@lru_cache(maxsize=64)
+def _offset_weights(old: int, new: int) -> np.ndarray:
+    """Return the (2 new - 1, 2 old - 1) matrix that resamples one axis of offsets.
+
+    A smaller grid takes the middle of the table. For a larger one the table's entries are spread out in a geometric
+    series, as BEiT's authors do, and joined by a cubic spline.
+    """
+    if new <= old:
+        return np.eye(2 * old - 1)[old - new : old + new - 1]
+    if old == 1:
+        return np.ones((2 * new - 1, 1))
+    from scipy.interpolate import CubicSpline
+
+    # Bisect for the ratio at which the series reaches the new grid's largest offset.
+    low, high = 1.0, _MAX_SPACING_RATIO
+    for _ in range(40):
+        ratio = (low + high) / 2
+        distances = np.cumsum(ratio ** np.arange(old - 1))
+        low, high = (low, ratio) if distances[-1] > new - 1 else (ratio, high)
+    spline = CubicSpline(np.concatenate([-distances[::-1], [0], distances]), np.eye(2 * old - 1))
+    return spline(np.arange(1 - new, new).clip(-distances[-1], distances[-1]))
