@@ -50,6 +50,27 @@ _UNMATCHED_SHARE = 0.1
 """The share of objects that may differ. Rounding decides between nearly equal scores, and at thresholds."""
 
 
+class ExportedModel(nn.Module):
+    """The module that is traced. From raw pixels (1, C, H, W) it gives the file's outputs, then the head's raw ones."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, plan: Plan, network: Network) -> None:
+        super().__init__()
+        self.network, self._task = network, plan.task
+        self.register_buffer("mean", per_band(plan.input.mean))
+        self.register_buffer("std", per_band(plan.input.std))
+
+    def forward(self, image: Tensor) -> dict[str, Tensor]:
+        head, normalised = self.network.head, (image - self.mean) / self.std
+        features, adapter = self.network.features(normalised), find_adapter(head)
+        tensors = adapter.raw_outputs(head, features, normalised)
+        # The map is copied because it may also be a raw output, and a value in a graph has only one name.
+        inner = dict(zip(raw_output_names(head), [*tensors, features[-1].clone()], strict=True))
+        return adapter.file_outputs(head, tensors, (image.shape[2], image.shape[3]), self._task) | inner
+
+
 def write_onnx(plan: Plan, network: Network, path: Path, *, fixed: bool) -> Size | None:
     """Write the file, and return its fixed input size, which is the plan's tile, or None if it takes any size."""
     if sum(weight.nbytes for weight in network.state_dict().values()) > MAX_FILE_BYTES - _GRAPH_BYTES:
@@ -99,27 +120,6 @@ def _verify(exported: ExportedModel, plan: Plan, model: onnx.ModelProto, size: S
     if problem := find_disagreement(session, exported, images, tolerance):
         return f"ONNX Runtime does not agree with PyTorch ({problem})"
     return None
-
-
-class ExportedModel(nn.Module):
-    """The module that is traced. From raw pixels (1, C, H, W) it gives the file's outputs, then the head's raw ones."""
-
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, plan: Plan, network: Network) -> None:
-        super().__init__()
-        self.network, self._task = network, plan.task
-        self.register_buffer("mean", per_band(plan.input.mean))
-        self.register_buffer("std", per_band(plan.input.std))
-
-    def forward(self, image: Tensor) -> dict[str, Tensor]:
-        head, normalised = self.network.head, (image - self.mean) / self.std
-        features, adapter = self.network.features(normalised), find_adapter(head)
-        tensors = adapter.raw_outputs(head, features, normalised)
-        # The map is copied because it may also be a raw output, and a value in a graph has only one name.
-        inner = dict(zip(raw_output_names(head), [*tensors, features[-1].clone()], strict=True))
-        return adapter.file_outputs(head, tensors, (image.shape[2], image.shape[3]), self._task) | inner
 
 
 def build_graph(exported: ExportedModel, size: Size | None) -> onnx.ModelProto:
