@@ -186,7 +186,7 @@ def main() -> None:
         checked = anysize.check(data, pretrained=False, set=settings)
         plan, classes = checked.plan, len(checked.plan.labels.classes)
         at = plan.data.model_copy(update={"path": test_data})
-        scored = open_for_evaluation(at, plan.labels, plan.input, split, trained_on=plan.data.path, task=plan.task)
+        scored = open_for_evaluation(at, plan.labels, plan.input, split, task=plan.task)
         train = read(checked.dataset, checked.dataset.splits["train"], plan.input)
         test = read(scored, *scored.splits.values(), plan.input)
         if plan.task == "semantic":

@@ -33,7 +33,7 @@ def measure(data: Path, scratch: Path) -> dict[str, dict[str, Any]]:
     for name in CHECKED:
         checked = command("check", data / name, "--no-pretrained", "--json")
         found = json.loads(checked.output)
-        plan = {key: value for key, value in found["plan"].items() if key not in ("reasons", "notes")}
+        plan = {key: value for key, value in found["plan"].items() if key not in ("reasons", "notes", "automatic")}
         results[f"check {name}"] = cost(checked) | {"splits": found["splits"], "objects": found["objects"], **plan}
     for name, (score, options) in TRAINED.items():
         run = scratch / name

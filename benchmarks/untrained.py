@@ -35,7 +35,7 @@ def write_untrained(folder: Path, model: str | ModelSettings, classes: int, **in
             "input": {"mean": [128] * 3, "std": [56] * 3},
             "model": settings,
             "inference": inference,
-            "reasons": {"inference.tile": "as training would choose it"},
+            "automatic": ["inference.tile"],
         }
     )
     torch.manual_seed(0)

@@ -9,7 +9,6 @@ from anysize.api.sources import PathLike, as_path, flags_and_overrides, read_sou
 from anysize.data.dataset import Dataset
 from anysize.data.history import ImageHistory
 from anysize.data.open import open_dataset
-from anysize.data.validation_split import keeping_sides
 from anysize.errors import InputError
 from anysize.findings import Finding
 from anysize.io.atomic import write_text
@@ -53,7 +52,7 @@ class Check(JsonView):
 
     def reading(self) -> str:
         """How the data was read, as a small plan in YAML."""
-        chosen = {key.removeprefix("data.") for key in self.plan.reasons}
+        chosen = {key.removeprefix("data.") for key in self.plan.automatic}
         given = self.plan.data.model_dump(mode="json", exclude_defaults=True, exclude=chosen)
         data = given | self.plan.bound_task().reading(self.plan.labels)
         heading = "# Edit this, and give it to `anysize check` or `anysize train` in place of the data.\n"
@@ -67,8 +66,7 @@ def understand(request: Request) -> Check:
     # The survey frees a few images' worth of memory for each file, and fresh pages would cost a sixth of its time.
     keep_freed_memory(_REUSED_BYTES)
     history = _inherited_history(request)
-    with keeping_sides(history):
-        dataset = open_dataset(request.data_settings(), task=request.task)
+    dataset = open_dataset(request.data_settings(), task=request.task, history=history)
     return Check(dataset, make_plan(request, dataset).model_copy(update={"history": history}))
 
 

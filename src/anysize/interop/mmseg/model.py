@@ -13,9 +13,9 @@ from anysize.interop.mmseg.backbones import BACKBONE_READERS, NECK_READERS
 from anysize.interop.mmseg.datasets import locate
 from anysize.interop.mmseg.heads import DENSE_HEADS, read_dense_head, read_loss, read_mask2former
 from anysize.interop.section import ConfigSection
-from anysize.models import catalogue
 from anysize.models.build import build_network, with_defaults
 from anysize.models.network import Network
+from anysize.models.registry import BACKBONE_PRESETS
 from anysize.models.settings import LossSettings, ModelSettings, PartSettings
 
 _SUPPORTED_TYPES = {
@@ -134,7 +134,7 @@ def _read_pretrained_source(model: ConfigSection) -> str | None:
 
 
 def _find_hub_weights(model: ModelSettings) -> str | None:
-    for entry in catalogue.BACKBONES.values():
+    for entry in BACKBONE_PRESETS.values():
         if entry.part["kind"] == model.backbone["kind"]:
             candidate = with_defaults(model.model_copy(update={"backbone": entry.part})).backbone
             if all(candidate.get(option) == model.backbone.get(option) for option in _ARCHITECTURE_OPTIONS):

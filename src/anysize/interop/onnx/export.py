@@ -26,12 +26,12 @@ from anysize.interop.onnx.file import (
     rebuild_network,
     write_metadata,
 )
-from anysize.interop.onnx.network import QueryAdapter, RegionAdapter, find_adapter, raw_output_names
+from anysize.interop.onnx.network import RegionAdapter, find_adapter, raw_output_names
 from anysize.io.atomic import atomic
-from anysize.models.catalogue import family_of
 from anysize.models.custom import CustomBackbone, use_module
 from anysize.models.heads.maskrcnn.masks import Detections
 from anysize.models.network import Network
+from anysize.models.registry import uses_attention
 from anysize.ops.tuning import plain
 from anysize.plan.hardware import memory_errors
 from anysize.plan.plan import Plan
@@ -90,8 +90,7 @@ def write_onnx(plan: Plan, network: Network, path: Path, *, fixed: bool) -> Size
 def _may_have_dynamic_size(plan: Plan, network: Network) -> bool:
     """Attention and adaptive pooling depend on the input size. With dynamic axes they trace for minutes, and fail."""
     cells = (module.output_size for module in network.modules() if isinstance(module, nn.AdaptiveAvgPool2d))
-    attends = family_of(plan.model.backbone) in ("swin", "vit") or find_adapter(network.head) is QueryAdapter
-    return not attends and all(size in (1, (1, 1)) for size in cells)
+    return not uses_attention(plan.model) and all(size in (1, (1, 1)) for size in cells)
 
 
 def _try_export(exported: ExportedModel, plan: Plan, size: Size | None, path: Path) -> str | None:
