@@ -1,25 +1,39 @@
-"""What every head for semantic masks must do. A new one is tested here without more ado."""
+"""What every head must do for each task that it serves. A new entry in the registry is tested here automatically."""
 
 import inspect
 import pkgutil
+from functools import cache
 
+import numpy as np
 import pytest
-import timm
 import torch
-import torch.nn.functional as F
-from safetensors.torch import save_file
 
-from anysize import InputError
-from anysize.models.backbones.timm_features import TimmBackbone
-from anysize.models.heads.dense import pixel_losses
+import anysize
+from anysize.geometry import Window
+from anysize.methods.heatmaps import Heatmaps
+from anysize.methods.instance_settings import InstanceSettings
+from anysize.methods.keypoint_settings import KeypointSettings
+from anysize.methods.objects import ObjectDetection
+from anysize.methods.pixels import PixelClasses
+from anysize.models.custom import Wrapped, attach_module, make_model_section, use_module
 from anysize.models.network import build_network, fill_defaults
-from anysize.models.registry import HEADS
-from anysize.models.settings import LossSettings, ModelSettings
-from anysize.plan.rules.tasks import TASK_RULES
-from anysize.structures import IGNORE
+from anysize.models.registry import BACKBONES, HEADS, NECKS, list_heads
+from anysize.models.settings import ModelSettings
+from anysize.structures import Labels
+from anysize.structures.keypoints import VISIBLE, Keypoints, LabelledObject
+from anysize.structures.objects import Objects
+from dots import schema_of
+from maskrcnn_kit import HEAD as SMALL_MASKRCNN
+from objects import from_masks, full_masks
 
-SMALL = {
-    "width": 16,
+CLASSES = 3
+METHODS = {
+    "semantic": PixelClasses(),
+    "instance": ObjectDetection(InstanceSettings()),
+    "keypoints": Heatmaps(KeypointSettings()),
+}
+SMALL_HEAD = SMALL_MASKRCNN | {
+    "min_score": 0,
     "queries": 8,
     "groups": 4,
     "encoder_layers": 1,
@@ -31,86 +45,173 @@ SMALL = {
     "loss_points": 256,
     "dropout": 0,
 }
-every_head = pytest.mark.parametrize("head", [head for head in TASK_RULES["semantic"].heads if head != "own"])
+SMALL_BACKBONE = {
+    "name": "test_resnet",
+    "width": 4,
+    "stem_width": 4,
+    "widths": (8, 8, 16, 16),
+    "depths": (1, 1, 1, 1),
+    "blocks": (1, 1, 1, 1),
+}
+SMALL_BY_KIND = {"swin": {"heads": (1, 1, 1, 1)}, "vit": {"heads": 1, "depth": 4, "out_indices": (0, 1, 2, 3)}}
+
+every_head = pytest.mark.parametrize(("task", "head"), [(task, head) for task in METHODS for head in list_heads(task)])
 
 
-def small(head):
-    options = inspect.signature(pkgutil.resolve_name(f"anysize.models.{HEADS[head].class_path}")).parameters
-    part = {"kind": head} | {name: value for name, value in SMALL.items() if name in options}
-    return ModelSettings(name=head, backbone={"kind": "plain", "widths": (8, 8, 16, 16)}, head=part)
+def make_part(table, kind, small):
+    """Return a part's settings with those of the `small` options that its class takes."""
+    options = inspect.signature(pkgutil.resolve_name(f"anysize.models.{table[kind].class_path}")).parameters
+    return {"kind": kind} | {name: value for name, value in small.items() if name in options}
 
 
-def network(head, bands=3):
-    torch.manual_seed(0)
-    return build_network(small(head), bands, 3)
+def make_users_module(bands):
+    layers = torch.nn.Conv2d(bands, 8, 3, padding=1), torch.nn.ReLU(), torch.nn.Conv2d(8, CLASSES, 1)
+    return torch.nn.Sequential(*layers)
+
+
+@cache
+def probe_users_module(bands):
+    return anysize.wrap(make_users_module(bands), channels=bands).contract
+
+
+def make_network(head, bands=3, backbone="plain", neck=None, seed=0):
+    """Build a small network from settings that have been through JSON, as those of a stored model have."""
+    module = Wrapped(make_users_module(bands), probe_users_module(bands)) if head == "own" else None
+    if module is not None:
+        model = ModelSettings(**make_model_section(module))
+    else:
+        model = ModelSettings(
+            name=head,
+            backbone=make_part(BACKBONES, backbone, SMALL_BACKBONE) | SMALL_BY_KIND.get(backbone, {}),
+            neck=None if neck is None else make_part(NECKS, neck, {"width": 4, "context": 8}),
+            head=make_part(HEADS, head, SMALL_HEAD),
+        )
+    stored = ModelSettings.model_validate_json(fill_defaults(model).model_dump_json())
+    torch.manual_seed(seed)
+    with use_module(module):
+        return attach_module(build_network(stored, bands, CLASSES))
+
+
+def make_labels(task, indices, labelled=True):
+    """Return the labels of a sample with one region, object or point for each class above 0 in `indices` (H, W)."""
+    classes = np.unique(indices[indices > 0])
+    masks = [indices == index for index in classes]
+    if task == "semantic":
+        labels = Labels.of_indices(indices)
+    elif task == "instance":
+        labels = Labels(objects=from_masks(masks, classes))
+    else:
+        centres = [np.argwhere(mask).mean(axis=0)[::-1] + 0.5 for mask in masks]
+        points = [LabelledObject([name], [centre], [VISIBLE]) for name, centre in zip(classes, centres, strict=True)]
+        keypoints = Keypoints.of(points, schema_of("a", "b", "c").keypoints, indices.shape)
+        labels = Labels(objects=Objects.of_keypoints(keypoints))
+    return labels.within(np.full(indices.shape, labelled))
+
+
+def draw_corner(size):
+    """Return class indices with class 1 in the top left quarter."""
+    indices = np.zeros(size, np.int16)
+    indices[: (size[0] + 1) // 2, : (size[1] + 1) // 2] = 1
+    return indices
+
+
+def backpropagate(task, network, images, labels):
+    """Return a batch's losses, after checking them and their gradients."""
+    network.train().zero_grad()
+    losses = METHODS[task].losses(network, images, METHODS[task].targets(labels))
+    assert all(loss.dtype == torch.float32 and loss.ndim == 0 and loss.isfinite() for loss in losses.values())
+    sum(losses.values()).backward()
+    assert all(weight.grad.isfinite().all() for weight in network.parameters() if weight.grad is not None)
+    assert list_unused(network.head) == []
+    return losses
+
+
+def list_unused(module):
+    return [name for name, weight in module.named_parameters() if weight.requires_grad and weight.grad is None]
+
+
+@torch.no_grad()
+def predict(task, network, images):
+    """Return each image's scores (K, H, W), or its objects' masks (objects, H, W)."""
+    size, outputs = images.shape[2:], METHODS[task].decode(network.eval(), images)
+    if task == "instance":
+        assert all((found.boxes >= 0).all() and (found.boxes[:, 2:] <= size[::-1]).all() for found in outputs)
+        return [torch.from_numpy(full_masks(found, size)) for found in outputs]
+    assert [field.size for field in outputs] == [size] * len(images)
+    return [field.read(Window.of(size)) for field in outputs]
+
+
+def has_gradient(module):
+    return any(weight.grad is not None and weight.grad.any() for weight in module.parameters())
+
+
+def test_every_head_serves_a_task_that_is_tested_here():
+    assert all(head.tasks and set(head.tasks) <= METHODS.keys() for head in HEADS.values())
 
 
 @every_head
 @pytest.mark.parametrize(("bands", "size"), [(1, (1, 1)), (3, (37, 53)), (5, (2, 67))])
-def test_any_size_and_band_count_runs_and_trains_in_a_batch_of_one(head, bands, size):
-    net, images = network(head, bands), torch.randn(1, bands, *size)
-    loss = sum(net.losses(images, torch.randint(3, (1, *size))).values())
-    loss.backward()
-    assert loss.isfinite()
-    assert net.eval()(images).shape == (1, 3, *size)
+def test_any_size_and_band_count_runs_and_trains_in_a_batch_of_one(task, head, bands, size):
+    network, images = make_network(head, bands), torch.randn(1, bands, *size)
+    backpropagate(task, network, images, [make_labels(task, draw_corner(size))])
+    (output,) = predict(task, network, images)
+    assert output.shape[1:] == size and output.isfinite().all()
+    assert task == "instance" or len(output) == CLASSES
 
 
 @every_head
-def test_a_batch_with_no_labels_has_finite_gradients(head):
-    net = network(head)
-    sum(net.losses(torch.randn(2, 3, 32, 32), torch.full((2, 32, 32), IGNORE)).values()).backward()
-    assert all(weight.grad.isfinite().all() for weight in net.parameters() if weight.grad is not None)
+def test_empty_and_unlabelled_batches_give_the_same_losses_and_reach_the_same_weights(task, head):
+    """Distributed training relies on this, since the ranks' batches differ."""
+    network, images, indices = make_network(head), torch.randn(2, 3, 32, 40), draw_corner((32, 40))
+    full, empty = make_labels(task, indices), make_labels(task, 0 * indices)
+    unlabelled = make_labels(task, indices, labelled=False)
+    names = list(backpropagate(task, network, images, [full, full]))
+    assert has_gradient(network.backbone)
+    unused = list_unused(network)  # A head need not read every map of the backbone.
+    for labels in ([full, empty], [empty, empty], [full, unlabelled], [unlabelled, unlabelled]):
+        losses = backpropagate(task, network, images, labels)
+        assert (list(losses), list_unused(network)) == (names, unused)
+    assert sum(losses.values()) == 0 and not has_gradient(network)
 
 
 @every_head
-def test_one_sample_is_learnt_and_survives_reloading(head):
-    labels = torch.zeros(2, 64, 64, dtype=torch.long)
-    labels[0, :32, 32:], labels[1, 32:] = 1, 2
-    images = F.one_hot(labels).permute(0, 3, 1, 2).float()
-    net = network(head)
-    optimiser = torch.optim.Adam(net.parameters(), 1e-2)
+def test_one_batch_is_learnt_and_survives_reloading(task, head):
+    indices = np.zeros((2, 64, 64), np.int16)
+    indices[0, :32, 32:], indices[1, 32:] = 1, 2
+    truth, labels = torch.from_numpy(indices).long(), [make_labels(task, plane) for plane in indices]
+    images = torch.nn.functional.one_hot(truth).permute(0, 3, 1, 2).float()
+    network = make_network(head)
+    optimiser = torch.optim.Adam(network.parameters(), 1e-2)
+    targets, losses = METHODS[task].targets(labels), []
     for _ in range(15):
         for _ in range(10):
             optimiser.zero_grad()
-            sum(net.train().losses(images, labels).values()).backward()
+            losses.append(sum(METHODS[task].losses(network.train(), images, targets).values()))
+            losses[-1].backward()
             optimiser.step()
-        scores = net.eval()(images)
-        if (scores.argmax(1) == labels).float().mean() > 0.9:
+        outputs = predict(task, network, images)
+        if task == "semantic":
+            is_learnt = (torch.stack(outputs).argmax(1) == truth).float().mean() > 0.9
+        else:
+            is_learnt = losses[-1] < losses[0] / 2 and all(len(output) for output in outputs)
+        if is_learnt:
             break
-    assert (scores.argmax(1) == labels).float().mean() > 0.9
-    stored = ModelSettings.model_validate_json(fill_defaults(small(head)).model_dump_json())
-    again = build_network(stored, 3, 3).eval()
-    again.load_state_dict(net.state_dict())
-    torch.testing.assert_close(again(images), scores)
+    assert is_learnt
+    reloaded = make_network(head, seed=1)
+    reloaded.load_state_dict(network.state_dict())
+    torch.testing.assert_close(predict(task, reloaded, images), outputs)
 
 
-def test_cross_entropy_agrees_with_torch_and_ignored_pixels_get_no_gradient():
-    logits, labels = torch.randn(2, 3, 5, 6, requires_grad=True), torch.randint(IGNORE, 3, (2, 5, 6))
-    losses = pixel_losses(logits, labels, LossSettings(dice=1, class_weights=(1, 2, 0.5)))
-    expected = F.cross_entropy(logits, labels, torch.tensor([1, 2, 0.5]), ignore_index=IGNORE)
-    torch.testing.assert_close(losses["cross_entropy"], expected)
-    sum(losses.values()).backward()
-    assert not logits.grad.permute(0, 2, 3, 1)[labels == IGNORE].any()
-
-
-@pytest.mark.parametrize("head", ["unet", "fpn"])
+@pytest.mark.parametrize("task", METHODS)
 @pytest.mark.parametrize(
-    "name", ["test_resnet", "test_convnext", "test_efficientnet", "test_vit", "maxvit_pico_rw_256"]
+    ("backbone", "neck"),
+    [(kind, None) for kind in BACKBONES if kind not in ("own", "vit")] + [("vit", kind) for kind in NECKS],
 )
-def test_timm_backbones_take_any_size(head, name):
-    net = build_network(ModelSettings(name=name, backbone={"kind": "timm", "name": name}, head={"kind": head}), 5, 2)
-    assert sum(net.losses(torch.randn(1, 5, 7, 9), torch.zeros(1, 7, 9, dtype=torch.long)).values()).isfinite()
-    assert net.eval()(torch.randn(1, 5, 45, 270)).shape == (1, 2, 45, 270)
-    assert net.backbone.layer_depths().keys() == dict(net.backbone.named_parameters()).keys()
-
-
-def test_timm_weights_load_from_a_file_with_the_stem_adapted(tmp_path):
-    original = timm.create_model("test_resnet").eval()
-    save_file(original.state_dict(), tmp_path / "weights.safetensors")
-    backbone = TimmBackbone(1, name="test_resnet").eval()
-    backbone.load_pretrained(str(tmp_path / "weights.safetensors"))
-    grey = torch.randn(1, 1, 64, 64)
-    expected = original.forward_features(grey.expand(1, 3, 64, 64))
-    torch.testing.assert_close(backbone(grey)[-1], expected, atol=1e-4, rtol=1e-4)
-    with pytest.raises(InputError, match="--no-pretrained"):
-        TimmBackbone(3, name="test_convnext").load_pretrained(str(tmp_path / "weights.safetensors"))
+def test_every_backbone_and_neck_trains_at_an_odd_size(task, backbone, neck):
+    network = make_network(list_heads(task)[0], 5, backbone, neck)
+    size = network.input_size((37, 53), aligned=False)
+    images = torch.randn(1, 5, *size)
+    backpropagate(task, network, images, [make_labels(task, draw_corner(size))])
+    assert has_gradient(network.backbone)
+    assert network.backbone.layer_depths().keys() == dict(network.backbone.named_parameters()).keys()
+    assert predict(task, network, images)[0].shape[1:] == size

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
 from anysize.models.heads.dense import cell_losses, pixel_losses
 from anysize.models.network import build_network
@@ -37,3 +38,12 @@ def test_the_reduced_loss_is_the_full_loss_of_repeated_logits(changes, ignored):
     settings = LossSettings(dice=0.5, **changes)
     repeated = logits.repeat_interleave(4, 2).repeat_interleave(4, 3)
     torch.testing.assert_close(cell_losses(logits, labels, settings), pixel_losses(repeated, labels, settings))
+
+
+def test_cross_entropy_agrees_with_torch_and_ignored_pixels_get_no_gradient():
+    logits, labels = torch.randn(2, 3, 5, 6, requires_grad=True), torch.randint(IGNORE, 3, (2, 5, 6))
+    losses = pixel_losses(logits, labels, LossSettings(dice=1, class_weights=(1, 2, 0.5)))
+    expected = F.cross_entropy(logits, labels, torch.tensor([1, 2, 0.5]), ignore_index=IGNORE)
+    torch.testing.assert_close(losses["cross_entropy"], expected)
+    sum(losses.values()).backward()
+    assert not logits.grad.permute(0, 2, 3, 1)[labels == IGNORE].any()
