@@ -45,7 +45,7 @@ def write_mosaic(model: str, data: str, split: str | None, copies: int, scratch:
 
     plan = anysize.load(model).plan
     settings = plan.data.model_copy(update={"path": data})
-    dataset = open_for_evaluation(settings, plan.labels, plan.input, split, trained_on=plan.data.path, task=plan.task)
+    dataset = open_for_evaluation(settings, plan.labels, plan.input, split, task=plan.task)
     images = []
     for record in next(iter(dataset.splits.values())):
         image, annotations = dataset.open(record)

@@ -14,7 +14,7 @@ from anysize.plan.files import network_for
 from anysize.plan.keys import merged, nested
 from anysize.plan.plan import Plan
 from anysize.structures import Schema
-from anysize.structures.point_names import PointCategory
+from anysize.structures.keypoints import PointCategory
 
 WHITE = 65535
 

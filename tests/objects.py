@@ -6,8 +6,8 @@ import numpy as np
 from anysize.data.dataset import Record
 from anysize.geometry import Window
 from anysize.geometry.tiles import Axis, TileGrid
-from anysize.methods.instance_settings import InstanceSettings
 from anysize.methods.objects import InstancePrediction
+from anysize.methods.settings import InstanceSettings
 from anysize.structures import Schema
 from anysize.structures.masks import CroppedMask
 from anysize.structures.objects import Objects

@@ -12,14 +12,14 @@ from PIL import Image
 
 import anysize
 from anysize.api.model import Model
-from anysize.inference import budget, fitting, runner
+from anysize.inference import layout, memory
 from anysize.inference.footprint import Footprint
 from anysize.inference.predictor import Predictor
+from anysize.methods.pixels import PixelClasses
 from anysize.plan.files import write_model
 from anysize.plan.free_memory import free_bytes
 from anysize.plan.inference_settings import InferenceSettings
 from anysize.structures.raster import ArrayRaster
-from anysize.tasks.semantic.task import SemanticTask
 from drawn import noise, random_model
 
 MB = 10**6
@@ -82,15 +82,15 @@ def test_a_footprint_tells_constant_linear_and_square_apart(tmp_path):
 def machine(monkeypatch):
     """A process that holds 500 MB, on a machine whose free bytes the test sets."""
     state = {"free": 50_000 * MB}
-    monkeypatch.setattr(budget, "resident_bytes", lambda: 500 * MB)
-    monkeypatch.setattr(budget, "free_bytes", lambda: state["free"])
+    monkeypatch.setattr(memory, "resident_bytes", lambda: 500 * MB)
+    monkeypatch.setattr(memory, "free_bytes", lambda: state["free"])
     return state
 
 
 @pytest.fixture
 def automatic(tmp_path):
     model = random_model(tmp_path, inference__tile=2048)
-    return Model(model.plan.model_copy(update={"reasons": {"inference.tile": "chosen"}}), model.network, tmp_path)
+    return Model(model.plan.model_copy(update={"automatic": ("inference.tile",)}), model.network, tmp_path)
 
 
 def tile_of(model, overrides=None, **options):
@@ -107,7 +107,7 @@ def least_of(call):
 def test_only_an_automatic_tile_shrinks_and_it_says_so(machine, automatic, capsys):
     least = least_of(lambda: tile_of(automatic, memory="100MB"))
     assert tile_of(automatic, memory=least) == (512, 512)
-    enough = re.search(r"need --memory (\S+)\.", capsys.readouterr().err)[1]
+    enough = re.search(r"Give --memory (\S+) .* to keep the model", capsys.readouterr().err)[1]
     assert tile_of(automatic, memory=enough) == tile_of(automatic) == (2048, 2048)
     assert least_of(lambda: tile_of(automatic, tile=2048, memory=least)) == enough
     assert least_of(lambda: tile_of(automatic, {"inference.tile": 2048}, memory=least)) == enough
@@ -125,7 +125,7 @@ def test_the_default_is_what_is_free(machine, automatic):
 def test_the_least_budget_gives_the_same_result(machine, tmp_path, options):
     model, image = random_model(tmp_path), noise(70, 700, 3)
     least = least_of(lambda: model.predict(image, tile=64, memory=1, **options))
-    labels = [model.predict(image, tile=64, memory=memory, **options).labels for memory in (least, None)]
+    labels = [model.predict(image, tile=64, memory=limit, **options).labels for limit in (least, None)]
     assert (labels[0] == labels[1]).all()
 
 
@@ -157,23 +157,23 @@ def test_a_process_keeps_to_the_least_budget_and_loads_no_heavy_library(tmp_path
 
 def failing_above(pixels, monkeypatch):
     """Let decoding run out of memory as a GPU does, and note the shapes that got through."""
-    shapes, decode = [], SemanticTask.decode
+    shapes, decode = [], PixelClasses.decode
 
-    def limited(task, network, tiles):
+    def limited(method, network, tiles):
         if tiles[:, 0].numel() > pixels:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return shapes.append(tuple(tiles.shape)) or decode(task, network, tiles)
+        return shapes.append(tuple(tiles.shape)) or decode(method, network, tiles)
 
-    monkeypatch.setattr(SemanticTask, "decode", limited)
+    monkeypatch.setattr(PixelClasses, "decode", limited)
     return shapes
 
 
 def test_a_batch_that_runs_out_is_halved(machine, tmp_path, monkeypatch):
     model, image = random_model(tmp_path), noise(32, 200, 3)
-    expected, shapes = model.predict(image, tile=32).labels, failing_above(3 * 32 * 32, monkeypatch)
+    expected, shapes = model.predict(image, tile=32).indices, failing_above(3 * 32 * 32, monkeypatch)
     predictor = model._predictor({"tile": 32}, None)
-    predictor._fitter._batches = True
-    assert (predictor.task.collect(predictor.predict(ArrayRaster(image)), scores=False).labels == expected).all()
+    predictor._planner._batches = True
+    assert (predictor.predict(ArrayRaster(image)).to_labels().class_indices() == expected).all()
     assert [shape[0] for shape in shapes] == [1, 3, 3, 1]
 
 
@@ -202,8 +202,8 @@ def test_results_take_the_spare_memory_and_are_then_refused_with_a_ceiling_that_
     model, image = anysize.load(folder), folder / "input.png"
     expected = model.predict(image).scores.tolist()
     least = InferenceSettings(memory=least_of(lambda: model.predict(image, memory=1))).memory
-    monkeypatch.setattr(fitting, "_LEAST_RESULT_BYTES", 0)
-    monkeypatch.setattr(fitting, "_RESULT_COPIES", 10 * MB)
+    monkeypatch.setattr(memory, "_MIN_RESULT_BYTES", 0)
+    monkeypatch.setattr(memory, "_RESULT_COPIES", 10 * MB)
     enough = least_of(lambda: model.predict(image, memory=least))
     assert "Starting it again" in capsys.readouterr().err
     assert model.predict(image, memory=enough).scores.tolist() == expected
@@ -215,7 +215,7 @@ def test_tiles_of_nodata_are_not_run(tmp_path, options, monkeypatch):
     pixels[:, 210:], pixels[50, 71] = noise(60, 30, 3), 250
     shapes = failing_above(MB, monkeypatch)
     labels, count = model.predict(pixels, tile=24, **options).indices, len(shapes)
-    monkeypatch.setattr(runner.TileReader, "is_blank", lambda *_: False)
+    monkeypatch.setattr(layout.TileReader, "is_blank", lambda *_: False)
     assert (labels == model.predict(pixels, tile=24, **options).indices).all()
     assert ((labels >= 0) == np.isfinite(pixels[:, :, 0])).all()
     assert count <= 0.8 * (len(shapes) - count)
@@ -249,6 +249,6 @@ def test_a_gpu_keeps_to_the_least_budget(tmp_path):
 def test_a_ceiling_that_no_image_fits_ends_a_job_at_its_first_file(tmp_path, capsys):
     for name in "abc":
         Image.fromarray(noise(20, 20, 3)).save(tmp_path / f"{name}.png")
-    with pytest.raises(anysize.InputError, match=r"a\.png: --memory 100 ?MB is not enough"):
+    with pytest.raises(anysize.InputError, match=r"a\.png: the memory limit of 100 ?MB is not enough"):
         random_model(tmp_path).predict_files(tmp_path, tmp_path / "out", memory="100MB")
     assert "Skipped" not in capsys.readouterr().err

@@ -3,32 +3,33 @@ import pytest
 import torch
 
 from anysize.geometry import Window
-from anysize.methods.heatmap_targets import HeatmapTargets, heatmap_loss
-from anysize.methods.heatmaps import Heatmaps
-from anysize.methods.keypoint_settings import KeypointSettings
+from anysize.methods.heatmaps import Heatmaps, HeatmapTargets, heatmap_loss
+from anysize.methods.settings import KeypointSettings
 from anysize.models.build import build_network
 from anysize.models.catalogue import named_model
 from anysize.models.settings import LossSettings
+from anysize.structures import Labels
 from anysize.structures.keypoints import Keypoints, LabelledObject
+from anysize.structures.objects import Objects
 from dots import WHITE, blobs, schema_of
 
 NAMES = schema_of("a", "b").keypoints
 
 
 def targets(objects, size=(32, 48), sigma=3.0, valid=None):
-    points = Keypoints.of(objects, NAMES, (200, 200)).crop(Window.of(size))
-    return HeatmapTargets.of(points.within(np.ones(size, bool) if valid is None else valid), sigma)
+    labels = Labels(objects=Objects.of_keypoints(Keypoints.of(objects, NAMES, (200, 200)))).crop(Window.of(size))
+    return HeatmapTargets.of(labels.within(np.ones(size, bool) if valid is None else valid), sigma)
 
 
 @pytest.mark.parametrize("stride", [1, 4])
 def test_gaussians_lie_on_exact_places_even_beyond_the_crop(stride):
     places = np.array([[10.3, 7.9], [17.0, 12.2], [50.5, 20.0]])
     size = 32 // stride, 48 // stride
-    heat, taught = targets([LabelledObject([0], [place], [2]) for place in places]).draw(2, size, stride)
+    heat, supervised = targets([LabelledObject([0], [place], [2]) for place in places]).draw(2, size, stride)
     expected = blobs(size, [[(*place / stride - 0.5, 1) for place in places], []], 3 / stride) / WHITE
     np.testing.assert_allclose(heat.permute(1, 2, 0), expected, atol=4e-4)
     assert heat[0, :, -1].max() > 0.2
-    assert taught.all()
+    assert supervised.all()
 
 
 def test_unlabelled_points_and_padding_are_not_taught():
@@ -37,17 +38,17 @@ def test_unlabelled_points_and_padding_are_not_taught():
     objects = [LabelledObject([0, 1], [[9, 9], [0, 0]], [2, 0], (5, 5, 25, 25)), LabelledObject([1], [[24, 24]], [2])]
     logits = torch.zeros(1, 2, 32, 48, requires_grad=True)
     heatmap_loss(logits, [targets(objects, valid=valid)], 1, LossSettings()).backward()
-    taught = logits.grad[0] != 0
-    assert taught[0, :, :44].all()
-    assert not taught[1, 3:14, 3:14].any()
-    assert taught[1, 24, 24]
-    assert taught[1, :, 28:44].all()
-    assert not taught[:, :, 44:].any()
+    supervised = logits.grad[0] != 0
+    assert supervised[0, :, :44].all()
+    assert not supervised[1, 3:14, 3:14].any()
+    assert supervised[1, 24, 24]
+    assert supervised[1, :, 28:44].all()
+    assert not supervised[:, :, 44:].any()
 
 
 def test_an_image_without_points_is_all_background():
-    heat, taught = targets([]).draw(2, (8, 12), 4)
-    assert taught.all()
+    heat, supervised = targets([]).draw(2, (8, 12), 4)
+    assert supervised.all()
     assert not heat.any()
 
 

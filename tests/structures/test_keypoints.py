@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 from anysize import InputError
 from anysize.geometry import Transform, Window
 from anysize.structures import Schema
-from anysize.structures.keypoints import OUTSIDE, UNLABELLED, VISIBLE, Keypoints, LabelledObject
-from anysize.structures.point_names import infer_flip_pairs
+from anysize.structures.keypoints import OUTSIDE, UNLABELLED, VISIBLE, Keypoints, LabelledObject, infer_flip_pairs
 from dots import schema_of
 
 FACE = schema_of("nose", "left_eye", "right_eye").keypoints

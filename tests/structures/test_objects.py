@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from anysize.geometry import Transform, Window
+from anysize.structures import Labels
 from anysize.structures.masks import CroppedMask
 from anysize.structures.objects import Objects
 from objects import box, disc, from_masks, full_masks, scene
@@ -70,8 +71,8 @@ def test_what_is_cut_loses_the_files_area_and_box_and_what_is_emptied_goes():
     assert len(objects.crop(Window(0, 14, 2, 2))) == 0
     valid = box(size, 0, 0, 20, 10)
     assert objects.within(valid).pixel_counts().tolist() == [16, 8]
-    assert objects.within(valid).valid is valid
-    assert (objects.largest_share(), objects[:0].largest_share()) == (22 / 38, 1)
+    assert (Labels(objects=objects).within(valid).labelled_mask() == valid).all()
+    assert [Labels(objects=part).largest_share() for part in (objects, objects[:0])] == [22 / 38, 1]
 
 
 def test_only_the_masks_in_a_crop_are_decoded():

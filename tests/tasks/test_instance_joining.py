@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from anysize.geometry import Transform, Window
-from anysize.structures import overlaps
+from anysize.structures import boxes
 from anysize.structures.masks import CroppedMask
 from anysize.structures.objects import Objects
 from anysize.structures.raster import ArrayRaster
@@ -165,12 +165,12 @@ def test_nodata_is_no_part_of_an_object():
 
 def test_overlapping_boxes_are_found_without_comparing_all(monkeypatch):
     rng = np.random.default_rng(0)
-    first, second = (overlaps.corners(rng.integers(1, (3000, 3000, 40, 40), (2000, 4))) for _ in range(2))
+    first, second = (boxes.windows_to_boxes(rng.integers(1, (3000, 3000, 40, 40), (2000, 4))) for _ in range(2))
     first[0] = 0, 0, 3000, 2000
-    areas, compared = overlaps.shared_box_areas, []
+    areas, compared = boxes.shared_box_areas, []
     wanted = np.nonzero(areas(first[:, None], second))
-    monkeypatch.setattr(overlaps, "shared_box_areas", lambda *boxes: compared.append(areas(*boxes)) or compared[-1])
-    assert np.array_equal(overlaps.overlapping(first, second), wanted)
+    monkeypatch.setattr(boxes, "shared_box_areas", lambda *pair: compared.append(areas(*pair)) or compared[-1])
+    assert np.array_equal(boxes.find_overlaps(first, second), wanted)
     assert sum(part.size for part in compared) < 2000**2 / 5
 
 
@@ -179,8 +179,8 @@ def test_joining_line_by_line_gives_the_same_objects_and_holds_few_tiles(size, s
     rng = np.random.default_rng(0)
     masks = [disc(size, *rng.uniform(0, size[::-1]), rng.uniform(2, 9)) for _ in range(30)]
     detect = cache(rough(from_masks(masks, rng.integers(0, 3, 30)), size, 0))
-    lazy, counts, group = prediction(size, view(size, detect, (20, 20), stride)), [], stitching.group
-    monkeypatch.setattr(stitching, "group", lambda *given: counts.append(len(given[0])) or group(*given))
+    lazy, counts, group = prediction(size, view(size, detect, (20, 20), stride)), [], stitching._group_fragments
+    monkeypatch.setattr(stitching, "_group_fragments", lambda *given: counts.append(len(given[0])) or group(*given))
     expected = as_set(lazy.objects())
     monkeypatch.setattr(stitching, "FRAGMENTS_AT_ONCE", 0)
     assert as_set(lazy.objects()) == expected != []

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import anysize
-from anysize.methods.keypoint_settings import KeypointSettings
+from anysize.methods.settings import KeypointSettings
 from dots import write_dots
 from drawn import TINY
 

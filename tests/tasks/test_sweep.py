@@ -8,7 +8,6 @@ from anysize.geometry import Window
 from anysize.geometry.tiles import Axis, TileGrid, even_tiles
 from anysize.ops.fields import ResizedField, StoredField
 from anysize.tiling import sweep
-from anysize.tiling.schedule import TileCost
 from anysize.tiling.view import View
 
 
@@ -63,15 +62,15 @@ def blended(view, size, coarse, align_corners):
     st.sampled_from([1, 1, 6]),
 )
 @settings(max_examples=40)
-def test_any_course_gives_the_plain_blend_and_runs_tiles_once(working, tiling, zoom, coarse, switches, at_once):
+def test_any_schedule_gives_the_plain_blend_and_runs_tiles_once(working, tiling, zoom, coarse, switches, at_once):
     mirrored, align_corners, in_strips = switches
     size, runs = tuple(max(round(side * zoom), 1) for side in working), []
     view = view_of(working, *tiling, runs, coarse, mirrored, at_once=at_once)
     expected, seen = blended(view, size, coarse, align_corners), torch.zeros(size)
-    own = sweep.Sweep([view], size, align_corners)
-    for panel in own.panels(Window.of(size), in_strips=in_strips):
+    swept = sweep.Sweep([view], size, align_corners)
+    for panel in swept.panels(Window.of(size), in_strips=in_strips):
         for block in panel.blocks:
-            highest, best = own.fields[0].best(block)
+            highest, best = swept.fields[0].best(block)
             scores = expected[:, *block.slices]
             torch.testing.assert_close(highest, scores.amax(0), rtol=0, atol=1e-3)
             torch.testing.assert_close(scores.gather(0, best[None].long())[0], highest, rtol=0, atol=1e-3)
@@ -82,20 +81,20 @@ def test_any_course_gives_the_plain_blend_and_runs_tiles_once(working, tiling, z
 
 @pytest.mark.parametrize("in_strips", [False, True])
 @pytest.mark.parametrize(("zoom", "margin"), [(1, 0), (0.5, 0), (1, 5)])
-def test_what_is_held_keeps_to_the_room_however_wide_the_image(in_strips, zoom, margin, monkeypatch):
+def test_what_is_held_keeps_to_the_limit_however_wide_the_image(in_strips, zoom, margin, monkeypatch):
     monkeypatch.setattr(sweep, "BLOCK_BYTES", 1)
     monkeypatch.setattr(sweep, "STRIPE_STEP", 16)
-    monkeypatch.setattr("anysize.tiling.schedule.BLOCK_COPIES", 0)
-    monkeypatch.setattr("anysize.tiling.schedule.Course._block_height", lambda *_: 16)
+    monkeypatch.setattr(sweep, "_BLOCK_COPIES", 0)
+    monkeypatch.setattr(sweep.SweepSchedule, "_block_height", lambda *_: 16)
     working, runs, peaks = (100, 1500), [], []
     size = tuple(int(side * zoom) for side in working)
-    idle = sweep.Sweep([view_of(working, 40, 32, [])], size)
-    room = 2 * idle.least_room(TileCost.of(tile_of(Window(0, 0, 40, 40))), margin=margin, in_strips=in_strips)
-    own = sweep.Sweep([view_of(working, 40, 32, runs, room=room)], size)
-    for panel in own.panels(Window.of(size), margin=margin, in_strips=in_strips):
+    cost = sweep.TileCost.of(tile_of(Window(0, 0, 40, 40)))
+    limit = 2 * sweep.SweepSchedule([view_of(working, 40, 32, [])], size, cost, margin, in_strips).min_bytes()
+    swept = sweep.Sweep([view_of(working, 40, 32, runs, max_bytes=limit)], size)
+    for panel in swept.panels(Window.of(size), margin=margin, in_strips=in_strips):
         for top, left, height, width in panel.blocks:
             wider = Window(top - margin, left - margin, height + 2 * margin, width + 2 * margin)
-            own.fields[0].read(wider.intersect(Window.of(size)))
-            peaks.append(own.fields[0].held_bytes)
-    assert room / 4 < max(peaks) <= room
+            swept.fields[0].read(wider.intersect(Window.of(size)))
+            peaks.append(swept.fields[0].held_bytes)
+    assert limit / 4 < max(peaks) <= limit
     assert len(set(runs)) < len(runs) < 1.6 * len(set(runs))

@@ -1,8 +1,7 @@
-"""How much memory a network needs for a tile, learnt by watching two small passes.
+"""Estimating the memory that a network needs for a tile, from the allocations of two small forward passes.
 
-Every tensor that the larger pass makes is noted with the calls that led to it. How the tensors of those calls grew
-from the smaller pass tells whether they are constant, grow with the pixels, or with their square, as attention does.
-The larger pass is then replayed, on paper, at the size of the tile.
+Each allocation is recorded with its call stack. Comparing the two passes shows whether its size is constant, linear in
+the number of pixels, or quadratic, as in attention. The allocations of the larger pass are then scaled to the tile.
 """
 
 import math
@@ -22,94 +21,98 @@ from torch.utils._pytree import tree_leaves
 from anysize.geometry import Size
 from anysize.models.network import Network
 from anysize.ops.fields import Field
-from anysize.tiling.schedule import TileCost
+from anysize.tiling.sweep import TileCost
 
-_PROBES = (128, 256)
-_UNSEEN_BYTES = 1500
-"""For each pixel, where the work is done outside PyTorch and cannot be watched: about twice a U-Net's."""
-_PRODUCTS = ("conv", "mm", "linear", "attention")
+_PROBE_SIDES = (128, 256)
+_EXTERNAL_BYTES_PER_PIXEL = 1500
+"""This is assumed for a network that computes outside PyTorch. It is about twice what a U-Net needs."""
+_HEAVY_OPERATIONS = ("conv", "mm", "linear", "attention")
 
 
-class _Change(NamedTuple):
+class _Allocation(NamedTuple):
     site: int
-    """Stands for the chain of calls that made the tensor."""
+    """A hash of the call stack that made the tensor."""
     size: int
-    """In bytes; negative when it is freed."""
+    """The size in bytes, which is negative when the tensor is freed."""
 
 
-class _Watch(TorchDispatchMode):
+class _AllocationRecorder(TorchDispatchMode):
     def __init__(self, network: Network) -> None:
         super().__init__()
-        self.changes: list[_Change] = []
-        self.products = 0
+        self.allocations: list[_Allocation] = []
+        self.heavy_operations = 0
         self._known = {tensor.untyped_storage()._cdata for tensor in chain(network.parameters(), network.buffers())}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Nothing is compiled here, and guarding against it would import the whole compiler."""
+        """Nothing is compiled here, and the default of True would import the whole compiler."""
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        self.products += any(word in func.__name__ for word in _PRODUCTS)
+        self.heavy_operations += any(word in func.__name__ for word in _HEAVY_OPERATIONS)
         for index, tensor in enumerate(tree_leaves(result)):
             if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
-                self._note(tensor.untyped_storage(), hash((func, index)))
+                self._record(tensor.untyped_storage(), hash((func, index)))
         return result
 
-    def _note(self, storage: torch.UntypedStorage, site: int) -> None:
+    def _record(self, storage: torch.UntypedStorage, site: int) -> None:
         if storage._cdata in self._known:
             return
         frame: Any = sys._getframe()
-        while frame.f_code is not _watched.__code__:
+        while frame.f_code is not _record_pass.__code__:
             site, frame = hash((site, id(frame.f_code), frame.f_lineno)), frame.f_back
         self._known.add(storage._cdata)
-        self.changes.append(_Change(site, storage.nbytes()))
-        weakref.finalize(storage, self._freed, storage._cdata, _Change(site, -storage.nbytes()))
+        self.allocations.append(_Allocation(site, storage.nbytes()))
+        weakref.finalize(storage, self._record_free, storage._cdata, _Allocation(site, -storage.nbytes()))
 
-    def _freed(self, identity: int, change: _Change) -> None:
+    def _record_free(self, identity: int, allocation: _Allocation) -> None:
         self._known.discard(identity)
-        self.changes.append(change)
+        self.allocations.append(allocation)
 
-    def largest(self) -> dict[int, int]:
-        return dict(sorted(self.changes))
+    def largest_by_site(self) -> dict[int, int]:
+        return dict(sorted(self.allocations))
 
 
-def _watched(network: Network, decode: Callable[[Size], Any], size: Size) -> tuple[_Watch, Any]:
-    with _Watch(network) as watch:
-        return watch, decode(size)
+def _record_pass(network: Network, decode: Callable[[Size], Any], size: Size) -> tuple[_AllocationRecorder, Any]:
+    with _AllocationRecorder(network) as recorder:
+        return recorder, decode(size)
 
 
 @dataclass(frozen=True, eq=False)
 class Footprint:
+    """The allocations of one forward pass, and how each grows with the input."""
+
     pixels: int
-    """Of the pass that `sizes` are from."""
+    """The number of input pixels in the recorded pass."""
     sizes: np.ndarray
-    """(N,) bytes that were taken or freed, in turn."""
+    """(N,) bytes that were allocated (positive) or freed (negative), in order."""
     powers: np.ndarray
-    """(N,) the power of the pixel count with which each grows."""
+    """(N,) the power of the pixel count with which each size grows: 0, 1 or 2."""
     tile: TileCost | None
-    """What a decoded tile holds, where it is a field."""
+    """What a decoded tile holds, if the method decodes tiles to fields."""
 
     @classmethod
     def measure(cls, network: Network, decode: Callable[[Size], Any], *, aligned: bool) -> "Footprint":
-        """`decode` runs the network on one input of the size that it is given."""
-        small, large = (network.input_size((side, side), aligned=aligned) for side in _PROBES)
+        """Record two passes. `decode` must run the network on one input of the size that it is given."""
+        small, large = (network.input_size((side, side), aligned=aligned) for side in _PROBE_SIDES)
         growth = math.prod(large) / math.prod(small)
-        before = _watched(network, decode, small)[0].largest() if growth > 1 else {}
-        watch, decoded = _watched(network, decode, large)
-        changes, after = list(watch.changes), watch.largest()
-        # Between the powers, rounding leans to 1: windows and padding make growth uneven.
-        grown = {site: math.log(max(after[site], 1) / max(before[site], 1), growth) for site in before.keys() & after}
-        powers = [int(np.digitize(grown.get(change.site, 1), (0.2, 1.6))) for change in changes]
-        sizes = [change.size for change in changes]
-        if watch.products < 3:
-            sizes, powers = [_UNSEEN_BYTES * math.prod(large), *sizes], [1, *powers]
+        before = _record_pass(network, decode, small)[0].largest_by_site() if growth > 1 else {}
+        recorder, decoded = _record_pass(network, decode, large)
+        allocations, after = list(recorder.allocations), recorder.largest_by_site()
+        # Exponents are rounded with a bias towards 1, because windows and padding make growth uneven.
+        exponents = {
+            site: math.log(max(after[site], 1) / max(before[site], 1), growth) for site in before.keys() & after
+        }
+        powers = [int(np.digitize(exponents.get(allocation.site, 1), (0.2, 1.6))) for allocation in allocations]
+        sizes = [allocation.size for allocation in allocations]
+        if recorder.heavy_operations < 3:
+            sizes, powers = [_EXTERNAL_BYTES_PER_PIXEL * math.prod(large), *sizes], [1, *powers]
         with torch.no_grad():
             tile = TileCost.of(decoded) if isinstance(decoded, Field) else None
         return cls(math.prod(large), np.array(sizes, np.float64), np.array(powers), tile)
 
     def peak(self, size: Size) -> int:
-        """The bytes of a pass over one input of `size`: its tensors, and the largest again for a kernel's own copy."""
+        """Return the peak bytes for one input of `size`. The largest tensor counts twice, as a kernel may copy it."""
         sizes = self.sizes * (math.prod(size) / self.pixels) ** self.powers
         return math.ceil(np.cumsum(sizes).max() + sizes.max())

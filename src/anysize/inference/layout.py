@@ -1,67 +1,160 @@
-"""Which views of an image a plan asks for, and how each is cut into tiles."""
+"""The tiles that a plan asks for: the views of an image, their tile grids, and reading the tiles' pixels."""
 
-from collections.abc import Iterator
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass, replace
+from itertools import islice
+from typing import NamedTuple
 
-from anysize.geometry import Size, round_up
+import numpy as np
+
+from anysize.data.warp import warp_image
+from anysize.geometry import Size, Transform, Window, round_up
 from anysize.geometry.resize import scaled
 from anysize.geometry.tiles import Axis, TileGrid, even_tiles
 from anysize.plan.plan import Plan
+from anysize.structures.raster import Raster, blocks
+from anysize.tiling.view import ViewGrid
 
-_SHARES = (3 / 4, 1 / 2, 3 / 8, 1 / 4)
-"""Of its side, the smaller tiles that may stand in for an automatic one."""
-_SMALLEST_TILE = 128
+_TILE_SHRINK_FACTORS = (3 / 4, 1 / 2, 3 / 8, 1 / 4)
+_MIN_SHRUNK_TILE = 128
+_MAX_PIXELS_RESIZED_WHOLE = 1 << 28
+_BLOCK_SIDE = 512
+
+
+class ViewScale(NamedTuple):
+    """The size of a resized image, before and after its sides are stretched to the resize rule's multiple."""
+
+    unstretched: Size
+    size: Size
 
 
 @dataclass(frozen=True)
-class Layout:
+class TileLayout:
+    """How `plan` cuts images into tiles. Tiles begin at multiples of `multiple`, which the network sets."""
+
     plan: Plan
     multiple: int
-    """The network's, on which tiles begin."""
 
-    @property
-    def mirrorings(self) -> tuple[bool, ...]:
-        return (False, True) if self.plan.inference.tta and self.plan.inference.tta_flip else (False,)
-
-    def resizings(self, size: Size) -> list[tuple[Size, Size]]:
-        """For each scale that is run: the size before it is stretched to a multiple, and the working size."""
+    def scales(self, size: Size) -> list[ViewScale]:
+        """Return each scale at which an image of `size` is run. There are several with test-time augmentation."""
         data, settings = self.plan.data, self.plan.inference
         rule = (settings.tta_resize or data.resize) if settings.tta else data.resize
-        rules = rule.model_copy(update={"multiple": None}), rule
+        unstretched = rule.model_copy(update={"multiple": None})
         return [
-            (scaled(rules[0].apply(size, ratio), data.scale), scaled(rules[1].apply(size, ratio), data.scale))
+            ViewScale(scaled(unstretched.apply(size, ratio), data.scale), scaled(rule.apply(size, ratio), data.scale))
             for ratio in (settings.tta_scales if settings.tta else (1.0,))
         ]
 
-    def grid(self, size: Size) -> TileGrid:
-        """For a view of the working size `size`."""
-        settings, multiple = self.plan.inference, self.multiple
-        axes = []
-        for axis, side in enumerate(size):
-            least = settings.pad_size[axis] if settings.pad_size else 1
-            length = round_up(round_up(max(side, least), settings.pad_multiple or 1), multiple)
-            tile = length if settings.whole else settings.tile[axis]
-            # A stride on the network's own keeps every tile's feature cells on one grid.
-            stride = tile * 3 // 4 // multiple * multiple or max(tile * 3 // 4, 1)
-            if settings.stride:
-                stride = settings.stride[axis]
-            elif settings.overlap is not None:
-                tile, stride = even_tiles(length, tile, min(settings.overlap, tile // 4), multiple)
-            halo = max(tile - stride, 0) // 4 if settings.halo is None else settings.halo
-            axes.append(Axis.cover(length, tile, stride, halo if settings.blend == "smooth" else None))
-        return TileGrid(*axes)
+    def views(self, size: Size) -> list[ViewGrid]:
+        """Return all views of an image of `size`."""
+        return [view for scale in self.scales(size) for view in self.views_at(scale)]
 
-    def smaller(self) -> Iterator["Layout"]:
-        """Layouts with ever smaller tiles. There are none if the user or an imported model set the tile or stride."""
-        settings, chosen = self.plan.inference, self.plan.reasons
-        if settings.whole or "inference.tile" not in chosen or (settings.stride and "inference.stride" not in chosen):
+    def views_at(self, scale: ViewScale) -> list[ViewGrid]:
+        grid = TileGrid(*(self._make_axis(side, axis) for axis, side in enumerate(scale.size)))
+        flips = (False, True) if self.plan.inference.tta and self.plan.inference.tta_flip else (False,)
+        return [ViewGrid(scale.size, mirrored, grid) for mirrored in flips]
+
+    def whole_resizes(self, image: Raster, scale: ViewScale) -> list[Size]:
+        """Return the sizes to resize the whole image to in turn, to match the library that a model came from.
+
+        If there are none, each tile resamples its own window of the image.
+        """
+        resampling = self.plan.data.resampling
+        is_large = max(map(math.prod, (image.size, *scale))) > _MAX_PIXELS_RESIZED_WHOLE
+        if resampling == "area" or is_large or image.may_have_gaps:
+            return []
+        # mmsegmentation stretches to a multiple in a separate step, and transformers does not.
+        steps = list(scale) if resampling == "bilinear" else [scale.size]
+        return [size for before, size in zip((image.size, *steps), steps, strict=False) if size != before]
+
+    def shrink_tiles(self) -> Iterator["TileLayout"]:
+        """Yield layouts with ever smaller tiles. There are none if the user or an import set the tile or stride."""
+        plan, settings = self.plan, self.plan.inference
+        has_fixed_stride = settings.stride and not plan.is_automatic("inference.stride")
+        if settings.whole or not plan.is_automatic("inference.tile") or has_fixed_stride:
             return
 
-        def shrunk(sides: Size, share: float) -> Size:
-            height, width = (min(round_up(max(int(side * share), 1), self.multiple), side) for side in sides)
+        def shrink(sides: Size, factor: float) -> Size:
+            height, width = (min(round_up(max(int(side * factor), 1), self.multiple), side) for side in sides)
             return height, width
 
-        for share in _SHARES:
-            if max(tile := shrunk(settings.tile, share)) >= _SMALLEST_TILE:
-                update = {"tile": tile, "stride": settings.stride and shrunk(settings.stride, share)}
-                yield replace(self, plan=self.plan.model_copy(update={"inference": settings.model_copy(update=update)}))
+        for factor in _TILE_SHRINK_FACTORS:
+            if max(tile := shrink(settings.tile, factor)) >= _MIN_SHRUNK_TILE:
+                update = {"tile": tile, "stride": shrink(settings.stride, factor) if settings.stride else None}
+                yield replace(self, plan=plan.model_copy(update={"inference": settings.model_copy(update=update)}))
+
+    def _make_axis(self, side: int, axis: int) -> Axis:
+        settings, multiple = self.plan.inference, self.multiple
+        padded = max(side, settings.pad_size[axis]) if settings.pad_size else side
+        length = round_up(round_up(padded, settings.pad_multiple or 1), multiple)
+        tile = length if settings.whole else settings.tile[axis]
+        # A stride that is a multiple of the network's keeps the feature cells of all tiles on one grid.
+        stride = tile * 3 // 4 // multiple * multiple or max(tile * 3 // 4, 1)
+        if settings.stride:
+            stride = settings.stride[axis]
+        elif settings.overlap is not None:
+            tile, stride = even_tiles(length, tile, min(settings.overlap, tile // 4), multiple)
+        halo = max(tile - stride, 0) // 4 if settings.halo is None else settings.halo
+        return Axis.cover(length, tile, stride, halo if settings.blend == "smooth" else None)
+
+
+class TileReader:
+    """Reads the network's inputs for one view, prefetching up to `prefetch` tiles on `thread`.
+
+    `transform` maps `image` to the view, and `input_size` gives the size to which a tile is padded.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        image: Raster,
+        transform: Transform,
+        input_size: Callable[[Size], Size],
+        thread: Executor,
+        prefetch: int,
+    ) -> None:
+        self._plan, self._image, self._transform, self._input_size = plan, image, transform, input_size
+        self._thread, self._prefetch = thread, prefetch
+        self._resizes = transform.source != transform.canvas
+        self._expected: deque[Window] = deque()
+        self._started: dict[Window, Future[np.ndarray]] = {}
+
+    def expect(self, windows: Sequence[Window]) -> None:
+        self._expected = deque(windows)
+
+    def read(self, windows: Sequence[Window]) -> np.ndarray:
+        """Return normalised tiles as (N, H, W, C) float32, and start to read the next expected ones."""
+        started = self._started
+        tiles = [started.pop(window).result() if window in started else self._read_tile(window) for window in windows]
+        if windows[-1] in self._expected:
+            while self._expected.popleft() != windows[-1]:
+                pass
+        self._started = {
+            window: started.get(window) or self._thread.submit(self._read_tile, window)
+            for window in islice(self._expected, self._prefetch)
+        }
+        # `tile[None]` would have a stride of 0, and PyTorch would then not recognise it as channels-last.
+        return tiles[0].reshape(1, *tiles[0].shape) if len(tiles) == 1 else np.stack(tiles)
+
+    def is_blank(self, window: Window) -> bool:
+        """Return whether there is only nodata in a tile, and as far around it as resizing spreads its scores."""
+        if not self._image.may_have_gaps:
+            return False
+        shrink = max(np.divide(self._transform.source, self._transform.canvas))
+        source = self._transform.crop(window).source_window(math.ceil(2 * shrink) + 1 if self._resizes else 0)
+        # For most tiles, the first pixel gives the answer.
+        parts = (source.intersect(source._replace(height=1, width=1)), *blocks(source, _BLOCK_SIDE))
+        return not any(self._image.valid(self._image.read(part)).any() for part in parts if part.area)
+
+    def _read_tile(self, window: Window) -> np.ndarray:
+        antialias = self._plan.data.resampling != "bilinear"
+        tile = np.zeros((*self._input_size(window.size), self._plan.input.channels), np.float32)
+        # Small blocks stay in the CPU's cache. A resized tile is read whole, since rounding depends on a block's start.
+        for part in [window] if self._resizes else blocks(window, _BLOCK_SIDE):
+            pixels, valid = warp_image(self._image, self._transform.crop(part), antialias=antialias)
+            for band, plane in enumerate(self._plan.input.normalise(pixels, valid)):
+                tile[*part.relative_to(window).slices, band] = plane
+        return tile

@@ -12,34 +12,31 @@ import torch
 
 from anysize.data.warp import resize_whole
 from anysize.errors import InputError
-from anysize.geometry import Size, Transform, Window
-from anysize.inference.budget import Budget
-from anysize.inference.fitting import Fitter, Job, ResultsOverflowError, out_of_memory_remedy
+from anysize.geometry import Size, Transform, Window, describe
 from anysize.inference.footprint import Footprint
-from anysize.inference.layout import Layout
-from anysize.inference.reading import TileReader
-from anysize.inference.runner import Runner, decode
-from anysize.inference.tuned import load_kernels
+from anysize.inference.layout import TileLayout, TileReader
+from anysize.inference.memory import MemoryLimit, MemoryPlanner, ResultsOverflowError, out_of_memory_remedy
+from anysize.inference.tuned import GraphReplay, is_tunable, load_kernels, shallow_copy, tune
+from anysize.methods.base import Method
 from anysize.models.network import Network
 from anysize.ops.memory import keep_freed_memory
+from anysize.ops.tuning import emulate_half_precision
 from anysize.plan.hardware import DTYPES, is_out_of_memory, memory_errors, pick_precision
 from anysize.plan.plan import Plan
 from anysize.progress import say
 from anysize.structures.raster import Raster
-from anysize.tiling.schedule import TileCost
 from anysize.tiling.view import View
 
 T = TypeVar("T")
 
-_MOST_PIXELS_RESIZED_WHOLE = 1 << 28
-_MOST_SETBACKS = 4
+_MAX_OOM_RETRIES = 4
 
 
 class Predictor:
-    """Runs `network`, which must be in evaluation mode and on `device`, as `plan` says.
+    """Runs `network`, which must be in evaluation mode and on `device`, with the method and settings of `plan`.
 
-    The memory budget must also hold `scores` where they will be asked for, and the result where it is `kept` in
-    memory. Where the plan sets no budget, `processes` share what is free.
+    The memory limit must also fit dense `scores` if they will be read, and the result if it is `kept` in memory.
+    If the plan sets no limit, the free memory is divided among `processes`.
     """
 
     def __init__(
@@ -52,122 +49,159 @@ class Predictor:
         kept: bool = False,
         processes: int = 1,
     ) -> None:
-        self.plan, self.task, self.network, self.device = plan, plan.bound_task(), network, device
-        self._scores, self._kept = scores, kept
+        self.plan, self.method, self.network, self.device = plan, plan.bound_task().method, network, device
+        self.task = plan.bound_task()
         self._dtype = DTYPES[pick_precision(plan.inference.precision, device)]
-        self._layout = Layout(plan, network.spec.multiple if plan.inference.align else 1)
-        self._budget = Budget(plan.inference.memory, device, processes)
-        self._fitter = Fitter(self._budget, network, batches=device.type != "cpu")
-        self._warn = cache(say)
+        self._input_size = partial(network.input_size, aligned=plan.inference.align)
+        self._layout = TileLayout(plan, network.spec.multiple if plan.inference.align else 1)
+        self._limit = MemoryLimit(plan.inference.memory, device, processes)
+        measure = partial(_measure_footprint, self.method, network, plan, device, self._dtype)
+        self._planner = MemoryPlanner(
+            self._limit, network, self.method, measure, batches=device.type != "cpu", scores=scores, kept=kept
+        )
+        self._warn_once = cache(say)
 
     def limits(self) -> AbstractContextManager[None]:
-        """Open, predict, and write or score within this, for the budget to hold."""
-        return self._budget.limits()
+        """Return a context that enforces the memory limit. Open, predict, and write or score an image inside it."""
+        return self._limit.enforce()
 
     def predict(self, image: Raster) -> Any:
-        """The task's lazy prediction for an image that conforms to `plan.input`."""
+        """Return the method's lazy `Prediction` for an image that conforms to `plan.input`."""
         return self.merged(image, self.views(image))
 
     def merged(self, image: Raster, views: Sequence[View]) -> Any:
-        return self.task.method.merge(image, views, self.network.head, self.plan.labels)
+        """Return the prediction from `views`, whose `run` may have been wrapped to share tiles among processes."""
+        return self.method.merge(image, views, self.network.head, self.plan.labels)
 
     def views(self, image: Raster) -> list[View]:
-        """The passes over an image, with tiles that fit the budget. If none do, InputError names the least budget."""
-        job = Job(image, self._extra_bytes(image), partial(self._least_room, image), self._footprint)
-        fit = self._fitter.fit(self._layout, job)
+        """Return the views of an image, with tiles that fit the memory limit. Raise an InputError if none do."""
+        memory = self._planner.plan(self._layout, image)
         keep_freed_memory()
-        runner = Runner(self.task, self.network, self.device, self._dtype, fit.batch, replay=not fit.is_tight)
+        runner = self._make_runner(self.network, memory.batch, replay=not memory.is_tight)
         thread = ThreadPoolExecutor(1, "anysize-tiles")
-        padded = partial(self.network.input_size, aligned=self.plan.inference.align)
         views = []
-        for unstretched, size in fit.layout.resizings(image.size):
-            source, grid = image, fit.layout.grid(size)
-            for step in self._resized_whole(image, (unstretched, size)):
-                source = resize_whole(source, step, self.plan.data.resampling)
-            frame = Transform.identity(source.size).resize(size)
-            for mirrored in fit.layout.mirrorings:
-                reader = TileReader(self.plan, source, frame.flip() if mirrored else frame, padded, thread, fit.batch)
+        for scale in memory.layout.scales(image.size):
+            source = image
+            for size in memory.layout.whole_resizes(image, scale):
+                source = resize_whole(source, size, self.plan.data.resampling)
+            resize = Transform.identity(source.size).resize(scale.size)
+            for geometry in memory.layout.views_at(scale):
+                transform = resize.flip() if geometry.mirrored else resize
+                reader = TileReader(self.plan, source, transform, self._input_size, thread, memory.batch)
                 view = View(
-                    size,
-                    mirrored,
-                    grid,
-                    run=partial(self._run, runner, reader),
-                    at_once=fit.batch,
+                    geometry.size,
+                    geometry.mirrored,
+                    geometry.grid,
+                    run=partial(runner.run, reader),
+                    at_once=memory.batch,
                     is_blank=reader.is_blank,
                     expect=reader.expect,
-                    room=fit.room,
-                    count_results=partial(self._fitter.count_results, fit),
-                    object_limit=lambda tile: self.network.head.object_limit(padded(tile)),
+                    max_bytes=memory.merge_bytes,
+                    check_results=partial(self._planner.check_results, memory),
+                    object_limit=lambda tile: self.network.head.object_limit(self._input_size(tile)),
                     rerun=partial(self._rerun, reader),
-                    warn=self._warn,
+                    warn=self._warn_once,
                 )
                 views.append(view)
         return views
 
     def retrying(self, work: Callable[[], T]) -> T:
-        """`work()`, which predicts and can start again. If memory runs out, it is tried with less at a time."""
+        """Call `work`, which predicts one image. If memory runs out, call it again with a smaller memory plan."""
         with memory_errors("this prediction", out_of_memory_remedy(self.plan.inference.tile)):
             while True:
                 try:
                     return work()
                 except ResultsOverflowError:
-                    say("What is found in this image needs more memory. Starting it again, with less for the tiles.")
+                    say("This image's points or objects need more memory. Starting it again, with less for the tiles.")
                     continue
                 except (InputError, RuntimeError) as error:
-                    ran_out = is_out_of_memory(error.__cause__ if isinstance(error, InputError) else error)
-                    if not ran_out or self._fitter.setbacks == _MOST_SETBACKS:
+                    cause = error.__cause__ if isinstance(error, InputError) else error
+                    if not is_out_of_memory(cause) or self._planner.oom_retries == _MAX_OOM_RETRIES:
                         raise
-                self._fitter.setbacks += 1
-                say("Memory ran out. Starting this image again, with less at a time.")
+                self._planner.oom_retries += 1
+                say("Memory ran out. Starting this image again, with fewer pixels at a time.")
 
     def work(self, size: Size, region: Window) -> int:
-        """How many pixels go through the network to predict `region` of an image of `size`."""
+        """Return how many pixels go through the network to predict `region` of an image of `size`."""
         pixels = 0
-        for _, working in self._layout.resizings(size):
-            grid = self._layout.grid(working)
-            shown = Transform.identity(working).resize(size).crop(region).source_window()
-            pixels += len(grid.touching(shown)) * grid.tile[0] * grid.tile[1]
-        return pixels * len(self._layout.mirrorings)
+        for view in self._layout.views(size):
+            needed = Transform.identity(view.size).resize(size).crop(region).source_window()
+            pixels += len(view.grid.touching(needed)) * math.prod(view.grid.tile)
+        return pixels
 
-    def _run(self, runner: Runner, reader: TileReader, windows: Sequence[Window]) -> list[Any]:
-        self._budget.relieve()
-        return runner.run(reader, windows)
+    def _make_runner(self, network: Network, batch: int, *, replay: bool) -> "TileRunner":
+        return TileRunner(self.method, network, self.device, self._dtype, self._limit, batch, replay)
 
     def _rerun(self, reader: TileReader, window: Window, factor: int) -> Any:
         network = self.network if factor == 1 else self.network.with_higher_limits(factor)
-        return self._run(Runner(self.task, network, self.device, self._dtype, 1, replay=False), reader, [window])[0]
-
-    def _resized_whole(self, image: Raster, sizes: Sequence[Size]) -> list[Size]:
-        """The sizes to resize to in turn, if the plan asks for another library's way; else tiles resample windows."""
-        small = max(map(math.prod, (image.size, *sizes))) <= _MOST_PIXELS_RESIZED_WHOLE
-        if self.plan.data.resampling == "area" or not small or image.may_have_gaps:
-            return []
-        # mmsegmentation stretches to a multiple in a step of its own, and transformers does not.
-        steps = sizes if self.plan.data.resampling == "bilinear" else sizes[-1:]
-        return [size for before, size in zip((image.size, *steps), steps, strict=False) if size != before]
-
-    def _extra_bytes(self, image: Raster) -> int:
-        steps = [size for sizes in self._layout.resizings(image.size) for size in self._resized_whole(image, sizes)]
-        depth = image.channels * (1 if image.dtype == np.uint8 else 4)
-        resized = 2 * depth * sum(map(math.prod, (image.size, *steps))) if steps else 0
-        result = self._kept * (self.task.result_bytes + self._scores * 4 * len(self.plan.labels.classes))
-        return resized + result * math.prod(image.size)
-
-    def _least_room(self, image: Raster, layout: Layout, tile: TileCost | None) -> int:
-        sizes = [size for _, size in layout.resizings(image.size)]
-        idle = [View(size, flip, layout.grid(size), lambda _: []) for size in sizes for flip in layout.mirrorings]
-        return self.merged(image, idle).least_room(tile, scores=self._scores)
-
-    def _footprint(self) -> Footprint:
-        def run(size: Size) -> Any:
-            noise = np.random.default_rng(0).standard_normal((1, *size, self.plan.input.channels), np.float32)
-            return decode(self.task, self.network, noise, self.device, self._dtype)[0]
-
-        load_kernels(self.network)
-        with self._budget.lifted():
-            return Footprint.measure(self.network, run, aligned=self.plan.inference.align)
+        return self._make_runner(network, 1, replay=False).run(reader, [window])[0]
 
 
-def place(network: Network, device: torch.device) -> Network:
-    """The network on `device`, in the memory layout that convolutions run fastest in."""
+class TileRunner:
+    """Runs the tiles of one image, `batch` at a time. It halves the batch whenever memory runs out.
+
+    With `replay`, the backbone may run as a CUDA graph, which holds the memory of a second pass.
+    """
+
+    def __init__(
+        self,
+        method: Method,
+        network: Network,
+        device: torch.device,
+        dtype: torch.dtype,
+        limit: MemoryLimit,
+        batch: int,
+        replay: bool,
+    ) -> None:
+        tuned = tune(network)
+        self._limit, self._batch, self._graph = limit, batch, GraphReplay(tuned.features)
+        if replay and device.type == "cuda" and is_tunable(network):
+            tuned = shallow_copy(tuned, features=self._graph)
+        self._decode = partial(_decode, method, tuned, device, dtype)
+
+    def run(self, reader: TileReader, windows: Sequence[Window]) -> list[Any]:
+        """Return what `Method.decode` gives for each window."""
+        self._limit.trim_heap_if_nearly_full()
+        decoded: list[Any] = []
+        while len(decoded) < len(windows):
+            batch = windows[len(decoded) : len(decoded) + self._batch]
+            with memory_errors(f"a tile of {describe(batch[0].size)}", out_of_memory_remedy(batch[0].size)):
+                try:
+                    decoded += self._decode(reader.read(batch))
+                except RuntimeError as error:
+                    if len(batch) == 1 or not is_out_of_memory(error):
+                        raise
+                    self._batch = len(batch) // 2
+                    self._graph.stop()
+        return decoded
+
+
+def _decode(method: Method, network: Network, device: torch.device, dtype: torch.dtype, tiles: np.ndarray) -> list[Any]:
+    """Call `Method.decode` on normalised tiles (N, H, W, C)."""
+    inputs = torch.from_numpy(tiles)
+    if device.type == "cuda":
+        # A copy from pinned memory is asynchronous, so this thread does not wait for the device.
+        inputs = inputs.pin_memory()
+    inputs = inputs.to(device, non_blocking=device.type == "cuda").permute(0, 3, 1, 2)
+    is_half = dtype != torch.float32
+    with emulate_half_precision(device, dtype), torch.no_grad(), torch.autocast(device.type, dtype, is_half):
+        return method.decode(network, inputs)
+
+
+def _measure_footprint(
+    method: Method, network: Network, plan: Plan, device: torch.device, dtype: torch.dtype
+) -> Footprint:
+    def decode_noise(size: Size) -> Any:
+        noise = np.random.default_rng(0).standard_normal((1, *size, plan.input.channels), np.float32)
+        return _decode(method, network, device, dtype, noise)[0]
+
+    load_kernels(network)
+    return Footprint.measure(network, decode_noise, aligned=plan.inference.align)
+
+
+def move_to_device(network: Network, device: torch.device) -> Network:
+    """Move the network to `device` in the channels-last layout, in which convolutions are fastest."""
     return network.to(device=device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+place = move_to_device  # MOVED

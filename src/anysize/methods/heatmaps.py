@@ -1,140 +1,114 @@
-"""From the tiles of an image's views to its points, block by block."""
+"""Keypoint detection by Gaussian heatmaps: their targets and loss, and the search for peaks across tiles."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from anysize.data.warp import warp_image
-from anysize.geometry import Transform, Window
-from anysize.methods.base import Method
-from anysize.methods.heatmap_targets import HeatmapTargets, drawn_sigma, heatmap_loss
-from anysize.methods.keypoint_settings import KeypointSettings
-from anysize.methods.peaks import Peaks, fit_reach, refined, summits
+from anysize.geometry import Size, Transform, Window
+from anysize.methods.base import Method, Prediction
+from anysize.methods.peaks import Peaks, find_local_maxima, fit_radius, refine_peaks
+from anysize.methods.settings import KeypointSettings
 from anysize.models.heads.dense import DenseHead
 from anysize.models.network import Network
 from anysize.models.parts import Head
+from anysize.models.settings import LossSettings
 from anysize.ops.fields import Field, ResizedField, StoredField, require_finite
 from anysize.structures import Labels, Schema
+from anysize.structures.keypoints import UNLABELLED
 from anysize.structures.raster import Raster
-from anysize.tiling.schedule import TileCost
-from anysize.tiling.sweep import Sweep
-from anysize.tiling.view import View
+from anysize.tiling.sweep import Sweep, SweepSchedule, TileCost
+from anysize.tiling.view import View, ViewGrid
 
-_WIDEST_FLAT = 32
-"""Blocks overlap by at least this, so that a flat top of this radius is whole in the block that holds its middle."""
-_SPARE = 8
-"""Peaks refined beyond a channel's limit, since some will prove to be outside the image or the same."""
+V = TypeVar("V", bound=ViewGrid)
 
-
-class KeypointPrediction:
-    """An image's blended heatmaps. Nothing is computed until its peaks or its blocks are asked for."""
-
-    def __init__(
-        self, image: Raster, views: Sequence[View], stride: int, schema: Schema, settings: KeypointSettings
-    ) -> None:
-        assert schema.keypoints is not None
-        self.image, self.schema, self.names, self.settings = image, schema, schema.keypoints, settings
-        self.one_object = settings.has_one_object(self.names)
-        self._swap = self.names.mirrored_channels()
-        self._views = [view for view in views if self._swap is not None or not view.mirrored]
-        self._sigma = drawn_sigma(settings.sigma, stride)
-        self._separation = settings.separation or max(round(self._sigma), 1)
-        self._halo = max(self._separation + fit_reach(self._sigma), _WIDEST_FLAT)
-        self._limits = np.full(len(schema.classes), settings.max_points or np.inf)
-        if self.one_object:
-            self._limits = np.minimum(self._limits, self._points_in_an_object())
-
-    def _points_in_an_object(self) -> list[int]:
-        kinds = [set(category.keypoints) for category in self.names.categories]
-        return [max(len(kind.intersection(channel)) for kind in kinds) for channel in self.names.channels]
-
-    def least_room(self, tile: TileCost | None, *, scores: bool) -> int:
-        """The bytes that the views' `room` must have, for peaks alone or for heatmaps too."""
-        assert tile is not None
-        heatmaps = Sweep(self._views, self.image.size).least_room(tile, in_strips=True) if scores else 0
-        return max(self._search().least_room(tile, margin=self._halo), heatmaps)
-
-    def _search(self) -> Sweep:
-        """Peaks are found at the size that the network saw: there they have the width that it was taught."""
-        return Sweep(self._views, sorted(view.size for view in self._views)[len(self._views) // 2])
-
-    def peaks(self, least: float, region: Window | None = None) -> Peaks:
-        """The peaks of at least this score in `region`, or in the image, in the image's own coordinates."""
-        sweep, halo = self._search(), self._halo
-        frame = Transform.identity(self.image.size).resize(sweep.size)
-        region = region or Window.of(self.image.size)
-        searched = frame.inverse().crop(region).source_window()
-        parts: list[Peaks] = []
-        held = done = 0
-        for block in (block for panel in sweep.panels(searched, margin=halo) for block in panel.blocks):
-            window = Window(block.top - halo, block.left - halo, block.height + 2 * halo, block.width + 2 * halo)
-            window = window.intersect(Window.of(sweep.size))
-            heat = self._read(sweep, window)
-            if self.image.may_have_gaps:
-                heat = heat * warp_image(self.image, frame.crop(window))[1]
-            found = Peaks.joined([self._peaks_in(plane, k, least, window, block) for k, plane in enumerate(heat)])
-            if len(found):
-                parts.append(found)
-            held, done = held + found.nbytes, done + block.area
-            self._views[0].count_results(held, done / searched.area)
-        found = Peaks.joined(parts)
-        del parts
-        # A point on the border may be placed just beyond it. A peak further out is of something that is not in view.
-        slack, ends = max(self._sigma / 2, 1), np.array(sweep.size[::-1])
-        found = found[((found.positions > -slack) & (found.positions < ends + slack)).all(axis=1)]
-        found = found.separated(self._separation)
-        # Within these limits, coordinates are not negative once 0.5 is taken off, and round to a pixel of the image.
-        positions = np.clip(frame.to_source(found.positions), 0.5, np.array(self.image.size[::-1]) - 0.01)
-        found = replace(found, positions=positions)[_lie_in(positions, region)]
-        return found[found.ranks() < self._limits[found.channels]]
-
-    def heatmaps(self) -> Iterator[tuple[Window, np.ndarray]]:
-        """Blocks of the image with their heatmaps (K, h, w), float32 from 0 to 1; NaN where the image has no data."""
-        sweep = Sweep(self._views, self.image.size)
-        for window in sweep.windows(Window.of(sweep.size)):
-            heat = self._read(sweep, window)
-            if self.image.may_have_gaps:
-                heat = np.where(self.image.valid(self.image.read(window)), heat, np.float32(math.nan))
-            yield window, heat
-
-    def _read(self, sweep: Sweep, window: Window) -> np.ndarray:
-        """The mean of the views. In a mirror, the left ear is found in the right ear's heatmap."""
-        views = zip(self._views, sweep.fields, strict=True)
-        with torch.no_grad():
-            total = reduce(
-                torch.add, (field.read(window)[self._swap if view.mirrored else ...] for view, field in views)
-            )
-        require_finite(total)
-        return (total / len(self._views)).contiguous().cpu().numpy()
-
-    def _peaks_in(self, plane: np.ndarray, channel: int, least: float, window: Window, block: Window) -> Peaks:
-        """The peaks of `plane`, which covers `window`, whose tops lie in `block`."""
-        starts, scores = summits(plane, self._separation, least)
-        own = np.flatnonzero(_lie_in(starts, block.relative_to(window)))
-        own = own[np.argsort(-scores[own], kind="stable")][: int(min(self._limits[channel] + _SPARE, len(own)))]
-        positions = refined(plane, starts[own], self._sigma) + np.array([window.left, window.top])
-        return Peaks(positions, np.full(len(own), channel), scores[own])
+_GAUSSIAN_RADIUS_SIGMAS = 4
+_ALWAYS_SUPERVISED_ABOVE = 0.02
+"""A cell with a higher target is near a labelled point, so it is supervised even if an unlabelled one may be there."""
+_PEAK_WEIGHT = 10
+"""Peaks are a thousandth of the pixels. Without extra weight, a short run learns little but the background."""
+_MAX_PLATEAU_RADIUS = 32
+"""Blocks overlap by at least this, so that a flat peak of this radius is whole in the block that holds its centre."""
+_SPARE_PEAKS = 8
+"""This many peaks beyond a channel's limit are refined, since some prove to be duplicates or outside the image."""
 
 
-def _lie_in(positions: np.ndarray, window: Window) -> np.ndarray:
-    x, y = positions.T
-    return (window.left <= x) & (x < window.right) & (window.top <= y) & (y < window.bottom)
+class HeatmapTargets(NamedTuple):
+    """One sample's points, in the pixels of the network's input, with centres at +0.5."""
+
+    positions: Tensor
+    """(N, 2) float32 as (x, y). Some may lie outside the input."""
+    channels: Tensor
+    """(N,) int64."""
+    unlabelled: list[tuple[int, list[float]]]
+    """For each unlabelled point, its channel and the (left, top, right, bottom) in which it may lie."""
+    valid: Tensor
+    """(H, W) bool, false on padding and nodata."""
+    sigma: float
+
+    @classmethod
+    def of(cls, labels: Labels, sigma: float) -> "HeatmapTargets":
+        assert labels.keypoints is not None
+        points = labels.keypoints[labels.keypoints.channels >= 0]
+        labelled, unlabelled = points[points.visibility != UNLABELLED], points[points.visibility == UNLABELLED]
+        return cls(
+            torch.from_numpy(labelled.positions).float(),
+            torch.from_numpy(labelled.channels),
+            list(zip(unlabelled.channels.tolist(), unlabelled.regions.tolist(), strict=True)),
+            torch.from_numpy(labels.labelled_mask()),
+            sigma,
+        )
+
+    def draw(self, channels: int, size: Size, stride: int) -> tuple[Tensor, Tensor]:
+        """Return target heatmaps (channels, *size) that span the input, and a bool loss mask of the same shape."""
+        cell_height, cell_width = (full / side for full, side in zip(self.valid.shape, size, strict=True))
+        sigma = _effective_sigma(self.sigma, stride)
+        rows, down = _sample_gaussians(self.positions[:, 1] / cell_height, sigma / cell_height, size[0])
+        columns, across = _sample_gaussians(self.positions[:, 0] / cell_width, sigma / cell_width, size[1])
+        cells = (self.channels[:, None, None] * size[0] + rows[:, :, None]) * size[1] + columns[:, None, :]
+        heat = self.positions.new_zeros(channels * size[0] * size[1])
+        heat.scatter_reduce_(0, cells.flatten(), (down[:, :, None] * across[:, None, :]).flatten(), "amax")
+        heat = heat.view(channels, *size)
+        supervised = torch.ones_like(heat, dtype=torch.bool)
+        for channel, (left, top, right, bottom) in self.unlabelled:
+            supervised[channel, _slice_cells(top, bottom, cell_height), _slice_cells(left, right, cell_width)] = False
+        valid = F.adaptive_max_pool2d(self.valid[None].float(), size) > 0
+        return heat, (supervised | (heat > _ALWAYS_SUPERVISED_ABOVE)) & valid
+
+
+def heatmap_loss(logits: Tensor, targets: Sequence[HeatmapTargets], stride: int, settings: LossSettings) -> Tensor:
+    """Return the binary cross-entropy of logits (N, K, h, w) minus the targets' entropy, so a perfect fit gives 0."""
+    drawn = [sample.draw(logits.shape[1], (logits.shape[2], logits.shape[3]), stride) for sample in targets]
+    heat, loss_mask = (torch.stack(parts) for parts in zip(*drawn, strict=True))
+    weights = (1 + _PEAK_WEIGHT * heat) * loss_mask * settings.cross_entropy
+    if settings.class_weights is not None:
+        weights *= heat.new_tensor(settings.class_weights)[:, None, None]
+    entropy = torch.special.entr(heat) + torch.special.entr(1 - heat)
+    excess = F.binary_cross_entropy_with_logits(logits.float(), heat, reduction="none") - entropy
+    # Dividing by the area of a peak, not by the count of pixels, keeps gradients well above fp16's smallest number.
+    peak_area = 2 * math.pi * (_effective_sigma(targets[0].sigma, stride) / stride) ** 2
+    return (excess * weights).sum() / (_PEAK_WEIGHT * peak_area * len(targets) * logits.shape[1])
 
 
 class Heatmaps(Method):
-    """A Gaussian heatmap for each keypoint name, whose peaks are the points."""
+    """The head gives a heatmap for each keypoint name or group of names, and its peaks are the points."""
 
     def __init__(self, settings: KeypointSettings) -> None:
         self.settings = settings
 
+    def channels(self, schema: Schema) -> int:
+        assert schema.keypoints is not None
+        return len(schema.keypoints.channels)
+
     def targets(self, labels: Sequence[Labels]) -> list[HeatmapTargets]:
-        keypoints = [sample.keypoints for sample in labels if sample.keypoints is not None]
-        return [HeatmapTargets.of(points, self.settings.sigma) for points in keypoints]
+        return [HeatmapTargets.of(sample, self.settings.sigma) for sample in labels]
 
     def losses(
         self, network: Network, images: Tensor, targets: list[HeatmapTargets], cached: list[Tensor] | None = None
@@ -149,10 +123,145 @@ class Heatmaps(Method):
         return losses
 
     def decode(self, network: Network, tiles: Tensor) -> list[Field]:
-        # Interpolated logits would peak on the cells' centres; interpolated heatmaps keep their middles.
+        # The sigmoid comes before upsampling, because upsampled logits would always peak at the centre of a cell.
         heatmaps = network.head(network.features(tiles), tiles).float().sigmoid().contiguous()
         return [ResizedField(StoredField(planes), (tiles.shape[2], tiles.shape[3])) for planes in heatmaps]
 
-    def merge(self, image: Raster, views: Sequence[View], head: Head, schema: Schema) -> KeypointPrediction:
+    def merge(self, image: Raster, views: Sequence[View], head: Head, schema: Schema) -> "KeypointPrediction":
+        return KeypointPrediction(image, _select_usable(views, schema), head, schema, self.settings)
+
+    def merge_bytes(
+        self, size: Size, views: Sequence[ViewGrid], head: Head, schema: Schema, tile: TileCost | None, scores: bool
+    ) -> int:
+        assert tile is not None
+        views = _select_usable(views, schema)
+        search = _PeakSearch.of(views, head, self.settings)
+        for_peaks = SweepSchedule(views, search.size, tile, search.margin).min_bytes()
+        return max(for_peaks, SweepSchedule(views, size, tile, in_strips=True).min_bytes() if scores else 0)
+
+
+class _PeakSearch(NamedTuple):
+    """The image size at which peaks are searched, and the distances that apply at that size."""
+
+    size: Size
+    sigma: float
+    separation: int
+    margin: int
+    """How far beyond each block the search reads."""
+
+    @classmethod
+    def of(cls, views: Sequence[ViewGrid], head: Head, settings: KeypointSettings) -> "_PeakSearch":
         assert isinstance(head, DenseHead)
-        return KeypointPrediction(image, views, head.stride, schema, self.settings)
+        # At the size of the median view, peaks have the width that the network was trained on.
+        size = sorted(view.size for view in views)[len(views) // 2]
+        sigma = _effective_sigma(settings.sigma, head.stride)
+        separation = settings.separation or max(round(sigma), 1)
+        return cls(size, sigma, separation, max(separation + fit_radius(sigma), _MAX_PLATEAU_RADIUS))
+
+
+class KeypointPrediction(Prediction):
+    """An image's blended heatmaps, which are computed when `peaks` or `heatmaps` is called."""
+
+    def __init__(
+        self, image: Raster, views: Sequence[View], head: Head, schema: Schema, settings: KeypointSettings
+    ) -> None:
+        super().__init__(image, views, schema)
+        assert schema.keypoints is not None
+        self.names, self.settings = schema.keypoints, settings
+        self.one_object = settings.has_one_object(self.names)
+        self._search = _PeakSearch.of(views, head, settings)
+        self._mirrored_channels = self.names.mirrored_channels()
+        self._max_peaks = np.full(len(self.names.channels), settings.max_points or np.inf)
+        if self.one_object:
+            self._max_peaks = np.minimum(self._max_peaks, self.names.count_per_channel().max(axis=0))
+
+    def to_labels(self) -> Labels:
+        """Return the points that reach the score threshold, in the order of `peaks`."""
+        return Labels(objects=self.peaks(self.settings.least_score).to_objects(self.names, self.one_object))
+
+    def peaks(self, min_score: float, region: Window | None = None) -> Peaks:
+        """Return the peaks in `region`, or in the image, in the image's coordinates and sorted as by `Peaks.joined`."""
+        search, region = self._search, region or Window.of(self.image.size)
+        transform = Transform.identity(self.image.size).resize(search.size)
+        found = Peaks.joined(list(self._search_blocks(transform, region, min_score)))
+        # A point on the border may be placed just beyond it. A peak further out belongs to something out of view.
+        slack, ends = max(search.sigma / 2, 1), np.array(search.size[::-1])
+        found = found[((found.positions > -slack) & (found.positions < ends + slack)).all(axis=1)]
+        found = found.suppress_neighbours(search.separation)
+        # Within these limits, coordinates are not negative once 0.5 is subtracted, and round to a pixel of the image.
+        positions = np.clip(transform.to_source(found.positions), 0.5, np.array(self.image.size[::-1]) - 0.01)
+        found = replace(found, positions=positions)[_lie_in(positions, region)]
+        return found[found.ranks() < self._max_peaks[found.channels]]
+
+    def heatmaps(self) -> Iterator[tuple[Window, np.ndarray]]:
+        """Yield blocks of the image with their heatmaps, (K, h, w) float32 from 0 to 1, or NaN on nodata."""
+        sweep = Sweep(self._views, self.image.size)
+        for window in sweep.windows(Window.of(sweep.size)):
+            heat = self._average_views(sweep, window)
+            if self.image.may_have_gaps:
+                heat = np.where(self.image.valid(self.image.read(window)), heat, np.float32(math.nan))
+            yield window, heat
+
+    def _search_blocks(self, transform: Transform, region: Window, min_score: float) -> Iterator[Peaks]:
+        """Yield the peaks of each block that has any, on the canvas of `transform`."""
+        sweep, margin = Sweep(self._views, self._search.size), self._search.margin
+        searched = transform.inverse().crop(region).source_window()
+        result_bytes = done = 0
+        for block in (block for panel in sweep.panels(searched, margin=margin) for block in panel.blocks):
+            window = Window(block.top, block.left, block.height + 2 * margin, block.width + 2 * margin)
+            window = window.shift(-margin, -margin).intersect(Window.of(sweep.size))
+            heat = self._average_views(sweep, window)
+            if self.image.may_have_gaps:
+                heat = heat * warp_image(self.image, transform.crop(window))[1]
+            found = Peaks.joined([self._find_peaks(plane, k, min_score, window, block) for k, plane in enumerate(heat)])
+            result_bytes, done = result_bytes + found.nbytes, done + block.area
+            self._views[0].check_results(result_bytes, done / searched.area)
+            if len(found):
+                yield found
+
+    def _average_views(self, sweep: Sweep, window: Window) -> np.ndarray:
+        # In a mirrored view, the left ear is found in the right ear's heatmap.
+        orders = (self._mirrored_channels if view.mirrored else ... for view in self._views)
+        heatmaps = (field.read(window)[order] for field, order in zip(sweep.fields, orders, strict=True))
+        with torch.no_grad():
+            total = reduce(torch.add, heatmaps)
+        require_finite(total)
+        return (total / len(self._views)).contiguous().cpu().numpy()
+
+    def _find_peaks(self, plane: np.ndarray, channel: int, min_score: float, window: Window, block: Window) -> Peaks:
+        """Return the peaks of `plane`, which covers `window`, whose maxima lie in `block`."""
+        maxima, scores = find_local_maxima(plane, self._search.separation, min_score)
+        kept = np.flatnonzero(_lie_in(maxima, block.relative_to(window)))
+        count = int(min(self._max_peaks[channel] + _SPARE_PEAKS, len(kept)))
+        kept = kept[np.argsort(-scores[kept], kind="stable")][:count]
+        positions = refine_peaks(plane, maxima[kept], self._search.sigma) + np.array([window.left, window.top])
+        return Peaks(positions, np.full(count, channel), scores[kept])
+
+
+def _select_usable(views: Sequence[V], schema: Schema) -> list[V]:
+    """Leave out the mirrored views if their heatmaps cannot be mapped back."""
+    assert schema.keypoints is not None
+    can_mirror = schema.keypoints.mirrored_channels() is not None
+    return [view for view in views if can_mirror or not view.mirrored]
+
+
+def _effective_sigma(sigma: float, stride: int) -> float:
+    """A narrower Gaussian would fall between the cells of the heatmap, and its centre could not be recovered."""
+    return max(sigma, 0.75 * stride)
+
+
+def _sample_gaussians(centres: Tensor, sigma: float, length: int) -> tuple[Tensor, Tensor]:
+    """Return the (N, P) cells near each centre on one axis, and the Gaussian's values there. All units are cells."""
+    radius = math.ceil(min(_GAUSSIAN_RADIUS_SIGMAS * sigma, length))
+    offsets = torch.arange(-radius, radius + 1).to(centres.device)
+    cells = (centres.floor().long()[:, None] + offsets).clamp(0, length - 1)
+    return cells, torch.exp(-0.5 * ((cells + 0.5 - centres[:, None]) / sigma) ** 2)
+
+
+def _slice_cells(start: float, end: float, cell_size: float) -> slice:
+    return slice(max(math.floor(start / cell_size), 0), max(math.ceil(end / cell_size), 0))
+
+
+def _lie_in(positions: np.ndarray, window: Window) -> np.ndarray:
+    x, y = positions.T
+    return (window.left <= x) & (x < window.right) & (window.top <= y) & (y < window.bottom)

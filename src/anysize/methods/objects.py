@@ -1,74 +1,109 @@
-"""From the tiles of an image's views to its objects."""
+"""Instance segmentation by detecting objects in each tile and stitching them across tiles."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
 from torch import Tensor
 
-from anysize.geometry import Window
-from anysize.methods.base import Method
-from anysize.methods.crowding import CrowdedTiles
-from anysize.methods.instance_settings import InstanceSettings
+from anysize.geometry import Size, Window
+from anysize.geometry.tiles import Axis, TileGrid
+from anysize.methods.base import Method, Prediction
+from anysize.methods.settings import InstanceSettings
 from anysize.models.network import Network
-from anysize.models.parts import Head
+from anysize.models.parts import Head, ObjectLimit
 from anysize.models.targets import InstanceTargets
 from anysize.ops.fields import require_finite
 from anysize.progress import bar, portion
 from anysize.structures import Labels, Schema
 from anysize.structures.masks import CroppedMask
-from anysize.structures.objects import Objects
-from anysize.structures.overlaps import covered, duplicates
+from anysize.structures.objects import Objects, find_covered, find_duplicates
 from anysize.structures.raster import Raster, blocks
-from anysize.tiling.detections import Sighting
-from anysize.tiling.schedule import TileCost
-from anysize.tiling.stitching import join, join_lines
-from anysize.tiling.view import View
+from anysize.tiling.stitching import EDGE_MARGIN, TileDetections, stitch, stitch_lines
+from anysize.tiling.sweep import TileCost
+from anysize.tiling.view import View, ViewGrid
 
 _TILES_AT_ONCE = 32
-_LONGEST_ROW = 32
-_ROOM = 150 << 20
-"""For the masks of a crowded tile, which a trial on noise does not show, and for joining."""
+_MAX_TILES_PER_ROW = 32
+_MERGE_BYTES = 150 << 20
+"""The memory for stitching, and for the masks of a crowded tile, which measuring the network on noise misses."""
 _OBJECT_BYTES = 200
-"""Of an object's columns and its share of the tables that find duplicates, without its mask."""
+"""The memory for one object without its mask: its columns, and its share of the search for duplicates."""
+_CONFIDENT_RANGE = 0.25, 0.5
+"""To judge crowding, the score threshold is clipped to this range, since weak candidates fill any limit."""
+_LIMIT_FACTORS = (2, 4, 8, 16, 32, 64)
+_MIN_SPLIT_SIDE = 32
+_FULL_SHARE = 0.75
+"""A tile is full when it holds this share of the network's limit on objects."""
+_COUNT_NOISE = 0.1
+"""Other tile positions change a count by up to this share, or by one. Unless the tile is full, that is no gain."""
 
 
-class InstancePrediction:
-    """An image's objects in its own coordinates. They are computed when `objects` is called."""
+class ObjectDetection(Method):
+    """The head detects each tile's objects, from regions or from queries, and they are stitched across tiles."""
+
+    def __init__(self, settings: InstanceSettings) -> None:
+        self.settings = settings
+
+    def channels(self, schema: Schema) -> int:
+        return len(schema.classes)
+
+    def targets(self, labels: Sequence[Labels]) -> list[InstanceTargets]:
+        return [InstanceTargets.of(one.objects, one.labelled_mask()) for one in labels if one.objects is not None]
+
+    def decode(self, network: Network, tiles: Tensor) -> list[Objects]:
+        features = network.features(tiles)
+        # A score that is NaN passes no threshold, so an overflow would look like an image without objects.
+        require_finite(features[-1], "features")
+        return network.head.objects(features, tiles)
+
+    def merge(self, image: Raster, views: Sequence[View], head: Head, schema: Schema) -> "InstancePrediction":
+        return InstancePrediction(image, views, schema, self.settings)
+
+    def merge_bytes(
+        self, size: Size, views: Sequence[ViewGrid], head: Head, schema: Schema, tile: TileCost | None, scores: bool
+    ) -> int:
+        return _MERGE_BYTES
+
+
+class InstancePrediction(Prediction):
+    """An image's objects, which are computed when `objects` is called."""
 
     def __init__(self, image: Raster, views: Sequence[View], schema: Schema, settings: InstanceSettings) -> None:
-        self.image, self.schema, self.settings = image, schema, settings
-        self._views = views
-        self._held_bytes = 0.0
+        super().__init__(image, views, schema)
+        self.settings = settings
+        self._result_bytes = 0.0
+
+    def to_labels(self) -> Labels:
+        """Return all of `objects()`. The bool column "counted" marks those that are `confident`."""
+        objects = self.objects()
+        return Labels(objects=replace(objects, columns={"counted": self.confident(objects)}))
 
     def objects(self, region: Window | None = None) -> Objects:
-        """All that reach `min_score`, by falling score. With `region`, what lies in it, counted from its corner."""
-        whole = Window.of(self.image.size)
+        """Return the objects that reach `min_score`, by descending score, cropped to `region` if it is given."""
+        whole, settings = Window.of(self.image.size), self.settings
         region = region or whole
-        self._held_bytes = 0.0
-        crowds = [CrowdedTiles(view, self.settings) for view in self._views]
-        sightings = [
-            Sighting(whole, whole.size, self._view_objects(index, region, crowd)) for index, crowd in enumerate(crowds)
+        self._result_bytes = 0.0
+        detectors = [_TileDetector(view, settings) for view in self._views]
+        # The views of test-time augmentation are stitched as if each were one tile over the whole image.
+        views = [
+            TileDetections(whole, whole.size, self._predict_view(index, region, detector))
+            for index, detector in enumerate(detectors)
         ]
-        if limits := [crowd.binding_limit for crowd in crowds if crowd.binding_limit]:
-            self._warn_of_limit(max(limits))
-        found = visible(join(sightings, self.settings.min_score), self.image, region)
-        assert found.scores is not None
-        found = found[np.argsort(-found.scores, kind="stable")]
-        found = found[~duplicates(found, self.settings.duplicate_iou, across_classes=False)]
-        return found[~covered(found, self.settings.duplicate_cover)]
+        if limit := max(detector.reached_limit for detector in detectors):
+            self._warn_of_limit(limit)
+        found = crop_to_valid(stitch(views, settings.min_score), self.image, region)
+        found = _sort_by_score(found)
+        found = found[~find_duplicates(found, settings.duplicate_iou, across_classes=False)]
+        return found[~find_covered(found, settings.duplicate_cover)]
 
     def confident(self, objects: Objects) -> np.ndarray:
-        """(N,) bool: which of `objects()` are counted. A mask that was given several classes counts once."""
-        assert objects.scores is not None
-        counted = objects.scores >= self.settings.score_threshold
-        counted[counted] = ~duplicates(objects[counted], self.settings.duplicate_iou, across_classes=True)
+        """Return (N,) bools for which of `objects()` are counted. A mask that was given several classes counts once."""
+        counted = _reaches(objects, self.settings.score_threshold)
+        counted[counted] = ~find_duplicates(objects[counted], self.settings.duplicate_iou, across_classes=True)
         return counted
-
-    def least_room(self, tile: TileCost | None, *, scores: bool) -> int:
-        """The bytes that the views' `room` must have. The objects that are found come on top of it."""
-        return _ROOM
 
     def _warn_of_limit(self, limit: int) -> None:
         remedy = "If they are real objects and not noise, give a smaller --tile."
@@ -77,99 +112,166 @@ class InstancePrediction:
         cause = f"A tile holds about as many objects as the network's limit of {limit}, so the count may be too low."
         self._views[0].warn(f"{cause} {remedy}")
 
-    def _view_objects(self, index: int, region: Window, crowd: CrowdedTiles) -> Objects:
+    def _predict_view(self, index: int, region: Window, detector: "_TileDetector") -> Objects:
+        """Return the stitched objects of one view's tiles over `region`, in the image's coordinates."""
         view = self._views[index]
-        to_image = view.frame_to(self.image.size)
-        shown = to_image.crop(region).source_window()
-        rows, columns = (
-            view.grid.rows.touching(shown.top, shown.bottom),
-            view.grid.columns.touching(shown.left, shown.right),
-        )
-        # A wide strip goes column by column, so that the fragments that wait to be joined stay few.
-        axis = int(len(columns) > max(2 * len(rows), _LONGEST_ROW))
-        lines = [[view.grid.window(row, column) for column in columns] for row in rows]
-        lines = [list(line) for line in zip(*lines, strict=True)] if axis else lines
+        to_image = view.transform_to(self.image.size)
+        needed = to_image.crop(region).source_window()
+        rows = view.grid.rows.touching(needed.top, needed.bottom)
+        columns = view.grid.columns.touching(needed.left, needed.right)
+        # A wide strip is stitched column by column, so that few fragments wait for their neighbours.
+        if len(columns) > max(2 * len(rows), _MAX_TILES_PER_ROW):
+            axis, lines = 1, [[view.grid.window(row, column) for row in rows] for column in columns]
+        else:
+            axis, lines = 0, [[view.grid.window(row, column) for column in columns] for row in rows]
+        windows = [window for line in lines for window in line]
+        area_scale = max(math.prod(self.image.size) / math.prod(view.size), 1)
+
+        def detect_within_memory() -> Iterator[TileDetections]:
+            for done, tile in enumerate(detector.detect(windows), 1):
+                show(done / len(windows))
+                sides = tile.objects.windows[:, 2:]
+                self._result_bytes += _OBJECT_BYTES * len(sides) + area_scale * sides.prod(axis=1).sum() / 8
+                view.check_results(int(self._result_bytes), (index + done / len(windows)) / len(self._views))
+                yield tile
+
         with portion(index, len(self._views)), bar("Predicting") as show:
-            tiles = [tile for line in lines for tile in line]
-            seen = self._count_results(index, _sightings(view, tiles, crowd, show), len(tiles))
-            if len(rows) == len(columns) == 1:
-                joined = join(list(seen), self.settings.min_score)
+            show(0)
+            tiles = detect_within_memory()
+            if len(windows) == 1:
+                objects = stitch(list(tiles), self.settings.min_score)
             else:
-                in_lines = (list(islice(seen, len(line))) for line in lines)
-                joined = join_lines(in_lines, [line[0][axis] for line in lines], axis, self.settings.min_score)
-        return joined if view.size == self.image.size and not view.mirrored else joined.warp(to_image)
-
-    def _count_results(self, index: int, sightings: Iterator[Sighting], tiles: int) -> Iterator[Sighting]:
-        """The sightings of a view, each counted against the memory at the size that its masks have in the image."""
-        view = self._views[index]
-        zoom = max(math.prod(self.image.size) / math.prod(view.size), 1)
-        for done, sighting in enumerate(sightings, 1):
-            sides = sighting.objects.windows[:, 2:]
-            self._held_bytes += _OBJECT_BYTES * len(sides) + zoom * sides.prod(axis=1).sum() / 8
-            view.count_results(int(self._held_bytes), (index + done / tiles) / len(self._views))
-            yield sighting
+                in_lines = (list(islice(tiles, len(line))) for line in lines)
+                objects = stitch_lines(in_lines, [line[0][axis] for line in lines], axis, self.settings.min_score)
+        return objects if view.size == self.image.size and not view.mirrored else objects.warp(to_image)
 
 
-def _sightings(
-    view: View, tiles: list[Window], crowd: CrowdedTiles, show: Callable[[float], None]
-) -> Iterator[Sighting]:
-    show(0)
-    view.expect(tiles)
-    step = 1 if view.at_once == 1 else max(view.at_once, _TILES_AT_ONCE)
-    for first in range(0, len(tiles), step):
-        batch = tiles[first : first + step]
-        shown = [tile for tile in batch if not view.is_blank(tile)]
-        found = dict(zip(shown, view.run(shown) if shown else [], strict=True))
-        show((first + len(batch)) / len(tiles))
-        for tile in batch:
-            seen = tile.intersect(Window.of(view.size))
-            objects = Objects.of([], [], scores=[])
-            if tile in found:
-                objects = crowd.complete(tile, found[tile]).crop(Window.of(seen.size))
-            yield Sighting(seen, view.size, objects.shift(tile.top, tile.left))
+class _TileDetector:
+    """Runs the tiles of one view, and redoes those that hold more objects than the network returns in one pass.
+
+    A crowded tile is run again with higher limits if the head allows that, and in overlapping parts if not.
+    The new result is used only if it has more confident objects.
+    """
+
+    def __init__(self, view: View, settings: InstanceSettings) -> None:
+        self._view, self._settings = view, settings
+        self._confident_score = float(np.clip(settings.score_threshold, *_CONFIDENT_RANGE))
+        self.reached_limit = 0
+        """The limit on objects of a tile that was still full in the end, or 0 if there was none."""
+
+    def detect(self, windows: list[Window]) -> Iterator[TileDetections]:
+        """Yield the detections of each window in turn, in the view's coordinates and without its padding."""
+        view = self._view
+        view.expect(windows)
+        step = 1 if view.at_once == 1 else max(view.at_once, _TILES_AT_ONCE)
+        for first in range(0, len(windows), step):
+            batch = windows[first : first + step]
+            with_data = [window for window in batch if not view.is_blank(window)]
+            found = dict(zip(with_data, view.run(with_data) if with_data else [], strict=True))
+            for window in batch:
+                unpadded = window.intersect(Window.of(view.size))
+                objects = Objects.of([], [], scores=[])
+                if window in found:
+                    objects = self._redo_if_crowded(window, found[window]).crop(Window.of(unpadded.size))
+                yield TileDetections(unpadded, view.size, objects.shift(window.top, window.left))
+
+    def _redo_if_crowded(self, tile: Window, objects: Objects) -> Objects:
+        """Return all objects of a tile, given those of one pass. Both are relative to the tile's corner."""
+        limit = self._view.object_limit(tile.size)
+        if limit is None:
+            return objects
+        if self._settings.redoes_crowded_tiles and self._is_crowded(objects, limit):
+            if limit.can_rise:
+                objects, limit = self._raise_limits(tile, objects, limit)
+            # An untrained network's confident queries are copies of a few masks, so only distinct objects count.
+            elif (before := self._count_distinct(objects)) >= limit.crowded and (parts := self._split(tile, objects)):
+                stitched = stitch([self._detect_part(tile, part) for part in parts], self._settings.min_score)
+                noise = 0 if before >= _FULL_SHARE * limit.most else max(_COUNT_NOISE * before, 1)
+                return stitched if self._count_distinct(stitched) > before + noise else objects
+        if _reaches(objects, self._settings.score_threshold).sum() >= _FULL_SHARE * limit.most:
+            self.reached_limit = limit.most
+        return objects
+
+    def _raise_limits(self, tile: Window, objects: Objects, first: ObjectLimit) -> tuple[Objects, ObjectLimit]:
+        # The limits rise no further than they must, since the least likely proposals add false objects.
+        for factor in _LIMIT_FACTORS:
+            more = self._view.rerun(tile, factor)
+            limit = first._replace(most=factor * first.most, crowded=factor * first.crowded)
+            if self._count_distinct(more) <= self._count_distinct(objects):
+                break
+            objects = more
+            if not self._is_crowded(objects, limit):
+                break
+        return objects, limit
+
+    def _split(self, tile: Window, objects: Objects) -> list[Window]:
+        """Return up to four parts, relative to the tile's corner, or none if the tile is too small to split.
+
+        The parts overlap by more than the length of a typical object.
+        """
+        lengths = objects.windows[_reaches(objects, self._confident_score), 2:].max(axis=1)
+        overlap = math.ceil(np.median(lengths) * 1.25) + 2 * EDGE_MARGIN
+        sides = tile.intersect(Window.of(self._view.size)).size
+        axes = []
+        for side in sides:
+            is_split = side >= max(_MIN_SPLIT_SIDE, max(sides) / 2)
+            part = math.ceil((side + min(overlap, side // 3)) / 2) if is_split else side
+            axes.append(Axis.cover(side, part, part, None))
+        grid = TileGrid(*axes)
+        parts = [grid.window(*cell) for cell in grid.touching(Window.of(sides))]
+        return parts if len(parts) > 1 else []
+
+    def _detect_part(self, tile: Window, part: Window) -> TileDetections:
+        window = part.shift(tile.top, tile.left)
+        objects = self._redo_if_crowded(window, self._view.rerun(window, 1)).crop(Window.of(part.size))
+        return TileDetections(part, tile.intersect(Window.of(self._view.size)).size, objects.shift(part.top, part.left))
+
+    def _is_crowded(self, objects: Objects, limit: ObjectLimit) -> bool:
+        return _reaches(objects, self._confident_score).sum() >= limit.crowded
+
+    def _count_distinct(self, objects: Objects) -> int:
+        """Count the confident objects that remain after duplicates are removed."""
+        confident = _sort_by_score(objects[_reaches(objects, self._confident_score)])
+        confident = confident[~find_duplicates(confident, self._settings.duplicate_iou, across_classes=True)]
+        return int(np.count_nonzero(~find_covered(confident, self._settings.duplicate_cover)))
 
 
-def visible(objects: Objects, image: Raster, region: Window) -> Objects:
-    """What lies in `region` of the image and not on its nodata, counted from the region's corner."""
+def crop_to_valid(objects: Objects, image: Raster, region: Window) -> Objects:
+    """Crop the objects to `region` of the image, and remove their pixels that lie on its nodata."""
     if region != Window.of(image.size):
         objects = objects.crop(region)
     if not image.may_have_gaps:
         return objects
-    # By block first: a file gives one large window far more quickly than many small ones.
-    gappy = set()
+    # The boxes that hold nodata are found block by block, since one large read is far faster than many small ones.
+    on_nodata = set()
     for block in blocks(region):
         near = objects.touching(block.relative_to(region))
         if len(near) and not (valid := image.valid(image.read(block))).all():
-            for box in objects.windows[near].tolist():
-                shared = Window(*box).shift(region.top, region.left).intersect(block)
+            for window in map(Window._make, objects.windows[near].tolist()):
+                shared = window.shift(region.top, region.left).intersect(block)
                 if not valid[shared.relative_to(block).slices].all():
-                    gappy.add(Window(*box))
+                    on_nodata.add(window)
 
-    def rest(patch: CroppedMask) -> CroppedMask | None:
-        if patch.window not in gappy:
+    def remove_nodata(patch: CroppedMask) -> CroppedMask | None:
+        if patch.window not in on_nodata:
             return patch
         mask = patch.mask.copy()
         for block in blocks(patch.window):
-            mask[block.relative_to(patch.window).slices] &= image.valid(image.read(block.shift(*region[:2])))
-        return CroppedMask.tight(mask, *patch.window[:2])
+            pixels = image.read(block.shift(region.top, region.left))
+            mask[block.relative_to(patch.window).slices] &= image.valid(pixels)
+        return CroppedMask.tight(mask, patch.window.top, patch.window.left)
 
-    return objects.cut(rest) if gappy else objects
+    return objects.cut(remove_nodata) if on_nodata else objects
 
 
-class ObjectDetection(Method):
-    """The head finds each tile's objects, from regions or from queries, and they are stitched across tiles."""
+def _reaches(objects: Objects, score: float) -> np.ndarray:
+    assert objects.scores is not None
+    return objects.scores >= score
 
-    def __init__(self, settings: InstanceSettings) -> None:
-        self.settings = settings
 
-    def targets(self, labels: Sequence[Labels]) -> list[InstanceTargets]:
-        return [InstanceTargets.of(sample.objects) for sample in labels if sample.objects is not None]
+def _sort_by_score(objects: Objects) -> Objects:
+    assert objects.scores is not None
+    return objects[np.argsort(-objects.scores, kind="stable")]
 
-    def decode(self, network: Network, tiles: Tensor) -> list[Objects]:
-        features = network.features(tiles)
-        # A score that is NaN passes no threshold, so an overflow would look like an image without objects.
-        require_finite(features[-1], "features")
-        return network.head.objects(features, tiles)
 
-    def merge(self, image: Raster, views: Sequence[View], head: Head, schema: Schema) -> InstancePrediction:
-        return InstancePrediction(image, views, schema, self.settings)
+visible = crop_to_valid  # MOVED

@@ -1,4 +1,4 @@
-"""Finding the peaks of heatmaps, each once, to a fraction of a pixel."""
+"""Finding the peaks of heatmaps, and locating them to a fraction of a pixel."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,22 +7,26 @@ import cv2
 import numpy as np
 
 from anysize.geometry import Transform
+from anysize.structures.keypoints import VISIBLE, Keypoints, PointNames
+from anysize.structures.objects import Objects
 
-_FLAT = 1e-5
-"""Blending tiles puts a ripple below this on a flat top."""
+_FLAT_TOLERANCE = 1e-5
+"""Blending tiles adds a relative error of less than this to a flat peak."""
 _ITERATIONS = 4
 _PATCH_PIXELS = 1 << 15
-"""Of the patches that are fitted at once. Each pixel takes about 200 bytes."""
+"""The total area of the patches that are fitted at once. Each pixel takes about 200 bytes."""
 
 
 @dataclass(frozen=True, eq=False)
 class Peaks:
+    """Heatmap peaks. They take a quarter of the memory of `Objects`, so scorers and writers read them directly."""
+
     positions: np.ndarray
     """(N, 2) float64 as (x, y), with pixel centres at +0.5."""
     channels: np.ndarray
     """(N,) int64."""
     scores: np.ndarray
-    """(N,) float64: the heatmap's value at each."""
+    """(N,) float64: the height of each peak."""
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -36,7 +40,7 @@ class Peaks:
 
     @classmethod
     def joined(cls, parts: "list[Peaks]") -> "Peaks":
-        """By channel, then from the highest score down."""
+        """Concatenate the parts, sorted by channel and then by descending score."""
         positions = np.concatenate([np.empty((0, 2)), *(part.positions for part in parts)])
         channels = np.concatenate([np.empty(0, np.int64), *(part.channels for part in parts)])
         scores = np.concatenate([np.empty(0), *(part.scores for part in parts)])
@@ -45,15 +49,15 @@ class Peaks:
     def reaching(self, score: float) -> "Peaks":
         return self[self.scores >= score]
 
-    def moved(self, frame: Transform) -> "Peaks":
-        return replace(self, positions=frame.to_canvas(self.positions))
+    def moved(self, transform: Transform) -> "Peaks":
+        return replace(self, positions=transform.to_canvas(self.positions))
 
     def ranks(self) -> np.ndarray:
-        """(N,) each one's place in its channel, from 0. The peaks must be in the order of `joined`."""
+        """Return each peak's rank in its channel, from 0. The peaks must be sorted as by `joined`."""
         return np.arange(len(self)) - np.searchsorted(self.channels, self.channels)
 
-    def separated(self, radius: float) -> "Peaks":
-        """Without those within `radius` of an earlier one of their channel."""
+    def suppress_neighbours(self, radius: float) -> "Peaks":
+        """Drop each peak that lies within `radius` of an earlier, kept peak of its channel."""
         from scipy.spatial import KDTree
 
         tree = KDTree(np.column_stack([self.positions, self.channels * 2 * radius]))
@@ -63,43 +67,62 @@ class Peaks:
             kept[later] &= not kept[earlier]
         return self[kept]
 
+    def to_objects(self, names: PointNames, one_object: bool) -> Objects:
+        """Return one object with all the points, or else an object for each point.
 
-def summits(heat: np.ndarray, radius: int, least: float) -> tuple[np.ndarray, np.ndarray]:
-    """The middles (N, 2) and heights (N,) of what is highest within `radius` in a float32 plane; a flat top is one."""
-    if heat.max() < max(least, np.finfo(np.float32).tiny):
+        A point takes the first name of its heatmap. An object's score is the mean of its points' scores, and its
+        category is the first whose heatmaps hold the most of that score.
+        """
+        count = len(self)
+        first_names = np.array([names.names.index(channel[0]) for channel in names.channels])
+        has_channel = names.count_per_channel() > 0
+        rows, scores, classes = np.arange(count), self.scores, has_channel.argmax(axis=0)[self.channels]
+        if one_object and count:
+            rows, scores = np.zeros(count, np.int64), self.scores.mean(keepdims=True)
+            classes = (has_channel[:, self.channels] @ self.scores).argmax(keepdims=True)
+        # Regions and areas describe ground truth only, so they take no memory here.
+        unused = np.broadcast_to(0.0, (count, 4)), np.broadcast_to(0.0, count)
+        columns = self.positions, first_names[self.channels], rows, np.full(count, VISIBLE), *unused
+        keypoints = Keypoints(*columns, names.mirror(), names.channel_of(), self.scores)
+        return replace(Objects.of_keypoints(keypoints, classes), scores=scores)
+
+
+def find_local_maxima(heat: np.ndarray, radius: int, min_score: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return the positions (N, 2) and heights (N,) of the maxima within `radius`. A flat maximum gives its centre."""
+    if heat.max() < max(min_score, np.finfo(np.float32).tiny):
         return np.empty((0, 2)), np.empty(0)
     highest = cv2.dilate(heat, np.ones((2 * radius + 1,) * 2, np.uint8))
-    tops = (heat >= highest * (1 - _FLAT)) & (highest >= least) & (heat > 0)
-    count, labels = cv2.connectedComponents(tops.view(np.uint8))
-    rows, columns = np.nonzero(tops)
-    owners = labels[rows, columns].astype(np.intp) - 1
-    areas = np.bincount(owners, minlength=count - 1)
-    x, y = (np.bincount(owners, axis, count - 1) / areas + 0.5 for axis in (columns, rows))
+    is_maximum = (heat >= highest * (1 - _FLAT_TOLERANCE)) & (highest >= min_score) & (heat > 0)
+    count, labels = cv2.connectedComponents(is_maximum.view(np.uint8))
+    rows, columns = np.nonzero(is_maximum)
+    components = labels[rows, columns].astype(np.intp) - 1
+    areas = np.bincount(components, minlength=count - 1)
+    x, y = (np.bincount(components, axis, count - 1) / areas + 0.5 for axis in (columns, rows))
     heights = np.zeros(count - 1)
-    np.maximum.at(heights, owners, highest[rows, columns])
+    np.maximum.at(heights, components, highest[rows, columns])
     return np.column_stack([x, y]), heights
 
 
-def fit_reach(sigma: float) -> int:
-    """How far from its start `refined` reads."""
+def fit_radius(sigma: float) -> int:
+    """Return how many pixels around a maximum `refine_peaks` reads."""
     return math.ceil(3 * sigma)
 
 
-def refined(heat: np.ndarray, starts: np.ndarray, sigma: float) -> np.ndarray:
-    """The centres (N, 2) of Gaussians fitted near `starts`. Pixels that are 0, or beyond the plane, play no part.
+def refine_peaks(heat: np.ndarray, starts: np.ndarray, sigma: float) -> np.ndarray:
+    """Return the centres (N, 2) of Gaussians fitted near `starts`. Pixels that are 0 or outside the plane are ignored.
 
-    A centroid would be drawn away from a border, and three-point interpolation towards the pixel's centre.
-    A fit to the logarithm is exact for a Gaussian, cut off or not; and as its window follows the estimate,
-    it settles in the middle of any other symmetric shape.
+    A centroid would be biased away from a border, and three-point interpolation towards the pixel's centre.
+    A fit to the logarithm is exact for a Gaussian, even a truncated one. Its weights follow the estimate, so it
+    also converges to the centre of any other symmetric shape.
     """
-    reach = fit_reach(sigma)
-    chunk = max(_PATCH_PIXELS // (2 * reach + 1) ** 2, 1)
-    parts = (_fit(heat, starts[first : first + chunk], sigma, reach) for first in range(0, len(starts), chunk))
-    return np.concatenate([np.empty((0, 2)), *parts])
+    radius = fit_radius(sigma)
+    chunk = max(_PATCH_PIXELS // (2 * radius + 1) ** 2, 1)
+    chunks = (starts[first : first + chunk] for first in range(0, len(starts), chunk))
+    return np.concatenate([np.empty((0, 2)), *(_fit_gaussians(heat, part, sigma, radius) for part in chunks)])
 
 
-def _fit(heat: np.ndarray, starts: np.ndarray, sigma: float, reach: int) -> np.ndarray:
-    offsets = np.stack(np.meshgrid(*[np.arange(-reach, reach + 1)] * 2), axis=-1).reshape(-1, 2)
+def _fit_gaussians(heat: np.ndarray, starts: np.ndarray, sigma: float, radius: int) -> np.ndarray:
+    offsets = np.stack(np.meshgrid(*[np.arange(-radius, radius + 1)] * 2), axis=-1).reshape(-1, 2)
     pixels = starts.astype(np.intp)[:, None] + offsets
     clipped = np.clip(pixels, 0, np.array(heat.shape[::-1]) - 1)
     values = heat[clipped[..., 1], clipped[..., 0]].astype(np.float64) * (clipped == pixels).all(axis=2)
@@ -107,13 +130,13 @@ def _fit(heat: np.ndarray, starts: np.ndarray, sigma: float, reach: int) -> np.n
     logarithms = np.log(np.maximum(values, 1e-12))
     centres = starts.copy()
     for _ in range(_ITERATIONS):
-        away = (pixels + 0.5 - centres[:, None]) / sigma
-        squares = (away**2).sum(axis=2, keepdims=True)
-        terms = np.concatenate([np.ones_like(squares), away, squares], axis=2)
-        # What stands far above this peak's own slope belongs to a neighbour, and must not pull.
-        own = np.minimum(values[..., None], np.exp(-squares / 2.5))
-        weighted = (terms * own**2 * np.exp(-squares / 2)).transpose(0, 2, 1)
-        # The ridge only settles what the pixels leave open, as across an image that is one pixel high.
+        deltas = (pixels + 0.5 - centres[:, None]) / sigma
+        squares = (deltas**2).sum(axis=2, keepdims=True)
+        terms = np.concatenate([np.ones_like(squares), deltas, squares], axis=2)
+        # Values far above this peak's expected slope belong to a neighbouring peak, so their weight is capped.
+        capped = np.minimum(values[..., None], np.exp(-squares / 2.5))
+        weighted = (terms * capped**2 * np.exp(-squares / 2)).transpose(0, 2, 1)
+        # The ridge term matters only if the pixels leave the fit undetermined, as in an image one pixel high.
         fit = np.linalg.solve(weighted @ terms + np.diag([1e-12, 1e-6, 1e-6, 1e-6]), weighted @ logarithms[..., None])
         step = fit[:, 1:3, 0] / np.maximum(-2 * fit[:, 3], 0.1)
         centres += sigma * np.clip(step, -0.5, 0.5)

@@ -1,4 +1,4 @@
-"""One image's objects as tensors, for the losses of heads that find objects."""
+"""One image's objects as tensors, for the losses of instance heads."""
 
 from typing import NamedTuple
 
@@ -11,30 +11,23 @@ from anysize.structures.objects import Objects
 
 
 class InstanceTargets(NamedTuple):
-    """In the pixels of the network's input, with centres at +0.5. Crowds are no objects: they are only in `valid`."""
+    """Objects in the pixels of the network's input, with centres at +0.5. Crowds appear only as holes in `valid`."""
 
     boxes: Tensor
     """(N, 4) float32 tight boxes as (left, top, right, bottom), on whole pixels."""
     classes: Tensor
     """(N,) int64."""
     pixels: Tensor
-    """Bool, flat: the rows of each object's mask within its own box, one object after another."""
+    """Each object's bool mask within its box, flattened row by row, and concatenated."""
     starts: Tensor
     """(N,) int64: where each object begins in `pixels`."""
     valid: Tensor
-    """(H, W) bool: false on padding, nodata and crowds, which must not be taught as background."""
+    """(H, W) bool, false on padding, nodata and crowds. These must not be supervised as background."""
 
     @classmethod
-    def of(cls, instances: Objects, size: np.ndarray | Size | None = None) -> "InstanceTargets":
-        """`size` is the input's. It is needed only where `Objects.within` has not set `instances.valid`."""
-        if isinstance(size, np.ndarray):
-            valid = size.copy()
-        elif instances.valid is not None:
-            valid = instances.valid.copy()
-        elif size is not None:
-            valid = np.ones(size, bool)
-        else:
-            raise ValueError("the input's size is not known")
+    def of(cls, instances: Objects, labelled: np.ndarray | Size) -> "InstanceTargets":
+        """`labelled` is the (H, W) bool mask of labelled pixels, or the input's size if all are labelled."""
+        valid = labelled.copy() if isinstance(labelled, np.ndarray) else np.ones(labelled, bool)
         objects = instances[~instances.crowd]
         if len(objects) < len(instances):
             for patch in instances[instances.crowd].patches():
@@ -42,30 +35,32 @@ class InstanceTargets(NamedTuple):
             for patch in objects.patches():
                 valid[patch.window.slices] |= patch.mask
         areas = objects.windows[:, 2] * objects.windows[:, 3]
-        pixels = np.concatenate([np.zeros(0, bool), *(mask.ravel() for mask in objects.masks)])
+        pixels = np.concatenate([np.zeros(0, bool), *(patch.mask.ravel() for patch in objects.patches())])
         columns = objects.boxes.astype(np.float32), objects.classes, pixels, areas.cumsum() - areas, valid
         return cls(*map(torch.from_numpy, columns))
 
     def sample(self, objects: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        """The masks of `objects` (M,), interpolated bilinearly at points, as float32 from 0 to 1.
+        """Interpolate the masks of `objects` (M,) bilinearly at points, as float32 from 0 to 1.
 
-        `x` and `y` have as many axes as each other and broadcast together; the first axis is M or 1.
+        `x` and `y` have the same number of axes and broadcast together. Their first axis has length M or 1.
         """
         shape = (-1,) + (1,) * (x.ndim - 1)
         left, top, right, bottom = (side.view(shape) for side in self.boxes[objects].unbind(1))
         width, starts = (right - left).long(), self.starts[objects].view(shape)
-        columns, rows = _neighbours(x - left, right - left), _neighbours(y - top, bottom - top)
+        columns, rows = _find_neighbours(x - left, right - left), _find_neighbours(y - top, bottom - top)
         terms = [
-            self.pixels[starts + row * width + column] * (row_share * column_share)
-            for row, row_share in rows
-            for column, column_share in columns
+            self.pixels[starts + row * width + column] * (row_weight * column_weight)
+            for row, row_weight in rows
+            for column, column_weight in columns
         ]
         return terms[0] + terms[1] + terms[2] + terms[3]
 
 
-def _neighbours(position: Tensor, length: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """The two pixels round each position, each as its index and its share. One outside the mask has no share."""
+def _find_neighbours(position: Tensor, length: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Return (index, weight) for the two pixels around each position. A pixel outside the mask has weight 0."""
     low = (position - 0.5).floor()
-    share = position - 0.5 - low
-    pairs = (low, 1 - share), (low + 1, share)
-    return [(at.clamp(min=0).minimum(length - 1).long(), part * ((at >= 0) & (at < length))) for at, part in pairs]
+    fraction = position - 0.5 - low
+    return [
+        (index.clamp(min=0).minimum(length - 1).long(), weight * ((index >= 0) & (index < length)))
+        for index, weight in ((low, 1 - fraction), (low + 1, fraction))
+    ]

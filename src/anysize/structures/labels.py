@@ -1,4 +1,4 @@
-"""The labels of one image, for any task."""
+"""The labels of one image, for any task, and a training sample that carries them."""
 
 from dataclasses import dataclass
 
@@ -15,15 +15,17 @@ IGNORE = -1
 
 @dataclass(frozen=True, eq=False)
 class Labels:
-    """Each part is None where the data has no labels of that kind. All parts span the whole image."""
+    """The ground truth or the prediction for one image. A part is None where there are no labels of that kind."""
 
     semantic: Raster | None = None
-    """One int16 band of indices into `Schema.classes`, or IGNORE."""
+    """One int16 band of indices into `Schema.classes`, or IGNORE, at the size of the image."""
     objects: Objects | None = None
+    labelled: Raster | None = None
+    """One bool band at the size of the image. No loss applies where it is false. None means the whole image."""
 
     @classmethod
     def of_indices(cls, indices: np.ndarray) -> "Labels":
-        """Semantic labels from (H, W) class indices."""
+        """Build semantic labels from (H, W) class indices."""
         return cls(semantic=ArrayRaster(indices.astype(np.int16, copy=False)))
 
     @property
@@ -31,50 +33,77 @@ class Labels:
         return None if self.objects is None else self.objects.keypoints
 
     def class_indices(self) -> np.ndarray:
-        """The semantic labels as (H, W) int16."""
+        """Return the semantic labels as (H, W) int16."""
         assert self.semantic is not None
         return self.semantic.read()[:, :, 0]
 
-    def crop(self, window: Window) -> "Labels":
-        """What lies in `window`, counted from its corner."""
-        semantic = None
-        if self.semantic is not None:
-            semantic = ArrayRaster(self.semantic.read(window) if window.area else np.empty((0, 0, 1), np.int16))
-        return Labels(semantic, None if self.objects is None else self.objects.crop(window))
+    def labelled_mask(self) -> np.ndarray:
+        """Return `labelled` as (H, W) bool. The labels of a `Sample` always have it."""
+        assert self.labelled is not None
+        return self.labelled.read()[:, :, 0]
 
-    def warp(self, frame: Transform) -> "Labels":
-        """The labels on the transform's canvas."""
-        semantic = None if self.semantic is None else ArrayRaster(_warp_indices(self.class_indices(), frame))
-        return Labels(semantic, None if self.objects is None else self.objects.warp(frame))
+    def crop(self, window: Window) -> "Labels":
+        """Return what lies in `window`, in coordinates relative to its top left corner."""
+        objects = None if self.objects is None else self.objects.crop(window)
+        return Labels(_crop_band(self.semantic, window), objects, _crop_band(self.labelled, window))
+
+    def warp(self, transform: Transform) -> "Labels":
+        """Return the labels on the transform's canvas."""
+        objects = None if self.objects is None else self.objects.warp(transform)
+        return Labels(_warp_band(self.semantic, transform, IGNORE), objects, _warp_band(self.labelled, transform, 0))
 
     def within(self, valid: np.ndarray) -> "Labels":
-        """The labels without what lies where `valid` (H, W) is false."""
-        semantic = None
-        if self.semantic is not None:
-            semantic = ArrayRaster(np.where(valid, self.class_indices(), IGNORE).astype(np.int16, copy=False))
-        return Labels(semantic, None if self.objects is None else self.objects.within(valid))
+        """Narrow `labelled` to where `valid` (H, W) is true, and remove all labels outside it."""
+        if self.labelled is not None:
+            valid = valid & self.labelled_mask()
+        semantic = None if self.semantic is None else ArrayRaster(np.where(valid, self.class_indices(), IGNORE))
+        return Labels(semantic, None if self.objects is None else self.objects.within(valid), ArrayRaster(valid))
 
     def largest_share(self) -> float:
-        """The share of what is labelled that the commonest class takes; 1 when nothing is labelled."""
-        if self.objects is not None:
-            return self.objects.largest_share()
-        indices = self.class_indices()
-        counts = np.bincount(indices[indices != IGNORE])
+        """Return the commonest class's share of the labelled points or pixels, or 1 if there are none."""
+        if self.keypoints is not None:
+            counts = np.bincount(self.keypoints.names[self.keypoints.present])
+        elif self.objects is not None:
+            counts = np.bincount(self.objects.classes, self.objects.pixel_counts())
+        else:
+            indices = self.class_indices()
+            counts = np.bincount(indices[indices != IGNORE])
         return float(counts.max() / counts.sum()) if len(counts) else 1.0
 
 
-def _warp_indices(indices: np.ndarray, frame: Transform) -> np.ndarray:
-    """Each canvas pixel takes the label under its centre, and padding is IGNORE."""
-    if not indices.size:
-        return np.full(frame.canvas, IGNORE, np.int16)
-    back = np.linalg.inv(frame.matrix)
-    y, x = np.arange(frame.canvas[0])[:, None] + 0.5, np.arange(frame.canvas[1])[None, :] + 0.5
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """A crop as the network sees it in training, with its labels in the crop's coordinates."""
 
-    def under_centres(row: np.ndarray, length: int) -> np.ndarray:
-        # Leaving out a zero term keeps the index one-dimensional when the frame does not rotate.
+    image: np.ndarray
+    """(C, H, W) float32, normalised."""
+    valid: np.ndarray
+    """(H, W) bool, false on padding and nodata."""
+    frame: Transform
+    """Maps the source image to the crop."""
+    labels: Labels
+
+
+def _crop_band(band: Raster | None, window: Window) -> Raster | None:
+    if band is None:
+        return None
+    return ArrayRaster(band.read(window) if window.area else np.empty((0, 0), band.dtype))
+
+
+def _warp_band(band: Raster | None, transform: Transform, padding: int) -> Raster | None:
+    """Warp by nearest neighbour: each canvas pixel takes the value under its centre."""
+    if band is None:
+        return None
+    fill = band.dtype.type(padding)
+    if not band.nbytes:
+        return ArrayRaster(np.full(transform.canvas, fill))
+    to_source = np.linalg.inv(transform.matrix)
+    y, x = np.arange(transform.canvas[0])[:, None] + 0.5, np.arange(transform.canvas[1])[None, :] + 0.5
+
+    def source_indices(row: np.ndarray, length: int) -> np.ndarray:
+        # Leaving out a zero term keeps the indices one-dimensional when the transform does not rotate.
         position = sum(weight * axis for weight, axis in zip(row[:2], (x, y), strict=True) if weight) + row[2]
         return np.clip(np.floor(position + 1e-6).astype(np.intp), 0, length - 1)
 
-    height, width = indices.shape
-    warped = indices[under_centres(back[1], height), under_centres(back[0], width)]
-    return np.where(frame.valid_mask(), warped, IGNORE).astype(np.int16, copy=False)
+    rows, columns = source_indices(to_source[1], band.size[0]), source_indices(to_source[0], band.size[1])
+    return ArrayRaster(np.where(transform.valid_mask(), band.read()[:, :, 0][rows, columns], fill))

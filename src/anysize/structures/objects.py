@@ -1,67 +1,68 @@
-"""Objects, each with a mask that is held only within its own box."""
+"""The table of an image's objects, and searches for the objects that overlap."""
 
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from operator import itemgetter
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from anysize.geometry import Transform, Window
-from anysize.structures.keypoints import Keypoints
+from anysize.geometry import Size, Transform, Window
+from anysize.structures.boxes import box_corners, boxes_to_windows, find_overlaps, shared_box_areas, windows_to_boxes
+from anysize.structures.keypoints import UNLABELLED, Keypoints
 from anysize.structures.masks import CroppedMask, PackedMasks
+
+_ARRAY_COLUMNS = ("windows", "classes", "crowd", "scores", "areas", "given_boxes", "track_ids")
 
 
 @dataclass(frozen=True, eq=False)
 class Objects:
-    """Columns that are indexed together. Objects may overlap, and none is empty."""
+    """A table with a row for each object, like detectron2's `Instances`. Objects may overlap.
+
+    All columns are indexed, cropped and warped together. An object stays in a crop if part of its mask does. In a
+    table without masks, it stays if one of its keypoints does, and in one without either, if part of its box does.
+    """
 
     windows: np.ndarray
-    """(N, 4) int64 tight boxes as (top, left, height, width)."""
-    masks: Sequence[np.ndarray]
-    """Bool arrays, each of its window's size. The sequence may decode them when they are asked for."""
+    """(N, 4) int64 boxes as (top, left, height, width). They are tight around the masks."""
+    masks: Sequence[np.ndarray] | None
+    """Bool arrays, each the size of its window, and none empty. The sequence may decode each one on demand."""
     classes: np.ndarray
-    """(N,) int64 indices into `Schema.classes`."""
+    """(N,) int64 indices into `Schema.classes` or, in keypoint data, into `Schema.keypoints.categories`."""
     crowd: np.ndarray
-    """(N,) bool: a region of many objects, where nothing is taught or counted as wrong."""
+    """(N,) bool, true for a region of many objects. It is not supervised, and detections in it are not false."""
     scores: np.ndarray | None = None
-    """(N,) from 0 to 1, in predictions."""
+    """(N,) confidences from 0 to 1, in predictions."""
     areas: np.ndarray | None = None
-    """(N,) areas as the label file gives them. COCO's scores sort objects into sizes by these."""
-    valid: np.ndarray | None = None
-    """(H, W) bool after `within`: false on the canvas's padding and nodata."""
+    """(N,) areas as the label file gives them. COCO's metrics sort objects into sizes by these."""
     given_boxes: np.ndarray | None = None
     """(N, 4) float (left, top, right, bottom) as the label file gives them. COCO's box AP compares with these."""
     keypoints: Keypoints | None = None
-    """The objects' points, where they have any."""
-
-    @classmethod
-    def of_keypoints(cls, keypoints: Keypoints) -> "Objects":
-        """Objects that have points and no masks."""
-        return replace(cls.of([], []), keypoints=keypoints, valid=keypoints.valid)
+    """The points of all objects. `keypoints.objects` holds each point's row in this table."""
+    track_ids: np.ndarray | None = None
+    """(N,) int64 ids that identify an object across video frames or slices."""
+    columns: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """Further (N, ...) columns by name. Crops and warps do not change their values."""
 
     @classmethod
     def of(
         cls,
         patches: Iterable[CroppedMask | None],
-        classes: Sequence[int] | np.ndarray,
+        classes: ArrayLike,
         *,
-        crowd: Sequence[bool] | np.ndarray | None = None,
-        scores: Sequence[float] | np.ndarray | None = None,
-        areas: Sequence[float] | np.ndarray | None = None,
+        crowd: ArrayLike | None = None,
+        scores: ArrayLike | None = None,
+        areas: ArrayLike | None = None,
     ) -> "Objects":
-        """From tight patches, as `CroppedMask.tight` makes them. An object whose patch is None is left out.
+        """Build the table from masks that `CroppedMask.tight` made. An object whose mask is None is left out.
 
-        Masks are packed one at a time, and the other columns are read after the last.
+        The other arguments are read only after the last mask, so a generator of masks may fill them as it goes.
         """
-        indices, windows, masks = array("q"), array("q"), PackedMasks()
-        for index, patch in enumerate(patches):
-            if patch is not None:
-                indices.append(index)
-                windows.extend(patch.window)
-                masks.append(patch.mask)
-        kept = np.array(indices, np.intp)
+        kept, windows, masks = _pack(patches)
         return cls(
-            np.array(windows, np.int64).reshape(-1, 4),
+            windows,
             masks,
             np.asarray(classes, np.int64)[kept],
             np.zeros(len(kept), bool) if crowd is None else np.asarray(crowd, bool)[kept],
@@ -69,102 +70,198 @@ class Objects:
             None if areas is None else np.asarray(areas, np.float64)[kept],
         )
 
+    @classmethod
+    def of_keypoints(cls, keypoints: Keypoints, classes: ArrayLike | None = None) -> "Objects":
+        """Build a table without masks, whose row i is object i of `keypoints`. All classes are 0 by default.
+
+        An object's box encloses the pixels of its labelled points. It is empty if the object has none.
+        """
+        if classes is None:
+            classes = np.zeros(keypoints.objects.max(initial=-1) + 1)
+        classes = np.asarray(classes, np.int64)
+        labelled = keypoints.visibility != UNLABELLED
+        rows, pixels = keypoints.objects[labelled], np.floor(keypoints.positions[labelled]).astype(np.int64)
+        boxes = np.zeros((len(classes), 4), np.int64)
+        boxes[rows] = np.tile(pixels, 2)
+        np.minimum.at(boxes[:, :2], rows, pixels)
+        np.maximum.at(boxes[:, 2:], rows, pixels + 1)
+        return cls(boxes_to_windows(boxes), None, classes, np.zeros(len(classes), bool), keypoints=keypoints)
+
     def __len__(self) -> int:
         return len(self.windows)
 
     def __getitem__(self, which: np.ndarray | Sequence[int] | slice) -> "Objects":
-        """The objects picked by indices, a slice or (N,) bools."""
-        picked, masks = np.arange(len(self))[which], self.masks
+        """Select rows by indices, a slice or (N,) bools."""
+        rows, masks = np.arange(len(self))[which], self.masks
+        if masks is not None:
+            masks = masks.take(rows) if isinstance(masks, PackedMasks) else [masks[row] for row in rows.tolist()]
         return Objects(
-            self.windows[picked],
-            masks.take(picked) if isinstance(masks, PackedMasks) else [masks[index] for index in picked.tolist()],
-            self.classes[picked],
-            self.crowd[picked],
-            None if self.scores is None else self.scores[picked],
-            None if self.areas is None else self.areas[picked],
-            self.valid,
-            None if self.given_boxes is None else self.given_boxes[picked],
+            masks=masks,
+            keypoints=None if self.keypoints is None else self.keypoints.select_objects(rows),
+            columns={name: column[rows] for name, column in self.columns.items()},
+            **{name: column[rows] for name in _ARRAY_COLUMNS if (column := getattr(self, name)) is not None},
         )
 
     @property
     def boxes(self) -> np.ndarray:
-        """(N, 4) int64 as (left, top, right, bottom), the ends excluded."""
-        corners = self.windows[:, [1, 0]]
-        return np.concatenate([corners, corners + self.windows[:, [3, 2]]], axis=1)
+        """(N, 4) int64 boxes as (left, top, right, bottom), with the right and bottom excluded."""
+        return windows_to_boxes(self.windows)
 
     def patch(self, index: int) -> CroppedMask:
+        """Return one object's mask with its window."""
+        assert self.masks is not None
         return CroppedMask(Window(*self.windows[index].tolist()), self.masks[index])
 
     def patches(self) -> Iterator[CroppedMask]:
+        """Yield each object's mask with its window."""
         return map(self.patch, range(len(self)))
 
+    def pack_masks(self) -> "Objects":
+        """Return the table with lazy masks decoded once, and held at one bit a pixel."""
+        return replace(self, masks=_pack(self.patches())[2])
+
     def pixel_counts(self) -> np.ndarray:
-        """(N,) int64 areas of the masks."""
+        """Return the (N,) int64 areas of the masks."""
         return np.fromiter((patch.area for patch in self.patches()), np.int64, len(self))
 
     def touching(self, window: Window) -> np.ndarray:
-        """Indices of the objects whose boxes reach into `window`."""
+        """Return the indices of the objects whose boxes overlap `window`."""
         top, left, height, width = self.windows.T
-        rows = np.maximum(top, window.top) < np.minimum(top + height, window.bottom)
-        return np.flatnonzero(rows & (np.maximum(left, window.left) < np.minimum(left + width, window.right)))
-
-    def crop(self, window: Window) -> "Objects":
-        """What lies in `window`, counted from its corner."""
-        if self.keypoints is not None:
-            return Objects.of_keypoints(self.keypoints.crop(window))
-        return self[self.touching(window)].cut(lambda patch: patch.clip(window)).shift(-window.top, -window.left)
+        in_rows = np.maximum(top, window.top) < np.minimum(top + height, window.bottom)
+        in_columns = np.maximum(left, window.left) < np.minimum(left + width, window.right)
+        return np.flatnonzero(in_rows & in_columns)
 
     def shift(self, down: int, right: int) -> "Objects":
-        given = None if self.given_boxes is None else self.given_boxes + np.array([right, down, right, down])
-        return replace(self, windows=self.windows + np.array([down, right, 0, 0]), valid=None, given_boxes=given)
+        return replace(
+            self,
+            windows=self.windows + np.array([down, right, 0, 0]),
+            given_boxes=None if self.given_boxes is None else self.given_boxes + np.array([right, down, right, down]),
+            keypoints=None if self.keypoints is None else self.keypoints.shift(down, right),
+        )
 
-    def warp(self, frame: Transform) -> "Objects":
-        """The objects on the frame's canvas. One that covers no pixel by half is dropped."""
-        if self.keypoints is not None:
-            return Objects.of_keypoints(self.keypoints.warp(frame))
-        near = self[self.touching(frame.source_window())]
+    def crop(self, window: Window) -> "Objects":
+        """Return what lies in `window`, in coordinates relative to its top left corner."""
+        inside = self
+        if self.masks is not None:
+            inside = self[self.touching(window)].cut(lambda patch: patch.clip(window))
+        return inside.shift(-window.top, -window.left)._clip(window.size)
+
+    def warp(self, transform: Transform) -> "Objects":
+        """Return the objects on the transform's canvas, without the label file's areas and boxes.
+
+        A mask keeps the canvas pixels that it covers by at least half.
+        """
+        near = self if self.masks is None else self[self.touching(transform.source_window())]
         if not len(near):
-            return replace(near, valid=None)
-        corners = frame.to_canvas(near.boxes[:, [[0, 1], [2, 1], [2, 3], [0, 3]]].astype(np.float64))
-        # Rounding the valid region's bounds keeps the pixels whose centres are in it.
-        low = np.maximum(np.floor(corners.min(axis=1) + 1e-6), frame.valid.min(axis=0).round())
-        high = np.minimum(np.ceil(corners.max(axis=1) - 1e-6), frame.valid.max(axis=0).round())
-        bounds = np.concatenate([low[:, ::-1], high[:, ::-1]], axis=1).astype(np.int64)
-        targets = (Window.between(*box.tolist()) for box in bounds)
-        patches = (patch.warp(frame, target) for patch, target in zip(near.patches(), targets, strict=True))
-        warped = Objects.of(patches, near.classes, crowd=near.crowd, scores=near.scores)
-        upright = np.count_nonzero(frame.matrix[:2, :2]) == 2
-        return warped if upright else replace(warped.within(frame.valid_mask()), valid=None)
+            return near
+        corners = transform.to_canvas(box_corners(near.boxes).astype(np.float64))
+        # Rounding the bounds of the valid region keeps the pixels whose centres are in it.
+        low = np.maximum(np.floor(corners.min(axis=1) + 1e-6), transform.valid.min(axis=0, initial=np.inf).round())
+        high = np.minimum(np.ceil(corners.max(axis=1) - 1e-6), transform.valid.max(axis=0, initial=0).round())
+        windows = boxes_to_windows(np.concatenate([np.minimum(low, high), high], axis=1).astype(np.int64))
+        keypoints = None if near.keypoints is None else near.keypoints.warp(transform)
+        warped = replace(near, windows=windows, keypoints=keypoints, areas=None, given_boxes=None)
+        if near.masks is None:
+            return warped._clip(transform.canvas)
+        pairs = zip(near.patches(), windows.tolist(), strict=True)
+        warped = warped._replace_masks(patch.warp(transform, Window(*window)) for patch, window in pairs)
+        is_axis_aligned = np.count_nonzero(transform.matrix[:2, :2]) == 2
+        return warped if is_axis_aligned else warped.within(transform.valid_mask())
 
     def within(self, valid: np.ndarray) -> "Objects":
-        """The objects without their pixels where `valid` (H, W) is false."""
-        if self.keypoints is not None:
-            return Objects.of_keypoints(self.keypoints.within(valid))
-        if valid.all():
-            return replace(self, valid=valid)
-        cut = self.cut(lambda patch: CroppedMask.tight(patch.mask & valid[patch.window.slices], *patch.window[:2]))
-        return replace(cut, valid=valid)
+        """Remove the mask pixels where `valid` (H, W) is false, and mark the points there as OUTSIDE."""
+        objects = self if self.keypoints is None else replace(self, keypoints=self.keypoints.within(valid))
+        if self.masks is None or valid.all():
+            return objects
+        return objects.cut(lambda patch: CroppedMask.tight(patch.mask & valid[patch.window.slices], *patch.window[:2]))
 
-    def largest_share(self) -> float:
-        if self.keypoints is not None:
-            return self.keypoints.largest_share()
-        counts = np.bincount(self.classes, self.pixel_counts())
-        return float(counts.max() / counts.sum()) if len(counts) else 1.0
+    def cut(self, trim: Callable[[CroppedMask], CroppedMask | None]) -> "Objects":
+        """Replace each mask by the part that `trim` returns, and drop the objects for which it returns None.
 
-    def cut(self, rest: Callable[[CroppedMask], CroppedMask | None]) -> "Objects":
-        """What `rest` leaves of each object. For one that loses pixels, the mask's area and box replace the file's."""
-        counts = np.zeros((len(self), 2), np.int64)
+        For an object that loses pixels, the mask's area and box replace those from the label file.
+        """
+        areas = array("q")
 
-        def parts() -> Iterator[CroppedMask | None]:
-            for index, patch in enumerate(self.patches()):
-                part = rest(patch)
-                counts[index] = patch.area, part.area if part else 0
+        def trim_masks() -> Iterator[CroppedMask | None]:
+            for patch in self.patches():
+                if part := trim(patch):
+                    areas.extend((patch.area, part.area))
                 yield part
 
-        cut = Objects.of(parts(), self.classes, crowd=self.crowd, scores=self.scores)
-        kept = counts[:, 1] > 0
-        before, after = counts[kept].T
-        areas = None if self.areas is None else np.where(before == after, self.areas[kept], after)
-        if self.given_boxes is not None:
-            cut = replace(cut, given_boxes=np.where((before == after)[:, None], self.given_boxes[kept], cut.boxes))
-        return replace(cut, areas=areas)
+        cut = self._replace_masks(trim_masks())
+        before, after = np.array(areas, np.int64).reshape(-1, 2).T
+        if cut.areas is not None:
+            cut = replace(cut, areas=np.where(before == after, cut.areas, after))
+        if cut.given_boxes is not None:
+            cut = replace(cut, given_boxes=np.where((before == after)[:, None], cut.given_boxes, cut.boxes))
+        return cut
+
+    def _replace_masks(self, patches: Iterable[CroppedMask | None]) -> "Objects":
+        kept, windows, masks = _pack(patches)
+        return replace(replace(self, masks=None)[kept], windows=windows, masks=masks)
+
+    def _clip(self, size: Size) -> "Objects":
+        """Limit the points and boxes to a canvas of `size`. Masks must lie inside it already."""
+        objects = self if self.keypoints is None else replace(self, keypoints=self.keypoints.clip(size))
+        if self.masks is not None:
+            return objects
+        if objects.keypoints is None:
+            objects = objects[objects.touching(Window.of(size))]
+        else:
+            objects = objects[np.unique(objects.keypoints.objects)]
+        return replace(objects, windows=boxes_to_windows(np.clip(objects.boxes, 0, size[::-1] * 2)))
+
+
+def _pack(patches: Iterable[CroppedMask | None]) -> tuple[np.ndarray, np.ndarray, PackedMasks]:
+    """Return the indices, windows and packed masks of the patches that are not None, holding one at a time."""
+    indices, windows, masks = array("q"), array("q"), PackedMasks()
+    for index, patch in enumerate(patches):
+        if patch is not None:
+            indices.append(index)
+            windows.extend(patch.window)
+            masks.append(patch.mask)
+    return np.array(indices, np.intp), np.array(windows, np.int64).reshape(-1, 4), masks
+
+
+def shared_mask_areas(first: Objects, second: Objects, first_rows: np.ndarray, second_rows: np.ndarray) -> np.ndarray:
+    """Return how many pixels the masks `first[first_rows[i]]` and `second[second_rows[i]]` share, for each i."""
+    pairs = zip(first_rows.tolist(), second_rows.tolist(), strict=True)
+    return np.array([first.patch(row).shared_area(second.patch(other)) for row, other in pairs], np.int64)
+
+
+def find_duplicates(objects: Objects, max_iou: float, *, across_classes: bool) -> np.ndarray:
+    """Return (N,) bools for the objects that mask NMS suppresses. They must be sorted by descending score."""
+    boxes, areas = objects.boxes, objects.pixel_counts()
+    earlier, later = find_overlaps(boxes, boxes)
+    total = areas[earlier] + areas[later]
+    # This upper bound on the intersection rules out most pairs without reading their masks.
+    bound = np.minimum(shared_box_areas(boxes[earlier], boxes[later]), np.minimum(areas[earlier], areas[later]))
+    possible = (earlier < later) & (bound > max_iou * (total - bound))
+    if not across_classes:
+        possible &= objects.classes[earlier] == objects.classes[later]
+    suppressed = np.zeros(len(objects), bool)
+    for better, worse, summed_area in zip(earlier[possible], later[possible], total[possible], strict=True):
+        if not (suppressed[better] or suppressed[worse]):
+            shared = objects.patch(better).shared_area(objects.patch(worse))
+            suppressed[worse] = shared > max_iou * (summed_area - shared)
+    return suppressed
+
+
+def find_covered(objects: Objects, max_share: float) -> np.ndarray:
+    """Return (N,) bools for the objects of which better ones of the same class cover more than `max_share`.
+
+    Such a mask is a second guess at an object, a part of one, or one mask over several. It does not count as covering
+    others. The objects must be sorted by descending score.
+    """
+    boxes = objects.boxes
+    later, earlier = find_overlaps(boxes, boxes)
+    possible = (earlier < later) & (objects.classes[earlier] == objects.classes[later])
+    covered = np.zeros(len(objects), bool)
+    for row, pairs in groupby(zip(later[possible], earlier[possible], strict=True), key=itemgetter(0)):
+        patch = objects.patch(row)
+        uncovered = patch.mask.copy()
+        for better in (objects.patch(other) for _, other in pairs if not covered[other]):
+            shared = patch.window.intersect(better.window)
+            uncovered[shared.relative_to(patch.window).slices] &= ~better.part(shared)
+        covered[row] = patch.area - np.count_nonzero(uncovered) > max_share * patch.area
+    return covered

@@ -1,15 +1,15 @@
-"""What the classes are, and how the user's files spell them."""
+"""What a model takes and gives: the bands of its input, and its classes with their values in label files."""
 
 import colorsys
 from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 
 from anysize.errors import InputError
 from anysize.settings import Settings
-from anysize.structures.point_names import Pair, PointCategory, PointNames, infer_flip_pairs, names_of, parse_groups
+from anysize.structures.keypoints import Pair, PointCategory, PointNames, infer_flip_pairs, names_of, parse_groups
 
 _Byte = Annotated[int, Field(ge=0, le=255)]
 Colour = tuple[_Byte, _Byte, _Byte]
@@ -19,25 +19,56 @@ RawValue = int | Colour
 MAX_CLASSES = 4096
 
 
+class InputSpec(Settings):
+    """The bands and sample type of the training images, and the normalisation that belongs to the model."""
+
+    dtype: str = "uint8"
+    """NumPy's name for the training images' sample type."""
+    mean: Annotated[tuple[float, ...], Field(min_length=1)]
+    std: tuple[PositiveFloat, ...]
+    """`mean` and `std` have one number for each band, in the images' units. Colour images are in RGB order."""
+
+    @model_validator(mode="after")
+    def _check_consistency(self) -> Self:
+        if len(self.mean) != len(self.std):
+            raise ValueError("mean and std need one number for each band")
+        if self.dtype not in np.sctypeDict or np.dtype(self.dtype).kind not in "uif":
+            raise ValueError("dtype must be a number type such as uint8, uint16 or float32")
+        return self
+
+    @property
+    def channels(self) -> int:
+        return len(self.mean)
+
+    def normalise(self, pixels: np.ndarray, valid: np.ndarray) -> np.ndarray:
+        """Convert (H, W, C) pixels to normalised (C, H, W) float32, which is 0 where `valid` (H, W) is false."""
+        planes = np.array(pixels.transpose(2, 0, 1), dtype=np.float32, order="C")
+        if not valid.all():
+            planes[:, ~valid] = np.array(self.mean, np.float32)[:, None]
+        planes -= np.array(self.mean, np.float32)[:, None, None]
+        planes /= np.array(self.std, np.float32)[:, None, None]
+        return planes
+
+
 class ClassInfo(Settings):
     name: str
     value: RawValue
     colour: Colour | None = None
-    """The colour to draw it in, where the data gives one apart from its value (a palette entry)."""
+    """The colour to draw the class in, if the data gives one besides its value, as a palette does."""
 
 
 class Schema(Settings):
-    """Class `i` of a network is `classes[i]`. This is the only place where the class count is kept."""
+    """The classes of a dataset or a model. This is the only place that stores how many there are."""
 
     classes: Annotated[tuple[ClassInfo, ...], Field(min_length=1, max_length=MAX_CLASSES)]
     ignore: tuple[RawValue, ...] = ()
-    """Raw values that mean "unlabelled": left out of losses and scores."""
+    """The raw values of unlabelled pixels, which are left out of losses and scores."""
     encoding: Literal["values", "palette", "colours"] = "values"
-    """How masks are written: one plane of numbers, palette indices, or RGB."""
+    """How masks are written: as one band of numbers, palette indices, or RGB."""
     background: int | None = None
-    """Index of the class that stands for "nothing". It is trained and scored, but not drawn in overlays."""
+    """The index of the background class. It is trained and scored, but not drawn in overlays."""
     keypoints: PointNames | None = None
-    """For keypoints, whose classes are the heatmap channels."""
+    """Set for keypoint data, where `classes` has an entry for each heatmap."""
 
     @classmethod
     def of_keypoints(
@@ -48,7 +79,10 @@ class Schema(Settings):
         *,
         one_object: bool = False,
     ) -> "Schema":
-        """`channels` is as in `a=b:c`, or None for one a name. With `flip_pairs` None, they are inferred."""
+        """Build a keypoint schema. By default each name has a heatmap, and flip pairs are inferred from the names.
+
+        `channels` groups the names into heatmaps, as in `a=b:c`.
+        """
         names = names_of(categories)
         groups = parse_groups(channels, names, "data.keypoints") if channels else tuple((name,) for name in names)
         if len(groups) > MAX_CLASSES:
@@ -63,7 +97,7 @@ class Schema(Settings):
         )
 
     @model_validator(mode="after")
-    def _is_consistent(self) -> Self:
+    def _check_consistency(self) -> Self:
         values = [entry.value for entry in self.classes]
         if len(set(values)) < len(values) or set(values) & set(self.ignore):
             raise ValueError("each raw value must belong to one class, or be ignored")
@@ -80,7 +114,7 @@ class Schema(Settings):
         return [entry.name for entry in self.classes]
 
     def raw_values(self) -> np.ndarray:
-        """(K,) numbers, or (K, 3) uint8 colours; the type is the narrowest that holds every raw value."""
+        """Return the classes' values as (K,) numbers or (K, 3) colours, in the narrowest type for all raw values."""
         values = np.array([entry.value for entry in self.classes])
         known = [*values.ravel().tolist(), *(value for value in self.ignore if isinstance(value, int))]
         for dtype in (np.uint8, np.uint16, np.int16, np.int32, np.uint32):
@@ -89,9 +123,9 @@ class Schema(Settings):
         return values
 
     def colours(self) -> np.ndarray:
-        """(K, 3) uint8 colours to draw the classes in: the data's own, or else well-separated hues."""
-        own = [entry.value if isinstance(entry.value, tuple) else entry.colour for entry in self.classes]
-        return np.array([colour or distinct_colour(index) for index, colour in enumerate(own)], dtype=np.uint8)
+        """Return (K, 3) uint8 colours to draw the classes in: those of the data, or else well-separated hues."""
+        given = [entry.value if isinstance(entry.value, tuple) else entry.colour for entry in self.classes]
+        return np.array([colour or distinct_colour(index) for index, colour in enumerate(given)], dtype=np.uint8)
 
 
 def distinct_colour(index: int) -> tuple[int, ...]:

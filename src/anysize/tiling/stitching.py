@@ -1,161 +1,320 @@
-"""Whole objects from the fragments that tiles, or the views of test-time augmentation, found."""
+"""Stitching whole objects from the fragments that tiles, or the views of test-time augmentation, have detected.
+
+Fragments from two tiles are linked if their masks agree where the tiles overlap. Links join fragments into groups.
+The tiles then vote on the mask, the class and the score of each group.
+"""
 
 import math
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from typing import NamedTuple
 
+import cv2
 import numpy as np
 
-from anysize.geometry import Window
+from anysize.geometry import Size, Window
+from anysize.structures.boxes import find_overlaps, shared_box_areas, windows_to_boxes
 from anysize.structures.masks import CroppedMask
 from anysize.structures.objects import Objects
-from anysize.structures.overlaps import corners, shared_box_areas
 from anysize.structures.raster import blocks
-from anysize.tiling.detections import EDGE_MARGIN, Sighting, clearance, group, neighbours
 
-_AMPLE_CONTEXT = 64
-"""A tile is trusted more the further from its edge it looks, up to this many pixels."""
-_TRUST_IN_CUT = 0.25
-_BLOCK_SIDE = 1024
+EDGE_MARGIN = 4
+"""When a tile's edge cuts an object, networks end its mask up to this many pixels before the edge."""
 FRAGMENTS_AT_ONCE = 10_000
+_MIN_AGREEMENT = 0.5
+_SEAM_WIDTH = 2
+"""Tiles that do not overlap are compared on this many pixels at each side of their seam."""
+_FULL_CONTEXT = 64
+"""A tile's vote grows with the distance from its edge, up to this many pixels."""
+_CUT_FRAGMENT_WEIGHT = 0.25
+_BLOCK_SIDE = 1024
 
-Members = dict[int, list[int]]
-"""One object's fragments: for each sighting, indices of its objects."""
-_Voted = tuple[CroppedMask, int, float]
+Fragment = tuple[int, int]
+"""The index of a tile, and the index of an object among that tile's detections."""
+FragmentGroup = dict[int, list[int]]
+"""The fragments of one object, as lists of object indices by tile index."""
+_Stitched = tuple[CroppedMask, int, float]
 """An object's mask, class and score."""
 
 
-def join(sightings: Sequence[Sighting], min_score: float) -> Objects:
-    """Each object once, in the sightings' coordinates."""
-    if len(sightings) == 1:
-        objects = sightings[0].objects
+@dataclass(frozen=True, eq=False)
+class TileDetections:
+    """The objects that the tile at `window` detected, in the coordinates of the whole image."""
+
+    window: Window
+    image_size: Size
+    objects: Objects
+
+    @cached_property
+    def inner_edges(self) -> np.ndarray:
+        """The tile as (left, top, right, bottom), with infinity for the image's edges, which cut nothing off."""
+        edges = _to_boxes([self.window])[0]
+        return np.where(edges == (0, 0, *self.image_size[::-1]), (-np.inf, -np.inf, np.inf, np.inf), edges)
+
+    @cached_property
+    def is_cut(self) -> np.ndarray:
+        """(N,) bool, true for the objects that may continue beyond the tile."""
+        return _distance_inside(self.objects.boxes, self.inner_edges) < EDGE_MARGIN
+
+    def score(self, index: int) -> float:
+        assert self.objects.scores is not None
+        return float(self.objects.scores[index])
+
+
+class _Link(NamedTuple):
+    strength: float
+    first: Fragment
+    second: Fragment
+
+
+def stitch(tiles: Sequence[TileDetections], min_score: float) -> Objects:
+    """Return each object that reaches `min_score` once, in the coordinates of the image."""
+    if len(tiles) == 1:
+        objects = tiles[0].objects
         assert objects.scores is not None
         return objects[objects.scores >= min_score]
-    near = neighbours(sightings)
-    return _gathered(_voted(sightings, near, group(sightings, near), min_score))
+    neighbours = _find_neighbours(tiles)
+    return _collect(_vote(tiles, neighbours, _group_fragments(tiles, neighbours), min_score))
 
 
-def join_lines(lines: Iterable[list[Sighting]], starts: Sequence[int], axis: int, min_score: float) -> Objects:
-    """`join` for rows (`axis` 0) or columns (1) of tiles that begin at `starts`, holding only a few at a time."""
+def stitch_lines(lines: Iterable[list[TileDetections]], starts: Sequence[int], axis: int, min_score: float) -> Objects:
+    """Stitch rows (`axis` 0) or columns (`axis` 1) of tiles that begin at `starts`, holding only a few at a time."""
 
-    def voted() -> Iterator[_Voted]:
-        held: list[Sighting] = []
-        carried = 0
-        for line, following in zip(lines, (*starts[1:], math.inf), strict=True):
-            held += line
-            # What is carried over is compared again, so it must not be the greater part.
-            if following < math.inf and _fragments(held) < max(FRAGMENTS_AT_ONCE, 3 * carried):
+    def stitch_finished() -> Iterator[_Stitched]:
+        tiles: list[TileDetections] = []
+        carried_over = 0
+        for line, next_start in zip(lines, (*starts[1:], math.inf), strict=True):
+            tiles += line
+            # Fragments that are carried over are compared again, so wait until they are a small part of the work.
+            if next_start < math.inf and _count_fragments(tiles) < max(FRAGMENTS_AT_ONCE, 3 * carried_over):
                 continue
-            near = neighbours(held)
-            unfinished = {tile for tile, seen in enumerate(held) if seen.window.slices[axis].stop >= following}
-            groups = group(held, near, unfinished)
-            yield from _voted(held, near, groups, min_score)
-            held = _rest(held, near, groups, unfinished)
-            carried = _fragments(held)
+            neighbours = _find_neighbours(tiles)
+            unfinished = {index for index, tile in enumerate(tiles) if tile.window.slices[axis].stop >= next_start}
+            groups = _group_fragments(tiles, neighbours, unfinished)
+            yield from _vote(tiles, neighbours, groups, min_score)
+            tiles = _remove_groups(tiles, neighbours, groups, unfinished)
+            carried_over = _count_fragments(tiles)
 
-    return _gathered(voted())
-
-
-def _fragments(sightings: Sequence[Sighting]) -> int:
-    return sum(len(seen.objects) for seen in sightings)
+    return _collect(stitch_finished())
 
 
-def _rest(
-    sightings: Sequence[Sighting], near: list[list[int]], groups: list[Members], unfinished: set[int]
-) -> list[Sighting]:
-    """The sightings without these objects. An empty one stays for as long as it is a witness."""
-    left = [np.ones(len(seen.objects), bool) for seen in sightings]
-    for members in groups:
-        for tile, indices in members.items():
-            left[tile][indices] = False
-    needed = {other for tile, own in enumerate(left) if own.any() or tile in unfinished for other in near[tile]}
-    return [replace(sightings[tile], objects=sightings[tile].objects[left[tile]]) for tile in sorted(needed)]
+def _count_fragments(tiles: Sequence[TileDetections]) -> int:
+    return sum(len(tile.objects) for tile in tiles)
 
 
-def _voted(
-    sightings: Sequence[Sighting], near: list[list[int]], groups: list[Members], min_score: float
-) -> Iterator[_Voted]:
-    edges = np.array([sighting.inner_edges for sighting in sightings])
-    for members in groups:
-        if patch := _vote_mask(sightings, members):
-            witnesses = near[next(iter(members))]
-            room = clearance(corners(np.array([patch.window])), edges[witnesses])
-            label, score = _vote_class(sightings, members, dict(zip(witnesses, room.tolist(), strict=True)))
-            if score >= min_score and score > 0:
-                yield patch, label, score
+def _remove_groups(
+    tiles: Sequence[TileDetections], neighbours: list[list[int]], groups: list[FragmentGroup], unfinished: set[int]
+) -> list[TileDetections]:
+    """Return the tiles without these fragments. An empty tile stays while it may still vote on a neighbour's object."""
+    remains = [np.ones(len(tile.objects), bool) for tile in tiles]
+    for group in groups:
+        for tile, indices in group.items():
+            remains[tile][indices] = False
+    active = (tile for tile in range(len(tiles)) if remains[tile].any() or tile in unfinished)
+    needed = {neighbour for tile in active for neighbour in neighbours[tile]}
+    return [replace(tiles[tile], objects=tiles[tile].objects[remains[tile]]) for tile in sorted(needed)]
 
 
-def _gathered(objects: Iterable[_Voted]) -> Objects:
+def _collect(objects: Iterable[_Stitched]) -> Objects:
+    """Build the table without ever holding more than one unpacked mask."""
     classes, scores = array("q"), array("d")
 
-    def patches() -> Iterator[CroppedMask]:
+    def split_off_masks() -> Iterator[CroppedMask]:
         for patch, label, score in objects:
             classes.append(label)
             scores.append(score)
             yield patch
 
-    return Objects.of(patches(), classes, scores=scores)
+    return Objects.of(split_off_masks(), classes, scores=scores)
 
 
-def _context(sighting: Sighting, window: Window) -> np.ndarray:
-    """(h, w) float32: how far each pixel of `window` lies from where the tile's sight ends."""
-    left, top, right, bottom = sighting.inner_edges
-    rows, columns = np.arange(window.top, window.bottom) + 0.5, np.arange(window.left, window.right) + 0.5
-    down = np.minimum(np.minimum(rows - top, bottom - rows), _AMPLE_CONTEXT)
-    return np.minimum.outer(down, np.minimum(columns - left, right - columns), dtype=np.float32)
+def _to_boxes(windows: Sequence[Window]) -> np.ndarray:
+    return windows_to_boxes(np.array(windows).reshape(-1, 4))
 
 
-def _voters(sightings: Sequence[Sighting], members: Members) -> list[int]:
-    """The tiles that found the object. Beside one that saw it whole, a far more doubtful one has no say."""
-    scores = {tile: max(map(sightings[tile].score, indices)) for tile, indices in members.items()}
-    whole = (scores[tile] for tile, indices in members.items() if not sightings[tile].is_cut[indices[0]])
-    least = max(whole, default=0) / 2
-    return [tile for tile, score in scores.items() if score >= least]
+def _distance_inside(boxes: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """Return how far boxes lie inside `edges`, or a negative number. Both are (..., 4), and they broadcast."""
+    return np.minimum(boxes[..., :2] - edges[..., :2], edges[..., 2:] - boxes[..., 2:]).min(axis=-1)
 
 
-def _vote_mask(sightings: Sequence[Sighting], members: Members) -> CroppedMask | None:
-    """Tiles vote on each pixel that they saw."""
-    tiles = _voters(sightings, members)
-    if len(tiles) == 1:
-        return sightings[tiles[0]].objects.patch(members[tiles[0]][0])
-    boxes = corners(np.concatenate([sightings[tile].objects.windows[members[tile]] for tile in tiles]))
+def _find_neighbours(tiles: Sequence[TileDetections]) -> list[list[int]]:
+    """Return, for each tile, the indices of the tiles that overlap or touch it, including itself."""
+    boxes = _to_boxes([tile.window for tile in tiles])
+    indices, neighbours = find_overlaps(boxes + np.array([-1, -1, 1, 1]), boxes)
+    return [part.tolist() for part in np.split(neighbours, np.flatnonzero(np.diff(indices)) + 1)]
+
+
+def _group_fragments(
+    tiles: Sequence[TileDetections], neighbours: list[list[int]], unfinished: Container[int] = ()
+) -> list[FragmentGroup]:
+    """Group the fragments by object, leaving out all that are linked to an `unfinished` tile and so may still grow.
+
+    The strongest links are followed first. A link is skipped if it would join two objects that one tile has told
+    apart, so that a doubtful mask over both cannot chain them together.
+    """
+    links = [link for pair in _pair_tiles(tiles, neighbours) for link in _link_fragments(tiles, *pair)]
+    fragments = [(tile, index) for tile in range(len(tiles)) for index in range(len(tiles[tile].objects))]
+    pending = _follow_links([fragment for fragment in fragments if fragment[0] in unfinished], links)
+    groups = {(tile, index): {tile: [index]} for tile, index in fragments if (tile, index) not in pending}
+    for link in sorted((link for link in links if link.first not in pending), reverse=True):
+        small, large = sorted((groups[link.first], groups[link.second]), key=len)
+        if small is large:
+            continue
+        same_tile = ((tile, pair) for tile, indices in small.items() for pair in product(indices, large.get(tile, ())))
+        if all(_may_be_one_object(tiles[tile], *pair) for tile, pair in same_tile):
+            for tile, indices in small.items():
+                large.setdefault(tile, []).extend(indices)
+                groups.update(((tile, index), large) for index in indices)
+    return list({id(group): group for group in groups.values()}.values())
+
+
+def _pair_tiles(tiles: Sequence[TileDetections], neighbours: list[list[int]]) -> Iterator[tuple[int, int]]:
+    """Yield the pairs of tiles that overlap, and those that touch along a seam that no third tile covers."""
+    overlaps = [
+        {other for other in near if tile.window.intersect(tiles[other].window).area}
+        for tile, near in zip(tiles, neighbours, strict=True)
+    ]
+    for first, near in enumerate(neighbours):
+        for second in near:
+            if first < second and (second in overlaps[first] or not overlaps[first] & overlaps[second]):
+                yield first, second
+
+
+def _link_fragments(tiles: Sequence[TileDetections], first: int, second: int) -> Iterator[_Link]:
+    """Yield the pairs of fragments whose masks agree in the area that both tiles cover."""
+    tile, other = tiles[first], tiles[second]
+    parts, other_parts = _clip_to_overlap(tile, other.window), _clip_to_overlap(other, tile.window)
+    boxes = (_to_boxes([part.window for _, part in side]) for side in (parts, other_parts))
+    for row, other_row in zip(*find_overlaps(*boxes), strict=True):
+        (index, part), (other_index, other_part) = parts[row], other_parts[other_row]
+        if not (shared := part.shared_area(other_part)):
+            continue
+        areas, cuts = (part.area, other_part.area), (tile.is_cut[index], other.is_cut[other_index])
+        iou = shared / (sum(areas) - shared)
+        same_class = bool(tile.objects.classes[index] == other.objects.classes[other_index])
+        # A tile that sees only part of an object may take it for another class, or see two arms of it as two objects.
+        is_part = any(is_cut and shared >= _MIN_AGREEMENT * area for is_cut, area in zip(cuts, areas, strict=True))
+        if (iou >= _MIN_AGREEMENT and (same_class or any(cuts))) or (same_class and is_part):
+            strength = iou * math.sqrt(tile.score(index) * other.score(other_index))
+            yield _Link(strength if same_class else strength / 2, (first, index), (second, other_index))
+
+
+def _clip_to_overlap(tile: TileDetections, other: Window) -> list[tuple[int, CroppedMask]]:
+    """Return (index, mask) for the tile's objects, clipped to its overlap with `other`.
+
+    If the two tiles only touch, the masks along their seam are projected onto a line one pixel wide.
+    """
+    strip = shared = tile.window.intersect(other)
+    seam_axis = None if shared.area else int(shared.height > 0)
+    if seam_axis == 0:
+        strip = tile.window.intersect(shared._replace(top=shared.top - _SEAM_WIDTH, height=2 * _SEAM_WIDTH))
+    elif seam_axis == 1:
+        strip = tile.window.intersect(shared._replace(left=shared.left - _SEAM_WIDTH, width=2 * _SEAM_WIDTH))
+    parts = []
+    for index in tile.objects.touching(strip).tolist():
+        if part := tile.objects.patch(index).clip(strip):
+            if seam_axis is not None:
+                line = part.mask.max(axis=seam_axis, keepdims=True)
+                corner = (part.window.top, shared.left) if seam_axis == 1 else (shared.top, part.window.left)
+                part = CroppedMask(Window(*corner, *line.shape), line)
+            parts.append((index, part))
+    return parts
+
+
+def _follow_links(fragments: list[Fragment], links: Sequence[_Link]) -> set[Fragment]:
+    """Return these fragments and all that are connected to them."""
+    linked = defaultdict(list)
+    for link in links:
+        linked[link.first].append(link.second)
+        linked[link.second].append(link.first)
+    found, stack = set(), list(fragments)
+    while stack:
+        fragment = stack.pop()
+        found.add(fragment)
+        stack += linked.pop(fragment, ())
+    return found
+
+
+def _may_be_one_object(tile: TileDetections, first: int, second: int) -> bool:
+    """Return whether two objects of one tile may meet outside it. If they touch, the tile has told them apart."""
+    if not (tile.is_cut[first] and tile.is_cut[second]):
+        return False
+    window, mask = tile.objects.patch(first)
+    mask = cv2.dilate(np.pad(mask, 1).view(np.uint8), np.ones((3, 3), np.uint8)).view(bool)
+    dilated = CroppedMask(Window(window.top - 1, window.left - 1, *mask.shape), mask)
+    return not dilated.shared_area(tile.objects.patch(second))
+
+
+def _vote(
+    tiles: Sequence[TileDetections], neighbours: list[list[int]], groups: list[FragmentGroup], min_score: float
+) -> Iterator[_Stitched]:
+    edges = np.array([tile.inner_edges for tile in tiles])
+    for group in groups:
+        if patch := _vote_on_mask(tiles, group):
+            near = neighbours[next(iter(group))]
+            distances = _distance_inside(_to_boxes([patch.window]), edges[near])
+            label, score = _vote_on_class(tiles, group, dict(zip(near, distances.tolist(), strict=True)))
+            if score >= min_score and score > 0:
+                yield patch, label, score
+
+
+def _vote_on_mask(tiles: Sequence[TileDetections], group: FragmentGroup) -> CroppedMask | None:
+    """Let each tile of the group vote for or against each pixel that it covers."""
+    scores = {tile: max(map(tiles[tile].score, indices)) for tile, indices in group.items()}
+    # A tile has no vote if its score is less than half that of a tile that saw the whole object.
+    best_uncut = max((scores[tile] for tile in group if not tiles[tile].is_cut[group[tile][0]]), default=0)
+    voters = [tile for tile in group if scores[tile] >= best_uncut / 2]
+    if len(voters) == 1:
+        return tiles[voters[0]].objects.patch(group[voters[0]][0])
+    boxes = windows_to_boxes(np.concatenate([tiles[tile].objects.windows[group[tile]] for tile in voters]))
     (left, top), (right, bottom) = boxes[:, :2].min(axis=0).tolist(), boxes[:, 2:].max(axis=0).tolist()
-    whole = Window.between(top, left, bottom, right)
-    tile_boxes = corners(np.array([sightings[tile].window for tile in tiles]))
-    mask = np.zeros(whole.size, bool)
-    for block in blocks(whole, _BLOCK_SIDE):
+    bounds = Window.between(top, left, bottom, right)
+    voter_boxes = _to_boxes([tiles[tile].window for tile in voters])
+    mask = np.zeros(bounds.size, bool)
+    for block in blocks(bounds, _BLOCK_SIDE):
         votes = np.zeros(block.size, np.float32)
-        for place in np.flatnonzero(shared_box_areas(corners(np.array([block])), tile_boxes)):
-            sighting, indices = sightings[tiles[place]], members[tiles[place]]
-            seen = block.intersect(sighting.window)
-            says = np.full(seen.size, -1, np.float32)
-            for patch in map(sighting.objects.patch, indices):
-                shared = patch.window.intersect(seen)
-                says[shared.relative_to(seen).slices][patch.part(shared)] = 1
-            trust = max(map(sighting.score, indices)) * (_TRUST_IN_CUT if sighting.is_cut[indices[0]] else 1)
-            votes[seen.relative_to(block).slices] += says * _context(sighting, seen) * trust
-        mask[block.relative_to(whole).slices] = votes > 0
+        for voter in (voters[index] for index in np.flatnonzero(shared_box_areas(_to_boxes([block]), voter_boxes))):
+            tile, indices = tiles[voter], group[voter]
+            covered = block.intersect(tile.window)
+            signs = np.full(covered.size, -1, np.float32)
+            for patch in map(tile.objects.patch, indices):
+                shared = patch.window.intersect(covered)
+                signs[shared.relative_to(covered).slices][patch.part(shared)] = 1
+            weight = scores[voter] * (_CUT_FRAGMENT_WEIGHT if tile.is_cut[indices[0]] else 1)
+            votes[covered.relative_to(block).slices] += signs * _measure_context(tile, covered) * weight
+        mask[block.relative_to(bounds).slices] = votes > 0
     return CroppedMask.tight(mask, top, left)
 
 
-def _vote_class(sightings: Sequence[Sighting], members: Members, room: dict[int, float]) -> tuple[int, float]:
-    """The object's class and score. `room` is how far it lies inside each tile nearby.
+def _measure_context(tile: TileDetections, window: Window) -> np.ndarray:
+    """Return each pixel's distance from the tile's inner edges, up to _FULL_CONTEXT, as (h, w) float32."""
+    left, top, right, bottom = tile.inner_edges
+    rows, columns = np.arange(window.top, window.bottom) + 0.5, np.arange(window.left, window.right) + 0.5
+    vertical = np.minimum(np.minimum(rows - top, bottom - rows), _FULL_CONTEXT)
+    return np.minimum.outer(vertical, np.minimum(columns - left, right - columns), dtype=np.float32)
 
-    Tiles that saw all of it decide, and one that found nothing there votes 0: that removes the slivers that other
-    tiles report along their edges. Where no tile saw all of it, its fragments vote by their area.
+
+def _vote_on_class(
+    tiles: Sequence[TileDetections], group: FragmentGroup, distances: dict[int, float]
+) -> tuple[int, float]:
+    """Return the object's class and score. `distances` tells how far it lies inside each nearby tile.
+
+    The tiles that contain the whole object decide, and one that detected nothing there votes 0. This removes the
+    slivers that other tiles report along their edges. If no tile contains it, the fragments are weighted by area.
     """
-    weights = {tile: min(margin, _AMPLE_CONTEXT) for tile, margin in room.items() if margin >= EDGE_MARGIN}
+    weights = {tile: min(distance, _FULL_CONTEXT) for tile, distance in distances.items() if distance >= EDGE_MARGIN}
     if weights:
-        ballots = [(tile, members[tile][0], weight) for tile, weight in weights.items() if tile in members]
+        votes = [(tile, group[tile][0], weight) for tile, weight in weights.items() if tile in group]
         total = sum(weights.values())
     else:
-        fragments = [(tile, index) for tile, indices in members.items() for index in indices]
-        ballots = [(tile, index, sightings[tile].objects.patch(index).area) for tile, index in fragments]
-        total = sum(weight for *_, weight in ballots)
-    tally: dict[int, float] = {}
-    for tile, index, weight in ballots:
-        label = int(sightings[tile].objects.classes[index])
-        tally[label] = tally.get(label, 0) + sightings[tile].score(index) * weight
-    label = max(tally, key=tally.__getitem__, default=0)
-    return label, min(tally.get(label, 0) / total, 1)
+        votes = [(tile, index, tiles[tile].objects.patch(index).area) for tile in group for index in group[tile]]
+        total = sum(weight for *_, weight in votes)
+    sums: dict[int, float] = defaultdict(float)
+    for tile, index, weight in votes:
+        sums[int(tiles[tile].objects.classes[index])] += tiles[tile].score(index) * weight
+    label = max(sums, key=sums.__getitem__, default=0)
+    return label, min(sums[label] / total, 1)

@@ -1,40 +1,67 @@
-"""Reading an image's views block by block, in an order that runs few tiles twice and keeps few in memory."""
+"""Reading an image's blended tiles block by block, in an order that runs few tiles twice and keeps few in memory.
+
+The image is cut into vertical stripes, a stripe into horizontal bands, a band into panels, and a panel into blocks.
+If each band is a single panel, whole rows of tiles stay in memory. If there is a panel for each tile, only the tiles'
+lower margins do. Only the tiles on the border between two stripes are run twice.
+"""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from anysize.geometry import Size, Window
+from anysize.geometry import Size, Window, round_up
 from anysize.ops.fields import CroppedField, Field, MirroredField, ResizedField
-from anysize.ops.fields import require_finite as require_finite
 from anysize.progress import bar
 from anysize.tiling.blend import TiledField
-from anysize.tiling.schedule import BLOCK_COPIES, Course, TileCost
-from anysize.tiling.view import View
+from anysize.tiling.view import View, ViewGrid
 
 BLOCK_BYTES = 8 << 20
-"""Of class scores at one time: few enough to stay in a CPU's cache."""
+"""The size of one block's scores, which is small enough to stay in a CPU's cache."""
 TILE_BYTES = 640 << 20
-"""For each view, the most that a sweep holds even where there is room for more."""
+"""The most that a sweep holds for each view, even if more memory is available."""
 STRIPE_STEP = 256
-"""Stripes begin on the tiles of a written TIFF."""
-_WIDEST_STRIPE = 64 * STRIPE_STEP
-_GPU_BLOCK_BYTES = 256 << 20
+"""Stripe widths are multiples of this, so that stripes align with the tiles of a written TIFF."""
+_MAX_STRIPE_WIDTH = 64 * STRIPE_STEP
+_MAX_GPU_BLOCK_BYTES = 256 << 20
+_BLOCK_COPIES = 6
+"""How many copies of a block's scores exist while they are resized, blended and averaged."""
+_PANEL_BONUS_BLOCKS = 4
+"""A panel for each tile gives fewer and taller blocks, so it is preferred even if it needs this many blocks more."""
+_BAND_BYTES_PER_PIXEL = 4
+"""The int16 labels of the band that is being filled, and of the one that is being written."""
+
+
+class TileCost(NamedTuple):
+    """The memory that a decoded tile holds."""
+
+    channels: int
+    full_bytes_per_pixel: float
+    min_bytes_per_pixel: float
+    """What remains after the tile has released all the rows that it can."""
+
+    @classmethod
+    def of(cls, tile: Field) -> "TileCost":
+        pixels, last_row = math.prod(tile.size), tile.below(tile.size[0] - 1)
+        return cls(len(tile.read(Window(0, 0, 1, 1))), tile.held_bytes / pixels, last_row.held_bytes / pixels)
 
 
 class Panel(NamedTuple):
+    """A part of a band. The panels of a band come from left to right, and a panel's blocks from top to bottom."""
+
     window: Window
     band: Window
-    """The strip, as wide as the stripe, that it is part of. A band's panels come from left to right."""
     blocks: Iterator[Window]
-    """Strips of the panel, each small enough to be read at once."""
 
 
 class Sweep:
-    """`fields` holds each view's blended tiles, upright and resized to `size`."""
+    """One pass over the views of an image. `fields` holds each view's blended tiles, unflipped and at `size`."""
 
     def __init__(self, views: Sequence[View], size: Size, align_corners: bool = False) -> None:
         self.size, self._views = size, views
@@ -42,64 +69,200 @@ class Sweep:
         self.fields: list[Field] = []
         for view, tiled in zip(views, self._tiled, strict=True):
             unpadded = CroppedField(tiled, view.size)
-            upright = MirroredField(unpadded) if view.mirrored else unpadded
-            self.fields.append(ResizedField(upright, size, align_corners))
+            unflipped = MirroredField(unpadded) if view.mirrored else unpadded
+            self.fields.append(ResizedField(unflipped, size, align_corners))
 
-    def least_room(self, tile: TileCost, *, margin: int = 0, in_strips: bool = False) -> int:
-        """The bytes that `panels` needs at least."""
-        course = self._course(tile, margin, in_strips)
-        return math.ceil(course.held(course.narrowest))
-
-    def windows(self, region: Window, least_height: int = 1) -> Iterator[Window]:
-        """Cover `region` with strips from top to bottom, in stripes from left to right."""
-        return (panel.window for panel in self.panels(region, margin=least_height // 2, in_strips=True))
+    def windows(self, region: Window) -> Iterator[Window]:
+        """Cover `region` with blocks that are as wide as their stripe, in the order in which to read the fields."""
+        return (panel.window for panel in self.panels(region, in_strips=True))
 
     def panels(self, region: Window, *, margin: int = 0, in_strips: bool = False) -> Iterator[Panel]:
-        """Cover `region` in the order of `Course`, for a reader that looks `margin` pixels beyond each block."""
+        """Cover `region` with panels, in the order in which to read the fields. See `SweepSchedule` for the options."""
         with bar("Predicting") as show:
             show(0)
-            course, width = self._planned(region, margin, in_strips)
+            schedule, width = self._choose_schedule(region, margin, in_strips)
             done = 0
             for left in range(region.left, region.right, width):
                 stripe = region._replace(left=left, width=min(width, region.right - left))
                 for view in self._views:
-                    places = view.grid.counting(self._in_grid(view, stripe, margin))
-                    view.expect([view.grid.window(*place) for place in places])
-                for band, window in course.panels(stripe):
-                    ahead = Window.between(band.top, window.left, band.bottom, band.right)
-                    later = Window.between(band.bottom, stripe.left, stripe.bottom, stripe.right)
+                    cells = view.grid.counting(self._map_to_grid(view, stripe, margin))
+                    view.expect([view.grid.window(*cell) for cell in cells])
+                for band, window in schedule.panels(stripe):
+                    rest_of_band = Window.between(band.top, window.left, band.bottom, band.right)
+                    rest_of_stripe = Window.between(band.bottom, stripe.left, stripe.bottom, stripe.right)
+                    unread = [part for part in (rest_of_band, rest_of_stripe) if part.area]
                     for view, tiled in zip(self._views, self._tiled, strict=True):
-                        tiled.keep(*(self._in_grid(view, part, margin) for part in (ahead, later) if part.area))
-                    yield Panel(window, band, course.blocks(window))
+                        tiled.keep(*(self._map_to_grid(view, part, margin) for part in unread))
+                    yield Panel(window, band, schedule.blocks(window))
                     done += window.area
                     show(done / region.area)
 
-    def _course(self, tile: TileCost, margin: int, in_strips: bool) -> Course:
-        return Course(self._views, self.size, tile, STRIPE_STEP, BLOCK_BYTES, margin, in_strips)
-
-    def _planned(self, region: Window, margin: int, in_strips: bool) -> tuple[Course, int]:
-        """The course and the width of its stripes. The first tile is run to see what a tile holds."""
+    def _choose_schedule(self, region: Window, margin: int, in_strips: bool) -> tuple["SweepSchedule", int]:
+        """Return the schedule and its stripe width. This runs the first tile, to measure what a tile holds."""
         view = self._views[0]
         with torch.no_grad():
-            tile = self._tiled[0].sample(self._in_grid(view, region, margin))
-            course = self._course(TileCost.of(tile), margin, in_strips)
+            tile = self._tiled[0].run_first_tile(self._map_to_grid(view, region, margin))
+            schedule = SweepSchedule(self._views, self.size, TileCost.of(tile), margin, in_strips)
             on_cpu = tile.read(Window(0, 0, 1, 1)).is_cpu
-        room = math.inf if view.room is None else view.room
-        width = course.stripe_width(region.width, TILE_BYTES * len(self._views), room, _WIDEST_STRIPE)
+        max_bytes = math.inf if view.max_bytes is None else view.max_bytes
+        width = schedule.choose_stripe_width(region.width, max_bytes)
         if not on_cpu:
-            # On a GPU, each operation has a fixed cost, and there is no cache to stay in.
-            spare = max(room - course.held(width), 0) / BLOCK_COPIES
-            course = replace(course, block_bytes=int(min(BLOCK_BYTES + spare, _GPU_BLOCK_BYTES)))
-        return course, width
+            # Larger blocks are faster on a GPU, where each operation has a fixed cost and there is no cache to fit.
+            spare = max(max_bytes - schedule.peak_bytes(width), 0) / _BLOCK_COPIES
+            schedule = replace(schedule, extra_block_bytes=int(min(spare, _MAX_GPU_BLOCK_BYTES - BLOCK_BYTES)))
+        return schedule, width
 
-    def _in_grid(self, view: View, window: Window, margin: int) -> Window:
-        """The part of a view's grid that is read for `window`, or a pixel or two more."""
+    def _map_to_grid(self, view: View, window: Window, margin: int) -> Window:
+        """Return the part of a view's grid that is read for `window`. It may be a pixel or two too large."""
         spans = []
-        for span, own, side in zip(window.slices, view.size, self.size, strict=True):
-            slack = (view.size != self.size) * (1 + own / side / 2)
-            start, end = (span.start - margin) * own / side - slack, (span.stop + margin) * own / side + slack
-            spans.append((max(math.floor(start), 0), min(math.ceil(end), own)))
+        for span, view_side, side in zip(window.slices, view.size, self.size, strict=True):
+            slack = 0 if view.size == self.size else 1 + view_side / side / 2
+            start = (span.start - margin) * view_side / side - slack
+            end = (span.stop + margin) * view_side / side + slack
+            spans.append((max(math.floor(start), 0), min(math.ceil(end), view_side)))
         (top, bottom), (left, right) = spans
         if view.mirrored:
             left, right = view.size[1] - right, view.size[1] - left
         return Window.between(top, left, bottom, right)
+
+
+@dataclass(frozen=True)
+class SweepSchedule:
+    """The order of a sweep over `views` resized to `size`, and the memory that it needs. No tile is run for this."""
+
+    views: Sequence[ViewGrid]
+    size: Size
+    tile: TileCost
+    margin: int = 0
+    """How many pixels beyond each block the caller reads."""
+    in_strips: bool = False
+    """Whether blocks must be as wide as the stripe, as they must when scores are written to a file."""
+    extra_block_bytes: int = 0
+
+    def min_bytes(self) -> int:
+        """Return the memory that the sweep needs with its narrowest stripes."""
+        return math.ceil(self.peak_bytes(self._min_width))
+
+    def peak_bytes(self, width: int) -> float:
+        """Return the memory that the sweep needs with stripes of `width`."""
+        width = min(width, self.size[1])
+        return self._bytes_by_tile(width) if self._goes_by_tile(width) else self._bytes_by_row(width)
+
+    def choose_stripe_width(self, length: int, max_bytes: float) -> int:
+        """Return the width of the fewest equal stripes over `length` that fit in `max_bytes`, or the minimum width.
+
+        Stripes also narrow to fit TILE_BYTES, but not below two tiles, since the tiles on their borders run twice.
+        """
+        count = math.ceil(length / max(_MAX_STRIPE_WIDTH, 2 * self._min_width))
+        while True:
+            width = round_up(math.ceil(length / count), STRIPE_STEP)
+            limit = max_bytes
+            if length / (count + 1) >= 2 * self._min_width:
+                limit = min(limit, TILE_BYTES * len(self.views))
+            if width <= self._min_width or self.peak_bytes(width) <= limit:
+                return max(width, self._min_width)
+            count += max(count // 16, 1)
+
+    def panels(self, stripe: Window) -> Iterator[tuple[Window, Window]]:
+        """Yield (band, panel) for each panel of a stripe."""
+        by_tile = self._goes_by_tile(stripe.width)
+        lefts = self._tile_edges(self.views[0], 1) if by_tile else []
+        tops: list[int] = []
+        for view in self.views:
+            tops += self._tile_edges(view, 0)[:: self._rows_at_once(view, stripe.width)]
+        for top, bottom in _split_range(stripe.top, stripe.bottom, sorted(tops)):
+            band = Window.between(top, stripe.left, bottom, stripe.right)
+            if by_tile:
+                for left, right in _split_range(stripe.left, stripe.right, lefts):
+                    yield band, Window.between(top, left, bottom, right)
+            else:
+                yield from ((block, block) for block in self.blocks(band))
+
+    def blocks(self, panel: Window) -> Iterator[Window]:
+        """Cut a panel into horizontal strips that are small enough to be read at once."""
+        height = self._block_height(panel.width)
+        for top in range(panel.top, panel.bottom, height):
+            yield Window(top, panel.left, min(height, panel.bottom - top), panel.width)
+
+    @cached_property
+    def _min_width(self) -> int:
+        """The width of one tile. A view that is a single tile stays in memory, so it allows any width."""
+        widths = [view.grid.tile[1] / self._scale(view, 1) for view in self.views if view.grid.tile != view.grid.size]
+        return round_up(math.ceil(max(widths, default=1)), STRIPE_STEP)
+
+    @cached_property
+    def _block_bytes_per_pixel(self) -> float:
+        area_scale = max(self._scale(view, 0) * self._scale(view, 1) for view in self.views)
+        return 4 * max(self.tile.channels, 4) * max(area_scale, 1)
+
+    def _scale(self, view: ViewGrid, axis: int) -> float:
+        return view.size[axis] / self.size[axis]
+
+    def _view_margin(self, view: ViewGrid, axis: int) -> int:
+        """Return how many of the view's pixels beyond a block are read, including those for interpolation."""
+        scale = self._scale(view, axis)
+        return math.ceil(self.margin * scale + (0 if view.size == self.size else 2 + scale))
+
+    def _tile_edges(self, view: ViewGrid, axis: int) -> list[int]:
+        """Return, for each row (axis 0) or column (axis 1) of a view's tiles, the first pixel that may need it."""
+        starts = (view.grid.rows, view.grid.columns)[axis].spans[0]
+        return [math.floor((start - self._view_margin(view, axis)) / self._scale(view, axis)) for start in starts]
+
+    def _columns_needed(self, view: ViewGrid, width: float) -> int:
+        """Return the most columns of tiles that any stripe of `width` needs."""
+        starts, ends = map(np.array, view.grid.columns.spans)
+        length = width * self._scale(view, 1) + 2 * self._view_margin(view, 1)
+        return int((np.searchsorted(starts, ends - 1 + length) - np.arange(len(ends))).max())
+
+    def _rows_at_once(self, view: ViewGrid, width: int) -> int:
+        return min(math.ceil(view.at_once / self._columns_needed(view, width)), len(view.grid.rows.starts))
+
+    def _block_height(self, width: int) -> int:
+        height = int((BLOCK_BYTES + self.extra_block_bytes) / (self._block_bytes_per_pixel * width))
+        return max(height, 2 * self.margin, 1)
+
+    def _block_peak_bytes(self, width: int) -> float:
+        height = min(self._block_height(width) + 2 * self.margin, self.size[0])
+        return _BLOCK_COPIES * self._block_bytes_per_pixel * height * (width + 2 * self.margin)
+
+    def _tile_bytes(self, view: ViewGrid) -> float:
+        return self.tile.full_bytes_per_pixel * view.grid.tile[0] * view.grid.tile[1]
+
+    def _lower_margin_bytes(self, view: ViewGrid) -> float:
+        """Return the most that one column still holds of the tiles above when it starts a new row."""
+        rows, (_, full, least) = view.grid.rows, self.tile
+        starts, most = rows.spans[0], 0.0
+        # All rows but the last are evenly spaced, so it is enough to check the last few.
+        for index in range(max(len(starts) - 3, 1), len(starts)):
+            top = starts[index] - 2 * self._view_margin(view, 0)
+            above = (row for row in rows.counting(top, top + 1) if row < index)
+            shares = [(rows.starts[row] + rows.tile - top) / rows.tile for row in above]
+            most = max(most, sum(max(full * min(share, 1), least) for share in shares))
+        return most * view.grid.tile[0] * view.grid.tile[1]
+
+    def _goes_by_tile(self, width: int) -> bool:
+        """Return whether a stripe has a panel for each tile, as opposed to one for each band."""
+        bonus = _PANEL_BONUS_BLOCKS * (BLOCK_BYTES + self.extra_block_bytes)
+        return self._bytes_by_tile(width) < self._bytes_by_row(width) + bonus
+
+    def _bytes_by_row(self, width: int) -> float:
+        tiles = 0.0
+        for view in self.views:
+            column = self._tile_bytes(view) * self._rows_at_once(view, width) + self._lower_margin_bytes(view)
+            tiles += self._columns_needed(view, width) * column
+        return tiles + self._block_peak_bytes(width)
+
+    def _bytes_by_tile(self, width: int) -> float:
+        view, *others = self.views
+        if self.in_strips or others or view.mirrored or view.at_once > 1:
+            return math.inf
+        tile_height, tile_width = (view.grid.tile[axis] / self._scale(view, axis) for axis in (0, 1))
+        tiles = self._columns_needed(view, 1) * self._tile_bytes(view)
+        margins = (self._columns_needed(view, width) + self._columns_needed(view, 1)) * self._lower_margin_bytes(view)
+        band = _BAND_BYTES_PER_PIXEL * tile_height * width
+        return tiles + margins + band + self._block_peak_bytes(min(math.ceil(tile_width), width))
+
+
+def _split_range(start: int, end: int, edges: list[int]) -> Iterator[tuple[int, int]]:
+    """Split the range from `start` to `end` at those of the sorted `edges` that lie inside it."""
+    return pairwise([start, *sorted(set(edges[bisect_right(edges, start) : bisect_left(edges, end)])), end])

@@ -1,7 +1,7 @@
-"""What the predictor hands to a task's merger."""
+"""A view is one pass over an image, at one scale and perhaps flipped. Test-time augmentation runs several."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from anysize.geometry import Size, Transform, Window
@@ -11,33 +11,38 @@ from anysize.progress import say
 
 
 @dataclass(frozen=True)
-class View:
-    """One pass over an image: resized to `size`, perhaps mirrored, padded right and below to the grid, and tiled."""
+class ViewGrid:
+    """The geometry of a view. The image is resized to `size`, perhaps mirrored, padded right and below, and tiled."""
 
     size: Size
     mirrored: bool
     grid: TileGrid
-    run: Callable[[Sequence[Window]], list[Any]]
-    """`Task.decode` for windows of the grid."""
-    at_once: int = 1
-    """How many windows `run` works on side by side. Above one, mergers ask for whole rows of tiles."""
-    is_blank: Callable[[Window], bool] = lambda window: False
-    """Whether a window of the grid shows only nodata, so that it need not be run."""
-    expect: Callable[[Sequence[Window]], None] = lambda windows: None
-    """Told the windows that will be run next, in order, so that they can be read ahead."""
-    room: int | None = None
-    """The bytes that the merger may hold for all of the image's views together. None: no limit."""
-    count_results: Callable[[int, float], None] = lambda held, done: None
-    """Told the bytes of the image's points or objects so far, and the share of the image that is done. It raises if
-    they do not fit the memory."""
-    object_limit: Callable[[Size], ObjectLimit | None] = lambda size: None
-    """The network's, for a window of this size."""
-    rerun: Callable[[Window, int], Any] = lambda window, factor: None
-    """`Task.decode` for one window of any size, with the network's limits on objects multiplied by a factor."""
-    warn: Callable[[str], None] = say
-    """The predictor's prints each message once, however many images it applies to."""
+    at_once: int = field(default=1, kw_only=True)
+    """How many tiles are run in parallel. If it is above one, methods ask for whole rows of tiles."""
 
-    def frame_to(self, size: Size) -> Transform:
-        """From the grid's coordinates to those of the upright image at `size`."""
-        working = Transform.identity(self.size)
-        return (working.flip() if self.mirrored else working).resize(size)
+    def transform_to(self, size: Size) -> Transform:
+        """Return the transform from the grid's coordinates to those of the unflipped image at `size`."""
+        identity = Transform.identity(self.size)
+        return (identity.flip() if self.mirrored else identity).resize(size)
+
+
+@dataclass(frozen=True)
+class View(ViewGrid):
+    """A view with the callbacks through which `Method.merge` uses the predictor. Windows are those of the grid."""
+
+    run: Callable[[Sequence[Window]], list[Any]]
+    """Runs the network on tiles, and returns what `Method.decode` gives for each."""
+    is_blank: Callable[[Window], bool] = lambda window: False
+    """Tells whether a tile shows only nodata, so that it need not be run."""
+    expect: Callable[[Sequence[Window]], None] = lambda windows: None
+    """Announces the tiles that will be run next, in order, so that they can be prefetched."""
+    max_bytes: int | None = None
+    """The memory that merging may use for all views of the image together, or None for no limit."""
+    check_results: Callable[[int, float], None] = lambda result_bytes, share_done: None
+    """Raises an error if the points or objects found so far in the image do not fit in memory."""
+    object_limit: Callable[[Size], ObjectLimit | None] = lambda size: None
+    """Gives the network's limit on the number of objects in a tile of this size."""
+    rerun: Callable[[Window, int], Any] = lambda window, factor: None
+    """Runs one window of any size, with the network's limits on objects multiplied by a factor."""
+    warn: Callable[[str], None] = say
+    """Prints a warning. The predictor prints each one once, however many images it applies to."""

@@ -1,0 +1,340 @@
+"""Dividing a memory limit among the network, the batch, merging, files, and the points or objects that are found.
+
+Of these, only the tile size changes the result. So it shrinks last, only under a limit that the user gave, and only if
+it was chosen automatically. The amount of memory that happens to be free never changes a result.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+from anysize.errors import InputError
+from anysize.geometry import Size, describe
+from anysize.inference.footprint import Footprint
+from anysize.inference.layout import TileLayout
+from anysize.io.allowance import LEAST_IO_BYTES, USUAL_IO_BYTES, io_memory, whole_image_bytes
+from anysize.methods.base import Method
+from anysize.models.network import Network
+from anysize.ops.memory import release_freed_memory
+from anysize.plan.amounts import amount
+from anysize.plan.free_memory import free_bytes, resident_bytes
+from anysize.progress import say
+from anysize.structures.raster import Raster
+from anysize.tiling import sweep
+
+_SHARE_OF_FREE = 0.9
+_IO_SHARE, _PYTORCH_BYTES = 1 / 8, 500 << 20
+"""Reading and writing files get this share of what PyTorch itself leaves."""
+_NEARLY_FULL = 0.9
+_CUDA_CONTEXT_BYTES = 600 << 20
+"""The memory of the driver and its libraries, which PyTorch does not count."""
+_RERUN_MARGIN = 1.04
+"""Memory use varies from run to run, and a limit or tile that a message suggests must fit in the next run."""
+_GPU_BATCH_PIXELS = 1 << 21
+_FRAGMENTATION = 1.1
+_FIXED_BYTES = 110 << 20
+"""For libraries that load on first use, their threads' buffers, and transformed convolution filters."""
+_SAFE_BYTES, _SAFE_BYTES_PER_PIXEL = 1 << 30, 8 << 10
+"""This is several times what any built-in network needs. If so much is available, the network is not measured."""
+_INPUT_COPIES = 4
+_MAX_SUGGESTED_TILE = 1024
+_MAX_PIXELS_READ_AT_ONCE = 1 << 22
+_RESULT_COPIES = 5
+"""Sorting the points or objects of an image, removing duplicates and writing take this many times their bytes."""
+_MIN_RESULT_BYTES = 8 << 20
+"""This much of _FIXED_BYTES is always available for points or objects."""
+_RESULT_SHARE = 1 / 4
+"""The share of spare memory for points or objects, until those of some image have needed more."""
+
+
+class MemoryLimitTooLowError(InputError):
+    """The limit is too low for any image, so there is no use in trying the next one."""
+
+
+class ResultsOverflowError(Exception):
+    """The points or objects outgrew their share of the memory. They get a larger one when the image starts again."""
+
+
+class MemoryLimit:
+    """The limit on a CUDA device's memory or, for any other device, on the memory of this process.
+
+    If none is `given`, the limit is this process's share of the free memory, among `processes` on one machine.
+    """
+
+    def __init__(self, given: int | None, device: torch.device, processes: int) -> None:
+        self._device, self.given, self.on_host = device, given, device.type != "cuda"
+        self._available = on_host = resident_bytes() + int(_SHARE_OF_FREE * free_bytes() / processes)
+        if not self.on_host:
+            free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+            self._available = _CUDA_CONTEXT_BYTES + int(_SHARE_OF_FREE * free)
+        self._limit = given or self._available
+        self._io_bytes = _io_share(min(self._limit, on_host) if self.on_host else on_host)
+        self._scopes: list[ExitStack] = []
+
+    def used_bytes(self) -> int:
+        return resident_bytes() if self.on_host else _CUDA_CONTEXT_BYTES + torch.cuda.memory_allocated(self._device)
+
+    def spare_bytes(self, need: float) -> int:
+        """Return what is left beside `need` and the share for files, of the limit or of the free memory if less."""
+        return math.floor(min(self._limit, self._available) - self._add_io(need))
+
+    def fits(self, need: float) -> bool:
+        """Return whether `need` and the share for files are within the limit, even if less memory is free."""
+        return self._add_io(need) <= self._limit
+
+    def trim_heap_if_nearly_full(self) -> None:
+        if self.on_host and resident_bytes() > _NEARLY_FULL * self._limit:
+            release_freed_memory()
+
+    def shrink_io_caches(self) -> None:
+        """From now on, give reading and writing the least memory that they work with."""
+        if self._io_bytes > LEAST_IO_BYTES:
+            self._io_bytes = LEAST_IO_BYTES
+            if self._scopes:
+                self._scopes[-1].enter_context(io_memory(self._io_bytes))
+
+    def suggest_limit(self, need: float) -> str:
+        """Return the lowest limit that fits `need`, as the option that sets it or as the memory to free."""
+        files = _io_share((need - _PYTORCH_BYTES * _IO_SHARE) / (1 - _IO_SHARE)) if self.on_host else 0
+        least = amount(_RERUN_MARGIN * (need + files))
+        if self.given:
+            return f"Give --memory {least} or more (in training, --set inference.memory={least})"
+        return f"Free {least} in all"
+
+    def make_error(self, purpose: str, need: float, alternative: str | None) -> InputError:
+        limit = amount(self._limit)
+        subject = f"the memory limit of {limit} is" if self.given else f"the {limit} that are free are"
+        remedy = self.suggest_limit(need) + (f", or {alternative}." if alternative else ".")
+        return InputError(f"{subject} not enough for {purpose}", remedy)
+
+    @contextmanager
+    def enforce(self) -> Iterator[None]:
+        """Hold reading and writing to their share, and make a GPU's allocator fail rather than exceed the limit."""
+        with io_memory(self._io_bytes), self.cap_gpu(self.given or math.inf), ExitStack() as scope:
+            self._scopes.append(scope)
+            try:
+                yield
+            finally:
+                self._scopes.pop()
+
+    @contextmanager
+    def cap_gpu(self, limit: float) -> Iterator[None]:
+        """Cap the GPU's allocator at `limit`. It is left alone unless the user gave a limit."""
+        if self.on_host or not self.given:
+            yield
+            return
+        before = torch.cuda.get_per_process_memory_fraction(self._device)
+        share = (limit - _CUDA_CONTEXT_BYTES) / torch.cuda.mem_get_info(self._device)[1]
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(min(max(share, 0.0), 1.0), self._device)
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(before, self._device)
+
+    def _add_io(self, need: float) -> float:
+        return need + self._io_bytes if self.on_host else need
+
+
+class MemoryPlan(NamedTuple):
+    """How one image is predicted within the limit."""
+
+    layout: TileLayout
+    batch: int
+    merge_bytes: int
+    result_bytes: float
+    """The memory for the points or objects that are found."""
+    is_tight: bool = False
+    total_bytes: float = 0
+    """If memory is tight, what the process needs with the plan's tile size, not counting points or objects."""
+
+
+class MemoryPlanner:
+    """Chooses a `MemoryPlan` for each image. `measure` gives the network's footprint, and is called at most once.
+
+    The plan must also fit dense `scores` if they will be read, and the result if it is `kept` in memory.
+    """
+
+    def __init__(
+        self,
+        limit: MemoryLimit,
+        network: Network,
+        method: Method,
+        measure: Callable[[], Footprint],
+        *,
+        batches: bool,
+        scores: bool,
+        kept: bool,
+    ) -> None:
+        self._limit, self._network, self._method, self._measure = limit, network, method, measure
+        self._batches, self._scores, self._kept = batches, scores, kept
+        self._idle_bytes = 0
+        self._results_come_first = False
+        self._announced_tiles: set[Size] = set()
+        self.oom_retries = 0
+        """How often memory has run out despite the plan. Each retry makes later plans smaller."""
+
+    def plan(self, layout: TileLayout, image: Raster) -> MemoryPlan:
+        """Return the plan for an image, or raise an InputError that names the least memory that would do."""
+        limit, pixels = self._limit, math.prod(self._input_size(layout, image))
+        batch = max(_GPU_BATCH_PIXELS // pixels, 1) if self._batches else 1
+        safe_bytes = _SAFE_BYTES + _SAFE_BYTES_PER_PIXEL * pixels * batch + self._image_bytes(layout, image)
+        merge_bytes = limit.spare_bytes(limit.used_bytes() + safe_bytes)
+        spare = merge_bytes - sweep.TILE_BYTES * len(layout.views(image.size))
+        if spare < 0 or pixels > _GPU_BATCH_PIXELS or self.oom_retries or self._results_come_first:
+            return self._plan_by_footprint(layout, image, batch)
+        result_bytes = (spare + _SAFE_BYTES / 2) / _RESULT_COPIES if limit.on_host else math.inf
+        return MemoryPlan(layout, batch, merge_bytes, result_bytes)
+
+    def check_results(self, plan: MemoryPlan, result_bytes: int, share_done: float) -> None:
+        """Raise an error if the points or objects that were found in a share of an image do not fit."""
+        if result_bytes <= plan.result_bytes:
+            return
+        if not self._results_come_first:
+            self._results_come_first = True
+            raise ResultsOverflowError
+        # The suggested limit must hold even if the rest of the image is three times as dense.
+        need = plan.total_bytes + _RESULT_COPIES * result_bytes * (1 + 3 * (1 - share_done) / share_done)
+        raise self._limit.make_error("the points or objects found in this image", need, "cut the image into parts")
+
+    @cached_property
+    def _footprint(self) -> Footprint:
+        # The measurement tells how low the limit may be, so it has to run under any limit.
+        with self._limit.cap_gpu(math.inf):
+            return self._measure()
+
+    def _plan_by_footprint(self, wanted: TileLayout, image: Raster, batch: int) -> MemoryPlan:
+        limit, layouts = self._limit, [wanted, *wanted.shrink_tiles()]
+        merging = [self._merge_bytes(layout, image) for layout in layouts]
+        needs = [
+            _FIXED_BYTES + self._pass_bytes(layout, image) + self._image_bytes(layout, image) + _FRAGMENTATION * merge
+            for layout, merge in zip(layouts, merging, strict=True)
+        ]
+        image_bytes = weight_bytes = 0
+        if limit.on_host:
+            release_freed_memory()
+            image_bytes = image.held_bytes
+            weight_bytes = sum(weight.nbytes for weight in self._network.state_dict().values())
+        used = limit.used_bytes() - image_bytes
+        # The first figure is kept, so that all images get the same tile, and a long job is not refused halfway.
+        self._idle_bytes = self._idle_bytes or used
+        # The limit must also allow for loading the model, when its weights are held twice.
+        totals = [self._idle_bytes + max(need, weight_bytes) for need in needs]
+        index = 0
+        if limit.given:
+            index = self._choose_tile(layouts, totals, image, batch)
+        else:
+            self._require_free_memory(layouts, totals, image)
+
+        spare = max(limit.spare_bytes(used + needs[index]), 0) >> self.oom_retries
+        pass_bytes, result_bytes = self._pass_bytes(layouts[index], image), math.inf
+        if limit.on_host:
+            reserved = spare if self._results_come_first else int(_RESULT_SHARE * spare)
+            spare -= reserved
+            # The results are copied only after the network has finished, so the copies can use its memory.
+            result_bytes = _MIN_RESULT_BYTES + min(reserved, (reserved + pass_bytes) // _RESULT_COPIES)
+        batch = min(max(batch >> self.oom_retries, 1), 1 + spare // 2 // pass_bytes)
+        merge_bytes = merging[index] + int((spare - (batch - 1) * pass_bytes) / _FRAGMENTATION)
+        return MemoryPlan(layouts[index], batch, merge_bytes, result_bytes, is_tight=True, total_bytes=totals[0])
+
+    def _choose_tile(self, layouts: list[TileLayout], totals: list[float], image: Raster, batch: int) -> int:
+        """Return the index of the first layout that fits the limit that the user gave."""
+        limit, cheapest = self._limit, totals.index(min(totals))
+        if not limit.fits(totals[cheapest]) and not self.oom_retries:
+            raise self._make_error(layouts[cheapest], totals[cheapest], image, _suggest_smaller_tile(layouts))
+        # After an out-of-memory error, halve the batch; after further ones, also shrink the tile.
+        shrinks = self.oom_retries - 1 if batch > 1 else self.oom_retries
+        first = min(max(shrinks, 0), len(layouts) - 1)
+        index = next((index for index in range(first, len(layouts)) if limit.fits(totals[index])), cheapest)
+        tile, wanted = layouts[index].plan.inference.tile, layouts[0].plan.inference.tile
+        is_smaller = self._input_size(layouts[index], image) != self._input_size(layouts[0], image)
+        if is_smaller and tile not in self._announced_tiles:
+            self._announced_tiles.add(tile)
+            remedy = "" if self.oom_retries else f" {limit.suggest_limit(totals[0])} to keep the model's tiles."
+            say(f"To fit the memory, tiles are {describe(tile)} and not {wanted[0]}x{wanted[1]}.{remedy}")
+        return index
+
+    def _require_free_memory(self, layouts: list[TileLayout], totals: list[float], image: Raster) -> None:
+        """Raise an error, which names a tile that fits, unless the first layout fits the free memory."""
+        limit = self._limit
+        # The estimate errs on the safe side. A GPU can simply try, since it fails cleanly where a host kills.
+        if not limit.on_host or limit.fits(totals[0]):
+            return
+        limit.shrink_io_caches()
+        if limit.fits(totals[0]):
+            return
+        alternative = _suggest_smaller_tile(layouts)
+        for layout, total in zip(layouts, totals, strict=True):
+            if limit.fits(_RERUN_MARGIN * total):
+                alternative = f"{_suggest_tile(layout.plan.inference.tile)}, which changes the result slightly"
+                break
+        raise self._make_error(layouts[0], totals[0], image, alternative)
+
+    def _make_error(self, layout: TileLayout, total: float, image: Raster, alternative: str | None) -> InputError:
+        purpose = f"tiles of {describe(self._input_size(layout, image))} of"
+        if layout.plan.inference.whole:
+            purpose = "one whole pass over"
+        error = self._limit.make_error(f"{purpose} an image of {describe(image.size)}", total, alternative)
+        if self._limit.fits(self._idle_bytes + _FIXED_BYTES):
+            return error
+        return MemoryLimitTooLowError(error.cause, error.remedy)
+
+    def _input_size(self, layout: TileLayout, image: Raster) -> Size:
+        largest_tile = max((view.grid.tile for view in layout.views(image.size)), key=math.prod)
+        return self._network.input_size(largest_tile, aligned=layout.plan.inference.align)
+
+    def _pass_bytes(self, layout: TileLayout, image: Raster) -> int:
+        return math.ceil(_FRAGMENTATION * self._footprint.peak(self._input_size(layout, image)))
+
+    def _merge_bytes(self, layout: TileLayout, image: Raster) -> int:
+        views, head, tile = layout.views(image.size), self._network.head, self._footprint.tile
+        return self._method.merge_bytes(image.size, views, head, layout.plan.labels, tile, self._scores)
+
+    def _image_bytes(self, layout: TileLayout, image: Raster) -> int:
+        """Return the host memory for the image, for reading its tiles, and for the result if that is kept."""
+        if not self._limit.on_host:
+            return 0
+        views, image_pixels = layout.views(image.size), math.prod(image.size)
+        tile_pixels = math.prod(self._input_size(layout, image))
+        source_pixels = min(tile_pixels * image_pixels // min(math.prod(view.size) for view in views), image_pixels)
+        if layout.plan.data.resampling != "bilinear":
+            # Antialiased shrinking reads the source strip by strip.
+            source_pixels = min(source_pixels, _MAX_PIXELS_READ_AT_ONCE)
+        prefetched = tile_pixels * len(views)
+        total = 4 * (image.channels + 1) * (max(_INPUT_COPIES * tile_pixels, 3 * source_pixels) + prefetched)
+        # A small image is already counted in the share for files.
+        if image.held_bytes > whole_image_bytes():
+            total += image.held_bytes
+        if steps := [size for scale in layout.scales(image.size) for size in layout.whole_resizes(image, scale)]:
+            sample_bytes = 1 if image.dtype == "uint8" else 4
+            total += 2 * image.channels * sample_bytes * (image_pixels + sum(map(math.prod, steps)))
+        if self._kept:
+            score_bytes = 4 * self._method.channels(layout.plan.labels) if self._scores else 0
+            total += (self._method.result_bytes + score_bytes) * image_pixels
+        return total + image.reading_bytes
+
+
+def out_of_memory_remedy(tile: Size) -> str:
+    """Return what to do when a single tile of this size has run out of memory."""
+    height, width = (min(max(side // 2, 1), _MAX_SUGGESTED_TILE) for side in tile)
+    return f"Free some memory, or leave out --whole and {_suggest_tile((height, width))}."
+
+
+def _suggest_tile(tile: Size) -> str:
+    size = f"{tile[0]}x{tile[1]}"
+    return f"give --tile {size} (in training, --set inference.tile={size})"
+
+
+def _suggest_smaller_tile(layouts: list[TileLayout]) -> str | None:
+    """There is nothing to suggest if smaller tiles have already been tried."""
+    if len(layouts) > 1:
+        return None
+    return "predict in tiles with --tile 512" if layouts[0].plan.inference.whole else "give a smaller --tile"
+
+
+def _io_share(limit: float) -> int:
+    return int(min(max((limit - _PYTORCH_BYTES) * _IO_SHARE, LEAST_IO_BYTES), USUAL_IO_BYTES))

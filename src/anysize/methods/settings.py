@@ -1,0 +1,63 @@
+"""The `instance` and `keypoints` sections of a plan."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
+
+from anysize.settings import Settings, Share
+from anysize.structures.keypoints import PointNames
+
+
+class InstanceSettings(Settings):
+    min_score: Share = 0.05
+    """Objects below this score are dropped. It is low because AP rewards doubtful detections."""
+    score_threshold: Share = 0.5
+    """Objects with at least this score are counted, listed and drawn. Validation chooses it."""
+    duplicate_iou: Share = 0.7
+    """If two masks have a higher IoU than this, the one with the lower score is a duplicate."""
+    duplicate_cover: Share = 0.7
+    """A mask is also a duplicate if better ones of its class cover more than this share. At 1, objects may nest."""
+    redo_crowded: bool | None = None
+    """Whether to redo a tile that reaches the network's limit on objects. None means yes, unless duplicate_iou is 1."""
+
+    @property
+    def redoes_crowded_tiles(self) -> bool:
+        # An imported model has duplicate_iou 1, and must give exactly what its original library gives.
+        return self.duplicate_iou < 1 if self.redo_crowded is None else self.redo_crowded
+
+
+def _to_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.replace(",", " ").split()
+    return [value] if isinstance(value, int | float) else value
+
+
+_Numbers = Annotated[tuple[PositiveFloat, ...], BeforeValidator(_to_list), Field(min_length=1)]
+
+
+class KeypointSettings(Settings):
+    sigma: Annotated[float, Field(ge=0.5, le=64)] = 2.0
+    """The width of the target Gaussians, in pixels of the rescaled image. At least 3/4 of the head's stride is used."""
+    separation: PositiveInt | None = None
+    """If two peaks of a heatmap are within this many rescaled pixels, the lower one is dropped. None means sigma."""
+    threshold: Share | None = None
+    """The lowest score of a point that is reported. None means `calibrated_threshold`."""
+    calibrated_threshold: Share = 0.2
+    """The threshold that validation chose."""
+    max_points: PositiveInt | None = None
+    """The most points that one heatmap gives in an image."""
+    one_object: bool | None = None
+    """Whether to report only each name's best point, all as one object. None means if the data had one an image."""
+    distances: _Numbers = (2.0, 4.0)
+    """The distances, in pixels of the original image, at which AP and PCK are measured."""
+    match_radius: PositiveFloat = 8.0
+    """A labelled point is missed if there is no detection within this many pixels of the original image."""
+    oks_sigmas: _Numbers | None = None
+    """One OKS sigma for all keypoints, or one for each. None means COCO's for its person keypoints, and else 0.1."""
+
+    @property
+    def least_score(self) -> float:
+        return self.calibrated_threshold if self.threshold is None else self.threshold
+
+    def has_one_object(self, names: PointNames) -> bool:
+        return names.one_object if self.one_object is None else self.one_object
