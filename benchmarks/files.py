@@ -18,8 +18,8 @@ import psutil
 import tifffile
 
 from anysize.geometry import Window
-from anysize.io.allowance import io_memory
-from anysize.io.disk_copy import parked
+from anysize.io.disk_copy import spill_to_disk
+from anysize.io.memory import limit_io_memory
 from anysize.io.open import open_raster
 from anysize.io.write import raster_writer
 
@@ -74,14 +74,14 @@ def measure(work: Callable[[Path], None], path: Path) -> None:
 
     threading.Thread(target=watch, daemon=True).start()
     started = time.process_time()
-    with io_memory(ALLOWANCE):
+    with limit_io_memory(ALLOWANCE):
         work(path)
     stop.set()
     print(f"{path.name}: {time.process_time() - started:.1f} s, {(max(held) - held[0]) / 1e6:.0f} MB")
 
 
 def crops(path: Path) -> None:
-    corners, on_disk = np.random.default_rng(0).integers(0, 3000, (10, 2)).tolist(), parked(open_raster(path))
+    corners, on_disk = np.random.default_rng(0).integers(0, 3000, (10, 2)).tolist(), spill_to_disk(open_raster(path))
     for name, opened in (("decoded again", lambda: open_raster(path)), ("from disk", lambda: on_disk)):
         started = time.process_time()
         for corner in corners:

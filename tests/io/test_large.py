@@ -1,4 +1,4 @@
-"""Small files under a tiny allowance take the paths of huge ones."""
+"""Small files under a tiny memory_limit take the paths of huge ones."""
 
 import gc
 import shutil
@@ -19,8 +19,8 @@ from PIL import Image, ImageOps
 from anysize.data.warp import warp_image
 from anysize.errors import InputError
 from anysize.geometry import Transform, Window
-from anysize.io import allowance, pictures, scratch, streams, tiff_pixels
-from anysize.io.disk_copy import DiskCopy, parked
+from anysize.io import disk_copy, memory, pictures, streams, tiff_pixels
+from anysize.io.disk_copy import DiskCopy, spill_to_disk
 from anysize.io.open import list_images, open_raster, open_stored
 from anysize.structures.raster import ArrayRaster
 from anysize.tasks.picture import overlay_size, picture
@@ -31,7 +31,7 @@ SIZE = 203, 171
 
 @pytest.fixture
 def tight(monkeypatch):
-    monkeypatch.setattr(allowance, "_total", 24 * 1500)
+    monkeypatch.setattr(memory, "_limit", 24 * 1500)
 
 
 def texture(bands=3, dtype="u1", size=SIZE):
@@ -106,6 +106,15 @@ def test_jpeg_has_pillows_very_pixels(tmp_path, tight, mode, options, orientatio
     assert (open_raster(tmp_path / "ü.jpg").reading_bytes > 0) == (mode == "CMYK" or "progressive" in options)
 
 
+def test_a_jpeg_is_decoded_in_one_piece_if_pillow_cannot_stream_it(tmp_path, tight, monkeypatch):
+    assert pictures.CAN_STREAM_JPEG
+    Image.fromarray(texture()).save(tmp_path / "a.jpg")
+    expected = streamed(tmp_path / "a.jpg")
+    monkeypatch.setattr(pictures, "CAN_STREAM_JPEG", False)
+    assert open_raster(tmp_path / "a.jpg").reading_bytes > 0
+    np.testing.assert_array_equal(streamed(tmp_path / "a.jpg"), expected)
+
+
 @pytest.mark.parametrize("name", ["a.png", "a.jpg"])
 def test_a_picture_cut_short_fails_each_time_that_its_end_is_read(tmp_path, tight, name):
     Image.fromarray(texture()).save(tmp_path / name)
@@ -118,8 +127,8 @@ def test_a_picture_cut_short_fails_each_time_that_its_end_is_read(tmp_path, tigh
 
 def test_threads_and_stripes_decode_a_picture_once(tmp_path, tight, monkeypatch):
     Image.fromarray(texture()).save(tmp_path / "a.png")
-    calls, decode = [], pictures.png_bands
-    monkeypatch.setattr(pictures, "png_bands", lambda *arguments: calls.append(1) or decode(*arguments))
+    calls, decode = [], pictures.stream_png
+    monkeypatch.setattr(pictures, "stream_png", lambda *arguments: calls.append(1) or decode(*arguments))
     with ThreadPoolExecutor(3) as pool:
         for pixels in pool.map(swept, [open_raster(tmp_path / "a.png")] * 3):
             np.testing.assert_array_equal(pixels, texture())
@@ -130,7 +139,7 @@ def test_sample_files_read_the_same_as_large_ones(shared, monkeypatch):
     for path in list_images(shared / "data" / "formats"):
         small = open_raster(path)
         with monkeypatch.context() as patch:
-            patch.setattr(allowance, "_total", max(small.nbytes // 8, 24))
+            patch.setattr(memory, "_limit", max(small.nbytes // 8, 24))
             large = open_raster(path)
             np.testing.assert_array_equal(large.read(), small.read(), err_msg=str(path))
         assert (large.dtype, large.has_alpha, large.georeference) == (small.dtype, small.has_alpha, small.georeference)
@@ -170,9 +179,9 @@ def test_a_single_strip_from_libtiff(tmp_path, tight, compression, mode):
 def test_streams_can_be_cut_anywhere(length, values, piece):
     data = np.random.default_rng(length).integers(0, values, length, np.uint8).tobytes()
     for encode, expand in (
-        (imagecodecs.lzw_encode, streams.unzipped_lzw),
-        (imagecodecs.packbits_encode, streams.unpacked),
-        (zlib.compress, streams.inflated),
+        (imagecodecs.lzw_encode, streams.decompress_lzw),
+        (imagecodecs.packbits_encode, streams.decompress_packbits),
+        (zlib.compress, streams.decompress_deflate),
     ):
         packed = bytes(encode(data))
         assert b"".join(expand(packed[at : at + piece] for at in range(0, len(packed), piece))) == data
@@ -180,8 +189,8 @@ def test_streams_can_be_cut_anywhere(length, values, piece):
 
 def test_the_strips_of_a_wide_tiff_are_decoded_once_and_only_where_read(tmp_path, tight, monkeypatch):
     tifffile.imwrite(tmp_path / "a.tif", texture(), compression="zlib", rowsperstrip=2)
-    strips, decode = [], tiff_pixels._decode
-    monkeypatch.setattr(tiff_pixels, "_decode", lambda *given: strips.append(given[2]) or decode(*given))
+    strips, decode = [], tiff_pixels._decode_segment
+    monkeypatch.setattr(tiff_pixels, "_decode_segment", lambda *given: strips.append(given[2]) or decode(*given))
     raster = open_raster(tmp_path / "a.tif")
     raster.read(Window(100, 5, 4, 9))
     assert strips == [50, 51]
@@ -200,15 +209,15 @@ def test_without_room_on_disk_images_are_read_all_the_same(tmp_path, tight, monk
         np.testing.assert_array_equal(swept(open_raster(tmp_path / name)), texture())
 
 
-def test_parked_images_share_a_bounded_file_that_has_no_name(tmp_path, monkeypatch):
+def test_spilled_images_share_a_bounded_file_that_has_no_name(tmp_path, monkeypatch):
     gc.collect()
     monkeypatch.setenv("ANYSIZE_CACHE", str(tmp_path))
     images = [np.random.default_rng(seed).integers(0, 9, (1100, 1000, 2), np.int16) for seed in range(3)]
-    monkeypatch.setattr(scratch, "_MOST_BYTES", 2 * images[0].nbytes)
-    first, second, third = (parked(ArrayRaster(pixels, nodata=3)) for pixels in images)
+    monkeypatch.setattr(disk_copy, "_MAX_SCRATCH_BYTES", 2 * images[0].nbytes)
+    first, second, third = (spill_to_disk(ArrayRaster(pixels, nodata=3)) for pixels in images)
     assert (first.held_bytes, second.held_bytes, third.held_bytes) == (0, 0, images[2].nbytes)
     del first
-    third = parked(third)
+    third = spill_to_disk(third)
     assert (third.held_bytes, third.nodata) == (0, 3)
     for raster, pixels in ((second, images[1]), (third, images[2])):
         np.testing.assert_array_equal(raster.read(Window(1000, 7, 100, 90)), pixels[1000:, 7:97])
@@ -267,16 +276,16 @@ def test_a_pyramid_serves_pictures_but_not_the_network(tmp_path, tight):
     assert (warp_image(raster, Transform.identity(raster.size).resize((20, 40)))[0] == 10).all()
 
 
-def test_shrinking_does_not_depend_on_the_allowance(monkeypatch):
+def test_shrinking_does_not_depend_on_the_memory_limit(monkeypatch):
     raster, frame = ArrayRaster(texture(), nodata=127), Transform.identity(SIZE).resize((41, 55))
     expected = warp_image(raster, frame)
-    monkeypatch.setattr(allowance, "_total", 24 * 1500)
+    monkeypatch.setattr(memory, "_limit", 24 * 1500)
     for own, other in zip(warp_image(raster, frame), expected, strict=True):
         np.testing.assert_allclose(own, other, atol=1e-3)
 
 
-def test_an_overlay_keeps_to_the_allowance():
+def test_an_overlay_keeps_to_the_memory_limit():
     assert overlay_size((40_000, 40_000)) == (8192, 8192)
-    with allowance.io_memory(48 << 20):
+    with memory.limit_io_memory(48 << 20):
         assert overlay_size((40_000, 10_000)) == (4096, 1024)
         assert overlay_size((300, 200)) == (300, 200)

@@ -13,7 +13,7 @@ from rasterio.enums import MaskFlags
 
 from anysize.errors import InputError
 from anysize.geometry import Window
-from anysize.io.cache import ByteCache
+from anysize.io.memory import ByteCache
 from anysize.io.open import as_raster, is_image, is_tiff, list_images, open_raster, open_stored
 
 

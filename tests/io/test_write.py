@@ -12,7 +12,7 @@ from rasterio.errors import NotGeoreferencedWarning
 
 from anysize.errors import InputError
 from anysize.geometry import Window
-from anysize.io.allowance import LEAST_IO_BYTES, io_memory
+from anysize.io.memory import MIN_IO_BYTES, limit_io_memory
 from anysize.io.open import open_raster
 from anysize.io.write import fits_png, raster_writer
 from anysize.structures.raster import Georeference
@@ -108,17 +108,17 @@ def test_windows_may_come_in_any_order_or_not_at_all(tmp_path_factory, height, w
 def test_wide_scores_keep_to_the_allowance(tmp_path):
     strip = np.ones((4, 8192, 8), np.float32)
     tracemalloc.start()
-    with io_memory(0), raster_writer(tmp_path / "a.tif", (256, 8192), 8, "f4") as write:
+    with limit_io_memory(0), raster_writer(tmp_path / "a.tif", (256, 8192), 8, "f4") as write:
         for top in range(0, 256, 4):
             write(Window(top, 0, 4, 8192), strip)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     # One row of tiles is 67 MB.
-    assert peak < LEAST_IO_BYTES // 2
+    assert peak < MIN_IO_BYTES // 2
 
 
 def test_bigtiff(tmp_path, monkeypatch):
-    monkeypatch.setattr("anysize.io.encoders._MOST_CLASSIC_BYTES", 1000)
+    monkeypatch.setattr("anysize.io.write._MAX_CLASSIC_TIFF_BYTES", 1000)
     write_in_strips(tmp_path / "a.tif", noise(1, "u1"), georeference=Georeference(None, (2, 0, 5, 0, -2, 9)))
     with rasterio.open(tmp_path / "a.tif") as file:
         np.testing.assert_array_equal(file.read(1), noise(1, "u1")[:, :, 0])

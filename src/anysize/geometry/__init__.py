@@ -1,7 +1,6 @@
-"""Sizes, windows, frames and tile grids. Sizes are (height, width); points are (x, y)."""
+"""Sizes, windows, transforms and tile grids. Sizes are (height, width), and points are (x, y)."""
 
-from anysize.geometry.resize import Resize
+from anysize.geometry.sizes import Resize, Size, Window, describe, nearest_indices, round_up, scale_size
 from anysize.geometry.transform import Transform
-from anysize.geometry.window import Size, Window, describe, round_up
 
-__all__ = ["Resize", "Size", "Transform", "Window", "describe", "round_up"]
+__all__ = ["Resize", "Size", "Transform", "Window", "describe", "nearest_indices", "round_up", "scale_size"]

@@ -1,5 +1,6 @@
-"""Tile grids. A grid is the product of two axes, so its blending weights are too."""
+"""Grids of overlapping tiles. A tile's blending weights are the outer product of its weights along the two axes."""
 
+import math
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from anysize.geometry.window import Size, Window, round_up
+from anysize.geometry.sizes import Size, Window, round_up
 
 
 @dataclass(frozen=True)
@@ -18,77 +19,83 @@ class Axis:
     tile: int
     starts: tuple[int, ...]
     halo: int | None
-    """The margin of a tile that is discarded where a neighbour covers it. None: overlaps are averaged evenly."""
+    """The margin of a tile that is discarded where a neighbour covers it. With None, overlaps are averaged."""
 
     @classmethod
     def cover(cls, length: int, tile: int, stride: int, halo: int | None) -> "Axis":
-        """Tiles every `stride` pixels. The last is shifted back to end on the edge; none is longer than the side."""
+        """Place a tile every `stride` pixels, with the last shifted back to end at the edge of the image."""
         tile = min(tile, length)
         return cls(length, tile, (*range(0, length - tile, stride), length - tile), halo)
 
     def touching(self, start: int, end: int) -> list[int]:
-        """Indices of the tiles that reach into pixels `start` to `end`."""
+        """Return the indices of the tiles that overlap the pixels from `start` to `end`."""
         return list(range(bisect_right(self.starts, start - self.tile), bisect_left(self.starts, end)))
 
     @cached_property
     def spans(self) -> tuple[list[int], list[int]]:
-        """For each tile, the pixel at which its weight rises above 0, and the one at which it is 0 again."""
-        halos = [0, *(self._halo_of(self.tile - later + start) for start, later in pairwise(self.starts)), 0]
+        """The start and the end of the range of pixels in which each tile's weight is above 0, as two lists."""
+        halos = [0, *(self._limit_halo(self.tile - later + start) for start, later in pairwise(self.starts)), 0]
         firsts = [start + halo for start, halo in zip(self.starts, halos, strict=False)]
         return firsts, [start + self.tile - halo for start, halo in zip(self.starts, halos[1:], strict=True)]
 
     def counting(self, start: int, end: int) -> range:
-        """Indices of the tiles that have any weight in pixels `start` to `end`."""
+        """Return the indices of the tiles whose weight is above 0 anywhere from `start` to `end`."""
         firsts, ends = self.spans
         return range(bisect_right(ends, start), bisect_left(firsts, end))
 
     def zones(self, start: int, end: int) -> list[tuple[int, int]]:
-        """Pixels `start` to `end`, cut wherever a tile's weight begins or ends."""
+        """Split the pixels from `start` to `end` into ranges, within each of which the same tiles contribute."""
         cuts = {edges[index] for edges in self.spans for index in self.counting(start, end)}
         return list(pairwise([start, *sorted(cut for cut in cuts if start < cut < end), end]))
 
     @property
     def depth(self) -> int:
-        """The most tiles that cover one pixel."""
+        """The largest number of tiles that cover one pixel."""
         return max(len(self.touching(start, start + 1)) for start in self.starts)
 
     @cached_property
     def weights(self) -> np.ndarray:
-        """(tiles, tile) float32. At every pixel, the weights of the tiles that cover it sum to one."""
+        """The (tiles, tile) float32 blending weights. At every pixel, those of the tiles that cover it sum to one."""
         weights = np.ones((len(self.starts), self.tile))
         if self.halo is not None:
             for index, step in enumerate(np.diff(self.starts).tolist()):
-                rise = self._rise(self.tile - step)
-                weights[index + 1, : len(rise)] *= rise
-                weights[index, step:] *= rise[::-1]
+                ramp = self._compute_ramp(self.tile - step)
+                weights[index + 1, : len(ramp)] *= ramp
+                weights[index, step:] *= ramp[::-1]
         total = np.zeros(self.length)
         for start, row in zip(self.starts, weights, strict=True):
             total[start : start + self.tile] += row
-        shares = [row / total[start : start + self.tile] for start, row in zip(self.starts, weights, strict=True)]
-        return np.array(shares, dtype=np.float32)
+        for start, row in zip(self.starts, weights, strict=True):
+            row /= total[start : start + self.tile]
+        return weights.astype(np.float32)
 
-    def _halo_of(self, overlap: int) -> int:
+    def _limit_halo(self, overlap: int) -> int:
         return min(self.halo or 0, overlap // 2)
 
-    def _rise(self, overlap: int) -> np.ndarray:
-        """A tile's weight across its overlap with the one before: 0 in the halo, then a raised cosine up to 1."""
-        halo = self._halo_of(overlap)
+    def _compute_ramp(self, overlap: int) -> np.ndarray:
+        """Return a tile's weights where it overlaps the previous tile: 0 in the halo, then a raised cosine up to 1."""
+        halo = self._limit_halo(overlap)
         position = (np.arange(overlap) + 0.5 - halo) / max(overlap - 2 * halo, 1e-9)
         return np.sin(np.clip(position, 0, 1) * np.pi / 2) ** 2
 
 
-def even_tiles(length: int, largest: int, overlap: int, multiple: int) -> tuple[int, int]:
-    """The side and stride of the fewest tiles of up to `largest` that cover `length`, made as small as they can be."""
-    longest = (largest - overlap) // multiple * multiple
-    if length <= largest or not longest:
+def fit_tiles(length: int, largest: int, overlap: int, multiple: int) -> tuple[int, int]:
+    """Return the tile side and stride that cover `length` with the fewest tiles, and then with the smallest ones."""
+    max_stride = (largest - overlap) // multiple * multiple
+    if length <= largest or not max_stride:
         return largest, largest - overlap
-    count = -(-(length - overlap) // longest)
-    stride = round_up(-(-(length - overlap) // count), multiple)
+    count = math.ceil((length - overlap) / max_stride)
+    stride = round_up(math.ceil((length - overlap) / count), multiple)
     return min(round_up(stride + overlap, multiple), largest), stride
+
+
+even_tiles = fit_tiles  # MOVED
 
 
 @dataclass(frozen=True)
 class TileGrid:
+    """Overlapping tiles that cover an image. A tile is named by its (row, column) in the grid."""
+
     rows: Axis
     columns: Axis
 
@@ -101,17 +108,17 @@ class TileGrid:
         return self.rows.tile, self.columns.tile
 
     def touching(self, window: Window) -> list[tuple[int, int]]:
-        """(row, column) of each tile that reaches into `window`, in reading order."""
+        """List the tiles that overlap `window`, row by row."""
         columns = self.columns.touching(window.left, window.right)
         return [(row, column) for row in self.rows.touching(window.top, window.bottom) for column in columns]
 
     def counting(self, window: Window) -> list[tuple[int, int]]:
-        """Those of `touching` that have any weight in `window`."""
+        """List the tiles whose weight is above 0 anywhere in `window`, row by row."""
         columns = self.columns.counting(window.left, window.right)
         return [(row, column) for row in self.rows.counting(window.top, window.bottom) for column in columns]
 
     def span(self, row: int, column: int) -> Window:
-        """The part of a tile's window in which it has any weight."""
+        """Return the part of a tile's window in which its weight is above 0."""
         (tops, bottoms), (lefts, rights) = self.rows.spans, self.columns.spans
         return Window.between(tops[row], lefts[column], bottoms[row], rights[column])
 

@@ -1,4 +1,4 @@
-"""The map between an image and what the network sees of it."""
+"""The invertible affine transform between a source image and the canvas that the network sees."""
 
 import math
 from collections.abc import Iterator
@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from anysize.geometry.window import Size, Window
+from anysize.geometry.sizes import Size, Window
 
 _EPSILON = 1e-6
 _Polygon = list[list[float]]
-"""Corners (x, y). Every training crop clips several, and on so few numbers plain floats are quicker than arrays."""
+"""The (x, y) corners. Each training crop clips several, and for so few numbers lists are faster than arrays."""
 
 
 def _corners(size: Size) -> np.ndarray:
@@ -27,25 +27,25 @@ def _signed_area(polygon: _Polygon) -> float:
 
 
 def _half_planes(polygon: _Polygon) -> Iterator[tuple[float, float, float]]:
-    """A convex polygon's edges as (a, b, c), where (a, b) is a unit normal; inside, a x + b y + c >= 0."""
-    turn = math.copysign(1, _signed_area(polygon))
+    """Yield (a, b, c) for each edge of a convex polygon: (a, b) is a unit normal, and a x + b y + c >= 0 inside."""
+    winding = math.copysign(1, _signed_area(polygon))
     for start, end in _edges(polygon):
         if (length := math.dist(start, end)) > _EPSILON:
-            a, b = (start[1] - end[1]) * turn / length, (end[0] - start[0]) * turn / length
+            a, b = (start[1] - end[1]) * winding / length, (end[0] - start[0]) * winding / length
             yield a, b, -(a * start[0] + b * start[1])
 
 
-def _overlap(polygon: _Polygon, other: _Polygon) -> np.ndarray:
-    """The part (N, 2) that two convex polygons share; (0, 2) when it has no area."""
+def _intersect_polygons(polygon: _Polygon, other: _Polygon) -> np.ndarray:
+    """Return the (N, 2) intersection of two convex polygons (Sutherland-Hodgman). N is 0 if it has no area."""
     for a, b, c in _half_planes(other):
         kept = []
         for (x, y), (next_x, next_y) in _edges(polygon):
-            depth, next_depth = a * x + b * y + c, a * next_x + b * next_y + c
-            if depth >= 0:
+            distance, next_distance = a * x + b * y + c, a * next_x + b * next_y + c
+            if distance >= 0:
                 kept.append([x, y])
-            if depth * next_depth < 0:
-                share = depth / (depth - next_depth)
-                kept.append([x + share * (next_x - x), y + share * (next_y - y)])
+            if distance * next_distance < 0:
+                fraction = distance / (distance - next_distance)
+                kept.append([x + fraction * (next_x - x), y + fraction * (next_y - y)])
         polygon = kept
     return np.array(polygon) if other and abs(_signed_area(polygon)) > _EPSILON else np.empty((0, 2))
 
@@ -59,61 +59,60 @@ class Transform:
     """
 
     matrix: np.ndarray
-    """(3, 3), acting on columns (x, y, 1)."""
+    """The (3, 3) matrix that multiplies column vectors (x, y, 1)."""
     source: Size
     canvas: Size
     valid: np.ndarray
-    """(N, 2) corners of the convex canvas region that shows the source. The rest is padding."""
+    """The (N, 2) corners of the convex canvas region that shows the source. The rest is padding."""
 
     @classmethod
     def identity(cls, size: Size) -> "Transform":
         return cls(np.eye(3), size, size, _corners(size))
 
     def then(self, after: "Transform") -> "Transform":
-        """This frame followed by `after`, whose source is this one's canvas."""
+        """Compose this transform with `after`, whose source must be this transform's canvas."""
         if after.source != self.canvas:
-            raise ValueError(f"a frame onto {self.canvas} cannot be followed by one from {after.source}")
-        valid = _overlap(after.to_canvas(self.valid).tolist(), after.valid.tolist())
+            raise ValueError(f"a transform onto {self.canvas} cannot be followed by one from {after.source}")
+        valid = _intersect_polygons(after.to_canvas(self.valid).tolist(), after.valid.tolist())
         return Transform(after.matrix @ self.matrix, self.source, after.canvas, valid)
 
     def inverse(self) -> "Transform":
         return Transform(np.linalg.inv(self.matrix), self.canvas, self.source, self.to_source(self.valid))
 
-    def _step(self, rows: list[list[float]], canvas: Size) -> "Transform":
-        return self.then(
-            Transform(np.array([*rows, [0, 0, 1]], dtype=np.float64), self.canvas, canvas, _corners(canvas))
-        )
+    def _then_affine(self, rows: list[list[float]], canvas: Size) -> "Transform":
+        matrix = np.array([*rows, [0, 0, 1]], dtype=np.float64)
+        return self.then(Transform(matrix, self.canvas, canvas, _corners(canvas)))
 
     def resize(self, size: Size) -> "Transform":
-        return self._step([[size[1] / self.canvas[1], 0, 0], [0, size[0] / self.canvas[0], 0]], size)
+        return self._then_affine([[size[1] / self.canvas[1], 0, 0], [0, size[0] / self.canvas[0], 0]], size)
 
     def crop(self, window: Window) -> "Transform":
-        """Whatever `window` covers beyond the canvas is padding."""
-        return self._step([[1, 0, -window.left], [0, 1, -window.top]], window.size)
+        """Crop the canvas to `window`. Any part of the window outside the canvas becomes padding."""
+        return self._then_affine([[1, 0, -window.left], [0, 1, -window.top]], window.size)
 
     def flip(self, *, vertical: bool = False) -> "Transform":
         height, width = self.canvas
-        return self._step([[1, 0, 0], [0, -1, height]] if vertical else [[-1, 0, width], [0, 1, 0]], self.canvas)
+        return self._then_affine([[1, 0, 0], [0, -1, height]] if vertical else [[-1, 0, width], [0, 1, 0]], self.canvas)
 
     def transpose(self) -> "Transform":
-        return self._step([[0, 1, 0], [1, 0, 0]], (self.canvas[1], self.canvas[0]))
+        return self._then_affine([[0, 1, 0], [1, 0, 0]], (self.canvas[1], self.canvas[0]))
 
     def rotate(self, degrees: float, centre: tuple[float, float]) -> "Transform":
-        """Turn anticlockwise about the canvas point `centre`, keeping the canvas size."""
+        """Rotate anticlockwise about the canvas point `centre`, keeping the canvas size."""
         cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
         x, y = centre
-        return self._step([[cos, sin, x - cos * x - sin * y], [-sin, cos, y + sin * x - cos * y]], self.canvas)
+        return self._then_affine([[cos, sin, x - cos * x - sin * y], [-sin, cos, y + sin * x - cos * y]], self.canvas)
 
     def to_canvas(self, points: np.ndarray) -> np.ndarray:
-        """Source points (..., 2) as canvas points."""
+        """Map (..., 2) points from source to canvas coordinates."""
         return points @ self.matrix[:2, :2].T + self.matrix[:2, 2]
 
     def to_source(self, points: np.ndarray) -> np.ndarray:
-        """Canvas points (..., 2) as source points."""
+        """Map (..., 2) points from canvas to source coordinates."""
         return (points - self.matrix[:2, 2]) @ np.linalg.inv(self.matrix[:2, :2]).T
 
     def valid_mask(self) -> np.ndarray:
-        """(H, W) bool on the canvas: the pixels whose centres show the source."""
+        """Return an (H, W) bool mask of the canvas, true where the centre of a pixel shows the source."""
         mask = np.full(self.canvas, len(self.valid) > 0)
         rows, columns = np.arange(self.canvas[0]) + 0.5, np.arange(self.canvas[1]) + 0.5
         for a, b, c in _half_planes(self.valid.tolist()):
@@ -122,7 +121,7 @@ class Transform:
         return mask
 
     def source_window(self, margin: int = 0) -> Window:
-        """The source pixels that the canvas shows, and `margin` more on each side where the source has them."""
+        """Return the source window that the canvas shows, grown by `margin` and clipped to the source."""
         if not len(self.valid):
             return Window(0, 0, 0, 0)
         points = self.to_source(self.valid)
@@ -131,5 +130,5 @@ class Transform:
         return Window.between(top, left, bottom, right).intersect(Window.of(self.source))
 
     def from_window(self, window: Window) -> "Transform":
-        """The same canvas, for a source that is only `window` of this one's."""
+        """Return the transform onto the same canvas from a crop `window` of the source."""
         return Transform.identity(self.source).crop(window).inverse().then(self)

@@ -1,1 +1,1 @@
-"""Reading and writing rasters."""
+"""Reading and writing images, text and other files, in bounded memory."""

@@ -1,4 +1,4 @@
-"""Writing files so that a final name never holds half a file."""
+"""Atomic writes: a file gets its final name only when it is complete."""
 
 import os
 import re
@@ -10,11 +10,11 @@ from typing import IO
 
 from anysize.errors import InputError
 
-_TEMPORARY = re.compile(r"\.[0-9a-f]{12}\.part(\.\w+)?")
+_TEMPORARY_NAME = re.compile(r"\.[0-9a-f]{12}\.part(\.\w+)?")
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def report_write_errors(path: Path) -> Iterator[None]:
     """Turn a failure to write `path` into an InputError."""
     try:
         yield
@@ -25,13 +25,13 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic(path: Path, *, suffix: str | None = None) -> Iterator[Path]:
-    """Yield a temporary path beside `path`, which takes its place only if the block ends without an error.
+    """Yield a temporary path beside `path`, and rename it to `path` if the block ends without an error.
 
-    It ends in `suffix`, or else as `path` does, for libraries that choose a format by it.
+    The temporary name ends in `suffix`, by default that of `path`, because some libraries choose the format by it.
     """
     temporary = path.with_name(f".{uuid.uuid4().hex[:12]}.part{path.suffix if suffix is None else suffix}")
     try:
-        with writing(path):
+        with report_write_errors(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             yield temporary
             with temporary.open("rb+") as file:
@@ -44,20 +44,24 @@ def atomic(path: Path, *, suffix: str | None = None) -> Iterator[Path]:
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[IO[bytes]]:
-    """As `atomic`, but open. What a killed process leaves of it does not match a pattern such as `*.tif`."""
+    """Like `atomic`, but yield an open file. If the process is killed, its leftover does not match `*.tif`."""
     with atomic(path, suffix="") as temporary, temporary.open("wb") as file:
         yield file
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write UTF-8 text atomically."""
     with atomic(path, suffix="") as temporary:
-        # A file name that is not valid UTF-8 must not lose the whole report.
+        # A report may mention a file name that is not valid UTF-8, and must still be written.
         temporary.write_text(text, encoding="utf-8", errors="replace")
 
 
 def remove_leftovers(folder: Path, before: float) -> None:
-    """Remove the temporary files of killed processes: those in `folder` that were last written before a time."""
+    """Remove the temporary files that killed processes left in `folder`, if they are older than the time `before`."""
     with suppress(OSError):
         for path in folder.iterdir():
-            if _TEMPORARY.fullmatch(path.name) and path.stat().st_mtime < before:
+            if _TEMPORARY_NAME.fullmatch(path.name) and path.stat().st_mtime < before:
                 path.unlink()
+
+
+writing = report_write_errors  # MOVED

@@ -1,137 +1,229 @@
-"""Images that can be decoded only in whole rows. They are decoded once, to disk, and read by window from there."""
+"""Decoded copies of large images on disk, for formats that can be decoded only in whole rows.
+
+An image is decoded once and then read by window from its copy. All the copies of one process share one unnamed
+scratch file, which disappears however the process ends.
+"""
 
 import mmap
+import os
+import shutil
+import tempfile
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from anysize.errors import InputError
 from anysize.geometry import Size, Window
-from anysize.io.allowance import band_bytes, buffer_bytes
-from anysize.io.limits import decoding
-from anysize.io.scratch import Extent, reserve
+from anysize.io.memory import buffer_bytes, chunk_bytes
+from anysize.io.scan_cache import cache_folder
+from anysize.io.source import report_read_errors
 from anysize.structures.raster import Raster
 
-Shape = tuple[Size, int, np.dtype]
-"""Size, channels and type."""
-Bands = Iterator[np.ndarray]
-"""(rows, W, channels) pixels, each band below the one before."""
+RowChunks = Iterator[np.ndarray]
+"""An image from top to bottom, as arrays of shape (rows, W, channels)."""
 
-_LEAST_PARKED_BYTES = 1 << 22
+_MIN_SPILLED_BYTES = 1 << 22
+_MAX_SCRATCH_BYTES = 64 << 30
+"""The limit on the scratch file, unless it holds only one image."""
 
 
-def copy_window(descriptor: int, start: int, width: int, stored: np.dtype, window: Window, out: np.ndarray) -> None:
-    """Fill (h, w, samples) from the plain rows of `width` pixels that begin at the byte `start` of a file."""
-    row_bytes = width * out.shape[2] * stored.itemsize
-    # A few rows are mapped at a time, since the pages that have been touched count as this process's memory.
+class PixelLayout(NamedTuple):
+    """The shape and type of a decoded image."""
+
+    size: Size
+    channels: int
+    dtype: np.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.size[0] * self.size[1] * self.channels * self.dtype.itemsize
+
+
+class _ScratchFile:
+    """It leaves free half of the disk space that was free when it was created, whatever other processes take."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self.file = folder, tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+        self.lock = threading.Lock()
+        self.allocations: weakref.WeakSet[_Allocation] = weakref.WeakSet()
+        self._min_free_bytes = shutil.disk_usage(folder).free // 2
+
+    def find_space(self, length: int) -> int | None:
+        """Return the first offset at which `length` bytes are unused, or None if the file may not grow enough."""
+        start, allocations = 0, sorted(self.allocations, key=lambda allocation: allocation.start)
+        for allocation in allocations:
+            if allocation.start - start >= length:
+                return start
+            start = allocation.start + allocation.length
+        growth = max(start + length - max(os.fstat(self.file.fileno()).st_size, start), 0)
+        unwritten = sum(allocation.length - allocation.written for allocation in allocations)
+        fits_disk = shutil.disk_usage(self.folder).free - unwritten - growth >= self._min_free_bytes
+        return start if fits_disk and (start == 0 or start + length <= _MAX_SCRATCH_BYTES) else None
+
+
+class _Allocation:
+    """A range of bytes in the scratch file. It is freed when it is garbage collected."""
+
+    def __init__(self, scratch: _ScratchFile, start: int, length: int) -> None:
+        self.scratch, self.start, self.length, self.written = scratch, start, length, 0
+        scratch.allocations.add(self)
+
+    def write(self, position: int, data: memoryview) -> None:
+        rest = data.cast("B")
+        try:
+            with self.scratch.lock:
+                self.scratch.file.seek(self.start + position)
+                while rest:
+                    rest = rest[self.scratch.file.write(rest) :]
+        except OSError as error:
+            cause = f"the decoded pixels of a large image cannot be kept here ({error.strerror or error})"
+            remedy = "Free some space, or set ANYSIZE_CACHE to a folder on another disk."
+            raise InputError(cause, remedy, self.scratch.folder) from error
+        self.written += data.nbytes
+
+
+# The key is the process id, because a forked child must not write into its parent's file.
+_scratch_files: weakref.WeakValueDictionary[int, _ScratchFile] = weakref.WeakValueDictionary()
+_allocation_lock = threading.Lock()
+
+
+def _allocate(length: int) -> _Allocation | None:
+    with _allocation_lock, suppress(OSError):
+        scratch = _scratch_files[os.getpid()] = _scratch_files.get(os.getpid()) or _create_scratch_file()
+        if (start := scratch.find_space(length)) is not None:
+            return _Allocation(scratch, start, length)
+    return None
+
+
+def _create_scratch_file() -> _ScratchFile:
+    with suppress(OSError):
+        if (folder := cache_folder()) is not None:
+            return _ScratchFile(folder)
+    return _ScratchFile(Path(tempfile.gettempdir()))
+
+
+def read_raw_window(descriptor: int, start: int, width: int, dtype: np.dtype, window: Window, out: np.ndarray) -> None:
+    """Fill the (h, w, samples) `out` from a file's uncompressed rows of `width` pixels, which begin at byte `start`."""
+    row_bytes = width * out.shape[2] * dtype.itemsize
+    # Only a few rows are mapped at a time, because touched pages count as memory of this process.
     step = max(buffer_bytes() // row_bytes, 1)
     for top in range(0, window.height, step):
-        count, first = min(step, window.height - top), start + (window.top + top) * row_bytes
-        slack = first % mmap.ALLOCATIONGRANULARITY
-        mapped = mmap.mmap(descriptor, slack + count * row_bytes, access=mmap.ACCESS_READ, offset=first - slack)
-        rows = np.frombuffer(mapped, stored, offset=slack).reshape(count, width, out.shape[2])
+        count, offset = min(step, window.height - top), start + (window.top + top) * row_bytes
+        padding = offset % mmap.ALLOCATIONGRANULARITY
+        mapped = mmap.mmap(descriptor, padding + count * row_bytes, access=mmap.ACCESS_READ, offset=offset - padding)
+        rows = np.frombuffer(mapped, dtype, offset=padding).reshape(count, width, out.shape[2])
         out[top : top + count] = rows[:, window.slices[1]]
 
 
 class DiskCopy(Raster, ABC):
-    """Rows are decoded when a read first needs them. `work_bytes` is the memory that decoding them takes."""
+    """A raster whose rows are decoded to disk when first read. `decode_bytes` is the memory that decoding needs."""
 
-    def __init__(self, extent: Extent, shape: Shape, name: str | Path, work_bytes: int) -> None:
-        self.size, self.channels, self.dtype = shape
-        self._extent, self._name, self._work_bytes = extent, name, work_bytes
-        self._missing = np.ones(self.size[0], bool)
+    def __init__(self, allocation: _Allocation, layout: PixelLayout, name: str | Path, decode_bytes: int) -> None:
+        self.size, self.channels, self.dtype = layout
+        self._allocation, self._name, self._decode_bytes = allocation, name, decode_bytes
+        self._missing_rows = np.ones(self.size[0], bool)
         self._lock = threading.Lock()
 
     @property
     def reading_bytes(self) -> int:
-        return self._work_bytes if self._missing.any() else 0
+        return self._decode_bytes if self._missing_rows.any() else 0
 
     def read(self, window: Window | None = None) -> np.ndarray:
         window = window or Window.of(self.size)
-        self.prepare(window)
+        self.decode_rows(window)
         pixels = np.empty((*window.size, self.channels), self.dtype)
-        copy_window(self._extent.fileno(), self._extent.start, self.size[1], self.dtype, window, pixels)
+        descriptor = self._allocation.scratch.file.fileno()
+        read_raw_window(descriptor, self._allocation.start, self.size[1], self.dtype, window, pixels)
         return pixels
 
-    def prepare(self, window: Window) -> None:
-        missing = self._missing[window.slices[0]]
+    def decode_rows(self, window: Window) -> None:
+        """Decode those rows of a window that are not on disk yet."""
+        missing = self._missing_rows[window.slices[0]]
         while missing.any():
-            with self._lock, decoding(self._name):
+            with self._lock, report_read_errors(self._name):
                 if missing.any():
                     self._decode(window.top + int(missing.argmax()))
 
     @abstractmethod
     def _decode(self, row: int) -> None:
-        """`_keep` a band that holds this row, and perhaps more."""
+        """Decode at least this row, and pass it to `_store`."""
 
-    def _keep(self, top: int, band: np.ndarray) -> None:
-        self._extent.write(top * (self._extent.length // self.size[0]), np.ascontiguousarray(band, self.dtype).data)
-        self._missing[top : top + len(band)] = False
+    def _store(self, top: int, rows: np.ndarray) -> None:
+        self._allocation.write(top * (self.nbytes // self.size[0]), np.ascontiguousarray(rows, self.dtype).data)
+        self._missing_rows[top : top + len(rows)] = False
 
 
-class _InAnyOrder(DiskCopy):
-    def __init__(self, extent: Extent, source: Raster, name: str | Path, rows: int) -> None:
-        super().__init__(extent, shape_of(source), name, source.reading_bytes)
+class _RandomAccessCopy(DiskCopy):
+    def __init__(self, allocation: _Allocation, source: Raster, name: str | Path, rows: int) -> None:
+        layout = PixelLayout(source.size, source.channels, source.dtype)
+        super().__init__(allocation, layout, name, source.reading_bytes)
         self._source: Raster | None = source
-        self._rows = rows * max(band_bytes() * self.size[0] // (extent.length * rows), 1)
+        self._step = rows * max(chunk_bytes() * self.size[0] // (self.nbytes * rows), 1)
 
     def _decode(self, row: int) -> None:
         assert self._source is not None
-        band = Window(row - row % self._rows, 0, self._rows, self.size[1]).intersect(Window.of(self.size))
-        self._keep(band.top, self._source.read(band))
-        if not self._missing.any():
+        window = Window(row - row % self._step, 0, self._step, self.size[1]).intersect(Window.of(self.size))
+        self._store(window.top, self._source.read(window))
+        if not self._missing_rows.any():
             self._source = None
 
 
-class _FromTheTop(DiskCopy):
-    def __init__(self, extent: Extent, shape: Shape, name: Path, bands: Callable[[], Bands], work_bytes: int) -> None:
-        super().__init__(extent, shape, name, work_bytes)
-        self._bands = bands
-        self._paused: tuple[int, Bands] | None = None
+class _SequentialCopy(DiskCopy):
+    def __init__(
+        self, allocation: _Allocation, layout: PixelLayout, path: Path, start: Callable[[], RowChunks], memory: int
+    ) -> None:
+        super().__init__(allocation, layout, path, memory)
+        self._start_decoder = start
+        self._paused: tuple[int, RowChunks] | None = None
 
     def _decode(self, row: int) -> None:
-        # After a failure, the next read starts afresh and meets it again.
-        (top, bands), self._paused = self._paused or (0, self._bands()), None
-        # A sweep asks for the next row, and a crop jumps. Then all is decoded, since a decoder that is left open for
-        # each image of a dataset would use up the memory and the file handles. So is all where that takes much memory.
-        end = row + 1 if row == top and not self._work_bytes else self.size[0]
+        top, chunks = self._paused or (0, self._start_decoder())
+        # If decoding fails, the next read starts from the top and raises the same error.
+        self._paused = None
+        # Prediction asks for the next row, so the decoder pauses after it. A training crop jumps ahead, and then all
+        # rows are decoded, because a paused decoder for each image of a dataset would exhaust memory and file handles.
+        # A decoder that needs much memory never pauses either.
+        end = row + 1 if row == top and not self._decode_bytes else self.size[0]
         while top < end:
-            self._keep(top, band := next(bands))
-            top += len(band)
+            rows = next(chunks)
+            self._store(top, rows)
+            top += len(rows)
         if top < self.size[0]:
-            self._paused = top, bands
+            self._paused = top, chunks
 
 
-def shape_of(raster: Raster) -> Shape:
-    return raster.size, raster.channels, raster.dtype
+def stream_to_disk(layout: PixelLayout, path: Path, start: Callable[[], RowChunks], memory: int = 0) -> Raster | None:
+    """Open a file that can be decoded only from the top, or return None if the disk is too full.
+
+    `start` begins the decoding, which needs `memory` bytes beyond the shared buffers.
+    """
+    allocation = _allocate(layout.nbytes)
+    return None if allocation is None else _SequentialCopy(allocation, layout, path, start, memory)
 
 
-def decoded_bytes(shape: Shape) -> int:
-    return shape[0][0] * shape[0][1] * shape[1] * shape[2].itemsize
+def copy_to_disk(source: Raster, name: str | Path, rows: int = 1) -> DiskCopy | None:
+    """Copy a raster lazily, in full-width multiples of `rows` rows, or return None if the disk is too full."""
+    allocation = _allocate(source.nbytes)
+    return None if allocation is None else _RandomAccessCopy(allocation, source, name, rows)
 
 
-def streamed(shape: Shape, path: Path, bands: Callable[[], Bands], work_bytes: int = 0) -> Raster | None:
-    """A file that can be decoded only from its top; None if the disk has no room for it."""
-    extent = reserve(decoded_bytes(shape))
-    return None if extent is None else _FromTheTop(extent, shape, path, bands, work_bytes)
-
-
-def copied(source: Raster, name: str | Path, rows: int = 1) -> DiskCopy | None:
-    """A raster that is best read at its whole width, in multiples of `rows`; None if the disk has no room for it."""
-    extent = reserve(source.nbytes)
-    return None if extent is None else _InAnyOrder(extent, source, name, rows)
-
-
-def parked(raster: Raster) -> Raster:
-    """The same pixels on disk in place of memory, if they are many and there is room."""
-    if raster.held_bytes < _LEAST_PARKED_BYTES or (copy := copied(raster, "the image")) is None:
+def spill_to_disk(raster: Raster) -> Raster:
+    """Move a raster's pixels from memory to disk. It is returned unchanged if it is small or the disk is too full."""
+    if raster.held_bytes < _MIN_SPILLED_BYTES or (copy := copy_to_disk(raster, "the image")) is None:
         return raster
     copy.georeference, copy.nodata, copy.has_alpha = raster.georeference, raster.nodata, raster.has_alpha
     with suppress(InputError):
-        copy.prepare(Window.of(raster.size))
+        copy.decode_rows(Window.of(raster.size))
         return copy
     return raster
+
+
+parked = spill_to_disk  # MOVED

@@ -8,11 +8,10 @@ import numpy as np
 from PIL import Image
 
 from anysize.errors import InputError
-from anysize.io.limits import check_shape, decoding
 from anysize.io.pictures import PictureSource, from_pillow
-from anysize.io.source import ImageRef, Source, StoredImage
+from anysize.io.source import ImageRef, Source, StoredImage, check_shape, report_read_errors
 from anysize.io.tiff import TiffSource
-from anysize.io.views import held
+from anysize.io.views import load_if_small
 from anysize.structures.raster import ArrayRaster, Raster
 
 SOURCES: tuple[type[Source], ...] = (TiffSource, PictureSource)
@@ -66,7 +65,7 @@ def list_images(folder: str | Path) -> list[Path]:
 def open_source(path: str | Path) -> Source:
     """Return the source for a file, chosen by its content. Only the first bytes are read."""
     path, head = Path(path), b""
-    with decoding(path):
+    with report_read_errors(path):
         if path.is_file() or not path.exists():
             with path.open("rb") as file:
                 head = file.read(32)
@@ -110,8 +109,8 @@ def as_raster(image: ImageRef | Path | str | np.ndarray | Image.Image | Raster) 
     if isinstance(image, Image.Image):
         name = getattr(image, "filename", "") or "the PIL image"
         check_shape((image.height, image.width), 1, name)
-        with decoding(name):
-            return held(from_pillow(image).shown())
+        with report_read_errors(name):
+            return load_if_small(from_pillow(image).shown())
     if not hasattr(image, "__array__"):
         raise InputError(f"a {type(image).__name__} is not an image", "Give a path, a NumPy array or a PIL image.")
     return _wrap_array(np.asarray(image))
@@ -129,6 +128,4 @@ def _wrap_array(pixels: np.ndarray) -> Raster:
     pixels = np.atleast_3d(pixels * np.uint8(255) if pixels.dtype.kind == "b" else pixels)
     check_shape(pixels.shape[:2], pixels.shape[2], "the array")
     pixels = np.ascontiguousarray(pixels, pixels.dtype.newbyteorder("="))
-    raster = ArrayRaster(pixels)
-    raster.has_alpha = raster.channels in (2, 4)
-    return raster
+    return ArrayRaster(pixels, has_alpha=pixels.shape[2] in (2, 4))

@@ -1,27 +1,27 @@
-"""PNG, JPEG, BMP, WebP, GIF and PNM. They are decoded whole, but for large PNGs and JPEGs."""
+"""PNG, JPEG, BMP, WebP, GIF and PNM files. Large PNGs and JPEGs are streamed to disk; the rest are decoded whole."""
 
 import io
 import logging
 import re
+import struct
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
-from PIL import BmpImagePlugin, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
 from anysize.geometry import Window
-from anysize.io.allowance import whole_image_bytes
-from anysize.io.bmp import read_unusual_bmp
-from anysize.io.disk_copy import Bands, Shape, decoded_bytes, streamed
-from anysize.io.limits import check_fits, check_shape
-from anysize.io.picture_rows import PNG_CHANNELS, jpeg_bands, png_bands, png_chunks
-from anysize.io.source import ImageRef, Source, StoredImage
-from anysize.structures.raster import ArrayRaster, blocks
+from anysize.io.disk_copy import PixelLayout, RowChunks, stream_to_disk
+from anysize.io.memory import whole_image_bytes
+from anysize.io.source import ImageRef, Source, StoredImage, check_fits, check_shape
+from anysize.io.streams import CAN_STREAM_JPEG, PNG_CHANNELS, find_png_chunks, stream_jpeg, stream_png
+from anysize.structures.raster import ArrayRaster, split_into_blocks
 
-# Image.open would apply Pillow's pixel limit, which can be lifted only for the whole process.
-_DECODERS: dict[bytes, Callable[[io.BufferedReader], Image.Image]] = {
+# `Image.open` would apply Pillow's pixel limit, which can be lifted only for the whole process.
+_PILLOW_PLUGINS: dict[bytes, Callable[[io.BufferedReader], Image.Image]] = {
     b"\x89PNG": PngImagePlugin.PngImageFile,
     b"\xff\xd8\xff": JpegImagePlugin.JpegImageFile,
     b"BM": BmpImagePlugin.BmpImageFile,
@@ -30,164 +30,187 @@ _DECODERS: dict[bytes, Callable[[io.BufferedReader], Image.Image]] = {
 }
 _KEPT_MODES = {"L", "LA", "P", "RGB", "RGBA", "I", "F", "I;16", "I;16L", "I;16B", "I;16N"}
 _CONVERTED_MODES = {"1": "L", "La": "LA", "PA": "RGBA", "RGBa": "RGBA"}
-_PNM = re.compile(rb"P[1-6]\s")
-_ORIENTATION_TAG = 0x0112
-_COPIES_IN_ONE_PIECE = 4
-"""What a progressive JPEG takes to decode, in sizes of the result: its coefficients, Pillow's image and ours."""
+_PNM_MAGIC = re.compile(rb"P[1-6]\s")
+_PNG_DEPTH_OFFSET, _PNG_COLOUR_TYPE_OFFSET = 24, 25
+_BMP_UNCOMPRESSED, _BMP_BIT_FIELDS = 0, 3
+_WHOLE_DECODE_COPIES = 4
+"""A progressive JPEG needs this many times its decoded size: its coefficients, Pillow's image and the array."""
 
-# Without a handler, libpng's remarks on colour profiles would be printed between our own messages.
+# Without a handler, libpng would print its warnings about colour profiles between our messages.
 logging.getLogger("imagecodecs").addHandler(logging.NullHandler())
-# Photo editors write colour profiles and histories beyond Pillow's default of 1 MB.
+# Photo editors write colour profiles and histories that exceed Pillow's default limit of 1 MB.
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
 
-def _decoder(head: bytes) -> Callable[[io.BufferedReader], Image.Image]:
-    return next(decoder for magic, decoder in _DECODERS.items() if head.startswith(magic))
-
-
 class PictureSource(Source):
-    """A file in an everyday picture format. Such a file declares no georeference, pixel size or band names."""
+    """A file in an everyday picture format. It is read as one image, without georeference, spacing or band names."""
 
     suffixes = frozenset({".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".webp", ".gif", ".pgm", ".ppm", ".pnm"})
     format_names = ("PNG", "JPEG", "BMP", "WebP", "GIF", "PNM")
 
     @staticmethod
     def detect(path: Path, head: bytes) -> bool:
-        return head.startswith(tuple(_DECODERS)) or _PNM.match(head) is not None
+        return head.startswith(tuple(_PILLOW_PLUGINS)) or _PNM_MAGIC.match(head) is not None
 
     def _read(self, ref: ImageRef) -> StoredImage:
-        path = self.path
-        with path.open("rb") as file:
-            head = file.peek(32)[:32]
-            if _PNM.match(head):
-                return StoredImage(_pnm(path))
-            if head.startswith(b"BM") and (unusual := read_unusual_bmp(path)) is not None:
+        with self.path.open("rb") as file:
+            head = file.peek()
+            if _PNM_MAGIC.match(head):
+                # Pillow would rescale the values to 255, and cut 16-bit colours to 8 bits.
+                check_fits(self.path.stat().st_size, self.path)
+                return StoredImage(ArrayRaster(np.ascontiguousarray(_decode_with_opencv(self.path)[:, :, ::-1])))
+            if head.startswith(b"BM") and (unusual := _read_unusual_bmp(self.path)) is not None:
                 return unusual
-            image = _decoder(head)(file)
-            check_shape((image.height, image.width), len(image.getbands()), path)
-            return _large(image, file, path, head) or _whole(image, file, path, head)
+            picture = _PillowFile(self.path, file)
+            return picture.stream() or picture.decode()
 
 
-def _decoded_shape(image: Image.Image, head: bytes) -> Shape:
-    deep = image.format == "PNG" and head[24] == 16
-    bands = PNG_CHANNELS[head[25]] if image.format == "PNG" else len(image.getbands())
-    return (image.height, image.width), 3 if image.mode == "CMYK" else bands, np.dtype(np.uint16 if deep else np.uint8)
+class _PillowFile:
+    """An open picture whose header Pillow has read."""
 
+    def __init__(self, path: Path, file: io.BufferedReader) -> None:
+        self.path, self.file, self.head = path, file, file.peek()[:32]
+        plugin = next(plugin for magic, plugin in _PILLOW_PLUGINS.items() if self.head.startswith(magic))
+        self.image = plugin(file)
+        self.is_png, self.is_jpeg = self.image.format == "PNG", self.image.format == "JPEG"
+        size, channels, dtype = (self.image.height, self.image.width), len(self.image.getbands()), np.dtype("u1")
+        check_shape(size, channels, path)
+        if self.is_png:
+            channels = PNG_CHANNELS[self.head[_PNG_COLOUR_TYPE_OFFSET]]
+            dtype = np.dtype("u2" if self.head[_PNG_DEPTH_OFFSET] == 16 else "u1")
+        self.layout = PixelLayout(size, 3 if self.image.mode == "CMYK" else channels, dtype)
 
-def _whole(image: Image.Image, file: io.BufferedReader, path: Path, head: bytes) -> StoredImage:
-    _, bands, dtype = shape = _decoded_shape(image, head)
-    check_fits(decoded_bytes(shape), path)
-    if (pixels := _directly(image, path, head)) is not None:
-        return StoredImage(ArrayRaster(pixels), orientation=_orientation(image), lossy=image.format == "JPEG")
-    stored = from_pillow(image, lossy=image.format == "JPEG" or head[8:16] == b"WEBPVP8 ")
-    # Pillow cuts 16-bit PNGs of several bands to 8 bits.
-    return (
-        StoredImage(_deep_png(file, bands), orientation=stored.orientation)
-        if dtype == np.uint16 and bands > 1
-        else stored
-    )
+    def decode(self) -> StoredImage:
+        """Decode the whole image into memory."""
+        check_fits(self.layout.nbytes, self.path)
+        if (pixels := self._decode_with_imagecodecs()) is not None:
+            return StoredImage(ArrayRaster(pixels), orientation=_read_orientation(self.image), lossy=self.is_jpeg)
+        stored = from_pillow(self.image, lossy=self.is_jpeg or self.head[8:16] == b"WEBPVP8 ")
+        channels = self.layout.channels
+        if self.layout.dtype == np.uint8 or channels == 1:
+            return stored
+        # Pillow cuts 16-bit PNGs of several bands to 8 bits. OpenCV keeps them, as BGR or BGRA.
+        order = {2: [0, 3], 3: [2, 1, 0], 4: [2, 1, 0, 3]}[channels]
+        pixels = np.ascontiguousarray(_decode_with_opencv(self.path)[:, :, order])
+        return StoredImage(ArrayRaster(pixels, has_alpha=channels != 3), orientation=stored.orientation)
 
+    def stream(self) -> StoredImage | None:
+        """Open a large PNG or JPEG to be decoded to disk. Return None for other files, or if the disk is too full."""
+        path, image, layout = self.path, self.image, self.layout
+        if not (self.is_png or self.is_jpeg) or layout.nbytes <= whole_image_bytes():
+            return None
+        is_sequential = not (image.info.get("interlace") or image.info.get("progressive"))
+        if is_sequential and self.is_png:
+            depth, colour_type = self.head[_PNG_DEPTH_OFFSET], self.head[_PNG_COLOUR_TYPE_OFFSET]
+            raster = stream_to_disk(layout, path, partial(stream_png, path, layout.size, depth, colour_type))
+        elif is_sequential and image.mode != "CMYK" and CAN_STREAM_JPEG:
+            raster = stream_to_disk(layout, path, partial(stream_jpeg, path, layout.size, layout.channels))
+        else:
+            check_fits(layout.nbytes, path)
+            raster = stream_to_disk(layout, path, partial(_decode_whole, path), _WHOLE_DECODE_COPIES * layout.nbytes)
+        if raster is None:
+            return None
+        raster.has_alpha = layout.channels in (2, 4)
+        if self.is_png:
+            # The EXIF chunk may follow the pixels, where Pillow has not looked.
+            for _, length in find_png_chunks(self.file, b"eXIf"):
+                image.info["exif"] = self.file.read(length)
+        colours = image.palette.palette if image.mode == "P" and image.palette else None
+        palette = np.frombuffer(bytes(colours), np.uint8).reshape(-1, 3) if colours else None
+        return StoredImage(raster, palette, _read_orientation(image), lossy=self.is_jpeg)
 
-def _large(image: Image.Image, file: io.BufferedReader, path: Path, head: bytes) -> StoredImage | None:
-    """A PNG or JPEG that is decoded to disk as it is read. None for a small one, or if the disk has no room."""
-    size, bands, _ = shape = _decoded_shape(image, head)
-    is_png = image.format == "PNG"
-    if image.format not in ("PNG", "JPEG") or decoded_bytes(shape) <= whole_image_bytes():
+    def _decode_with_imagecodecs(self) -> np.ndarray | None:
+        """Decode a plain grey or RGB file in half the time and memory that Pillow needs. Return None for others."""
+        if (
+            self.image.mode not in ("L", "RGB")
+            or "transparency" in self.image.info
+            or not (self.is_png or self.is_jpeg)
+        ):
+            return None
+        data = self.path.read_bytes()
+        with suppress(RuntimeError, ValueError):
+            # libjpeg would fill a truncated file with grey, so one without the end marker is left to Pillow.
+            if self.is_jpeg and data.endswith(b"\xff\xd9"):
+                return imagecodecs.jpeg8_decode(data)
+            # Pillow finds EXIF data that follows the pixels only by decoding them.
+            if self.is_png and self.head[_PNG_DEPTH_OFFSET] == 8 and b"eXIf" not in data:
+                return imagecodecs.png_decode(data)
         return None
-    if image.info.get("interlace") or image.info.get("progressive") or image.mode == "CMYK":
-        check_fits(decoded_bytes(shape), path)
-        raster = streamed(shape, path, partial(_in_one_piece, path, head), _COPIES_IN_ONE_PIECE * decoded_bytes(shape))
-    else:
-        decode = partial(png_bands, path, size, *head[24:26]) if is_png else partial(jpeg_bands, path, size, bands)
-        raster = streamed(shape, path, decode)
-    if raster is None:
-        return None
-    raster.has_alpha = bands in (2, 4)
-    # EXIF may follow the pixels.
-    for kind, _, length in png_chunks(file) if is_png else ():
-        if kind == b"eXIf":
-            image.info["exif"] = file.read(length)
-    colours = image.palette.palette if image.mode == "P" and image.palette else None
-    palette = np.frombuffer(bytes(colours), np.uint8).reshape(-1, 3) if colours else None
-    return StoredImage(raster, palette, _orientation(image), lossy=not is_png)
 
 
-def _in_one_piece(path: Path, head: bytes) -> Bands:
+def _decode_whole(path: Path) -> RowChunks:
     with path.open("rb") as file:
-        pixels = _whole(_decoder(head)(file), file, path, head).raster.read()
+        pixels = _PillowFile(path, file).decode().raster.read()
     yield pixels
 
 
-def _directly(image: Image.Image, path: Path, head: bytes) -> np.ndarray | None:
-    """Decode a plain grey or RGB file straight into an array, which takes half the time and memory of Pillow.
+def _decode_with_opencv(path: Path) -> np.ndarray:
+    import cv2
 
-    None for anything else. libjpeg would fill a file that is cut short with grey, so Pillow judges those too.
-    """
-    if image.mode not in ("L", "RGB") or image.format not in ("PNG", "JPEG") or "transparency" in image.info:
-        return None
-    import imagecodecs
-
-    data = path.read_bytes()
-    with suppress(RuntimeError, ValueError):
-        if image.format == "JPEG" and data.endswith(b"\xff\xd9"):
-            return imagecodecs.jpeg8_decode(data)
-        # Pillow finds EXIF that follows the pixels only by decoding them.
-        if image.format == "PNG" and head[24] == 8 and b"eXIf" not in data:
-            return imagecodecs.png_decode(data)
-    return None
+    pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
+    if pixels is None:
+        raise ValueError("the pixels cannot be decoded")
+    return np.atleast_3d(pixels)
 
 
 def from_pillow(image: Image.Image, lossy: bool = False) -> StoredImage:
+    """Copy a PIL image's pixels, palette and orientation. Colour spaces other than grey and RGB become RGB."""
     image.load()
     mode = image.mode if image.mode in _KEPT_MODES else _CONVERTED_MODES.get(image.mode, "RGB")
-    raster = ArrayRaster(_pixels(image, mode))
-    raster.has_alpha = mode in ("LA", "RGBA")
+    raster = ArrayRaster(_copy_pixels(image, mode), has_alpha=mode in ("LA", "RGBA"))
     colours = image.getpalette() if mode == "P" else None
     palette = np.array(colours, np.uint8).reshape(-1, 3) if colours else None
-    return StoredImage(raster, palette, _orientation(image), lossy)
+    return StoredImage(raster, palette, _read_orientation(image), lossy)
 
 
-def _pixels(image: Image.Image, mode: str) -> np.ndarray:
-    def array(part: Image.Image) -> np.ndarray:
+def _copy_pixels(image: Image.Image, mode: str) -> np.ndarray:
+    def to_array(part: Image.Image) -> np.ndarray:
         pixels = np.atleast_3d(np.asarray(part if part.mode == mode else part.convert(mode)))
         return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
 
-    first, *others = blocks(Window(0, 0, image.height, image.width))
-    if not others:
-        return array(image)
-    # By blocks, since Pillow makes two more copies of what it hands to NumPy.
-    corner = array(image.crop((0, 0, 1, 1)))
-    pixels = np.empty((image.height, image.width, corner.shape[2]), corner.dtype)
-    for window in (first, *others):
-        pixels[window.slices] = array(image.crop((window.left, window.top, window.right, window.bottom)))
+    windows = list(split_into_blocks(Window(0, 0, image.height, image.width)))
+    if len(windows) == 1:
+        return to_array(image)
+    # A large image is copied in blocks, because Pillow makes two more copies of what it hands to NumPy.
+    example = to_array(image.crop((0, 0, 1, 1)))
+    pixels = np.empty((image.height, image.width, example.shape[2]), example.dtype)
+    for window in windows:
+        pixels[window.slices] = to_array(image.crop((window.left, window.top, window.right, window.bottom)))
     return pixels
 
 
-def _orientation(image: Image.Image) -> int:
+def _read_orientation(image: Image.Image) -> int:
     try:
-        return int(Image.Image.getexif(image).get(_ORIENTATION_TAG, 1))
+        # The PNG plugin overrides `getexif` with a version that decodes all the pixels.
+        return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
     except Exception:  # Viewers show a picture with broken metadata as it is stored.
         return 1
 
 
-def _deep_png(file: io.BufferedReader, bands: int) -> ArrayRaster:
-    import cv2
+def _read_unusual_bmp(path: Path) -> StoredImage | None:
+    """Read an uncompressed BMP that Pillow refuses or misreads, and return None for any other.
 
-    file.seek(0)
-    pixels = cv2.imdecode(np.frombuffer(file.read(), np.uint8), cv2.IMREAD_UNCHANGED)
-    if pixels is None:
-        raise ValueError("the 16-bit pixels cannot be decoded")
-    raster = ArrayRaster(np.ascontiguousarray(pixels[:, :, {2: [0, 3], 3: [2, 1, 0], 4: [2, 1, 0, 3]}[bands]]))
-    raster.has_alpha = bands != 3
-    return raster
-
-
-def _pnm(path: Path) -> ArrayRaster:
-    """Pillow would stretch the values to 255, and cut 16-bit colours to 8."""
-    import cv2
-
-    check_fits(path.stat().st_size, path)
-    pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
-    if pixels is None:
-        raise ValueError("the pixels cannot be decoded")
-    return ArrayRaster(np.ascontiguousarray(np.atleast_3d(pixels)[:, :, ::-1]))
+    Pillow knows only the common bit fields, and it assumes one bit per pixel whenever the palette is black and white.
+    """
+    with path.open("rb") as file:
+        head = file.read(160).ljust(160, b"\0")
+        offset, header_bytes, width, height, bits, compression, colours = struct.unpack_from("<IIii2xHI12xI", head, 10)
+        fields = struct.unpack_from("<III", head, 54)
+        has_two_colours = compression == _BMP_UNCOMPRESSED and bits in (4, 8) and colours == 2
+        has_rare_fields = compression == _BMP_BIT_FIELDS and bits in (16, 32) and fields != (0xFF0000, 0xFF00, 0xFF)
+        if not 40 <= header_bytes <= 124 or not (has_two_colours or has_rare_fields):
+            return None
+        check_shape((abs(height), width), 3, path)
+        check_fits(abs(height) * width * 8, path)
+        stride = (width * bits + 31) // 32 * 4
+        file.seek(offset)
+        rows = np.frombuffer(file.read(stride * abs(height)), np.uint8).reshape(abs(height), stride)
+    # Rows are stored from the bottom up, unless the height is negative.
+    rows = np.ascontiguousarray(rows[:: -1 if height > 0 else 1])
+    if has_two_colours:
+        indices = rows if bits == 8 else np.stack([rows >> 4, rows & 15], axis=2).reshape(len(rows), -1)
+        palette = np.frombuffer(head, np.uint8, 8, 14 + header_bytes).reshape(2, 4)[:, 2::-1]
+        return StoredImage(ArrayRaster(indices[:, :width].copy()), palette.copy())
+    packed = rows.view(f"<u{bits // 8}")[:, :width]
+    bands = [np.rint((packed & field) * np.float32(255 / field)).astype(np.uint8) for field in fields]
+    return StoredImage(ArrayRaster(np.stack(bands, axis=2)))

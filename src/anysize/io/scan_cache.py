@@ -1,145 +1,194 @@
-"""What a survey found in each file, kept in the user's cache folder until the file changes."""
+"""Scanning a dataset's files in threads, and caching the results in the user's cache folder until a file changes."""
 
 import hashlib
 import json
+import os
 import pickle
 import sqlite3
+import sys
 import time
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from anysize.errors import InputError
-from anysize.io.cache import cache_folder
-from anysize.io.threads import visit
+from anysize.io.memory import is_memory_tight
+from anysize.progress import bar
 
 T = TypeVar("T")
-Facts = dict[str, Any]
-"""Each value is a NumPy array or something that JSON holds."""
+R = TypeVar("R")
+ScanResult = dict[str, Any]
+"""What was measured in one item. Each value is a NumPy array or something that JSON can hold."""
 
-_MAX_BYTES = 1 << 30
-_MAX_ENTRY_BYTES = 1 << 24
-_BATCH = 256
-# Within a clock tick of its last change, a file can change again and keep its time.
+_MAX_THREADS = 8
+"""Each thread holds a decoded image, and further threads would only wait for the interpreter lock."""
+_BATCHES_PER_THREAD, _MIN_BATCHES, _MAX_BATCH_SIZE = 4, 64, 16
+_MAX_DATABASE_BYTES, _MAX_ENTRY_BYTES = 1 << 30, 1 << 24
+_ENTRIES_PER_COMMIT = 256
 _SETTLED_SECONDS = 2
+"""A file that was modified more recently is not cached, because it could change again and keep its timestamp."""
 
 
-def cache_file() -> Path | None:
-    folder = cache_folder()
-    return folder and folder / "survey.sqlite"
+def cache_folder() -> Path | None:
+    """Return the user's cache folder, which may not exist yet, or None if ANYSIZE_CACHE is `off`."""
+    if given := os.environ.get("ANYSIZE_CACHE"):
+        return None if given.casefold() == "off" else Path(given).expanduser()
+    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
+    return Path(base or Path.home() / ".cache") / "anysize"
 
 
-def visit_once(
+def scan_in_threads(items: Sequence[T], work: Callable[[T], R], title: str) -> Iterator[tuple[T, R | InputError]]:
+    """Run `work` in threads under a progress bar. Yield each item in order, with its result or its InputError."""
+
+    def attempt(item: T) -> R | InputError:
+        try:
+            return work(item)
+        except InputError as error:
+            # The copy has no traceback, which would keep the decoded pixels alive.
+            return InputError(error.cause, error.remedy, error.path)
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = 1 if is_memory_tight() else min(cores, _MAX_THREADS)
+    # Items are submitted in batches, because submitting one small file costs a tenth as much as reading it.
+    size = min(len(items) // _MIN_BATCHES + 1, _MAX_BATCH_SIZE)
+    pool = ThreadPoolExecutor(threads)
+    starts = range(0, len(items), size)
+    futures = (pool.submit(lambda batch: list(map(attempt, batch)), items[start : start + size]) for start in starts)
+    try:
+        with bar(title) as show:
+            # Only a few batches are submitted ahead, so that results cannot pile up if the caller is slow.
+            pending = deque(islice(futures, _BATCHES_PER_THREAD * threads))
+            for start in starts:
+                results = pending.popleft().result()
+                pending.extend(islice(futures, 1))
+                show((start + len(results)) / len(items), f"{start + len(results)}/{len(items)}")
+                yield from zip(items[start : start + size], results, strict=True)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def scan_with_cache(
     items: Sequence[T],
     files: Callable[[T], Sequence[Path | bytes]],
-    work: Callable[[T], Facts],
+    work: Callable[[T], ScanResult],
     context: str,
     title: str,
-) -> Iterator[tuple[T, Facts | InputError]]:
-    """As `visit`, but the facts of unchanged files are recalled. `context` is all else that they depend on.
+) -> Iterator[tuple[T, ScanResult | InputError]]:
+    """Like `scan_in_threads`, but reuse an item's cached result if nothing that it depends on has changed.
 
-    Bytes among an item's files are content of its own that the facts depend on.
-    Failures are not kept, and a cache that cannot be used is passed over.
+    `files` lists what one item's result depends on: paths, and bytes from `to_key_bytes`. `context` describes what
+    all the results depend on. Errors are not cached, and a cache that cannot be used is ignored.
     """
-    store = _open_store()
-    if store is None:
-        yield from visit(items, work, title)
+    database = _open_database()
+    if database is None:
+        yield from scan_in_threads(items, work, title)
         return
-    prefix = hashlib.sha256(_code_version() + ascii((title, context)).encode()).digest()
+    prefix = hashlib.sha256(_hash_reading_code() + ascii((title, context)).encode()).digest()
+    unsaved: deque[tuple[bytes, bytes]] = deque()
 
-    def recalled(item: T) -> tuple[Facts, tuple[bytes, bytes] | None]:
-        key = _key(prefix, files(item))
+    def look_up_or_compute(item: T) -> ScanResult:
+        key = _make_key(prefix, files(item))
         with suppress(sqlite3.Error, zlib.error, ValueError):
-            for (data,) in store.execute("SELECT facts FROM seen WHERE key = ?", (key,)).fetchall():
-                return _loaded(data), None
-        facts = work(item)
-        return facts, None if key is None else (key, _dumped(facts))
+            if rows := database.execute("SELECT facts FROM seen WHERE key = ?", (key,)).fetchall():
+                return _deserialise(rows[0][0])
+        result = work(item)
+        if key is not None and len(data := _serialise(result)) <= _MAX_ENTRY_BYTES:
+            unsaved.append((key, data))
+        return result
 
-    with closing(store):
-        fresh: list[tuple[bytes, bytes]] = []
-        for item, result in visit(items, recalled, title):
-            if not isinstance(result, InputError) and result[1] and len(result[1][1]) <= _MAX_ENTRY_BYTES:
-                fresh.append(result[1])
-            if len(fresh) == _BATCH:
-                _keep(store, fresh)
-            yield item, result if isinstance(result, InputError) else result[0]
-        _keep(store, fresh)
+    def commit() -> None:
+        entries = [unsaved.popleft() for _ in range(len(unsaved))]
+        with suppress(sqlite3.Error), database:
+            database.executemany("INSERT OR REPLACE INTO seen VALUES (?, ?)", entries)
+
+    with closing(database):
+        for item_and_result in scan_in_threads(items, look_up_or_compute, title):
+            if len(unsaved) >= _ENTRIES_PER_COMMIT:
+                commit()
+            yield item_and_result
+        commit()
 
 
-def content_of(value: object) -> bytes:
-    """Bytes that differ where values do, for `visit_once`. They are only hashed, never loaded."""
+def to_key_bytes(value: object) -> bytes:
+    """Turn a value into bytes for a key of `scan_with_cache`. They are only hashed, and never unpickled."""
     return pickle.dumps(value)
 
 
-def _open_store() -> sqlite3.Connection | None:
+def _open_database() -> sqlite3.Connection | None:
     try:
-        path = cache_file()
-        # Threads share the connection, which SQLite allows only in its serialised mode.
-        if path is None or sqlite3.threadsafety < 3:
+        folder = cache_folder()
+        # The threads share one connection, which SQLite allows only in its serialised mode.
+        if folder is None or sqlite3.threadsafety < 3:
             return None
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.exists() and path.stat().st_size > _MAX_BYTES:
+        folder.mkdir(parents=True, exist_ok=True)
+        path = folder / "survey.sqlite"
+        if path.exists() and path.stat().st_size > _MAX_DATABASE_BYTES:
             path.unlink()
-        store = sqlite3.connect(path, timeout=1, check_same_thread=False, cached_statements=0)
+        database = sqlite3.connect(path, timeout=1, check_same_thread=False, cached_statements=0)
     except (OSError, RuntimeError, sqlite3.Error):
         return None
     try:
-        store.execute("CREATE TABLE IF NOT EXISTS seen (key BLOB PRIMARY KEY, facts BLOB)")
+        database.execute("CREATE TABLE IF NOT EXISTS seen (key BLOB PRIMARY KEY, facts BLOB)")
     except sqlite3.Error as error:
-        store.close()
+        database.close()
+        # An operational error means that the file is locked or read-only. Any other means that it is corrupt.
         if not isinstance(error, sqlite3.OperationalError):
             with suppress(OSError):
                 path.unlink()
         return None
-    return store
-
-
-def _keep(store: sqlite3.Connection, fresh: list[tuple[bytes, bytes]]) -> None:
-    with suppress(sqlite3.Error), store:
-        store.executemany("INSERT OR REPLACE INTO seen VALUES (?, ?)", fresh)
-    fresh.clear()
+    return database
 
 
 @cache
-def _code_version() -> bytes:
-    """Any change to the code that reads files makes what it found stale."""
+def _hash_reading_code() -> bytes:
+    """Hash the source code that reads datasets, because any change to it makes the cached results stale."""
     package = Path(__file__).parents[1]
     folders = ("geometry", "structures", "io", "formats", "data")
     sources = sorted(path for folder in folders for path in (package / folder).rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()
 
 
-def _key(prefix: bytes, sources: Sequence[Path | bytes]) -> bytes | None:
-    paths = [source for source in sources if isinstance(source, Path)]
-    prefix = b"".join([prefix, *(source for source in sources if isinstance(source, bytes))])
+def _make_key(prefix: bytes, dependencies: Sequence[Path | bytes]) -> bytes | None:
+    """Return the key of a result, or None if one of its files is missing or has only just been modified."""
+    paths = [dependency for dependency in dependencies if isinstance(dependency, Path)]
+    prefix += b"".join(dependency for dependency in dependencies if isinstance(dependency, bytes))
     try:
-        states = [path.stat() for path in paths]
+        stats = [path.stat() for path in paths]
     except OSError:
         return None
-    if any(abs(time.time() - state.st_mtime) < _SETTLED_SECONDS for state in states):
+    if any(abs(time.time() - stat.st_mtime) < _SETTLED_SECONDS for stat in stats):
         return None
-    stamps = [(state.st_size, state.st_mtime_ns, state.st_ctime_ns, state.st_ino) for state in states]
-    return hashlib.sha256(prefix + ascii(([str(path.absolute()) for path in paths], stamps)).encode()).digest()
+    versions = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for stat in stats]
+    return hashlib.sha256(prefix + ascii(([str(path.absolute()) for path in paths], versions)).encode()).digest()
 
 
-def _dumped(facts: Facts) -> bytes:
-    arrays = {name: value for name, value in facts.items() if isinstance(value, np.ndarray)}
-    plain = {name: value for name, value in facts.items() if name not in arrays}
-    head = json.dumps([plain, [(name, array.dtype.str, array.shape) for name, array in arrays.items()]])
-    # Level 0 only adds a checksum.
-    return zlib.compress(b"".join([head.encode(), b"\n", *(array.tobytes() for array in arrays.values())]), 0)
+def _serialise(result: ScanResult) -> bytes:
+    """Encode a result as one line of JSON, followed by the bytes of its arrays."""
+    arrays = {name: value for name, value in result.items() if isinstance(value, np.ndarray)}
+    plain = {name: value for name, value in result.items() if name not in arrays}
+    header = json.dumps([plain, [(name, array.dtype.str, array.shape) for name, array in arrays.items()]])
+    # Compression level 0 only adds a checksum.
+    return zlib.compress(b"".join([header.encode(), b"\n", *(array.tobytes() for array in arrays.values())]), 0)
 
 
-def _loaded(data: bytes) -> Facts:
-    head, _, body = zlib.decompress(data).partition(b"\n")
-    facts, arrays = json.loads(head)
+def _deserialise(data: bytes) -> ScanResult:
+    header, _, body = zlib.decompress(data).partition(b"\n")
+    result, arrays = json.loads(header)
     offset = 0
     for name, dtype, shape in arrays:
-        facts[name] = np.frombuffer(body, dtype, int(np.prod(shape)), offset).reshape(shape).copy()
-        offset += facts[name].nbytes
-    return facts
+        result[name] = np.frombuffer(body, dtype, int(np.prod(shape)), offset).reshape(shape).copy()
+        offset += result[name].nbytes
+    return result
+
+
+Facts = ScanResult  # MOVED
+visit_once = scan_with_cache  # MOVED
+content_of = to_key_bytes  # MOVED

@@ -4,18 +4,26 @@ A new kind of source is a subclass of `Source` in its own file, and an entry of 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 import numpy as np
+import psutil
 
 from anysize.errors import InputError
-from anysize.io.limits import decoding
-from anysize.io.views import Mapped, Masked, held, turned
+from anysize.geometry import Size, describe
+from anysize.io.views import MappedRaster, MaskedRaster, apply_orientation, load_if_small
 from anysize.structures.raster import Georeference, Raster
+
+MAX_BANDS = 1024
+MAX_PIXELS = 1 << 40
+MAX_DECODED_BYTES = 1 << 34
+"""The limit on what is decoded in one piece: a picture that cannot be streamed, or one strip or tile of a TIFF."""
+_ALWAYS_FITS_BYTES = 1 << 27
 
 
 class ImageRef(NamedTuple):
@@ -65,10 +73,10 @@ class StoredImage:
         """Return the image as a viewer displays it, with its palette, mask band and orientation applied."""
         raster = self.raster if self.palette is None else _apply_palette(self.raster, self.palette)
         if self.white_is_zero:
-            raster = Mapped(raster, np.invert, None if raster.nodata is None else 255 - raster.nodata)
+            raster = MappedRaster(raster, np.invert, None if raster.nodata is None else 255 - raster.nodata)
         if self.mask is not None:
-            raster = Masked(raster, self.mask)
-        return turned(raster, self.orientation)
+            raster = MaskedRaster(raster, self.mask)
+        return apply_orientation(raster, self.orientation)
 
 
 def _apply_palette(indices: Raster, palette: np.ndarray) -> Raster:
@@ -80,7 +88,7 @@ def _apply_palette(indices: Raster, palette: np.ndarray) -> Raster:
     if indices.nodata is not None:
         # Valid pixels may have the same colour as the nodata entry, so that entry becomes NaN.
         table = np.where(np.arange(len(table))[:, None] == indices.nodata, np.float32("nan"), table)
-    return Mapped(indices, lambda pixels: table.take(pixels[:, :, 0], axis=0, mode="clip"))
+    return MappedRaster(indices, lambda pixels: table.take(pixels[:, :, 0], axis=0, mode="clip"))
 
 
 class Source(ABC):
@@ -112,12 +120,12 @@ class Source(ABC):
         if ref not in self.refs():
             cause = f"the file has no image with series={ref.series}, t={ref.t} and z={ref.z}"
             raise InputError(cause, "Choose one of the images that it holds.", self.path)
-        with decoding(self.path):
+        with report_read_errors(self.path):
             return self._read(ref)
 
     def open(self, ref: ImageRef) -> Raster:
         """Open an image as a viewer displays it, at its stored bit depth. A large image is read by window."""
-        return held(self.open_stored(ref).shown())
+        return load_if_small(self.open_stored(ref).shown())
 
     @cached_property
     def bands(self) -> tuple[str | None, ...]:
@@ -133,3 +141,42 @@ class Source(ABC):
     def spacing(self) -> Spacing | None:
         """The physical size of a pixel, if the file declares it. A print resolution (DPI) does not count."""
         return None
+
+
+def check_shape(size: Size, bands: int, name: str | Path) -> None:
+    """Refuse an image that is empty, or that has too many bands or pixels."""
+    if min(*size, bands) < 1:
+        raise InputError("the image has no pixels", "Give an image of at least 1x1.", name)
+    if bands > MAX_BANDS:
+        remedy = "If it is a stack of images, save each as a separate file."
+        raise InputError(f"the image has {bands} bands, and the limit is {MAX_BANDS}", remedy, name)
+    if size[0] * size[1] > MAX_PIXELS:
+        cause = f"the image is {describe(size)}, and the limit is {MAX_PIXELS:,} pixels"
+        raise InputError(cause, "Cut it into parts.", name)
+
+
+def check_fits(decoded_bytes: int, path: Path) -> None:
+    """Refuse to decode a piece that does not fit in free memory. Decoding needs about twice its size."""
+    if decoded_bytes <= _ALWAYS_FITS_BYTES:
+        return
+    limit = min(MAX_DECODED_BYTES, psutil.virtual_memory().available // 2)
+    if decoded_bytes > limit:
+        cause = f"it must be decoded in one piece of {decoded_bytes / 1e9:.1f} GB, and {limit / 1e9:.1f} GB is allowed"
+        remedy = "Save it as a tiled TIFF, which is read by window: gdal_translate -co TILED=YES IN OUT.tif"
+        raise InputError(cause, remedy, path)
+
+
+@contextmanager
+def report_read_errors(path: str | Path) -> Iterator[None]:
+    """Turn any exception into an InputError, because decoders raise all kinds of exceptions on damaged files."""
+    try:
+        yield
+    except InputError:
+        raise
+    except FileNotFoundError as error:
+        raise InputError("there is no such file", "Check the path.", path) from error
+    except (PermissionError, IsADirectoryError) as error:
+        raise InputError(f"cannot be opened ({error.strerror})", "Give a file that you can read.", path) from error
+    except Exception as error:
+        cause = f"the image is damaged, cut short or of an unsupported kind ({error or type(error).__name__})"
+        raise InputError(cause, "Copy or export it again, or remove it.", path) from error

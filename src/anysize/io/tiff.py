@@ -14,11 +14,10 @@ import tifffile
 from tifffile import COMPRESSION, PHOTOMETRIC
 
 from anysize.errors import InputError
-from anysize.io.limits import check_fits, check_shape, decoding
-from anysize.io.source import ImageRef, Source, Spacing, StoredImage
+from anysize.io.source import ImageRef, Source, Spacing, StoredImage, check_fits, check_shape, report_read_errors
 from anysize.io.tiff_metadata import find_mask_file, read_band_names, read_georeference_and_nodata, read_spacing
-from anysize.io.tiff_pixels import PlainTiff, SegmentedTiff, home_of
-from anysize.io.views import Mapped
+from anysize.io.tiff_pixels import SegmentedTiff, UncompressedTiff, find_page_file
+from anysize.io.views import MappedRaster
 from anysize.structures.raster import ArrayRaster, Georeference, Raster
 
 _ALPHA_SAMPLES = (tifffile.EXTRASAMPLE.ASSOCALPHA, tifffile.EXTRASAMPLE.UNASSALPHA)
@@ -43,32 +42,29 @@ class TiffSource(Source):
 
     @cached_property
     def bands(self) -> tuple[str | None, ...]:
-        with self._open_file() as (tiff, series):
-            return read_band_names(tiff, series.keyframe, len(super().bands))
+        with self._open_file() as tiff:
+            return read_band_names(tiff, _find_main_series(tiff).keyframe, len(super().bands))
 
     @cached_property
     def georeference(self) -> Georeference | None:
-        with self._open_file() as (_, series):
-            return read_georeference_and_nodata(self.path, series.keyframe)[0]
+        with self._open_file() as tiff:
+            return read_georeference_and_nodata(self.path, _find_main_series(tiff).keyframe)[0]
 
     @cached_property
     def spacing(self) -> Spacing | None:
-        with self._open_file() as (tiff, series):
-            return read_spacing(tiff, series.keyframe, self.georeference)
+        with self._open_file() as tiff:
+            return read_spacing(tiff, _find_main_series(tiff).keyframe, self.georeference)
 
     @contextmanager
-    def _open_file(self) -> Iterator[tuple[Any, Any]]:
-        """Yield the open `TiffFile` and the series of pages that holds its image."""
-        with decoding(self.path), self.path.open("rb") as file, tifffile.TiffFile(file) as tiff:
-            # A Leica slide begins with a photograph of the glass, and some other files with a thumbnail.
-            if tiff.is_scn or tiff.series[0].keyframe.is_reduced:
-                yield tiff, max(tiff.series, key=lambda series: series.size)
-            else:
-                yield tiff, tiff.series[0]
+    def _open_file(self) -> Iterator[tifffile.TiffFile]:
+        with report_read_errors(self.path), self.path.open("rb") as file, tifffile.TiffFile(file) as tiff:
+            yield tiff
 
     def _read(self, ref: ImageRef) -> StoredImage:
         path = self.path
-        with self._open_file() as (tiff, series):
+        with self._open_file() as tiff:
+            mask = _open_mask_band(path, tiff)
+            series = _find_main_series(tiff)
             page = series.keyframe
             if page.dtype is None or page.dtype.kind not in "buif":
                 raise InputError("its samples are not real numbers", "Save it with integer or float bands.", path)
@@ -76,17 +72,25 @@ class TiffSource(Source):
             raster = _open_pixels(path, [series, *_find_band_series(tiff, series)], nodata)
             raster.nodata, raster.georeference = nodata, georeference
             raster.levels = list(_open_pyramid_levels(path, series, raster))
-            raster.has_alpha = raster.channels in (2, 4) and any(x in _ALPHA_SAMPLES for x in page.extrasamples[-1:])
+            if raster.channels in (2, 4) and page.extrasamples:
+                raster.has_alpha = page.extrasamples[-1] in _ALPHA_SAMPLES
             palette = _read_palette(page) if raster.channels == 1 else None
-            mask = _open_mask_band(path, tiff)
+            photometric = page.tags.valueof("PhotometricInterpretation")
             return StoredImage(
                 _convert_to_grey_or_rgb(raster, page, has_palette=palette is not None),
                 palette,
                 orientation=1 if georeference else int(page.tags.valueof("Orientation", 1)),
                 lossy=page.compression in _JPEG_COMPRESSIONS,
-                white_is_zero=page.tags.valueof(262) == PHOTOMETRIC.MINISWHITE and page.bitspersample in (1, 8),
+                white_is_zero=photometric == PHOTOMETRIC.MINISWHITE and page.bitspersample in (1, 8),
                 mask=mask if mask is not None and mask.size == raster.size else None,
             )
+
+
+def _find_main_series(tiff: Any) -> Any:
+    # A Leica slide begins with a photograph of the glass, and some other files with a thumbnail.
+    if tiff.is_scn or tiff.series[0].keyframe.is_reduced:
+        return max(tiff.series, key=lambda series: series.size)
+    return tiff.series[0]
 
 
 def _find_band_series(tiff: Any, series: Any) -> list[Any]:
@@ -109,16 +113,14 @@ def _open_pixels(path: Path, all_series: list[Any], nodata: float | None) -> Ras
     check_shape(shape[1:3], shape[0] * shape[3], path)
     if len(all_series) == 1 and page.is_final and page.dtype.kind != "b" and series.dataoffset is not None:
         dtype = page.dtype.newbyteorder(page.parent.byteorder)
-        return PlainTiff(home_of(page, path), series.dataoffset, shape, dtype)
+        return UncompressedTiff(find_page_file(page, path), series.dataoffset, shape, dtype)
     if rows_are_pages:
         check_fits(math.prod(shape) * page.dtype.itemsize, path)
         return ArrayRaster(series.asarray())
     pages = [band for other in all_series for band in other.pages]
     if any(band is None for band in pages):
         raise InputError("some of its bands are in other files, which are missing", "Copy them beside it.", path)
-    segmented = SegmentedTiff(path, pages)
-    segmented.nodata = nodata
-    return segmented.for_windows()
+    return SegmentedTiff(path, pages, nodata).choose_reader()
 
 
 def _open_pyramid_levels(path: Path, series: Any, full: Raster) -> Iterator[Raster]:
@@ -136,19 +138,19 @@ def _open_mask_band(path: Path, tiff: Any) -> Raster | None:
     """Open GDAL's mask band, which is among the overviews that follow the image, or in a sidecar file."""
     for page in takewhile(lambda page: page.keyframe.subfiletype, islice(tiff.pages, 1, None)):
         if page.keyframe.is_mask and not page.keyframe.is_reduced:
-            return SegmentedTiff(path, [page]).for_windows()
+            return SegmentedTiff(path, [page]).choose_reader()
     sidecar = find_mask_file(path)
     return None if sidecar is None else TiffSource(sidecar).open_stored(ImageRef(sidecar)).raster
 
 
 def _convert_to_grey_or_rgb(raster: Raster, page: Any, has_palette: bool) -> Raster:
     if raster.dtype.kind == "b":
-        return Mapped(raster, lambda bits: bits * np.uint8(1 if has_palette else 255))
+        return MappedRaster(raster, lambda bits: bits * np.uint8(1 if has_palette else 255))
     if page.photometric == PHOTOMETRIC.SEPARATED and raster.channels >= 4 and raster.dtype.kind == "u":
-        return Mapped(raster, _cmyk_to_rgb)
+        return MappedRaster(raster, _cmyk_to_rgb)
     # The JPEG decoder already returns RGB.
     if page.photometric == PHOTOMETRIC.YCBCR and raster.channels == 3 and page.compression not in _JPEG_COMPRESSIONS:
-        return Mapped(raster, _ycbcr_to_rgb)
+        return MappedRaster(raster, _ycbcr_to_rgb)
     return raster
 
 

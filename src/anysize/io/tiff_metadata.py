@@ -1,20 +1,23 @@
-"""What a TIFF declares about its pixels: georeference, nodata value, band names and pixel size."""
+"""Reading and writing the metadata of a TIFF: georeference, nodata value, band names and pixel size."""
 
-import html
+import io
 import math
 import re
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
+from xml.sax.saxutils import escape, unescape
 
 import numpy as np
+import tifffile
 
 from anysize.io.source import Quantity, Spacing
 from anysize.structures.raster import Georeference
 
-GEOTRANSFORM_TAGS = (33550, 33922, 34264)
-GDAL_METADATA_TAG, GDAL_NODATA_TAG = 42112, 42113
+_GEOTRANSFORM_TAGS, _CRS_TAGS = (33550, 33922, 34264), (34735, 34736, 34737)
+_GDAL_METADATA_TAG, _GDAL_NODATA_TAG = 42112, 42113
 
 
 def find_mask_file(path: Path) -> Path | None:
@@ -36,7 +39,7 @@ def find_sidecars(path: Path) -> list[Path]:
 def read_georeference_and_nodata(path: Path, page: Any) -> tuple[Georeference | None, float | None]:
     """Read both as GDAL does, from the tags of the tifffile `page` or from sidecar files."""
     georeference, nodata = None, None
-    if any(tag in page.tags for tag in GEOTRANSFORM_TAGS) or _find_georeference_files(path):
+    if any(tag in page.tags for tag in _GEOTRANSFORM_TAGS) or _find_georeference_files(path):
         import rasterio
 
         quiet = warnings.catch_warnings(action="ignore", category=rasterio.errors.NotGeoreferencedWarning)
@@ -44,7 +47,7 @@ def read_georeference_and_nodata(path: Path, page: Any) -> tuple[Georeference | 
             nodata = file.nodata
             if file.crs or not file.transform.is_identity:
                 georeference = Georeference(file.crs.to_wkt() if file.crs else None, tuple(file.transform)[:6])
-    return georeference, _parse_nodata(page.tags.valueof(GDAL_NODATA_TAG) if nodata is None else nodata, page.dtype)
+    return georeference, _parse_nodata(page.tags.valueof(_GDAL_NODATA_TAG) if nodata is None else nodata, page.dtype)
 
 
 def _parse_nodata(text: Any, dtype: np.dtype) -> float | None:
@@ -69,10 +72,10 @@ def read_band_names(tiff: Any, page: Any, count: int) -> tuple[str | None, ...]:
     elif tiff.is_imagej:
         labels = tiff.imagej_metadata.get("Labels", [])
         names = [labels] if isinstance(labels, str) else labels
-    elif xml := page.tags.valueof(GDAL_METADATA_TAG):
+    elif xml := page.tags.valueof(_GDAL_METADATA_TAG):
         items = ElementTree.fromstring(xml).iterfind("Item[@role='description']")
         # GDAL escapes the text twice.
-        by_band = {item.get("sample"): html.unescape(item.text or "") for item in items}
+        by_band = {item.get("sample"): unescape(item.text or "", {"&quot;": '"'}) for item in items}
         names = [by_band.get(str(band)) for band in range(count)]
     return tuple(name or None for name in names) if len(names) == count else (None,) * count
 
@@ -110,3 +113,31 @@ def _find_ome_pixels(tiff: Any) -> ElementTree.Element:
 
 def _parse_quantity(value: str | float | None, unit: str) -> Quantity | None:
     return Quantity(float(value), unit) if value and float(value) > 0 else None
+
+
+def make_georeference_tags(georeference: Georeference | None) -> list[Any]:
+    """Return the GeoTIFF tags for tifffile's `extratags`. GDAL writes them for one pixel, and they fit any size."""
+    if georeference is None:
+        return []
+    import rasterio
+
+    profile = {"crs": georeference.crs, "transform": rasterio.Affine(*georeference.transform), "dtype": "uint8"}
+    with rasterio.Env(GDAL_PAM_ENABLED="NO"), rasterio.MemoryFile() as memory:
+        with warnings.catch_warnings(action="ignore", category=rasterio.errors.NotGeoreferencedWarning):
+            memory.open(driver="GTiff", height=1, width=1, count=1, **profile).close()
+        with tifffile.TiffFile(io.BytesIO(memory.read())) as tiff:
+            return [tag.astuple() for tag in tiff.pages.first.tags if tag.code in _GEOTRANSFORM_TAGS + _CRS_TAGS]
+
+
+def make_nodata_tags(nodata: float | None) -> list[Any]:
+    return [] if nodata is None else [(_GDAL_NODATA_TAG, "s", 0, repr(float(nodata)).removesuffix(".0"), False)]
+
+
+def make_band_name_tags(names: Sequence[str]) -> list[Any]:
+    # GDAL unescapes the text twice.
+    items = "".join(
+        f'<Item name="DESCRIPTION" sample="{band}" role="description">{escape(escape(name))}</Item>'
+        for band, name in enumerate(names)
+    )
+    text = f"<GDALMetadata>{items}</GDALMetadata>".encode(errors="replace")
+    return [(_GDAL_METADATA_TAG, "s", 0, text, False)] if names else []

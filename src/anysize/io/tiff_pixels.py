@@ -1,32 +1,47 @@
-"""The two ways to read a window of a TIFF: from plain bytes, and from compressed strips or tiles."""
+"""Reading a window of a TIFF: from uncompressed bytes, from strips or tiles, or by streaming very large strips."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
+from tifffile import COMPRESSION, PREDICTOR, TIFF
 
 from anysize.geometry import Size, Window
-from anysize.io.allowance import buffer_bytes, cache_bytes, whole_image_bytes
-from anysize.io.cache import ByteCache
-from anysize.io.disk_copy import copied, copy_window, shape_of, streamed
-from anysize.io.limits import check_fits, decoding
-from anysize.io.tiff_strips import Plane, can_stream, strip_bands
+from anysize.io import streams
+from anysize.io.disk_copy import PixelLayout, RowChunks, copy_to_disk, read_raw_window, stream_to_disk
+from anysize.io.memory import ByteCache, buffer_bytes, cache_bytes, chunk_bytes, whole_image_bytes
+from anysize.io.source import check_fits, report_read_errors
 from anysize.structures.raster import Raster
 
 _ROWS_IN_USE = 2048
-"""About as many as the tiles of a sweep read at one time."""
+"""Roughly how many rows tiled prediction reads from at one time."""
+_DECOMPRESSORS: dict[int, Callable[[Iterable[bytes]], Iterable[bytes]]] = {
+    COMPRESSION.NONE: iter,
+    COMPRESSION.ADOBE_DEFLATE: streams.decompress_deflate,
+    COMPRESSION.DEFLATE: streams.decompress_deflate,
+    COMPRESSION.LZW: streams.decompress_lzw,
+    COMPRESSION.PACKBITS: streams.decompress_packbits,
+}
 
-# Shared by all files. Neighbouring windows meet the same strips, which span the whole width.
-_segments: ByteCache[np.ndarray] = ByteCache(cache_bytes, lambda segment: segment.nbytes + 256)
+# All files share this cache. Neighbouring windows need the same strips, because a strip spans the whole width.
+_segment_cache: ByteCache[np.ndarray] = ByteCache(cache_bytes, lambda segment: segment.nbytes + 256)
 
 
-class PlainTiff(Raster):
-    """Uncompressed pixels in one run of bytes, of shape (planes, H, W, samples)."""
+class _TiffPlane(NamedTuple):
+    """One or more bands that are stored together in a tifffile page, from the strip or tile `first_segment` on."""
+
+    path: Path
+    page: Any
+    first_segment: int
+
+
+class UncompressedTiff(Raster):
+    """Pixels that lie in one contiguous range of bytes, with shape (planes, H, W, samples)."""
 
     def __init__(self, path: Path, offset: int, shape: tuple[int, int, int, int], dtype: np.dtype) -> None:
         if offset + math.prod(shape) * dtype.itemsize > path.stat().st_size:
@@ -38,103 +53,129 @@ class PlainTiff(Raster):
         window = window or Window.of(self.size)
         planes, height, width, samples = self._shape
         pixels = np.empty((*window.size, planes, samples), self.dtype)
-        with decoding(self._path), self._path.open("rb") as file:
+        with report_read_errors(self._path), self._path.open("rb") as file:
             for plane in range(planes):
                 start = self._offset + plane * height * width * samples * self.dtype.itemsize
-                copy_window(file.fileno(), start, width, self._stored_dtype, window, pixels[:, :, plane])
+                read_raw_window(file.fileno(), start, width, self._stored_dtype, window, pixels[:, :, plane])
         return pixels.reshape(*window.size, self.channels)
 
 
 class SegmentedTiff(Raster):
-    """Strips or tiles, of one page or of several alike that are its bands."""
+    """Pixels that are stored in segments (strips or tiles), in one page or in one page for each band."""
 
-    def __init__(self, path: Path, pages: Sequence[Any]) -> None:
+    def __init__(self, path: Path, pages: Sequence[Any], nodata: float | None = None) -> None:
         first = pages[0].keyframe
-        self._path, self._cached = path, True
+        self._path, self._use_cache, self.nodata = path, True, nodata
         planes, _, height, width, self._samples = first.shaped
         self.size, self.channels, self.dtype = (height, width), len(pages) * planes * self._samples, first.dtype
-        self._step = _segment_size(first)
-        self._segment_bytes = math.prod(self._step) * self._samples * self.dtype.itemsize
-        self._across = math.ceil(width / self._step[1])
-        per_plane = math.ceil(height / self._step[0]) * self._across
-        self._planes: list[Plane] = []
-        self._versions = {}
+        self._segment_size = _get_segment_size(first)
+        self._segment_bytes = math.prod(self._segment_size) * self._samples * self.dtype.itemsize
+        self._segments_per_row = math.ceil(width / self._segment_size[1])
+        segments_per_plane = math.ceil(height / self._segment_size[0]) * self._segments_per_row
+        self._planes: list[_TiffPlane] = []
+        self._file_versions = {}
         for page in pages:
-            home = home_of(page, path)
-            status = home.stat()
-            self._versions[home] = home.absolute(), status.st_mtime_ns, status.st_size
-            self._planes += [(home, page, plane * per_plane) for plane in range(planes)]
-            if min(len(page.dataoffsets), len(page.databytecounts)) < planes * per_plane:
+            page_path = find_page_file(page, path)
+            stat = page_path.stat()
+            self._file_versions[page_path] = page_path.absolute(), stat.st_mtime_ns, stat.st_size
+            self._planes += [_TiffPlane(page_path, page, plane * segments_per_plane) for plane in range(planes)]
+            if min(len(page.dataoffsets), len(page.databytecounts)) < planes * segments_per_plane:
                 raise ValueError("some strips or tiles are missing")
-            if _segment_size(page.keyframe) != self._step:
+            if _get_segment_size(page.keyframe) != self._segment_size:
                 raise ValueError("its bands are cut into strips or tiles of different sizes")
-            if max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=False))) > status.st_size:
+            if max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=False))) > stat.st_size:
                 raise ValueError("the file ends before its pixels do")
-            # tifffile builds the decoder on first use, and may need the open file for it.
+            # tifffile builds the decoder on first use, and may need the open file to do so.
             _ = page.keyframe.decode
 
     @property
     def reading_bytes(self) -> int:
-        """A segment as it is stored, decoded, and copied."""
+        """A segment is held three times: compressed, decoded and copied."""
         return 3 * self._segment_bytes
 
-    def for_windows(self) -> Raster:
-        """Itself, or a copy on disk where each window would decode the same large strips again."""
-        strips_bytes = self._segment_bytes * len(self._planes)
-        too_wide = self.nbytes // self.size[0] * _ROWS_IN_USE > cache_bytes()
-        in_strips = self._across == 1 and self._step[1] == self.size[1] and self.nbytes > whole_image_bytes()
-        streams = in_strips and strips_bytes > buffer_bytes() and can_stream(self._planes)
-        if streams and (raster := streamed(shape_of(self), self._path, partial(strip_bands, self._planes))):
-            return raster
+    def choose_reader(self) -> Raster:
+        """Return this raster, or a copy on disk if every window would otherwise decode the same large strips again."""
+        is_large_and_striped = self._segment_size[1] == self.size[1] and self.nbytes > whole_image_bytes()
+        exceeds_buffer = self._segment_bytes * len(self._planes) > buffer_bytes()
+        exceeds_cache = self.nbytes // self.size[0] * _ROWS_IN_USE > cache_bytes()
+        if is_large_and_striped and exceeds_buffer and all(map(_can_stream, self._planes)):
+            layout = PixelLayout(self.size, self.channels, self.dtype)
+            if copy := stream_to_disk(layout, self._path, self._stream_strips):
+                return copy
         check_fits(self._segment_bytes, self._path)
-        if (
-            in_strips
-            and (too_wide or strips_bytes > buffer_bytes())
-            and (raster := copied(self, self._path, self._step[0]))
-        ):
-            self._cached = False
-            return raster
+        if is_large_and_striped and (exceeds_buffer or exceeds_cache):
+            copy = copy_to_disk(self, self._path, self._segment_size[0])
+            self._use_cache = copy is None
+            return copy or self
         return self
 
     def read(self, window: Window | None = None) -> np.ndarray:
         window = window or Window.of(self.size)
-        # Sparse files leave out the tiles that hold nothing.
+        # A sparse file leaves out the segments that hold no data.
         pixels = np.full((*window.size, self.channels), self.nodata or 0, self.dtype)
-        rows, columns = (
-            range(span.start // step, math.ceil(span.stop / step))
-            for span, step in zip(window.slices, self._step, strict=True)
-        )
-        with decoding(self._path), ExitStack() as stack:
-            files = {home: stack.enter_context(home.open("rb")) for home in self._versions}
-            for (plane, (home, page, start)), row, column in product(enumerate(self._planes), rows, columns):
-                index = start + row * self._across + column
+        with report_read_errors(self._path), ExitStack() as stack:
+            files = {path: stack.enter_context(path.open("rb")) for path in self._file_versions}
+            segments = window.find_cells(self._segment_size)
+            for (plane, (path, page, first_segment)), (row, column, cell) in product(enumerate(self._planes), segments):
+                index = first_segment + row * self._segments_per_row + column
                 if not (page.dataoffsets[index] and page.databytecounts[index]):
                     continue
-                key, decode = (
-                    (self._versions[home], page.dataoffsets[index], index),
-                    partial(_decode, files[home], page, index),
-                )
-                segment = _segments.get(key, decode) if self._cached else decode()
-                place = Window(row * self._step[0], column * self._step[1], *self._step)
-                shared = place.intersect(window)
+                key = self._file_versions[path], page.dataoffsets[index], index
+                decode = partial(_decode_segment, files[path], page, index)
+                segment = _segment_cache.get(key, decode) if self._use_cache else decode()
+                overlap = cell.intersect(window)
                 bands = slice(plane * self._samples, (plane + 1) * self._samples)
-                pixels[*shared.relative_to(window).slices, bands] = segment[shared.relative_to(place).slices]
+                pixels[*overlap.relative_to(window).slices, bands] = segment[overlap.relative_to(cell).slices]
         return pixels
 
+    def _stream_strips(self) -> RowChunks:
+        step = max(chunk_bytes() // (self.nbytes // self.size[0]), 1)
+        with ExitStack() as stack:
+            files = {path: stack.enter_context(path.open("rb")) for path in self._file_versions}
+            for parts in zip(*(_stream_plane(files[plane.path], plane, step) for plane in self._planes), strict=True):
+                yield np.concatenate(parts, axis=2)
 
-def home_of(page: Any, path: Path) -> Path:
-    """The file that holds a page of the TIFF at `path`: an OME-TIFF may keep each band in a file of its own."""
-    own = Path(page.parent.filehandle.path)
-    return path if own.samefile(path) else own
+
+def find_page_file(page: Any, path: Path) -> Path:
+    """Return the file that holds a page of the TIFF at `path`. An OME-TIFF may keep each band in a separate file."""
+    page_path = Path(page.parent.filehandle.path)
+    return path if page_path.samefile(path) else page_path
 
 
-def _segment_size(page: Any) -> Size:
+def _get_segment_size(page: Any) -> Size:
     if page.is_tiled:
         return page.tilelength, page.tilewidth
     return min(page.rowsperstrip, page.imagelength), page.imagewidth
 
 
-def _decode(file: Any, page: Any, index: int) -> np.ndarray:
+def _decode_segment(file: IO[bytes], page: Any, index: int) -> np.ndarray:
     file.seek(page.dataoffsets[index])
     data = file.read(page.databytecounts[index])
     return page.keyframe.decode(data, index, jpegtables=page.jpegtables, jpegheader=page.keyframe.jpegheader)[0][0]
+
+
+def _can_stream(plane: _TiffPlane) -> bool:
+    tags = plane.page.keyframe
+    if tags.compression == COMPRESSION.LZW:
+        with plane.path.open("rb") as file:
+            file.seek(plane.page.dataoffsets[plane.first_segment])
+            # The oldest LZW files store their bits in the reverse order.
+            if file.read(1) != b"\x80":
+                return False
+    plain = tags.fillorder == 1 and tags.bitspersample in (1, 2, 4, 8 * tags.dtype.itemsize) and not tags.is_subsampled
+    return tags.compression in _DECOMPRESSORS and plain and not tags.is_tiled and all(plane.page.databytecounts)
+
+
+def _stream_plane(file: IO[bytes], plane: _TiffPlane, step: int) -> Iterator[np.ndarray]:
+    """Decode the strips of one plane, as (step, W, samples) arrays."""
+    page, tags = plane.page, plane.page.keyframe
+    _, _, height, width, samples = tags.shaped
+    bits = tags.bitspersample
+    # The floating-point predictor orders the bytes itself.
+    dtype = tags.dtype if tags.predictor >= PREDICTOR.FLOATINGPOINT else tags.dtype.newbyteorder(tags.parent.byteorder)
+    for index, top in enumerate(range(0, height, tags.rowsperstrip), plane.first_segment):
+        pieces = streams.read_pieces(file, page.dataoffsets[index], page.databytecounts[index])
+        data, strip_height = _DECOMPRESSORS[tags.compression](pieces), min(tags.rowsperstrip, height - top)
+        for rows in streams.group_rows(data, (width * samples * bits + 7) // 8, strip_height, step):
+            values = streams.unpack_samples(rows, bits, width * samples) if bits < 8 else rows.view(dtype)
+            yield TIFF.UNPREDICTORS[tags.predictor](values.astype(tags.dtype).reshape(-1, width, samples), axis=-2)

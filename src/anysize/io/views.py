@@ -1,31 +1,25 @@
-"""Rasters that are computed from another as they are read."""
+"""Rasters that are computed from another raster as they are read, and the conversion to a model's bands and units."""
 
 from collections.abc import Callable
 from copy import copy
+from pathlib import Path
 
 import numpy as np
 
-from anysize.geometry import Size, Window
-from anysize.io.allowance import whole_image_bytes
-from anysize.structures.raster import ArrayRaster, Raster, blocks
+from anysize.errors import InputError
+from anysize.geometry import Size, Window, nearest_indices
+from anysize.io.memory import whole_image_bytes
+from anysize.structures import InputSpec
+from anysize.structures.raster import ArrayRaster, Raster, sample_pixels, split_into_blocks
 
 WHOLE_BYTES = 1 << 26
-"""Up to this size, pixels are kept decoded rather than read by window."""
+"""An image up to this size is kept decoded in memory, instead of being read by window."""
 
-# EXIF orientation: whether to transpose, and then whether to reverse the rows and the columns.
-_TURNS = {
-    2: (False, False, True),
-    3: (False, True, True),
-    4: (False, True, False),
-    5: (True, False, False),
-    6: (True, False, True),
-    7: (True, True, True),
-    8: (True, True, False),
-}
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
-class View(Raster):
-    """Like its source in all that a subclass does not change."""
+class RasterView(Raster):
+    """A raster that has the properties of its source, except those that a subclass changes."""
 
     def __init__(self, source: Raster) -> None:
         self.source = source
@@ -41,8 +35,8 @@ class View(Raster):
         return self.source.reading_bytes
 
 
-class Mapped(View):
-    """A function of each pixel, from (h, w, bands) to (h, w, other bands)."""
+class MappedRaster(RasterView):
+    """Applies a per-pixel function, which maps an (h, w, bands) array to an (h, w, new bands) array."""
 
     def __init__(
         self, source: Raster, function: Callable[[np.ndarray], np.ndarray], nodata: float | None = None
@@ -62,10 +56,11 @@ class Mapped(View):
         return level
 
 
-class Masked(View):
-    """With gaps where a mask of the same size is 0.
+class MaskedRaster(RasterView):
+    """Sets pixels to nodata where a mask of the same size is 0.
 
-    Integers that declare no nodata value are given one. Where a pixel holds it by chance, its last band moves by 1.
+    An integer image without a nodata value is given one. A valid pixel that happens to have that value has its last
+    band changed by 1.
     """
 
     def __init__(self, source: Raster, mask: Raster) -> None:
@@ -82,31 +77,8 @@ class Masked(View):
         return pixels
 
 
-class _Turned(View):
-    def __init__(self, source: Raster, orientation: int) -> None:
-        super().__init__(source)
-        self._transpose, self._reverse_rows, self._reverse_columns = _TURNS[orientation]
-        if self._transpose:
-            self.size = source.size[1], source.size[0]
-
-    def read(self, window: Window | None = None) -> np.ndarray:
-        window = window or Window.of(self.size)
-        top = self.size[0] - window.bottom if self._reverse_rows else window.top
-        left = self.size[1] - window.right if self._reverse_columns else window.left
-        if self._transpose:
-            pixels = self.source.read(Window(left, top, window.width, window.height)).transpose(1, 0, 2)
-        else:
-            pixels = self.source.read(Window(top, left, *window.size))
-        return np.ascontiguousarray(pixels[:: -1 if self._reverse_rows else 1, :: -1 if self._reverse_columns else 1])
-
-
-def turned(raster: Raster, orientation: int) -> Raster:
-    """The raster as an EXIF orientation says it is to be shown."""
-    return _Turned(raster, orientation) if orientation in _TURNS else raster
-
-
-class Stretched(View):
-    """Another size; each pixel takes the value under its centre."""
+class ResizedRaster(RasterView):
+    """Resizes its source by nearest neighbour."""
 
     def __init__(self, source: Raster, size: Size) -> None:
         super().__init__(source)
@@ -116,21 +88,153 @@ class Stretched(View):
         window = window or Window.of(self.size)
         if not window.area:
             return np.empty((*window.size, self.channels), self.dtype)
-        rows, columns = (
-            (2 * np.arange(span.start, span.stop) + 1) * old // (2 * new)
-            for span, old, new in zip(window.slices, self.source.size, self.size, strict=True)
-        )
-        under = Window.between(int(rows[0]), int(columns[0]), int(rows[-1]) + 1, int(columns[-1]) + 1)
-        return self.source.read(under)[rows - under.top][:, columns - under.left]
+        rows, columns = map(nearest_indices, self.source.size, self.size, window.slices)
+        needed = Window.between(int(rows[0]), int(columns[0]), int(rows[-1]) + 1, int(columns[-1]) + 1)
+        return self.source.read(needed)[rows - needed.top][:, columns - needed.left]
 
 
-def held(raster: Raster) -> Raster:
-    """The same pixels, computed once and kept if they are few enough."""
+class _OrientedRaster(RasterView):
+    """Applies an EXIF orientation: first the transposition, and then the flips."""
+
+    def __init__(self, source: Raster, orientation: int) -> None:
+        super().__init__(source)
+        self._transpose = orientation >= 5
+        self._flip_rows, self._flip_columns = orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7)
+        if self._transpose:
+            self.size = source.size[1], source.size[0]
+
+    def read(self, window: Window | None = None) -> np.ndarray:
+        window = window or Window.of(self.size)
+        top = self.size[0] - window.bottom if self._flip_rows else window.top
+        left = self.size[1] - window.right if self._flip_columns else window.left
+        if self._transpose:
+            pixels = self.source.read(Window(left, top, window.width, window.height)).transpose(1, 0, 2)
+        else:
+            pixels = self.source.read(Window(top, left, *window.size))
+        return np.ascontiguousarray(pixels[:: -1 if self._flip_rows else 1, :: -1 if self._flip_columns else 1])
+
+
+def apply_orientation(raster: Raster, orientation: int) -> Raster:
+    """Rotate and flip a raster as its EXIF orientation says."""
+    return _OrientedRaster(raster, orientation) if 2 <= orientation <= 8 else raster
+
+
+def load_if_small(raster: Raster) -> Raster:
+    """Read a small raster into memory once. A large raster is returned unchanged."""
     if raster.nbytes > min(WHOLE_BYTES, whole_image_bytes()) or isinstance(raster, ArrayRaster):
         return raster
     pixels = np.empty((*raster.size, raster.channels), raster.dtype)
-    for window in blocks(Window.of(raster.size), 1024):
+    for window in split_into_blocks(Window.of(raster.size), 1024):
         pixels[window.slices] = raster.read(window)
-    result = ArrayRaster(pixels, raster.georeference, raster.nodata)
-    result.has_alpha = raster.has_alpha
-    return result
+    return ArrayRaster(pixels, raster.georeference, raster.nodata, raster.has_alpha)
+
+
+def conform(raster: Raster, spec: InputSpec, name: str | Path) -> Raster:
+    """Convert a raster to the band count and units of `spec`. `name` is the image's name in messages.
+
+    If the conversion would lose which pixels are nodata, the result is float32 with NaN there.
+    """
+    stored_dtype, model_dtype = raster.dtype, np.dtype(spec.dtype)
+    raster = convert_bands(raster, spec.channels, name)
+    if stored_dtype == model_dtype or stored_dtype.kind == model_dtype.kind == "f":
+        return raster
+    factor = _find_scale_factor(raster, stored_dtype, spec, name)
+    if factor == 1 and raster.dtype == np.float32:
+        return raster
+    dtype = model_dtype if model_dtype == np.uint8 and not raster.may_have_gaps else np.dtype(np.float32)
+
+    def rescale(pixels: np.ndarray) -> np.ndarray:
+        values = _fill_nan(pixels, raster.valid(pixels)) if raster.may_have_gaps else pixels.astype(np.float32)
+        return _cast(values * np.float32(factor), dtype)
+
+    return MappedRaster(raster, rescale)
+
+
+def convert_bands(raster: Raster, bands: int, name: str | Path) -> Raster:
+    """Convert between grey and RGB, dropping any alpha band. Refuse any other mismatch in the band count."""
+    if raster.channels == bands:
+        return raster
+    colour_bands = raster.channels - raster.has_alpha
+    if colour_bands not in (1, 3) or bands not in (1, 3):
+        noun = "band" if raster.channels == 1 else "bands"
+        remedy = "Only grey, RGB and alpha are converted: save it with the bands of the training images, in order."
+        raise InputError(f"the image has {raster.channels} {noun}, where {bands} are expected", remedy, name)
+    if raster.channels == 1:
+        return MappedRaster(raster, lambda pixels: pixels.repeat(3, axis=2), raster.nodata)
+    # In a georeferenced image, a transparent pixel is one where nothing was recorded.
+    alpha_is_nodata = raster.has_alpha and raster.georeference is not None
+
+    def convert(pixels: np.ndarray) -> np.ndarray:
+        colour = pixels[:, :, :colour_bands]
+        if alpha_is_nodata:
+            colour = _fill_nan(colour, raster.valid(colour) & (pixels[:, :, -1] != 0))
+        elif raster.may_have_gaps:
+            colour = _fill_nan(colour, raster.valid(colour))
+        if colour_bands > bands:
+            return _cast((colour @ _LUMA)[:, :, None], colour.dtype)
+        return colour.repeat(bands // colour_bands, axis=2)
+
+    return MappedRaster(raster, convert)
+
+
+def _fill_nan(pixels: np.ndarray, valid: np.ndarray) -> np.ndarray:
+    return np.where(valid[:, :, None], pixels, np.float32("nan")).astype(np.float32)
+
+
+def _cast(pixels: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if dtype.kind != "f":
+        pixels = np.rint(pixels).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return pixels.astype(dtype, copy=False)
+
+
+def _find_scale_factor(raster: Raster, stored_dtype: np.dtype, spec: InputSpec, name: str | Path) -> float:
+    """Return the factor from the image's units to the model's.
+
+    The type alone does not give the units: 16-bit pixels may hold 12-bit values, and floats may run to 1 or to 255.
+    """
+    sample = sample_pixels(raster)
+    values = sample[raster.valid(sample)].astype(np.float64)
+    if not values.size:
+        return 1
+    mean, std = float(np.mean(spec.mean)), float(np.mean(spec.std))
+    image_white, model_white = _guess_image_white(values, stored_dtype), _guess_model_white(spec.dtype, mean, std)
+    if image_white and model_white:
+        return model_white / image_white
+    image_std = values.std(axis=0).mean()
+    similar = abs(values.mean() - mean) <= 4 * std and (image_std == 0 or 1 / 10 <= image_std / std <= 10)
+    if similar and "uint8" not in (spec.dtype, stored_dtype.name):
+        return 1
+    cause = (
+        f"the image is {stored_dtype} with values from {values.min():g} to {values.max():g}, but the model takes "
+        f"{spec.dtype} with values around {mean:.4g}, and no conversion between the two is certain"
+    )
+    raise InputError(cause, f"Save it as {spec.dtype} in the units of the model's `input`.", name)
+
+
+def _guess_image_white(values: np.ndarray, dtype: np.dtype) -> int | None:
+    """Return the value of white (1, 255 or 65535) in an image, or None if its values fit no standard range."""
+    low, high = values.min(), values.max()
+    if dtype.kind == "f" and low >= -0.1 and high <= 1.1:
+        return 1
+    if low >= 0 and high <= 255:
+        return 255
+    scaled_from_8_bits = not (values % 257).any() or not (values % 256).any()
+    uses_16_bits = high >= 1 << 14 and high - low >= 1 << 13
+    return 65535 if dtype == np.uint16 and (scaled_from_8_bits or uses_16_bits) else None
+
+
+def _guess_model_white(dtype: str, mean: float, std: float) -> int | None:
+    """Return the value of white in the training images, or None if their statistics fit no standard range."""
+    if dtype == "uint8":
+        return 255
+    for white in (1, 255) if np.dtype(dtype).kind == "f" else (255, 65535):
+        if white / 8 <= mean <= white and white / 32 <= std <= white / 2:
+            return white
+    return None
+
+
+View = RasterView  # MOVED
+Mapped = MappedRaster  # MOVED
+Stretched = ResizedRaster  # MOVED
+turned = apply_orientation  # MOVED
+held = load_if_small  # MOVED
