@@ -3,7 +3,7 @@ import pytest
 
 import annotating
 from annotating import square, write_coco
-from anysize.data.masks import census, reader
+from anysize.io.source import Source
 from fixtures_data import opened, picture, save, truth, values_of, write_set
 
 
@@ -12,17 +12,21 @@ def read(tmp_path, monkeypatch):
     """Turns the cache on, and lists the masks that are decoded."""
     monkeypatch.setenv("ANYSIZE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("anysize.io.scan_cache._SETTLED_SECONDS", 0)
-    names, real = [], census.open_plane
-    for module in (census, reader):
-        monkeypatch.setattr(
-            module, "open_plane", lambda path, by_colour: names.append(path.name) or real(path, by_colour)
-        )
+    names, real = [], Source.open_stored
+
+    def open_stored(source, ref):
+        if ref.path.parent.name == "masks":
+            names.append(ref.path.name)
+        return real(source, ref)
+
+    monkeypatch.setattr(Source, "open_stored", open_stored)
     return names
 
 
 def test_a_second_survey_decodes_nothing_and_gives_the_same(tmp_path, read):
     root = write_set(tmp_path / "data")
     files, first = sorted(root.rglob("*")), opened(root)
+    assert read
     read.clear()
     second = opened(root)
     assert not read and sorted(root.rglob("*")) == files
