@@ -13,7 +13,15 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import anysize
-from splitting import command, page_text, tiny, truncate, write_squares
+import splitting
+from splitting import command, page_text, truncate, write_squares
+
+NO_FLIPS = {f"augment.{key}": 0 for key in ("flip", "vertical_flip", "transpose", "rotate")}
+"""To choose flips the planner reads the training images, and a run then keeps using its copies of them."""
+
+
+def tiny(task="semantic", **settings):
+    return splitting.tiny(task, **NO_FLIPS, **settings)
 
 
 @contextmanager
@@ -84,7 +92,7 @@ def test_damaged_masks_are_left_out(tmp_path, capsys, how):
         backbone = {"width": 16, "heads": 2, "depth": 2, "out_indices": [0, 1], "grid": [4, 4]}
         settings = {f"model.backbone.{key}": value for key, value in backbone.items()}
         settings |= {"train.backbone_lr": 0, "train.cache.views": 16, "train.cache.size": 48, "augment.crop": 32}
-        settings |= {"train.batch": 2, "augment.class_centred": 0, "data.scale": 1}
+        settings |= {"train.batch": 2, "augment.class_centred": 0, "data.scale": 1} | NO_FLIPS
         options = ["--model", "linear-dinov2-s-detail", "--no-pretrained"]
         options += [part for key, value in settings.items() for part in ("--set", f"{key}={value}")]
     with during_training(run, lambda: truncate(*masks)):

@@ -7,36 +7,39 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import yaml
 from PIL import Image
-
-import anysize
 
 STORED = Path(__file__).parents[1] / "stored/format1"
 MB = 10**6
 
 
-@pytest.fixture
-def model(tmp_path):
-    """A model whose automatic tile is large."""
-    folder = shutil.copytree(STORED / "semantic", tmp_path / "model")
-    plan = yaml.safe_load((folder / "plan.yaml").read_text())
+WITH_LITTLE_FREE = """
+import psutil, sys
+memory = psutil.virtual_memory()._replace(available=450_000_000)
+psutil.virtual_memory = lambda: memory
+from anysize.cli import main
+main()
+"""
+
+
+def test_with_little_free_memory_the_tile_is_kept_and_a_smaller_one_is_offered(tmp_path):
+    model = shutil.copytree(STORED / "semantic", tmp_path / "model")
+    plan = yaml.safe_load((model / "plan.yaml").read_text())
     plan["inference"]["tile"], plan["reasons"]["inference.tile"] = [2048, 2048], "large tiles waste less"
-    (folder / "plan.yaml").write_text(yaml.safe_dump(plan))
-    return anysize.load(folder)
+    (model / "plan.yaml").write_text(yaml.safe_dump(plan))
+    Image.new("L", (2048, 2048)).save(tmp_path / "a.png")
 
+    def predict(*options):
+        arguments = ["predict", model, tmp_path / "a.png", "--out", tmp_path / "out", "--device", "cpu", *options]
+        return subprocess.run([sys.executable, "-c", WITH_LITTLE_FREE, *arguments], capture_output=True, text=True)
 
-def test_with_little_free_memory_the_tile_is_kept_and_a_smaller_one_is_offered(model, monkeypatch, capsys):
-    memory = psutil.virtual_memory()._replace(available=450 * MB)
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
-    image = np.zeros((2048, 2048), np.uint8)
-    with pytest.raises(anysize.InputError, match="not enough for tiles of 2048x2048") as refusal:
-        model.predict(image, device="cpu")
-    tile = re.search(r"--tile (\S+)", str(refusal.value))[1]
-    assert model.predict(image, device="cpu", tile=tile).labels.shape == image.shape
-    assert "To fit the memory" not in capsys.readouterr().err
+    refused = predict()
+    assert refused.returncode == 2 and "not enough for tiles of 2048x2048" in refused.stderr
+    done = predict("--tile", re.search(r"--tile (\S+)", refused.stderr)[1])
+    assert done.returncode == 0 and "To fit the memory" not in done.stderr
+    assert Image.open(tmp_path / "out/a.png").size == (2048, 2048)
 
 
 MEASURED = """
