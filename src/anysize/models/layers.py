@@ -33,3 +33,11 @@ def resize_like(features: Tensor, reference: Tensor, align_corners: bool = False
     if features.shape[-2:] == reference.shape[-2:]:
         return features
     return F.interpolate(features, reference.shape[-2:], mode="bilinear", align_corners=align_corners)
+
+
+def init_fan_in(conv: nn.Conv2d) -> nn.Conv2d:
+    """Initialise a convolution so that it keeps its input's variance, as detectron2's `c2_xavier_fill` does."""
+    nn.init.kaiming_uniform_(conv.weight, a=1)
+    if conv.bias is not None:
+        nn.init.zeros_(conv.bias)
+    return conv

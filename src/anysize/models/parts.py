@@ -29,6 +29,10 @@ class FeatureSpec:
     bands: int = 3
     """The number of channels of the input image."""
 
+    def find_level(self, min_stride: float) -> int:
+        """Return the index of the finest map whose stride is at least `min_stride`, or else of the coarsest."""
+        return min(sum(stride < min_stride for stride in self.strides), len(self.strides) - 1)
+
 
 class ObjectLimit(NamedTuple):
     """The limit on how many objects a head finds in one input."""

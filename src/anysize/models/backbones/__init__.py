@@ -1,1 +1,1 @@
-"""Backbones, a file for each family."""
+"""Backbones, which compute feature maps from images."""

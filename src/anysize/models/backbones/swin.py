@@ -37,7 +37,7 @@ _MIN_CHUNK_ROWS = 512  # Matrix products with fewer rows are slow.
 
 
 class WindowAttention(nn.Module):
-    """Self-attention in shifted windows. The map is padded to whole windows and then shifted, even if it fits one."""
+    """Self-attention in shifted windows. The map is padded to whole windows and then shifted, however small it is."""
 
     def __init__(self, width: int, heads: int, window: int, shift: int, qkv_bias: bool) -> None:
         super().__init__()

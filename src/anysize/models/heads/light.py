@@ -32,7 +32,7 @@ class FPNHead(DenseHead):
     ) -> None:
         super().__init__(width, classes, bias=bias, large_init=not bias and classes == 2)
         # A pyramid on patches of 14 pixels has a level at stride 3.5, which counts as 4.
-        self._first = min(sum(level < 0.7 * stride for level in spec.strides), len(spec.strides) - 1)
+        self._first = spec.find_level(0.7 * stride)
         self.stride = spec.strides[self._first]
         self.laterals = nn.ModuleList(ConvNormAct(channels, width, 1) for channels in spec.channels[self._first :])
         self.smooth = nn.ModuleList(ConvNormAct(width, width) for _ in self.laterals)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from anysize.geometry import Size
+from anysize.models.layers import init_fan_in
 from anysize.models.parts import FeatureSpec
 from anysize.ops.memory import add_resized_, conv1x1, group_norm_, run_in_chunks
 from anysize.ops.transformer import DeformableSampler, fused_mlp, make_deformable_sampler, make_reference_points
@@ -174,7 +175,7 @@ class PixelDecoder(nn.Module):
         groups: int,
     ) -> None:
         super().__init__()
-        self.first_level = min(sum(2 * stride <= mask_stride for stride in spec.strides), len(spec.strides) - 1)
+        self.first_level = spec.find_level(mask_stride // 2 + 1)
         channels = list(spec.channels[self.first_level :])
         depth = max(levels, 4) if spec.strides[self.first_level] < 8 else levels
         self.extra_levels = max(depth - len(channels), 0)
@@ -185,10 +186,10 @@ class PixelDecoder(nn.Module):
         self.level_encoding = nn.Embedding(levels, width)
         self.layers = nn.ModuleList(layers)
         self.lateral_convs = nn.ModuleList(
-            ConvNorm(_init_kaiming(Conv1x1(count, width, bias=False)), groups) for count in fine
+            ConvNorm(init_fan_in(Conv1x1(count, width, bias=False)), groups) for count in fine
         )
-        self.output_convs = nn.ModuleList(ConvNorm(_init_kaiming(Conv3x3(width, width)), groups) for _ in fine)
-        self.mask_feature = _init_kaiming(Conv1x1(width, mask_width))
+        self.output_convs = nn.ModuleList(ConvNorm(init_fan_in(Conv3x3(width, width)), groups) for _ in fine)
+        self.mask_feature = init_fan_in(Conv1x1(width, mask_width))
 
     def forward(self, features: list[Tensor]) -> tuple[list[Tensor], Tensor]:
         """Return the attended maps (N, width, h, w), coarsest first, and the mask features (N, mask_width, h, w)."""
@@ -212,10 +213,3 @@ class PixelDecoder(nn.Module):
             tokens = layer(tokens, positions, centres, sizes)
         levels = tokens.split([height * width for height, width in sizes], dim=1)
         return [level.transpose(1, 2).unflatten(2, size) for level, size in zip(levels, sizes, strict=True)]
-
-
-def _init_kaiming(conv: nn.Conv2d) -> nn.Conv2d:
-    nn.init.kaiming_uniform_(conv.weight, a=1)
-    if conv.bias is not None:
-        nn.init.zeros_(conv.bias)
-    return conv

@@ -142,11 +142,11 @@ class MaskRCNNHead(Head):
         boxes = refine_boxes(rois.boxes[chosen], deltas[chosen], size)
         mask_boxes = add_margin(boxes.detach(), self.mask_margin)
         masks = self.mask_branch(pooler(mask_boxes, image_ids, self.mask_size // 2), rois.labels[chosen])
-        true, supervised = crop_true_masks(targets, mask_boxes, image_ids, rois.objects[chosen], masks.shape[-1])
-        errors = F.binary_cross_entropy_with_logits(masks, true, supervised.float(), reduction="sum")
+        truth, supervised = crop_true_masks(targets, mask_boxes, image_ids, rois.objects[chosen], masks.shape[-1])
+        errors = F.binary_cross_entropy_with_logits(masks, truth, supervised.float(), reduction="sum")
         losses["mask"] = self.mask_weight * errors / supervised.sum().clamp(min=1)
         true_boxes = rois.true_boxes[chosen]
-        return losses, RoiOutputs(pooler, image_ids, boxes, true_boxes, mask_boxes, masks, true, supervised)
+        return losses, RoiOutputs(pooler, image_ids, boxes, true_boxes, mask_boxes, masks, truth, supervised)
 
     @torch.no_grad()
     def objects(self, features: list[Tensor], images: Tensor) -> list[Objects]:

@@ -20,7 +20,7 @@ from anysize.models.heads.maskrcnn.boxes import (
     match_boxes,
     subsample,
 )
-from anysize.models.layers import BatchNorm, resize_like
+from anysize.models.layers import BatchNorm, init_fan_in, resize_like
 from anysize.models.parts import FeatureSpec
 from anysize.models.targets import InstanceTargets
 
@@ -34,12 +34,8 @@ _CANDIDATES_PER_PROPOSAL = 3  # Non-maximum suppression starts from this many bo
 
 def make_conv(inputs: int, outputs: int, kernel: int, norm: bool, dilation: int = 1) -> nn.Sequential:
     layer = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2 * dilation, dilation=dilation, bias=not norm)
-    if norm:
-        return nn.Sequential(layer, BatchNorm(outputs))
     # Without a norm, PyTorch's default initialisation shrinks the signal at every layer.
-    nn.init.kaiming_uniform_(layer.weight, a=1)
-    nn.init.zeros_(layer.get_parameter("bias"))
-    return nn.Sequential(layer)
+    return nn.Sequential(layer, BatchNorm(outputs)) if norm else nn.Sequential(init_fan_in(layer))
 
 
 class FeaturePyramid(nn.Module):
@@ -47,7 +43,7 @@ class FeaturePyramid(nn.Module):
 
     def __init__(self, spec: FeatureSpec, width: int, norms: bool) -> None:
         super().__init__()
-        first = min(sum(stride < _FINEST_STRIDE for stride in spec.strides), len(spec.strides) - 1)
+        first = spec.find_level(_FINEST_STRIDE)
         self.strides = spec.strides[first:]
         self.laterals = nn.ModuleList(make_conv(channels, width, 1, norms) for channels in spec.channels[first:])
         self.outputs = nn.ModuleList(make_conv(width, width, 3, norms) for _ in self.strides)
