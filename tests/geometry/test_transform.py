@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anysize.geometry import Resize, Transform, Window
+from anysize.geometry import Resize, Transform, Window, nearest_indices
 from anysize.geometry.tiles import Axis
 from anysize.structures import IGNORE, Labels
 
@@ -100,3 +100,11 @@ def test_the_last_tile_is_shifted_back():
     assert Axis.cover(3648, 1366, 1141, None).starts == (0, 1141, 2282)
     assert Axis.cover(5472, 2048, 1712, None).starts == (0, 1712, 3424)
     assert Axis.cover(100, 512, 341, None) == Axis(100, 100, (0,), None)
+
+
+@given(st.integers(1, 300), st.integers(1, 300))
+def test_nearest_indices_take_the_pixel_under_each_centre(length, new_length):
+    indices = nearest_indices(length, new_length)
+    centres = (np.arange(new_length) + 0.5) * length / new_length
+    assert ((indices <= centres) & (centres < indices + 1)).all()
+    np.testing.assert_array_equal(nearest_indices(length, new_length, slice(2, 9)), indices[2:9])
