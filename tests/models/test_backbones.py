@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from anysize.errors import InputError
 from anysize.models.backbones import swin, transformer, vit
 from anysize.models.backbones.base import DropPath
+from anysize.models.backbones.simple import PlainEncoder
 from anysize.models.necks import MultiLevelNeck, PyramidNeck
 from anysize.models.network import build_network
 from anysize.models.settings import ModelSettings
@@ -216,3 +217,14 @@ def test_necks_give_the_pyramid_that_they_declare(make, taps, strides):
 def test_options_that_cannot_be_built_are_named(backbone, head, message):
     with pytest.raises(InputError, match=message):
         build_network(ModelSettings(name="test", backbone=backbone, head={"kind": "fcn", **head}), 3, 2)
+
+
+def test_checkpointing_leaves_the_plain_encoders_running_statistics_alone():
+    images, states = torch.randn(2, 3, 32, 32), []
+    for enabled in (False, True):
+        torch.manual_seed(0)
+        encoder = PlainEncoder(3)
+        encoder.set_checkpointing(enabled)
+        encoder(images)[-1].sum().backward()
+        states.append({name: value for name, value in encoder.state_dict().items() if "running" in name})
+    torch.testing.assert_close(*states)
