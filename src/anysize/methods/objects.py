@@ -196,7 +196,7 @@ class _TileDetector:
         # The limits rise no further than they must, since the least likely proposals add false objects.
         for factor in _LIMIT_FACTORS:
             more = self._view.rerun(tile, factor)
-            limit = first._replace(most=factor * first.most, crowded=factor * first.crowded)
+            limit = ObjectLimit(factor * first.most, factor * first.crowded, first.can_rise)
             if self._count_distinct(more) <= self._count_distinct(objects):
                 break
             objects = more
