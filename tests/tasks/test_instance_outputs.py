@@ -13,15 +13,15 @@ from pycocotools import mask as coco_masks
 from pycocotools.coco import COCO
 from rasterio.features import rasterize
 
+from anysize.formats.coco import encode_rle
 from anysize.geometry import Window
 from anysize.structures import Schema
 from anysize.structures.masks import CroppedMask
 from anysize.structures.objects import Objects
 from anysize.structures.raster import ArrayRaster, Georeference
-from anysize.tasks.instance.encoding import run_length_code
-from anysize.tasks.instance.ids import remove_overlaps, write_ids
-from anysize.tasks.instance.task import InstanceTask
-from anysize.tasks.writing import Outputs
+from anysize.tasks import get_task
+from anysize.tasks.instance import remove_overlaps, write_ids
+from anysize.tasks.writer import Outputs
 from objects import SCHEMA, box, disc, from_masks, full_masks, part_of, prediction, view
 
 SIZE = (60, 80)
@@ -37,7 +37,7 @@ IDS = np.select([MASKS[2], MASKS[0], MASKS[1]], [3, 1, 2])
 
 def write(folder, image, name="a.png", seen=SEEN, schema=SCHEMA, tile=None, **outputs):
     lazy = prediction(image, view(getattr(image, "size", image), seen.crop, tile), schema=schema)
-    writer = InstanceTask().writer(schema, Outputs(**outputs))
+    writer = get_task("instance").writer(schema, Outputs(**outputs))
     written = writer.write(lazy, folder / name, folder / "a")
     assert {path.name[1:] for path in written.files} <= set(writer.endings(folder / name))
     tables = writer.write_tables([part_of(name, lazy, written)], folder)
@@ -57,7 +57,7 @@ def test_run_length_codes_equal_pycocotools(mask, margins):
     mask = np.pad(mask, (margins[:2], margins[2:]))
     if patch := CroppedMask.tight(mask):
         wanted = coco_masks.encode(np.asfortranarray(mask, np.uint8))
-        assert run_length_code(patch, mask.shape) == {"size": wanted["size"], "counts": wanted["counts"].decode()}
+        assert encode_rle(patch, mask.shape) == {"size": wanted["size"], "counts": wanted["counts"].decode()}
 
 
 def test_the_coco_file_holds_doubtful_objects_too_with_the_datas_own_ids(tmp_path):
@@ -137,7 +137,7 @@ def test_ids_widen_past_65535(tmp_path):
 
 
 def test_the_result_in_memory():
-    result = InstanceTask().collect(prediction(SIZE, view(SIZE, SEEN.crop)), scores=False)
+    result = get_task("instance").collect(prediction(SIZE, view(SIZE, SEEN.crop)), scores=False)
     assert (len(result), len(result.candidates), result.names) == (3, 4, ["bolt", "nut", "washer"])
     assert (result.classes.tolist(), result.scores.tolist()) == ([7, 0, 3], [0.9, 0.8, 0.7])
     assert (result.boxes[2].tolist(), result.centres[2].tolist(), result.areas[2]) == (

@@ -9,9 +9,10 @@ from pycocotools.cocoeval import COCOeval
 
 from anysize.geometry import Window
 from anysize.methods.instance_settings import InstanceSettings
-from anysize.tasks.instance.scorer import InstanceScorer
-from anysize.tasks.instance.writer import ObjectWriter
-from anysize.tasks.writing import Outputs
+from anysize.metrics.instance import InstanceScorer
+from anysize.structures import Labels
+from anysize.tasks import get_task
+from anysize.tasks.writer import Outputs
 from objects import SCHEMA, box, disc, from_masks, full_masks, part_of, prediction, record, view
 
 SIZE = (150, 200)
@@ -20,9 +21,8 @@ SIZE = (150, 200)
 def scores_of(pairs, *, calibrate=False, region=None):
     scorer = InstanceScorer(SCHEMA, InstanceSettings(), calibrate=calibrate)
     for index, (found, truth) in enumerate(pairs):
-        scorer.add(
-            record(f"{index}.png", SIZE, region), prediction(SIZE, view(SIZE, found.crop), duplicate_cover=1), truth
-        )
+        predicted = prediction(SIZE, view(SIZE, found.crop), duplicate_cover=1)
+        scorer.add(record(f"{index}.png", SIZE, region), predicted, Labels(objects=truth))
     return scorer.result()
 
 
@@ -69,7 +69,7 @@ def as_coco(truths):
 def test_every_ap_equals_pycocotools_on_the_written_predictions(tmp_path, seed):
     rng = np.random.default_rng(seed)
     pairs = [noisy_pair(rng, count) for count in (12, 0, 260, 30)]
-    writer, parts = ObjectWriter(SCHEMA, Outputs(), 0.5), []
+    writer, parts = get_task("instance").writer(SCHEMA, Outputs()), []
     for index, (found, _) in enumerate(pairs):
         lazy = prediction(SIZE, view(SIZE, found.crop), duplicate_cover=1)
         parts.append(part_of(f"{index}.png", lazy, writer.write(lazy, tmp_path / "a.png", tmp_path / "a")))

@@ -11,10 +11,12 @@ from anysize.data.dataset import Record
 from anysize.geometry import Window
 from anysize.methods.keypoint_settings import KeypointSettings
 from anysize.methods.peaks import Peaks
+from anysize.metrics.keypoints import KeypointScorer
+from anysize.structures import Labels
 from anysize.structures.keypoints import Keypoints, LabelledObject
+from anysize.structures.objects import Objects
 from anysize.structures.raster import ArrayRaster
-from anysize.tasks.keypoints import coco
-from anysize.tasks.keypoints.scorer import KeypointScorer
+from anysize.tasks.keypoints import encode_peaks
 from dots import schema_of
 
 SIZE = (300, 400)
@@ -40,7 +42,8 @@ def scores(schema, images, calibrate=False, **settings):
     scorer = KeypointScorer(schema, KeypointSettings(**settings), calibrate=calibrate)
     for number, (objects, rows) in enumerate(images):
         record = Record(str(number), Path(), Path(), SIZE, Window.of(SIZE))
-        scorer.add(record, Given(rows), Keypoints.of(objects, schema.keypoints, SIZE))
+        truth = Objects.of_keypoints(Keypoints.of(objects, schema.keypoints, SIZE))
+        scorer.add(record, Given(rows), Labels(objects=truth))
     return scorer.result()
 
 
@@ -110,7 +113,7 @@ def test_oks_ap_agrees_with_pycocotools(seed):
             triples = np.column_stack([places - 0.5, flags]).ravel().tolist()
             truth = {"id": number, "image_id": number, "category_id": 7, "keypoints": triples, "area": area}
             truths.append(truth | {"num_keypoints": int((flags > 0).sum()), "iscrowd": 0, "bbox": [0, 0, 9, 9]})
-        written = coco.annotations(Given(rows).peaks(0.2, None), PERSON.keypoints, one_object=True)
+        written = encode_peaks(Given(rows).peaks(0.2, None), PERSON.keypoints, one_object=True)
         detections += [annotation | {"image_id": number} for annotation in written]
     labels = COCO()
     labels.dataset = {

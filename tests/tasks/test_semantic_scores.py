@@ -5,9 +5,8 @@ from hypothesis import strategies as st
 from PIL import Image
 from sklearn import metrics
 
+from anysize.metrics.semantic import SemanticScores, confusion_matrix
 from anysize.structures import IGNORE, Schema
-from anysize.tasks.semantic.scorer import count_pairs
-from anysize.tasks.semantic.scores import SemanticScores
 from drawn import random_model, write_discs
 
 ORACLES = {
@@ -27,7 +26,7 @@ def test_scores_agree_with_scikit_learn(count, pixels, seed):
     rng = np.random.default_rng(seed)
     truth, predicted = rng.integers(IGNORE, count, pixels), rng.integers(0, count, pixels)
     truth[0] = 0
-    scores = SemanticScores(schema(count + 1), count_pairs(truth, predicted, count + 1), {}).as_json()
+    scores = SemanticScores(schema(count + 1), confusion_matrix(truth, predicted, count + 1), per_image={}).as_json()
     truth, predicted = truth[truth != IGNORE], predicted[truth != IGNORE]
     defined = {"precision": np.unique(predicted), "recall": np.unique(truth)}
     for key, oracle in ORACLES.items():
@@ -40,7 +39,9 @@ def test_scores_agree_with_scikit_learn(count, pixels, seed):
 
 
 def test_the_mean_is_also_given_without_the_background():
-    scores = SemanticScores(schema(2, background=0), np.array([[3 << 33, 0], [1 << 33, 1 << 33]]), {}).as_json()
+    scores = SemanticScores(
+        schema(2, background=0), np.array([[3 << 33, 0], [1 << 33, 1 << 33]]), per_image={}
+    ).as_json()
     assert (scores["miou"], scores["miou_without_background"]) == (62.5, 50)
 
 

@@ -1,1 +1,1 @@
-"""Self-contained HTML reports."""
+"""Reports on datasets, runs and evaluations, as HTML pages and as text for a terminal."""

@@ -1,4 +1,4 @@
-"""Saying that a model failed, with the likely causes and what to try."""
+"""Messages that say that a model has failed, with the likely causes and what to try."""
 
 import math
 
@@ -6,15 +6,15 @@ import numpy as np
 
 from anysize.data.dataset import Dataset
 from anysize.findings import Finding, count, some
+from anysize.metrics.base import Scores
 from anysize.plan.plan import Plan
-from anysize.tasks.base import Scores
 from anysize.training.state import RunState
 from anysize.training.validation import RunScores
 
 _FEW_STEPS = 1000
-_RARE_SHARE = 0.02
-_LEAST_WIDTHS = {"pixels": 4, "objects": 12}
-"""By the task's unit: the width, at the network's scale, below which shapes are hard to find."""
+_RARE_FRACTION = 0.02
+_MIN_WIDTHS = {"pixels": 4, "objects": 12}
+"""Shapes that are narrower than this, after rescaling, are hard to find. The keys are values of `Task.unit`."""
 _CHECK_LABELS = "The labels may not fit the images; `anysize check` with --report labels.html draws them."
 
 
@@ -26,21 +26,21 @@ def missed_class_findings(scores: Scores, split: str) -> list[Finding]:
 
 
 def diagnose_run(scores: RunScores, plan: Plan, dataset: Dataset, state: RunState) -> str | None:
-    """One line on a run whose model failed, or cannot be shown to work. None for any other run."""
+    """Return a message if the run's model has failed or cannot be shown to work, and otherwise None."""
     failure, split = scores.validation.failure(), "validation"
-    is_validated = scores.validation.foreground_score() is not None
+    has_foreground = scores.validation.foreground_score() is not None
     if failure is None and scores.test is not None:
         failure, split = scores.test.failure(), "test"
-        if failure is not None and is_validated:
+        if failure is not None and has_foreground:
             return (
                 f"The model failed on the test split: it {failure}. The test images or labels probably differ from "
                 "the others; add images like them to the training data."
             )
     if failure is not None:
-        causes = [*_data_causes(plan, dataset), *_training_causes(plan, state), _CHECK_LABELS]
+        causes = [*_find_data_causes(plan, dataset), *_find_training_causes(plan, state), _CHECK_LABELS]
         numbered = " ".join(f"({number}) {cause}" for number, cause in enumerate(causes, 1))
         return f"Training failed: on the {split} split, the model {failure}. Likely causes: {numbered}"
-    if not is_validated and scores.test is None:
+    if not has_foreground and scores.test is None:
         return (
             "Training may have failed: the validation labels hold no foreground, so the score cannot show whether the "
             "model finds any. The last weights are kept. Put labelled examples in the validation split."
@@ -49,6 +49,7 @@ def diagnose_run(scores: RunScores, plan: Plan, dataset: Dataset, state: RunStat
 
 
 def diagnose_evaluation(scores: Scores) -> str | None:
+    """Return a message if the model has failed on the evaluated images, and otherwise None."""
     if (failure := scores.failure()) is None:
         return None
     return (
@@ -59,7 +60,7 @@ def diagnose_evaluation(scores: Scores) -> str | None:
     )
 
 
-def _training_causes(plan: Plan, state: RunState) -> list[str]:
+def _find_training_causes(plan: Plan, state: RunState) -> list[str]:
     causes = []
     if state.skipped_steps > 0.05 * state.step:
         causes.append(
@@ -77,9 +78,8 @@ def _training_causes(plan: Plan, state: RunState) -> list[str]:
             f"It ended early because the score did not rise; train for longer with --minutes {3 * minutes:g}."
         )
     if (quarter := len(state.losses) // 4) >= 5:
-        first, last = (
-            np.mean([one.value for one in part]) for part in (state.losses[:quarter], state.losses[-quarter:])
-        )
+        losses = [point.value for point in state.losses]
+        first, last = np.mean(losses[:quarter]), np.mean(losses[-quarter:])
         if last > 0.95 * first:
             causes.append(
                 f"The loss went from {first:.3g} to {last:.3g}, so the learning rate (train.lr={plan.train.lr:g}) may "
@@ -88,40 +88,42 @@ def _training_causes(plan: Plan, state: RunState) -> list[str]:
     return causes
 
 
-def _data_causes(plan: Plan, dataset: Dataset) -> list[str]:
+def _find_data_causes(plan: Plan, dataset: Dataset) -> list[str]:
     records, counts = dataset.splits["train"], dataset.survey.class_pixels["train"]
     unit, background, causes = plan.bound_task().unit, None, []
-    is_ignore_suspect = bool(plan.data.ignore)
-    centring = "Label more of it" if plan.augment.class_centred >= 0.7 else "Try --set augment.class_centred=0.7"
+    may_ignore_a_class = bool(plan.data.ignore)
     if unit == "pixels":
         background = int(counts.argmax())
         foreground = counts.sum() - counts[background]
-        is_ignore_suspect = sum(record.region.area for record in records) - counts.sum() > foreground
-        if 0 < foreground < _RARE_SHARE * counts.sum():
-            causes.append(f"The foreground is only {100 * foreground / counts.sum():.2g}% of the pixels. {centring}.")
-    if is_ignore_suspect and (ignored := plan.labels.ignore or plan.data.ignore):
+        ignored_pixels = sum(record.region.area for record in records) - counts.sum()
+        may_ignore_a_class = ignored_pixels > foreground
+        if 0 < foreground < _RARE_FRACTION * counts.sum():
+            remedy = "Label more of it" if plan.augment.class_centred >= 0.7 else "Try --set augment.class_centred=0.7"
+            causes.append(f"The foreground is only {100 * foreground / counts.sum():.2g}% of the pixels. {remedy}.")
+    if may_ignore_a_class and (ignored := plan.labels.ignore or plan.data.ignore):
         causes.append(
             f"Pixels with the mask value {some(ignored)} are not learnt (data.ignore); if they belong to a class, "
             "use --set 'data.ignore=[]'."
         )
     empty = sum(
-        not any(len(found) for label, found in one.class_locations.items() if label != background) for one in records
+        not any(len(locations) for index, locations in record.class_locations.items() if index != background)
+        for record in records
     )
     if 2 * empty >= len(records):
         causes.append(
             f"{empty:,} of {count(len(records), 'training image')} have no foreground in their labels; if they are "
             "not labelled yet, label them or move them out of the data."
         )
-    return causes + _size_causes(plan, dataset, background)
+    return causes + _find_size_causes(plan, dataset, background)
 
 
-def _size_causes(plan: Plan, dataset: Dataset, background: int | None) -> list[str]:
-    unit = plan.bound_task().unit
-    scale = float(np.median([plan.data.working_size(one.size)[0] / one.size[0] for one in dataset.splits["train"]]))
-    if unit not in _LEAST_WIDTHS:
+def _find_size_causes(plan: Plan, dataset: Dataset, background: int | None) -> list[str]:
+    unit, records = plan.bound_task().unit, dataset.splits["train"]
+    scale = float(np.median([plan.data.working_size(record.size)[0] / record.size[0] for record in records]))
+    if unit not in _MIN_WIDTHS:
         if scale < 0.5:
             larger = f"--set data.scale={2 * plan.data.scale:g}"
-            return [f"The images are shrunk to {scale:.0%}, which may hide what marks the points; try {larger}."]
+            return [f"The images are shrunk to {scale:.0%}, which may hide the details at the points; try {larger}."]
         return []
     widths = np.delete(dataset.survey.class_widths, [] if background is None else [background])
     widths = widths[np.isfinite(widths) & (widths > 0)]
@@ -129,8 +131,8 @@ def _size_causes(plan: Plan, dataset: Dataset, background: int | None) -> list[s
         return []
     width = scale * float(np.median(widths))
     size = f"The labelled shapes are about {width:.3g} pixels wide at data.scale={plan.data.scale:g}"
-    if width < _LEAST_WIDTHS[unit]:
-        factor = min(2 ** math.ceil(math.log2(_LEAST_WIDTHS[unit] / width)), 8)
+    if width < _MIN_WIDTHS[unit]:
+        factor = min(2 ** math.ceil(math.log2(_MIN_WIDTHS[unit] / width)), 8)
         return [f"{size}, which is too small; try --set data.scale={min(factor * plan.data.scale, 64):g}."]
     if unit == "objects" and width > min(plan.augment.crop):
         return [f"{size}, which is larger than the crops; try --set data.scale={plan.data.scale / 2:g}."]

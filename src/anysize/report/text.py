@@ -1,47 +1,56 @@
-"""Data, plans and scores as plain text for a terminal."""
+"""Datasets, plans and scores as plain text for a terminal."""
 
 from collections.abc import Sequence
 
 from anysize.data.dataset import Dataset
-from anysize.findings import Finding
+from anysize.findings import Finding, count
 from anysize.geometry import describe
+from anysize.metrics.base import Scores
 from anysize.plan.describe import main_settings
 from anysize.plan.plan import Plan
-from anysize.tasks.base import Scores
 from anysize.training.state import RunState
 from anysize.training.validation import RunScores
 
-_MOST_FILES = 5
-_MOST_CLASSES = 40
+_MAX_LISTED_FILES = 5
+_MAX_LISTED_CLASSES = 40
 
 
-def columns(rows: Sequence[Sequence[str]], *, numbers: bool = False) -> list[str]:
-    """Indented lines with aligned cells; with `numbers`, all cells but the first are aligned to the right."""
+def _format_table(rows: Sequence[Sequence[str]], *, numbers: bool = False) -> str:
+    """Return indented lines with aligned columns. With `numbers`, all columns but the first are right-aligned."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    pad = [str.rjust if numbers and index else str.ljust for index in range(len(widths))]
-    return [f"  {'  '.join(map(lambda f, cell, width: f(cell, width), pad, row, widths))}".rstrip() for row in rows]
+    align = str.rjust if numbers else str.ljust
+    lines = ("  ".join(["", row[0].ljust(widths[0]), *map(align, row[1:], widths[1:])]) for row in rows)
+    return "\n".join(line.rstrip() for line in lines)
 
 
-def finding_lines(findings: Sequence[Finding]) -> list[str]:
+def _join_paragraphs(*paragraphs: str) -> str:
+    return "\n\n".join(paragraph for paragraph in paragraphs if paragraph)
+
+
+def format_findings(findings: Sequence[Finding]) -> list[str]:
+    """Return a line for each finding, followed by a line with the first few of its files."""
     lines = []
     for finding in findings:
         lines.append(f"{finding.level.capitalize()}: {finding.message}")
         if finding.files:
-            more = len(finding.files) - _MOST_FILES
-            lines.append(f"  {', '.join(finding.files[:_MOST_FILES])}{f', and {more} more' if more > 0 else ''}")
+            hidden = len(finding.files) - _MAX_LISTED_FILES
+            more = f", and {hidden} more" if hidden > 0 else ""
+            lines.append(f"  {', '.join(finding.files[:_MAX_LISTED_FILES])}{more}")
     return lines
 
 
-def dataset_facts(dataset: Dataset, plan: Plan) -> list[list[str]]:
-    sizes = [record.size for records in dataset.splits.values() for record in records]
-    least, most = ((pick(size[0] for size in sizes), pick(size[1] for size in sizes)) for pick in (min, max))
-    span = f"{least[0]}x{least[1]} to " if least != most else ""
+def describe_dataset(dataset: Dataset, plan: Plan) -> list[list[str]]:
+    """Return the main facts about a dataset, as rows of a label and a text."""
+    heights, widths = zip(*(record.size for records in dataset.splits.values() for record in records), strict=True)
+    sizes = describe((max(heights), max(widths)))
+    if min(heights) < max(heights) or min(widths) < max(widths):
+        sizes = f"{min(heights)}x{min(widths)} to {sizes}"
     spec = dataset.survey.input
     facts = [
         ["Task", dataset.task],
         ["Layout", dataset.layout],
-        ["Splits", ", ".join(f"{name} {count}" for name, count in dataset.found.items())],
-        ["Images", f"{span}{describe(most)}, {spec.channels} band{'s' * (spec.channels > 1)} of {spec.dtype}"],
+        ["Splits", ", ".join(f"{split} {images}" for split, images in dataset.found.items())],
+        ["Images", f"{sizes}, {count(spec.channels, 'band')} of {spec.dtype}"],
     ]
     if dataset.objects:
         facts.append(["Objects", f"{dataset.objects:,}"])
@@ -52,50 +61,58 @@ def dataset_facts(dataset: Dataset, plan: Plan) -> list[list[str]]:
     return facts
 
 
-def _dataset_lines(dataset: Dataset, plan: Plan) -> list[str]:
-    pixels = dataset.survey.class_pixels
-    classes = [["Class", "Value", *(f"Of {split} {plan.bound_task().unit}" for split in pixels)]]
-    for index, entry in enumerate(plan.labels.classes[:_MOST_CLASSES]):
-        shares = (f"{100 * counts[index] / max(counts.sum(), 1):.3g}%" for counts in pixels.values())
-        classes.append([entry.name, str(entry.value), *shares])
-    more = len(plan.labels.classes) - _MOST_CLASSES
-    rest = [f"  and {more} more; --json lists them all"] if more > 0 else []
-    return [f"Data: {dataset.root}", *columns(dataset_facts(dataset, plan)), "", *columns(classes, numbers=True), *rest]
+def _format_classes(dataset: Dataset, plan: Plan) -> str:
+    by_split = dataset.survey.class_pixels
+    rows = [["Class", "Value", *(f"Of {split} {plan.bound_task().unit}" for split in by_split)]]
+    for index, entry in enumerate(plan.labels.classes[:_MAX_LISTED_CLASSES]):
+        percentages = (f"{100 * counts[index] / max(counts.sum(), 1):.3g}%" for counts in by_split.values())
+        rows.append([entry.name, str(entry.value), *percentages])
+    hidden = len(plan.labels.classes) - _MAX_LISTED_CLASSES
+    more = f"\n  and {hidden} more; --json lists them all" if hidden > 0 else ""
+    return _format_table(rows, numbers=True) + more
 
 
-def check_text(dataset: Dataset, plan: Plan) -> str:
-    """What was understood of the data, and the plan with its reasons."""
-    findings = finding_lines([*dataset.findings, *(Finding("note", note) for note in plan.notes)])
-    settings = ["Plan (change any key with --set KEY=VALUE):", *columns(main_settings(plan))]
-    return "\n\n".join("\n".join(lines) for lines in (_dataset_lines(dataset, plan), findings, settings) if lines)
+def format_check(dataset: Dataset, plan: Plan) -> str:
+    """Return what `check` prints: how the data was read, and the plan with its reasons."""
+    return _join_paragraphs(
+        f"Data: {dataset.root}\n{_format_table(describe_dataset(dataset, plan))}",
+        _format_classes(dataset, plan),
+        "\n".join(format_findings([*dataset.findings, *(Finding("note", note) for note in plan.notes)])),
+        f"Plan (change any key with --set KEY=VALUE):\n{_format_table(main_settings(plan))}",
+    )
 
 
-def score_lines(scores: RunScores, score_name: str, state: RunState) -> list[str]:
-    """A sentence each on the validation and the test score, which says what each can be trusted for."""
-    validation = f"Validation {score_name} {scores.validation.headline:.2f}. This split chose the weights"
-    validation += " and the threshold" if scores.validation.calibration() else ""
-    validation += ", so its score may be too high."
+def explain_scores(scores: RunScores, score_name: str, state: RunState) -> list[str]:
+    """Return a line on the validation score and one on the test score, which say how far each can be trusted."""
+    chosen = "the weights and the threshold" if scores.validation.calibration() else "the weights"
+    validation = f"Validation {score_name} {scores.validation.headline:.2f}. "
+    validation += f"This split chose {chosen}, so its score may be too high."
     if state.validation_part is not None:
         validation += " To keep to --minutes, only a part of it was scored."
     if scores.test is None:
         return [f"{validation} There is no test score; for an independent one, evaluate on other labelled images."]
-    test = (
-        f"Test {score_name} {scores.test.headline:.2f}. This score is independent: the test split was scored once, "
-        "at the end, and chose nothing."
-    )
+    test = f"Test {score_name} {scores.test.headline:.2f}. "
+    test += "This score is independent: the test split was scored once, at the end, and had no effect on the model."
     if scores.test_is_partial:
         test += " To keep to --minutes, only a part of it was scored; `anysize evaluate` with --split test scores all."
     return [validation, test]
 
 
-def run_text(scores: RunScores, score_name: str, state: RunState, findings: Sequence[Finding]) -> str:
-    """The tables at the end of training, then `findings` about them, then the scores that matter."""
-    blocks = [f"Validation split:\n{scores_text(scores.validation)}"]
-    if scores.test is not None:
-        blocks.append(f"Test split:\n{scores_text(scores.test)}")
-    blocks += ["\n".join(lines) for lines in (finding_lines(findings), score_lines(scores, score_name, state)) if lines]
-    return "\n\n".join(blocks)
+def format_run(scores: RunScores, score_name: str, state: RunState, findings: Sequence[Finding]) -> str:
+    """Return what `train` prints at the end: the tables of scores, the findings, and the primary metric."""
+    return _join_paragraphs(
+        f"Validation split:\n{format_scores(scores.validation)}",
+        "" if scores.test is None else f"Test split:\n{format_scores(scores.test)}",
+        "\n".join(format_findings(findings)),
+        "\n".join(explain_scores(scores, score_name, state)),
+    )
 
 
-def scores_text(scores: Scores) -> str:
-    return "\n".join([*columns(scores.table(), numbers=True), "", *columns(scores.summary(), numbers=True)])
+def format_scores(scores: Scores) -> str:
+    return _join_paragraphs(_format_table(scores.table(), numbers=True), _format_table(scores.summary(), numbers=True))
+
+
+check_text = format_check  # MOVED
+finding_lines = format_findings  # MOVED
+run_text = format_run  # MOVED
+scores_text = format_scores  # MOVED

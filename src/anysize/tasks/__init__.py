@@ -1,19 +1,101 @@
-"""What differs between tasks."""
+"""The table of tasks. Other packages look up here whatever differs between tasks, and compare no task names."""
 
-import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from anysize.errors import InputError, suggest
-from anysize.tasks.base import Task
+from anysize.methods.base import Method
+from anysize.methods.heatmaps import Heatmaps
+from anysize.methods.instance_settings import InstanceSettings
+from anysize.methods.keypoint_settings import KeypointSettings
+from anysize.methods.objects import ObjectDetection
+from anysize.methods.pixels import PixelClasses
+from anysize.metrics.base import Scorer
+from anysize.metrics.instance import InstanceScorer
+from anysize.metrics.keypoints import KeypointScorer
+from anysize.metrics.semantic import SemanticScorer
+from anysize.structures import Labels, Schema
+from anysize.tasks import instance, keypoints, semantic
+from anysize.tasks.writer import Outputs, Writer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """How one kind of label is learnt, scored and written."""
+
+    name: str
+    score_name: str
+    """The name of the primary metric."""
+    unit: str
+    """The things that are labelled, in the plural. The dataset's statistics count these for each class."""
+    settings: Any = None
+    """The task's section of the plan, if it has one."""
+    result_bytes: int = 0
+    method_class: Callable[..., Method]
+    scorer_class: type[Scorer]
+    writer_class: type[Writer]
+    collect: Callable[..., Any]
+    """`collect(prediction, scores=...)` builds the result that `Model.predict` returns."""
+    reading: Callable[[Schema], dict[str, Any]]
+    """It returns the `data` settings that state how the labels were read, which `check --save` writes for editing."""
+
+    @property
+    def method(self) -> Method:
+        return self.method_class() if self.settings is None else self.method_class(self.settings)
+
+    def scorer(self, schema: Schema, *, calibrate: bool) -> Scorer:
+        return self.scorer_class(schema, self.settings, calibrate=calibrate)
+
+    def writer(self, schema: Schema, outputs: Outputs) -> Writer:
+        return self.writer_class(schema, self.settings, outputs)
+
+    def select(self, labels: Labels) -> Labels:
+        return labels
+
 
 TASKS = {
-    "semantic": "anysize.tasks.semantic.task:SemanticTask",
-    "instance": "anysize.tasks.instance.task:InstanceTask",
-    "keypoints": "anysize.tasks.keypoints.task:KeypointTask",
+    "semantic": Task(
+        name="semantic",
+        score_name="mIoU",
+        unit="pixels",
+        result_bytes=6,
+        method_class=PixelClasses,
+        scorer_class=SemanticScorer,
+        writer_class=semantic.SemanticWriter,
+        collect=semantic.SemanticResult.of,
+        reading=semantic.get_data_settings,
+    ),
+    "instance": Task(
+        name="instance",
+        score_name="mask AP",
+        unit="objects",
+        settings=InstanceSettings(),
+        method_class=ObjectDetection,
+        scorer_class=InstanceScorer,
+        writer_class=instance.InstanceWriter,
+        collect=instance.InstanceResult.of,
+        reading=instance.get_data_settings,
+    ),
+    "keypoints": Task(
+        name="keypoints",
+        score_name="weighted AP",
+        unit="points",
+        settings=KeypointSettings(),
+        method_class=Heatmaps,
+        scorer_class=KeypointScorer,
+        writer_class=keypoints.KeypointWriter,
+        collect=keypoints.KeypointResult.of,
+        reading=keypoints.get_data_settings,
+    ),
 }
 
 
-def task_named(name: str, settings: Any = None) -> Task:
+def get_task(name: str, settings: Any = None) -> Task:
+    """Return the task of this name, with the given section of a plan or else with its default settings."""
     if name not in TASKS:
         raise InputError(f"there is no task '{name}'", suggest(name, TASKS))
-    return pkgutil.resolve_name(TASKS[name])(settings)
+    return TASKS[name] if settings is None else replace(TASKS[name], settings=settings)
+
+
+task_named = get_task  # MOVED

@@ -1,1 +1,225 @@
-"""Instance masks."""
+"""Predicted objects, as files and in memory.
+
+The *candidates* are all predicted objects, which AP needs. The *counted* objects are the candidates that reach the
+score threshold, with their overlaps removed. `predictions.json` holds the former, and every other output the latter.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from anysize.drawing.overlays import draw_objects
+from anysize.drawing.pictures import overlay_size, render_image
+from anysize.formats.coco import encode_categories, encode_objects, write_predictions
+from anysize.formats.geojson import to_map, write_outlines
+from anysize.geometry import Window
+from anysize.io.open import is_tiff
+from anysize.io.output_record import OUTLINES_ENDING, Role
+from anysize.io.write import TILE, fits_png, raster_writer
+from anysize.methods.objects import InstancePrediction
+from anysize.structures import Schema
+from anysize.structures.masks import CroppedMask
+from anysize.structures.objects import Objects
+from anysize.structures.overlaps import box_areas, overlapping
+from anysize.structures.raster import Georeference, Raster
+from anysize.tasks.writer import COCO_FILE, SpooledLines, Writer, WrittenFiles, write_csv, write_overlay
+
+_LARGE_IMAGE_PIXELS = 25_000_000
+"""An image of this size gets an id raster and GeoJSON even without --ids."""
+_BLOCK_SIDE = 4 * TILE
+_CSV_FILE = "objects.csv"
+_COLUMNS = ("id", "class", "score", "area", "x", "y", "left", "top", "width", "height", "map_x", "map_y")
+
+
+def get_data_settings(schema: Schema) -> dict[str, Any]:
+    return {"classes": [entry.value for entry in schema.classes], "names": schema.names}
+
+
+def remove_overlaps(objects: Objects) -> tuple[Objects, np.ndarray]:
+    """Give each shared pixel to the object with the smaller box, or to the earlier of two whose boxes are as large.
+
+    Returns the objects that keep a pixel, and (N,) bool for which of `objects` those are.
+    """
+    boxes = objects.boxes
+    areas = box_areas(boxes)
+    behind, in_front = overlapping(boxes, boxes)
+    is_hidden = (areas[in_front] < areas[behind]) | ((areas[in_front] == areas[behind]) & (in_front < behind))
+    behind, in_front = behind[is_hidden], in_front[is_hidden]
+    is_visible = np.ones(len(objects), bool)
+    if not len(behind):
+        return objects, is_visible
+    starts = np.searchsorted(behind, np.arange(len(objects) + 1))
+
+    def visible_parts() -> Iterator[CroppedMask | None]:
+        for index, (window, mask) in enumerate(objects.patches()):
+            remaining = mask.copy()
+            for other in map(objects.patch, in_front[starts[index] : starts[index + 1]].tolist()):
+                shared = window.intersect(other.window)
+                remaining[shared.relative_to(window).slices] &= ~other.part(shared)
+            is_visible[index] = remaining.any()
+            yield CroppedMask.tight(remaining, window.top, window.left)
+
+    return Objects.of(visible_parts(), objects.classes, scores=objects.scores), is_visible
+
+
+def _id_dtype(count: int) -> np.dtype:
+    return np.dtype(np.uint16 if count <= np.iinfo(np.uint16).max else np.uint32)
+
+
+def _paint_ids(objects: Objects, window: Window, dtype: np.dtype) -> np.ndarray:
+    """Return (h, w) ids for a window: 1 + the index of the object at each pixel, or 0. Objects must not overlap."""
+    ids = np.zeros(window.size, dtype)
+    for index in objects.touching(window).tolist():
+        mask = objects.patch(index)
+        shared = mask.window.intersect(window)
+        ids[shared.relative_to(window).slices][mask.part(shared)] = index + 1
+    return ids
+
+
+def write_ids(objects: Objects, image: Raster, stem: Path, *, tiff: bool) -> Path:
+    """Write a raster of object ids. The image's nodata gets the largest value of the raster's type."""
+    dtype = _id_dtype(len(objects) + image.may_have_gaps)
+    nodata = np.iinfo(dtype).max if image.may_have_gaps else None
+    is_png = not tiff and fits_png(image.size, dtype)
+    path, whole = Path(f"{stem}.png" if is_png else f"{stem}.tif"), Window.of(image.size)
+    with raster_writer(path, image.size, 1, dtype, georeference=image.georeference, nodata=nodata) as write:
+        for left in range(0, whole.width, _BLOCK_SIDE):
+            for top in range(0, whole.height, _BLOCK_SIDE):
+                window = Window(top, left, _BLOCK_SIDE, _BLOCK_SIDE).intersect(whole)
+                ids = _paint_ids(objects, window, dtype)
+                if nodata is not None:
+                    ids[~image.valid(image.read(window))] = nodata
+                write(window, ids[:, :, None])
+    return path
+
+
+class InstanceWriter(Writer):
+    """An object's `id` counts from 1 within its image, and is the same in the CSV, the id raster and the GeoJSON."""
+
+    tables = (COCO_FILE, _CSV_FILE)
+
+    def notes(self) -> list[str]:
+        if not self.outputs.scores:
+            return []
+        return ["--scores is left out: an instance model has no map of scores. Each object's score is in the tables."]
+
+    def _main_endings(self, source: Path) -> list[str]:
+        if self.outputs.ids and not is_tiff(source):
+            return [OUTLINES_ENDING, ".png", ".tif"]
+        return [OUTLINES_ENDING, ".tif"]
+
+    def write(self, prediction: InstancePrediction, source: Path, stem: Path) -> WrittenFiles:
+        image, candidates = prediction.image, prediction.objects()
+        is_counted = prediction.confident(candidates)
+        counted, is_visible = remove_overlaps(candidates[is_counted])
+        is_counted[is_counted] = is_visible
+        is_for_gis = image.georeference is not None or image.size[0] * image.size[1] >= _LARGE_IMAGE_PIXELS
+        files: dict[Path, Role] = {}
+        if is_for_gis or self.outputs.ids:
+            files[write_ids(counted, image, stem, tiff=is_for_gis or is_tiff(source))] = "ids"
+        if is_for_gis:
+            path, properties = Path(f"{stem}{OUTLINES_ENDING}"), self._make_rows(counted, image.georeference)
+            files[write_outlines(path, counted, properties, image.georeference)] = "outlines"
+        if self.outputs.overlay:
+            picture = render_image(image, Window.of(image.size), overlay_size(image.size))
+            files[write_overlay(stem, draw_objects(picture, counted, image.size, self.schema))] = "view"
+        annotations = encode_objects(candidates, self.schema, image.size, is_counted)
+        rows = self._make_rows(counted, image.georeference)
+        return WrittenFiles(files, {"annotations": map(json.dumps, annotations), "rows": map(json.dumps, rows)})
+
+    def write_tables(self, inputs: Sequence[SpooledLines], folder: Path) -> list[Path]:
+        categories, images = encode_categories(self.schema), [image.to_coco() for image in inputs]
+        rows = ([image.name, *map(row.get, _COLUMNS)] for image in inputs for row in image.read("rows"))
+        return [
+            write_predictions(folder / COCO_FILE, "Objects", categories, images, self.settings.score_threshold),
+            write_csv(folder / _CSV_FILE, ["image", *_COLUMNS], rows),
+        ]
+
+    def _make_rows(self, objects: Objects, georeference: Georeference | None) -> Iterator[dict[str, Any]]:
+        """Yield each object's measurements. In `x` and `y`, the centre of the top left pixel is (0, 0)."""
+        assert objects.scores is not None
+        for index, mask in enumerate(objects.patches()):
+            x, y = mask.centre()
+            row = {"id": index + 1, "class": self.schema.classes[objects.classes[index]].name}
+            row |= {"score": round(float(objects.scores[index]), 4), "area": mask.area}
+            row |= {"x": round(x - 0.5, 2), "y": round(y - 0.5, 2), **mask.window._asdict()}
+            if georeference is not None:
+                row["map_x"], row["map_y"] = to_map(np.array([x, y]), georeference).tolist()
+            yield row
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class InstanceResult:
+    """One image's N objects that reach the score threshold, by descending score, in the image's own pixels."""
+
+    objects: Objects
+    """Their masks are cropped: `objects.masks[i]` lies at `objects.windows[i]`. No two share a pixel."""
+    candidates: Objects
+    """All predicted objects, with those below the threshold, as `predictions.json` holds them."""
+    schema: Schema
+    _image: Raster
+
+    @classmethod
+    def of(cls, prediction: InstancePrediction, *, scores: bool) -> "InstanceResult":
+        """Collect a prediction. `scores` has no effect, because an instance model has no map of scores."""
+        candidates = prediction.objects()
+        counted, _ = remove_overlaps(candidates[prediction.confident(candidates)])
+        return cls(counted, candidates, prediction.schema, prediction.image)
+
+    def __len__(self) -> int:
+        return len(self.objects)
+
+    def __repr__(self) -> str:
+        return f"InstanceResult({len(self)} objects)"
+
+    @property
+    def boxes(self) -> np.ndarray:
+        """(N, 4) as (left, top, right, bottom). The right and bottom are exclusive."""
+        return self.objects.boxes
+
+    @property
+    def classes(self) -> np.ndarray:
+        """(N,) the dataset's own category ids."""
+        return self.schema.raw_values()[self.objects.classes]
+
+    @property
+    def names(self) -> list[str]:
+        return [self.schema.classes[index].name for index in self.objects.classes]
+
+    @property
+    def scores(self) -> np.ndarray:
+        assert self.objects.scores is not None
+        return self.objects.scores
+
+    @property
+    def areas(self) -> np.ndarray:
+        """(N,) pixel counts."""
+        return self.objects.pixel_counts()
+
+    @property
+    def centres(self) -> np.ndarray:
+        """(N, 2) centres of mass as (x, y). The centre of the top left pixel is (0, 0)."""
+        return np.array([mask.centre() for mask in self.objects.patches()]).reshape(-1, 2) - 0.5
+
+    @cached_property
+    def masks(self) -> np.ndarray:
+        """(N, H, W) bool. Each object takes a whole plane, so use `objects` or `ids` on large images."""
+        masks = np.zeros((len(self), *self._image.size), bool)
+        for plane, (window, mask) in zip(masks, self.objects.patches(), strict=True):
+            plane[window.slices] = mask
+        return masks
+
+    @cached_property
+    def ids(self) -> np.ndarray:
+        """(H, W) with 1 + the index of the object at each pixel, or 0 where there is none."""
+        return _paint_ids(self.objects, Window.of(self._image.size), _id_dtype(len(self)))
+
+    def overlay(self) -> np.ndarray:
+        """Return the objects drawn over the image, as (H, W, 3) uint8 RGB."""
+        size = self._image.size
+        return draw_objects(render_image(self._image, Window.of(size), size), self.objects, size, self.schema)

@@ -1,0 +1,1 @@
+"""Images as 8-bit pictures, and labels and predictions drawn over them."""

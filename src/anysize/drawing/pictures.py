@@ -1,0 +1,94 @@
+"""Pictures for people: images as 8-bit RGB arrays of a bounded size, and the examples that a report shows."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from anysize.data.warp import warp_image
+from anysize.geometry import Size, Transform, Window
+from anysize.geometry.resize import scaled
+from anysize.io.allowance import overlay_bytes
+from anysize.structures import IGNORE
+from anysize.structures.raster import Raster, blocks
+
+EXAMPLE_SIDE = 640
+"""The longest side of a picture in a report."""
+_MAX_OVERLAY_SIDE = 8192
+_OVERLAY_BYTES_PER_PIXEL = 6
+"""An overlay needs memory for the picture, the labels and the JPEG."""
+_BLOCK_SIDE = 512
+_CONTRAST_SAMPLE_SIDE = 512
+_EXAMPLES_PER_END = 3
+
+DrawPictures = Callable[[], dict[str, np.ndarray]]
+"""A function that draws the pictures of an `Example`."""
+
+
+def shrink_to_fit(size: Size, max_side: int) -> Size:
+    return scaled(size, min(max_side / max(size), 1))
+
+
+def overlay_size(size: Size) -> Size:
+    """Return the size of the overlay for an image of `size`, which is shrunk to fit the memory limit."""
+    area_ratio = overlay_bytes() / (_OVERLAY_BYTES_PER_PIXEL * size[0] * size[1])
+    return shrink_to_fit(size, min(_MAX_OVERLAY_SIDE, max(int(max(size) * area_ratio**0.5), 1)))
+
+
+def render_image(image: Raster, region: Window, size: Size) -> np.ndarray:
+    """Return the first three bands of a region as a (*size, 3) uint8 picture, in which nodata is black.
+
+    An image that is not 8-bit is stretched between its 1st and 99th percentiles.
+    """
+    height, width = image.size
+    image = image.coarser((math.ceil(height * size[0] / region.height), math.ceil(width * size[1] / region.width)))
+    to_region = Transform.identity(image.size).resize((height, width)).crop(region)
+    bands = [0, 1, 2] if image.channels >= 3 else [0, 0, 0]
+    low, high = np.zeros(3), np.full(3, 255)
+    if image.dtype != np.uint8:
+        pixels, valid = warp_image(image, to_region.resize(shrink_to_fit(size, _CONTRAST_SAMPLE_SIDE)))
+        if valid.any():
+            low, high = np.percentile(pixels[valid][:, bands], (1, 99), axis=0)
+    gain = (255 / np.where(high > low, high - low, 1)).astype(np.float32)
+    picture = np.empty((*size, 3), np.uint8)
+    for block in blocks(Window.of(size), _BLOCK_SIDE):
+        pixels, valid = warp_image(image, to_region.resize(size).crop(block))
+        stretched = (pixels[:, :, bands] - low.astype(np.float32)) * gain + 0.5
+        picture[block.slices] = np.clip(stretched, 0, 255) * valid[:, :, None]
+    return picture
+
+
+class LabelPreview:
+    """A region's class indices, resized to `size` by nearest neighbour as they arrive block by block."""
+
+    def __init__(self, region: Window, size: Size) -> None:
+        self.indices = np.full(size, IGNORE, np.int16)
+        self._rows = region.top + ((np.arange(size[0]) + 0.5) * region.height / size[0]).astype(int)
+        self._columns = region.left + ((np.arange(size[1]) + 0.5) * region.width / size[1]).astype(int)
+
+    def add(self, window: Window, indices: np.ndarray) -> None:
+        """Take in the class indices (h, w) of a window, which is in the image's coordinates."""
+        rows = slice(*np.searchsorted(self._rows, (window.top, window.bottom)))
+        columns = slice(*np.searchsorted(self._columns, (window.left, window.right)))
+        self.indices[rows, columns] = indices[self._rows[rows] - window.top][:, self._columns[columns] - window.left]
+
+
+class Example(NamedTuple):
+    """A scored image, with (h, w, 3) uint8 pictures by caption."""
+
+    name: str
+    score: float
+    pictures: dict[str, np.ndarray]
+
+
+def keep_worst_and_best(examples: list[Example], name: str, score: float, draw: DrawPictures) -> None:
+    """Add an image to `examples`, which are sorted by score, if it is among the worst or the best few.
+
+    `draw` is called only if the image is added.
+    """
+    count = _EXAMPLES_PER_END
+    if len(examples) < 2 * count or not examples[count - 1].score <= score <= examples[count].score:
+        examples.append(Example(name, score, draw()))
+        examples.sort(key=lambda example: example.score)
+        del examples[count:-count]

@@ -1,0 +1,1 @@
+"""The metrics of each task, and the scorers that accumulate them image by image."""

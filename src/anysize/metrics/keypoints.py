@@ -1,0 +1,339 @@
+"""Metrics of keypoints: AP by distance and by OKS, errors in pixels, and PCK.
+
+Distances are in the pixels of the original image. Shapes: D detections and G labelled points.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from anysize.data.dataset import Record
+from anysize.drawing.overlays import draw_keypoints, draw_peaks
+from anysize.drawing.pictures import EXAMPLE_SIDE, DrawPictures, Example, render_image, shrink_to_fit
+from anysize.errors import InputError
+from anysize.geometry import Transform
+from anysize.methods.heatmaps import KeypointPrediction
+from anysize.methods.keypoint_settings import KeypointSettings
+from anysize.methods.peaks import Peaks
+from anysize.metrics.base import Scorer, Scores, mean_score
+from anysize.metrics.detection import COCO_THRESHOLDS, average_precision, best_threshold, describe_failure
+from anysize.structures import Labels, Schema
+from anysize.structures.keypoints import OUTSIDE, UNLABELLED, Keypoints
+
+_MIN_SCORE = 0.03
+_SCORE_THRESHOLDS = (np.linspace(math.sqrt(_MIN_SCORE), math.sqrt(0.9), 80) ** 2).round(3)
+_DEFAULT_OKS_SIGMA = 0.1
+_PAIRED_PARTS = ("eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle")
+_COCO_PERSON_SIGMAS = {"nose": 0.026} | {
+    f"{side}_{part}": sigma
+    for part, sigma in zip(_PAIRED_PARTS, (0.025, 0.035, 0.079, 0.072, 0.062, 0.107, 0.087, 0.089), strict=True)
+    for side in ("left", "right")
+}
+
+
+class PointMatches(NamedTuple):
+    """The outcome of matching the detections of one heatmap in one image with its labelled points."""
+
+    truth: np.ndarray
+    """(G, 2) labelled points as (x, y)."""
+    detections: Peaks
+    """They are sorted by descending score. Those that may be of a point that nobody labelled are left out."""
+    matched_points: np.ndarray
+    """(D,) the index in `truth` of each detection's match, or -1."""
+    radius: float
+
+    @property
+    def is_match(self) -> np.ndarray:
+        return self.matched_points >= 0
+
+    def distances(self) -> np.ndarray:
+        """Return the distance (D,) from each detection to its match, or inf if it has none."""
+        distances = np.full(len(self.detections), np.inf)
+        offsets = self.detections.positions[self.is_match] - self.truth[self.matched_points[self.is_match]]
+        distances[self.is_match] = np.linalg.norm(offsets, axis=1)
+        return distances
+
+    def errors(self, threshold: float, max_error: float) -> np.ndarray:
+        """Return the error (G,) of each labelled point, using the detections that reach a score threshold.
+
+        A missed point's error is its distance to the nearest detection, or the match radius if that is larger.
+        It is `max_error` if nothing was detected.
+        """
+        from scipy.spatial import KDTree
+
+        is_reported = self.detections.scores >= threshold
+        nearest = KDTree(self.detections.positions[is_reported]).query(self.truth)[0]
+        # The error of a missed point is strictly above the radius, so that no PCK counts it as correct.
+        errors = np.nextafter(np.maximum(np.minimum(nearest, max_error), self.radius), np.inf)
+        is_found = is_reported & self.is_match
+        errors[self.matched_points[is_found]] = self.distances()[is_found]
+        return errors
+
+
+def _match_points(labels: Keypoints, detections: Peaks, radius: float) -> PointMatches:
+    """From the highest score down, give each detection the nearest unmatched labelled point within `radius`."""
+    from scipy.spatial import KDTree
+
+    truth, positions = labels.positions[labels.present], detections.positions
+    matched_points, is_taken = np.full(len(detections), -1), np.zeros(len(truth), bool)
+    pairs = KDTree(positions).sparse_distance_matrix(KDTree(truth), radius, output_type="ndarray")
+    # The fields are the detection's index (i), the point's index (j) and their distance (v).
+    for detection, point, _ in np.sort(pairs, order=("i", "v", "j")).tolist():
+        if matched_points[detection] < 0 and not is_taken[point]:
+            matched_points[detection], is_taken[point] = point, True
+    # A detection is not false if it may be of a point just outside the image, or of one that nobody labelled.
+    may_be_real = KDTree(labels.positions[labels.visibility == OUTSIDE]).query(positions)[0] <= radius
+    for region in labels.regions[labels.visibility == UNLABELLED]:
+        may_be_real |= ((positions >= region[:2]) & (positions <= region[2:])).all(axis=1)
+    is_counted = (matched_points >= 0) | ~may_be_real
+    return PointMatches(truth, detections[is_counted], matched_points[is_counted], radius)
+
+
+def _distance_ap(images: Sequence[PointMatches], *, weighted: bool = False) -> float | None:
+    """Return AP over the pooled images. With `weighted`, a match counts for 1 - distance / radius instead of 1."""
+    labelled = sum(len(image.truth) for image in images)
+    if not labelled:
+        return None
+    order = np.argsort(-np.concatenate([image.detections.scores for image in images]), kind="stable")
+    distances = np.concatenate([image.distances() / image.radius for image in images])[order]
+    weights = 1 - distances if weighted else np.ones_like(distances)
+    return 100 * average_precision(np.isfinite(distances), labelled, weights)
+
+
+def _choose_oks_sigmas(names: Sequence[str], given: Sequence[float] | None) -> np.ndarray:
+    """Return each keypoint's tolerance, as a fraction of the object's size."""
+    if given is None:
+        is_person = set(names) == set(_COCO_PERSON_SIGMAS)
+        given = [_COCO_PERSON_SIGMAS[name] for name in names] if is_person else [_DEFAULT_OKS_SIGMA]
+    if len(given) not in (1, len(names)):
+        cause = f"keypoints.oks_sigmas has {len(given)} entries for {len(names)} keypoints"
+        raise InputError(cause, "Give one value for all keypoints, or one for each.")
+    return np.broadcast_to(given, len(names))
+
+
+def _oks_ap(images: Sequence[tuple[Keypoints, Peaks]], sigmas: np.ndarray) -> float | None:
+    """Return COCO's keypoint AP, or None if an image has several objects or an object has no area."""
+    scores, similarities, labelled = [], [], 0
+    for labels, detections in images:
+        truth = labels[labels.present & (labels.channels >= 0)]
+        if len(np.unique(labels.objects)) > 1 or not truth.areas.all():
+            return None
+        if len(truth):
+            labelled += 1
+        is_unlabelled_object = len(labels) > 0 and len(truth) == 0
+        if len(detections) and not is_unlabelled_object:
+            squares = ((truth.positions[:, None] - detections.positions) ** 2).sum(axis=2)
+            squares = np.where(truth.channels[:, None] == detections.channels, squares, np.inf).min(axis=1)
+            per_point = np.exp(-squares / (8 * sigmas[truth.names] ** 2 * truth.areas))
+            similarities.append(per_point.sum() / max(len(truth), 1))
+            scores.append(detections.scores.mean())
+    if not labelled:
+        return None
+    ranked = np.array(similarities)[np.argsort(-np.array(scores), kind="stable")]
+    return 100 * float(np.mean([average_precision(ranked >= oks, labelled) for oks in COCO_THRESHOLDS]))
+
+
+class ChannelScores(NamedTuple):
+    """The metrics of one heatmap over all images. The counts are at the score threshold and the match radius."""
+
+    weighted_ap: float | None
+    ap_by_distance: dict[float, float | None]
+    errors: np.ndarray
+    """(G,) the error of every labelled point."""
+    true_positives: int
+    false_positives: int
+
+
+def _summarise_channels(channels: Sequence[ChannelScores]) -> dict[str, Any]:
+    """Return metrics by JSON key. APs are averaged over the channels, and the other metrics pool all their points."""
+    errors = np.concatenate([channel.errors for channel in channels])
+    ap_at, pck_at = {}, {}
+    for distance in channels[0].ap_by_distance:
+        ap_at[f"{distance:g}"] = mean_score([channel.ap_by_distance[distance] for channel in channels])
+        pck_at[f"{distance:g}"] = 100 * float(np.mean(errors <= distance)) if len(errors) else None
+    return {
+        "keypoint_ap": mean_score(list(ap_at.values())),
+        "weighted_ap": mean_score([channel.weighted_ap for channel in channels]),
+        "mean_error": mean_score(errors),
+        "median_error": float(np.median(errors)) if len(errors) else None,
+        "pck": mean_score(list(pck_at.values())),
+        "ap_at": ap_at,
+        "pck_at": pck_at,
+        "points": len(errors),
+        "missed": len(errors) - sum(channel.true_positives for channel in channels),
+        "false": sum(channel.false_positives for channel in channels),
+    }
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class KeypointScores(Scores):
+    """The primary metric is the weighted AP, which keeps rising after all errors are within the AP distances."""
+
+    table_headings: ClassVar = {
+        "name": "Keypoint",
+        "keypoint_ap": "AP",
+        "mean_error": "Mean error",
+        "median_error": "Median error",
+        "pck": "PCK",
+        "points": "Keypoints",
+        "missed": "Missed",
+        "false": "False",
+    }
+
+    channels: dict[str, ChannelScores]
+    radius: float
+    threshold: float
+    is_calibrated: bool
+    one_object: bool
+    oks_ap: float | None
+
+    def foreground_score(self) -> float | None:
+        return mean_score([channel.weighted_ap for channel in self.channels.values()])
+
+    def failure(self) -> str | None:
+        totals = _summarise_channels(list(self.channels.values()))
+        found = totals["points"] - totals["missed"]
+        return describe_failure("points", found, found + totals["false"], totals["points"], self.threshold)
+
+    def missed_classes(self) -> list[str]:
+        return [
+            name
+            for name, channel in self.channels.items()
+            if len(channel.errors) and channel.true_positives + channel.false_positives == 0
+        ]
+
+    def calibration(self) -> dict[str, Any]:
+        return {"keypoints.calibrated_threshold": self.threshold} if self.is_calibrated else {}
+
+    def definition(self) -> str:
+        errors = f"A missed point's error is its distance to the nearest detection, and at least {self.radius:g} px."
+        if self.one_object:
+            errors = "Errors are measured to each keypoint's highest peak, whatever its score."
+        return (
+            f"Distances are in the pixels of the original images. AP and PCK are means over {self._list_distances()}. "
+            f"In weighted AP, a match counts for less as its error grows, and for nothing at {self.radius:g} px. "
+            f"{errors}"
+        )
+
+    def _list_distances(self) -> str:
+        return ", ".join(f"{distance:g}" for distance in next(iter(self.channels.values())).ap_by_distance) + " px"
+
+    def _compute_metrics(self) -> dict[str, Any]:
+        return _summarise_channels(list(self.channels.values())) | {
+            "oks_ap": self.oks_ap,
+            "threshold": self.threshold,
+            "match_radius": self.radius,
+            "per_class": {name: _summarise_channels([channel]) for name, channel in self.channels.items()},
+        }
+
+    def _summary_labels(self) -> dict[str, str]:
+        labels = {"weighted_ap": "Weighted AP", "keypoint_ap": f"AP at {self._list_distances()}"}
+        labels |= {"mean_error": "Mean error, px", "median_error": "Median error, px"}
+        labels["pck"] = f"PCK at {self._list_distances()}"
+        if self.oks_ap is not None:
+            labels["oks_ap"] = "OKS AP"
+        return labels | {"threshold": "Score threshold"}
+
+
+class _ImagePoints(NamedTuple):
+    """An image's statistics, in the coordinates of the record's region."""
+
+    labels: Keypoints
+    detections: Peaks
+    matches: dict[float, list[PointMatches]]
+    """They are indexed by radius, then by channel."""
+    to_picture: Transform
+
+
+class KeypointScorer(Scorer):
+    _settings: KeypointSettings
+    _statistics: dict[str, _ImagePoints]
+
+    def __init__(self, schema: Schema, settings: KeypointSettings, *, calibrate: bool) -> None:
+        super().__init__(schema, settings, calibrate=calibrate and settings.threshold is None)
+        assert schema.keypoints is not None
+        self._sigmas = _choose_oks_sigmas(schema.keypoints.names, settings.oks_sigmas)
+        self._radius = max(settings.match_radius, *settings.distances)
+        self._one_object = settings.has_one_object(schema.keypoints)
+        self._has_merged_names = any(len(channel) > 1 for channel in schema.keypoints.channels)
+
+    def _score_image(
+        self, record: Record, prediction: KeypointPrediction, labels: Labels
+    ) -> tuple[_ImagePoints, float | None, DrawPictures]:
+        assert labels.keypoints is not None
+        region = record.region
+        peaks = prediction.peaks(0 if self._one_object else min(_MIN_SCORE, self._settings.least_score), region)
+        peaks = replace(peaks, positions=peaks.positions - np.array([region.left, region.top]))
+        truth = labels.keypoints.crop(region)
+        channels = [(truth[truth.channels == k], peaks[peaks.channels == k]) for k in range(len(self._schema.classes))]
+        radii = {self._radius, *self._settings.distances}
+        matches = {radius: [_match_points(*channel, radius) for channel in channels] for radius in radii}
+        score = mean_score([_distance_ap([channel], weighted=True) for channel in matches[self._radius]])
+        to_picture = Transform.identity(region.size).resize(shrink_to_fit(region.size, EXAMPLE_SIDE))
+
+        def draw() -> dict[str, np.ndarray]:
+            # `_draw_example` adds the points at the end, once the score threshold is known.
+            return {"Image": render_image(prediction.image, region, to_picture.canvas)}
+
+        return _ImagePoints(truth, peaks, matches, to_picture), score, draw
+
+    def result(self) -> KeypointScores:
+        threshold, oks_ap = self._choose_threshold(), None
+        if self._one_object and not self._has_merged_names:
+            poses = [(image.labels, image.detections.reaching(threshold)) for image in self._statistics.values()]
+            oks_ap = _oks_ap(poses, self._sigmas)
+        return KeypointScores(
+            channels={name: self._score_channel(index, threshold) for index, name in enumerate(self._schema.names)},
+            radius=self._radius,
+            threshold=threshold,
+            is_calibrated=self._calibrate,
+            one_object=self._one_object,
+            oks_ap=oks_ap,
+            per_image=self._per_image,
+            worst_and_best=[self._draw_example(example, threshold) for example in self._examples],
+        )
+
+    def _choose_threshold(self) -> float:
+        if not self._calibrate:
+            return self._settings.least_score
+        matches = [channel for image in self._statistics.values() for channel in image.matches[self._radius]]
+        if self._one_object:
+            # The threshold only decides whether a keypoint is present, so a misplaced detection counts as correct.
+            is_match = np.concatenate([np.arange(len(match.detections)) < len(match.truth) for match in matches])
+        else:
+            is_match = np.concatenate([match.is_match for match in matches])
+        scores = np.concatenate([match.detections.scores for match in matches])
+        labelled = sum(len(match.truth) for match in matches)
+        return best_threshold(scores, is_match, labelled, _SCORE_THRESHOLDS) or self._settings.least_score
+
+    def _score_channel(self, channel: int, threshold: float) -> ChannelScores:
+        images = self._statistics.values()
+
+        def matches_at(radius: float) -> list[PointMatches]:
+            return [image.matches[radius][channel] for image in images]
+
+        matches = matches_at(self._radius)
+        errors = [
+            match.errors(0 if self._one_object else threshold, max_error=math.hypot(*image.to_picture.source))
+            for match, image in zip(matches, images, strict=True)
+        ]
+        is_match = np.concatenate([match.is_match[match.detections.scores >= threshold] for match in matches])
+        return ChannelScores(
+            weighted_ap=_distance_ap(matches, weighted=True),
+            ap_by_distance={distance: _distance_ap(matches_at(distance)) for distance in self._settings.distances},
+            errors=np.concatenate(errors),
+            true_positives=int(is_match.sum()),
+            false_positives=int((~is_match).sum()),
+        )
+
+    def _draw_example(self, example: Example, threshold: float) -> Example:
+        image, picture = self._statistics[example.name], example.pictures["Image"]
+        reported = image.detections.reaching(threshold)
+        pictures = {
+            "Labels": draw_keypoints(picture.copy(), image.labels.warp(image.to_picture), self._schema),
+            "Prediction": draw_peaks(picture.copy(), reported.moved(image.to_picture), self._schema),
+        }
+        return example._replace(pictures=pictures)

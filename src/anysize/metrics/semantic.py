@@ -1,0 +1,151 @@
+"""Metrics of semantic masks, all derived from one confusion matrix."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from anysize.data.dataset import Record
+from anysize.drawing.overlays import draw_classes, draw_errors
+from anysize.drawing.pictures import EXAMPLE_SIDE, DrawPictures, LabelPreview, render_image, shrink_to_fit
+from anysize.methods.pixels import SemanticPrediction
+from anysize.metrics.base import Scorer, Scores, key_by_class_name, mean_score
+from anysize.structures import IGNORE, Labels, Schema
+
+_MIN_USEFUL_FOREGROUND_IOU = 1.0
+
+
+def confusion_matrix(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
+    """Return (K, K) int64 pixel counts, with a row for each true class. Pixels that either side ignores are skipped."""
+    counted = (truth != IGNORE) & (predicted != IGNORE)
+    pairs = truth[counted].astype(np.intp) * classes + predicted[counted]
+    return np.bincount(pairs, minlength=classes * classes).astype(np.int64, copy=False).reshape(classes, classes)
+
+
+def class_scores(matrix: np.ndarray) -> dict[str, np.ndarray]:
+    """Return each class's scores (K,) from a confusion matrix. They run from 0 to 100, and are NaN for 0/0."""
+    correct, labelled, predicted = np.diag(matrix), matrix.sum(axis=1), matrix.sum(axis=0)
+    with np.errstate(invalid="ignore"):
+        return {
+            "iou": 100 * (correct / (labelled + predicted - correct)),
+            "dice": 100 * (2 * correct / (labelled + predicted)),
+            "precision": 100 * (correct / predicted),
+            "recall": 100 * (correct / labelled),
+        }
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SemanticScores(Scores):
+    """The primary metric is the mean IoU over the classes that are labelled or predicted."""
+
+    table_headings: ClassVar = {
+        "name": "Class",
+        "value": "Value",
+        "iou": "IoU",
+        "dice": "Dice",
+        "precision": "Precision",
+        "recall": "Recall",
+        "pixels": "Pixels",
+    }
+
+    schema: Schema
+    matrix: np.ndarray
+    """The confusion matrix of all images, at full resolution."""
+
+    @property
+    def headline(self) -> float:
+        return mean_score(class_scores(self.matrix)["iou"]) or 0.0
+
+    def _labelled_ious(self) -> np.ndarray:
+        return class_scores(self.matrix)["iou"][self.matrix.sum(axis=1) > 0]
+
+    def foreground_score(self) -> float | None:
+        """Sum the IoUs of the labelled classes, except the highest, which a constant prediction would earn too."""
+        ious = np.sort(self._labelled_ious())
+        return float(ious[:-1].sum()) if len(ious) > 1 else None
+
+    def failure(self) -> str | None:
+        names, labelled, predicted = self.schema.names, self.matrix.sum(axis=1), self.matrix.sum(axis=0)
+        most_predicted = names[int(predicted.argmax())]
+        if len(names) == 1:
+            return f"has only the class '{most_predicted}', and so predicts it for every pixel"
+        if (foreground := self.foreground_score()) is None:
+            return None
+        if np.count_nonzero(predicted) == 1:
+            return f"finds no foreground: it predicts '{most_predicted}' for every pixel"
+        if foreground < _MIN_USEFUL_FOREGROUND_IOU:
+            return "finds almost no foreground: only one class has an IoU of 1 or more"
+        # Predicting the largest class everywhere gives that class its share of the pixels as IoU, and the others 0.
+        if self._labelled_ious().sum() <= 100 * labelled.max() / labelled.sum():
+            return f"scores no better than predicting '{names[int(labelled.argmax())]}' for every pixel"
+        return None
+
+    def missed_classes(self) -> list[str]:
+        is_missed = (self.matrix.sum(axis=1) > 0) & (self.matrix.sum(axis=0) == 0)
+        return [self.schema.names[index] for index in np.flatnonzero(is_missed)]
+
+    def confusion(self) -> np.ndarray:
+        return self.matrix
+
+    def definition(self) -> str:
+        return (
+            "The pixels of all images are pooled at full resolution, except the ignored ones. "
+            "A score of 0/0 is shown as - and is left out of the means."
+        )
+
+    def _compute_metrics(self) -> dict[str, Any]:
+        scores, total = class_scores(self.matrix), self.matrix.sum()
+        metrics = {f"m{key}": mean_score(values) for key, values in scores.items()}
+        if self.schema.background is not None:
+            metrics["miou_without_background"] = mean_score(np.delete(scores["iou"], self.schema.background))
+        metrics["pixel_accuracy"] = float(100 * (np.trace(self.matrix) / total)) if total else None
+        per_class = [
+            {key: None if np.isnan(values[index]) else float(values[index]) for key, values in scores.items()}
+            | {"pixels": int(row.sum())}
+            for index, row in enumerate(self.matrix)
+        ]
+        return {**metrics, "per_class": key_by_class_name(self.schema, per_class)}
+
+    def _summary_labels(self) -> dict[str, str]:
+        labels = {"miou": "mIoU"}
+        if self.schema.background is not None:
+            labels["miou_without_background"] = f"mIoU without '{self.schema.names[self.schema.background]}'"
+        labels |= {"mdice": "Mean Dice", "mprecision": "Mean precision", "mrecall": "Mean recall"}
+        return labels | {"pixel_accuracy": "Pixel accuracy"}
+
+
+class SemanticScorer(Scorer):
+    """An image's statistics are its sparse confusion matrix, (2, N): the non-zero cells' flat indices and counts."""
+
+    def _empty_matrix(self) -> np.ndarray:
+        return np.zeros((len(self._schema.classes), len(self._schema.classes)), np.int64)
+
+    def _score_image(
+        self, record: Record, prediction: SemanticPrediction, labels: Labels
+    ) -> tuple[np.ndarray, float | None, DrawPictures]:
+        assert labels.semantic is not None
+        size = shrink_to_fit(record.region.size, EXAMPLE_SIDE)
+        true_preview, predicted_preview = LabelPreview(record.region, size), LabelPreview(record.region, size)
+        matrix = self._empty_matrix()
+        for window, predicted in prediction.label_blocks(record.region):
+            truth = labels.semantic.read(window)[:, :, 0]
+            matrix += confusion_matrix(truth, predicted, len(matrix))
+            true_preview.add(window, truth)
+            predicted_preview.add(window, predicted)
+
+        def draw() -> dict[str, np.ndarray]:
+            picture = render_image(prediction.image, record.region, size)
+            return {
+                "Labels": draw_classes(picture.copy(), true_preview.indices, self._schema),
+                "Prediction": draw_classes(picture.copy(), predicted_preview.indices, self._schema),
+                "Errors": draw_errors(picture, true_preview.indices, predicted_preview.indices),
+            }
+
+        cells = np.flatnonzero(matrix)
+        return np.stack([cells, matrix.flat[cells]]), mean_score(class_scores(matrix)["iou"]), draw
+
+    def result(self) -> SemanticScores:
+        matrix = self._empty_matrix()
+        for cells, counts in self._statistics.values():
+            matrix.flat[cells] += counts
+        return SemanticScores(self._schema, matrix, per_image=self._per_image, worst_and_best=self._examples)

@@ -1,0 +1,222 @@
+"""Predicted keypoints, as files and in memory. In both, the centre of the top left pixel is (0, 0)."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anysize.drawing.overlays import draw_peaks
+from anysize.drawing.pictures import overlay_size, render_image, shrink_to_fit
+from anysize.formats.coco import write_predictions
+from anysize.formats.geojson import to_map, write_features
+from anysize.geometry import Transform, Window
+from anysize.io.output_record import OUTLINES_ENDING, SCORES_ENDING, Role
+from anysize.methods.heatmaps import KeypointPrediction
+from anysize.methods.peaks import Peaks
+from anysize.progress import portion
+from anysize.structures import Schema
+from anysize.structures.keypoints import VISIBLE
+from anysize.structures.point_names import PointNames
+from anysize.structures.raster import Raster
+from anysize.tasks.writer import (
+    COCO_FILE,
+    SpooledLines,
+    Writer,
+    WrittenFiles,
+    open_scores_file,
+    write_csv,
+    write_overlay,
+)
+
+_CSV_FILE = "keypoints.csv"
+_COLUMNS = ("name", "x", "y", "score")
+_POSITION_DECIMALS, _SCORE_DECIMALS = 3, 6
+
+
+def get_data_settings(schema: Schema) -> dict[str, Any]:
+    assert schema.keypoints is not None
+    return {"keypoints": schema.keypoints.channels, "flip_pairs": schema.keypoints.flip_pairs}
+
+
+class _PlainPeak(NamedTuple):
+    """A peak in Python numbers, which are far quicker than NumPy's when they are handled one at a time."""
+
+    channel: int
+    x: float
+    y: float
+    score: float
+
+
+def _iterate_peaks(peaks: Peaks) -> Iterator[_PlainPeak]:
+    x, y = (peaks.positions - 0.5).round(_POSITION_DECIMALS).T
+    return map(_PlainPeak, map(int, peaks.channels), map(float, x), map(float, y), map(float, peaks.scores))
+
+
+def encode_peaks(peaks: Peaks, names: PointNames, *, one_object: bool) -> Iterator[dict[str, Any]]:
+    """Yield COCO annotations, without ids: one for all the peaks with `one_object`, and otherwise one for each."""
+    channel_of = dict(zip(names.names, names.channel_of().tolist(), strict=True))
+    slot_channels = [(category.id, [channel_of[name] for name in category.keypoints]) for category in names.categories]
+    if not one_object:
+        yield from (_encode_object([peak], slot_channels) for peak in _iterate_peaks(peaks))
+    elif len(peaks):
+        yield _encode_object(list(_iterate_peaks(peaks)), slot_channels)
+
+
+def _encode_object(peaks: list[_PlainPeak], slot_channels: list[tuple[int, list[int]]]) -> dict[str, Any]:
+    """Encode one object's peaks under the category whose keypoint slots take the highest total score.
+
+    `slot_channels` holds each category's id, with the heatmap channel of each of its keypoints.
+    """
+    options = [(category_id, _fill_slots(peaks, channels)) for category_id, channels in slot_channels]
+    category_id, slots = max(options, key=lambda option: sum(peak.score for peak in option[1] if peak))
+    _, x, y, scores = zip(*(peak for peak in slots if peak), strict=True)
+    width, height = round(max(x) - min(x), _POSITION_DECIMALS), round(max(y) - min(y), _POSITION_DECIMALS)
+    keypoints: list[float] = []
+    for peak in slots:
+        keypoints += (peak.x, peak.y, VISIBLE) if peak else (0.0, 0.0, 0)
+    return {
+        "category_id": category_id,
+        "keypoints": keypoints,
+        "num_keypoints": len(scores),
+        "score": round(sum(scores) / len(scores), _SCORE_DECIMALS),
+        "bbox": [min(x), min(y), width, height],
+        "area": round(width * height, _POSITION_DECIMALS),
+        "iscrowd": 0,
+    }
+
+
+def _fill_slots(peaks: list[_PlainPeak], channels: list[int]) -> list[_PlainPeak | None]:
+    """Give each slot the next peak of its channel, or None if there is none left."""
+    waiting: dict[int, list[_PlainPeak]] = {}
+    for peak in peaks:
+        waiting.setdefault(peak.channel, []).append(peak)
+    return [waiting[channel].pop(0) if waiting.get(channel) else None for channel in channels]
+
+
+def _encode_categories(schema: Schema) -> list[dict[str, Any]]:
+    """Return the dataset's categories for COCO. Keypoints that share a heatmap are all given that heatmap's name."""
+    assert schema.keypoints is not None
+    heatmaps = zip(schema.keypoints.channels, schema.names, strict=True)
+    heatmap_names = {name: heatmap_name for channel, heatmap_name in heatmaps for name in channel}
+    return [
+        {
+            "id": category.id,
+            "name": category.name,
+            "keypoints": [heatmap_names.get(name, name) for name in category.keypoints],
+            "skeleton": [[first + 1, second + 1] for first, second in category.skeleton],
+        }
+        for category in schema.keypoints.categories
+    ]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class KeypointResult:
+    """One image's N points that reach the score threshold, sorted by heatmap and then by descending score."""
+
+    schema: Schema
+    heatmaps: np.ndarray | None
+    """If they were asked for, (K, H, W) float32 from 0 to 1, with NaN where the image has no data."""
+    _peaks: Peaks
+    _image: Raster
+    _one_object: bool
+
+    @classmethod
+    def of(cls, prediction: KeypointPrediction, *, scores: bool) -> "KeypointResult":
+        heatmaps = None
+        if scores:
+            heatmaps = np.empty((len(prediction.schema.classes), *prediction.image.size), np.float32)
+            for window, block in prediction.heatmaps():
+                heatmaps[:, *window.slices] = block
+        peaks = prediction.peaks(prediction.settings.least_score)
+        return cls(prediction.schema, heatmaps, peaks, prediction.image, prediction.one_object)
+
+    def __len__(self) -> int:
+        return len(self._peaks)
+
+    def __repr__(self) -> str:
+        return f"KeypointResult({len(self)} points)"
+
+    @property
+    def points(self) -> np.ndarray:
+        """(N, 2) float64 as (x, y), in the image's own pixels."""
+        return self._peaks.positions - 0.5
+
+    @property
+    def names(self) -> list[str]:
+        heatmap_names = self.schema.names
+        return [heatmap_names[channel] for channel in self._peaks.channels]
+
+    @property
+    def scores(self) -> np.ndarray:
+        """(N,) from 0 to 1."""
+        return self._peaks.scores
+
+    def annotations(self) -> list[dict[str, Any]]:
+        """Return the annotations as `predictions.json` holds them, without their ids."""
+        return list(self.iter_annotations())
+
+    def iter_annotations(self) -> Iterator[dict[str, Any]]:
+        assert self.schema.keypoints is not None
+        return encode_peaks(self._peaks, self.schema.keypoints, one_object=self._one_object)
+
+    def overlay(self, longest: int | None = None) -> np.ndarray:
+        """Return the points drawn over the image as (H, W, 3) uint8 RGB, shrunk so that no side exceeds `longest`."""
+        size = self._image.size
+        to_picture = Transform.identity(size).resize(shrink_to_fit(size, longest or max(size)))
+        picture = render_image(self._image, Window.of(size), to_picture.canvas)
+        return draw_peaks(picture, self._peaks.moved(to_picture), self.schema)
+
+
+def _make_rows(result: KeypointResult) -> Iterator[tuple[str, float, float, float]]:
+    x, y = result.points.round(_POSITION_DECIMALS).T
+    scores = result.scores.round(_SCORE_DECIMALS)
+    yield from zip(result.names, map(float, x), map(float, y), map(float, scores), strict=True)
+
+
+class KeypointWriter(Writer):
+    tables = (COCO_FILE, _CSV_FILE)
+
+    def _main_endings(self, source: Path) -> list[str]:
+        return [OUTLINES_ENDING]
+
+    def write(self, prediction: KeypointPrediction, source: Path, stem: Path) -> WrittenFiles:
+        image, passes = prediction.image, 2 if self.outputs.scores else 1
+        files: dict[Path, Role] = {}
+        with portion(0, passes):
+            result = KeypointResult.of(prediction, scores=False)
+        if image.georeference is not None:
+            map_positions = to_map(result.points + 0.5, image.georeference)
+            features = (
+                {
+                    "type": "Feature",
+                    "properties": dict(zip(_COLUMNS, row, strict=True)),
+                    "geometry": {"type": "Point", "coordinates": position.tolist()},
+                }
+                for row, position in zip(_make_rows(result), map_positions, strict=True)
+            )
+            files[write_features(Path(f"{stem}{OUTLINES_ENDING}"), features, image.georeference)] = "view"
+        if self.outputs.overlay:
+            files[write_overlay(stem, result.overlay(max(overlay_size(image.size))))] = "view"
+        if self.outputs.scores:
+            path = Path(f"{stem}{SCORES_ENDING}")
+            with portion(1, passes), open_scores_file(path, image, self.schema.names) as write:
+                for window, heatmaps in prediction.heatmaps():
+                    write(window, heatmaps.transpose(1, 2, 0))
+            files[path] = "view"
+        annotations, rows = result.iter_annotations(), _make_rows(result)
+        return WrittenFiles(files, {"annotations": map(json.dumps, annotations), "rows": map(json.dumps, rows)})
+
+    def write_tables(self, inputs: Sequence[SpooledLines], folder: Path) -> list[Path]:
+        categories, images = _encode_categories(self.schema), [image.to_coco() for image in inputs]
+        # The CSV names an image without its folder, unless two inputs would then have the same name.
+        names = [PurePosixPath(image.name).name for image in inputs]
+        if len(set(names)) < len(names):
+            names = [image.name for image in inputs]
+        rows = ([name, *row] for name, image in zip(names, inputs, strict=True) for row in image.read("rows"))
+        return [
+            write_predictions(folder / COCO_FILE, "Keypoints", categories, images, self.settings.least_score),
+            write_csv(folder / _CSV_FILE, ["image", *_COLUMNS], rows),
+        ]

@@ -1,1 +1,0 @@
-"""Keypoints from heatmaps."""
