@@ -16,7 +16,7 @@ from anysize.structures import IGNORE, Labels, Schema
 from anysize.structures.keypoints import Keypoints
 from anysize.structures.masks import CroppedMask
 from anysize.structures.objects import Objects
-from anysize.structures.raster import blocks
+from anysize.structures.raster import split_into_blocks
 from anysize.structures.schema import distinct_colour
 
 _BLOCK_SIDE = 512
@@ -44,7 +44,7 @@ def draw_classes(picture: np.ndarray, indices: np.ndarray, schema: Schema) -> np
     colours = schema.colours().astype(np.uint16)
     whole = Window(0, 0, *indices.shape)
     # Working block by block keeps the temporary arrays small.
-    for block in blocks(whole, _BLOCK_SIDE):
+    for block in split_into_blocks(whole, _BLOCK_SIDE):
         padded = Window.between(block.top - 1, block.left - 1, block.bottom + 1, block.right + 1).intersect(whole)
         is_edge = _find_edges(indices[padded.slices])[block.relative_to(padded).slices]
         classes = indices[block.slices]

@@ -7,11 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from anysize.data.warp import warp_image
-from anysize.geometry import Size, Transform, Window
-from anysize.geometry.resize import scaled
-from anysize.io.allowance import overlay_bytes
+from anysize.geometry import Size, Transform, Window, nearest_indices, scale_size
+from anysize.io.memory import overlay_bytes
 from anysize.structures import IGNORE
-from anysize.structures.raster import Raster, blocks
+from anysize.structures.raster import Raster, split_into_blocks
 
 EXAMPLE_SIDE = 640
 """The longest side of a picture in a report."""
@@ -27,7 +26,7 @@ DrawPictures = Callable[[], dict[str, np.ndarray]]
 
 
 def shrink_to_fit(size: Size, max_side: int) -> Size:
-    return scaled(size, min(max_side / max(size), 1))
+    return scale_size(size, min(max_side / max(size), 1))
 
 
 def overlay_size(size: Size) -> Size:
@@ -52,7 +51,7 @@ def render_image(image: Raster, region: Window, size: Size) -> np.ndarray:
             low, high = np.percentile(pixels[valid][:, bands], (1, 99), axis=0)
     gain = (255 / np.where(high > low, high - low, 1)).astype(np.float32)
     picture = np.empty((*size, 3), np.uint8)
-    for block in blocks(Window.of(size), _BLOCK_SIDE):
+    for block in split_into_blocks(Window.of(size), _BLOCK_SIDE):
         pixels, valid = warp_image(image, to_region.resize(size).crop(block))
         stretched = (pixels[:, :, bands] - low.astype(np.float32)) * gain + 0.5
         picture[block.slices] = np.clip(stretched, 0, 255) * valid[:, :, None]
@@ -64,8 +63,8 @@ class LabelPreview:
 
     def __init__(self, region: Window, size: Size) -> None:
         self.indices = np.full(size, IGNORE, np.int16)
-        self._rows = region.top + ((np.arange(size[0]) + 0.5) * region.height / size[0]).astype(int)
-        self._columns = region.left + ((np.arange(size[1]) + 0.5) * region.width / size[1]).astype(int)
+        self._rows = region.top + nearest_indices(region.height, size[0])
+        self._columns = region.left + nearest_indices(region.width, size[1])
 
     def add(self, window: Window, indices: np.ndarray) -> None:
         """Take in the class indices (h, w) of a window, which is in the image's coordinates."""

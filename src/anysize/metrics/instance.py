@@ -8,7 +8,7 @@ Shapes: D predicted objects, G labelled objects, K classes, S size ranges and T 
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
@@ -17,16 +17,14 @@ import numpy as np
 from anysize.data.dataset import Record
 from anysize.drawing.overlays import draw_objects
 from anysize.drawing.pictures import EXAMPLE_SIDE, DrawPictures, render_image, shrink_to_fit
-from anysize.geometry import Size, Window
-from anysize.geometry.resize import scaled
-from anysize.methods.instance_settings import InstanceSettings
-from anysize.methods.objects import InstancePrediction, visible
+from anysize.geometry import Size, Window, scale_size
+from anysize.methods.objects import InstancePrediction, crop_to_valid
+from anysize.methods.settings import InstanceSettings
 from anysize.metrics.base import Scorer, Scores, key_by_class_name, mean_score
 from anysize.metrics.detection import COCO_THRESHOLDS, average_precision, best_threshold, describe_failure
 from anysize.structures import Labels, Schema
-from anysize.structures.masks import PackedMasks
-from anysize.structures.objects import Objects
-from anysize.structures.overlaps import box_areas, duplicates, overlapping, shared_box_areas, shared_mask_areas
+from anysize.structures.boxes import box_areas, find_overlaps, shared_box_areas
+from anysize.structures.objects import Objects, find_duplicates, shared_mask_areas
 
 _TRUE_POSITIVE, _FALSE_POSITIVE, _IGNORED = 1, 0, -1
 _AREA_RANGES = {"all": (0, np.inf), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, np.inf)}
@@ -83,7 +81,7 @@ def _match_objects(predicted: Objects, truth: Objects, *, by_box: bool = False) 
     """
     true_boxes = truth.given_boxes if by_box and truth.given_boxes is not None else truth.boxes
     # Each pair that overlaps is a cell of the sparse (D, G) matrix of IoUs, in row order.
-    rows, columns = overlapping(predicted.boxes, true_boxes)
+    rows, columns = find_overlaps(predicted.boxes, true_boxes)
     is_same_class = predicted.classes[rows] == truth.classes[columns]
     rows, columns = rows[is_same_class], columns[is_same_class]
     if by_box:
@@ -211,9 +209,9 @@ class InstanceScorer(Scorer):
     ) -> tuple[tuple[ObjectMatches, ...], float | None, DrawPictures]:
         assert labels.objects is not None
         region = record.region
-        predicted, truth = prediction.objects(region), visible(labels.objects, prediction.image, region)
-        truth = replace(truth, masks=PackedMasks.of(truth.masks))
-        distinct = predicted[~duplicates(predicted, self._settings.duplicate_iou, across_classes=True)]
+        predicted = prediction.objects(region)
+        truth = crop_to_valid(labels.objects, prediction.image, region).pack_masks()
+        distinct = predicted[~find_duplicates(predicted, self._settings.duplicate_iou, across_classes=True)]
         masks, boxes = _match_objects(predicted, truth), _match_objects(predicted, truth, by_box=True)
         distinct_masks = masks if len(distinct) == len(predicted) else _match_objects(distinct, truth)
 
@@ -251,7 +249,7 @@ def _choose_example_window(truth: Objects, size: Size) -> Window:
     """Return the whole image or, if it has too many objects for a small picture, a window around one of them."""
     if len(truth) <= _MAX_OBJECTS_IN_EXAMPLE:
         return Window.of(size)
-    shown = scaled(size, math.sqrt(_MAX_OBJECTS_IN_EXAMPLE / len(truth)))
+    shown = scale_size(size, math.sqrt(_MAX_OBJECTS_IN_EXAMPLE / len(truth)))
     corner = truth.windows[len(truth) // 2, :2] - np.array(shown) // 2
     top, left = np.clip(corner, 0, np.subtract(size, shown)).tolist()
     return Window(top, left, *shown)

@@ -16,8 +16,8 @@ from anysize.drawing.pictures import EXAMPLE_SIDE, DrawPictures, Example, render
 from anysize.errors import InputError
 from anysize.geometry import Transform
 from anysize.methods.heatmaps import KeypointPrediction
-from anysize.methods.keypoint_settings import KeypointSettings
 from anysize.methods.peaks import Peaks
+from anysize.methods.settings import KeypointSettings
 from anysize.metrics.base import Scorer, Scores, mean_score
 from anysize.metrics.detection import COCO_THRESHOLDS, average_precision, best_threshold, describe_failure
 from anysize.structures import Labels, Schema

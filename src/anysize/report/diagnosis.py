@@ -1,6 +1,7 @@
 """Messages that say that a model has failed, with the likely causes and what to try."""
 
 import math
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,7 +10,9 @@ from anysize.findings import Finding, count, some
 from anysize.metrics.base import Scores
 from anysize.plan.plan import Plan
 from anysize.training.state import RunState
-from anysize.training.validation import RunScores
+
+if TYPE_CHECKING:  # Importing it loads the training libraries, which evaluation and prediction do not need.
+    from anysize.training.validation import RunScores
 
 _FEW_STEPS = 1000
 _RARE_FRACTION = 0.02
@@ -25,7 +28,7 @@ def missed_class_findings(scores: Scores, split: str) -> list[Finding]:
     return []
 
 
-def diagnose_run(scores: RunScores, plan: Plan, dataset: Dataset, state: RunState) -> str | None:
+def diagnose_run(scores: "RunScores", plan: Plan, dataset: Dataset, state: RunState) -> str | None:
     """Return a message if the run's model has failed or cannot be shown to work, and otherwise None."""
     failure, split = scores.validation.failure(), "validation"
     has_foreground = scores.validation.foreground_score() is not None

@@ -8,7 +8,7 @@ import io
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -31,7 +31,9 @@ from anysize.report.text import describe_dataset, explain_scores
 from anysize.structures import Labels, Schema
 from anysize.structures.raster import ArrayRaster, Raster
 from anysize.training.state import RunState
-from anysize.training.validation import RunScores
+
+if TYPE_CHECKING:  # Importing it loads the training libraries, which evaluation and prediction do not need.
+    from anysize.training.validation import RunScores
 
 _CHART_WIDTH, _CHART_HEIGHT = 440, 200
 _MAX_CHART_POINTS = 300
@@ -53,7 +55,7 @@ def write_run_report(
     path: Path,
     title: str,
     plan: Plan,
-    scores: RunScores,
+    scores: "RunScores",
     findings: Sequence[Finding],
     state: RunState,
     failure: str | None,

@@ -1,6 +1,7 @@
 """Datasets, plans and scores as plain text for a terminal."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from anysize.data.dataset import Dataset
 from anysize.findings import Finding, count
@@ -9,7 +10,9 @@ from anysize.metrics.base import Scores
 from anysize.plan.describe import main_settings
 from anysize.plan.plan import Plan
 from anysize.training.state import RunState
-from anysize.training.validation import RunScores
+
+if TYPE_CHECKING:  # Importing it loads the training libraries, which evaluation and prediction do not need.
+    from anysize.training.validation import RunScores
 
 _MAX_LISTED_FILES = 5
 _MAX_LISTED_CLASSES = 40
@@ -82,7 +85,7 @@ def format_check(dataset: Dataset, plan: Plan) -> str:
     )
 
 
-def explain_scores(scores: RunScores, score_name: str, state: RunState) -> list[str]:
+def explain_scores(scores: "RunScores", score_name: str, state: RunState) -> list[str]:
     """Return a line on the validation score and one on the test score, which say how far each can be trusted."""
     chosen = "the weights and the threshold" if scores.validation.calibration() else "the weights"
     validation = f"Validation {score_name} {scores.validation.headline:.2f}. "
@@ -98,7 +101,7 @@ def explain_scores(scores: RunScores, score_name: str, state: RunState) -> list[
     return [validation, test]
 
 
-def format_run(scores: RunScores, score_name: str, state: RunState, findings: Sequence[Finding]) -> str:
+def format_run(scores: "RunScores", score_name: str, state: RunState, findings: Sequence[Finding]) -> str:
     """Return what `train` prints at the end: the tables of scores, the findings, and the primary metric."""
     return _join_paragraphs(
         f"Validation split:\n{format_scores(scores.validation)}",

@@ -7,10 +7,9 @@ from typing import Any
 from anysize.errors import InputError, suggest
 from anysize.methods.base import Method
 from anysize.methods.heatmaps import Heatmaps
-from anysize.methods.instance_settings import InstanceSettings
-from anysize.methods.keypoint_settings import KeypointSettings
 from anysize.methods.objects import ObjectDetection
 from anysize.methods.pixels import PixelClasses
+from anysize.methods.settings import InstanceSettings, KeypointSettings
 from anysize.metrics.base import Scorer
 from anysize.metrics.instance import InstanceScorer
 from anysize.metrics.keypoints import KeypointScorer
@@ -31,7 +30,6 @@ class Task:
     """The things that are labelled, in the plural. The dataset's statistics count these for each class."""
     settings: Any = None
     """The task's section of the plan, if it has one."""
-    result_bytes: int = 0
     method_class: Callable[..., Method]
     scorer_class: type[Scorer]
     writer_class: type[Writer]
@@ -59,7 +57,6 @@ TASKS = {
         name="semantic",
         score_name="mIoU",
         unit="pixels",
-        result_bytes=6,
         method_class=PixelClasses,
         scorer_class=SemanticScorer,
         writer_class=semantic.SemanticWriter,

@@ -18,8 +18,7 @@ from anysize.methods.heatmaps import KeypointPrediction
 from anysize.methods.peaks import Peaks
 from anysize.progress import portion
 from anysize.structures import Schema
-from anysize.structures.keypoints import VISIBLE
-from anysize.structures.point_names import PointNames
+from anysize.structures.keypoints import VISIBLE, PointNames
 from anysize.structures.raster import Raster
 from anysize.tasks.writer import (
     COCO_FILE,

@@ -23,9 +23,9 @@ from anysize.io.output_record import OUTLINES_ENDING, Role
 from anysize.io.write import TILE, fits_png, raster_writer
 from anysize.methods.objects import InstancePrediction
 from anysize.structures import Schema
+from anysize.structures.boxes import box_areas, find_overlaps
 from anysize.structures.masks import CroppedMask
 from anysize.structures.objects import Objects
-from anysize.structures.overlaps import box_areas, overlapping
 from anysize.structures.raster import Georeference, Raster
 from anysize.tasks.writer import COCO_FILE, SpooledLines, Writer, WrittenFiles, write_csv, write_overlay
 
@@ -47,7 +47,7 @@ def remove_overlaps(objects: Objects) -> tuple[Objects, np.ndarray]:
     """
     boxes = objects.boxes
     areas = box_areas(boxes)
-    behind, in_front = overlapping(boxes, boxes)
+    behind, in_front = find_overlaps(boxes, boxes)
     is_hidden = (areas[in_front] < areas[behind]) | ((areas[in_front] == areas[behind]) & (in_front < behind))
     behind, in_front = behind[is_hidden], in_front[is_hidden]
     is_visible = np.ones(len(objects), bool)
@@ -65,6 +65,16 @@ def remove_overlaps(objects: Objects) -> tuple[Objects, np.ndarray]:
             yield CroppedMask.tight(remaining, window.top, window.left)
 
     return Objects.of(visible_parts(), objects.classes, scores=objects.scores), is_visible
+
+
+def _predict_objects(prediction: InstancePrediction) -> tuple[Objects, Objects]:
+    """Return the candidates and the counted objects. An object that others hide entirely is not counted."""
+    candidates = prediction.to_labels().objects
+    assert candidates is not None
+    is_counted = candidates.columns["counted"]
+    counted, is_visible = remove_overlaps(candidates[is_counted])
+    is_counted[is_counted] = is_visible
+    return candidates, counted
 
 
 def _id_dtype(count: int) -> np.dtype:
@@ -114,10 +124,8 @@ class InstanceWriter(Writer):
         return [OUTLINES_ENDING, ".tif"]
 
     def write(self, prediction: InstancePrediction, source: Path, stem: Path) -> WrittenFiles:
-        image, candidates = prediction.image, prediction.objects()
-        is_counted = prediction.confident(candidates)
-        counted, is_visible = remove_overlaps(candidates[is_counted])
-        is_counted[is_counted] = is_visible
+        image = prediction.image
+        candidates, counted = _predict_objects(prediction)
         is_for_gis = image.georeference is not None or image.size[0] * image.size[1] >= _LARGE_IMAGE_PIXELS
         files: dict[Path, Role] = {}
         if is_for_gis or self.outputs.ids:
@@ -128,7 +136,7 @@ class InstanceWriter(Writer):
         if self.outputs.overlay:
             picture = render_image(image, Window.of(image.size), overlay_size(image.size))
             files[write_overlay(stem, draw_objects(picture, counted, image.size, self.schema))] = "view"
-        annotations = encode_objects(candidates, self.schema, image.size, is_counted)
+        annotations = encode_objects(candidates, self.schema, image.size, candidates.columns["counted"])
         rows = self._make_rows(counted, image.georeference)
         return WrittenFiles(files, {"annotations": map(json.dumps, annotations), "rows": map(json.dumps, rows)})
 
@@ -167,8 +175,7 @@ class InstanceResult:
     @classmethod
     def of(cls, prediction: InstancePrediction, *, scores: bool) -> "InstanceResult":
         """Collect a prediction. `scores` has no effect, because an instance model has no map of scores."""
-        candidates = prediction.objects()
-        counted, _ = remove_overlaps(candidates[prediction.confident(candidates)])
+        candidates, counted = _predict_objects(prediction)
         return cls(counted, candidates, prediction.schema, prediction.image)
 
     def __len__(self) -> int:

@@ -16,7 +16,7 @@ from anysize.geometry import Window
 from anysize.io.open import is_tiff
 from anysize.io.output_record import SCORES_ENDING, Role
 from anysize.io.write import Write, fits_png, raster_writer
-from anysize.methods.pixels import SemanticPrediction, shares
+from anysize.methods.pixels import SemanticPrediction, to_probabilities
 from anysize.structures import IGNORE, Schema
 from anysize.structures.raster import Raster
 from anysize.tasks.writer import Writer, WrittenFiles, open_scores_file, write_overlay
@@ -126,22 +126,23 @@ class SemanticResult:
     @classmethod
     def of(cls, prediction: SemanticPrediction, *, scores: bool) -> "SemanticResult":
         image, schema = prediction.image, prediction.schema
-        indices, planes = np.empty(image.size, np.int16), None
         if scores:
+            indices = np.empty(image.size, np.int16)
             planes = np.empty((len(schema.classes), *image.size), np.float32)
             for block in prediction.blocks():
                 indices[block.window.slices] = block.labels
                 planes[:, *block.window.slices] = block.scores.cpu().numpy()
         else:
-            for window, labels in prediction.label_blocks():
-                indices[window.slices] = labels
+            indices, planes = prediction.to_labels().class_indices(), None
         encoder = _MaskEncoder(schema, image)
         return cls(encoder.encode(indices), indices, schema, encoder.nodata, planes, image, prediction.are_logits)
 
     @property
     def probabilities(self) -> np.ndarray | None:
         """The `scores` as (K, H, W) probabilities, which sum to one at each pixel."""
-        return None if self.scores is None else shares(torch.from_numpy(self.scores), self._are_logits).numpy()
+        return (
+            None if self.scores is None else to_probabilities(torch.from_numpy(self.scores), self._are_logits).numpy()
+        )
 
     def overlay(self) -> np.ndarray:
         """Return the labels drawn over the image, as (H, W, 3) uint8 RGB."""
