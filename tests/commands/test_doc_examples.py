@@ -80,7 +80,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setattr(anysize, "train", quick_train)
     monkeypatch.setattr(anysize, "demo", lambda out, minutes: demo(out, minutes=0.02, size=(200, 300)))
     # Other tests have long filled this process beyond an example's --memory.
-    monkeypatch.setattr("anysize.inference.budget.resident_bytes", lambda: 500 << 20)
+    monkeypatch.setattr("anysize.inference.memory.resident_bytes", lambda: 500 << 20)
     blocks = BLOCKS.findall(page.read_text("utf-8"))
     lay_out("".join(code for _, code in blocks), page, tmp_path, monkeypatch)
     torch.manual_seed(0)

@@ -1,6 +1,5 @@
 """The record that an output folder keeps of what anysize wrote there, from which input, and with which model."""
 
-import hashlib
 import json
 import os
 import sqlite3
@@ -15,11 +14,11 @@ import numpy as np
 from filelock import FileLock
 
 from anysize.errors import InputError
-from anysize.geometry import Size, Window
-from anysize.io.digest import DIGITS, file_digest, value_digest
+from anysize.geometry import Size
+from anysize.io.digest import file_digest, raster_digest, value_digest
 from anysize.io.open import is_tiff, open_stored
 from anysize.io.sidecars import sidecars
-from anysize.structures.raster import blocks
+from anysize.io.views import Mapped
 
 RECORD_FOLDER = ".anysize"
 OUTLINES_ENDING = ".geojson"
@@ -217,10 +216,6 @@ def input_digest(source: Path) -> str:
 def pixel_digest(path: Path) -> str | None:
     """A digest of a mask's values, whatever their type. None if it cannot be read."""
     try:
-        raster = open_stored(path).raster
-        digest = hashlib.sha256(repr(raster.size).encode())
-        for window in blocks(Window.of(raster.size), 1024):
-            digest.update(np.ascontiguousarray(raster.read(window), np.float32).data)
+        return raster_digest(Mapped(open_stored(path).raster, lambda pixels: pixels.astype(np.float32)))
     except InputError:
         return None
-    return digest.hexdigest()[:DIGITS]

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anysize.geometry import Size, round_up
+from anysize.geometry import Size, nearest_indices, round_up
 from anysize.geometry.tiles import Axis
 
 Activation = Literal["sigmoid", "softmax"]
@@ -290,8 +290,7 @@ def _blend_tile(
     for axis, tiles, index in zip(axes, grid, position, strict=True):
         cells = output.shape[axis]
         total = total.narrow(axis, tiles.starts[index] * cells // tiles.tile, cells)
-        centres = (torch.arange(cells) * 2 + 1) * tiles.tile // (2 * cells)
-        profile = torch.from_numpy(tiles.weights[index])[centres].to(output.device)
+        profile = torch.from_numpy(tiles.weights[index][nearest_indices(tiles.tile, cells)]).to(output.device)
         profiles.append(profile.view(-1, *[1] * (output.ndim - axis - 1)))
     weights = profiles[0] * profiles[1]
     if output.is_floating_point():
