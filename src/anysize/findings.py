@@ -1,4 +1,4 @@
-"""Wording that findings share."""
+"""Findings, which tell users about their data, and helpers for wording them."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from anysize.errors import InputError
 
 ERRORS_IN_FULL = 20
+"""This many unusable files are reported one by one, and the rest together."""
 
 
 @dataclass(frozen=True)
@@ -28,17 +29,18 @@ class LeftOut(NamedTuple):
 
 
 def count(number: int, noun: str) -> str:
+    """Return a number with its noun, such as "1 image" or "1,200 images"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def some(items: Iterable[object], most: int = 8) -> str:
-    """The first few, and how many more there are."""
+    """Join the first `most` items with commas, and say how many more there are."""
     texts = [str(list(item) if isinstance(item, tuple) else item) for item in items]
     return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
 
 
 def relative_error(error: InputError, root: Path) -> InputError:
-    """The same error with its paths relative to the data folder. `root` is that folder, or a file in it."""
+    """Return the error with its paths relative to the data folder. `root` is that folder, or a file in it."""
     folder = root.parent if root.is_file() else root
     path = None if error.path is None else Path(error.path)
     if path is not None and path.is_relative_to(folder):
@@ -47,7 +49,7 @@ def relative_error(error: InputError, root: Path) -> InputError:
 
 
 def none_readable(errors: Sequence[InputError], noun: str) -> InputError:
-    """The first of the errors, which together leave no file to use."""
+    """Make one error out of those of all files, when no file can be used. It names the first file."""
     first = errors[0]
     if len(errors) == 1:
         return first
@@ -55,12 +57,12 @@ def none_readable(errors: Sequence[InputError], noun: str) -> InputError:
 
 
 def explain(name: str, error: InputError) -> LeftOut:
-    """Why the image called `name` is left out. The reason names the file at fault, if that is another one."""
+    """Say why the image called `name` is left out. The reason names the file at fault, if that is another one."""
     return LeftOut(name, error.cause if error.path in (None, name) else f"{error.path}: {error.cause}")
 
 
 def left_out(errors: Sequence[InputError]) -> list[Finding]:
-    """A finding for each unusable file, the last of them standing for all the rest."""
+    """Make a finding for each of the first unusable files, and one more for all the rest."""
     findings = [Finding("error", f"Left out: {error}", (str(error.path),)) for error in errors[:ERRORS_IN_FULL]]
     if rest := errors[ERRORS_IN_FULL:]:
         message = f"Left out: {count(len(rest), 'more unusable file')}."

@@ -11,10 +11,10 @@ from rasterio.crs import CRS
 from rasterio.warp import transform
 
 from anysize.data.dataset import Record
-from anysize.data.groups.find import group_images
 from anysize.data.groups.footprints import find_footprints
+from anysize.data.groups.grouping import group_images
 from anysize.data.masks.survey import Entry, held_out
-from anysize.data.statistics import Look
+from anysize.data.statistics import ImageStatistics
 from anysize.formats.settings import DataSettings
 from anysize.geometry import Window
 from anysize.structures.raster import ArrayRaster, Georeference
@@ -25,7 +25,7 @@ SIZE = (32, 32)
 
 def entry(name, pixels=None, classes=(0, 1), corner=None):
     place = corner and Georeference("map", (1, 0, corner[1], 0, -1, -corner[0]))
-    look = Look.at(ArrayRaster(picture(name, SIZE) if pixels is None else pixels, place), 1 << 20)
+    look = ImageStatistics.at(ArrayRaster(picture(name, SIZE) if pixels is None else pixels, place), 1 << 20)
     anchors = {label: np.array([[16, 16]]) for label in classes}
     return Entry(Record(name, Path(name), Path(name), SIZE, Window.of(SIZE), anchors), look, None, False, None)
 

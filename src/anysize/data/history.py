@@ -1,25 +1,89 @@
-"""Which images a model was trained on and which were held out, by their content."""
+"""Identifying images by their content, and recording which of them a model was trained on and which were held out.
+
+The digests are of decoded pixels, so they survive copying, renaming and lossless saving. Models store them, so the way
+in which they are computed must never change.
+"""
 
 import base64
-from collections.abc import Iterable, Sequence
-from typing import Annotated, NamedTuple
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, NamedTuple, TypeVar
 
 from pydantic import AfterValidator, Field
 
 from anysize.data.dataset import Record
-from anysize.data.digests import DIGEST_BYTES, format1_checksum, image_digests, short_digest
+from anysize.errors import InputError
 from anysize.geometry import Window
+from anysize.io.digest import raster_digest, value_digest
+from anysize.io.open import open_raster
+from anysize.io.scan_cache import visit_once
 from anysize.settings import Settings
+from anysize.structures.raster import Raster
+
+T = TypeVar("T")
+
+_DIGEST_BYTES = 8
+_MAX_IMAGE_BLOCKS = 64
+_CHECKSUM_PIECE_BYTES = 1 << 12
+_CHECKSUM_IMAGE_PIECES, _CHECKSUM_LABEL_PIECES = 4, 1 << 14
+
+
+def short_digest(*values: object) -> str:
+    return value_digest(*values)[: 2 * _DIGEST_BYTES]
+
+
+def image_digest(image: Raster) -> str:
+    return raster_digest(image, _MAX_IMAGE_BLOCKS)
+
+
+def image_digests(records: Sequence[Record]) -> list[str]:
+    """Return the digest of each record's whole image."""
+    paths = [record.image for record in records]
+    return cached_digests(
+        paths, lambda path: [path], lambda path: image_digest(open_raster(path)), "", "Identifying images"
+    )
+
+
+def cached_digests(
+    items: Sequence[T],
+    sources: Callable[[T], Sequence[Path | bytes]],
+    digest: Callable[[T], str],
+    context: str,
+    title: str,
+) -> list[str]:
+    """Return the digest of each item. It is computed again only when the item's `sources` or the `context` change."""
+    if not items:
+        return []
+    digests = []
+    for _, facts in visit_once(items, sources, lambda item: {"digest": digest(item)}, context, title):
+        if isinstance(facts, InputError):
+            raise facts
+        digests.append(facts["digest"])
+    return digests
+
+
+def format1_checksum(path: Path, *, is_label: bool = False) -> tuple[int, int]:
+    """Return a file's size and CRC, as the checkpoints of format 1 hold them. A large file is only sampled."""
+    size, pieces = path.stat().st_size, _CHECKSUM_LABEL_PIECES if is_label else _CHECKSUM_IMAGE_PIECES
+    with path.open("rb") as file:
+        if size <= pieces * _CHECKSUM_PIECE_BYTES:
+            return size, zlib.crc32(file.read())
+        checksum = 0
+        for piece in range(pieces):
+            file.seek((size - _CHECKSUM_PIECE_BYTES) * piece // (pieces - 1))
+            checksum = zlib.crc32(file.read(_CHECKSUM_PIECE_BYTES), checksum)
+        return size, checksum
 
 
 def pack(digests: Iterable[str]) -> str:
-    """Digests as one string, of under 11 characters for each."""
+    """Encode a set of digests as one string, with under 11 characters for each."""
     return base64.b64encode(bytes.fromhex("".join(sorted(set(digests))))).decode()
 
 
 def _unpack(text: str) -> set[str]:
     data = base64.b64decode(text, validate=True)
-    return {data[start : start + DIGEST_BYTES].hex() for start in range(0, len(data), DIGEST_BYTES)}
+    return {data[start : start + _DIGEST_BYTES].hex() for start in range(0, len(data), _DIGEST_BYTES)}
 
 
 def count_packed(text: str) -> int:
@@ -31,19 +95,19 @@ def _check_packed(text: str) -> str:
     return text
 
 
-_Packed = Annotated[str, AfterValidator(_check_packed), Field(repr=False)]
+_PackedDigests = Annotated[str, AfterValidator(_check_packed), Field(repr=False)]
 
 
 class ImageUse(NamedTuple):
-    """What a model has done with one image."""
+    """How a model has used one image."""
 
     trained: bool = False
     held_out: bool = False
-    """Both hold for an image that was in both splits."""
+    """An image that was in both splits is both trained on and held out."""
     regions: tuple[Window, Window] | None = None
     """The training and validation regions of an image that was split by region."""
     buffer: bool = False
-    """The image was in neither split, because it adjoins or overlaps images of both."""
+    """Whether the image was in neither split, because it adjoins or overlaps images of both."""
 
     @property
     def is_known(self) -> bool:
@@ -51,14 +115,14 @@ class ImageUse(NamedTuple):
 
 
 class ImageHistory(Settings):
-    """The images that a model and its ancestors have used. It holds digests, and no name or path."""
+    """The images that a model, and the models that it was fine-tuned from, have used. It holds no names or paths."""
 
-    trained: _Packed = ""
-    held_out: _Packed = ""
-    buffer: _Packed = ""
+    trained: _PackedDigests = ""
+    held_out: _PackedDigests = ""
+    buffer: _PackedDigests = ""
     regions: dict[str, tuple[Window, Window]] = Field(default_factory=dict)
     has_checksums: bool = False
-    """Some of the digests come from a checkpoint of format 1, and are of a file's checksum instead of its pixels."""
+    """Whether some digests come from a checkpoint of format 1, and are of a file's checksum instead of its pixels."""
 
     def look_up(self, records: Sequence[Record]) -> list[ImageUse]:
         trained, held_out, buffer = map(_unpack, (self.trained, self.held_out, self.buffer))
@@ -67,13 +131,12 @@ class ImageHistory(Settings):
         uses = []
         for record, digest in zip(records, image_digests(records), strict=True):
             keys = {digest, short_digest(*format1_checksum(record.image))} if self.has_checksums else {digest}
-            uses.append(
-                ImageUse(bool(keys & trained), bool(keys & held_out), self.regions.get(digest), digest in buffer)
-            )
+            regions = self.regions.get(digest)
+            uses.append(ImageUse(bool(keys & trained), bool(keys & held_out), regions, digest in buffer))
         return uses
 
     def add(self, images: Iterable[tuple[str, str, Window | None]]) -> "ImageHistory":
-        """The history after a run on `images`: each one's split (or `buffer`), digest and region (None if whole)."""
+        """Return the history after a run. Each image is its split or `buffer`, its digest, and its region or None."""
         whole: dict[str, set[str]] = {"train": set(), "val": set(), "buffer": set()}
         parts: dict[str, dict[str, Window]] = {"train": {}, "val": {}}
         for split, digest, region in images:
@@ -87,13 +150,13 @@ class ImageHistory(Settings):
         return ImageHistory(
             trained=pack(trained),
             buffer=pack((_unpack(self.buffer) | whole["buffer"]) - trained - whole["val"]),
-            held_out=pack(_unpack(self.held_out) - whole["train"] - regions.keys() | whole["val"]),
+            held_out=pack((_unpack(self.held_out) - whole["train"] - regions.keys()) | whole["val"]),
             regions=regions,
             has_checksums=self.has_checksums,
         )
 
     def for_fine_tuning(self) -> "ImageHistory":
-        """The history that a new run inherits: an image that was ever trained on is no longer held out."""
+        """Return the history that a new run inherits, in which an image that was ever trained on is not held out."""
         trained = _unpack(self.trained)
         regions = {digest: pair for digest, pair in self.regions.items() if digest not in trained}
         return self.model_copy(update={"held_out": pack(_unpack(self.held_out) - trained), "regions": regions})

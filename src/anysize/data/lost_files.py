@@ -1,4 +1,4 @@
-"""Files that could be read when the data was opened, and no longer can."""
+"""Keeping track of files that become unreadable while a command runs, as when a disk is unplugged."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,16 +22,16 @@ class LostFiles:
     def __init__(self, root: Path, splits: Mapping[str, Sequence[Record]]) -> None:
         self._root, self._splits = root, splits
         self.errors: dict[Path, InputError] = {}
-        """By image, in the order in which they were met, with paths relative to the data folder."""
-        self._accepted: dict[str, int] = {}
-        """For each split, the count of errors at which it was last found usable."""
+        """The error for each lost image, in the order of their occurrence, with paths relative to the data folder."""
+        self._errors_when_checked: dict[str, int] = {}
+        """For each split, how many errors there were when it was last found to be usable."""
 
     def __contains__(self, record: Record) -> bool:
         return record.image in self.errors
 
     @contextmanager
     def skipping(self, record: Record) -> Iterator[None]:
-        """End the block, and leave the record out, if one of its files cannot be read. Other errors pass."""
+        """If one of the record's files cannot be read, leave the record out and end the block. Raise other errors."""
         try:
             yield
         except InputError as error:
@@ -43,22 +43,22 @@ class LostFiles:
             elif not _exists(record.labels) and Path(error.path or "") == record.labels:
                 self._leave_out_missing("labels")
 
-    def _leave_out_missing(self, kind: str) -> None:
+    def _leave_out_missing(self, field: str) -> None:
         """Look for all missing files at once, so that an unplugged disk stops a run before it takes another step."""
         for records in self._splits.values():
             for record in records:
-                path = getattr(record, kind)
+                path = getattr(record, field)
                 if record not in self and not _exists(path):
                     error = InputError("there is no such file", "Check the path.", path)
                     self.errors[record.image] = relative_error(error, self._root)
 
     def left_out(self, records: Sequence[Record]) -> list[LeftOut]:
-        """Those of `records` that are lost."""
+        """Return those of `records` that are lost, each with the reason."""
         return [explain(record.name, self.errors[record.image]) for record in records if record in self]
 
     def require_most_of(self, split: str, remedy: str) -> None:
         """Raise LostSplitError if more than half of a split's images are left out."""
-        if (total := len(self.errors)) == self._accepted.get(split, 0):
+        if (total := len(self.errors)) == self._errors_when_checked.get(split, 0):
             return
         images = dict.fromkeys(record.image for record in self._splits[split])
         errors = [self.errors[image] for image in images if image in self.errors]
@@ -68,11 +68,11 @@ class LostFiles:
                 f"such as {errors[0].path}: {errors[0].cause}"
             )
             raise LostSplitError(cause, remedy, self._root)
-        self._accepted[split] = total
+        self._errors_when_checked[split] = total
 
 
 def is_about(record: Record, error: InputError) -> bool:
-    """Whether the error lies in one of the record's files, and not in the settings or the machine."""
+    """Return whether the error lies in one of the record's files, and not in the settings or the machine."""
     return error.path is not None and Path(error.path) in (record.image, record.labels)
 
 

@@ -1,58 +1,97 @@
-"""Training samples, each a function of (seed, counter): any can be made at any time, on any thread.
+"""Drawing augmented training samples.
+
+Each sample is a function of a seed and a counter, so any sample can be made at any time and on any thread. Stored runs
+resume exactly only as long as the order of the random draws in this file stays the same.
 
 A sample whose image can no longer be read is drawn again from another image. All other samples stay the same.
 """
 
+import math
 from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.random import Generator
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 
-from anysize.data.augment_settings import AugmentSettings
 from anysize.data.dataset import Dataset, Record
-from anysize.data.jitter import jitter
 from anysize.data.lost_files import LostFiles
 from anysize.data.warp import warp_image
+from anysize.errors import InputError
 from anysize.formats.settings import DataSettings
-from anysize.geometry import Size, Transform, Window
+from anysize.geometry import Resize, Size, Transform, Window, round_up
 from anysize.geometry.resize import scaled
+from anysize.settings import Settings, Share, SizeSetting
 from anysize.structures import InputSpec, Labels, Sample
 
 T = TypeVar("T")
 
-_BALANCE_TRIES = 10
 RESTORE_AND_RESUME = "Restore the files, or reconnect their disk. Then continue with the same command and --resume."
+_MAX_CROP_TRIES = 10
+_PROJECT_ON_GREY = np.full((3, 3), 1 / 3)
+_CROSS_WITH_GREY = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / math.sqrt(3)
+
+
+class AugmentSettings(Settings):
+    """The `augment` section of a plan."""
+
+    crop: SizeSetting = (256, 256)
+    """What the network sees in training, in working pixels. Smaller images are padded, and padding is ignored."""
+    resize: Resize | None = None
+    """Replaces `data.resize` in training."""
+    scale_range: tuple[PositiveFloat, PositiveFloat] = (1.0, 1.0)
+    """The range of a uniformly drawn factor on the working size."""
+    short_sides: tuple[Annotated[int, Field(gt=0)], ...] = ()
+    """If given, one of these is drawn to replace the `short_side` of the resize rule."""
+    flip: Share = 0.5
+    vertical_flip: Share = 0.0
+    transpose: Share = 0.0
+    """These three are probabilities. With all at 0.5, the eight flips and quarter turns are equally likely."""
+    rotate: Share = 0.0
+    degrees: tuple[float, float] = (-15.0, 15.0)
+    """The probability of a rotation, and the range of its angle."""
+    class_centred: Share = 0.0
+    """The share of crops that are placed on a pixel of a uniformly drawn class, so that rare classes are seen."""
+    max_class_share: Share = 1.0
+    """A crop is drawn again, up to ten times, while one class fills more of it than this."""
+    brightness: NonNegativeFloat = 0.0
+    """The largest shift, in standard deviations of the data."""
+    contrast: tuple[NonNegativeFloat, NonNegativeFloat] = (1.0, 1.0)
+    saturation: tuple[NonNegativeFloat, NonNegativeFloat] = (1.0, 1.0)
+    hue: Annotated[float, Field(ge=0, le=180)] = 0.0
+    """The largest rotation, in degrees. Saturation and hue need three bands. Each jitter applies to half the crops."""
+
+
+def jitter(pixels: np.ndarray, spec: InputSpec, settings: AugmentSettings, rng: Generator) -> np.ndarray:
+    """Randomly change the brightness, contrast, saturation and hue of (H, W, C) float32 pixels in the image's units."""
+    shift = rng.uniform(-settings.brightness, settings.brightness) if rng.random() < 0.5 else 0.0
+    contrast = rng.uniform(*settings.contrast) if rng.random() < 0.5 else 1.0
+    saturation = rng.uniform(*settings.saturation) if rng.random() < 0.5 else 1.0
+    hue = math.radians(rng.uniform(-settings.hue, settings.hue)) if rng.random() < 0.5 else 0.0
+    if spec.channels == 3 and (saturation, hue) != (1, 0):
+        # Hue rotates a colour about the grey axis, and saturation scales its distance from that axis.
+        rotation = math.cos(hue) * (np.eye(3) - _PROJECT_ON_GREY) + math.sin(hue) * _CROSS_WITH_GREY
+        pixels = pixels @ (_PROJECT_ON_GREY + saturation * rotation).T.astype(np.float32)
+    if (shift, contrast) != (0, 1):
+        # Contrast is scaled about the dataset's mean, since 16-bit data may lie in a narrow range far from zero.
+        offset = (1 - contrast) * np.array(spec.mean) + shift * np.array(spec.std)
+        pixels = pixels * np.float32(contrast) + offset.astype(np.float32)
+    return np.clip(pixels, 0, 255) if spec.dtype == "uint8" else pixels
 
 
 class Placement(NamedTuple):
-    """Where a sample lies, and the generator that goes on to jitter its colours."""
+    """A sample that has been drawn but not rendered: its image, its geometry, and the generator for its jitter."""
 
     record: Record
-    frame: Transform
-    rng: np.random.Generator
-
-
-@lru_cache(maxsize=4)
-def _shuffled(seed: int, epoch: int, length: int) -> np.ndarray:
-    return np.random.default_rng([seed, 0, epoch]).permutation(length)
-
-
-def draw_corner(canvas: Size, crop: Size, point: np.ndarray | None, rng: np.random.Generator) -> tuple[int, int]:
-    """The top and left of a crop of `canvas`: anywhere, or so that it holds `point` (x, y)."""
-    sides = np.array(crop)
-    slack = np.maximum(np.array(canvas) - sides, 0)
-    if point is None:
-        # Corners are drawn a little beyond the slack and clipped: else the image's edges are hardly ever seen.
-        corner = rng.integers(-(sides // 8), slack + sides // 8 + 1)
-    else:
-        corner = point[::-1] - rng.uniform(0.1, 0.9, 2) * sides
-    top, left = np.clip(corner, 0, slack).astype(int).tolist()
-    return top, left
+    transform: Transform
+    rng: Generator
 
 
 class Sampler:
-    """Draws crops of the training split, padded to `canvas`."""
+    """Draws augmented crops of the training split, padded to the size `canvas`."""
 
     def __init__(
         self,
@@ -65,18 +104,18 @@ class Sampler:
         lost: LostFiles | None = None,
     ) -> None:
         self.lost = lost or LostFiles(dataset.root, dataset.splits)
-        self._dataset, self._data, self._augment, self._spec = dataset, data, augment, spec
-        self._seed = seed
+        self._dataset, self._data, self._augment, self._spec, self._seed = dataset, data, augment, spec, seed
         self._canvas = Window.of(canvas or augment.crop)
         self._records = dataset.splits["train"]
-        crop_area = augment.crop[0] * augment.crop[1]
-        visits = [max(round(np.prod(self._region_size(record)) / crop_area), 1) for record in self._records]
+        # An epoch visits each image as often as it takes crops to cover it.
+        crop_area = math.prod(augment.crop)
+        visits = [max(round(math.prod(self._working_size(record)) / crop_area), 1) for record in self._records]
         self._epoch = np.repeat(np.arange(len(visits)), visits)
-        self._holders: dict[int, list[Record]] = {}
+        self._records_by_class: dict[int, list[Record]] = {}
         for record in self._records:
-            for label, anchors in record.class_locations.items():
-                if len(anchors):
-                    self._holders.setdefault(label, []).append(record)
+            for label, locations in record.class_locations.items():
+                if len(locations):
+                    self._records_by_class.setdefault(label, []).append(record)
 
     @property
     def epoch_length(self) -> int:
@@ -84,82 +123,211 @@ class Sampler:
         return len(self._epoch)
 
     def sample(self, counter: int) -> Sample:
-        return self._draw_readable(counter, self.render)
+        return self._draw_until_readable(counter, self.render)
 
     def place(self, counter: int) -> Placement:
-        """The arguments with which `render` gives `sample(counter)`."""
-        return self._draw_readable(counter, Placement)
+        """Return the arguments with which `render` gives `sample(counter)`."""
+        return self._draw_until_readable(counter, Placement)
 
-    def _draw_readable(self, counter: int, make: Callable[[Record, Transform, np.random.Generator], T]) -> T:
+    def render(self, record: Record, transform: Transform, rng: Generator) -> Sample:
+        """Warp a record's image and labels onto the transform's canvas, and jitter the colours."""
+        image, labels = self._dataset.open(record)
+        pixels, valid = warp_image(image, transform, antialias=self._data.resampling != "bilinear")
+        pixels = jitter(pixels, self._spec, self._augment, rng)
+        labels = _warp_labels(labels, transform).within(valid)
+        return Sample(self._spec.normalise(pixels, valid), valid, transform, labels)
+
+    def _draw_until_readable(self, counter: int, make: Callable[[Record, Transform, Generator], T]) -> T:
         rng = np.random.default_rng([self._seed, 1, counter])
-        record, anchor = self._draw_record(counter, rng)
+        record, point = self._draw_record(counter, rng)
         attempt = 0
         while True:
             if record not in self.lost:
                 with self.lost.skipping(record):
-                    return make(record, self._draw_frame(record, anchor, rng), rng)
+                    return make(record, self._draw_transform(record, point, rng), rng)
             self.lost.require_most_of("train", RESTORE_AND_RESUME)
             # With a new generator, the replacement does not depend on how far the failed attempt came.
             attempt += 1
             rng = np.random.default_rng([self._seed, 1, counter, attempt])
-            record, anchor = self._records[rng.choice(self._epoch)], None
+            record, point = self._records[rng.choice(self._epoch)], None
 
-    def render(self, record: Record, frame: Transform, rng: np.random.Generator) -> Sample:
-        """What `frame` shows of a record, with jittered colours."""
-        image, labels = self._dataset.open(record)
-        pixels, valid = warp_image(image, frame, antialias=self._data.resampling != "bilinear")
-        pixels = jitter(pixels, self._spec, self._augment, rng)
-        return Sample(self._spec.normalise(pixels, valid), valid, frame, self._shown(labels, frame).within(valid))
-
-    def _shown(self, labels: Labels, frame: Transform) -> Labels:
-        window = frame.source_window()
-        return labels.crop(window).warp(frame.from_window(window))
-
-    def _draw_frame(self, record: Record, anchor: np.ndarray | None, rng: np.random.Generator) -> Transform:
-        working = Transform.identity(record.size).crop(record.region).resize(self._draw_size(record, rng))
-        most = self._augment.max_class_share
-        for _ in range(_BALANCE_TRIES):
-            frame = self._draw_crop(working, anchor, rng)
-            if most == 1 or self._shown(self._dataset.open(record)[1], frame).largest_share() <= most:
-                break
-        return frame
-
-    def _draw_record(self, counter: int, rng: np.random.Generator) -> tuple[Record, np.ndarray | None]:
-        """A record, and perhaps a source point (x, y) that the crop must hold."""
-        if self._holders and rng.random() < self._augment.class_centred:
-            label = int(rng.choice(sorted(self._holders)))
-            record = self._holders[label][rng.integers(len(self._holders[label]))]
+    def _draw_record(self, counter: int, rng: Generator) -> tuple[Record, np.ndarray | None]:
+        """Draw a record, and for a class-centred crop also the source point (x, y) that the crop must contain."""
+        if self._records_by_class and rng.random() < self._augment.class_centred:
+            label = int(rng.choice(sorted(self._records_by_class)))
+            records = self._records_by_class[label]
+            record = records[rng.integers(len(records))]
             return record, rng.choice(record.class_locations[label])[::-1] + 0.5
-        epoch, place = divmod(counter, self.epoch_length)
-        return self._records[self._epoch[_shuffled(self._seed, epoch, self.epoch_length)[place]]], None
+        epoch, position = divmod(counter, self.epoch_length)
+        return self._records[self._epoch[_shuffle_epoch(self._seed, epoch, self.epoch_length)[position]]], None
 
-    def _region_size(self, record: Record, ratio: float = 1.0, short_side: int | None = None) -> Size:
-        """The working size of the record's region. The rule applies to the whole image, as it does in prediction."""
+    def _draw_transform(self, record: Record, point: np.ndarray | None, rng: Generator) -> Transform:
+        augment = self._augment
+        short_side = int(rng.choice(augment.short_sides)) if augment.short_sides else None
+        size = self._working_size(record, rng.uniform(*augment.scale_range), short_side)
+        resized = Transform.identity(record.size).crop(record.region).resize(size)
+        for _ in range(_MAX_CROP_TRIES):
+            transform = self._draw_crop(resized, point, rng)
+            if augment.max_class_share == 1:
+                break
+            if _warp_labels(self._dataset.open(record)[1], transform).largest_share() <= augment.max_class_share:
+                break
+        return transform
+
+    def _working_size(self, record: Record, ratio: float = 1.0, short_side: int | None = None) -> Size:
+        """Return the size of a record's region after resizing. As in prediction, the whole image sets the scale."""
         rule = self._augment.resize or self._data.resize
         if short_side is not None:
             rule = rule.model_copy(update={"short_side": short_side})
-        height, width = scaled(rule.apply(record.size, ratio), self._data.scale)
-        region = record.region
-        return max(round(region.height * height / record.size[0]), 1), max(
-            round(region.width * width / record.size[1]), 1
-        )
+        whole_height, whole_width = scaled(rule.apply(record.size, ratio), self._data.scale)
+        height = round(record.region.height * whole_height / record.size[0])
+        width = round(record.region.width * whole_width / record.size[1])
+        return max(height, 1), max(width, 1)
 
-    def _draw_size(self, record: Record, rng: np.random.Generator) -> Size:
-        short_side = int(rng.choice(self._augment.short_sides)) if self._augment.short_sides else None
-        return self._region_size(record, rng.uniform(*self._augment.scale_range), short_side)
-
-    def _draw_crop(self, frame: Transform, anchor: np.ndarray | None, rng: np.random.Generator) -> Transform:
+    def _draw_crop(self, transform: Transform, point: np.ndarray | None, rng: Generator) -> Transform:
         augment = self._augment
-        if rng.random() < augment.transpose:
-            frame = frame.transpose()
-        if rng.random() < augment.flip:
-            frame = frame.flip()
-        if rng.random() < augment.vertical_flip:
-            frame = frame.flip(vertical=True)
-        point = None if anchor is None else frame.to_canvas(anchor)
-        top, left = draw_corner(frame.canvas, augment.crop, point, rng)
+        flips = [rng.random() < chance for chance in (augment.transpose, augment.flip, augment.vertical_flip)]
+        transform = _apply_flips(transform, *flips)
+        point = None if point is None else transform.to_canvas(point)
+        top, left = _draw_corner(transform.canvas, augment.crop, point, rng)
         window = Window(top, left, *augment.crop)
         if rng.random() < augment.rotate:
-            shown = window.intersect(Window.of(frame.canvas))
-            frame = frame.rotate(rng.uniform(*augment.degrees), (left + shown.width / 2, top + shown.height / 2))
-        return frame.crop(window).crop(self._canvas)
+            visible = window.intersect(Window.of(transform.canvas))
+            centre = left + visible.width / 2, top + visible.height / 2
+            transform = transform.rotate(rng.uniform(*augment.degrees), centre)
+        return transform.crop(window).crop(self._canvas)
+
+
+@lru_cache(maxsize=4)
+def _shuffle_epoch(seed: int, epoch: int, length: int) -> np.ndarray:
+    return np.random.default_rng([seed, 0, epoch]).permutation(length)
+
+
+def _warp_labels(labels: Labels, transform: Transform) -> Labels:
+    window = transform.source_window()
+    return labels.crop(window).warp(transform.from_window(window))
+
+
+def _apply_flips(transform: Transform, transpose: bool, flip: bool, vertical_flip: bool) -> Transform:
+    if transpose:
+        transform = transform.transpose()
+    if flip:
+        transform = transform.flip()
+    return transform.flip(vertical=True) if vertical_flip else transform
+
+
+def _draw_corner(canvas: Size, crop: Size, point: np.ndarray | None, rng: Generator) -> tuple[int, int]:
+    """Draw the top and left of a crop of `canvas`. If there is a `point` (x, y), the crop contains it."""
+    sides = np.array(crop)
+    slack = np.maximum(np.array(canvas) - sides, 0)
+    if point is None:
+        # The corner is drawn from a slightly wider range and clipped, or the image's edges would hardly ever be seen.
+        corner = rng.integers(-(sides // 8), slack + sides // 8 + 1)
+    else:
+        corner = point[::-1] - rng.uniform(0.1, 0.9, 2) * sides
+    top, left = np.clip(corner, 0, slack).astype(int).tolist()
+    return top, left
+
+
+class ViewCrop(NamedTuple):
+    """A window of one view of a `ViewSampler`, and the flips that are then applied to it, in their order."""
+
+    view: int
+    window: Window
+    transpose: bool = False
+    flip: bool = False
+    vertical_flip: bool = False
+
+    def of(self, features: np.ndarray, stride: int) -> np.ndarray:
+        """Apply the crop and the flips to an (h, w, C) feature map of the view with the given stride."""
+        part = features[Window(*(value // stride for value in self.window)).slices]
+        if self.transpose:
+            part = part.swapaxes(0, 1)
+        return part[:: -1 if self.vertical_flip else 1, :: -1 if self.flip else 1]
+
+
+@dataclass(frozen=True, eq=False)
+class ViewSample(Sample):
+    cut: ViewCrop
+
+
+class ViewSampler:
+    """Draws crops from a fixed set of augmented views, so that a frozen backbone's features can be cached.
+
+    The views are the first `count` samples of `views`. Crops have the size `crop`, and start at multiples of
+    `multiple`. With `mirrors`, they are flipped as `augment` says, which must not swap left and right labels.
+    """
+
+    def __init__(
+        self,
+        views: Sampler,
+        count: int,
+        augment: AugmentSettings,
+        crop: Size,
+        multiple: int,
+        seed: int,
+        *,
+        mirrors: bool,
+    ) -> None:
+        self._sampler, self._augment, self._crop, self._multiple, self._seed = views, augment, crop, multiple, seed
+        self._may_flip = mirrors
+        self._views = [views.place(index) for index in range(count)]
+        self.limit(count)
+
+    def __len__(self) -> int:
+        return len(self._views)
+
+    def limit(self, count: int) -> None:
+        """Use only the first `count` views."""
+        del self._views[count:]
+        # For each class: the views that show it, each with (N, 2) canvas points (x, y) of the class.
+        self._points_by_class: dict[int, list[tuple[int, np.ndarray]]] = {}
+        for index, (record, transform, _) in enumerate(self._views):
+            for label, locations in record.class_locations.items():
+                points = transform.to_canvas(locations[:, ::-1] + 0.5)
+                is_inside = ((points >= 0) & (points < transform.canvas[::-1])).all(axis=1)
+                if is_inside.any():
+                    self._points_by_class.setdefault(label, []).append((index, points[is_inside]))
+
+    def pixels(self, view: int) -> np.ndarray | None:
+        """Return a view as normalised (C, H, W) float32, or None if its image can no longer be read."""
+        record, transform, rng = self._views[view]
+        if record not in self._sampler.lost:
+            with self._sampler.lost.skipping(record):
+                return self._sampler.render(record, transform, deepcopy(rng)).image
+        return None
+
+    def sample(self, counter: int) -> ViewSample:
+        lost, attempt = self._sampler.lost, 0
+        rng = np.random.default_rng([self._seed, 3, counter])
+        while True:
+            crop = self._draw_crop(rng, may_centre=attempt == 0)
+            record, transform, _ = self._views[crop.view]
+            transform = _apply_flips(transform.crop(crop.window), crop.transpose, crop.flip, crop.vertical_flip)
+            if record not in lost:
+                with lost.skipping(record):
+                    return ViewSample(**vars(self._sampler.render(record, transform, rng)), cut=crop)
+            lost.require_most_of("train", RESTORE_AND_RESUME)
+            if all(view.record in lost for view in self._views):
+                cause = f"none of the images whose features are cached can be read any more, such as {record.name}"
+                raise InputError(cause, RESTORE_AND_RESUME)
+            attempt += 1
+            rng = np.random.default_rng([self._seed, 3, counter, attempt])
+
+    def _draw_crop(self, rng: Generator, *, may_centre: bool) -> ViewCrop:
+        augment, size, multiple = self._augment, self._crop, self._multiple
+        view, point = int(rng.integers(len(self))), None
+        if may_centre and self._points_by_class and rng.random() < augment.class_centred:
+            candidates = self._points_by_class[int(rng.choice(sorted(self._points_by_class)))]
+            view, points = candidates[rng.integers(len(candidates))]
+            point = rng.choice(points)
+        transform = self._views[view].transform
+        # The view of a small image is only padding beyond this corner.
+        extent = np.minimum(transform.valid.max(axis=0, initial=1).round(), transform.canvas[::-1])
+        width, height = (round_up(int(length), multiple) for length in extent)
+        top, left = (round(start / multiple) * multiple for start in _draw_corner((height, width), size, point, rng))
+        window = Window(top, left, *size)
+        if not self._may_flip:
+            return ViewCrop(view, window)
+        chances = augment.transpose if size[0] == size[1] else 0, augment.flip, augment.vertical_flip
+        return ViewCrop(view, window, *(rng.random() < chance for chance in chances))

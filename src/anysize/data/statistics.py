@@ -1,7 +1,7 @@
-"""The bands, depth and normalisation of a set of images."""
+"""Statistics of a dataset's images: their bands, bit depth and normalisation, and the sizes of their objects."""
 
 import hashlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
 from typing import Protocol, TypeVar
@@ -9,63 +9,67 @@ from typing import Protocol, TypeVar
 import cv2
 import numpy as np
 
-from anysize.data.dataset import Record
+from anysize.data.annotated.pieces import pieces_of
+from anysize.data.dataset import Dataset, Record
 from anysize.errors import InputError
 from anysize.findings import Finding, count
 from anysize.geometry import Window
 from anysize.io.conform import conform, with_bands
 from anysize.io.scan_cache import Facts
-from anysize.structures import InputSpec
+from anysize.structures import IGNORE, InputSpec
 from anysize.structures.raster import ArrayRaster, Georeference, Raster, blocks, glimpse
 
 THUMBNAIL_SIDE = 32
-_OVERVIEW_PIXELS = 1 << 22
-_PIXELS_IN_ALL = 1 << 22
-_LEAST_GLIMPSE, _GLIMPSE = 1 << 12, 1 << 16
+_MAX_OVERVIEW_PIXELS = 1 << 22
+_SAMPLED_PIXELS_PER_DATASET = 1 << 22
+_SMALL_SAMPLE, _LARGE_SAMPLE = 1 << 12, 1 << 16
 _BAND_NAMES = {1: "grey", 2: "grey with alpha", 3: "RGB", 4: "RGBA"}
+_MAX_ANNOTATIONS_MEASURED, _MAX_MASKS_MEASURED = 2000, 50
+_MAX_MEASURED_SIDE = 4096
 
 
 @dataclass(frozen=True, slots=True)
-class Look:
-    """What is kept of an image once it has been decoded."""
+class ImageStatistics:
+    """What is kept of an image after it has been decoded once."""
 
     sample: Raster
-    """A column of its pixels, with its bands, depth and nodata."""
+    """Some of its pixels as an (N, 1, C) raster, with the image's bit depth, nodata value and georeference."""
     fingerprint: bytes
-    """Equal for images with equal pixels."""
+    """A hash that is equal for images with equal pixels."""
     bands: int
-    """Without a last band that is only opacity."""
+    """The number of bands, not counting a last band that only holds opacity."""
     thumbnail: np.ndarray | None
-    """(32, 32) uint8 grey, stretched from 0 to 255; all 0 for a flat image. None for an image that is read by window
-    and has no overview."""
+    """(32, 32) uint8 grey levels, stretched from 0 to 255, or all 0 for a uniform image. It is None for an image that
+    is read by window and has no overview."""
 
     @classmethod
-    def at(cls, image: Raster, images: int) -> "Look":
-        """Sample an image that is one of `images`: the more there are, the less is kept of each."""
-        is_held = isinstance(image, ArrayRaster)
-        pixels = glimpse(image, _LEAST_GLIMPSE if is_held and sample_size(images) <= _LEAST_GLIMPSE else _GLIMPSE)
-        # The sum sees every pixel, at a fraction of the cost of hashing them all.
-        data = np.ascontiguousarray(image.read() if is_held else pixels).reshape(-1).view(np.uint8)
-        total = data[len(data) % 8 :].view(np.uint64).sum()
-        digest = hashlib.sha256(repr((image.size, int(total))).encode() + pixels.tobytes())
-        step = len(pixels) // sample_size(images) | 1
-        sample = ArrayRaster(pixels[::step].copy(), image.georeference, image.nodata)
+    def at(cls, image: Raster, images: int) -> "ImageStatistics":
+        """Measure one of a dataset's `images` images. The more images there are, the fewer pixels are kept of each."""
+        is_in_memory, wanted = isinstance(image, ArrayRaster), sample_size(images)
+        pixels = glimpse(image, _SMALL_SAMPLE if is_in_memory and wanted <= _SMALL_SAMPLE else _LARGE_SAMPLE)
+        # A sum depends on every pixel, at a fraction of the cost of hashing them all.
+        data = np.ascontiguousarray(image.read() if is_in_memory else pixels).reshape(-1).view(np.uint8)
+        checksum = data[len(data) % 8 :].view(np.uint64).sum()
+        fingerprint = hashlib.sha256(repr((image.size, int(checksum))).encode() + pixels.tobytes()).digest()
+        odd_step = len(pixels) // wanted | 1
+        sample = ArrayRaster(pixels[::odd_step].copy(), image.georeference, image.nodata)
         sample.has_alpha = image.has_alpha
-        # Near infrared is often declared as alpha, but real opacity is nearly all full or nothing.
-        last = pixels[:, 0, -1]
-        opacity = image.has_alpha and np.mean((last == 0) | (last == last.max())) >= 0.75
-        return cls(sample, digest.digest(), image.channels - bool(opacity), _make_thumbnail(image))
+        # Near infrared is often declared as alpha. Real opacity is either full or zero nearly everywhere.
+        last_band = pixels[:, 0, -1]
+        is_opacity = image.has_alpha and np.mean((last_band == 0) | (last_band == last_band.max())) >= 0.75
+        return cls(sample, fingerprint, image.channels - 1 if is_opacity else image.channels, _make_thumbnail(image))
 
     def facts(self) -> Facts:
+        """Convert the statistics to what the scan cache stores."""
         sample = self.sample
-        place = sample.georeference and astuple(sample.georeference)
-        look = self.fingerprint.hex(), self.bands, sample.nodata, sample.has_alpha, place
-        return {"look": look, "sample": sample.read(), "thumbnail": self.thumbnail}
+        georeference = astuple(sample.georeference) if sample.georeference else None
+        header = self.fingerprint.hex(), self.bands, sample.nodata, sample.has_alpha, georeference
+        return {"header": header, "sample": sample.read(), "thumbnail": self.thumbnail}
 
     @classmethod
-    def of(cls, facts: Facts) -> "Look":
-        fingerprint, bands, nodata, has_alpha, place = facts["look"]
-        sample = ArrayRaster(facts["sample"], place and Georeference(place[0], tuple(place[1])), nodata)
+    def of(cls, facts: Facts) -> "ImageStatistics":
+        fingerprint, bands, nodata, has_alpha, stored = facts["header"]
+        sample = ArrayRaster(facts["sample"], Georeference(stored[0], tuple(stored[1])) if stored else None, nodata)
         sample.has_alpha = has_alpha
         return cls(sample, bytes.fromhex(fingerprint), bands, facts["thumbnail"])
 
@@ -73,11 +77,11 @@ class Look:
 def _make_thumbnail(image: Raster) -> np.ndarray | None:
     if not isinstance(image, ArrayRaster):
         image = image.coarser((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
-        if Window.of(image.size).area > _OVERVIEW_PIXELS:
+        if Window.of(image.size).area > _MAX_OVERVIEW_PIXELS:
             return None
-    # Four to eight pixels a side are enough for each pixel of the thumbnail.
-    down, across = (max(length // (4 * THUMBNAIL_SIDE), 1) for length in image.size)
-    pixels = image.read()[down // 2 :: down, across // 2 :: across]
+    # It is enough to average four to eight pixels a side for each pixel of the thumbnail.
+    row_step, column_step = (max(length // (4 * THUMBNAIL_SIDE), 1) for length in image.size)
+    pixels = image.read()[row_step // 2 :: row_step, column_step // 2 :: column_step]
     grey = np.zeros(pixels.shape[:2])
     with np.errstate(all="ignore"):
         for band in range(min(max(image.channels - image.has_alpha, 1), 3)):
@@ -89,92 +93,137 @@ def _make_thumbnail(image: Raster) -> np.ndarray | None:
         return np.nan_to_num(np.rint((small - small.min()) / np.ptp(small) * 255)).astype(np.uint8)
 
 
-class Surveyed(Protocol):
+class MeasuredImage(Protocol):
+    """A record with the statistics of its image."""
+
     @property
     def record(self) -> Record: ...
 
     @property
-    def look(self) -> Look: ...
+    def look(self) -> ImageStatistics: ...
 
 
-Looked = TypeVar("Looked", bound=Surveyed)
+M = TypeVar("M", bound=MeasuredImage)
 
 
-def conforming(result: Looked | InputError, spec: InputSpec) -> Looked | InputError:
-    """The surveyed image, or why it cannot be given the spec's bands and depth."""
-    try:
-        if not isinstance(result, InputError):
-            conform(result.look.sample, spec, result.record.image)
-    except InputError as error:
-        return error
-    return result
+def check_convertible(image: M | InputError, spec: InputSpec) -> M | InputError:
+    """Return the image, or the error that says why it cannot be converted to the bands and depth of `spec`."""
+    if not isinstance(image, InputError):
+        try:
+            conform(image.look.sample, spec, image.record.image)
+        except InputError as error:
+            return error
+    return image
 
 
 def read_through(image: Raster) -> None:
-    """Only reading finds a damaged tile."""
+    """Read every block of an image, which is the only way to find a damaged tile."""
     for window in blocks(Window.of(image.size)):
         image.read(window)
 
 
 def sample_size(images: int) -> int:
-    """How many pixels are kept of each of so many images. It changes rarely, so that cached samples stay good."""
-    return max(_PIXELS_IN_ALL >> (images - 1).bit_length(), 128)
+    """Return how many pixels to keep of each image. It is a power of two, so that adding images seldom changes it."""
+    return max(_SAMPLED_PIXELS_PER_DATASET >> (images - 1).bit_length(), 128)
 
 
-def choose_input(looks: Mapping[str, Look], channels: int | None) -> InputSpec:
-    """The bands and depth of most images, normalised on all that have them. `looks` is by file name."""
-    kinds = Counter(look.bands for look in looks.values())
-    bands = channels or kinds.most_common(1)[0][0]
-    if channels is None and bands == 1 and 3 in kinds:
-        bands = 3
-    dtype = Counter(look.sample.dtype.name for look in looks.values()).most_common(1)[0][0]
+def choose_input(images: Mapping[str, ImageStatistics], channels: int | None) -> InputSpec:
+    """Choose the commonest bands and depth, and normalise on the images that have them. `images` is by file name."""
+    if channels is None:
+        band_counts = Counter(image.bands for image in images.values())
+        channels = band_counts.most_common(1)[0][0]
+        if channels == 1 and 3 in band_counts:
+            channels = 3
+    dtype = Counter(image.sample.dtype.name for image in images.values()).most_common(1)[0][0]
     usable, errors = [], []
-    for name, look in looks.items():
-        try:
-            if look.sample.dtype == dtype:
-                usable.append(with_bands(look.sample, bands, name))
-        except InputError as error:
-            errors.append(error)
+    for name, image in images.items():
+        if image.sample.dtype == dtype:
+            try:
+                usable.append(with_bands(image.sample, channels, name))
+            except InputError as error:
+                errors.append(error)
     if not usable:
         raise errors[0]
-    return _normalisation(usable, dtype)
+    return _measure_normalisation(usable, dtype)
 
 
-def normalised_on(looks: Sequence[Look], spec: InputSpec) -> InputSpec:
-    """The spec with the mean and deviation of these images' valid pixels."""
-    return _normalisation([conform(look.sample, spec, "") for look in looks], spec.dtype)
+def fit_normalisation(images: Sequence[ImageStatistics], spec: InputSpec) -> InputSpec:
+    """Return `spec` with the mean and the standard deviation of the valid pixels of these images."""
+    return _measure_normalisation([conform(image.sample, spec, "") for image in images], spec.dtype)
 
 
-def conversions(looks: Mapping[str, Look], spec: InputSpec) -> list[Finding]:
-    """What is done to the images that are not as the spec says."""
-    groups: dict[str, list[str]] = {}
-    for name, look in looks.items():
-        sample = look.sample
-        if sample.channels != spec.channels and {sample.channels - sample.has_alpha, spec.channels} <= {1, 3}:
-            change = f"Read as {_BAND_NAMES[spec.channels]}, though stored as {_BAND_NAMES[sample.channels]}"
-            groups.setdefault(change, []).append(name)
-        if sample.has_alpha and sample.channels == spec.channels:
-            change = f"The last band is read as data, not as alpha (data.channels={spec.channels - 1} drops it)"
-            groups.setdefault(change, []).append(name)
-        if sample.dtype != spec.dtype:
-            groups.setdefault(f"Stored as {sample.dtype}, where {spec.dtype} is expected", []).append(name)
-    return [Finding("note", f"{text}: {count(len(names), 'image')}.", tuple(names)) for text, names in groups.items()]
-
-
-def _normalisation(samples: Sequence[Raster], dtype: str) -> InputSpec:
+def _measure_normalisation(samples: Sequence[Raster], dtype: str) -> InputSpec:
     bands = samples[0].channels
     total, mean, squares = 0, np.zeros(bands), np.zeros(bands)
     for sample in samples:
         pixels = sample.read()
-        kept = pixels[sample.valid(pixels)] if sample.may_have_gaps else pixels[:, 0]
-        if not len(kept):
+        valid = pixels[sample.valid(pixels)] if sample.may_have_gaps else pixels[:, 0]
+        if not len(valid):
             continue
         # NumPy sums along a row far faster than down a narrow column.
-        values = kept.T.astype(np.float64, order="C")
-        # Merged about each part's own mean, which keeps a narrow range far from zero exact.
-        shift, share = values.mean(axis=1) - mean, len(kept) / (total + len(kept))
-        squares += values.var(axis=1) * len(kept) + shift**2 * total * share
-        mean, total = mean + shift * share, total + len(kept)
+        values = valid.T.astype(np.float64, order="C")
+        # Chan's update of the variance stays exact for a narrow range of values far from zero.
+        shift, share = values.mean(axis=1) - mean, len(valid) / (total + len(valid))
+        squares += values.var(axis=1) * len(valid) + shift**2 * total * share
+        mean, total = mean + shift * share, total + len(valid)
     deviation = np.sqrt(squares / max(total, 1))
     deviation = np.where(deviation > 1e-7 * np.abs(mean), deviation, 1)
     return InputSpec(dtype=dtype, mean=tuple(mean.tolist()), std=tuple(deviation.tolist()))
+
+
+def describe_conversions(images: Mapping[str, ImageStatistics], spec: InputSpec) -> list[Finding]:
+    """Describe what is done to the images whose bands or depth differ from `spec`."""
+    names_by_message = defaultdict(list)
+    for name, image in images.items():
+        sample = image.sample
+        if sample.channels != spec.channels and {sample.channels - sample.has_alpha, spec.channels} <= {1, 3}:
+            stored, wanted = _BAND_NAMES[sample.channels], _BAND_NAMES[spec.channels]
+            names_by_message[f"The pixels of {{}} are stored as {stored}, and are converted to {wanted}."].append(name)
+        if sample.has_alpha and sample.channels == spec.channels:
+            remedy = f"To drop it, use --set data.channels={spec.channels - 1}."
+            names_by_message[f"The last band of {{}} is marked as alpha, but is read as data. {remedy}"].append(name)
+        if sample.dtype != spec.dtype:
+            message = f"The pixels of {{}} are stored as {sample.dtype}, and are converted to {spec.dtype}."
+            names_by_message[message].append(name)
+    return [
+        Finding("note", message.format(count(len(names), "image")), tuple(names))
+        for message, names in names_by_message.items()
+    ]
+
+
+def centre_window(region: Window, side: int) -> Window:
+    """Return the middle of a region, at most `side` pixels high and wide."""
+    top, left = (max(length - side, 0) // 2 for length in region.size)
+    return Window(region.top + top, region.left + left, side, side).intersect(region)
+
+
+def measure_object_sizes(dataset: Dataset) -> tuple[np.ndarray, int]:
+    """Return the square root of each object's area in a sample of the training images, and the number of those images.
+
+    In semantic labels, an object is a connected component of any class but the background.
+    """
+    records = dataset.splits["train"]
+    _, example = dataset.open(records[0])
+    limit = _MAX_ANNOTATIONS_MEASURED if example.semantic is None else _MAX_MASKS_MEASURED
+    records = records[:: -(-len(records) // limit)]
+    areas: list[float] = []
+    for record in records:
+        if example.semantic is not None:
+            indices = dataset.open(record)[1].crop(centre_window(record.region, _MAX_MEASURED_SIDE)).class_indices()
+            for index, components in pieces_of(ArrayRaster(indices), IGNORE, record.labels).items():
+                if index != dataset.schema.background:
+                    areas.extend(component.area for component in components)
+        elif example.keypoints is not None:
+            points = dataset.annotations(record)
+            areas.extend(points.areas[np.unique(points.objects, return_index=True)[1]])
+        else:
+            objects = dataset.annotations(record)
+            areas.extend(objects.areas[~objects.crowd])
+    return np.sqrt(np.array([area for area in areas if area > 0], np.float64)), len(records)
+
+
+Look = ImageStatistics  # MOVED
+Surveyed = MeasuredImage  # MOVED
+conforming = check_convertible  # MOVED
+normalised_on = fit_normalisation  # MOVED
+conversions = describe_conversions  # MOVED

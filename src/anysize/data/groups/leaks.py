@@ -1,0 +1,143 @@
+"""Warning of leaks between the user's splits: equal images, near-duplicates, shared sources and overlapping tiles."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from anysize.data.groups import names as naming
+from anysize.data.groups.footprints import find_footprints
+from anysize.data.groups.grouping import find_sources
+from anysize.data.groups.names import NamedGroup, group_by, natural_key
+from anysize.data.groups.thumbnails import Thumbnails
+from anysize.data.statistics import MeasuredImage
+from anysize.findings import Finding, count, some
+from anysize.formats.masks.names import parse_folders
+
+
+def find_leaks(splits: Mapping[str, Sequence[MeasuredImage]], rule: str) -> list[Finding]:
+    """Warn of images that are in two splits, and of what `train` shares with another. `rule` is `data.group`."""
+    findings = _find_equal_images(splits)
+    if len(splits) < 2 or "train" not in splits or rule in ("image", "none"):
+        return findings
+    items = sorted(((image, name) for name in splits for image in splits[name]), key=lambda item: item[0].record.name)
+    images, split_of = [image for image, _ in items], np.array([split for _, split in items])
+    names = [image.record.name for image in images]
+    is_train = split_of == "train"
+
+    pairs, footprints = np.zeros((0, 2), int), None
+    if rule == "auto":
+        thumbnails = Thumbnails(images)
+        sources = _find_shared_sources(images, is_train, thumbnails)
+        pairs = _find_leaking_pairs(images, is_train, thumbnails)
+        georeferences = [image.look.sample.georeference for image in images]
+        footprints = find_footprints(georeferences, [image.record.size for image in images])
+    else:
+        sources = naming.group_by_rule(names, rule)
+
+    for split in (name for name in splits if name != "train"):
+        is_scored = split_of == split
+        shared = [group for group in sources if is_train[group.members].any() and is_scored[group.members].any()]
+        labels = some(sorted((group.label for group in shared), key=natural_key), 4)
+        leaks = {
+            f"The same source ({labels}) is in both train and {split}": [i for group in shared for i in group.members],
+            f"Near-duplicates are in both train and {split}": pairs[is_scored[pairs].any(axis=1)].ravel().tolist(),
+        }
+        if footprints:
+            overlaps = is_scored & footprints.find_overlapping(is_train)
+            overlaps |= is_train & footprints.find_overlapping(is_scored)
+            leaks[f"Map tiles of train and {split} overlap"] = np.flatnonzero(overlaps).tolist()
+        for problem, members in leaks.items():
+            scored = [names[index] for index in sorted(set(members)) if is_scored[index]]
+            trained = [names[index] for index in sorted(set(members)) if is_train[index]]
+            if scored:
+                message = f"{problem}, which flatters the scores of {count(len(scored), f'{split} image')}."
+                # The scored images come first, since only the first few files are printed.
+                findings.append(Finding("warning", message, (*scored, *trained)))
+    return findings
+
+
+def _find_equal_images(splits: Mapping[str, Sequence[MeasuredImage]]) -> list[Finding]:
+    name_in_split: dict[bytes, dict[str, str]] = defaultdict(dict)
+    for split, images in splits.items():
+        for image in images:
+            name_in_split[image.look.fingerprint].setdefault(split, image.record.name)
+    repeats: dict[str, list[dict[str, str]]] = defaultdict(list)
+    for names in name_in_split.values():
+        if len(names) > 1:
+            repeats[" and ".join(names)].append(names)
+    findings = []
+    for both, cases in repeats.items():
+        message = f"The same image is in both {both} in {count(len(cases), 'case')}, which flatters the scores."
+        files = dict.fromkeys(name for names in cases for name in names.values())
+        findings.append(Finding("warning", message, tuple(files)))
+    return findings
+
+
+def _find_leaking_pairs(images: Sequence[MeasuredImage], is_train: np.ndarray, thumbnails: Thumbnails) -> np.ndarray:
+    """Return (E, 2) pairs of an image outside `train` and its closest near-duplicate in `train`."""
+    pairs, _ = thumbnails.find_similar_pairs()
+    nearest: dict[int, int] = {}
+    for first, second in pairs[is_train[pairs].sum(axis=1) == 1].tolist():
+        scored, trained = (second, first) if is_train[first] else (first, second)
+        if scored in nearest or images[first].look.fingerprint == images[second].look.fingerprint:
+            continue
+        if not thumbnails.are_near_duplicates(first, second, min_area=0.75):
+            continue
+        # If most images share a background, they can be similar by chance, so only a copy with objects counts.
+        is_copy = thumbnails.are_same(first, second) and len(images[scored].record.class_locations) > 1
+        if is_copy or not thumbnails.has_common_background(scored):
+            nearest[scored] = trained
+    return np.array(list(nearest.items()), int).reshape(-1, 2)
+
+
+def _find_shared_sources(
+    images: Sequence[MeasuredImage], is_train: np.ndarray, thumbnails: Thumbnails
+) -> list[NamedGroup]:
+    """Find the sources and the sets of copies that are both in `train` and elsewhere, and not merely named alike."""
+    names = [_strip_split_folders(image.record.name) for image in images]
+    originals = naming.find_originals(names)
+    copies = group_by(originals)
+    stems = [re.sub(r"\.rf\.\w+$", "", naming.strip_suffix(name)) for name in names]
+    named, sequences = find_sources(images, originals, thumbnails)
+    groups = [group for group in (*named, *sequences) if group.is_certain]
+    grouped = {originals[index] for group in groups for index in group.members}
+    groups += [NamedGroup(path, members) for path, members in copies.items() if path not in grouped]
+    shared = []
+    for group in groups:
+        paths = sorted({originals[index] for index in group.members}, key=natural_key)
+        members = [index for path in paths for index in copies[path]]
+        trained, scored = [i for i in members if is_train[i]], [i for i in members if not is_train[i]]
+        if not trained or not scored:
+            continue
+        trained_stems, scored_stems = {stems[index] for index in trained}, {stems[index] for index in scored}
+        # One source has only one frame 1. If both splits have the same names, each has its own numbering.
+        if 2 * len(trained_stems & scored_stems) >= min(len(trained_stems), len(scored_stems)):
+            # Roboflow, however, gives the augmented copies of one upload the same name, so their pixels decide.
+            exports = (copies[originals[index]] for index in scored[:8] if ".rf." in names[index])
+            pairs = ((a, b) for same in exports for a in same[:8] for b in same[-8:] if is_train[a] != is_train[b])
+            is_shared = any(
+                thumbnails.are_rotated_copies(a, b) and not thumbnails.has_common_background(a) for a, b in pairs
+            )
+        elif len(members) == len(images) and not naming.names_a_source(group.label):
+            # Images that are all called frames or tiles need not come from one source.
+            is_shared = bool(thumbnails.find_shots(members)) and not thumbnails.look_unrelated(trained, scored)
+        else:
+            is_shared = len(paths) == 1 or not thumbnails.look_unrelated(trained, scored)
+        if is_shared:
+            shared.append(NamedGroup(group.label, members))
+    return shared
+
+
+def _strip_split_folders(name: str) -> str:
+    """Remove from a path the folder that names the split, all folders above it, and folders such as `images`."""
+    *folders, file = name.split("/")
+    kept = []
+    for folder in folders:
+        info = parse_folders((folder,))
+        if info.split:
+            kept.clear()
+        elif info.rest or not info.role:
+            kept.append(folder)
+    return "/".join([*kept, file])
