@@ -18,7 +18,7 @@ from anysize.geometry import Size
 from anysize.io.digest import file_digest, raster_digest, value_digest
 from anysize.io.open import is_tiff, open_stored
 from anysize.io.sidecars import sidecars
-from anysize.io.views import Mapped
+from anysize.io.views import MappedRaster
 
 RECORD_FOLDER = ".anysize"
 OUTLINES_ENDING = ".geojson"
@@ -216,6 +216,6 @@ def input_digest(source: Path) -> str:
 def pixel_digest(path: Path) -> str | None:
     """A digest of a mask's values, whatever their type. None if it cannot be read."""
     try:
-        return raster_digest(Mapped(open_stored(path).raster, lambda pixels: pixels.astype(np.float32)))
+        return raster_digest(MappedRaster(open_stored(path).raster, lambda pixels: pixels.astype(np.float32)))
     except InputError:
         return None
