@@ -24,7 +24,7 @@ from measuring import command, evaluation
 
 def write_coco(folder: Path, images: list[tuple[np.ndarray, list]], categories: list[dict]) -> None:
     """Each image with its objects, as (patch, category id, crowd)."""
-    from anysize.tasks.instance.encoding import run_length_code
+    from anysize.formats.coco import encode_rle
 
     folder.mkdir(parents=True)
     content: dict[str, list] = {"images": [], "categories": categories, "annotations": []}
@@ -34,7 +34,7 @@ def write_coco(folder: Path, images: list[tuple[np.ndarray, list]], categories: 
         content["images"].append({"id": number, "file_name": f"{number}.png", "height": height, "width": width})
         for patch, category, crowd in objects:
             entry = {"id": len(content["annotations"]) + 1, "image_id": number, "category_id": category}
-            mask = {"segmentation": run_length_code(patch, (height, width)), "area": patch.area, "iscrowd": crowd}
+            mask = {"segmentation": encode_rle(patch, (height, width)), "area": patch.area, "iscrowd": crowd}
             content["annotations"].append(entry | mask)
     (folder / "annotations.json").write_text(json.dumps(content))
 
@@ -91,12 +91,12 @@ def time_joining(side: int, scratch: Path) -> None:
     from anysize.data.dataset import Record
     from anysize.geometry import Window
     from anysize.geometry.tiles import Axis, TileGrid
-    from anysize.structures import Schema
+    from anysize.structures import Labels, Schema
     from anysize.structures.masks import CroppedMask
     from anysize.structures.objects import Objects
     from anysize.structures.raster import ArrayRaster
-    from anysize.tasks.instance.task import InstanceTask
-    from anysize.tasks.writing import Outputs, Part
+    from anysize.tasks import get_task
+    from anysize.tasks.writer import Outputs, SpooledLines
     from anysize.tiling.view import View
 
     disc = np.hypot(*(np.indices((48, 48)) - 23.5)) < 24
@@ -104,7 +104,7 @@ def time_joining(side: int, scratch: Path) -> None:
     places += np.random.default_rng(0).integers(16, size=places.shape)
     patches = (CroppedMask(Window(top, left, 48, 48), disc) for top, left in places.tolist())
     truth = Objects.of(patches, [0] * len(places), scores=[0.9] * len(places))
-    task, schema, size = InstanceTask(), Schema(classes=[{"name": "disc", "value": 1}]), (side, side)
+    task, schema, size = get_task("instance"), Schema(classes=[{"name": "disc", "value": 1}]), (side, side)
     axis = Axis.cover(side, 768, 660, None)
     view = View(size, False, TileGrid(axis, axis), lambda tiles: [truth.crop(tile) for tile in tiles])
     prediction = task.method.merge(ArrayRaster(np.broadcast_to(np.uint8(0), size)), [view], None, schema)
@@ -116,10 +116,10 @@ def time_joining(side: int, scratch: Path) -> None:
     writer = task.writer(schema, Outputs())
     output = writer.write(prediction, scratch / "in.tif", scratch / "out")
     lines = {kind: list(lines) for kind, lines in output.lines.items()}
-    writer.write_tables([Part("in.tif", size, lines.__getitem__)], scratch)
+    writer.write_tables([SpooledLines("in.tif", size, lines.__getitem__)], scratch)
     written = time.process_time()
     scorer = task.scorer(schema, calibrate=False)
-    scorer.add(Record("in.tif", scratch, scratch, size, Window.of(size)), prediction, truth)
+    scorer.add(Record("in.tif", scratch, scratch, size, Window.of(size)), prediction, Labels(objects=truth))
     score, scored = scorer.result().headline, time.process_time()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
     print(f"{len(truth):,} objects, {len(found):,} found, mask AP {score:.2f}, peak {peak:.2f} GB")

@@ -12,7 +12,7 @@ from anysize.structures import Schema
 from anysize.structures.masks import CroppedMask
 from anysize.structures.objects import Objects
 from anysize.structures.raster import ArrayRaster
-from anysize.tasks.writing import Part
+from anysize.tasks.writer import SpooledLines
 from anysize.tiling.view import View
 
 SCHEMA = Schema(classes=[{"name": "nut", "value": 0}, {"name": "bolt", "value": 7}, {"name": "washer", "value": 3}])
@@ -77,7 +77,7 @@ def prediction(image, *views, schema=SCHEMA, **settings):
 
 def part_of(name, prediction, written):
     lines = {kind: list(lines) for kind, lines in written.lines.items()}
-    return Part(name, prediction.image.size, lines.__getitem__)
+    return SpooledLines(name, prediction.image.size, lines.__getitem__)
 
 
 def record(name, size, region=None):

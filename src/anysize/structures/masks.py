@@ -103,14 +103,6 @@ class PackedMasks(Sequence[np.ndarray]):
         self._table = array("q")
         """For each mask in turn: its first byte, its height and its width."""
 
-    @classmethod
-    def of(cls, masks: Sequence[np.ndarray]) -> "PackedMasks":
-        """Pack a sequence of masks. A lazy sequence is decoded once."""
-        packed = cls()
-        for index in range(len(masks)):
-            packed.append(masks[index])
-        return packed
-
     def append(self, mask: np.ndarray) -> None:
         self._table.extend((len(self._bits), *mask.shape))
         self._bits += np.packbits(mask).tobytes()

@@ -83,8 +83,9 @@ class Objects:
         rows, pixels = keypoints.objects[labelled], np.floor(keypoints.positions[labelled]).astype(np.int64)
         boxes = np.zeros((len(classes), 4), np.int64)
         boxes[rows] = np.tile(pixels, 2)
-        np.minimum.at(boxes[:, :2], rows, pixels)
-        np.maximum.at(boxes[:, 2:], rows, pixels + 1)
+        for axis in (0, 1):
+            np.minimum.at(boxes[:, axis], rows, pixels[:, axis])
+            np.maximum.at(boxes[:, axis + 2], rows, pixels[:, axis] + 1)
         return cls(boxes_to_windows(boxes), None, classes, np.zeros(len(classes), bool), keypoints=keypoints)
 
     def __len__(self) -> int:
