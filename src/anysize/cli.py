@@ -26,7 +26,7 @@ app = typer.Typer(
 Source = Annotated[
     str, Argument(metavar="DATA|PLAN.yaml|CONFIG", help="A data folder, a plan, or another project's config.")
 ]
-Data = Annotated[str | None, Option(metavar="DIR", help="The data, in place of a plan's or a config's own.")]
+Data = Annotated[str | None, Option(metavar="DIR", help="The data, in place of what a plan or a config names.")]
 TaskName = Annotated[
     str | None, Option(metavar="T", help="semantic, instance or keypoints, where the data could serve several.")
 ]
@@ -51,15 +51,15 @@ def _print(result: Any, *, as_json: bool) -> None:
     print(json.dumps(dict(result.as_json()), indent=2) if as_json else result)
 
 
-def _leads() -> bool:
-    """Of the processes of one job, only the first prints the result."""
-    from anysize.cluster.joining import has_followed
+def _is_main_process() -> bool:
+    """Return whether this process prints the result. In a job of several processes, only rank 0 does."""
+    from anysize.distributed.launch import was_main_process
 
-    return not has_followed()
+    return was_main_process()
 
 
-def _inference(arguments: dict[str, Any]) -> dict[str, Any]:
-    """The inference options among a command's arguments. A flag that is off leaves the model's own setting."""
+def _inference_options(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Pick the inference options from a command's arguments. A flag that is off keeps the model's setting."""
     names = ("tile", "stride", "whole", "scale", "tta", "memory", "device", "devices", "nodes", "precision", "set")
     return {name: arguments[name] for name in names if arguments[name] is not False and arguments[name] is not None}
 
@@ -95,7 +95,7 @@ def check(
     pretrained: Pretrained = True,
     set: Set = None,
     report: Annotated[str | None, Option(metavar="FILE.html", help="Write a page with the labels drawn.")] = None,
-    save: Annotated[str | None, Option(metavar="FILE.yaml", help="Write the reading, to edit and pass back.")] = None,
+    save: Annotated[str | None, Option(metavar="FILE.yaml", help="Write the settings, to edit and pass back.")] = None,
     as_json: Json = False,
 ) -> None:
     """Show how the data is read, and the plan with its reasons."""
@@ -147,8 +147,8 @@ def evaluate(
     set: Set = None,
 ) -> None:
     """Score a model on labelled data, at full resolution."""
-    evaluation = anysize.evaluate(model, data, split=split, report=report, **_inference(locals()))
-    if _leads():
+    evaluation = anysize.evaluate(model, data, split=split, report=report, **_inference_options(locals()))
+    if _is_main_process():
         _print(evaluation, as_json=as_json)
 
 
@@ -178,9 +178,9 @@ def predict(
     """Write masks, objects or keypoints at each image's own size."""
     existing: dict[str, Any] = {"resume": resume, "overwrite": overwrite, "skip_existing": skip_existing}
     written = anysize.predict(
-        model, inputs, out, overlay=overlay, scores=scores, ids=ids, **existing, **_inference(locals())
+        model, inputs, out, overlay=overlay, scores=scores, ids=ids, **existing, **_inference_options(locals())
     )
-    if _leads():
+    if _is_main_process():
         print(f"Wrote {written[0]}" if len(written) == 1 else f"Wrote {len(written)} files to {out}")
 
 
@@ -229,7 +229,7 @@ def models() -> None:
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # a file's name may not fit the terminal's encoding
+            stream.reconfigure(errors="backslashreplace")  # A file's name may not fit the terminal's encoding.
     try:
         app(prog_name="anysize")
     except InputError as error:

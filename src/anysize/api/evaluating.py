@@ -1,4 +1,4 @@
-"""`anysize evaluate`."""
+"""`anysize evaluate`: finding the images of a split that a model may be scored on, and scoring them."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from anysize.api.json_view import JsonView
-from anysize.api.sharing import Reading, hire_assistants
 from anysize.api.sources import PathLike, as_path
-from anysize.cluster.group import Group
+from anysize.distributed.world import World
+from anysize.data.open import open_for_evaluation
 from anysize.data.dataset import Dataset
 from anysize.data.history import ImageHistory, count_packed
 from anysize.data.lost_files import LostFiles
@@ -66,29 +66,29 @@ class Evaluation(JsonView):
 
 
 def evaluate_data(
+    world: World,
     predictor: Predictor,
-    group: Group,
     source: Path,
     data: PathLike,
     split: str | None,
     report: PathLike | None,
     overrides: Overrides,
 ) -> Evaluation:
-    """Score one split of `data` with the model that was loaded from `source`."""
+    """Score one split of `data` with the model that was loaded from `source`. Rank 0 calls this."""
     plan, root = predictor.plan, as_path(data)
     if report is not None:
         require_html_name(as_path(report))
     with predictor.limits():
-        settings = _data_at(root, plan, nested(overrides).get("data", {}))
-        reading, dataset, history = _open_split(plan, settings, split)
+        settings = _choose_data_settings(root, plan, nested(overrides).get("data", {}))
+        opened_split, dataset, history = _open_split(plan, settings, split)
         unscored = _left_out_of_split(dataset, history, settings, split)
         name, records, excluded, notes = select_to_score(dataset, history, split)
-    hire_assistants(group, predictor, source, reading)
+    world.broadcast((settings, opened_split))
     findings = dataset.findings + notes
     for line in finding_lines(findings):
         say(line)
     lost = LostFiles(root, {name: records})
-    scores = score_records(predictor, dataset, records, lost, group=group)
+    scores = score_records(world, predictor, dataset, records, lost)
     if lost.errors:
         unscored += lost.left_out(records)
         require_most_usable(name, unscored, len(records) - len(lost.left_out(records)), settings, root)
@@ -100,15 +100,28 @@ def evaluate_data(
         title = f"{source.resolve().name} on {root.resolve().name}, {name}"
         failure = diagnose_evaluation(scores)
         write_evaluation_report(as_path(report), title, shared, scores, shared_findings, unscored, failure)
-    return Evaluation(name, scores, findings, excluded, tuple(unscored))
+    return world.broadcast(Evaluation(name, scores, findings, excluded, tuple(unscored)))
+
+
+def score_on_other_rank(world: World, predictor: Predictor) -> Evaluation:
+    """Do the part of `evaluate_data` that falls to a rank other than 0, and return the same result."""
+    settings, split = world.broadcast()
+    with predictor.limits():
+        dataset = _open_data(predictor.plan, settings, split)
+    score_records(world, predictor, dataset, [], LostFiles(dataset.root, {}))
+    return world.broadcast()
+
+
+def _open_data(plan: Plan, settings: DataSettings, split: str | None) -> Dataset:
+    return open_for_evaluation(settings, plan.labels, plan.input, split, task=plan.task)
 
 
 def _left_out_of_split(
     dataset: Dataset, history: ImageHistory | None, settings: DataSettings, split: str | None
 ) -> list[LeftOut]:
-    """The unusable images. Where validation images were held out of the training data, most of them must be left.
+    """Return the split's unusable images. Raise if they are most of the images that training held out.
 
-    An unreadable image cannot be recognised by its content, so the images that are left are counted.
+    An unreadable image cannot be recognised by its content, so its split is inferred by counting the readable ones.
     """
     unusable = list(dataset.left_out)
     is_held_out = "val" not in dataset.found and canonical_split(split or "val") == "val"
@@ -119,68 +132,63 @@ def _left_out_of_split(
     trained, held_out = sum(use.trained for use in uses), sum(use.held_out for use in uses)
     if not trained:
         return unusable
-    missing_trained, missing_held_out = (
-        count_packed(history.trained) - trained,
-        count_packed(history.held_out) - held_out,
-    )
-    if missing_held_out <= 0 and len(unusable) <= missing_trained:
+    missing_trained = count_packed(history.trained) - trained
+    missing_held_out = max(count_packed(history.held_out) - held_out, 0)
+    if not missing_held_out and len(unusable) <= missing_trained:
         return []
-    require_most_usable(
-        "val",
-        unusable[: max(missing_held_out, 0)],
-        sum(not (use.trained or use.buffer) for use in uses),
-        settings,
-        dataset.root,
-    )
+    scorable = sum(not (use.trained or use.buffer) for use in uses)
+    require_most_usable("val", unusable[:missing_held_out], scorable, settings, dataset.root)
     return unusable
 
 
-def _open_split(plan: Plan, settings: DataSettings, split: str | None) -> tuple[Reading, Dataset, ImageHistory | None]:
-    """The images among which the split lies, how other processes open them, and what the model has done with them."""
-    reading = Reading(settings, split, None)
-    dataset, history = reading.open(plan), plan.history
+def _open_split(plan: Plan, settings: DataSettings, split: str | None) -> tuple[str | None, Dataset, ImageHistory | None]:
+    """Open the images among which `split` lies. Return the name under which they were opened, them, and the history."""
+    dataset, history = _open_data(plan, settings, split), plan.history
     if {"train", "val"} <= dataset.found.keys():
-        return reading, dataset, history
+        return split, dataset, history
     history = history or format1.history_from_data(plan, settings)
     if history is not None and split is not None and canonical_split(split) == "val" and "val" not in dataset.found:
         # The run held its validation images out of the first split on disk, and only its history tells which.
-        whole = Reading(settings, next(iter(dataset.found)), None)
-        pool = whole.open(plan)
-        if _has_known_image(pool, history):
-            return whole, pool, history
-    return reading, dataset, history
+        first_split = next(iter(dataset.found))
+        candidates = _open_data(plan, settings, first_split)
+        if _has_known_image(candidates, history):
+            return first_split, candidates, history
+    return split, dataset, history
 
 
 def _has_known_image(dataset: Dataset, history: ImageHistory) -> bool:
     return any(use.is_known for records in dataset.splits.values() for use in history.look_up(records))
 
 
-def _data_at(root: Path, plan: Plan, given: dict[str, Any]) -> DataSettings:
-    """The settings for the data at `root`. What told where the training files lay holds only for a copy of them."""
+def _choose_data_settings(root: Path, plan: Plan, given: dict[str, Any]) -> DataSettings:
+    """Return the settings with which to read the data at `root`. `given` holds the `data` keys that the user set.
+
+    The plan's keys that locate the training files are kept only if `root` is the training data or a copy of it.
+    """
     data = plan.data
     settings: dict[str, Any] = data.model_dump() | {"path": str(root)}
     if data.path is not None and Path(data.path) == root.resolve():
         return validated(DataSettings, settings, "data")
     relative = shareable_data(data.model_dump())
     moved = {key: relative[key] or settings[key] for key in _LOCATING_KEYS - given.keys()}
-    of_copy = validated(DataSettings, settings | moved, "data")
+    for_copy = validated(DataSettings, settings | moved, "data")
     other = {key: value for key, value in settings.items() if key not in moved}
     other["skip_unusable"] = given.get("skip_unusable", False)
     if "splits" not in given:
         other["splits"] = {name: paths for name, paths in moved["splits"].items() if _lies_in(root, paths["images"])}
-    of_other = validated(DataSettings, other, "data")
-    return of_copy if of_copy != of_other and _is_training_data(plan, of_copy) else of_other
+    for_other_data = validated(DataSettings, other, "data")
+    return for_copy if for_copy != for_other_data and _is_training_data(plan, for_copy) else for_other_data
 
 
 def _is_training_data(plan: Plan, settings: DataSettings) -> bool:
-    """Whether the folder holds images that the model has used, when it is read with `settings`."""
+    """Return whether the folder holds images that the model has used, when it is read with `settings`."""
     places = [settings.images or "", *(paths.images for paths in settings.splits.values())]
     if any(as_path(place).is_absolute() and as_path(place).is_dir() for place in places):
         return False  # These would find the training images, whichever folder was given.
     if plan.history is None:
         return format1.history_from_data(plan, settings) is not None
     with suppress(InputError):
-        return _has_known_image(Reading(settings, "val", None).open(plan), plan.history)
+        return _has_known_image(_open_data(plan, settings, "val"), plan.history)
     return False
 
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -10,23 +9,23 @@ import numpy as np
 from PIL.Image import Image
 from torch import nn
 
-from anysize.api.evaluating import Evaluation, evaluate_data
-from anysize.api.loading import open_model
+from anysize.api.evaluating import Evaluation, evaluate_data, score_on_other_rank
+from anysize.api.loading import is_onnx, open_model
 from anysize.api.probing import open_module, remember_trained_module, wrap
-from anysize.api.sharing import follow, hire_assistants
 from anysize.api.sources import PathLike, as_path
-from anysize.cluster.joining import joined
+from anysize.distributed.launch import join_job
+from anysize.distributed.world import World
 from anysize.errors import InputError
-from anysize.inference.assistant import shared_files
-from anysize.inference.files import predict_files
+from anysize.inference.files import predict_files, stage_files
 from anysize.inference.naming import find_inputs
 from anysize.inference.options import InferenceOptions, with_options
 from anysize.inference.output_folder import Policy
 from anysize.inference.predictor import Predictor, place
 from anysize.io.conform import conform
 from anysize.io.open import as_raster
-from anysize.models.custom import use_module
+from anysize.models.custom import CustomBackbone, use_module
 from anysize.models.network import Network
+from anysize.plan.files import network_for
 from anysize.plan.hardware import pick_device
 from anysize.plan.keys import Overrides, check_keys, dotted, merged, nested, validated
 from anysize.plan.plan import Plan
@@ -34,7 +33,7 @@ from anysize.tasks.writing import Outputs
 
 
 class Model:
-    """A plan and its network. `train`, `load` and `convert` make one."""
+    """A plan and its network. `train`, `load` and `convert` return one."""
 
     def __init__(self, plan: Plan, network: Network, folder: Path) -> None:
         self.plan, self.network, self.folder = plan, network.eval(), folder
@@ -43,7 +42,7 @@ class Model:
     def __repr__(self) -> str:
         return f"Model({self.plan.model.name}, {len(self.plan.labels.classes)} classes, {self.folder})"
 
-    def _predictor(
+    def _make_predictor(
         self, options: InferenceOptions, overrides: Overrides, processes: int = 1, **needs: bool
     ) -> Predictor:
         changes = nested(overrides)
@@ -71,11 +70,12 @@ class Model:
         A semantic result has `labels` (H, W) in the dataset's own values, and `overlay()`. With `scores` it also has
         `scores` and `probabilities`, (K, H, W): these alone need memory in proportion to the classes.
         """
-        predictor = self._predictor(options, set, scores=scores, kept=True)
+        predictor = self._make_predictor(options, set, scores=scores, kept=True)
+        task = predictor.plan.bound_task()
         source = as_path(image) if isinstance(image, str | os.PathLike) else image
         with predictor.limits():
             raster = conform(as_raster(source), self.plan.input, source if isinstance(source, Path) else "the image")
-            return predictor.retrying(lambda: predictor.task.collect(predictor.predict(raster), scores=scores))
+            return predictor.retrying(lambda: task.collect(predictor.predict(raster), scores=scores))
 
     def predict_files(
         self,
@@ -99,19 +99,18 @@ class Model:
         If a file that a person made or edited is in the way, nothing is predicted: `skip_existing` keeps such files and
         predicts the other inputs, and `overwrite` moves them to `out/.anysize/replaced`.
         """
-        with joined(devices, nodes, purpose=(self.folder, inputs, out, set, options)) as group:
-            if group.rank:
-                return follow(group, self.network)
-            predictor = self._predictor(options, set, group.seat.devices, scores=scores)
+        with join_job(devices, nodes, _predict_on_other_rank, (self.folder, inputs, out, set, options)) as world:
+            if not world.is_main:
+                return _predict_on_other_rank(world, self.network)
+            predictor = self._make_predictor(options, set, world.info.devices, scores=scores)
             folder = as_path(out)
             if folder.is_file():
                 raise InputError("is a file", "Give a folder as --out.", folder)
             given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
             found = find_inputs([as_path(entry) for entry in given], folder)
-            hire_assistants(group, predictor, self.folder)
-            run_jobs = partial(shared_files, group, predictor) if group.size > 1 else None
+            _send_model(world, predictor, self.folder)
             outputs, policy = Outputs(overlay, scores, ids), Policy(resume, overwrite, skip_existing)
-            return group.finish(predict_files(predictor, found, folder, outputs, policy, run_jobs))
+            return predict_files(world, predictor, found, folder, outputs, policy)
 
     def evaluate(
         self,
@@ -125,11 +124,47 @@ class Model:
         **options: Unpack[InferenceOptions],
     ) -> Evaluation:
         """Score one split of labelled data at full resolution; by default, the validation split."""
-        with joined(devices, nodes, purpose=(self.folder, data, split, report, set, options)) as group:
-            if group.rank:
-                return follow(group, self.network)
-            predictor = self._predictor(options, set, group.seat.devices)
-            return group.finish(evaluate_data(predictor, group, self.folder, data, split, report, set))
+        arguments = self.folder, data, split, report, set, options
+        with join_job(devices, nodes, _evaluate_on_other_rank, arguments) as world:
+            if not world.is_main:
+                return _evaluate_on_other_rank(world, self.network)
+            predictor = self._make_predictor(options, set, world.info.devices)
+            _send_model(world, predictor, self.folder)
+            return evaluate_data(world, predictor, self.folder, data, split, report, set)
+
+
+def _send_model(world: World, predictor: Predictor, source: Path) -> None:
+    """Send rank 0's plan and current weights to the other ranks. They open an ONNX file at `source` themselves."""
+    if world.size == 1:
+        return
+    network = predictor.network
+    if isinstance(network.backbone, CustomBackbone) and world.info.has_children:
+        cause = f"the processes that `devices` starts do not have the code of your {network.backbone.name}"
+        raise InputError(cause, "Start your script with torchrun or srun, so that each process builds the module.")
+    weights = source if is_onnx(source) else {name: tensor.cpu() for name, tensor in network.state_dict().items()}
+    world.broadcast((predictor.plan, weights, str(predictor.device)))
+
+
+def _receive_model(world: World, local: Network | None) -> Predictor:
+    """Build a predictor from what `_send_model` sends. If the model holds a user's module, `local` gives its code."""
+    plan, weights, device_name = world.broadcast()
+    if isinstance(weights, Path):
+        network = open_model(weights)[1]
+    else:
+        backbone = None if local is None else local.backbone
+        with use_module(backbone.wrapped if isinstance(backbone, CustomBackbone) else None):
+            network = network_for(plan)
+        network.load_state_dict(weights)
+    device = world.select_device(device_name)
+    return Predictor(plan, place(network.eval(), device), device, processes=world.info.devices)
+
+
+def _predict_on_other_rank(world: World, local: Network | None = None) -> list[Path]:
+    return stage_files(world, _receive_model(world, local))
+
+
+def _evaluate_on_other_rank(world: World, local: Network | None = None) -> Evaluation:
+    return score_on_other_rank(world, _receive_model(world, local))
 
 
 def load(model: PathLike | Model | nn.Module, *, module: nn.Module | None = None) -> Model:
@@ -154,7 +189,7 @@ def evaluate(
     set: Overrides = None,
     **options: Unpack[InferenceOptions],
 ) -> Evaluation:
-    """`load(model).evaluate(...)`."""
+    """Load a model and score it on labelled data. See `Model.evaluate`."""
     return load(model).evaluate(data, split=split, report=report, devices=devices, nodes=nodes, set=set, **options)
 
 
@@ -174,7 +209,7 @@ def predict(
     set: Overrides = None,
     **options: Unpack[InferenceOptions],
 ) -> list[Path]:
-    """`load(model).predict_files(...)`."""
+    """Load a model and predict files with it. See `Model.predict_files`."""
     return load(model).predict_files(
         inputs,
         out,

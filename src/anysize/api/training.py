@@ -1,13 +1,12 @@
-"""`anysize train`."""
+"""`anysize train`: starting or resuming a run, training it on all ranks, and writing its report."""
 
 import time
 from collections import ChainMap
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from anysize.api.checking import understand
@@ -15,29 +14,52 @@ from anysize.api.loading import model_folder
 from anysize.api.model import Model, load
 from anysize.api.probing import add_module_to_request, wrap
 from anysize.api.sources import PathLike, as_path, flags_and_overrides, is_recipe, read_source, starting_from
-from anysize.cluster.group import Group
-from anysize.cluster.joining import joined
-from anysize.cluster.seats import find_seat, is_launched
 from anysize.data.dataset import Dataset
+from anysize.data.open import open_dataset
+from anysize.distributed.launch import join_job
+from anysize.distributed.ranks import RankInfo, find_rank, is_launched
+from anysize.distributed.world import World
 from anysize.errors import InputError
 from anysize.findings import Finding, count
-from anysize.models.custom import use_module
+from anysize.models.custom import Wrapped, use_module
 from anysize.models.network import Network
 from anysize.plan.files import PLAN_FILE, network_for, read_yaml
 from anysize.plan.keys import Overrides, merged
 from anysize.plan.plan import Plan
 from anysize.plan.planner import Request
-from anysize.plan.shareable import LOCAL, shareable
+from anysize.plan.shareable import shareable
 from anysize.progress import say
 from anysize.report.diagnosis import diagnose_run, missed_class_findings
 from anysize.report.page import write_run_report
 from anysize.report.text import finding_lines, run_text
-from anysize.training import data_changes, resuming, run
-from anysize.training.launch import leading
+from anysize.training import resuming, run
 from anysize.training.loop import Trainer
-from anysize.training.signals import delivered_signals
-from anysize.training.state import DataImage, RunState
-from anysize.training.transfer import transfer_weights
+from anysize.training.signals import deliver_postponed_signal
+from anysize.training.state import RunState, list_images
+from anysize.training.transfer import initialise_network
+
+
+@dataclass(frozen=True)
+class _Arguments:
+    """The arguments of `train` that say what is trained. `overrides` holds the flags too, as keys of the plan."""
+
+    source: Path
+    data: PathLike | None
+    model: str | None
+    start_from: PathLike | None
+    pretrained: bool
+    overrides: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _PreparedRun:
+    """A run that is ready to be trained. `checkpoint` is empty unless the run is resumed."""
+
+    plan: Plan
+    dataset: Dataset
+    network: Network
+    state: RunState
+    checkpoint: dict[str, Tensor] = field(default_factory=dict)
 
 
 def train(
@@ -75,7 +97,7 @@ def train(
         pretrained: False starts the backbone from random weights, and downloads nothing.
         adversarial: Train Mask R-CNN against a mask and a box discriminator.
         resume: Continue the run in `out`, or start it if there is none.
-        devices: How many processes train together on each machine, each on a GPU of its own if there are GPUs.
+        devices: How many processes train together on each machine, with one GPU each if there are GPUs.
         nodes: How many machines train together. Under torchrun or SLURM, both counts are found, and every process
             makes this call and gets the model.
         set: Any keys of the plan, as `{"data.ignore": 11}` or `["data.ignore=11"]`.
@@ -87,97 +109,73 @@ def train(
     overrides = flags_and_overrides({"task": task} | {f"train.{key}": value for key, value in flags.items()}, set)
     module, model = (wrap(model), None) if isinstance(model, nn.Module) else (None, model)
     path = as_path(source)
+    arguments = _Arguments(path, data, model, start_from, pretrained, overrides)
     if resume and out is None and (path / run.CHECKPOINT_FILE).exists():
         out = path
     name = path.stem if is_recipe(path) else path.resolve().name
-    place = None if out is None else as_path(out)
-    purpose = path, place, data, model, start_from, pretrained, resume, overrides
-    stored = (place or run.default_folder(name, resume=True)) if resume else None
-    with use_module(module, wrap), delivered_signals(), joined(*_counts(overrides, path, stored), purpose) as group:
-        if group.rank:
-            return _model_of(*group.follow())
-        if group.size > 1 or is_launched():
-            overrides = merged(overrides, {"train": {"devices": group.seat.devices, "nodes": group.seat.nodes}})
-        with run.claimed_run(place, name, resume=resume) as folder:
-            if (folder / run.CHECKPOINT_FILE).exists():
-                if (moved := data or _named_data(path, folder, overrides)) is not None:
-                    overrides = merged(overrides, {"data": {"path": str(as_path(moved).resolve())}})
-                trained = _resume(Request(overrides=overrides, model=model), group, folder, started)
+    chosen = None if out is None else as_path(out)
+    resumed = (chosen or run.default_folder(name, resume=True)) if resume else None
+    devices, nodes = _counts_to_join_first(arguments, resumed)
+    job = join_job(devices, nodes, _run_other_rank, (arguments, chosen, resume))
+    with use_module(module, wrap), deliver_postponed_signal(), job as world:
+        if not world.is_main:
+            return _run_other_rank(world)
+        if world.size > 1 or is_launched():
+            counts = {"train": {"devices": world.info.devices, "nodes": world.info.nodes}}
+            arguments = replace(arguments, overrides=merged(overrides, counts))
+        with run.lock_run_folder(chosen, name, resume=resume) as folder:
+            has_checkpoint = (folder / run.CHECKPOINT_FILE).exists()
+            prepared = _prepare_resumed_run(arguments, folder) if has_checkpoint else _prepare_run(arguments, module)
+            if prepared is None:
+                world.broadcast(None)
+                trained = load(folder)
             else:
-                recipe = read_source(source, data, overrides)
-                if start_from is not None:
-                    start_from = model_folder(start_from)
-                    recipe = starting_from(recipe, start_from)
-                    overrides = merged(overrides, {"train": {"start_from": str(start_from.resolve())}})
-                request = add_module_to_request(Request(recipe, overrides, model, pretrained), module)
-                trained = _start(request, group, folder, started)
-        group.finish((trained.plan, trained.network.state_dict(), folder))
+                trained = _train_and_report(world, prepared, folder, started)
+        if world.size > 1:
+            weights = {key: tensor.cpu() for key, tensor in trained.network.state_dict().items()}
+            world.broadcast((trained.plan, weights, folder))
         return trained
 
 
-def _counts(overrides: dict[str, Any], source: Path, stored: Path | None) -> tuple[int | None, int | None]:
-    """The devices and nodes that must meet before anything else, since only the first of them may touch the run.
+def _counts_to_join_first(arguments: _Arguments, resumed: Path | None) -> tuple[int | None, int | None]:
+    """Return the devices and nodes of a job whose processes must connect at once, since only one may touch the run.
 
-    Processes of this machine alone are started later, once the data has proved usable.
+    A job on this machine alone gets (1, 1). Its processes are started later, when the data has proved usable.
     """
-    sections = [overrides.get("train")]
+    sections = [arguments.overrides.get("train")]
     if not is_launched():
-        if stored is not None and (stored / run.CHECKPOINT_FILE).exists():
-            sections.append(dict(run.read_checkpoint(stored)[1].train))
-        elif is_recipe(source) and source.suffix.lower() != ".py":
-            with suppress(InputError):  # it may be another project's config; reading it properly will tell
-                sections.append(read_yaml(source).get("train"))
+        if resumed is not None and (resumed / run.CHECKPOINT_FILE).exists():
+            sections.append(dict(run.read_checkpoint(resumed)[1].train))
+        elif is_recipe(arguments.source) and arguments.source.suffix.lower() != ".py":
+            with suppress(InputError):  # It may be another project's config, which is read and checked later.
+                sections.append(read_yaml(arguments.source).get("train"))
     asked = ChainMap(*(section for section in sections if isinstance(section, dict)))
     counts = asked.get("devices"), asked.get("nodes")
-    return counts if is_launched() or find_seat(*counts).address else (1, 1)
+    return counts if is_launched() or find_rank(*counts).address else (1, 1)
 
 
-def _named_data(source: Path, folder: Path, overrides: dict[str, Any]) -> Path | None:
-    """The data that `source` stands for, when the run in `folder` is resumed. None leaves it to the run."""
-    if not is_recipe(source):
-        return None if source.resolve() == folder.resolve() else source
-    if "path" in overrides.get("data", {}) or source.resolve() == (folder / PLAN_FILE).resolve():
-        return None
-    try:
-        named = as_path(read_source(source, None, overrides).settings["data"]["path"])
-    except InputError:  # It names no data, or data that has moved since.
-        return None
-    return named if named.exists() else None
-
-
-def _model_of(plan: Plan, weights: dict[str, Tensor], folder: Path) -> Model:
-    network = network_for(plan)
-    network.load_state_dict(weights)
-    return Model(plan, network, folder)
-
-
-def _start(request: Request, group: Group, folder: Path, started: float) -> Model:
-    checked, state = understand(request), RunState()
+def _prepare_run(arguments: _Arguments, module: Wrapped | None) -> _PreparedRun:
+    """Read the data, make the plan and build the network of a new run."""
+    overrides = arguments.overrides
+    recipe = read_source(arguments.source, arguments.data, overrides)
+    if arguments.start_from is not None:
+        start_from = model_folder(arguments.start_from)
+        recipe = starting_from(recipe, start_from)
+        overrides = merged(overrides, {"train": {"start_from": str(start_from.resolve())}})
+    checked = understand(add_module_to_request(Request(recipe, overrides, arguments.model, arguments.pretrained), module))
     say(f"{checked}\n")
-    network = _first_weights(checked.plan)
-    plan = data_changes.record_data(state, checked.plan, DataImage.list_of(checked.dataset))
-    return _run(plan, checked.dataset, network, group, folder, state, started)
+    network, state = initialise_network(checked.plan), RunState()
+    plan = resuming.record_data(state, checked.plan, list_images(checked.dataset))
+    return _PreparedRun(plan, checked.dataset, network, state)
 
 
-def _first_weights(plan: Plan) -> Network:
-    if plan.train.start_from == LOCAL:
-        cause = "the plan was fine-tuned from a model on another machine, and does not say where that model lies"
-        raise InputError(cause, "Name it with --from MODEL, or do without it with --set train.start_from=none.")
-    if plan.model.pretrained == LOCAL:
-        cause = "the plan started from a file of pretrained weights, and does not say where that file lies"
-        raise InputError(cause, "Name it with --set model.pretrained=FILE, or do without it with --no-pretrained.")
-    torch.manual_seed(plan.train.seed)
-    network = network_for(plan)
-    if plan.train.start_from is not None:
-        say(transfer_weights(network, plan, as_path(plan.train.start_from)))
-    elif plan.model.pretrained is not None:
-        network.backbone.load_pretrained(plan.model.pretrained)
-    return network
-
-
-def _resume(request: Request, group: Group, folder: Path, started: float) -> Model:
-    tensors, stored, state = run.read_checkpoint(folder)
-    plan = resuming.resumed_plan(stored, request)
+def _prepare_resumed_run(arguments: _Arguments, folder: Path) -> _PreparedRun | None:
+    """Read the checkpoint and the data of the run in `folder`. Return None if it has nothing left to do."""
+    overrides = arguments.overrides
+    if (data := arguments.data or _data_of_source(arguments, folder)) is not None:
+        overrides = merged(overrides, {"data": {"path": str(as_path(data).resolve())}})
+    checkpoint, stored, state = run.read_checkpoint(folder)
+    plan = resuming.update_plan(stored, Request(overrides=overrides, model=arguments.model))
     resuming.apply_new_budget(state, stored, plan)
     is_complete = state.finished and (folder / run.REPORT_FILE).exists()
     further = "To train it further, give a larger --minutes, --steps or --epochs."
@@ -186,11 +184,11 @@ def _resume(request: Request, group: Group, folder: Path, started: float) -> Mod
         if not is_complete:
             raise InputError("the run's data is no longer there", remedy, plan.data.path)
         say(f"{folder} is finished, and its data is no longer at {plan.data.path}. {remedy} {further}")
-        return load(folder)
-    plan, dataset, changes = data_changes.reopen_data(state, plan, folder)
+        return None
+    plan, dataset, changes = resuming.reopen_data(state, plan, folder)
     if is_complete and not changes:
         say(f"{folder} is finished. {further}")
-        return load(folder)
+        return None
     for line in finding_lines(changes):
         say(line)
     if changes and (renewal := resuming.renew_spent_budget(state, plan, dataset)):
@@ -198,26 +196,41 @@ def _resume(request: Request, group: Group, folder: Path, started: float) -> Mod
     say(f"Resuming {folder} at step {state.step}.")
     dataset.findings.extend(changes)
     plan = resuming.with_views_for_budget(plan, stored, dataset)
-    return _run(plan, dataset, network_for(plan), group, folder, state, started, tensors)
+    return _PreparedRun(plan, dataset, network_for(plan), state, checkpoint)
 
 
-def _run(
-    plan: Plan,
-    dataset: Dataset,
-    network: Network,
-    group: Group,
-    folder: Path,
-    state: RunState,
-    started: float,
-    saved: dict[str, Tensor] | None = None,
-) -> Model:
-    dataset = _without_known_test_images(dataset, plan)
-    with leading(plan, folder if saved else None, group, folder) as team:
-        trainer = Trainer(plan, dataset, network, team, folder, state, started)
-        if saved:
-            trainer.update.restore(saved)
-            saved.clear()
-        scores = trainer.train()
+def _data_of_source(arguments: _Arguments, folder: Path) -> Path | None:
+    """Return the data that the source names when the run in `folder` is resumed. None keeps the run's data."""
+    source = arguments.source
+    if not is_recipe(source):
+        return None if source.resolve() == folder.resolve() else source
+    if "path" in arguments.overrides.get("data", {}) or source.resolve() == (folder / PLAN_FILE).resolve():
+        return None
+    try:
+        named = as_path(read_source(source, None, arguments.overrides).settings["data"]["path"])
+    except InputError:  # It names no data, or data that has moved since.
+        return None
+    return named if named.exists() else None
+
+
+def _train_and_report(world: World, prepared: _PreparedRun, folder: Path, started: float) -> Model:
+    """Train as rank 0, while the other ranks run `_train_on_other_rank`, and write the report."""
+    plan, network, state = prepared.plan, prepared.network, prepared.state
+    if world.size < plan.train.processes:
+        RankInfo(devices=plan.train.devices).pick_device(plan.train.device)  # Refuse too few GPUs before starting.
+        with join_job(plan.train.devices, plan.train.nodes, _train_on_other_rank) as local_world:
+            return _train_and_report(local_world, prepared, folder, started)
+    dataset = _drop_known_test_images(prepared.dataset, plan)
+    if world.size > 1:
+        machines = f" on {plan.train.nodes} machines" if plan.train.nodes > 1 else ""
+        say(f"Training in {world.size} processes{machines}.")
+        world.broadcast((plan, folder, state, prepared.checkpoint, _list_records(dataset), dataset.test))
+        world.barrier()
+    trainer = Trainer(world, plan, dataset, network, folder, state, started)
+    if prepared.checkpoint:
+        trainer.restore(prepared.checkpoint)
+    scores = trainer.train()
+
     missed = missed_class_findings(scores.validation, "validation")
     if scores.test is not None:
         missed += missed_class_findings(scores.test, "test")
@@ -231,8 +244,37 @@ def _run(
     return Model(trainer.plan, network, folder)
 
 
-def _without_known_test_images(dataset: Dataset, plan: Plan) -> Dataset:
-    """A test score is independent only on images that neither trained nor chose these or the starting weights."""
+def _train_on_other_rank(world: World) -> None:
+    """Train the run that rank 0 has prepared, if there is one. The initial weights come from rank 0 too."""
+    if (prepared := world.broadcast()) is None:
+        return
+    plan, folder, state, checkpoint, expected_records, test = prepared
+    dataset = open_dataset(plan.data, task=plan.task, history=plan.history)
+    if differing := sorted(expected_records ^ _list_records(dataset)):
+        cause = f"is not the same for process {world.rank} as for the first ({differing[0]})"
+        raise InputError(cause, "Give every machine the same data, at the same path.", dataset.root)
+    world.barrier()
+    trainer = Trainer(world, plan, replace(dataset, test=test), network_for(plan), folder, state, time.monotonic())
+    if checkpoint:
+        trainer.restore(checkpoint)
+    trainer.train()
+
+
+def _run_other_rank(world: World) -> Model:
+    """Take part in `train` on a rank other than 0, and return the same model as rank 0 does."""
+    _train_on_other_rank(world)
+    plan, weights, folder = world.broadcast()
+    network = network_for(plan)
+    network.load_state_dict(weights)
+    return Model(plan, network, folder)
+
+
+def _list_records(dataset: Dataset) -> set[str]:
+    return {f"{split}: {record.name}" for split, records in dataset.splits.items() for record in records}
+
+
+def _drop_known_test_images(dataset: Dataset, plan: Plan) -> Dataset:
+    """Leave out the test images that this run, or the model that it started from, trained or validated on."""
     if plan.history is None:
         return dataset
     uses = list(zip(dataset.test, plan.history.look_up(dataset.test), strict=True))

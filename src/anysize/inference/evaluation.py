@@ -1,84 +1,79 @@
-"""Scoring a model on labelled records."""
+"""Scoring a model on labelled images, on one rank or several."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
-from anysize.cluster.group import Group
 from anysize.data.dataset import Dataset, Record
-from anysize.data.lost_files import LostFiles, is_about
-from anysize.errors import InputError
+from anysize.data.lost_files import LostFiles
+from anysize.distributed.world import World
 from anysize.inference.predictor import Predictor
-from anysize.inference.sharing import SharedPredictor, divided
+from anysize.inference.sharing import share_tiles, split_by_cost
 from anysize.progress import bar, following
+from anysize.structures.raster import Raster
 from anysize.tasks.base import Scorer, Scores
 from anysize.tasks.scoring import unused_name
 
 
 def score_records(
+    world: World,
     predictor: Predictor,
     dataset: Dataset,
     records: Sequence[Record],
     lost: LostFiles,
     *,
     calibrate: bool = False,
-    group: Group | None = None,
 ) -> Scores | None:
-    """Score each record once. Those that cannot be read are added to `lost`; if all are, the result is None.
+    """Score each of rank 0's `records` once, and return the scores on every rank.
 
-    The followers of `group` are `Assistant`s with the same weights and data.
+    Records that cannot be read are added to `lost`. If none can be read, the result is None.
     """
-    group, named = group or Group(), dict[str, Record]()
-    records = [record for record in records if record not in lost]
+    named: dict[str, Record] = {}
     for record in records:
-        named[unused_name(record, named)] = record if group.size == 1 else replace(record, class_locations={})
-    items = list(named.items())
-    whole, tiled = items, []
-    if group.size > 1:
-        costs = [predictor.work(record.size, record.region) for record in records]
-        whole, tiled = ([items[index] for index in part] for part in divided(costs, group.size))
-    scorer = predictor.task.scorer(predictor.plan.labels, calibrate=calibrate)
-    group.order("score", whole, calibrate)
+        if record not in lost:
+            named[unused_name(record, named)] = record
+    whole, tiled = list(named), list[str]()
+    if world.size > 1:
+        # The class locations are large, and only training needs them.
+        named = world.broadcast({name: replace(record, class_locations={}) for name, record in named.items()})
+        costs = [predictor.work(record.size, record.region) for record in named.values()]
+        whole, tiled = split_by_cost(list(named), costs, world.size)
+    scorer = predictor.plan.bound_task().scorer(predictor.plan.labels, calibrate=calibrate)
 
-    def score(done: int, name: str, record: Record, by: Predictor) -> None:
+    def score(done: int, name: str, predict: Callable[[Raster], Any]) -> None:
         def report(share: float) -> None:
-            show((done + share) / len(items), f"{done}/{len(items)}")
+            show((done + share) / len(named), f"{done}/{len(named)}")
 
         report(0)
-        with following(report), lost.skipping(record):
-            if error := score_one(by, dataset, scorer, name, record):
-                raise error
+        with following(report), lost.skipping(named[name]):
+            score_one(predictor, predict, dataset, scorer, name, named[name])
 
-    def scored_names() -> set[str]:
-        return {name for part in (scorer.part(), *parts) for name in part.per_image}
+    def open_image(name: str) -> Raster:
+        return dataset.open(named[name])[0]
 
     with bar("Scoring") as show:
-        for index in group.claims(len(whole)):
-            score(index, *whole[index], predictor)
-        parts = group.gather(None)
-        # A follower passes over an image that it cannot read. Trying it here gives either its score or the reason.
-        scored = scored_names()
-        for name, record in whole:
-            if name not in scored and record not in lost:
-                score(len(whole) - 1, name, record, predictor)
-        for index, (name, record) in enumerate(tiled, len(whole)):
-            score(index, name, record, SharedPredictor(predictor, group, record))
-    scored = scored_names()
-    if not scored:
-        return None
-    scorer.join(parts, [name for name in named if name in scored])
-    return scorer.result()
+        for done, name in world.claim(list(enumerate(whole))):
+            score(done, name, predictor.predict)
+        world.barrier()
+        for done, name in enumerate(tiled, len(whole)):
+            share_tiles(world, predictor, partial(open_image, name), partial(score, done, name))
+    for errors in world.all_gather(dict(lost.errors)):
+        lost.errors.update(errors)
+    parts = world.gather(scorer.part())
+    scored = {name for part in parts for name in part.per_image}
+    scores = None
+    if scored:
+        scorer.join(parts[1:], [name for name in named if name in scored])
+        scores = scorer.result()
+    return world.broadcast(scores)
 
 
-def score_one(predictor: Predictor, dataset: Dataset, scorer: Scorer, name: str, record: Record) -> InputError | None:
-    """Add a record to `scorer`, or return the reason why its files cannot be read."""
-    try:
-        with predictor.limits():
-            image, labels = dataset.open(record)
-            predictor.retrying(
-                lambda: scorer.add(record, predictor.predict(image), predictor.task.select(labels), name)
-            )
-    except InputError as error:
-        if not is_about(record, error):
-            raise
-        return error
-    return None
+def score_one(
+    predictor: Predictor, predict: Callable[[Raster], Any], dataset: Dataset, scorer: Scorer, name: str, record: Record
+) -> None:
+    """Add one record to `scorer`, within the predictor's memory limit."""
+    with predictor.limits():
+        image, labels = dataset.open(record)
+        truth = predictor.plan.bound_task().select(labels)
+        predictor.retrying(lambda: scorer.add(record, predict(image), truth, name))

@@ -1,21 +1,25 @@
-"""Predicting files: each input on its own, and then the tables that they share."""
+"""Predicting image files into an output folder. Every rank stages its outputs, and rank 0 moves them into place."""
 
 import hashlib
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.metadata import distributions
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from anysize.distributed.world import World
 from anysize.errors import InputError
 from anysize.geometry import Size
 from anysize.inference.fitting import HopelessBudget
 from anysize.inference.output_folder import REMEDY, OutputFolder, Policy
 from anysize.inference.predictor import Predictor
+from anysize.inference.sharing import share_tiles, split_by_cost
 from anysize.inference.staging import staging_folder
 from anysize.io.allowance import whole_image_bytes
 from anysize.io.atomic import writing
@@ -28,60 +32,71 @@ from anysize.progress import bar, following, say
 from anysize.structures.raster import Raster
 from anysize.tasks.writing import Outputs, Writer
 
-Opened = tuple[str, Raster]
+OpenedInput = tuple[str, Raster]
 """An input's digest and its image."""
 
-_MOST_FAILURES_NAMED = 10
-_WORK_OF_ANY_FILE = 1 << 14
+_MAX_FAILURES_NAMED = 10
+_FIXED_COST = 1 << 14
+"""The cost that every file has whatever its size, counted in bytes of input."""
+_SECONDS_TO_APPEAR = 60
+"""A network file system may take this long to show a new folder."""
 
 
 @dataclass(frozen=True)
-class Job:
+class FileJob:
+    """One input file that is to be predicted."""
+
     source: Path
     name: str
-    """What the input is called among the others."""
+    """The name that identifies the input in the output folder."""
     stem: Path
-    """Where its outputs are staged, without their endings."""
+    """The path of its outputs in the staging folder, without their endings."""
 
     @property
     def lines_file(self) -> Path:
         return self.stem.with_suffix(".lines")
 
-    def work(self) -> int:
-        """An estimate, from the input's bytes, for the time left and for sharing out."""
+    def estimate_cost(self) -> int:
+        """Estimate the work from the file's size, for the progress bar and for sharing files among ranks."""
         with suppress(OSError):
-            return _WORK_OF_ANY_FILE + self.source.stat().st_size
-        return _WORK_OF_ANY_FILE
+            return _FIXED_COST + self.source.stat().st_size
+        return _FIXED_COST
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """What became of one input, in a form that can be sent between processes."""
+class FileResult:
+    """The staged files of one input, or the error that it caused. It can be sent between processes."""
 
-    job: Job
+    job: FileJob
     files: list[OutputFile] = field(default_factory=list)
-    """Each one's path is only its ending."""
+    """Their paths hold only the endings that follow `job.stem`."""
     size: Size = (0, 0)
     digest: str = ""
     error: InputError | None = None
-    stops: bool = False
+    is_fatal: bool = False
     """Whether the error would recur for all other inputs, as when the disk is full."""
 
 
-def open_input(predictor: Predictor, source: Path) -> Raster:
-    return conform(open_raster(source), predictor.plan.input, source)
-
-
-def _open(predictor: Predictor, source: Path) -> Opened:
+def _open(predictor: Predictor, source: Path) -> OpenedInput:
     # The digest is taken first, so that an input which changes meanwhile does not count as done.
-    return input_digest(source), open_input(predictor, source)
+    return input_digest(source), conform(open_raster(source), predictor.plan.input, source)
 
 
-def predict_one(predictor: Predictor, writer: Writer, job: Job, opened: Callable[[], Opened] | None = None) -> Outcome:
-    """Stage one input's files, and its lines of the tables. `opened` gives its image, if that is being read already."""
+def predict_one(
+    predictor: Predictor,
+    writer: Writer,
+    job: FileJob,
+    predict: Callable[[Raster], Any] | None = None,
+    open_input: Callable[[], OpenedInput] | None = None,
+) -> FileResult:
+    """Write one input's files, and its lines of the tables, to the staging folder.
+
+    `predict` replaces the predictor's method of that name. `open_input` returns an input that was opened in advance.
+    """
+    predict = predict or predictor.predict
 
     def write() -> list[OutputFile]:
-        written = writer.write(predictor.predict(image), job.source, job.stem)
+        written = writer.write(predict(image), job.source, job.stem)
         files = []
         with writing(job.stem):
             if writer.tables:
@@ -98,70 +113,104 @@ def predict_one(predictor: Predictor, writer: Writer, job: Job, opened: Callable
 
     try:
         with predictor.limits():
-            digest, image = opened() if opened else _open(predictor, job.source)
-            return Outcome(job, predictor.retrying(write), image.size, digest)
+            digest, image = open_input() if open_input else _open(predictor, job.source)
+            return FileResult(job, predictor.retrying(write), image.size, digest)
     except InputError as error:
         path = Path(error.path or job.source)
         is_unwritable = isinstance(error.__cause__, OSError) and path != job.source
         if path.is_relative_to(job.stem.parent):
             path = job.stem.parents[2]  # The output folder, since the staged name means nothing to the user.
-        stops = is_unwritable or isinstance(error, HopelessBudget)
-        return Outcome(job, error=InputError(error.cause, error.remedy, path), stops=stops)
+        is_fatal = is_unwritable or isinstance(error, HopelessBudget)
+        return FileResult(job, error=InputError(error.cause, error.remedy, path), is_fatal=is_fatal)
 
 
 def predict_files(
-    predictor: Predictor,
-    inputs: Mapping[str, Path],
-    out: Path,
-    outputs: Outputs,
-    policy: Policy,
-    run_jobs: Callable[[Writer, list[Job]], Iterable[Outcome]] | None = None,
+    world: World, predictor: Predictor, inputs: Mapping[str, Path], out: Path, outputs: Outputs, policy: Policy
 ) -> list[Path]:
-    """Write each input's outputs. An input that cannot be used is reported, and raised after the rest are done.
+    """Write each input's outputs, and return their paths. Rank 0 calls this, and the others call `stage_files`.
 
-    `run_jobs` predicts the inputs, in any order, in place of this process alone.
+    An input that cannot be used is skipped, and its error is raised after the other inputs are done.
     """
-    writer = predictor.task.writer(predictor.plan.labels, outputs)
+    writer = predictor.plan.bound_task().writer(predictor.plan.labels, outputs)
     for note in writer.notes():
         say(note)
     folder = OutputFolder(out, writer, _model_digest(predictor), _settings_digest(predictor, outputs), policy)
     todo = folder.plan(inputs)
-    run_jobs = run_jobs or partial(_run_in_turn, predictor)
     failures: dict[str, InputError] = {}
     with staging_folder(out) as staging, predictor.limits():
-        jobs = [Job(inputs[name], name, staging / str(index)) for index, name in enumerate(todo)]
-        with closing(_with_progress(jobs, partial(run_jobs, writer))) as outcomes:
-            for outcome in outcomes:
-                error = outcome.error or _add(folder, outcome, has_rows=bool(writer.tables))
+        jobs = [FileJob(inputs[name], name, staging / str(index)) for index, name in enumerate(todo)]
+        world.broadcast((jobs, outputs))
+        with closing(_show_progress(jobs, _run_jobs(world, predictor, writer, jobs))) as results:
+            for result in results:
+                error = result.error or _commit(folder, result, has_rows=bool(writer.tables))
                 if error is None:
                     continue
-                if len(inputs) == 1 or outcome.stops:
+                if len(inputs) == 1 or result.is_fatal:
                     raise error
-                failures[outcome.job.name] = error
+                failures[result.job.name] = error
                 say(f"Skipped {error}")
         written = folder.finish(staging, failures)
     if failures:
-        raise _summary([failures[name] for name in inputs if name in failures], len(inputs))
-    return written
+        raise _summarise([failures[name] for name in inputs if name in failures], len(inputs))
+    return world.broadcast(written)
 
 
-def _add(folder: OutputFolder, outcome: Outcome, *, has_rows: bool) -> InputError | None:
-    job, stem = outcome.job, folder.stems[outcome.job.name]
+def stage_files(world: World, predictor: Predictor) -> list[Path]:
+    """Do the part of `predict_files` that falls to a rank other than 0, and return the same paths."""
+    jobs, outputs = world.broadcast()
+    if jobs:
+        _require_shared_folder(jobs[0].stem.parent, world.rank)
+    writer = predictor.plan.bound_task().writer(predictor.plan.labels, outputs)
+    list(_run_jobs(world, predictor, writer, jobs))
+    return world.broadcast()
+
+
+def _require_shared_folder(staging: Path, rank: int) -> None:
+    for _ in range(_SECONDS_TO_APPEAR):
+        if staging.exists():
+            return
+        time.sleep(1)
+    cause = f"is not the same folder for process {rank} as for the first"
+    raise InputError(cause, "Give an --out on a file system that all the machines share.", staging.parents[1])
+
+
+def _run_jobs(world: World, predictor: Predictor, writer: Writer, jobs: list[FileJob]) -> Generator[FileResult]:
+    """Predict the jobs on all ranks, and yield their results on rank 0, in any order."""
+    if world.size == 1:
+        yield from _run_with_read_ahead(predictor, writer, jobs)
+        return
+
+    def open_image(job: FileJob) -> Raster:
+        return conform(open_raster(job.source), predictor.plan.input, job.source)
+
+    costs = world.broadcast([job.estimate_cost() for job in jobs] if world.is_main else None)
+    whole, tiled = split_by_cost(jobs, costs, world.size)
+    world.barrier()  # Nothing is predicted until every rank has found the staging folder.
+    yield from world.map_unordered(partial(predict_one, predictor, writer), whole)
+    for job in tiled:
+        result = share_tiles(world, predictor, partial(open_image, job), partial(predict_one, predictor, writer, job))
+        if result is not None:
+            yield result
+
+
+def _commit(folder: OutputFolder, result: FileResult, *, has_rows: bool) -> InputError | None:
+    """Move an input's staged files into the output folder. If a file is in the way, return the error to report."""
+    job, stem = result.job, folder.stems[result.job.name]
     entry = Entry(
         name=job.name,
         stem=stem,
         location=location_of(job.source, folder.path),
-        digest=outcome.digest,
-        size=outcome.size,
+        digest=result.digest,
+        size=result.size,
         model=folder.model,
         settings=folder.settings,
-        files=tuple(replace(file, path=f"{stem}{file.path}") for file in outcome.files),
+        files=tuple(replace(file, path=f"{stem}{file.path}") for file in result.files),
         has_rows=has_rows,
     )
-    staged = [Path(f"{job.stem}{file.path}") for file in outcome.files]
+    staged = [Path(f"{job.stem}{file.path}") for file in result.files]
     conflict = folder.add(entry, staged, _read_lines(job.lines_file) if has_rows else ())
     job.lines_file.unlink(missing_ok=True)
-    return conflict and InputError(conflict.describe(), REMEDY, conflict.path)
+    return None if conflict is None else InputError(conflict.describe(), REMEDY, conflict.path)
 
 
 def _read_lines(path: Path) -> Iterator[tuple[str, str]]:
@@ -171,24 +220,24 @@ def _read_lines(path: Path) -> Iterator[tuple[str, str]]:
             yield kind, line
 
 
-def _run_in_turn(predictor: Predictor, writer: Writer, jobs: Sequence[Job]) -> Generator[Outcome]:
-    """While a small image is predicted, the next is decoded. A large one needs the memory, and hides the wait."""
+def _run_with_read_ahead(predictor: Predictor, writer: Writer, jobs: Sequence[FileJob]) -> Generator[FileResult]:
+    """Predict the jobs in order. While a small image is predicted, the next one is decoded on another thread."""
     with ThreadPoolExecutor(1, "anysize-opener") as opener:
-        ahead: dict[int, Future[Opened]] = {}
+        ahead: dict[int, Future[OpenedInput]] = {}
 
-        def opened(index: int) -> Opened:
+        def open_input(index: int) -> OpenedInput:
             digest, image = ahead.pop(index).result() if index in ahead else _open(predictor, jobs[index].source)
             if index + 1 < len(jobs) and 0 < image.held_bytes <= whole_image_bytes() // 2:
                 ahead[index + 1] = opener.submit(_open, predictor, jobs[index + 1].source)
             return digest, image
 
         for index, job in enumerate(jobs):
-            yield predict_one(predictor, writer, job, partial(opened, index))
+            yield predict_one(predictor, writer, job, None, partial(open_input, index))
 
 
-def _with_progress(jobs: list[Job], run_jobs: Callable[[list[Job]], Iterable[Outcome]]) -> Generator[Outcome]:
-    """The outcomes, under one bar that also moves within an image."""
-    waiting = {job: job.work() for job in jobs}
+def _show_progress(jobs: list[FileJob], results: Generator[FileResult]) -> Generator[FileResult]:
+    """Pass the results on under one progress bar, which also moves within an image."""
+    waiting = {job: job.estimate_cost() for job in jobs}
     total, done = max(sum(waiting.values()), 1), 0
 
     def report(share: float) -> None:
@@ -197,15 +246,15 @@ def _with_progress(jobs: list[Job], run_jobs: Callable[[list[Job]], Iterable[Out
 
     if jobs:
         say(f"Predicting {len(jobs)} images." if len(jobs) > 1 else f"Predicting {jobs[0].name}.")
-    with bar("Predicting", prompt=True) as show, following(report):
-        for outcome in run_jobs(jobs):
-            done += waiting.pop(outcome.job)
+    with bar("Predicting", prompt=True) as show, following(report), closing(results):
+        for result in results:
+            done += waiting.pop(result.job)
             report(0)
-            yield outcome
+            yield result
 
 
 def _model_digest(predictor: Predictor) -> str:
-    """A digest of what must be the same for all predictions in a folder: the weights, classes and thresholds."""
+    """Digest what must be the same for all predictions in a folder: the weights, classes and thresholds."""
     weights = hashlib.sha256()
     for tensor in predictor.network.state_dict().values():
         if isinstance(tensor, torch.Tensor):
@@ -215,7 +264,7 @@ def _model_digest(predictor: Predictor) -> str:
 
 
 def _settings_digest(predictor: Predictor, outputs: Outputs) -> str:
-    """A digest of all else that the outputs depend on. A job may go on with more or less memory."""
+    """Digest all else that the outputs depend on. The memory limit is left out, since a resumed job may change it."""
     version = [package.version for package in distributions(name="anysize")][:1]
     plan = predictor.plan
     resizing = plan.data.model_dump(include={"scale", "resize", "resampling"})
@@ -223,9 +272,9 @@ def _settings_digest(predictor: Predictor, outputs: Outputs) -> str:
     return value_digest(version, plan.input, plan.model, resizing, tiling, outputs)
 
 
-def _summary(failures: list[InputError], count: int) -> InputError:
-    names = ", ".join(str(failure.path) for failure in failures[:_MOST_FAILURES_NAMED])
-    more = ", ..." if len(failures) > _MOST_FAILURES_NAMED else ""
+def _summarise(failures: list[InputError], count: int) -> InputError:
+    names = ", ".join(str(failure.path) for failure in failures[:_MAX_FAILURES_NAMED])
+    more = ", ..." if len(failures) > _MAX_FAILURES_NAMED else ""
     rest = "; the rest were written" if len(failures) < count else ""
     cause = f"{len(failures)} of {count} inputs could not be predicted ({names}{more}){rest}"
     return InputError(cause, f"The first: {failures[0]}")

@@ -1,72 +1,126 @@
-"""Sharing prediction among processes: whole images where they can be spread evenly, and else an image's tiles.
+"""Sharing prediction among ranks: whole images where they can be spread evenly, and otherwise one image's tiles.
 
-Tiles come back to the leader, which merges them as it would its own. So the result is that of one process.
+Rank 0 merges the tiles of all ranks in the same order as it would alone, so the result is that of one process.
 """
 
+import io
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple, TypeVar
 
-from anysize.cluster.group import Group
-from anysize.data.dataset import Record
+import torch
+
+from anysize.distributed.world import World
 from anysize.errors import InputError
-from anysize.geometry import Window
+from anysize.geometry import Size, Window, describe
 from anysize.inference.predictor import Predictor
 from anysize.structures.raster import Raster
 from anysize.tiling.view import View
 
-_MOST_FAIR_SHARES = 1.25
+T = TypeVar("T")
+
+_MAX_FAIR_SHARES = 1.25
+"""An image that is more work than this many times a rank's fair share would keep the other ranks waiting."""
 
 
-def divided(costs: Sequence[int], processes: int) -> tuple[list[int], list[int]]:
-    """The indices of the items that go to one process each, dearest first; and of those that would keep all waiting."""
-    order, left = sorted(range(len(costs)), key=lambda index: -costs[index]), sum(costs)
-    large = 0
-    while large < len(order) and costs[order[large]] > _MOST_FAIR_SHARES * left / processes:
-        left -= costs[order[large]]
+class _TileRequest(NamedTuple):
+    """Tiles of one size that rank 0 needs next. `view` is an index into `Predictor.views`."""
+
+    view: int
+    windows: list[Window]
+
+
+def split_by_cost(items: Sequence[T], costs: Sequence[int], ranks: int) -> tuple[list[T], list[T]]:
+    """Return the items that go to one rank each, and those whose tiles are shared. Both start with the costliest."""
+    order = sorted(range(len(items)), key=lambda index: -costs[index])
+    remaining, large = sum(costs), 0
+    while large < len(order) and costs[order[large]] > _MAX_FAIR_SHARES * remaining / ranks:
+        remaining -= costs[order[large]]
         large += 1
-    return order[large:], order[:large]
+    return [items[index] for index in order[large:]], [items[index] for index in order[:large]]
 
 
-def own_tiles(group: Group, run: Callable[[Sequence[Window]], list[Any]], windows: Sequence[Window]) -> Any:
-    """This process's run of neighbouring tiles, decoded. An InputError is returned, so that all stay in step."""
-    first, last = (math.ceil(len(windows) * rank / group.size) for rank in (group.rank, group.rank + 1))
-    own = windows[first:last]
-    try:
-        return run(own) if own else []
-    except InputError as error:
-        return error
+def share_tiles(
+    world: World, predictor: Predictor, open_image: Callable[[], Raster], use: Callable[[Callable[[Raster], Any]], T]
+) -> T | None:
+    """Predict one image on all ranks, each of which runs a fixed block of every batch of tiles.
+
+    Rank 0 returns `use(predict)`, where `predict` stands in for `Predictor.predict`. The other ranks return None.
+    """
+    if world.is_main:
+        result = use(partial(_predict_on_all_ranks, world, predictor))
+        world.broadcast(None)
+        return result
+    open_image = cache(open_image)
+    views: list[View] = []
+
+    def run(index: int, windows: Sequence[Window]) -> list[Any]:
+        if not views:
+            views.extend(predictor.views(open_image()))
+        if views[index].grid.tile != windows[0].size:
+            views[index] = _view_with_tile(predictor, open_image(), index, windows[0].size)
+        return views[index].run(windows)
+
+    with predictor.limits():
+        while (request := world.broadcast()) is not None:
+            _run_block(world, partial(run, request.view), request.windows)
+    return None
 
 
-class SharedPredictor(Predictor):
-    """`predictor` on the image of `source`, with each request for tiles shared among `group`."""
-
-    def __init__(self, predictor: Predictor, group: Group, source: Record | Path) -> None:
-        vars(self).update(vars(predictor))
-        self._group, self._source = group, source
-
-    def views(self, image: Raster) -> list[View]:
-        views = super().views(image)
-        self._group.order("look_at", self._source)
-        return [
-            replace(
-                view,
-                run=partial(self._run_shared, index, view),
-                at_once=self._group.size * view.at_once,
-                expect=lambda _: None,
-            )
-            for index, view in enumerate(views)
-        ]
-
-    def _run_shared(self, index: int, view: View, windows: Sequence[Window]) -> list[Any]:
+def _predict_on_all_ranks(world: World, predictor: Predictor, image: Raster) -> Any:
+    def run(index: int, view: View, windows: Sequence[Window]) -> list[Any]:
         if len(windows) == 1:
             return view.run(windows)
-        self._group.order("run_tiles", index, list(windows))
-        parts = [own_tiles(self._group, view.run, windows), *self._group.gather(None, self.device)]
-        for part in parts:
-            if isinstance(part, InputError):
-                raise part
-        return [tile for part in parts for tile in part]
+        world.broadcast(_TileRequest(index, list(windows)))
+        tiles = []
+        for block in _run_block(world, view.run, windows):
+            if isinstance(block, InputError):
+                raise block
+            if isinstance(block, bytes):
+                block = torch.load(io.BytesIO(block), map_location=move_storage, weights_only=False)
+            tiles += block
+        return tiles
+
+    def move_storage(storage: Any, location: str) -> Any:
+        return storage if location == "cpu" else storage.to(device=predictor.device)
+
+    views = [
+        replace(view, run=partial(run, index, view), at_once=world.size * view.at_once, expect=lambda _: None)
+        for index, view in enumerate(predictor.views(image))
+    ]
+    return predictor.merged(image, views)
+
+
+def _run_block(world: World, run: Callable[[Sequence[Window]], list[Any]], windows: Sequence[Window]) -> list[Any]:
+    """Run this rank's block of `windows`, and return all ranks' blocks on rank 0.
+
+    A block is a list of tiles, the same serialised, or an InputError. Raising that would put the ranks out of step.
+    """
+    first, last = (math.ceil(len(windows) * rank / world.size) for rank in (world.rank, world.rank + 1))
+    block: Any
+    try:
+        block = run(windows[first:last]) if first < last else []
+    except InputError as error:
+        block = error
+    if world.is_main:
+        return [block, *world.gather(None)[1:]]
+    if isinstance(block, list):
+        # Unlike pickle, torch.save lets the receiver choose the GPU, and stores a batch's shared memory only once.
+        stream = io.BytesIO()
+        torch.save(block, stream)
+        block = stream.getvalue()
+    return world.gather(block)
+
+
+def _view_with_tile(predictor: Predictor, image: Raster, index: int, tile: Size) -> View:
+    """Return a view with rank 0's tile. A rank with more or less free memory may have chosen another one."""
+    plan = predictor.plan
+    inference = plan.inference.model_copy(update={"tile": tile, "stride": tile, "overlap": None, "whole": False})
+    fixed = Predictor(plan.model_copy(update={"inference": inference}), predictor.network, predictor.device)
+    view = fixed.views(image)[index]
+    if view.grid.tile != tile:
+        cause = f"one of the processes has too little memory for a tile of {describe(tile)}"
+        raise InputError(cause, "Give a smaller --tile.")
+    return view

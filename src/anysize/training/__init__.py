@@ -1,1 +1,1 @@
-"""The training loop and its state."""
+"""The training loop, its optimiser and batches, and the run folder that it writes."""

@@ -1,72 +1,167 @@
-"""The batches of each step."""
+"""Loading each step's batches, and caching a frozen backbone's features of them."""
 
+import hashlib
 import os
-from collections.abc import Iterator
+import shutil
+import time
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from itertools import chain
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from anysize.data.sampling import Sampler
-from anysize.data.views import ViewSampler
-from anysize.plan.train_settings import TrainSettings
-from anysize.structures import Sample
-from anysize.tasks.base import Task
-from anysize.training.features import FeatureCache
-from anysize.training.team import Team
-from anysize.training.update import Batch
+from anysize.data.dataset import Dataset
+from anysize.data.lost_files import LostFiles
+from anysize.data.sampling import RESTORE_AND_RESUME, Sampler
+from anysize.data.views import Cut, ViewSampler
+from anysize.distributed.world import World
+from anysize.io.atomic import atomic
+from anysize.models.network import Network
+from anysize.models.parts import Backbone
+from anysize.plan.plan import Plan
+from anysize.progress import bar, say
 
-_STEPS_AHEAD = 2
+Batch = tuple[Tensor, Any] | tuple[Tensor, Any, list[Tensor]]
+"""Images (N, C, H, W), the method's targets and, if they are cached, the frozen backbone's feature maps."""
+
+FEATURE_FOLDER = "features"
+_PREFETCHED_STEPS = 2
+_MAX_FLOAT16 = float(np.finfo(np.float16).max)
 
 
-class BatchSource(Protocol):
-    def __call__(self, step: int) -> list[Batch]: ...
+class BatchLoader:
+    """Loads this rank's batches. A sample depends only on the seed and its number, so a resumed run repeats none.
 
-
-@contextmanager
-def batch_source(
-    sampler: Sampler | ViewSampler, task: Task, settings: TrainSettings, team: Team, cache: FeatureCache | None = None
-) -> Iterator[BatchSource]:
-    """Yield a function from a step's number to this process's batches. `cache` goes with a `ViewSampler`.
-
-    Threads draw the coming steps while a GPU works; decoding and warping release the interpreter's
-    lock. On a CPU they would only take cores from the network.
+    On a GPU, threads prepare the coming steps' samples. On a CPU they would only take cores from the network.
     """
-    per_step = settings.batch * settings.accumulate
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
-    pending: dict[int, Future[Sample]] = {}
 
-    prefetch = team.device.type != "cpu"
+    def __init__(
+        self, plan: Plan, dataset: Dataset, network: Network, folder: Path, device: torch.device, world: World
+    ) -> None:
+        self._settings, self._method, self._world = plan.train, plan.bound_task().method, world
+        self.lost = LostFiles(dataset.root, dataset.splits | {"test": dataset.test})
+        """The files that any rank could not read."""
+        self._lost_shared = 0
+        self._prefetches = device.type != "cpu"
+        self._pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
+        self._pending: dict[int, Future[Any]] = {}
 
-    def own_counters(step: int) -> range:
-        first = (step * team.size + team.rank) * per_step
-        return range(first, first + per_step)
+        seed, canvas = plan.train.seed, network.input_size(plan.augment.crop)
+        crops = Sampler(dataset, plan.data, plan.augment, plan.input, seed, canvas, self.lost)
+        self.epoch_length = crops.epoch_length
+        self._sampler: Sampler | ViewSampler = crops
+        self.cache: FeatureCache | None = None
+        if (cache := plan.train.cache) is not None:
+            size = network.input_size((max(cache.size[0], canvas[0]), max(cache.size[1], canvas[1])))
+            augment = plan.augment.model_copy(update={"crop": size})
+            views = Sampler(dataset, plan.data, augment, plan.input, seed, size, self.lost)
+            # Flipped features would still show a left keypoint where the flipped labels name the right one.
+            mirrors = plan.labels.keypoints is None
+            multiple = network.spec.multiple
+            self._sampler = ViewSampler(views, cache.views, plan.augment, canvas, multiple, seed, mirrors=mirrors)
+            self.cache = FeatureCache(network.backbone, self._sampler, folder / FEATURE_FOLDER, device)
 
-    def collate(samples: list[Any]) -> Batch:
-        images = torch.from_numpy(np.stack([sample.image for sample in samples]))
-        targets = task.method.targets([sample.labels for sample in samples])
-        return (images, targets) if cache is None else (images, targets, cache.maps([sample.cut for sample in samples]))
+    def load(self, step: int) -> list[Batch]:
+        """Return the `train.accumulate` batches of a step. Raises if most training images can no longer be read."""
+        if self._prefetches:
+            for coming in range(step, step + _PREFETCHED_STEPS + 1):
+                for number in self._sample_numbers(coming):
+                    if number not in self._pending:
+                        self._pending[number] = self._pool.submit(self._sampler.sample, number)
+        samples, size = [self._take(number) for number in self._sample_numbers(step)], self._settings.batch
+        batches = [self._collate(samples[first : first + size]) for first in range(0, len(samples), size)]
+        self._share_lost_files()
+        self.lost.require_most_of("train", RESTORE_AND_RESUME)
+        return batches
 
-    def take(counter: int) -> Sample:
-        sample: Any = pending.pop(counter).result() if prefetch else sampler.sample(counter)
-        # A crop may be readable where its whole view is not. The sampler then leaves that image out.
-        while cache is not None and not cache.prepare(sample.cut.view):
-            sample = sampler.sample(counter)
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def _sample_numbers(self, step: int) -> range:
+        per_rank = self._settings.batch * self._settings.accumulate
+        first = (step * self._world.size + self._world.rank) * per_rank
+        return range(first, first + per_rank)
+
+    def _take(self, number: int) -> Any:
+        sample: Any = self._pending.pop(number).result() if self._prefetches else self._sampler.sample(number)
+        # A crop may be readable although its whole view is not. The sampler then leaves that image out.
+        while self.cache is not None and not self.cache.prepare(sample.cut.view):
+            sample = self._sampler.sample(number)
         return sample
 
-    def batches(step: int) -> list[Batch]:
-        counters = own_counters(step)
-        if prefetch:
-            for counter in chain.from_iterable(map(own_counters, range(step, step + _STEPS_AHEAD + 1))):
-                if counter not in pending:
-                    pending[counter] = pool.submit(sampler.sample, counter)
-        samples = [take(counter) for counter in counters]
-        return [collate(samples[first : first + settings.batch]) for first in range(0, per_step, settings.batch)]
+    def _collate(self, samples: list[Any]) -> Batch:
+        images = torch.from_numpy(np.stack([sample.image for sample in samples]))
+        targets = self._method.targets([sample.labels for sample in samples])
+        if self.cache is None:
+            return images, targets
+        return images, targets, self.cache.read([sample.cut for sample in samples])
 
-    try:
-        yield batches
-    finally:
-        pool.shutdown(cancel_futures=True)
+    def _share_lost_files(self) -> None:
+        new = list(self.lost.errors.items())[self._lost_shared :]
+        self._lost_shared += len(new)
+        for errors in self._world.all_gather(new, in_step=True):
+            self.lost.errors.update(errors)
+
+
+class FeatureCache:
+    """Stores a frozen backbone's features of each augmented view on disk, so that they are computed only once.
+
+    Files are named after a view's pixels, so a resumed run and the other ranks find them, and changed data does not.
+    A file is mapped into memory only while a crop is copied from it.
+    """
+
+    def __init__(self, backbone: Backbone, views: ViewSampler, folder: Path, device: torch.device) -> None:
+        self._backbone, self._views, self._folder, self._device = backbone, views, folder, device
+        self._files: dict[int, list[Path]] = {}
+        """For each prepared view, one file for each of the backbone's feature maps."""
+
+    def read(self, crops: Sequence[Cut]) -> list[Tensor]:
+        """Return the backbone's feature maps (N, C, h, w) for a batch of crops whose views have been prepared."""
+        maps = []
+        for level, stride in enumerate(self._backbone.spec.strides):
+            arrays = [crop.of(np.load(self._files[crop.view][level], mmap_mode="r"), stride) for crop in crops]
+            maps.append(torch.from_numpy(np.stack(arrays)).to(self._device).float().permute(0, 3, 1, 2))
+        return maps
+
+    def fill(self, seconds: float | None, world: World) -> None:
+        """Prepare this rank's share of the views. If that takes more than `seconds`, the later views are not used."""
+        started, count = time.monotonic(), len(self._views)
+        with bar("Computing features") as show:
+            for view in range(world.rank, count, world.size):
+                if seconds is not None and view > 0 and time.monotonic() - started > seconds:
+                    self._views.limit(view)
+                    say(f"There was time for the features of only {view} of the {count} views.")
+                    break
+                self.prepare(view)
+                show((view + 1) / count)
+        world.barrier()
+
+    def prepare(self, view: int) -> bool:
+        """Find or compute a view's features. Return False if its image can no longer be read."""
+        if view not in self._files:
+            if (pixels := self._views.pixels(view)) is None:
+                return False
+            pixels = np.ascontiguousarray(pixels)
+            name = hashlib.sha256(pixels.data).hexdigest()[:24]
+            files = [self._folder / f"{name}.{level}.npy" for level in range(len(self._backbone.spec.strides))]
+            if not all(file.exists() for file in files):
+                self._compute(pixels, files)
+            self._files[view] = files
+        return True
+
+    def delete(self) -> None:
+        self._files.clear()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _compute(self, pixels: np.ndarray, files: list[Path]) -> None:
+        """Run the backbone on one view (C, H, W), and store each feature map as (h, w, C) float16."""
+        images = torch.from_numpy(pixels)[None].to(self._device, memory_format=torch.channels_last)
+        with torch.no_grad():
+            maps = self._backbone.eval()(images)
+        for file, features in zip(files, maps, strict=True):
+            stored = features[0].permute(1, 2, 0).clamp(-_MAX_FLOAT16, _MAX_FLOAT16).half().contiguous()
+            with atomic(file) as temporary:
+                np.save(temporary, stored.cpu().numpy())

@@ -1,4 +1,4 @@
-"""What can be known of the training images of a model of format 1, which has no `ImageHistory`."""
+"""Recovering which images a run of format 1 trained on. Later formats store that as an `ImageHistory`."""
 
 import os
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from anysize.data.open import open_dataset
 from anysize.errors import InputError
 from anysize.formats.settings import DataSettings
 from anysize.plan.plan import Plan
-from anysize.training.state import DataImage
+from anysize.training.state import list_images
 
 Checksums = dict[str, tuple[int, int]]
 """The size and CRC of each image and label file, by its path below the data's folder."""
@@ -38,7 +38,10 @@ def current_checksums(dataset: Dataset) -> Checksums:
 
 
 def history_from_state(state: Mapping[str, Any]) -> ImageHistory | None:
-    """A checkpoint lists the sorted training images and then the validation images. None if the boundary is unclear."""
+    """Read the history from a checkpoint, which lists the sorted training images and then the validation images.
+
+    The result is None if the boundary between the two lists cannot be found.
+    """
     names = list(state.get("files", {}))
     digests = [short_digest(*checksum) for checksum in islice(stored_checksums(state).values(), len(names))]
     first_val = _first_validation_image(names)
@@ -48,7 +51,7 @@ def history_from_state(state: Mapping[str, Any]) -> ImageHistory | None:
 
 
 def history_of_all(checksums: Checksums) -> ImageHistory:
-    """The safe assumption where the sides are unknown: every image was trained on."""
+    """Assume that every image was trained on, which is the safe choice where the split is unknown."""
     return ImageHistory(trained=pack(short_digest(*checksum) for checksum in checksums.values()), has_checksums=True)
 
 
@@ -57,7 +60,7 @@ def _first_validation_image(names: list[str]) -> int | None:
     is_val = ["val" in map(canonical_split, words(str(path.parent))) for path in paths]
     if is_val and not is_val[0] and is_val[-1] and is_val == sorted(is_val):
         return is_val.index(True)
-    # Images with masks were sorted as text, and images with annotations folder by folder.
+    # The sorting starts again at the boundary. Images with masks were sorted as text, and others folder by folder.
     by_text = [index for index in range(1, len(names)) if names[index] < names[index - 1]]
     by_folder = [index for index in range(1, len(paths)) if paths[index] < paths[index - 1]]
     restarts = min(by_text, by_folder, key=len)
@@ -65,7 +68,7 @@ def _first_validation_image(names: list[str]) -> int | None:
 
 
 def history_from_data(plan: Plan, data: DataSettings) -> ImageHistory | None:
-    """Split `data` as the run did, if it is the run's data: it lies at the run's path, or has the run's statistics."""
+    """Split `data` as the run did, if it lies at the run's path or has the run's statistics. Otherwise return None."""
     if plan.data.group != "image" or data.path is None:
         return None
     try:
@@ -79,4 +82,4 @@ def history_from_data(plan: Plan, data: DataSettings) -> ImageHistory | None:
     )
     if not (is_same_path or is_same_data):
         return None
-    return ImageHistory().add(image.use for image in DataImage.list_of(dataset))
+    return ImageHistory().add(image.use for image in list_images(dataset))

@@ -1,109 +1,257 @@
-"""The training loop."""
+"""The training loop. Every rank runs it and keeps the same state. Only rank 0 reads the clock and writes files."""
 
 import time
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from anysize.cluster.group import Stopped
 from anysize.data.dataset import Dataset
 from anysize.data.lost_files import LostSplitError
+from anysize.distributed.world import World
 from anysize.errors import InputError
 from anysize.findings import ERRORS_IN_FULL, Finding, count, left_out
+from anysize.geometry import describe
 from anysize.models.network import Network
 from anysize.plan.files import WEIGHTS_FILE, load_weights, read_tensors, write_model, write_plan
+from anysize.plan.hardware import memory_errors
 from anysize.plan.keys import merged, nested
 from anysize.plan.plan import Plan
 from anysize.progress import bar, clock, say
 from anysize.tasks.base import Scores
 from anysize.training import run
-from anysize.training.budget import LONGEST_VALIDATION_SHARE, Budget
-from anysize.training.curves import Curves
-from anysize.training.launch import outline
+from anysize.training.batches import BatchLoader
 from anysize.training.optimiser import rate_factor
-from anysize.training.signals import Signals, deferred_signals
-from anysize.training.state import RunState, Validation
-from anysize.training.stepper import Stepper
-from anysize.training.team import Team
-from anysize.training.validation import RunScores, Validator, validation_predictor
+from anysize.training.signals import SignalGuard, Stopped
+from anysize.training.state import MAX_SCORING_SHARE, RunState, TrainingBudget, ValidationPoint
+from anysize.training.update import build_update
+from anysize.training.validation import RunScores, Validator
 
 _CHECKPOINT_SECONDS = 120
-_MOST_BAD_STEPS = 20
+_MAX_SKIPPED_IN_A_ROW = 20
 _REPORT_SECONDS = 0.5
-_TEST_MARGIN = 1.25
+_TEST_SLOWDOWN = 1.25
 """Test images take longer than validation images, which are in memory after their first pass."""
 
 
-class _Diverged(InputError):
+class _DivergedError(InputError):
     """The weights give no finite loss, so they must not replace the last checkpoint."""
 
 
 class Trainer:
-    """Trains `network` as `plan` says into `folder`, from `state` on. `started` is when the command began."""
+    """Trains `network` as `plan` says, from `state` on, and saves the run in `folder`.
+
+    `started` is rank 0's `time.monotonic()` when the command began.
+    """
 
     def __init__(
-        self, plan: Plan, dataset: Dataset, network: Network, team: Team, folder: Path, state: RunState, started: float
+        self,
+        world: World,
+        plan: Plan,
+        dataset: Dataset,
+        network: Network,
+        folder: Path,
+        state: RunState,
+        started: float,
     ) -> None:
-        self.plan, self._folder, self._state, self._team = plan, folder, state, team
-        self._dataset = dataset
-        self._origin = started - state.seconds
-        self._task = plan.bound_task()
-        self._stepper = Stepper(plan, dataset, network, team, folder)
-        self.update = self._stepper.update
-        team.group.order("compare", outline(dataset))
-        self._lost, self._lost_said = self._stepper.lost, 0
+        self.plan = plan
+        """The plan, with the thresholds that the best validation chose."""
+        self._world, self._dataset, self._network, self._folder, self._state = world, dataset, network, folder, state
+        self._run_started = started - state.seconds
+        self._score_name = plan.bound_task().score_name
+        self._device = world.select_device(plan.train.device)
+        self._loader = BatchLoader(plan, dataset, network, folder, self._device, world)
+        self._update = build_update(network, plan, self._device, world)
         self._validator = self._make_validator("val")
-        self._test_work = self._make_validator("test").work() if dataset.test else 0
-        self._test_findings: list[Finding] = []
-        self._budget = Budget(plan, self._stepper.epoch_length, state, lambda: self._validator.expected_seconds)
+        self._test_pixels = self._make_validator("test").pixels if dataset.test else 0
+        self._budget = TrainingBudget(plan, self._loader.epoch_length, state, lambda: self._validator.expected_seconds)
+        self._signals = SignalGuard(is_main=world.is_main)
         self._best_scores: Scores | None = None
-        self._bad_steps = 0
+        self._test_findings: list[Finding] = []
+        self._skipped_in_a_row = self._lost_reported = 0
         self._saved_at = time.monotonic()
 
     @property
     def findings(self) -> list[Finding]:
         """What has gone wrong with the data since the run began."""
-        return left_out(list(self._lost.errors.values())) + self._test_findings
+        return left_out(list(self._loader.lost.errors.values())) + self._test_findings
 
-    def _make_validator(self, split: str) -> Validator:
-        predictor = validation_predictor(self.plan, self.update.network, self._team)
-        return Validator(predictor, self._dataset, self._team.group, self._lost, split)
+    def restore(self, checkpoint: dict[str, Tensor]) -> None:
+        """Load the weights and the optimiser's state, and empty `checkpoint` to free its memory."""
+        self._update.load_state_dict(checkpoint)
+        checkpoint.clear()
 
     def train(self) -> RunScores:
-        """Run to the end of the budget. The network is left with the best weights, whose scores are returned."""
-        state, has_rehearsed = self._state, False
-        with self._stepper, deferred_signals() as signals:
+        """Train to the end of the budget. The network is left with the best weights, whose scores are returned."""
+        state, has_passed_check = self._state, False
+        with closing(self._loader), self._signals:
             try:
-                self._rehearse(signals)
-                has_rehearsed = True
-                with closing(Curves(self._folder / run.LOG_FOLDER, state.step + 1)) as curves:
-                    self._spend_budget(signals, curves)
+                self._run_sanity_check()
+                has_passed_check = True
+                self._run_loop()
             except Stopped:
                 self._save()
                 raise
             except Exception as error:
-                if has_rehearsed and not self._stepper.is_half_updated and not isinstance(error, _Diverged):
-                    self._save_after_error()
+                is_between_steps = not self._update.optimiser.has_stepped
+                if has_passed_check and is_between_steps and not isinstance(error, _DivergedError):
+                    # The cause may be a full disk or a failed GPU, and it is that error which the user must see.
+                    with suppress(Exception):
+                        self._save()
+                        say(f"The run is saved at step {state.step}, and --resume continues it.")
                 raise
-        self._stepper.clear()
+        if self._loader.cache is not None and self._world.is_main:
+            self._loader.cache.delete()
         if state.best is not None and state.best.step != state.step:
             self._load_best_weights()
-        if self._best_scores is None or self._dataset.test:
-            self._share_weights()
-            self._set_to_predict()
         scores = self._add_test_scores(self._best_scores or self._validator.score())
-        self._say_lost_files()
+        self._report_lost_files()
         return scores
 
-    def _save_after_error(self) -> None:
-        # The error may have been a full disk or a failed GPU. It is that error which the user must see.
-        with suppress(Exception):
-            self._save()
-            say(f"The run is saved at step {self._state.step}, and --resume continues it.")
+    def _run_sanity_check(self) -> None:
+        """Take a real step and score a tile before anything is written, and use the timings to plan the validations."""
+        state, budget, validator = self._state, self._budget, self._validator
+        if budget.steps:
+            state.done = min(max(state.done, state.step / budget.steps), 1)
+        if state.step == 0:
+            self._take_step()
+        with self._signals.interruptible():
+            validator.run_sanity_check()
+            if budget.seconds and validator.last_seconds < 0.03 * budget.seconds:
+                validator.run_sanity_check()  # The first pass had one-off costs, which would count for every image.
+        if budget.seconds and not state.validations:
+            state.validation_part = validator.part_that_fits(MAX_SCORING_SHARE * budget.seconds)
+        if state.validation_part is not None:
+            validator.limit(state.validation_part)
+            say("Scoring the whole validation split would take too much of --minutes, so a part of it is used.")
+        started = time.monotonic()
+        self._save()
+        budget.saving_seconds = 1.5 * self._world.seconds_since(started) + _REPORT_SECONDS
+        self._reserve_test_time()
+        budget.choose_validation_count(validator.pixels)
+
+    def _run_loop(self) -> None:
+        """Each action follows from the state alone, so a run that was stopped before a validation makes up for it."""
+        state, budget = self._state, self._budget
+        if state.done < 1 and self._loader.cache is not None:
+            with self._signals.interruptible():
+                left = budget.seconds - self._world.seconds_since(self._run_started)
+                self._loader.cache.fill(left / 2 if budget.seconds else None, self._world)
+        with ExitStack() as stack:
+            log = None
+            if self._world.is_main:
+                log = stack.enter_context(closing(run.TensorBoardLog(self._folder / run.LOG_FOLDER, state.step + 1)))
+            show = stack.enter_context(bar("Training"))
+            while not state.finished:
+                self._stop_if_signalled()
+                self._report_lost_files()
+                if budget.validation_is_due():
+                    values = {f"val/{self._score_name}": self._validate()}
+                else:
+                    values = {f"loss/{name}": loss for name, loss in self._take_step().items()}
+                    if self._checkpoint_is_due() and not budget.validation_is_due():
+                        self._save()
+                    show(state.done, self._describe_progress(), budget.seconds_left())
+                if log is not None:
+                    log.add(state.step, values)
+
+    def _stop_if_signalled(self) -> None:
+        """A signal to any rank stops rank 0, which saves the run and then ends the others."""
+        if any(self._world.all_gather(self._signals.received, in_step=True)) and self._world.is_main:
+            raise Stopped(self._signals.received)
+
+    def _take_step(self) -> dict[str, float]:
+        """Take one step and return its losses. A step that is not finite is skipped, and has none."""
+        state, train, optimiser = self._state, self.plan.train, self._update.optimiser
+        started = time.monotonic()
+        optimiser.freezes_norm_statistics = train.settle_norms is not None and state.done >= train.settle_norms
+        self._update.warm_up_norms(state.step)
+        # Seeding each step leaves no random state to be saved.
+        torch.manual_seed(int(np.random.default_rng([train.seed, 2, state.step, self._world.rank]).integers(1 << 62)))
+        batch = f"a batch of {train.batch} crops of {describe(self.plan.augment.crop)}"
+        with memory_errors(batch, "Lower train.batch (and raise train.accumulate), or set train.checkpointing=true."):
+            losses = self._update(self._loader.load(state.step), rate_factor(train, state.done))
+        now = time.monotonic()
+        state.seconds, step_seconds = self._world.broadcast((now - self._run_started, now - started))
+        state.step += 1
+        self._budget.advance(step_seconds)
+        optimiser.has_stepped = False
+        if losses is not None:
+            self._skipped_in_a_row = 0
+            state.add_loss(sum(losses.values()))
+            return losses
+        state.skipped_steps += 1
+        self._skipped_in_a_row += 1
+        if self._skipped_in_a_row >= _MAX_SKIPPED_IN_A_ROW:
+            cause = f"the loss was not finite for {self._skipped_in_a_row} steps in a row, up to step {state.step}"
+            raise _DivergedError(cause, "Lower train.lr, or use --set train.precision=fp32 or bf16.")
+        return {}
+
+    def _make_validator(self, split: str) -> Validator:
+        return Validator(split, self.plan, self._network, self._dataset, self._loader.lost, self._device, self._world)
+
+    def _validate(self) -> float:
+        """Score the current weights, save the run, and return the primary metric."""
+        state, records = self._state, self._validator.records
+        with self._signals.interruptible():
+            scores = self._validator.score()
+        self._reserve_test_time()
+        if self._validator.records is not records and state.best is not None:
+            self._score_best_again(state.best)
+        state.seconds = self._world.seconds_since(self._run_started)
+        is_best = self._record_validation(scores, state.step, state.seconds)
+        state.validated_at, state.finished = state.done, state.done >= 1
+        if state.finished and self._world.is_main:
+            # A report marks a finished run as complete, so that of an earlier, shorter budget must go.
+            (self._folder / run.REPORT_FILE).unlink(missing_ok=True)
+        self._save()
+        self._report_lost_files()
+        remark = ""
+        if scores.failure() is not None:
+            remark = " (the model does not work yet)"
+        elif is_best and scores.foreground_score() is not None:
+            remark = " (best)"
+        say(f"Step {state.step}, {clock(state.seconds)}: val {self._score_name} {scores.headline:.2f}{remark}")
+        if self._budget.plateau and not state.finished:
+            say("Validation has stopped improving, so the run ends early, after a short fall of the learning rate.")
+        return scores.headline
+
+    def _record_validation(self, scores: Scores, step: int, seconds: float) -> bool:
+        """Add the scores of the weights of `step` to the state. Return whether those weights are now the best."""
+        foreground = scores.foreground_score()
+        is_working = foreground is not None and scores.failure() is None
+        failed_score = None if is_working else foreground or 0.0
+        point = ValidationPoint(step=step, seconds=seconds, value=scores.headline, failed_score=failed_score)
+        self._state.validations.append(point)
+        if self._state.best is not point:
+            return False
+        self._best_scores = scores
+        self.plan = Plan.model_validate(merged(self.plan.model_dump(), nested(scores.calibration())))
+        return True
+
+    def _score_best_again(self, best: ValidationPoint) -> None:
+        """Score the best weights on the remaining validation images, after some were lost, and drop the old scores."""
+        state = self._state
+        current = {name: tensor.to("cpu", copy=True) for name, tensor in self._network.state_dict().items()}
+        try:
+            self._load_best_weights()
+            with self._signals.interruptible():
+                scores = self._validator.score()
+        finally:
+            self._network.load_state_dict(current)
+        state.earlier_validations += [point for point in state.validations if point is not best]
+        state.validations = []
+        self._record_validation(scores, best.step, best.seconds)
 
     def _load_best_weights(self) -> None:
-        load_weights(self.update.network, read_tensors(self._folder / WEIGHTS_FILE), self._folder / WEIGHTS_FILE)
+        path = self._folder / WEIGHTS_FILE
+        load_weights(self._network, self._world.broadcast(read_tensors(path) if self._world.is_main else None), path)
+
+    def _reserve_test_time(self) -> None:
+        expected = _TEST_SLOWDOWN * self._validator.seconds_per_pixel * self._test_pixels
+        self._budget.test_seconds = min(expected, MAX_SCORING_SHARE * self._budget.seconds)
 
     def _add_test_scores(self, validation: Scores) -> RunScores:
         """Score the test split once, with the weights and the thresholds that validation chose."""
@@ -111,15 +259,15 @@ class Trainer:
             return RunScores(validation)
         tester, part = self._make_validator("test"), None
         if self._budget.seconds:
-            tester.seconds_per_pixel = _TEST_MARGIN * self._validator.seconds_per_pixel
-            left = self._budget.seconds - (time.monotonic() - self._origin) - _REPORT_SECONDS
+            tester.seconds_per_pixel = _TEST_SLOWDOWN * self._validator.seconds_per_pixel
+            left = self._budget.seconds - self._world.seconds_since(self._run_started) - _REPORT_SECONDS
             if (part := tester.part_that_fits(max(left, self._budget.test_seconds))) is not None:
                 tester.limit(part)
         try:
             scores = tester.score()
         except InputError as error:
-            if self._team.size > 1 and not isinstance(error, LostSplitError):
-                raise  # The other processes are still in the middle of scoring.
+            if self._world.size > 1 and not isinstance(error, LostSplitError):
+                raise  # The other ranks did not get this error, and are still scoring.
             reason = error.cause
         else:
             if scores.foreground_score() is not None:
@@ -129,179 +277,45 @@ class Trainer:
         say(f"Warning: {self._test_findings[-1].message}")
         return RunScores(validation)
 
-    def _reserve_test_time(self) -> None:
-        if seconds := self._budget.seconds:
-            expected = _TEST_MARGIN * self._validator.seconds_per_pixel * self._test_work
-            self._budget.test_seconds = min(expected, LONGEST_VALIDATION_SHARE * seconds)
-
-    def _say_lost_files(self) -> None:
-        """Say each file once. After many, only the report names them."""
-        if len(self._lost.errors) == self._lost_said:
-            return
-        errors = list(self._lost.errors.values())
-        for error in errors[self._lost_said : ERRORS_IN_FULL]:
-            say(f"Left out from now on: {error.path}: {error.cause}.")
-        if self._lost_said <= ERRORS_IN_FULL < len(errors):
-            say(f"More than {count(ERRORS_IN_FULL, 'file')} can no longer be read. The report will list them all.")
-        self._lost_said = len(errors)
-
-    def _spend_budget(self, signals: Signals, curves: Curves) -> None:
-        """What comes next follows from the state alone, so a run that was stopped before a validation makes it up."""
-        state, budget = self._state, self._budget
-        if state.done < 1:
-            seconds = budget.seconds and budget.seconds_left() / 2
-            with signals.interrupting():
-                self._team.group.order("prepare", seconds)
-                self._stepper.prepare(seconds)
-        with bar("Training") as show:
-            while not state.finished:
-                signals.check()
-                self._say_lost_files()
-                if self._validation_is_due():
-                    curves.add(state.step, {f"val/{self._task.score_name}": self._validate(signals)})
-                    continue
-                losses = self._step()
-                curves.add(state.step, {f"loss/{name}": loss for name, loss in losses.items()})
-                if self._checkpoint_is_due() and not self._validation_is_due():
-                    self._save()
-                show(state.done, self._status(), budget.seconds_left())
-
-    def _validation_is_due(self) -> bool:
-        state = self._state
-        is_scored = bool(state.validations) and state.validations[-1].step == state.step
-        return state.done >= 1 or (not is_scored and self._budget.validation_is_due())
-
-    def _share_weights(self) -> None:
-        self._team.group.order("take_weights")
-        self._team.share_weights(self.update.modules())
-
-    def _set_to_predict(self) -> None:
-        self._team.group.order("set_to_predict")
-        self.update.network.eval()
-
-    def _rehearse(self, signals: Signals) -> None:
-        """One real step and the real validation path, before anything is written."""
-        state, budget = self._state, self._budget
-        if budget.steps:
-            state.done = min(max(state.done, state.step / budget.steps), 1)
-        self._share_weights()
-        if state.step == 0:
-            self._step()
-        self._set_to_predict()
-        with signals.interrupting():
-            self._validator.rehearse()
-            if budget.seconds and self._validator.last_seconds < 0.03 * budget.seconds:
-                self._validator.rehearse()  # the first pass had one-off costs, which would count for every image
-        if budget.seconds and not state.validations:
-            state.validation_part = self._validator.part_that_fits(LONGEST_VALIDATION_SHARE * budget.seconds)
-        if state.validation_part is not None:
-            self._validator.limit(state.validation_part)
-            say("Scoring the whole validation split would take too much of --minutes, so a part of it is used.")
-        before = time.monotonic()
-        self._save()
-        budget.closing_seconds = 1.5 * (time.monotonic() - before) + _REPORT_SECONDS
-        self._reserve_test_time()
-        budget.spread_validations(self._validator.work())
-
-    def _step(self) -> dict[str, float]:
-        state, train = self._state, self.plan.train
-        before = time.monotonic()
-        order = state.step, rate_factor(train, state.done), state.done
-        self._team.group.order("step", *order)
-        losses = self._stepper.step(*order)
-        state.step += 1
-        state.seconds = time.monotonic() - self._origin
-        self._budget.advance(time.monotonic() - before)
-        if losses is not None:
-            self._bad_steps = 0
-            state.add_loss(sum(losses.values()))
-            return losses
-        state.skipped_steps += 1
-        self._bad_steps += 1
-        if self._bad_steps >= _MOST_BAD_STEPS:
-            cause = f"the loss was not finite for {self._bad_steps} steps in a row, up to step {state.step}"
-            raise _Diverged(cause, "Lower train.lr, or use --set train.precision=fp32 or bf16.")
-        return {}
-
-    def _validate(self, signals: Signals) -> float:
-        state = self._state
-        self._set_to_predict()
-        records = self._validator.records
-        with signals.interrupting():
-            scores = self._validator.score()
-        self._reserve_test_time()
-        if self._validator.records is not records and state.best is not None:
-            self._score_best_again(state.best, signals)
-        state.seconds = time.monotonic() - self._origin
-        is_best = self._record_validation(scores, state.step, state.seconds)
-        state.validated_at, state.finished = state.done, state.done >= 1
-        if state.finished:
-            # A report marks a finished run as complete, so that of an earlier, shorter budget must go.
-            (self._folder / run.REPORT_FILE).unlink(missing_ok=True)
-        self._save()
-        self._say_lost_files()
-        remark = ""
-        if scores.failure() is not None:
-            remark = " (the model does not work yet)"
-        elif is_best and scores.foreground_score() is not None:
-            remark = " (best)"
-        say(f"Step {state.step}, {clock(state.seconds)}: val {self._task.score_name} {scores.headline:.2f}{remark}")
-        if self._budget.stall and not state.finished:
-            say("Validation has stalled, so the run ends early, after a short fall of the learning rate.")
-        return scores.headline
-
-    def _record_validation(self, scores: Scores, step: int, seconds: float) -> bool:
-        """Add the scores of the weights of `step` to the state. Return whether those weights are now the best."""
-        foreground = scores.foreground_score()
-        is_working = foreground is not None and scores.failure() is None
-        failed_score = None if is_working else foreground or 0.0
-        point = Validation(step=step, seconds=seconds, value=scores.headline, failed_score=failed_score)
-        self._state.validations.append(point)
-        if self._state.best is not point:
-            return False
-        self._best_scores = scores
-        self.plan = Plan.model_validate(merged(self.plan.model_dump(), nested(scores.calibration())))
-        return True
-
-    def _score_best_again(self, best: Validation, signals: Signals) -> None:
-        """After validation images are lost, the earlier scores cannot be compared with new ones."""
-        state, network = self._state, self.update.network
-        current = {name: tensor.to("cpu", copy=True) for name, tensor in network.state_dict().items()}
-        try:
-            self._load_best_weights()
-            self._share_weights()
-            with signals.interrupting():
-                scores = self._validator.score()
-        finally:
-            network.load_state_dict(current)
-        self._share_weights()
-        state.earlier_validations += [point for point in state.validations if point is not best]
-        state.validations = []
-        self._record_validation(scores, best.step, best.seconds)
-
     def _checkpoint_is_due(self) -> bool:
         if every := self.plan.train.checkpoint_every:
             return self._state.step % every == 0
         return time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS
 
     def _save(self) -> None:
-        """The checkpoint comes first. If a kill follows, the resumed run's first save writes the rest from it."""
-        state = self._state
-        state.seconds = time.monotonic() - self._origin
-        run.write_checkpoint(self._folder, self.update.state(), self.plan, state)
-        weights = self.update.network.state_dict()
-        if state.best is None or state.best.step == state.step:  # until there is a best, a run still opens as a model
+        """Save the run, on rank 0 only. This uses no collective, so it also works after another rank has died."""
+        if not self._world.is_main:
+            return
+        state, weights = self._state, self._network.state_dict()
+        # The checkpoint comes first. If a kill follows, the resumed run's first save writes the other files from it.
+        saved_state = state.model_copy(update={"seconds": time.monotonic() - self._run_started})
+        run.write_checkpoint(self._folder, self._update.state_dict(), self.plan, saved_state)
+        # Until there are best weights, the current ones are written, so that the run always opens as a model.
+        if state.best is None or state.best.step == state.step:
             write_model(self._folder, self.plan, weights)
         else:
             write_plan(self._folder, self.plan)
         write_model(self._folder / run.LAST_FOLDER, self.plan, weights)
         self._saved_at = time.monotonic()
 
-    def _status(self) -> str:
+    def _report_lost_files(self) -> None:
+        """Name each file that can no longer be read, once. If there are many, only the report lists the rest."""
+        if len(self._loader.lost.errors) == self._lost_reported:
+            return
+        errors = list(self._loader.lost.errors.values())
+        for error in errors[self._lost_reported : ERRORS_IN_FULL]:
+            say(f"Left out from now on: {error.path}: {error.cause}.")
+        if self._lost_reported <= ERRORS_IN_FULL < len(errors):
+            say(f"More than {count(ERRORS_IN_FULL, 'file')} can no longer be read. The report will list them all.")
+        self._lost_reported = len(errors)
+
+    def _describe_progress(self) -> str:
         state = self._state
-        recent = [point.value for point in state.losses[-10:]]
-        parts = [f"step {state.step}", f"loss {np.mean(recent):.3f}" if recent else ""]
+        parts = [f"step {state.step}"]
+        if state.losses:
+            parts.append(f"loss {np.mean([point.value for point in state.losses[-10:]]):.3f}")
         if state.best is not None and state.best.failed_score is None:
-            parts.append(f"best {self._task.score_name} {state.best.value:.1f}")
-        parts.append(f"{state.skipped_steps} steps skipped" if state.skipped_steps else "")
-        return "  ".join(filter(None, parts))
+            parts.append(f"best {self._score_name} {state.best.value:.1f}")
+        if state.skipped_steps:
+            parts.append(f"{state.skipped_steps} steps skipped")
+        return "  ".join(parts)

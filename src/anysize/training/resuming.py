@@ -1,6 +1,9 @@
-"""The settings and the budget with which a run goes on."""
+"""Resuming a run: which settings may change, what has changed in its data, and how much budget is left."""
 
-import math
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from anysize.data.dataset import Dataset
@@ -12,11 +15,19 @@ from anysize.plan.keys import BUDGETS, dotted, merged, validated
 from anysize.plan.means import measure_means
 from anysize.plan.plan import Plan
 from anysize.plan.planner import Request
-from anysize.training.state import RunState
+from anysize.data.history import ImageHistory
+from anysize.data.open import open_dataset
+from anysize.findings import Finding, count
+from anysize.geometry import Window
+from anysize.training import format1
+from anysize.training.state import DataImage, RunState, budget_steps, list_images
 
-_BUDGET = tuple(f"train.{name}" for name in BUDGETS)
-_MAY_CHANGE = (
-    *_BUDGET,
+_Changes = dict[str, set[str]]
+"""File names, by a description of what has happened to them."""
+
+
+_CHANGEABLE_KEYS = (
+    *(f"train.{name}" for name in BUDGETS),
     "data.path",
     "data.skip_unusable",
     "train.start_from",
@@ -33,18 +44,18 @@ _MAY_CHANGE = (
 )
 
 
-def resumed_plan(stored: Plan, request: Request) -> Plan:
-    """The run's own plan, with a new budget or place if one is asked for. Any other change is refused."""
+def update_plan(stored: Plan, request: Request) -> Plan:
+    """Return the stored plan with the requested changes. Those that would make it another run are refused."""
     remedy = "Leave that option out, or start a new run from these weights with --from."
     if request.model is not None and named_model(request.model).name != stored.model.name:
         raise InputError(f"the run trains {stored.model.name}, and cannot resume as {request.model}", remedy)
     plan = validated(Plan, merged(stored.model_dump(), request.overrides))
     if _budget(plan) != _budget(stored) and "train.patience" not in dotted(request.overrides):
-        # Else a run that stalled could never be trained further.
+        # Otherwise a run that ended on a plateau could never be trained further.
         plan = plan.model_copy(update={"train": plan.train.model_copy(update={"patience": None})})
     before, after = dotted(stored.model_dump(mode="json")), dotted(plan.model_dump(mode="json"))
     for key in sorted(before.keys() | after.keys()):
-        if key not in _MAY_CHANGE and not _same(before.get(key), after.get(key)):
+        if key not in _CHANGEABLE_KEYS and not _is_same_value(before.get(key), after.get(key)):
             raise InputError(f"the run has {key} = {before.get(key)}, and cannot resume with {after.get(key)}", remedy)
     then, now = (train.accumulate * train.processes for train in (stored.train, plan.train))
     if then != now:
@@ -60,9 +71,10 @@ def _budget(plan: Plan) -> tuple[float | None, ...]:
 
 
 def with_views_for_budget(plan: Plan, stored: Plan, dataset: Dataset) -> Plan:
-    """A larger budget gets more cached views, if their number was chosen. Else it would train long on a few images."""
-    cache, chosen = plan.train.cache, plan.is_automatic("train.cache.views") and is_foundation(plan.model)
-    if cache is None or not chosen or cache != stored.train.cache or _budget(plan) == _budget(stored):
+    """Return the plan with more cached views for a larger budget, unless the user set their number."""
+    cache = plan.train.cache
+    is_automatic = plan.is_automatic("train.cache.views") and is_foundation(plan.model)
+    if cache is None or not is_automatic or cache != stored.train.cache or _budget(plan) == _budget(stored):
         return plan
     sizes = [plan.data.working_size(record.size) for record in dataset.splits["train"]]
     choice = choose_view_count(plan.model, plan.train, plan.augment.crop, sizes, measure_means(plan.train))
@@ -72,8 +84,8 @@ def with_views_for_budget(plan: Plan, stored: Plan, dataset: Dataset) -> Plan:
     return plan.model_copy(update={"train": train, "reasons": plan.reasons | {"train.cache.views": choice.reason}})
 
 
-def _same(stored: Any, asked: Any) -> bool:
-    # Options of a model's parts are not typed here, and YAML reads 1e-3 as text.
+def _is_same_value(stored: Any, asked: Any) -> bool:
+    # The options of a model's parts are not validated yet, and YAML reads 1e-3 as text.
     try:
         return bool(stored == asked or float(stored) == float(asked))
     except (TypeError, ValueError):
@@ -81,13 +93,14 @@ def _same(stored: Any, asked: Any) -> bool:
 
 
 def apply_new_budget(state: RunState, stored: Plan, plan: Plan) -> None:
-    """Put the run at its place in a changed budget. A budget in steps finds its own place."""
+    """Work out how much of a changed budget the run has already spent."""
     if _budget(stored) != _budget(plan):
         state.finished = False
-        _find_place(state, plan)
+        _reset_share_done(state, plan)
 
 
-def _find_place(state: RunState, plan: Plan) -> None:
+def _reset_share_done(state: RunState, plan: Plan) -> None:
+    # For a budget in steps, the trainer derives the share from the step.
     minutes = plan.train.minutes
     state.done = min(state.seconds / (60 * minutes + state.budget_from_seconds), 1) if minutes else 0
     state.validated_at = min(state.validated_at, state.done)
@@ -95,13 +108,147 @@ def _find_place(state: RunState, plan: Plan) -> None:
 
 def renew_spent_budget(state: RunState, plan: Plan, dataset: Dataset) -> str | None:
     """Give a run whose data has changed its budget again if none is left, and return a sentence that says so."""
-    train, steps = plan.train, plan.train.steps
-    if train.epochs:
-        crops = Sampler(dataset, plan.data, plan.augment, plan.input, train.seed)
-        steps = math.ceil(train.epochs * crops.epoch_length / (train.batch * train.accumulate * train.processes))
+    train = plan.train
+    steps = budget_steps(plan, Sampler(dataset, plan.data, plan.augment, plan.input, train.seed).epoch_length)
     if state.done < 1 and not (steps and state.step >= state.budget_from_step + steps):
         return None
     state.finished, state.budget_from_step, state.budget_from_seconds = False, state.step, state.seconds
-    _find_place(state, plan)
+    _reset_share_done(state, plan)
     amount = f"{steps:,} more steps" if steps else f"up to {train.minutes:g} more minutes"
     return f"The run had spent its budget, so it gets the same again for the changed data: {amount}."
+
+
+def record_data(state: RunState, plan: Plan, images: list[DataImage]) -> Plan:
+    """Store the images in `state`, and return the plan with them added to its history."""
+    state.images, state.format1_checksums = images, {}
+    history = (plan.history or ImageHistory()).add(image.use for image in images)
+    return plan.model_copy(update={"history": history})
+
+
+def reopen_data(state: RunState, plan: Plan, folder: Path) -> tuple[Plan, Dataset, list[Finding]]:
+    """Open and record the data of the run in `folder`. The findings name what has changed. Other data is refused.
+
+    After a change the earlier scores are set aside, since they say nothing of the data as it is now.
+    """
+    if state.images:
+        sides = {image.name: image.split for image in state.images if image.region is None and image.split != "buffer"}
+        dataset = open_dataset(plan.data, task=plan.task, history=plan.history, sides=sides)
+        images = list_images(dataset)
+        changes = _compare(state.images, images, dataset, folder)
+    else:
+        plan, dataset, changes = _reopen_format1(state, plan, folder)
+        images = list_images(dataset)
+    _require_same_classes_and_bands(plan, dataset)
+    findings = [
+        Finding("warning", f"Since the run was saved, {change}: {count(len(names), 'file')}.", tuple(sorted(names)))
+        for change, names in changes.items()
+        if names
+    ]
+    if findings:
+        if state.validations:
+            message = f"The data changed at step {state.step}, so the best weights are chosen among those from then on."
+            findings.append(Finding("note", message))
+        state.earlier_validations += state.validations
+        state.validations, state.validation_part = [], None
+    elif state.validation_part is not None:
+        state.validation_part = _rename_part(state.validation_part, state.images, images)
+    return record_data(state, plan, images), dataset, findings
+
+
+def _rename_part(part: dict[str, Window], before: Sequence[DataImage], now: Sequence[DataImage]) -> dict[str, Window]:
+    """Return the part of the validation split that is scored, under the names that its images have now."""
+    new_names = {image.pixels: image.name for image in now}
+    unchanged = {(image.name, image.pixels) for image in now}
+    renamed = {image.name: new_names[image.pixels] for image in before if (image.name, image.pixels) not in unchanged}
+    return {renamed.get(name, name): region for name, region in part.items()}
+
+
+def _compare(before: Sequence[DataImage], now: Sequence[DataImage], dataset: Dataset, folder: Path) -> _Changes:
+    """Name the changed images. Two images are the same one if they have equal pixels, or else equal name and labels."""
+    gone, new = _unmatched(before, now), _unmatched(now, before)
+    by_pixels = {image.pixels: image for image in gone}
+    by_name = {(image.name, image.labels): image for image in gone}
+    relabelled, edited, moved, added, matched = set(), set(), set(), set(), set()
+    for image in new:
+        earlier = by_pixels.get(image.pixels) or by_name.get((image.name, image.labels))
+        if earlier is None:
+            added.add(image.name)
+            continue
+        matched.add(earlier.name)
+        if earlier.pixels != image.pixels:
+            edited.add(image.name)
+        elif earlier.labels != image.labels:
+            relabelled.add(image.name)
+        else:
+            moved.add(image.name)
+    count_before, count_now = (len({image.name for image in images}) for images in (before, now))
+    _require_same_data(count_now - len(added), min(count_before, count_now), dataset, folder)
+    return {
+        "images were added": added,
+        "images were removed": {image.name for image in gone} - matched,
+        "images were edited": edited,
+        "the labels of images have changed": relabelled,
+        "images have moved to another split": moved,
+    }
+
+
+def _unmatched(images: Sequence[DataImage], others: Sequence[DataImage]) -> list[DataImage]:
+    """Return the images that have no equal among the others. Their names are not compared."""
+    remaining = Counter(image[1:] for image in others)
+    unmatched = []
+    for image in images:
+        remaining[image[1:]] -= 1
+        if remaining[image[1:]] < 0:
+            unmatched.append(image)
+    return unmatched
+
+
+def _require_same_data(shared: int, smaller_count: int, dataset: Dataset, folder: Path) -> None:
+    """Data may grow or shrink by any amount, but most of the smaller of the two sets must be in the larger."""
+    if 2 * shared < smaller_count:
+        cause = (
+            f"is not the data that {folder} was trained on: {'few' if shared else 'none'} of the images are the same"
+        )
+        remedy = (
+            f"To fine-tune that model on it, replace --resume by --from {shlex.quote(str(folder))} and choose another "
+            "--out. To resume, name the run's data with --data FOLDER."
+        )
+        raise InputError(cause, remedy, dataset.root)
+
+
+def _reopen_format1(state: RunState, plan: Plan, folder: Path) -> tuple[Plan, Dataset, _Changes]:
+    """Open the data of a format 1 run. If it has changed, the images stay in the splits that the checkpoint shows."""
+    dataset = open_dataset(plan.data, task=plan.task)
+    before, now = state.format1_checksums, format1.current_checksums(dataset)
+    if not before or before == now:
+        return plan.model_copy(update={"history": None}), dataset, {}
+    if set(before.values()).isdisjoint(now.values()):
+        _require_same_data(0, 1, dataset, folder)
+    if plan.history is None and "val" not in dataset.found and len(now) > len(before):
+        plan = plan.model_copy(update={"history": format1.history_of_all(before)})
+    dataset = open_dataset(plan.data, task=plan.task, history=plan.history)
+    if plan.history is not None and Counter(before.values()) == Counter(now.values()):
+        return plan, dataset, {}
+    changes = {
+        "files were added": now.keys() - before.keys(),
+        "files were removed": before.keys() - now.keys(),
+        "files have changed": {name for name in before.keys() & now.keys() if before[name] != now[name]},
+    }
+    return plan, dataset, changes
+
+
+def _require_same_classes_and_bands(plan: Plan, dataset: Dataset) -> None:
+    found, spec = dataset.schema, dataset.survey.input
+    remedy = "Restore the data, or start a new run from these weights with --from."
+    if found.raw_values().tolist() != plan.labels.raw_values().tolist():
+        cause = (
+            f"has the mask values {found.raw_values().tolist()}, and the run had {plan.labels.raw_values().tolist()}"
+        )
+        raise InputError(cause, remedy, dataset.root)
+    if (spec.channels, spec.dtype) != (plan.input.channels, plan.input.dtype):
+        cause = (
+            f"has {spec.channels} bands of {spec.dtype}, and the run had {plan.input.channels} of {plan.input.dtype}"
+        )
+        raise InputError(cause, remedy, dataset.root)
+    if found.names != plan.labels.names and sorted(found.names) == sorted(plan.labels.names):
+        raise InputError(f"has the classes {found.names}, and the run had {plan.labels.names}", remedy, dataset.root)

@@ -1,8 +1,9 @@
-"""A run's folder: a model folder holding the best weights, with the last ones, logs and a checkpoint."""
+"""A run's folder. It is a model folder with the best weights, and also holds the last weights, logs and a checkpoint."""
 
 import json
 import math
 import os
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count, takewhile
@@ -15,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from anysize.errors import InputError
-from anysize.io.atomic import remove_leftovers, write_text
+from anysize.io.atomic import remove_leftovers, write_text, writing
 from anysize.plan.files import PLAN_FILE, check_version, migrate, read_tensors, write_tensors
 from anysize.plan.plan import Plan
 from anysize.plan.shareable import restore_local, shareable
@@ -31,22 +32,22 @@ _LOCK_FILE = ".lock"
 _DATA_KEY = "data_from_run"
 
 
-def numbered(first: Path) -> Iterator[Path]:
-    """`NAME`, `NAME-2`, `NAME-3` and so on."""
+def numbered_folders(first: Path) -> Iterator[Path]:
+    """Yield `NAME`, `NAME-2`, `NAME-3` and so on."""
     return (first if number == 1 else first.with_name(f"{first.name}-{number}") for number in count(1))
 
 
 def default_folder(name: str, *, resume: bool) -> Path:
-    """Of `runs/NAME`, `runs/NAME-2` and so on, the first that is free or, to resume, the last that was begun."""
-    folders = numbered(Path("runs") / name)
-    begun = takewhile(lambda folder: not is_free(folder) or (folder / _LOCK_FILE).exists(), folders)
-    if resume:
-        return [Path("runs") / name, *begun][-1]
-    return next(filter(is_free, folders))
+    """Return the first free folder of `runs/NAME`, `runs/NAME-2` and so on. To resume, return the last one begun."""
+    folders = numbered_folders(Path("runs") / name)
+    if not resume:
+        return next(filter(is_free, folders))
+    begun = list(takewhile(lambda folder: not is_free(folder) or (folder / _LOCK_FILE).exists(), folders))
+    return begun[-1] if begun else Path("runs") / name
 
 
 def is_free(folder: Path) -> bool:
-    """Whether a new run or model can go there without replacing anything."""
+    """Return whether a new run or model can go there without replacing anything."""
     return not folder.exists() or (folder.is_dir() and all(entry.name.startswith(".") for entry in folder.iterdir()))
 
 
@@ -59,20 +60,21 @@ def require_free(folder: Path) -> None:
     raise InputError(cause, "Choose another --out.", folder)
 
 
-class _InUse(InputError):
-    pass
+class _FolderInUseError(InputError):
+    """Another process holds the lock of a run's folder."""
 
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """Hold a run's folder against other processes. If nothing was written, it is left as it was found."""
+def lock_folder(folder: Path) -> Iterator[None]:
+    """Lock a run's folder against other runs. If nothing is written, the folder is left as it was found."""
     existed = folder.exists()
     lock = FileLock(folder / _LOCK_FILE, timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except Timeout:
-        raise _InUse("is in use by another run", "Wait for it, or choose another --out.", folder) from None
+        remedy = "Wait for it, or choose another --out."
+        raise _FolderInUseError("is in use by another run", remedy, folder) from None
     except NotImplementedError:
         say(f"The file system of {folder} has no locks, so nothing keeps a second run out of it.")
     except OSError as error:
@@ -82,7 +84,7 @@ def claimed(folder: Path) -> Iterator[None]:
     finally:
         with suppress(OSError):
             if is_free(folder):
-                (folder / _LOCK_FILE).unlink()  # while it is held, or it could be another's by then
+                (folder / _LOCK_FILE).unlink()  # After the release, it could be another run's lock.
         lock.release()
         with suppress(OSError):
             if not existed:
@@ -90,27 +92,27 @@ def claimed(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def claimed_run(out: Path | None, name: str, *, resume: bool) -> Iterator[Path]:
-    """Hold `out`, or a default folder. It is free or, with `resume`, may hold a checkpoint."""
+def lock_run_folder(out: Path | None, name: str, *, resume: bool) -> Iterator[Path]:
+    """Lock `out`, or else a default folder, and yield it. It is empty, except that with `resume` it may hold a run."""
     chosen = out or (default_folder(name, resume=True) if resume else None)
 
     def require_usable(folder: Path) -> None:
         if not (resume and (folder / CHECKPOINT_FILE).exists()):
             require_free(folder)
 
-    for folder in [chosen] if chosen else filter(is_free, numbered(Path("runs") / name)):
+    for folder in [chosen] if chosen else filter(is_free, numbered_folders(Path("runs") / name)):
         with ExitStack() as stack:
             if chosen:
-                require_usable(folder)  # so that no lock is put among a stranger's files
+                require_usable(folder)  # No lock file may be put among files that are not a run's.
             try:
-                stack.enter_context(claimed(folder))
-            except _InUse:
+                stack.enter_context(lock_folder(folder))
+            except _FolderInUseError:
                 if chosen:
                     raise
                 continue
             if not (chosen or is_free(folder)):
                 continue
-            require_usable(folder)  # a whole run may have passed since the first look
+            require_usable(folder)  # Another run may have started and ended before the lock was taken.
             _remove_half_written(folder)
             yield folder
             return
@@ -119,13 +121,13 @@ def claimed_run(out: Path | None, name: str, *, resume: bool) -> Iterator[Path]:
 def _remove_half_written(folder: Path) -> None:
     for inner in (folder, folder / LAST_FOLDER, folder / LOG_FOLDER):
         remove_leftovers(inner, math.inf)
-        for leftover in inner.glob(".tmp??????"):  # safetensors' own
+        for leftover in inner.glob(".tmp??????"):  # The temporary files of safetensors have these names.
             with suppress(OSError):
                 leftover.unlink()
 
 
 def write_checkpoint(folder: Path, tensors: dict[str, Tensor], plan: Plan, state: RunState) -> None:
-    """One file, so that plan, weights, optimiser and progress can never disagree."""
+    """Write the plan, the weights, the optimiser and the progress to one file, so that they can never disagree."""
     texts = {"plan": json.dumps(plan.model_dump()), "state": json.dumps(state.model_dump())}
     packed = {name: torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8) for name, text in texts.items()}
     write_tensors(folder / CHECKPOINT_FILE, tensors | packed, _relative_data_path(plan, folder))
@@ -136,7 +138,7 @@ def write_checkpoint(folder: Path, tensors: dict[str, Tensor], plan: Plan, state
 
 
 def _relative_data_path(plan: Plan, folder: Path) -> dict[str, str] | None:
-    """The way from the run to its data, which still holds when the two are moved together."""
+    """Return metadata with the path from the run to its data, which stays right if the two are moved together."""
     if plan.data.path is None or Path(plan.data.path).anchor != folder.resolve().anchor:
         return None
     return {_DATA_KEY: Path(os.path.relpath(plan.data.path, folder.resolve())).as_posix()}
@@ -160,20 +162,19 @@ def _decode(text: Tensor) -> Any:
 
 
 def _read_plan(folder: Path) -> Plan:
-    """A checkpoint's plan, with the place where its data lies now. The weights are not read."""
+    """Read a checkpoint's plan, with the path at which its data lies now. The weights are not read."""
     with safe_open(folder / CHECKPOINT_FILE, "pt") as file:
         settings, metadata = _decode(file.get_tensor("plan")), file.metadata() or {}
         check_version(settings, folder / CHECKPOINT_FILE)
         if "history" not in settings:
             settings["history"] = format1.history_from_state(_decode(file.get_tensor("state")))
-    settings["train"].setdefault("sync_norms", settings["train"]["devices"] == 1)  # older runs go on as they began
     if _DATA_KEY in metadata and (beside := (folder / metadata[_DATA_KEY]).resolve()).exists():
         settings["data"]["path"] = str(beside)
     return Plan.model_validate(migrate(settings))
 
 
 def with_local_settings(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """The settings of a model folder's plan, with the paths that only its run's checkpoint holds, if it has one."""
+    """Return the settings of a model folder's plan, with the local paths that only its run's checkpoint holds."""
     try:
         local = _read_plan(folder.resolve().parent if folder.resolve().name == LAST_FOLDER else folder)
     except (OSError, KeyError, ValueError, SafetensorError, InputError):
@@ -183,3 +184,33 @@ def with_local_settings(settings: dict[str, Any], folder: Path) -> dict[str, Any
     if "history" in settings and settings["history"] is None and local.history and local.history.has_checksums:
         restored["history"] = local.history.model_dump()
     return restored
+
+
+class TensorBoardLog:
+    """Writes curves for TensorBoard. They replace the points from `first_step` on that an earlier command logged.
+
+    Torch's SummaryWriter is not used, because its thread loses events in a kill and crashes on a full disk.
+    """
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        with writing(folder):
+            self._records = RecordWriter((folder / f"events.out.tfevents.{time.time():.6f}").open("wb", buffering=0))
+        self._write(first_step, file_version="brain.Event:2")
+        self._write(first_step, session_log={"status": "START"})
+
+    def add(self, step: int, values: dict[str, float]) -> None:
+        self._write(step, summary={"value": [{"tag": tag, "simple_value": value} for tag, value in values.items()]})
+
+    def close(self) -> None:
+        self._records.close()
+
+    def _write(self, step: int, **content: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        with suppress(OSError):  # If the disk is still full at the next checkpoint, that stops the run.
+            self._records.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
+
+
+numbered = numbered_folders  # MOVED

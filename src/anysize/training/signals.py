@@ -1,4 +1,4 @@
-"""Putting off Ctrl-C and SIGTERM until a run has been saved."""
+"""Postponing Ctrl-C and SIGTERM until the run has been saved."""
 
 import signal
 import threading
@@ -6,59 +6,71 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from anysize.cluster.group import Stopped
 from anysize.progress import say
 
 
-class Signals(list[int]):
-    """The first signal, once it has come."""
+class Stopped(KeyboardInterrupt):
+    """A rank received a signal. `number` is that signal, or None if another rank received it."""
 
-    may_interrupt = False
+    def __init__(self, number: int | None) -> None:
+        super().__init__()
+        self.number = number
 
-    def check(self) -> None:
-        if self:
-            raise Stopped(self[0])
+
+class SignalGuard:
+    """Records the first SIGINT or SIGTERM in `received` while it is entered. A second Ctrl-C acts at once.
+
+    Only the guard of the main process raises `Stopped`. The other ranks must live until that one has saved the run.
+    """
+
+    def __init__(self, *, is_main: bool) -> None:
+        self.received: int | None = None
+        self._is_main = is_main
+        self._is_interruptible = False
+        self._previous_handlers = {}
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                handler = signal.getsignal(number)
+                if handler not in (signal.SIG_IGN, None):
+                    self._previous_handlers[number] = handler
+
+    def __enter__(self) -> None:
+        for number in self._previous_handlers:
+            signal.signal(number, self._record)
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        for number, handler in self._previous_handlers.items():
+            signal.signal(number, handler)
+        if error_type is None:
+            self._raise_if_received()
 
     @contextmanager
-    def interrupting(self) -> Iterator[None]:
-        """Around work that changes no state and may take longer than a scheduler waits: a signal breaks it off."""
-        self.may_interrupt = True
+    def interruptible(self) -> Iterator[None]:
+        """Let a signal break off work that changes no state and may take longer than a scheduler waits."""
+        self._is_interruptible = True
         try:
-            self.check()
+            self._raise_if_received()
             yield
         finally:
-            self.may_interrupt = False
+            self._is_interruptible = False
+
+    def _raise_if_received(self) -> None:
+        if self._is_main and self.received is not None:
+            raise Stopped(self.received)
+
+    def _record(self, number: int, _: FrameType | None) -> None:
+        # SIGTERM stays postponed, because it often comes twice: from a scheduler and from a launcher.
+        if number == signal.SIGINT:
+            signal.signal(number, self._previous_handlers[signal.SIGINT])
+        if self.received is None:
+            self.received = number
+            if self._is_interruptible:
+                self._raise_if_received()
 
 
 @contextmanager
-def deferred_signals() -> Iterator[Signals]:
-    """A signal is noted, and raised as `Stopped` by `check` or when the block ends. A second Ctrl-C acts at once."""
-    received = Signals()
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.getsignal(number) for number in numbers}
-    previous = {number: handler for number, handler in previous.items() if handler not in (signal.SIG_IGN, None)}
-
-    def note(number: int, _: FrameType | None) -> None:
-        if number == signal.SIGINT:  # SIGTERM often comes twice, from a scheduler and from a launcher
-            signal.signal(number, previous[signal.SIGINT])
-        if not received:
-            received.append(number)
-            if received.may_interrupt:
-                received.check()
-
-    for number in previous:
-        signal.signal(number, note)
-    try:
-        yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-    received.check()
-
-
-@contextmanager
-def delivered_signals() -> Iterator[None]:
-    """Around all of a run, so that a signal which was put off acts once everything has been let go."""
+def deliver_postponed_signal() -> Iterator[None]:
+    """Raise the signal that stopped a run again, once the block has released its locks and processes."""
     try:
         yield
         return

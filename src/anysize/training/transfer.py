@@ -1,4 +1,4 @@
-"""Starting from another model's weights, whose classes or bands may differ."""
+"""A new run's initial weights: random, pretrained, or those of another model whose classes or bands may differ."""
 
 from pathlib import Path
 
@@ -9,20 +9,39 @@ from anysize.errors import InputError
 from anysize.models.build import build_network
 from anysize.models.network import Network
 from anysize.models.pretrained import adapt_stem
-from anysize.plan.files import WEIGHTS_FILE, read_plan, read_tensors
+from anysize.plan.files import WEIGHTS_FILE, network_for, read_plan, read_tensors
 from anysize.plan.plan import Plan
+from anysize.plan.shareable import LOCAL
+from anysize.progress import say
 
 
-def _with_bands(weight: Tensor, like: Tensor, old_bands: int, new_bands: int) -> Tensor | None:
-    """A convolution's weight for other bands, if its last input channels are the image's; else None."""
+def initialise_network(plan: Plan) -> Network:
+    """Build the plan's network, with the weights that training starts from."""
+    if plan.train.start_from == LOCAL:
+        cause = "the plan was fine-tuned from a model on another machine, and does not say where that model lies"
+        raise InputError(cause, "Name it with --from MODEL, or do without it with --set train.start_from=none.")
+    if plan.model.pretrained == LOCAL:
+        cause = "the plan started from a file of pretrained weights, and does not say where that file lies"
+        raise InputError(cause, "Name it with --set model.pretrained=FILE, or do without it with --no-pretrained.")
+    torch.manual_seed(plan.train.seed)
+    network = network_for(plan)
+    if plan.train.start_from is not None:
+        say(transfer_weights(network, plan, Path(plan.train.start_from).expanduser()))
+    elif plan.model.pretrained is not None:
+        network.backbone.load_pretrained(plan.model.pretrained)
+    return network
+
+
+def _adapt_bands(weight: Tensor, like: Tensor, old_bands: int, new_bands: int) -> Tensor | None:
+    """Adapt a convolution whose last input channels are the image's bands to the shape of `like`, or return None."""
     others = like.shape[1] - new_bands if like.ndim == 4 else -1
     if others < 0 or weight.shape != (like.shape[0], others + old_bands, *like.shape[2:]):
         return None
     return torch.cat([weight[:, :others], adapt_stem(weight[:, others:], new_bands)], dim=1)
 
 
-def _with_classes(weight: Tensor, like: Tensor, old_names: list[str], new_names: list[str]) -> Tensor | None:
-    """A classifier's rows for other classes: kept by name, as is a last row for "no object". None if it cannot be."""
+def _adapt_classes(weight: Tensor, like: Tensor, old_names: list[str], new_names: list[str]) -> Tensor | None:
+    """Copy a classifier's rows into `like` by class name, with any "no object" row. Return None if it does not fit."""
     if weight.shape != (len(like) - len(new_names) + len(old_names), *like.shape[1:]):
         return None
     result = like.clone()
@@ -38,25 +57,25 @@ def transfer_weights(network: Network, plan: Plan, folder: Path) -> str:
     source, weights = read_plan(folder), read_tensors(folder / WEIGHTS_FILE)
     old_names, new_names = source.labels.names, plan.labels.names
     if source.labels.raw_values().tolist() == plan.labels.raw_values().tolist() and not {*old_names} & {*new_names}:
-        old_names = new_names  # the same values under other names, as when masks come without a list of names
+        old_names = new_names  # Only the names differ, as when masks come without a list of names.
     state = network.state_dict()
     # The tensors that depend on the classes are those whose shape changes with their count.
     other_count = build_network(plan.model, plan.input.channels, len(new_names) + 1).state_dict()
-    fitted = {}
+    loaded = {}
     for name in state.keys() & weights.keys():
         weight: Tensor | None = weights[name]
         if other_count[name].shape != state[name].shape:
-            weight = _with_classes(weights[name], state[name], old_names, new_names)
+            weight = _adapt_classes(weights[name], state[name], old_names, new_names)
         elif weights[name].shape != state[name].shape:
-            weight = _with_bands(weights[name], state[name], source.input.channels, plan.input.channels)
+            weight = _adapt_bands(weights[name], state[name], source.input.channels, plan.input.channels)
         if weight is not None:
-            fitted[name] = weight
-    if unfit := sorted(name for name in state.keys() - fitted.keys() if name.startswith("backbone.")):
-        cause = f"holds a {source.model.name}, whose backbone does not fit {plan.model.name} (first: {unfit[0]})"
-        raise InputError(cause, "Leave out --model and the config, so that its own architecture is used.", folder)
-    network.load_state_dict(state | fitted)
+            loaded[name] = weight
+    if missing := sorted(name for name in state.keys() - loaded.keys() if name.startswith("backbone.")):
+        cause = f"holds a {source.model.name}, whose backbone does not fit {plan.model.name} (first: {missing[0]})"
+        raise InputError(cause, "Leave out --model and the config, so that its architecture is used.", folder)
+    network.load_state_dict(state | loaded)
     shared = len({*old_names} & {*new_names})
-    parts = [f"{len(fitted)} of {len(state)} tensors", f"the outputs of {shared} of {len(new_names)} classes"]
+    parts = [f"{len(loaded)} of {len(state)} tensors", f"the outputs of {shared} of {len(new_names)} classes"]
     if source.input.channels != plan.input.channels:
         parts.append(f"its stem adapted from {source.input.channels} bands to {plan.input.channels}")
     return f"Starting from {folder}: {', '.join(parts)}."

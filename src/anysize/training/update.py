@@ -1,70 +1,190 @@
-"""One optimiser step. The loop knows nothing of losses, precision or devices: it only calls an update."""
+"""Updating a network on the batches of one step, with its supervised losses alone or also against discriminators."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from anysize.distributed.world import World
+from anysize.errors import InputError
 from anysize.inference.predictor import place
+from anysize.inference.tuned import is_3x3, is_tunable
+from anysize.models.heads.dense import DenseHead
+from anysize.models.layers import BatchNorm
 from anysize.models.network import Network
+from anysize.ops.tuning import emulate_half_precision
+from anysize.ops.winograd import conv3x3
 from anysize.plan.plan import Plan
-from anysize.training.learner import Learner
-from anysize.training.team import Team
+from anysize.training.batches import Batch
+from anysize.training.optimiser import ModuleOptimiser, select_prefix
 
-Batch = tuple[Tensor, Any] | tuple[Tensor, Any, list[Tensor]]
-"""Images (N, C, H, W), the task's targets and, if they are cached, the frozen backbone's maps."""
+_DISCRIMINATOR_PREFIX = "discriminators/"
+_MIN_SYNCED_BATCH = 4
+"""In a smaller total batch, SyncBatchNorm would normalise a globally pooled branch over too few values."""
 
 
 class SupervisedUpdate:
-    def __init__(self, network: Network, plan: Plan, team: Team) -> None:
-        self.network = place(network, team.device)
+    """Moves `network` to `device`, and trains it on the losses of the plan's method."""
+
+    def __init__(self, network: Network, plan: Plan, device: torch.device, world: World) -> None:
+        self.network, self._device = place(network, device), device
         self._method = plan.bound_task().method
         network.backbone.set_checkpointing(plan.train.checkpointing)
-        self._learner = Learner(network, plan.train, team)
+        self.optimiser = ModuleOptimiser(network, plan.train, device, world)
+        self._replacements: dict[nn.Module, nn.Module] = {}
+        if device.type == "cpu" and is_tunable(network):
+            self._replacements = {conv: _WinogradConv2d(conv) for conv in network.modules() if is_3x3(conv)}
+        has_enough_values = plan.train.batch * world.size >= _MIN_SYNCED_BATCH
+        if device.type == "cuda" and world.size > 1 and plan.train.sync_norms and has_enough_values:
+            self._replacements = make_sync_batch_norms(network, world.tensor_group(device))
+        self._momenta: dict[Any, float] = {}
+        if plan.train.start_from is None:
+            for layer in network.modules():
+                if isinstance(layer, nn.BatchNorm2d) and layer.momentum:
+                    self._momenta[self._replacements.get(layer, layer)] = layer.momentum
 
-    def __call__(self, batches: Sequence[Batch], rate_factor: float) -> dict[str, float] | None:
+    def __call__(self, batches: Sequence[Batch], lr_factor: float) -> dict[str, float] | None:
         """Take one step on the batches' mean gradient and return the losses, or None if they were not finite."""
-        return self._learner.step([partial(self._objective, batch) for batch in batches], rate_factor)
+        with (
+            emulate_half_precision(self._device, self.optimiser.dtype),
+            replace_layers(self.network, self._replacements),
+        ):
+            return self._step(batches, lr_factor)
 
-    @property
-    def has_updated(self) -> bool:
-        """Whether the latest step came as far as changing the network's weights."""
-        return self._learner.has_updated
-
-    def settle_norms(self, settled: bool) -> None:
-        """Whether the coming steps use the network's running statistics, and leave them as they are."""
-        self._learner.norms_are_settled = settled
-
-    def _objective(self, batch: Batch) -> dict[str, Tensor]:
-        images, *rest = self._learner.fabric.to_device(batch)
-        return self.losses(images.contiguous(memory_format=torch.channels_last), *rest)
+    def warm_up_norms(self, step: int) -> None:
+        """Make BatchNorm keep a plain mean in the first steps. Its initial statistics would spoil a short run."""
+        for layer, momentum in self._momenta.items():
+            layer.momentum = max(momentum, 1 / (step + 1))
 
     def losses(self, images: Tensor, targets: Any, cached: list[Tensor] | None = None) -> dict[str, Tensor]:
-        """What the network minimises on one batch."""
+        """Return what the network minimises on one batch of images (N, C, H, W)."""
         return self._method.losses(self.network, images, targets, cached)
 
-    def modules(self) -> list[nn.Module]:
-        """All that is trained."""
-        return [self.network]
+    def state_dict(self) -> dict[str, Tensor]:
+        return self.optimiser.state_dict()
 
-    def state(self) -> dict[str, Tensor]:
-        """Everything that the next step depends on."""
-        return self._learner.state()
+    def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
+        self.optimiser.load_state_dict(tensors)
 
-    def restore(self, tensors: dict[str, Tensor]) -> None:
-        self._learner.restore(tensors)
+    def _step(self, batches: Sequence[Batch], lr_factor: float) -> dict[str, float] | None:
+        def compute_losses(batch: Batch) -> dict[str, Tensor]:
+            images, *rest = _to_device(batch, self._device)
+            return self.losses(images.contiguous(memory_format=torch.channels_last), *rest)
+
+        return self.optimiser.step([partial(compute_losses, batch) for batch in batches], lr_factor)
 
 
-def build_update(network: Network, plan: Plan, team: Team) -> SupervisedUpdate:
-    kind = SupervisedUpdate
-    if plan.train.adversarial:
-        # It brings in torchvision, which other runs need not wait for.
-        from anysize.training.adversarial import AdversarialUpdate
+class AdversarialUpdate(SupervisedUpdate):
+    """Trains Mask R-CNN against discriminators. One forward pass serves the network's step and then theirs.
 
-        kind = AdversarialUpdate
-    update = kind(network, plan, team)
-    if plan.train.sync_norms:
-        team.share_norms(update.modules())
-    return update
+    The discriminators are stored in the checkpoint, and are no part of the model. Only the network's losses are logged.
+    """
+
+    def __init__(self, network: Network, plan: Plan, device: torch.device, world: World) -> None:
+        # These load torchvision, which other runs need not wait for.
+        from anysize.models.heads.maskrcnn.discriminators import Discriminators, Evidence
+        from anysize.models.heads.maskrcnn.head import MaskRCNNHead
+
+        head, settings = network.head, plan.train.discriminators
+        if not isinstance(head, MaskRCNNHead):
+            cause = f"--adversarial judges Mask R-CNN's boxes and masks, and the model is {plan.model.name}"
+            raise InputError(cause, "Leave it out, or train on objects with --model maskrcnn.")
+        super().__init__(network, plan, device, world)
+        self._head = head
+        self._make_inputs = lambda roi_outputs: Evidence.of(roi_outputs, settings.regions)
+        self._pending_inputs: list[Evidence] = []
+        width = settings.width or max(head.width // 4, 1)
+        self.discriminators = Discriminators(
+            head.width, head.mask_size, width, settings.mask_weight, settings.box_weight
+        )
+        self.discriminators.to(device=device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        train = plan.train.model_copy(update={"lr": plan.train.lr * settings.lr})
+        self._discriminator_optimiser = ModuleOptimiser(self.discriminators, train, device, world)
+
+    def losses(self, images: Tensor, targets: Any, cached: list[Tensor] | None = None) -> dict[str, Tensor]:
+        features = self.network.features(images, cached)
+        losses, roi_outputs = self._head.attempt(features, images, targets, self.network.loss)
+        inputs = self._make_inputs(roi_outputs)
+        self._pending_inputs.append(inputs.detached())
+        return losses | self.discriminators.network_losses(inputs)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        tensors = self._discriminator_optimiser.state_dict()
+        return super().state_dict() | {_DISCRIMINATOR_PREFIX + name: tensor for name, tensor in tensors.items()}
+
+    def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
+        super().load_state_dict(tensors)
+        self._discriminator_optimiser.load_state_dict(select_prefix(tensors, _DISCRIMINATOR_PREFIX))
+
+    def _step(self, batches: Sequence[Batch], lr_factor: float) -> dict[str, float] | None:
+        self.discriminators.requires_grad_(False)
+        losses = super()._step(batches, lr_factor)
+        self.discriminators.requires_grad_(True)
+        pending, self._pending_inputs = self._pending_inputs, []
+        if losses is not None:
+            functions = [partial(self.discriminators.own_losses, inputs) for inputs in pending]
+            self._discriminator_optimiser.step(functions, lr_factor)
+        return losses
+
+
+def build_update(network: Network, plan: Plan, device: torch.device, world: World | None = None) -> SupervisedUpdate:
+    kind = AdversarialUpdate if plan.train.adversarial else SupervisedUpdate
+    return kind(network, plan, device, world or World())
+
+
+def _to_device(value: Any, device: torch.device) -> Any:
+    """Move the tensors in nested lists and tuples, named or not."""
+    if isinstance(value, Tensor):
+        return value.to(device, non_blocking=device.type == "cuda")
+    if not isinstance(value, list | tuple):
+        return value
+    moved = [_to_device(item, device) for item in value]
+    return type(value)(*moved) if hasattr(value, "_fields") else type(value)(moved)
+
+
+class _WinogradConv2d(nn.Conv2d):
+    """Shares a 3x3 convolution's parameters, and takes about half its time on a CPU where the kernel suits them."""
+
+    def __init__(self, conv: Any) -> None:
+        super().__init__(conv.in_channels, conv.out_channels, 3, padding=1, device="meta")
+        self.weight, self.bias = conv.weight, conv.bias
+
+    def forward(self, input: Tensor) -> Tensor:
+        return conv3x3(input, self.weight, self.bias)
+
+
+def make_sync_batch_norms(network: Network, process_group: Any) -> dict[nn.Module, nn.Module]:
+    """Return a SyncBatchNorm with the same parameters and buffers for each BatchNorm layer that can have one.
+
+    Every rank must run such a layer in every step, forwards and backwards. What a detection head runs depends on the
+    objects in the batch, so there only the backbone is converted. Frozen layers and unknown subclasses are left alone.
+    """
+    # timm's converter keeps the activation that its BatchNormAct2d includes. Torch's converter would drop it.
+    from timm.layers import BatchNormAct2d, convert_sync_batchnorm
+
+    kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, BatchNorm, BatchNormAct2d)
+    network.train()
+    part = network if isinstance(network.head, DenseHead) else network.backbone
+    layers = [layer for layer in part.modules() if type(layer) in kinds and layer.training]
+    return {layer: convert_sync_batchnorm(layer, process_group) for layer in layers}
+
+
+@contextmanager
+def replace_layers(network: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> Iterator[None]:
+    """Swap layers for the duration of a training step. Prediction, saving and the caller see only the originals."""
+    places = [
+        (parent, name, layer)
+        for parent in network.modules()
+        for name, layer in parent.named_children()
+        if layer in replacements
+    ]
+    try:
+        for parent, name, layer in places:
+            setattr(parent, name, replacements[layer])
+        yield
+    finally:
+        for parent, name, layer in places:
+            setattr(parent, name, layer)

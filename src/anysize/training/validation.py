@@ -1,15 +1,16 @@
-"""Scoring during a run: the real prediction path, on as much of a split as the budget allows."""
+"""Scoring during a run, through the real prediction path, on as much of a split as the budget allows."""
 
 import math
 import time
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
-from anysize.cluster.group import Group
 from anysize.data.dataset import Dataset, Record
 from anysize.data.lost_files import LostFiles
 from anysize.data.sampling import RESTORE_AND_RESUME
+from anysize.distributed.world import World
 from anysize.geometry import Window
 from anysize.geometry.resize import scaled
 from anysize.inference.evaluation import score_records
@@ -17,9 +18,8 @@ from anysize.inference.predictor import Predictor
 from anysize.models.network import Network
 from anysize.plan.plan import Plan
 from anysize.tasks.base import Scores
-from anysize.training.team import Team
 
-_FEWEST_IMAGES = 3
+_MIN_IMAGES = 3
 
 
 @dataclass(frozen=True)
@@ -31,108 +31,119 @@ class RunScores:
     test_is_partial: bool = False
 
 
-def _middle(record: Record, share: float) -> Record:
-    """The record, limited to the middle `share` of its region's area."""
-    region = record.region
-    height, width = scaled(region.size, math.sqrt(share))
-    middle = Window(
-        region.top + (region.height - height) // 2, region.left + (region.width - width) // 2, height, width
-    )
-    return replace(record, region=middle)
-
-
-def validation_predictor(plan: Plan, network: Network, team: Team) -> Predictor:
-    inference = plan.inference.model_copy(update={"precision": plan.train.precision})
-    return Predictor(
-        plan.model_copy(update={"inference": inference}), network, team.device, processes=team.group.seat.devices
-    )
-
-
 class Validator:
-    """Scores the split `val`, on which it also chooses thresholds, or `test`, with the thresholds of the plan."""
+    """Scores the split `val`, on which it also chooses thresholds, or `test`, with the thresholds of the plan.
+
+    Every rank has one, and they all hold the same records and the same timings.
+    """
 
     def __init__(
-        self, predictor: Predictor, dataset: Dataset, group: Group, lost: LostFiles, split: str = "val"
+        self,
+        split: str,
+        plan: Plan,
+        network: Network,
+        dataset: Dataset,
+        lost: LostFiles,
+        device: torch.device,
+        world: World,
     ) -> None:
-        self._predictor, self._dataset, self._group, self._lost, self._split = predictor, dataset, group, lost, split
-        self._whole_split = self.records = dataset.test if split == "test" else dataset.splits[split]
+        inference = plan.inference.model_copy(update={"precision": plan.train.precision})
+        plan = plan.model_copy(update={"inference": inference})
+        self._predictor = Predictor(plan, network, device, processes=world.info.devices)
+        self._split, self._network, self._dataset, self._lost, self._world = split, network, dataset, lost, world
+        self._whole_split = dataset.test if split == "test" else dataset.splits[split]
         self.seconds_per_pixel = self.last_seconds = 0.0
-        self._work = self.work()
-
-    def work(self, records: list[Record] | None = None) -> int:
-        """Pixels that go through the network."""
-        return sum(self._predictor.work(record.size, record.region) for record in records or self.records)
+        self._set_records(self._whole_split)
 
     @property
     def expected_seconds(self) -> float:
-        return self.seconds_per_pixel * self._work
-
-    def _timed(self, records: list[Record]) -> Scores | None:
-        """Score the records, and drop from the split those that cannot be read. None if none of them can."""
-        started, lost = time.monotonic(), self._lost
-        scores = score_records(
-            self._predictor, self._dataset, records, lost, calibrate=self._split == "val", group=self._group
-        )
-        lost.require_most_of(self._split, RESTORE_AND_RESUME)
-        if scores is not None:
-            self.last_seconds = time.monotonic() - started
-            self.seconds_per_pixel = self.last_seconds / self.work([one for one in records if one not in lost])
-        self._drop_lost()
-        return scores
-
-    def _drop_lost(self) -> None:
-        """If all of the part that was being scored is lost, another part that takes as long replaces it."""
-        seconds, readable = self.expected_seconds, [record for record in self.records if record not in self._lost]
-        if len(readable) == len(self.records):
-            return
-        self.records = readable or [record for record in self._whole_split if record not in self._lost]
-        self._work = self.work()
-        if not readable and (part := self.part_that_fits(seconds)) is not None:
-            self.limit(part)
-
-    def rehearse(self) -> None:
-        """Score about a tile of the largest image: whatever would fail hours in fails now, and the time is learnt."""
-        scores = None
-        while scores is None:
-            scores = self._timed([self._corner_of_largest()] * self._group.size)
-
-    def _corner_of_largest(self) -> Record:
-        record = max(self.records, key=lambda record: record.region.area)
-        plan = self._predictor.plan
-        working = plan.data.working_size(record.size)
-        height, width = (
-            max(tile * side // worked, 1)
-            for tile, side, worked in zip(plan.inference.tile, record.size, working, strict=True)
-        )
-        whole = record.region
-        corner = whole._replace(height=height, width=width) if whole.area > 4 * height * width else whole
-        return replace(record, region=corner.intersect(whole))
+        return self.seconds_per_pixel * self.pixels
 
     def score(self) -> Scores:
         scores = None
         while scores is None:
-            scores = self._timed(self.records)
+            scores = self._score_and_time(self.records)
         return scores
 
+    def run_sanity_check(self) -> None:
+        """Score about one tile of the largest image on each rank, to find errors early and to measure the speed."""
+        scores = None
+        while scores is None:
+            scores = self._score_and_time([self._corner_of_largest()] * self._world.size)
+
     def part_that_fits(self, seconds: float) -> dict[str, Window] | None:
-        """Evenly spread images, or their middles, that can be scored in `seconds`; None if all of them can."""
+        """Choose evenly spread images, or their centres, that can be scored in `seconds`. None means that all can."""
         if self.expected_seconds <= seconds:
             return None
-        records, share = self.records, 1.0
+        chosen, share, total = self.records, 1.0, len(self.records)
         for _ in range(40):
             share *= 0.85
-            count = max(round(share * len(self.records)), min(_FEWEST_IMAGES, len(self.records)))
-            if share * self._work < self.work([_middle(record, 1e-9) for record in records]):
-                count = min(count, max(len(records) - 1, 1))  # even one tile of each is too much
-            picks = ((np.arange(count) + 0.5) * len(self.records) / count).astype(int)
-            records = [_middle(self.records[pick], min(share * len(self.records) / count, 1)) for pick in picks]
-            if self.work(records) * self.seconds_per_pixel <= seconds:
+            count = max(round(share * total), min(_MIN_IMAGES, total))
+            if share * self.pixels < self._count_pixels([_crop_centre(record, 1e-9) for record in chosen]):
+                count = min(count, max(len(chosen) - 1, 1))  # Even one tile of each image is too much.
+            indices = ((np.arange(count) + 0.5) * total / count).astype(int)
+            chosen = [_crop_centre(self.records[index], min(share * total / count, 1)) for index in indices]
+            if self._count_pixels(chosen) * self.seconds_per_pixel <= seconds:
                 break
-        if self.work(records) >= self._work:
+        if self._count_pixels(chosen) >= self.pixels:
             return None
-        return {record.name: record.region for record in records}
+        return {record.name: record.region for record in chosen}
 
     def limit(self, part: dict[str, Window]) -> None:
+        """From now on, score only these regions, which are given by image name."""
         kept = [replace(record, region=part[record.name]) for record in self.records if record.name in part]
-        self.records = kept or self.records
-        self._work = self.work()
+        self._set_records(kept or self.records)
+
+    def _set_records(self, records: list[Record]) -> None:
+        self.records = records
+        self.pixels = self._count_pixels(records)
+        """How many pixels go through the network to score `records`."""
+
+    def _count_pixels(self, records: list[Record]) -> int:
+        return sum(self._predictor.work(record.size, record.region) for record in records)
+
+    def _score_and_time(self, records: list[Record]) -> Scores | None:
+        """Score the records, and drop those that cannot be read from the split. Return None if none can be read."""
+        world, started = self._world, time.monotonic()
+        self._network.eval()
+        if world.size > 1:
+            # Where BatchNorm is not synchronised, each rank has other statistics. Rank 0's are the ones that are saved.
+            buffers = list(self._network.buffers())
+            for buffer, value in zip(buffers, world.broadcast([buffer.cpu() for buffer in buffers]), strict=True):
+                buffer.copy_(value)
+        calibrate = self._split == "val"
+        scores = score_records(world, self._predictor, self._dataset, records, self._lost, calibrate=calibrate)
+        self._lost.require_most_of(self._split, RESTORE_AND_RESUME)
+        # The threads that load batches may find more lost files at any moment, so all ranks use rank 0's list.
+        lost_images = world.broadcast(set(self._lost.errors))
+
+        def readable(records: list[Record]) -> list[Record]:
+            return [record for record in records if record.image not in lost_images]
+
+        if scores is not None:
+            self.last_seconds = world.seconds_since(started)
+            self.seconds_per_pixel = self.last_seconds / self._count_pixels(readable(records) or records)
+        remaining, seconds = readable(self.records), self.expected_seconds
+        if len(remaining) < len(self.records):
+            self._set_records(remaining or readable(self._whole_split))
+            # If all of the part that was being scored is lost, another part that takes as long replaces it.
+            if not remaining and (part := self.part_that_fits(seconds)) is not None:
+                self.limit(part)
+        return scores
+
+    def _corner_of_largest(self) -> Record:
+        record = max(self.records, key=lambda record: record.region.area)
+        plan, region = self._predictor.plan, record.region
+        sides = zip(plan.inference.tile, record.size, plan.data.working_size(record.size), strict=True)
+        height, width = (max(tile * side // working_side, 1) for tile, side, working_side in sides)
+        if region.area <= 4 * height * width:
+            return record
+        return replace(record, region=region._replace(height=height, width=width).intersect(region))
+
+
+def _crop_centre(record: Record, share: float) -> Record:
+    """Return the record, limited to the central `share` of its region's area."""
+    region = record.region
+    height, width = scaled(region.size, math.sqrt(share))
+    top, left = region.top + (region.height - height) // 2, region.left + (region.width - width) // 2
+    return replace(record, region=Window(top, left, height, width))
