@@ -150,16 +150,16 @@ def test_a_mended_input_is_added_to_the_shared_files(tmp_path, run):
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
 
 
-def test_inputs_may_be_done_elsewhere_in_any_order(tmp_path, run):
+def test_inputs_may_be_done_elsewhere_in_any_order(tmp_path, run, monkeypatch):
     model, out = prepared("keypoints", tmp_path), tmp_path / "out"
     run(model, "whole")
-    predictor = Predictor(model.plan, model.network, torch.device("cpu"))
 
-    def run_jobs(writer, jobs):
+    def run_jobs(world, predictor, writer, jobs):
         for job in reversed(jobs):
             yield pickle.loads(pickle.dumps(predict_one(predictor, writer, job)))
 
-    files.predict_files(predictor, find_inputs([tmp_path / "in"], out), out, Outputs(), Policy(), run_jobs)
+    monkeypatch.setattr(files, "_run_jobs", run_jobs)
+    model.predict_files(tmp_path / "in", out)
     assert contents(out) == contents(tmp_path / "whole")
 
 

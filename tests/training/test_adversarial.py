@@ -9,7 +9,6 @@ from anysize.models.heads.maskrcnn.discriminators import Discriminators, Evidenc
 from anysize.models.targets import InstanceTargets
 from anysize.plan.plan import Plan
 from anysize.training import run
-from anysize.training.team import Team
 from anysize.training.update import build_update
 from drawn import TINY as TINY_UNET
 from drawn import write_discs
@@ -25,7 +24,7 @@ def update_of(train=None, **options):
         model=model_settings(**options),
         train={"adversarial": True, "weight_decay": 0} | (train or {}),
     )
-    return build_update(network(**options), plan, Team(torch.device("cpu")))
+    return build_update(network(**options), plan, torch.device("cpu"))
 
 
 def part_of(name):
@@ -43,10 +42,10 @@ def differing(first, second):
 
 def after_one_step(**train):
     update, (images, _, targets) = update_of({"optimizer": "sgd", "lr": 1} | train), example()
-    before = weights(update.modules()[-1])
+    before = weights(getattr(update, "discriminators", update.network))
     torch.manual_seed(0)
     update([(images, targets)], 1)
-    return weights(update.network), differing(before, weights(update.modules()[-1]))
+    return weights(update.network), differing(before, weights(getattr(update, "discriminators", update.network)))
 
 
 @pytest.mark.parametrize(
@@ -129,9 +128,9 @@ def test_mixed_precision_leaves_the_targets_coordinates_exact(monkeypatch):
 
 def test_a_step_that_is_not_finite_changes_nothing():
     update, (images, _, targets) = update_of(), example()
-    before = copy.deepcopy(update.state())
+    before = copy.deepcopy(update.state_dict())
     assert update([(images * torch.nan, targets)], 1) is None
-    after = {name: tensor for name, tensor in update.state().items() if "num_batches" not in name}
+    after = {name: tensor for name, tensor in update.state_dict().items() if "num_batches" not in name}
     torch.testing.assert_close(after, {name: before[name] for name in after}, rtol=0, atol=0)
 
 

@@ -12,9 +12,9 @@ from anysize.data.sampling import Sampler
 from anysize.data.views import ViewSampler
 from anysize.formats.settings import DataSettings
 from anysize.models.backbones.plain import PlainEncoder
-from anysize.training import features
-from anysize.training.stepper import Stepper
-from anysize.training.team import Team
+from anysize.training.batches import FEATURE_FOLDER, FeatureCache
+from anysize.distributed.world import World
+from anysize.training.loop import Trainer
 from dots import write_dots
 from drawn import write_discs
 from maskrcnn_kit import write_boxes
@@ -69,17 +69,17 @@ def test_features_are_computed_once_and_found_again(dataset, tmp_path):
     backbone.register_forward_hook(lambda *_: calls.append(1))
     sampler = view_sampler(dataset, crop=(64, 112), mirrors=False)
     for _ in range(2):
-        cache = features.FeatureCache(backbone, sampler, tmp_path, Team(torch.device("cpu")))
-        cache.fill(None)
+        cache = FeatureCache(backbone, sampler, tmp_path, torch.device("cpu"))
+        cache.fill(None, World())
     sample = sampler.sample(0)
-    cached = cache.maps([sample.cut])
+    cached = cache.read([sample.cut])
     assert len(calls) == 5
     torch.testing.assert_close(cached, backbone(torch.from_numpy(sample.image)[None]), atol=2e-3, rtol=2e-3)
 
 
 def test_views_that_there_is_no_time_for_are_given_up(dataset, tmp_path):
     sampler = view_sampler(dataset, class_centred=0.5)
-    features.FeatureCache(PlainEncoder(1, widths=(4, 4)), sampler, tmp_path, Team(torch.device("cpu"))).fill(0)
+    FeatureCache(PlainEncoder(1, widths=(4, 4)), sampler, tmp_path, torch.device("cpu")).fill(0, World())
     assert {sampler.sample(counter).cut.view for counter in range(20)} == {0}
 
 
@@ -93,16 +93,16 @@ def test_a_cached_run_learns_without_touching_the_backbone(data, tmp_path):
     model = train(data, tmp_path / "run", steps=80)
     assert model.evaluate(data).miou > 65
     torch.testing.assert_close(model.network.backbone.state_dict(), first, rtol=0, atol=0)
-    assert not (tmp_path / "run" / features.FOLDER).exists()
+    assert not (tmp_path / "run" / FEATURE_FOLDER).exists()
 
 
 def test_a_cached_run_resumes_to_the_same_weights(data, tmp_path, monkeypatch):
     train(data, tmp_path / "whole", steps=6, set={"train.checkpoint_every": 2})
-    step = Stepper.step
+    step = Trainer._take_step
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Stepper, "step", lambda self, number, *rest: 1 / 0 if number == 5 else step(self, number, *rest))
+        patch.setattr(Trainer, "_take_step", lambda self: 1 / 0 if self._state.step == 5 else step(self))
         train(data, tmp_path / "broken", steps=6, set={"train.checkpoint_every": 2})
-    assert len(list((tmp_path / "broken" / features.FOLDER).iterdir())) == 12
+    assert len(list((tmp_path / "broken" / FEATURE_FOLDER).iterdir())) == 12
     anysize.train(tmp_path / "broken", resume=True)
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
 

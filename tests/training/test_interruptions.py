@@ -17,7 +17,7 @@ import anysize
 from anysize.inference import evaluation
 from anysize.training import run
 from anysize.training.state import RunState
-from anysize.training.stepper import Stepper
+from anysize.training.loop import Trainer
 from runs import assert_same_run, train, write_data
 
 
@@ -69,7 +69,7 @@ def ctrl_c():
 )
 def test_ctrl_c_saves_and_resuming_replays_nothing_and_ends_the_same(data, tmp_path, at_call, kind, more):
     train(kind, data, tmp_path / "unbroken", more)
-    steps = at_call(Stepper, "step", 3, ctrl_c)
+    steps = at_call(Trainer, "_take_step", 3, ctrl_c)
     with pytest.raises(KeyboardInterrupt):
         train(kind, data, tmp_path / "broken", more)
     assert run.read_checkpoint(tmp_path / "broken")[2].step == 3
@@ -150,11 +150,11 @@ def test_a_finished_run_is_kept_unless_it_is_given_more_to_do(data, unbroken, tm
 
 def test_two_runs_never_share_a_folder(data, unbroken, tmp_path, monkeypatch, at_call):
     monkeypatch.chdir(tmp_path)
-    with run.claimed(Path("runs/semantic")):
+    with run.lock_folder(Path("runs/semantic")):
         with pytest.raises(anysize.InputError, match="in use"):
             train("semantic", data, "runs/semantic")
         assert train("semantic", data, None, steps=1).folder == Path("runs/semantic-2")
-    at_call(run, "claimed", 1, lambda: shutil.copytree(unbroken, tmp_path / "late"))
+    at_call(run, "lock_folder", 1, lambda: shutil.copytree(unbroken, tmp_path / "late"))
     with pytest.raises(anysize.InputError, match="already holds a run"):
         train("semantic", data, tmp_path / "late", steps=1)
     assert_same_run(unbroken, tmp_path / "late")
@@ -186,7 +186,7 @@ def test_changed_data_is_named_and_a_copy_is_not(data, unbroken, tmp_path, capsy
 
 
 def test_a_checkpoint_without_the_newer_fields_resumes(data, tmp_path, at_call, unbroken):
-    at_call(Stepper, "step", 3, ctrl_c)
+    at_call(Trainer, "_take_step", 3, ctrl_c)
     with pytest.raises(KeyboardInterrupt):
         train("semantic", data, tmp_path / "run")
     tensors, plan, state = run.read_checkpoint(tmp_path / "run")
@@ -197,17 +197,18 @@ def test_a_checkpoint_without_the_newer_fields_resumes(data, tmp_path, at_call, 
 
 
 def test_memory_stays_flat(data, tmp_path, monkeypatch):
-    step, marks = Stepper.step, {}
+    step, marks = Trainer._take_step, {}
 
-    def watched(self, number, *rest):
+    def watched(self):
+        number = self._state.step
         if number in (21, 51):
             gc.collect()
             marks[number] = np.array(
                 [sys.getallocatedblocks(), sum(type(own) is torch.Tensor for own in gc.get_objects())]
             )
-        return step(self, number, *rest)
+        return step(self)
 
-    monkeypatch.setattr(Stepper, "step", watched)
+    monkeypatch.setattr(Trainer, "_take_step", watched)
     train("semantic", data, tmp_path / "run", {"train.validate_every": 10, "train.batch": 2}, steps=52)
     blocks, tensors = marks[51] - marks[21]
     assert blocks < 30 * 20 and tensors <= 0  # the loss curve gains a point of a few blocks with each step

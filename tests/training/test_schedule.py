@@ -3,17 +3,17 @@ import pytest
 import anysize
 from anysize.plan.train_settings import TrainSettings
 from anysize.training import run
-from anysize.training.budget import Budget
+from anysize.training.state import TrainingBudget
 from anysize.training.optimiser import build_optimiser, rate_factor
-from anysize.training.state import Point, RunState
+from anysize.training.state import CurvePoint, RunState
 from drawn import TINY, random_model, write_discs
 
 
 @pytest.mark.parametrize("validation_seconds", [0.1, 20, 100])
 def test_minutes_hold_on_a_simulated_clock(tmp_path, validation_seconds):
     state = RunState(seconds=15)
-    budget = Budget(random_model(tmp_path, train__minutes=10).plan, 100, state, lambda: validation_seconds)
-    budget.spread_validations(1)
+    budget = TrainingBudget(random_model(tmp_path, train__minutes=10).plan, 100, state, lambda: validation_seconds)
+    budget.choose_validation_count(1)
     shares, validations = [], 0
     while state.done < 1:
         step_seconds = 0.5 if state.step < 300 else 1.5
@@ -33,8 +33,8 @@ def test_minutes_hold_on_a_simulated_clock(tmp_path, validation_seconds):
 def test_a_stalled_run_cools_and_ends_but_a_noisy_rise_goes_on(tmp_path, budget_key, level_from, end):
     """The score rises until the step `level_from`. One that never leaves zero has not begun to learn."""
     state = RunState()
-    budget = Budget(random_model(tmp_path, train__patience=4, **budget_key).plan, 100, state, lambda: 0.01)
-    budget.spread_validations(1)
+    budget = TrainingBudget(random_model(tmp_path, train__patience=4, **budget_key).plan, 100, state, lambda: 0.01)
+    budget.choose_validation_count(1)
     shares = [0]
     while state.done < 1:
         state.step, state.seconds = state.step + 1, state.seconds + 1
@@ -42,7 +42,7 @@ def test_a_stalled_run_cools_and_ends_but_a_noisy_rise_goes_on(tmp_path, budget_
         shares.append(state.done)
         if budget.validation_is_due():
             score = min(state.step, level_from) / 30 + bool(level_from) * 3 * (len(state.validations) % 2)
-            state.validations.append(Point(step=state.step, seconds=state.seconds, value=score))
+            state.validations.append(CurvePoint(step=state.step, seconds=state.seconds, value=score))
             state.validated_at = state.done
     assert end[0] <= state.step <= end[1]
     assert shares == sorted(shares) and shares[-2] > 0.97

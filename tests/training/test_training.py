@@ -55,7 +55,7 @@ def test_a_fault_in_validation_stops_the_run_after_one_step(data, tmp_path, monk
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     monkeypatch.setattr(Network, "fields", too_large)
-    with pytest.raises(anysize.InputError, match="smaller --tile"):
+    with pytest.raises(anysize.InputError, match="--tile 512x512"):
         train(data, tmp_path / "run", steps=10**9)
     assert not (tmp_path / "run").exists()
 

@@ -7,14 +7,14 @@ from typing import Any
 
 from anysize.api.json_view import JsonView
 from anysize.api.sources import PathLike, as_path
-from anysize.distributed.world import World
-from anysize.data.open import open_for_evaluation
 from anysize.data.dataset import Dataset
 from anysize.data.history import ImageHistory, count_packed
 from anysize.data.lost_files import LostFiles
 from anysize.data.masks.naming import canonical_split
+from anysize.data.open import open_for_evaluation
 from anysize.data.splits import select_to_score
 from anysize.data.unusable import require_most_usable
+from anysize.distributed.world import World
 from anysize.errors import InputError
 from anysize.findings import Finding, LeftOut, count, left_out
 from anysize.formats.settings import DataSettings
@@ -141,7 +141,9 @@ def _left_out_of_split(
     return unusable
 
 
-def _open_split(plan: Plan, settings: DataSettings, split: str | None) -> tuple[str | None, Dataset, ImageHistory | None]:
+def _open_split(
+    plan: Plan, settings: DataSettings, split: str | None
+) -> tuple[str | None, Dataset, ImageHistory | None]:
     """Open the images among which `split` lies. Return the name under which they were opened, them, and the history."""
     dataset, history = _open_data(plan, settings, split), plan.history
     if {"train", "val"} <= dataset.found.keys():

@@ -162,7 +162,8 @@ def _prepare_run(arguments: _Arguments, module: Wrapped | None) -> _PreparedRun:
         start_from = model_folder(arguments.start_from)
         recipe = starting_from(recipe, start_from)
         overrides = merged(overrides, {"train": {"start_from": str(start_from.resolve())}})
-    checked = understand(add_module_to_request(Request(recipe, overrides, arguments.model, arguments.pretrained), module))
+    request = Request(recipe, overrides, arguments.model, arguments.pretrained)
+    checked = understand(add_module_to_request(request, module))
     say(f"{checked}\n")
     network, state = initialise_network(checked.plan), RunState()
     plan = resuming.record_data(state, checked.plan, list_images(checked.dataset))
@@ -175,7 +176,7 @@ def _prepare_resumed_run(arguments: _Arguments, folder: Path) -> _PreparedRun | 
     if (data := arguments.data or _data_of_source(arguments, folder)) is not None:
         overrides = merged(overrides, {"data": {"path": str(as_path(data).resolve())}})
     checkpoint, stored, state = run.read_checkpoint(folder)
-    plan = resuming.update_plan(stored, Request(overrides=overrides, model=arguments.model))
+    plan = resuming.resumed_plan(stored, Request(overrides=overrides, model=arguments.model))
     resuming.apply_new_budget(state, stored, plan)
     is_complete = state.finished and (folder / run.REPORT_FILE).exists()
     further = "To train it further, give a larger --minutes, --steps or --epochs."

@@ -1,1 +1,0 @@
-"""Several processes on one job: where each sits, how they meet, and what they tell each other."""

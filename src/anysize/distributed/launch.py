@@ -284,7 +284,7 @@ def _read_error(store: Any) -> Exception:
 
 
 def _wait_for_others_to_leave(info: RankInfo, store: Any) -> None:
-    """The store ends with rank 0, and a launcher kills all ranks when one exits. So each first gives the others time."""
+    """Give the others time to learn the error. The store ends with rank 0, and torchrun kills all when one exits."""
     with suppress(RuntimeError), _silence(2):
         store.set(f"left/{info.rank}", "")
         store.wait([f"left/{rank}" for rank in range(info.size)], timedelta(seconds=_SECONDS_TO_LEAVE))

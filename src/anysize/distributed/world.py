@@ -40,8 +40,8 @@ class World:
         self._closed = threading.Event()
         self._nccl_group: Any = None
         if self.size > 1:
-            self._long_group = dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT)
-            self._step_group = dist.new_group(backend="gloo", timeout=_STEP_TIMEOUT)
+            self._long_group: Any = dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT)
+            self._step_group: Any = dist.new_group(backend="gloo", timeout=_STEP_TIMEOUT)
 
     def select_device(self, name: str) -> torch.device:
         """Return this rank's device, given the name of the first device on its machine."""

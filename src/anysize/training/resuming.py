@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from anysize.data.dataset import Dataset
+from anysize.data.history import ImageHistory
+from anysize.data.open import open_dataset
 from anysize.data.sampling import Sampler
 from anysize.errors import InputError
+from anysize.findings import Finding, count
+from anysize.geometry import Window
 from anysize.models.catalogue import named_model
 from anysize.plan.foundation import choose_view_count, is_foundation
 from anysize.plan.keys import BUDGETS, dotted, merged, validated
 from anysize.plan.means import measure_means
 from anysize.plan.plan import Plan
 from anysize.plan.planner import Request
-from anysize.data.history import ImageHistory
-from anysize.data.open import open_dataset
-from anysize.findings import Finding, count
-from anysize.geometry import Window
 from anysize.training import format1
 from anysize.training.state import DataImage, RunState, budget_steps, list_images
 
@@ -44,7 +44,7 @@ _CHANGEABLE_KEYS = (
 )
 
 
-def update_plan(stored: Plan, request: Request) -> Plan:
+def resumed_plan(stored: Plan, request: Request) -> Plan:
     """Return the stored plan with the requested changes. Those that would make it another run are refused."""
     remedy = "Leave that option out, or start a new run from these weights with --from."
     if request.model is not None and named_model(request.model).name != stored.model.name:

@@ -1,4 +1,4 @@
-"""A run's folder. It is a model folder with the best weights, and also holds the last weights, logs and a checkpoint."""
+"""A run's folder: a model folder with the best weights, which also holds the last weights, logs and a checkpoint."""
 
 import json
 import math

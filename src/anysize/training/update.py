@@ -85,7 +85,7 @@ class AdversarialUpdate(SupervisedUpdate):
 
     def __init__(self, network: Network, plan: Plan, device: torch.device, world: World) -> None:
         # These load torchvision, which other runs need not wait for.
-        from anysize.models.heads.maskrcnn.discriminators import Discriminators, Evidence
+        from anysize.models.heads.maskrcnn.discriminators import Discriminators, DiscriminatorInputs
         from anysize.models.heads.maskrcnn.head import MaskRCNNHead
 
         head, settings = network.head, plan.train.discriminators
@@ -94,8 +94,8 @@ class AdversarialUpdate(SupervisedUpdate):
             raise InputError(cause, "Leave it out, or train on objects with --model maskrcnn.")
         super().__init__(network, plan, device, world)
         self._head = head
-        self._make_inputs = lambda roi_outputs: Evidence.of(roi_outputs, settings.regions)
-        self._pending_inputs: list[Evidence] = []
+        self._make_inputs = lambda roi_outputs: DiscriminatorInputs.of(roi_outputs, settings.regions)
+        self._pending_inputs: list[DiscriminatorInputs] = []
         width = settings.width or max(head.width // 4, 1)
         self.discriminators = Discriminators(
             head.width, head.mask_size, width, settings.mask_weight, settings.box_weight

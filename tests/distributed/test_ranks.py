@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from anysize.cluster.seats import Seat, find_seat
+from anysize.distributed.ranks import RankInfo, find_rank
 from anysize.errors import InputError
 
 MASTER = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29400}
@@ -14,31 +14,33 @@ TASK_A_NODE = SLURM | {"SLURM_NTASKS": 2, "SLURM_PROCID": 1, "SLURM_LOCALID": 0}
 BATCH_SCRIPT = {name: value for name, value in SLURM.items() if name != "SLURM_STEP_ID"} | {"SLURM_PROCID": 0}
 
 
-def seat_in(monkeypatch, variables, devices=None, nodes=None):
+def rank_in(monkeypatch, variables, devices=None, nodes=None):
     monkeypatch.setattr(os, "environ", {name: str(value) for name, value in variables.items()})
-    return find_seat(devices, nodes)
+    return find_rank(devices, nodes)
 
 
 @pytest.mark.parametrize(
     ("variables", "counts", "expected"),
     [
-        ({}, (), Seat()),
-        ({}, (3,), Seat(devices=3)),
-        (TORCHRUN, (), Seat(6, 2, 4, 2, True, "127.0.0.1", 29400)),
-        (TORCHRUN, (4, 2), Seat(6, 2, 4, 2, True, "127.0.0.1", 29400)),
-        (TORCHRUN, (1,), Seat()),
-        (SLURM, (), Seat(6, 2, 4, 2, True, "127.0.0.1", 19400)),
-        (SLURM | TORCHRUN | {"SLURM_NTASKS": 2}, (), Seat(6, 2, 4, 2, True, "127.0.0.1", 29400)),
-        (SLURM | {"SLURM_NTASKS": 7}, (), Seat(6, 2, 1, 7, True, "127.0.0.1", 19400)),
-        (TASK_A_NODE, (4,), Seat(4, 0, 4, 2, False, "127.0.0.1", 19400)),
-        (BATCH_SCRIPT, (), Seat()),
-        (BATCH_SCRIPT, (2,), Seat(devices=2)),
-        (MASTER | {"NODE_RANK": 1}, (4, 2), Seat(4, 0, 4, 2, False, "127.0.0.1", 29400)),
-        (MASTER | {"NODE_RANK": 1, "LOCAL_RANK": 3}, (4, 2), Seat(7, 3, 4, 2, True, "127.0.0.1", 29400)),
+        ({}, (), RankInfo()),
+        ({}, (3,), RankInfo(devices=3)),
+        (TORCHRUN, (), RankInfo(6, 2, 4, 2, True, "127.0.0.1", 29400)),
+        (TORCHRUN, (4, 2), RankInfo(6, 2, 4, 2, True, "127.0.0.1", 29400)),
+        (TORCHRUN, (1,), RankInfo()),
+        (SLURM, (), RankInfo(6, 2, 4, 2, True, "127.0.0.1", 19400)),
+        (SLURM | TORCHRUN | {"SLURM_NTASKS": 2}, (), RankInfo(6, 2, 4, 2, True, "127.0.0.1", 29400)),
+        (SLURM | {"SLURM_NTASKS": 7}, (), RankInfo(6, 2, 1, 7, True, "127.0.0.1", 19400)),
+        (SLURM | {"SLURM_NODELIST": "gpu[03-05,09],cpu1"}, (), RankInfo(6, 2, 4, 2, True, "gpu03", 19400)),
+        (SLURM | {"SLURM_JOB_NAME": "interactive"}, (), RankInfo()),
+        (TASK_A_NODE, (4,), RankInfo(4, 0, 4, 2, False, "127.0.0.1", 19400)),
+        (BATCH_SCRIPT, (), RankInfo()),
+        (BATCH_SCRIPT, (2,), RankInfo(devices=2)),
+        (MASTER | {"NODE_RANK": 1}, (4, 2), RankInfo(4, 0, 4, 2, False, "127.0.0.1", 29400)),
+        (MASTER | {"NODE_RANK": 1, "LOCAL_RANK": 3}, (4, 2), RankInfo(7, 3, 4, 2, True, "127.0.0.1", 29400)),
     ],
 )
-def test_each_way_to_start_gives_its_seat(monkeypatch, variables, counts, expected):
-    assert seat_in(monkeypatch, variables, *counts) == expected
+def test_each_way_to_start_gives_its_rank(monkeypatch, variables, counts, expected):
+    assert rank_in(monkeypatch, variables, *counts) == expected
 
 
 @pytest.mark.parametrize(
@@ -53,14 +55,14 @@ def test_each_way_to_start_gives_its_seat(monkeypatch, variables, counts, expect
 )
 def test_counts_that_cannot_be_met_are_refused_at_once(monkeypatch, variables, counts, words):
     with pytest.raises(InputError, match=words):
-        seat_in(monkeypatch, variables, *counts)
+        rank_in(monkeypatch, variables, *counts)
 
 
 def test_each_process_takes_its_own_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    assert Seat(1, 1, 2).device("cuda:2") == torch.device("cuda:3")
+    assert RankInfo(1, 1, 2).pick_device("cuda:2") == torch.device("cuda:3")
     with pytest.raises(InputError, match="fewer --devices"):
-        Seat(0, 0, 2).device("cuda:3")
+        RankInfo(0, 0, 2).pick_device("cuda:3")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    assert Seat(1, 1, 2, launched=True).device("auto") == torch.device("cuda:0")
+    assert RankInfo(1, 1, 2, launched=True).pick_device("auto") == torch.device("cuda:0")

@@ -16,10 +16,10 @@ import torch
 from PIL import Image
 
 import anysize
-from anysize.inference.sharing import divided
+from anysize.inference.sharing import split_by_cost
 from anysize.plan.files import write_plan
 from anysize.training import run
-from anysize.training.stepper import Stepper
+from anysize.training.loop import Trainer
 from runs import KINDS, PREDICTING, assert_same_run, train, write_data
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")
@@ -102,7 +102,7 @@ def test_a_users_own_module_is_trained_in_every_process_that_builds_it(job):
     assert told[0]["own"]["miou"] == run.read_checkpoint(out / "own")[2].best.value
 
 
-def test_a_signal_to_a_follower_saves_and_both_resume_to_the_same_weights(job):
+def test_a_signal_to_another_rank_saves_and_both_resume_to_the_same_weights(job):
     out, told = job
     assert told[0]["stopped at"] == 3
     assert_same_run(out / "adversarial/run", out / "stopped")
@@ -118,12 +118,32 @@ def test_bad_input_is_raised_in_every_process_and_other_commands_run_alone(job):
         assert [image["file_name"] for image in images] == [f"{rank}.png"]
 
 
-def test_two_batches_of_four_learn_as_one_of_eight(data, tmp_path):
-    """So BatchNorm is synchronised. Dice is left out, since it is not a mean over images."""
-    plain = {"train.optimizer": "sgd", "train.lr": 0.1, "model.loss.dice": 0, "augment.scale_range": [1, 1]}
-    together = train("semantic", data, tmp_path / "two", plain, devices=2)
-    alone = train("semantic", data, tmp_path / "one", plain | {"train.batch": 8})
-    torch.testing.assert_close(together.network.state_dict(), alone.network.state_dict(), atol=1e-4, rtol=0)
+def test_an_error_in_another_rank_saves_the_run_and_is_raised_in_both(job):
+    out, told = job
+    assert told[0]["failure"] == told[1]["failure"] == "rank 1 has a problem. Solve it." and told[0]["failed at"] == 3
+    assert_same_run(out / "semantic/run", out / "failed")
+
+
+@pytest.mark.parametrize("name", ["accumulated", "minutes", "cached"])
+def test_accumulation_a_budget_in_minutes_and_cached_features_run_to_the_end(job, name):
+    _, plan, state = run.read_checkpoint(job[0] / name)
+    assert plan.train.devices == 2 and state.finished and state.step > 0 and state.skipped_steps == 0
+
+
+def test_a_step_that_is_not_finite_in_one_rank_is_skipped_in_both(job):
+    out, told = job
+    tensors, _, state = run.read_checkpoint(out / "spoilt")
+    assert state.skipped_steps == 1 and all(tensor.isfinite().all() for tensor in tensors.values())
+    assert told[0]["spoilt"] == told[1]["spoilt"]
+
+
+def test_two_processes_learn_as_one_that_accumulates_their_batches(data, tmp_path):
+    """The running statistics differ, since they come from rank 0's batches alone."""
+    plain = {"train.optimizer": "sgd", "train.lr": 0.1, "train.validate_every": 4}
+    together = train("semantic", data, tmp_path / "two", plain | {"train.accumulate": 2}, devices=2)
+    alone = train("semantic", data, tmp_path / "one", plain | {"train.accumulate": 4})
+    weights = [dict(model.network.named_parameters()) for model in (together, alone)]
+    torch.testing.assert_close(*weights, atol=1e-5, rtol=0)
 
 
 def test_under_slurm_one_object_is_printed_and_21_images_count_as_21(data, job, start):
@@ -153,18 +173,20 @@ def test_two_nodes_end_with_a_message_when_one_is_killed_and_resume_on_one_machi
 
 
 def test_a_child_that_dies_is_named(data, job, tmp_path, monkeypatch):
-    folder, step = shutil.copytree(job[0] / "semantic/run", tmp_path / "run"), Stepper.step
-    others = set(psutil.Process().children())
+    folder, step = shutil.copytree(job[0] / "semantic/run", tmp_path / "run"), Trainer._take_step
+    others, addresses = set(psutil.Process().children()), set()
 
     def killing(*arguments):
         (child,) = set(psutil.Process().children()) - others
+        addresses.update(link.laddr.ip for process in (child, psutil.Process()) for link in process.net_connections())
         child.kill()
         return step(*arguments)
 
-    monkeypatch.setattr(Stepper, "step", killing)
+    monkeypatch.setattr(Trainer, "_take_step", killing)
     with pytest.raises(anysize.InputError, match=r"process 1 was killed by signal 9.*--resume"):
         anysize.train(folder, resume=True, steps=8)
     assert run.read_checkpoint(folder)[2].step == 4
+    assert addresses == {"127.0.0.1"} and set(psutil.Process().children()) <= others
 
 
 @pytest.mark.parametrize(
@@ -172,4 +194,4 @@ def test_a_child_that_dies_is_named(data, job, tmp_path, monkeypatch):
     [([9], ([], [0])), ([5, 6, 5], ([1, 0, 2], [])), ([1, 90, 1, 20], ([0, 2], [1, 3])), ([], ([], []))],
 )
 def test_only_an_image_that_would_keep_others_waiting_is_shared_by_tiles(costs, expected):
-    assert divided(costs, 2) == expected
+    assert split_by_cost(range(len(costs)), costs, 2) == expected

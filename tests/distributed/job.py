@@ -4,30 +4,40 @@ import json
 import os
 import signal
 import sys
-import time
 from contextlib import suppress
 from pathlib import Path
 
+import torch
 from torch import nn
 
 import anysize
 from anysize.inference.runner import Runner
 from anysize.training.run import read_checkpoint
-from anysize.training.stepper import Stepper
+from anysize.training.loop import Trainer
+from anysize.training.update import SupervisedUpdate
 from runs import KINDS, PREDICTING, train
 
 data, out = map(Path, sys.argv[1:])
 rank, told = int(os.environ["RANK"]), {}
-step, run = Stepper.step, Runner.run
+take_step, run = Trainer._take_step, Runner.run
 
 
-def stopping_step(self, number, *rest):
-    """Only the follower is signalled. The leader must have heard of it before it orders the next step."""
-    if number == 2 and rank == 1:
+def stopping_step(self):
+    """Only rank 1 is signalled, in the third step."""
+    if self._state.step == 2 and rank == 1:
         signal.raise_signal(signal.SIGTERM)
-    while number == 2 and not self._team.group._pulse.signalled:
-        time.sleep(0.01)
-    return step(self, number, *rest)
+    return take_step(self)
+
+
+def failing_step(self):
+    if self._state.step == 3 and rank == 1:
+        raise anysize.InputError("rank 1 has a problem", "Solve it.")
+    return take_step(self)
+
+
+def spoil_second_step(self, images, *rest):
+    spoilt.append(len(spoilt) == 1 and rank == 1)
+    return losses(self, images * torch.nan if spoilt[-1] else images, *rest)
 
 
 def counting_run(self, reader, windows):
@@ -48,13 +58,30 @@ own = nn.Sequential(nn.Conv2d(1, 4, 3, padding=1), nn.BatchNorm2d(4), nn.Conv2d(
 wrapped = anysize.train(data / "semantic", model=own, out=out / "own", steps=2, set={"augment.crop": 32})
 told["own"] = {"miou": wrapped.evaluate(data / "semantic").miou, "weights": own[1].running_mean.tolist()}
 
-Stepper.step = stopping_step
+Trainer._take_step = stopping_step
 with suppress(KeyboardInterrupt, anysize.InputError):
     train("adversarial", data, out / "stopped")
-Stepper.step = step
+Trainer._take_step = failing_step
+try:
+    train("semantic", data, out / "failed")
+except anysize.InputError as error:
+    told["failure"] = str(error)
+Trainer._take_step = take_step
 if rank == 0:
     told["stopped at"] = read_checkpoint(out / "stopped")[2].step
+    told["failed at"] = read_checkpoint(out / "failed")[2].step
+train("semantic", data, out / "failed", resume=True)
 train("adversarial", data, out / "stopped", resume=True)
+
+train("adversarial", data, out / "accumulated", {"train.accumulate": 2, "train.checkpointing": True}, steps=2)
+train("semantic", data, out / "minutes", steps=None, minutes=0.05)
+frozen = {"width": 16, "heads": 2, "depth": 2, "out_indices": [0, 1], "grid": [4, 4]}
+cached = {"model.backbone": frozen, "train.backbone_lr": 0, "train.cache": {"views": 4, "size": 48}, "augment.crop": 32}
+anysize.train(data / "semantic", out=out / "cached", model="linear-dinov2-s-detail", pretrained=False, steps=3, set=cached)
+
+losses, spoilt = SupervisedUpdate.losses, []
+SupervisedUpdate.losses = spoil_second_step
+told["spoilt"] = {name: value.tolist() for name, value in train("semantic", data, out / "spoilt").network.state_dict().items()}
 
 try:
     model.evaluate(data / "absent")
