@@ -1,9 +1,9 @@
-"""What a second process gains in training and prediction, and where the rest goes.
+"""What a second process gains in training and prediction.
 
 torchrun --nproc-per-node 2 benchmarks/scaling.py SCRATCH_FOLDER
 
 Each process has one thread. The images are noise and the weights random, which costs the same as real ones.
-Times are the leader's: on the clock, and of the CPU.
+Times are rank 0's: on the clock, and of the CPU.
 """
 
 import argparse
@@ -18,8 +18,7 @@ from PIL import Image
 
 import anysize
 from anysize.progress import console
-from anysize.training.stepper import Stepper
-from anysize.training.team import Team
+from anysize.training.update import SupervisedUpdate
 
 ALONE: dict[str, Any] = {"devices": 1, "nodes": 1}
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -57,25 +56,21 @@ def timed(function: Callable[..., Any], seconds: list[np.ndarray]) -> Callable[.
 
 def main(folder: Path, name: str, crop: int, side: int, steps: int) -> None:
     console.quiet = True
-    averaging: list[np.ndarray] = []
     stepping: list[np.ndarray] = []
-    Stepper.step = timed(Stepper.step, stepping)  # type: ignore[method-assign]
-    Team.average_gradients = timed(Team.average_gradients, averaging)  # type: ignore[method-assign]
+    SupervisedUpdate.__call__ = timed(SupervisedUpdate.__call__, stepping)  # type: ignore[method-assign]
 
-    def train(title: str, out: str, sync_norms: bool = True, **counts: Any) -> anysize.Model:
-        settings = {"augment.crop": crop, "train.batch": 4, "data.scale": 1, "train.sync_norms": sync_norms}
+    def train(title: str, out: str, **counts: Any) -> anysize.Model:
+        settings = {"augment.crop": crop, "train.batch": 4, "data.scale": 1}
         model = anysize.train(
             folder / "data", out=folder / out, model=name, pretrained=False, steps=steps, set=settings, **counts
         )
         if RANK == 0:
-            step, average = (text(np.median(times[1 - steps :], axis=0)) for times in (stepping, averaging))
-            print(f"{title}: {step} a step, of which {average} averaging gradients", flush=True)
+            print(f"{title}: {text(np.median(stepping[1 - steps :], axis=0))} a step", flush=True)
         return model
 
     if RANK == 0:
         draw(folder, crop, side)
         train("One process", "one", **ALONE)
-    train(f"{SIZE} processes, BatchNorm apart", "apart", sync_norms=False)
     model = train(f"{SIZE} processes", "together")
     model.predict(np.zeros((side // 4, side // 4, 3), np.uint8))  # one-off costs
     for inputs in ("pair", "files", "large"):

@@ -12,8 +12,8 @@ from torch import nn
 
 import anysize
 from anysize.inference.runner import Runner
-from anysize.training.run import read_checkpoint
 from anysize.training.loop import Trainer
+from anysize.training.run import read_checkpoint
 from anysize.training.update import SupervisedUpdate
 from runs import KINDS, PREDICTING, train
 
@@ -77,11 +77,15 @@ train("adversarial", data, out / "accumulated", {"train.accumulate": 2, "train.c
 train("semantic", data, out / "minutes", steps=None, minutes=0.05)
 frozen = {"width": 16, "heads": 2, "depth": 2, "out_indices": [0, 1], "grid": [4, 4]}
 cached = {"model.backbone": frozen, "train.backbone_lr": 0, "train.cache": {"views": 4, "size": 48}, "augment.crop": 32}
-anysize.train(data / "semantic", out=out / "cached", model="linear-dinov2-s-detail", pretrained=False, steps=3, set=cached)
+anysize.train(
+    data / "semantic", out=out / "cached", model="linear-dinov2-s-detail", pretrained=False, steps=3, set=cached
+)
 
 losses, spoilt = SupervisedUpdate.losses, []
 SupervisedUpdate.losses = spoil_second_step
-told["spoilt"] = {name: value.tolist() for name, value in train("semantic", data, out / "spoilt").network.state_dict().items()}
+told["spoilt"] = {
+    name: value.tolist() for name, value in train("semantic", data, out / "spoilt").network.state_dict().items()
+}
 
 try:
     model.evaluate(data / "absent")

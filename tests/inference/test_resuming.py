@@ -14,13 +14,9 @@ from anysize import progress
 from anysize.api.model import Model
 from anysize.inference import files
 from anysize.inference.files import predict_one
-from anysize.inference.naming import find_inputs
-from anysize.inference.output_folder import Policy
-from anysize.inference.predictor import Predictor
 from anysize.models.build import with_defaults
 from anysize.plan.files import network_for
 from anysize.plan.plan import Plan
-from anysize.tasks.writing import Outputs
 from dots import blobs, echo_model, schema_of
 from drawn import noise, random_model
 from maskrcnn_kit import model_settings

@@ -10,10 +10,10 @@ from anysize.data.augment_settings import AugmentSettings
 from anysize.data.open import open_dataset
 from anysize.data.sampling import Sampler
 from anysize.data.views import ViewSampler
+from anysize.distributed.world import World
 from anysize.formats.settings import DataSettings
 from anysize.models.backbones.plain import PlainEncoder
 from anysize.training.batches import FEATURE_FOLDER, FeatureCache
-from anysize.distributed.world import World
 from anysize.training.loop import Trainer
 from dots import write_dots
 from drawn import write_discs

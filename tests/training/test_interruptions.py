@@ -16,8 +16,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import anysize
 from anysize.inference import evaluation
 from anysize.training import run
-from anysize.training.state import RunState
 from anysize.training.loop import Trainer
+from anysize.training.state import RunState
 from runs import assert_same_run, train, write_data
 
 

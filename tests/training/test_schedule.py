@@ -3,9 +3,8 @@ import pytest
 import anysize
 from anysize.plan.train_settings import TrainSettings
 from anysize.training import run
-from anysize.training.state import TrainingBudget
 from anysize.training.optimiser import build_optimiser, rate_factor
-from anysize.training.state import CurvePoint, RunState
+from anysize.training.state import CurvePoint, RunState, TrainingBudget
 from drawn import TINY, random_model, write_discs
 
 

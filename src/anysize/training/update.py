@@ -85,7 +85,7 @@ class AdversarialUpdate(SupervisedUpdate):
 
     def __init__(self, network: Network, plan: Plan, device: torch.device, world: World) -> None:
         # These load torchvision, which other runs need not wait for.
-        from anysize.models.heads.maskrcnn.discriminators import Discriminators, DiscriminatorInputs
+        from anysize.models.heads.maskrcnn.discriminators import DiscriminatorInputs, Discriminators
         from anysize.models.heads.maskrcnn.head import MaskRCNNHead
 
         head, settings = network.head, plan.train.discriminators
