@@ -4,8 +4,8 @@ import torch
 from PIL import Image
 
 import anysize
+from anysize.metrics import semantic as scorer
 from anysize.models.network import Network
-from anysize.tasks.semantic import scorer
 from anysize.training import run
 from drawn import TINY, discs, write_discs
 
@@ -42,9 +42,9 @@ def test_the_report_has_curves_and_scores(trained, data):
 
 
 def test_validation_is_tiled_and_counts_in_64_bits(data, tmp_path, monkeypatch):
-    fields, count, sides = Network.fields, scorer.count_pairs, set()
+    fields, count, sides = Network.fields, scorer.confusion_matrix, set()
     monkeypatch.setattr(Network, "fields", lambda self, tiles: sides.update(tiles.shape[2:]) or fields(self, tiles))
-    monkeypatch.setattr(scorer, "count_pairs", lambda *arguments: count(*arguments) << 32)
+    monkeypatch.setattr(scorer, "confusion_matrix", lambda *arguments: count(*arguments) << 32)
     model = train(data, tmp_path / "run", {"inference.tile": 32}, steps=1)
     assert 32 in sides and not sides & {45, 46, 58}
     assert model.evaluate(data).scores.confusion().sum() == 3 * 45 * 58 << 32

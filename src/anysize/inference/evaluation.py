@@ -75,5 +75,4 @@ def score_one(
     """Add one record to `scorer`, within the predictor's memory limit."""
     with predictor.limits():
         image, labels = dataset.open(record)
-        truth = predictor.plan.bound_task().select(labels)
-        predictor.retrying(lambda: scorer.add(record, predict(image), truth, name))
+        predictor.retrying(lambda: scorer.add(record, predict(image), labels, name))

@@ -4,14 +4,13 @@ import math
 import time
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 
 from anysize.data.dataset import Dataset, Record
 from anysize.data.lost_files import LostFiles
 from anysize.data.sampling import RESTORE_AND_RESUME
 from anysize.distributed.world import World
-from anysize.geometry import Window
+from anysize.geometry import Window, nearest_indices
 from anysize.geometry.resize import scaled
 from anysize.inference.evaluation import score_records
 from anysize.inference.predictor import Predictor
@@ -81,7 +80,7 @@ class Validator:
             count = max(round(share * total), min(_MIN_IMAGES, total))
             if share * self.pixels < self._count_pixels([_crop_centre(record, 1e-9) for record in chosen]):
                 count = min(count, max(len(chosen) - 1, 1))  # Even one tile of each image is too much.
-            indices = ((np.arange(count) + 0.5) * total / count).astype(int)
+            indices = nearest_indices(total, count)
             chosen = [_crop_centre(self.records[index], min(share * total / count, 1)) for index in indices]
             if self._count_pixels(chosen) * self.seconds_per_pixel <= seconds:
                 break
