@@ -159,7 +159,7 @@ def test_labelmes_ignore_label(tmp_path):
     write_labelme(tmp_path, [shape("nut", "polygon", square(0, 0)), shape("__ignore__", "polygon", square(5, 5))])
     dataset, semantic = opened(tmp_path), opened(tmp_path, "semantic")
     assert (dataset.schema.names, dataset.objects, labels_of(dataset).crowd.tolist()) == (["nut"], 3, [False, True])
-    painted = semantic.open(records_of(semantic)["0.png"])[1].read()[:, :, 0]
+    painted = semantic.open(records_of(semantic)["0.png"])[1].class_indices()
     assert np.array_equal(painted, np.select([block(5, 5), block(0, 0)], [IGNORE, 1], 0))
 
 

@@ -16,8 +16,8 @@ def imported(classes=3):
     return Schema(classes=tuple(entries), ignore=(255,))
 
 
-def for_model(root, schema, split=None, trained_on=None, **settings):
-    return open_for_evaluation(DataSettings(path=str(root), **settings), schema, GREY, split, trained_on=trained_on)
+def for_model(root, schema, split=None, **settings):
+    return open_for_evaluation(DataSettings(path=str(root), **settings), schema, GREY, split)
 
 
 def spelled(root, values, **options):
@@ -71,8 +71,8 @@ def test_the_models_classes_hold_whatever_the_masks_lack_or_how_they_are_saved(t
 @pytest.mark.parametrize("count", [1, 10])
 def test_training_data_is_scored_on_what_training_held_out(tmp_path, count):
     trained = opened(write_set(tmp_path, count=count))
-    for split, name in ((None, "val"), ("validation", "val"), ("train", "train")):
-        assert for_model(tmp_path, trained.schema, split, str(tmp_path)).splits == {name: trained.splits[name]}
+    for split in ("val", "validation"):
+        assert for_model(tmp_path, trained.schema, split).splits == {"val": trained.splits["val"]}
     assert len(for_model(tmp_path, trained.schema).splits["all"]) == count
     assert len(for_model(tmp_path, trained.schema, "train").splits["train"]) == count
 

@@ -12,8 +12,8 @@ from PIL import Image
 from scipy import ndimage
 
 from annotating import SIZE, block, coco_content, labels_of, opened, said, whole_masks, write_image, write_json
-from anysize.data.annotated.pieces import pieces_of
 from anysize.errors import InputError
+from anysize.formats.rle import connected_components
 from anysize.geometry import Window
 from anysize.structures.raster import ArrayRaster
 from fixtures_data import save
@@ -37,10 +37,10 @@ def write_masks(folder, values, dtype=np.uint8, kind="masks"):
 def test_pieces_are_scipys_components(seed):
     rng = np.random.default_rng(seed)
     plane = rng.choice([0, 0, 3, -70_000], (rng.integers(1, 9), rng.choice([1, 7, 270]))) * rng.integers(2)
-    pieces = pieces_of(ArrayRaster(plane), 0, "mask")
+    pieces = connected_components(ArrayRaster(plane), 0, "mask")
     for value in (3, -70_000):
         labels, count = ndimage.label(plane == value, np.ones((3, 3)))
-        found = [part.mask(Window.of(plane.shape)).tobytes() for part in pieces.get(value, [])]
+        found = [part.decode(Window.of(plane.shape)).tobytes() for part in pieces.get(value, [])]
         assert sorted(found) == sorted((labels == own + 1).tobytes() for own in range(count))
 
 

@@ -1,15 +1,16 @@
-"""A dataset as anysize understood it."""
+"""A dataset after it has been opened: its records by split, its classes, and its statistics."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path, PurePath
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from anysize.findings import Finding, LeftOut
 from anysize.geometry import Size, Window
+from anysize.io.source import ImageRef
 from anysize.structures import InputSpec, Labels, Schema
 from anysize.structures.raster import Raster
 
@@ -20,8 +21,10 @@ class Record:
 
     name: str
     """The image's path below the dataset's folder."""
-    image: Path
+    ref: ImageRef
+    """The image's identity, and its key in every cache."""
     labels: Path
+    """The mask or the annotation file."""
     size: Size
     """Of the whole image, as `Dataset.open` gives it."""
     region: Window
@@ -29,6 +32,12 @@ class Record:
     class_locations: dict[int, np.ndarray] = field(default_factory=dict, compare=False)
     """For each class present in the region, (N, 2) pixels of it as (row, column), spread at random; for objects
     and points, one pixel of each."""
+    digest: str | None = field(default=None, compare=False)
+    """The digest of the image's pixels, if the survey had them all in memory."""
+
+    @property
+    def image(self) -> Path:
+        return self.ref.path
 
 
 @dataclass(frozen=True)
@@ -40,16 +49,12 @@ class Survey:
     class_pixels: dict[str, np.ndarray]
     """For each split in use, (K,) int64 counts of pixels, or of objects or points."""
     class_widths: np.ndarray
-    """(K,) typical width of each class's shapes in source pixels: twice its area over its outline; inf with none.
-    For objects and points, the median of the root of the objects' areas."""
+    """(K,) typical width of each class's shapes in source pixels: twice its area over its perimeter, or inf.
+    For objects and points, it is the median of the square roots of the objects' areas."""
 
 
-def _no_annotations(record: Record) -> NoReturn:
-    raise TypeError(f"{record.name} is labelled by a mask file, which Dataset.open gives")
-
-
-def name_inside(records: Sequence[Record]) -> list[Record]:
-    """The records, of which those outside the dataset's folder are named from the folder that they have in common.
+def hide_outside_paths(records: Sequence[Record]) -> list[Record]:
+    """Rename the records that lie outside the dataset's folder by their path below the folder that they share.
 
     Names appear in reports, which must not tell where the data lay.
     """
@@ -88,13 +93,13 @@ class Dataset:
     """A record's image, with the bands and depth of `survey.input`, and its labels. Both span the whole image."""
     label_digests: Callable[[Sequence[Record]], list[str]]
     """For each record, a digest of its whole image's labels, which saving the same labels again does not change."""
-    annotations: Callable[[Record], Any] = _no_annotations
-    """A record's Objects or Keypoints, without touching the image."""
+    annotations: Callable[[Record], Any]
+    """A record's Objects or Keypoints, or its class indices if the task is semantic, without opening the image."""
     objects: int = 0
     """How many usable objects the labels hold in all splits, crowds apart."""
     test: list[Record] = field(default_factory=list)
-    """Of data opened for training, the test split. It is scored once, at the end, and decides nothing."""
+    """The test split of data that was opened for training. It is scored once, at the end, and decides nothing."""
     left_out: list[LeftOut] = field(default_factory=list)
-    """Of data opened for evaluation, the images of its split that cannot be scored."""
+    """The images that cannot be scored, in data that was opened for evaluation."""
     buffer: Sequence[Record] = ()
     """Images that the holdout gave to neither split, because they adjoin or overlap images of both."""

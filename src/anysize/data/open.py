@@ -2,30 +2,26 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
-from anysize.data.annotated.corrections import read_corrections
-from anysize.data.annotated.documents import Document, Tally
-from anysize.data.annotated.id_evidence import hint_of_objects
-from anysize.data.annotated.id_masks import read_id_masks
-from anysize.data.annotated.open import Annotated
-from anysize.data.annotated.part_masks import task_of_parts
-from anysize.data.annotated.reading import SUFFIXES, read_documents
+from anysize.data.builder import DatasetBuilder
 from anysize.data.dataset import Dataset
-from anysize.data.folders import USE_PREDICTIONS, Correction, DataFiles, relative_name
 from anysize.data.history import ImageHistory
-from anysize.data.masks.class_files import find_class_files
-from anysize.data.masks.layout import Layout, NoMasksError, find_layout
-from anysize.data.masks.open import open_masks, open_masks_for_evaluation
-from anysize.data.validation_split import keeping_sides
-from anysize.errors import InputError
+from anysize.data.validation_split import EARLIER
+from anysize.errors import InputError, suggest
 from anysize.findings import Finding
+from anysize.formats.annotations import AnnotationFile, FindingLog
+from anysize.formats.class_masks import find_masks
+from anysize.formats.index import ANNOTATION_SUFFIXES, USE_PREDICTIONS, FileIndex, FolderListings, relative_name
+from anysize.formats.mask_layout import NoMasksError
 from anysize.formats.settings import DataSettings
+from anysize.formats.table import describe_annotation_formats, format_names, read_annotation_files, read_files
 from anysize.io.charsets import legacy_encoding
 from anysize.structures import InputSpec, Schema
 
-_FORMATS = "COCO, YOLO, LabelMe, VIA, DeepLabCut or GeoJSON"
+_Found = tuple[FileIndex, list[AnnotationFile]]
+"""Label files, and the index whose log holds the findings on them."""
 
 
 def open_dataset(
@@ -35,11 +31,14 @@ def open_dataset(
     history: ImageHistory | None = None,
     sides: Mapping[str, str] | None = None,
 ) -> Dataset:
-    """Open data for checking and training. Its `splits` are `train` and `val`."""
-    if history is not None:
-        with keeping_sides(history, sides):
-            return open_dataset(settings, task=task)
-    return _open(settings, task, lambda layout: open_masks(layout, settings), Annotated.for_training)
+    """Open data for checking and training. Its `splits` are `train` and `val`.
+
+    No image that `history` has trained on is used for validation. `sides` gives `train` or `val` by image name, for
+    images whose pixels were edited since.
+    """
+    if history is None:
+        history, sides = EARLIER.get()
+    return _open(settings, task, lambda found: DatasetBuilder(*found, None).build_for_training(history, sides))
 
 
 def open_for_evaluation(
@@ -51,169 +50,115 @@ def open_for_evaluation(
     trained_on: str | None = None,
     task: str = "semantic",
 ) -> Dataset:
-    """Open one split as a model sees it. `trained_on` is the path of the model's training data."""
-    is_training_data = trained_on is not None and Path(trained_on).expanduser().resolve() == _given(settings).resolve()
-    return _open(
-        settings,
-        "keypoints" if schema.keypoints else task,
-        lambda layout: open_masks_for_evaluation(layout, settings, schema, input, split, is_training_data),
-        lambda annotated: annotated.for_evaluation(schema, input, split, is_training_data),
-    )
+    """Open one split as a model sees it: its labels are read by `schema`, and its images are conformed to `input`."""
+    task = "keypoints" if schema.keypoints else task
+    return _open(settings, task, lambda found: DatasetBuilder(*found, schema).build_for_evaluation(input, split))
 
 
-def _open(
-    settings: DataSettings,
-    task: str | None,
-    of_masks: Callable[[Layout], Dataset],
-    of_annotations: Callable[[Annotated], Dataset],
-) -> Dataset:
-    """Try each kind of labels in turn: annotation files and then masks, or masks first if the task is semantic.
+def _open(settings: DataSettings, task: str | None, build: Callable[[_Found], Dataset]) -> Dataset:
+    """Try annotation files and then masks, or masks first if the task is semantic.
 
     Corrected predictions add to whichever kind is found. They are the only labels if neither is.
     """
-    search = _LabelSearch(settings, task, of_masks, of_annotations)
-    kinds = [search.masks, search.annotations] if task == "semantic" else [search.annotations, search.masks]
+    if settings.format is not None and settings.format not in format_names():
+        raise InputError(
+            f"data.format: there is no format '{settings.format}'", suggest(settings.format, format_names())
+        )
+    index = FileIndex(_find_data(settings), settings, task, FolderListings(settings.predictions))
+    predicted: list[AnnotationFile] = []
+    attempts = [_read_masks, _read_annotations] if task == "semantic" else [_read_annotations, _read_masks]
     errors: list[InputError] = []
     with legacy_encoding(settings.encoding) as guessed:
-        for attempt in (*kinds, search.only_predictions):
+        for attempt in (*attempts, _read_only_predictions):
             try:
-                dataset = attempt()
+                if (found := attempt(index, predicted)) is None:
+                    continue
+                dataset = build(found)
             except InputError as error:
                 errors.append(error)
                 continue
-            if dataset is not None:
-                passed = [error for error in errors if not isinstance(error, NoMasksError)]
-                findings = [Finding("warning", f"Not used: {error}") for error in passed]
-                findings += _on_guesses(guessed) + search.files.findings(search.root)
-                return replace(dataset, findings=findings + dataset.findings)
-    if telling := [error for error in errors if not isinstance(error, NoMasksError)]:
-        raise telling[0]
-    if search.files.unedited:
-        example = relative_name(next(iter(search.files.unedited)), search.root)
-        cause = f"its only labels are predictions that nobody has edited, such as {example}"
-        raise InputError(
-            cause, f"Correct some of them, or add {USE_PREDICTIONS} to use them as they are.", search.given
-        )
-    if errors:
-        raise InputError(errors[0].cause, f"{errors[0].remedy} No {_FORMATS} file was found either.", errors[0].path)
-    cause = f"it holds no {'keypoints' if task == 'keypoints' else 'labels'} in {settings.format or _FORMATS} format"
-    raise InputError(
-        cause, "Give the folder that holds the images and their labels, or an annotation file.", search.given
-    )
+            passed_over = [error for error in errors if not isinstance(error, NoMasksError)]
+            findings = [Finding("warning", f"Not used: {error}") for error in passed_over]
+            findings += _report_encodings(guessed) + index.folders.report(index.root)
+            return replace(dataset, findings=findings + dataset.findings)
+    raise _explain_failure(index, errors)
 
 
-@dataclass
-class _LabelSearch:
-    """The ways to read a dataset's labels. Each gives None if the data has no labels of its kind."""
-
-    settings: DataSettings
-    task: str | None
-    of_masks: Callable[[Layout], Dataset]
-    of_annotations: Callable[[Annotated], Dataset]
-
-    def __post_init__(self) -> None:
-        self.given = _given(self.settings)
-        self.root = self.given if self.given.is_dir() else self.given.parent
-        self.files = DataFiles(use_predictions=self.settings.predictions)
-        self._tally = Tally()
-        self._predicted: list[Document] = []
-        """The annotation files that come from a model, once `annotations` has read them."""
-
-    def annotations(self) -> Dataset | None:
-        settings = self.settings
-        if settings.format == "masks" or (settings.masks and not settings.format):
-            return None
-        documents: list[Document] = []
-        for document in read_documents(self.given, settings, self.files, self._tally):
-            is_corrected = any(sheet.origin == "corrected" for sheet in document.sheets)
-            if is_corrected or settings.format in (None, document.format.lower()):
-                (self._predicted if document.predicted else documents).append(document)
-        if not documents and self._tally.failures:
-            raise self._tally.failures[0]
-        return self._annotated(documents, self.task, self._tally) if documents else None
-
-    def masks(self) -> Dataset | None:
-        layout = self._layout()
-        if layout is None or all(pair.mask.path in self.files.edited for pair in layout.pairs):
-            return None
-        return self._from_layout(layout)
-
-    def only_predictions(self) -> Dataset | None:
-        with suppress(NoMasksError):
-            if self.files.edited and (layout := self._layout()) is not None:
-                return self._from_layout(layout)
-        if self._corrections() or self._predicted:
-            return self._annotated([], self.task, self._tally)
+def _read_annotations(index: FileIndex, predicted: list[AnnotationFile]) -> _Found | None:
+    """Read the annotation files. Those that come from a model are added to `predicted`, for any attempt to use."""
+    asked = index.settings.format
+    if asked == "masks" or (index.settings.masks and not asked):
         return None
-
-    def _corrections(self) -> list[Correction]:
-        if self.task == "keypoints" or not self.given.is_dir() or self.settings.splits:
-            return []
-        return self.files.corrections(self.given)
-
-    def _layout(self) -> Layout | None:
-        if self.task == "keypoints" or not self.given.is_dir() or self.settings.format not in (None, "masks"):
-            return None
-        return find_layout(self.given, self.settings, self.files)
-
-    def _from_layout(self, layout: Layout) -> Dataset:
-        id_rasters = [found.output.path for found in self._corrections() if found.output.file.role == "ids"]
-        task = self.task or ("instance" if id_rasters else _task_of(layout, self.settings))
-        if task == "instance" or layout.has_parts:
-            tally = Tally()
-            return self._annotated(read_id_masks(layout, self.settings, tally, task), task, tally)
-        unused = id_rasters + [document.path for document in self._predicted]
-        if unused:
-            message = "Predicted objects are not used beside masks of classes; --task instance uses them."
-            layout.findings.append(
-                Finding("warning", message, tuple(relative_name(path, self.root) for path in unused))
-            )
-        return self.of_masks(layout)
-
-    def _annotated(self, documents: list[Document], task: str | None, tally: Tally) -> Dataset:
-        """The documents, with the predictions that add to them."""
-        read = {document.path for document in documents}
-        corrections = [found for found in self._corrections() if found.output.path not in read]
-        documents = documents + self._predicted + read_corrections(corrections, self.root, tally)
-        return self.of_annotations(Annotated(self.given, documents, task, self.settings, tally))
+    files: list[AnnotationFile] = []
+    for file in read_annotation_files(index):
+        if asked in (None, file.format.lower()) or any(image.origin == "corrected" for image in file.images):
+            (predicted if file.is_predicted else files).append(file)
+    if not files and index.log.failures:
+        raise index.log.failures[0]
+    return (index, files + predicted + read_files(index, "corrections")) if files else None
 
 
-def _on_guesses(guessed: dict[Path, str]) -> list[Finding]:
-    remedy = "If names look wrong, save it as UTF-8, or use --set data.encoding=NAME."
-    return [
-        Finding(
-            "warning",
-            f"Text that is not Unicode is read as {name}. {remedy}",
-            tuple(str(path) for path, own in guessed.items() if own == name),
+def _read_masks(index: FileIndex, predicted: list[AnnotationFile], *, need_unedited: bool = True) -> _Found | None:
+    """Read the masks. With `need_unedited`, they do not count if all of them are corrected predictions."""
+    if index.task == "keypoints" or not index.given.is_dir() or index.settings.format not in (None, "masks"):
+        return None
+    index = replace(index, log=FindingLog())
+    layout, _ = index.compute_once(find_masks)
+    if need_unedited and all(pair.mask.path in index.folders.edited for pair in layout.pairs):
+        return None
+    files = read_files(index, "masks")
+    if not files[0].images[0].class_mask:
+        index.claimed.update(file.path for file in files)
+        return index, files + predicted + read_files(index, "corrections")
+    id_rasters = [found.output.path for found in index.corrections if found.output.file.role == "ids"]
+    if unused := id_rasters + [file.path for file in predicted]:
+        message = "Predicted objects are not used beside masks of classes; --task instance uses them."
+        index.log.findings.append(
+            Finding("warning", message, tuple(relative_name(path, index.root) for path in unused))
         )
-        for name in dict.fromkeys(guessed.values())
-    ]
+    return index, files
 
 
-def _task_of(layout: Layout, settings: DataSettings) -> str:
-    """Masks hold classes, unless they look as masks of objects do and nothing names their classes."""
-    if layout.has_parts:
-        return task_of_parts(layout.pairs)
-    if settings.ids:
-        return "instance"
-    named = settings.classes or settings.names or settings.class_file or find_class_files(layout.others)
-    hint = None if named else hint_of_objects([pair.mask for pair in layout.pairs])
-    if hint is None:
-        return "semantic"
-    is_likely, reason = hint
-    if is_likely:
-        message = f"The masks' values are read as objects, because {reason}; --task semantic reads them as classes."
-    else:
-        message = f"The masks' values are read as classes, but {reason}; --task instance reads them as objects."
-    layout.findings.append(Finding("warning", message))
-    return "instance" if is_likely else "semantic"
+def _read_only_predictions(index: FileIndex, predicted: list[AnnotationFile]) -> _Found | None:
+    with suppress(NoMasksError):
+        if index.folders.edited and (found := _read_masks(index, predicted, need_unedited=False)):
+            return found
+    files = predicted + read_files(index, "corrections")
+    return (index, files) if files else None
 
 
-def _given(settings: DataSettings) -> Path:
+def _explain_failure(index: FileIndex, errors: list[InputError]) -> InputError:
+    """Return the most useful error for data in which no attempt found usable labels."""
+    if specific := [error for error in errors if not isinstance(error, NoMasksError)]:
+        return specific[0]
+    if index.folders.unedited:
+        example = relative_name(next(iter(index.folders.unedited)), index.root)
+        cause = f"its only labels are predictions that nobody has edited, such as {example}"
+        remedy = f"Correct some of them, or add {USE_PREDICTIONS} to use them as they are."
+        return InputError(cause, remedy, index.given)
+    formats = describe_annotation_formats()
+    if errors:
+        return InputError(errors[0].cause, f"{errors[0].remedy} No {formats} file was found either.", errors[0].path)
+    wanted = "keypoints" if index.task == "keypoints" else "labels"
+    cause = f"it holds no {wanted} in {index.settings.format or formats} format"
+    remedy = "Give the folder that holds the images and their labels, or an annotation file."
+    return InputError(cause, remedy, index.given)
+
+
+def _report_encodings(guessed: dict[Path, str]) -> list[Finding]:
+    remedy = "If names look wrong, save it as UTF-8, or use --set data.encoding=NAME."
+    findings = []
+    for name in dict.fromkeys(guessed.values()):
+        files = tuple(str(path) for path, encoding in guessed.items() if encoding == name)
+        findings.append(Finding("warning", f"Text that is not Unicode is read as {name}. {remedy}", files))
+    return findings
+
+
+def _find_data(settings: DataSettings) -> Path:
     if settings.path is None and not settings.splits:
         raise InputError("no data is named", "Give a folder, with --data or data.path.")
     given = Path(settings.path or ".").expanduser().absolute()
-    if not given.is_dir() and not (given.is_file() and given.suffix.lower() in SUFFIXES):
+    if not given.is_dir() and not (given.is_file() and given.suffix.lower() in ANNOTATION_SUFFIXES):
         cause = "this is not an annotation file" if given.exists() else "there is no such folder or file"
         raise InputError(cause, "Give the folder that holds the images and their labels.", given)
     return given

@@ -7,37 +7,28 @@ from typing import Literal, NamedTuple, TypeVar
 
 from anysize.data.dataset import Dataset, Record
 from anysize.data.history import ImageHistory, ImageUse
-from anysize.data.masks.naming import canonical_split
 from anysize.errors import InputError, suggest
 from anysize.findings import Finding, count
+from anysize.formats.masks.names import canonical_split
 
 T = TypeVar("T")
 
 
-def in_order(splits: Mapping[str, list[T]]) -> dict[str, list[T]]:
-    order = {"train": 0, "val": 1, "test": 2}
-    return dict(sorted(splits.items(), key=lambda item: order.get(item[0], 3)))
-
-
 def with_training_split(on_disk: Mapping[str, list[T]]) -> tuple[dict[str, list[T]], list[Finding]]:
+    """Return the splits, of which the first becomes `train` if none is."""
     if "train" in on_disk:
         return dict(on_disk), []
     (name, items), *others = on_disk.items()
     return {"train": items, **dict(others)}, [Finding("warning", f"There is no train split, so {name} is trained on.")]
 
 
-def split_to_score(
-    on_disk: Mapping[str, list[T]], split: str | None, is_training_data: bool, root: Path
-) -> tuple[str, list[T], bool]:
-    """Its name and items, and whether it is only a part of those, to be held out as it was in training."""
-    name = canonical_split(split) if split else next((name for name in ("val", "test") if name in on_disk), None)
-    name = name or ("val" if is_training_data else "all")
+def split_to_score(on_disk: Mapping[str, list[T]], split: str | None, root: Path) -> tuple[str, list[T], bool]:
+    """Return the name and the items of the split, and whether it must still be held out of those, as in training."""
+    name = canonical_split(split) if split else next((name for name in ("val", "test") if name in on_disk), "all")
     if name.casefold() == "all":
-        return "all", list(dict.fromkeys(item for own in on_disk.values() for item in own)), False
-    training = with_training_split(on_disk)[0]
-    was_held_out = is_training_data or (name == "val" and name not in on_disk)
-    if name in ("train", "val") and "val" not in training and was_held_out:
-        return name, training["train"], True
+        return "all", list(dict.fromkeys(item for items in on_disk.values() for item in items)), False
+    if name == "val" and name not in on_disk:
+        return name, with_training_split(on_disk)[0]["train"], True
     if name not in on_disk:
         raise InputError(f"has no split '{split}'", suggest(name, {*on_disk, "all"}), root)
     return name, on_disk[name], False
@@ -56,13 +47,14 @@ class Selection(NamedTuple):
 def select_to_score(dataset: Dataset, history: ImageHistory | None, split: str | None) -> Selection:
     """Leave the training images out of a dataset's one split, unless `split` asks for them."""
     ((name, records),) = dataset.splits.items()
-    asked = split and canonical_split(split).casefold()
+    asked = canonical_split(split).casefold() if split else None
     if history is None:
         message = (
             "This model has no record of its training images, so they cannot be left out. "
             "If it was trained on some of these images, the scores are too high."
         )
-        return Selection(name, records, (), [Finding("note", message)] if name in ("all", "train") else [])
+        findings = [Finding("note", message)] if name in ("all", "train") else []
+        return Selection(name, records, (), findings)
     uses = list(zip(records, history.look_up(records), strict=True))
     if not any(use.trained or use.regions or use.buffer for _, use in uses):
         return Selection("val" if _is_held_out_part(name, asked, uses) else name, records, (), [])
@@ -86,6 +78,7 @@ def _is_held_out_part(name: str, asked: str | None, uses: list[tuple[Record, Ima
 
 
 def _in_region(record: Record, use: ImageUse, side: int) -> Record:
+    """Limit the record of an image that was split by region to its training (0) or validation (1) region."""
     return record if use.regions is None else replace(record, region=use.regions[side])
 
 

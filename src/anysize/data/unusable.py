@@ -6,32 +6,26 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from anysize.data.annotated.finder import parts_of
-from anysize.data.annotated.naming import split_in
-from anysize.data.dataset import Record, name_inside
+from anysize.data.dataset import Record, hide_outside_paths
 from anysize.data.lost_files import LostSplitError
-from anysize.data.masks.lists import find_lists, listed
-from anysize.data.masks.naming import canonical_split, place_of
-from anysize.data.masks.pairing import File, Pair
 from anysize.errors import InputError
 from anysize.findings import Finding, LeftOut, count, explain, relative_error
+from anysize.formats.annotations import SplitFileError
+from anysize.formats.image_finder import find_split, path_parts, split_of_setting
+from anysize.formats.index import FileIndex
+from anysize.formats.masks.names import (
+    ImageFile,
+    Pair,
+    canonical_split,
+    find_split_lists,
+    parse_folders,
+    read_split_list,
+)
 from anysize.formats.settings import DataSettings
-from anysize.io.open import is_image, list_files
+from anysize.io.open import is_image
 
 _SKIP_UNUSABLE = "--set data.skip_unusable=true"
 _RESTORE_IMAGES = "Put the images in the data folder."
-
-
-class SplitFileError(InputError):
-    """An error in a file whose split does not follow from its path."""
-
-    split: str
-
-
-def in_split(error: InputError, split: str) -> SplitFileError:
-    marked = SplitFileError(error.cause, error.remedy, error.path)
-    marked.split = split
-    return marked
 
 
 def require_most_usable(
@@ -50,51 +44,49 @@ def require_most_usable(
 
 
 class UnusableFiles:
-    """What is missing or unreadable in the data at `given`, by the split on disk that it belongs to.
+    """Collects what is missing or unreadable in the data, by the split on disk that it belongs to.
 
     `found` has, for each split, the image and the label file of every pair that was found, readable or not.
     """
 
-    def __init__(self, given: Path, settings: DataSettings, found: Mapping[str, Sequence[tuple[Path, Path]]]) -> None:
-        self._given, self._settings, self._found = given, settings, found
-        self._root = given if given.is_dir() else given.parent
+    def __init__(self, index: FileIndex, found: Mapping[str, Sequence[tuple[Path, Path]]]) -> None:
+        self._index, self._settings, self._root, self._found = index, index.settings, index.root, found
         self._left_out: dict[str, dict[str, LeftOut]] = defaultdict(dict)
         self._failed_pairs: dict[str, set[str]] = defaultdict(set)
         self._causes: dict[str, InputError] = {}
         """For each split, the first reason why it might be absent altogether."""
+        if index.log.lost_test_split is not None:
+            self._causes["test"] = index.log.lost_test_split
+        self._add_label_files(index.log.failures)
+        masks = index.log.masks_without_image
+        for mask, split in zip(masks, self._splits_of_masks(masks), strict=True):
+            self._add(split, self._name(mask), InputError("its image is not found", _RESTORE_IMAGES, mask))
 
     def add_pair(self, split: str, image: Path, error: InputError) -> None:
-        """A pair of `found` that cannot be read."""
+        """Add a pair of `found` that cannot be read."""
         self._failed_pairs[split].add(self._name(image))
         self._add(split, self._name(image), error)
 
     def add_missing_image(self, split: str | None, name: str, labels: Path) -> None:
-        """An image that the annotation file `labels` names. `split` is the one that the file states."""
+        """Add a missing image that the annotation file `labels` names. `split` is the one that the file states."""
         name = name.removesuffix(".*")
         if split is None and len(self._found) > 1:
-            split = split_in(parts_of(name)[:-1])
+            split = find_split(path_parts(name)[:-1])
         split, cause = split or "train", f"the image '{name}' that it names is not found"
         self._add(split, name, InputError(cause, _RESTORE_IMAGES, labels))
 
-    def add_masks_without_image(self, findings: Iterable[Finding]) -> None:
-        """The masks that the findings of a `Layout` list as having no image."""
-        names = [name for finding in findings if finding.message.endswith("with no image.") for name in finding.files]
-        masks = [self._root / name for name in names]
-        for mask, split in zip(masks, self._splits_of_masks(masks), strict=True):
-            self._add(split, self._name(mask), InputError("its image is not found", _RESTORE_IMAGES, mask))
-
-    def add_label_files(self, errors: Iterable[InputError]) -> None:
-        """Label files that could not be read, so that their images are not in `found`."""
+    def _add_label_files(self, errors: Iterable[InputError]) -> None:
+        """Add label files that could not be read, so that their images are not in `found`."""
         errors = [error for error in errors if error.path is not None]
         paths = [Path(error.path or "") for error in errors]
         if not errors:
             return
         suffixes = {labels.suffix.lower() for _, labels in self._pairs}
         for error, path, split in zip(errors, paths, self._splits_of_masks(paths), strict=True):
-            namesakes = self._unlabelled_by_stem.get(path.stem, [])
+            same_stem = self._unlabelled_by_stem.get(path.stem, [])
             if isinstance(error, SplitFileError):
                 split = error.split
-            elif not (namesakes or is_image(path) or self._has_file_per_image):
+            elif not (same_stem or is_image(path) or self._has_file_per_image):
                 split = self._split_of(path, by_name=True) or "train"
                 for image in self._images_of(path, split):
                     self._add(split, self._name(image), error)
@@ -103,12 +95,12 @@ class UnusableFiles:
             elif path.suffix.lower() not in suffixes and not is_image(path):
                 continue  # It is not one of the labels that are read.
             self._causes.setdefault(split, error)
-            if namesakes or path.exists():
-                images = [image for image in namesakes if self._split_of(image) in (split, None)]
+            if same_stem or path.exists():
+                images = [image for image in same_stem if self._split_of(image) in (split, None)]
                 self._add(split, self._name(images[0] if images else path), error)
 
     def left_out(self, split: str) -> list[LeftOut]:
-        """Of one split, or of `all`."""
+        """Return what is left out of one split, or of `all`."""
         splits = self._left_out if split == "all" else [split]
         return list({name: entry for one in splits for name, entry in self._left_out[one].items()}.values())
 
@@ -116,7 +108,7 @@ class UnusableFiles:
         """Return what is left out of one split, or of `all`. Raise if that is more than half of it."""
         splits = list(self._found) if split == "all" else [split]
         usable = sum(len(self._found[one]) - len(self._failed_pairs[one]) for one in splits)
-        require_most_usable(split, self.left_out(split), usable, self._settings, self._given)
+        require_most_usable(split, self.left_out(split), usable, self._settings, self._index.given)
         return self.left_out(split)
 
     def require_training_splits(self) -> None:
@@ -132,18 +124,21 @@ class UnusableFiles:
         """Raise if the split that `evaluate` is asked for is lost. By default that is `val`."""
         name = canonical_split(asked or "val")
         other = f"Or give --split one of the splits that are left: {', '.join(self._found)}."
-        if name.casefold() != "all":
-            self._require_present(name, other)
-        elif not self._settings.skip_unusable:
-            for split in ("train", "val"):
-                self._require_present(split, other)
+        needed = [name]
+        if name.casefold() == "all":
+            needed = [] if self._settings.skip_unusable else ["train", "val"]
+        # By default, data without a validation split is scored on its test split.
+        if self._index.log.lost_test_split is not None and asked is None and "val" not in self._found:
+            needed.append("test")
+        for split in needed:
+            self._require_present(split, other)
 
     def choose_test_records(self, usable: Sequence[Record]) -> tuple[list[Record], list[Finding]]:
-        """The test images to score after training. A lost test split gives none, and must not stop the run."""
+        """Return the test images to score after training. A lost test split gives none, and must not stop the run."""
         if "test" in self._found:
             try:
                 self.require_most_of("test")
-                return name_inside(usable), []
+                return hide_outside_paths(usable), []
             except LostSplitError as error:
                 reason = error.cause
         elif "test" in self._causes:
@@ -155,7 +150,7 @@ class UnusableFiles:
 
     def _require_present(self, split: str, alternative: str) -> None:
         """Raise if a split is absent although the data shows that it should have one."""
-        if split not in self._found and (error := self._causes.get(split) or self._trace_of(split)):
+        if split not in self._found and (error := self._causes.get(split) or self._find_sign_of(split)):
             raise LostSplitError(
                 f"the {split} split is lost: {error.cause}", f"{error.remedy} {alternative}", error.path
             )
@@ -170,36 +165,38 @@ class UnusableFiles:
     def _folders(self, path: Path) -> tuple[str, ...]:
         return path.relative_to(self._root).parts[:-1] if path.is_relative_to(self._root) else ()
 
+    @cached_property
     def _stated_paths(self) -> list[tuple[str, Path]]:
-        """Each split of `data.splits`, with the place of its labels, and again with that of its images."""
+        """Each split of `data.splits` with the path of its labels, and again with that of its images."""
         return [
-            (canonical_split(name.partition("+")[0]), self._root / Path(text.replace("\\", "/")).expanduser())
+            (split_of_setting(name), self._index.resolve(text))
             for name, paths in self._settings.splits.items()
             for text in (paths.masks, paths.images)
         ]
 
     def _split_of(self, path: Path, *, by_name: bool = False) -> str | None:
-        stated = {split for split, place in self._stated_paths() if path.is_relative_to(place)}
+        stated = {split for split, place in self._stated_paths if path.is_relative_to(place)}
         if len(stated) == 1:
             return stated.pop()
-        return split_in([*self._folders(path), path.stem if by_name else ""])
+        return find_split([*self._folders(path), path.stem if by_name else ""])
 
     def _splits_of_masks(self, masks: Sequence[Path]) -> list[str]:
-        """The split of each label file that belongs to one image: from a list that names it, or from its folders."""
+        """Return the split of each label file of a single image: from a list that names it, or from its folders."""
         splits = {mask: self._split_of(mask) or "train" for mask in masks}
-        files = [File(mask, self._name(mask), place_of(())) for mask in masks if is_image(mask)]
+        files = [ImageFile(mask, self._name(mask), parse_folders(())) for mask in masks if is_image(mask)]
         for split, path in self._lists.items() if files else ():
             with suppress(InputError):
-                splits |= {pair.mask.path: split for pair in listed(path, [Pair(file, file) for file in files])[0]}
+                splits |= {
+                    pair.mask.path: split for pair in read_split_list(path, [Pair(file, file) for file in files])[0]
+                }
         return [splits[mask] for mask in masks]
 
     @cached_property
     def _files(self) -> list[Path]:
         """All files of the data, unless the user has chosen some of them."""
-        is_whole = self._given.is_dir() or self._given.suffix.lower() in (".yaml", ".yml")
-        if not is_whole or self._settings.splits:
+        if not self._index.is_whole_folder or self._settings.splits:
             return []
-        return sorted(list_files(self._root))
+        return self._index.folders.all_files(self._root)
 
     @cached_property
     def _used(self) -> set[Path]:
@@ -210,7 +207,11 @@ class UnusableFiles:
         """The list files of masks' splits, if the splits do not come from folders."""
         has_masks = all(is_image(path) for path in self._used)
         is_in_one_place = len({self._split_of(path) for path in self._used}) == 1
-        return find_lists(path for path in self._files if not is_image(path)) if has_masks and is_in_one_place else {}
+        return (
+            find_split_lists(path for path in self._files if not is_image(path))
+            if has_masks and is_in_one_place
+            else {}
+        )
 
     @cached_property
     def _unused_images(self) -> list[Path]:
@@ -220,19 +221,21 @@ class UnusableFiles:
     def _unlabelled_by_stem(self) -> dict[str, list[Path]]:
         images = defaultdict(list)
         for path in self._unused_images:
-            if place_of(self._folders(path)).role != "mask":
+            if parse_folders(self._folders(path)).role != "mask":
                 images[path.stem].append(path)
         return images
 
     @cached_property
     def _unused_by_split(self) -> dict[str | None, list[Path]]:
         """The unused images in folders that are named as the used ones are, the split apart."""
-        names = {place_of(self._folders(path)).rest for path in self._used}
+        names = {parse_folders(self._folders(path)).rest for path in self._used}
         images = defaultdict(list)
         for path in self._unused_images:
             # A folder below the split's own, such as that of a city, may be named differently in each split.
             is_in_split_folder = any(canonical_split(folder) in ("train", "val") for folder in self._folders(path))
-            if place_of(self._folders(path)).rest in names or (is_in_split_folder and self._found.keys() != {"test"}):
+            if parse_folders(self._folders(path)).rest in names or (
+                is_in_split_folder and self._found.keys() != {"test"}
+            ):
                 images[self._split_of(path)].append(path)
         return images
 
@@ -245,16 +248,16 @@ class UnusableFiles:
         return len({labels for _, labels in self._pairs}) == len(self._pairs) > 1
 
     def _images_of(self, labels: Path, split: str) -> list[Path]:
-        """The unlabelled images that an unreadable annotation file was probably for."""
+        """Return the unlabelled images that an unreadable annotation file was probably for."""
         beside = [image for image in self._unused_images if image.parent == labels.parent]
         elsewhere = self._unused_by_split[split] or self._unused_by_split[None]
-        return beside or [image for image in elsewhere if place_of(self._folders(image)).role != "mask"]
+        return beside or [image for image in elsewhere if parse_folders(self._folders(image)).role != "mask"]
 
-    def _trace_of(self, split: str) -> InputError | None:
-        """What shows that the data was meant to have a split of which no pair was found."""
-        stated = [path for name, path in self._stated_paths() if name == split]
+    def _find_sign_of(self, split: str) -> InputError | None:
+        """Return what shows that the data was meant to have a split of which no pair was found."""
+        stated = [path for name, path in self._stated_paths if name == split]
         # A config's folders that do not exist at all are not used, and the data is then read as it lies.
-        if stated and any(path.exists() for _, path in self._stated_paths()):
+        if stated and any(path.exists() for _, path in self._stated_paths):
             missing = [path for path in stated if not path.exists()]
             cause = "there is no such folder or file" if missing else "it holds no usable labels"
             return InputError(cause, f"Restore it, or correct data.splits.{split}.", (missing or stated)[0])
@@ -265,7 +268,7 @@ class UnusableFiles:
             return None
         if not (unused := self._unused_by_split[split]):
             return None
-        if place_of(self._folders(unused[0])).role == "mask":
+        if parse_folders(self._folders(unused[0])).role == "mask":
             return InputError("its masks have no images", "Restore the folder of their images.", unused[0].parent)
         is_beside = self._has_file_per_image and all(image.parent == labels.parent for image, labels in self._pairs)
         if split != "train" and is_beside:

@@ -1,116 +1,153 @@
-"""Choosing the validation images of a run whose weights have seen some of the data before."""
+"""Choosing the training and validation images, also for weights that have seen some of the data before."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import replace
 
-from anysize.data.dataset import Record
-from anysize.data.history import ImageHistory, ImageUse
-from anysize.data.masks.measure import measure
-from anysize.data.masks.reader import Reader
-from anysize.data.masks.survey import Entry
+import numpy as np
+
+from anysize.data.groups.grouping import group_images
+from anysize.data.groups.holdout import FEWEST_TO_HOLD_OUT, describe_holdout, hold_out, hold_out_images, split_by_region
+from anysize.data.history import ImageHistory
+from anysize.data.survey import LabelReader, SurveyedImage
 from anysize.findings import Finding, count
+from anysize.formats.settings import DataSettings
 from anysize.geometry import Window
+from anysize.structures import IGNORE
+from anysize.structures.raster import Raster, split_into_blocks
 
-_Split = tuple[list[Entry], list[Entry], list[Finding]]
-HoldOut = Callable[[Sequence[Entry], Mapping[str, str]], _Split]
-"""Splits entries into (train, val, findings), given the sides that some of them must keep, by name."""
+_Split = tuple[list[SurveyedImage], list[SurveyedImage], list[Finding]]
+"""The training images, the validation images, and the findings on how they were chosen."""
 
-_EARLIER: ContextVar[tuple[ImageHistory, Mapping[str, str]] | None] = ContextVar("earlier", default=None)
+_OVERVIEW_SIDE = 1024
 _ALL_TRAINED = (
     "The starting weights were trained on every image that could be used for validation, so the validation scores "
     "are too high. Add labelled images that the model has not seen."
 )
 
 
+EARLIER: ContextVar[tuple] = ContextVar("earlier", default=(None, None))
+
+
 @contextmanager
 def keeping_sides(history: ImageHistory | None, sides: Mapping[str, str] | None = None) -> Iterator[None]:
-    """Data that is opened for training in here validates on no image that `history` has trained on.
-
-    `sides` gives `train` or `val` by image name. It serves for images whose pixels were edited since.
-    """
-    token = _EARLIER.set(None if history is None else (history, sides or {}))
+    token = EARLIER.set((history, sides))
     try:
         yield
     finally:
-        _EARLIER.reset(token)
-
-
-def measure_region(entry: Entry, region: Window, reader: Reader) -> Entry:
-    """The entry, limited to a region of its image."""
-    record = entry.record
-    opened = reader.opened(record.image, record.labels)
-    found = measure(opened.image, opened.labels, region, len(entry.measure.pixels), record.name)
-    return replace(entry, record=replace(record, region=region, class_locations=found.class_locations), measure=found)
+        EARLIER.reset(token)
 
 
 def choose_validation(
-    splits: Mapping[str, list[Entry]], hold_out: HoldOut, limit: Callable[[Entry, Window], Entry]
+    train: list[SurveyedImage],
+    val: list[SurveyedImage] | None,
+    reader: LabelReader,
+    history: ImageHistory | None = None,
+    sides: Mapping[str, str] | None = None,
 ) -> _Split:
-    """(train, val, findings) from the splits on disk. `limit` limits an entry to a region."""
-    train, val = splits["train"], splits.get("val")
-    earlier = _EARLIER.get()
-    if earlier is None:
-        return (train, val, []) if val else hold_out(train, {})
-    history, sides = earlier
+    """Use the splits on disk, or hold out a part of `train`. No image that `history` has trained on is validated on.
+
+    `sides` gives `train` or `val` by image name. It serves for images whose pixels were edited since they were used.
+    """
+
+    def split(images: Sequence[SurveyedImage], known: Mapping[str, str]) -> _Split:
+        return make_holdout(images, reader, reader.settings, known, reader.counts_pixels)
+
+    if history is None:
+        return (train, val, []) if val else split(train, {})
     if val:
-        return train, *_without_trained(val, history)
-    uses = dict(zip(train, history.look_up([entry.record for entry in train]), strict=True))
-    regions = {entry: use.regions for entry, use in uses.items() if use.regions}
-    whole = [entry for entry in train if entry not in regions and not uses[entry].buffer]
-    known = {entry.record.name: side for entry in whole if (side := _side(uses[entry]) or sides.get(entry.record.name))}
-    train, val, findings = _hold_out_around(whole, known, hold_out)
-    if regions:
-        train = [limit(entry, pair[0]) for entry, pair in regions.items()] + train
-        val = [limit(entry, pair[1]) for entry, pair in regions.items()] + val
-        message = (
-            f"There is no validation split. The same band as before is held out of {count(len(regions), 'image')}."
-        )
-        findings.append(Finding("note", message))
+        return train, *_leave_out_trained(val, history)
+    uses = dict(zip(train, history.look_up([image.record for image in train]), strict=True))
+    regions = {image: use.regions for image, use in uses.items() if use.regions}
+    whole = [image for image in train if image not in regions and not uses[image].buffer]
+    known = {}
+    for image in whole:
+        if uses[image].held_out or uses[image].trained:
+            known[image.record.name] = "val" if uses[image].held_out else "train"
+        elif sides and image.record.name in sides:
+            known[image.record.name] = sides[image.record.name]
+    new = [image for image in whole if image.record.name not in known]
+    train, val, findings = split(whole, known) if new or len(set(known.values())) > 1 else ([], [], [])
     if not (train and val):
-        train, val, findings = hold_out(whole, {})
-    if any(known.get(entry.record.name) == "train" for entry in val):
+        # Any new images share their source with training images, but they still serve better than those.
+        train, val, findings = split(new, {}) if new else ([], [], [])
+        train += [image for image in whole if known.get(image.record.name) == "train"]
+        val += [image for image in whole if known.get(image.record.name) == "val"]
+    if regions:
+        train = [reader.limit_to_region(image, pair[0]) for image, pair in regions.items()] + train
+        val = [reader.limit_to_region(image, pair[1]) for image, pair in regions.items()] + val
+        message = f"The same band as before is held out of {count(len(regions), 'image')}."
+        findings.append(Finding("note", f"There is no validation split. {message}"))
+    if not (train and val):
+        train, val, findings = split(whole, {})
+    if any(known.get(image.record.name) == "train" for image in val):
         findings.append(Finding("warning", _ALL_TRAINED))
     # A resumed run, and each further process, draws the same samples only if the images come in the same order.
-    position = {entry.record.name: index for index, entry in enumerate(uses)}
-    train, val = (sorted(side, key=lambda entry: position[entry.record.name]) for side in (train, val))
+    position = {image.record.name: index for index, image in enumerate(uses)}
+    train, val = (sorted(side, key=lambda image: position[image.record.name]) for side in (train, val))
     return train, val, findings
 
 
-def buffer_records(pool: Sequence[Entry], splits: Mapping[str, Sequence[Entry]]) -> list[Record]:
-    """The images of `pool` that came into neither the training nor the validation split."""
-    used = {entry.record.image for name in ("train", "val") for entry in splits[name]}
-    return [entry.record for entry in pool if entry.record.image not in used]
-
-
-def _side(use: ImageUse) -> str | None:
-    if use.held_out:
-        return "val"
-    return "train" if use.trained else None
-
-
-def _hold_out_around(entries: list[Entry], known: Mapping[str, str], hold_out: HoldOut) -> _Split:
-    """Split the entries so that those in `known` keep their side. A side may come out empty."""
-    new = [entry for entry in entries if entry.record.name not in known]
-    if new or len(set(known.values())) > 1:
-        train, val, findings = hold_out(entries, known)
-        if train and val:
-            return train, val, findings
-    # Any new images share their source with training images. They still serve better than those that were trained on.
-    train, val, findings = hold_out(new, {}) if new else ([], [], [])
-    train += [entry for entry in entries if known.get(entry.record.name) == "train"]
-    val += [entry for entry in entries if known.get(entry.record.name) == "val"]
-    return train, val, findings
-
-
-def _without_trained(val: list[Entry], history: ImageHistory) -> tuple[list[Entry], list[Finding]]:
-    uses = history.look_up([entry.record for entry in val])
-    trained = {entry for entry, use in zip(val, uses, strict=True) if (use.trained or use.regions) and not use.held_out}
+def _leave_out_trained(val: list[SurveyedImage], history: ImageHistory) -> tuple[list[SurveyedImage], list[Finding]]:
+    uses = history.look_up([image.record for image in val])
+    trained = {image for image, use in zip(val, uses, strict=True) if (use.trained or use.regions) and not use.held_out}
     if not trained:
         return val, []
     if len(trained) == len(val):
         return val, [Finding("warning", _ALL_TRAINED)]
     message = f"Validation leaves out {count(len(trained), 'image')} that the starting weights were trained on."
-    names = tuple(sorted(entry.record.name for entry in trained))
-    return [entry for entry in val if entry not in trained], [Finding("warning", message, names)]
+    names = tuple(sorted(image.record.name for image in trained))
+    return [image for image in val if image not in trained], [Finding("warning", message, names)]
+
+
+def make_holdout(
+    images: Sequence[SurveyedImage],
+    reader: LabelReader,
+    settings: DataSettings,
+    known: Mapping[str, str],
+    has_background: bool = True,
+) -> _Split:
+    """Split images by group, or by region if there are very few. `has_background` says that class 0 is background.
+
+    `known` maps the names of images that a run has used already to their split, `train` or `val`, which they keep.
+    """
+    by_name = sorted(images, key=lambda image: image.record.name)
+    names = [image.record.name for image in by_name]
+    classes = [image.record.class_locations.keys() for image in by_name]
+    sides = {index: known[name] for index, name in enumerate(names) if name in known}
+    background = {0} if has_background else set()
+    grouping = group_images(by_name, settings.group, background)
+    has_given_groups = settings.group not in ("auto", "image", "none") and len(grouping.groups) > 1
+    if len({image.look.fingerprint for image in images}) < FEWEST_TO_HOLD_OUT and not sides and not has_given_groups:
+        return _hold_out_regions(images, reader, settings.val_share)
+    if settings.group == "image":
+        holdout = hold_out_images(grouping, classes, settings.val_share, sides)
+    else:
+        holdout = hold_out(grouping, classes, background, settings.val_share, sides)
+    chosen, unused = ({by_name[index] for index in side} for side in (holdout.val, holdout.left_out))
+    train = [image for image in images if image not in chosen and image not in unused]
+    val = [image for image in images if image in chosen]
+    return train, val, describe_holdout(names, grouping, holdout, settings.group)
+
+
+def _hold_out_regions(images: Sequence[SurveyedImage], reader: LabelReader, share: float) -> _Split:
+    train, val = [], []
+    for image in images:
+        overview = _make_overview(*reader.open_class_indices(image.record))
+        train_region, val_region = split_by_region(overview, image.record.size, share)
+        train.append(reader.limit_to_region(image, train_region))
+        val.append(reader.limit_to_region(image, val_region))
+    part = sum(image.record.region.area for image in val) / sum(image.record.region.area for image in images)
+    message = f"There is no validation split, and only {count(len(images), 'image')}: a band of each, {part:.0%}"
+    return train, val, [Finding("note", f"{message} of the area, is held out (data.val_share).")]
+
+
+def _make_overview(image: Raster, labels: Raster) -> np.ndarray:
+    """Return (h, w) class indices of about a megapixel, with IGNORE where the image has no data."""
+    step = max(int((labels.size[0] * labels.size[1]) ** 0.5 / _OVERVIEW_SIDE), 1)
+    overview = np.empty([-(-length // step) for length in labels.size], np.int16)
+    for window in split_into_blocks(Window.of(labels.size)):
+        sampled = np.s_[-window.top % step :: step, -window.left % step :: step]
+        part = np.where(image.valid(image.read(window)[sampled]), labels.read(window)[sampled][:, :, 0], IGNORE)
+        overview[Window(-(-window.top // step), -(-window.left // step), *part.shape).slices] = part
+    return overview

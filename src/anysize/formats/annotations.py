@@ -9,12 +9,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from anysize.data.masks.pairing import Pair as MaskPair
 from anysize.errors import InputError, suggest
 from anysize.findings import Finding, left_out
+from anysize.formats.masks.names import Pair as MaskPair
 from anysize.formats.shapes import Shape
 from anysize.geometry import Size
-from anysize.structures.point_names import Pair
+from anysize.structures.keypoints import Pair
 
 MALFORMED = (TypeError, ValueError, LookupError, AttributeError, OverflowError, RecursionError, StopIteration)
 """The exceptions that reading a value of the wrong type can raise."""
@@ -113,6 +113,14 @@ class AnnotationFile:
         return [annotation for image in self.images for annotation in image.annotations]
 
 
+class SplitFileError(InputError):
+    """An error in a file whose split does not follow from its path."""
+
+    def __init__(self, cause: str, remedy: str, path: Any, split: str = "train") -> None:
+        super().__init__(cause, remedy, path)
+        self.split = split
+
+
 class FindingLog:
     """Collects findings while labels are read. One that many files share is reported once, with a count."""
 
@@ -123,6 +131,14 @@ class FindingLog:
         self.failures: list[InputError] = []
         """Why whole label files could not be read."""
         self.masks_without_image: list[Path] = []
+        self.lost_test_split: InputError | None = None
+        """Why the list or the folder of the test split could not be read."""
+
+    def extend(self, other: "FindingLog") -> None:
+        """Take over what another log holds, apart from counted findings and failures."""
+        self.findings += other.findings
+        self.masks_without_image += other.masks_without_image
+        self.lost_test_split = other.lost_test_split
 
     def add(self, level: Level, message: str, file: Path | str | None = None, count: int = 1) -> None:
         """Count a finding, unless `count` is 0. `<n>` in the message stands for the total count."""

@@ -3,6 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -15,7 +16,8 @@ from anysize.structures.raster import Raster
 FormatKind = Literal["annotations", "masks", "corrections"]
 
 
-class Match(NamedTuple):
+@dataclass(frozen=True)
+class Match:
     """A file or a folder that is in some format."""
 
     index: FileIndex

@@ -28,7 +28,7 @@ from anysize.formats.rle import RLE, union
 from anysize.formats.shapes import MAX_COORDINATE, Polygons, RunCounts, Shape, parse_points
 from anysize.geometry import Size
 from anysize.io.digest import value_digest
-from anysize.io.limits import MAX_PIXELS
+from anysize.io.source import MAX_PIXELS
 from anysize.structures import Schema
 from anysize.structures.masks import CroppedMask
 from anysize.structures.objects import Objects

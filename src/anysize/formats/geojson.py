@@ -44,7 +44,7 @@ class GeoJson(Format):
         return (Match(index, *found) for found in index.claim_json("Feature", _is_geojson))
 
     def read(self, match: Match) -> list[AnnotationFile]:
-        index, path, content = match
+        index, path, content = match.index, match.path, match.content
         entries = content
         if isinstance(content, dict):
             entries = [content] if content["type"] == "Feature" else content["features"]
@@ -114,7 +114,7 @@ class _Rasters:
 
 def _place_on_rasters(features: list[_Feature], raster: Path | None, match: Match) -> list[ImageAnnotations]:
     """Bring the features into the pixels of `raster`, or else of each georeferenced raster that they touch."""
-    index, path, content = match
+    index, path, content = match.index, match.path, match.content
     rasters = index.compute_once(_Rasters)
     corners = np.concatenate([np.empty((0, 2)), *(ring for _, parts in features for part in parts for ring in part)])
     ends = np.cumsum([0, *(sum(len(ring) for part in parts for ring in part) for _, parts in features)])

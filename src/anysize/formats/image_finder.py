@@ -9,13 +9,16 @@ from contextlib import suppress
 from functools import cached_property
 from itertools import islice, takewhile
 from pathlib import Path
+from typing import TypeVar
 from urllib.parse import unquote
 
-from anysize.data.masks.naming import MASK_WORDS, canonical_split, place_of, words
 from anysize.errors import InputError
 from anysize.formats.annotations import ImageAnnotations
+from anysize.formats.masks.names import MASK_WORDS, canonical_split, parse_folders, split_words
 from anysize.io.earlier_outputs import find_earlier_outputs
 from anysize.io.open import is_image, list_files
+
+T = TypeVar("T")
 
 _MAX_FILES_IN_PARENT = 400_000
 _IMAGE_WORDS = {"image", "images", "img", "imgs", "jpegimages", "rgb", "color", "colour", "frames", "photos"}
@@ -23,7 +26,7 @@ _LABEL_WORDS = MASK_WORDS | {"json", "jsons", "geojson", "overlay", "overlays", 
 
 
 def has_label_word(name: str) -> bool:
-    return not _LABEL_WORDS.isdisjoint(words(name))
+    return not _LABEL_WORDS.isdisjoint(split_words(name))
 
 
 def find_split(folders: Sequence[str]) -> str | None:
@@ -32,7 +35,17 @@ def find_split(folders: Sequence[str]) -> str | None:
     videos = {index + 1 for index, name in enumerate(folders) if name == "labeled-data"}
     splits = ("train", "val", "test")
     names = tuple(name for index, name in enumerate(folders) if index not in videos or canonical_split(name) in splits)
-    return place_of(names).split
+    return parse_folders(names).split
+
+
+def split_of_setting(name: str) -> str:
+    """Return the split of an entry of `data.splits`. `train+2` is a further part of `train`."""
+    return canonical_split(name.partition("+")[0])
+
+
+def sort_splits(splits: dict[str, T]) -> dict[str, T]:
+    order = {"train": 0, "val": 1, "test": 2}
+    return dict(sorted(splits.items(), key=lambda item: order.get(item[0], 3)))
 
 
 def normalise_name(name: str) -> str:
@@ -51,6 +64,10 @@ def rate_folder(name: str, file: Path, folder: Path) -> tuple[int, int]:
     """
     stated = _count_common(map(normalise_name, path_parts(name)[-2::-1]), map(normalise_name, folder.parts[::-1]))
     return stated, _count_common(file.parts, folder.parts)
+
+
+def _join_words(name: str) -> str:
+    return f" {' '.join(split_words(name))} "
 
 
 def _count_common(first: Iterable[str], second: Iterable[str]) -> int:
@@ -98,7 +115,7 @@ class ImageFinder:
         """Whether the folder holds pictures of labels. The nearest name that speaks of images or labels decides."""
         if folder not in self._is_label_folder:
             names = folder.parts[len(self.root.parts) :][::-1]
-            deciding = (name for name in names if has_label_word(name) or _IMAGE_WORDS & set(words(name)))
+            deciding = (name for name in names if has_label_word(name) or _IMAGE_WORDS & set(split_words(name)))
             self._is_label_folder[folder] = has_label_word(next(deciding, ""))
         return self._is_label_folder[folder]
 
@@ -136,7 +153,9 @@ class ImageFinder:
         folder_sets = [{path.parent for path in paths} for paths in candidates]
         votes = Counter(folder for folders in folder_sets for folder in folders)
         fit = {folder: self._rate(images[0], file, folder) for folder in votes}
-        rank = {folder: (fit[folder], votes[folder], bool(_IMAGE_WORDS & set(words(folder.name)))) for folder in votes}
+        rank = {
+            folder: (fit[folder], votes[folder], bool(_IMAGE_WORDS & set(split_words(folder.name)))) for folder in votes
+        }
         required_fit = max(fit.values()) if any(len(folders) > 1 for folders in folder_sets) else ()
         for image, name, paths in zip(images, names, candidates, strict=True):
             ranked = sorted(paths, key=lambda path: (rank[path.parent], path.name == name), reverse=True)
@@ -157,6 +176,6 @@ class ImageFinder:
         split, split_fit = find_split(inner), 0
         if image.split is not None and split is not None:
             split_fit = 1 if image.split == split else -1
-        is_in_file_name = bool(inner) and f" {' '.join(words(inner[-1]))} " in f" {' '.join(words(file.stem))} "
+        is_in_file_name = bool(inner) and _join_words(inner[-1]) in _join_words(file.stem)
         is_image_folder = not self.is_label_folder(folder)
         return stated_folders, is_image_folder, split_fit, shared_folders, is_in_file_name, folder == file.parent

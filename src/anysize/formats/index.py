@@ -14,19 +14,21 @@ from anysize.findings import Finding, count
 from anysize.formats.annotations import FindingLog, ImageAnnotations
 from anysize.formats.image_finder import ImageFinder, find_split
 from anysize.formats.settings import DataSettings
-from anysize.io.cache import ByteCache
 from anysize.io.earlier_outputs import EditedOutput, find_earlier_outputs, is_edited_table
+from anysize.io.memory import ByteCache
 from anysize.io.open import is_image, list_files
 from anysize.io.output_record import OVERLAY_ENDING, SCORES_ENDING, input_digest
-from anysize.io.text import MAX_JSON_BYTES, parse_json, read_text
+from anysize.io.text import MAX_JSON_BYTES, parse_json, parse_rows, read_text
 from anysize.progress import track
 
 T = TypeVar("T")
 
 USE_PREDICTIONS = "--set data.predictions=true"
 JSON_SUFFIXES, TABLE_SUFFIXES, YAML_SUFFIXES = (".json", ".geojson"), (".csv", ".tsv"), (".yaml", ".yml")
+ANNOTATION_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, *YAML_SUFFIXES)
 PANOPTIC_KEY = "segments_info"
 _PREDICTED_TABLES = ("objects.csv", "keypoints.csv")
+_HEADER_CHARACTERS = 1 << 20
 _TEXT_CACHE_BYTES = 1 << 25
 
 
@@ -129,7 +131,8 @@ class FileIndex:
         self.root = self.given if self.given.is_dir() else self.given.parent
         # A YAML file describes the whole folder: it is YOLO's, or DeepLabCut's.
         self.is_whole_folder = self.given.is_dir() or self.given.suffix.lower() in YAML_SUFFIXES
-        self._claimed: set[Path] = set()
+        self.claimed: set[Path] = set()
+        """The files that a format has taken, which later formats pass over."""
         self._texts = ByteCache[str](_TEXT_CACHE_BYTES, len)
         self._results: dict[Callable, Any] = {}
 
@@ -141,7 +144,8 @@ class FileIndex:
 
     def resolve(self, setting: str) -> Path:
         """Return the path that a setting gives relative to the data folder."""
-        return self.root / Path(setting.replace("\\", "/")).expanduser()
+        path = self.root / Path(setting).expanduser()
+        return path if path.exists() else self.root / Path(setting.replace("\\", "/")).expanduser()
 
     def compute_once(self, function: "Callable[[FileIndex], T]") -> T:
         """Return `function(self)`, for work that several formats need."""
@@ -159,20 +163,20 @@ class FileIndex:
         files = self._files_below_root
         return [path for path in (files if self.is_whole_folder else [self.given]) if path.suffix.lower() in suffixes]
 
-    def claim_texts(self, suffixes: Sequence[str], recognise: Callable[[Path, str], Any]) -> Iterator[tuple[Path, Any]]:
+    def _claim(self, suffixes: Sequence[str], recognise: Callable[[Path, str], Any]) -> Iterator[tuple[Path, Any]]:
         """Yield each text file for which `recognise(path, text)` gives content, and hide it from other formats.
 
         Files are read one at a time. One that cannot be read is logged as a failure.
         """
-        for path in track([path for path in self.files(suffixes) if path not in self._claimed], "Reading labels"):
+        for path in track([path for path in self.files(suffixes) if path not in self.claimed], "Reading labels"):
             try:
                 content = recognise(path, self._read_text(path))
             except InputError as error:
-                self._claimed.add(path)
+                self.claimed.add(path)
                 self.log.failures.append(error)
                 continue
             if content is not None:
-                self._claimed.add(path)
+                self.claimed.add(path)
                 yield path, content
 
     def claim_json(self, key: str, recognise: Callable[[Any], bool]) -> Iterator[tuple[Path, Any]]:
@@ -185,7 +189,15 @@ class FileIndex:
             content = parse_json(text, path)
             return content if recognise(content) else None
 
-        return self.claim_texts(JSON_SUFFIXES, parse)
+        return self._claim(JSON_SUFFIXES, parse)
+
+    def claim_tables(self, recognise: Callable[[str], object]) -> Iterator[tuple[Path, list[list[str]]]]:
+        """Yield the rows of each CSV or TSV file that is recognised from the start of its text."""
+
+        def parse(path: Path, text: str) -> list[list[str]] | None:
+            return parse_rows(text, path) if recognise(text[:_HEADER_CHARACTERS]) else None
+
+        return self._claim(TABLE_SUFFIXES, parse)
 
     def _read_text(self, path: Path) -> str:
         if path.suffix.lower() not in JSON_SUFFIXES:

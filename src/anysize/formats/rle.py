@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anysize.data.masks.planes import runs
 from anysize.errors import InputError
+from anysize.formats.masks.planes import find_runs
 from anysize.geometry import Size, Window
 from anysize.structures.raster import Raster
 
@@ -152,7 +152,7 @@ def _run_table(plane: Raster, background: int) -> np.ndarray:
     tables = []
     for left in range(0, width, _STRIP_WIDTH):
         strip = plane.read(Window(0, left, height, min(_STRIP_WIDTH, width - left)))[:, :, 0]
-        starts, lengths, values = runs(strip.T)
+        starts, lengths, values = find_runs(strip.T)
         starts, lengths, values = (array[values != background] for array in (starts, lengths, values))
         run, columns = expand_ranges(starts // height, -(-(starts + lengths) // height))
         tops = starts[run] - columns * height

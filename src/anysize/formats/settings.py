@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PositiveFloat
 
 from anysize.geometry import Resize, Size
-from anysize.geometry.resize import scaled
+from anysize.geometry.sizes import scale_size
 from anysize.settings import Settings
 from anysize.structures import RawValue
 
@@ -18,11 +18,11 @@ def _as_list(value: Any) -> Any:
 
 
 def _as_values(value: Any) -> Any:
-    def parsed(item: Any) -> Any:
+    def parse(item: Any) -> Any:
         is_hex = isinstance(item, str) and re.fullmatch(r"#[0-9a-fA-F]{6}", item)
         return tuple(bytes.fromhex(item[1:])) if is_hex else item
 
-    return None if value is None else [parsed(item) for item in _as_list(value)]
+    return None if value is None else [parse(item) for item in _as_list(value)]
 
 
 def _as_names(value: Any) -> Any:
@@ -30,10 +30,10 @@ def _as_names(value: Any) -> Any:
 
 
 def _as_groups(value: Any) -> Any:
-    """`a=b:c` from [[a, b], c], or from a name that is a number."""
+    """Turn [[a, b], c], or a name that is a number, into text such as `a=b:c`."""
     if value is None or isinstance(value, str | dict):
         return value
-    return ":".join("=".join(map(str, own if isinstance(own, list | tuple) else [own])) for own in _as_list(value))
+    return ":".join("=".join(map(str, item if isinstance(item, list | tuple) else [item])) for item in _as_list(value))
 
 
 def _as_group_rule(value: Any) -> str:
@@ -74,8 +74,8 @@ class DataSettings(Settings):
     """Whether an image's several mask files each mark one object or class. None: so if they hardly overlap."""
     channels: Annotated[int, Field(ge=1, le=1024)] | None = None
     """The band count to train on. None: that of most files, with grey made RGB and alpha dropped."""
-    format: Literal["coco", "yolo", "labelme", "via", "deeplabcut", "geojson", "panoptic", "masks"] | None = None
-    """Which labels to read, where a folder holds several kinds. None: found from the files."""
+    format: str | None = None
+    """Which format to read, such as `coco` or `masks`, where a folder holds several. None: found from the files."""
     predictions: bool = False
     """Read the unedited outputs of `predict` in the data folder as labels."""
     encoding: str | None = None
@@ -93,7 +93,7 @@ class DataSettings(Settings):
     exif: Literal["auto", "upright", "stored"] = "auto"
     """The view of an EXIF-rotated image that its labels were drawn on. `auto` goes by the labels' size."""
     snap: bool = True
-    """Give stray mask values, left by smoothing or JPEG, to the classes around them."""
+    """Give the noise values that antialiasing or JPEG leave in masks to the classes around them."""
     ignore: Annotated[tuple[RawValue, ...] | None, BeforeValidator(_as_values)] = None
     """Raw mask values that mean "unlabelled". None: decided from the data."""
     classes: Annotated[tuple[RawValue, ...] | None, BeforeValidator(_as_values)] = None
@@ -120,4 +120,4 @@ class DataSettings(Settings):
 
     def working_size(self, source: Size, ratio: float = 1.0) -> Size:
         """The size at which the network sees an image of size `source`."""
-        return scaled(self.resize.apply(source, ratio), self.scale)
+        return scale_size(self.resize.apply(source, ratio), self.scale)

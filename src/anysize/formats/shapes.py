@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from anysize.data.masks.planes import key_of, open_plane
+from anysize.formats.masks.planes import key_of, open_plane
 from anysize.formats.rle import EMPTY, RLE, difference, encode_values, expand_ranges, union
 from anysize.geometry import Size, Window
 

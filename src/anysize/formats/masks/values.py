@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from anysize.data.masks.foreseen import Foreseen, foresee
 from anysize.errors import InputError
 from anysize.findings import Finding, count, none_readable, some
+from anysize.formats.class_pixels import RawValueCounts, count_raw_values
 from anysize.formats.masks.names import ImageFile
 from anysize.formats.masks.planes import (
     COLOUR,
@@ -124,7 +124,7 @@ class MaskScan:
     tally: ValueHistogram = field(default_factory=lambda: ValueHistogram(np.zeros(0, np.int64), np.zeros((6, 0))))
     held: dict[ImageFile, np.ndarray] = field(default_factory=dict)
     """The keys in each readable mask. Of a mask with very many keys, only the commonest are kept."""
-    foreseen: dict[ImageFile, Foreseen] = field(default_factory=dict)
+    foreseen: dict[ImageFile, RawValueCounts] = field(default_factory=dict)
     """The statistics of each noise-free mask, which save decoding it a second time."""
     palettes: dict[bytes, np.ndarray] = field(default_factory=dict)
     """Each distinct palette, as the key of the colour at each index."""
@@ -228,7 +228,11 @@ def _read_masks(masks: Sequence[ImageFile], by_colour: bool) -> MaskScan:
         plane = open_plane(mask.path, by_colour)
         histogram = _count_values(plane.keys)
         facts = {"keys": histogram.keys, "counts": histogram.counts, "palette": plane.palette}
-        return facts | {"nodata": plane.nodata, "lossy": plane.lossy} | foresee(plane, histogram.keys, mask.path.name)
+        return (
+            facts
+            | {"nodata": plane.nodata, "lossy": plane.lossy}
+            | count_raw_values(plane, histogram.keys, mask.path.name)
+        )
 
     scan = MaskScan(by_colour)
     histograms = [scan.tally]
@@ -239,7 +243,7 @@ def _read_masks(masks: Sequence[ImageFile], by_colour: bool) -> MaskScan:
         histogram, palette = ValueHistogram(facts["keys"], facts["counts"]), facts["palette"]
         scan.held[mask] = histogram.keys[np.argsort(-histogram.pixels)[:_MAX_KEYS_PER_MASK]]
         if "size" in facts:
-            scan.foreseen[mask] = Foreseen.of(facts, histogram.keys)
+            scan.foreseen[mask] = RawValueCounts.of(facts, histogram.keys)
         scan.lossy |= facts["lossy"]
         if facts["nodata"] is not None:
             scan.nodata.add(facts["nodata"])

@@ -1,0 +1,180 @@
+"""Building a `Dataset` from the label files that the formats have read, for training or for evaluation."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from anysize.data.annotation_readers import KeypointReader, ObjectReader, PaintedMaskReader
+from anysize.data.dataset import Dataset, Survey, hide_outside_paths
+from anysize.data.groups.leaks import find_leaks
+from anysize.data.history import ImageHistory
+from anysize.data.mask_reader import MaskReader
+from anysize.data.selection import LabelledImage, choose_task, is_useful, list_masked_images, select_labels
+from anysize.data.splits import split_to_score, with_training_split
+from anysize.data.statistics import check_convertible, choose_input, describe_conversions, fit_normalisation
+from anysize.data.survey import LabelReader, SurveyedImage, total_counts
+from anysize.data.unusable import UnusableFiles
+from anysize.data.validation_split import choose_validation
+from anysize.errors import InputError
+from anysize.findings import Finding, left_out, some
+from anysize.formats.annotations import AnnotationFile
+from anysize.formats.index import FileIndex
+from anysize.structures import InputSpec, Schema
+
+_READERS: dict[str, type[LabelReader]] = {
+    "semantic": PaintedMaskReader,
+    "instance": ObjectReader,
+    "keypoints": KeypointReader,
+}
+"""What each task makes of annotations."""
+
+_Splits = dict[str, list[SurveyedImage]]
+
+
+class DatasetBuilder:
+    """Builds one dataset. `model` holds the classes of a trained model, if the labels are to be read by those."""
+
+    def __init__(self, index: FileIndex, files: Sequence[AnnotationFile], model: Schema | None) -> None:
+        self._index, self._findings = index, list[Finding]()
+        self._task = files[0].task or index.task or ""
+        if any(image.class_mask for image in files[0].images):
+            self._on_disk = list_masked_images(files)
+            self._reader: LabelReader = MaskReader(index, model)
+        else:
+            self._task = choose_task(files, self._task or None, index.log)
+            self._on_disk = select_labels(files, self._task, index.log)
+            self._reader = _READERS[self._task](index, model)
+        self._images = [image for images in self._on_disk.values() for image in images]
+        found = {name: [(image.path, image.file.path) for image in images] for name, images in self._on_disk.items()}
+        self._unusable = UnusableFiles(index, found)
+        if not isinstance(self._reader, MaskReader):
+            self._note_unusual_images(files)
+
+    def _note_unusual_images(self, files: Sequence[AnnotationFile]) -> None:
+        """Note the annotated images that lie elsewhere, that hold no object, or that are missing."""
+        index = self._index
+        for image in self._images:
+            has_stated_folder = index.settings.images or index.settings.splits
+            if not (has_stated_folder or image.labels.is_embedded or image.path.is_relative_to(index.root)):
+                index.log.add("note", "Images that are taken from outside the folder: <n>.", image.path)
+            if not image.labels.annotations and not image.labels.is_unlabelled and image.file.path != image.path:
+                index.log.add("note", "Images without any object are used as background: <n>.", image.path)
+        used, chosen_format = {image.file for image in self._images}, self._images[0].file.format
+        for file in files:
+            is_alike = file.format == chosen_format and not file.is_predicted
+            if file in used or (is_alike and any(is_useful(entry, self._task) for entry in file.annotations)):
+                for labels in file.images:
+                    if labels.path is None and not labels.is_unlabelled:
+                        self._unusable.add_missing_image(labels.split, labels.name, file.path)
+
+    def build_for_training(self, history: ImageHistory | None, sides: Mapping[str, str] | None) -> Dataset:
+        """The classes and the normalisation come from the data, and `val` is held out if there is none."""
+        self._unusable.require_training_splits()
+        images, self._findings = with_training_split(self._on_disk)
+        splits, spec = self._survey(images, None, self._unusable.require_training_splits)
+        self._findings += find_leaks(splits, self._index.settings.group)
+        pool = splits["train"]
+        splits["train"], splits["val"], findings = choose_validation(
+            pool, splits.get("val"), self._reader, history, sides
+        )
+        self._findings += findings
+        self._check_classes(splits)
+        spec = fit_normalisation([image.look for image in splits["train"]], spec)
+        test, findings = self._unusable.choose_test_records([image.record for image in splits.get("test", ())])
+        self._findings += findings
+        used = {image.record.ref for image in splits["train"] + splits["val"]}
+        buffer = [image.record for image in pool if image.record.ref not in used]
+        dataset = self._make_dataset({"train": splits["train"], "val": splits["val"]}, spec)
+        return replace(dataset, buffer=buffer, test=test)
+
+    def build_for_evaluation(self, spec: InputSpec, split: str | None) -> Dataset:
+        """The dataset has one split, and its images are given the bands and the depth of `spec`."""
+        self._unusable.require_split_to_score(split)
+        name, images, needs_holdout = split_to_score(self._on_disk, split, self._index.given)
+        name_on_disk = next(iter(self._on_disk)) if needs_holdout else name
+        splits, _ = self._survey({name: images}, spec, partial(self._unusable.require_most_of, name_on_disk))
+        if needs_holdout:
+            _, splits[name], findings = choose_validation(splits[name], None, self._reader)
+            self._findings += findings
+        return replace(self._make_dataset(splits, spec), left_out=self._unusable.left_out(name_on_disk))
+
+    def _survey(
+        self, splits: Mapping[str, list[LabelledImage]], spec: InputSpec | None, require_enough: Callable[[], object]
+    ) -> tuple[_Splits, InputSpec]:
+        """Decode the images, leave out the unusable ones, and count the classes in the rest."""
+        images = dict.fromkeys(image for part in splits.values() for image in part if not image.labels.is_unlabelled)
+        results = self._reader.survey(list(images))
+        if looks := {found.record.name: found.look for found in results.values() if isinstance(found, SurveyedImage)}:
+            spec = spec or choose_input(looks, self._index.settings.channels)
+            results = {image: check_convertible(found, spec) for image, found in results.items()}
+        usable = {image: found for image, found in results.items() if isinstance(found, SurveyedImage)}
+        errors = list(dict.fromkeys(found for found in results.values() if isinstance(found, InputError)))
+        for name, part in self._on_disk.items():
+            for image in part:
+                if isinstance(error := results.get(image), InputError):
+                    self._unusable.add_pair(name, image.path, error)
+        require_enough()
+        if spec is None or usable.keys().isdisjoint(next(iter(splits.values()))):
+            unlabelled = InputError("no image of the split is labelled", "Label some.", self._index.given)
+            raise errors[0] if errors else unlabelled
+        self._findings += left_out(errors)
+        self._findings += describe_conversions({found.record.name: found.look for found in usable.values()}, spec)
+        counted = dict(zip(usable, self._reader.count_classes(usable), strict=True))
+        kept = {name: [counted[image] for image in part if image in counted] for name, part in splits.items()}
+        return {name: part for name, part in kept.items() if part}, spec
+
+    def _check_classes(self, splits: _Splits) -> None:
+        """Raise if there is nothing to learn or to score, and warn of each class that a split lacks."""
+        present = {name: total_counts(images) > 0 for name, images in splits.items()}
+        if self._reader.counts_pixels:
+            for name in ("train", "val"):
+                if not present[name].any():
+                    cause = f"no pixel of the {name} split is labelled"
+                    raise InputError(cause, "Check data.ignore and nodata.", self._index.given)
+        elif not present["train"].any():
+            cause = "no label of the train split lies on its image"
+            raise InputError(cause, "Check the coordinates.", self._index.given)
+        names, start = self._reader.schema.names, "Not in"
+        if self._reader.counts_pixels:
+            start = "No pixels in"
+            for number, entry in enumerate(self._reader.schema.classes):
+                if not entry.name.startswith("class "):
+                    names[number] = f"{entry.name} ({some([entry.value])})"
+        anywhere = np.any(list(present.values()), axis=0)
+        for where, is_absent in (
+            ("any split", ~anywhere),
+            ("train, so it cannot be learned", anywhere & ~present["train"]),
+            ("val, so it is not scored", present["train"] & ~present["val"]),
+        ):
+            if absent := some((names[number] for number in np.flatnonzero(is_absent)), 20):
+                self._findings.append(Finding("warning", f"{start} {where}: {absent}."))
+
+    def _make_dataset(self, splits: _Splits, spec: InputSpec) -> Dataset:
+        reader = self._reader
+        counts = {name: total_counts(images) for name, images in splits.items()}
+        widths = reader.measure_widths([image for images in splits.values() for image in images])
+        return Dataset(
+            root=self._index.given,
+            task=self._task,
+            layout=self._describe_layout(),
+            found={name: len(images) for name, images in self._on_disk.items()},
+            splits={name: hide_outside_paths([image.record for image in images]) for name, images in splits.items()},
+            schema=reader.schema,
+            survey=Survey(spec, counts, widths),
+            findings=self._index.log.report(self._index.root) + self._findings,
+            open=partial(reader.open, spec=spec),
+            label_digests=reader.label_digests,
+            annotations=reader.annotations,
+            objects=reader.object_count,
+        )
+
+    def _describe_layout(self) -> str:
+        if pair := self._images[0].labels.class_mask:
+            return f"images with masks, such as {pair.image.name} with {pair.mask.name}"
+        file, root = min(self._images, key=lambda image: image.path).file, self._index.root
+        example = (file.path.relative_to(root) if file.path.is_relative_to(root) else Path(file.path.name)).as_posix()
+        has_several = any(image.file.path != file.path for image in self._images)
+        return f"{file.format}, such as {example}" if has_several else f"{file.format}, {example}"

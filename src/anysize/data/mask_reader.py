@@ -1,0 +1,152 @@
+"""The reader of semantic labels that are stored as one mask of classes for each image."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from anysize.data.dataset import Record
+from anysize.data.history import cached_digests
+from anysize.data.selection import LabelledImage
+from anysize.data.statistics import read_through
+from anysize.data.survey import (
+    LabelReader,
+    SurveyedImage,
+    SurveyResults,
+    choose_default_view,
+    find_labelled_view,
+    survey_images,
+)
+from anysize.errors import InputError
+from anysize.findings import Finding, count, none_readable
+from anysize.formats.annotations import Level
+from anysize.formats.class_pixels import ClassCounts, count_pixels
+from anysize.formats.masks.classes import decide_classes, read_by_schema
+from anysize.formats.masks.planes import ClassIndices, have_same_aspect_ratio, open_plane
+from anysize.formats.masks.values import scan_masks
+from anysize.geometry import Window, describe
+from anysize.io.digest import raster_digest
+from anysize.io.open import open_stored
+from anysize.io.scan_cache import ScanResult
+from anysize.io.source import StoredImage
+from anysize.io.views import ResizedRaster, apply_orientation, load_if_small
+from anysize.structures.raster import Raster
+
+
+class _AlignedMask(NamedTuple):
+    indices: Raster
+    """The class indices, upright and of the image's size."""
+    is_resized: bool
+    view: str | None
+    """As `find_labelled_view` gives it."""
+
+
+class MaskReader(LabelReader):
+    def survey(self, images: Sequence[LabelledImage]) -> SurveyResults:
+        masks = {image: image.labels.class_mask.mask for image in images if image.labels.class_mask}
+        files, others = list(dict.fromkeys(masks.values())), images[0].file.other_files
+        if self.model is None:
+            scan = scan_masks(files)
+            self.schema, self._table, findings = decide_classes(scan, self.settings, self.root, others)
+        else:
+            self.schema = self.model
+            scan, self._table, findings = read_by_schema(files, self.model, self.settings, self.root, others)
+        self.log.findings += findings
+        classes = len(self.schema.classes)
+        readable = [image for image in images if masks[image] in scan.held]
+
+        def measure_mask(image: LabelledImage, stored: StoredImage, raster: Raster) -> ScanResult:
+            known = scan.foreseen.get(masks[image])
+            needs_no_alignment = known and known.size == raster.size and stored.orientation <= 1
+            if known and needs_no_alignment and not raster.may_have_gaps:
+                counts = known.by_class(self._table, classes)
+                if counts is not None:
+                    read_through(raster)
+                    return counts.to_cache() | {"is_resized": False, "view": None}
+            mask = self._align(raster, stored, image.path, image.file.path)
+            counts = count_pixels(raster, mask.indices, Window.of(raster.size), classes, image.labels.name)
+            return counts.to_cache() | {"is_resized": mask.is_resized, "view": mask.view}
+
+        def run(chosen: Sequence[LabelledImage]) -> tuple[SurveyResults, dict[LabelledImage, ScanResult]]:
+            # The names seed the class locations, so the cache must know from which folder they are counted.
+            depth = len(readable[0].path.absolute().parts) - readable[0].labels.name.count("/")
+            context = f"{self._table.meaning} {classes} {self._default_view} {depth}"
+            return survey_images(chosen, self.root, len(readable), measure_mask, context)
+
+        self._default_view = choose_default_view(self.settings.exif, ())
+        results, self._measured = run(readable)
+        views = {image: facts["view"] for image, facts in self._measured.items()}
+        default_view = choose_default_view(self.settings.exif, views.values())
+        if default_view != self._default_view and "either" in views.values():
+            self._default_view = default_view
+            again, measured = run([image for image, view in views.items() if view == "either"])
+            results, self._measured = results | again, self._measured | measured
+        if not self._measured:
+            raise none_readable([error for error in results.values() if isinstance(error, InputError)], "images")
+        errors = {Path(error.path or ""): error for error in scan.errors}
+        unreadable: SurveyResults = {
+            image: errors.get(image.file.path, scan.errors[0]) for image in images if masks[image] not in scan.held
+        }
+        return unreadable | results
+
+    def count_classes(self, images: Mapping[LabelledImage, SurveyedImage]) -> list[SurveyedImage]:
+        counted = []
+        names: dict[tuple[Level, str], list[str]] = {}
+        for image, surveyed in images.items():
+            facts = self._measured.pop(image)
+            counts = ClassCounts.from_cache(facts)
+            counted.append(surveyed.with_counts(counts))
+            for remark in self._remark_on(counts, facts["is_resized"], facts["view"]):
+                names.setdefault(remark, []).append(surveyed.record.name)
+        for (level, text), files in names.items():
+            self.log.findings.append(Finding(level, f"{text}: {count(len(files), 'image')}.", tuple(files)))
+        return counted
+
+    def _remark_on(self, counts: ClassCounts, is_resized: bool, view: str | None) -> list[tuple[Level, str]]:
+        remarks: list[tuple[Level, str]] = []
+        if is_resized:
+            remarks.append(("warning", "The mask has another size than its image, and is scaled to it"))
+        if view == "upright":
+            remarks.append(("note", "Rotated by EXIF, with the mask drawn on the upright view"))
+        elif view == "stored":
+            remarks.append(("note", "Rotated by EXIF, with the mask drawn on the stored view and turned alike"))
+        elif view == "either":
+            other = "upright" if self._default_view == "stored" else "stored"
+            choice = f"the {self._default_view} one is taken (see data.exif={other})"
+            remarks.append(("warning", f"Rotated by EXIF, with a mask that fits either view; {choice}"))
+        if counts.nodata_pixels:
+            remarks.append(("note", "NaN or nodata pixels are left out of statistics, loss and scores"))
+        if not counts.counts.any():
+            remarks.append(("note", "No pixel is labelled"))
+        return remarks
+
+    def read_image(self, record: Record) -> tuple[Raster, Raster]:
+        stored = open_stored(record.ref)
+        image = load_if_small(stored.shown())
+        return image, self._align(image, stored, record.image, record.labels).indices
+
+    def annotations(self, record: Record) -> Raster:
+        return self.open_class_indices(record)[1]
+
+    def label_digests(self, records: Sequence[Record]) -> list[str]:
+        table = self._table
+
+        def digest(record: Record) -> str:
+            return raster_digest(ClassIndices(open_plane(record.labels, table.by_colour).keys, table))
+
+        return cached_digests(records, lambda record: [record.labels], digest, table.meaning, "Identifying labels")
+
+    def _align(self, image: Raster, stored: StoredImage, image_path: Path, mask_path: Path) -> _AlignedMask:
+        """Open the mask of an upright image, and rotate and resize it to fit."""
+        plane = open_plane(mask_path, self._table.by_colour)
+        indices, view = load_if_small(ClassIndices(plane.keys, self._table)), None
+        if not plane.is_turned:
+            view = find_labelled_view(indices.size, image.size, stored.raster.size, stored.orientation)
+        if (self._default_view if view == "either" else view) == "stored":
+            indices = load_if_small(apply_orientation(indices, stored.orientation))
+        if indices.size == image.size:
+            return _AlignedMask(indices, False, view)
+        if not have_same_aspect_ratio(indices.size, image.size):
+            cause = f"the mask is {describe(indices.size)}, but its image {image_path} is {describe(image.size)}"
+            remedy = "Export the mask at the image's size, or check that they belong together."
+            raise InputError(cause, remedy, mask_path)
+        return _AlignedMask(load_if_small(ResizedRaster(indices, image.size)), True, view)

@@ -1,0 +1,206 @@
+"""Choosing the task, and from all annotation files of a dataset one set of labels for each image."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from anysize.errors import InputError
+from anysize.formats.annotations import IGNORED, Annotation, AnnotationFile, FindingLog, ImageAnnotations
+from anysize.formats.image_finder import rate_folder, sort_splits
+from anysize.formats.masks.names import split_words
+
+
+@dataclass(eq=False)
+class LabelledImage:
+    """An image that exists, with the labels that are used for it."""
+
+    path: Path
+    file: AnnotationFile
+    labels: ImageAnnotations
+
+    @property
+    def split(self) -> str:
+        return self.labels.split or "train"
+
+
+def is_useful(annotation: Annotation, task: str) -> bool:
+    """Whether a model can learn the task from this annotation."""
+    if task == "keypoints":
+        return annotation.points is not None and bool((annotation.points[:, 2] > 0).any())
+    has_mask = annotation.shape is not None and annotation.category is not IGNORED
+    return has_mask and not (annotation.is_stuff and task == "instance")
+
+
+def choose_task(files: Sequence[AnnotationFile], asked: str | None, log: FindingLog) -> str:
+    """Return the task that was asked for, or else the one that the labels suit. Raises if they cannot serve it."""
+    annotations = [annotation for file in files for annotation in file.annotations]
+    mask_task = "semantic" if asked == "semantic" else "instance"
+    with_points = sum(is_useful(annotation, "keypoints") for annotation in annotations)
+    with_masks = sum(is_useful(annotation, mask_task) for annotation in annotations)
+    # Whoever adds points to outlines wants the points, so only outlines without any count towards instances.
+    masks_only = sum(is_useful(annotation, "instance") and annotation.points is None for annotation in annotations)
+    task = asked or ("keypoints" if with_points > masks_only else "instance")
+    if not (with_points if task == "keypoints" else with_masks):
+        path = next((file.path for file in files if file.annotations), files[0].path)
+        if with_points:
+            raise InputError("the labels hold keypoints and no masks", "Give --task keypoints.", path)
+        if with_masks:
+            raise InputError("the labels hold masks and no keypoints", "Give --task instance.", path)
+        if any(annotation.box is not None and annotation.points is None for annotation in annotations):
+            cause = (
+                f"this is a boxes-only export: its {len(annotations):,} objects have boxes, but no masks or keypoints"
+            )
+            raise InputError(cause, "Export the labels as a segmentation, with polygons or masks.", path)
+        raise InputError("the labels hold no usable mask or keypoint", "Check that the export is complete.", path)
+    if asked is None and with_points and with_masks:
+        other = "instance" if task == "keypoints" else "keypoints"
+        message = (
+            f"The labels hold {with_masks:,} masks and {with_points:,} objects with keypoints. They are read for the "
+            f"task {task}; --task {other} or --task semantic settles it otherwise."
+        )
+        log.add("note", message)
+    elif asked is None and with_masks:
+        message = "The labels outline objects, so the task is instance; --task semantic learns them as class masks."
+        log.add("note", message)
+    return task
+
+
+def list_masked_images(files: Sequence[AnnotationFile]) -> dict[str, list[LabelledImage]]:
+    """Return the images of masks of classes by split. One that is in two splits is the same object in both."""
+    splits: dict[str, list[LabelledImage]] = defaultdict(list)
+    known: dict[object, LabelledImage] = {}
+    for file in files:
+        (labels,) = file.images
+        assert labels.path is not None
+        image = LabelledImage(labels.path, file, labels)
+        splits[image.split].append(known.setdefault(labels.class_mask, image))
+    return dict(splits)
+
+
+def select_labels(files: Sequence[AnnotationFile], task: str, log: FindingLog) -> dict[str, list[LabelledImage]]:
+    """Return the annotated images by split, sorted by path, each once in a split. Raises if none is found."""
+    by_path: dict[Path, list[LabelledImage]] = defaultdict(list)
+    missing = []
+    for file in _select_files(files, task, log):
+        for labels in file.images:
+            if labels.path is None:
+                missing.append((file.path, labels.name))
+            else:
+                by_path[labels.path].append(LabelledImage(labels.path, file, labels))
+    if not by_path:
+        path, name = missing[0]
+        cause = f"none of the images that it names is found, such as '{name}'"
+        raise InputError(cause, "Put them in its folder, or name theirs with --set data.images=FOLDER.", path)
+    by_path = {path: _prefer_corrections(candidates, log) for path, candidates in by_path.items()}
+    for path, candidates in by_path.items():
+        unlabelled = sum(image.labels.is_unlabelled for image in candidates)
+        log.add("note", "Images on which no point is labelled are left out: <n>.", path, unlabelled)
+    for _, name in missing:
+        log.add("warning", "Labelled images that are not found are left out: <n>.", name)
+    splits: dict[str, list[LabelledImage]] = defaultdict(list)
+    for path in sorted(by_path):
+        candidates = [image for image in by_path[path] if image.labels.split] or by_path[path]
+        for split in dict.fromkeys(image.split for image in candidates):
+            splits[split].append(_merge([image for image in candidates if image.split == split], task, log))
+    return sort_splits(splits)
+
+
+def _select_files(files: Sequence[AnnotationFile], task: str, log: FindingLog) -> list[AnnotationFile]:
+    """Return the files that label the task or an empty image, in the format that labels the most images."""
+    useful = {file for file in files if any(is_useful(annotation, task) for annotation in file.annotations)}
+    # Predictions come in the format that a model wrote, and add to the labels in any other.
+    predicted = dict.fromkeys(file for file in files if file.is_predicted and (file in useful or not file.annotations))
+    useful -= predicted.keys()
+    if not useful:
+        return [file for file in files if file in predicted or not file.annotations]
+    _rename_predicted_categories(list(predicted), list(useful))
+    # The COCO dataset keeps stuff, people and things in separate files over the same images.
+    if task != "keypoints" and any(split_words(file.path.stem)[:1] == ["instances"] for file in useful):
+        useful = {file for file in useful if not {"stuff", "keypoints"} & set(split_words(file.path.stem))} or useful
+    counts = Counter(file.format for file in files if file in useful for image in file.images if image.path)
+    chosen = max(counts, key=counts.__getitem__) if counts else next(iter(useful)).format
+    kept = []
+    for file in files:
+        if file in predicted:
+            continue
+        is_empty = len(file.images) == 1 and all(annotation.category is IGNORED for annotation in file.annotations)
+        if file.format == chosen and (is_empty or file in useful):
+            kept.append(file)
+        elif file in useful:
+            message = f"The {chosen} labels are read, and not those in {file.format} format"
+            log.add("note", f"{message}; --set data.format={file.format.lower()} reads those.", file.path)
+        else:
+            log.add("note", f"Annotation files that are not used for the task {task}: <n>.", file.path)
+    return [*kept, *predicted]
+
+
+def _rename_predicted_categories(predicted: Sequence[AnnotationFile], labelled: Sequence[AnnotationFile]) -> None:
+    """Give predictions the categories of the other labels, since `data.names` may have renamed the model's classes."""
+    if not predicted:
+        return
+    known = {annotation.category for file in labelled for annotation in file.annotations} - {IGNORED}
+    names = {category.name for category in known}
+    by_id = {category.id: category for category in known if category.id is not None}
+    annotations = [entry for file in predicted for entry in file.annotations if entry.category is not IGNORED]
+    has_one_class = len(names) == len({annotation.category.name for annotation in annotations}) == 1
+    for annotation in annotations:
+        if annotation.category.name not in names:
+            fallback = next(iter(known)) if has_one_class else annotation.category
+            category = by_id.get(annotation.category.id or 0, fallback)
+            annotation.category = replace(annotation.category, name=category.name, id=category.id)
+
+
+def _prefer_corrections(candidates: list[LabelledImage], log: FindingLog) -> list[LabelledImage]:
+    """Of one image's labels, corrected predictions win. Other predictions count only if nothing else labels it."""
+    labelled = [image for image in candidates if not image.file.is_predicted]
+    chosen = [image for image in candidates if image.labels.origin == "corrected"]
+    if chosen:
+        log.add("note", "Predictions that a person has corrected are labels: <n> images.", chosen[0].file.path)
+        for image in labelled:
+            if image.labels.annotations:
+                message = "Corrected predictions take the place of these files' labels for <n> images."
+                log.add("warning", message, image.file.path)
+    else:
+        chosen = [image for image in candidates if image.file.is_predicted]
+        if not chosen or any(image.labels.annotations for image in labelled):
+            return labelled
+        if chosen[0].labels.origin == "labelled":
+            message = (
+                "The only labels of <n> images have scores, as predictions do. They are taken to be corrected; "
+                "if they are not, move these files out of the data."
+            )
+            log.add("warning", message, chosen[0].file.path)
+    if labelled:
+        for image in chosen:
+            image.labels.split = labelled[0].labels.split
+    return chosen
+
+
+def _merge(candidates: list[LabelledImage], task: str, log: FindingLog) -> LabelledImage:
+    """Add up files that label different classes. Of those that label the same ones, the nearest and fullest wins."""
+    if len(candidates) == 1:
+        return candidates[0]
+
+    def nearness(image: LabelledImage) -> tuple[int, int]:
+        return rate_folder(image.labels.name, image.file.path, image.path.parent)
+
+    def rank(image: LabelledImage) -> tuple[tuple[int, int], int]:
+        return nearness(image), sum(is_useful(annotation, task) for annotation in image.labels.annotations)
+
+    best, *others = sorted(candidates, key=rank, reverse=True)
+    for other in others:
+        added = []
+        if other.file.is_partial:
+            added = other.labels.annotations
+        elif nearness(other) == nearness(best) and other.labels.is_normalised == best.labels.is_normalised:
+            taken = {annotation.category.name for annotation in best.labels.annotations}
+            added = [annotation for annotation in other.labels.annotations if annotation.category.name not in taken]
+        best.labels.annotations = [*best.labels.annotations, *added]
+        if len(added) < len(other.labels.annotations):
+            message = (
+                "Images that are labelled twice: <n>. The nearest and fullest labels are used, and not these files'; "
+                "give one annotation file as DATA to choose."
+            )
+            log.add("warning", message, other.file.path)
+    return best

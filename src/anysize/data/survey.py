@@ -1,0 +1,248 @@
+"""Decoding each labelled image once, and the base of the readers that serve images with their labels."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+
+from anysize.data.dataset import Record
+from anysize.data.history import image_digest
+from anysize.data.selection import LabelledImage
+from anysize.data.statistics import ImageStatistics, read_through, sample_size
+from anysize.errors import InputError
+from anysize.formats.class_pixels import ClassCounts, count_pixels
+from anysize.formats.index import FileIndex
+from anysize.formats.masks.planes import have_same_aspect_ratio
+from anysize.geometry import Size, Window, describe
+from anysize.io.disk_copy import spill_to_disk
+from anysize.io.memory import ByteCache, limit_cache_bytes
+from anysize.io.open import open_raster, open_stored
+from anysize.io.scan_cache import ScanResult, scan_with_cache
+from anysize.io.source import ImageRef, StoredImage
+from anysize.io.views import conform, load_if_small
+from anysize.structures import InputSpec, Labels, Schema
+from anysize.structures.raster import ArrayRaster, Raster
+
+_MAX_CACHE_BYTES = 1 << 33
+_SHARE_OF_FREE_MEMORY = 0.2
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class SurveyedImage:
+    """A record, with what the survey measured on its image and its labels."""
+
+    record: Record
+    look: ImageStatistics
+    counts: ClassCounts | None = None
+    """What the record's region holds of each class. It is None until the classes are settled."""
+    orientation: int = 1
+    """The EXIF orientation of the file."""
+    stored_size: Size | None = None
+    """The size before that orientation is applied."""
+
+    def with_counts(self, counts: ClassCounts, region: Window | None = None) -> "SurveyedImage":
+        record = replace(self.record, region=region or self.record.region, class_locations=counts.class_locations)
+        return replace(self, record=record, counts=counts)
+
+
+SurveyResults = dict[LabelledImage, SurveyedImage | InputError]
+
+
+def survey_images(
+    images: Sequence[LabelledImage],
+    root: Path,
+    total: int,
+    measure_mask: Callable[[LabelledImage, StoredImage, Raster], ScanResult] | None = None,
+    context: str = "",
+) -> tuple[SurveyResults, dict[LabelledImage, ScanResult]]:
+    """Decode each of the images once, or recall it from the scan cache. The dataset has `total` images.
+
+    `measure_mask` is called with each decoded image and must read all of it. Its results, which may depend only on
+    the image, its label file and `context`, are returned too.
+    """
+
+    def decode(image: LabelledImage) -> ScanResult:
+        stored = open_stored(ImageRef(image.path))
+        raster, facts = load_if_small(stored.shown()), {}
+        if measure_mask is None:
+            read_through(raster)
+        else:
+            facts = measure_mask(image, stored, raster)
+        # An image that is read by window would be decoded again for its digest, which `check` does not need.
+        digest = image_digest(raster) if isinstance(raster, ArrayRaster) else None
+        header = raster.size, stored.raster.size, stored.orientation, digest
+        return facts | ImageStatistics.at(raster, total).facts() | {"file": header}
+
+    def list_sources(image: LabelledImage) -> list[Path]:
+        return [image.path] if measure_mask is None else [image.path, image.file.path]
+
+    results: SurveyResults = {}
+    measured = {}
+    for image, facts in scan_with_cache(
+        images, list_sources, decode, f"{sample_size(total)} {context}", "Reading images"
+    ):
+        if isinstance(facts, InputError):
+            results[image] = facts
+            continue
+        (height, width), (stored_height, stored_width), orientation, digest = facts["file"]
+        size, ref = (height, width), ImageRef(image.path)
+        record = Record(_name(image, root), ref, image.file.path, size, Window.of(size), digest=digest)
+        results[image] = SurveyedImage(
+            record, ImageStatistics.of(facts), None, orientation, (stored_height, stored_width)
+        )
+        measured[image] = facts
+    return results, measured
+
+
+def _name(image: LabelledImage, root: Path) -> str:
+    if image.labels.is_embedded or image.labels.class_mask is not None:
+        return image.labels.name
+    base = next((folder for folder in (root, root.parent) if image.path.is_relative_to(folder)), None)
+    return (image.path.relative_to(base) if base else image.path).as_posix()
+
+
+def find_labelled_view(label_size: Size | None, size: Size, stored_size: Size, orientation: int) -> str | None:
+    """Tell from the labels' size on which view of an image they were drawn: `upright`, `stored` or `either`.
+
+    Returns None for an image without an EXIF rotation.
+    """
+    if not 1 < orientation <= 8:
+        return None
+    if label_size is None:
+        return "either"
+    is_upright, is_stored = have_same_aspect_ratio(label_size, size), have_same_aspect_ratio(label_size, stored_size)
+    if is_upright == is_stored:
+        return "either"
+    return "upright" if is_upright else "stored"
+
+
+def choose_default_view(setting: str, views: Iterable[str | None]) -> str:
+    """Return the view for labels that fit either: that of `data.exif`, or else the one that most labels show."""
+    if setting != "auto":
+        return setting
+    votes = Counter(views)
+    return "stored" if votes["stored"] > votes["upright"] else "upright"
+
+
+def total_counts(images: Sequence[SurveyedImage]) -> np.ndarray:
+    """Return (K,) int64: the pixels, objects or points of each class in these images."""
+    return np.array([image.counts.counts for image in images if image.counts], np.int64).sum(axis=0)
+
+
+class _LoadedImage(NamedTuple):
+    image: Raster
+    """It is upright, and has the bands and the depth of its file."""
+    semantic: Raster | None
+    stamps: dict[Path, tuple[int, int] | None]
+    """The size and the modification time of each file that is still read by window."""
+
+    @property
+    def held_bytes(self) -> int:
+        return self.image.held_bytes + (0 if self.semantic is None else self.semantic.held_bytes)
+
+
+class LabelReader(ABC):
+    """Surveys and then serves a dataset's images with the part of `Labels` that one task needs.
+
+    The builder calls `survey`, and then `count_classes` with the images that are usable. `model` holds the classes of
+    a trained model, by which the labels are then read. Decoded images are kept, within a share of the free memory.
+    """
+
+    counts_pixels = True
+    """Whether the labels are class indices. Otherwise they are objects, and objects or points are counted."""
+    schema: Schema
+
+    def __init__(self, index: FileIndex, model: Schema | None) -> None:
+        self.given, self.root, self.settings, self.log = index.given, index.root, index.settings, index.log
+        self.model = model
+        self.object_count = 0
+        """How many objects the usable images hold, crowds apart."""
+        share = int(_SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available)
+        self._budget = limit_cache_bytes(min(share, _MAX_CACHE_BYTES))
+        self._loaded = ByteCache[_LoadedImage](self._budget, lambda loaded: loaded.held_bytes + 4096)
+        self._conformed = ByteCache[Raster](self._budget // 4, lambda image: image.held_bytes + 4096)
+
+    @abstractmethod
+    def survey(self, images: Sequence[LabelledImage]) -> SurveyResults:
+        """Decode each image and align its labels with it, or say why it cannot be used."""
+
+    @abstractmethod
+    def count_classes(self, images: Mapping[LabelledImage, SurveyedImage]) -> list[SurveyedImage]:
+        """Settle `schema`, if that is still open, and return the images with their counts."""
+
+    @abstractmethod
+    def annotations(self, record: Record) -> Any:
+        """Return what `Dataset.annotations` gives."""
+
+    @abstractmethod
+    def label_digests(self, records: Sequence[Record]) -> list[str]:
+        """Return what `Dataset.label_digests` gives."""
+
+    def read_image(self, record: Record) -> tuple[Raster, Raster | None]:
+        """Decode a record's image, and give its class indices if the task is semantic."""
+        return open_raster(record.ref), load_if_small(self.annotations(record)) if self.counts_pixels else None
+
+    def make_labels(self, record: Record, semantic: Raster | None) -> Labels:
+        return Labels(semantic=semantic)
+
+    def open_class_indices(self, record: Record) -> tuple[Raster, Raster]:
+        """Return the image and its labels as class indices, from which regions are chosen if it must be split."""
+        loaded = self._load(record)
+        assert loaded.semantic is not None
+        return loaded.image, loaded.semantic
+
+    def limit_to_region(self, image: SurveyedImage, region: Window) -> SurveyedImage:
+        pixels, indices = self.open_class_indices(image.record)
+        counts = count_pixels(pixels, indices, region, len(self.schema.classes), image.record.name)
+        return image.with_counts(counts, region)
+
+    def measure_widths(self, images: Sequence[SurveyedImage]) -> np.ndarray:
+        """Return what `Survey.class_widths` holds."""
+        # Counted along rows and columns, a perimeter of any direction comes out 4 / pi too long on average.
+        perimeters = np.sum([image.counts.perimeters for image in images if image.counts], axis=0) * np.pi / 4
+        widths = np.full(len(perimeters), np.inf)
+        return np.divide(2 * total_counts(images), perimeters, out=widths, where=perimeters > 0)
+
+    def open(self, record: Record, spec: InputSpec) -> tuple[Raster, Labels]:
+        """Return the image with the bands and the depth of `spec`, and its labels."""
+        loaded = self._load(record)
+        if any(_stamp(path) != stamp for path, stamp in loaded.stamps.items()):
+            # Reading a replaced file at the old one's offsets would give wrong pixels, and no error.
+            self._loaded.drop((record.ref, record.labels))
+            self._conformed.drop(record.ref)
+            loaded = self._load(record)
+        image = loaded.image
+        if image.size != record.size:
+            cause = f"the image is now {describe(image.size)}, and was {describe(record.size)} when the data was opened"
+            raise InputError(cause, "Do not replace images while they are in use.", record.image)
+        if (image.channels, image.dtype) != (spec.channels, spec.dtype):
+            image = self._conformed.get(record.ref, lambda: conform(loaded.image, spec, record.image))
+        return image, self.make_labels(record, loaded.semantic)
+
+    def _load(self, record: Record) -> _LoadedImage:
+        def load() -> _LoadedImage:
+            image, semantic = self.read_image(record)
+            rasters = {record.labels: semantic, record.image: image}
+            by_window = [path for path, raster in rasters.items() if raster and raster.held_bytes < raster.nbytes]
+            loaded = _LoadedImage(image, semantic, {path: _stamp(path) for path in by_window})
+            if self._loaded.held_bytes + loaded.held_bytes <= 0.9 * self._budget:
+                return loaded
+            # What no longer fits in memory is spilled to disk, where a crop costs far less than decoding again.
+            return _LoadedImage(
+                spill_to_disk(image), None if semantic is None else spill_to_disk(semantic), loaded.stamps
+            )
+
+        return self._loaded.get((record.ref, record.labels), load)
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns

@@ -1,0 +1,128 @@
+"""Counting the pixels of each class in a mask, and sampling where each class lies."""
+
+import zlib
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+
+from anysize.formats.masks.planes import ClassIndices, LookupTable, MaskPlane, find_runs
+from anysize.geometry import Size, Window
+from anysize.io.scan_cache import ScanResult
+from anysize.structures import IGNORE
+from anysize.structures.raster import Raster, split_into_blocks
+
+_LOCATIONS_PER_BLOCK = 16
+"""How many pixels of each class are sampled in each block of about four megapixels."""
+_MAX_RAW_VALUES = 48
+"""A mask with more values is likely to have noise values, whose classes depend on their neighbours."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class ClassCounts:
+    """How much of each of the K classes a region of an image holds, and where."""
+
+    counts: np.ndarray
+    """(K,) int64 counts of pixels without nodata, or else of objects or points."""
+    perimeters: np.ndarray
+    """(K,) counts of the pixel edges that each class shares with anything else."""
+    class_locations: dict[int, np.ndarray]
+    """As in `Record`."""
+    nodata_pixels: int = 0
+
+    def to_cache(self) -> ScanResult:
+        return {
+            "class_counts": np.stack([self.counts, self.perimeters]),
+            "nodata_pixels": self.nodata_pixels,
+            "location_counts": [(index, len(points)) for index, points in self.class_locations.items()],
+            "class_locations": np.concatenate([np.zeros((0, 2), np.int64), *self.class_locations.values()]),
+        }
+
+    @classmethod
+    def from_cache(cls, facts: ScanResult) -> "ClassCounts":
+        ends = accumulate(length for _, length in facts["location_counts"])
+        parts = zip(facts["location_counts"], ends, strict=True)
+        locations = {index: facts["class_locations"][end - length : end] for (index, length), end in parts}
+        return cls(facts["class_counts"][0], facts["class_counts"][1], locations, facts["nodata_pixels"])
+
+
+def count_pixels(image: Raster | None, labels: Raster, region: Window, classes: int, name: str) -> ClassCounts:
+    """Count the class indices of `labels` in a region. The image's `name` seeds the sampled locations.
+
+    `image` may be None if it is known to be readable and to have no nodata.
+    """
+    random = np.random.default_rng(zlib.crc32(ascii(name).encode()))
+    # The first bin is for IGNORE.
+    pixels, perimeters, nodata = np.zeros(classes + 1, np.int64), np.zeros(classes + 1, np.int64), 0
+    locations: dict[int, list[np.ndarray]] = {}
+    for window in split_into_blocks(region):
+        plane = labels.read(window)[:, :, 0]
+        if image is not None:
+            picture = image.read(window)  # Reading is also what finds a damaged tile.
+            if image.may_have_gaps:
+                valid = image.valid(picture)
+                plane, nodata = np.where(valid, plane, IGNORE), nodata + int((~valid).sum())
+        starts, lengths, values = find_runs(plane)
+        pixels += np.bincount(values + 1, lengths, classes + 1).astype(np.int64)
+        flat = plane.ravel()
+        across = starts[starts % window.width > 0]
+        down = np.flatnonzero(flat[window.width :] != flat[: -window.width])
+        at_edges = flat[np.concatenate([across, across - 1, down, down + window.width])]
+        perimeters += np.bincount(at_edges + 1, minlength=classes + 1)
+        for index, points in _sample_locations(starts, lengths, values, window, random).items():
+            locations.setdefault(index, []).append(points)
+    joined = {index: np.concatenate(locations[index]) for index in sorted(locations)}
+    return ClassCounts(pixels[1:], perimeters[1:], joined, nodata)
+
+
+def _sample_locations(
+    starts: np.ndarray, lengths: np.ndarray, values: np.ndarray, window: Window, random: np.random.Generator
+) -> dict[int, np.ndarray]:
+    """From a window's runs, draw (row, column) of a few pixels of each class: one from each equal share of them."""
+    order = np.argsort(values, kind="stable")
+    ends = np.cumsum(lengths[order])
+    indices, firsts = np.unique(values[order], return_index=True)
+    bounds = np.append(ends[firsts] - lengths[order][firsts], ends[-1])
+    offsets = random.random((len(indices), _LOCATIONS_PER_BLOCK))
+    shares = (np.arange(_LOCATIONS_PER_BLOCK) + offsets) / _LOCATIONS_PER_BLOCK
+    ranks = bounds[:-1, None] + (shares * np.diff(bounds)[:, None]).astype(np.int64)
+    run = np.searchsorted(ends, ranks, side="right")
+    positions = (starts + lengths)[order][run] - (ends[run] - ranks)
+    points = np.stack(np.divmod(positions, window.width), axis=2) + window[:2]
+    # A class with fewer pixels than shares has some of them drawn twice.
+    is_new = np.diff(ranks, axis=1, prepend=-1) > 0
+    return {index: points[row, is_new[row]] for row, index in enumerate(indices.tolist()) if index != IGNORE}
+
+
+def count_raw_values(plane: MaskPlane, keys: np.ndarray, name: str) -> ScanResult:
+    """Return what `RawValueCounts.of` needs, or nothing if the mask may be noisy. `keys` are all of its values."""
+    if plane.lossy or not plane.keys.held_bytes or not 0 < len(keys) <= _MAX_RAW_VALUES:
+        return {}
+    slots = ClassIndices(plane.keys, LookupTable({key: slot for slot, key in enumerate(keys.tolist())}, False, False))
+    return {"size": slots.size} | count_pixels(None, slots, Window.of(slots.size), len(keys), name).to_cache()
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class RawValueCounts:
+    """A mask's counts by raw value. They are taken before the classes are known, which saves decoding it again."""
+
+    size: Size
+    keys: np.ndarray
+    by_key: ClassCounts
+
+    @classmethod
+    def of(cls, facts: ScanResult, keys: np.ndarray) -> "RawValueCounts":
+        height, width = facts["size"]
+        return cls((height, width), keys, ClassCounts.from_cache(facts))
+
+    def by_class(self, table: LookupTable, classes: int) -> ClassCounts | None:
+        """Return the counts by class, or None unless each raw value is ignored or is a class by itself."""
+        slots = np.minimum(np.searchsorted(table.keys, self.keys), len(table.keys) - 1)
+        indices = table.indices[slots].tolist()
+        kept = {index: slot for slot, index in enumerate(indices) if index != IGNORE}
+        if table.smeared or (table.keys[slots] != self.keys).any() or len(kept) + indices.count(IGNORE) < len(slots):
+            return None
+        counts = np.zeros((2, classes), np.int64)
+        counts[:, list(kept)] = np.stack([self.by_key.counts, self.by_key.perimeters])[:, list(kept.values())]
+        locations = {index: self.by_key.class_locations[kept[index]] for index in sorted(kept)}
+        return ClassCounts(counts[0], counts[1], locations)

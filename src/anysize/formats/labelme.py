@@ -1,0 +1,126 @@
+"""LabelMe's JSON: one file for each image, with shapes that a group id ties into objects."""
+
+import base64
+import io
+import math
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from anysize.formats.annotations import (
+    IGNORED,
+    UNNAMED,
+    Annotation,
+    AnnotationFile,
+    Category,
+    FindingLog,
+    ImageAnnotations,
+    parse_name,
+    parse_size,
+)
+from anysize.formats.base import Format, Match
+from anysize.formats.image_finder import path_parts
+from anysize.formats.index import FileIndex
+from anysize.formats.rle import RLE
+from anysize.formats.shapes import Bitmap, Polygons, Shape, ShapeGroup, parse_points
+from anysize.io.source import check_fits, report_read_errors
+
+_BACKGROUND = "_background_"
+"""A shape with this label cuts a hole into the shapes before it."""
+
+
+class LabelMe(Format):
+    title = "LabelMe"
+    locates_images = True
+
+    def detect(self, index: FileIndex) -> Iterable[Match]:
+        return (Match(index, *found) for found in index.claim_json("shapes", _is_labelme))
+
+    def read(self, match: Match) -> list[AnnotationFile]:
+        index, path, content = match.index, match.path, match.content
+        name = parse_name(content.get("imagePath") or path.stem)
+        # Files are often renamed together with their images, which leaves imagePath out of date.
+        if any(image.parent == path.parent for image in index.finder.find(f"{path.stem}.*")):
+            stated = path_parts(name)[-1]
+            name = stated if Path(stated).stem == path.stem else f"{path.stem}.*"
+        size = parse_size(content.get("imageHeight"), content.get("imageWidth"))
+        image = ImageAnnotations(name, _read_annotations(content["shapes"], path, index.log), size)
+        index.locate([image], path, split_in_name=False)
+        if image.path is None and (data := base64.b64decode(content.get("imageData") or "")):
+            image.name, image.is_embedded = path.relative_to(index.root).as_posix(), True
+            image.path = Path(tempfile.mkdtemp(dir=_embedded_images_folder().name)) / f"{path.stem}.png"
+            image.path.write_bytes(data)
+        return [AnnotationFile(path, self.title, [image])]
+
+
+def _is_labelme(content: Any) -> bool:
+    return isinstance(content, dict) and "shapes" in content and bool(content.keys() & {"imagePath", "imageData"})
+
+
+@cache
+def _embedded_images_folder() -> tempfile.TemporaryDirectory[str]:
+    """Return the folder for images that exist only inside their files. It is removed when the program ends."""
+    return tempfile.TemporaryDirectory(prefix="anysize-")
+
+
+def _read_annotations(entries: list[dict[str, Any]], path: Path, log: FindingLog) -> list[Annotation]:
+    # A group is the text of a group id, or the index of a shape that has none.
+    objects: dict[tuple[str, str | int], ShapeGroup] = {}
+    points: dict[str | int, list[tuple[str, np.ndarray]]] = defaultdict(list)
+    for number, entry in enumerate(entries):
+        with log.skip_malformed(path):
+            label, corners = parse_name(entry["label"]) or UNNAMED.name, parse_points(entry["points"])
+            group = number if entry.get("group_id") is None else parse_name(entry["group_id"])
+            kind = parse_name(entry.get("shape_type") or "polygon").lower()
+            if kind in ("point", "points"):
+                points[group].extend((label, corner) for corner in corners)
+            elif kind in ("line", "linestrip"):
+                log.add("warning", "Lines enclose no area, and are left out: <n>.", path)
+            elif label == _BACKGROUND:
+                hole = _read_shape(kind, corners, entry, path)
+                for earlier in objects.values():
+                    earlier.holes.append(hole)
+            else:
+                shape = _read_shape(kind, corners, entry, path)
+                objects.setdefault((label, group), ShapeGroup([])).members.append(shape)
+    annotations, by_group = [], {}
+    for (label, group), shapes in objects.items():
+        annotations.append(Annotation(IGNORED if label == IGNORED.name else Category(label), shapes))
+        if label != IGNORED.name:
+            by_group[group] = annotations[-1]
+    for group, members in points.items():
+        names, rows = tuple(name for name, _ in members), np.array([(*corner, 2) for _, corner in members])
+        if isinstance(group, int) or len(set(names)) < len(names):
+            for name, row in zip(names, rows, strict=True):
+                annotations.append(Annotation(UNNAMED, point_names=(name,), points=row[None], is_ungrouped=True))
+        elif group in by_group:
+            by_group[group].point_names, by_group[group].points = names, rows
+        else:
+            annotations.append(Annotation(UNNAMED, point_names=names, points=rows))
+    return annotations
+
+
+def _read_shape(kind: str, corners: np.ndarray, entry: dict[str, Any], path: Path) -> Shape:
+    if kind == "circle":
+        centre, rim = corners.tolist()
+        return Polygons.ellipse(centre, [math.dist(centre, rim)] * 2)
+    if kind == "rectangle" and len(corners) == 2:
+        return Polygons.rectangle(*corners.ravel())
+    if kind == "mask":
+        with (
+            report_read_errors(path),
+            Image.open(io.BytesIO(base64.b64decode(entry["mask"])), formats=["PNG"]) as picture,
+        ):
+            check_fits(4 * picture.width * picture.height, path)
+            mask = np.atleast_3d(np.asarray(picture))[:, :, 0] != 0
+        left, top = corners.min(axis=0).astype(int).tolist()
+        return Bitmap(RLE.from_mask(mask, top, left))
+    if kind not in ("polygon", "rectangle", "oriented_rectangle", "rotation"):
+        raise ValueError(f"'{kind}' is not a kind of shape")
+    return Polygons.from_rings([corners])

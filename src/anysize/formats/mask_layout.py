@@ -1,0 +1,256 @@
+"""Finding which files are the images and the masks of which split."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from anysize.errors import InputError
+from anysize.findings import Finding, count, some
+from anysize.formats.annotations import FindingLog
+from anysize.formats.image_finder import sort_splits, split_of_setting
+from anysize.formats.index import FileIndex, relative_name, without_segment_ids
+from anysize.formats.masks.names import (
+    SPLITS,
+    ImageFile,
+    Pair,
+    canonical_split,
+    find_split_lists,
+    parse_folders,
+    read_split_list,
+    split_words,
+)
+from anysize.formats.masks.pairing import PairingResult, find_pairs, pair_by, path_contains
+from anysize.formats.settings import SplitPaths
+from anysize.io.open import is_image
+
+
+class NoMasksError(InputError):
+    """The folder holds no images with masks. It may still hold labels of another kind."""
+
+
+@dataclass
+class MaskLayout:
+    """The pairs of an image and a mask in a folder."""
+
+    root: Path
+    splits: dict[str, list[Pair]] = field(default_factory=dict)
+    """Data with no split has one entry, `train`."""
+    others: list[Path] = field(default_factory=list)
+    """The files that are not images."""
+    log: FindingLog = field(default_factory=FindingLog)
+    """What the user is told if this layout is used."""
+
+    @property
+    def pairs(self) -> list[Pair]:
+        return list(dict.fromkeys(pair for pairs in self.splits.values() for pair in pairs))
+
+    @property
+    def has_parts(self) -> bool:
+        """Whether each image has a binary mask for each of its objects or classes."""
+        return any(pairs[0].parts for pairs in self.splits.values())
+
+
+def find_mask_layout(index: FileIndex) -> MaskLayout:
+    """Pair the folders of `data.splits`, or else whatever the folder holds."""
+    layout = MaskLayout(index.given)
+    for name, paths in index.settings.splits.items():
+        split = split_of_setting(name)
+        try:
+            pairs = _pair_stated_folders(layout, index, name, paths)
+        except InputError as error:
+            _skip_test_split(layout, split, error)
+            continue
+        if pairs:
+            layout.splits[split] = list(dict.fromkeys([*layout.splits.get(split, ()), *pairs]))
+    if layout.log.lost_test_split is not None:
+        layout.splits.pop("test", None)
+    if layout.splits:
+        layout.others = [path for path in layout.root.iterdir() if path.is_file()]
+    elif layout.log.lost_test_split is not None:
+        raise layout.log.lost_test_split
+    else:
+        _discover(layout, index)
+    layout.splits = sort_splits(layout.splits)
+    _report_other_candidates(layout)
+    return layout
+
+
+def _skip_test_split(layout: MaskLayout, split: str, error: InputError) -> None:
+    """Raise the error, unless it concerns the test split, which training can do without."""
+    if split != "test":
+        raise error
+    layout.log.lost_test_split = error
+
+
+def _report_other_candidates(layout: MaskLayout) -> None:
+    by_reason: dict[str, tuple[Pair, list[ImageFile]]] = {}
+    for pair in layout.pairs:
+        for reason, rejected in pair.passed:
+            by_reason.setdefault(reason, (pair, []))[1].extend(rejected)
+    for reason, (pair, masks) in by_reason.items():
+        message = (
+            f"Masks such as {pair.mask.name} are read, and not those such as {masks[0].name}, because {reason}; "
+            "--set data.masks=TEXT takes those whose paths hold the text."
+        )
+        layout.log.findings.append(Finding("note", message, tuple(mask.name for mask in masks)))
+
+
+def _report_unpaired(layout: MaskLayout, images: Sequence[ImageFile], masks: Sequence[ImageFile]) -> None:
+    layout.log.masks_without_image += [mask.path for mask in masks]
+    for files, noun, other in ((images, "image", "mask"), (masks, "mask", "image")):
+        if files:
+            message = f"Left out: {count(len(files), noun)} with no {other}."
+            layout.log.findings.append(Finding("warning", message, tuple(file.name for file in files)))
+
+
+def _describe_files(paths: Iterable[Path], root: Path, folder: Path) -> list[ImageFile]:
+    """The paths lie below `folder`. Only the folders below that one say what split or role a file has."""
+    start, depth = "" if folder == root else f"{relative_name(folder, root)}/", len(folder.parts)
+    return [
+        ImageFile(path, start + "/".join(path.parts[depth:]), parse_folders(path.parts[depth:-1])) for path in paths
+    ]
+
+
+def _discover(layout: MaskLayout, index: FileIndex) -> None:
+    root, text = layout.root, index.settings.masks
+    chosen = []
+    if text is not None:
+        everything = _describe_files(filter(is_image, index.folders.all_files(root)), root, root)
+        chosen = [file.path for file in everything if path_contains(file, text)]
+    paths = index.folders.data_files(root, chosen)
+    layout.others = [path for path in paths if not is_image(path)]
+    files = _describe_files(filter(is_image, without_segment_ids(paths)), root, root)
+    pairs, lone_images, lone_masks = _pair_with_corrections(layout, index, files)
+    if not pairs:
+        raise _explain_no_masks(layout, files)
+    _report_unpaired(layout, lone_images, lone_masks)
+    split_of = {pair: pair.image.place.split or pair.mask.place.split for pair in pairs}
+    if len(set(split_of.values())) == 1 and _apply_lists(layout, pairs):
+        return
+    if not any(split_of.values()) and (named := _find_splits_in_names(pairs)):
+        layout.log.findings.append(Finding("note", "The splits are read from the images' names."))
+        split_of |= named
+    for pair, split in split_of.items():
+        layout.splits.setdefault(split or "train", []).append(pair)
+    outside = tuple(pair.image.name for pair in pairs if not split_of[pair])
+    if 0 < len(outside) < len(pairs):
+        message = f"Taken as training data: {count(len(outside), 'image')} outside the folders of the splits."
+        layout.log.findings.append(Finding("note", message, outside))
+
+
+def _explain_no_masks(layout: MaskLayout, files: Sequence[ImageFile]) -> NoMasksError:
+    cause = "the folder holds no images"
+    if files:
+        names = some((file.name for file in files), 4)
+        cause = f"no image has a mask among its {count(len(files), 'image file')} ({names})"
+    # If the labels are in a format that is not read, they are likely to be the commonest of the other files.
+    suffixes = Counter(path.suffix.lower() for path in layout.others).most_common(2)
+    if kinds := " and ".join(count(number, f"{suffix} file") for suffix, number in suffixes if suffix):
+        cause += f", and the labels cannot be read from its {kinds}"
+    remedy = "Put files of the same names in images/ and masks/, or mark the masks with --set data.masks=TEXT."
+    return NoMasksError(cause, remedy, layout.root)
+
+
+def _pair_with_corrections(layout: MaskLayout, index: FileIndex, files: Sequence[ImageFile]) -> PairingResult:
+    """Pair the files by their names. A corrected prediction needs no guess, since its record names its image."""
+    corrections = index.folders.corrections(layout.root)
+    edited = {correction.output.path for correction in corrections}
+    pairs, lone_images, lone_masks = find_pairs([file for file in files if file.path not in edited], index.settings)
+    labelled = {correction.image for correction in corrections}
+    lone_images = [file for file in lone_images if file.path not in labelled]
+    by_path = {file.path: file for file in files}
+    corrected = [
+        Pair(by_path[image], by_path[output.path]) for output, image in corrections if output.file.role == "mask"
+    ]
+    # Edited id rasters, and edited masks beside binary masks, are read as annotations instead.
+    if not corrected or (pairs and pairs[0].parts):
+        return pairs, lone_images, lone_masks
+    counts = Counter(pair.image for pair in corrected)
+    image, number = counts.most_common(1)[0]
+    if number > 1:
+        names = some(pair.mask.name for pair in corrected if pair.image == image)
+        raise InputError(f"has several corrected predictions: {names}", "Keep only the right one.", image.path)
+    message = f"Predictions that a person has corrected are labels: {count(len(corrected), 'image')}."
+    layout.log.findings.append(Finding("note", message, tuple(pair.mask.name for pair in corrected)))
+    if replaced := [pair.mask.name for pair in pairs if pair.image in counts]:
+        message = f"Corrected predictions take the place of {count(len(replaced), 'other mask')}."
+        layout.log.findings.append(Finding("warning", message, tuple(replaced)))
+    pairs = [pair for pair in pairs if pair.image not in counts] + corrected
+    return sorted(pairs, key=lambda pair: pair.image.name), lone_images, lone_masks
+
+
+def _find_splits_in_names(pairs: Sequence[Pair]) -> dict[Pair, str]:
+    """Read splits from names such as `train_1.png`, if every image is named so and some are for training."""
+    named = {}
+    for pair in pairs:
+        splits = SPLITS.keys() & map(canonical_split, split_words(pair.image.path.stem))
+        if len(splits) != 1:
+            return {}
+        named[pair] = splits.pop()
+    return named if {"train"} < set(named.values()) else {}
+
+
+def _apply_lists(layout: MaskLayout, pairs: Sequence[Pair]) -> bool:
+    """Set the splits from list files such as `val.txt`. Returns whether any of them names a pair."""
+    for split, path in find_split_lists(layout.others).items():
+        try:
+            chosen, findings = read_split_list(path, pairs)
+        except InputError as error:
+            _skip_test_split(layout, split, error)
+            continue
+        layout.log.findings += findings
+        if chosen:
+            layout.splits[split] = chosen
+            message = f"The {split} split is the {count(len(chosen), 'image')} in {relative_name(path, layout.root)}."
+            layout.log.findings.append(Finding("note", message))
+    if layout.log.lost_test_split is not None and "train" not in layout.splits:
+        message = "The list of the test images cannot be read, so they may be among the training images."
+        layout.log.findings.append(Finding("warning", message))
+    taken = {pair for chosen in layout.splits.values() for pair in chosen}
+    rest = [pair for pair in pairs if pair not in taken]
+    if taken and rest:
+        if "train" in layout.splits:
+            message = f"Left out: {count(len(rest), 'image')} that no list names."
+            layout.log.findings.append(Finding("warning", message, tuple(pair.image.name for pair in rest)))
+        else:
+            layout.splits["train"] = rest
+    return bool(taken)
+
+
+def _pair_stated_folders(layout: MaskLayout, index: FileIndex, name: str, paths: SplitPaths) -> list[Pair]:
+    """Return the pairs of the entry `name` of `data.splits`."""
+
+    def list_images(folder: Path, suffix: str) -> dict[Path, ImageFile]:
+        everything = list(filter(is_image, index.folders.all_files(folder)))
+        found = list(filter(is_image, index.folders.data_files(folder, chosen=everything)))
+        with_suffix = [path for path in found if path.name.casefold().endswith(suffix.casefold())]
+        files = _describe_files(with_suffix or found, layout.root, folder)
+        return {file.path: replace(file, place=file.place._replace(split=None)) for file in files}
+
+    image_folder, mask_folder = index.resolve(paths.images), index.resolve(paths.masks)
+    if missing := [folder for folder in (image_folder, mask_folder) if not folder.is_dir()]:
+        message = f"data.splits.{name} is not used: there is no folder {missing[0]}."
+        layout.log.findings.append(Finding("warning", message))
+        return []
+    images, masks = list_images(image_folder, paths.image_suffix), list_images(mask_folder, paths.mask_suffix)
+    files = list((images | masks).values())
+    if images.keys() == masks.keys():
+        pairs, lone_images, lone_masks = find_pairs(files, index.settings)
+    else:
+        # If one side's files include all of the other's, the shared files belong to the smaller side.
+        mask_paths = masks.keys() - images.keys() if images.keys() < masks.keys() else masks.keys()
+        parts = index.settings.parts
+        pairs, lone_images, lone_masks = pair_by(files, lambda file: file.path in mask_paths, None, parts)
+    if not pairs:
+        cause = f"none of its {count(len(images), 'image')} has a mask in {mask_folder}"
+        raise InputError(cause, f"Check data.splits.{name}; an image and its mask share a name.", image_folder)
+    if paths.list_file is None:
+        _report_unpaired(layout, lone_images, lone_masks)
+        return pairs
+    list_file = index.resolve(paths.list_file)
+    pairs, findings = read_split_list(list_file, pairs)
+    if not pairs:
+        raise InputError(f"names none of the images in {image_folder}", "List one name a line.", list_file)
+    layout.log.findings += findings
+    return pairs

@@ -1,0 +1,113 @@
+"""The VGG Image Annotator, versions 1 and 2: exported JSON or CSV, and saved projects."""
+
+import json
+import math
+import re
+from collections.abc import Iterable
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from anysize.formats.annotations import (
+    CLASS_ATTRIBUTES,
+    UNNAMED,
+    Annotation,
+    AnnotationFile,
+    Category,
+    FindingLog,
+    ImageAnnotations,
+    choose_class_attribute,
+    parse_category,
+    parse_name,
+)
+from anysize.formats.base import Format, Match
+from anysize.formats.index import TABLE_SUFFIXES, FileIndex
+from anysize.formats.shapes import Polygons, parse_points
+
+_HEADER = re.compile("region[ _]shape[ _]attributes", re.IGNORECASE)
+_CLOSING_GAP = 0.25
+"""A polyline is read as a polygon if its ends are no further apart than this share of its length."""
+
+
+class Via(Format):
+    title = "VIA"
+
+    def detect(self, index: FileIndex) -> Iterable[Match]:
+        found = chain(index.claim_json("regions", _is_via), index.claim_tables(_HEADER.search))
+        return (Match(index, path, content) for path, content in found)
+
+    def read(self, match: Match) -> list[AnnotationFile]:
+        index, path, content = match.index, match.path, match.content
+        is_table = path.suffix.lower() in TABLE_SUFFIXES
+        listed = []
+        for entry in _entries_of_table(content, path, index.log) if is_table else _entries(content):
+            with index.log.skip_malformed(path):
+                listed.append((ImageAnnotations(parse_name(entry["filename"])), _as_list(entry["regions"])))
+        attributes = [region.get("region_attributes") or {} for _, regions in listed for region in regions]
+        names = {name.strip() for region in attributes for name in region}
+        usual = [*CLASS_ATTRIBUTES, "type", "name", "names", *(names if len(names) == 1 else ())]
+        key = choose_class_attribute(attributes, usual, index.settings.class_key, path, index.log)
+        for image, regions in listed:
+            for region in regions:
+                with index.log.skip_malformed(path):
+                    category = parse_category((region.get("region_attributes") or {}).get(key))
+                    if annotation := _read_region(region["shape_attributes"], category):
+                        image.annotations.append(annotation)
+                    else:
+                        index.log.add("warning", "Lines enclose no area, and are left out: <n>.", path)
+        return [AnnotationFile(path, self.title, [image for image, _ in listed])]
+
+
+def _is_via(content: Any) -> bool:
+    return any(isinstance(entry, dict) and {"filename", "regions"} <= entry.keys() for entry in _entries(content)[:5])
+
+
+def _entries(content: Any) -> list[Any]:
+    return _as_list(content.get("_via_img_metadata", content) if isinstance(content, dict) else content)
+
+
+def _as_list(values: Any) -> list[Any]:
+    """Version 1 keeps in a mapping what version 2 keeps in a list."""
+    if isinstance(values, dict):
+        return list(values.values())
+    return values if isinstance(values, list) else []
+
+
+def _entries_of_table(rows: list[list[str]], path: Path, log: FindingLog) -> list[dict[str, Any]]:
+    """Turn a CSV export, which has a row for each region, into the entries of a JSON export."""
+    start = next(number for number, row in enumerate(rows) if any(map(_HEADER.search, row)))
+    header = [cell.lstrip("# ").lower().replace(" ", "_").replace("file_name", "filename") for cell in rows[start]]
+    by_image: dict[str, list[dict[str, Any]]] = {}
+    for row in rows[start + 1 :]:
+        if not any(row) or row == rows[start]:
+            continue
+        cells = dict(zip(header, row, strict=False))
+        with log.skip_malformed(path):
+            shape = json.loads(cells["region_shape_attributes"] or "{}")
+            attributes = json.loads(cells.get("region_attributes") or "{}")
+            regions = by_image.setdefault(cells["filename"], [])
+            if shape:
+                regions.append({"shape_attributes": shape, "region_attributes": attributes})
+    return [{"filename": name, "regions": regions} for name, regions in by_image.items()]
+
+
+def _read_region(shape: dict[str, Any], category: Category) -> Annotation | None:
+    """Return None for a polyline that is not closed."""
+    kind = parse_name(shape["name"]).lower()
+    if kind == "point":
+        point = np.append(parse_points([shape["cx"], shape["cy"]]), 2)
+        name = "point" if category is UNNAMED else category.name
+        return Annotation(UNNAMED, point_names=(name,), points=point[None], is_ungrouped=True)
+    if kind == "rect":
+        corners = parse_points([shape[field] for field in ("x", "y", "width", "height")]).cumsum(axis=0)
+        return Annotation(category, Polygons.rectangle(*corners.ravel()))
+    if kind in ("circle", "ellipse"):
+        radii = [shape["r"]] * 2 if kind == "circle" else [shape["rx"], shape["ry"]]
+        return Annotation(category, Polygons.ellipse([shape["cx"], shape["cy"]], radii, shape.get("theta", 0)))
+    ring = parse_points(list(zip(shape["all_points_x"], shape["all_points_y"], strict=True)))
+    length = np.linalg.norm(np.diff(ring, axis=0), axis=1).sum()
+    if kind == "polyline" and math.dist(ring[0], ring[-1]) > _CLOSING_GAP * length:
+        return None
+    return Annotation(category, Polygons.from_rings([ring]))

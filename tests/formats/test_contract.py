@@ -1,0 +1,241 @@
+"""What every format in the table must do. A new format needs a sample writer in `SAMPLES`, and inherits the rest."""
+
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import anysize
+from annotating import (
+    SIZE,
+    block,
+    coco_content,
+    named_points,
+    opened,
+    records_of,
+    square,
+    whole_masks,
+    write_image,
+    write_json,
+    write_rows,
+)
+from anysize.errors import InputError
+from anysize.formats.base import Format, ImageResult
+from anysize.formats.index import FileIndex, FolderListings
+from anysize.formats.settings import DataSettings
+from anysize.formats.table import FORMATS, format_names
+from anysize.io.open import open_raster
+from fixtures_data import save
+
+SPLITS = {"train": ["a0", "a1", "a2"], "val": ["b0", "b1", "b2"]}
+CORNERS = {"fig": (5, 8), "nut": (30, 20)}
+"""Each image has a square of ten pixels, or a keypoint, of each class at this (x, y)."""
+CATEGORIES = [{"id": 1, "name": "fig"}, {"id": 2, "name": "nut"}]
+IDS = (block(*CORNERS["fig"]) + 2 * block(*CORNERS["nut"])).astype(np.uint8)
+
+
+def ring(name):
+    return np.reshape(square(*CORNERS[name]), (4, 2)).tolist()
+
+
+def write_coco(folder, stems):
+    entries = [{"category_id": entry["id"], "segmentation": [square(*CORNERS[entry["name"]])]} for entry in CATEGORIES]
+    return write_json(folder / "labels.json", coco_content({f"{stem}.png": entries for stem in stems}, CATEGORIES))
+
+
+def write_panoptic(folder, stems):
+    content = coco_content({f"{stem}.png": [] for stem in stems}, CATEGORIES)
+    segments = [{"id": entry["id"], "category_id": entry["id"]} for entry in CATEGORIES]
+    for number, stem in enumerate(stems):
+        save(folder / "panoptic" / f"{stem}.png", np.dstack([IDS, 0 * IDS, 0 * IDS]))
+        content["annotations"].append({"image_id": number, "file_name": f"{stem}.png", "segments_info": segments})
+    return write_json(folder / "panoptic.json", content)
+
+
+def write_labelme(folder, stems):
+    shapes = [{"label": name, "points": ring(name)} for name in CORNERS]
+    for stem in stems:
+        path = write_json(folder / f"{stem}.json", {"imagePath": f"images/{stem}.png", "shapes": shapes})
+    return path
+
+
+def write_geojson(folder, stems):
+    features = [
+        {"type": "Feature", "properties": {"class": name}, "geometry": {"type": "Polygon", "coordinates": [ring(name)]}}
+        for name in CORNERS
+    ]
+    for stem in stems:
+        path = write_json(folder / f"{stem}.geojson", {"type": "FeatureCollection", "features": features})
+    return path
+
+
+def write_via(folder, stems):
+    regions = [
+        {
+            "shape_attributes": {"name": "rect", "x": x, "y": y, "width": 10, "height": 10},
+            "region_attributes": {"class": name},
+        }
+        for name, (x, y) in CORNERS.items()
+    ]
+    return write_json(folder / "via.json", {stem: {"filename": f"{stem}.png", "regions": regions} for stem in stems})
+
+
+def write_deeplabcut(folder, stems):
+    header = [["scorer", *["me"] * 4], ["bodyparts", "fig", "fig", "nut", "nut"], ["coords", "x", "y", "x", "y"]]
+    rows = [[f"images/{stem}.png", *CORNERS["fig"], *CORNERS["nut"]] for stem in stems]
+    return write_rows(folder / "CollectedData_me.csv", header + rows)
+
+
+def write_yolo(folder, stems):
+    (folder.parent / "classes.txt").write_text("fig\nnut\n")
+    rows = [[number, *np.divide(ring(name), SIZE[::-1]).ravel()] for number, name in enumerate(CORNERS)]
+    for stem in stems:
+        path = write_rows(folder / "labels" / f"{stem}.txt", rows, delimiter=" ")
+    return path
+
+
+def write_masks(folder, stems):
+    (folder.parent / "classes.txt").write_text("background\nfig\nnut\n")
+    for stem in stems:
+        save(path := folder / "masks" / f"{stem}.png", IDS)
+    return path
+
+
+def write_corrections(folder, stems):
+    """Predict masks with a tiny model and paint over them. They replace COCO labels that lie in the wrong place."""
+    wrong = [{"category_id": entry["id"], "segmentation": [square(0, 0, 4)]} for entry in CATEGORIES]
+    write_json(folder / "labels.json", coco_content({f"{stem}.png": wrong for stem in stems}, CATEGORIES))
+    source = folder.parent.parent / "model"
+    if not source.exists():
+        data = write_sample(folder.parent.parent / "labelled", write_masks)[0]
+        quick = {"augment.crop": 32, "train.batch": 2}
+        anysize.train(data, out=source, model="unet-plain", pretrained=False, steps=1, set=quick)
+    for path in anysize.load(source).predict_files(folder / "images", folder / "predicted"):
+        save(path, IDS)
+    return path
+
+
+class Sample(NamedTuple):
+    write: Callable[[Path, list[str]], Path]
+    """Writes the labels of the images in `folder/images` with these stems, and returns the last label file."""
+    task: str = "instance"
+    settings: Mapping[str, str] = {}
+
+
+SAMPLES = {
+    "Panoptic": Sample(write_panoptic),
+    "Coco": Sample(write_coco),
+    "LabelMe": Sample(write_labelme),
+    "GeoJson": Sample(write_geojson),
+    "Via": Sample(write_via),
+    "DeepLabCut": Sample(write_deeplabcut, "keypoints"),
+    "Yolo": Sample(write_yolo),
+    "ClassMasks": Sample(write_masks, "semantic"),
+    "IdMasks": Sample(write_masks, settings={"ids": "classes"}),
+    "Corrections": Sample(write_corrections, "semantic"),
+}
+WRITERS = [format for format in FORMATS if type(format).write is not Format.write]
+
+
+def name_of(format):
+    return type(format).__name__
+
+
+def write_images(folder, stems):
+    for stem in stems:
+        write_image(folder / "images" / f"{stem}.png")
+
+
+def write_sample(root, write):
+    """Return the folder, and the last label file of the validation split."""
+    for split, stems in SPLITS.items():
+        write_images(root / split, stems)
+        last = write(root / split, stems)
+    return root, last
+
+
+class Written(NamedTuple):
+    format: Format
+    task: str
+    settings: Mapping[str, str]
+    root: Path
+    last_file: Path
+
+
+@pytest.fixture(scope="module", params=FORMATS, ids=name_of)
+def written(request, tmp_path_factory):
+    write, task, settings = SAMPLES[name_of(request.param)]
+    return Written(request.param, task, settings, *write_sample(tmp_path_factory.mktemp("format") / "data", write))
+
+
+def assert_exact(dataset):
+    assert [name for name in dataset.schema.names if name != "background"] == list(CORNERS)
+    for name, record in records_of(dataset).items():
+        image, labels = dataset.open(record)
+        assert image.size == SIZE
+        if dataset.task == "keypoints":
+            assert named_points(dataset, name) == [(point, *corner) for point, corner in CORNERS.items()]
+        elif dataset.task == "semantic":
+            np.testing.assert_array_equal(labels.class_indices(), IDS)
+        else:
+            assert labels.objects.classes.tolist() == [0, 1]
+            np.testing.assert_array_equal(whole_masks(labels.objects), [IDS == 1, IDS == 2])
+
+
+def test_only_the_right_annotation_format_detects_its_files(written):
+    def detects(format):
+        settings = DataSettings(path=str(written.root))
+        return any(format.detect(FileIndex(written.root, settings, written.task, FolderListings(False))))
+
+    assert detects(written.format)
+    others = [format for format in FORMATS if format.kind == "annotations" and format is not written.format]
+    if written.format.kind != "corrections":
+        assert not list(filter(detects, others))
+
+
+def test_classes_splits_and_labels_are_exact(written):
+    dataset = opened(written.root, written.task, **written.settings)
+    assert {split: [record.image.stem for record in records] for split, records in dataset.splits.items()} == SPLITS
+    assert_exact(dataset)
+
+
+def test_the_setting_chooses_the_format(written):
+    assert opened(written.root, written.task, format=written.format.title.lower()).found == {"train": 3, "val": 3}
+
+
+def test_a_damaged_file_is_named(written, tmp_path):
+    root = shutil.copytree(written.root, tmp_path / "data")
+    damaged = root / written.last_file.relative_to(written.root)
+    data = damaged.read_bytes()
+    # Half of a JSON file or an image is damaged. Half of a table may still be valid, so it gets a bad row instead.
+    damaged.write_bytes(data + b"x,y,z,z,z\n" if damaged.suffix in (".csv", ".txt") else data[: len(data) // 2])
+    try:
+        dataset = opened(root, written.task)
+    except InputError as error:
+        assert "the val split is lost" in error.cause and error.path == damaged
+    else:
+        (finding,) = (finding for finding in dataset.findings if finding.level == "error")
+        assert finding.files == (str(damaged),)
+        assert damaged not in {record.labels for record in records_of(dataset).values()}
+        assert len(dataset.splits["val"]) == (3 if written.format.kind == "corrections" else 2)
+
+
+@pytest.mark.parametrize("format", WRITERS, ids=name_of)
+def test_what_is_written_reads_back(format, tmp_path):
+    source = opened(write_sample(tmp_path / "source", write_coco)[0])
+    for split, records in source.splits.items():
+        folder = tmp_path / "copy" / split
+        write_images(folder, SPLITS[split])
+        results = [ImageResult(item.image.name, open_raster(item.ref), source.open(item)[1]) for item in records]
+        format.write(results, source.schema, folder)
+    dataset = opened(tmp_path / "copy")
+    assert dataset.layout.startswith(format.title) and dataset.found == source.found
+    assert_exact(dataset)
+
+
+def test_an_unknown_format_is_refused_with_the_choices(tmp_path):
+    with pytest.raises(InputError, match=", ".join(sorted(format_names()))):
+        opened(tmp_path, format="xyz")
