@@ -4,10 +4,10 @@ import yaml
 from PIL import Image
 
 import anysize
-from anysize.plan.files import plan_text, read_settings
-from anysize.plan.keys import nested
-from anysize.plan.planner import Request, make_plan
-from anysize.plan.recipe import Recipe
+from anysize.plan.files import format_plan, read_settings
+from anysize.plan.keys import nest_keys
+from anysize.plan.planner import make_plan
+from anysize.plan.request import Recipe, Request
 from drawn import write_discs
 
 
@@ -53,7 +53,7 @@ def test_bad_settings_are_named(data, setting, words):
 
 
 def test_set_reads_values_as_people_type_them():
-    assert nested(["a.b=011", "a.c=[0, 255]", "d = None", "e=a=b"]) == {
+    assert nest_keys(["a.b=011", "a.c=[0, 255]", "d = None", "e=a=b"]) == {
         "a": {"b": 11, "c": [0, 255]},
         "d": None,
         "e": "a=b",
@@ -63,7 +63,7 @@ def test_set_reads_values_as_people_type_them():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_plan_file_gives_the_same_plan(data, tmp_path, encoding):
     plan = anysize.check(data, model="fpn-plain", set={"data.names": "fond,sombre,éclairé"}).plan
-    (tmp_path / "plan.yaml").write_text(plan_text(plan), encoding, newline="\r\n")
+    (tmp_path / "plan.yaml").write_text(format_plan(plan), encoding, newline="\r\n")
     again = anysize.check(tmp_path / "plan.yaml").plan
     assert again.model_dump(exclude={"automatic", "reasons"}) == plan.model_dump(exclude={"automatic", "reasons"})
 

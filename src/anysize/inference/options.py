@@ -4,7 +4,7 @@ from typing import Any, TypedDict
 
 from anysize.errors import InputError, suggest
 from anysize.geometry import Resize, Size
-from anysize.plan.keys import validated
+from anysize.plan.keys import validate_settings
 from anysize.plan.plan import Plan
 
 
@@ -16,10 +16,10 @@ class InferenceOptions(TypedDict, total=False):
     """N, "HxW" or (height, width), in pixels of the image after rescaling."""
     whole: bool | None
     scale: float | None
-    """A factor on the input's own size, in place of the rescaling that the model was trained with."""
+    """A factor on the size of the input, which replaces the rescaling that the model was trained with."""
     tta: bool | None
     memory: int | float | str | None
-    """A ceiling on the peak, as bytes or text such as "2GB", "800MB" or "1.5GiB". On a GPU it is the device's."""
+    """A limit on peak memory, as bytes or text such as "2GB" or "1.5GiB". On a GPU it limits the GPU's memory."""
     device: str | None
     precision: str | None
 
@@ -27,9 +27,11 @@ class InferenceOptions(TypedDict, total=False):
 _PRECISIONS = {"32": "fp32", "float32": "fp32", "16": "fp16", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
 
 
-def with_options(plan: Plan, options: InferenceOptions) -> Plan:
-    for name in options.keys() - InferenceOptions.__annotations__.keys():
-        raise InputError(f"'{name}' is not an inference option", suggest(name, InferenceOptions.__annotations__))
+def apply_options(plan: Plan, options: InferenceOptions) -> Plan:
+    """Return the plan with `options` in its `data` and `inference` sections."""
+    known = InferenceOptions.__annotations__
+    if unknown := [name for name in options if name not in known]:
+        raise InputError(f"'{unknown[0]}' is not an inference option", suggest(unknown[0], known))
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None and name != "device"}
     if "tile" in given or "stride" in given:
         if given.get("whole"):
@@ -40,9 +42,12 @@ def with_options(plan: Plan, options: InferenceOptions) -> Plan:
         given["precision"] = _PRECISIONS.get(precision, precision)
     data = plan.data
     if "scale" in given:
-        data = validated(type(data), dict(data) | {"scale": given.pop("scale"), "resize": Resize()}, "data")
+        data = validate_settings(type(data), dict(data) | {"scale": given.pop("scale"), "resize": Resize()}, "data")
         given["tta_resize"] = None
-    inference = validated(type(plan.inference), dict(plan.inference) | given, "inference")
+    inference = validate_settings(type(plan.inference), dict(plan.inference) | given, "inference")
     # Only an automatic tile may shrink to fit the memory.
     plan = plan.mark_as_user_set([f"inference.{name}" for name in given])
     return plan.model_copy(update={"data": data, "inference": inference})
+
+
+with_options = apply_options  # MOVED

@@ -1,1 +1,1 @@
-"""From a survey, the hardware and overrides to a plan; model folders."""
+"""Plans: their sections, the planner that makes them from a dataset and a request, and model folders."""

@@ -1,4 +1,4 @@
-"""Plan files, and model folders: `plan.yaml` beside `weights.safetensors`."""
+"""Reading and writing plan files, and model folders, which hold `plan.yaml` and `weights.safetensors`."""
 
 import codecs
 import re
@@ -16,23 +16,22 @@ from torch import Tensor
 from anysize.data.history import ImageHistory
 from anysize.errors import InputError
 from anysize.io.atomic import atomic, write_text
-from anysize.models.build import build_network
 from anysize.models.custom import attach_module
-from anysize.models.network import Network
-from anysize.plan.keys import check_keys, validated
+from anysize.models.network import Network, build_network
+from anysize.plan.keys import check_keys, validate_settings
 from anysize.plan.plan import FORMAT_VERSION, Plan
-from anysize.plan.shareable import shareable
+from anysize.plan.shareable import remove_local_paths
 
 PLAN_FILE = "plan.yaml"
 WEIGHTS_FILE = "weights.safetensors"
 HISTORY_KEY = "anysize.history"
-"""Of the `ImageHistory`, as JSON, in the metadata of a weights file or an exported file."""
-_MOST_BYTES = 4 << 20
-_MOST_VALUES = 200_000
-_MOST_NESTING = 16
+"""The metadata of a weights file or an exported file holds the `ImageHistory` under this key, as JSON."""
+_MAX_BYTES = 4 << 20
+_MAX_VALUES = 200_000
+_MAX_NESTING = 16
 _COPY_AGAIN = "Copy it again from where it was made."
-_LAYOUT = re.compile(r"^[ \t\xa0]*(-[ \t\xa0]*)?(\w+:[\t\xa0]+)?", re.MULTILINE)
-"""The start of a line, where editors leave tabs and web pages no-break spaces. YAML takes neither."""
+_LINE_START = re.compile(r"^[ \t\xa0]*(-[ \t\xa0]*)?(\w+:[\t\xa0]+)?", re.MULTILINE)
+"""At the start of a line, editors insert tabs and web pages insert no-break spaces. YAML accepts neither."""
 
 
 class _Dumper(yaml.SafeDumper):
@@ -47,27 +46,27 @@ _Dumper.add_representer(list, _Dumper.represent_list)
 _Dumper.add_representer(tuple, _Dumper.represent_list)
 
 
-def plan_text(plan: Plan) -> str:
-    return settings_text(plan.model_dump(mode="json", exclude={"history"}))
+def format_plan(plan: Plan) -> str:
+    return format_settings(plan.model_dump(mode="json", exclude={"history"}))
 
 
-def settings_text(settings: dict[str, Any]) -> str:
+def format_settings(settings: dict[str, Any]) -> str:
     return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
 
 
-def _check_extent(settings: Any, path: Path) -> None:
-    """YAML aliases let a few lines stand for a huge or endless tree."""
+def _check_tree_size(settings: Any, path: Path) -> None:
+    """Refuse a huge or endless tree, which YAML aliases can describe in a few lines."""
     level, count = [settings], 0
-    for _ in range(_MOST_NESTING):
+    for _ in range(_MAX_NESTING):
         containers = [
             value.values() if isinstance(value, dict) else value for value in level if isinstance(value, dict | list)
         ]
         count += sum(map(len, containers))
-        if count > _MOST_VALUES:
+        if count > _MAX_VALUES:
             break
         if not (level := [value for container in containers for value in container]):
             return
-    raise InputError(f"has over {_MOST_VALUES:,} values or {_MOST_NESTING} levels", "Give a plan file.", path)
+    raise InputError(f"has over {_MAX_VALUES:,} values or {_MAX_NESTING} levels", "Give a plan file.", path)
 
 
 def check_version(settings: dict[str, Any], path: Path) -> None:
@@ -83,35 +82,35 @@ def check_version(settings: dict[str, Any], path: Path) -> None:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """The sections of a plan or a config, however the file was saved."""
+    """Return the sections of a plan or a config, in whatever encoding the file was saved."""
     try:
         with path.open("rb") as file:
-            return parse_yaml(file.read(_MOST_BYTES + 1), path)
+            return parse_yaml(file.read(_MAX_BYTES + 1), path)
     except OSError as error:
         raise InputError(f"cannot be read ({error.strerror})", "Check the path.", path) from error
 
 
 def parse_yaml(raw: bytes, path: Path) -> dict[str, Any]:
-    """The sections in `raw`, which came from the file `path`."""
-    if len(raw) > _MOST_BYTES:
-        raise InputError(f"is over {_MOST_BYTES >> 20} MB, too large for a plan", "Give a plan file.", path)
+    """Return the sections in the YAML text `raw`, which came from the file `path`."""
+    if len(raw) > _MAX_BYTES:
+        raise InputError(f"is over {_MAX_BYTES >> 20} MB, too large for a plan", "Give a plan file.", path)
     try:
         try:
             text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
         except UnicodeDecodeError:
             text = raw.decode("cp1252")
-        text = _LAYOUT.sub(lambda start: start[0].replace("\xa0", " ").expandtabs(4), text)
+        text = _LINE_START.sub(lambda start: start[0].replace("\xa0", " ").expandtabs(4), text)
         documents = [document for document in yaml.safe_load_all(text) if document is not None]
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"is not valid YAML ({' '.join(str(error).split())[:300]})", "Correct it.", path) from None
     if len(documents) != 1 or not isinstance(settings := documents[0], dict):
         raise InputError("is not a plan", "A plan has sections such as `data:` and `train:`.", path)
-    _check_extent(settings, path)
+    _check_tree_size(settings, path)
     return settings
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """The nested keys of a plan file, whole or partial, after checking their names and the format version."""
+    """Return the nested settings of a complete or partial plan file, after checking their keys and format version."""
     settings = read_yaml(path)
     check_version(settings, path)
     check_keys(Plan, settings, path)
@@ -121,26 +120,25 @@ def read_settings(path: Path) -> dict[str, Any]:
 def read_plan(folder: Path) -> Plan:
     if not (folder / PLAN_FILE).is_file():
         if folder.suffix in (".pth", ".pt", ".py") and folder.is_file():
-            raise InputError(
-                "is not a model folder", "Convert it first: anysize import CONFIG CHECKPOINT --out MODEL.", folder
-            )
+            remedy = "Convert it first: anysize import CONFIG CHECKPOINT --out MODEL."
+            raise InputError("is not a model folder", remedy, folder)
         cause = f"has no {PLAN_FILE}" if folder.is_dir() else "is not a folder"
         raise InputError(cause, "Give a folder that `anysize train` or `anysize import` wrote.", folder)
-    return stored_plan(read_yaml(folder / PLAN_FILE), folder / PLAN_FILE)
+    return parse_stored_plan(read_yaml(folder / PLAN_FILE), folder / PLAN_FILE)
 
 
-def stored_plan(settings: dict[str, Any], path: Path) -> Plan:
-    """The whole plan of a model, from the sections that the file `path` holds."""
+def parse_stored_plan(settings: dict[str, Any], path: Path) -> Plan:
+    """Check and migrate a model's complete plan, whose sections came from the file `path`."""
     check_version(settings, path)
     try:
         check_keys(Plan, settings, path)
     except InputError as error:
         raise InputError(error.cause, f"{error.remedy} If a later release wrote it, upgrade anysize.", path) from None
-    return validated(Plan, migrate(settings), path=path)
+    return validate_settings(Plan, migrate(settings), path=path)
 
 
 def migrate(settings: dict[str, Any]) -> dict[str, Any]:
-    """The settings of a stored model or run, in the current format."""
+    """Return the settings of a stored model or run, in the current format."""
     data = settings.get("data") or {}
     # Format 1 held out single images, so its runs must go on with that split.
     if float(settings.get("format_version", FORMAT_VERSION)) < 2 and (data.get("path") or data.get("splits")):
@@ -148,18 +146,18 @@ def migrate(settings: dict[str, Any]) -> dict[str, Any]:
     return settings | {"format_version": FORMAT_VERSION, "automatic": get_automatic_keys(settings)}
 
 
-def get_automatic_keys(settings: dict[str, Any]) -> Any:
+def get_automatic_keys(settings: dict[str, Any]) -> tuple[str, ...]:
     """Return a stored plan's automatic keys. In plans that do not list them, they are the keys that have a reason."""
-    reasons = settings.get("reasons")
-    return settings.get("automatic", tuple(reasons) if isinstance(reasons, dict) else ())
+    keys = settings.get("automatic", settings.get("reasons"))
+    return tuple(keys) if isinstance(keys, dict | list | tuple) else ()
 
 
-def history_metadata(plan: Plan) -> dict[str, str]:
+def encode_history(plan: Plan) -> dict[str, str]:
     return {} if plan.history is None else {HISTORY_KEY: plan.history.model_dump_json()}
 
 
-def with_history(plan: Plan, metadata: Mapping[str, str], path: Path) -> Plan:
-    """The plan with the history that the metadata of the file `path` holds."""
+def attach_history(plan: Plan, metadata: Mapping[str, str], path: Path) -> Plan:
+    """Return the plan with the history that the metadata of the file `path` holds."""
     if HISTORY_KEY not in metadata:
         return plan
     try:
@@ -169,7 +167,7 @@ def with_history(plan: Plan, metadata: Mapping[str, str], path: Path) -> Plan:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    # Copies, since safetensors refuses tensors that share memory.
+    # The tensors are copied, because safetensors refuses tensors that share memory.
     packed = {name: tensor.detach().cpu().clone().contiguous() for name, tensor in tensors.items()}
     with atomic(path) as temporary:
         temporary.touch()
@@ -182,12 +180,12 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str,
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    with _reading_tensors(path):
+    with _explain_tensor_errors(path):
         return load_file(path)
 
 
 @contextmanager
-def _reading_tensors(path: Path) -> Iterator[None]:
+def _explain_tensor_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
@@ -198,17 +196,18 @@ def _reading_tensors(path: Path) -> Iterator[None]:
 
 
 def write_plan(folder: Path, plan: Plan) -> None:
-    write_text(folder / PLAN_FILE, plan_text(shareable(plan)[0]))
+    write_text(folder / PLAN_FILE, format_plan(remove_local_paths(plan)[0]))
 
 
 def write_model(folder: Path, plan: Plan, weights: Mapping[str, Tensor]) -> None:
-    write_tensors(folder / WEIGHTS_FILE, weights, history_metadata(plan) or None)
+    write_tensors(folder / WEIGHTS_FILE, weights, encode_history(plan) or None)
     write_plan(folder, plan)
 
 
-def network_for(plan: Plan) -> Network:
-    """The plan's network, with random weights."""
-    return attach_module(build_network(plan.model, plan.input.channels, plan.bound_task().method.channels(plan.labels)))
+def build_plan_network(plan: Plan) -> Network:
+    """Build the plan's network, with random weights."""
+    output_channels = plan.bound_task().method.channels(plan.labels)
+    return attach_module(build_network(plan.model, plan.input.channels, output_channels))
 
 
 def load_weights(network: Network, weights: Mapping[str, Tensor], path: Path) -> None:
@@ -221,15 +220,23 @@ def load_weights(network: Network, weights: Mapping[str, Tensor], path: Path) ->
 
 
 def read_model_plan(folder: Path) -> Plan:
-    """The plan of a model folder, with the history that its weights carry."""
+    """Return the plan of a model folder, with the history that its weights file stores."""
     plan, path = read_plan(folder), folder / WEIGHTS_FILE
-    with _reading_tensors(path), safe_open(path, "pt") as file:
-        return with_history(plan, file.metadata() or {}, path)
+    with _explain_tensor_errors(path), safe_open(path, "pt") as file:
+        return attach_history(plan, file.metadata() or {}, path)
 
 
 def read_model(folder: Path) -> tuple[Plan, Network]:
     plan = read_model_plan(folder)
     weights = read_tensors(folder / WEIGHTS_FILE)
-    network = network_for(plan)
+    network = build_plan_network(plan)
     load_weights(network, weights, folder / WEIGHTS_FILE)
     return plan, network.eval()
+
+
+plan_text = format_plan  # MOVED
+settings_text = format_settings  # MOVED
+stored_plan = parse_stored_plan  # MOVED
+history_metadata = encode_history  # MOVED
+with_history = attach_history  # MOVED
+network_for = build_plan_network  # MOVED

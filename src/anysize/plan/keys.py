@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from anysize.errors import InputError, suggest
 
-M = TypeVar("M", bound=BaseModel)
+Section = TypeVar("Section", bound=BaseModel)
 
 Overrides = Mapping[str, Any] | Iterable[str] | None
 """Dotted keys with their values, or `KEY=VALUE` strings as `--set` takes them."""
@@ -18,8 +18,8 @@ Overrides = Mapping[str, Any] | Iterable[str] | None
 BUDGETS = ("minutes", "steps", "epochs")
 
 
-def nested(overrides: Overrides) -> dict[str, Any]:
-    """Overrides as nested dictionaries, like plan.yaml."""
+def nest_keys(overrides: Overrides) -> dict[str, Any]:
+    """Return overrides as nested dictionaries, as in plan.yaml."""
     if isinstance(overrides, str):
         overrides = [overrides]
     pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_assignment, overrides or ())
@@ -27,7 +27,7 @@ def nested(overrides: Overrides) -> dict[str, Any]:
     for key, value in pairs:
         for name in reversed(key.split(".")):
             value = {name: value}
-        result = merged(result, value, one_budget=False)
+        result = merge_settings(result, value, one_budget=False)
     return result
 
 
@@ -40,15 +40,18 @@ def _parse_assignment(text: str) -> tuple[str, Any]:
     if value.isdecimal():
         return key, int(value)  # YAML would read 011 as octal
     if re.fullmatch(r"\d+(:\d+)+", value):
-        return key, value  # and 1:2 as base 60
+        return key, value  # YAML would read 1:2 in base 60
     try:
         return key, yaml.safe_load(value)
     except (yaml.YAMLError, ValueError, RecursionError):
         raise InputError(f"--set {text} cannot be read", "Write a number, a word or a list such as [0, 255].") from None
 
 
-def merged(base: Mapping[str, Any], update: Mapping[str, Any], *, one_budget: bool = True) -> dict[str, Any]:
-    """`update` laid over `base`. A part of another kind replaces the old one whole, as a new budget does."""
+def merge_settings(base: Mapping[str, Any], update: Mapping[str, Any], *, one_budget: bool = True) -> dict[str, Any]:
+    """Return `base` with the values of `update`, section by section.
+
+    A model part of another `kind` replaces the old part entirely. With `one_budget`, a new budget removes the old one.
+    """
     result = dict(base)
     if one_budget and any(update.get(name) is not None for name in BUDGETS):
         result = {key: value for key, value in result.items() if key not in BUDGETS}
@@ -56,48 +59,50 @@ def merged(base: Mapping[str, Any], update: Mapping[str, Any], *, one_budget: bo
         old = result.get(key)
         if isinstance(old, Mapping) and isinstance(value, Mapping):
             same_kind = "kind" not in old or value.get("kind", old["kind"]) == old["kind"]
-            result[key] = merged(old, value, one_budget=one_budget) if same_kind else value
+            result[key] = merge_settings(old, value, one_budget=one_budget) if same_kind else value
         else:
             result[key] = value
     return result
 
 
-def dotted(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings as one dictionary of dotted keys."""
+def flatten_keys(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return nested settings as one dictionary of dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
-        is_section = isinstance(value, Mapping) and value
-        flat |= dotted(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
+        if isinstance(value, Mapping) and value:
+            flat |= flatten_keys(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
 
 
-def _section_type(annotation: Any) -> type[BaseModel] | None:
+def _get_section_type(annotation: Any) -> type[BaseModel] | None:
     if get_origin(annotation) in (dict, tuple):
         return None
     options = (annotation, *get_args(annotation))
     return next((option for option in options if isinstance(option, type) and issubclass(option, BaseModel)), None)
 
 
-def _all_keys(model: type[BaseModel], prefix: str = "") -> list[str]:
+def _list_keys(model: type[BaseModel], prefix: str = "") -> list[str]:
     keys = []
     for name, field in model.model_fields.items():
-        section = _section_type(field.annotation)
-        keys += [prefix + name, *(_all_keys(section, f"{prefix}{name}.") if section else ())]
+        section = _get_section_type(field.annotation)
+        keys += [prefix + name, *(_list_keys(section, f"{prefix}{name}.") if section else ())]
     return keys
 
 
 def check_keys(model: type[BaseModel], settings: Mapping[str, Any], path: Path | None = None) -> None:
-    """Refuse a key that `model` does not have, naming the nearest that it has."""
+    """Refuse a key that `model` does not have, and suggest the most similar one that it has."""
 
     def walk(section: type[BaseModel], values: Mapping[str, Any], prefix: str) -> None:
         for name, value in values.items():
             if name not in section.model_fields:
-                elsewhere = [key for key in _all_keys(model) if key.endswith(f".{name}")]
+                elsewhere = [key for key in _list_keys(model) if key.endswith(f".{name}")]
                 siblings = [prefix + known for known in section.model_fields]
                 remedy = f"Did you mean '{elsewhere[0]}'?" if elsewhere else suggest(f"{prefix}{name}", siblings)
                 raise InputError(f"'{prefix}{name}' is not a setting", remedy, path)
             field = section.model_fields[name]
-            if not (inner := _section_type(field.annotation)):
+            if not (inner := _get_section_type(field.annotation)):
                 continue
             if isinstance(value, Mapping):
                 walk(inner, value, f"{prefix}{name}.")
@@ -108,8 +113,8 @@ def check_keys(model: type[BaseModel], settings: Mapping[str, Any], path: Path |
     walk(model, settings, "")
 
 
-def validated(model: type[M], settings: Any, prefix: str = "", path: Path | None = None) -> M:
-    """`settings` as a `model`, or an InputError naming the key. `prefix` is the model's place in a plan."""
+def validate_settings(model: type[Section], settings: Any, prefix: str = "", path: Path | None = None) -> Section:
+    """Return `settings` as a `model`, or raise an InputError that names the key. `prefix` is the section's key."""
     try:
         return model.model_validate(settings)
     except ValidationError as error:
@@ -120,3 +125,9 @@ def validated(model: type[M], settings: Any, prefix: str = "", path: Path | None
         shown = "" if isinstance(first["input"], Mapping) else f" = {first['input']!r}"
         cause = f"{key} is missing" if first["type"] == "missing" else f"{key}{shown} cannot be used: {problem}"
         raise InputError(cause, "Correct it; docs/settings.md lists every key.", path) from None
+
+
+nested = nest_keys  # MOVED
+merged = merge_settings  # MOVED
+dotted = flatten_keys  # MOVED
+validated = validate_settings  # MOVED

@@ -1,7 +1,7 @@
-"""The settings of a model, whole."""
+"""The plan, which holds every setting of a model, and its summary for users."""
 
 from collections.abc import Collection
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, model_validator
 
@@ -11,18 +11,32 @@ from anysize.formats.settings import DataSettings
 from anysize.methods.instance_settings import InstanceSettings
 from anysize.methods.keypoint_settings import KeypointSettings
 from anysize.models.settings import ModelSettings
-from anysize.plan.inference_settings import InferenceSettings
-from anysize.plan.train_settings import TrainSettings
+from anysize.plan.keys import flatten_keys
+from anysize.plan.settings import InferenceSettings, TrainSettings
 from anysize.settings import Settings
 from anysize.structures import InputSpec, Schema
 from anysize.tasks import task_named
 from anysize.tasks.base import Task
 
 FORMAT_VERSION = 2
+_MAIN_KEYS = (
+    "model.name",
+    "model.pretrained",
+    "train.start_from",
+    "data.scale",
+    "augment.crop",
+    "train.batch",
+    "train.minutes",
+    "train.steps",
+    "train.epochs",
+    "train.lr",
+    "inference.tile",
+)
+_SIZE_KEYS = ("augment.crop", "inference.tile", "train.cache.size")
 
 
 class Plan(Settings):
-    """Frozen and fully resolved. A plan and its weights are a model."""
+    """All settings, immutable and with nothing left to choose. A plan and its weights make a model."""
 
     format_version: int = FORMAT_VERSION
     task: str
@@ -35,13 +49,13 @@ class Plan(Settings):
     inference: InferenceSettings = InferenceSettings()
     instance: InstanceSettings | None = None
     keypoints: KeypointSettings | None = None
-    """A task's own settings, where it is the plan's task."""
+    """Only the section of the plan's task may be present."""
     automatic: tuple[str, ...] = ()
     """The dotted keys whose values the planner chose. Only these may be adjusted later without asking the user."""
     reasons: dict[str, str] = Field(default_factory=dict)
     """A sentence for each automatic key that tells users why it has its value. No behaviour depends on it."""
     notes: tuple[str, ...] = ()
-    """What was mended or left out when the plan was made from another project's config."""
+    """Remarks for the user, such as what was changed or left out of another project's config."""
     history: ImageHistory | None = None
     """The images that the weights have seen. It is stored with the weights, and not in plan.yaml. None: unknown."""
 
@@ -56,25 +70,42 @@ class Plan(Settings):
         return self.model_copy(update={"automatic": automatic, "reasons": reasons})
 
     def bound_task(self) -> Task:
-        """The plan's task, with the section of its own name."""
+        """Return the plan's task, configured by the section that has the task's name."""
         return task_named(self.task, getattr(self, self.task, None))
 
     @model_validator(mode="after")
-    def _has_no_section_of_another_task(self) -> Self:
+    def _check_task_sections(self) -> Self:
         for name in ("instance", "keypoints"):
             if name != self.task and getattr(self, name) is not None:
                 raise ValueError(f"{name}.* does not apply to the task '{self.task}'")
         return self
 
     @model_validator(mode="after")
-    def _has_a_weight_for_each_class(self) -> Self:
+    def _check_class_weights(self) -> Self:
         weights, classes = self.model.loss.class_weights, len(self.labels.classes)
         if weights is not None and len(weights) != classes:
             raise ValueError(f"model.loss.class_weights has {len(weights)} entries for {classes} classes")
         return self
 
     @model_validator(mode="after")
-    def _caches_only_what_is_frozen(self) -> Self:
+    def _check_cache_is_frozen(self) -> Self:
         if self.train.cache is not None and self.train.backbone_lr:
             raise ValueError("only a frozen backbone can be cached; set train.backbone_lr=0, or train.cache=null")
         return self
+
+
+def list_main_settings(plan: Plan) -> list[list[str]]:
+    """Return rows of (key, value, reason) for the most important settings and for all automatic ones."""
+    values = flatten_keys(plan.model_dump(mode="json"))
+    keys = [key for key in dict.fromkeys([*_MAIN_KEYS, *plan.automatic]) if values.get(key) is not None]
+    return [[key, _format_value(values[key], key), plan.reasons.get(key, "")] for key in keys]
+
+
+def _format_value(value: Any, key: str = "") -> str:
+    if key in _SIZE_KEYS:
+        return f"{value[0]}x{value[1]} (HxW)"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{name}: {_format_value(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_format_value, value)) + "]"
+    return f"{value:g}" if isinstance(value, float) else str(value)

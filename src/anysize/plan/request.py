@@ -1,22 +1,40 @@
-"""What the planner is asked for."""
+"""What the user asks the planner for, and how a plan file or a config is adapted to data that it was not made for."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
+from anysize.data.dataset import Dataset
 from anysize.errors import InputError
 from anysize.formats.settings import DataSettings
-from anysize.models.catalogue import named_model
+from anysize.models.registry import parse_model_name
+from anysize.plan.files import get_automatic_keys
 from anysize.plan.hardware import pick_device
-from anysize.plan.keys import check_keys, merged, validated
+from anysize.plan.keys import BUDGETS, check_keys, merge_settings, validate_settings
 from anysize.plan.plan import Plan
-from anysize.plan.recipe import Recipe
-from anysize.plan.train_settings import TrainSettings
+from anysize.plan.settings import TrainSettings
+from anysize.structures import Schema
 from anysize.tasks import task_named
+
+_DERIVED_KEYS = ("labels", "automatic", "reasons", "notes", "format_version")
+_FREEZING_KEYS = ("cache", "backbone_lr", "optimizer", "lr", "betas", "weight_decay", "layer_decay", "rules", "clip")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Part of a plan, read from a plan file or another project's config. The planner completes it from the data."""
+
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Any of a plan's keys, nested as in plan.yaml. A `model` that names a backbone and a head is taken as it is."""
+    notes: tuple[str, ...] = ()
+    """Sentences that say what was changed or left out when the source was read."""
+    class_names: tuple[str, ...] = ()
+    class_count: int | None = None
+    """The classes that the source was written for. They are used only if the data has as many."""
 
 
 @dataclass(frozen=True)
 class Request:
-    """What the user asked for. `overrides` (nested, from flags and `--set`) win over the recipe."""
+    """What the user asked for. `overrides` are nested settings from flags and `--set`, and win over the recipe."""
 
     recipe: Recipe = field(default_factory=Recipe)
     overrides: dict[str, Any] = field(default_factory=dict)
@@ -24,15 +42,15 @@ class Request:
     pretrained: bool = True
 
     def __post_init__(self) -> None:
+        """Find the mistakes that need no data now, because reading the dataset may take a while."""
         check_keys(Plan, self.overrides)
-        for key in self.overrides.keys() & {"labels", "automatic", "reasons", "notes", "format_version"}:
+        if derived := [key for key in _DERIVED_KEYS if key in self.overrides]:
             remedy = "Classes are set with data.classes, data.names and data.ignore."
-            raise InputError(f"'{key}' is derived and cannot be set", remedy)
+            raise InputError(f"'{derived[0]}' is derived and cannot be set", remedy)
         if "name" in self.overrides.get("model", {}):
             raise InputError("model.name is only a label", "Choose a model with --model NAME.")
-        # Mistakes that need no data are found before the survey, which may take a while.
         if self.model is not None:
-            named_model(self.model)
+            parse_model_name(self.model)
         if self.task is not None:
             task_named(self.task)
         pick_device(self.train_settings().device)
@@ -42,11 +60,67 @@ class Request:
         task = self.overrides.get("task") or self.recipe.settings.get("task")
         return None if task is None else str(task)
 
-    def _section(self, name: str) -> dict[str, Any]:
-        return merged(self.recipe.settings.get(name) or {}, self.overrides.get(name) or {})
+    def _merge_section(self, name: str) -> dict[str, Any]:
+        return merge_settings(self.recipe.settings.get(name) or {}, self.overrides.get(name) or {})
 
     def data_settings(self) -> DataSettings:
-        return validated(DataSettings, self._section("data"), "data")
+        return validate_settings(DataSettings, self._merge_section("data"), "data")
 
     def train_settings(self) -> TrainSettings:
-        return validated(TrainSettings, self._section("train"), "train")
+        return validate_settings(TrainSettings, self._merge_section("train"), "train")
+
+
+def fit_class_names(request: Request, schema: Schema) -> Schema:
+    """Return the data's classes under the recipe's names, if it has one for each and the user has given none."""
+    names = request.recipe.class_names
+    if len(names) != len(schema.classes) or request.data_settings().names:
+        return schema
+    renamed = tuple(entry.model_copy(update={"name": name}) for entry, name in zip(schema.classes, names, strict=True))
+    return schema.model_copy(update={"classes": renamed})
+
+
+def fit_recipe(request: Request, dataset: Dataset, *, on_gpu: bool) -> tuple[dict[str, Any], list[str]]:
+    """Return the recipe's settings without those that do not fit the data, device or model, and notes for the user."""
+    recipe, count, images = request.recipe, len(dataset.schema.classes), dataset.survey.input
+    settings = {key: value for key, value in recipe.settings.items() if key not in _DERIVED_KEYS}
+    notes = list(recipe.notes)
+
+    if (expected := recipe.class_count or len(recipe.class_names) or count) != count:
+        notes.append(f"The config is for {expected} classes and the masks hold {count}, so the model gets {count}.")
+
+    loss = (settings.get("model") or {}).get("loss") or {}
+    if isinstance(weights := loss.get("class_weights"), list | tuple) and len(weights) != count:
+        loss = loss | {"class_weights": None}
+        settings["model"] = settings["model"] | {"loss": loss}
+        notes.append(f"The {len(weights)} class weights do not fit the data's {count} classes, so they are not used.")
+    if request.model is not None and "model" in settings:
+        settings["model"] = {"loss": loss}
+
+    if normalisation := settings.get("input"):
+        mean, dtype = normalisation.get("mean", images.mean), normalisation.get("dtype", "uint8")
+        bands = len(mean) if isinstance(mean, list | tuple) else 1
+        if (bands, dtype) != (images.channels, images.dtype):
+            del settings["input"]
+            notes.append(
+                f"The normalisation was for {bands} bands of {dtype}, and the images have {images.channels} of "
+                f"{images.dtype}, so the mean and standard deviation of the data are used."
+            )
+
+    if not on_gpu and (precision := settings.get("train", {}).get("precision")) in ("fp16", "bf16"):
+        settings["train"] = settings["train"] | {"precision": "auto"}
+        remedy = f"To use it anyway, add --set train.precision={precision}."
+        notes.append(f"{precision} is no faster on most CPUs, so fp32 is used. {remedy}")
+    if settings.get("train", {}).get("cache"):
+        settings["train"] = _fit_cached_training(settings["train"], request)
+    return settings, notes
+
+
+def _fit_cached_training(train: dict[str, Any], request: Request) -> dict[str, Any]:
+    """Remove from the `train` section of a plan with a feature cache what suited only its weights or its budget."""
+    if request.model is not None or not (request.pretrained or train.get("start_from")):
+        return {key: value for key, value in train.items() if key not in _FREEZING_KEYS}
+    overrides = request.overrides.get("train") or {}
+    has_new_budget = any(key in overrides and overrides[key] != train.get(key) for key in BUDGETS)
+    if has_new_budget and "train.cache.views" in get_automatic_keys(request.recipe.settings):
+        return train | {"cache": {key: value for key, value in train["cache"].items() if key != "views"}}
+    return train

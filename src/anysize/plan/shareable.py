@@ -12,7 +12,7 @@ from anysize.findings import Finding
 from anysize.plan.plan import Plan
 
 LOCAL = "<local>"
-"""Stands in a shared plan for starting weights that lay on the machine where it was trained."""
+"""In a shared plan, this replaces the path of starting weights that were a local file or folder."""
 
 _NAME = r"""[^\s/\\'"`,;:()\[\]<>]+"""
 _FOLDER = rf"(?:{_NAME}(?<!\.\w\w)(?<!\.\w\w\w)(?<!\.\w\w\w\w)(?<!\.) ){{0,3}}{_NAME}[/\\]"
@@ -20,20 +20,23 @@ _FOLDER = rf"(?:{_NAME}(?<!\.\w\w)(?<!\.\w\w\w)(?<!\.\w\w\w\w)(?<!\.) ){{0,3}}{_
 _FOLDERS = re.compile(
     rf"(?<![\w.:/\\>)\]%-])(?:(?:~\w*|\.\.|[A-Za-z]:)[/\\]|[/\\]{{1,2}}{_NAME}[/\\](?={_NAME}))(?:{_FOLDER})*"
 )
-"""The folders of a path that is absolute or climbs out, in a sentence. An address does not match."""
+"""This matches the folders of a path in a sentence, if it is absolute or starts with `..`. A URL does not match."""
 
 
-def shareable(plan: Plan, findings: Sequence[Finding] = (), root: Path | None = None) -> tuple[Plan, list[Finding]]:
-    """The plan and the findings without paths outside the data. `root` is the data that the findings are about.
+def remove_local_paths(
+    plan: Plan, findings: Sequence[Finding] = (), root: Path | None = None
+) -> tuple[Plan, list[Finding]]:
+    """Return the plan and the findings without paths outside the data.
 
-    A file in the data is named from the data's folder, and any other by its name alone.
+    A file in the data is named relative to the data's folder, and any other by its name alone. `root` is the data
+    that the findings are about.
     """
-    cleaner = _Cleaner(plan, root)
+    cleaner = _PathRemover(plan, root)
     model = plan.model.model_dump()
     if _is_local(plan.model.pretrained or ""):
         model["pretrained"] = LOCAL
     changes = {
-        "data": type(plan.data).model_validate(shareable_data(plan.data.model_dump())),
+        "data": type(plan.data).model_validate(make_data_paths_relative(plan.data.model_dump())),
         "model": type(plan.model).model_validate(cleaner.clean_all(model)),
         "train": plan.train.model_copy(update={"start_from": plan.train.start_from and LOCAL}),
         "reasons": cleaner.clean_all(plan.reasons),
@@ -42,31 +45,31 @@ def shareable(plan: Plan, findings: Sequence[Finding] = (), root: Path | None = 
     return plan.model_copy(update=changes), list(map(cleaner.clean_finding, findings))
 
 
-def shareable_dataset(plan: Plan, dataset: Dataset) -> Dataset:
-    """The dataset with a layout and findings that name no path outside it."""
-    cleaner = _Cleaner(plan, dataset.root)
+def remove_dataset_paths(plan: Plan, dataset: Dataset) -> Dataset:
+    """Return the dataset with a layout and findings that name no path outside it."""
+    cleaner = _PathRemover(plan, dataset.root)
     findings = list(map(cleaner.clean_finding, dataset.findings))
     return replace(dataset, layout=cleaner.clean(dataset.layout), findings=findings)
 
 
-def shareable_data(data: dict[str, Any]) -> dict[str, Any]:
-    """A plan's `data` section, with paths inside the data made relative and all others left out."""
+def make_data_paths_relative(data: dict[str, Any]) -> dict[str, Any]:
+    """Return a plan's `data` section, with paths inside the data made relative and all others left out."""
     result = data | {"path": None}
     for key in ("images", "masks", "class_file"):
-        # `images` and `masks` may also be a piece of a path, such as `/gt/`.
-        if data[key] and not (key != "class_file" and re.fullmatch(r"/[^/]+/?", data[key])):
-            result[key] = _inside(data[key], data["path"])
+        # `images` and `masks` may also be a piece of a path to search for, such as `/gt/`.
+        if data[key] and (key == "class_file" or not re.fullmatch(r"/[^/]+/?", data[key])):
+            result[key] = _make_relative(data[key], data["path"])
     splits = {}
     for name, paths in data["splits"].items():
-        moved = {key: _inside(paths[key], data["path"]) for key in ("images", "masks", "list_file") if paths[key]}
-        if None in moved.values():
+        new = {key: _make_relative(paths[key], data["path"]) for key in ("images", "masks", "list_file") if paths[key]}
+        if None in new.values():
             return result | {"splits": {}}
-        splits[name] = paths | moved
+        splits[name] = paths | new
     return result | {"splits": splits}
 
 
 def _is_local(weights: str) -> bool:
-    """Whether `model.pretrained` is a path, and not an address or a hub repository."""
+    """Whether `model.pretrained` is a path, and not a URL or a hub repository."""
     if not weights or weights.startswith(("https://", "hf:")):
         return False
     is_file = weights.lower().endswith((".safetensors", ".pth", ".pt", ".bin", ".ckpt"))
@@ -78,8 +81,8 @@ def _leaves_folder(path: str) -> bool:
     return bool(parsed.anchor) or path.startswith("~") or ".." in parsed.parts
 
 
-def _inside(path: str, data: str | None) -> str | None:
-    """`path` relative to the data's folder, or None if it lies outside."""
+def _make_relative(path: str, data: str | None) -> str | None:
+    """Return `path` relative to the data's folder, or None if it lies outside."""
     if not _leaves_folder(path):
         return path
     if data is None:
@@ -92,8 +95,8 @@ def _inside(path: str, data: str | None) -> str | None:
     return None
 
 
-class _Cleaner:
-    """Takes folders out of sentences. Those that the plan knows of are found even if their names have spaces."""
+class _PathRemover:
+    """Removes folders from sentences. Folders that the plan names are found even if their names have spaces."""
 
     def __init__(self, plan: Plan, root: Path | None) -> None:
         data = plan.data
@@ -130,7 +133,7 @@ class _Cleaner:
         for file in finding.files:
             name = file
             if _leaves_folder(file):
-                inside = (_inside(file, str(root)) for root in self._roots)
+                inside = (_make_relative(file, str(root)) for root in self._roots)
                 name = next(filter(None, inside), PureWindowsPath(file).name)
                 message = message.replace(file, name)
             files.append(name)
@@ -138,9 +141,9 @@ class _Cleaner:
 
 
 def restore_local(shared: Any, local: Any, cleaned: Any) -> Any:
-    """Settings with the values of `local` back in place. `cleaned` is what `shareable` makes of `local`.
+    """Return `shared` with the values of `local` restored.
 
-    A value that was edited since it was shared stays as it is.
+    `cleaned` is what `remove_local_paths` makes of `local`. A value that was edited after sharing stays as it is.
     """
     if shared == cleaned:
         return local
@@ -150,3 +153,8 @@ def restore_local(shared: Any, local: Any, cleaned: Any) -> Any:
         key: restore_local(value, local[key], cleaned[key]) if key in local and key in cleaned else value
         for key, value in shared.items()
     }
+
+
+shareable = remove_local_paths  # MOVED
+shareable_dataset = remove_dataset_paths  # MOVED
+shareable_data = make_data_paths_relative  # MOVED

@@ -1,70 +1,196 @@
-"""What every rule is given, and what it returns."""
+"""What the rules share: the draft that they write to, its order of precedence, and the facts that they read."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from enum import IntEnum
+from typing import Any, NamedTuple
 
+import psutil
+import torch
+
+from anysize.data.dataset import Dataset
 from anysize.formats.settings import DataSettings
+from anysize.geometry import Size
+from anysize.models.registry import get_family
+from anysize.models.settings import ModelSettings
+from anysize.plan.hardware import measure_cpu_speed, pick_device
+from anysize.plan.keys import BUDGETS, Section, flatten_keys, merge_settings, nest_keys, validate_settings
+from anysize.plan.settings import TrainSettings
+
+DEFAULT_MINUTES = 10.0
+_TWO_CORES_GFLOPS = 120
 
 
-@dataclass(frozen=True)
-class Choice:
-    """An automatic setting."""
+class Level(IntEnum):
+    """Where the value of a setting comes from. The higher level wins, whichever is given first."""
+
+    UNSET = 0
+    GENERAL = 1  # a default for any model and task
+    MODEL = 2  # a default for one kind of model
+    TASK = 3  # a default that follows from the task's labels
+    SPECIAL_CASE = 4  # an exception for particular data or budgets, such as thin shapes in a short run
+    CONFIG = 5  # a plan file, or another project's config
+    COMMAND_LINE = 6  # a flag or --set, or the same argument in Python
+
+
+class Choice(NamedTuple):
+    """An automatic value, with a full sentence that tells the user why it was chosen."""
 
     value: Any
     reason: str
 
 
+Choices = dict[str, Choice]
+"""Choices by dotted key, such as `train.lr`."""
+
+
+class Draft:
+    """The settings of a plan while it is being made. Each key has the value of the highest level that sets it."""
+
+    def __init__(self, config: dict[str, Any], command_line: dict[str, Any]) -> None:
+        self.requested = merge_settings(config, command_line)
+        # A budget of None asks for the default budget, so it must not outrank that default.
+        train = self.requested.get("train") or {}
+        self.requested["train"] = {key: train[key] for key in train if key not in BUDGETS or train[key] is not None}
+        self._levels = dict.fromkeys(flatten_keys(self.requested), Level.CONFIG)
+        self._levels |= dict.fromkeys(flatten_keys(command_line).keys() & self._levels, Level.COMMAND_LINE)
+        # A config that describes one of these sections describes all of it: what it leaves out, it does not want.
+        is_complete = {
+            "augment.": "augment" in config,
+            "model.loss.": "loss" in config.get("model", {}),
+            "train.": "optimizer" in config.get("train", {}),
+        }
+        self.complete_sections = tuple(section for section in is_complete if is_complete[section])
+        self.choices: Choices = {}
+        self.notes: list[str] = []
+
+    def get_level(self, key: str) -> Level:
+        """Return the highest level that sets the dotted `key`, or any key below it."""
+        levels = (level for other, level in self._levels.items() if other == key or other.startswith(f"{key}."))
+        return max(levels, default=Level.UNSET)
+
+    def choose(self, level: Level, choices: Choices, *, required: bool = False) -> None:
+        """Apply each choice unless a higher level sets its key. Two rules of one level must not set the same key.
+
+        In a section that a config describes completely, only the crop and `required` choices are applied.
+        """
+        for key, choice in choices.items():
+            if key.startswith(self.complete_sections) and not required and key != "augment.crop":
+                continue
+            assert level != self.get_level(key), f"two rules set {key} at the level {level.name}"
+            if level > self.get_level(key):
+                self.choices[key], self._levels[key] = choice, level
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        """The automatic values alone, nested as in plan.yaml."""
+        return nest_keys({key: choice.value for key, choice in self.choices.items()})
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All values so far, nested as in plan.yaml and not yet validated."""
+        return merge_settings(self.chosen, self.requested)
+
+    def validate_section(self, name: str, section_type: type[Section]) -> Section:
+        return validate_settings(section_type, self.settings.get(name, {}), name)
+
+    def apply_to_model(self, model: ModelSettings) -> ModelSettings:
+        """Return `model` with the options that the rules have chosen for its parts and its loss."""
+        options = merge_settings(model.model_dump(), self.chosen.get("model", {}))
+        return validate_settings(ModelSettings, options, "model")
+
+
 @dataclass(frozen=True)
 class ComputeBudget:
-    """What a run can spend."""
+    """The hardware and the time that a run has."""
 
-    on_gpu: bool = False
-    gigabytes: float = 0.0
-    """Of the device's memory."""
-    speed: float | None = None
-    """GFLOP/s of a CPU, where the budget is in minutes."""
-    minutes: float | None = None
+    on_gpu: bool
+    gigabytes: float
+    """The memory of the device."""
+    gflops: float | None
+    """The measured speed of the CPUs. It is None on a GPU, and for a budget in steps or epochs."""
+    minutes: float | None
     steps: int | None = None
-    foundation: bool = False
-    """Whether the large pretrained backbones may be chosen."""
 
     @property
-    def scant(self) -> bool:
-        """A CPU, for no more than two cores do in half an hour, or for up to 5,000 steps."""
-        work = (self.speed or 0) * (self.minutes or 0)
-        return not self.on_gpu and (0 < work <= 120 * 30 or 0 < (self.steps or 0) <= 5000)
+    def _minutes_on_two_cores(self) -> float:
+        return (self.gflops or 0) * (self.minutes or 0) / _TWO_CORES_GFLOPS
 
     @property
-    def ample(self) -> bool:
-        """Enough to tune a small transformer: a GPU, or what two CPU cores do in three hours."""
-        return self.on_gpu or (self.speed or 0) * (self.minutes or 0) >= 120 * 180
+    def is_small(self) -> bool:
+        """Whether it is a CPU run of at most 5,000 steps, or of as much work as two cores do in half an hour."""
+        return not self.on_gpu and (0 < self._minutes_on_two_cores <= 30 or 0 < (self.steps or 0) <= 5000)
 
     @property
-    def lavish(self) -> bool:
-        """Enough for a published recipe: an hour, or 10,000 steps, on a GPU of 16 GB."""
+    def is_medium_or_large(self) -> bool:
+        """Whether it is enough to fine-tune a small transformer: any GPU, or three hours on two cores."""
+        return self.on_gpu or self._minutes_on_two_cores >= 180
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it is enough for a published training schedule: an hour or 10,000 steps on a GPU of 16 GB."""
         return self.on_gpu and self.gigabytes >= 15 and ((self.minutes or 0) >= 60 or (self.steps or 0) >= 10_000)
 
 
-MODEST = ComputeBudget()
+def measure_budget(train: TrainSettings) -> ComputeBudget:
+    """Measure the hardware. For a budget in steps or epochs nothing is timed, so that such a run is repeatable."""
+    device = pick_device(train.device)
+    on_gpu = device.type != "cpu"
+    minutes = None if train.steps or train.epochs else train.minutes or DEFAULT_MINUTES
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    else:
+        memory = psutil.virtual_memory().total
+    gflops = None if on_gpu or minutes is None else measure_cpu_speed() * train.nodes
+    return ComputeBudget(on_gpu, memory / 1e9, gflops, minutes, train.steps)
 
 
 @dataclass(frozen=True)
-class Context:
-    """What the planner has settled when it asks a task for its defaults."""
+class TrainingSetup:
+    """What is settled once the model and the working size of the images are known."""
 
-    head: str
-    backbone: str
-    """The kinds of the two parts."""
-    family: str
-    """The backbone's, as `models.catalogue` names them."""
-    pretrained: bool
-    on_gpu: bool
+    dataset: Dataset
     data: DataSettings
-    asked: dict[str, Any]
-    """What the user or a config has set, by dotted key; not yet validated."""
-    detailed: bool = False
-    """Whether the backbone is a foundation model under the detail neck."""
-    frozen: bool = False
-    """Whether it is, moreover, not trained."""
-    scant: bool = False
-    """Whether the means are scant, and the planner chose the model, which it may therefore cut down."""
+    model: ModelSettings
+    """The model with the user's options, and without those that the rules choose."""
+    budget: ComputeBudget
+    requested: dict[str, Any]
+    """What the user or a config has set, by dotted key. The values are not yet validated."""
+    is_pretrained: bool
+    is_foundation: bool
+    """Whether the backbone is a pretrained foundation model under the detail neck."""
+    is_frozen: bool
+    """Whether the backbone is such a model, and is not trained."""
+    is_short_run: bool
+    """Whether the budget is small and the planner chose the model, so that the rules may remove stages from it."""
+
+    @property
+    def head(self) -> str:
+        return str(self.model.head["kind"])
+
+    @property
+    def has_resnet(self) -> bool:
+        return bool(self.model.backbone["kind"] == "resnet")
+
+    @property
+    def family(self) -> str:
+        return get_family(self.model.backbone)
+
+    @property
+    def requests_tiling(self) -> bool:
+        return "inference.tile" in self.requested or "inference.stride" in self.requested
+
+    @property
+    def working_sizes(self) -> list[Size]:
+        """The (height, width) of each training image after rescaling."""
+        return [self.data.working_size(record.size) for record in self.dataset.splits["train"]]
+
+
+class TaskRules(NamedTuple):
+    """The rules of one task."""
+
+    choose_scale: Callable[[Dataset, ComputeBudget], Choice]
+    choose_model: Callable[[Dataset, float, ComputeBudget, bool], Choice]
+    """Names a pretrained model. It is also given the images' scale, and whether a large backbone is allowed."""
+    model_from_scratch: str
+    choose_settings: Callable[[Draft, TrainingSetup], None]

@@ -1,135 +1,307 @@
-"""Default settings that follow from the sizes and numbers of the objects."""
+"""Rules for instance masks, which follow from the sizes and the numbers of the labelled objects."""
 
 import math
 import re
+from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
 import numpy as np
 
 from anysize.data.dataset import Dataset
 from anysize.formats.settings import DataSettings
 from anysize.geometry import Size, Transform, round_up
-from anysize.plan.rules import mask2former, maskrcnn
-from anysize.plan.rules.base import MODEST, Choice, ComputeBudget, Context
-from anysize.plan.rules.choosing import UNMEASURED, unusual_input
-from anysize.plan.rules.object_statistics import Census
-from anysize.plan.rules.semantic import choose_flips
-from anysize.plan.rules.symmetry import without_confusing_transforms
+from anysize.methods.instance_settings import InstanceSettings
+from anysize.plan.rules.base import Choice, Choices, ComputeBudget, Draft, Level, TaskRules, TrainingSetup
+from anysize.plan.rules.general import (
+    CLIP_SPIKES,
+    SHORT_RUN_BETAS,
+    SLOWER_BACKBONE,
+    UNMEASURED,
+    find_foundation_obstacle,
+)
+from anysize.plan.rules.semantic import choose_horizontal_flip
+from anysize.plan.rules.symmetry import disable_confusing_transforms
 from anysize.structures.labels import IGNORE, Labels
+from anysize.structures.overlaps import covered
 
-_ENOUGH_SIDE, _AMPLE_SIDE = 56, 80
-"""At the first width, an object fills a mask's 14 pooled cells on the finest feature map. At the second, so do the
-smaller objects: more pixels add little but time."""
-_CHEAP_LENGTH = 205
-"""Longer objects need more than a CPU's smallest crop."""
-_SMALL_SIDE = 16
-"""Narrower objects have too few feature cells for a good outline."""
-_LEAST_IMAGE_SIDE = 192
-_MOST_ENLARGEMENT = 4
+_MIN_TARGET_WIDTH, _MAX_TARGET_WIDTH = 56, 80
+"""A typical object is scaled to a width in this range. At 56 pixels it fills the 14 pooled cells of its mask on the
+finest feature map. At 80 the smaller objects do too, so more pixels would only cost time."""
+_MAX_CHEAP_LENGTH = 205
+"""Longer objects do not fit in the smallest crop that a CPU trains on."""
+_MIN_OBJECT_WIDTH = 16
+"""Narrower objects cover too few feature cells for a good outline."""
+_MIN_IMAGE_SIDE = 192
+_THREE_STAGE_RECEPTIVE_FIELD = 211
+"""The receptive field of ResNet-18's third stage, in pixels."""
 _MULTIPLE = 32
-_UPRIGHT = 0.25
-"""A class whose boxes are on average taller or wider than this, as a base 2 logarithm, has an up and a down."""
 _DIRECTED_NAME = re.compile(r"(?<![a-z])(up|down|upper|lower|top|bottom|horizontal|vertical)(?![a-z])|^[69]$", re.I)
+_CPU_MASKRCNN = {"width": 64, "box_width": 256, "mask_width": 64}
+_CPU_MASK2FORMER = {
+    "width": 64,
+    "groups": 16,
+    "encoder_layers": 2,
+    "encoder_heads": 4,
+    "encoder_ffn": 256,
+    "decoder_layers": 3,
+    "decoder_heads": 4,
+    "decoder_ffn": 256,
+}
+_NARROW_HEAD = "A narrow head lets a CPU take more steps."
+_SMALL_BATCH = Choice(2, "On a CPU, many small steps learn the fastest.")
+_CLIP_OUTLIERS = "Clipping keeps one unusual region from undoing what was learnt."
 
 
-def choose_scale(dataset: Dataset) -> Choice:
-    census = Census.of(dataset, DataSettings())
-    typical, small = census.short_side(50), census.short_side(10)
-    if typical < 0.75 * _SMALL_SIDE:
-        scale = min(math.ceil(2 * _SMALL_SIDE / typical) / 2, _MOST_ENLARGEMENT)
-        return Choice(float(scale), f"a typical object is only {typical:.0f} pixels wide")
-    side = min(max(_CHEAP_LENGTH * typical / census.long_side(90), _ENOUGH_SIDE), _AMPLE_SIDE)
-    scale = max(side / typical, _SMALL_SIDE / small, _LEAST_IMAGE_SIDE / np.median(census.images.min(axis=1)))
+@dataclass(frozen=True)
+class ObjectStatistics:
+    """The N objects in R images that are spread over the training split, without crowds, in working pixels."""
+
+    box_sizes: np.ndarray
+    """(N, 2) heights and widths. If no object was found, there is one placeholder."""
+    classes: np.ndarray
+    """(N,) class indices."""
+    image_sizes: np.ndarray
+    """(R, 2) heights and widths."""
+    counts: np.ndarray
+    """(R,) numbers of objects."""
+
+    @classmethod
+    def measure(cls, dataset: Dataset, data: DataSettings) -> Self:
+        records = dataset.splits["train"]
+        box_sizes, classes, image_sizes = [], [], []
+        for index in np.linspace(0, len(records) - 1, min(len(records), 150)).astype(int):
+            record = records[index]
+            objects, scale = dataset.annotations(record), np.divide(data.working_size(record.size), record.size)
+            rows = objects.touching(record.region)
+            rows = rows[~objects.crowd[rows]]
+            box_sizes.append(objects.windows[rows, 2:] * scale)
+            classes.append(objects.classes[rows])
+            image_sizes.append(record.region.size * scale)
+        counts = np.array(list(map(len, classes)))
+        if not counts.any():
+            box_sizes, classes = [np.full((1, 2), 64.0)], [np.zeros(1, np.int64)]
+        return cls(np.concatenate(box_sizes), np.concatenate(classes), np.array(image_sizes), counts)
+
+    def short_side(self, percentile: float) -> float:
+        return float(np.percentile(self.box_sizes.min(axis=1), percentile))
+
+    def long_side(self, percentile: float) -> float:
+        return float(np.percentile(self.box_sizes.max(axis=1), percentile))
+
+    @property
+    def log_aspects(self) -> np.ndarray:
+        """(N,) base 2 logarithms of height over width."""
+        return np.log2(self.box_sizes[:, 0] / self.box_sizes[:, 1])
+
+    def count_in_area(self, area: float) -> np.ndarray:
+        """Return (R,) the number of objects in `area` pixels, at the density of each image."""
+        return self.counts * area / self.image_sizes.prod(axis=1)
+
+
+def choose_scale(dataset: Dataset, budget: ComputeBudget) -> Choice:
+    objects = ObjectStatistics.measure(dataset, DataSettings())
+    width = objects.short_side(50)
+    typical = f"A typical object is {width:.0f} pixels wide"
+    if width < 0.75 * _MIN_OBJECT_WIDTH:
+        scale = min(math.ceil(2 * _MIN_OBJECT_WIDTH / width) / 2, 4.0)
+        return Choice(scale, f"{typical}, which is too small for a good outline.")
+    target = min(max(_MAX_CHEAP_LENGTH * width / objects.long_side(90), _MIN_TARGET_WIDTH), _MAX_TARGET_WIDTH)
+    image_side = np.median(objects.image_sizes.min(axis=1))
+    scale = max(target / width, _MIN_OBJECT_WIDTH / objects.short_side(10), _MIN_IMAGE_SIDE / image_side)
     if scale > 0.8:
-        return Choice(1.0, f"a typical object is {typical:.0f} pixels wide, and a smaller size would lose detail")
-    scale = float(f"{2 ** (round(4 * math.log2(scale)) / 4):.2g}")
-    return Choice(scale, f"a typical object is {typical:.0f} pixels wide, and {typical * scale:.0f} show its outline")
+        return Choice(1.0, f"{typical}, and a smaller size would lose detail.")
+    scale = float(f"{2 ** (round(4 * math.log2(scale)) / 4):.2g}")  # to the nearest quarter of an octave
+    return Choice(scale, f"{typical}, and {width * scale:.0f} pixels are enough to show its outline.")
 
 
-def choose_model(dataset: Dataset, scale: float, *, pretrained: bool, means: ComputeBudget = MODEST) -> Choice:
-    if not pretrained:
-        return Choice("maskrcnn-plain", "from scratch, a small network learns most in a given time")
-    if means.foundation and means.lavish:
-        return Choice("maskrcnn-convnext-t", f"this budget trains a stronger backbone than a ResNet; {UNMEASURED}")
-    if means.foundation and means.ample:
-        return Choice("maskrcnn-resnet50", f"there is time for Mask R-CNN's published backbone; {UNMEASURED}")
-    if means.foundation and dataset.survey.input.channels == 3 and not unusual_input(dataset, scale):
-        long = Census.of(dataset, DataSettings()).long_side(95) * scale
-        if long > maskrcnn.SIGHT_OF_THREE_STAGES:
-            reason = f"objects reach {long:.0f} working pixels, and large crops are cheap only on frozen features"
+def choose_model(dataset: Dataset, scale: float, budget: ComputeBudget, allow_large: bool) -> Choice:
+    if allow_large and budget.is_large:
+        return Choice("maskrcnn-convnext-t", f"This budget can train a stronger backbone than a ResNet. {UNMEASURED}")
+    if allow_large and budget.is_medium_or_large:
+        return Choice("maskrcnn-resnet50", f"There is time to train Mask R-CNN's published backbone. {UNMEASURED}")
+    if allow_large and dataset.survey.input.channels == 3 and not find_foundation_obstacle(dataset, scale):
+        length = ObjectStatistics.measure(dataset, DataSettings()).long_side(95) * scale
+        if length > _THREE_STAGE_RECEPTIVE_FIELD:
+            reason = f"Objects reach {length:.0f} working pixels, and large crops are fast only on frozen features."
             return Choice("maskrcnn-dinov2-s-detail", reason)
-    return Choice("maskrcnn-resnet18", "Mask R-CNN learns from few images in few steps, at any number of objects")
+    return Choice("maskrcnn-resnet18", "Mask R-CNN learns from few images in few steps, with any number of objects.")
 
 
-def _choose_flips(dataset: Dataset, census: Census) -> dict[str, Choice]:
-    flip = choose_flips(dataset)["augment.flip"]
-    by_class = [census.tallness()[census.classes == label] for label in np.unique(census.classes)]
-    means = [abs(own.mean()) for own in by_class if len(own) >= 10]
-    named = any(_DIRECTED_NAME.search(name) for name in dataset.schema.names)
-    if not flip.value or named or not means or max(means) > _UPRIGHT:
+def choose_settings(draft: Draft, setup: TrainingSetup) -> None:
+    objects = ObjectStatistics.measure(setup.dataset, setup.data)
+    paint = partial(_paint_classes, len(setup.dataset.schema.classes))
+    choices = disable_confusing_transforms(_choose_flips(setup.dataset, objects), setup, paint)
+    choices["augment.crop"] = _choose_crop(objects, setup)
+    crop = choices["augment.crop"].value
+    per_crop = float(np.median(objects.count_in_area(math.prod(crop))))
+    if per_crop < 1:
+        choices["augment.class_centred"] = Choice(0.6, "A crop at a random place would often contain no object.")
+    draft.choose(Level.TASK, choices | choose_duplicate_cover(setup.dataset))
+
+    if setup.head == "mask2former":
+        draft.choose(Level.TASK, _choose_for_mask2former(objects, setup, crop))
+    if setup.head == "maskrcnn":
+        is_transposed = "augment.transpose" in choices and choices["augment.transpose"].value > 0
+        draft.choose(Level.TASK, _choose_anchors(objects, setup, is_transposed=is_transposed))
+        draft.choose(Level.TASK, _choose_detection_limits(objects, setup))
+        draft.choose(Level.TASK, _choose_maskrcnn_training(setup, per_crop))
+        if not setup.requests_tiling:
+            draft.choose(Level.TASK, _choose_tiles(objects, setup, crop))
+        if setup.is_short_run and setup.is_pretrained and setup.has_resnet and "train.optimizer" not in setup.requested:
+            draft.choose(Level.SPECIAL_CASE, _choose_for_short_run(objects, per_crop))
+
+
+def _choose_flips(dataset: Dataset, objects: ObjectStatistics) -> Choices:
+    """Turn the images by any angle, unless the name or the shape of a class suggests that it has a top."""
+    flip = choose_horizontal_flip(dataset)
+    by_class = [objects.log_aspects[objects.classes == label] for label in np.unique(objects.classes)]
+    mean_aspects = [abs(aspects.mean()) for aspects in by_class if len(aspects) >= 10]
+    has_directed_name = any(_DIRECTED_NAME.search(name) for name in dataset.schema.names)
+    if not flip.value or has_directed_name or not mean_aspects or max(mean_aspects) > 0.25:
         return {"augment.flip": flip}
-    reason = "no class is mostly tall or mostly wide, so the objects seem to lie any way round"
+    turn = Choice(0.5, "No class is mostly tall or mostly wide, so the objects seem to lie in any direction.")
     return {
         "augment.flip": flip,
-        "augment.vertical_flip": Choice(0.5, reason),
-        "augment.transpose": Choice(0.5, reason),
-        "augment.rotate": Choice(0.5, reason),
-        "augment.degrees": Choice((-45.0, 45.0), "with the flips, every angle"),
+        "augment.vertical_flip": turn,
+        "augment.transpose": turn,
+        "augment.rotate": turn,
+        "augment.degrees": Choice((-45.0, 45.0), "Together with the flips, this range gives every angle."),
     }
 
 
-def _paint_classes(background: int, labels: Labels, frame: Transform) -> np.ndarray:
+def _paint_classes(background: int, labels: Labels, transform: Transform) -> np.ndarray:
     objects = labels.objects
     assert objects is not None
-    window = frame.source_window()
+    window = transform.source_window()
     classes = np.full(window.size, background, np.int16)
     for index in objects.touching(window).tolist():
-        patch = objects.patch(index)
-        shared = patch.window.intersect(window)
+        mask = objects.patch(index)
+        overlap = mask.window.intersect(window)
         label = IGNORE if objects.crowd[index] else objects.classes[index]
-        classes[shared.relative_to(window).slices][patch.part(shared)] = label
-    return Labels.of_indices(classes).warp(frame.from_window(window)).class_indices()
+        classes[overlap.relative_to(window).slices][mask.part(overlap)] = label
+    return Labels.of_indices(classes).warp(transform.from_window(window)).class_indices()
 
 
-def _choose_crop(census: Census, context: Context) -> Choice:
-    least, most = (640, 1024) if context.on_gpu else (256, 448)
-    large = census.long_side(90)
-    side = min(max(1.25 * large, least), most)
-    reason = f"nine in ten objects are under {large:.0f} working pixels long"
-    if (rule := context.data.resize).long_side and context.asked.get("inference.whole"):
-        side, reason = rule.long_side * context.data.scale, "the images are resized to be seen whole"
-    crop = tuple(round_up(math.ceil(min(side, largest)), _MULTIPLE) for largest in census.images.max(axis=0))
+def _choose_crop(objects: ObjectStatistics, setup: TrainingSetup) -> Choice:
+    min_side, max_side = (640, 1024) if setup.budget.on_gpu else (256, 448)
+    length = objects.long_side(90)
+    side = min(max(1.25 * length, min_side), max_side)
+    reason = f"Nine in ten objects are under {length:.0f} working pixels long."
+    if setup.data.resize.long_side and setup.requested.get("inference.whole"):
+        side, reason = setup.data.resize.long_side * setup.data.scale, "The images are resized to be seen whole."
+    crop = tuple(round_up(math.ceil(min(side, largest)), _MULTIPLE) for largest in objects.image_sizes.max(axis=0))
     return Choice(crop, reason)
 
 
-def _choose_tiles(census: Census, context: Context, crop: Size) -> dict[str, Choice]:
-    if context.head != "maskrcnn" or "inference.tile" in context.asked or "inference.stride" in context.asked:
-        return {}
-    long = census.long_side(95)
-    overlap = round_up(math.ceil(min(max(1.1 * long, 96), 448)), _MULTIPLE)
-    tile, reason = max(3 * overlap, 1024 if context.on_gpu else 768, *crop), "large tiles cut fewer objects"
-    if context.detailed:
-        tile, reason = max(2 * overlap, 512, *crop), "attention costs too much on a larger tile"
+def _choose_tiles(objects: ObjectStatistics, setup: TrainingSetup, crop: Size) -> Choices:
+    length = objects.long_side(95)
+    overlap = round_up(math.ceil(min(max(1.1 * length, 96), 448)), _MULTIPLE)
+    if setup.is_foundation:
+        side, reason = max(2 * overlap, 512, *crop), "Attention would be too slow on a larger tile."
+    else:
+        side, reason = max(3 * overlap, 1024 if setup.budget.on_gpu else 768, *crop), "Large tiles cut fewer objects."
+    whole = f"Most objects, up to {length:.0f} pixels long, then lie whole in some tile."
+    stride = side - overlap
+    return {"inference.tile": Choice((side, side), reason), "inference.stride": Choice((stride, stride), whole)}
+
+
+def choose_duplicate_cover(dataset: Dataset) -> Choices:
+    """Keep predictions that lie on top of each other if labelled objects of one class do, as cells in a smear may."""
+    records, is_covered = dataset.splits["train"], []
+    for record in records[:: max(len(records) // 30, 1)]:
+        objects = dataset.annotations(record)
+        rows = np.flatnonzero(~objects.crowd)
+        topmost = objects[rows[np.argsort(objects.windows[rows, 0])[:100]]]
+        largest_first = topmost[np.argsort(-topmost.pixel_counts())]
+        is_covered.append(covered(largest_first, InstanceSettings().duplicate_cover))
+    share = np.concatenate(is_covered).sum() / max(sum(map(len, is_covered)), 1)
+    reason = f"{share:.0%} of the labelled objects lie mostly on others of their class, so predictions may too."
+    return {"instance.duplicate_cover": Choice(1.0, reason)} if share > 0.02 else {}
+
+
+def _choose_anchors(objects: ObjectStatistics, setup: TrainingSetup, *, is_transposed: bool) -> Choices:
+    """Fit the anchors to the boxes. `is_transposed` says that augmentation swaps their heights and widths."""
+    aspects = np.concatenate([objects.log_aspects, -objects.log_aspects]) if is_transposed else objects.log_aspects
+    widest, tallest = np.percentile(aspects, [5, 95]).round().clip(-3, 3)
+    ratios = tuple(2.0**power for power in range(int(widest), int(tallest) + 1))
+    choices = {"model.head.anchor_ratios": Choice(ratios, "Nine in ten boxes have about these height-to-width ratios.")}
+    if "model.head.anchor_strides" not in setup.requested:
+        low, high = np.percentile(np.sqrt(objects.box_sizes.prod(axis=1)), [2, 99]).clip(8)
+        count = round(math.log2(high / low) / 0.8) + 1
+        sizes = np.geomspace(low, high, count) if high > 1.4 * low else [(low + high) / 2]
+        reason = f"The objects measure {low:.0f} to {high:.0f} working pixels."
+        choices["model.head.anchor_sizes"] = Choice(tuple(float(round(size)) for size in sizes), reason)
+    return choices
+
+
+def _choose_detection_limits(objects: ObjectStatistics, setup: TrainingSetup) -> Choices:
+    """Choose how many proposals and detections Mask R-CNN keeps for each square of `limits_side` pixels."""
+    # The square is no larger than a typical image, so that an image gets as many per pixel alone as in a mosaic.
+    typical_side = round(math.sqrt(np.median(objects.image_sizes.prod(axis=1))))
+    side = int(setup.requested.get("model.head.limits_side", min(max(typical_side, 256), 512)))
+    # The density of an image that is smaller than the square is extrapolated to at most four times its area.
+    count = math.ceil(np.minimum(objects.count_in_area(side**2), 4 * objects.counts).max())
+    reason = f"The densest image has {count} objects in {side}x{side} working pixels."
     return {
-        "inference.tile": Choice((tile, tile), reason),
-        "inference.stride": Choice(
-            (tile - overlap, tile - overlap), f"most objects, up to {long:.0f} pixels, lie whole in some tile"
-        ),
+        "model.head.limits_side": Choice(side, "In a larger tile, max_objects and proposals grow with the area."),
+        "model.head.max_objects": Choice(max(100, 2 * count), reason),
+        "model.head.proposals": Choice(max(1000 if setup.budget.on_gpu else 200, 3 * count), reason),
     }
 
 
-def choose_settings(dataset: Dataset, context: Context) -> dict[str, Choice]:
-    census = Census.of(dataset, context.data)
-    paint = partial(_paint_classes, len(dataset.schema.classes))
-    choices = without_confusing_transforms(_choose_flips(dataset, census), dataset, context, paint)
-    choices["augment.crop"] = _choose_crop(census, context)
-    crop = choices["augment.crop"].value
-    if np.median(census.objects_in(math.prod(crop))) < 1:
-        choices["augment.class_centred"] = Choice(0.6, "a crop placed at random would often hold no object")
-    choices |= _choose_tiles(census, context, crop)
-    if context.head == "maskrcnn":
-        turned = "augment.transpose" in choices and choices["augment.transpose"].value > 0
-        choices |= maskrcnn.choose_settings(census, context, crop, turned=turned)
-    elif context.head == "mask2former":
-        choices |= mask2former.choose_settings(census, context, crop)
+def _choose_maskrcnn_training(setup: TrainingSetup, objects_per_crop: float) -> Choices:
+    choices = {"train.clip": Choice(5.0, _CLIP_OUTLIERS)}
+    if "train.optimizer" not in setup.requested:
+        choices["model.head.mask_weight"] = Choice(4.0, "Otherwise the box loss would dominate the shared layers.")
+    if not setup.budget.on_gpu:
+        regions = 64 if objects_per_crop < 12 else 128
+        counts = {"train_proposals": 2 * regions, "regions": regions, "object_share": 0.5, "mask_regions": regions // 5}
+        reason = f"A crop has about {objects_per_crop:.0f} objects, and few regions let a CPU take more steps."
+        choices |= {f"model.head.{name}": Choice(value, reason) for name, value in counts.items()}
+        choices |= {f"model.head.{name}": Choice(size, _NARROW_HEAD) for name, size in _CPU_MASKRCNN.items()}
+        choices["train.batch"] = _SMALL_BATCH
+    if setup.is_pretrained and setup.family == "conv":
+        choices["train.lr"] = Choice(2e-3, "The head is new and normalised throughout, so it tolerates a high rate.")
+        choices["train.backbone_lr"] = Choice(0.2, SLOWER_BACKBONE)
+    if setup.is_pretrained and setup.has_resnet:
+        choices["model.backbone.norm_eval"] = Choice(True, "The BatchNorm statistics of a small batch are noisy.")
+        # The weights of further bands start as copies of the first three, so the first stage must be trained for them.
+        if setup.dataset.survey.input.channels <= 3:
+            choices["model.backbone.frozen_stages"] = Choice(1, "The first stage is slow to train and changes little.")
     return choices
+
+
+def _choose_for_short_run(objects: ObjectStatistics, objects_per_crop: float) -> Choices:
+    """Return the defaults for a short CPU run of Mask R-CNN with a pretrained ResNet."""
+    choices = {
+        "model.head.mask_weight": Choice(12.0, "Boxes are learnt quickly, so a short run concentrates on the masks."),
+        "train.clip": Choice(10.0, _CLIP_OUTLIERS),
+        "train.betas": SHORT_RUN_BETAS,
+        "train.settle_norms": Choice(0.7, "The statistics of two crops are noisy, unlike those used in prediction."),
+    }
+    if (length := objects.long_side(95)) <= _THREE_STAGE_RECEPTIVE_FIELD:
+        reason = f"Three stages see objects of {length:.0f} pixels whole, and the fourth would take a third of a step."
+        choices["model.backbone.out_indices"] = Choice((0, 1, 2), reason)
+    if 1 <= objects_per_crop < 4:
+        choices["augment.class_centred"] = Choice(0.5, "A crop at a random place contains few objects.")
+    return choices
+
+
+def _choose_for_mask2former(objects: ObjectStatistics, setup: TrainingSetup, crop: Size) -> Choices:
+    # Objects that only reach into a crop need a query too, so the crop is enlarged by the length of one object.
+    enlarged = np.minimum(np.add(crop, objects.long_side(50)), objects.image_sizes)
+    count = math.ceil((objects.counts * (enlarged / objects.image_sizes).prod(axis=1)).max())
+    queries = max(round_up(math.ceil(1.5 * count), 8), 100 if setup.budget.on_gpu else 24)
+    reason = f"Each query finds one object, and a crop has up to about {count}."
+    choices = {"model.head.queries": Choice(queries, reason)}
+    narrow = {f"model.head.{name}": Choice(size, _NARROW_HEAD) for name, size in _CPU_MASK2FORMER.items()}
+    if not setup.budget.on_gpu and narrow.keys().isdisjoint(setup.requested):
+        choices |= narrow | {"train.clip": CLIP_SPIKES, "train.batch": _SMALL_BATCH}
+        choices["train.lr"] = Choice(2e-3, "A narrow head tolerates a high rate.")
+        if setup.is_pretrained:
+            choices["train.backbone_lr"] = Choice(0.05, SLOWER_BACKBONE)
+    return choices
+
+
+RULES = TaskRules(choose_scale, choose_model, "maskrcnn-plain", choose_settings)

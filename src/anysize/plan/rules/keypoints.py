@@ -1,7 +1,9 @@
-"""Default settings that follow from how the labelled points lie."""
+"""Rules for keypoints, which follow from the sizes and directions of the objects and the spacing of their points."""
 
 import math
+from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
 import cv2
 import numpy as np
@@ -10,126 +12,188 @@ from anysize.data.dataset import Dataset
 from anysize.errors import InputError
 from anysize.formats.settings import DataSettings
 from anysize.geometry import Transform
-from anysize.plan.rules.base import MODEST, Choice, ComputeBudget, Context
-from anysize.plan.rules.choosing import UNMEASURED, unusual_input
-from anysize.plan.rules.point_statistics import PointLayout
-from anysize.plan.rules.symmetry import without_confusing_transforms
+from anysize.plan.rules.base import Choice, Choices, ComputeBudget, Draft, Level, TaskRules, TrainingSetup
+from anysize.plan.rules.general import UNMEASURED, find_foundation_obstacle
+from anysize.plan.rules.symmetry import disable_confusing_transforms
 from anysize.structures import Labels
+from anysize.structures.keypoints import Keypoints
 from anysize.structures.point_names import PointNames
 
-_LONGEST_SPAN = 320
-"""A part is named by its place in the object, so a crop must show most of that."""
+_MAX_SPAN = 320
+"""A keypoint is recognised by its place in the object, so a crop must show most of the object."""
 _SPAN_IN_SIGMAS = 30
-"""As in the usual human pose models, whose people are about 240 pixels tall at sigma 8."""
-_SPACING_IN_SIGMAS = 4
-_LEAST_SIGMA, _USUAL_SIGMA, _MOST_SIGMA = 1.0, 2.0, 8.0
-_COARSE_SIGMA = 3.5
-"""From here up, a heatmap at stride 4 loses nothing."""
-_EVERY_WAY = 75
-_SMALL_CROP = 128
-_PAINTED_RADIUS = 3
+"""This follows the usual human pose models, in which people are about 240 pixels tall and sigma is 8."""
+_MIN_SPACING_IN_SIGMAS = 4
+_MIN_SIGMA, _USUAL_SIGMA, _MAX_SIGMA = 1.0, 2.0, 8.0
+_MIN_SIGMA_AT_STRIDE_4 = 3.5
+_SMALL_CROP_SIDE = 128
 
 
-def choose_scale(dataset: Dataset) -> Choice:
-    layout = PointLayout.measure(dataset, DataSettings())
-    halvings = math.ceil(math.log2(max(layout.span / _LONGEST_SPAN, 1)))
-    while halvings and layout.spacing / 2**halvings < _SPACING_IN_SIGMAS * _USUAL_SIGMA:
+@dataclass(frozen=True)
+class KeypointStatistics:
+    """Measurements of a sample of the training labels. Lengths are in working pixels."""
+
+    span: float
+    """The median distance between an object's two furthest points. It is 0 if the objects are single points."""
+    large_span: float
+    """Nine in ten objects span no more than this."""
+    spacing: float
+    """Nine in ten points are at least this far from the next one of their heatmap. It is inf if each is alone."""
+    direction_spread: float
+    """Nine in ten objects face within this many degrees of the mean direction."""
+
+    @classmethod
+    def measure(cls, dataset: Dataset, data: DataSettings) -> Self:
+        """Measure up to 20 objects in each of up to 200 images."""
+        from scipy.spatial import KDTree
+
+        records = dataset.splits["train"]
+        objects: list[Keypoints] = []
+        scales: list[float] = []
+        spacings: list[float] = []
+        for record in records[:: math.ceil(len(records) / 200)]:
+            points = dataset.annotations(record)
+            assert isinstance(points, Keypoints)
+            points = points[points.present & (points.channels >= 0)]
+            scale = math.sqrt(math.prod(data.working_size(record.size)) / math.prod(record.size))
+            for index in np.unique(points.objects)[:20]:
+                objects.append(points[points.objects == index])
+                scales.append(scale)
+            for channel in np.unique(points.channels):
+                positions = points.positions[points.channels == channel]
+                spacings.extend(KDTree(positions).query(positions, k=[2])[0][:, 0] * scale)
+        spans = np.array([_find_furthest_pair(points)[0] for points in objects]) * scales
+        span, large_span = np.quantile(spans[spans > 0] if spans.any() else [0.0], (0.5, 0.9)).tolist()
+        spacing = float(np.quantile(spacings, 0.1, method="lower")) if spacings else math.inf
+        spread = _measure_direction_spread([objects[index] for index in np.flatnonzero(spans)])
+        return cls(span, large_span, spacing, spread)
+
+
+def _find_furthest_pair(points: Keypoints) -> tuple[float, int, int]:
+    """Return the distance between an object's two furthest points, and their name indices in ascending order."""
+    distances = np.linalg.norm(points.positions[:, None] - points.positions, axis=2)
+    first, second = sorted(points.names[list(np.unravel_index(distances.argmax(), distances.shape))].tolist())
+    return float(distances.max()), first, second
+
+
+def _measure_direction_spread(objects: list[Keypoints]) -> float:
+    """Take the directions from the two keypoints that are most often the furthest apart, such as nose and tail."""
+    if not objects:
+        return 0.0
+    pairs, counts = np.unique([_find_furthest_pair(points)[1:] for points in objects], axis=0, return_counts=True)
+    first, second = pairs[counts.argmax()].tolist()
+    # Positions and directions are complex numbers, x + iy.
+    poses = (dict(zip(points.names.tolist(), points.positions @ [1, 1j], strict=True)) for points in objects)
+    directions = np.exp(1j * np.angle([pose[second] - pose[first] for pose in poses if {first, second} <= pose.keys()]))
+    deviations = np.angle(directions * directions.sum().conjugate(), deg=True)
+    return float(np.quantile(abs(deviations), 0.9))
+
+
+def choose_scale(dataset: Dataset, budget: ComputeBudget) -> Choice:
+    points = KeypointStatistics.measure(dataset, DataSettings())
+    halvings = math.ceil(math.log2(max(points.span / _MAX_SPAN, 1)))
+    while halvings and points.spacing / 2**halvings < _MIN_SPACING_IN_SIGMAS * _USUAL_SIGMA:
         halvings -= 1
     if not halvings:
-        return Choice(1.0, "a smaller size would lose precision")
-    return Choice(0.5**halvings, f"objects span about {layout.span:.0f} pixels, and a crop should show most of one")
+        return Choice(1.0, "A smaller size would lose precision.")
+    return Choice(0.5**halvings, f"Objects span about {points.span:.0f} pixels, and a crop should show most of one.")
 
 
-def choose_model(dataset: Dataset, scale: float, *, pretrained: bool, means: ComputeBudget = MODEST) -> Choice:
-    layout = PointLayout.measure(dataset, DataSettings(scale=scale))
-    if not pretrained:
-        return Choice("unet-plain", "from scratch, a small network learns most in a given time")
-    coarse = _choose_sigma(layout).value >= _COARSE_SIGMA
-    if coarse and means.foundation and means.ample and not unusual_input(dataset, scale):
-        name = "linear-dinov2-b-detail" if means.lavish else "linear"
-        return Choice(name, f"a tuned plain transformer under a light decoder names parts best; {UNMEASURED}")
-    if coarse:
-        return Choice("fpn", "the peaks are wide enough for a light head at stride 4, which takes more steps")
-    return Choice("unet", "narrow peaks need heatmaps at full resolution")
+def choose_model(dataset: Dataset, scale: float, budget: ComputeBudget, allow_large: bool) -> Choice:
+    if _choose_sigma(KeypointStatistics.measure(dataset, DataSettings(scale=scale))).value < _MIN_SIGMA_AT_STRIDE_4:
+        return Choice("unet", "The peaks are narrow, so the heatmaps must have full resolution.")
+    if allow_large and budget.is_medium_or_large and not find_foundation_obstacle(dataset, scale):
+        name = "linear-dinov2-b-detail" if budget.is_large else "linear"
+        return Choice(name, f"A fine-tuned vision transformer tells keypoints apart best. {UNMEASURED}")
+    return Choice("fpn", "The peaks are wide enough for a light head at stride 4, which trains faster.")
 
 
-def _choose_sigma(layout: PointLayout) -> Choice:
-    sigma = min(max(layout.span / _SPAN_IN_SIGMAS, _USUAL_SIGMA), _MOST_SIGMA)
-    if layout.spacing < _SPACING_IN_SIGMAS * sigma:
-        reason = f"points of one heatmap come within {layout.spacing:.0f} working pixels, and must stay apart"
-        return Choice(round(max(layout.spacing / _SPACING_IN_SIGMAS, _LEAST_SIGMA), 1), reason)
-    if not layout.span:
-        return Choice(sigma, "single points are placed best by narrow peaks")
-    return Choice(round(sigma, 1), f"objects span about {layout.span:.0f} working pixels")
+def _choose_sigma(points: KeypointStatistics) -> Choice:
+    sigma = min(max(points.span / _SPAN_IN_SIGMAS, _USUAL_SIGMA), _MAX_SIGMA)
+    if points.spacing < _MIN_SPACING_IN_SIGMAS * sigma:
+        reason = f"Points of one heatmap come within {points.spacing:.0f} working pixels, so the peaks are narrow."
+        return Choice(round(max(points.spacing / _MIN_SPACING_IN_SIGMAS, _MIN_SIGMA), 1), reason)
+    if not points.span:
+        return Choice(sigma, "Single points are located best with narrow peaks.")
+    return Choice(round(sigma, 1), f"This width suits objects that span about {points.span:.0f} working pixels.")
 
 
-def _choose_flip(names: PointNames, layout: PointLayout) -> Choice:
-    remedy = "to flip, give data.flip_pairs"
+def _choose_flip(names: PointNames, points: KeypointStatistics) -> Choice:
+    off, remedy = "Horizontal flips are off, because", "To use flips, set data.flip_pairs."
     if unpaired := names.unpaired_sides():
-        return Choice(0.0, f"'{unpaired[0]}' names a side and has no twin; {remedy}")
+        return Choice(0.0, f"{off} the left/right keypoint '{unpaired[0]}' has no partner. {remedy}")
     if names.flip_pairs:
-        pairs = ", ".join("=".join(pair) for pair in names.flip_pairs[:3]) + ", ..." * (len(names.flip_pairs) > 3)
-        return Choice(0.5, f"a flip swaps {pairs}")
-    if layout.span and names.channels != (tuple(names.names),):
-        return Choice(0.0, f"no names pair up as left and right, and a mirror might change which is which; {remedy}")
-    return Choice(0.5, "a mirror cannot change which point is which")
+        pairs = ", ".join("=".join(pair) for pair in names.flip_pairs[:3])
+        more = " and more" if len(names.flip_pairs) > 3 else ""
+        return Choice(0.5, f"A horizontal flip also swaps the left/right keypoints: {pairs}{more}.")
+    if points.span and names.channels != (tuple(names.names),):
+        return Choice(0.0, f"{off} no names pair up as left and right, so a flip might mislabel points. {remedy}")
+    return Choice(0.5, "A horizontal flip cannot change which point is which.")
 
 
-def _paint_classes(background: int, labels: Labels, frame: Transform) -> np.ndarray:
-    points = labels.keypoints
-    assert points is not None
-    classes = np.full(frame.canvas, background, np.int16)
-    points = points.warp(frame)
+def _choose_rotation_range(points: KeypointStatistics) -> Choice:
+    """Rotate upright objects a little, and objects that have no top, such as animals seen from above, by any angle.
+
+    The range grows gradually between the two, so that a few more labels or another split cannot change it much.
+    """
+    degrees = 5.0 * round(np.interp(points.direction_spread, (40, 70), (25, 180)) / 5)
+    spread = f"Nine in ten objects face within {points.direction_spread:.0f} degrees of their mean direction"
+    if degrees == 180:
+        return Choice((-degrees, degrees), "The objects face in many directions, so they are rotated by any angle.")
+    return Choice((-degrees, degrees), f"{spread}, so rotations are limited.")
+
+
+def _paint_classes(background: int, labels: Labels, transform: Transform) -> np.ndarray:
+    assert labels.keypoints is not None
+    classes = np.full(transform.canvas, background, np.int16)
+    points = labels.keypoints.warp(transform)
     points = points[points.present & (points.channels >= 0)]
     for centre, channel in zip(points.positions.astype(int).tolist(), points.channels.tolist(), strict=True):
-        cv2.circle(classes, centre, _PAINTED_RADIUS, channel, cv2.FILLED)
+        cv2.circle(classes, centre, radius=3, color=channel, thickness=cv2.FILLED)
     return classes
 
 
-def _choose_crop(dataset: Dataset, context: Context, layout: PointLayout) -> dict[str, Choice]:
-    shortest = np.median([min(context.data.working_size(record.size)) for record in dataset.splits["train"]])
-    small = layout.large_span <= _SMALL_CROP * math.sqrt(2) and shortest >= _SMALL_CROP
-    if context.on_gpu or context.family != "conv" or not small or "augment.crop" in context.asked:
+def _choose_for_small_objects(setup: TrainingSetup, points: KeypointStatistics) -> Choices:
+    """Train a convolutional network on a CPU with small crops, if most objects fit across their diagonal."""
+    side = _SMALL_CROP_SIDE
+    fits = points.large_span <= side * math.sqrt(2) and np.median(np.min(setup.working_sizes, axis=1)) >= side
+    if setup.budget.on_gpu or setup.family != "conv" or not fits or "augment.crop" in setup.requested:
         return {}
     choices = {
-        "augment.crop": Choice((_SMALL_CROP,) * 2, "most objects fit across it, and little else teaches anything"),
-        "train.batch": Choice(8, "small steps give a CPU more of them"),
+        "augment.crop": Choice((side, side), "Most objects fit in this crop, and the background adds little."),
+        "train.batch": Choice(8, "A small batch lets a CPU take more steps."),
     }
-    if context.backbone == "resnet":
-        choices["model.backbone.out_indices"] = Choice((0, 1, 2), "three stages already see all of such a crop")
+    if setup.has_resnet:
+        choices["model.backbone.out_indices"] = Choice((0, 1, 2), "Three stages already see all of such a small crop.")
     return choices
 
 
-def _choose_optimiser(context: Context) -> dict[str, Choice]:
-    rules = ({"match": "head.classifier", "lr": 10.0},)
-    choices = {
-        "train.rules": Choice(rules, "the last layer must grow large weights to lift a peak"),
-        "train.betas": Choice((0.9, 0.99), "gradients shrink fast, and a long memory of them would shorten the steps"),
-    }
-    if context.family == "conv":
-        choices["train.lr"] = Choice(2e-3, "placing points is far from what the backbone knows, and bears a high rate")
-    return choices
-
-
-def choose_settings(dataset: Dataset, context: Context) -> dict[str, Choice]:
-    assert dataset.schema.keypoints is not None
-    if context.asked.get("model.loss.dice"):
+def choose_settings(draft: Draft, setup: TrainingSetup) -> None:
+    dataset, names = setup.dataset, setup.dataset.schema.keypoints
+    assert names is not None
+    if setup.requested.get("model.loss.dice"):
         raise InputError("model.loss.dice does not apply to keypoints", "Leave it out.")
-    layout = PointLayout.measure(dataset, context.data)
-    sigma, flip = _choose_sigma(layout), _choose_flip(dataset.schema.keypoints, layout)
-    size = dataset.splits["train"][0].size
-    radius = round(4 * sigma.value * max(size) / max(context.data.working_size(size)), 1)
+    points = KeypointStatistics.measure(dataset, setup.data)
+    sigma, size = _choose_sigma(points), dataset.splits["train"][0].size
+    radius = round(4 * sigma.value * max(size) / max(setup.data.working_size(size)), 1)
+    faster_classifier = ({"match": "head.classifier", "lr": 10.0},)
     choices = {
         "keypoints.sigma": sigma,
-        "keypoints.match_radius": Choice(radius, "about the width of a peak, in the image's own pixels"),
-        "model.head.bias": Choice(-5.0, "heatmaps start empty, as nearly all of their pixels are"),
-        "augment.flip": flip,
-        "augment.class_centred": Choice(0.75, "points are sparse, so most crops are placed on one"),
-        "augment.rotate": Choice(0.5, "a turn changes no name"),
-        "augment.degrees": Choice((-180.0, 180.0), "the objects face every way")
-        if layout.turn > _EVERY_WAY
-        else Choice((-25.0, 25.0), "small, since the data does not show objects facing every way"),
+        "keypoints.match_radius": Choice(radius, "This is about the width of a peak, in source pixels."),
+        "augment.flip": _choose_flip(names, points),
+        "augment.class_centred": Choice(0.75, "Points are sparse, so most crops are centred on one."),
+        "augment.rotate": Choice(0.5, "A rotation does not change which point is which."),
+        "augment.degrees": _choose_rotation_range(points),
+        "train.rules": Choice(faster_classifier, "The last layer needs large weights to produce a peak."),
+        "train.betas": Choice((0.9, 0.99), "The gradients shrink quickly, so Adam should forget old ones sooner."),
     }
-    paint, partners = partial(_paint_classes, len(dataset.schema.classes)), dataset.schema.keypoints.mirrored_channels()
-    choices = without_confusing_transforms(choices, dataset, context, paint, partners)
-    return choices | _choose_crop(dataset, context, layout) | _choose_optimiser(context)
+    if "bias" in setup.model.head:
+        choices["model.head.bias"] = Choice(-5.0, "The heatmaps start near zero, as nearly all target pixels are.")
+    if setup.family == "conv":
+        choices["train.lr"] = Choice(2e-3, "Locating points differs much from pretraining, so a high rate works best.")
+    paint = partial(_paint_classes, len(dataset.schema.classes))
+    draft.choose(Level.TASK, disable_confusing_transforms(choices, setup, paint, names.mirrored_channels()))
+    draft.choose(Level.SPECIAL_CASE, _choose_for_small_objects(setup, points))
+
+
+RULES = TaskRules(choose_scale, choose_model, "unet-plain", choose_settings)

@@ -1,4 +1,4 @@
-"""Default settings that follow from what the survey measured on the masks."""
+"""Rules for semantic masks, which follow from the widths, areas and positions of the classes."""
 
 import math
 import re
@@ -7,173 +7,182 @@ import numpy as np
 
 from anysize.data.dataset import Dataset
 from anysize.geometry import Transform, round_up
-from anysize.plan.rules.base import MODEST, Choice, ComputeBudget, Context
-from anysize.plan.rules.choosing import UNMEASURED, unusual_input
-from anysize.plan.rules.symmetry import without_confusing_transforms
+from anysize.models.registry import HEADS
+from anysize.plan.rules.base import Choice, Choices, ComputeBudget, Draft, Level, TaskRules, TrainingSetup
+from anysize.plan.rules.general import (
+    CLIP_SPIKES,
+    SHORT_RUN_BETAS,
+    UNMEASURED,
+    find_foundation_obstacle,
+    get_median_short_side,
+)
+from anysize.plan.rules.symmetry import disable_confusing_transforms
 from anysize.structures import Labels
 
-_THIN = 12
-"""Shapes narrower than this many pixels lose much of their outline at stride 4."""
-_THINNEST = 3
-"""What a decoder at full resolution can still trace."""
-_AMPLE = 32
-"""Shapes of this width lose nothing that matters."""
-_LEAST_SIDE = 512
-_OFF_CENTRE = 0.2
-_FEW_IMAGES = 40
-_NEAR_TILES = {"inference.overlap": Choice(128, "two stages look no further")}
-_RAREST_SHARE = 1e-4
-_FEW_PIXELS = 12e6
-"""About 50,000 of a transformer's patches. The neck has more weights than that, and learns them by heart."""
+_MIN_TRACEABLE_WIDTH, _THIN_WIDTH, _SAFE_WIDTH = 3, 12, 32
+"""Widths of shapes, in pixels. A decoder at full resolution can just trace the first. Below the second, a head at
+stride 4 loses much of the outline. At the third, nothing that matters is lost."""
+_MIN_IMAGE_SIDE = 512
+_MIN_PHOTOGRAPHS = 40
+_LITTLE_DATA_PIXELS = 12e6
+"""This is about 50,000 transformer patches. The neck has more weights than that, so it would overfit."""
 
 
-def _widths(dataset: Dataset) -> np.ndarray:
+def _get_class_widths(dataset: Dataset) -> np.ndarray:
     widths = dataset.survey.class_widths
     return widths[np.isfinite(widths) & (widths > 0)]
 
 
-def _are_thin(widths: np.ndarray) -> bool:
-    return bool(len(widths)) and (widths < _THIN).mean() >= 0.5
+def _are_mostly_thin(widths: np.ndarray) -> bool:
+    return len(widths) > 0 and (widths < _THIN_WIDTH).mean() >= 0.5
 
 
-def choose_scale(dataset: Dataset, means: ComputeBudget = MODEST) -> Choice:
-    widths = _widths(dataset)
-    side = np.median([min(record.size) for record in dataset.splits["train"]])
-    if means.scant and _are_thin(widths) and widths.min() >= 2 * _THINNEST and side >= 4 * _LEAST_SIDE:
-        return Choice(0.5, f"the budget sees four times as much, and shapes of {widths.min():.0f} pixels survive it")
-    room = min(widths.min() / _AMPLE, side / _LEAST_SIDE) if len(widths) else 1
-    if room < 2:
-        return Choice(1.0, "a smaller size would lose detail")
-    reason = f"the images are large and the narrowest class is about {widths.min():.0f} pixels wide"
-    return Choice(0.5 ** math.floor(math.log2(room)), reason)
+def choose_scale(dataset: Dataset, budget: ComputeBudget) -> Choice:
+    widths, side = _get_class_widths(dataset), get_median_short_side(dataset)
+    narrowest = widths.min() if len(widths) else 0
+    is_traceable_at_half = narrowest >= 2 * _MIN_TRACEABLE_WIDTH
+    if budget.is_small and _are_mostly_thin(widths) and is_traceable_at_half and side >= 4 * _MIN_IMAGE_SIDE:
+        return Choice(0.5, f"A short run then covers more area, and {narrowest:.0f}-pixel shapes stay visible.")
+    max_reduction = min(narrowest / _SAFE_WIDTH, side / _MIN_IMAGE_SIDE)
+    if max_reduction < 2:
+        return Choice(1.0, "A smaller size would lose detail.")
+    reason = f"The images are large, and the narrowest class is about {narrowest:.0f} pixels wide."
+    return Choice(0.5 ** math.floor(math.log2(max_reduction)), reason)
 
 
-def choose_head(dataset: Dataset, scale: float, means: ComputeBudget = MODEST) -> Choice:
-    thin = _widths(dataset) * scale < _THIN
-    if _are_thin(_widths(dataset) * scale):
-        reason = f"{thin.sum()} of {len(thin)} classes are under {_THIN} pixels wide, which needs full resolution"
-        return (
-            Choice("unet-resnet50", f"{reason}; {UNMEASURED}")
-            if means.lavish and means.foundation
-            else Choice("unet", reason)
-        )
-    wide = f"most classes are over {_THIN} pixels wide"
-    if (unusual := unusual_input(dataset, scale)) or not means.foundation:
-        return Choice("fpn", f"{unusual or wide}, so a light head on a tuned convolutional network")
-    if means.lavish:
-        return Choice("mask2former-dinov2-b", f"the strongest published kind of model fits this budget; {UNMEASURED}")
-    if means.ample:
-        return Choice("linear", f"{wide}, and there is time to tune a foundation model; {UNMEASURED}")
-    return Choice("linear", f"{wide}, and a foundation model's features tell them apart with little training")
+def choose_model(dataset: Dataset, scale: float, budget: ComputeBudget, allow_large: bool) -> Choice:
+    widths = _get_class_widths(dataset) * scale
+    if _are_mostly_thin(widths):
+        thin = f"{(widths < _THIN_WIDTH).sum()} of {len(widths)} classes are under {_THIN_WIDTH} pixels wide"
+        reason = f"{thin}, so the head must decode at full resolution."
+        if allow_large and budget.is_large:
+            return Choice("unet-resnet50", f"{reason} {UNMEASURED}")
+        return Choice("unet", reason)
+    wide = f"Most classes are over {_THIN_WIDTH} pixels wide"
+    if (obstacle := find_foundation_obstacle(dataset, scale)) or not allow_large:
+        return Choice("fpn", f"{obstacle or wide}, so a convolutional network with a light head is fine-tuned.")
+    if budget.is_large:
+        return Choice("mask2former-dinov2-b", f"The strongest published kind of model fits this budget. {UNMEASURED}")
+    if budget.is_medium_or_large:
+        return Choice("linear", f"{wide}, and there is time to fine-tune a foundation model. {UNMEASURED}")
+    return Choice("linear", f"{wide}, and a foundation model's features separate them with little training.")
 
 
-def _off_centre_class(dataset: Dataset, axis: int) -> str | None:
-    """A class that keeps to one side of the images along `axis`: a flip would teach it in the wrong place."""
+def _find_one_sided_class(dataset: Dataset, axis: int) -> str | None:
+    """Return the name of a class that nearly always lies on the same side of the image along `axis`, if any does."""
     for index, name in enumerate(dataset.schema.names):
-        holders = [record for record in dataset.splits["train"] if len(record.class_locations.get(index, ()))]
-        places = np.array(
-            [record.class_locations[index][:, axis].mean() / record.size[axis] - 0.5 for record in holders]
-        )
-        if len(places) >= 4 and abs(places.mean()) > _OFF_CENTRE and (places * places.mean() > 0).mean() > 0.9:
+        records = [record for record in dataset.splits["train"] if len(record.class_locations.get(index, ()))]
+        centres = np.array([record.class_locations[index][:, axis].mean() / record.size[axis] for record in records])
+        offsets = centres - 0.5
+        if len(offsets) >= 4 and abs(offsets.mean()) > 0.2 and (offsets * offsets.mean() > 0).mean() > 0.9:
             return name
     return None
 
 
-def choose_flips(dataset: Dataset) -> dict[str, Choice]:
+def choose_horizontal_flip(dataset: Dataset) -> Choice:
+    """Flip unless a class is named left or right, or lies on one side, so that a flip would show it wrongly."""
     named = (name for name in dataset.schema.names if re.search(r"(?<![a-z])(left|right)(?![a-z])", name.lower()))
-    if sided := next(named, None) or _off_centre_class(dataset, 1):
-        return {"augment.flip": Choice(0.0, f"'{sided}' belongs to one side of the image")}
-    choices = {"augment.flip": Choice(0.5, "no class keeps to the left or the right")}
-    spec = dataset.survey.input
-    photographs = spec.channels == 3 and spec.dtype == "uint8" and len(dataset.splits["train"]) >= _FEW_IMAGES
-    if not photographs and _off_centre_class(dataset, 0) is None:
-        turns = Choice(0.5, "no class keeps to the top or the bottom either")
-        choices |= {"augment.vertical_flip": turns, "augment.transpose": turns}
+    if sided := next(named, None) or _find_one_sided_class(dataset, axis=1):
+        return Choice(0.0, f"Horizontal flips are off, because '{sided}' belongs to one side of the image.")
+    return Choice(0.5, "Every class appears on both sides of the image, so horizontal flips are safe.")
+
+
+def _choose_flips(dataset: Dataset) -> Choices:
+    choices = {"augment.flip": choose_horizontal_flip(dataset)}
+    images = dataset.survey.input
+    are_photos = (images.channels, images.dtype) == (3, "uint8") and len(dataset.splits["train"]) >= _MIN_PHOTOGRAPHS
+    if choices["augment.flip"].value and not are_photos and _find_one_sided_class(dataset, axis=0) is None:
+        turn = Choice(0.5, "Every class appears at both the top and the bottom, so the images can be turned.")
+        choices |= {"augment.vertical_flip": turn, "augment.transpose": turn}
     return choices
 
 
-def _class_weights(shares: np.ndarray, power: float) -> Choice:
-    weights = np.maximum(shares, _RAREST_SHARE) ** -power
-    return Choice(
-        tuple(float(f"{weight:.2g}") for weight in weights / weights.min()), "rare classes count somewhat more"
-    )
+def _choose_class_weights(shares: np.ndarray, power: float) -> Choice:
+    """Weigh each class by its share (K,) of the training pixels, to the negative `power`."""
+    weights = np.maximum(shares, 1e-4) ** -power
+    rounded = tuple(float(f"{weight:.2g}") for weight in weights / weights.min())
+    return Choice(rounded, "Rare classes count somewhat more in the loss.")
 
 
-def _choose_for_thin_shapes(dataset: Dataset, shares: np.ndarray, context: Context) -> dict[str, Choice]:
-    if (
-        not _are_thin(_widths(dataset) * context.data.scale)
-        or not context.pretrained
-        or "augment.crop" in context.asked
-    ):
-        return {}
-    near = "thin shapes are told by what is near, and many small crops vary more than a few large ones"
-    return {
-        "augment.crop": Choice((64, 64), near),
-        "train.batch": Choice(16, near),
-        "train.lr": Choice(3e-3, "a shallow network bears a high rate"),
-        "train.backbone_lr": Choice(1.0, "thin shapes are far from what the backbone knows"),
-        "train.betas": Choice((0.9, 0.99), "a short run needs a short memory of its gradients"),
-        "train.clip": Choice(1.0, "it guards against spikes once the norms have settled"),
-        "train.settle_norms": Choice(0.5, "a batch's own statistics raise faint contrast, and prediction's do not"),
-        "model.loss.class_weights": _class_weights(shares, 0.1),
-        "model.backbone.out_indices": Choice((0, 1), "two stages already see all of such a crop"),
-    } | ({} if any(key in context.asked for key in ("inference.tile", "inference.stride")) else _NEAR_TILES)
-
-
-def _choose_detail(shares: np.ndarray, context: Context) -> dict[str, Choice]:
-    """`shares` (K,) are the classes' of the training pixels."""
-    width = max(64 if context.on_gpu else 32, min(round_up(len(shares), 16), 256))
+def _choose_for_thin_shapes(setup: TrainingSetup, shares: np.ndarray) -> Choices:
+    """Return the defaults for a short CPU run of a U-Net with a pretrained ResNet on thin shapes."""
+    local = "Thin shapes need little context, and many small crops vary more than a few large ones."
     choices = {
-        "model.neck.width": Choice(width, f"narrow for speed, but enough for {len(shares)} classes"),
-        "model.neck.context": Choice(max(128, 2 * width), "it follows the width"),
+        "augment.crop": Choice((64, 64), local),
+        "train.batch": Choice(16, local),
+        "train.lr": Choice(3e-3, "A shallow network tolerates a high rate."),
+        "train.backbone_lr": Choice(1.0, "Thin shapes differ much from the images that the backbone was trained on."),
+        "train.betas": SHORT_RUN_BETAS,
+        "train.clip": CLIP_SPIKES,
+        "train.settle_norms": Choice(0.5, "Batch statistics raise faint contrast in a way that prediction does not."),
+        "model.loss.class_weights": _choose_class_weights(shares, 0.1),
+        "model.backbone.out_indices": Choice((0, 1), "Two stages already see all of such a small crop."),
     }
-    if context.head != "mask2former":
-        choices["model.loss.class_weights"] = _class_weights(shares, 0.3)
+    if not setup.requests_tiling:
+        choices["inference.overlap"] = Choice(128, "Two stages of the backbone see no further than this.")
     return choices
 
 
-def _choose_for_little_data(dataset: Dataset, context: Context, *, turns: bool) -> dict[str, Choice]:
-    """`turns` says that the images have no up and down."""
+def _choose_for_detail_neck(setup: TrainingSetup, shares: np.ndarray) -> Choices:
+    width = max(64 if setup.budget.on_gpu else 32, min(round_up(len(shares), 16), 256))
+    choices = {
+        "model.neck.width": Choice(width, f"The neck is narrow for speed, but wide enough for {len(shares)} classes."),
+        "model.neck.context": Choice(max(128, 2 * width), "This is twice the neck's width, and at least 128."),
+    }
+    if not HEADS[setup.head].uses_queries:
+        choices["model.loss.class_weights"] = _choose_class_weights(shares, 0.3)
+    return choices
+
+
+def _choose_for_little_data(setup: TrainingSetup, *, can_turn: bool) -> Choices:
+    """Regularise training on the frozen features of few pixels. `can_turn` says that the images have no top."""
     pixels = sum(
-        math.prod(context.data.working_size(record.size)) * (record.region.area / math.prod(record.size))
-        for record in dataset.splits["train"]
+        math.prod(size) * record.region.area / math.prod(record.size)
+        for size, record in zip(setup.working_sizes, setup.dataset.splits["train"], strict=True)
     )
-    if pixels >= _FEW_PIXELS:
+    if pixels >= _LITTLE_DATA_PIXELS:
         return {}
-    little = f"the features of only {pixels / 1e6:.2g} megapixels would soon be learnt by heart"
-    choices = {"model.neck.dropout": Choice(0.5, little)}
-    if context.asked.get("train.optimizer", "adamw") == "adamw":
-        choices["train.weight_decay"] = Choice(0.5, little)
-    if turns and all(context.asked.get(f"augment.{key}", True) for key in ("flip", "vertical_flip", "transpose")):
-        between = "the angles between the quarter turns make more of little data"
-        choices |= {"augment.rotate": Choice(0.8, between), "augment.degrees": Choice((-45.0, 45.0), between)}
+    reason = f"With only {pixels / 1e6:.2g} megapixels of training data, the neck would otherwise overfit."
+    choices = {"model.neck.dropout": Choice(0.5, reason)}
+    if setup.requested.get("train.optimizer", "adamw") == "adamw":
+        choices["train.weight_decay"] = Choice(0.5, reason)
+    if can_turn and all(setup.requested.get(f"augment.{key}", True) for key in ("flip", "vertical_flip", "transpose")):
+        reason = "There is little data, so the images are also rotated by the angles between the quarter turns."
+        choices |= {"augment.rotate": Choice(0.8, reason), "augment.degrees": Choice((-45.0, 45.0), reason)}
     return choices
 
 
-def _paint_classes(labels: Labels, frame: Transform) -> np.ndarray:
-    window = frame.source_window()
-    return labels.crop(window).warp(frame.from_window(window)).class_indices()
+def _paint_classes(labels: Labels, transform: Transform) -> np.ndarray:
+    window = transform.source_window()
+    return labels.crop(window).warp(transform.from_window(window)).class_indices()
 
 
-def choose_settings(dataset: Dataset, context: Context) -> dict[str, Choice]:
-    choices = choose_flips(dataset)
+def choose_settings(draft: Draft, setup: TrainingSetup) -> None:
+    dataset = setup.dataset
+    choices = _choose_flips(dataset)
     pixels = dataset.survey.class_pixels["train"]
     shares = pixels / max(pixels.sum(), 1)
     rarest = int(np.argmin(np.where(pixels > 0, shares, np.inf)))
     if shares[rarest] < 0.05:
-        reason = f"'{dataset.schema.names[rarest]}' has only {100 * shares[rarest]:.2g}% of the pixels"
-        choices["augment.class_centred"] = Choice(0.33, reason)
-    if context.head != "mask2former":
-        choices["model.loss.dice"] = Choice(1.0, "Dice beside cross-entropy keeps small classes from being dropped")
-    if context.head in ("linear", "fpn") and not context.on_gpu:
-        choices["model.loss.reduced"] = Choice(True, "at full resolution, the loss would take much of each step")
-    if context.detailed:
-        choices |= _choose_detail(shares, context)
-    if context.frozen:
-        choices |= _choose_for_little_data(dataset, context, turns="augment.transpose" in choices)
-    if context.head == "unet" and context.backbone == "resnet" and context.scant:
-        choices |= _choose_for_thin_shapes(dataset, shares, context)
-    if context.head in ("unet", "fpn"):
-        reason = "a narrow classifier needs larger steps to become confident"
+        rarity = f"'{dataset.schema.names[rarest]}' has only {100 * shares[rarest]:.2g}% of the pixels"
+        choices["augment.class_centred"] = Choice(0.33, f"{rarity}, so some crops are centred on a class.")
+    if not HEADS[setup.head].uses_queries:
+        choices["model.loss.dice"] = Choice(1.0, "Adding Dice to cross-entropy keeps small classes from being missed.")
+    if setup.head in ("linear", "fpn") and not setup.budget.on_gpu:
+        choices["model.loss.reduced"] = Choice(True, "At full resolution, the loss would take much of each step.")
+    if setup.head in ("unet", "fpn"):
+        reason = "A narrow classifier needs a higher rate to become confident."
         choices["train.rules"] = Choice([{"match": "head.classifier", "lr": 10}], reason)
-    return without_confusing_transforms(choices, dataset, context, _paint_classes)
+    if setup.is_foundation:
+        choices |= _choose_for_detail_neck(setup, shares)
+    if setup.is_frozen:
+        choices |= _choose_for_little_data(setup, can_turn="augment.transpose" in choices)
+    draft.choose(Level.TASK, disable_confusing_transforms(choices, setup, _paint_classes))
+
+    is_short_unet_run = setup.is_short_run and setup.head == "unet" and setup.has_resnet and setup.is_pretrained
+    is_thin = _are_mostly_thin(_get_class_widths(dataset) * setup.data.scale)
+    if is_short_unet_run and is_thin and "augment.crop" not in setup.requested:
+        draft.choose(Level.SPECIAL_CASE, _choose_for_thin_shapes(setup, shares))
+
+
+RULES = TaskRules(choose_scale, choose_model, "unet-plain", choose_settings)

@@ -6,8 +6,11 @@ import tifffile
 from PIL import Image
 
 import anysize
-from anysize.plan import means, model_choice, planner
-from anysize.plan.files import plan_text
+from anysize.io import hub
+from anysize.plan import planner
+from anysize.plan.files import format_plan
+from anysize.plan.request import Request
+from anysize.plan.rules import base
 from anysize.plan.rules.base import ComputeBudget
 from anysize.training import resuming
 from drawn import write_discs
@@ -20,7 +23,7 @@ def data(tmp_path_factory):
 
 
 def plan_for(data, monkeypatch, speed=100, **changes):
-    monkeypatch.setattr(means, "cpu_speed", lambda: speed)
+    monkeypatch.setattr(base, "measure_cpu_speed", lambda: speed)
     return anysize.check(data, set={key.replace("__", "."): value for key, value in changes.items()}).plan
 
 
@@ -62,7 +65,7 @@ def test_hours_unfreeze_the_backbone_and_the_plan_says_that_this_is_unmeasured(d
     [(24, 10, "linear-dinov2-s-detail"), (8, 120, "linear-dinov2-s-detail"), (24, 120, "mask2former-dinov2-b")],
 )
 def test_a_gpu_tunes_a_model_that_suits_its_memory_and_time(data, monkeypatch, gigabytes, minutes, name):
-    monkeypatch.setattr(planner, "measure_means", lambda _: ComputeBudget(True, gigabytes, None, minutes))
+    monkeypatch.setattr(planner, "measure_budget", lambda _: ComputeBudget(True, gigabytes, None, minutes))
     plan = plan_for(data, monkeypatch, train__minutes=minutes)
     assert (plan.model.name, plan.train.cache) == (name, None)
     assert "never measured" in plan.reasons["model.name"]
@@ -81,7 +84,7 @@ def test_each_choice_can_be_overridden(data, monkeypatch):
     [(["timm/resnet18.a1_in1k"], "fpn-resnet18", "timm/resnet18.a1_in1k"), ([], "unet-plain", None)],
 )
 def test_offline_it_says_what_it_falls_back_to(data, monkeypatch, present, name, weights):
-    monkeypatch.setattr(model_choice, "is_reachable", present.__contains__)
+    monkeypatch.setattr(hub, "is_reachable", present.__contains__)
     plan = plan_for(data, monkeypatch)
     assert (plan.model.name, plan.model.pretrained) == (name, weights)
     assert "facebook/dinov2-small" in plan.notes[-1] and name in plan.notes[-1]
@@ -114,18 +117,18 @@ def test_small_images_with_a_narrow_class_are_enlarged_as_far_as_one_view_holds_
 
 
 def test_another_model_on_a_cached_plan_is_not_left_frozen(data, tmp_path, monkeypatch):
-    (tmp_path / "plan.yaml").write_text(plan_text(plan_for(data, monkeypatch)))
+    (tmp_path / "plan.yaml").write_text(format_plan(plan_for(data, monkeypatch)))
     train = anysize.check(tmp_path / "plan.yaml", model="fpn-resnet18").plan.train
     assert train.cache is None and 0 < train.backbone_lr < 1
 
 
 def test_a_cached_plan_follows_a_new_budget_and_never_freezes_random_weights(data, tmp_path, monkeypatch):
     short = plan_for(data, monkeypatch, train__steps=1, train__batch=1)
-    (tmp_path / "plan.yaml").write_text(plan_text(short))
+    (tmp_path / "plan.yaml").write_text(format_plan(short))
     assert anysize.check(tmp_path / "plan.yaml").plan.train == short.train
     longer = anysize.check(tmp_path / "plan.yaml", set={"train.steps": 600})
     assert longer.plan.train.cache.views > 10 * short.train.cache.views
-    resumed = resuming.resumed_plan(short, planner.Request(overrides={"train": {"steps": 600}}))
+    resumed = resuming.resumed_plan(short, Request(overrides={"train": {"steps": 600}}))
     assert resuming.with_views_for_budget(resumed, short, longer.dataset).train.cache == longer.plan.train.cache
     scratch = anysize.check(tmp_path / "plan.yaml", pretrained=False).plan.train
     assert scratch.cache is None and scratch.backbone_lr == 1 and scratch.lr < short.train.lr
@@ -140,7 +143,7 @@ def test_views_that_cannot_cover_the_images_are_noted(data, monkeypatch):
 def test_a_gpu_gets_a_larger_backbone_for_objects(tmp_path, monkeypatch, minutes, name):
     write_boxes(tmp_path)
     assert plan_for(tmp_path, monkeypatch).model.name == "maskrcnn-resnet18"
-    monkeypatch.setattr(planner, "measure_means", lambda _: ComputeBudget(True, 24, None, minutes))
+    monkeypatch.setattr(planner, "measure_budget", lambda _: ComputeBudget(True, 24, None, minutes))
     plan = plan_for(tmp_path, monkeypatch)
     assert plan.model.name == name and "never measured" in plan.reasons["model.name"]
 
@@ -159,6 +162,6 @@ def test_large_objects_get_frozen_features_or_else_every_stage(tmp_path, monkeyp
     write_boxes(tmp_path, size=(400, 500), sides=((40, 56), (240, 300)))
     plan = plan_for(tmp_path, monkeypatch)
     assert plan.model.name == "maskrcnn-dinov2-s-detail" and plan.train.cache is not None
-    monkeypatch.setattr(model_choice, "is_reachable", lambda name: "resnet" in name)
+    monkeypatch.setattr(hub, "is_reachable", lambda name: "resnet" in name)
     plan = plan_for(tmp_path, monkeypatch)
     assert (plan.model.name, len(plan.model.backbone["out_indices"])) == ("maskrcnn-resnet18", 4)

@@ -1,0 +1,185 @@
+"""The `train` and `inference` sections of a plan."""
+
+import math
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from anysize.geometry import Resize, describe
+from anysize.settings import Settings, Share, SizeSetting
+
+Precision = Literal["auto", "fp32", "fp16", "bf16"]
+
+
+class ParameterRule(Settings):
+    """Multipliers on the learning rate and the weight decay of the parameters whose names contain `match`."""
+
+    match: str
+    lr: NonNegativeFloat = 1.0
+    decay: NonNegativeFloat = 1.0
+
+
+class DiscriminatorSettings(Settings):
+    """The discriminators of adversarial training. The loss weights and the learning rate are the published ones."""
+
+    mask_weight: NonNegativeFloat = 0.5
+    box_weight: NonNegativeFloat = 0.025
+    """The weight of each discriminator's loss, in training both the network and the discriminator."""
+    lr: PositiveFloat = 0.2
+    """A multiplier on `train.lr`."""
+    width: Annotated[int, Field(ge=1, le=512)] | None = None
+    """The channels of the first layer. None: a quarter of the head's width."""
+    regions: PositiveInt = 64
+    """The discriminators see at most this many regions of a batch, which bounds their memory."""
+
+
+class CacheSettings(Settings):
+    """A frozen backbone runs once on each of a fixed set of augmented views, and crops are cut from its features."""
+
+    views: Annotated[int, Field(ge=1, le=1_000_000)] = 256
+    size: SizeSetting = (512, 512)
+    """The size of a view, in working pixels. Prediction should use tiles of this size."""
+
+
+class TrainSettings(Settings):
+    minutes: PositiveFloat | None = None
+    steps: PositiveInt | None = None
+    epochs: PositiveFloat | None = None
+    """The budget: at most one of the three. An epoch is as many crops as cover the training images once."""
+    patience: PositiveInt | None = None
+    """The run ends early if this many validations in a row are no better than the same number before them."""
+    start_from: str | None = None
+    """A model folder whose weights are fine-tuned."""
+    batch: PositiveInt = 4
+    accumulate: PositiveInt = 1
+    """A step sums the gradients of this many batches."""
+    optimizer: Literal["adamw", "adam", "sgd"] = "adamw"
+    lr: PositiveFloat = 1e-3
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
+    momentum: Share = 0.9
+    """Only SGD uses the momentum."""
+    weight_decay: NonNegativeFloat = 0.01
+    decay_norms: bool = False
+    decay_biases: bool = False
+    """Whether weight decay applies to normalisation layers, and to other vectors such as biases and layer scales."""
+    backbone_lr: NonNegativeFloat = 1.0
+    """A multiplier on the backbone's rate. 0 freezes it."""
+    cache: CacheSettings | None = None
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """A further multiplier on the rate for each backbone layer below the head."""
+    rules: tuple[ParameterRule, ...] = ()
+    """Further multipliers. A parameter takes the rule with the longest match."""
+    schedule: Literal["poly", "cosine", "step", "constant"] = "poly"
+    power: PositiveFloat = 0.9
+    final_lr: Share = 0.0
+    """The last rate of `poly` and `cosine`, as a share of the first."""
+    milestones: tuple[Share, ...] = ()
+    gamma: Share = 0.1
+    """`step` multiplies the rate by `gamma` at each of these shares of the run."""
+    warmup: Share = 0.03
+    warmup_start: Share = 0.01
+    """The share of the run over which the rate rises linearly, and the share of the rate at which it starts."""
+    clip: PositiveFloat | None = None
+    """The largest gradient norm."""
+    settle_norms: Share | None = None
+    """The share of the run after which BatchNorm's statistics are frozen, as they are in prediction."""
+    adversarial: bool = False
+    """Train Mask R-CNN against a mask and a box discriminator."""
+    discriminators: DiscriminatorSettings = DiscriminatorSettings()
+    precision: Precision = "auto"
+    """`auto` is mixed precision on a GPU (bf16 where it has it) and fp32 elsewhere."""
+    device: str = "auto"
+    devices: Annotated[int, Field(ge=1, le=64)] = 1
+    """The number of processes on this machine. Each has one device and one `batch`. Their gradients are averaged."""
+    nodes: Annotated[int, Field(ge=1, le=1024)] = 1
+    """The number of machines that train together, each with `devices` processes."""
+    sync_norms: bool = True
+    """With several processes, BatchNorm takes its statistics over all their batches."""
+    checkpointing: bool = False
+    """Recompute the backbone's activations in the backward pass: less memory, more time."""
+    seed: NonNegativeInt = 0
+    validate_every: PositiveInt | None = None
+    """The interval in steps. None: as often as a small share of the time allows."""
+    checkpoint_every: PositiveInt | None = None
+    """The interval in steps. None: every two minutes."""
+
+    @property
+    def processes(self) -> int:
+        return self.devices * self.nodes
+
+    @model_validator(mode="after")
+    def _check_one_budget(self) -> Self:
+        if sum(budget is not None for budget in (self.minutes, self.steps, self.epochs)) > 1:
+            raise ValueError("give only one of minutes, steps and epochs")
+        return self
+
+
+_AMOUNT = re.compile(r"(\d+(?:[.,]\d*)?|\.\d+)(e\+?\d{1,2})?\s*(?:([kmgt])(i?))?(?:b|bytes?)?")
+
+
+def _parse_bytes(value: Any) -> Any:
+    if isinstance(value, float) and math.isfinite(value):
+        return int(value)
+    if not isinstance(value, str | bool):
+        return value
+    # A comma before three digits groups thousands; any other is a decimal comma.
+    match = _AMOUNT.fullmatch(re.sub(r"(?<=\d)[,_](?=\d{3}(?!\d))", "", str(value).strip().lower()[:64]))
+    if match is None:
+        raise ValueError("an amount of memory is a number with a unit, such as 2GB, 800MB or 1.5GiB")
+    number, exponent, prefix, binary = match.groups("")
+    unit = (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1) if prefix else 1
+    return round(float(number.replace(",", ".") + exponent) * unit)
+
+
+ByteSetting = Annotated[PositiveInt, BeforeValidator(_parse_bytes)]
+"""Bytes, given as a number or with a unit. GB is 10^9 bytes, and GiB is 2^30."""
+
+
+def format_bytes(count: float) -> str:
+    """Return a number of bytes, rounded up, as text that `ByteSetting` reads."""
+    if count < 1e6:
+        return f"{math.ceil(count)} bytes"
+    return f"{math.ceil(count / 1e6)}MB" if count < 1e9 else f"{math.ceil(count / 1e7) / 100:g}GB"
+
+
+class InferenceSettings(Settings):
+    tile: SizeSetting = (512, 512)
+    """The tile size in working pixels. For a smaller image, the tile is as large as the image."""
+    stride: SizeSetting | None = None
+    """None: it follows from `overlap`, or else is three quarters of the tile."""
+    overlap: NonNegativeInt | None = None
+    """Where no stride is set: tiles overlap by this, or by a quarter if that is less, and shrink to fit the image."""
+    whole: bool = False
+    """Predict in one pass over the whole image, whatever its size."""
+    blend: Literal["smooth", "uniform"] = "smooth"
+    """`uniform` is mmsegmentation's plain average of overlapping tiles."""
+    halo: NonNegativeInt | None = None
+    """The margin of a tile that `smooth` discards where another tile covers it. None: a quarter of the overlap."""
+    align: bool = True
+    """Pad inputs to the network's multiple. It is off for imported models, which were run without it."""
+    pad_multiple: PositiveInt | None = None
+    pad_size: SizeSetting | None = None
+    """Pad the whole working image, right and below, to a multiple or to a minimum size before it is tiled."""
+    tta: bool = False
+    tta_scales: Annotated[tuple[PositiveFloat, ...], Field(min_length=1)] = (0.75, 1.0, 1.25)
+    tta_flip: bool = True
+    tta_resize: Resize | None = None
+    """The rule whose size or limits `tta_scales` multiply. None: `data.resize`."""
+    precision: Precision = "auto"
+    memory: ByteSetting | None = None
+    """A ceiling on the peak of the process, or of the GPU. None: what is free."""
+
+    @model_validator(mode="after")
+    def _check_stride(self) -> Self:
+        if self.stride and (self.stride[0] > self.tile[0] or self.stride[1] > self.tile[1]):
+            raise ValueError(f"a stride of {describe(self.stride)} leaves gaps between tiles of {describe(self.tile)}")
+        return self
