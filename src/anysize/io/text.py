@@ -1,47 +1,83 @@
-"""Text files as people save them: in any usual encoding, and tables with any usual separator."""
+"""Reading text, JSON, YAML and tables as people save them, in any common encoding and with any common separator."""
 
-import codecs
 import csv
 import io
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
 import yaml
 
 from anysize.errors import InputError
-from anysize.io.charsets import decode_legacy
 
 MAX_JSON_BYTES = 1 << 31
 MAX_TEXT_BYTES = 1 << 28
 MAX_YAML_BYTES = 1 << 20
 
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
 _HEADER_CHARACTERS = 1 << 14
+# UTF-16 without a byte order mark is left out, because charset-normalizer sometimes prefers it for plain ASCII.
+_UNICODE = ["utf_8", "utf_16", "utf_32"]
+# On files as short as a class list, charset-normalizer prefers cp932, Big5, GBK and cp1251 to a correct cp1252, and
+# EUC-KR to a correct GB2312. Those encodings must therefore be named by `data.encoding`.
+_CODE_PAGES = ["cp1252", "gb2312"]
+_MAX_MESS = 0.03
+"""How implausible a decoding may look. At charset-normalizer's default, code pages win over valid UTF-8 more often."""
+
+_encoding_context: ContextVar[tuple[str | None, dict[Path, str]] | None] = ContextVar("encoding", default=None)
+
+
+@contextmanager
+def use_encoding(encoding: str | None) -> Iterator[dict[Path, str]]:
+    """Within the block, read text that is not Unicode as `encoding`, or guess its encoding if that is None.
+
+    The yielded dictionary collects the files whose encoding was guessed, each with the guess.
+    """
+    guesses: dict[Path, str] = {}
+    token = _encoding_context.set((encoding, guesses))
+    try:
+        yield guesses
+    finally:
+        _encoding_context.reset(token)
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
-    """With plain line ends, and without the marks that editors put before and after."""
+    """Read a text file of at most `limit` bytes, normalising its line ends and dropping start and end markers."""
     try:
         if not path.is_file():
             raise InputError("there is no such file", "Check the path.", path)
         if path.stat().st_size > limit:
-            raise InputError(
-                f"it is larger than the limit of {limit >> 20:,} MB", "Divide it into several files.", path
-            )
+            raise InputError(f"it is larger than the limit of {limit >> 20:,} MB", "Split it into several files.", path)
         data = path.read_bytes()
     except OSError as error:
         raise InputError(f"it cannot be read ({error.strerror})", "Check the path.", path) from error
-    unmarked = "utf-16-le" if data[1:4:2] == b"\0\0" else "utf-16-be" if data[:4:2] == b"\0\0" else "utf-8"
+    return _decode(data, path).strip("\ufeff\x1a\0").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _decode(data: bytes, path: Path) -> str:
+    encoding, guesses = _encoding_context.get() or (None, {})
+    candidates = _UNICODE if encoding else _UNICODE + _CODE_PAGES
+    match = charset_normalizer.from_bytes(data, cp_isolation=candidates, threshold=_MAX_MESS).best()
+    if match is not None:
+        if match.encoding not in _UNICODE:
+            guesses[path] = match.encoding
+        return str(match)
+    if encoding is None:
+        remedy = "Save it as UTF-8, or name its encoding, as in --set data.encoding=cp1252."
+        raise InputError("it is not Unicode text, and its encoding cannot be guessed", remedy, path)
     try:
-        text = data.decode(next((name for mark, name in _MARKS.items() if data.startswith(mark)), unmarked))
-    except UnicodeDecodeError:
-        text = decode_legacy(data.removeprefix(codecs.BOM_UTF8), path)
-    return text.strip("\ufeff\x1a\0").replace("\r\n", "\n").replace("\r", "\n")
+        return data.decode(encoding, "replace")
+    except (LookupError, ValueError) as error:
+        cause = f"data.encoding: '{encoding}' is no text encoding"
+        raise InputError(cause, "Give one such as gbk or cp1251.") from error
 
 
 def parse_json(text: str, path: Path) -> Any:
+    """Parse the text of the JSON file `path`. Strings may contain control characters."""
     try:
         return json.loads(text, strict=False)
     except RecursionError as error:
@@ -51,30 +87,30 @@ def parse_json(text: str, path: Path) -> Any:
 
 
 def read_yaml(path: Path) -> Any:
-    """Every value stays text, so that a class may be called `no` or `007`."""
-    # Editors indent with tabs, and web pages are copied with no-break spaces; YAML takes neither.
+    """Read a YAML file. Every value stays a string, so that a class may be called `no` or `007`."""
+    # Editors indent with tabs, and text copied from web pages has no-break spaces. YAML accepts neither.
     text = read_text(path, MAX_YAML_BYTES).replace("\u00a0", " ").expandtabs(4)
     try:
         return yaml.load(text, yaml.BaseLoader)
     except RecursionError as error:
-        raise InputError("its YAML is nested too deeply", "Write it more plainly.", path) from error
+        raise InputError("its YAML is nested too deeply", "Simplify it.", path) from error
     except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"its YAML is damaged ({' '.join(str(error).split())})", "Mend that line.", path) from error
+        raise InputError(f"its YAML is damaged ({' '.join(str(error).split())})", "Fix that line.", path) from error
 
 
 def parse_rows(text: str, path: Path) -> list[list[str]]:
-    """The trimmed cells of a table, by the separator that gives its header the most words."""
+    """Split a table into rows of stripped cells, at the separator that yields the most column names."""
 
-    def rows(part: str, separator: str) -> list[list[str]]:
+    def split(part: str, separator: str) -> list[list[str]]:
         reader = csv.reader(io.StringIO(part), delimiter=separator, skipinitialspace=True)
         return [[cell.strip().strip("\ufeff") for cell in row] for row in reader]
 
-    def words(separator: str) -> int:
-        cells = (cell for row in rows(text[:_HEADER_CHARACTERS], separator) for cell in row)
+    def count_names(separator: str) -> int:
+        cells = (cell for row in split(text[:_HEADER_CHARACTERS], separator) for cell in row)
         return sum(bool(re.fullmatch(r"[A-Za-z_]+", cell)) for cell in cells)
 
     csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_BYTES))
     try:
-        return rows(text, max(",;\t|", key=words))
+        return split(text, max(",;\t|", key=count_names))
     except csv.Error as error:
         raise InputError(f"its table is damaged ({error})", "Export it again.", path) from error
