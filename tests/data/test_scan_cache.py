@@ -62,8 +62,8 @@ def test_annotated_images_are_not_decoded_or_measured_again(tmp_path, read, monk
 
     first = surveyed(10)
     with monkeypatch.context() as patched:
-        patched.setattr("anysize.data.annotated.images.open_stored", None)
-        patched.setattr("anysize.data.annotated.shapes.fill", None)
+        patched.setattr("anysize.data.survey.open_stored", None)
+        patched.setattr("anysize.formats.shapes._fill", None)
         second = annotating.opened(tmp_path / "data", task)
     assert (second.splits, second.findings, second.survey.input) == (first.splits, first.findings, first.survey.input)
     np.testing.assert_equal(second.survey.class_pixels, first.survey.class_pixels)
