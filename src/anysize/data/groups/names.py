@@ -53,7 +53,7 @@ _NUMBERED_CATEGORIES = "class|cls|category|label|type|grade|defect|batch|part|fo
 _CATEGORY = re.compile(
     rf"({_NUMBERED_CATEGORIES}|cat|images|train|data|extra|new|old|orig(inal)?|aug(mented)?|synthetic|real|other|empty"
     r"|good|bad|ok|nok|ng|defective|(ab)?normal|healthy|diseased|benign|malignant|pos(itive)?|neg(ative)?|with(out)?"
-    r"|crack|scratch|dent|hole|stain|easy|hard|small|large)s?\d*"
+    r"|crack|scratch|dent|hole|stain|easy|hard|small|candidates)s?\d*"
 )
 
 
@@ -188,24 +188,26 @@ def group_by_names(
         before = words[members[0]][max(depth - 2, 0) : depth]
         named = [word for word in branches if _is_identifier(word, before)]
         if len(named) > 1 and not _are_sorted_by_class([branches[word] for word in named], classes):
-            large = [branches[word] for word in named if has_several_images(branches[word])]
-            are_distinct = len(large) > 1 and look_distinct(large)
+            candidates = [branches[word] for word in named if has_several_images(branches[word])]
+            are_distinct = len(candidates) > 1 and look_distinct(candidates)
             for word in named:
                 branch = branches.pop(word)
                 is_explicit = word.endswith("/") or has_position[branch[0]] or names_a_source("_".join([*before, word]))
                 add_group(branch, depth + 1, are_distinct or is_explicit)
-        large = [branch for branch in branches.values() if has_several_images(branch)]
+        candidates = [branch for branch in branches.values() if has_several_images(branch)]
         categories = [word for word in branches if _CATEGORY.fullmatch(word.rstrip("/"))]
-        are_categories = 2 * len(categories) >= len(branches) or (len(large) < _MANY_GROUPS and bool(categories))
-        if len(large) > 1 and not are_categories and not _are_sorted_by_class(large, classes):
-            is_certain = look_distinct(large)
-            are_many = len(large) >= _MANY_GROUPS and 4 * max(map(len, large)) <= len(members)
-            are_folders = len(large) >= _MANY_FOLDERS and all(word[0] != "@" and word[-1] == "/" for word in branches)
+        are_categories = 2 * len(categories) >= len(branches) or (len(candidates) < _MANY_GROUPS and bool(categories))
+        if len(candidates) > 1 and not are_categories and not _are_sorted_by_class(candidates, classes):
+            is_certain = look_distinct(candidates)
+            are_many = len(candidates) >= _MANY_GROUPS and 4 * max(map(len, candidates)) <= len(members)
+            are_folders = len(candidates) >= _MANY_FOLDERS and all(
+                word[0] != "@" and word[-1] == "/" for word in branches
+            )
             if is_certain or are_many or are_folders:
-                for branch in large:
+                for branch in candidates:
                     add_group(branch, depth + 1, is_certain)
                 continue
-        pending += [(branch, depth + 1) for branch in large]
+        pending += [(branch, depth + 1) for branch in candidates]
     return groups
 
 
