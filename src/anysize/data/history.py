@@ -38,11 +38,13 @@ def image_digest(image: Raster) -> str:
 
 
 def image_digests(records: Sequence[Record]) -> list[str]:
-    """Return the digest of each record's whole image."""
-    paths = [record.image for record in records]
-    return cached_digests(
+    """Return the digest of each record's whole image. Only the images whose records have no digest are read."""
+    paths = [record.image for record in records if record.digest is None]
+    digests = cached_digests(
         paths, lambda path: [path], lambda path: image_digest(open_raster(path)), "", "Identifying images"
     )
+    by_path = dict(zip(paths, digests, strict=True))
+    return [record.digest or by_path[record.image] for record in records]
 
 
 def cached_digests(

@@ -9,10 +9,10 @@ from typing import Protocol, TypeVar
 import cv2
 import numpy as np
 
-from anysize.data.annotated.pieces import pieces_of
 from anysize.data.dataset import Dataset, Record
 from anysize.errors import InputError
 from anysize.findings import Finding, count
+from anysize.formats.rle import connected_components
 from anysize.geometry import Window
 from anysize.io.conform import conform, with_bands
 from anysize.io.scan_cache import Facts
@@ -210,7 +210,7 @@ def measure_object_sizes(dataset: Dataset) -> tuple[np.ndarray, int]:
     for record in records:
         if example.semantic is not None:
             indices = dataset.open(record)[1].crop(centre_window(record.region, _MAX_MEASURED_SIDE)).class_indices()
-            for index, components in pieces_of(ArrayRaster(indices), IGNORE, record.labels).items():
+            for index, components in connected_components(ArrayRaster(indices), IGNORE, record.labels).items():
                 if index != dataset.schema.background:
                     areas.extend(component.area for component in components)
         elif example.keypoints is not None:

@@ -133,7 +133,7 @@ def _find_shared_sources(
 def _strip_split_folders(name: str) -> str:
     """Remove from a path the folder that names the split, all folders above it, and folders such as `images`."""
     *folders, file = name.split("/")
-    kept = []
+    kept: list[str] = []
     for folder in folders:
         info = parse_folders((folder,))
         if info.split:
