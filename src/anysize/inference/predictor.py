@@ -50,7 +50,6 @@ class Predictor:
         processes: int = 1,
     ) -> None:
         self.plan, self.method, self.network, self.device = plan, plan.bound_task().method, network, device
-        self.task = plan.bound_task()
         self._dtype = DTYPES[pick_precision(plan.inference.precision, device)]
         self._input_size = partial(network.input_size, aligned=plan.inference.align)
         self._layout = TileLayout(plan, network.spec.multiple if plan.inference.align else 1)
