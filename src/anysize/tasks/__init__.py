@@ -14,7 +14,7 @@ from anysize.metrics.base import Scorer
 from anysize.metrics.instance import InstanceScorer
 from anysize.metrics.keypoints import KeypointScorer
 from anysize.metrics.semantic import SemanticScorer
-from anysize.structures import Labels, Schema
+from anysize.structures import Schema
 from anysize.tasks import instance, keypoints, semantic
 from anysize.tasks.writer import Outputs, Writer
 
@@ -47,9 +47,6 @@ class Task:
 
     def writer(self, schema: Schema, outputs: Outputs) -> Writer:
         return self.writer_class(schema, self.settings, outputs)
-
-    def select(self, labels: Labels) -> Labels:
-        return labels
 
 
 TASKS = {
