@@ -13,10 +13,12 @@ from rasterio.warp import transform
 from anysize.data.dataset import Record
 from anysize.data.groups.footprints import find_footprints
 from anysize.data.groups.grouping import group_images
-from anysize.data.masks.survey import Entry, held_out
 from anysize.data.statistics import ImageStatistics
+from anysize.data.survey import SurveyedImage
+from anysize.data.validation_split import make_holdout
 from anysize.formats.settings import DataSettings
 from anysize.geometry import Window
+from anysize.io.source import ImageRef
 from anysize.structures.raster import ArrayRaster, Georeference
 from fixtures_data import picture
 
@@ -27,11 +29,11 @@ def entry(name, pixels=None, classes=(0, 1), corner=None):
     place = corner and Georeference("map", (1, 0, corner[1], 0, -1, -corner[0]))
     look = ImageStatistics.at(ArrayRaster(picture(name, SIZE) if pixels is None else pixels, place), 1 << 20)
     anchors = {label: np.array([[16, 16]]) for label in classes}
-    return Entry(Record(name, Path(name), Path(name), SIZE, Window.of(SIZE), anchors), look, None, False, None)
+    return SurveyedImage(Record(name, ImageRef(Path(name)), Path(name), SIZE, Window.of(SIZE), anchors), look)
 
 
 def split(entries, known=None, **settings):
-    sides = held_out(entries, None, DataSettings(**settings), known or {})[:2]
+    sides = make_holdout(entries, None, DataSettings(**settings), known or {})[:2]
     return {item.record.name: side for side, items in zip(("train", "val"), sides, strict=True) for item in items}
 
 
