@@ -91,7 +91,7 @@ def select_labels(files: Sequence[AnnotationFile], task: str, log: FindingLog) -
     if not by_path:
         path, name = missing[0]
         cause = f"none of the images that it names is found, such as '{name}'"
-        raise InputError(cause, "Put them in its folder, or name theirs with --set data.images=FOLDER.", path)
+        raise InputError(cause, "Put them in its folder, or name their folder with --set data.images=FOLDER.", path)
     by_path = {path: _prefer_corrections(candidates, log) for path, candidates in by_path.items()}
     for path, candidates in by_path.items():
         unlabelled = sum(image.labels.is_unlabelled for image in candidates)

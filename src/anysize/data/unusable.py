@@ -231,7 +231,7 @@ class UnusableFiles:
         names = {parse_folders(self._folders(path)).rest for path in self._used}
         images = defaultdict(list)
         for path in self._unused_images:
-            # A folder below the split's own, such as that of a city, may be named differently in each split.
+            # A folder below that of the split, such as that of a city, may be named differently in each split.
             is_in_split_folder = any(canonical_split(folder) in ("train", "val") for folder in self._folders(path))
             if parse_folders(self._folders(path)).rest in names or (
                 is_in_split_folder and self._found.keys() != {"test"}

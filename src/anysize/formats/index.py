@@ -18,7 +18,7 @@ from anysize.io.earlier_outputs import EditedOutput, find_earlier_outputs, is_ed
 from anysize.io.memory import ByteCache
 from anysize.io.open import is_image, list_files
 from anysize.io.output_record import OVERLAY_ENDING, SCORES_ENDING, input_digest
-from anysize.io.text import MAX_JSON_BYTES, parse_json, parse_rows, read_text
+from anysize.io.text import MAX_JSON_BYTES, MAX_TEXT_BYTES, parse_json, parse_rows, read_text
 from anysize.progress import track
 
 T = TypeVar("T")
@@ -177,7 +177,9 @@ class FileIndex:
                 continue
             if content is not None:
                 self.claimed.add(path)
+                self._texts.drop(path)
                 yield path, content
+                content.clear()  # A parsed file can take gigabytes, so it must go before the next one is parsed.
 
     def claim_json(self, key: str, recognise: Callable[[Any], bool]) -> Iterator[tuple[Path, Any]]:
         """Yield the JSON files whose content is recognised. To save time, a file is parsed only if it holds `key`."""
@@ -200,9 +202,8 @@ class FileIndex:
         return self._claim(TABLE_SUFFIXES, parse)
 
     def _read_text(self, path: Path) -> str:
-        if path.suffix.lower() not in JSON_SUFFIXES:
-            return self._texts.get(path, lambda: read_text(path))
-        return self._texts.get(path, lambda: read_text(path, MAX_JSON_BYTES))
+        limit = MAX_JSON_BYTES if path.suffix.lower() in JSON_SUFFIXES else MAX_TEXT_BYTES
+        return self._texts.get(path, lambda: read_text(path, limit))
 
     @cached_property
     def finder(self) -> ImageFinder:
