@@ -8,7 +8,6 @@ from pathlib import Path
 from anysize.data.builder import DatasetBuilder
 from anysize.data.dataset import Dataset
 from anysize.data.history import ImageHistory
-from anysize.data.validation_split import EARLIER
 from anysize.errors import InputError, suggest
 from anysize.findings import Finding
 from anysize.formats.annotations import AnnotationFile, FindingLog
@@ -17,7 +16,7 @@ from anysize.formats.index import ANNOTATION_SUFFIXES, USE_PREDICTIONS, FileInde
 from anysize.formats.mask_layout import NoMasksError
 from anysize.formats.settings import DataSettings
 from anysize.formats.table import describe_annotation_formats, format_names, read_annotation_files, read_files
-from anysize.io.charsets import legacy_encoding
+from anysize.io.text import use_encoding
 from anysize.structures import InputSpec, Schema
 
 _Found = tuple[FileIndex, list[AnnotationFile]]
@@ -36,19 +35,11 @@ def open_dataset(
     No image that `history` has trained on is used for validation. `sides` gives `train` or `val` by image name, for
     images whose pixels were edited since.
     """
-    if history is None:
-        history, sides = EARLIER.get()
     return _open(settings, task, lambda found: DatasetBuilder(*found, None).build_for_training(history, sides))
 
 
 def open_for_evaluation(
-    settings: DataSettings,
-    schema: Schema,
-    input: InputSpec,
-    split: str | None,
-    *,
-    trained_on: str | None = None,
-    task: str = "semantic",
+    settings: DataSettings, schema: Schema, input: InputSpec, split: str | None, *, task: str = "semantic"
 ) -> Dataset:
     """Open one split as a model sees it: its labels are read by `schema`, and its images are conformed to `input`."""
     task = "keypoints" if schema.keypoints else task
@@ -68,7 +59,7 @@ def _open(settings: DataSettings, task: str | None, build: Callable[[_Found], Da
     predicted: list[AnnotationFile] = []
     attempts = [_read_masks, _read_annotations] if task == "semantic" else [_read_annotations, _read_masks]
     errors: list[InputError] = []
-    with legacy_encoding(settings.encoding) as guessed:
+    with use_encoding(settings.encoding) as guessed:
         for attempt in (*attempts, _read_only_predictions):
             try:
                 if (found := attempt(index, predicted)) is None:

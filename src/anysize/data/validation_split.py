@@ -1,8 +1,6 @@
 """Choosing the training and validation images, also for weights that have seen some of the data before."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -24,18 +22,6 @@ _ALL_TRAINED = (
     "The starting weights were trained on every image that could be used for validation, so the validation scores "
     "are too high. Add labelled images that the model has not seen."
 )
-
-
-EARLIER: ContextVar[tuple] = ContextVar("earlier", default=(None, None))
-
-
-@contextmanager
-def keeping_sides(history: ImageHistory | None, sides: Mapping[str, str] | None = None) -> Iterator[None]:
-    token = EARLIER.set((history, sides))
-    try:
-        yield
-    finally:
-        EARLIER.reset(token)
 
 
 def choose_validation(

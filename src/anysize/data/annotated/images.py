@@ -1,1 +1,0 @@
-from anysize.io.open import open_stored as open_stored  # MOVED

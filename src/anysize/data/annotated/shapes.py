@@ -1,3 +1,0 @@
-from anysize.formats.shapes import _fill
-
-fill = _fill  # MOVED

@@ -1,1 +1,0 @@
-"""Dataset layouts, a file each."""
