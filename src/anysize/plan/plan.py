@@ -15,7 +15,7 @@ from anysize.plan.keys import flatten_keys
 from anysize.plan.settings import InferenceSettings, TrainSettings
 from anysize.settings import Settings
 from anysize.structures import InputSpec, Schema
-from anysize.tasks import task_named
+from anysize.tasks import get_task
 from anysize.tasks.base import Task
 
 FORMAT_VERSION = 2
@@ -71,7 +71,7 @@ class Plan(Settings):
 
     def bound_task(self) -> Task:
         """Return the plan's task, configured by the section that has the task's name."""
-        return task_named(self.task, getattr(self, self.task, None))
+        return get_task(self.task, getattr(self, self.task, None))
 
     @model_validator(mode="after")
     def _check_task_sections(self) -> Self:

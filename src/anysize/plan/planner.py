@@ -34,7 +34,7 @@ def make_plan(request: Request, dataset: Dataset) -> Plan:
     general.choose_crop_and_batch(draft, setup)
     general.choose_inference(draft, setup)
     foundation.choose_cache(draft, setup)
-    general.choose_duration(draft)
+    general.choose_duration(draft, setup)
     return _assemble_plan(draft, request, setup, notes)
 
 

@@ -13,7 +13,7 @@ from anysize.plan.keys import BUDGETS, check_keys, merge_settings, validate_sett
 from anysize.plan.plan import Plan
 from anysize.plan.settings import TrainSettings
 from anysize.structures import Schema
-from anysize.tasks import task_named
+from anysize.tasks import get_task
 
 _DERIVED_KEYS = ("labels", "automatic", "reasons", "notes", "format_version")
 _FREEZING_KEYS = ("cache", "backbone_lr", "optimizer", "lr", "betas", "weight_decay", "layer_decay", "rules", "clip")
@@ -52,7 +52,7 @@ class Request:
         if self.model is not None:
             parse_model_name(self.model)
         if self.task is not None:
-            task_named(self.task)
+            get_task(self.task)
         pick_device(self.train_settings().device)
 
     @property

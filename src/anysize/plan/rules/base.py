@@ -17,7 +17,7 @@ from anysize.plan.hardware import measure_cpu_speed, pick_device
 from anysize.plan.keys import BUDGETS, Section, flatten_keys, merge_settings, nest_keys, validate_settings
 from anysize.plan.settings import TrainSettings
 
-DEFAULT_MINUTES = 10.0
+_DEFAULT_MINUTES = 10.0
 _TWO_CORES_GFLOPS = 120
 
 
@@ -136,7 +136,7 @@ def measure_budget(train: TrainSettings) -> ComputeBudget:
     """Measure the hardware. For a budget in steps or epochs nothing is timed, so that such a run is repeatable."""
     device = pick_device(train.device)
     on_gpu = device.type != "cpu"
-    minutes = None if train.steps or train.epochs else train.minutes or DEFAULT_MINUTES
+    minutes = None if train.steps or train.epochs else train.minutes or _DEFAULT_MINUTES
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
     else:

@@ -15,18 +15,10 @@ from anysize.models.network import build_network, fill_defaults
 from anysize.models.parts import FeatureSpec
 from anysize.models.registry import BACKBONES, HEADS, list_heads, parse_model_name
 from anysize.models.settings import ModelSettings
-from anysize.plan.keys import merge_settings, validate_settings
+from anysize.plan.keys import BUDGETS, merge_settings, validate_settings
 from anysize.plan.request import Request
-from anysize.plan.rules.base import (
-    DEFAULT_MINUTES,
-    Choice,
-    Choices,
-    ComputeBudget,
-    Draft,
-    Level,
-    TaskRules,
-    TrainingSetup,
-)
+from anysize.plan.rules.base import Choice, Choices, ComputeBudget, Draft, Level, TaskRules, TrainingSetup
+from anysize.tasks import get_task
 
 UNMEASURED = "This follows the literature and was never measured with anysize."
 SLOWER_BACKBONE = "Pretrained weights need smaller updates than the new head."
@@ -172,7 +164,7 @@ def choose_crop_and_batch(draft: Draft, setup: TrainingSetup) -> None:
 
 def _build_feature_spec(model: ModelSettings, dataset: Dataset) -> FeatureSpec:
     """Build the network, which also finds options that do not go together. The meta device needs no memory."""
-    channels = dataset.survey.input.channels, len(dataset.schema.classes)
+    channels = dataset.survey.input.channels, get_task(dataset.task).method.channels(dataset.schema)
     try:
         with torch.device("meta"):
             return build_network(model, *channels).spec
@@ -204,11 +196,11 @@ def _choose_tiles(setup: TrainingSetup, crop: Size) -> Choices:
     }
 
 
-def choose_duration(draft: Draft) -> None:
+def choose_duration(draft: Draft, setup: TrainingSetup) -> None:
     """Limit a run that was given no budget."""
-    if all(draft.get_level(f"train.{name}") is Level.UNSET for name in ("minutes", "steps", "epochs")):
+    if all(draft.get_level(f"train.{name}") is Level.UNSET for name in BUDGETS):
         choices = {
-            "train.minutes": Choice(DEFAULT_MINUTES, "This is the limit without --minutes, --steps or --epochs."),
+            "train.minutes": Choice(setup.budget.minutes, "Without --minutes, --steps or --epochs, this is the limit."),
             "train.patience": Choice(5, "The run ends early if the validation score stops improving."),
         }
         draft.choose(Level.GENERAL, choices, required=True)

@@ -278,7 +278,7 @@ def _choose_for_short_run(objects: ObjectStatistics, objects_per_crop: float) ->
         "model.head.mask_weight": Choice(12.0, "Boxes are learnt quickly, so a short run concentrates on the masks."),
         "train.clip": Choice(10.0, _CLIP_OUTLIERS),
         "train.betas": SHORT_RUN_BETAS,
-        "train.settle_norms": Choice(0.7, "The statistics of two crops are noisy, unlike those used in prediction."),
+        "train.settle_norms": Choice(0.7, "The statistics of a small batch are noisy, so BatchNorm is then frozen."),
     }
     if (length := objects.long_side(95)) <= _THREE_STAGE_RECEPTIVE_FIELD:
         reason = f"Three stages see objects of {length:.0f} pixels whole, and the fourth would take a third of a step."

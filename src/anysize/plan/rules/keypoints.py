@@ -190,7 +190,7 @@ def choose_settings(draft: Draft, setup: TrainingSetup) -> None:
     if "bias" in setup.model.head:
         choices["model.head.bias"] = Choice(-5.0, "The heatmaps start near zero, as nearly all target pixels are.")
     if setup.family == "conv":
-        choices["train.lr"] = Choice(2e-3, "Locating points differs much from pretraining, so a high rate works best.")
+        choices["train.lr"] = Choice(2e-3, "Locating points differs much from pretraining, so the rate is high.")
     paint = partial(_paint_classes, len(dataset.schema.classes))
     draft.choose(Level.TASK, disable_confusing_transforms(choices, setup, paint, names.mirrored_channels()))
     draft.choose(Level.SPECIAL_CASE, _choose_for_small_objects(setup, points))

@@ -114,7 +114,7 @@ def _choose_for_thin_shapes(setup: TrainingSetup, shares: np.ndarray) -> Choices
         "train.backbone_lr": Choice(1.0, "Thin shapes differ much from the images that the backbone was trained on."),
         "train.betas": SHORT_RUN_BETAS,
         "train.clip": CLIP_SPIKES,
-        "train.settle_norms": Choice(0.5, "Batch statistics raise faint contrast in a way that prediction does not."),
+        "train.settle_norms": Choice(0.5, "Batch statistics exaggerate faint contrast, so BatchNorm is then frozen."),
         "model.loss.class_weights": _choose_class_weights(shares, 0.1),
         "model.backbone.out_indices": Choice((0, 1), "Two stages already see all of such a small crop."),
     }
