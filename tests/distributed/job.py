@@ -8,9 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import anysize
+from anysize.distributed.launch import join_job
 from anysize.inference.runner import Runner
 from anysize.training.loop import Trainer
 from anysize.training.run import read_checkpoint
@@ -91,5 +93,18 @@ try:
     model.evaluate(data / "absent")
 except anysize.InputError as error:
     told["error"] = str(error)
+
+# Gloo stands in for NCCL, whose group must be aborted if a rank fails, and only then.
+new_group, told["aborts"] = dist.new_group, []
+dist.new_group = lambda backend, timeout: new_group(backend="gloo", timeout=timeout)
+dist.is_nccl_available = lambda: True
+dist.ProcessGroup.abort = lambda _: told["aborts"].append(fails)
+for fails in (False, True):
+    with suppress(anysize.InputError), join_job(None, None, print) as world:
+        world.tensor_group(torch.device("cuda"))
+        world.barrier()
+        if fails and rank == 1:
+            raise anysize.InputError("rank 1 has a problem")
+
 told["alone"] = len(model.predict_files(data / f"adversarial-inputs/{rank}.png", out / f"alone{rank}"))
 (out / f"{rank}.json").write_text(json.dumps(told))

@@ -66,7 +66,7 @@ def job(data, start, tmp_path_factory):
     options = ["--nproc-per-node", 2, "--master-addr", address, "--master-port", port]
     process = start("torch.distributed.run", *options, Path(__file__).with_name("job.py"), data, out)
     said = process.communicate(timeout=PATIENCE)[1]
-    assert process.returncode == 0, said[-6000:]
+    assert process.returncode == 0 and "find_unused_parameters" not in said, said[-6000:]
     return out, [json.loads((out / f"{rank}.json").read_text()) for rank in range(2)]
 
 
@@ -122,6 +122,10 @@ def test_an_error_in_another_rank_saves_the_run_and_is_raised_in_both(job):
     out, told = job
     assert told[0]["failure"] == told[1]["failure"] == "rank 1 has a problem. Solve it." and told[0]["failed at"] == 3
     assert_same_run(out / "semantic/run", out / "failed")
+
+
+def test_a_wait_on_gpus_is_aborted_only_when_a_rank_fails(job):
+    assert [told["aborts"] for told in job[1]] == [[True], [True]]
 
 
 @pytest.mark.parametrize("name", ["accumulated", "minutes", "cached"])

@@ -24,6 +24,7 @@ _STEP_TIMEOUT = timedelta(minutes=30)
 _LONG_TIMEOUT = timedelta(days=7)
 """The longest wait elsewhere, as while rank 0 reads the data or another rank predicts a very large image."""
 _UNUSED_TAG = 1
+_GOODBYE_TAG = 2
 
 
 class World:
@@ -37,8 +38,8 @@ class World:
         self.rank, self.size, self.is_main = self.info.rank, self.info.size, self.info.rank == 0
         self._store = store
         self._rounds = count()
-        self._closed = threading.Event()
         self._nccl_group: Any = None
+        self._nccl_watcher = threading.Thread(target=self._abort_nccl_on_failure, daemon=True)
         if self.size > 1:
             self._long_group: Any = dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT)
             self._step_group: Any = dist.new_group(backend="gloo", timeout=_STEP_TIMEOUT)
@@ -88,7 +89,8 @@ class World:
         counter = f"claimed/{next(self._rounds)}"
         index = self.rank  # The first item is fixed, so that every rank takes part however quick the others are.
         while index < len(items):
-            self._raise_if_failed()
+            if self.size > 1 and self._store.check([ERROR_KEY]):
+                raise dist.DistError("another rank has failed")
             yield items[index]
             index = index + 1 if self.size == 1 else self.size + self._store.add(counter, 1) - 1
 
@@ -122,21 +124,22 @@ class World:
             return self._step_group
         if self._nccl_group is None:
             self._nccl_group = dist.new_group(backend="nccl", timeout=_STEP_TIMEOUT)
-            threading.Thread(target=self._abort_nccl_on_failure, daemon=True).start()
+            self._nccl_watcher.start()
         return self._nccl_group
 
     def close(self, *, failed: bool) -> None:
         """Destroy the process groups. If the job has `failed`, the other ranks' collectives raise at once."""
-        self._closed.set()
+        if failed:
+            self._disconnect(self._long_group)
+            self._disconnect(self._step_group)
         if self._nccl_group is not None:
-            if failed:
-                self._nccl_group.abort()
             with suppress(RuntimeError):
+                if not failed:
+                    dist.send(torch.zeros(1), (self.rank - 1) % self.size, self._long_group, _GOODBYE_TAG)
+                self._nccl_watcher.join()
                 dist.destroy_process_group(self._nccl_group)
-        for group in (self._long_group, self._step_group):
-            if failed:
-                self._disconnect(group)
-            dist.destroy_process_group(group)
+        dist.destroy_process_group(self._long_group)
+        dist.destroy_process_group(self._step_group)
 
     def _disconnect(self, group: Any) -> None:
         # A destroyed gloo group keeps its sockets open while a traceback or a model still refers to it. But gloo
@@ -147,17 +150,14 @@ class World:
                     receiving = dist.irecv(torch.zeros(1), peer, group, _UNUSED_TAG)
                     receiving.wait(timedelta(milliseconds=1))  # type: ignore[union-attr]
 
-    def _raise_if_failed(self) -> None:
-        if self.size > 1 and self._store.check([ERROR_KEY]):
-            raise dist.DistError("another rank has failed")
-
     def _abort_nccl_on_failure(self) -> None:
-        """Unlike gloo, NCCL does not notice that a peer has left, and would wait until its timeout.
+        """Wait for the message that the next rank sends in `close`, and abort NCCL if the connection breaks first.
 
-        The aborted step is never applied, because the losses are exchanged over gloo first, and that raises.
+        Unlike gloo, NCCL does not notice that a peer has died, and would wait until its timeout.
+        An aborted step is never applied, because its losses are exchanged over gloo first, and that raises.
         """
         try:
-            while not self._closed.wait(1):
-                self._raise_if_failed()
+            goodbye: Any = dist.irecv(torch.zeros(1), (self.rank + 1) % self.size, self._long_group, _GOODBYE_TAG)
+            goodbye.wait(timedelta(days=3650))
         except RuntimeError:
             self._nccl_group.abort()

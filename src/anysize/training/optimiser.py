@@ -85,6 +85,8 @@ class _LossModule(nn.Module):
         # A batch with no object may give constant losses. This parameter, which is never updated, is part of every
         # loss. So the backward pass always runs, and this rank takes part in averaging the gradients.
         self.zero = nn.Parameter(torch.zeros((), device=device))
+        # Which parameters a batch uses is not known in advance, and DistributedDataParallel warns if it uses all.
+        self.unused = nn.Parameter(torch.zeros((), device=device))
 
     def forward(self, compute_losses: LossFunction) -> dict[str, Tensor]:
         return {name: loss.float() + self.zero for name, loss in compute_losses().items()}
