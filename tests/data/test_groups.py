@@ -13,9 +13,9 @@ from rasterio.warp import transform
 from anysize.data.dataset import Record
 from anysize.data.groups.footprints import find_footprints
 from anysize.data.groups.grouping import group_images
+from anysize.data.splits import make_holdout
 from anysize.data.statistics import ImageStatistics
 from anysize.data.survey import SurveyedImage
-from anysize.data.validation_split import make_holdout
 from anysize.formats.settings import DataSettings
 from anysize.geometry import Window
 from anysize.io.source import ImageRef

@@ -13,11 +13,10 @@ from anysize.data.groups.leaks import find_leaks
 from anysize.data.history import ImageHistory
 from anysize.data.mask_reader import MaskReader
 from anysize.data.selection import LabelledImage, choose_task, is_useful, list_masked_images, select_labels
-from anysize.data.splits import split_to_score, with_training_split
+from anysize.data.splits import choose_validation, split_to_score, with_training_split
 from anysize.data.statistics import check_convertible, choose_input, describe_conversions, fit_normalisation
 from anysize.data.survey import LabelReader, SurveyedImage, total_counts
 from anysize.data.unusable import UnusableFiles
-from anysize.data.validation_split import choose_validation
 from anysize.errors import InputError
 from anysize.findings import Finding, left_out, some
 from anysize.formats.annotations import AnnotationFile

@@ -1,17 +1,34 @@
-"""Which of the splits on disk is trained on, and which is scored."""
+"""Choosing which images are trained on, which validate a run, and which `evaluate` scores."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
 
+import numpy as np
+
 from anysize.data.dataset import Dataset, Record
+from anysize.data.groups.grouping import group_images
+from anysize.data.groups.holdout import FEWEST_TO_HOLD_OUT, describe_holdout, hold_out, hold_out_images, split_by_region
 from anysize.data.history import ImageHistory, ImageUse
+from anysize.data.survey import LabelReader, SurveyedImage
 from anysize.errors import InputError, suggest
 from anysize.findings import Finding, count
 from anysize.formats.masks.names import canonical_split
+from anysize.formats.settings import DataSettings
+from anysize.geometry import Window
+from anysize.structures import IGNORE
+from anysize.structures.raster import Raster, split_into_blocks
 
 T = TypeVar("T")
+_Split = tuple[list[SurveyedImage], list[SurveyedImage], list[Finding]]
+"""The training images, the validation images, and the findings on how they were chosen."""
+
+_OVERVIEW_SIDE = 1024
+_ALL_TRAINED = (
+    "The starting weights were trained on every image that could be used for validation, so the validation scores "
+    "are too high. Add labelled images that the model has not seen."
+)
 
 
 def with_training_split(on_disk: Mapping[str, list[T]]) -> tuple[dict[str, list[T]], list[Finding]]:
@@ -20,6 +37,121 @@ def with_training_split(on_disk: Mapping[str, list[T]]) -> tuple[dict[str, list[
         return dict(on_disk), []
     (name, items), *others = on_disk.items()
     return {"train": items, **dict(others)}, [Finding("warning", f"There is no train split, so {name} is trained on.")]
+
+
+def choose_validation(
+    train: list[SurveyedImage],
+    val: list[SurveyedImage] | None,
+    reader: LabelReader,
+    history: ImageHistory | None = None,
+    sides: Mapping[str, str] | None = None,
+) -> _Split:
+    """Use the splits on disk, or hold out a part of `train`. No image that `history` has trained on is validated on.
+
+    `sides` gives `train` or `val` by image name. It serves for images whose pixels were edited since they were used.
+    """
+
+    def split(images: Sequence[SurveyedImage], known: Mapping[str, str]) -> _Split:
+        return make_holdout(images, reader, reader.settings, known, reader.counts_pixels)
+
+    if history is None:
+        return (train, val, []) if val else split(train, {})
+    if val:
+        return train, *_leave_out_trained(val, history)
+    uses = dict(zip(train, history.look_up([image.record for image in train]), strict=True))
+    regions = {image: use.regions for image, use in uses.items() if use.regions}
+    whole = [image for image in train if image not in regions and not uses[image].buffer]
+    known = {}
+    for image in whole:
+        if uses[image].held_out or uses[image].trained:
+            known[image.record.name] = "val" if uses[image].held_out else "train"
+        elif sides and image.record.name in sides:
+            known[image.record.name] = sides[image.record.name]
+    new = [image for image in whole if image.record.name not in known]
+    train, val, findings = split(whole, known) if new or len(set(known.values())) > 1 else ([], [], [])
+    if not (train and val):
+        # Any new images share their source with training images, but they still serve better than those.
+        train, val, findings = split(new, {}) if new else ([], [], [])
+        train += [image for image in whole if known.get(image.record.name) == "train"]
+        val += [image for image in whole if known.get(image.record.name) == "val"]
+    if regions:
+        train = [reader.limit_to_region(image, pair[0]) for image, pair in regions.items()] + train
+        val = [reader.limit_to_region(image, pair[1]) for image, pair in regions.items()] + val
+        message = f"The same band as before is held out of {count(len(regions), 'image')}."
+        findings.append(Finding("note", f"There is no validation split. {message}"))
+    if not (train and val):
+        train, val, findings = split(whole, {})
+    if any(known.get(image.record.name) == "train" for image in val):
+        findings.append(Finding("warning", _ALL_TRAINED))
+    # A resumed run, and each further process, draws the same samples only if the images come in the same order.
+    position = {image.record.name: index for index, image in enumerate(uses)}
+    train, val = (sorted(side, key=lambda image: position[image.record.name]) for side in (train, val))
+    return train, val, findings
+
+
+def _leave_out_trained(val: list[SurveyedImage], history: ImageHistory) -> tuple[list[SurveyedImage], list[Finding]]:
+    uses = history.look_up([image.record for image in val])
+    trained = {image for image, use in zip(val, uses, strict=True) if (use.trained or use.regions) and not use.held_out}
+    if not trained:
+        return val, []
+    if len(trained) == len(val):
+        return val, [Finding("warning", _ALL_TRAINED)]
+    message = f"Validation leaves out {count(len(trained), 'image')} that the starting weights were trained on."
+    names = tuple(sorted(image.record.name for image in trained))
+    return [image for image in val if image not in trained], [Finding("warning", message, names)]
+
+
+def make_holdout(
+    images: Sequence[SurveyedImage],
+    reader: LabelReader,
+    settings: DataSettings,
+    known: Mapping[str, str],
+    has_background: bool = True,
+) -> _Split:
+    """Split images by group, or by region if there are very few. `has_background` says that class 0 is background.
+
+    `known` maps the names of images that a run has used already to their split, `train` or `val`, which they keep.
+    """
+    by_name = sorted(images, key=lambda image: image.record.name)
+    names = [image.record.name for image in by_name]
+    classes = [image.record.class_locations.keys() for image in by_name]
+    sides = {index: known[name] for index, name in enumerate(names) if name in known}
+    background = {0} if has_background else set()
+    grouping = group_images(by_name, settings.group, background)
+    has_given_groups = settings.group not in ("auto", "image", "none") and len(grouping.groups) > 1
+    if len({image.look.fingerprint for image in images}) < FEWEST_TO_HOLD_OUT and not sides and not has_given_groups:
+        return _hold_out_regions(images, reader, settings.val_share)
+    if settings.group == "image":
+        holdout = hold_out_images(grouping, classes, settings.val_share, sides)
+    else:
+        holdout = hold_out(grouping, classes, background, settings.val_share, sides)
+    chosen, unused = ({by_name[index] for index in side} for side in (holdout.val, holdout.left_out))
+    train = [image for image in images if image not in chosen and image not in unused]
+    val = [image for image in images if image in chosen]
+    return train, val, describe_holdout(names, grouping, holdout, settings.group)
+
+
+def _hold_out_regions(images: Sequence[SurveyedImage], reader: LabelReader, share: float) -> _Split:
+    train, val = [], []
+    for image in images:
+        overview = _make_overview(*reader.open_class_indices(image.record))
+        train_region, val_region = split_by_region(overview, image.record.size, share)
+        train.append(reader.limit_to_region(image, train_region))
+        val.append(reader.limit_to_region(image, val_region))
+    part = sum(image.record.region.area for image in val) / sum(image.record.region.area for image in images)
+    message = f"There is no validation split, and only {count(len(images), 'image')}: a band of each, {part:.0%}"
+    return train, val, [Finding("note", f"{message} of the area, is held out (data.val_share).")]
+
+
+def _make_overview(image: Raster, labels: Raster) -> np.ndarray:
+    """Return (h, w) class indices of about a megapixel, with IGNORE where the image has no data."""
+    step = max(int((labels.size[0] * labels.size[1]) ** 0.5 / _OVERVIEW_SIDE), 1)
+    overview = np.empty([-(-length // step) for length in labels.size], np.int16)
+    for window in split_into_blocks(Window.of(labels.size)):
+        sampled = np.s_[-window.top % step :: step, -window.left % step :: step]
+        part = np.where(image.valid(image.read(window)[sampled]), labels.read(window)[sampled][:, :, 0], IGNORE)
+        overview[Window(-(-window.top // step), -(-window.left // step), *part.shape).slices] = part
+    return overview
 
 
 def split_to_score(on_disk: Mapping[str, list[T]], split: str | None, root: Path) -> tuple[str, list[T], bool]:

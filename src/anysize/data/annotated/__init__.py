@@ -1,1 +1,0 @@
-"""Datasets whose labels are objects or points, whatever format they came in."""
