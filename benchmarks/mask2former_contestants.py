@@ -65,15 +65,12 @@ def with_anysize(folder: Path, work: Work, training: bool, device: str, precisio
     import torch
 
     import anysize
-    from anysize.training.team import Team
     from anysize.training.update import build_update
 
     model = anysize.load(folder / "anysize")
     if training:
         settings = model.plan.train.model_copy(update={"precision": precision, "lr": 1e-5})
-        update = build_update(
-            model.network, model.plan.model_copy(update={"train": settings}), Team(torch.device(device))
-        )
+        update = build_update(model.network, model.plan.model_copy(update={"train": settings}), torch.device(device))
         return lambda image: update([batch(image, device)], 1.0)
     keys: dict[str, Any] = {"inference.pad_multiple": 32}
     if work.tile:

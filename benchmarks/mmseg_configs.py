@@ -17,7 +17,7 @@ from anysize.interop.mmseg.heads import read_class_count
 from anysize.interop.mmseg.model import build_meta_network, find_auxiliary_heads
 from anysize.interop.mmseg.weights import to_mmseg_name
 from anysize.interop.section import ConfigSection
-from anysize.plan.keys import validated
+from anysize.plan.keys import validate_settings
 from anysize.plan.plan import Plan
 
 
@@ -26,7 +26,7 @@ def compute_shapes(config: ConfigSection) -> dict[str, list[int]]:
     settings = read_plan_settings(config)
     count = read_class_count(config.section("model").section("decode_head")) or 2
     labels = {"classes": [{"name": str(index), "value": index} for index in range(count)]}
-    model = validated(Plan, settings | {"labels": labels}).model
+    model = validate_settings(Plan, settings | {"labels": labels}).model
     prefixes = list(find_auxiliary_heads(config))
     state = build_meta_network(config, model, count).state_dict()
     return {to_mmseg_name(name, model, prefixes): list(tensor.shape) for name, tensor in state.items()}

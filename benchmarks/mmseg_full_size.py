@@ -72,7 +72,7 @@ def import_random(folder: Path, size: tuple[int, int]) -> None:
     from anysize.interop.mmseg.config import read_config
     from anysize.interop.mmseg.model import read_model_settings
     from anysize.interop.mmseg.weights import to_mmseg_name
-    from anysize.models.build import build_network
+    from anysize.models.network import build_network
 
     torch.manual_seed(0)
     model = read_model_settings(read_config(folder / "config.py"))

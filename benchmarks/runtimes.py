@@ -19,16 +19,15 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 import anysize
-from anysize.inference.predictor import place
+from anysize.inference.predictor import move_to_device
 from anysize.inference.tuned import tune
 from anysize.interop.onnx.export import ExportedModel, Runtime
 from anysize.interop.onnx.file import Session, read_file, rebuild_network
-from anysize.models.build import with_defaults
-from anysize.models.catalogue import named_model
-from anysize.models.network import Network
+from anysize.models.network import Network, fill_defaults
+from anysize.models.registry import parse_model_name
 from anysize.ops.memory import keep_freed_memory
 from anysize.ops.tuning import plain
-from anysize.plan.files import network_for
+from anysize.plan.files import build_plan_network
 from anysize.plan.plan import Plan
 
 CASES = {"unet-resnet18": (19, (512, 1024)), "mask2former-swin-t": (150, (512,))}
@@ -38,9 +37,9 @@ PASSES = 3
 def export(name: str, classes: int, path: Path) -> None:
     labels = {"classes": [{"name": str(value), "value": value} for value in range(classes)]}
     settings = {"task": "semantic", "labels": labels, "input": {"mean": [128] * 3, "std": [64] * 3}}
-    plan = Plan.model_validate(settings | {"model": with_defaults(named_model(name))})
+    plan = Plan.model_validate(settings | {"model": fill_defaults(parse_model_name(name))})
     started = time.process_time()
-    anysize.export(anysize.Model(plan, network_for(plan), path.parent), path)
+    anysize.export(anysize.Model(plan, build_plan_network(plan), path.parent), path)
     print(f"{name}: export {time.process_time() - started:.0f} s, {path.stat().st_size / 1e6:.0f} MB", flush=True)
 
 
@@ -51,7 +50,7 @@ def folded(network: Network) -> Network:
             if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
                 parent.add_module(first, fuse_conv_bn_eval(conv, norm))
                 parent.add_module(second, nn.Identity())
-    return place(network, torch.device("cpu"))
+    return move_to_device(network, torch.device("cpu"))
 
 
 def openvino(path: Path, image: Tensor) -> Runtime:
@@ -67,7 +66,7 @@ def openvino(path: Path, image: Tensor) -> Runtime:
 
 def measure(path: Path, side: int) -> None:
     plan, model = read_file(path)
-    network = place(rebuild_network(model, plan, path), torch.device("cpu"))
+    network = move_to_device(rebuild_network(model, plan, path), torch.device("cpu"))
     image = 255 * torch.rand(1, 3, side, side).contiguous(memory_format=torch.channels_last)
     makers = {
         "PyTorch": lambda: plain()(ExportedModel(plan, folded(network))),

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from anysize.api.model import Model
-from anysize.models.build import with_defaults
-from anysize.models.catalogue import named_model
+from anysize.models.network import fill_defaults
+from anysize.models.registry import parse_model_name
 from anysize.models.settings import ModelSettings
-from anysize.plan.files import network_for, write_model
+from anysize.plan.files import build_plan_network, write_model
 from anysize.plan.plan import Plan
 
 
@@ -27,7 +27,7 @@ def photo(size: tuple[int, int], seed: int = 0) -> np.ndarray:
 
 def write_untrained(folder: Path, model: str | ModelSettings, classes: int, **inference: Any) -> Model:
     """Every branch is live and every BatchNorm has the statistics of a `photo`, so that masks hold many classes."""
-    settings = with_defaults(named_model(model) if isinstance(model, str) else model)
+    settings = fill_defaults(parse_model_name(model) if isinstance(model, str) else model)
     plan = Plan.model_validate(
         {
             "task": "semantic",
@@ -39,7 +39,7 @@ def write_untrained(folder: Path, model: str | ModelSettings, classes: int, **in
         }
     )
     torch.manual_seed(0)
-    network = network_for(plan).eval()
+    network = build_plan_network(plan).eval()
     for norm in network.modules():
         if isinstance(norm, torch.nn.BatchNorm2d):
             norm.train().momentum = 1.0

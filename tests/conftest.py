@@ -1,6 +1,5 @@
 import os
 import signal
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -33,5 +32,3 @@ def _ctrl_c_is_heard():
 def _weights_seem_reachable(monkeypatch):
     """Else the default model would depend on the network, and on what this machine has downloaded."""
     monkeypatch.setattr("anysize.io.hub.is_reachable", lambda _: True)
-    with suppress(ImportError, AttributeError):  # until the planner has moved
-        monkeypatch.setattr("anysize.plan.model_choice.is_reachable", lambda _: True)

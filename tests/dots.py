@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from PIL import Image
 
 from anysize.api.model import Model
-from anysize.models.build import with_defaults
+from anysize.models.network import fill_defaults
 from anysize.models.settings import ModelSettings
-from anysize.plan.files import network_for
-from anysize.plan.keys import merged, nested
+from anysize.plan.files import build_plan_network
+from anysize.plan.keys import merge_settings, nest_keys
 from anysize.plan.plan import Plan
 from anysize.structures import Schema
 from anysize.structures.keypoints import PointCategory
@@ -44,10 +44,12 @@ def echo_model(folder, schema, stride=1, **overrides):
         "task": "keypoints",
         "labels": schema,
         "input": {"dtype": "uint16", "mean": [0] * count, "std": [WHITE] * count},
-        "model": with_defaults(model).model_dump(),
+        "model": fill_defaults(model).model_dump(),
     }
-    plan = Plan.model_validate(merged(settings, nested({key.replace("__", "."): v for key, v in overrides.items()})))
-    network = network_for(plan)
+    plan = Plan.model_validate(
+        merge_settings(settings, nest_keys({key.replace("__", "."): v for key, v in overrides.items()}))
+    )
+    network = build_plan_network(plan)
     network.head.stride = stride
     network.head.forward = lambda _, images: torch.logit(F.avg_pool2d(images, stride))
     return Model(plan, network, folder)

@@ -5,10 +5,10 @@ import torch
 from PIL import Image
 
 from anysize.api.model import Model
-from anysize.models.build import with_defaults
+from anysize.models.network import fill_defaults
 from anysize.models.settings import ModelSettings
-from anysize.plan.files import network_for
-from anysize.plan.keys import merged, nested
+from anysize.plan.files import build_plan_network
+from anysize.plan.keys import merge_settings, nest_keys
 from anysize.plan.plan import Plan
 
 TINY = {"model.backbone.widths": [8, 16], "model.head.width": 8, "augment.crop": 32, "train.batch": 4}
@@ -45,11 +45,13 @@ def random_model(folder, values=(0, 100, 200), bands=3, head="unet", **overrides
         "task": "semantic",
         "labels": {"classes": [{"name": f"class {value}", "value": value} for value in values]},
         "input": {"mean": [128] * bands, "std": [64] * bands},
-        "model": with_defaults(model).model_dump(),
+        "model": fill_defaults(model).model_dump(),
     }
-    plan = Plan.model_validate(merged(settings, nested({key.replace("__", "."): v for key, v in overrides.items()})))
+    plan = Plan.model_validate(
+        merge_settings(settings, nest_keys({key.replace("__", "."): v for key, v in overrides.items()}))
+    )
     torch.manual_seed(0)
-    network = network_for(plan)
+    network = build_plan_network(plan)
     for module in network.modules():
         if isinstance(module, torch.nn.Conv2d):
             torch.nn.init.kaiming_normal_(module.weight)

@@ -13,7 +13,7 @@ from torch import nn
 
 import anysize
 from anysize.distributed.launch import join_job
-from anysize.inference.runner import Runner
+from anysize.inference.predictor import TileRunner
 from anysize.training.loop import Trainer
 from anysize.training.run import read_checkpoint
 from anysize.training.update import SupervisedUpdate
@@ -21,7 +21,7 @@ from runs import KINDS, PREDICTING, train
 
 data, out = map(Path, sys.argv[1:])
 rank, told = int(os.environ["RANK"]), {}
-take_step, run = Trainer._take_step, Runner.run
+take_step, run = Trainer._take_step, TileRunner.run
 
 
 def stopping_step(self):
@@ -47,7 +47,7 @@ def counting_run(self, reader, windows):
     return run(self, reader, windows)
 
 
-Runner.run, tiles = counting_run, []
+TileRunner.run, tiles = counting_run, []
 for kind in KINDS:
     model = train(kind, data, out / kind / "run")
     scores = model.evaluate(data / kind, split="all", **PREDICTING)

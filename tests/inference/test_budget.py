@@ -17,8 +17,8 @@ from anysize.inference.footprint import Footprint
 from anysize.inference.predictor import Predictor
 from anysize.methods.pixels import PixelClasses
 from anysize.plan.files import write_model
-from anysize.plan.free_memory import free_bytes
-from anysize.plan.inference_settings import InferenceSettings
+from anysize.plan.hardware import free_bytes
+from anysize.plan.settings import InferenceSettings
 from anysize.structures.raster import ArrayRaster
 from drawn import noise, random_model
 

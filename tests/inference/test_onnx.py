@@ -15,7 +15,7 @@ import anysize
 from anysize.interop.onnx import export, file
 from anysize.interop.onnx.export import find_disagreement
 from anysize.interop.onnx.file import Session
-from anysize.models.heads.maskrcnn.masks import Detections
+from anysize.models.heads.maskrcnn.roi_heads import Detections
 from drawn import discs, noise, random_model, write_discs
 from objects import full_masks
 

@@ -14,8 +14,8 @@ from anysize import progress
 from anysize.api.model import Model
 from anysize.inference import files
 from anysize.inference.files import predict_one
-from anysize.models.build import with_defaults
-from anysize.plan.files import network_for
+from anysize.models.network import fill_defaults
+from anysize.plan.files import build_plan_network
 from anysize.plan.plan import Plan
 from dots import blobs, echo_model, schema_of
 from drawn import noise, random_model
@@ -40,11 +40,11 @@ def prepared(task, folder):
         "task": "instance",
         "labels": {"classes": [{"name": "=cell", "value": 4}]},
         "input": {"mean": [128] * 3, "std": [64] * 3},
-        "model": with_defaults(model_settings(min_score=0.0)).model_dump(),
+        "model": fill_defaults(model_settings(min_score=0.0)).model_dump(),
         "instance": {"min_score": 0, "score_threshold": 0},
     }
     torch.manual_seed(0)
-    network = network_for(plan := Plan.model_validate(settings))
+    network = build_plan_network(plan := Plan.model_validate(settings))
     # Untrained, every mask would be empty.
     torch.nn.init.constant_(network.head.mask_branch.predictor.bias, 5)
     return Model(plan, network, folder)

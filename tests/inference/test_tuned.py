@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from anysize.inference.tuned import GraphReplay, tune
-from anysize.models.build import build_network, with_defaults
+from anysize.models.network import build_network, fill_defaults
 from anysize.models.settings import ModelSettings
 from anysize.ops import memory
 from anysize.ops.tuning import plain
@@ -41,7 +41,7 @@ def assert_agree(twin, network, images):
 
 @pytest.mark.parametrize("head", [{"kind": "unet", "width": 4}, {"kind": "upernet", "width": 32}])
 def test_the_twin_agrees_and_follows_the_weights(head):
-    network = stirred(build_network(with_defaults(ModelSettings(name="tiny", backbone=RESNET, head=head)), 3, 5))
+    network = stirred(build_network(fill_defaults(ModelSettings(name="tiny", backbone=RESNET, head=head)), 3, 5))
     images, before = torch.randn(1, 3, 128, 136), copy.deepcopy(network.state_dict())
     twin = tune(network)
     assert_agree(twin, network, images)
@@ -111,7 +111,7 @@ def test_a_recording_that_is_wrong_is_given_up():
 @pytest.mark.filterwarnings("error:The network runs without")
 def test_a_cuda_graph_gives_the_same_features():
     settings = ModelSettings(name="tiny", backbone=RESNET, head={"kind": "fpn"})
-    network = stirred(build_network(with_defaults(settings), 3, 5)).cuda()
+    network = stirred(build_network(fill_defaults(settings), 3, 5)).cuda()
     replayed = GraphReplay(tune(network).features)
     with torch.no_grad():
         for images in torch.randn(8, 2, 3, 64, 64, device="cuda"):

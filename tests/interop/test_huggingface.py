@@ -16,7 +16,7 @@ from anysize.errors import InputError
 from anysize.geometry import Resize
 from anysize.interop.huggingface.conversion import choose_task, convert_transformers
 from anysize.interop.huggingface.files import SavedModel, is_transformers_source
-from anysize.models.build import build_network
+from anysize.models.network import build_network
 from transformers_kit import DINOV2, HEAD, RESNET, STAGES, SWIN, random_peer
 
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from anysize.errors import InputError
 from anysize.interop.mmseg.config import read_config
 from anysize.interop.mmseg.conversion import read_recipe
-from anysize.models.build import build_network
+from anysize.models.network import build_network
 from anysize.models.settings import ModelSettings
-from anysize.plan.train_settings import TrainSettings
+from anysize.plan.settings import TrainSettings
 from anysize.training.optimiser import build_optimiser
 from mmseg_examples import write_config, write_data
 

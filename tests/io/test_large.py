@@ -17,13 +17,13 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from anysize.data.warp import warp_image
+from anysize.drawing.pictures import overlay_size, render_image
 from anysize.errors import InputError
 from anysize.geometry import Transform, Window
 from anysize.io import disk_copy, memory, pictures, streams, tiff_pixels
 from anysize.io.disk_copy import DiskCopy, spill_to_disk
 from anysize.io.open import list_images, open_raster, open_stored
 from anysize.structures.raster import ArrayRaster
-from anysize.tasks.picture import overlay_size, picture
 
 pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
 SIZE = 203, 171
@@ -271,7 +271,9 @@ def test_a_pyramid_serves_pictures_but_not_the_network(tmp_path, tight):
         for level in (1, 2):
             tiff.write(np.full((256 >> level, 512 >> level, 3), 10 + level, np.uint8), tile=(64, 64), subfiletype=1)
     raster = open_raster(tmp_path / "a.ome.tif")
-    shown = [np.unique(picture(raster, Window.of(raster.size), (side, 2 * side))).item() for side in (200, 100, 20)]
+    shown = [
+        np.unique(render_image(raster, Window.of(raster.size), (side, 2 * side))).item() for side in (200, 100, 20)
+    ]
     assert shown == [10, 11, 12]
     assert (warp_image(raster, Transform.identity(raster.size).resize((20, 40)))[0] == 10).all()
 

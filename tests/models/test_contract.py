@@ -11,10 +11,9 @@ import torch
 import anysize
 from anysize.geometry import Window
 from anysize.methods.heatmaps import Heatmaps
-from anysize.methods.instance_settings import InstanceSettings
-from anysize.methods.keypoint_settings import KeypointSettings
 from anysize.methods.objects import ObjectDetection
 from anysize.methods.pixels import PixelClasses
+from anysize.methods.settings import InstanceSettings, KeypointSettings
 from anysize.models.custom import Wrapped, attach_module, make_model_section, use_module
 from anysize.models.network import build_network, fill_defaults
 from anysize.models.registry import BACKBONES, HEADS, NECKS, list_heads

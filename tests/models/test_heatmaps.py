@@ -5,8 +5,8 @@ import torch
 from anysize.geometry import Window
 from anysize.methods.heatmaps import Heatmaps, HeatmapTargets, heatmap_loss
 from anysize.methods.settings import KeypointSettings
-from anysize.models.build import build_network
-from anysize.models.catalogue import named_model
+from anysize.models.network import build_network
+from anysize.models.registry import parse_model_name
 from anysize.models.settings import LossSettings
 from anysize.structures import Labels
 from anysize.structures.keypoints import Keypoints, LabelledObject
@@ -74,7 +74,7 @@ def test_a_perfect_fit_has_no_loss():
     ],
 )
 def test_any_backbone_gives_heatmaps_that_start_empty(head, backbone):
-    model = named_model(f"{head}-{backbone}")
+    model = parse_model_name(f"{head}-{backbone}")
     shallow = {"depth": 4, "out_indices": (0, 1, 2, 3), "width": 48} if backbone == "dinov2-s" else {}
     model = model.model_copy(update={"head": model.head | {"bias": -5}, "backbone": model.backbone | shallow})
     network = build_network(model, 1, 2)

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from anysize.models.build import build_network
+from anysize.models.network import build_network
 from anysize.models.settings import ModelSettings
 from anysize.ops import transformer
 from anysize.ops.cpu import runtime

@@ -6,7 +6,7 @@ from pycocotools.coco import COCO
 import anysize
 from annotating import opened
 from anysize.errors import InputError
-from anysize.plan.rules import nesting
+from anysize.plan.rules.instance import choose_duplicate_cover
 from maskrcnn_kit import TINY, write_boxes
 
 UNTAUGHT = {"train.lr": 1e-9, "instance.min_score": 0}
@@ -42,4 +42,4 @@ def test_from_labels_to_tiled_predictions(tmp_path, name):
 @pytest.mark.parametrize(("count", "chosen"), [(1, []), (12, [1])])
 def test_labels_that_nest_let_predictions_nest(tmp_path, count, chosen):
     dataset = opened(write_boxes(tmp_path, count=count))
-    assert [choice.value for choice in nesting.choose_settings(dataset).values()] == chosen
+    assert [choice.value for choice in choose_duplicate_cover(dataset).values()] == chosen

@@ -8,7 +8,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from anysize.geometry import Window
-from anysize.methods.instance_settings import InstanceSettings
+from anysize.methods.settings import InstanceSettings
 from anysize.metrics.instance import InstanceScorer
 from anysize.structures import Labels
 from anysize.tasks import get_task

@@ -9,8 +9,8 @@ from pycocotools.cocoeval import COCOeval
 
 from anysize.data.dataset import Record
 from anysize.geometry import Window
-from anysize.methods.keypoint_settings import KeypointSettings
 from anysize.methods.peaks import Peaks
+from anysize.methods.settings import KeypointSettings
 from anysize.metrics.keypoints import KeypointScorer
 from anysize.structures import Labels
 from anysize.structures.keypoints import Keypoints, LabelledObject

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from anysize.geometry import Window
-from anysize.geometry.tiles import Axis, TileGrid, even_tiles
+from anysize.geometry.tiles import Axis, TileGrid, fit_tiles
 from anysize.ops.fields import ResizedField, StoredField
 from anysize.tiling import sweep
 from anysize.tiling.view import View
@@ -24,7 +24,7 @@ def test_spans_are_where_the_weights_are(length, tile, share, halo):
 def test_even_tiles_cover_with_the_overlap_and_waste_little(cells, tile_cells, multiple, share):
     length, largest = cells * multiple, tile_cells * multiple
     overlap = int(largest * share)
-    axis = Axis.cover(length, *even_tiles(length, largest, overlap, multiple), None)
+    axis = Axis.cover(length, *fit_tiles(length, largest, overlap, multiple), None)
     assert axis.tile <= largest and not any(start % multiple for start in axis.starts)
     assert all(axis.tile - step >= overlap for step in np.diff(axis.starts))
     count = len(axis.starts)

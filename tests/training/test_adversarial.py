@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 import anysize
-from anysize.models.heads.maskrcnn.discriminators import Discriminators, Evidence
+from anysize.models.heads.maskrcnn.discriminators import DiscriminatorInputs, Discriminators
 from anysize.models.targets import InstanceTargets
 from anysize.plan.plan import Plan
 from anysize.training import run
@@ -67,7 +67,7 @@ def test_each_adversarial_loss_changes_the_weights_that_it_should_and_no_others(
 def evidence_of(model):
     images, _, targets = example()
     _, attempts = model.head.attempt(model.features(images), images, targets, model.loss)
-    return attempts, Evidence.of(attempts, 64)
+    return attempts, DiscriminatorInputs.of(attempts, 64)
 
 
 def test_gradients_reach_the_network_only_through_the_coordinates_and_the_logits():

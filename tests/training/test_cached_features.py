@@ -6,13 +6,11 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import anysize
-from anysize.data.augment_settings import AugmentSettings
 from anysize.data.open import open_dataset
-from anysize.data.sampling import Sampler
-from anysize.data.views import ViewSampler
+from anysize.data.sampling import AugmentSettings, Sampler, ViewSampler
 from anysize.distributed.world import World
 from anysize.formats.settings import DataSettings
-from anysize.models.backbones.plain import PlainEncoder
+from anysize.models.backbones.simple import PlainEncoder
 from anysize.training.batches import FEATURE_FOLDER, FeatureCache
 from anysize.training.loop import Trainer
 from dots import write_dots

@@ -1,7 +1,7 @@
 import pytest
 
 import anysize
-from anysize.plan.train_settings import TrainSettings
+from anysize.plan.settings import TrainSettings
 from anysize.training import run
 from anysize.training.optimiser import build_optimiser, rate_factor
 from anysize.training.state import CurvePoint, RunState, TrainingBudget

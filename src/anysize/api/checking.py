@@ -13,14 +13,14 @@ from anysize.errors import InputError
 from anysize.findings import Finding
 from anysize.io.atomic import write_text
 from anysize.ops.memory import keep_freed_memory
-from anysize.plan.files import WEIGHTS_FILE, settings_text
+from anysize.plan.files import WEIGHTS_FILE, format_settings
 from anysize.plan.keys import Overrides
 from anysize.plan.plan import Plan
-from anysize.plan.planner import Request, make_plan
-from anysize.plan.shareable import shareable, shareable_dataset
-from anysize.report.data_page import write_data_report
-from anysize.report.html import require_html_name
-from anysize.report.text import check_text
+from anysize.plan.planner import make_plan
+from anysize.plan.request import Request
+from anysize.plan.shareable import remove_dataset_paths, remove_local_paths
+from anysize.report.html import require_html_name, write_data_report
+from anysize.report.text import format_check
 from anysize.training import format1
 
 _REUSED_BYTES = 1 << 24
@@ -56,10 +56,10 @@ class Check(JsonView):
         given = self.plan.data.model_dump(mode="json", exclude_defaults=True, exclude=chosen)
         data = given | self.plan.bound_task().reading(self.plan.labels)
         heading = "# Edit this, and give it to `anysize check` or `anysize train` in place of the data.\n"
-        return heading + settings_text({"task": self.plan.task, "data": data})
+        return heading + format_settings({"task": self.plan.task, "data": data})
 
     def __repr__(self) -> str:
-        return check_text(self.dataset, self.plan)
+        return format_check(self.dataset, self.plan)
 
 
 def understand(request: Request) -> Check:
@@ -105,7 +105,9 @@ def check(
     overrides = flags_and_overrides({"task": task}, set)
     checked = understand(Request(read_source(source, data, overrides), overrides, model, pretrained))
     if report is not None:
-        write_data_report(as_path(report), shareable_dataset(checked.plan, checked.dataset), shareable(checked.plan)[0])
+        write_data_report(
+            as_path(report), remove_dataset_paths(checked.plan, checked.dataset), remove_local_paths(checked.plan)[0]
+        )
     if save is not None:
         write_text(as_path(save), checked.reading())
     return checked

@@ -6,7 +6,7 @@ from anysize.errors import InputError
 from anysize.interop.huggingface.conversion import convert_transformers
 from anysize.interop.huggingface.files import is_transformers_source
 from anysize.interop.mmseg.conversion import convert_mmseg
-from anysize.plan.files import load_weights, network_for, write_model
+from anysize.plan.files import build_plan_network, load_weights, write_model
 from anysize.progress import say
 from anysize.training.run import require_free
 
@@ -33,7 +33,7 @@ def convert(source: PathLike, checkpoint: PathLike | None = None, *, out: PathLi
         raise InputError("is not a model that can be imported" if path.exists() else "does not exist", remedy, path)
     else:
         plan, weights = convert_mmseg(None, path)
-    network = network_for(plan)
+    network = build_plan_network(plan)
     load_weights(network, weights, as_path(checkpoint or source))
     write_model(folder, plan, network.state_dict())
     for note in plan.notes:

@@ -11,10 +11,10 @@ from anysize.api.sources import PathLike, as_path
 from anysize.api.training import train
 from anysize.geometry import Size, describe
 from anysize.io.atomic import atomic, write_text
+from anysize.metrics.base import mean_score
+from anysize.metrics.semantic import class_scores, confusion_matrix
 from anysize.progress import say
-from anysize.tasks.semantic.scorer import count_pairs
-from anysize.tasks.semantic.scores import class_scores, mean_score
-from anysize.training.run import REPORT_FILE, is_free, numbered, require_free
+from anysize.training.run import REPORT_FILE, is_free, numbered_folders, require_free
 
 _IMAGES = 48
 _ENDINGS = (".jpg", ".png", ".JPG", ".bmp", ".tif")
@@ -47,7 +47,7 @@ def _draw_dataset(folder: Path) -> None:
 
 def demo(out: PathLike | None = None, *, minutes: float = 2.0, size: Size = (3648, 5472)) -> Model:
     """Run the demo into the folder `out`: train for `minutes`, then predict an image of `size`."""
-    folder = next(filter(is_free, numbered(Path("anysize-demo")))) if out is None else as_path(out)
+    folder = next(filter(is_free, numbered_folders(Path("anysize-demo")))) if out is None else as_path(out)
     require_free(folder)
     say(f"1/3 Drawing an untidy dataset in {folder / 'data'}")
     _draw_dataset(folder / "data")
@@ -58,6 +58,6 @@ def demo(out: PathLike | None = None, *, minutes: float = 2.0, size: Size = (364
     _save(Image.fromarray(pixels), folder / "large.jpg")
     mask, overlay = model.predict_files(folder / "large.jpg", folder / "predictions", overlay=True)
     with Image.open(mask) as written:
-        miou = mean_score(class_scores(count_pairs(truth, np.asarray(written), len(NAMES)))["iou"])
+        miou = mean_score(class_scores(confusion_matrix(truth, np.asarray(written), len(NAMES)))["iou"])
     say(f"Its mask scores {miou:.1f} mIoU.\n\nLook at {overlay}\nand at {folder / 'run' / REPORT_FILE}")
     return model

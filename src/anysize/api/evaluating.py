@@ -10,25 +10,24 @@ from anysize.api.sources import PathLike, as_path
 from anysize.data.dataset import Dataset
 from anysize.data.history import ImageHistory, count_packed
 from anysize.data.lost_files import LostFiles
-from anysize.data.masks.naming import canonical_split
 from anysize.data.open import open_for_evaluation
 from anysize.data.splits import select_to_score
 from anysize.data.unusable import require_most_usable
 from anysize.distributed.world import World
 from anysize.errors import InputError
 from anysize.findings import Finding, LeftOut, count, left_out
+from anysize.formats.masks.names import canonical_split
 from anysize.formats.settings import DataSettings
 from anysize.inference.evaluation import score_records
 from anysize.inference.predictor import Predictor
-from anysize.plan.keys import Overrides, nested, validated
+from anysize.metrics.base import Scores
+from anysize.plan.keys import Overrides, nest_keys, validate_settings
 from anysize.plan.plan import Plan
-from anysize.plan.shareable import shareable, shareable_data
+from anysize.plan.shareable import make_data_paths_relative, remove_local_paths
 from anysize.progress import say
 from anysize.report.diagnosis import diagnose_evaluation, missed_class_findings
-from anysize.report.html import require_html_name
-from anysize.report.page import write_evaluation_report
-from anysize.report.text import finding_lines, scores_text
-from anysize.tasks.base import Scores
+from anysize.report.html import require_html_name, write_evaluation_report
+from anysize.report.text import format_findings, format_scores
 from anysize.training import format1
 
 _LOCATING_KEYS = frozenset({"images", "masks", "splits", "format", "class_key", "class_file"})
@@ -57,12 +56,12 @@ class Evaluation(JsonView):
         }
 
     def __repr__(self) -> str:
-        remarks = finding_lines(missed_class_findings(self.scores, self.split))
+        remarks = format_findings(missed_class_findings(self.scores, self.split))
         if self.unscored:
             remarks.insert(0, f"Left out: {count(len(self.unscored), 'image')} that could not be scored.")
         if failure := diagnose_evaluation(self.scores):
             remarks.append(failure)
-        return "\n\n".join([f"Split: {self.split}", scores_text(self.scores), *remarks])
+        return "\n\n".join([f"Split: {self.split}", format_scores(self.scores), *remarks])
 
 
 def evaluate_data(
@@ -79,13 +78,13 @@ def evaluate_data(
     if report is not None:
         require_html_name(as_path(report))
     with predictor.limits():
-        settings = _choose_data_settings(root, plan, nested(overrides).get("data", {}))
+        settings = _choose_data_settings(root, plan, nest_keys(overrides).get("data", {}))
         opened_split, dataset, history = _open_split(plan, settings, split)
         unscored = _left_out_of_split(dataset, history, settings, split)
         name, records, excluded, notes = select_to_score(dataset, history, split)
     world.broadcast((settings, opened_split))
     findings = dataset.findings + notes
-    for line in finding_lines(findings):
+    for line in format_findings(findings):
         say(line)
     lost = LostFiles(root, {name: records})
     scores = score_records(world, predictor, dataset, records, lost)
@@ -93,10 +92,10 @@ def evaluate_data(
         unscored += lost.left_out(records)
         require_most_usable(name, unscored, len(records) - len(lost.left_out(records)), settings, root)
         findings += (late := left_out(list(lost.errors.values())))
-        say("\n".join(finding_lines(late)))
+        say("\n".join(format_findings(late)))
     assert scores is not None
     if report is not None:
-        shared, shared_findings = shareable(plan, missed_class_findings(scores, name) + findings, root)
+        shared, shared_findings = remove_local_paths(plan, missed_class_findings(scores, name) + findings, root)
         title = f"{source.resolve().name} on {root.resolve().name}, {name}"
         failure = diagnose_evaluation(scores)
         write_evaluation_report(as_path(report), title, shared, scores, shared_findings, unscored, failure)
@@ -170,15 +169,15 @@ def _choose_data_settings(root: Path, plan: Plan, given: dict[str, Any]) -> Data
     data = plan.data
     settings: dict[str, Any] = data.model_dump() | {"path": str(root)}
     if data.path is not None and Path(data.path) == root.resolve():
-        return validated(DataSettings, settings, "data")
-    relative = shareable_data(data.model_dump())
+        return validate_settings(DataSettings, settings, "data")
+    relative = make_data_paths_relative(data.model_dump())
     moved = {key: relative[key] or settings[key] for key in _LOCATING_KEYS - given.keys()}
-    for_copy = validated(DataSettings, settings | moved, "data")
+    for_copy = validate_settings(DataSettings, settings | moved, "data")
     other = {key: value for key, value in settings.items() if key not in moved}
     other["skip_unusable"] = given.get("skip_unusable", False)
     if "splits" not in given:
         other["splits"] = {name: paths for name, paths in moved["splits"].items() if _lies_in(root, paths["images"])}
-    for_other_data = validated(DataSettings, other, "data")
+    for_other_data = validate_settings(DataSettings, other, "data")
     return for_copy if for_copy != for_other_data and _is_training_data(plan, for_copy) else for_other_data
 
 

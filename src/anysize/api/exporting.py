@@ -7,7 +7,7 @@ from anysize.api.model import Model, load
 from anysize.api.sources import PathLike, as_path
 from anysize.errors import InputError
 from anysize.geometry import Size, describe
-from anysize.inference.options import with_options
+from anysize.inference.options import apply_options
 from anysize.interop.onnx import require
 from anysize.progress import say
 
@@ -32,7 +32,7 @@ def export(model: PathLike | Model, out: PathLike, *, tile: int | str | Size | N
     if is_onnx(model.folder):
         raise InputError("is exported already", "Give the folder that it was made from.", model.folder)
     say(f"Exporting {model.plan.model.name}. A large model takes a few minutes.")
-    size = write_onnx(with_options(model.plan, {"tile": tile}), model.network, path, fixed=tile is not None)
+    size = write_onnx(apply_options(model.plan, {"tile": tile}), model.network, path, fixed=tile is not None)
     takes = describe(size) if size else f"any sides that are multiples of {model.network.spec.multiple}"
     say(f"The graph agrees with PyTorch. It takes {takes}.")
     return path

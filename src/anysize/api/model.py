@@ -18,18 +18,18 @@ from anysize.distributed.world import World
 from anysize.errors import InputError
 from anysize.inference.files import predict_files, stage_files
 from anysize.inference.naming import find_inputs
-from anysize.inference.options import InferenceOptions, with_options
+from anysize.inference.options import InferenceOptions, apply_options
 from anysize.inference.output_folder import Policy
-from anysize.inference.predictor import Predictor, place
-from anysize.io.conform import conform
+from anysize.inference.predictor import Predictor, move_to_device
 from anysize.io.open import as_raster
+from anysize.io.views import conform
 from anysize.models.custom import CustomBackbone, use_module
 from anysize.models.network import Network
-from anysize.plan.files import network_for
+from anysize.plan.files import build_plan_network
 from anysize.plan.hardware import pick_device
-from anysize.plan.keys import Overrides, check_keys, dotted, merged, nested, validated
+from anysize.plan.keys import Overrides, check_keys, flatten_keys, merge_settings, nest_keys, validate_settings
 from anysize.plan.plan import Plan
-from anysize.tasks.writing import Outputs
+from anysize.tasks.writer import Outputs
 
 
 class Model:
@@ -45,17 +45,19 @@ class Model:
     def _make_predictor(
         self, options: InferenceOptions, overrides: Overrides, processes: int = 1, **needs: bool
     ) -> Predictor:
-        changes = nested(overrides)
+        changes = nest_keys(overrides)
         check_keys(Plan, changes)
         plan = self.plan
-        for key in dotted(changes):
+        for key in flatten_keys(changes):
             if not key.startswith(("data.", "inference.", f"{plan.task}.")):
                 raise InputError(f"'{key}' cannot be changed after training", "Set only data.* and inference.* keys.")
         if changes:
-            plan = validated(Plan, merged(plan.model_dump(), changes)).mark_as_user_set(dotted(changes))
+            plan = validate_settings(Plan, merge_settings(plan.model_dump(), changes)).mark_as_user_set(
+                flatten_keys(changes)
+            )
         device = pick_device(options.get("device") or "auto")
-        network = place(self.network.eval(), device)
-        return Predictor(with_options(plan, options), network, device, processes=processes, **needs)
+        network = move_to_device(self.network.eval(), device)
+        return Predictor(apply_options(plan, options), network, device, processes=processes, **needs)
 
     def predict(
         self,
@@ -153,10 +155,10 @@ def _receive_model(world: World, local: Network | None) -> Predictor:
     else:
         backbone = None if local is None else local.backbone
         with use_module(backbone.wrapped if isinstance(backbone, CustomBackbone) else None):
-            network = network_for(plan)
+            network = build_plan_network(plan)
         network.load_state_dict(weights)
     device = world.select_device(device_name)
-    return Predictor(plan, place(network.eval(), device), device, processes=world.info.devices)
+    return Predictor(plan, move_to_device(network.eval(), device), device, processes=world.info.devices)
 
 
 def _predict_on_other_rank(world: World, local: Network | None = None) -> list[Path]:

@@ -12,16 +12,16 @@ from pydantic import TypeAdapter, ValidationError
 from torch import nn
 
 from anysize.api.json_view import JsonView
-from anysize.cluster.seats import is_launched
+from anysize.distributed.ranks import is_launched
 from anysize.errors import InputError
 from anysize.geometry import Size, describe
 from anysize.models.custom import CustomBackbone, Wrapped, make_model_section, use_module
 from anysize.models.network import Network
 from anysize.models.size_contract import SideRule, SizeContract
-from anysize.plan.files import network_for
-from anysize.plan.keys import merged, validated
+from anysize.plan.files import build_plan_network
+from anysize.plan.keys import merge_settings, validate_settings
 from anysize.plan.plan import Plan
-from anysize.plan.planner import Request
+from anysize.plan.request import Request
 from anysize.probing.failure import SizeFailure, explain_failure
 from anysize.probing.search import find_contract
 from anysize.probing.source import allow_local_imports, build_module, redirect_prints_to_stderr, split_source
@@ -197,7 +197,7 @@ def wrap(
     """
     if not isinstance(module, nn.Module):
         raise InputError(f"a {type(module).__name__} cannot be wrapped", "Give a torch.nn.Module, not its class.")
-    input_spec = None if input is None else validated(InputSpec, dict(input), "input")
+    input_spec = None if input is None else validate_settings(InputSpec, dict(input), "input")
     if isinstance(module, Wrapped):
         if all(option is None for option in (channels, size, output, input)):
             return module
@@ -235,7 +235,7 @@ def add_module_to_request(request: Request, wrapped: Wrapped | None) -> Request:
         settings["input"] = earlier_plan.input.model_dump()
     overrides = request.overrides
     if any(side.is_fixed for side in wrapped.contract.sides):
-        overrides = merged({"augment": {"crop": _choose_tile(wrapped.contract)}}, overrides)
+        overrides = merge_settings({"augment": {"crop": _choose_tile(wrapped.contract)}}, overrides)
     return replace(request, recipe=replace(request.recipe, settings=settings), overrides=overrides)
 
 
@@ -248,7 +248,7 @@ def open_module(module: nn.Module) -> tuple[Plan, Network, Path]:
     else:
         plan, folder = _make_default_plan(wrapped), Path(type(wrapped.module).__name__)
     with use_module(wrapped, wrap):
-        return plan.model_copy(update={"input": wrapped.input or plan.input}), network_for(plan), folder
+        return plan.model_copy(update={"input": wrapped.input or plan.input}), build_plan_network(plan), folder
 
 
 def _make_default_plan(wrapped: Wrapped) -> Plan:
@@ -270,7 +270,7 @@ def _make_default_plan(wrapped: Wrapped) -> Plan:
         "model": model,
         "inference": {"tile": _choose_tile(wrapped.contract)},
     }
-    return validated(Plan, settings)
+    return validate_settings(Plan, settings)
 
 
 def _choose_tile(contract: SizeContract) -> Size:

@@ -10,10 +10,10 @@ from typing import Any
 from anysize.errors import InputError
 from anysize.interop import maskrcnn_benchmark as maskrcnn
 from anysize.plan.files import read_plan, read_settings
-from anysize.plan.keys import Overrides, check_keys, merged, nested, validated
+from anysize.plan.keys import Overrides, check_keys, merge_settings, nest_keys, validate_settings
 from anysize.plan.plan import Plan
-from anysize.plan.recipe import Recipe
-from anysize.plan.train_settings import TrainSettings
+from anysize.plan.request import Recipe
+from anysize.plan.settings import TrainSettings
 from anysize.training.run import with_local_settings
 
 PathLike = str | os.PathLike[str]
@@ -65,7 +65,7 @@ def read_source(source: PathLike, data: PathLike | None, overrides: dict[str, An
         return read_recipe(path, None if data is None else str(as_path(data)))
     if maskrcnn.is_maskrcnn_config(path):
         counts = {key: (overrides.get("train") or {}).get(key, 1) for key in ("devices", "nodes")}
-        processes = validated(TrainSettings, counts, "train").processes
+        processes = validate_settings(TrainSettings, counts, "train").processes
         return maskrcnn.read_recipe(path, None if data is None else str(as_path(data)), processes)
     recipe = _plan_recipe(path, data)
     if data is not None:
@@ -81,10 +81,10 @@ def starting_from(recipe: Recipe, folder: Path) -> Recipe:
     if "model" in recipe.settings:
         return recipe
     inherited = {"model": plan.model.model_dump(exclude={"loss"}), "input": plan.input.model_dump()}
-    return replace(recipe, settings=merged(inherited, recipe.settings))
+    return replace(recipe, settings=merge_settings(inherited, recipe.settings))
 
 
 def flags_and_overrides(flags: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
     """Nested settings from flags (dotted keys; None where not given) and `--set`."""
-    given = nested({key: value for key, value in flags.items() if value is not None})
-    return merged(nested(overrides), given, one_budget=False)
+    given = nest_keys({key: value for key, value in flags.items() if value is not None})
+    return merge_settings(nest_keys(overrides), given, one_budget=False)

@@ -23,15 +23,15 @@ from anysize.errors import InputError
 from anysize.findings import Finding, count
 from anysize.models.custom import Wrapped, use_module
 from anysize.models.network import Network
-from anysize.plan.files import PLAN_FILE, network_for, read_yaml
-from anysize.plan.keys import Overrides, merged
+from anysize.plan.files import PLAN_FILE, build_plan_network, read_yaml
+from anysize.plan.keys import Overrides, merge_settings
 from anysize.plan.plan import Plan
-from anysize.plan.planner import Request
-from anysize.plan.shareable import shareable
+from anysize.plan.request import Request
+from anysize.plan.shareable import remove_local_paths
 from anysize.progress import say
 from anysize.report.diagnosis import diagnose_run, missed_class_findings
-from anysize.report.page import write_run_report
-from anysize.report.text import finding_lines, run_text
+from anysize.report.html import write_run_report
+from anysize.report.text import format_findings, format_run
 from anysize.training import resuming, run
 from anysize.training.loop import Trainer
 from anysize.training.signals import deliver_postponed_signal
@@ -122,7 +122,7 @@ def train(
             return _run_other_rank(world)
         if world.size > 1 or is_launched():
             counts = {"train": {"devices": world.info.devices, "nodes": world.info.nodes}}
-            arguments = replace(arguments, overrides=merged(overrides, counts))
+            arguments = replace(arguments, overrides=merge_settings(overrides, counts))
         with run.lock_run_folder(chosen, name, resume=resume) as folder:
             has_checkpoint = (folder / run.CHECKPOINT_FILE).exists()
             prepared = _prepare_resumed_run(arguments, folder) if has_checkpoint else _prepare_run(arguments, module)
@@ -161,7 +161,7 @@ def _prepare_run(arguments: _Arguments, module: Wrapped | None) -> _PreparedRun:
     if arguments.start_from is not None:
         start_from = model_folder(arguments.start_from)
         recipe = starting_from(recipe, start_from)
-        overrides = merged(overrides, {"train": {"start_from": str(start_from.resolve())}})
+        overrides = merge_settings(overrides, {"train": {"start_from": str(start_from.resolve())}})
     request = Request(recipe, overrides, arguments.model, arguments.pretrained)
     checked = understand(add_module_to_request(request, module))
     say(f"{checked}\n")
@@ -174,7 +174,7 @@ def _prepare_resumed_run(arguments: _Arguments, folder: Path) -> _PreparedRun | 
     """Read the checkpoint and the data of the run in `folder`. Return None if it has nothing left to do."""
     overrides = arguments.overrides
     if (data := arguments.data or _data_of_source(arguments, folder)) is not None:
-        overrides = merged(overrides, {"data": {"path": str(as_path(data).resolve())}})
+        overrides = merge_settings(overrides, {"data": {"path": str(as_path(data).resolve())}})
     checkpoint, stored, state = run.read_checkpoint(folder)
     plan = resuming.resumed_plan(stored, Request(overrides=overrides, model=arguments.model))
     resuming.apply_new_budget(state, stored, plan)
@@ -190,14 +190,14 @@ def _prepare_resumed_run(arguments: _Arguments, folder: Path) -> _PreparedRun | 
     if is_complete and not changes:
         say(f"{folder} is finished. {further}")
         return None
-    for line in finding_lines(changes):
+    for line in format_findings(changes):
         say(line)
     if changes and (renewal := resuming.renew_spent_budget(state, plan, dataset)):
         say(renewal)
     say(f"Resuming {folder} at step {state.step}.")
     dataset.findings.extend(changes)
     plan = resuming.with_views_for_budget(plan, stored, dataset)
-    return _PreparedRun(plan, dataset, network_for(plan), state, checkpoint)
+    return _PreparedRun(plan, dataset, build_plan_network(plan), state, checkpoint)
 
 
 def _data_of_source(arguments: _Arguments, folder: Path) -> Path | None:
@@ -236,9 +236,9 @@ def _train_and_report(world: World, prepared: _PreparedRun, folder: Path, starte
     if scores.test is not None:
         missed += missed_class_findings(scores.test, "test")
     failure = diagnose_run(scores, trainer.plan, dataset, state)
-    shared, findings = shareable(trainer.plan, missed + trainer.findings + dataset.findings, dataset.root)
+    shared, findings = remove_local_paths(trainer.plan, missed + trainer.findings + dataset.findings, dataset.root)
     write_run_report(folder / run.REPORT_FILE, folder.resolve().name, shared, scores, findings, state, failure)
-    say(f"\n{run_text(scores, plan.bound_task().score_name, state, missed)}")
+    say(f"\n{format_run(scores, plan.bound_task().score_name, state, missed)}")
     say(f"\nModel: {folder}\nReport: {folder / run.REPORT_FILE}")
     if failure is not None:
         say(f"\n{failure}")
@@ -255,7 +255,9 @@ def _train_on_other_rank(world: World) -> None:
         cause = f"is not the same for process {world.rank} as for the first ({differing[0]})"
         raise InputError(cause, "Give every machine the same data, at the same path.", dataset.root)
     world.barrier()
-    trainer = Trainer(world, plan, replace(dataset, test=test), network_for(plan), folder, state, time.monotonic())
+    trainer = Trainer(
+        world, plan, replace(dataset, test=test), build_plan_network(plan), folder, state, time.monotonic()
+    )
     if checkpoint:
         trainer.restore(checkpoint)
     trainer.train()
@@ -265,7 +267,7 @@ def _run_other_rank(world: World) -> Model:
     """Take part in `train` on a rank other than 0, and return the same model as rank 0 does."""
     _train_on_other_rank(world)
     plan, weights, folder = world.broadcast()
-    network = network_for(plan)
+    network = build_plan_network(plan)
     network.load_state_dict(weights)
     return Model(plan, network, folder)
 
@@ -284,6 +286,6 @@ def _drop_known_test_images(dataset: Dataset, plan: Plan) -> Dataset:
         return dataset
     message = f"The test split has {count(len(known), 'image')} that training or validation used. They are not scored."
     findings = [Finding("warning", message, known)]
-    say("\n".join(finding_lines(findings)))
+    say("\n".join(format_findings(findings)))
     unseen = [record for record, use in uses if not use.is_known]
     return replace(dataset, test=unseen, findings=dataset.findings + findings)

@@ -17,7 +17,7 @@ from anysize.errors import InputError
 from anysize.geometry import Window
 from anysize.io.digest import raster_digest, value_digest
 from anysize.io.open import open_raster
-from anysize.io.scan_cache import visit_once
+from anysize.io.scan_cache import scan_with_cache
 from anysize.settings import Settings
 from anysize.structures.raster import Raster
 
@@ -58,7 +58,7 @@ def cached_digests(
     if not items:
         return []
     digests = []
-    for _, facts in visit_once(items, sources, lambda item: {"digest": digest(item)}, context, title):
+    for _, facts in scan_with_cache(items, sources, lambda item: {"digest": digest(item)}, context, title):
         if isinstance(facts, InputError):
             raise facts
         digests.append(facts["digest"])

@@ -23,7 +23,7 @@ from anysize.data.warp import warp_image
 from anysize.errors import InputError
 from anysize.formats.settings import DataSettings
 from anysize.geometry import Resize, Size, Transform, Window, round_up
-from anysize.geometry.resize import scaled
+from anysize.geometry.sizes import scale_size
 from anysize.settings import Settings, Share, SizeSetting
 from anysize.structures import InputSpec, Labels, Sample
 
@@ -179,7 +179,7 @@ class Sampler:
         rule = self._augment.resize or self._data.resize
         if short_side is not None:
             rule = rule.model_copy(update={"short_side": short_side})
-        whole_height, whole_width = scaled(rule.apply(record.size, ratio), self._data.scale)
+        whole_height, whole_width = scale_size(rule.apply(record.size, ratio), self._data.scale)
         height = round(record.region.height * whole_height / record.size[0])
         width = round(record.region.width * whole_width / record.size[1])
         return max(height, 1), max(width, 1)

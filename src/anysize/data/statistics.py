@@ -14,10 +14,10 @@ from anysize.errors import InputError
 from anysize.findings import Finding, count
 from anysize.formats.rle import connected_components
 from anysize.geometry import Window
-from anysize.io.conform import conform, with_bands
-from anysize.io.scan_cache import Facts
+from anysize.io.scan_cache import ScanResult
+from anysize.io.views import conform, convert_bands
 from anysize.structures import IGNORE, InputSpec
-from anysize.structures.raster import ArrayRaster, Georeference, Raster, blocks, glimpse
+from anysize.structures.raster import ArrayRaster, Georeference, Raster, sample_pixels, split_into_blocks
 
 THUMBNAIL_SIDE = 32
 _MAX_OVERVIEW_PIXELS = 1 << 22
@@ -46,7 +46,7 @@ class ImageStatistics:
     def at(cls, image: Raster, images: int) -> "ImageStatistics":
         """Measure one of a dataset's `images` images. The more images there are, the fewer pixels are kept of each."""
         is_in_memory, wanted = isinstance(image, ArrayRaster), sample_size(images)
-        pixels = glimpse(image, _SMALL_SAMPLE if is_in_memory and wanted <= _SMALL_SAMPLE else _LARGE_SAMPLE)
+        pixels = sample_pixels(image, _SMALL_SAMPLE if is_in_memory and wanted <= _SMALL_SAMPLE else _LARGE_SAMPLE)
         # A sum depends on every pixel, at a fraction of the cost of hashing them all.
         data = np.ascontiguousarray(image.read() if is_in_memory else pixels).reshape(-1).view(np.uint8)
         checksum = data[len(data) % 8 :].view(np.uint64).sum()
@@ -59,7 +59,7 @@ class ImageStatistics:
         is_opacity = image.has_alpha and np.mean((last_band == 0) | (last_band == last_band.max())) >= 0.75
         return cls(sample, fingerprint, image.channels - 1 if is_opacity else image.channels, _make_thumbnail(image))
 
-    def facts(self) -> Facts:
+    def facts(self) -> ScanResult:
         """Convert the statistics to what the scan cache stores."""
         sample = self.sample
         georeference = astuple(sample.georeference) if sample.georeference else None
@@ -67,7 +67,7 @@ class ImageStatistics:
         return {"header": header, "sample": sample.read(), "thumbnail": self.thumbnail}
 
     @classmethod
-    def of(cls, facts: Facts) -> "ImageStatistics":
+    def of(cls, facts: ScanResult) -> "ImageStatistics":
         fingerprint, bands, nodata, has_alpha, stored = facts["header"]
         sample = ArrayRaster(facts["sample"], Georeference(stored[0], tuple(stored[1])) if stored else None, nodata)
         sample.has_alpha = has_alpha
@@ -118,7 +118,7 @@ def check_convertible(image: M | InputError, spec: InputSpec) -> M | InputError:
 
 def read_through(image: Raster) -> None:
     """Read every block of an image, which is the only way to find a damaged tile."""
-    for window in blocks(Window.of(image.size)):
+    for window in split_into_blocks(Window.of(image.size)):
         image.read(window)
 
 
@@ -139,7 +139,7 @@ def choose_input(images: Mapping[str, ImageStatistics], channels: int | None) ->
     for name, image in images.items():
         if image.sample.dtype == dtype:
             try:
-                usable.append(with_bands(image.sample, channels, name))
+                usable.append(convert_bands(image.sample, channels, name))
             except InputError as error:
                 errors.append(error)
     if not usable:
@@ -220,10 +220,3 @@ def measure_object_sizes(dataset: Dataset) -> tuple[np.ndarray, int]:
             objects = dataset.annotations(record)
             areas.extend(objects.areas[~objects.crowd])
     return np.sqrt(np.array([area for area in areas if area > 0], np.float64)), len(records)
-
-
-Look = ImageStatistics  # MOVED
-Surveyed = MeasuredImage  # MOVED
-conforming = check_convertible  # MOVED
-normalised_on = fit_normalisation  # MOVED
-conversions = describe_conversions  # MOVED

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from anysize.geometry import Size, Transform, Window, round_up
-from anysize.io.allowance import buffer_bytes
+from anysize.io.memory import buffer_bytes
 from anysize.structures.raster import ArrayRaster, Raster
 
 _OPENCV_SIDE_LIMIT = 30_000

@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 from anysize.errors import InputError
 from anysize.plan.hardware import pick_device
-from anysize.plan.keys import validated
-from anysize.plan.train_settings import TrainSettings
+from anysize.plan.keys import validate_settings
+from anysize.plan.settings import TrainSettings
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def is_launched() -> bool:
 def find_rank(devices: int | None, nodes: int | None) -> RankInfo:
     """Return this process's place in the job. A count that is None is taken from the launcher, or else is 1."""
     counts = {name: count for name, count in (("devices", devices), ("nodes", nodes)) if count is not None}
-    asked = validated(TrainSettings, counts)
+    asked = validate_settings(TrainSettings, counts)
     if len(counts) == 2 and asked.processes == 1:
         return RankInfo()
     launched = _read_launcher()

@@ -89,9 +89,6 @@ def fit_tiles(length: int, largest: int, overlap: int, multiple: int) -> tuple[i
     return min(round_up(stride + overlap, multiple), largest), stride
 
 
-even_tiles = fit_tiles  # MOVED
-
-
 @dataclass(frozen=True)
 class TileGrid:
     """Overlapping tiles that cover an image. A tile is named by its (row, column) in the grid."""

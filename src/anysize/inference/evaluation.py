@@ -10,10 +10,9 @@ from anysize.data.lost_files import LostFiles
 from anysize.distributed.world import World
 from anysize.inference.predictor import Predictor
 from anysize.inference.sharing import share_tiles, split_by_cost
+from anysize.metrics.base import Scorer, Scores, unused_name
 from anysize.progress import bar, following
 from anysize.structures.raster import Raster
-from anysize.tasks.base import Scorer, Scores
-from anysize.tasks.scoring import unused_name
 
 
 def score_records(

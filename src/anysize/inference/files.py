@@ -16,21 +16,21 @@ import torch
 from anysize.distributed.world import World
 from anysize.errors import InputError
 from anysize.geometry import Size
-from anysize.inference.fitting import HopelessBudget
+from anysize.inference.memory import MemoryLimitTooLowError
 from anysize.inference.output_folder import REMEDY, OutputFolder, Policy
 from anysize.inference.predictor import Predictor
 from anysize.inference.sharing import share_tiles, split_by_cost
 from anysize.inference.staging import staging_folder
-from anysize.io.allowance import whole_image_bytes
-from anysize.io.atomic import writing
-from anysize.io.conform import conform
+from anysize.io.atomic import report_write_errors
 from anysize.io.digest import file_digest, value_digest
+from anysize.io.memory import whole_image_bytes
 from anysize.io.open import open_raster
 from anysize.io.output_record import MAX_COMPARED_PIXELS, Entry, OutputFile, input_digest, location_of, pixel_digest
 from anysize.io.signature import sign
+from anysize.io.views import conform
 from anysize.progress import bar, following, say
 from anysize.structures.raster import Raster
-from anysize.tasks.writing import Outputs, Writer
+from anysize.tasks.writer import Outputs, Writer
 
 OpenedInput = tuple[str, Raster]
 """An input's digest and its image."""
@@ -98,7 +98,7 @@ def predict_one(
     def write() -> list[OutputFile]:
         written = writer.write(predict(image), job.source, job.stem)
         files = []
-        with writing(job.stem):
+        with report_write_errors(job.stem):
             if writer.tables:
                 with job.lines_file.open("w", encoding="ascii") as file:
                     for kind, lines in written.lines.items():
@@ -120,7 +120,7 @@ def predict_one(
         is_unwritable = isinstance(error.__cause__, OSError) and path != job.source
         if path.is_relative_to(job.stem.parent):
             path = job.stem.parents[2]  # The output folder, since the staged name means nothing to the user.
-        is_fatal = is_unwritable or isinstance(error, HopelessBudget)
+        is_fatal = is_unwritable or isinstance(error, MemoryLimitTooLowError)
         return FileResult(job, error=InputError(error.cause, error.remedy, path), is_fatal=is_fatal)
 
 

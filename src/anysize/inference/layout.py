@@ -12,10 +12,10 @@ import numpy as np
 
 from anysize.data.warp import warp_image
 from anysize.geometry import Size, Transform, Window, round_up
-from anysize.geometry.resize import scaled
-from anysize.geometry.tiles import Axis, TileGrid, even_tiles
+from anysize.geometry.sizes import scale_size
+from anysize.geometry.tiles import Axis, TileGrid, fit_tiles
 from anysize.plan.plan import Plan
-from anysize.structures.raster import Raster, blocks
+from anysize.structures.raster import Raster, split_into_blocks
 from anysize.tiling.view import ViewGrid
 
 _TILE_SHRINK_FACTORS = (3 / 4, 1 / 2, 3 / 8, 1 / 4)
@@ -44,7 +44,9 @@ class TileLayout:
         rule = (settings.tta_resize or data.resize) if settings.tta else data.resize
         unstretched = rule.model_copy(update={"multiple": None})
         return [
-            ViewScale(scaled(unstretched.apply(size, ratio), data.scale), scaled(rule.apply(size, ratio), data.scale))
+            ViewScale(
+                scale_size(unstretched.apply(size, ratio), data.scale), scale_size(rule.apply(size, ratio), data.scale)
+            )
             for ratio in (settings.tta_scales if settings.tta else (1.0,))
         ]
 
@@ -96,7 +98,7 @@ class TileLayout:
         if settings.stride:
             stride = settings.stride[axis]
         elif settings.overlap is not None:
-            tile, stride = even_tiles(length, tile, min(settings.overlap, tile // 4), multiple)
+            tile, stride = fit_tiles(length, tile, min(settings.overlap, tile // 4), multiple)
         halo = max(tile - stride, 0) // 4 if settings.halo is None else settings.halo
         return Axis.cover(length, tile, stride, halo if settings.blend == "smooth" else None)
 
@@ -146,14 +148,14 @@ class TileReader:
         shrink = max(np.divide(self._transform.source, self._transform.canvas))
         source = self._transform.crop(window).source_window(math.ceil(2 * shrink) + 1 if self._resizes else 0)
         # For most tiles, the first pixel gives the answer.
-        parts = (source.intersect(source._replace(height=1, width=1)), *blocks(source, _BLOCK_SIDE))
+        parts = (source.intersect(source._replace(height=1, width=1)), *split_into_blocks(source, _BLOCK_SIDE))
         return not any(self._image.valid(self._image.read(part)).any() for part in parts if part.area)
 
     def _read_tile(self, window: Window) -> np.ndarray:
         antialias = self._plan.data.resampling != "bilinear"
         tile = np.zeros((*self._input_size(window.size), self._plan.input.channels), np.float32)
         # Small blocks stay in the CPU's cache. A resized tile is read whole, since rounding depends on a block's start.
-        for part in [window] if self._resizes else blocks(window, _BLOCK_SIDE):
+        for part in [window] if self._resizes else split_into_blocks(window, _BLOCK_SIDE):
             pixels, valid = warp_image(self._image, self._transform.crop(part), antialias=antialias)
             for band, plane in enumerate(self._plan.input.normalise(pixels, valid)):
                 tile[*part.relative_to(window).slices, band] = plane

@@ -16,12 +16,12 @@ from anysize.errors import InputError
 from anysize.geometry import Size, describe
 from anysize.inference.footprint import Footprint
 from anysize.inference.layout import TileLayout
-from anysize.io.allowance import LEAST_IO_BYTES, USUAL_IO_BYTES, io_memory, whole_image_bytes
+from anysize.io.memory import MAX_IO_BYTES, MIN_IO_BYTES, limit_io_memory, whole_image_bytes
 from anysize.methods.base import Method
 from anysize.models.network import Network
 from anysize.ops.memory import release_freed_memory
-from anysize.plan.amounts import amount
-from anysize.plan.free_memory import free_bytes, resident_bytes
+from anysize.plan.hardware import free_bytes, resident_bytes
+from anysize.plan.settings import format_bytes
 from anysize.progress import say
 from anysize.structures.raster import Raster
 from anysize.tiling import sweep
@@ -92,21 +92,21 @@ class MemoryLimit:
 
     def shrink_io_caches(self) -> None:
         """From now on, give reading and writing the least memory that they work with."""
-        if self._io_bytes > LEAST_IO_BYTES:
-            self._io_bytes = LEAST_IO_BYTES
+        if self._io_bytes > MIN_IO_BYTES:
+            self._io_bytes = MIN_IO_BYTES
             if self._scopes:
-                self._scopes[-1].enter_context(io_memory(self._io_bytes))
+                self._scopes[-1].enter_context(limit_io_memory(self._io_bytes))
 
     def suggest_limit(self, need: float) -> str:
         """Return the lowest limit that fits `need`, as the option that sets it or as the memory to free."""
         files = _io_share((need - _PYTORCH_BYTES * _IO_SHARE) / (1 - _IO_SHARE)) if self.on_host else 0
-        least = amount(_RERUN_MARGIN * (need + files))
+        least = format_bytes(_RERUN_MARGIN * (need + files))
         if self.given:
             return f"Give --memory {least} or more (in training, --set inference.memory={least})"
         return f"Free {least} in all"
 
     def make_error(self, purpose: str, need: float, alternative: str | None) -> InputError:
-        limit = amount(self._limit)
+        limit = format_bytes(self._limit)
         subject = f"the memory limit of {limit} is" if self.given else f"the {limit} that are free are"
         remedy = self.suggest_limit(need) + (f", or {alternative}." if alternative else ".")
         return InputError(f"{subject} not enough for {purpose}", remedy)
@@ -114,7 +114,7 @@ class MemoryLimit:
     @contextmanager
     def enforce(self) -> Iterator[None]:
         """Hold reading and writing to their share, and make a GPU's allocator fail rather than exceed the limit."""
-        with io_memory(self._io_bytes), self.cap_gpu(self.given or math.inf), ExitStack() as scope:
+        with limit_io_memory(self._io_bytes), self.cap_gpu(self.given or math.inf), ExitStack() as scope:
             self._scopes.append(scope)
             try:
                 yield
@@ -337,4 +337,4 @@ def _suggest_smaller_tile(layouts: list[TileLayout]) -> str | None:
 
 
 def _io_share(limit: float) -> int:
-    return int(min(max((limit - _PYTORCH_BYTES) * _IO_SHARE, LEAST_IO_BYTES), USUAL_IO_BYTES))
+    return int(min(max((limit - _PYTORCH_BYTES) * _IO_SHARE, MIN_IO_BYTES), MAX_IO_BYTES))

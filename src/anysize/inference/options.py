@@ -48,6 +48,3 @@ def apply_options(plan: Plan, options: InferenceOptions) -> Plan:
     # Only an automatic tile may shrink to fit the memory.
     plan = plan.mark_as_user_set([f"inference.{name}" for name in given])
     return plan.model_copy(update={"data": data, "inference": inference})
-
-
-with_options = apply_options  # MOVED

@@ -17,7 +17,7 @@ from typing import Literal, NamedTuple
 from anysize.errors import InputError
 from anysize.findings import count as count_of
 from anysize.inference.naming import choose_stems
-from anysize.io.atomic import atomic, writing
+from anysize.io.atomic import atomic, report_write_errors
 from anysize.io.output_record import (
     RECORD_FOLDER,
     Entry,
@@ -31,7 +31,7 @@ from anysize.io.output_record import (
 )
 from anysize.io.signature import predicted_from, sign
 from anysize.progress import say
-from anysize.tasks.writing import Part, Writer
+from anysize.tasks.writer import SpooledLines, Writer
 
 _REPLACED_FOLDER = "replaced"
 REMEDY = (
@@ -112,7 +112,7 @@ class OutputFolder:
 
     def add(self, entry: Entry, staged: Sequence[Path], lines: Iterable[tuple[str, str]]) -> Conflict | None:
         """Move one input's staged files to their place. A conflict that arose since `plan` is returned instead."""
-        with writing(self.path), lock_record(self.path) as record:
+        with report_write_errors(self.path), lock_record(self.path) as record:
             conflict = self._conflict(entry.name, record.entry(entry.name))
             if self._is_refused(conflict):
                 return conflict
@@ -134,13 +134,13 @@ class OutputFolder:
         names = self._inputs.keys() - self._skipped - set(failed)
         if not names:
             return []
-        with writing(self.path), lock_record(self.path) as record:
+        with report_write_errors(self.path), lock_record(self.path) as record:
             if record.get("model") != self.model:
                 raise self._taken_by_another_job()
             entries = {entry.name: entry for entry in record.entries() if entry.model == self.model}
             ours = [entries[name] for name in self._inputs if name in entries]
             ordered = [*(entry for entry in entries.values() if entry.name not in self._inputs), *ours]
-            parts = [Part(entry.name, entry.size, partial(record.lines, entry.name)) for entry in ordered]
+            parts = [SpooledLines(entry.name, entry.size, partial(record.lines, entry.name)) for entry in ordered]
             tables = [self._place_table(record, table) for table in self._writer.write_tables(parts, staging)]
             record.set_order(entry.name for entry in ordered)
             record.commit()

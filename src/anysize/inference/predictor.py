@@ -21,7 +21,7 @@ from anysize.methods.base import Method
 from anysize.models.network import Network
 from anysize.ops.memory import keep_freed_memory
 from anysize.ops.tuning import emulate_half_precision
-from anysize.plan.hardware import DTYPES, is_out_of_memory, memory_errors, pick_precision
+from anysize.plan.hardware import DTYPES, explain_memory_errors, is_out_of_memory, pick_precision
 from anysize.plan.plan import Plan
 from anysize.progress import say
 from anysize.structures.raster import Raster
@@ -106,7 +106,7 @@ class Predictor:
 
     def retrying(self, work: Callable[[], T]) -> T:
         """Call `work`, which predicts one image. If memory runs out, call it again with a smaller memory plan."""
-        with memory_errors("this prediction", out_of_memory_remedy(self.plan.inference.tile)):
+        with explain_memory_errors("this prediction", out_of_memory_remedy(self.plan.inference.tile)):
             while True:
                 try:
                     return work()
@@ -164,7 +164,7 @@ class TileRunner:
         decoded: list[Any] = []
         while len(decoded) < len(windows):
             batch = windows[len(decoded) : len(decoded) + self._batch]
-            with memory_errors(f"a tile of {describe(batch[0].size)}", out_of_memory_remedy(batch[0].size)):
+            with explain_memory_errors(f"a tile of {describe(batch[0].size)}", out_of_memory_remedy(batch[0].size)):
                 try:
                     decoded += self._decode(reader.read(batch))
                 except RuntimeError as error:
@@ -201,6 +201,3 @@ def _measure_footprint(
 def move_to_device(network: Network, device: torch.device) -> Network:
     """Move the network to `device` in the channels-last layout, in which convolutions are fastest."""
     return network.to(device=device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-
-place = move_to_device  # MOVED

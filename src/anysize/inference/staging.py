@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from anysize.io.atomic import writing
+from anysize.io.atomic import report_write_errors
 from anysize.io.output_record import RECORD_FOLDER
 
 _PREFIX = "staging-"
@@ -22,7 +22,7 @@ def staging_folder(out: Path) -> Iterator[Path]:
     staging = parent / f"{_PREFIX}{uuid.uuid4().hex[:12]}"
     try:
         with ExitStack() as stack:
-            with writing(out):
+            with report_write_errors(out):
                 parent.mkdir(parents=True, exist_ok=True)
                 # On a file system without locks, a killed job cannot be told from a running one.
                 with suppress(NotImplementedError):

@@ -14,11 +14,11 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from anysize.errors import InputError
 from anysize.interop.section import ConfigSection
-from anysize.models.catalogue import named_model
+from anysize.models.registry import parse_model_name
 from anysize.models.weights import abbreviate
 from anysize.plan.files import read_yaml
-from anysize.plan.keys import dotted
-from anysize.plan.recipe import Recipe
+from anysize.plan.keys import flatten_keys
+from anysize.plan.request import Recipe
 from anysize.settings import Share
 
 _SECTIONS = {"MODEL", "INPUT", "DATASETS", "DATALOADER", "SOLVER"}
@@ -63,7 +63,7 @@ def is_maskrcnn_config(path: Path) -> bool:
 
 def read_recipe(path: Path, data: str | None, devices: int = 1) -> Recipe:
     """Read the recipe for `anysize train CONFIG.yaml --data DIR`. The config's batch is divided among `devices`."""
-    values = {key: value for key, value in dotted(read_yaml(path)).items() if value != {}}
+    values = {key: value for key, value in flatten_keys(read_yaml(path)).items() if value != {}}
     config = _YacsConfig(values, path, "docs/maskrcnn.md")
     if config.get("_BASE_", str) or config.get("MODEL.WEIGHTS", str):
         remedy = "Train on the data without it: anysize train DATA --model maskrcnn-resnet50."
@@ -119,7 +119,7 @@ def _read_backbone(config: ConfigSection) -> dict[str, Any]:
         name = f"timm/resnext{parts[1]}_{groups}x{config.get('MODEL.RESNETS.WIDTH_PER_GROUP', PositiveInt, 64)}d"
     else:
         name = f"resnet{parts[1]}"
-    model = named_model(f"maskrcnn-{name}").model_dump(include={"name", "backbone", "pretrained"})
+    model = parse_model_name(f"maskrcnn-{name}").model_dump(include={"name", "backbone", "pretrained"})
     if groups == 1 and (frozen := config.get("MODEL.BACKBONE.FREEZE_CONV_BODY_AT", int)) is not None:
         model["backbone"]["frozen_stages"] = max(frozen, 0) - 1
     if weight_file := config.get("MODEL.WEIGHT", str, "").strip():

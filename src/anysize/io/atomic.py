@@ -62,6 +62,3 @@ def remove_leftovers(folder: Path, before: float) -> None:
         for path in folder.iterdir():
             if _TEMPORARY_NAME.fullmatch(path.name) and path.stat().st_mtime < before:
                 path.unlink()
-
-
-writing = report_write_errors  # MOVED

@@ -224,6 +224,3 @@ def spill_to_disk(raster: Raster) -> Raster:
         copy.decode_rows(Window.of(raster.size))
         return copy
     return raster
-
-
-parked = spill_to_disk  # MOVED

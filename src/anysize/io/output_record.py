@@ -17,7 +17,7 @@ from anysize.errors import InputError
 from anysize.geometry import Size
 from anysize.io.digest import file_digest, raster_digest, value_digest
 from anysize.io.open import is_tiff, open_stored
-from anysize.io.sidecars import sidecars
+from anysize.io.tiff_metadata import find_sidecars
 from anysize.io.views import MappedRaster
 
 RECORD_FOLDER = ".anysize"
@@ -210,7 +210,7 @@ def digest_of(path: Path) -> str | None:
 
 def input_digest(source: Path) -> str:
     """A digest of an image and of the files beside it that give its position and its nodata."""
-    return value_digest([digest_of(path) for path in (source, *(sidecars(source) if is_tiff(source) else ()))])
+    return value_digest([digest_of(path) for path in (source, *(find_sidecars(source) if is_tiff(source) else ()))])
 
 
 def pixel_digest(path: Path) -> str | None:

@@ -187,8 +187,3 @@ def _deserialise(data: bytes) -> ScanResult:
         result[name] = np.frombuffer(body, dtype, int(np.prod(shape)), offset).reshape(shape).copy()
         offset += result[name].nbytes
     return result
-
-
-Facts = ScanResult  # MOVED
-visit_once = scan_with_cache  # MOVED
-content_of = to_key_bytes  # MOVED

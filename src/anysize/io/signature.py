@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from anysize.io.digest import DIGITS, prefix_digest
-from anysize.io.encoders import png_chunk
+from anysize.io.write import png_chunk
 
 _SIGNATURE = re.compile(rb"unedited prediction of input ([0-9a-f]{%d}), sha256 ([0-9a-f]{%d})" % (DIGITS, DIGITS))
 _TAIL_BYTES = 160

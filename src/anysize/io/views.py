@@ -231,10 +231,3 @@ def _guess_model_white(dtype: str, mean: float, std: float) -> int | None:
         if white / 8 <= mean <= white and white / 32 <= std <= white / 2:
             return white
     return None
-
-
-View = RasterView  # MOVED
-Mapped = MappedRaster  # MOVED
-Stretched = ResizedRaster  # MOVED
-turned = apply_orientation  # MOVED
-held = load_if_small  # MOVED

@@ -20,7 +20,7 @@ from anysize.progress import bar, portion
 from anysize.structures import Labels, Schema
 from anysize.structures.masks import CroppedMask
 from anysize.structures.objects import Objects, find_covered, find_duplicates
-from anysize.structures.raster import Raster, blocks
+from anysize.structures.raster import Raster, split_into_blocks
 from anysize.tiling.stitching import EDGE_MARGIN, TileDetections, stitch, stitch_lines
 from anysize.tiling.sweep import TileCost
 from anysize.tiling.view import View, ViewGrid
@@ -244,7 +244,7 @@ def crop_to_valid(objects: Objects, image: Raster, region: Window) -> Objects:
         return objects
     # The boxes that hold nodata are found block by block, since one large read is far faster than many small ones.
     on_nodata = set()
-    for block in blocks(region):
+    for block in split_into_blocks(region):
         near = objects.touching(block.relative_to(region))
         if len(near) and not (valid := image.valid(image.read(block))).all():
             for window in map(Window._make, objects.windows[near].tolist()):
@@ -256,7 +256,7 @@ def crop_to_valid(objects: Objects, image: Raster, region: Window) -> Objects:
         if patch.window not in on_nodata:
             return patch
         mask = patch.mask.copy()
-        for block in blocks(patch.window):
+        for block in split_into_blocks(patch.window):
             pixels = image.read(block.shift(region.top, region.left))
             mask[block.relative_to(patch.window).slices] &= image.valid(pixels)
         return CroppedMask.tight(mask, patch.window.top, patch.window.left)
@@ -272,6 +272,3 @@ def _reaches(objects: Objects, score: float) -> np.ndarray:
 def _sort_by_score(objects: Objects) -> Objects:
     assert objects.scores is not None
     return objects[np.argsort(-objects.scores, kind="stable")]
-
-
-visible = crop_to_valid  # MOVED

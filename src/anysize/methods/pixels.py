@@ -13,7 +13,7 @@ from anysize.models.network import Network
 from anysize.models.parts import Head
 from anysize.ops.fields import Field, best_class, require_finite
 from anysize.structures import IGNORE, Labels, Schema
-from anysize.structures.raster import Raster, blocks
+from anysize.structures.raster import Raster, split_into_blocks
 from anysize.tiling.blend import MeanSoftmaxField
 from anysize.tiling.sweep import Sweep, SweepSchedule, TileCost
 from anysize.tiling.view import View, ViewGrid
@@ -81,7 +81,7 @@ class SemanticPrediction(Prediction):
             yield ScoreBlock(window, scores, labels)
 
     def label_blocks(self, region: Window | None = None) -> Iterator[tuple[Window, np.ndarray]]:
-        """Yield windows with their class indices. This is faster than `blocks`, and needs less memory."""
+        """Yield windows with their class indices. This is faster than `split_into_blocks`, and needs less memory."""
         for window, band, parts in self._sweep.panels(region or Window.of(self.image.size)):
             if window.left == band.left:
                 labels = np.empty(band.size, np.int16)
@@ -99,7 +99,7 @@ class SemanticPrediction(Prediction):
 
     def _ignore_nodata(self, labels: np.ndarray, window: Window) -> None:
         if self.image.may_have_gaps:
-            for part in blocks(window, _NODATA_BLOCK_SIDE):
+            for part in split_into_blocks(window, _NODATA_BLOCK_SIDE):
                 labels[part.relative_to(window).slices][~self.image.valid(self.image.read(part))] = IGNORE
 
 
@@ -111,6 +111,3 @@ def to_probabilities(scores: Tensor, are_logits: bool) -> Tensor:
 def _to_indices(best_scores: Tensor, classes: Tensor) -> np.ndarray:
     require_finite(best_scores)
     return classes.to(torch.int16).cpu().numpy()
-
-
-shares = to_probabilities  # MOVED

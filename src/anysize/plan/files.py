@@ -232,11 +232,3 @@ def read_model(folder: Path) -> tuple[Plan, Network]:
     network = build_plan_network(plan)
     load_weights(network, weights, folder / WEIGHTS_FILE)
     return plan, network.eval()
-
-
-plan_text = format_plan  # MOVED
-settings_text = format_settings  # MOVED
-stored_plan = parse_stored_plan  # MOVED
-history_metadata = encode_history  # MOVED
-with_history = attach_history  # MOVED
-network_for = build_plan_network  # MOVED

@@ -109,6 +109,3 @@ def _read_cgroup_free_bytes(root: Path) -> Iterator[int]:
                 used = max((_read_number(folder / usage_file) or 0) - cached, 0)
                 limits = (_read_number(folder / file) for file in limit_files)
                 yield from (limit - used for limit in limits if limit is not None)
-
-
-memory_errors = explain_memory_errors  # MOVED

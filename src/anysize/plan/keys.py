@@ -125,9 +125,3 @@ def validate_settings(model: type[Section], settings: Any, prefix: str = "", pat
         shown = "" if isinstance(first["input"], Mapping) else f" = {first['input']!r}"
         cause = f"{key} is missing" if first["type"] == "missing" else f"{key}{shown} cannot be used: {problem}"
         raise InputError(cause, "Correct it; docs/settings.md lists every key.", path) from None
-
-
-nested = nest_keys  # MOVED
-merged = merge_settings  # MOVED
-dotted = flatten_keys  # MOVED
-validated = validate_settings  # MOVED

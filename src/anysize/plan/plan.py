@@ -5,18 +5,16 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from anysize.data.augment_settings import AugmentSettings
 from anysize.data.history import ImageHistory
+from anysize.data.sampling import AugmentSettings
 from anysize.formats.settings import DataSettings
-from anysize.methods.instance_settings import InstanceSettings
-from anysize.methods.keypoint_settings import KeypointSettings
+from anysize.methods.settings import InstanceSettings, KeypointSettings
 from anysize.models.settings import ModelSettings
 from anysize.plan.keys import flatten_keys
 from anysize.plan.settings import InferenceSettings, TrainSettings
 from anysize.settings import Settings
 from anysize.structures import InputSpec, Schema
-from anysize.tasks import get_task
-from anysize.tasks.base import Task
+from anysize.tasks import Task, get_task
 
 FORMAT_VERSION = 2
 _MAIN_KEYS = (

@@ -8,8 +8,7 @@ from anysize.formats.settings import DataSettings
 from anysize.models.settings import ModelSettings
 from anysize.plan.keys import flatten_keys, merge_settings, validate_settings
 from anysize.plan.plan import FORMAT_VERSION, Plan
-from anysize.plan.request import Request as Request  # MOVED
-from anysize.plan.request import fit_class_names, fit_recipe
+from anysize.plan.request import Request, fit_class_names, fit_recipe
 from anysize.plan.rules import TASK_RULES, foundation, general
 from anysize.plan.rules.base import ComputeBudget, Draft, TrainingSetup, measure_budget
 

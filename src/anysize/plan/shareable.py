@@ -153,8 +153,3 @@ def restore_local(shared: Any, local: Any, cleaned: Any) -> Any:
         key: restore_local(value, local[key], cleaned[key]) if key in local and key in cleaned else value
         for key, value in shared.items()
     }
-
-
-shareable = remove_local_paths  # MOVED
-shareable_dataset = remove_dataset_paths  # MOVED
-shareable_data = make_data_paths_relative  # MOVED

@@ -15,8 +15,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 from anysize.data.dataset import Dataset
-from anysize.data.object_sizes import middle, object_sides
 from anysize.data.sampling import Sampler
+from anysize.data.statistics import centre_window, measure_object_sizes
 from anysize.drawing.overlays import draw_labels
 from anysize.drawing.pictures import EXAMPLE_SIDE, render_image, shrink_to_fit
 from anysize.errors import InputError
@@ -24,8 +24,7 @@ from anysize.findings import Finding, LeftOut, count
 from anysize.geometry import Size, Transform, Window
 from anysize.io.atomic import write_text
 from anysize.metrics.base import Scores
-from anysize.plan.describe import main_settings
-from anysize.plan.plan import Plan
+from anysize.plan.plan import Plan, list_main_settings
 from anysize.progress import clock
 from anysize.report.text import describe_dataset, explain_scores
 from anysize.structures import Labels, Schema
@@ -87,7 +86,7 @@ def write_evaluation_report(
 def write_data_report(path: Path, dataset: Dataset, plan: Plan) -> None:
     """Write the page of `check --report`, which shows the data as it was read and as the network will see it."""
     sizes = {record.name: record.size for records in dataset.splits.values() for record in records}
-    sides, measured_images = object_sides(dataset)
+    sides, measured_images = measure_object_sizes(dataset)
     _write_page(
         path,
         "check.html",
@@ -116,7 +115,7 @@ def _write_page(path: Path, template: str, title: str, plan: Plan, findings: Seq
         task=plan.bound_task(),
         colours=[f"#{red:02x}{green:02x}{blue:02x}" for red, green, blue in plan.labels.colours()],
         findings=[*findings, *(Finding("note", note) for note in plan.notes)],
-        settings=main_settings(plan),
+        settings=list_main_settings(plan),
         **values,
     )
     write_text(path, page)
@@ -187,7 +186,7 @@ def _draw_samples(dataset: Dataset, schema: Schema) -> Iterator[tuple[str, np.nd
         records = dataset.splits[split]
         for index in np.linspace(0, len(records) - 1, min(samples, len(records))).astype(int):
             image, labels = dataset.open(records[index])
-            window = middle(records[index].region, _MAX_SAMPLE_SIDE)
+            window = centre_window(records[index].region, _MAX_SAMPLE_SIDE)
             yield f"{records[index].name} ({split})", _draw_window(image, labels.crop(window), window, schema)
 
 

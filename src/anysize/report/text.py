@@ -7,8 +7,7 @@ from anysize.data.dataset import Dataset
 from anysize.findings import Finding, count
 from anysize.geometry import describe
 from anysize.metrics.base import Scores
-from anysize.plan.describe import main_settings
-from anysize.plan.plan import Plan
+from anysize.plan.plan import Plan, list_main_settings
 from anysize.training.state import RunState
 
 if TYPE_CHECKING:  # Importing it loads the training libraries, which evaluation and prediction do not need.
@@ -81,7 +80,7 @@ def format_check(dataset: Dataset, plan: Plan) -> str:
         f"Data: {dataset.root}\n{_format_table(describe_dataset(dataset, plan))}",
         _format_classes(dataset, plan),
         "\n".join(format_findings([*dataset.findings, *(Finding("note", note) for note in plan.notes)])),
-        f"Plan (change any key with --set KEY=VALUE):\n{_format_table(main_settings(plan))}",
+        f"Plan (change any key with --set KEY=VALUE):\n{_format_table(list_main_settings(plan))}",
     )
 
 
@@ -113,9 +112,3 @@ def format_run(scores: "RunScores", score_name: str, state: RunState, findings: 
 
 def format_scores(scores: Scores) -> str:
     return _join_paragraphs(_format_table(scores.table(), numbers=True), _format_table(scores.summary(), numbers=True))
-
-
-check_text = format_check  # MOVED
-finding_lines = format_findings  # MOVED
-run_text = format_run  # MOVED
-scores_text = format_scores  # MOVED

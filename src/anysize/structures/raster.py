@@ -109,7 +109,3 @@ def sample_pixels(raster: Raster, pixels: int = 1 << 16) -> np.ndarray:
     chosen = [windows[index] for index in np.random.default_rng(0).permutation(len(windows))[:16]]
     step = int((sum(window.area for window in chosen) / pixels) ** 0.5) | 1
     return np.concatenate([raster.read(window)[::step, ::step].reshape(-1, 1, raster.channels) for window in chosen])
-
-
-blocks = split_into_blocks  # MOVED
-glimpse = sample_pixels  # MOVED

@@ -90,6 +90,3 @@ def get_task(name: str, settings: Any = None) -> Task:
     if name not in TASKS:
         raise InputError(f"there is no task '{name}'", suggest(name, TASKS))
     return TASKS[name] if settings is None else replace(TASKS[name], settings=settings)
-
-
-task_named = get_task  # MOVED

@@ -20,7 +20,7 @@ from anysize.geometry import Size, Window
 from anysize.structures.boxes import find_overlaps, shared_box_areas, windows_to_boxes
 from anysize.structures.masks import CroppedMask
 from anysize.structures.objects import Objects
-from anysize.structures.raster import blocks
+from anysize.structures.raster import split_into_blocks
 
 EDGE_MARGIN = 4
 """When a tile's edge cuts an object, networks end its mask up to this many pixels before the edge."""
@@ -275,7 +275,7 @@ def _vote_on_mask(tiles: Sequence[TileDetections], group: FragmentGroup) -> Crop
     bounds = Window.between(top, left, bottom, right)
     voter_boxes = _to_boxes([tiles[tile].window for tile in voters])
     mask = np.zeros(bounds.size, bool)
-    for block in blocks(bounds, _BLOCK_SIDE):
+    for block in split_into_blocks(bounds, _BLOCK_SIDE):
         votes = np.zeros(block.size, np.float32)
         for voter in (voters[index] for index in np.flatnonzero(shared_box_areas(_to_boxes([block]), voter_boxes))):
             tile, indices = tiles[voter], group[voter]

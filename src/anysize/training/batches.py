@@ -15,8 +15,7 @@ from torch import Tensor
 
 from anysize.data.dataset import Dataset
 from anysize.data.lost_files import LostFiles
-from anysize.data.sampling import RESTORE_AND_RESUME, Sampler
-from anysize.data.views import Cut, ViewSampler
+from anysize.data.sampling import RESTORE_AND_RESUME, Sampler, ViewCrop, ViewSampler
 from anysize.distributed.world import World
 from anysize.io.atomic import atomic
 from anysize.models.network import Network
@@ -118,7 +117,7 @@ class FeatureCache:
         self._files: dict[int, list[Path]] = {}
         """For each prepared view, one file for each of the backbone's feature maps."""
 
-    def read(self, crops: Sequence[Cut]) -> list[Tensor]:
+    def read(self, crops: Sequence[ViewCrop]) -> list[Tensor]:
         """Return the backbone's feature maps (N, C, h, w) for a batch of crops whose views have been prepared."""
         maps = []
         for level, stride in enumerate(self._backbone.spec.strides):

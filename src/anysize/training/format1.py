@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from anysize.data.dataset import Dataset
-from anysize.data.digests import format1_checksum, short_digest
-from anysize.data.history import ImageHistory, pack
-from anysize.data.masks.naming import canonical_split, words
+from anysize.data.history import ImageHistory, format1_checksum, pack, short_digest
 from anysize.data.open import open_dataset
 from anysize.errors import InputError
+from anysize.formats.masks.names import canonical_split, split_words
 from anysize.formats.settings import DataSettings
 from anysize.plan.plan import Plan
 from anysize.training.state import list_images
@@ -57,7 +56,7 @@ def history_of_all(checksums: Checksums) -> ImageHistory:
 
 def _first_validation_image(names: list[str]) -> int | None:
     paths = list(map(PurePosixPath, names))
-    is_val = ["val" in map(canonical_split, words(str(path.parent))) for path in paths]
+    is_val = ["val" in map(canonical_split, split_words(str(path.parent))) for path in paths]
     if is_val and not is_val[0] and is_val[-1] and is_val == sorted(is_val):
         return is_val.index(True)
     # The sorting starts again at the boundary. Images with masks were sorted as text, and others folder by folder.

@@ -14,13 +14,13 @@ from anysize.distributed.world import World
 from anysize.errors import InputError
 from anysize.findings import ERRORS_IN_FULL, Finding, count, left_out
 from anysize.geometry import describe
+from anysize.metrics.base import Scores
 from anysize.models.network import Network
 from anysize.plan.files import WEIGHTS_FILE, load_weights, read_tensors, write_model, write_plan
-from anysize.plan.hardware import memory_errors
-from anysize.plan.keys import merged, nested
+from anysize.plan.hardware import explain_memory_errors
+from anysize.plan.keys import merge_settings, nest_keys
 from anysize.plan.plan import Plan
 from anysize.progress import bar, clock, say
-from anysize.tasks.base import Scores
 from anysize.training import run
 from anysize.training.batches import BatchLoader
 from anysize.training.optimiser import rate_factor
@@ -171,7 +171,9 @@ class Trainer:
         # Seeding each step leaves no random state to be saved.
         torch.manual_seed(int(np.random.default_rng([train.seed, 2, state.step, self._world.rank]).integers(1 << 62)))
         batch = f"a batch of {train.batch} crops of {describe(self.plan.augment.crop)}"
-        with memory_errors(batch, "Lower train.batch (and raise train.accumulate), or set train.checkpointing=true."):
+        with explain_memory_errors(
+            batch, "Lower train.batch (and raise train.accumulate), or set train.checkpointing=true."
+        ):
             losses = self._update(self._loader.load(state.step), rate_factor(train, state.done))
         now = time.monotonic()
         state.seconds, step_seconds = self._world.broadcast((now - self._run_started, now - started))
@@ -228,7 +230,7 @@ class Trainer:
         if self._state.best is not point:
             return False
         self._best_scores = scores
-        self.plan = Plan.model_validate(merged(self.plan.model_dump(), nested(scores.calibration())))
+        self.plan = Plan.model_validate(merge_settings(self.plan.model_dump(), nest_keys(scores.calibration())))
         return True
 
     def _score_best_again(self, best: ValidationPoint) -> None:

@@ -12,7 +12,7 @@ from anysize.distributed.world import World
 from anysize.models.network import Network
 from anysize.ops.memory import keep_freed_memory
 from anysize.plan.hardware import DTYPES, pick_precision
-from anysize.plan.train_settings import TrainSettings
+from anysize.plan.settings import TrainSettings
 
 LossFunction = Callable[[], dict[str, Tensor]]
 """Computes the named scalar losses of one batch. The names are the same on every batch and rank."""

@@ -13,12 +13,12 @@ from anysize.data.sampling import Sampler
 from anysize.errors import InputError
 from anysize.findings import Finding, count
 from anysize.geometry import Window
-from anysize.models.catalogue import named_model
-from anysize.plan.foundation import choose_view_count, is_foundation
-from anysize.plan.keys import BUDGETS, dotted, merged, validated
-from anysize.plan.means import measure_means
+from anysize.models.registry import parse_model_name
+from anysize.plan.keys import BUDGETS, flatten_keys, merge_settings, validate_settings
 from anysize.plan.plan import Plan
-from anysize.plan.planner import Request
+from anysize.plan.request import Request
+from anysize.plan.rules.base import measure_budget
+from anysize.plan.rules.foundation import choose_view_count, is_foundation
 from anysize.training import format1
 from anysize.training.state import DataImage, RunState, budget_steps, list_images
 
@@ -47,13 +47,13 @@ _CHANGEABLE_KEYS = (
 def resumed_plan(stored: Plan, request: Request) -> Plan:
     """Return the stored plan with the requested changes. Those that would make it another run are refused."""
     remedy = "Leave that option out, or start a new run from these weights with --from."
-    if request.model is not None and named_model(request.model).name != stored.model.name:
+    if request.model is not None and parse_model_name(request.model).name != stored.model.name:
         raise InputError(f"the run trains {stored.model.name}, and cannot resume as {request.model}", remedy)
-    plan = validated(Plan, merged(stored.model_dump(), request.overrides))
-    if _budget(plan) != _budget(stored) and "train.patience" not in dotted(request.overrides):
+    plan = validate_settings(Plan, merge_settings(stored.model_dump(), request.overrides))
+    if _budget(plan) != _budget(stored) and "train.patience" not in flatten_keys(request.overrides):
         # Otherwise a run that ended on a plateau could never be trained further.
         plan = plan.model_copy(update={"train": plan.train.model_copy(update={"patience": None})})
-    before, after = dotted(stored.model_dump(mode="json")), dotted(plan.model_dump(mode="json"))
+    before, after = flatten_keys(stored.model_dump(mode="json")), flatten_keys(plan.model_dump(mode="json"))
     for key in sorted(before.keys() | after.keys()):
         if key not in _CHANGEABLE_KEYS and not _is_same_value(before.get(key), after.get(key)):
             raise InputError(f"the run has {key} = {before.get(key)}, and cannot resume with {after.get(key)}", remedy)
@@ -77,7 +77,7 @@ def with_views_for_budget(plan: Plan, stored: Plan, dataset: Dataset) -> Plan:
     if cache is None or not is_automatic or cache != stored.train.cache or _budget(plan) == _budget(stored):
         return plan
     sizes = [plan.data.working_size(record.size) for record in dataset.splits["train"]]
-    choice = choose_view_count(plan.model, plan.train, plan.augment.crop, sizes, measure_means(plan.train))
+    choice = choose_view_count(plan.model, plan.train, plan.augment.crop, sizes, measure_budget(plan.train))
     if choice.value <= cache.views:
         return plan
     train = plan.train.model_copy(update={"cache": cache.model_copy(update={"views": choice.value})})

@@ -16,10 +16,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from anysize.errors import InputError
-from anysize.io.atomic import remove_leftovers, write_text, writing
+from anysize.io.atomic import remove_leftovers, report_write_errors, write_text
 from anysize.plan.files import PLAN_FILE, check_version, migrate, read_tensors, write_tensors
 from anysize.plan.plan import Plan
-from anysize.plan.shareable import restore_local, shareable
+from anysize.plan.shareable import remove_local_paths, restore_local
 from anysize.progress import say
 from anysize.training import format1
 from anysize.training.state import RunState
@@ -179,7 +179,9 @@ def with_local_settings(settings: dict[str, Any], folder: Path) -> dict[str, Any
         local = _read_plan(folder.resolve().parent if folder.resolve().name == LAST_FOLDER else folder)
     except (OSError, KeyError, ValueError, SafetensorError, InputError):
         return settings  # A model needs no checkpoint, so a missing or damaged one is no obstacle.
-    whole, cleaned = (plan.model_dump(mode="json", exclude={"history"}) for plan in (local, shareable(local)[0]))
+    whole, cleaned = (
+        plan.model_dump(mode="json", exclude={"history"}) for plan in (local, remove_local_paths(local)[0])
+    )
     restored: dict[str, Any] = restore_local(settings, whole, cleaned)
     if "history" in settings and settings["history"] is None and local.history and local.history.has_checksums:
         restored["history"] = local.history.model_dump()
@@ -195,7 +197,7 @@ class TensorBoardLog:
     def __init__(self, folder: Path, first_step: int) -> None:
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        with writing(folder):
+        with report_write_errors(folder):
             self._records = RecordWriter((folder / f"events.out.tfevents.{time.time():.6f}").open("wb", buffering=0))
         self._write(first_step, file_version="brain.Event:2")
         self._write(first_step, session_log={"status": "START"})
@@ -211,6 +213,3 @@ class TensorBoardLog:
 
         with suppress(OSError):  # If the disk is still full at the next checkpoint, that stops the run.
             self._records.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
-
-
-numbered = numbered_folders  # MOVED

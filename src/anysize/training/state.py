@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pydantic import BaseModel, Field
 
 from anysize.data.dataset import Dataset
-from anysize.data.digests import image_digests
+from anysize.data.history import image_digests
 from anysize.geometry import Window
 from anysize.plan.plan import Plan
 

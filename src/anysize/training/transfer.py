@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from anysize.errors import InputError
-from anysize.models.build import build_network
-from anysize.models.network import Network
+from anysize.models.network import Network, build_network
 from anysize.models.pretrained import adapt_stem
-from anysize.plan.files import WEIGHTS_FILE, network_for, read_plan, read_tensors
+from anysize.plan.files import WEIGHTS_FILE, build_plan_network, read_plan, read_tensors
 from anysize.plan.plan import Plan
 from anysize.plan.shareable import LOCAL
 from anysize.progress import say
@@ -24,7 +23,7 @@ def initialise_network(plan: Plan) -> Network:
         cause = "the plan started from a file of pretrained weights, and does not say where that file lies"
         raise InputError(cause, "Name it with --set model.pretrained=FILE, or do without it with --no-pretrained.")
     torch.manual_seed(plan.train.seed)
-    network = network_for(plan)
+    network = build_plan_network(plan)
     if plan.train.start_from is not None:
         say(transfer_weights(network, plan, Path(plan.train.start_from).expanduser()))
     elif plan.model.pretrained is not None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from anysize.distributed.world import World
 from anysize.errors import InputError
-from anysize.inference.predictor import place
+from anysize.inference.predictor import move_to_device
 from anysize.inference.tuned import is_3x3, is_tunable
 from anysize.models.heads.dense import DenseHead
 from anysize.models.layers import BatchNorm
@@ -30,7 +30,7 @@ class SupervisedUpdate:
     """Moves `network` to `device`, and trains it on the losses of the plan's method."""
 
     def __init__(self, network: Network, plan: Plan, device: torch.device, world: World) -> None:
-        self.network, self._device = place(network, device), device
+        self.network, self._device = move_to_device(network, device), device
         self._method = plan.bound_task().method
         network.backbone.set_checkpointing(plan.train.checkpointing)
         self.optimiser = ModuleOptimiser(network, plan.train, device, world)

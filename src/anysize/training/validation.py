@@ -11,12 +11,12 @@ from anysize.data.lost_files import LostFiles
 from anysize.data.sampling import RESTORE_AND_RESUME
 from anysize.distributed.world import World
 from anysize.geometry import Window, nearest_indices
-from anysize.geometry.resize import scaled
+from anysize.geometry.sizes import scale_size
 from anysize.inference.evaluation import score_records
 from anysize.inference.predictor import Predictor
+from anysize.metrics.base import Scores
 from anysize.models.network import Network
 from anysize.plan.plan import Plan
-from anysize.tasks.base import Scores
 
 _MIN_IMAGES = 3
 
@@ -143,6 +143,6 @@ class Validator:
 def _crop_centre(record: Record, share: float) -> Record:
     """Return the record, limited to the central `share` of its region's area."""
     region = record.region
-    height, width = scaled(region.size, math.sqrt(share))
+    height, width = scale_size(region.size, math.sqrt(share))
     top, left = region.top + (region.height - height) // 2, region.left + (region.width - width) // 2
     return replace(record, region=Window(top, left, height, width))

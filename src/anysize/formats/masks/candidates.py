@@ -24,7 +24,7 @@ from anysize.formats.masks.planes import (
 )
 from anysize.geometry import Window
 from anysize.io.open import open_raster
-from anysize.io.views import Stretched
+from anysize.io.views import ResizedRaster
 from anysize.structures.raster import Raster
 
 T = TypeVar("T")
@@ -273,7 +273,7 @@ def _read_thumbnail(raster: Raster) -> np.ndarray:
     side = _THUMBNAIL_SIDE
     zoom = -(-max(raster.size) // _MAX_READ_SIDE)
     corner = (zoom - 1) * side // 2
-    return Stretched(raster, (zoom * side, zoom * side)).read(Window(corner, corner, side, side))
+    return ResizedRaster(raster, (zoom * side, zoom * side)).read(Window(corner, corner, side, side))
 
 
 def _is_picture(mask: _MaskThumbnail, image: ImageFile) -> bool:

@@ -13,9 +13,9 @@ import numpy as np
 from anysize.errors import InputError
 from anysize.geometry import Size, Window
 from anysize.io.open import open_stored
-from anysize.io.views import Mapped, View, held, turned
+from anysize.io.views import MappedRaster, RasterView, apply_orientation, load_if_small
 from anysize.structures import IGNORE, RawValue
-from anysize.structures.raster import Raster, glimpse
+from anysize.structures.raster import Raster, sample_pixels
 
 COLOUR = 1 << 40
 """Keys of at least this value are colours."""
@@ -134,25 +134,25 @@ class MaskPlane:
 def open_plane(path: Path, by_colour: bool) -> MaskPlane:
     """Open a mask. With `by_colour`, a palette mask is read as its colours and not as its indices."""
     stored = open_stored(path)
-    raster = held(stored.raster)
+    raster = load_if_small(stored.raster)
     palette, nodata = stored.palette, raster.nodata
     if by_colour and palette is not None:
         table = np.zeros(1 << 16, np.int64)
         table[: len(palette)] = pack_colours(palette[None]).ravel()
-        keys: Raster = Mapped(raster, table.take)
+        keys: Raster = MappedRaster(raster, table.take)
         palette, nodata = None, None
     elif raster.channels == 1 and raster.dtype.kind in "ui":
         keys = raster
     else:
         keys = _merge_bands(raster, path)
-    return MaskPlane(turned(keys, stored.orientation), palette, stored.lossy, nodata, stored.orientation > 1)
+    return MaskPlane(apply_orientation(keys, stored.orientation), palette, stored.lossy, nodata, stored.orientation > 1)
 
 
 def _merge_bands(raster: Raster, path: Path) -> Raster:
     bands = raster.channels - raster.has_alpha
     min_alpha, is_drawn_in_alpha = 0, False
     if raster.has_alpha:
-        sample = raster.read() if raster.held_bytes else glimpse(raster, 1 << 22)
+        sample = raster.read() if raster.held_bytes else sample_pixels(raster, 1 << 22)
         alpha, colour = sample[:, :, -1], sample[:, :, :-1]
         is_drawn_in_alpha = alpha.min() < alpha.max() and not colour.any()
         # Transparent pixels are read as 0, unless the program that wrote the file left alpha at zero everywhere.
@@ -169,7 +169,7 @@ def _merge_bands(raster: Raster, path: Path) -> Raster:
         keys = pack_colours(values) if bands == 3 else values[:, :, :1]
         return keys * (pixels[:, :, -1:] >= min_alpha) if min_alpha else keys
 
-    return Mapped(raster, convert_to_keys)
+    return MappedRaster(raster, convert_to_keys)
 
 
 def _convert_to_integers(values: np.ndarray, path: Path) -> np.ndarray:
@@ -272,7 +272,7 @@ def _find_blended_pixels(keys: np.ndarray, entries: np.ndarray) -> np.ndarray:
     return edges[ramps > 16]
 
 
-class ClassIndices(View):
+class ClassIndices(RasterView):
     """A plane of keys, read as one int16 band of class indices."""
 
     def __init__(self, keys: Raster, table: LookupTable) -> None:

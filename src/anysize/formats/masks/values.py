@@ -24,9 +24,9 @@ from anysize.formats.masks.planes import (
     value_of,
 )
 from anysize.geometry import Window
-from anysize.io.scan_cache import Facts, visit_once
+from anysize.io.scan_cache import ScanResult, scan_with_cache
 from anysize.structures import RawValue
-from anysize.structures.raster import Raster, blocks
+from anysize.structures.raster import Raster, split_into_blocks
 from anysize.structures.schema import MAX_CLASSES
 
 JPEG_NOISE = 24
@@ -67,7 +67,9 @@ def _sum_histograms(histograms: Sequence[ValueHistogram]) -> ValueHistogram:
 
 
 def _count_values(plane: Raster) -> ValueHistogram:
-    total = _sum_histograms([_count_block(plane.read(window)[:, :, 0]) for window in blocks(Window.of(plane.size))])
+    total = _sum_histograms(
+        [_count_block(plane.read(window)[:, :, 0]) for window in split_into_blocks(Window.of(plane.size))]
+    )
     is_number = total.keys != NAN_KEY
     return ValueHistogram(total.keys[is_number], total.counts[:, is_number])
 
@@ -224,7 +226,7 @@ def scan_masks(masks: Sequence[ImageFile], by_colour: bool = False) -> MaskScan:
 
 
 def _read_masks(masks: Sequence[ImageFile], by_colour: bool) -> MaskScan:
-    def read(mask: ImageFile) -> Facts:
+    def read(mask: ImageFile) -> ScanResult:
         plane = open_plane(mask.path, by_colour)
         histogram = _count_values(plane.keys)
         facts = {"keys": histogram.keys, "counts": histogram.counts, "palette": plane.palette}
@@ -236,7 +238,7 @@ def _read_masks(masks: Sequence[ImageFile], by_colour: bool) -> MaskScan:
 
     scan = MaskScan(by_colour)
     histograms = [scan.tally]
-    for mask, facts in visit_once(masks, lambda mask: [mask.path], read, str(by_colour), "Reading masks"):
+    for mask, facts in scan_with_cache(masks, lambda mask: [mask.path], read, str(by_colour), "Reading masks"):
         if isinstance(facts, InputError):
             scan.errors.append(facts)
             continue

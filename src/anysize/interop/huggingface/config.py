@@ -16,7 +16,7 @@ from anysize.interop.section import ConfigSection
 from anysize.models.backbones.weight_layouts import convert_resnet_weights, convert_swin_weights, convert_vit_weights
 from anysize.models.settings import PartSettings
 from anysize.models.weights import Weights, range_pattern
-from anysize.plan.inference_settings import InferenceSettings
+from anysize.plan.settings import InferenceSettings
 from anysize.settings import Share
 from anysize.structures import ClassInfo, InputSpec, Schema
 from anysize.structures.schema import MAX_CLASSES

@@ -19,8 +19,8 @@ from anysize.interop.huggingface.config import (
 )
 from anysize.interop.huggingface.files import CONFIG_FILE, SavedModel
 from anysize.interop.section import ConfigSection
-from anysize.methods.instance_settings import InstanceSettings
-from anysize.models.build import build_network, with_defaults
+from anysize.methods.settings import InstanceSettings
+from anysize.models.network import build_network, fill_defaults
 from anysize.models.settings import LossSettings, ModelSettings
 from anysize.models.weights import RenameRules, Weights, match_weights, pack_qkv, rename
 from anysize.plan.plan import Plan
@@ -100,7 +100,7 @@ def _convert(saved: SavedModel, requested_task: str | None) -> tuple[Plan, Weigh
 
     name = f"mask2former-{backbone_section.values['model_type']}"
     loss = LossSettings(class_weights=_read_class_weights(weights, class_count))
-    model = with_defaults(ModelSettings(name=name, backbone=backbone.settings, head=head, loss=loss))
+    model = fill_defaults(ModelSettings(name=name, backbone=backbone.settings, head=head, loss=loss))
     with torch.device("meta"):
         expected = build_network(model, bands, class_count).state_dict()
     plan = Plan(

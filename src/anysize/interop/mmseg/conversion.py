@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 from torch import Tensor
 
-from anysize.data.augment_settings import AugmentSettings
+from anysize.data.sampling import AugmentSettings
 from anysize.errors import InputError
 from anysize.interop.mmseg import datasets
 from anysize.interop.mmseg.config import read_config
@@ -29,10 +29,10 @@ from anysize.interop.section import ConfigSection
 from anysize.io.checkpoint import read_checkpoint
 from anysize.models.settings import ModelSettings
 from anysize.models.weights import Weights
-from anysize.plan.keys import validated
+from anysize.plan.keys import validate_settings
 from anysize.plan.plan import Plan
-from anysize.plan.recipe import Recipe
-from anysize.plan.train_settings import TrainSettings
+from anysize.plan.request import Recipe
+from anysize.plan.settings import TrainSettings
 from anysize.structures import InputSpec, Schema
 from anysize.structures.schema import ClassInfo, Colour
 
@@ -136,7 +136,7 @@ def convert_mmseg(config_file: Path | None, checkpoint: Path) -> tuple[Plan, Wei
         "inference": pipeline.inference | {"precision": "fp32"},
         **training,
     }
-    return validated(Plan, settings | {"notes": config.notes}, path=config.path), state
+    return validate_settings(Plan, settings | {"notes": config.notes}, path=config.path), state
 
 
 def _read_stored_config(meta: dict[str, Any], checkpoint: Path) -> ConfigSection:
@@ -170,8 +170,8 @@ def _read_training_sections(config: ConfigSection, model: ModelSettings, spec: I
     steps = _get_train_pipeline(config)
     sections: dict[str, Any] = {}
     try:
-        sections["augment"] = validated(AugmentSettings, read_augment(config, steps, spec), "augment")
-        sections["train"] = validated(TrainSettings, read_train(config, model), "train")
+        sections["augment"] = validate_settings(AugmentSettings, read_augment(config, steps, spec), "augment")
+        sections["train"] = validate_settings(TrainSettings, read_train(config, model), "train")
     except InputError as error:
         config.note(f"The config's training settings are left out: {error.cause}.")
     return sections

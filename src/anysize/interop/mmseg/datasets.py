@@ -12,7 +12,7 @@ from anysize.errors import InputError
 from anysize.formats.settings import SplitPaths
 from anysize.interop.section import ConfigSection
 from anysize.io.open import list_images, open_stored
-from anysize.structures.raster import glimpse
+from anysize.structures.raster import sample_pixels
 
 _SPLITS = ("train", "val", "test")
 _MAX_SAMPLED_MASKS = 100
@@ -118,7 +118,7 @@ def masks_start_at_one(root: Path, split: SplitPaths, class_count: int) -> bool:
     for index in np.random.default_rng(0).permutation(len(files))[:_MAX_SAMPLED_MASKS]:
         with suppress(InputError):  # A damaged file is reported later, when the whole dataset is checked.
             raster = open_stored(files[index]).raster
-            values.update(np.unique(glimpse(raster, 1 << 18)[:, :, :3]).tolist())
+            values.update(np.unique(sample_pixels(raster, 1 << 18)[:, :, :3]).tolist())
             pixels += raster.size[0] * raster.size[1]
         if pixels > _MAX_SAMPLED_PIXELS:
             break

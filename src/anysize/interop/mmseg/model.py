@@ -13,8 +13,7 @@ from anysize.interop.mmseg.backbones import BACKBONE_READERS, NECK_READERS
 from anysize.interop.mmseg.datasets import locate
 from anysize.interop.mmseg.heads import DENSE_HEADS, read_dense_head, read_loss, read_mask2former
 from anysize.interop.section import ConfigSection
-from anysize.models.build import build_network, with_defaults
-from anysize.models.network import Network
+from anysize.models.network import Network, build_network, fill_defaults
 from anysize.models.registry import BACKBONE_PRESETS
 from anysize.models.settings import LossSettings, ModelSettings, PartSettings
 
@@ -61,7 +60,7 @@ def read_model_settings(config: ConfigSection) -> ModelSettings:
     name = f"{head['kind']}-{backbone_section.kind.lower().removesuffix('transformer')}"
     settings = ModelSettings(name=name, backbone=backbone, neck=neck, head=head, auxiliary=auxiliary, loss=loss)
     with _report_build_errors(config):
-        return with_defaults(settings)
+        return fill_defaults(settings)
 
 
 def get_decode_head(config: ConfigSection) -> ConfigSection:
@@ -136,7 +135,7 @@ def _read_pretrained_source(model: ConfigSection) -> str | None:
 def _find_hub_weights(model: ModelSettings) -> str | None:
     for entry in BACKBONE_PRESETS.values():
         if entry.part["kind"] == model.backbone["kind"]:
-            candidate = with_defaults(model.model_copy(update={"backbone": entry.part})).backbone
+            candidate = fill_defaults(model.model_copy(update={"backbone": entry.part})).backbone
             if all(candidate.get(option) == model.backbone.get(option) for option in _ARCHITECTURE_OPTIONS):
                 return entry.pretrained
     return None

@@ -13,7 +13,7 @@ from anysize.interop.mmseg.pipeline import FORMATTING_STEPS, format_size, get_pr
 from anysize.interop.mmseg.weights import to_mmseg_name
 from anysize.interop.section import ConfigSection
 from anysize.models.settings import ModelSettings
-from anysize.plan.train_settings import ParameterRule
+from anysize.plan.settings import ParameterRule
 from anysize.settings import Share, SizeSetting
 from anysize.structures import InputSpec
 

@@ -29,11 +29,11 @@ from anysize.interop.onnx.file import (
 from anysize.interop.onnx.network import RegionAdapter, find_adapter, raw_output_names
 from anysize.io.atomic import atomic
 from anysize.models.custom import CustomBackbone, use_module
-from anysize.models.heads.maskrcnn.masks import Detections
+from anysize.models.heads.maskrcnn.roi_heads import Detections
 from anysize.models.network import Network
 from anysize.models.registry import uses_attention
 from anysize.ops.tuning import plain
-from anysize.plan.hardware import memory_errors
+from anysize.plan.hardware import explain_memory_errors
 from anysize.plan.plan import Plan
 from anysize.structures import InputSpec
 
@@ -77,7 +77,7 @@ def write_onnx(plan: Plan, network: Network, path: Path, *, fixed: bool) -> Size
         raise InputError("the weights take over 2 GB, which one ONNX file cannot hold", "Use the model's folder.")
     exported = ExportedModel(plan, deepcopy(network).cpu()).to(memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
     tile = network.input_size(plan.inference.tile, aligned=plan.inference.align)
-    out_of_memory = memory_errors(f"a tile of {describe(tile)}", "Give a smaller --tile.")
+    out_of_memory = explain_memory_errors(f"a tile of {describe(tile)}", "Give a smaller --tile.")
     with torch.no_grad(), plain(), out_of_memory, atomic(path) as temporary:
         temporary.touch()  # A place that cannot be written is refused before the long part.
         if not fixed and _may_have_dynamic_size(plan, network) and _try_export(exported, plan, None, temporary) is None:

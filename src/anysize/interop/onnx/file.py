@@ -20,16 +20,16 @@ from anysize.models.custom import CustomBackbone
 from anysize.models.network import Network
 from anysize.plan.files import (
     HISTORY_KEY,
-    history_metadata,
+    attach_history,
+    build_plan_network,
+    encode_history,
+    format_plan,
     load_weights,
-    network_for,
+    parse_stored_plan,
     parse_yaml,
-    plan_text,
-    stored_plan,
-    with_history,
 )
 from anysize.plan.plan import Plan
-from anysize.plan.shareable import shareable
+from anysize.plan.shareable import remove_local_paths
 
 INPUT = "image"
 WEIGHT_PREFIX = "network."
@@ -51,8 +51,8 @@ def write_metadata(model: onnx.ModelProto, plan: Plan, network: Network) -> None
         "anysize.task": plan.task,
         "anysize.schema": plan.labels.model_dump_json(),
         "anysize.input": json.dumps(plan.input.model_dump(mode="json") | sides | resizing),
-        "anysize.plan": plan_text(shareable(plan)[0]),
-        **history_metadata(plan),
+        "anysize.plan": format_plan(remove_local_paths(plan)[0]),
+        **encode_history(plan),
     }
     onnx.helper.set_model_props(model, metadata | {"anysize.sha256": _checksum(model, metadata)})
 
@@ -81,14 +81,14 @@ def read_file(path: Path) -> tuple[Plan, onnx.ModelProto]:
         raise InputError(cause, "Give a whole file that `anysize export` wrote.", path)
     if (layout := metadata.get("anysize.layout")) != _LAYOUT:
         raise InputError(f"has layout version {layout}, and this release reads {_LAYOUT}", "Upgrade anysize.", path)
-    plan = stored_plan(parse_yaml(metadata["anysize.plan"].encode(), path), path)
+    plan = parse_stored_plan(parse_yaml(metadata["anysize.plan"].encode(), path), path)
     if model.functions or not _is_self_contained(model.graph):
         raise InputError("refers to other files, or to operators that are not ONNX's own", _REMEDY, path)
     if metadata.get("anysize.sha256") != _checksum(model, metadata):
         raise InputError("is damaged, or was changed after it was exported", _REMEDY, path)
     if [len(given.type.tensor_type.shape.dim) for given in model.graph.input] != [4]:
         raise InputError("takes no image", _REMEDY, path)
-    return with_history(plan, metadata, path), model
+    return attach_history(plan, metadata, path), model
 
 
 def _is_self_contained(part: Any) -> bool:
@@ -103,7 +103,7 @@ def _is_self_contained(part: Any) -> bool:
 
 def rebuild_network(model: onnx.ModelProto, plan: Plan, path: Path) -> Network:
     """The plan's network in PyTorch, with the graph's weights. Those that prediction never uses are zero."""
-    network = network_for(plan)
+    network = build_plan_network(plan)
     if isinstance(network.backbone, CustomBackbone):
         network = deepcopy(network)  # The user's module must not lose those weights.
     weights = {name: torch.zeros_like(weight) for name, weight in network.state_dict().items()}

@@ -20,10 +20,9 @@ from anysize.geometry import Size, describe
 from anysize.interop.onnx.file import Session, fixed_size, per_band, read_file, rebuild_network
 from anysize.models.heads.dense import DenseHead
 from anysize.models.heads.mask2former.head import Mask2FormerHead
-from anysize.models.heads.mask2former.objects import LEAST_PROBABILITY
-from anysize.models.heads.mask2former.predictions import Predictions
+from anysize.models.heads.mask2former.predictions import MIN_PROBABILITY, QueryOutputs
 from anysize.models.heads.maskrcnn.head import MaskRCNNHead
-from anysize.models.heads.maskrcnn.masks import Detections
+from anysize.models.heads.maskrcnn.roi_heads import Detections
 from anysize.models.network import Network
 from anysize.models.parts import Head
 from anysize.plan.plan import Plan
@@ -83,13 +82,13 @@ class DenseAdapter(HeadAdapter):
 
 
 class QueryAdapter(HeadAdapter):
-    names = Predictions._fields
+    names = QueryOutputs._fields
     tolerance = 2e-2  # Rounding decides whether a query attends to a cell on the very edge of its mask.
 
-    def forward(self, features: list[Tensor], *arguments: Any, **options: Any) -> Predictions:
+    def forward(self, features: list[Tensor], *arguments: Any, **options: Any) -> QueryOutputs:
         if isinstance(features, GraphOutputs):
             logits, embeddings, planes = zip(*features.raw, strict=True)
-            return Predictions(torch.cat(logits, dim=1), torch.cat(embeddings, dim=1), torch.cat(planes))
+            return QueryOutputs(torch.cat(logits, dim=1), torch.cat(embeddings, dim=1), torch.cat(planes))
         return super().forward(features, *arguments, **options)  # type: ignore[misc]
 
     @staticmethod
@@ -98,14 +97,14 @@ class QueryAdapter(HeadAdapter):
 
     @staticmethod
     def file_outputs(head: Mask2FormerHead, tensors: Sequence[Tensor], size: Size, task: str) -> dict[str, Tensor]:
-        ((probabilities, masks),) = Predictions(*tensors).by_image()
+        ((probabilities, masks),) = QueryOutputs(*tensors).by_image()
         queries, classes = probabilities.shape
         if task == "semantic":
             enlarged = F.interpolate(masks[None], size, mode="bilinear").sigmoid()
             return {"scores": (probabilities.T @ enlarged.flatten(2)).unflatten(2, size)}
         scores, pairs = probabilities.flatten().topk(queries)
         boxes = scores.new_tensor([0, 0, size[1], size[0]]).repeat(queries, 1)
-        return Detections(boxes, pairs % classes, scores, masks[pairs // classes]).reaching(LEAST_PROBABILITY)._asdict()
+        return Detections(boxes, pairs % classes, scores, masks[pairs // classes]).reaching(MIN_PROBABILITY)._asdict()
 
 
 class RegionAdapter(HeadAdapter):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from anysize.geometry import Size
-from anysize.models.backbones.positions import CLASS_ROWS, resample_absolute, resample_relative, resample_rows
+from anysize.models.backbones.transformer import CLASS_ROWS, resample_absolute, resample_relative, resample_rows
 from anysize.models.pretrained import fetch_backbone_weights, load_backbone
 from anysize.models.weights import RenameRules, Weights, pack_qkv, range_pattern, rename
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from anysize.data.augment_settings import AugmentSettings
 from anysize.data.dataset import Dataset
+from anysize.data.sampling import AugmentSettings
 from anysize.geometry import Size, round_up
 from anysize.models.settings import ModelSettings
 from anysize.plan.rules.base import Choice, ComputeBudget, Draft, Level, TrainingSetup

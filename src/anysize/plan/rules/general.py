@@ -5,8 +5,8 @@ import math
 import numpy as np
 import torch
 
-from anysize.data.augment_settings import AugmentSettings
 from anysize.data.dataset import Dataset
+from anysize.data.sampling import AugmentSettings
 from anysize.errors import InputError
 from anysize.formats.settings import DataSettings
 from anysize.geometry import Size, round_up

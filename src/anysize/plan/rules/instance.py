@@ -11,7 +11,7 @@ import numpy as np
 from anysize.data.dataset import Dataset
 from anysize.formats.settings import DataSettings
 from anysize.geometry import Size, Transform, round_up
-from anysize.methods.instance_settings import InstanceSettings
+from anysize.methods.settings import InstanceSettings
 from anysize.plan.rules.base import Choice, Choices, ComputeBudget, Draft, Level, TaskRules, TrainingSetup
 from anysize.plan.rules.general import (
     CLIP_SPIKES,
@@ -23,7 +23,7 @@ from anysize.plan.rules.general import (
 from anysize.plan.rules.semantic import choose_horizontal_flip
 from anysize.plan.rules.symmetry import disable_confusing_transforms
 from anysize.structures.labels import IGNORE, Labels
-from anysize.structures.overlaps import covered
+from anysize.structures.objects import find_covered
 
 _MIN_TARGET_WIDTH, _MAX_TARGET_WIDTH = 56, 80
 """A typical object is scaled to a width in this range. At 56 pixels it fills the 14 pooled cells of its mask on the
@@ -214,7 +214,7 @@ def choose_duplicate_cover(dataset: Dataset) -> Choices:
         rows = np.flatnonzero(~objects.crowd)
         topmost = objects[rows[np.argsort(objects.windows[rows, 0])[:100]]]
         largest_first = topmost[np.argsort(-topmost.pixel_counts())]
-        is_covered.append(covered(largest_first, InstanceSettings().duplicate_cover))
+        is_covered.append(find_covered(largest_first, InstanceSettings().duplicate_cover))
     share = np.concatenate(is_covered).sum() / max(sum(map(len, is_covered)), 1)
     reason = f"{share:.0%} of the labelled objects lie mostly on others of their class, so predictions may too."
     return {"instance.duplicate_cover": Choice(1.0, reason)} if share > 0.02 else {}

@@ -16,8 +16,7 @@ from anysize.plan.rules.base import Choice, Choices, ComputeBudget, Draft, Level
 from anysize.plan.rules.general import UNMEASURED, find_foundation_obstacle
 from anysize.plan.rules.symmetry import disable_confusing_transforms
 from anysize.structures import Labels
-from anysize.structures.keypoints import Keypoints
-from anysize.structures.point_names import PointNames
+from anysize.structures.keypoints import Keypoints, PointNames
 
 _MAX_SPAN = 320
 """A keypoint is recognised by its place in the object, so a crop must show most of the object."""

@@ -118,6 +118,3 @@ def _enlarge_mask(logits: Tensor, size: Size) -> tuple[CroppedMask | None, float
     fine = ResizedField(StoredField(logits[None]), size).read(window)[0]
     inside = fine > 0
     return CroppedMask.tight(inside.numpy(), window.top, window.left), float(fine[inside].sigmoid().mean())
-
-
-Predictions = QueryOutputs  # MOVED

@@ -117,6 +117,3 @@ class Discriminators(nn.Module):
             mask = -self.mask(inputs.true_masks, inputs.masks)
             box = self.box(inputs.true_boxes, real=True) + self.box(inputs.boxes, real=False)
         return {"mask": self.mask_weight * mask, "box": self.box_weight * box}
-
-
-Evidence = DiscriminatorInputs  # MOVED

@@ -1,1 +1,0 @@
-from anysize.distributed.ranks import is_launched as is_launched  # MOVED

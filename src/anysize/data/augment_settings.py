@@ -1,3 +1,0 @@
-"""Moved."""
-
-from anysize.data.sampling import AugmentSettings as AugmentSettings  # MOVED

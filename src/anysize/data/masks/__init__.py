@@ -1,1 +1,0 @@
-"""Images with label masks: finding the pairs, and reading the masks as classes."""

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from anysize.formats.masks.classes import decide_classes as decide_classes  # MOVED

@@ -1,6 +1,0 @@
-"""Moved."""
-
-from anysize.formats.masks.names import ImageFile
-from anysize.formats.masks.names import Pair as Pair  # MOVED
-
-File = ImageFile  # MOVED

@@ -1,3 +1,0 @@
-from anysize.inference.memory import MemoryLimitTooLowError
-
-HopelessBudget = MemoryLimitTooLowError  # MOVED

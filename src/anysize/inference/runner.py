@@ -1,3 +1,0 @@
-from anysize.inference.predictor import TileRunner
-
-Runner = TileRunner  # MOVED

@@ -1,1 +1,0 @@
-from anysize.io.memory import ByteCache as ByteCache  # MOVED

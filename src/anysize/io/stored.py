@@ -1,3 +1,0 @@
-from anysize.io.source import StoredImage
-
-Stored = StoredImage  # MOVED

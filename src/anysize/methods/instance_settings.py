@@ -1,1 +1,0 @@
-from anysize.methods.settings import InstanceSettings as InstanceSettings  # MOVED

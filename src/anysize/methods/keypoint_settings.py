@@ -1,1 +1,0 @@
-from anysize.methods.settings import KeypointSettings as KeypointSettings  # MOVED

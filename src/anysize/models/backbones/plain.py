@@ -1,1 +1,0 @@
-from anysize.models.backbones.simple import PlainEncoder as PlainEncoder  # MOVED

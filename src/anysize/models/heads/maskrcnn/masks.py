@@ -1,1 +1,0 @@
-from anysize.models.heads.maskrcnn.roi_heads import Detections as Detections  # MOVED

@@ -1,3 +1,0 @@
-from anysize.plan.settings import format_bytes
-
-amount = format_bytes  # MOVED

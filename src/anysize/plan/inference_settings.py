@@ -1,1 +1,0 @@
-from anysize.plan.settings import InferenceSettings as InferenceSettings  # MOVED

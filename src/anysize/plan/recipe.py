@@ -1,1 +1,0 @@
-from anysize.plan.request import Recipe as Recipe  # MOVED

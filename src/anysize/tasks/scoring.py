@@ -1,1 +1,0 @@
-from anysize.metrics.base import unused_name as unused_name  # MOVED
