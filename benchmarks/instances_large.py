@@ -120,7 +120,7 @@ def time_joining(side: int, scratch: Path) -> None:
     written = time.process_time()
     scorer = task.scorer(schema, calibrate=False)
     scorer.add(Record("in.tif", scratch, scratch, size, Window.of(size)), prediction, Labels(objects=truth))
-    score, scored = scorer.result().headline, time.process_time()
+    score, scored = scorer.result().primary_metric, time.process_time()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
     print(f"{len(truth):,} objects, {len(found):,} found, mask AP {score:.2f}, peak {peak:.2f} GB")
     print(f"CPU seconds: join {joined - started:.1f}, write {written - joined:.1f}, score {scored - written:.1f}")

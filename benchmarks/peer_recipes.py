@@ -26,7 +26,6 @@ import anysize
 from anysize.data.open import open_for_evaluation
 from anysize.geometry import Window
 from anysize.structures import IGNORE
-from anysize.tasks import get_task
 
 WEIGHTS = "resnet18.a1_in1k"
 CROP, BATCH, SIGMA, MOST_OBJECTS = 256, 4, 4, 300
@@ -44,7 +43,7 @@ def read(dataset: Any, records: list[Any], spec: Any) -> list[Example]:
     examples = []
     for record in records:
         raster, annotations = dataset.open(record)
-        labels = get_task(dataset.task).select(annotations)
+        labels = annotations.objects if annotations.keypoints is None else annotations.keypoints
         pixels = (raster.read(record.region) - np.float32(spec.mean)) / np.float32(spec.std)
         if dataset.task == "semantic":
             labels = torch.from_numpy(annotations.semantic.read(record.region)[:, :, 0].copy())

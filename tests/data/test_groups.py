@@ -27,7 +27,7 @@ SIZE = (32, 32)
 
 def entry(name, pixels=None, classes=(0, 1), corner=None):
     place = corner and Georeference("map", (1, 0, corner[1], 0, -1, -corner[0]))
-    look = ImageStatistics.at(ArrayRaster(picture(name, SIZE) if pixels is None else pixels, place), 1 << 20)
+    look = ImageStatistics.measure(ArrayRaster(picture(name, SIZE) if pixels is None else pixels, place), 1 << 20)
     anchors = {label: np.array([[16, 16]]) for label in classes}
     return SurveyedImage(Record(name, ImageRef(Path(name)), Path(name), SIZE, Window.of(SIZE), anchors), look)
 

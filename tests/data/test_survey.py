@@ -32,7 +32,7 @@ def test_a_large_pair_is_surveyed_by_window(tmp_path, monkeypatch):
     (record,) = dataset.splits["train"]
     assert dataset.survey.class_pixels["train"][1] == 900 * 2200
     assert mask[tuple(record.class_locations[1].T)].tolist() == [9] * 48
-    assert [dataset.open(record)[0].held_bytes, dataset.open(record)[1].semantic.held_bytes] == [0, 0]
+    assert [dataset.open(record)[0].memory_bytes, dataset.open(record)[1].semantic.memory_bytes] == [0, 0]
 
 
 def test_threads_share_what_was_decoded(tmp_path):

@@ -64,6 +64,6 @@ def test_gaps_and_georeference_are_kept(spec, dtype, factor):
     place = Georeference(None, (1, 0, 0, 0, -1, 0))
     pixels = np.array([[[0, 0, 0], [1, 0, 0], [200, 200, 200]]], dtype) * factor
     view = conform(ArrayRaster(pixels, place, nodata=0), spec, "a")
-    assert view.georeference == place and view.may_have_gaps
+    assert view.georeference == place and view.may_have_nodata
     assert view.valid(view.read()).tolist() == [[False, True, True]]
     assert view.read()[0, 2, 0] == pytest.approx(200)

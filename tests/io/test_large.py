@@ -103,7 +103,7 @@ def test_jpeg_has_pillows_very_pixels(tmp_path, tight, mode, options, orientatio
         expected = np.atleast_3d(ImageOps.exif_transpose(image).convert("L" if mode == "L" else "RGB"))
     np.testing.assert_array_equal(streamed(tmp_path / "ü.jpg"), expected)
     # What must be decoded in one piece says so before it is read.
-    assert (open_raster(tmp_path / "ü.jpg").reading_bytes > 0) == (mode == "CMYK" or "progressive" in options)
+    assert (open_raster(tmp_path / "ü.jpg").decode_bytes > 0) == (mode == "CMYK" or "progressive" in options)
 
 
 def test_a_jpeg_is_decoded_in_one_piece_if_pillow_cannot_stream_it(tmp_path, tight, monkeypatch):
@@ -111,7 +111,7 @@ def test_a_jpeg_is_decoded_in_one_piece_if_pillow_cannot_stream_it(tmp_path, tig
     Image.fromarray(texture()).save(tmp_path / "a.jpg")
     expected = streamed(tmp_path / "a.jpg")
     monkeypatch.setattr(pictures, "CAN_STREAM_JPEG", False)
-    assert open_raster(tmp_path / "a.jpg").reading_bytes > 0
+    assert open_raster(tmp_path / "a.jpg").decode_bytes > 0
     np.testing.assert_array_equal(streamed(tmp_path / "a.jpg"), expected)
 
 
@@ -162,7 +162,7 @@ def test_a_tiff_of_huge_strips(tmp_path, tight, compression, dtype, options):
     stored = pixels.transpose(2, 0, 1) if "planarconfig" in options else pixels
     tifffile.imwrite(tmp_path / "a.tif", stored, photometric="rgb", compression=compression, **options)
     np.testing.assert_array_equal(streamed(tmp_path / "a.tif"), pixels)
-    assert (open_raster(tmp_path / "a.tif").reading_bytes > 0) == (compression == "zstd")
+    assert (open_raster(tmp_path / "a.tif").decode_bytes > 0) == (compression == "zstd")
 
 
 @pytest.mark.parametrize("mode", ["RGB", "1"])
@@ -172,7 +172,7 @@ def test_a_single_strip_from_libtiff(tmp_path, tight, compression, mode):
     image.save(tmp_path / "a.tif", compression=compression, strip_size=1 << 30)
     expected = np.atleast_3d(image.convert("L" if mode == "1" else mode))
     np.testing.assert_array_equal(swept(open_raster(tmp_path / "a.tif")), expected)
-    assert not open_raster(tmp_path / "a.tif").reading_bytes
+    assert not open_raster(tmp_path / "a.tif").decode_bytes
 
 
 @given(st.integers(1, 30_000), st.sampled_from([1, 2, 256]), st.integers(1, 9000))
@@ -215,10 +215,10 @@ def test_spilled_images_share_a_bounded_file_that_has_no_name(tmp_path, monkeypa
     images = [np.random.default_rng(seed).integers(0, 9, (1100, 1000, 2), np.int16) for seed in range(3)]
     monkeypatch.setattr(disk_copy, "_MAX_SCRATCH_BYTES", 2 * images[0].nbytes)
     first, second, third = (spill_to_disk(ArrayRaster(pixels, nodata=3)) for pixels in images)
-    assert (first.held_bytes, second.held_bytes, third.held_bytes) == (0, 0, images[2].nbytes)
+    assert (first.memory_bytes, second.memory_bytes, third.memory_bytes) == (0, 0, images[2].nbytes)
     del first
     third = spill_to_disk(third)
-    assert (third.held_bytes, third.nodata) == (0, 3)
+    assert (third.memory_bytes, third.nodata) == (0, 3)
     for raster, pixels in ((second, images[1]), (third, images[2])):
         np.testing.assert_array_equal(raster.read(Window(1000, 7, 100, 90)), pixels[1000:, 7:97])
 

@@ -81,7 +81,7 @@ def test_exif_orientation_is_applied(tmp_path, orientation, suffix):
     upright = np.asarray(ImageOps.exif_transpose(Image.open(path)))
     np.testing.assert_array_equal(open_raster(path).read(), upright)
     np.testing.assert_array_equal(as_raster(Image.open(path)).read(), upright)
-    np.testing.assert_array_equal(open_stored(path).shown().read(Window(1, 2, 3, 5)), upright[1:4, 2:7])
+    np.testing.assert_array_equal(open_stored(path).render().read(Window(1, 2, 3, 5)), upright[1:4, 2:7])
 
 
 _CUBE = noise(70, 90, 5, dtype=np.uint16)
@@ -130,7 +130,7 @@ def test_a_sparse_gigapixel_geotiff_is_read_by_window(tmp_path):
     with rasterio.open(tmp_path / "a.tif", "w", crs="EPSG:32633", transform=transform, nodata=-9, **profile) as file:
         file.write(np.full((1, 2, 2), 7, np.int16), window=((30_000, 30_002), (40_000, 40_002)))
     raster = open_raster(tmp_path / "a.tif")
-    assert (raster.held_bytes, raster.nodata, raster.georeference.transform) == (0, -9, tuple(transform)[:6])
+    assert (raster.memory_bytes, raster.nodata, raster.georeference.transform) == (0, -9, tuple(transform)[:6])
     assert rasterio.CRS.from_wkt(raster.georeference.crs).to_epsg() == 32633
     assert raster.valid(raster.read(Window(29_000, 39_000, 1500, 1500))).sum() == 4
 
@@ -207,7 +207,7 @@ def test_the_cache_drops_what_was_used_longest_ago():
     cache, made = ByteCache(10, len), []
     for key in "abacab":
         cache.get(key, lambda key=key: made.append(key) or key * 4)
-    assert (made, cache.held_bytes) == (list("abcb"), 8)
+    assert (made, cache.memory_bytes) == (list("abcb"), 8)
 
 
 @pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")

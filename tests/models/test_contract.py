@@ -104,7 +104,7 @@ def make_labels(task, indices, labelled=True):
         points = [LabelledObject([name], [centre], [VISIBLE]) for name, centre in zip(classes, centres, strict=True)]
         keypoints = Keypoints.of(points, schema_of("a", "b", "c").keypoints, indices.shape)
         labels = Labels(objects=Objects.of_keypoints(keypoints))
-    return labels.within(np.full(indices.shape, labelled))
+    return labels.restrict_to(np.full(indices.shape, labelled))
 
 
 def draw_corner(size):

@@ -18,7 +18,7 @@ NAMES = schema_of("a", "b").keypoints
 
 def targets(objects, size=(32, 48), sigma=3.0, valid=None):
     labels = Labels(objects=Objects.of_keypoints(Keypoints.of(objects, NAMES, (200, 200)))).crop(Window.of(size))
-    return HeatmapTargets.of(labels.within(np.ones(size, bool) if valid is None else valid), sigma)
+    return HeatmapTargets.of(labels.restrict_to(np.ones(size, bool) if valid is None else valid), sigma)
 
 
 @pytest.mark.parametrize("stride", [1, 4])

@@ -117,7 +117,7 @@ def test_any_window_equals_that_part_of_the_whole(data, height, width, at_once):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(predictions, "VALUES_AT_ONCE", at_once)
         torch.testing.assert_close(field.read(window), whole[:, *window.slices], atol=1e-4, rtol=0)
-    assert field.held_bytes == masks.nbytes + probabilities.nbytes
+    assert field.memory_bytes == masks.nbytes + probabilities.nbytes
 
 
 def test_it_learns_a_sample():

@@ -39,7 +39,7 @@ def test_nothing_likely_is_no_objects_and_an_overflow_is_an_error():
 def test_objects_are_sampled_as_whole_masks_are():
     size = (40, 56)
     valid = box(size, 0, 0, 33, 50)
-    objects = scene(size, 1).within(valid)
+    objects = scene(size, 1).restrict_to(valid)
     local = ObjectMaskTargets(InstanceTargets.of(objects, valid))
     whole = ClassMaskTargets(local.classes, torch.from_numpy(full_masks(objects, size)), local.valid)
     points = local.draw_points(2000)

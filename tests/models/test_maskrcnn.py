@@ -67,7 +67,7 @@ def test_crowds_and_padding_are_not_taught_as_background():
     size = 40, 90
     objects = from_masks([box(size, 0, 0, 40, 30), box(size, 2, 2, 6, 6)], crowd=[True, False])
     valid = box(size, 0, 0, 40, 60)
-    targets = [InstanceTargets.of(objects.within(valid), valid)]
+    targets = [InstanceTargets.of(objects.restrict_to(valid), valid)]
     on_crowd, on_ground, on_padding, on_object = [9, 9, 29, 29], [35, 9, 55, 29], [65, 9, 85, 29], [2, 2, 8, 8]
     candidates = torch.tensor([on_crowd, on_ground, on_padding, on_object]).float()
     logits = torch.zeros(1, 4, requires_grad=True)
@@ -90,7 +90,7 @@ def test_a_region_is_pooled_from_its_own_level_or_from_the_maximum_of_all():
 @pytest.mark.parametrize(("bands", "size"), [(1, (1, 1)), (3, (37, 53)), (5, (2, 67))])
 def test_any_size_runs_with_objects_with_none_and_with_nothing_labelled(bands, size, options):
     model, images = network(bands, min_score=0, **options), torch.randn(1, bands, *size)
-    unlabelled = InstanceTargets.of(from_masks([]).within(np.zeros(size, bool)), np.zeros(size, bool))
+    unlabelled = InstanceTargets.of(from_masks([]).restrict_to(np.zeros(size, bool)), np.zeros(size, bool))
     for targets in (InstanceTargets.of(from_masks([box(size, 0, 0, 9, 9)]), size), *nothing(size), unlabelled):
         losses = model.losses(images, [targets])
         sum(losses.values()).backward()

@@ -128,7 +128,7 @@ def test_a_cached_plan_follows_a_new_budget_and_never_freezes_random_weights(dat
     assert anysize.check(tmp_path / "plan.yaml").plan.train == short.train
     longer = anysize.check(tmp_path / "plan.yaml", set={"train.steps": 600})
     assert longer.plan.train.cache.views > 10 * short.train.cache.views
-    resumed = resuming.resumed_plan(short, Request(overrides={"train": {"steps": 600}}))
+    resumed = resuming.make_resumed_plan(short, Request(overrides={"train": {"steps": 600}}))
     assert resuming.with_views_for_budget(resumed, short, longer.dataset).train.cache == longer.plan.train.cache
     scratch = anysize.check(tmp_path / "plan.yaml", pretrained=False).plan.train
     assert scratch.cache is None and scratch.backbone_lr == 1 and scratch.lr < short.train.lr

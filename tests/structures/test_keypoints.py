@@ -84,7 +84,7 @@ def test_what_a_crop_cuts_off_is_absent_and_not_clamped():
 def test_a_point_on_nodata_is_absent():
     valid = np.ones((40, 60), bool)
     valid[20, 30] = False
-    assert face().within(valid).visibility.tolist() == [OUTSIDE, VISIBLE, VISIBLE]
+    assert face().restrict_to(valid).visibility.tolist() == [OUTSIDE, VISIBLE, VISIBLE]
 
 
 def test_an_unlabelled_point_keeps_its_objects_region():

@@ -60,7 +60,7 @@ def test_a_table_of_boxes_keeps_what_overlaps_the_crop():
 def test_nothing_is_labelled_outside_the_labelled_region():
     labels = Labels(ArrayRaster(np.ones(SIZE, np.int16)), TABLES[1], ArrayRaster(box(SIZE, 0, 0, 20, 392)))
     crop = labels.crop(Window(0, 380, 10, 20)).warp(Transform.identity((10, 20)).flip())
-    sample = crop.within(box((10, 20), 0, 0, 8, 20))
+    sample = crop.restrict_to(box((10, 20), 0, 0, 8, 20))
     expected = box((10, 20), 0, 8, 8, 12)
     assert (sample.labelled_mask() == expected).all()
     assert (sample.class_indices() == np.where(expected, 1, IGNORE)).all()

@@ -70,8 +70,8 @@ def test_what_is_cut_loses_the_files_area_and_box_and_what_is_emptied_goes():
     assert cropped.given_boxes.tolist() == [[1.25, 1.25, 5.25, 5.25], [7, 1, 9, 5]]
     assert len(objects.crop(Window(0, 14, 2, 2))) == 0
     valid = box(size, 0, 0, 20, 10)
-    assert objects.within(valid).pixel_counts().tolist() == [16, 8]
-    assert (Labels(objects=objects).within(valid).labelled_mask() == valid).all()
+    assert objects.restrict_to(valid).pixel_counts().tolist() == [16, 8]
+    assert (Labels(objects=objects).restrict_to(valid).labelled_mask() == valid).all()
     assert [Labels(objects=part).largest_share() for part in (objects, objects[:0])] == [22 / 38, 1]
 
 

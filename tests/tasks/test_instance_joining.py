@@ -110,7 +110,7 @@ def test_duplicates_go_and_a_mask_of_two_classes_counts_once():
     lazy = prediction(size, view(size, seen.crop), duplicate_cover=1)
     found = lazy.objects()
     assert found.scores.tolist() == [0.9, 0.8, 0.3]
-    assert lazy.confident(found).tolist() == [True, False, False]
+    assert lazy.find_counted(found).tolist() == [True, False, False]
 
 
 def test_parts_of_objects_and_masks_over_several_go_but_another_class_may_nest():
@@ -119,7 +119,7 @@ def test_parts_of_objects_and_masks_over_several_go_but_another_class_may_nest()
     seen = from_masks([left, right, left | right, part, part], [0, 0, 0, 0, 1], scores=[0.9, 0.8, 0.7, 0.6, 0.55])
     lazy = prediction(size, view(size, seen.crop))
     found = lazy.objects()
-    assert found.scores[lazy.confident(found)].tolist() == found.scores.tolist() == [0.9, 0.8, 0.55]
+    assert found.scores[lazy.find_counted(found)].tolist() == found.scores.tolist() == [0.9, 0.8, 0.55]
 
 
 def test_the_working_scale_is_undone_and_padding_is_cut_off():

@@ -106,14 +106,14 @@ def test_validation_chooses_a_threshold_between_right_and_wrong():
 def test_only_the_region_is_scored():
     inside, outside = box(SIZE, 10, 90, 20, 40), box(SIZE, 60, 10, 20, 20)
     pair = from_masks([inside, box(SIZE, 0, 0, 9, 9)], scores=[0.8, 0.9]), from_masks([inside, outside])
-    assert scores_of([pair], region=Window(0, 100, 150, 100)).headline == 100
-    assert scores_of([pair]).headline < 50
+    assert scores_of([pair], region=Window(0, 100, 150, 100)).primary_metric == 100
+    assert scores_of([pair]).primary_metric < 50
 
 
 def test_nothing_found_and_nothing_labelled_still_give_a_report():
     nothing, one = from_masks([], scores=[]), from_masks([box(SIZE, 0, 0, 9, 9)])
     empty, missed = scores_of([(nothing, nothing)], calibrate=True), scores_of([(nothing, one)], calibrate=True)
-    assert (empty.headline, empty.as_json()["mask_ap"], empty.summary()[0]) == (0, None, ("Mask AP", "-"))
+    assert (empty.primary_metric, empty.as_json()["mask_ap"], empty.summary()[0]) == (0, None, ("Mask AP", "-"))
     assert missed.table()[1] == ["nut", "0", "0.00", "0.00", "0.00", "0.00", "1", "0"]
     assert missed.calibration() == {"instance.score_threshold": 0.5}
     (example,) = missed.examples()["Images, worst first"]

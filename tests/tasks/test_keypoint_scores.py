@@ -32,10 +32,10 @@ class Given:
 
     def __init__(self, rows):
         rows = np.array(rows, float).reshape(-1, 4)
-        self.found = Peaks.joined([Peaks(rows[:, :2], rows[:, 2].astype(int), rows[:, 3])])
+        self.found = Peaks.concatenate([Peaks(rows[:, :2], rows[:, 2].astype(int), rows[:, 3])])
 
     def peaks(self, least, region):
-        return self.found.reaching(least)
+        return self.found.filter_by_score(least)
 
 
 def scores(schema, images, calibrate=False, **settings):
@@ -77,7 +77,7 @@ def test_missing_a_point_never_flatters():
 def test_the_headline_tells_small_errors_apart():
     near, nearer = (scores(DOT, [(dots((10, 10)), [(10 + error, 10, 0, 0.9)])]) for error in (0.3, 0.2))
     assert near.as_json()["keypoint_ap"] == 100
-    assert near.headline < nearer.headline
+    assert near.primary_metric < nearer.primary_metric
 
 
 def test_a_detection_of_an_unlabelled_point_is_not_false():

@@ -39,7 +39,7 @@ def test_mixed_sizes_are_learnt_at_half_scale_and_come_back_in_their_own_pixels(
     truth = write_dots(tmp_path / "new", [(131, 97)], seed=1)[0]
     settings = QUICK | {"data.scale": 0.5, "train.validate_every": 150}
     model = anysize.train(tmp_path / "data", out=tmp_path / "run", steps=150, pretrained=False, set=settings)
-    assert anysize.load(tmp_path / "run").plan.keypoints.least_score != KeypointSettings().least_score
+    assert anysize.load(tmp_path / "run").plan.keypoints.effective_threshold != KeypointSettings().effective_threshold
     assert "Prediction" in (tmp_path / "run" / "report.html").read_text("utf-8")
     model.predict_files(tmp_path / "new" / "1.png", tmp_path / "out")
     rows = list(csv.DictReader((tmp_path / "out" / "keypoints.csv").read_text().splitlines()))

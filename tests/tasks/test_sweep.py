@@ -16,8 +16,8 @@ def test_spans_are_where_the_weights_are(length, tile, share, halo):
     axis = Axis.cover(length, tile, max(int(tile * share), 1), halo)
     for start, weights, first, end in zip(axis.starts, axis.weights, *axis.spans, strict=True):
         assert (start + np.flatnonzero(weights)).tolist() == list(range(first, end))
-    for start, end in axis.zones(0, length):
-        assert axis.counting(start, start + 1) == axis.counting(end - 1, end)
+    for start, end in axis.split_by_tiles(0, length):
+        assert axis.contributing(start, start + 1) == axis.contributing(end - 1, end)
 
 
 @given(st.integers(1, 400), st.integers(4, 40), st.sampled_from([1, 8, 32]), st.floats(0, 0.25))
@@ -46,7 +46,7 @@ def view_of(size, tile, stride, runs, coarse=1, mirrored=False, **options):
 def blended(view, size, coarse, align_corners):
     """The plain way: all tiles into one array, which is then resized."""
     total, grid = torch.zeros(5, *view.size), view.grid
-    for row, column in grid.touching(Window.of(view.size)):
+    for row, column in grid.overlapping(Window.of(view.size)):
         window, weights = grid.window(row, column), np.outer(grid.rows.weights[row], grid.columns.weights[column])
         total[:, *window.slices] += tile_of(window, coarse).read(Window.of(window.size)) * torch.from_numpy(weights)
     total = total.flip(2) if view.mirrored else total
@@ -95,6 +95,6 @@ def test_what_is_held_keeps_to_the_limit_however_wide_the_image(in_strips, zoom,
         for top, left, height, width in panel.blocks:
             wider = Window(top - margin, left - margin, height + 2 * margin, width + 2 * margin)
             swept.fields[0].read(wider.intersect(Window.of(size)))
-            peaks.append(swept.fields[0].held_bytes)
+            peaks.append(swept.fields[0].memory_bytes)
     assert limit / 4 < max(peaks) <= limit
     assert len(set(runs)) < len(runs) < 1.6 * len(set(runs))

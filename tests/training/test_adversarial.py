@@ -66,13 +66,13 @@ def test_each_adversarial_loss_changes_the_weights_that_it_should_and_no_others(
 
 def evidence_of(model):
     images, _, targets = example()
-    _, attempts = model.head.attempt(model.features(images), images, targets, model.loss)
+    _, attempts = model.head.compute_losses_and_rois(model.features(images), images, targets, model.loss)
     return attempts, DiscriminatorInputs.of(attempts, 64)
 
 
 def test_gradients_reach_the_network_only_through_the_coordinates_and_the_logits():
     attempts, evidence = evidence_of(model := network())
-    losses = Discriminators(16, 28, 4, 1, 1).network_losses(evidence)
+    losses = Discriminators(16, 28, 4, 1, 1).generator_losses(evidence)
     for name, way in (("adversarial_box", attempts.boxes), ("adversarial_mask", attempts.logits)):
         assert torch.autograd.grad(losses[name], way, retain_graph=True)[0].any()
         way.register_hook(torch.zeros_like)
@@ -82,15 +82,15 @@ def test_gradients_reach_the_network_only_through_the_coordinates_and_the_logits
 
 
 def test_the_discriminators_learn_against_the_network():
-    evidence = evidence_of(network())[1].detached()
+    evidence = evidence_of(network())[1].detach()
     judges = Discriminators(16, 28, 4, 1, 1)
-    optimiser, before = torch.optim.Adam(judges.parameters(), 0.01), judges.network_losses(evidence)
+    optimiser, before = torch.optim.Adam(judges.parameters(), 0.01), judges.generator_losses(evidence)
     for _ in range(20):
         optimiser.zero_grad()
-        sum(judges.own_losses(evidence).values()).backward()
+        sum(judges.discriminator_losses(evidence).values()).backward()
         optimiser.step()
-    assert all(loss > before[name] for name, loss in judges.network_losses(evidence).items())
-    assert judges.network_losses(evidence._replace(masks=evidence.true_masks))["adversarial_mask"] == 0
+    assert all(loss > before[name] for name, loss in judges.generator_losses(evidence).items())
+    assert judges.generator_losses(evidence._replace(masks=evidence.true_masks))["adversarial_mask"] == 0
 
 
 def test_at_48_the_layers_are_the_published_ones():

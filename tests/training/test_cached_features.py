@@ -37,10 +37,10 @@ def dataset(data):
     return open_dataset(DataSettings(path=str(data)))
 
 
-def view_sampler(dataset, seed=0, crop=(32, 32), mirrors=True, **changes):
+def view_sampler(dataset, seed=0, crop=(32, 32), may_flip=True, **changes):
     augment = AugmentSettings(crop=(64, 112), scale_range=(0.7, 1.3), vertical_flip=0.5, transpose=0.5, **changes)
     views = Sampler(dataset, DataSettings(), augment, dataset.survey.input, seed)
-    return ViewSampler(views, 5, augment, crop, 16, seed, mirrors=mirrors)
+    return ViewSampler(views, 5, augment, crop, 16, seed, may_flip=may_flip)
 
 
 @settings(max_examples=25)
@@ -48,29 +48,29 @@ def view_sampler(dataset, seed=0, crop=(32, 32), mirrors=True, **changes):
 def test_a_cut_of_a_view_is_the_sample(dataset, seed, crop, share):
     sampler = view_sampler(dataset, seed, crop, rotate=share, class_centred=share)
     sample = sampler.sample(seed)
-    view = sampler.pixels(sample.cut.view).transpose(1, 2, 0)
-    assert not any(value % 16 for value in sample.cut.window)
+    view = sampler.render_view(sample.crop.view).transpose(1, 2, 0)
+    assert not any(value % 16 for value in sample.crop.window)
     # OpenCV rounds positions to a 32nd of a pixel.
-    np.testing.assert_allclose(sample.cut.of(view, 1), sample.image.transpose(1, 2, 0), atol=0.15)
+    np.testing.assert_allclose(sample.crop.apply(view, 1), sample.image.transpose(1, 2, 0), atol=0.15)
     cells = view.reshape(4, 16, 7, 16, 1).mean((1, 3))
     expected = sample.image.reshape(crop[0] // 16, 16, crop[1] // 16, 16).mean((1, 3))
-    np.testing.assert_allclose(sample.cut.of(cells, 16)[:, :, 0], expected, atol=0.02)
+    np.testing.assert_allclose(sample.crop.apply(cells, 16)[:, :, 0], expected, atol=0.02)
 
 
 def test_without_mirrors_no_cut_is_turned(dataset):
-    sampler = view_sampler(dataset, mirrors=False)
-    assert not any(any(sampler.sample(counter).cut[2:]) for counter in range(20))
+    sampler = view_sampler(dataset, may_flip=False)
+    assert not any(any(sampler.sample(counter).crop[2:]) for counter in range(20))
 
 
 def test_features_are_computed_once_and_found_again(dataset, tmp_path):
     backbone, calls = PlainEncoder(1, widths=(4, 4)), []
     backbone.register_forward_hook(lambda *_: calls.append(1))
-    sampler = view_sampler(dataset, crop=(64, 112), mirrors=False)
+    sampler = view_sampler(dataset, crop=(64, 112), may_flip=False)
     for _ in range(2):
         cache = FeatureCache(backbone, sampler, tmp_path, torch.device("cpu"))
         cache.fill(None, World())
     sample = sampler.sample(0)
-    cached = cache.read([sample.cut])
+    cached = cache.read([sample.crop])
     assert len(calls) == 5
     torch.testing.assert_close(cached, backbone(torch.from_numpy(sample.image)[None]), atol=2e-3, rtol=2e-3)
 
@@ -78,7 +78,7 @@ def test_features_are_computed_once_and_found_again(dataset, tmp_path):
 def test_views_that_there_is_no_time_for_are_given_up(dataset, tmp_path):
     sampler = view_sampler(dataset, class_centred=0.5)
     FeatureCache(PlainEncoder(1, widths=(4, 4)), sampler, tmp_path, torch.device("cpu")).fill(0, World())
-    assert {sampler.sample(counter).cut.view for counter in range(20)} == {0}
+    assert {sampler.sample(counter).crop.view for counter in range(20)} == {0}
 
 
 def train(data, out, model="linear", set=None, **options):

@@ -54,7 +54,7 @@ class Check(JsonView):
         """How the data was read, as a small plan in YAML."""
         chosen = {key.removeprefix("data.") for key in self.plan.automatic}
         given = self.plan.data.model_dump(mode="json", exclude_defaults=True, exclude=chosen)
-        data = given | self.plan.bound_task().reading(self.plan.labels)
+        data = given | self.plan.get_task().get_data_settings(self.plan.labels)
         heading = "# Edit this, and give it to `anysize check` or `anysize train` in place of the data.\n"
         return heading + format_settings({"task": self.plan.task, "data": data})
 
@@ -66,19 +66,19 @@ def understand(request: Request) -> Check:
     # The survey frees a few images' worth of memory for each file, and fresh pages would cost a sixth of its time.
     keep_freed_memory(_REUSED_BYTES)
     history = _inherited_history(request)
-    dataset = open_dataset(request.data_settings(), task=request.task, history=history)
+    dataset = open_dataset(request.get_data_settings(), task=request.task, history=history)
     return Check(dataset, make_plan(request, dataset).model_copy(update={"history": history}))
 
 
 def _inherited_history(request: Request) -> ImageHistory | None:
     """The images that the starting weights have seen."""
-    start_from = request.train_settings().start_from
+    start_from = request.get_train_settings().start_from
     if start_from is None or not (as_path(start_from) / WEIGHTS_FILE).is_file():
         return None
     plan = open_plan(as_path(start_from))
     history = plan.history
     if history is None:
-        path = request.data_settings().path
+        path = request.get_data_settings().path
         history = format1.history_from_data(plan, plan.data.model_copy(update={"path": path and str(as_path(path))}))
     return history and history.for_fine_tuning()
 

@@ -77,7 +77,7 @@ def evaluate_data(
     plan, root = predictor.plan, as_path(data)
     if report is not None:
         require_html_name(as_path(report))
-    with predictor.limits():
+    with predictor.limit_memory():
         settings = _choose_data_settings(root, plan, nest_keys(overrides).get("data", {}))
         opened_split, dataset, history = _open_split(plan, settings, split)
         unscored = _left_out_of_split(dataset, history, settings, split)
@@ -89,8 +89,8 @@ def evaluate_data(
     lost = LostFiles(root, {name: records})
     scores = score_records(world, predictor, dataset, records, lost)
     if lost.errors:
-        unscored += lost.left_out(records)
-        require_most_usable(name, unscored, len(records) - len(lost.left_out(records)), settings, root)
+        unscored += lost.list_lost(records)
+        require_most_usable(name, unscored, len(records) - len(lost.list_lost(records)), settings, root)
         findings += (late := left_out(list(lost.errors.values())))
         say("\n".join(format_findings(late)))
     assert scores is not None
@@ -105,7 +105,7 @@ def evaluate_data(
 def score_on_other_rank(world: World, predictor: Predictor) -> Evaluation:
     """Do the part of `evaluate_data` that falls to a rank other than 0, and return the same result."""
     settings, split = world.broadcast()
-    with predictor.limits():
+    with predictor.limit_memory():
         dataset = _open_data(predictor.plan, settings, split)
     score_records(world, predictor, dataset, [], LostFiles(dataset.root, {}))
     return world.broadcast()

@@ -73,11 +73,11 @@ class Model:
         `scores` and `probabilities`, (K, H, W): these alone need memory in proportion to the classes.
         """
         predictor = self._make_predictor(options, set, scores=scores, kept=True)
-        task = predictor.plan.bound_task()
+        task = predictor.plan.get_task()
         source = as_path(image) if isinstance(image, str | os.PathLike) else image
-        with predictor.limits():
+        with predictor.limit_memory():
             raster = conform(as_raster(source), self.plan.input, source if isinstance(source, Path) else "the image")
-            return predictor.retrying(lambda: task.collect(predictor.predict(raster), scores=scores))
+            return predictor.call_with_retries(lambda: task.collect(predictor.predict(raster), scores=scores))
 
     def predict_files(
         self,

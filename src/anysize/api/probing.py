@@ -218,7 +218,7 @@ def add_module_to_request(request: Request, wrapped: Wrapped | None) -> Request:
     """Return the planner's request with `wrapped` as its model. None leaves the request unchanged."""
     if wrapped is None:
         return request
-    train = request.train_settings()
+    train = request.get_train_settings()
     if train.start_from is not None:
         remedy = "Leave it out. To fine-tune, first put the weights into it: anysize.load(folder, module=net)."
         raise InputError("start_from does not apply to your own module", remedy)

@@ -176,7 +176,7 @@ def _prepare_resumed_run(arguments: _Arguments, folder: Path) -> _PreparedRun | 
     if (data := arguments.data or _data_of_source(arguments, folder)) is not None:
         overrides = merge_settings(overrides, {"data": {"path": str(as_path(data).resolve())}})
     checkpoint, stored, state = run.read_checkpoint(folder)
-    plan = resuming.resumed_plan(stored, Request(overrides=overrides, model=arguments.model))
+    plan = resuming.make_resumed_plan(stored, Request(overrides=overrides, model=arguments.model))
     resuming.apply_new_budget(state, stored, plan)
     is_complete = state.finished and (folder / run.REPORT_FILE).exists()
     further = "To train it further, give a larger --minutes, --steps or --epochs."
@@ -238,7 +238,7 @@ def _train_and_report(world: World, prepared: _PreparedRun, folder: Path, starte
     failure = diagnose_run(scores, trainer.plan, dataset, state)
     shared, findings = remove_local_paths(trainer.plan, missed + trainer.findings + dataset.findings, dataset.root)
     write_run_report(folder / run.REPORT_FILE, folder.resolve().name, shared, scores, findings, state, failure)
-    say(f"\n{format_run(scores, plan.bound_task().score_name, state, missed)}")
+    say(f"\n{format_run(scores, plan.get_task().score_name, state, missed)}")
     say(f"\nModel: {folder}\nReport: {folder / run.REPORT_FILE}")
     if failure is not None:
         say(f"\n{failure}")

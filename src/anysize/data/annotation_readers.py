@@ -261,7 +261,7 @@ class PaintedMaskReader(ObjectReader):
 
         def count(image: SurveyedImage) -> ScanResult:
             record = image.record
-            pixels = open_raster(record.ref) if image.look.sample.may_have_gaps else None
+            pixels = open_raster(record.ref) if image.statistics.sample.may_have_nodata else None
             return count_pixels(pixels, self.annotations(record), record.region, classes, record.name).to_cache()
 
         counted = []

@@ -81,7 +81,7 @@ class DatasetBuilder:
         )
         self._findings += findings
         self._check_classes(splits)
-        spec = fit_normalisation([image.look for image in splits["train"]], spec)
+        spec = fit_normalisation([image.statistics for image in splits["train"]], spec)
         test, findings = self._unusable.choose_test_records([image.record for image in splits.get("test", ())])
         self._findings += findings
         used = {image.record.ref for image in splits["train"] + splits["val"]}
@@ -106,7 +106,9 @@ class DatasetBuilder:
         """Decode the images, leave out the unusable ones, and count the classes in the rest."""
         images = dict.fromkeys(image for part in splits.values() for image in part if not image.labels.is_unlabelled)
         results = self._reader.survey(list(images))
-        if looks := {found.record.name: found.look for found in results.values() if isinstance(found, SurveyedImage)}:
+        if looks := {
+            found.record.name: found.statistics for found in results.values() if isinstance(found, SurveyedImage)
+        }:
             spec = spec or choose_input(looks, self._index.settings.channels)
             results = {image: check_convertible(found, spec) for image, found in results.items()}
         usable = {image: found for image, found in results.items() if isinstance(found, SurveyedImage)}
@@ -120,7 +122,7 @@ class DatasetBuilder:
             unlabelled = InputError("no image of the split is labelled", "Label some.", self._index.given)
             raise errors[0] if errors else unlabelled
         self._findings += left_out(errors)
-        self._findings += describe_conversions({found.record.name: found.look for found in usable.values()}, spec)
+        self._findings += describe_conversions({found.record.name: found.statistics for found in usable.values()}, spec)
         counted = dict(zip(usable, self._reader.count_classes(usable), strict=True))
         kept = {name: [counted[image] for image in part if image in counted] for name, part in splits.items()}
         return {name: part for name, part in kept.items() if part}, spec

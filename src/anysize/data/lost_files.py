@@ -30,7 +30,7 @@ class LostFiles:
         return record.image in self.errors
 
     @contextmanager
-    def skipping(self, record: Record) -> Iterator[None]:
+    def skip_if_unreadable(self, record: Record) -> Iterator[None]:
         """If one of the record's files cannot be read, leave the record out and end the block. Raise other errors."""
         try:
             yield
@@ -52,7 +52,7 @@ class LostFiles:
                     error = InputError("there is no such file", "Check the path.", path)
                     self.errors[record.image] = relative_error(error, self._root)
 
-    def left_out(self, records: Sequence[Record]) -> list[LeftOut]:
+    def list_lost(self, records: Sequence[Record]) -> list[LeftOut]:
         """Return those of `records` that are lost, each with the reason."""
         return [explain(record.name, self.errors[record.image]) for record in records if record in self]
 

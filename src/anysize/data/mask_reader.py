@@ -52,12 +52,12 @@ class MaskReader(LabelReader):
             scan, self._table, findings = read_by_schema(files, self.model, self.settings, self.root, others)
         self.log.findings += findings
         classes = len(self.schema.classes)
-        readable = [image for image in images if masks[image] in scan.held]
+        readable = [image for image in images if masks[image] in scan.keys_by_mask]
 
         def measure_mask(image: LabelledImage, stored: StoredImage, raster: Raster) -> ScanResult:
-            known = scan.foreseen.get(masks[image])
+            known = scan.raw_value_counts.get(masks[image])
             needs_no_alignment = known and known.size == raster.size and stored.orientation <= 1
-            if known and needs_no_alignment and not raster.may_have_gaps:
+            if known and needs_no_alignment and not raster.may_have_nodata:
                 counts = known.by_class(self._table, classes)
                 if counts is not None:
                     read_through(raster)
@@ -69,7 +69,7 @@ class MaskReader(LabelReader):
         def run(chosen: Sequence[LabelledImage]) -> tuple[SurveyResults, dict[LabelledImage, ScanResult]]:
             # The names seed the class locations, so the cache must know from which folder they are counted.
             depth = len(readable[0].path.absolute().parts) - readable[0].labels.name.count("/")
-            context = f"{self._table.meaning} {classes} {self._default_view} {depth}"
+            context = f"{self._table.cache_key} {classes} {self._default_view} {depth}"
             return survey_images(chosen, self.root, len(readable), measure_mask, context)
 
         self._default_view = choose_default_view(self.settings.exif, ())
@@ -84,7 +84,9 @@ class MaskReader(LabelReader):
             raise none_readable([error for error in results.values() if isinstance(error, InputError)], "images")
         errors = {Path(error.path or ""): error for error in scan.errors}
         unreadable: SurveyResults = {
-            image: errors.get(image.file.path, scan.errors[0]) for image in images if masks[image] not in scan.held
+            image: errors.get(image.file.path, scan.errors[0])
+            for image in images
+            if masks[image] not in scan.keys_by_mask
         }
         return unreadable | results
 
@@ -121,7 +123,7 @@ class MaskReader(LabelReader):
 
     def read_image(self, record: Record) -> tuple[Raster, Raster]:
         stored = open_stored(record.ref)
-        image = load_if_small(stored.shown())
+        image = load_if_small(stored.render())
         return image, self._align(image, stored, record.image, record.labels).indices
 
     def annotations(self, record: Record) -> Raster:
@@ -133,13 +135,13 @@ class MaskReader(LabelReader):
         def digest(record: Record) -> str:
             return raster_digest(ClassIndices(open_plane(record.labels, table.by_colour).keys, table))
 
-        return cached_digests(records, lambda record: [record.labels], digest, table.meaning, "Identifying labels")
+        return cached_digests(records, lambda record: [record.labels], digest, table.cache_key, "Identifying labels")
 
     def _align(self, image: Raster, stored: StoredImage, image_path: Path, mask_path: Path) -> _AlignedMask:
         """Open the mask of an upright image, and rotate and resize it to fit."""
         plane = open_plane(mask_path, self._table.by_colour)
         indices, view = load_if_small(ClassIndices(plane.keys, self._table)), None
-        if not plane.is_turned:
+        if not plane.is_rotated:
             view = find_labelled_view(indices.size, image.size, stored.raster.size, stored.orientation)
         if (self._default_view if view == "either" else view) == "stored":
             indices = load_if_small(apply_orientation(indices, stored.orientation))

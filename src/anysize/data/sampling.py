@@ -134,7 +134,7 @@ class Sampler:
         image, labels = self._dataset.open(record)
         pixels, valid = warp_image(image, transform, antialias=self._data.resampling != "bilinear")
         pixels = jitter(pixels, self._spec, self._augment, rng)
-        labels = _warp_labels(labels, transform).within(valid)
+        labels = _warp_labels(labels, transform).restrict_to(valid)
         return Sample(self._spec.normalise(pixels, valid), valid, transform, labels)
 
     def _draw_until_readable(self, counter: int, make: Callable[[Record, Transform, Generator], T]) -> T:
@@ -143,7 +143,7 @@ class Sampler:
         attempt = 0
         while True:
             if record not in self.lost:
-                with self.lost.skipping(record):
+                with self.lost.skip_if_unreadable(record):
                     return make(record, self._draw_transform(record, point, rng), rng)
             self.lost.require_most_of("train", RESTORE_AND_RESUME)
             # With a new generator, the replacement does not depend on how far the failed attempt came.
@@ -238,7 +238,7 @@ class ViewCrop(NamedTuple):
     flip: bool = False
     vertical_flip: bool = False
 
-    def of(self, features: np.ndarray, stride: int) -> np.ndarray:
+    def apply(self, features: np.ndarray, stride: int) -> np.ndarray:
         """Apply the crop and the flips to an (h, w, C) feature map of the view with the given stride."""
         part = features[Window(*(value // stride for value in self.window)).slices]
         if self.transpose:
@@ -248,14 +248,14 @@ class ViewCrop(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ViewSample(Sample):
-    cut: ViewCrop
+    crop: ViewCrop
 
 
 class ViewSampler:
     """Draws crops from a fixed set of augmented views, so that a frozen backbone's features can be cached.
 
     The views are the first `count` samples of `views`. Crops have the size `crop`, and start at multiples of
-    `multiple`. With `mirrors`, they are flipped as `augment` says, which must not swap left and right labels.
+    `multiple`. With `may_flip`, they are flipped as `augment` says, which must not swap left and right labels.
     """
 
     def __init__(
@@ -267,10 +267,10 @@ class ViewSampler:
         multiple: int,
         seed: int,
         *,
-        mirrors: bool,
+        may_flip: bool,
     ) -> None:
         self._sampler, self._augment, self._crop, self._multiple, self._seed = views, augment, crop, multiple, seed
-        self._may_flip = mirrors
+        self._may_flip = may_flip
         self._views = [views.place(index) for index in range(count)]
         self.limit(count)
 
@@ -289,11 +289,11 @@ class ViewSampler:
                 if is_inside.any():
                     self._points_by_class.setdefault(label, []).append((index, points[is_inside]))
 
-    def pixels(self, view: int) -> np.ndarray | None:
+    def render_view(self, view: int) -> np.ndarray | None:
         """Return a view as normalised (C, H, W) float32, or None if its image can no longer be read."""
         record, transform, rng = self._views[view]
         if record not in self._sampler.lost:
-            with self._sampler.lost.skipping(record):
+            with self._sampler.lost.skip_if_unreadable(record):
                 return self._sampler.render(record, transform, deepcopy(rng)).image
         return None
 
@@ -305,8 +305,8 @@ class ViewSampler:
             record, transform, _ = self._views[crop.view]
             transform = _apply_flips(transform.crop(crop.window), crop.transpose, crop.flip, crop.vertical_flip)
             if record not in lost:
-                with lost.skipping(record):
-                    return ViewSample(**vars(self._sampler.render(record, transform, rng)), cut=crop)
+                with lost.skip_if_unreadable(record):
+                    return ViewSample(**vars(self._sampler.render(record, transform, rng)), crop=crop)
             lost.require_most_of("train", RESTORE_AND_RESUME)
             if all(view.record in lost for view in self._views):
                 cause = f"none of the images whose features are cached can be read any more, such as {record.name}"

@@ -119,7 +119,11 @@ def make_holdout(
     background = {0} if has_background else set()
     grouping = group_images(by_name, settings.group, background)
     has_given_groups = settings.group not in ("auto", "image", "none") and len(grouping.groups) > 1
-    if len({image.look.fingerprint for image in images}) < FEWEST_TO_HOLD_OUT and not sides and not has_given_groups:
+    if (
+        len({image.statistics.fingerprint for image in images}) < FEWEST_TO_HOLD_OUT
+        and not sides
+        and not has_given_groups
+    ):
         return _hold_out_regions(images, reader, settings.val_share)
     if settings.group == "image":
         holdout = hold_out_images(grouping, classes, settings.val_share, sides)

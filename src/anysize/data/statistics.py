@@ -43,7 +43,7 @@ class ImageStatistics:
     is read by window and has no overview."""
 
     @classmethod
-    def at(cls, image: Raster, images: int) -> "ImageStatistics":
+    def measure(cls, image: Raster, images: int) -> "ImageStatistics":
         """Measure one of a dataset's `images` images. The more images there are, the fewer pixels are kept of each."""
         is_in_memory, wanted = isinstance(image, ArrayRaster), sample_size(images)
         pixels = sample_pixels(image, _SMALL_SAMPLE if is_in_memory and wanted <= _SMALL_SAMPLE else _LARGE_SAMPLE)
@@ -59,7 +59,7 @@ class ImageStatistics:
         is_opacity = image.has_alpha and np.mean((last_band == 0) | (last_band == last_band.max())) >= 0.75
         return cls(sample, fingerprint, image.channels - 1 if is_opacity else image.channels, _make_thumbnail(image))
 
-    def facts(self) -> ScanResult:
+    def to_facts(self) -> ScanResult:
         """Convert the statistics to what the scan cache stores."""
         sample = self.sample
         georeference = astuple(sample.georeference) if sample.georeference else None
@@ -67,7 +67,7 @@ class ImageStatistics:
         return {"header": header, "sample": sample.read(), "thumbnail": self.thumbnail}
 
     @classmethod
-    def of(cls, facts: ScanResult) -> "ImageStatistics":
+    def from_facts(cls, facts: ScanResult) -> "ImageStatistics":
         fingerprint, bands, nodata, has_alpha, stored = facts["header"]
         sample = ArrayRaster(facts["sample"], Georeference(stored[0], tuple(stored[1])) if stored else None, nodata)
         sample.has_alpha = has_alpha
@@ -76,7 +76,7 @@ class ImageStatistics:
 
 def _make_thumbnail(image: Raster) -> np.ndarray | None:
     if not isinstance(image, ArrayRaster):
-        image = image.coarser((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+        image = image.pick_level((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
         if Window.of(image.size).area > _MAX_OVERVIEW_PIXELS:
             return None
     # It is enough to average four to eight pixels a side for each pixel of the thumbnail.
@@ -86,7 +86,7 @@ def _make_thumbnail(image: Raster) -> np.ndarray | None:
     with np.errstate(all="ignore"):
         for band in range(min(max(image.channels - image.has_alpha, 1), 3)):
             grey += pixels[:, :, band]
-        if image.may_have_gaps:
+        if image.may_have_nodata:
             valid = image.valid(pixels)
             grey[~valid] = grey[valid].mean() if valid.any() else 0
         small = cv2.resize(grey - grey.min(), (THUMBNAIL_SIDE, THUMBNAIL_SIDE), interpolation=cv2.INTER_AREA)
@@ -100,7 +100,7 @@ class MeasuredImage(Protocol):
     def record(self) -> Record: ...
 
     @property
-    def look(self) -> ImageStatistics: ...
+    def statistics(self) -> ImageStatistics: ...
 
 
 M = TypeVar("M", bound=MeasuredImage)
@@ -110,7 +110,7 @@ def check_convertible(image: M | InputError, spec: InputSpec) -> M | InputError:
     """Return the image, or the error that says why it cannot be converted to the bands and depth of `spec`."""
     if not isinstance(image, InputError):
         try:
-            conform(image.look.sample, spec, image.record.image)
+            conform(image.statistics.sample, spec, image.record.image)
         except InputError as error:
             return error
     return image
@@ -157,7 +157,7 @@ def _measure_normalisation(samples: Sequence[Raster], dtype: str) -> InputSpec:
     total, mean, squares = 0, np.zeros(bands), np.zeros(bands)
     for sample in samples:
         pixels = sample.read()
-        valid = pixels[sample.valid(pixels)] if sample.may_have_gaps else pixels[:, 0]
+        valid = pixels[sample.valid(pixels)] if sample.may_have_nodata else pixels[:, 0]
         if not len(valid):
             continue
         # NumPy sums along a row far faster than down a narrow column.

@@ -37,7 +37,7 @@ class SurveyedImage:
     """A record, with what the survey measured on its image and its labels."""
 
     record: Record
-    look: ImageStatistics
+    statistics: ImageStatistics
     counts: ClassCounts | None = None
     """What the record's region holds of each class. It is None until the classes are settled."""
     orientation: int = 1
@@ -68,7 +68,7 @@ def survey_images(
 
     def decode(image: LabelledImage) -> ScanResult:
         stored = open_stored(ImageRef(image.path))
-        raster, facts = load_if_small(stored.shown()), {}
+        raster, facts = load_if_small(stored.render()), {}
         if measure_mask is None:
             read_through(raster)
         else:
@@ -76,7 +76,7 @@ def survey_images(
         # An image that is read by window would be decoded again for its digest, which `check` does not need.
         digest = image_digest(raster) if isinstance(raster, ArrayRaster) else None
         header = raster.size, stored.raster.size, stored.orientation, digest
-        return facts | ImageStatistics.at(raster, total).facts() | {"file": header}
+        return facts | ImageStatistics.measure(raster, total).to_facts() | {"file": header}
 
     def list_sources(image: LabelledImage) -> list[Path]:
         return [image.path] if measure_mask is None else [image.path, image.file.path]
@@ -93,7 +93,7 @@ def survey_images(
         size, ref = (height, width), ImageRef(image.path)
         record = Record(_name(image, root), ref, image.file.path, size, Window.of(size), digest=digest)
         results[image] = SurveyedImage(
-            record, ImageStatistics.of(facts), None, orientation, (stored_height, stored_width)
+            record, ImageStatistics.from_facts(facts), None, orientation, (stored_height, stored_width)
         )
         measured[image] = facts
     return results, measured
@@ -142,8 +142,8 @@ class _LoadedImage(NamedTuple):
     """The size and the modification time of each file that is still read by window."""
 
     @property
-    def held_bytes(self) -> int:
-        return self.image.held_bytes + (0 if self.semantic is None else self.semantic.held_bytes)
+    def memory_bytes(self) -> int:
+        return self.image.memory_bytes + (0 if self.semantic is None else self.semantic.memory_bytes)
 
 
 class LabelReader(ABC):
@@ -164,8 +164,8 @@ class LabelReader(ABC):
         """How many objects the usable images hold, crowds apart."""
         share = int(_SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available)
         self._budget = limit_cache_bytes(min(share, _MAX_CACHE_BYTES))
-        self._loaded = ByteCache[_LoadedImage](self._budget, lambda loaded: loaded.held_bytes + 4096)
-        self._conformed = ByteCache[Raster](self._budget // 4, lambda image: image.held_bytes + 4096)
+        self._loaded = ByteCache[_LoadedImage](self._budget, lambda loaded: loaded.memory_bytes + 4096)
+        self._conformed = ByteCache[Raster](self._budget // 4, lambda image: image.memory_bytes + 4096)
 
     @abstractmethod
     def survey(self, images: Sequence[LabelledImage]) -> SurveyResults:
@@ -228,9 +228,9 @@ class LabelReader(ABC):
         def load() -> _LoadedImage:
             image, semantic = self.read_image(record)
             rasters = {record.labels: semantic, record.image: image}
-            by_window = [path for path, raster in rasters.items() if raster and raster.held_bytes < raster.nbytes]
+            by_window = [path for path, raster in rasters.items() if raster and raster.memory_bytes < raster.nbytes]
             loaded = _LoadedImage(image, semantic, {path: _stamp(path) for path in by_window})
-            if self._loaded.held_bytes + loaded.held_bytes <= 0.9 * self._budget:
+            if self._loaded.memory_bytes + loaded.memory_bytes <= 0.9 * self._budget:
                 return loaded
             # What no longer fits in memory is spilled to disk, where a crop costs far less than decoding again.
             return _LoadedImage(

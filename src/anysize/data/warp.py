@@ -29,7 +29,7 @@ def _read_weighted(raster: Raster, window: Window) -> np.ndarray:
     Dividing by that band after interpolation keeps nodata from bleeding into its neighbours.
     """
     pixels = raster.read(window)
-    if not raster.may_have_gaps:
+    if not raster.may_have_nodata:
         return pixels.astype(np.float32)
     valid = raster.valid(pixels)[:, :, None]
     return np.concatenate([np.where(valid, pixels, 0), valid], axis=2, dtype=np.float32)
@@ -48,7 +48,7 @@ def _read_reduced(raster: Raster, window: Window, box: Size) -> np.ndarray:
     block_height = round_up(max(math.isqrt(max_pixels), max_pixels // window.width), box[0])
     block_width = round_up(max(max_pixels // min(block_height, window.height), 1), box[1])
     size = math.ceil(window.height / box[0]), math.ceil(window.width / box[1])
-    result = np.empty((*size, raster.channels + raster.may_have_gaps), np.float32)
+    result = np.empty((*size, raster.channels + raster.may_have_nodata), np.float32)
     for top, left in product(range(0, window.height, block_height), range(0, window.width, block_width)):
         block = Window(window.top + top, window.left + left, block_height, block_width).intersect(window)
         reduced = _apply_to_bands(reduce, _read_weighted(raster, block))
@@ -77,7 +77,7 @@ def _interpolate_in_halves(raster: Raster, transform: Transform, antialias: bool
     height, width = transform.canvas
     first = Window(0, 0, height // 2, width) if height > width else Window(0, 0, height, width // 2)
     second = Window.between(first.bottom % height, first.right % width, height, width)
-    result = np.zeros((height, width, raster.channels + raster.may_have_gaps), np.float32)
+    result = np.zeros((height, width, raster.channels + raster.may_have_nodata), np.float32)
     for half in (first, second):
         if (part := transform.crop(half)).source_window().area:
             result[half.slices] = _interpolate(raster, part, antialias)
@@ -95,12 +95,12 @@ def warp_image(raster: Raster, transform: Transform, *, antialias: bool = True) 
     shift = transform.matrix[:2, 2]
     is_whole_pixel_shift = np.array_equal(transform.matrix[:2, :2], np.eye(2)) and np.array_equal(shift, shift.round())
     if not window.area or is_whole_pixel_shift:
-        pixels = np.zeros((*transform.canvas, raster.channels + raster.may_have_gaps), np.float32)
+        pixels = np.zeros((*transform.canvas, raster.channels + raster.may_have_nodata), np.float32)
         if window.area:
             pixels[window.shift(int(shift[1]), int(shift[0])).slices] = _read_weighted(raster, window)
     else:
         pixels = _interpolate(raster, transform, antialias)
-    if raster.may_have_gaps:
+    if raster.may_have_nodata:
         coverage = pixels[:, :, -1:]
         return pixels[:, :, :-1] / np.maximum(coverage, 1e-3), valid & (coverage[:, :, 0] >= 0.5)
     return pixels, valid

@@ -41,7 +41,7 @@ def render_image(image: Raster, region: Window, size: Size) -> np.ndarray:
     An image that is not 8-bit is stretched between its 1st and 99th percentiles.
     """
     height, width = image.size
-    image = image.coarser((math.ceil(height * size[0] / region.height), math.ceil(width * size[1] / region.width)))
+    image = image.pick_level((math.ceil(height * size[0] / region.height), math.ceil(width * size[1] / region.width)))
     to_region = Transform.identity(image.size).resize((height, width)).crop(region)
     bands = [0, 1, 2] if image.channels >= 3 else [0, 0, 0]
     low, high = np.zeros(3), np.full(3, 255)

@@ -90,9 +90,11 @@ def _infer_task(layout: MaskLayout, index: FileIndex) -> str:
 def _look_for_object_ids(files: Sequence[ImageFile]) -> tuple[bool, str] | None:
     """If the values may be object ids, return whether that is likelier than classes, and the reason."""
     scan = scan_masks(_sample(files))
-    if scan.meant(snap=True).smeared and len(scan.tally.keys) > 4 * np.count_nonzero(scan.tally.solid):
+    if scan.find_class_values(snap=True).antialiased and len(scan.histogram.keys) > 4 * np.count_nonzero(
+        scan.histogram.solid
+    ):
         return None
-    masks = [sorted(set(keys.tolist()) - {0}) for keys in scan.held.values()]
+    masks = [sorted(set(keys.tolist()) - {0}) for keys in scan.keys_by_mask.values()]
     masks = [values if 254 in values else [value for value in values if value != 255] for values in masks]
     distinct, lengths = len({value for values in masks for value in values}), set(map(len, masks)) - {0}
     are_many = distinct > _MAX_LIKELY_CLASSES

@@ -59,7 +59,7 @@ def count_pixels(image: Raster | None, labels: Raster, region: Window, classes: 
         plane = labels.read(window)[:, :, 0]
         if image is not None:
             picture = image.read(window)  # Reading is also what finds a damaged tile.
-            if image.may_have_gaps:
+            if image.may_have_nodata:
                 valid = image.valid(picture)
                 plane, nodata = np.where(valid, plane, IGNORE), nodata + int((~valid).sum())
         starts, lengths, values = find_runs(plane)
@@ -95,8 +95,8 @@ def _sample_locations(
 
 
 def count_raw_values(plane: MaskPlane, keys: np.ndarray, name: str) -> ScanResult:
-    """Return what `RawValueCounts.of` needs, or nothing if the mask may be noisy. `keys` are all of its values."""
-    if plane.lossy or not plane.keys.held_bytes or not 0 < len(keys) <= _MAX_RAW_VALUES:
+    """Return what `RawValueCounts.from_cache` needs, or nothing if the mask may be noisy. `keys` are all of its values."""
+    if plane.lossy or not plane.keys.memory_bytes or not 0 < len(keys) <= _MAX_RAW_VALUES:
         return {}
     slots = ClassIndices(plane.keys, LookupTable({key: slot for slot, key in enumerate(keys.tolist())}, False, False))
     return {"size": slots.size} | count_pixels(None, slots, Window.of(slots.size), len(keys), name).to_cache()
@@ -111,7 +111,7 @@ class RawValueCounts:
     by_key: ClassCounts
 
     @classmethod
-    def of(cls, facts: ScanResult, keys: np.ndarray) -> "RawValueCounts":
+    def from_cache(cls, facts: ScanResult, keys: np.ndarray) -> "RawValueCounts":
         height, width = facts["size"]
         return cls((height, width), keys, ClassCounts.from_cache(facts))
 
@@ -120,7 +120,11 @@ class RawValueCounts:
         slots = np.minimum(np.searchsorted(table.keys, self.keys), len(table.keys) - 1)
         indices = table.indices[slots].tolist()
         kept = {index: slot for slot, index in enumerate(indices) if index != IGNORE}
-        if table.smeared or (table.keys[slots] != self.keys).any() or len(kept) + indices.count(IGNORE) < len(slots):
+        if (
+            table.antialiased
+            or (table.keys[slots] != self.keys).any()
+            or len(kept) + indices.count(IGNORE) < len(slots)
+        ):
             return None
         counts = np.zeros((2, classes), np.int64)
         counts[:, list(kept)] = np.stack([self.by_key.counts, self.by_key.perimeters])[:, list(kept.values())]

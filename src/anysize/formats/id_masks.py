@@ -116,7 +116,7 @@ def _find_object_masks(layout: MaskLayout, index: FileIndex) -> MaskLayout | Non
     """If the images have masks of objects beside the masks of classes in `layout`, return the layout of those."""
     if index.settings.masks or index.settings.splits:
         return None
-    unused = [mask.name.casefold() for pair in layout.pairs for _, masks in pair.passed for mask in masks]
+    unused = [mask.name.casefold() for pair in layout.pairs for _, masks in pair.rejected for mask in masks]
     for word in _OBJECT_WORDS:
         if any(word in name for name in unused):
             try:
@@ -197,7 +197,7 @@ def _read_ids(
                 index = int(np.bincount(under - IGNORE).argmax()) + IGNORE
             yield value, index, rle, keys.size
 
-    results = read_regions(pairs, files, find, f"objects {None if classes is None else classes.table.meaning}", log)
+    results = read_regions(pairs, files, find, f"objects {None if classes is None else classes.table.cache_key}", log)
     coded_classes = {value // CLASS_FACTOR for regions in results.values() for value, _, _ in regions}
     coded_classes = {number for number in coded_classes if number > 0}
 
@@ -229,7 +229,7 @@ def _read_components(layout: MaskLayout, settings: DataSettings, log: FindingLog
             for part in [union(parts)] if index == IGNORE else parts:
                 yield 0, index, part, labels.size
 
-    context = f"classes {classes.table.meaning} {classes.background}"
+    context = f"classes {classes.table.cache_key} {classes.background}"
     categories = dict(enumerate(classes.categories)) | {IGNORE: IGNORED}
     return {
         pair: [Annotation(categories[index], shape) for _, index, shape in regions]

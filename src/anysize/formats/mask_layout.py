@@ -86,7 +86,7 @@ def _skip_test_split(layout: MaskLayout, split: str, error: InputError) -> None:
 def _report_other_candidates(layout: MaskLayout) -> None:
     by_reason: dict[str, tuple[Pair, list[ImageFile]]] = {}
     for pair in layout.pairs:
-        for reason, rejected in pair.passed:
+        for reason, rejected in pair.rejected:
             by_reason.setdefault(reason, (pair, []))[1].extend(rejected)
     for reason, (pair, masks) in by_reason.items():
         message = (
@@ -125,7 +125,7 @@ def _discover(layout: MaskLayout, index: FileIndex) -> None:
     if not pairs:
         raise _explain_no_masks(layout, files)
     _report_unpaired(layout, lone_images, lone_masks)
-    split_of = {pair: pair.image.place.split or pair.mask.place.split for pair in pairs}
+    split_of = {pair: pair.image.folders.split or pair.mask.folders.split for pair in pairs}
     if len(set(split_of.values())) == 1 and _apply_lists(layout, pairs):
         return
     if not any(split_of.values()) and (named := _find_splits_in_names(pairs)):
@@ -226,7 +226,7 @@ def _pair_stated_folders(layout: MaskLayout, index: FileIndex, name: str, paths:
         found = list(filter(is_image, index.folders.data_files(folder, chosen=everything)))
         with_suffix = [path for path in found if path.name.casefold().endswith(suffix.casefold())]
         files = _describe_files(with_suffix or found, layout.root, folder)
-        return {file.path: replace(file, place=file.place._replace(split=None)) for file in files}
+        return {file.path: replace(file, folders=file.folders._replace(split=None)) for file in files}
 
     image_folder, mask_folder = index.resolve(paths.images), index.resolve(paths.masks)
     if missing := [folder for folder in (image_folder, mask_folder) if not folder.is_dir()]:

@@ -27,7 +27,7 @@ class Axis:
         tile = min(tile, length)
         return cls(length, tile, (*range(0, length - tile, stride), length - tile), halo)
 
-    def touching(self, start: int, end: int) -> list[int]:
+    def overlapping(self, start: int, end: int) -> list[int]:
         """Return the indices of the tiles that overlap the pixels from `start` to `end`."""
         return list(range(bisect_right(self.starts, start - self.tile), bisect_left(self.starts, end)))
 
@@ -38,20 +38,20 @@ class Axis:
         firsts = [start + halo for start, halo in zip(self.starts, halos, strict=False)]
         return firsts, [start + self.tile - halo for start, halo in zip(self.starts, halos[1:], strict=True)]
 
-    def counting(self, start: int, end: int) -> range:
+    def contributing(self, start: int, end: int) -> range:
         """Return the indices of the tiles whose weight is above 0 anywhere from `start` to `end`."""
         firsts, ends = self.spans
         return range(bisect_right(ends, start), bisect_left(firsts, end))
 
-    def zones(self, start: int, end: int) -> list[tuple[int, int]]:
+    def split_by_tiles(self, start: int, end: int) -> list[tuple[int, int]]:
         """Split the pixels from `start` to `end` into ranges, within each of which the same tiles contribute."""
-        cuts = {edges[index] for edges in self.spans for index in self.counting(start, end)}
+        cuts = {edges[index] for edges in self.spans for index in self.contributing(start, end)}
         return list(pairwise([start, *sorted(cut for cut in cuts if start < cut < end), end]))
 
     @property
-    def depth(self) -> int:
+    def max_overlap(self) -> int:
         """The largest number of tiles that cover one pixel."""
-        return max(len(self.touching(start, start + 1)) for start in self.starts)
+        return max(len(self.overlapping(start, start + 1)) for start in self.starts)
 
     @cached_property
     def weights(self) -> np.ndarray:
@@ -104,15 +104,15 @@ class TileGrid:
     def tile(self) -> Size:
         return self.rows.tile, self.columns.tile
 
-    def touching(self, window: Window) -> list[tuple[int, int]]:
+    def overlapping(self, window: Window) -> list[tuple[int, int]]:
         """List the tiles that overlap `window`, row by row."""
-        columns = self.columns.touching(window.left, window.right)
-        return [(row, column) for row in self.rows.touching(window.top, window.bottom) for column in columns]
+        columns = self.columns.overlapping(window.left, window.right)
+        return [(row, column) for row in self.rows.overlapping(window.top, window.bottom) for column in columns]
 
-    def counting(self, window: Window) -> list[tuple[int, int]]:
+    def contributing(self, window: Window) -> list[tuple[int, int]]:
         """List the tiles whose weight is above 0 anywhere in `window`, row by row."""
-        columns = self.columns.counting(window.left, window.right)
-        return [(row, column) for row in self.rows.counting(window.top, window.bottom) for column in columns]
+        columns = self.columns.contributing(window.left, window.right)
+        return [(row, column) for row in self.rows.contributing(window.top, window.bottom) for column in columns]
 
     def span(self, row: int, column: int) -> Window:
         """Return the part of a tile's window in which its weight is above 0."""

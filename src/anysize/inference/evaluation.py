@@ -36,16 +36,16 @@ def score_records(
     if world.size > 1:
         # The class locations are large, and only training needs them.
         named = world.broadcast({name: replace(record, class_locations={}) for name, record in named.items()})
-        costs = [predictor.work(record.size, record.region) for record in named.values()]
+        costs = [predictor.count_pixels(record.size, record.region) for record in named.values()]
         whole, tiled = split_by_cost(list(named), costs, world.size)
-    scorer = predictor.plan.bound_task().scorer(predictor.plan.labels, calibrate=calibrate)
+    scorer = predictor.plan.get_task().scorer(predictor.plan.labels, calibrate=calibrate)
 
     def score(done: int, name: str, predict: Callable[[Raster], Any]) -> None:
         def report(share: float) -> None:
             show((done + share) / len(named), f"{done}/{len(named)}")
 
         report(0)
-        with following(report), lost.skipping(named[name]):
+        with following(report), lost.skip_if_unreadable(named[name]):
             score_one(predictor, predict, dataset, scorer, name, named[name])
 
     def open_image(name: str) -> Raster:
@@ -59,11 +59,11 @@ def score_records(
             share_tiles(world, predictor, partial(open_image, name), partial(score, done, name))
     for errors in world.all_gather(dict(lost.errors)):
         lost.errors.update(errors)
-    parts = world.gather(scorer.part())
+    parts = world.gather(scorer.partial_scores())
     scored = {name for part in parts for name in part.per_image}
     scores = None
     if scored:
-        scorer.join(parts[1:], [name for name in named if name in scored])
+        scorer.merge(parts[1:], [name for name in named if name in scored])
         scores = scorer.result()
     return world.broadcast(scores)
 
@@ -72,6 +72,6 @@ def score_one(
     predictor: Predictor, predict: Callable[[Raster], Any], dataset: Dataset, scorer: Scorer, name: str, record: Record
 ) -> None:
     """Add one record to `scorer`, within the predictor's memory limit."""
-    with predictor.limits():
+    with predictor.limit_memory():
         image, labels = dataset.open(record)
-        predictor.retrying(lambda: scorer.add(record, predict(image), labels, name))
+        predictor.call_with_retries(lambda: scorer.add(record, predict(image), labels, name))

@@ -112,9 +112,9 @@ def predict_one(
         return files
 
     try:
-        with predictor.limits():
+        with predictor.limit_memory():
             digest, image = open_input() if open_input else _open(predictor, job.source)
-            return FileResult(job, predictor.retrying(write), image.size, digest)
+            return FileResult(job, predictor.call_with_retries(write), image.size, digest)
     except InputError as error:
         path = Path(error.path or job.source)
         is_unwritable = isinstance(error.__cause__, OSError) and path != job.source
@@ -131,13 +131,13 @@ def predict_files(
 
     An input that cannot be used is skipped, and its error is raised after the other inputs are done.
     """
-    writer = predictor.plan.bound_task().writer(predictor.plan.labels, outputs)
+    writer = predictor.plan.get_task().writer(predictor.plan.labels, outputs)
     for note in writer.notes():
         say(note)
     folder = OutputFolder(out, writer, _model_digest(predictor), _settings_digest(predictor, outputs), policy)
     todo = folder.plan(inputs)
     failures: dict[str, InputError] = {}
-    with staging_folder(out) as staging, predictor.limits():
+    with staging_folder(out) as staging, predictor.limit_memory():
         jobs = [FileJob(inputs[name], name, staging / str(index)) for index, name in enumerate(todo)]
         world.broadcast((jobs, outputs))
         with closing(_show_progress(jobs, _run_jobs(world, predictor, writer, jobs))) as results:
@@ -160,7 +160,7 @@ def stage_files(world: World, predictor: Predictor) -> list[Path]:
     jobs, outputs = world.broadcast()
     if jobs:
         _require_shared_folder(jobs[0].stem.parent, world.rank)
-    writer = predictor.plan.bound_task().writer(predictor.plan.labels, outputs)
+    writer = predictor.plan.get_task().writer(predictor.plan.labels, outputs)
     list(_run_jobs(world, predictor, writer, jobs))
     return world.broadcast()
 
@@ -227,7 +227,7 @@ def _run_with_read_ahead(predictor: Predictor, writer: Writer, jobs: Sequence[Fi
 
         def open_input(index: int) -> OpenedInput:
             digest, image = ahead.pop(index).result() if index in ahead else _open(predictor, jobs[index].source)
-            if index + 1 < len(jobs) and 0 < image.held_bytes <= whole_image_bytes() // 2:
+            if index + 1 < len(jobs) and 0 < image.memory_bytes <= whole_image_bytes() // 2:
                 ahead[index + 1] = opener.submit(_open, predictor, jobs[index + 1].source)
             return digest, image
 

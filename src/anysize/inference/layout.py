@@ -66,7 +66,7 @@ class TileLayout:
         """
         resampling = self.plan.data.resampling
         is_large = max(map(math.prod, (image.size, *scale))) > _MAX_PIXELS_RESIZED_WHOLE
-        if resampling == "area" or is_large or image.may_have_gaps:
+        if resampling == "area" or is_large or image.may_have_nodata:
             return []
         # mmsegmentation stretches to a multiple in a separate step, and transformers does not.
         steps = list(scale) if resampling == "bilinear" else [scale.size]
@@ -143,7 +143,7 @@ class TileReader:
 
     def is_blank(self, window: Window) -> bool:
         """Return whether there is only nodata in a tile, and as far around it as resizing spreads its scores."""
-        if not self._image.may_have_gaps:
+        if not self._image.may_have_nodata:
             return False
         shrink = max(np.divide(self._transform.source, self._transform.canvas))
         source = self._transform.crop(window).source_window(math.ceil(2 * shrink) + 1 if self._resizes else 0)

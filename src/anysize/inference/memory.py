@@ -217,7 +217,7 @@ class MemoryPlanner:
         image_bytes = weight_bytes = 0
         if limit.on_host:
             release_freed_memory()
-            image_bytes = image.held_bytes
+            image_bytes = image.memory_bytes
             weight_bytes = sum(weight.nbytes for weight in self._network.state_dict().values())
         used = limit.used_bytes() - image_bytes
         # The first figure is kept, so that all images get the same tile, and a long job is not refused halfway.
@@ -307,15 +307,15 @@ class MemoryPlanner:
         prefetched = tile_pixels * len(views)
         total = 4 * (image.channels + 1) * (max(_INPUT_COPIES * tile_pixels, 3 * source_pixels) + prefetched)
         # A small image is already counted in the share for files.
-        if image.held_bytes > whole_image_bytes():
-            total += image.held_bytes
+        if image.memory_bytes > whole_image_bytes():
+            total += image.memory_bytes
         if steps := [size for scale in layout.scales(image.size) for size in layout.whole_resizes(image, scale)]:
             sample_bytes = 1 if image.dtype == "uint8" else 4
             total += 2 * image.channels * sample_bytes * (image_pixels + sum(map(math.prod, steps)))
         if self._kept:
             score_bytes = 4 * self._method.channels(layout.plan.labels) if self._scores else 0
             total += (self._method.result_bytes + score_bytes) * image_pixels
-        return total + image.reading_bytes
+        return total + image.decode_bytes
 
 
 def out_of_memory_remedy(tile: Size) -> str:

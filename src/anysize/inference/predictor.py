@@ -49,7 +49,7 @@ class Predictor:
         kept: bool = False,
         processes: int = 1,
     ) -> None:
-        self.plan, self.method, self.network, self.device = plan, plan.bound_task().method, network, device
+        self.plan, self.method, self.network, self.device = plan, plan.get_task().method, network, device
         self._dtype = DTYPES[pick_precision(plan.inference.precision, device)]
         self._input_size = partial(network.input_size, aligned=plan.inference.align)
         self._layout = TileLayout(plan, network.spec.multiple if plan.inference.align else 1)
@@ -60,15 +60,15 @@ class Predictor:
         )
         self._warn_once = cache(say)
 
-    def limits(self) -> AbstractContextManager[None]:
+    def limit_memory(self) -> AbstractContextManager[None]:
         """Return a context that enforces the memory limit. Open, predict, and write or score an image inside it."""
         return self._limit.enforce()
 
     def predict(self, image: Raster) -> Any:
         """Return the method's lazy `Prediction` for an image that conforms to `plan.input`."""
-        return self.merged(image, self.views(image))
+        return self.merge(image, self.views(image))
 
-    def merged(self, image: Raster, views: Sequence[View]) -> Any:
+    def merge(self, image: Raster, views: Sequence[View]) -> Any:
         """Return the prediction from `views`, whose `run` may have been wrapped to share tiles among processes."""
         return self.method.merge(image, views, self.network.head, self.plan.labels)
 
@@ -92,7 +92,7 @@ class Predictor:
                     geometry.mirrored,
                     geometry.grid,
                     run=partial(runner.run, reader),
-                    at_once=memory.batch,
+                    batch=memory.batch,
                     is_blank=reader.is_blank,
                     expect=reader.expect,
                     max_bytes=memory.merge_bytes,
@@ -104,8 +104,8 @@ class Predictor:
                 views.append(view)
         return views
 
-    def retrying(self, work: Callable[[], T]) -> T:
-        """Call `work`, which predicts one image. If memory runs out, call it again with a smaller memory plan."""
+    def call_with_retries(self, work: Callable[[], T]) -> T:
+        """Call `count_pixels`, which predicts one image. If memory runs out, call it again with a smaller memory plan."""
         with explain_memory_errors("this prediction", out_of_memory_remedy(self.plan.inference.tile)):
             while True:
                 try:
@@ -120,12 +120,12 @@ class Predictor:
                 self._planner.oom_retries += 1
                 say("Memory ran out. Starting this image again, with fewer pixels at a time.")
 
-    def work(self, size: Size, region: Window) -> int:
+    def count_pixels(self, size: Size, region: Window) -> int:
         """Return how many pixels go through the network to predict `region` of an image of `size`."""
         pixels = 0
         for view in self._layout.views(size):
             needed = Transform.identity(view.size).resize(size).crop(region).source_window()
-            pixels += len(view.grid.touching(needed)) * math.prod(view.grid.tile)
+            pixels += len(view.grid.overlapping(needed)) * math.prod(view.grid.tile)
         return pixels
 
     def _make_runner(self, network: Network, batch: int, *, replay: bool) -> "TileRunner":

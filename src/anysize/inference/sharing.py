@@ -63,7 +63,7 @@ def share_tiles(
             views[index] = _view_with_tile(predictor, open_image(), index, windows[0].size)
         return views[index].run(windows)
 
-    with predictor.limits():
+    with predictor.limit_memory():
         while (request := world.broadcast()) is not None:
             _run_block(world, partial(run, request.view), request.windows)
     return None
@@ -87,10 +87,10 @@ def _predict_on_all_ranks(world: World, predictor: Predictor, image: Raster) -> 
         return storage if location == "cpu" else storage.to(device=predictor.device)
 
     views = [
-        replace(view, run=partial(run, index, view), at_once=world.size * view.at_once, expect=lambda _: None)
+        replace(view, run=partial(run, index, view), batch=world.size * view.batch, expect=lambda _: None)
         for index, view in enumerate(predictor.views(image))
     ]
-    return predictor.merged(image, views)
+    return predictor.merge(image, views)
 
 
 def _run_block(world: World, run: Callable[[Sequence[Window]], list[Any]], windows: Sequence[Window]) -> list[Any]:

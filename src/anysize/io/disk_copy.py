@@ -133,7 +133,7 @@ class DiskCopy(Raster, ABC):
         self._lock = threading.Lock()
 
     @property
-    def reading_bytes(self) -> int:
+    def decode_bytes(self) -> int:
         return self._decode_bytes if self._missing_rows.any() else 0
 
     def read(self, window: Window | None = None) -> np.ndarray:
@@ -164,7 +164,7 @@ class DiskCopy(Raster, ABC):
 class _RandomAccessCopy(DiskCopy):
     def __init__(self, allocation: _Allocation, source: Raster, name: str | Path, rows: int) -> None:
         layout = PixelLayout(source.size, source.channels, source.dtype)
-        super().__init__(allocation, layout, name, source.reading_bytes)
+        super().__init__(allocation, layout, name, source.decode_bytes)
         self._source: Raster | None = source
         self._step = rows * max(chunk_bytes() * self.size[0] // (self.nbytes * rows), 1)
 
@@ -217,7 +217,7 @@ def copy_to_disk(source: Raster, name: str | Path, rows: int = 1) -> DiskCopy | 
 
 def spill_to_disk(raster: Raster) -> Raster:
     """Move a raster's pixels from memory to disk. It is returned unchanged if it is small or the disk is too full."""
-    if raster.held_bytes < _MIN_SPILLED_BYTES or (copy := copy_to_disk(raster, "the image")) is None:
+    if raster.memory_bytes < _MIN_SPILLED_BYTES or (copy := copy_to_disk(raster, "the image")) is None:
         return raster
     copy.georeference, copy.nodata, copy.has_alpha = raster.georeference, raster.nodata, raster.has_alpha
     with suppress(InputError):

@@ -70,7 +70,7 @@ class ByteCache(Generic[T]):
         self._entries: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
         self._key_locks: dict[Hashable, threading.Lock] = {}
         self._lock = threading.Lock()
-        self.held_bytes = 0
+        self.memory_bytes = 0
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         """Return the entry for `key`, calling `make` if there is none. Threads that miss together share one call."""
@@ -89,13 +89,13 @@ class ByteCache(Generic[T]):
     def drop(self, key: Hashable) -> None:
         with self._lock:
             if key in self._entries:
-                self.held_bytes -= self._entries.pop(key)[1]
+                self.memory_bytes -= self._entries.pop(key)[1]
 
     def _put(self, key: Hashable, value: T) -> T:
         size = self._size_of(value)
         with self._lock:
-            self.held_bytes += size - self._entries.pop(key, (value, 0))[1]
+            self.memory_bytes += size - self._entries.pop(key, (value, 0))[1]
             self._entries[key] = value, size
-            while self.held_bytes > self._budget() and len(self._entries) > 1:
-                self.held_bytes -= self._entries.popitem(last=False)[1][1]
+            while self.memory_bytes > self._budget() and len(self._entries) > 1:
+                self.memory_bytes -= self._entries.popitem(last=False)[1][1]
         return value

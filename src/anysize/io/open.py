@@ -110,7 +110,7 @@ def as_raster(image: ImageRef | Path | str | np.ndarray | Image.Image | Raster) 
         name = getattr(image, "filename", "") or "the PIL image"
         check_shape((image.height, image.width), 1, name)
         with report_read_errors(name):
-            return load_if_small(from_pillow(image).shown())
+            return load_if_small(from_pillow(image).render())
     if not hasattr(image, "__array__"):
         raise InputError(f"a {type(image).__name__} is not an image", "Give a path, a NumPy array or a PIL image.")
     return _wrap_array(np.asarray(image))

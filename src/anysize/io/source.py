@@ -69,7 +69,7 @@ class StoredImage:
     mask: Raster | None = None
     """GDAL's mask band, which is 0 where the image has no data."""
 
-    def shown(self) -> Raster:
+    def render(self) -> Raster:
         """Return the image as a viewer displays it, with its palette, mask band and orientation applied."""
         raster = self.raster if self.palette is None else _apply_palette(self.raster, self.palette)
         if self.white_is_zero:
@@ -125,12 +125,12 @@ class Source(ABC):
 
     def open(self, ref: ImageRef) -> Raster:
         """Open an image as a viewer displays it, at its stored bit depth. A large image is read by window."""
-        return load_if_small(self.open_stored(ref).shown())
+        return load_if_small(self.open_stored(ref).render())
 
     @cached_property
     def bands(self) -> tuple[str | None, ...]:
         """The name of each band of an opened image, or None for a band that the file does not name."""
-        return (None,) * self.open_stored(self.refs()[0]).shown().channels
+        return (None,) * self.open_stored(self.refs()[0]).render().channels
 
     @cached_property
     def georeference(self) -> Georeference | None:

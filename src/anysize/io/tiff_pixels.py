@@ -89,7 +89,7 @@ class SegmentedTiff(Raster):
             _ = page.keyframe.decode
 
     @property
-    def reading_bytes(self) -> int:
+    def decode_bytes(self) -> int:
         """A segment is held three times: compressed, decoded and copied."""
         return 3 * self._segment_bytes
 

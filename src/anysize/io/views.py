@@ -27,12 +27,12 @@ class RasterView(Raster):
         self.georeference, self.nodata, self.has_alpha = source.georeference, source.nodata, source.has_alpha
 
     @property
-    def held_bytes(self) -> int:
-        return self.source.held_bytes
+    def memory_bytes(self) -> int:
+        return self.source.memory_bytes
 
     @property
-    def reading_bytes(self) -> int:
-        return self.source.reading_bytes
+    def decode_bytes(self) -> int:
+        return self.source.decode_bytes
 
 
 class MappedRaster(RasterView):
@@ -49,9 +49,9 @@ class MappedRaster(RasterView):
     def read(self, window: Window | None = None) -> np.ndarray:
         return self._function(self.source.read(window))
 
-    def coarser(self, size: Size) -> Raster:
+    def pick_level(self, size: Size) -> Raster:
         level = copy(self)
-        level.source = self.source.coarser(size)
+        level.source = self.source.pick_level(size)
         level.size = level.source.size
         return level
 
@@ -66,12 +66,12 @@ class MaskedRaster(RasterView):
     def __init__(self, source: Raster, mask: Raster) -> None:
         super().__init__(source)
         self._mask = mask
-        if not source.may_have_gaps:
+        if not source.may_have_nodata:
             self.nodata = 0 if self.dtype == np.uint8 else np.iinfo(self.dtype).max
 
     def read(self, window: Window | None = None) -> np.ndarray:
         pixels = self.source.read(window).copy()
-        if not self.source.may_have_gaps:
+        if not self.source.may_have_nodata:
             pixels[:, :, -1][~self.valid(pixels)] = self.nodata - 1 if self.nodata else 1
         pixels[~self._mask.read(window).any(axis=2)] = np.nan if self.nodata is None else self.nodata
         return pixels
@@ -141,10 +141,10 @@ def conform(raster: Raster, spec: InputSpec, name: str | Path) -> Raster:
     factor = _find_scale_factor(raster, stored_dtype, spec, name)
     if factor == 1 and raster.dtype == np.float32:
         return raster
-    dtype = model_dtype if model_dtype == np.uint8 and not raster.may_have_gaps else np.dtype(np.float32)
+    dtype = model_dtype if model_dtype == np.uint8 and not raster.may_have_nodata else np.dtype(np.float32)
 
     def rescale(pixels: np.ndarray) -> np.ndarray:
-        values = _fill_nan(pixels, raster.valid(pixels)) if raster.may_have_gaps else pixels.astype(np.float32)
+        values = _fill_nan(pixels, raster.valid(pixels)) if raster.may_have_nodata else pixels.astype(np.float32)
         return _cast(values * np.float32(factor), dtype)
 
     return MappedRaster(raster, rescale)
@@ -168,7 +168,7 @@ def convert_bands(raster: Raster, bands: int, name: str | Path) -> Raster:
         colour = pixels[:, :, :colour_bands]
         if alpha_is_nodata:
             colour = _fill_nan(colour, raster.valid(colour) & (pixels[:, :, -1] != 0))
-        elif raster.may_have_gaps:
+        elif raster.may_have_nodata:
             colour = _fill_nan(colour, raster.valid(colour))
         if colour_bands > bands:
             return _cast((colour @ _LUMA)[:, :, None], colour.dtype)

@@ -177,13 +177,13 @@ class KeypointPrediction(Prediction):
 
     def to_labels(self) -> Labels:
         """Return the points that reach the score threshold, in the order of `peaks`."""
-        return Labels(objects=self.peaks(self.settings.least_score).to_objects(self.names, self.one_object))
+        return Labels(objects=self.peaks(self.settings.effective_threshold).to_objects(self.names, self.one_object))
 
     def peaks(self, min_score: float, region: Window | None = None) -> Peaks:
-        """Return the peaks in `region`, or in the image, in the image's coordinates and sorted as by `Peaks.joined`."""
+        """Return the peaks in `region`, or in the image, in the image's coordinates and sorted as by `Peaks.concatenate`."""
         search, region = self._search, region or Window.of(self.image.size)
         transform = Transform.identity(self.image.size).resize(search.size)
-        found = Peaks.joined(list(self._search_blocks(transform, region, min_score)))
+        found = Peaks.concatenate(list(self._search_blocks(transform, region, min_score)))
         # A point on the border may be placed just beyond it. A peak further out belongs to something out of view.
         slack, ends = max(search.sigma / 2, 1), np.array(search.size[::-1])
         found = found[((found.positions > -slack) & (found.positions < ends + slack)).all(axis=1)]
@@ -198,7 +198,7 @@ class KeypointPrediction(Prediction):
         sweep = Sweep(self._views, self.image.size)
         for window in sweep.windows(Window.of(sweep.size)):
             heat = self._average_views(sweep, window)
-            if self.image.may_have_gaps:
+            if self.image.may_have_nodata:
                 heat = np.where(self.image.valid(self.image.read(window)), heat, np.float32(math.nan))
             yield window, heat
 
@@ -211,9 +211,11 @@ class KeypointPrediction(Prediction):
             window = Window(block.top, block.left, block.height + 2 * margin, block.width + 2 * margin)
             window = window.shift(-margin, -margin).intersect(Window.of(sweep.size))
             heat = self._average_views(sweep, window)
-            if self.image.may_have_gaps:
+            if self.image.may_have_nodata:
                 heat = heat * warp_image(self.image, transform.crop(window))[1]
-            found = Peaks.joined([self._find_peaks(plane, k, min_score, window, block) for k, plane in enumerate(heat)])
+            found = Peaks.concatenate(
+                [self._find_peaks(plane, k, min_score, window, block) for k, plane in enumerate(heat)]
+            )
             result_bytes, done = result_bytes + found.nbytes, done + block.area
             self._views[0].check_results(result_bytes, done / searched.area)
             if len(found):

@@ -77,9 +77,9 @@ class InstancePrediction(Prediction):
         self._result_bytes = 0.0
 
     def to_labels(self) -> Labels:
-        """Return all of `objects()`. The bool column "counted" marks those that are `confident`."""
+        """Return all of `objects()`. The bool column "counted" marks those that are `find_counted`."""
         objects = self.objects()
-        return Labels(objects=replace(objects, columns={"counted": self.confident(objects)}))
+        return Labels(objects=replace(objects, columns={"counted": self.find_counted(objects)}))
 
     def objects(self, region: Window | None = None) -> Objects:
         """Return the objects that reach `min_score`, by descending score, cropped to `region` if it is given."""
@@ -99,7 +99,7 @@ class InstancePrediction(Prediction):
         found = found[~find_duplicates(found, settings.duplicate_iou, across_classes=False)]
         return found[~find_covered(found, settings.duplicate_cover)]
 
-    def confident(self, objects: Objects) -> np.ndarray:
+    def find_counted(self, objects: Objects) -> np.ndarray:
         """Return (N,) bools for which of `objects()` are counted. A mask that was given several classes counts once."""
         counted = _reaches(objects, self.settings.score_threshold)
         counted[counted] = ~find_duplicates(objects[counted], self.settings.duplicate_iou, across_classes=True)
@@ -117,8 +117,8 @@ class InstancePrediction(Prediction):
         view = self._views[index]
         to_image = view.transform_to(self.image.size)
         needed = to_image.crop(region).source_window()
-        rows = view.grid.rows.touching(needed.top, needed.bottom)
-        columns = view.grid.columns.touching(needed.left, needed.right)
+        rows = view.grid.rows.overlapping(needed.top, needed.bottom)
+        columns = view.grid.columns.overlapping(needed.left, needed.right)
         # A wide strip is stitched column by column, so that few fragments wait for their neighbours.
         if len(columns) > max(2 * len(rows), _MAX_TILES_PER_ROW):
             axis, lines = 1, [[view.grid.window(row, column) for row in rows] for column in columns]
@@ -163,7 +163,7 @@ class _TileDetector:
         """Yield the detections of each window in turn, in the view's coordinates and without its padding."""
         view = self._view
         view.expect(windows)
-        step = 1 if view.at_once == 1 else max(view.at_once, _TILES_AT_ONCE)
+        step = 1 if view.batch == 1 else max(view.batch, _TILES_AT_ONCE)
         for first in range(0, len(windows), step):
             batch = windows[first : first + step]
             with_data = [window for window in batch if not view.is_blank(window)]
@@ -184,19 +184,21 @@ class _TileDetector:
             if limit.can_rise:
                 objects, limit = self._raise_limits(tile, objects, limit)
             # An untrained network's confident queries are copies of a few masks, so only distinct objects count.
-            elif (before := self._count_distinct(objects)) >= limit.crowded and (parts := self._split(tile, objects)):
+            elif (before := self._count_distinct(objects)) >= limit.crowded_count and (
+                parts := self._split(tile, objects)
+            ):
                 stitched = stitch([self._detect_part(tile, part) for part in parts], self._settings.min_score)
-                noise = 0 if before >= _FULL_SHARE * limit.most else max(_COUNT_NOISE * before, 1)
+                noise = 0 if before >= _FULL_SHARE * limit.max_objects else max(_COUNT_NOISE * before, 1)
                 return stitched if self._count_distinct(stitched) > before + noise else objects
-        if _reaches(objects, self._settings.score_threshold).sum() >= _FULL_SHARE * limit.most:
-            self.reached_limit = limit.most
+        if _reaches(objects, self._settings.score_threshold).sum() >= _FULL_SHARE * limit.max_objects:
+            self.reached_limit = limit.max_objects
         return objects
 
     def _raise_limits(self, tile: Window, objects: Objects, first: ObjectLimit) -> tuple[Objects, ObjectLimit]:
         # The limits rise no further than they must, since the least likely proposals add false objects.
         for factor in _LIMIT_FACTORS:
             more = self._view.rerun(tile, factor)
-            limit = ObjectLimit(factor * first.most, factor * first.crowded, first.can_rise)
+            limit = ObjectLimit(factor * first.max_objects, factor * first.crowded_count, first.can_rise)
             if self._count_distinct(more) <= self._count_distinct(objects):
                 break
             objects = more
@@ -218,7 +220,7 @@ class _TileDetector:
             part = math.ceil((side + min(overlap, side // 3)) / 2) if is_split else side
             axes.append(Axis.cover(side, part, part, None))
         grid = TileGrid(*axes)
-        parts = [grid.window(*cell) for cell in grid.touching(Window.of(sides))]
+        parts = [grid.window(*cell) for cell in grid.overlapping(Window.of(sides))]
         return parts if len(parts) > 1 else []
 
     def _detect_part(self, tile: Window, part: Window) -> TileDetections:
@@ -227,7 +229,7 @@ class _TileDetector:
         return TileDetections(part, tile.intersect(Window.of(self._view.size)).size, objects.shift(part.top, part.left))
 
     def _is_crowded(self, objects: Objects, limit: ObjectLimit) -> bool:
-        return _reaches(objects, self._confident_score).sum() >= limit.crowded
+        return _reaches(objects, self._confident_score).sum() >= limit.crowded_count
 
     def _count_distinct(self, objects: Objects) -> int:
         """Count the confident objects that remain after duplicates are removed."""
@@ -240,12 +242,12 @@ def crop_to_valid(objects: Objects, image: Raster, region: Window) -> Objects:
     """Crop the objects to `region` of the image, and remove their pixels that lie on its nodata."""
     if region != Window.of(image.size):
         objects = objects.crop(region)
-    if not image.may_have_gaps:
+    if not image.may_have_nodata:
         return objects
     # The boxes that hold nodata are found block by block, since one large read is far faster than many small ones.
     on_nodata = set()
     for block in split_into_blocks(region):
-        near = objects.touching(block.relative_to(region))
+        near = objects.find_overlapping(block.relative_to(region))
         if len(near) and not (valid := image.valid(image.read(block))).all():
             for window in map(Window._make, objects.windows[near].tolist()):
                 shared = window.shift(region.top, region.left).intersect(block)

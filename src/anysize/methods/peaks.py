@@ -39,21 +39,21 @@ class Peaks:
         return Peaks(self.positions[which], self.channels[which], self.scores[which])
 
     @classmethod
-    def joined(cls, parts: "list[Peaks]") -> "Peaks":
+    def concatenate(cls, parts: "list[Peaks]") -> "Peaks":
         """Concatenate the parts, sorted by channel and then by descending score."""
         positions = np.concatenate([np.empty((0, 2)), *(part.positions for part in parts)])
         channels = np.concatenate([np.empty(0, np.int64), *(part.channels for part in parts)])
         scores = np.concatenate([np.empty(0), *(part.scores for part in parts)])
         return cls(positions, channels, scores)[np.lexsort((*positions.T, -scores, channels))]
 
-    def reaching(self, score: float) -> "Peaks":
+    def filter_by_score(self, score: float) -> "Peaks":
         return self[self.scores >= score]
 
-    def moved(self, transform: Transform) -> "Peaks":
+    def warp(self, transform: Transform) -> "Peaks":
         return replace(self, positions=transform.to_canvas(self.positions))
 
     def ranks(self) -> np.ndarray:
-        """Return each peak's rank in its channel, from 0. The peaks must be sorted as by `joined`."""
+        """Return each peak's rank in its channel, from 0. The peaks must be sorted as by `concatenate`."""
         return np.arange(len(self)) - np.searchsorted(self.channels, self.channels)
 
     def suppress_neighbours(self, radius: float) -> "Peaks":

@@ -98,7 +98,7 @@ class SemanticPrediction(Prediction):
         return to_probabilities(scores, self.are_logits)
 
     def _ignore_nodata(self, labels: np.ndarray, window: Window) -> None:
-        if self.image.may_have_gaps:
+        if self.image.may_have_nodata:
             for part in split_into_blocks(window, _NODATA_BLOCK_SIDE):
                 labels[part.relative_to(window).slices][~self.image.valid(self.image.read(part))] = IGNORE
 

@@ -56,7 +56,7 @@ class KeypointSettings(Settings):
     """One OKS sigma for all keypoints, or one for each. None means COCO's for its person keypoints, and else 0.1."""
 
     @property
-    def least_score(self) -> float:
+    def effective_threshold(self) -> float:
         return self.calibrated_threshold if self.threshold is None else self.threshold
 
     def has_one_object(self, names: PointNames) -> bool:

@@ -73,7 +73,7 @@ class Scores(ABC):
         """Return the names of the classes that are labelled but never predicted."""
 
     @property
-    def headline(self) -> float:
+    def primary_metric(self) -> float:
         """The primary metric, by which training picks the best weights."""
         return self.foreground_score() or 0.0
 
@@ -155,11 +155,11 @@ class Scorer(ABC):
         # This comes last because drawing reads the image again, and an image that fails must not be counted.
         self._statistics[name], self._per_image[name] = statistics, score
 
-    def part(self) -> PartialScores:
+    def partial_scores(self) -> PartialScores:
         """Return what this rank has scored, to be sent to the rank that computes the result."""
         return PartialScores(self._statistics, self._per_image, self._examples)
 
-    def join(self, parts: Sequence[PartialScores], names: Sequence[str]) -> None:
+    def merge(self, parts: Sequence[PartialScores], names: Sequence[str]) -> None:
         """Take in what the other ranks have scored, and put the images in the order of `names`."""
         for statistics, per_image, examples in parts:
             self._statistics |= statistics

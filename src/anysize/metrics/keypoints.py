@@ -265,7 +265,7 @@ class KeypointScorer(Scorer):
     ) -> tuple[_ImagePoints, float | None, DrawPictures]:
         assert labels.keypoints is not None
         region = record.region
-        peaks = prediction.peaks(0 if self._one_object else min(_MIN_SCORE, self._settings.least_score), region)
+        peaks = prediction.peaks(0 if self._one_object else min(_MIN_SCORE, self._settings.effective_threshold), region)
         peaks = replace(peaks, positions=peaks.positions - np.array([region.left, region.top]))
         truth = labels.keypoints.crop(region)
         channels = [(truth[truth.channels == k], peaks[peaks.channels == k]) for k in range(len(self._schema.classes))]
@@ -283,7 +283,7 @@ class KeypointScorer(Scorer):
     def result(self) -> KeypointScores:
         threshold, oks_ap = self._choose_threshold(), None
         if self._one_object and not self._has_merged_names:
-            poses = [(image.labels, image.detections.reaching(threshold)) for image in self._statistics.values()]
+            poses = [(image.labels, image.detections.filter_by_score(threshold)) for image in self._statistics.values()]
             oks_ap = _oks_ap(poses, self._sigmas)
         return KeypointScores(
             channels={name: self._score_channel(index, threshold) for index, name in enumerate(self._schema.names)},
@@ -298,7 +298,7 @@ class KeypointScorer(Scorer):
 
     def _choose_threshold(self) -> float:
         if not self._calibrate:
-            return self._settings.least_score
+            return self._settings.effective_threshold
         matches = [channel for image in self._statistics.values() for channel in image.matches[self._radius]]
         if self._one_object:
             # The threshold only decides whether a keypoint is present, so a misplaced detection counts as correct.
@@ -307,7 +307,7 @@ class KeypointScorer(Scorer):
             is_match = np.concatenate([match.is_match for match in matches])
         scores = np.concatenate([match.detections.scores for match in matches])
         labelled = sum(len(match.truth) for match in matches)
-        return best_threshold(scores, is_match, labelled, _SCORE_THRESHOLDS) or self._settings.least_score
+        return best_threshold(scores, is_match, labelled, _SCORE_THRESHOLDS) or self._settings.effective_threshold
 
     def _score_channel(self, channel: int, threshold: float) -> ChannelScores:
         images = self._statistics.values()
@@ -331,9 +331,9 @@ class KeypointScorer(Scorer):
 
     def _draw_example(self, example: Example, threshold: float) -> Example:
         image, picture = self._statistics[example.name], example.pictures["Image"]
-        reported = image.detections.reaching(threshold)
+        reported = image.detections.filter_by_score(threshold)
         pictures = {
             "Labels": draw_keypoints(picture.copy(), image.labels.warp(image.to_picture), self._schema),
-            "Prediction": draw_peaks(picture.copy(), reported.moved(image.to_picture), self._schema),
+            "Prediction": draw_peaks(picture.copy(), reported.warp(image.to_picture), self._schema),
         }
         return example._replace(pictures=pictures)

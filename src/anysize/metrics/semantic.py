@@ -53,7 +53,7 @@ class SemanticScores(Scores):
     """The confusion matrix of all images, at full resolution."""
 
     @property
-    def headline(self) -> float:
+    def primary_metric(self) -> float:
         return mean_score(class_scores(self.matrix)["iou"]) or 0.0
 
     def _labelled_ious(self) -> np.ndarray:

@@ -84,7 +84,7 @@ def fill_defaults(model: ModelSettings) -> ModelSettings:
     """Return `model` with every option of every part written out, so that a changed default cannot alter it later."""
 
     def fill(part: PartSettings, role: str) -> PartSettings:
-        _, options = _resolve_part(part, role)
+        _, options = resolve_part(part, role)
         return {"kind": part["kind"], **options}
 
     parts = {
@@ -97,7 +97,7 @@ def fill_defaults(model: ModelSettings) -> ModelSettings:
 
 
 def _build_part(part: PartSettings, role: str, *arguments: Any) -> Any:
-    part_class, options = _resolve_part(part, role)
+    part_class, options = resolve_part(part, role)
     try:
         return part_class(*arguments, **options)
     except ValueError as error:
@@ -105,7 +105,7 @@ def _build_part(part: PartSettings, role: str, *arguments: Any) -> Any:
         raise InputError(f"model.{role} cannot be built: {error}", remedy) from error
 
 
-def _resolve_part(part: PartSettings, role: str) -> tuple[Any, dict[str, Any]]:
+def resolve_part(part: PartSettings, role: str) -> tuple[Any, dict[str, Any]]:
     """Import a part's class, and check its options against the constructor's keyword-only parameters."""
     table, key = _TABLES[role], f"model.{role}"
     given = dict(part)

@@ -37,8 +37,8 @@ class FeatureSpec:
 class ObjectLimit(NamedTuple):
     """The limit on how many objects a head finds in one input."""
 
-    most: int
-    crowded: int
+    max_objects: int
+    crowded_count: int
     """If this many confident objects or more are found, others may have been lost."""
     can_rise: bool
     """Whether the head implements `with_higher_limits`."""

@@ -47,7 +47,7 @@ class Field(ABC):
 
     @property
     @abstractmethod
-    def held_bytes(self) -> int:
+    def memory_bytes(self) -> int:
         """The memory that this field keeps between reads."""
 
     def add_to(self, total: Tensor, window: Window, weights: Tensor) -> None:
@@ -75,7 +75,7 @@ class StoredField(Field):
         return self._planes[:, *window.shift(-self._top, 0).slices].float()
 
     @property
-    def held_bytes(self) -> int:
+    def memory_bytes(self) -> int:
         return self._planes.numel() * self._planes.element_size()
 
     def below(self, top: int) -> Field:
@@ -90,8 +90,8 @@ class DerivedField(Field):
         self.size = size or inner.size
 
     @property
-    def held_bytes(self) -> int:
-        return self.inner.held_bytes
+    def memory_bytes(self) -> int:
+        return self.inner.memory_bytes
 
     def below(self, top: int) -> Field:
         shortened = copy(self)

@@ -206,7 +206,7 @@ def write_model(folder: Path, plan: Plan, weights: Mapping[str, Tensor]) -> None
 
 def build_plan_network(plan: Plan) -> Network:
     """Build the plan's network, with random weights."""
-    output_channels = plan.bound_task().method.channels(plan.labels)
+    output_channels = plan.get_task().method.channels(plan.labels)
     return attach_module(build_network(plan.model, plan.input.channels, output_channels))
 
 

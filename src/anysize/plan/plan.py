@@ -67,7 +67,7 @@ class Plan(Settings):
         reasons = {key: reason for key, reason in self.reasons.items() if key not in keys}
         return self.model_copy(update={"automatic": automatic, "reasons": reasons})
 
-    def bound_task(self) -> Task:
+    def get_task(self) -> Task:
         """Return the plan's task, configured by the section that has the task's name."""
         return get_task(self.task, getattr(self, self.task, None))
 

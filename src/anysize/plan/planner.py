@@ -19,7 +19,7 @@ def make_plan(request: Request, dataset: Dataset) -> Plan:
     A stage may read what earlier stages have settled. Where two set one key, their `Level` decides, not their order.
     """
     task = TASK_RULES[dataset.task]
-    budget = measure_budget(request.train_settings())
+    budget = measure_budget(request.get_train_settings())
     config, notes = fit_recipe(request, dataset, on_gpu=budget.on_gpu)
     draft = Draft(config, request.overrides)
 
@@ -41,7 +41,7 @@ def _settle_setup(
     draft: Draft, request: Request, dataset: Dataset, model: ModelSettings, budget: ComputeBudget
 ) -> TrainingSetup:
     """Settle the working size, which a foundation model may enlarge, and collect what the later rules read."""
-    is_pretrained = bool(model.pretrained or request.train_settings().start_from)
+    is_pretrained = bool(model.pretrained or request.get_train_settings().start_from)
     is_foundation = is_pretrained and foundation.is_foundation(model)
     if is_foundation:
         foundation.choose_enlargement(draft, dataset)

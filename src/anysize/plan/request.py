@@ -53,7 +53,7 @@ class Request:
             parse_model_name(self.model)
         if self.task is not None:
             get_task(self.task)
-        pick_device(self.train_settings().device)
+        pick_device(self.get_train_settings().device)
 
     @property
     def task(self) -> str | None:
@@ -63,17 +63,17 @@ class Request:
     def _merge_section(self, name: str) -> dict[str, Any]:
         return merge_settings(self.recipe.settings.get(name) or {}, self.overrides.get(name) or {})
 
-    def data_settings(self) -> DataSettings:
+    def get_data_settings(self) -> DataSettings:
         return validate_settings(DataSettings, self._merge_section("data"), "data")
 
-    def train_settings(self) -> TrainSettings:
+    def get_train_settings(self) -> TrainSettings:
         return validate_settings(TrainSettings, self._merge_section("train"), "train")
 
 
 def fit_class_names(request: Request, schema: Schema) -> Schema:
     """Return the data's classes under the recipe's names, if it has one for each and the user has given none."""
     names = request.recipe.class_names
-    if len(names) != len(schema.classes) or request.data_settings().names:
+    if len(names) != len(schema.classes) or request.get_data_settings().names:
         return schema
     renamed = tuple(entry.model_copy(update={"name": name}) for entry, name in zip(schema.classes, names, strict=True))
     return schema.model_copy(update={"classes": renamed})

@@ -93,7 +93,7 @@ def _find_training_causes(plan: Plan, state: RunState) -> list[str]:
 
 def _find_data_causes(plan: Plan, dataset: Dataset) -> list[str]:
     records, counts = dataset.splits["train"], dataset.survey.class_pixels["train"]
-    unit, background, causes = plan.bound_task().unit, None, []
+    unit, background, causes = plan.get_task().unit, None, []
     may_ignore_a_class = bool(plan.data.ignore)
     if unit == "pixels":
         background = int(counts.argmax())
@@ -121,7 +121,7 @@ def _find_data_causes(plan: Plan, dataset: Dataset) -> list[str]:
 
 
 def _find_size_causes(plan: Plan, dataset: Dataset, background: int | None) -> list[str]:
-    unit, records = plan.bound_task().unit, dataset.splits["train"]
+    unit, records = plan.get_task().unit, dataset.splits["train"]
     scale = float(np.median([plan.data.working_size(record.size)[0] / record.size[0] for record in records]))
     if unit not in _MIN_WIDTHS:
         if scale < 0.5:

@@ -59,7 +59,7 @@ def write_run_report(
     state: RunState,
     failure: str | None,
 ) -> None:
-    score_name = plan.bound_task().score_name
+    score_name = plan.get_task().score_name
     validations = sorted([*state.earlier_validations, *state.validations], key=lambda point: point.step)
     charts = {
         name: _lay_out_chart([point.step for point in points], [point.value for point in points])
@@ -112,7 +112,7 @@ def _write_page(path: Path, template: str, title: str, plan: Plan, findings: Seq
     page = templates.get_template(template).render(
         title=title,
         plan=plan,
-        task=plan.bound_task(),
+        task=plan.get_task(),
         colours=[f"#{red:02x}{green:02x}{blue:02x}" for red, green, blue in plan.labels.colours()],
         findings=[*findings, *(Finding("note", note) for note in plan.notes)],
         settings=list_main_settings(plan),

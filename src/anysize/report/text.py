@@ -65,7 +65,7 @@ def describe_dataset(dataset: Dataset, plan: Plan) -> list[list[str]]:
 
 def _format_classes(dataset: Dataset, plan: Plan) -> str:
     by_split = dataset.survey.class_pixels
-    rows = [["Class", "Value", *(f"Of {split} {plan.bound_task().unit}" for split in by_split)]]
+    rows = [["Class", "Value", *(f"Of {split} {plan.get_task().unit}" for split in by_split)]]
     for index, entry in enumerate(plan.labels.classes[:_MAX_LISTED_CLASSES]):
         percentages = (f"{100 * counts[index] / max(counts.sum(), 1):.3g}%" for counts in by_split.values())
         rows.append([entry.name, str(entry.value), *percentages])
@@ -87,13 +87,13 @@ def format_check(dataset: Dataset, plan: Plan) -> str:
 def explain_scores(scores: "RunScores", score_name: str, state: RunState) -> list[str]:
     """Return a line on the validation score and one on the test score, which say how far each can be trusted."""
     chosen = "the weights and the threshold" if scores.validation.calibration() else "the weights"
-    validation = f"Validation {score_name} {scores.validation.headline:.2f}. "
+    validation = f"Validation {score_name} {scores.validation.primary_metric:.2f}. "
     validation += f"This split chose {chosen}, so its score may be too high."
     if state.validation_part is not None:
         validation += " To keep to --minutes, only a part of it was scored."
     if scores.test is None:
         return [f"{validation} There is no test score; for an independent one, evaluate on other labelled images."]
-    test = f"Test {score_name} {scores.test.headline:.2f}. "
+    test = f"Test {score_name} {scores.test.primary_metric:.2f}. "
     test += "This score is independent: the test split was scored once, at the end, and had no effect on the model."
     if scores.test_is_partial:
         test += " To keep to --minutes, only a part of it was scored; `anysize evaluate` with --split test scores all."

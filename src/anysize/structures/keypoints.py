@@ -194,7 +194,7 @@ class Keypoints:
             regions=np.concatenate([corners.min(axis=1), corners.max(axis=1)], axis=1),
         ).clip(transform.canvas)
 
-    def within(self, valid: np.ndarray) -> "Keypoints":
+    def restrict_to(self, valid: np.ndarray) -> "Keypoints":
         """Mark the points as OUTSIDE where `valid` (H, W) is false."""
         present = np.flatnonzero(self.present)
         columns, rows = np.minimum(self.positions[present].astype(np.intp), np.array(valid.shape[::-1]) - 1).T

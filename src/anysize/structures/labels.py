@@ -52,12 +52,12 @@ class Labels:
         objects = None if self.objects is None else self.objects.warp(transform)
         return Labels(_warp_band(self.semantic, transform, IGNORE), objects, _warp_band(self.labelled, transform, 0))
 
-    def within(self, valid: np.ndarray) -> "Labels":
+    def restrict_to(self, valid: np.ndarray) -> "Labels":
         """Narrow `labelled` to where `valid` (H, W) is true, and remove all labels outside it."""
         if self.labelled is not None:
             valid = valid & self.labelled_mask()
         semantic = None if self.semantic is None else ArrayRaster(np.where(valid, self.class_indices(), IGNORE))
-        return Labels(semantic, None if self.objects is None else self.objects.within(valid), ArrayRaster(valid))
+        return Labels(semantic, None if self.objects is None else self.objects.restrict_to(valid), ArrayRaster(valid))
 
     def largest_share(self) -> float:
         """Return the commonest class's share of the labelled points or pixels, or 1 if there are none."""
@@ -79,7 +79,7 @@ class Sample:
     """(C, H, W) float32, normalised."""
     valid: np.ndarray
     """(H, W) bool, false on padding and nodata."""
-    frame: Transform
+    transform: Transform
     """Maps the source image to the crop."""
     labels: Labels
 

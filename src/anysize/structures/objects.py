@@ -125,7 +125,7 @@ class Objects:
         """Return the (N,) int64 areas of the masks."""
         return np.fromiter((patch.area for patch in self.patches()), np.int64, len(self))
 
-    def touching(self, window: Window) -> np.ndarray:
+    def find_overlapping(self, window: Window) -> np.ndarray:
         """Return the indices of the objects whose boxes overlap `window`."""
         top, left, height, width = self.windows.T
         in_rows = np.maximum(top, window.top) < np.minimum(top + height, window.bottom)
@@ -144,7 +144,7 @@ class Objects:
         """Return what lies in `window`, in coordinates relative to its top left corner."""
         inside = self
         if self.masks is not None:
-            inside = self[self.touching(window)].cut(lambda patch: patch.clip(window))
+            inside = self[self.find_overlapping(window)].cut(lambda patch: patch.clip(window))
         return inside.shift(-window.top, -window.left)._clip(window.size)
 
     def warp(self, transform: Transform) -> "Objects":
@@ -152,7 +152,7 @@ class Objects:
 
         A mask keeps the canvas pixels that it covers by at least half.
         """
-        near = self if self.masks is None else self[self.touching(transform.source_window())]
+        near = self if self.masks is None else self[self.find_overlapping(transform.source_window())]
         if not len(near):
             return near
         corners = transform.to_canvas(box_corners(near.boxes).astype(np.float64))
@@ -167,11 +167,11 @@ class Objects:
         pairs = zip(near.patches(), windows.tolist(), strict=True)
         warped = warped._replace_masks(patch.warp(transform, Window(*window)) for patch, window in pairs)
         is_axis_aligned = np.count_nonzero(transform.matrix[:2, :2]) == 2
-        return warped if is_axis_aligned else warped.within(transform.valid_mask())
+        return warped if is_axis_aligned else warped.restrict_to(transform.valid_mask())
 
-    def within(self, valid: np.ndarray) -> "Objects":
+    def restrict_to(self, valid: np.ndarray) -> "Objects":
         """Remove the mask pixels where `valid` (H, W) is false, and mark the points there as OUTSIDE."""
-        objects = self if self.keypoints is None else replace(self, keypoints=self.keypoints.within(valid))
+        objects = self if self.keypoints is None else replace(self, keypoints=self.keypoints.restrict_to(valid))
         if self.masks is None or valid.all():
             return objects
         return objects.cut(lambda patch: CroppedMask.tight(patch.mask & valid[patch.window.slices], *patch.window[:2]))
@@ -207,7 +207,7 @@ class Objects:
         if self.masks is not None:
             return objects
         if objects.keypoints is None:
-            objects = objects[objects.touching(Window.of(size))]
+            objects = objects[objects.find_overlapping(Window.of(size))]
         else:
             objects = objects[np.unique(objects.keypoints.objects)]
         return replace(objects, windows=boxes_to_windows(np.clip(objects.boxes, 0, size[::-1] * 2)))

@@ -37,7 +37,7 @@ class Raster(ABC):
         """Return the (h, w, channels) pixels of a window inside the raster, or all of them. Do not modify them."""
 
     @property
-    def may_have_gaps(self) -> bool:
+    def may_have_nodata(self) -> bool:
         """Whether any pixel can be nodata, that is, whether `valid` can be false anywhere."""
         return self.nodata is not None or self.dtype.kind == "f"
 
@@ -47,16 +47,16 @@ class Raster(ABC):
         return self.size[0] * self.size[1] * self.channels * self.dtype.itemsize
 
     @property
-    def held_bytes(self) -> int:
+    def memory_bytes(self) -> int:
         """The memory that the raster occupies while it is open."""
         return 0
 
     @property
-    def reading_bytes(self) -> int:
+    def decode_bytes(self) -> int:
         """The temporary memory that `read` needs for decoding, beyond its result and the shared I/O buffers."""
         return 0
 
-    def coarser(self, size: Size) -> "Raster":
+    def pick_level(self, size: Size) -> "Raster":
         """Return the smallest pyramid level of at least `size`. Its resampling is unknown: use it only for previews."""
         large_enough = (level for level in self.levels if level.size[0] >= size[0] and level.size[1] >= size[1])
         return min(large_enough, key=lambda level: level.size, default=self)
@@ -90,7 +90,7 @@ class ArrayRaster(Raster):
         return self._pixels if window is None else self._pixels[window.slices]
 
     @property
-    def held_bytes(self) -> int:
+    def memory_bytes(self) -> int:
         return self._pixels.nbytes
 
 

@@ -35,7 +35,7 @@ class Task:
     writer_class: type[Writer]
     collect: Callable[..., Any]
     """`collect(prediction, scores=...)` builds the result that `Model.predict` returns."""
-    reading: Callable[[Schema], dict[str, Any]]
+    get_data_settings: Callable[[Schema], dict[str, Any]]
     """It returns the `data` settings that state how the labels were read, which `check --save` writes for editing."""
 
     @property
@@ -58,7 +58,7 @@ TASKS = {
         scorer_class=SemanticScorer,
         writer_class=semantic.SemanticWriter,
         collect=semantic.SemanticResult.of,
-        reading=semantic.get_data_settings,
+        get_data_settings=semantic.get_data_settings,
     ),
     "instance": Task(
         name="instance",
@@ -69,7 +69,7 @@ TASKS = {
         scorer_class=InstanceScorer,
         writer_class=instance.InstanceWriter,
         collect=instance.InstanceResult.of,
-        reading=instance.get_data_settings,
+        get_data_settings=instance.get_data_settings,
     ),
     "keypoints": Task(
         name="keypoints",
@@ -80,7 +80,7 @@ TASKS = {
         scorer_class=KeypointScorer,
         writer_class=keypoints.KeypointWriter,
         collect=keypoints.KeypointResult.of,
-        reading=keypoints.get_data_settings,
+        get_data_settings=keypoints.get_data_settings,
     ),
 }
 

@@ -84,7 +84,7 @@ def _id_dtype(count: int) -> np.dtype:
 def _paint_ids(objects: Objects, window: Window, dtype: np.dtype) -> np.ndarray:
     """Return (h, w) ids for a window: 1 + the index of the object at each pixel, or 0. Objects must not overlap."""
     ids = np.zeros(window.size, dtype)
-    for index in objects.touching(window).tolist():
+    for index in objects.find_overlapping(window).tolist():
         mask = objects.patch(index)
         shared = mask.window.intersect(window)
         ids[shared.relative_to(window).slices][mask.part(shared)] = index + 1
@@ -93,8 +93,8 @@ def _paint_ids(objects: Objects, window: Window, dtype: np.dtype) -> np.ndarray:
 
 def write_ids(objects: Objects, image: Raster, stem: Path, *, tiff: bool) -> Path:
     """Write a raster of object ids. The image's nodata gets the largest value of the raster's type."""
-    dtype = _id_dtype(len(objects) + image.may_have_gaps)
-    nodata = np.iinfo(dtype).max if image.may_have_gaps else None
+    dtype = _id_dtype(len(objects) + image.may_have_nodata)
+    nodata = np.iinfo(dtype).max if image.may_have_nodata else None
     is_png = not tiff and fits_png(image.size, dtype)
     path, whole = Path(f"{stem}.png" if is_png else f"{stem}.tif"), Window.of(image.size)
     with raster_writer(path, image.size, 1, dtype, georeference=image.georeference, nodata=nodata) as write:

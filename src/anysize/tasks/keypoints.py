@@ -129,7 +129,7 @@ class KeypointResult:
             heatmaps = np.empty((len(prediction.schema.classes), *prediction.image.size), np.float32)
             for window, block in prediction.heatmaps():
                 heatmaps[:, *window.slices] = block
-        peaks = prediction.peaks(prediction.settings.least_score)
+        peaks = prediction.peaks(prediction.settings.effective_threshold)
         return cls(prediction.schema, heatmaps, peaks, prediction.image, prediction.one_object)
 
     def __len__(self) -> int:
@@ -166,7 +166,7 @@ class KeypointResult:
         size = self._image.size
         to_picture = Transform.identity(size).resize(shrink_to_fit(size, longest or max(size)))
         picture = render_image(self._image, Window.of(size), to_picture.canvas)
-        return draw_peaks(picture, self._peaks.moved(to_picture), self.schema)
+        return draw_peaks(picture, self._peaks.warp(to_picture), self.schema)
 
 
 def _make_rows(result: KeypointResult) -> Iterator[tuple[str, float, float, float]]:
@@ -216,6 +216,6 @@ class KeypointWriter(Writer):
             names = [image.name for image in inputs]
         rows = ([name, *row] for name, image in zip(names, inputs, strict=True) for row in image.read("rows"))
         return [
-            write_predictions(folder / COCO_FILE, "Keypoints", categories, images, self.settings.least_score),
+            write_predictions(folder / COCO_FILE, "Keypoints", categories, images, self.settings.effective_threshold),
             write_csv(folder / _CSV_FILE, ["image", *_COLUMNS], rows),
         ]

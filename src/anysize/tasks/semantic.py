@@ -31,7 +31,7 @@ class _MaskEncoder:
 
     def __init__(self, schema: Schema, image: Raster) -> None:
         values = schema.raw_values()
-        self.nodata = _choose_nodata(schema, image.nodata) if image.may_have_gaps else None
+        self.nodata = _choose_nodata(schema, image.nodata) if image.may_have_nodata else None
         fill = self.nodata or 0
         self.dtype = np.promote_types(values.dtype, np.min_scalar_type(fill))
         # IGNORE is -1, so it picks the last row.

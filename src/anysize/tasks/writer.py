@@ -103,7 +103,7 @@ def write_overlay(stem: Path, picture: np.ndarray) -> Path:
 
 def open_scores_file(path: Path, image: Raster, names: Sequence[str]) -> AbstractContextManager[Write]:
     """Open a TIFF with the image's size and georeference, a float32 band for each name, and NaN as nodata."""
-    nodata = np.nan if image.may_have_gaps else None
+    nodata = np.nan if image.may_have_nodata else None
     return raster_writer(
         path, image.size, len(names), np.float32, georeference=image.georeference, nodata=nodata, band_names=names
     )

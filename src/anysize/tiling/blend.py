@@ -35,8 +35,8 @@ class TiledField(Field):
         """One pixel of the first tile, which gives the channel count, type and device of all reads."""
 
     @property
-    def held_bytes(self) -> int:
-        return sum(tile.held_bytes for tile, _ in self._tiles.values())
+    def memory_bytes(self) -> int:
+        return sum(tile.memory_bytes for tile, _ in self._tiles.values())
 
     def keep(self, *windows: Window) -> None:
         """Declare what is still to be read. The first window is read first, and no other may begin above it."""
@@ -44,13 +44,13 @@ class TiledField(Field):
 
     def run_first_tile(self, window: Window) -> Field:
         """Return the first tile that has weight in `window`, even if it is blank."""
-        cell = self.grid.counting(window)[0]
+        cell = self.grid.contributing(window)[0]
         self._load([cell], self.grid.window(*cell))
         return self._tiles[cell][0]
 
     def read(self, window: Window) -> Tensor:
         tiles = self._load_window(window)
-        if len(tiles) == 1 == len(self.grid.counting(window)):
+        if len(tiles) == 1 == len(self.grid.contributing(window)):
             ((cell, tile),) = tiles.items()
             return tile.read(window.relative_to(self.grid.window(*cell)))
         if self._first_pixel is None:
@@ -70,10 +70,10 @@ class TiledField(Field):
         """Work zone by zone, because most pixels lie in a single tile and need no blending."""
         tiles = self._load_window(window)
         scores = classes = None
-        for top, bottom in self.grid.rows.zones(window.top, window.bottom):
-            for left, right in self.grid.columns.zones(window.left, window.right):
+        for top, bottom in self.grid.rows.split_by_tiles(window.top, window.bottom):
+            for left, right in self.grid.columns.split_by_tiles(window.left, window.right):
                 zone = Window.between(top, left, bottom, right)
-                cell, *others = self.grid.counting(zone)
+                cell, *others = self.grid.contributing(zone)
                 if others or cell not in tiles:
                     best = best_class(self.read(zone))
                 else:
@@ -86,7 +86,7 @@ class TiledField(Field):
         return scores, classes
 
     def _load_window(self, window: Window) -> dict[Cell, Field]:
-        cells = [cell for cell in self.grid.counting(window) if not self._is_blank(self.grid.window(*cell))]
+        cells = [cell for cell in self.grid.contributing(window) if not self._is_blank(self.grid.window(*cell))]
         self._load(cells, window)
         return {cell: self._tiles[cell][0] for cell in cells}
 
@@ -121,8 +121,8 @@ class MeanSoftmaxField(Field):
         self._fields, self.size = fields, fields[0].size
 
     @property
-    def held_bytes(self) -> int:
-        return sum(field.held_bytes for field in self._fields)
+    def memory_bytes(self) -> int:
+        return sum(field.memory_bytes for field in self._fields)
 
     def read(self, window: Window) -> Tensor:
         total = self._fields[0].read(window).softmax(0)

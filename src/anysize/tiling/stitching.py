@@ -215,7 +215,7 @@ def _clip_to_overlap(tile: TileDetections, other: Window) -> list[tuple[int, Cro
     elif seam_axis == 1:
         strip = tile.window.intersect(shared._replace(left=shared.left - _SEAM_WIDTH, width=2 * _SEAM_WIDTH))
     parts = []
-    for index in tile.objects.touching(strip).tolist():
+    for index in tile.objects.find_overlapping(strip).tolist():
         if part := tile.objects.patch(index).clip(strip):
             if seam_axis is not None:
                 line = part.mask.max(axis=seam_axis, keepdims=True)

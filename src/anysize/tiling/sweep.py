@@ -49,7 +49,7 @@ class TileCost(NamedTuple):
     @classmethod
     def of(cls, tile: Field) -> "TileCost":
         pixels, last_row = math.prod(tile.size), tile.below(tile.size[0] - 1)
-        return cls(len(tile.read(Window(0, 0, 1, 1))), tile.held_bytes / pixels, last_row.held_bytes / pixels)
+        return cls(len(tile.read(Window(0, 0, 1, 1))), tile.memory_bytes / pixels, last_row.memory_bytes / pixels)
 
 
 class Panel(NamedTuple):
@@ -85,7 +85,7 @@ class Sweep:
             for left in range(region.left, region.right, width):
                 stripe = region._replace(left=left, width=min(width, region.right - left))
                 for view in self._views:
-                    cells = view.grid.counting(self._map_to_grid(view, stripe, margin))
+                    cells = view.grid.contributing(self._map_to_grid(view, stripe, margin))
                     view.expect([view.grid.window(*cell) for cell in cells])
                 for band, window in schedule.panels(stripe):
                     rest_of_band = Window.between(band.top, window.left, band.bottom, band.right)
@@ -215,7 +215,7 @@ class SweepSchedule:
         return int((np.searchsorted(starts, ends - 1 + length) - np.arange(len(ends))).max())
 
     def _rows_at_once(self, view: ViewGrid, width: int) -> int:
-        return min(math.ceil(view.at_once / self._columns_needed(view, width)), len(view.grid.rows.starts))
+        return min(math.ceil(view.batch / self._columns_needed(view, width)), len(view.grid.rows.starts))
 
     def _block_height(self, width: int) -> int:
         height = int((BLOCK_BYTES + self.extra_block_bytes) / (self._block_bytes_per_pixel * width))
@@ -235,7 +235,7 @@ class SweepSchedule:
         # All rows but the last are evenly spaced, so it is enough to check the last few.
         for index in range(max(len(starts) - 3, 1), len(starts)):
             top = starts[index] - 2 * self._view_margin(view, 0)
-            above = (row for row in rows.counting(top, top + 1) if row < index)
+            above = (row for row in rows.contributing(top, top + 1) if row < index)
             shares = [(rows.starts[row] + rows.tile - top) / rows.tile for row in above]
             most = max(most, sum(max(full * min(share, 1), least) for share in shares))
         return most * view.grid.tile[0] * view.grid.tile[1]
@@ -254,7 +254,7 @@ class SweepSchedule:
 
     def _bytes_by_tile(self, width: int) -> float:
         view, *others = self.views
-        if self.in_strips or others or view.mirrored or view.at_once > 1:
+        if self.in_strips or others or view.mirrored or view.batch > 1:
             return math.inf
         tile_height, tile_width = (view.grid.tile[axis] / self._scale(view, axis) for axis in (0, 1))
         tiles = self._columns_needed(view, 1) * self._tile_bytes(view)

@@ -17,7 +17,7 @@ class ViewGrid:
     size: Size
     mirrored: bool
     grid: TileGrid
-    at_once: int = field(default=1, kw_only=True)
+    batch: int = field(default=1, kw_only=True)
     """How many tiles are run in parallel. If it is above one, methods ask for whole rows of tiles."""
 
     def transform_to(self, size: Size) -> Transform:

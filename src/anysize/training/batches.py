@@ -40,7 +40,7 @@ class BatchLoader:
     def __init__(
         self, plan: Plan, dataset: Dataset, network: Network, folder: Path, device: torch.device, world: World
     ) -> None:
-        self._settings, self._method, self._world = plan.train, plan.bound_task().method, world
+        self._settings, self._method, self._world = plan.train, plan.get_task().method, world
         self.lost = LostFiles(dataset.root, dataset.splits | {"test": dataset.test})
         """The files that any rank could not read."""
         self._lost_shared = 0
@@ -58,9 +58,9 @@ class BatchLoader:
             augment = plan.augment.model_copy(update={"crop": size})
             views = Sampler(dataset, plan.data, augment, plan.input, seed, size, self.lost)
             # Flipped features would still show a left keypoint where the flipped labels name the right one.
-            mirrors = plan.labels.keypoints is None
+            may_flip = plan.labels.keypoints is None
             multiple = network.spec.multiple
-            self._sampler = ViewSampler(views, cache.views, plan.augment, canvas, multiple, seed, mirrors=mirrors)
+            self._sampler = ViewSampler(views, cache.views, plan.augment, canvas, multiple, seed, may_flip=may_flip)
             self.cache = FeatureCache(network.backbone, self._sampler, folder / FEATURE_FOLDER, device)
 
     def load(self, step: int) -> list[Batch]:
@@ -87,7 +87,7 @@ class BatchLoader:
     def _take(self, number: int) -> Any:
         sample: Any = self._pending.pop(number).result() if self._prefetches else self._sampler.sample(number)
         # A crop may be readable although its whole view is not. The sampler then leaves that image out.
-        while self.cache is not None and not self.cache.prepare(sample.cut.view):
+        while self.cache is not None and not self.cache.prepare(sample.crop.view):
             sample = self._sampler.sample(number)
         return sample
 
@@ -96,7 +96,7 @@ class BatchLoader:
         targets = self._method.targets([sample.labels for sample in samples])
         if self.cache is None:
             return images, targets
-        return images, targets, self.cache.read([sample.cut for sample in samples])
+        return images, targets, self.cache.read([sample.crop for sample in samples])
 
     def _share_lost_files(self) -> None:
         new = list(self.lost.errors.items())[self._lost_shared :]
@@ -121,7 +121,7 @@ class FeatureCache:
         """Return the backbone's feature maps (N, C, h, w) for a batch of crops whose views have been prepared."""
         maps = []
         for level, stride in enumerate(self._backbone.spec.strides):
-            arrays = [crop.of(np.load(self._files[crop.view][level], mmap_mode="r"), stride) for crop in crops]
+            arrays = [crop.apply(np.load(self._files[crop.view][level], mmap_mode="r"), stride) for crop in crops]
             maps.append(torch.from_numpy(np.stack(arrays)).to(self._device).float().permute(0, 3, 1, 2))
         return maps
 
@@ -141,7 +141,7 @@ class FeatureCache:
     def prepare(self, view: int) -> bool:
         """Find or compute a view's features. Return False if its image can no longer be read."""
         if view not in self._files:
-            if (pixels := self._views.pixels(view)) is None:
+            if (pixels := self._views.render_view(view)) is None:
                 return False
             pixels = np.ascontiguousarray(pixels)
             name = hashlib.sha256(pixels.data).hexdigest()[:24]

@@ -60,7 +60,7 @@ class Trainer:
         """The plan, with the thresholds that the best validation chose."""
         self._world, self._dataset, self._network, self._folder, self._state = world, dataset, network, folder, state
         self._run_started = started - state.seconds
-        self._score_name = plan.bound_task().score_name
+        self._score_name = plan.get_task().score_name
         self._device = world.select_device(plan.train.device)
         self._loader = BatchLoader(plan, dataset, network, folder, self._device, world)
         self._update = build_update(network, plan, self._device, world)
@@ -215,17 +215,17 @@ class Trainer:
             remark = " (the model does not work yet)"
         elif is_best and scores.foreground_score() is not None:
             remark = " (best)"
-        say(f"Step {state.step}, {clock(state.seconds)}: val {self._score_name} {scores.headline:.2f}{remark}")
+        say(f"Step {state.step}, {clock(state.seconds)}: val {self._score_name} {scores.primary_metric:.2f}{remark}")
         if self._budget.plateau and not state.finished:
             say("Validation has stopped improving, so the run ends early, after a short fall of the learning rate.")
-        return scores.headline
+        return scores.primary_metric
 
     def _record_validation(self, scores: Scores, step: int, seconds: float) -> bool:
         """Add the scores of the weights of `step` to the state. Return whether those weights are now the best."""
         foreground = scores.foreground_score()
         is_working = foreground is not None and scores.failure() is None
         failed_score = None if is_working else foreground or 0.0
-        point = ValidationPoint(step=step, seconds=seconds, value=scores.headline, failed_score=failed_score)
+        point = ValidationPoint(step=step, seconds=seconds, value=scores.primary_metric, failed_score=failed_score)
         self._state.validations.append(point)
         if self._state.best is not point:
             return False

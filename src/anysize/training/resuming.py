@@ -44,7 +44,7 @@ _CHANGEABLE_KEYS = (
 )
 
 
-def resumed_plan(stored: Plan, request: Request) -> Plan:
+def make_resumed_plan(stored: Plan, request: Request) -> Plan:
     """Return the stored plan with the requested changes. Those that would make it another run are refused."""
     remedy = "Leave that option out, or start a new run from these weights with --from."
     if request.model is not None and parse_model_name(request.model).name != stored.model.name:

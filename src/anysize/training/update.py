@@ -31,7 +31,7 @@ class SupervisedUpdate:
 
     def __init__(self, network: Network, plan: Plan, device: torch.device, world: World) -> None:
         self.network, self._device = move_to_device(network, device), device
-        self._method = plan.bound_task().method
+        self._method = plan.get_task().method
         network.backbone.set_checkpointing(plan.train.checkpointing)
         self.optimiser = ModuleOptimiser(network, plan.train, device, world)
         self._replacements: dict[nn.Module, nn.Module] = {}
@@ -106,10 +106,10 @@ class AdversarialUpdate(SupervisedUpdate):
 
     def losses(self, images: Tensor, targets: Any, cached: list[Tensor] | None = None) -> dict[str, Tensor]:
         features = self.network.features(images, cached)
-        losses, roi_outputs = self._head.attempt(features, images, targets, self.network.loss)
+        losses, roi_outputs = self._head.compute_losses_and_rois(features, images, targets, self.network.loss)
         inputs = self._make_inputs(roi_outputs)
-        self._pending_inputs.append(inputs.detached())
-        return losses | self.discriminators.network_losses(inputs)
+        self._pending_inputs.append(inputs.detach())
+        return losses | self.discriminators.generator_losses(inputs)
 
     def state_dict(self) -> dict[str, Tensor]:
         tensors = self._discriminator_optimiser.state_dict()
@@ -125,7 +125,7 @@ class AdversarialUpdate(SupervisedUpdate):
         self.discriminators.requires_grad_(True)
         pending, self._pending_inputs = self._pending_inputs, []
         if losses is not None:
-            functions = [partial(self.discriminators.own_losses, inputs) for inputs in pending]
+            functions = [partial(self.discriminators.discriminator_losses, inputs) for inputs in pending]
             self._discriminator_optimiser.step(functions, lr_factor)
         return losses
 

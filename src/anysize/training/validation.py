@@ -99,7 +99,7 @@ class Validator:
         """How many pixels go through the network to score `records`."""
 
     def _count_pixels(self, records: list[Record]) -> int:
-        return sum(self._predictor.work(record.size, record.region) for record in records)
+        return sum(self._predictor.count_pixels(record.size, record.region) for record in records)
 
     def _score_and_time(self, records: list[Record]) -> Scores | None:
         """Score the records, and drop those that cannot be read from the split. Return None if none can be read."""

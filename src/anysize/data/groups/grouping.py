@@ -76,7 +76,7 @@ def group_images(images: Sequence[MeasuredImage], rule: str, background: Set[int
     originals = naming.find_originals(names)
     copies, sets = _DisjointSets(len(images)), _DisjointSets(len(images))
     # Uniform images are not copies of each other: two videos that both fade to black are still two sources.
-    fingerprints = (index if _is_uniform(image) else image.look.fingerprint for index, image in enumerate(images))
+    fingerprints = (index if _is_uniform(image) else image.statistics.fingerprint for index, image in enumerate(images))
     # If most files seem to be copies of one, the suffix that suggests so is only part of their naming scheme.
     named_as_copies = [members for members in group_by(originals).values() if 2 * len(members) <= len(images)]
     evidence = {
@@ -147,13 +147,13 @@ def find_sources(
 
 
 def _is_uniform(image: MeasuredImage) -> bool:
-    return image.look.thumbnail is not None and not image.look.thumbnail.any()
+    return image.statistics.thumbnail is not None and not image.statistics.thumbnail.any()
 
 
 def _group_copies(images: Sequence[MeasuredImage], originals: Sequence[str]) -> Grouping:
     sets = _DisjointSets(len(images))
     evidence = {
-        "equal pixels": sets.join(group_by(image.look.fingerprint for image in images).values()),
+        "equal pixels": sets.join(group_by(image.statistics.fingerprint for image in images).values()),
         "names of copies": sets.join(group_by(originals).values()),
     }
     groups = sets.list_sets()
@@ -179,7 +179,7 @@ def _join_adjacent_tiles(
     images: Sequence[MeasuredImage], originals: Sequence[str], sets: _DisjointSets
 ) -> tuple[Footprints, int]:
     """Join the tiles that overlap or touch. Return their footprints, and how many georeferenced tiles were joined."""
-    georeferences = [image.look.sample.georeference for image in images]
+    georeferences = [image.statistics.sample.georeference for image in images]
     sizes, grids = [image.record.size for image in images], list(naming.find_grids(originals).values())
     footprints = find_footprints(georeferences, sizes, grids)
     if len(images) > 1 and not footprints.stacks.any():

@@ -31,7 +31,7 @@ def find_leaks(splits: Mapping[str, Sequence[MeasuredImage]], rule: str) -> list
         thumbnails = Thumbnails(images)
         sources = _find_shared_sources(images, is_train, thumbnails)
         pairs = _find_leaking_pairs(images, is_train, thumbnails)
-        georeferences = [image.look.sample.georeference for image in images]
+        georeferences = [image.statistics.sample.georeference for image in images]
         footprints = find_footprints(georeferences, [image.record.size for image in images])
     else:
         sources = naming.group_by_rule(names, rule)
@@ -62,7 +62,7 @@ def _find_equal_images(splits: Mapping[str, Sequence[MeasuredImage]]) -> list[Fi
     name_in_split: dict[bytes, dict[str, str]] = defaultdict(dict)
     for split, images in splits.items():
         for image in images:
-            name_in_split[image.look.fingerprint].setdefault(split, image.record.name)
+            name_in_split[image.statistics.fingerprint].setdefault(split, image.record.name)
     repeats: dict[str, list[dict[str, str]]] = defaultdict(list)
     for names in name_in_split.values():
         if len(names) > 1:
@@ -81,7 +81,7 @@ def _find_leaking_pairs(images: Sequence[MeasuredImage], is_train: np.ndarray, t
     nearest: dict[int, int] = {}
     for first, second in pairs[is_train[pairs].sum(axis=1) == 1].tolist():
         scored, trained = (second, first) if is_train[first] else (first, second)
-        if scored in nearest or images[first].look.fingerprint == images[second].look.fingerprint:
+        if scored in nearest or images[first].statistics.fingerprint == images[second].statistics.fingerprint:
             continue
         if not thumbnails.are_near_duplicates(first, second, min_area=0.75):
             continue

@@ -30,7 +30,9 @@ _MIN_SEQUENCE, _MIN_STACK = 8, 12
 class Thumbnails:
     def __init__(self, images: Sequence[MeasuredImage]) -> None:
         blank = np.zeros((THUMBNAIL_SIDE, THUMBNAIL_SIDE), np.uint8)
-        self._thumbnails = [blank if image.look.thumbnail is None else image.look.thumbnail for image in images]
+        self._thumbnails = [
+            blank if image.statistics.thumbnail is None else image.statistics.thumbnail for image in images
+        ]
         self._records = [image.record for image in images]
         batches = (self._thumbnails[start : start + 1024] for start in range(0, len(images), 1024))
         self._descriptors = np.concatenate([_compute_descriptors(np.stack(batch)) for batch in batches])

@@ -136,7 +136,7 @@ class _MaskChooser:
     def choose(self, parts: bool | None) -> list[Pair]:
         self._prefer("they are named as class masks", lambda pair: AUXILIARY_WORDS.isdisjoint(pair.kind.words))
         self._prefer("they hold the training ids", lambda pair: "trainids" in pair.mask.stem)
-        self._prefer("they lie in a folder of masks", lambda pair: pair.mask.place.role == "mask")
+        self._prefer("they lie in a folder of masks", lambda pair: pair.mask.folders.role == "mask")
         self._prefer("the others are JPEG files", lambda pair: not _is_jpeg(pair.mask))
         self._prefer("the others are pictures, or have another shape", lambda pair: pair.kind not in self._pictures)
         self._prefer("the others mark the same area in every image", lambda pair: pair.kind not in self._constant)
@@ -159,7 +159,7 @@ class _MaskChooser:
         return [self._add_reasons(group[0]) for group in self._candidates.values()]
 
     def _add_reasons(self, pair: Pair) -> Pair:
-        return replace(pair, passed=tuple(self._rejected[pair.image].items()))
+        return replace(pair, rejected=tuple(self._rejected[pair.image].items()))
 
     def _undecided(self) -> list[list[Pair]]:
         return [group for group in self._candidates.values() if len(group) > 1]

@@ -62,7 +62,7 @@ def find_class_table(
             if given:
                 raise
             failures.append(Finding("warning", f"Class names are not taken from {error}", (str(path),)))
-    dataset, names = _recognise_dataset(next(iter(scan.held)).path, entries)
+    dataset, names = _recognise_dataset(next(iter(scan.keys_by_mask)).path, entries)
     if names and set(values.keys) - {UNLABELLED} <= names.keys():
         source, table = f"{dataset}'s conventions", names
     if not table:
@@ -118,7 +118,7 @@ def _match_entries(
         for key, entry in zip(keys, entries, strict=True):
             if key is not None:
                 table.setdefault(key, entry)
-        is_named = distance_to_nearest(found, list(table)) <= (JPEG_NOISE / 2 if values.smeared else 0)
+        is_named = distance_to_nearest(found, list(table)) <= (JPEG_NOISE / 2 if values.antialiased else 0)
         score = int(is_named[needs_name].sum()), int(is_named.sum())
         if score > best_score and (2 * score[0] > needs_name.sum() or is_named.all()):
             best, best_score = table, score

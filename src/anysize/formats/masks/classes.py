@@ -22,12 +22,12 @@ def decide_classes(
     scan: MaskScan, settings: DataSettings, root: Path, files: Sequence[Path] = ()
 ) -> tuple[Schema, LookupTable, list[Finding]]:
     """Decide the classes of training masks: by the settings, else by a class file in `files`, else by the values."""
-    values = scan.meant(settings.snap)
+    values = scan.find_class_values(settings.snap)
     table, findings = find_class_table(scan, values, settings, root, files)
     listed = scan.parse_classes(settings.classes)
     if listed is not None and settings.reduce_zero_label and 0 in listed:
         listed = [key + 1 for key in listed]
-    if values.smeared and listed is None and not table:
+    if values.antialiased and listed is None and not table:
         scan.check_recoverable(values)
 
     known = list(table) if listed is None else listed + scan.parse_ignore(settings.ignore)
@@ -40,7 +40,7 @@ def decide_classes(
 
     if listed is not None:
         keys = listed
-    elif settings.names is not None and not values.smeared:
+    elif settings.names is not None and not values.antialiased:
         keys = found
     else:
         keys = _order_classes(table, found)
@@ -59,7 +59,7 @@ def decide_classes(
     if scan.by_colour:
         findings.append(Finding("note", "The masks have different palettes, so classes are told apart by colour."))
     schema = _build_schema(keys, names, ignored, scan, table)
-    return schema, LookupTable(indices, scan.by_colour, values.smeared), findings + scan.describe_noise(indices)
+    return schema, LookupTable(indices, scan.by_colour, values.antialiased), findings + scan.describe_noise(indices)
 
 
 def _order_classes(table: ClassTable, found: list[int]) -> list[int]:
@@ -77,7 +77,7 @@ def _match_names(
     names = settings.names
     if names is None or len(names) == len(keys):
         return keys, names
-    with_ignored = sorted({*keys, *(key for key in ignored if key in scan.tally.keys)})
+    with_ignored = sorted({*keys, *(key for key in ignored if key in scan.histogram.keys)})
     first = 1 if settings.reduce_zero_label else 0
     for candidates in [with_ignored, list(range(first, first + len(names)))] if listed is None else [listed]:
         if len(candidates) == len(names) and set(keys) <= set(candidates):
@@ -92,7 +92,7 @@ def _check_classes(keys: Sequence[int], scan: MaskScan, root: Path) -> None:
         cause = f"the masks hold {len(keys):,} values, and the limit is {MAX_CLASSES} classes"
         raise InputError(cause, "Check that these are masks of classes, not of single objects.", root)
     if len(keys) < 2:
-        found = describe_keys(scan.tally.keys.tolist()) or "NaN"
+        found = describe_keys(scan.histogram.keys.tolist()) or "NaN"
         cause = f"the masks hold only {found}, which leaves fewer than two classes to tell apart"
         raise InputError(cause, "Check the masks and data.ignore, or list the classes in data.classes.", root)
     if max(keys) >= COLOUR and (numbers := [key for key in keys if key < 0 or 255 < key < COLOUR]):
@@ -161,13 +161,13 @@ def read_by_schema(
     scan = scan_masks(masks, by_colour=schema.encoding == "colours")
     if settings.classes is None and _is_palette_reordered(scan, schema):
         scan = scan_masks(masks, by_colour=True)
-    values = scan.meant(settings.snap)
+    values = scan.find_class_values(settings.snap)
     given_ignored = scan.parse_ignore(settings.ignore)
     ignored = [*map(key_of, schema.ignore), *given_ignored]
     aliases = conventions.find_aliases(scan, values.keys)
     if len(schema.classes) == 2 and schema.background == 0 and not ignored and aliases and values.keys == [0, 1, 255]:
         finding = Finding("note", "Some masks mark the object with 1 and others with 255; both are read as the object.")
-        return scan, LookupTable({0: 0, 1: 1, 255: 1}, scan.by_colour, values.smeared), [finding]
+        return scan, LookupTable({0: 0, 1: 1, 255: 1}, scan.by_colour, values.antialiased), [finding]
     # For a model with more classes, 1 is a class number and has no alias.
     aliases = {alias: key for alias, key in aliases.items() if 1 not in (alias, key)}
     try:
@@ -185,10 +185,14 @@ def read_by_schema(
         for alias, key in aliases.items():
             indices |= {new: indices[old] for new, old in conventions.redirect_aliases({alias: key}, indices).items()}
         unknown = [key for key in values.snap_to(list(indices)) if key not in indices]
-        if not unknown and (values.keys or not values.smeared):
+        if not unknown and (values.keys or not values.antialiased):
             findings = [Finding("note", assignment.note)] if assignment.note else []
-            return scan, LookupTable(indices, scan.by_colour, values.smeared), findings + scan.describe_noise(indices)
-        failures.append(unknown or scan.tally.keys[:8].tolist())
+            return (
+                scan,
+                LookupTable(indices, scan.by_colour, values.antialiased),
+                findings + scan.describe_noise(indices),
+            )
+        failures.append(unknown or scan.histogram.keys[:8].tolist())
     problem = f"is none of the model's classes ({some(entry.value for entry in schema.classes)})"
     remedy = (
         "If it means unlabelled, add it to data.ignore (or, if 0 does, use --set data.reduce_zero_label=true). "
@@ -208,7 +212,7 @@ def _list_colour_keys(schema: Schema) -> list[int]:
 
 def _is_palette_reordered(scan: MaskScan, schema: Schema) -> bool:
     """Return whether palette masks have the model's colours or grey values, but at other indices than the model's."""
-    palette, used = scan.palette, scan.tally.keys.tolist()
+    palette, used = scan.palette, scan.histogram.keys.tolist()
     if palette is None or max(used, default=0) >= len(palette):
         return False
     values = _list_value_keys(schema)

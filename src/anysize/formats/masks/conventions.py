@@ -48,7 +48,7 @@ def may_ignore_255(class_keys: Sequence[int]) -> bool:
 
 def is_mostly_zero(scan: MaskScan, keys: Collection[int] | None = None) -> bool:
     """Return whether 0 covers over half of all pixels, or of those with one of `keys`. It is then the background."""
-    pixels, found = scan.tally.pixels, scan.tally.keys
+    pixels, found = scan.histogram.pixels, scan.histogram.keys
     counted = pixels if keys is None else pixels[np.isin(found, list(keys))]
     return bool(pixels[found == 0].sum() > counted.sum() / 2)
 
@@ -138,8 +138,8 @@ def choose_ignored_keys(
         ignored = list(dict.fromkeys([0, *ignored, *([UNLABELLED] if is_default and UNLABELLED in keys else [])]))
 
     findings = []
-    if present := [key for key in ignored if key in scan.tally.keys]:
-        share = scan.tally.pixels[np.isin(scan.tally.keys, present)].sum() / scan.tally.pixels.sum()
+    if present := [key for key in ignored if key in scan.histogram.keys]:
+        share = scan.histogram.pixels[np.isin(scan.histogram.keys, present)].sum() / scan.histogram.pixels.sum()
         message = (
             f"Mask pixels with the value {describe_keys(present)} ({share:.1%} of all) count as unlabelled, so they "
             "are ignored in training and in scores."
@@ -147,7 +147,7 @@ def choose_ignored_keys(
         if is_default and usual:
             message += " To read them as a class, use --set data.ignore=[]."
         findings.append(Finding("note", message))
-    if absent := [key for key in given if key not in scan.tally.keys and key not in SPECIAL_KEYS]:
+    if absent := [key for key in given if key not in scan.histogram.keys and key not in SPECIAL_KEYS]:
         findings.append(Finding("warning", f"data.ignore lists {describe_keys(absent)}, which no mask holds."))
     if given and (kept := [key for key in usual if key not in ignored]):
         message = f"The mask value {describe_keys(kept)} is read as a class, because data.ignore does not list it."

@@ -99,7 +99,7 @@ class ImageFile:
     path: Path
     name: str
     """The path below the dataset's folder, with forward slashes."""
-    place: FolderInfo
+    folders: FolderInfo
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -136,7 +136,7 @@ class Pair:
     mask: ImageFile
     parts: tuple[tuple[ImageFile, str], ...] = field(default=(), compare=False)
     """If the image has a binary mask for each object or class, these are all of them, each with a class name or ""."""
-    passed: tuple[tuple[str, tuple[ImageFile, ...]], ...] = field(default=(), compare=False)
+    rejected: tuple[tuple[str, tuple[ImageFile, ...]], ...] = field(default=(), compare=False)
     """Each reason for preferring this mask, with the image's other masks that were rejected for that reason."""
 
     @cached_property

@@ -41,7 +41,7 @@ def find_pairs(files: _Files, settings: DataSettings) -> PairingResult:
     """Pair images with masks. The masks are recognised by `data.masks`, else by their names, else by their content."""
     if settings.masks is not None:
         # Other kinds of mask are not images, unless the images too lie below a folder that is named for masks.
-        kept: _Files = [file for file in files if file.place.role != "mask" or path_contains(file, settings.masks)]
+        kept: _Files = [file for file in files if file.folders.role != "mask" or path_contains(file, settings.masks)]
         if settings.images or all(path_contains(file, settings.masks) for file in kept):
             kept = files
         return pair_by(kept, lambda file: path_contains(file, settings.masks), settings.images, settings.parts)
@@ -73,11 +73,11 @@ def pair_by(files: _Files, is_mask: _IsMask, text: str | None, parts: bool | Non
     images = [file for file in files if not is_mask(file) and path_contains(file, text)]
     if not masks or not images:
         return [], images, masks
-    on_both_sides = {image.place.rest for image in images} & {mask.place.rest for mask in masks}
+    on_both_sides = {image.folders.rest for image in images} & {mask.folders.rest for mask in masks}
 
     def may_pair(image: ImageFile, mask: ImageFile) -> bool:
         # If two videos each have a folder of images and one of masks, their files never pair with each other.
-        return image.place.rest == mask.place.rest or not {image.place.rest, mask.place.rest} <= on_both_sides
+        return image.folders.rest == mask.folders.rest or not {image.folders.rest, mask.folders.rest} <= on_both_sides
 
     pairs = _pair_by_folder(images, masks)
     pairs += _pair_within_splits(images, masks, pairs, None)
@@ -103,7 +103,7 @@ def _unpaired(files: _Files, pairs: Sequence[Pair]) -> list[ImageFile]:
 
 def _propose_mask_tests(files: _Files, image_text: str | None) -> Iterator[tuple[_IsMask, bool]]:
     """Yield tests for whether a file is a mask, the most reliable first, each with whether it goes by the name."""
-    yield (lambda file: file.place.role == "mask"), True
+    yield (lambda file: file.folders.role == "mask"), True
     markers = {}
     for file in files:
         words = split_words(file.path.stem)
@@ -160,7 +160,7 @@ def _pair_by_folder(images: _Files, masks: _Files) -> list[Pair]:
     for mask in masks:
         folders = _list_folders(mask)
         name = folders[-1].rpartition("/")[2].casefold() if folders else ""
-        matches = [image for image in by_stem.get(name, ()) if mask.place.split in (None, image.place.split)]
+        matches = [image for image in by_stem.get(name, ()) if mask.folders.split in (None, image.folders.split)]
         if len(matches) != 1:
             matches = [only_image[folder] for folder in folders if folder in only_image]
         if matches:
@@ -173,17 +173,17 @@ def _list_folders(file: ImageFile) -> list[str]:
 
 
 def _pair_within_splits(images: _Files, masks: _Files, earlier: list[Pair], may_pair: _MayPair | None) -> list[Pair]:
-    splits_with_masks = {mask.place.split for mask in masks}
+    splits_with_masks = {mask.folders.split for mask in masks}
     images, masks = _unpaired(images, earlier), _unpaired(masks, earlier)
     pairs: list[Pair] = []
-    for split, _ in Counter(image.place.split for image in images).most_common():
+    for split, _ in Counter(image.folders.split for image in images).most_common():
         # The images or the masks of all splits may lie in one folder.
         candidates = [
             mask
             for mask in masks
-            if mask.place.split == split or (split not in splits_with_masks and None in (split, mask.place.split))
+            if mask.folders.split == split or (split not in splits_with_masks and None in (split, mask.folders.split))
         ]
-        in_split = [image for image in images if image.place.split == split]
+        in_split = [image for image in images if image.folders.split == split]
         pairs += choose_images(_pair_by_name(in_split, candidates, may_pair, earlier + pairs))
     return pairs
 
@@ -191,9 +191,9 @@ def _pair_within_splits(images: _Files, masks: _Files, earlier: list[Pair], may_
 def _pair_another_kind(pairs: Sequence[Pair], spare: _Files, may_pair: _MayPair) -> list[Pair]:
     """Pair the spare masks of a split if they give most of its images a further mask."""
     found = []
-    for split in dict.fromkeys(mask.place.split for mask in spare):
-        images = list(dict.fromkeys(pair.image for pair in pairs if pair.mask.place.split == split))
-        further = _pair_by_name(images, [mask for mask in spare if mask.place.split == split], may_pair)
+    for split in dict.fromkeys(mask.folders.split for mask in spare):
+        images = list(dict.fromkeys(pair.image for pair in pairs if pair.mask.folders.split == split))
+        further = _pair_by_name(images, [mask for mask in spare if mask.folders.split == split], may_pair)
         covers_most = 2 * len({pair.image for pair in further}) > len(images)
         if covers_most and len({pair.mask for pair in further}) == len(further):
             found += further
@@ -211,9 +211,9 @@ def _pair_by_longer_name(pairs: Sequence[Pair], images: _Files, spare: _Files) -
         stem = mask.unpadded_stem
         starts = [stem[: separator.start()] for separator in re.finditer(r"[\W_]|$", stem)]
         matches = next((by_stem[start] for start in reversed(starts) if start in by_stem), [])
-        matches = [image for image in matches if mask.place.split in (None, image.place.split)]
+        matches = [image for image in matches if mask.folders.split in (None, image.folders.split)]
         if len(matches) > 1:
-            matches = [image for image in matches if image.place.rest == mask.place.rest[: len(image.place.rest)]]
+            matches = [image for image in matches if image.folders.rest == mask.folders.rest[: len(image.folders.rest)]]
         if len(matches) == 1:
             # `a_2` is the mask of a missing image, unless the mask that `a` already has is numbered too.
             numbered = re.compile(re.escape(matches[0].unpadded_stem) + r"[\W_]*\d")
@@ -232,7 +232,7 @@ def _pair_by_name(images: _Files, masks: _Files, may_pair: _MayPair | None, earl
     """
     if not images:
         return []
-    earlier_in_split = sum(pair.image.place.split == images[0].place.split for pair in earlier)
+    earlier_in_split = sum(pair.image.folders.split == images[0].folders.split for pair in earlier)
     min_pairs = max(earlier_in_split, min(len(images), len(masks))) / 2
     pairs: list[Pair] = []
     while images and masks:
@@ -311,9 +311,9 @@ def _apply_rules(images: _Files, masks: _Files, rules: Sequence[_Rule], may_pair
         index: dict[Hashable, list[ImageFile]] = defaultdict(list)
         for mask in masks:
             if (name := _strip_affix(mask, mask_affix)) is not None:
-                index[name, () if may_pair else mask.place.rest].append(mask)
+                index[name, () if may_pair else mask.folders.rest].append(mask)
         for image in images:
-            for mask in index.get((_strip_affix(image, image_affix), () if may_pair else image.place.rest), ()):
+            for mask in index.get((_strip_affix(image, image_affix), () if may_pair else image.folders.rest), ()):
                 if may_pair is None or may_pair(image, mask):
                     masks_of[image].append(mask)
     images_of: dict[ImageFile, list[ImageFile]] = defaultdict(list)
@@ -330,13 +330,13 @@ def _apply_rules(images: _Files, masks: _Files, rules: Sequence[_Rule], may_pair
 def _keep_closest_names(file: ImageFile, candidates: list[ImageFile], are_images: bool) -> list[ImageFile]:
     if len(candidates) == 1:
         return candidates
-    folder_words = set(split_words(" ".join(file.place.rest)))
+    folder_words = set(split_words(" ".join(file.folders.rest)))
     numbers = set(re.findall(r"\d+", file.stem))
     not_of_images = AUXILIARY_WORDS - {"rgb", "color", "colour"}
     # Each score breaks the ties of the one before it.
     scores: tuple[Callable[[ImageFile], int], ...] = (
-        lambda other: len(folder_words.intersection(split_words(" ".join(other.place.rest)))),
-        lambda other: are_images and other.place.role == "image",
+        lambda other: len(folder_words.intersection(split_words(" ".join(other.folders.rest)))),
+        lambda other: are_images and other.folders.role == "image",
         lambda other: are_images and not_of_images.isdisjoint(Pair(file, other).kind.words),
         lambda other: len(numbers.intersection(re.findall(r"\d+", other.stem))),
         lambda other: other.path.name.startswith(file.path.name) or file.path.name.startswith(other.path.name),

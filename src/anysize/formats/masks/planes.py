@@ -128,7 +128,7 @@ class MaskPlane:
     """The (N, 3) colours, if the keys are indices into a palette."""
     lossy: bool
     nodata: float | None
-    is_turned: bool
+    is_rotated: bool
 
 
 def open_plane(path: Path, by_colour: bool) -> MaskPlane:
@@ -152,7 +152,7 @@ def _merge_bands(raster: Raster, path: Path) -> Raster:
     bands = raster.channels - raster.has_alpha
     min_alpha, is_drawn_in_alpha = 0, False
     if raster.has_alpha:
-        sample = raster.read() if raster.held_bytes else sample_pixels(raster, 1 << 22)
+        sample = raster.read() if raster.memory_bytes else sample_pixels(raster, 1 << 22)
         alpha, colour = sample[:, :, -1], sample[:, :, :-1]
         is_drawn_in_alpha = alpha.min() < alpha.max() and not colour.any()
         # Transparent pixels are read as 0, unless the program that wrote the file left alpha at zero everywhere.
@@ -203,11 +203,11 @@ def looks_like_mask(path: Path, allow_noise: bool = False) -> bool:
 class LookupTable:
     """Maps keys to class indices or IGNORE. A pixel whose key is not in the table is noise, and joins a nearby class.
 
-    `by_colour` says how to open the masks. `smeared` says that their edges are antialiased.
+    `by_colour` says how to open the masks. `antialiased` says that their edges are antialiased.
     """
 
     def __init__(self, indices: Mapping[int, int], by_colour: bool, smeared: bool) -> None:
-        self.by_colour, self.smeared = by_colour, smeared
+        self.by_colour, self.antialiased = by_colour, smeared
         table = dict(sorted({NAN_KEY: IGNORE, **indices}.items()))
         self.keys = np.array(list(table), np.int64)
         self.indices = np.array(list(table.values()), np.int16)
@@ -216,9 +216,9 @@ class LookupTable:
         self._byte_table[self.keys[is_byte]] = self.indices[is_byte]
 
     @property
-    def meaning(self) -> str:
+    def cache_key(self) -> str:
         """A cache key that is equal for tables that decode masks in the same way."""
-        return repr((self.keys.tolist(), self.indices.tolist(), self.by_colour, self.smeared))
+        return repr((self.keys.tolist(), self.indices.tolist(), self.by_colour, self.antialiased))
 
     def decode(self, keys: np.ndarray) -> np.ndarray:
         """Convert (h, w) keys to (h, w) int16 class indices."""
@@ -236,7 +236,9 @@ class LookupTable:
         noise, inverse = np.unique(values[~known], return_inverse=True)
         entries[~known] = self._find_nearest_entries(noise)[inverse]
         plane = np.repeat(entries.astype(np.int16), lengths).reshape(keys.shape)
-        uncertain = _find_blended_pixels(keys, plane) if self.smeared else np.flatnonzero(np.repeat(~known, lengths))
+        uncertain = (
+            _find_blended_pixels(keys, plane) if self.antialiased else np.flatnonzero(np.repeat(~known, lengths))
+        )
         self._snap_to_neighbours(keys, plane, uncertain)
         return self.indices[plane]
 
@@ -252,7 +254,7 @@ class LookupTable:
             pixel_keys, chosen = keys.ravel()[pixels], entries.ravel()[pixels]
             best = np.full(len(pixels), np.inf, np.float32)
             first_seen, has_two_classes = np.full(len(pixels), -1, np.int16), np.zeros(len(pixels), bool)
-            for radius in _SEARCH_RADII if self.smeared else _SEARCH_RADII[:2]:
+            for radius in _SEARCH_RADII if self.antialiased else _SEARCH_RADII[:2]:
                 # A blended pixel lies between two classes, so its search ends once it has seen two.
                 active = np.flatnonzero(~has_two_classes)
                 for seen in gather_neighbours(certain, pixels[active], radius):

@@ -105,12 +105,12 @@ class ClassValues:
     """The keys of a dataset's masks that are not noise, in ascending order."""
 
     keys: list[int]
-    smeared: bool
+    antialiased: bool
     """Whether edges are antialiased throughout, so that even a pixel with a class's key may be a blend."""
 
     def snap_to(self, known: list[int]) -> list[int]:
         """Return the keys. In antialiased masks, a key that is slightly off one of the `known` keys becomes that."""
-        if not self.smeared or not known:
+        if not self.antialiased or not known:
             return self.keys
         distances = key_distance(np.array(self.keys, np.int64)[:, None], np.array(known)[None])
         rows = zip(self.keys, distances, strict=True)
@@ -123,10 +123,10 @@ class MaskScan:
 
     by_colour: bool
     """Whether palette masks were read by their colours."""
-    tally: ValueHistogram = field(default_factory=lambda: ValueHistogram(np.zeros(0, np.int64), np.zeros((6, 0))))
-    held: dict[ImageFile, np.ndarray] = field(default_factory=dict)
+    histogram: ValueHistogram = field(default_factory=lambda: ValueHistogram(np.zeros(0, np.int64), np.zeros((6, 0))))
+    keys_by_mask: dict[ImageFile, np.ndarray] = field(default_factory=dict)
     """The keys in each readable mask. Of a mask with very many keys, only the commonest are kept."""
-    foreseen: dict[ImageFile, RawValueCounts] = field(default_factory=dict)
+    raw_value_counts: dict[ImageFile, RawValueCounts] = field(default_factory=dict)
     """The statistics of each noise-free mask, which save decoding it a second time."""
     palettes: dict[bytes, np.ndarray] = field(default_factory=dict)
     """Each distinct palette, as the key of the colour at each index."""
@@ -142,18 +142,18 @@ class MaskScan:
 
     def find_masks_with(self, keys: Collection[int]) -> list[ImageFile]:
         wanted = set(keys)
-        return [mask for mask, mask_keys in self.held.items() if not wanted.isdisjoint(mask_keys.tolist())]
+        return [mask for mask, mask_keys in self.keys_by_mask.items() if not wanted.isdisjoint(mask_keys.tolist())]
 
-    def meant(self, snap: bool) -> ClassValues:
+    def find_class_values(self, snap: bool) -> ClassValues:
         """Separate the class values from the noise. Without `snap`, every value is a class."""
-        if not snap or not len(self.tally.keys):
-            return ClassValues(self.tally.keys.tolist(), smeared=False)
-        return _find_class_values(self.tally, self.lossy)
+        if not snap or not len(self.histogram.keys):
+            return ClassValues(self.histogram.keys.tolist(), antialiased=False)
+        return _find_class_values(self.histogram, self.lossy)
 
     def check_recoverable(self, values: ClassValues) -> None:
         """Raise an error if the masks are too noisy for `values` to be trusted."""
-        histogram, total = self.tally, self.tally.pixels.sum()
-        noisiest = max(self.held, key=lambda mask: len(self.held[mask])).path
+        histogram, total = self.histogram, self.histogram.pixels.sum()
+        noisiest = max(self.keys_by_mask, key=lambda mask: len(self.keys_by_mask[mask])).path
         remedy = "Export the masks again as PNG, without smoothing, or list the true values in data.classes."
         unexplained = histogram.pixels[distance_to_nearest(histogram.keys, values.keys[:256]) > JPEG_NOISE].sum()
         if len(values.keys) < 2 or unexplained / total > 0.35 or histogram.solid.sum() < 0.05 * total:
@@ -165,11 +165,11 @@ class MaskScan:
             raise InputError("JPEG has mixed class numbers that lie too close to be told apart", remedy, noisiest)
 
     def describe_noise(self, class_keys: Collection[int]) -> list[Finding]:
-        is_noise = ~np.isin(self.tally.keys, list(class_keys))
+        is_noise = ~np.isin(self.histogram.keys, list(class_keys))
         if not is_noise.any():
             return []
-        share = self.tally.pixels[is_noise].sum() / self.tally.pixels.sum()
-        noise = self.tally.keys[is_noise].tolist()
+        share = self.histogram.pixels[is_noise].sum() / self.histogram.pixels.sum()
+        noise = self.histogram.keys[is_noise].tolist()
         message = (
             f"{100 * share:.2g}% of the mask pixels hold {count(len(noise), 'stray value')}, probably from smoothing "
             "or JPEG compression. These pixels are given the class around them. To keep a value as a class, list it in "
@@ -189,7 +189,7 @@ class MaskScan:
     def parse_ignore(self, values: Sequence[RawValue] | None) -> list[int]:
         """Return the keys of the setting `data.ignore`. For masks in colour, three numbers are one colour."""
         values = values or ()
-        in_colour = self.tally.keys.max(initial=0) >= COLOUR
+        in_colour = self.histogram.keys.max(initial=0) >= COLOUR
         is_triple = len(values) == 3 and all(isinstance(value, int) and 0 <= value <= 255 for value in values)
         if is_triple and (in_colour or (self.palettes and len(set(values)) < 3)):
             values = [tuple(values)]  # type: ignore[list-item]
@@ -201,12 +201,12 @@ class MaskScan:
         if self.palette is None or isinstance(value, int) or key not in self.palette:
             return key
         indices = np.flatnonzero(self.palette == key).tolist()
-        return next((index for index in indices if index in self.tally.keys), indices[0])
+        return next((index for index in indices if index in self.histogram.keys), indices[0])
 
     def make_value_error(self, keys: Sequence[int], problem: str, remedy: str) -> InputError:
         """Make an error that names a mask with some of the keys. `problem` continues the words "..., which"."""
-        masks = self.find_masks_with(keys) or list(self.held)
-        in_first = [key for key in keys if key in self.held[masks[0]]] or keys
+        masks = self.find_masks_with(keys) or list(self.keys_by_mask)
+        in_first = [key for key in keys if key in self.keys_by_mask[masks[0]]] or keys
         cause = f"the mask holds the value {describe_keys(in_first)}, which {problem}"
         if len(masks) > 1:
             cause += f"; {count(len(masks), 'mask')} in all hold {describe_keys(keys)}"
@@ -220,7 +220,7 @@ def describe_keys(keys: Sequence[int]) -> str:
 def scan_masks(masks: Sequence[ImageFile], by_colour: bool = False) -> MaskScan:
     """Read every mask. Palette masks are read by index, unless `by_colour` is set or their palettes disagree."""
     scan = _read_masks(masks, by_colour)
-    if not scan.held:
+    if not scan.keys_by_mask:
         raise none_readable(scan.errors, "masks")
     return scan if _palettes_agree(scan) else _read_masks(masks, by_colour=True)
 
@@ -237,15 +237,15 @@ def _read_masks(masks: Sequence[ImageFile], by_colour: bool) -> MaskScan:
         )
 
     scan = MaskScan(by_colour)
-    histograms = [scan.tally]
+    histograms = [scan.histogram]
     for mask, facts in scan_with_cache(masks, lambda mask: [mask.path], read, str(by_colour), "Reading masks"):
         if isinstance(facts, InputError):
             scan.errors.append(facts)
             continue
         histogram, palette = ValueHistogram(facts["keys"], facts["counts"]), facts["palette"]
-        scan.held[mask] = histogram.keys[np.argsort(-histogram.pixels)[:_MAX_KEYS_PER_MASK]]
+        scan.keys_by_mask[mask] = histogram.keys[np.argsort(-histogram.pixels)[:_MAX_KEYS_PER_MASK]]
         if "size" in facts:
-            scan.foreseen[mask] = RawValueCounts.of(facts, histogram.keys)
+            scan.raw_value_counts[mask] = RawValueCounts.from_cache(facts, histogram.keys)
         scan.lossy |= facts["lossy"]
         if facts["nodata"] is not None:
             scan.nodata.add(facts["nodata"])
@@ -256,13 +256,13 @@ def _read_masks(masks: Sequence[ImageFile], by_colour: bool) -> MaskScan:
         histograms.append(histogram)
         if len(histograms) > 64:
             histograms = [_sum_histograms(histograms)]
-    scan.tally = _sum_histograms(histograms)
+    scan.histogram = _sum_histograms(histograms)
     return scan
 
 
 def _palettes_agree(scan: MaskScan) -> bool:
     """Return whether each palette index that is used stands for the same class in all masks."""
-    longest, used = scan.palette, scan.tally.keys
+    longest, used = scan.palette, scan.histogram.keys
     if longest is None:
         return True
     if used.max(initial=0) >= COLOUR:
@@ -298,13 +298,13 @@ def _find_class_values(histogram: ValueHistogram, lossy: bool) -> ClassValues:
     else:
         antialiased = blends >= max(2, forms_areas.sum() / 4)
     if not (antialiased or lossy):
-        return ClassValues(keys[~_find_rare_noise(histogram, forms_areas)].tolist(), smeared=False)
+        return ClassValues(keys[~_find_rare_noise(histogram, forms_areas)].tolist(), antialiased=False)
     if not lossy and not forms_areas.any() and len(keys) <= _SMALL_IDS:
-        return ClassValues(keys.tolist(), smeared=False)
+        return ClassValues(keys.tolist(), antialiased=False)
     classes = _find_large_classes(histogram, forms_areas, is_noisy=lossy or keys[-1] >= COLOUR)
     _add_small_classes(histogram, classes)
     _add_outlying_classes(histogram, classes)
-    return ClassValues(sorted(classes), smeared=True)
+    return ClassValues(sorted(classes), antialiased=True)
 
 
 def _find_rare_noise(histogram: ValueHistogram, forms_areas: np.ndarray) -> np.ndarray:

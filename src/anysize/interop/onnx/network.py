@@ -23,7 +23,7 @@ from anysize.models.heads.mask2former.head import Mask2FormerHead
 from anysize.models.heads.mask2former.predictions import MIN_PROBABILITY, QueryOutputs
 from anysize.models.heads.maskrcnn.head import MaskRCNNHead
 from anysize.models.heads.maskrcnn.roi_heads import Detections
-from anysize.models.network import Network
+from anysize.models.network import Network, resolve_part
 from anysize.models.parts import Head
 from anysize.plan.plan import Plan
 from anysize.progress import say
@@ -97,14 +97,18 @@ class QueryAdapter(HeadAdapter):
 
     @staticmethod
     def file_outputs(head: Mask2FormerHead, tensors: Sequence[Tensor], size: Size, task: str) -> dict[str, Tensor]:
-        ((probabilities, masks),) = QueryOutputs(*tensors).by_image()
+        ((probabilities, masks),) = QueryOutputs(*tensors).split_by_image()
         queries, classes = probabilities.shape
         if task == "semantic":
             enlarged = F.interpolate(masks[None], size, mode="bilinear").sigmoid()
             return {"scores": (probabilities.T @ enlarged.flatten(2)).unflatten(2, size)}
         scores, pairs = probabilities.flatten().topk(queries)
         boxes = scores.new_tensor([0, 0, size[1], size[0]]).repeat(queries, 1)
-        return Detections(boxes, pairs % classes, scores, masks[pairs // classes]).reaching(MIN_PROBABILITY)._asdict()
+        return (
+            Detections(boxes, pairs % classes, scores, masks[pairs // classes])
+            .filter_and_rescore(MIN_PROBABILITY)
+            ._asdict()
+        )
 
 
 class RegionAdapter(HeadAdapter):
@@ -121,7 +125,7 @@ class RegionAdapter(HeadAdapter):
 
     @staticmethod
     def file_outputs(head: MaskRCNNHead, tensors: Sequence[Tensor], size: Size, task: str) -> dict[str, Tensor]:
-        return Detections(*tensors).reaching(head.min_score)._asdict()
+        return Detections(*tensors).filter_and_rescore(head.min_score)._asdict()
 
 
 def find_adapter(head: Head) -> type[HeadAdapter]:
@@ -144,9 +148,11 @@ class OnnxNetwork(Network):
 
     def __init__(self, plan: Plan, model: onnx.ModelProto, path: Path) -> None:
         network = rebuild_network(model, plan, path)
-        head = network.head
-        names = raw_output_names(head)
-        head.__class__ = type(type(head).__name__, (find_adapter(head), type(head)), {})
+        names = raw_output_names(network.head)
+        head_class, options = resolve_part(plan.model.head, "head")
+        adapted_class = type(head_class.__name__, (find_adapter(network.head), head_class), {})
+        head = adapted_class(network.spec, plan.get_task().method.channels(plan.labels), **options)
+        head.load_state_dict(network.head.state_dict())
         super().__init__(network.backbone, network.neck, head, [], network.loss)
         self._path, self._input, self._reported = path, plan.input, set[str]()
         self._size = fixed_size(model)

@@ -64,7 +64,7 @@ def choose_model(
     if model.head["kind"] not in (heads := list_heads(dataset.task)):
         cause = f"the head '{model.head['kind']}' does not serve the task '{dataset.task}'"
         raise InputError(cause, f"Choose from {', '.join(heads)}, or give another --task.")
-    if not request.pretrained or request.train_settings().start_from:
+    if not request.pretrained or request.get_train_settings().start_from:
         return model.model_copy(update={"pretrained": None})
     return model
 

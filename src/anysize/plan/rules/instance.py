@@ -73,7 +73,7 @@ class ObjectStatistics:
         for index in np.linspace(0, len(records) - 1, min(len(records), 150)).astype(int):
             record = records[index]
             objects, scale = dataset.annotations(record), np.divide(data.working_size(record.size), record.size)
-            rows = objects.touching(record.region)
+            rows = objects.find_overlapping(record.region)
             rows = rows[~objects.crowd[rows]]
             box_sizes.append(objects.windows[rows, 2:] * scale)
             classes.append(objects.classes[rows])
@@ -175,7 +175,7 @@ def _paint_classes(background: int, labels: Labels, transform: Transform) -> np.
     assert objects is not None
     window = transform.source_window()
     classes = np.full(window.size, background, np.int16)
-    for index in objects.touching(window).tolist():
+    for index in objects.find_overlapping(window).tolist():
         mask = objects.patch(index)
         overlap = mask.window.intersect(window)
         label = IGNORE if objects.crowd[index] else objects.classes[index]

@@ -133,11 +133,11 @@ class Mask2FormerHead(Head):
 
     def fields(self, features: list[Tensor], images: Tensor) -> list[Field]:
         size = images.shape[2], images.shape[3]
-        return [QueryField(probabilities, masks, size) for probabilities, masks in self(features).by_image()]
+        return [QueryField(probabilities, masks, size) for probabilities, masks in self(features).split_by_image()]
 
     def objects(self, features: list[Tensor], images: Tensor) -> list[Objects]:
         size = images.shape[2], images.shape[3]
-        return [decode_objects(probabilities, masks, size) for probabilities, masks in self(features).by_image()]
+        return [decode_objects(probabilities, masks, size) for probabilities, masks in self(features).split_by_image()]
 
     def object_limit(self, size: Size) -> ObjectLimit:
         # Queries specialise by place and size, so those for a crowded spot run out while others are still idle.

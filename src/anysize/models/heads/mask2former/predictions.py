@@ -37,7 +37,7 @@ class QueryOutputs(NamedTuple):
             flat = self.mask_embeddings[-1].float() @ self.mask_features.float().flatten(2)
         return flat.unflatten(2, self.mask_features.shape[2:])
 
-    def by_image(self) -> list[tuple[Tensor, Tensor]]:
+    def split_by_image(self) -> list[tuple[Tensor, Tensor]]:
         """Return each image's final class probabilities (Q, K), without "no object", and mask logits (Q, h, w)."""
         probabilities = self.class_logits[-1].float().softmax(dim=2)[:, :, :-1]
         return list(zip(probabilities, self.mask_logits(), strict=True))
@@ -78,7 +78,7 @@ class QueryField(Field):
         return kernel(self.probabilities, self.mask_logits, self.size, window) if kernel else super().best(window)
 
     @property
-    def held_bytes(self) -> int:
+    def memory_bytes(self) -> int:
         return self.mask_logits.nbytes + self.probabilities.nbytes
 
     def _choose_kernel(self, kernels: Kernels) -> Callable[..., Any] | None:

@@ -42,7 +42,7 @@ class DiscriminatorInputs(NamedTuple):
             finest(rois.boxes[chosen], images, size),
         )
 
-    def detached(self) -> "DiscriminatorInputs":
+    def detach(self) -> "DiscriminatorInputs":
         return DiscriminatorInputs(*(tensor.detach() for tensor in self))
 
 
@@ -103,14 +103,14 @@ class Discriminators(nn.Module):
         self.mask, self.box = MaskDiscriminator(channels, side, width), BoxDiscriminator(channels, side, width)
         self.mask_weight, self.box_weight = mask_weight, box_weight
 
-    def network_losses(self, inputs: DiscriminatorInputs) -> dict[str, Tensor]:
+    def generator_losses(self, inputs: DiscriminatorInputs) -> dict[str, Tensor]:
         """Return the adversarial losses that Mask R-CNN minimises in addition to its usual ones."""
         mask = box = inputs.masks.new_zeros(())
         if len(inputs.masks):
             mask, box = self.mask(inputs.true_masks, inputs.masks), self.box(inputs.boxes, real=True)
         return {"adversarial_mask": self.mask_weight * mask, "adversarial_box": self.box_weight * box}
 
-    def own_losses(self, inputs: DiscriminatorInputs) -> dict[str, Tensor]:
+    def discriminator_losses(self, inputs: DiscriminatorInputs) -> dict[str, Tensor]:
         """Return the losses that the discriminators minimise, given detached inputs."""
         mask = box = inputs.masks.new_zeros(())
         if len(inputs.masks):

@@ -113,9 +113,9 @@ class MaskRCNNHead(Head):
     def losses(
         self, features: list[Tensor], images: Tensor, labels: Sequence[InstanceTargets], settings: LossSettings
     ) -> dict[str, Tensor]:
-        return self.attempt(features, images, labels, settings)[0]
+        return self.compute_losses_and_rois(features, images, labels, settings)[0]
 
-    def attempt(
+    def compute_losses_and_rois(
         self, features: list[Tensor], images: Tensor, targets: Sequence[InstanceTargets], settings: LossSettings
     ) -> tuple[dict[str, Tensor], RoiOutputs]:
         """Return the five losses, and the RoI outputs of the same pass for adversarial training."""
@@ -151,7 +151,9 @@ class MaskRCNNHead(Head):
     @torch.no_grad()
     def objects(self, features: list[Tensor], images: Tensor) -> list[Objects]:
         size = images.shape[2], images.shape[3]
-        return [found.reaching(self.min_score).to_objects(size) for found in self.detections(features, images)]
+        return [
+            found.filter_and_rescore(self.min_score).to_objects(size) for found in self.detections(features, images)
+        ]
 
     def detections(self, features: list[Tensor], images: Tensor) -> list[Detections]:
         """Return each image's detections whose class score reaches `min_score`, or its best one if none does.

@@ -186,7 +186,7 @@ class Detections(NamedTuple):
     masks: Tensor
     """(R, h, w) logits."""
 
-    def reaching(self, min_score: float) -> "Detections":
+    def filter_and_rescore(self, min_score: float) -> "Detections":
         """Keep those that score at least `min_score`, and multiply each score by the mean probability in its mask."""
         kept = (self.scores >= min_score).nonzero()[:, 0]
         inside = (self.masks > 0).float()
