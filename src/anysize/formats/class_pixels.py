@@ -95,7 +95,7 @@ def _sample_locations(
 
 
 def count_raw_values(plane: MaskPlane, keys: np.ndarray, name: str) -> ScanResult:
-    """Return what `RawValueCounts.from_cache` needs, or nothing if the mask may be noisy. `keys` are all of its values."""
+    """Return what `from_cache` needs, or nothing if the mask may be noisy. `keys` are all of its values."""
     if plane.lossy or not plane.keys.memory_bytes or not 0 < len(keys) <= _MAX_RAW_VALUES:
         return {}
     slots = ClassIndices(plane.keys, LookupTable({key: slot for slot, key in enumerate(keys.tolist())}, False, False))

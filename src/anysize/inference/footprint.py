@@ -29,17 +29,17 @@ _EXTERNAL_BYTES_PER_PIXEL = 1500
 _HEAVY_OPERATIONS = ("conv", "mm", "linear", "attention")
 
 
-class _Allocation(NamedTuple):
+class _TensorAllocation(NamedTuple):
     site: int
     """A hash of the call stack that made the tensor."""
     size: int
     """The size in bytes, which is negative when the tensor is freed."""
 
 
-class _AllocationRecorder(TorchDispatchMode):
+class _TensorAllocationRecorder(TorchDispatchMode):
     def __init__(self, network: Network) -> None:
         super().__init__()
-        self.allocations: list[_Allocation] = []
+        self.allocations: list[_TensorAllocation] = []
         self.heavy_operations = 0
         self._known = {tensor.untyped_storage()._cdata for tensor in chain(network.parameters(), network.buffers())}
 
@@ -63,10 +63,10 @@ class _AllocationRecorder(TorchDispatchMode):
         while frame.f_code is not _record_pass.__code__:
             site, frame = hash((site, id(frame.f_code), frame.f_lineno)), frame.f_back
         self._known.add(storage._cdata)
-        self.allocations.append(_Allocation(site, storage.nbytes()))
-        weakref.finalize(storage, self._record_free, storage._cdata, _Allocation(site, -storage.nbytes()))
+        self.allocations.append(_TensorAllocation(site, storage.nbytes()))
+        weakref.finalize(storage, self._record_free, storage._cdata, _TensorAllocation(site, -storage.nbytes()))
 
-    def _record_free(self, identity: int, allocation: _Allocation) -> None:
+    def _record_free(self, identity: int, allocation: _TensorAllocation) -> None:
         self._known.discard(identity)
         self.allocations.append(allocation)
 
@@ -74,8 +74,8 @@ class _AllocationRecorder(TorchDispatchMode):
         return dict(sorted(self.allocations))
 
 
-def _record_pass(network: Network, decode: Callable[[Size], Any], size: Size) -> tuple[_AllocationRecorder, Any]:
-    with _AllocationRecorder(network) as recorder:
+def _record_pass(network: Network, decode: Callable[[Size], Any], size: Size) -> tuple[_TensorAllocationRecorder, Any]:
+    with _TensorAllocationRecorder(network) as recorder:
         return recorder, decode(size)
 
 

@@ -105,7 +105,7 @@ class Predictor:
         return views
 
     def call_with_retries(self, work: Callable[[], T]) -> T:
-        """Call `count_pixels`, which predicts one image. If memory runs out, call it again with a smaller memory plan."""
+        """Call `work`, which predicts one image. If memory runs out, call it again with a smaller memory plan."""
         with explain_memory_errors("this prediction", out_of_memory_remedy(self.plan.inference.tile)):
             while True:
                 try:

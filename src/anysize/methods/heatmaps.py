@@ -180,7 +180,7 @@ class KeypointPrediction(Prediction):
         return Labels(objects=self.peaks(self.settings.effective_threshold).to_objects(self.names, self.one_object))
 
     def peaks(self, min_score: float, region: Window | None = None) -> Peaks:
-        """Return the peaks in `region`, or in the image, in the image's coordinates and sorted as by `Peaks.concatenate`."""
+        """Return the peaks in `region`, or in the image, in image coordinates, sorted as by `Peaks.concatenate`."""
         search, region = self._search, region or Window.of(self.image.size)
         transform = Transform.identity(self.image.size).resize(search.size)
         found = Peaks.concatenate(list(self._search_blocks(transform, region, min_score)))
