@@ -152,7 +152,7 @@ def test_a_process_keeps_to_the_least_budget_and_loads_no_heavy_library(tmp_path
     output = subprocess.run([sys.executable, "-c", MEASURED, tmp_path], stdout=subprocess.PIPE, check=True).stdout
     least, peak, modules = json.loads(output)
     assert 0.6 < peak / InferenceSettings(memory=least).memory <= 1
-    assert not {"torch._dynamo", "lightning_fabric", "timm", "torchvision", "numba"} & set(modules)
+    assert not {"torch._dynamo", "tensorboard", "timm", "torchvision", "numba"} & set(modules)
 
 
 def failing_above(pixels, monkeypatch):

@@ -103,7 +103,7 @@ class TrainSettings(Settings):
     nodes: Annotated[int, Field(ge=1, le=1024)] = 1
     """The number of machines that train together, each with `devices` processes."""
     sync_norms: bool = True
-    """With several processes, BatchNorm takes its statistics over all their batches."""
+    """On several GPUs, BatchNorm takes its statistics over all their batches."""
     checkpointing: bool = False
     """Recompute the backbone's activations in the backward pass: less memory, more time."""
     seed: NonNegativeInt = 0
