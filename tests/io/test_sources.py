@@ -12,7 +12,7 @@ from anysize.errors import InputError
 from anysize.geometry import Window
 from anysize.io.open import SOURCES, as_raster, is_image, open_raster, open_source, open_stored
 from anysize.io.pictures import PictureSource
-from anysize.io.source import ImageRef, Spacing
+from anysize.io.source import ImageRef, Spacing, report_read_errors
 from anysize.io.tiff import TiffSource
 from anysize.io.write import raster_writer
 from anysize.structures.raster import Georeference
@@ -130,3 +130,8 @@ def test_an_aperio_slide_declares_its_pixel_size(tmp_path):
     description = "Aperio Image Library v10\n56x40 (16x16) RAW|AppMag = 20|MPP = 0.4990"
     tifffile.imwrite(tmp_path / "a.svs", PIXELS, tile=(16, 16), description=description, metadata=None)
     assert open_source(tmp_path / "a.svs").spacing == Spacing((0.499, "µm"), (0.499, "µm"))
+
+
+def test_a_decoder_error_without_a_message_is_reported_by_its_type():
+    with pytest.raises(InputError, match=r"\(EOFError\)"), report_read_errors("a.png"):
+        raise EOFError

@@ -6,14 +6,14 @@ from anysize.ops.roi_align import RoiAligner
 
 
 @given(st.integers(0, 10**6), st.integers(1, 9), st.integers(1, 3), st.integers(0, 12))
-def test_gathering_equals_torchvision_in_values_and_gradients(seed, size, samples, count):
+def test_embedding_bag_pooling_equals_torchvision_in_values_and_gradients(seed, size, samples, count):
     torch.manual_seed(seed)
     maps = [torch.randn(2, 3, *shape, requires_grad=True) for shape in ((9, 13), (5, 7), (1, 1))]
     corners = torch.rand(count, 2) * 70 - 20
     boxes = torch.cat([corners, corners + torch.rand(count, 2) * 50], dim=1)
     regions = boxes, torch.randint(2, (count,)), torch.randint(3, (count,)), size, samples
     weights, results = torch.randn(count, 3, size, size), []
-    for method in (RoiAligner.gather, RoiAligner.reference):
+    for method in (RoiAligner._pool_embedding_bag, RoiAligner._pool_torchvision):
         pooled = method(RoiAligner(maps, (4, 8, 64)), *regions)
         results.append((pooled, torch.autograd.grad((pooled * weights).sum(), maps, materialize_grads=True)))
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)

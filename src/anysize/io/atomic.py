@@ -44,7 +44,7 @@ def atomic(path: Path, *, suffix: str | None = None) -> Iterator[Path]:
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[IO[bytes]]:
-    """Like `atomic`, but yield an open file. If the process is killed, its leftover does not match `*.tif`."""
+    """Like `atomic`, but yield an open file. If the process is killed, the temporary file does not match `*.tif`."""
     with atomic(path, suffix="") as temporary, temporary.open("wb") as file:
         yield file
 

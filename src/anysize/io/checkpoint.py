@@ -1,7 +1,7 @@
-"""Reading PyTorch and safetensors checkpoints without running any code that they name.
+"""Reading PyTorch and safetensors checkpoints without executing code from them.
 
-`torch.load(weights_only=True)` refuses a file that holds any other object, as nearly every checkpoint of a training
-run does. Here such objects become placeholders: nothing that a file names is ever imported or called.
+`torch.load(weights_only=True)` rejects a file that contains objects other than tensors, as nearly every training
+checkpoint does. Here such objects become placeholders, so nothing named in a file is ever imported or called.
 """
 
 import pickle
@@ -121,7 +121,7 @@ class _Unpickler(pickle.Unpickler):
     def persistent_load(self, pid: Any) -> Any:
         if pid[0] != "storage":
             return Placeholder
-        dtype, key, _, count = pid[1:5]
+        dtype, key, _device, count = pid[1:5]
         if key not in self.storages:
             self.bytes_left -= count * dtype.itemsize
             if self.bytes_left < 0:
@@ -183,6 +183,7 @@ def _choose_reader(path: Path) -> Callable[[Path], Any]:
             start = file.read(64)
     except OSError as error:
         raise InputError(f"cannot be read ({error.strerror or error})", "Give a checkpoint file.", path) from error
+    # A safetensors file begins with the 8-byte length of its JSON header.
     if start[8:9] == b"{" and int.from_bytes(start[:8], "little") < 2**32:
         return _read_safetensors
     if start.startswith(b"PK"):
@@ -207,5 +208,5 @@ def read_checkpoint(path: Path) -> dict[Any, Any]:
         raise InputError(cause, "Copy or download the checkpoint again.", path) from error
     if not isinstance(content, dict) or (isinstance(content, Placeholder) and not content):
         remedy = "Save it with torch.save(model.state_dict(), FILE)."
-        raise InputError("holds a whole pickled object, not a dictionary of weights", remedy, path)
+        raise InputError("contains a whole pickled object, not a dictionary of weights", remedy, path)
     return content

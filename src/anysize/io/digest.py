@@ -35,7 +35,7 @@ def prefix_digest(file: IO[bytes], length: int) -> str:
 def file_digest(path: Path, *, whole: bool = False) -> str:
     """Return a digest of a file's bytes. Raise OSError if the file cannot be read.
 
-    Of a file over 256 MB, only the length and 64 MB of evenly spread samples are read, unless `whole` is set.
+    For a file over 256 MB, only the length and 64 MB of evenly spread samples are read, unless `whole` is set.
     """
     with path.open("rb") as file:
         length = os.fstat(file.fileno()).st_size

@@ -30,7 +30,7 @@ RowChunks = Iterator[np.ndarray]
 
 _MIN_SPILLED_BYTES = 1 << 22
 _MAX_SCRATCH_BYTES = 64 << 30
-"""The limit on the scratch file, unless it holds only one image."""
+"""The limit on the scratch file, unless it contains only one image."""
 
 
 class PixelLayout(NamedTuple):
@@ -46,7 +46,7 @@ class PixelLayout(NamedTuple):
 
 
 class _ScratchFile:
-    """It leaves free half of the disk space that was free when it was created, whatever other processes take."""
+    """A temporary file that stops growing when free disk space falls to half of what it was at creation."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -84,7 +84,7 @@ class _Allocation:
                 while rest:
                     rest = rest[self.scratch.file.write(rest) :]
         except OSError as error:
-            cause = f"the decoded pixels of a large image cannot be kept here ({error.strerror or error})"
+            cause = f"the decoded pixels of a large image cannot be cached here ({error.strerror or error})"
             remedy = "Free some space, or set ANYSIZE_CACHE to a folder on another disk."
             raise InputError(cause, remedy, self.scratch.folder) from error
         self.written += data.nbytes
@@ -166,7 +166,8 @@ class _RandomAccessCopy(DiskCopy):
         layout = PixelLayout(source.size, source.channels, source.dtype)
         super().__init__(allocation, layout, name, source.decode_bytes)
         self._source: Raster | None = source
-        self._step = rows * max(chunk_bytes() * self.size[0] // (self.nbytes * rows), 1)
+        row_bytes = self.nbytes // self.size[0]
+        self._step = rows * max(chunk_bytes() // (rows * row_bytes), 1)
 
     def _decode(self, row: int) -> None:
         assert self._source is not None

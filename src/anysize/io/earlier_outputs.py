@@ -1,4 +1,4 @@
-"""Telling which of some files `predict` wrote, and whether a person has edited them since."""
+"""Finding which files were written by `predict`, and whether they have been edited since."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class EditedOutput:
 
 
 def find_earlier_outputs(files: Sequence[Path]) -> dict[Path, EditedOutput | None]:
-    """The outputs among the files. An unedited one maps to None.
+    """Return the prediction outputs among `files`. An unedited one maps to None.
 
     Unedited outputs are recognised anywhere, by their signature. Edited ones are known only from the record of the
     folder that they were written to; elsewhere they are ordinary files.
@@ -32,20 +32,22 @@ def find_earlier_outputs(files: Sequence[Path]) -> dict[Path, EditedOutput | Non
     candidates = {path.absolute(): path for path in files if is_image(path) or path.suffix in (".json", ".geojson")}
     found: dict[Path, EditedOutput | None] = {path: None for path in candidates.values() if predicted_from(path)}
     parents = {path.parent for path in candidates}
-    # An outer folder comes first, so that the record nearest to a file has the last word.
-    for folder in filter(has_record, sorted(parents.union(*(parent.parents for parent in parents)))):
+    ancestors = parents.union(*(parent.parents for parent in parents))
+    # An outer folder comes first, so that the record nearest to a file takes precedence.
+    for folder in filter(has_record, sorted(ancestors)):
         with open_record(folder) as record:
             entries = record.entries()
         for entry in entries:
             for file in entry.files:
                 path = candidates.get(folder / file.path)
-                if path is not None and found.get(path, True):
+                is_known_unedited = path in found and found[path] is None
+                if path is not None and not is_known_unedited:
                     found[path] = None if file.has_same_content(folder) else EditedOutput(folder, entry, file)
     return found
 
 
 def is_edited_table(path: Path) -> bool:
-    """Whether `predict` wrote a table of this name here, which has changed since."""
+    """Return whether this table was written by `predict` and has changed since."""
     with open_record(path.parent) as record:
         digests = record.get("tables", {}).get(path.name)
     return digests is not None and digest_of(path) not in digests

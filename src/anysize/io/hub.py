@@ -25,7 +25,7 @@ def download_file(source: str, name: str) -> Path | None:
     try:
         return Path(hub.hf_hub_download(repository, name, revision=revision or None))
     except LocalEntryNotFoundError as error:
-        # The hub cannot be reached, but the cache also remembers which files the repository does not have.
+        # The hub cannot be reached, but the cache also records which files the repository does not have.
         if hub.try_to_load_from_cache(repository, name, revision=revision or None) is None:
             raise _download_error(source, name, error) from error
         return None

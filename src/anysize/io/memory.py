@@ -94,8 +94,10 @@ class ByteCache(Generic[T]):
     def _put(self, key: Hashable, value: T) -> T:
         size = self._size_of(value)
         with self._lock:
-            self.memory_bytes += size - self._entries.pop(key, (value, 0))[1]
+            _, replaced_size = self._entries.pop(key, (value, 0))
+            self.memory_bytes += size - replaced_size
             self._entries[key] = value, size
             while self.memory_bytes > self._budget() and len(self._entries) > 1:
-                self.memory_bytes -= self._entries.popitem(last=False)[1][1]
+                _, (_, evicted_size) = self._entries.popitem(last=False)
+                self.memory_bytes -= evicted_size
         return value

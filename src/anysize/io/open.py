@@ -1,4 +1,4 @@
-"""Finding image files and opening them, through the one table of the kinds of source."""
+"""Finding image files, and opening each with the `Source` class that supports its format."""
 
 import os
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from anysize.io.views import load_if_small
 from anysize.structures.raster import ArrayRaster, Raster
 
 SOURCES: tuple[type[Source], ...] = (TiffSource, PictureSource)
-"""Every kind of source. A file is opened by the first kind that detects its content, whatever its suffix is."""
+"""A file is opened by the first of these that detects its content, regardless of its suffix."""
 IMAGE_SUFFIXES = frozenset(suffix for kind in SOURCES for suffix in kind.suffixes)
 
 _SYSTEM_FOLDERS = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"})
@@ -99,7 +99,7 @@ def open_raster(image: ImageRef | Path) -> Raster:
 
 
 def as_raster(image: ImageRef | Path | str | np.ndarray | Image.Image | Raster) -> Raster:
-    """Make a raster of a file, a PIL image, or an array of shape (H, W), (H, W, bands) or clearly (bands, H, W)."""
+    """Make a raster of a file, a PIL image, or an array of shape (H, W), (H, W, bands) or (bands, H, W)."""
     if isinstance(image, Raster):
         return image
     if isinstance(image, ImageRef):
@@ -119,11 +119,12 @@ def as_raster(image: ImageRef | Path | str | np.ndarray | Image.Image | Raster) 
 def _wrap_array(pixels: np.ndarray) -> Raster:
     if pixels.ndim not in (2, 3) or pixels.dtype.kind not in "buif":
         cause = f"an array of shape {pixels.shape} and type {pixels.dtype} is not an image"
-        raise InputError(cause, "Give numbers of shape (height, width) or (height, width, bands), one image at a time.")
+        raise InputError(cause, "Pass one numeric array of shape (height, width) or (height, width, bands).")
     if pixels.ndim == 3 and pixels.shape[2] > 4 and pixels.shape[0] < pixels.shape[2]:
         first, middle, last = pixels.shape
-        # A strip such as (2, 500, 8) has its bands last, and so has a hyperspectral cube such as (145, 145, 200).
-        if (last > 16 or first <= middle <= last) and (first <= 16 or 2 * first < min(middle, last)):
+        last_may_be_width = last > 16 or first <= middle <= last  # False for a thin image such as (2, 500, 8).
+        first_may_be_bands = first <= 16 or 2 * first < min(middle, last)  # False for a cube such as (145, 145, 200).
+        if last_may_be_width and first_may_be_bands:
             pixels = pixels.transpose(1, 2, 0)
     pixels = np.atleast_3d(pixels * np.uint8(255) if pixels.dtype.kind == "b" else pixels)
     check_shape(pixels.shape[:2], pixels.shape[2], "the array")

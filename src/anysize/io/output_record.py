@@ -1,4 +1,4 @@
-"""The record that an output folder keeps of what anysize wrote there, from which input, and with which model."""
+"""An SQLite database in each output folder, which lists the files written there with their inputs and models."""
 
 import json
 import os
@@ -39,13 +39,13 @@ MAX_COMPARED_PIXELS = 1 << 26
 """Larger masks are compared by their bytes alone, since decoding them again would take long."""
 
 Role = Literal["mask", "ids", "outlines", "view"]
-"""What an output is: a mask of classes, a raster of object ids, GeoJSON, or a picture or scores that are no labels."""
+"""The kind of an output: class mask, instance id mask, GeoJSON, or "view" for an overlay or a score map."""
 
 
 @dataclass(frozen=True)
 class OutputFile:
     path: str
-    """Below the output folder, with forward slashes."""
+    """Relative to the output folder, with forward slashes."""
     role: Role
     digest: str
     pixel_digest: str | None = None
@@ -54,7 +54,7 @@ class OutputFile:
         return digest_of(folder / self.path) == self.digest
 
     def has_same_content(self, folder: Path) -> bool:
-        """Whether the file is unchanged, or was only saved again with the same pixels."""
+        """Return whether the file is unchanged, or was only saved again with the same pixels."""
         if self.is_unchanged(folder):
             return True
         return self.pixel_digest is not None and pixel_digest(folder / self.path) == self.pixel_digest
@@ -65,30 +65,30 @@ class Entry:
     """One input that has been predicted."""
 
     name: str
-    """What the tables call it."""
+    """The input's name in the result tables."""
     stem: str
-    """The start of its files' paths."""
+    """The common prefix of the paths of its output files."""
     location: str
-    """Where it lay, counted from the output folder."""
+    """The input's path, relative to the output folder."""
     digest: str
     size: Size
     model: str
     """A digest of the weights, the classes and the thresholds."""
     settings: str
-    """A digest of all else that the outputs depend on."""
+    """A digest of the other settings that the outputs depend on."""
     files: tuple[OutputFile, ...]
     has_rows: bool
     """Whether the folder's tables list it."""
 
 
 class OutputRecord:
-    """An open record. `open_record` and `lock_record` make one."""
+    """An open output record, as returned by `open_record` and `lock_record`."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
 
     def get(self, key: str, default: Any = None) -> Any:
-        """A fact about the whole folder, such as its `model`."""
+        """Return a value that applies to the whole folder, such as its `model`."""
         row = self._database.execute("SELECT value FROM folder WHERE key = ?", (key,)).fetchone()
         return default if row is None else json.loads(row[0])
 
@@ -99,11 +99,11 @@ class OutputRecord:
         return next(iter(self._select("WHERE name = ?", os.fsencode(name))), None)
 
     def entries(self) -> list[Entry]:
-        """In the order of the tables, and then those that no table lists yet."""
+        """Return all entries in table order, followed by those that are not in the tables yet."""
         return self._select("ORDER BY position IS NULL, position, name")
 
     def listed_entries(self) -> list[Entry]:
-        """Those that were in the tables when these were last written."""
+        """Return the entries that were in the tables when the tables were last written."""
         return self._select("WHERE position IS NOT NULL")
 
     def _select(self, clause: str, *values: Any) -> list[Entry]:
@@ -111,7 +111,7 @@ class OutputRecord:
         return [_parse_entry(text) for (text,) in rows]
 
     def add(self, entry: Entry, lines: Iterable[tuple[str, str]]) -> None:
-        """Add an entry, or replace that of its name. `lines` are its parts of the tables, each with its kind."""
+        """Add an entry, replacing any of the same name. `lines` are its table rows, as (kind, text) pairs."""
         self.remove(entry.name)
         name = os.fsencode(entry.name)
         self._database.execute("INSERT INTO entries VALUES (?, NULL, ?)", (name, json.dumps(asdict(entry))))
@@ -135,22 +135,23 @@ class OutputRecord:
 
 def _parse_entry(text: str) -> Entry:
     fields = json.loads(text)
-    # A record may come with a stranger's folder, and must not lead to files outside it.
+    # The record may be untrusted, so paths that point outside the folder are dropped.
     files = tuple(OutputFile(**file) for file in fields["files"] if is_inside(file["path"]))
     return Entry(**fields | {"size": tuple(fields["size"]), "files": files})
 
 
 def is_inside(path: str) -> bool:
+    """Return whether a path is relative and cannot leave its base folder."""
     return not Path(path).anchor and ".." not in Path(path).parts
 
 
 def has_record(folder: Path) -> bool:
-    return os.path.isfile(folder / RECORD_FOLDER / _DATABASE)  # noqa: PTH113 (False, too, without permission)
+    return os.path.isfile(folder / RECORD_FOLDER / _DATABASE)  # noqa: PTH113 (Path.is_file raises PermissionError)
 
 
 @contextmanager
 def open_record(folder: Path) -> Iterator[OutputRecord]:
-    """The record, to read. It is empty if the folder has none, and then nothing is created."""
+    """Open the record for reading. If the folder has none, yield an empty one and create nothing."""
     if not has_record(folder):
         with closing(sqlite3.connect(":memory:")) as database:
             database.executescript(_SCHEMA)
@@ -165,7 +166,7 @@ def open_record(folder: Path) -> Iterator[OutputRecord]:
 
 @contextmanager
 def lock_record(folder: Path) -> Iterator[OutputRecord]:
-    """The record, to change. Other processes wait until the block ends. Changes count once they are committed."""
+    """Open the record for writing, and lock it until the block ends. Uncommitted changes are discarded."""
     (folder / RECORD_FOLDER).mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         with suppress(NotImplementedError):  # Some cluster file systems have no locks.
@@ -176,7 +177,7 @@ def lock_record(folder: Path) -> Iterator[OutputRecord]:
 @contextmanager
 def _connect(folder: Path, mode: str) -> Iterator[OutputRecord]:
     path = folder / RECORD_FOLDER / _DATABASE
-    # SQLite's own locks fail on many network drives, so the lock file guards it.
+    # SQLite's locking fails on many network drives, so the lock file is used instead.
     address = f"file:{quote(os.fsencode(path.absolute()), safe='')}?mode={mode}&nolock=1"
     try:
         with closing(sqlite3.connect(address, uri=True)) as database:
@@ -195,13 +196,13 @@ def _connect(folder: Path, mode: str) -> Iterator[OutputRecord]:
 
 
 def location_of(source: Path, folder: Path) -> str:
-    """The path from an output folder to an input, which stays the same when both are moved together."""
+    """Return an input's path relative to an output folder, so that both can be moved together."""
     source, folder = source.resolve(), folder.resolve()
     return (Path(os.path.relpath(source, folder)) if source.anchor == folder.anchor else source).as_posix()
 
 
 def digest_of(path: Path) -> str | None:
-    """A digest of all of a file, or None if it cannot be read."""
+    """Return a digest of a whole file, or None if it cannot be read."""
     try:
         return file_digest(path, whole=True) if path.is_file() else None
     except OSError:
@@ -209,12 +210,13 @@ def digest_of(path: Path) -> str | None:
 
 
 def input_digest(source: Path) -> str:
-    """A digest of an image and of the files beside it that give its position and its nodata."""
-    return value_digest([digest_of(path) for path in (source, *(find_sidecars(source) if is_tiff(source) else ()))])
+    """Return a digest of an image and of its sidecar files (georeference and nodata mask)."""
+    sidecars = find_sidecars(source) if is_tiff(source) else []
+    return value_digest([digest_of(path) for path in (source, *sidecars)])
 
 
 def pixel_digest(path: Path) -> str | None:
-    """A digest of a mask's values, whatever their type. None if it cannot be read."""
+    """Return a digest of a mask's values that does not depend on their dtype, or None if it cannot be read."""
     try:
         return raster_digest(MappedRaster(open_stored(path).raster, lambda pixels: pixels.astype(np.float32)))
     except InputError:

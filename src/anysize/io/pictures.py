@@ -43,7 +43,7 @@ PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugi
 
 
 class PictureSource(Source):
-    """A file in an everyday picture format. It is read as one image, without georeference, spacing or band names."""
+    """A file in a common picture format. It is read as one image, without georeference, spacing or band names."""
 
     suffixes = frozenset({".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".webp", ".gif", ".pgm", ".ppm", ".pnm"})
     format_names = ("PNG", "JPEG", "BMP", "WebP", "GIF", "PNM")
@@ -56,7 +56,7 @@ class PictureSource(Source):
         with self.path.open("rb") as file:
             head = file.peek()
             if _PNM_MAGIC.match(head):
-                # Pillow would rescale the values to 255, and cut 16-bit colours to 8 bits.
+                # Pillow would rescale the values to 255, and truncate 16-bit colours to 8 bits.
                 check_fits(self.path.stat().st_size, self.path)
                 return StoredImage(ArrayRaster(np.ascontiguousarray(_decode_with_opencv(self.path)[:, :, ::-1])))
             if head.startswith(b"BM") and (unusual := _read_unusual_bmp(self.path)) is not None:
@@ -89,7 +89,7 @@ class _PillowFile:
         channels = self.layout.channels
         if self.layout.dtype == np.uint8 or channels == 1:
             return stored
-        # Pillow cuts 16-bit PNGs of several bands to 8 bits. OpenCV keeps them, as BGR or BGRA.
+        # Pillow truncates 16-bit PNGs of several bands to 8 bits. OpenCV keeps them, as BGR or BGRA.
         order = {2: [0, 3], 3: [2, 1, 0], 4: [2, 1, 0, 3]}[channels]
         pixels = np.ascontiguousarray(_decode_with_opencv(self.path)[:, :, order])
         return StoredImage(ArrayRaster(pixels, has_alpha=channels != 3), orientation=stored.orientation)
@@ -112,7 +112,7 @@ class _PillowFile:
             return None
         raster.has_alpha = layout.channels in (2, 4)
         if self.is_png:
-            # The EXIF chunk may follow the pixels, where Pillow has not looked.
+            # The EXIF chunk may follow the pixels, and Pillow has read only the header.
             for _, length in find_png_chunks(self.file, b"eXIf"):
                 image.info["exif"] = self.file.read(length)
         colours = image.palette.palette if image.mode == "P" and image.palette else None
@@ -171,7 +171,7 @@ def _copy_pixels(image: Image.Image, mode: str) -> np.ndarray:
     windows = list(split_into_blocks(Window(0, 0, image.height, image.width)))
     if len(windows) == 1:
         return to_array(image)
-    # A large image is copied in blocks, because Pillow makes two more copies of what it hands to NumPy.
+    # A large image is copied in blocks, because Pillow makes two more copies when converting to NumPy.
     example = to_array(image.crop((0, 0, 1, 1)))
     pixels = np.empty((image.height, image.width, example.shape[2]), example.dtype)
     for window in windows:
@@ -188,9 +188,9 @@ def _read_orientation(image: Image.Image) -> int:
 
 
 def _read_unusual_bmp(path: Path) -> StoredImage | None:
-    """Read an uncompressed BMP that Pillow refuses or misreads, and return None for any other.
+    """Read an uncompressed BMP that Pillow rejects or misreads, and return None for any other.
 
-    Pillow knows only the common bit fields, and it assumes one bit per pixel whenever the palette is black and white.
+    Pillow supports only common bit fields, and assumes one bit per pixel whenever the palette is black and white.
     """
     with path.open("rb") as file:
         head = file.read(160).ljust(160, b"\0")
@@ -198,11 +198,12 @@ def _read_unusual_bmp(path: Path) -> StoredImage | None:
         fields = struct.unpack_from("<III", head, 54)
         has_two_colours = compression == _BMP_UNCOMPRESSED and bits in (4, 8) and colours == 2
         has_rare_fields = compression == _BMP_BIT_FIELDS and bits in (16, 32) and fields != (0xFF0000, 0xFF00, 0xFF)
-        if not 40 <= header_bytes <= 124 or not (has_two_colours or has_rare_fields):
+        has_known_header = 40 <= header_bytes <= 124  # From BITMAPINFOHEADER to BITMAPV5HEADER.
+        if not (has_known_header and (has_two_colours or has_rare_fields)):
             return None
         check_shape((abs(height), width), 3, path)
         check_fits(abs(height) * width * 8, path)
-        stride = (width * bits + 31) // 32 * 4
+        stride = (width * bits + 31) // 32 * 4  # Rows are padded to a multiple of 4 bytes.
         file.seek(offset)
         rows = np.frombuffer(file.read(stride * abs(height)), np.uint8).reshape(abs(height), stride)
     # Rows are stored from the bottom up, unless the height is negative.

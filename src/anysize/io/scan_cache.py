@@ -26,10 +26,10 @@ from anysize.progress import bar
 T = TypeVar("T")
 R = TypeVar("R")
 ScanResult = dict[str, Any]
-"""What was measured in one item. Each value is a NumPy array or something that JSON can hold."""
+"""What was measured in one item. Each value is a NumPy array or is JSON-serialisable."""
 
 _MAX_THREADS = 8
-"""Each thread holds a decoded image, and further threads would only wait for the interpreter lock."""
+"""Each thread needs memory for a decoded image, and more threads would only wait for the GIL."""
 _BATCHES_PER_THREAD, _MIN_BATCHES, _MAX_BATCH_SIZE = 4, 64, 16
 _MAX_DATABASE_BYTES, _MAX_ENTRY_BYTES = 1 << 30, 1 << 24
 _ENTRIES_PER_COMMIT = 256

@@ -15,7 +15,7 @@ _TAIL_BYTES = 160
 
 
 class _Embedding(NamedTuple):
-    """How a file format holds a text without changing what other programs read."""
+    """How to embed text in a file format without changing what other programs read."""
 
     terminator: bytes
     """The bytes with which such a file must end. The text goes just before them."""
@@ -45,9 +45,9 @@ def sign(path: Path, input_digest: str = "0" * DIGITS) -> None:
 
 
 def predicted_from(path: Path) -> str | None:
-    """The digest of the input, if the file is a prediction of which no byte has changed; otherwise None.
+    """Return the input's digest if the file is an unedited prediction, and otherwise None.
 
-    Of any other file, only the last few bytes are read.
+    If the file has no signature, only its last few bytes are read.
     """
     try:
         if not path.is_file():

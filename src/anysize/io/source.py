@@ -1,4 +1,4 @@
-"""The contract between image files and the rest of the package: a `Source` holds images, and an `ImageRef` names one.
+"""The interface to image files: a `Source` contains images, and an `ImageRef` identifies one.
 
 A new kind of source is a subclass of `Source` in its own file, and an entry of `SOURCES` in `anysize.io.open`.
 """
@@ -27,11 +27,11 @@ _ALWAYS_FITS_BYTES = 1 << 27
 
 
 class ImageRef(NamedTuple):
-    """Names one two-dimensional image. It is hashable, and it is the only key under which images are cached."""
+    """Identifies one two-dimensional image. It is hashable, and it is the only key under which images are cached."""
 
     path: Path
     series: int = 0
-    """Which of several unrelated images in the file is meant."""
+    """The index of the series, in a file with several unrelated images."""
     t: int | None = None
     """The index of the time point, or None if the source has no time axis."""
     z: int | None = None
@@ -56,12 +56,12 @@ class Spacing(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class StoredImage:
-    """An image's pixel values as the file stores them, which masks need, and what the file says about display."""
+    """An image's raw pixel values, which masks need, and the metadata for displaying it."""
 
     raster: Raster
     """One-bit pixels are read as 0 and 255."""
     palette: np.ndarray | None = None
-    """The (N, 3) uint8 colours, if the raster holds palette indices."""
+    """The (N, 3) uint8 colours, if the raster contains palette indices."""
     orientation: int = 1
     """The EXIF orientation, where 1 is upright."""
     lossy: bool = False
@@ -92,7 +92,7 @@ def _apply_palette(indices: Raster, palette: np.ndarray) -> Raster:
 
 
 class Source(ABC):
-    """A file that holds images. Creating a source reads nothing, and its metadata is read when first asked for."""
+    """A file that contains images. The constructor reads nothing, and metadata is read on first use."""
 
     suffixes: ClassVar[frozenset[str]]
     """The lower-case suffixes by which files of this kind are found in a folder."""
@@ -112,14 +112,14 @@ class Source(ABC):
         """Open one of `refs()`. Any exception is reported as damage to the file."""
 
     def refs(self) -> Sequence[ImageRef]:
-        """List the images that the source holds, in order."""
+        """List the images in the source, in order."""
         return [ImageRef(self.path)]
 
     def open_stored(self, ref: ImageRef) -> StoredImage:
         """Open an image without applying its palette or orientation."""
         if ref not in self.refs():
             cause = f"the file has no image with series={ref.series}, t={ref.t} and z={ref.z}"
-            raise InputError(cause, "Choose one of the images that it holds.", self.path)
+            raise InputError(cause, "Choose one of the images that it contains.", self.path)
         with report_read_errors(self.path):
             return self._read(ref)
 
@@ -144,7 +144,7 @@ class Source(ABC):
 
 
 def check_shape(size: Size, bands: int, name: str | Path) -> None:
-    """Refuse an image that is empty, or that has too many bands or pixels."""
+    """Raise InputError if an image is empty or has too many bands or pixels."""
     if min(*size, bands) < 1:
         raise InputError("the image has no pixels", "Give an image of at least 1x1.", name)
     if bands > MAX_BANDS:
@@ -156,7 +156,7 @@ def check_shape(size: Size, bands: int, name: str | Path) -> None:
 
 
 def check_fits(decoded_bytes: int, path: Path) -> None:
-    """Refuse to decode a piece that does not fit in free memory. Decoding needs about twice its size."""
+    """Raise InputError if free memory is too small to decode this many bytes, which needs about twice as many."""
     if decoded_bytes <= _ALWAYS_FITS_BYTES:
         return
     limit = min(MAX_DECODED_BYTES, psutil.virtual_memory().available // 2)
@@ -178,5 +178,5 @@ def report_read_errors(path: str | Path) -> Iterator[None]:
     except (PermissionError, IsADirectoryError) as error:
         raise InputError(f"cannot be opened ({error.strerror})", "Give a file that you can read.", path) from error
     except Exception as error:
-        cause = f"the image is damaged, cut short or of an unsupported kind ({error or type(error).__name__})"
+        cause = f"the image is damaged, cut short or of an unsupported kind ({str(error) or type(error).__name__})"
         raise InputError(cause, "Copy or export it again, or remove it.", path) from error

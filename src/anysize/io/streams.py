@@ -1,6 +1,6 @@
 """Decompressing data in pieces of bounded size, and decoding large PNGs and JPEGs a few rows at a time.
 
-imagecodecs accepts a stream only whole. PNGs and JPEGs go through Pillow's decoders, so that a large file gives the
+imagecodecs cannot decode incrementally. PNGs and JPEGs go through Pillow's decoders, so that a large file gives the
 same pixels as a small one. GDAL can stream them too, but the libjpeg in rasterio's wheels upsamples colour
 differently, which changes values by tens of levels.
 """
@@ -35,7 +35,7 @@ _LZW_ENDS = np.cumsum(_LZW_WIDTHS)
 _LZW_BYTES = int(_LZW_ENDS[-1]) // 8 + 8
 _PILLOW_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _MAX_JPEG_EXPANSION = 1024
-"""The most bytes of RGBX that one byte of a JPEG can produce: a block of 64 pixels takes at least two bits."""
+"""The maximum number of RGBX bytes from one byte of a JPEG: a block of 64 pixels takes at least two bits."""
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
@@ -103,11 +103,11 @@ def decompress_lzw(pieces: Iterable[bytes]) -> Iterator[bytes]:
     while True:
         while len(data) < bit // 8 + _LZW_BYTES and (piece := next(pieces, b"")):
             data, bit = data[bit // 8 :] + piece, bit % 8
-        ahead = data[bit // 8 : bit // 8 + _LZW_BYTES]
-        length, stop_code = _find_lzw_stop(ahead, bit % 8)
+        lookahead = data[bit // 8 : bit // 8 + _LZW_BYTES]
+        length, stop_code = _find_lzw_stop(lookahead, bit % 8)
         if length > 9:
             # Make a complete stream of these codes: a clear code comes before them, and an end code after.
-            codes = int.from_bytes(ahead) >> (8 * len(ahead) - bit % 8 - length) & ((1 << length) - 1)
+            codes = int.from_bytes(lookahead) >> (8 * len(lookahead) - bit % 8 - length) & ((1 << length) - 1)
             stream = _LZW_CLEAR << length | codes
             if stop_code == _LZW_CLEAR:
                 stream = stream << 9 | _LZW_END
@@ -122,14 +122,15 @@ def _find_lzw_stop(data: bytes, bit: int) -> tuple[int, int]:
     """Find the first clear or end code from `bit` on. Return the number of bits up to its end, and the code."""
     ends = bit + _LZW_ENDS[: np.searchsorted(_LZW_ENDS, 8 * len(data) - bit, "right")]
     widths = _LZW_WIDTHS[: len(ends)]
-    # Word i holds the four bytes before byte i, so every code can be shifted out of one word.
+    # Word i contains the four bytes before byte i, so every code can be shifted out of one word.
     words = np.ndarray(len(data) + 1, ">u4", bytes(4) + data, strides=1)
     codes = words[(ends + 7) >> 3] >> (-ends & 7) & ((1 << widths) - 1)
-    stops = np.flatnonzero(codes >> 1 == _LZW_CLEAR >> 1)
+    stops = np.flatnonzero((codes == _LZW_CLEAR) | (codes == _LZW_END))
     if len(stops):
         return int(_LZW_ENDS[stops[0]]), int(codes[stops[0]])
     # Some programs leave out the end code.
-    return int(ends[-1]) - bit if len(ends) else 0, _LZW_END
+    length = int(ends[-1]) - bit if len(ends) else 0
+    return length, _LZW_END
 
 
 def find_png_chunks(file: IO[bytes], kind: bytes) -> Iterator[tuple[int, int]]:
@@ -143,7 +144,7 @@ def find_png_chunks(file: IO[bytes], kind: bytes) -> Iterator[tuple[int, int]]:
         (length,) = struct.unpack_from(">I", header)
         if header[4:] == kind:
             yield position + 8, length
-        position += length + 12
+        position += length + 12  # The length, type and CRC fields have 4 bytes each.
 
 
 def stream_png(path: Path, size: Size, depth: int, colour_type: int) -> RowChunks:
@@ -166,7 +167,7 @@ def _undo_png_filters(filtered: np.ndarray, previous_row: np.ndarray, pixel_byte
     lines = np.concatenate([np.insert(previous_row, 0, 0)[None], filtered])
     pixels = lines[:, 1:].reshape(len(lines), -1, pixel_bytes)
     decoded = []
-    # A filter combines only corresponding bytes of neighbouring pixels, so a pixel of over 4 bytes can be halved.
+    # A filter combines only corresponding bytes of neighbouring pixels, so a pixel of over 4 bytes can be split.
     for part in np.split(pixels, 1 if pixel_bytes <= 4 else 2, axis=2):
         mode, data = _PILLOW_MODES[part.shape[2]], np.hstack([lines[:, :1], part.reshape(len(lines), -1)])
         image = Image.frombytes(mode, (pixels.shape[1], len(lines)), zlib.compress(data.data, 0), "zip", mode)
@@ -198,7 +199,7 @@ def stream_jpeg(path: Path, size: Size, channels: int) -> RowChunks:
                 while bottom < height and pixels[bottom, -1, 3]:
                     bottom += 1
                 if bottom < height and (consumed < 0 or not piece):
-                    raise ValueError("broken data" if error < 0 else "the file ends before its pixels do")
+                    raise ValueError("the JPEG data is corrupt" if error < 0 else "the file ends before its pixels do")
                 if bottom > top:
                     rows = cv2.cvtColor(pixels[top:bottom], cv2.COLOR_RGBA2RGB)[:, :, :channels]
                     _release_pages(memory, 4 * width * top, 4 * width * bottom)

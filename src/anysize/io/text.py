@@ -1,4 +1,4 @@
-"""Reading text, JSON, YAML and tables as people save them, in any common encoding and with any common separator."""
+"""Reading text, JSON, YAML and tables, in any common encoding and with any common separator."""
 
 import csv
 import io
@@ -25,8 +25,8 @@ _UNICODE = ["utf_8", "utf_16", "utf_32"]
 # On files as short as a class list, charset-normalizer prefers cp932, Big5, GBK and cp1251 to a correct cp1252, and
 # EUC-KR to a correct GB2312. Those encodings must therefore be named by `data.encoding`.
 _CODE_PAGES = ["cp1252", "gb2312"]
-_MAX_MESS = 0.03
-"""How implausible a decoding may look. At charset-normalizer's default, code pages win over valid UTF-8 more often."""
+_MAX_MESS_RATIO = 0.03
+"""charset-normalizer's limit on implausible characters. At its default, it often prefers code pages to valid UTF-8."""
 
 _encoding_context: ContextVar[tuple[str | None, dict[Path, str]] | None] = ContextVar("encoding", default=None)
 
@@ -46,7 +46,7 @@ def use_encoding(encoding: str | None) -> Iterator[dict[Path, str]]:
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
-    """Read a text file of at most `limit` bytes, normalising its line ends and dropping start and end markers."""
+    """Read a text file of at most `limit` bytes, normalising line ends and stripping BOM, Ctrl-Z and NUL."""
     try:
         if not path.is_file():
             raise InputError("there is no such file", "Check the path.", path)
@@ -61,7 +61,7 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
 def _decode(data: bytes, path: Path) -> str:
     encoding, guesses = _encoding_context.get() or (None, {})
     candidates = _UNICODE if encoding else _UNICODE + _CODE_PAGES
-    match = charset_normalizer.from_bytes(data, cp_isolation=candidates, threshold=_MAX_MESS).best()
+    match = charset_normalizer.from_bytes(data, cp_isolation=candidates, threshold=_MAX_MESS_RATIO).best()
     if match is not None:
         if match.encoding not in _UNICODE:
             guesses[path] = match.encoding
@@ -72,8 +72,8 @@ def _decode(data: bytes, path: Path) -> str:
     try:
         return data.decode(encoding, "replace")
     except (LookupError, ValueError) as error:
-        cause = f"data.encoding: '{encoding}' is no text encoding"
-        raise InputError(cause, "Give one such as gbk or cp1251.") from error
+        cause = f"data.encoding: there is no text encoding named '{encoding}'"
+        raise InputError(cause, "Use a Python codec name, such as gbk or cp1251.") from error
 
 
 def parse_json(text: str, path: Path) -> Any:

@@ -87,7 +87,7 @@ class TiffSource(Source):
 
 
 def _find_main_series(tiff: Any) -> Any:
-    # A Leica slide begins with a photograph of the glass, and some other files with a thumbnail.
+    # A Leica slide begins with a photograph of the whole slide, and some other files with a thumbnail.
     if tiff.is_scn or tiff.series[0].keyframe.is_reduced:
         return max(tiff.series, key=lambda series: series.size)
     return tiff.series[0]
@@ -105,9 +105,9 @@ def _open_pixels(path: Path, all_series: list[Any], nodata: float | None) -> Ras
     planes_per_page, depth, height, width, samples = page.shaped
     planes = len(all_series) * series.size // max(height * width * samples, 1)
     if depth > 1 or (planes > planes_per_page and planes_per_page * samples > 1):
-        cause = f"it holds a stack of {planes // planes_per_page} images"
+        cause = f"it contains a stack of {planes // planes_per_page} images"
         raise InputError(cause, "Save each image as a separate file.", path)
-    # tifffile saves an (H, W, bands) array as H pages of W rows, unless it takes the bands for RGB.
+    # tifffile saves an (H, W, bands) array as H pages of W rows, unless it interprets the bands as RGB.
     rows_are_pages = series.kind == "shaped" and series.axes == "QYX" and width < min(planes, height + 1)
     shape = (1, planes, height, width) if rows_are_pages else (planes, height, width, samples)
     check_shape(shape[1:3], shape[0] * shape[3], path)

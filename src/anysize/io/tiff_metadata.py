@@ -51,7 +51,7 @@ def read_georeference_and_nodata(path: Path, page: Any) -> tuple[Georeference | 
 
 
 def _parse_nodata(text: Any, dtype: np.dtype) -> float | None:
-    """Return the declared nodata value, or None if there is none or the pixel type cannot hold it."""
+    """Return the declared nodata value, or None if there is none or the dtype cannot represent it."""
     try:
         value = float(str(text).replace(",", "."))
     except ValueError:
@@ -85,9 +85,10 @@ def read_spacing(tiff: Any, page: Any, georeference: Georeference | None) -> Spa
     if georeference is not None and georeference.crs:
         import rasterio
 
-        a, b, _, d, e, _ = georeference.transform
+        x_per_column, x_per_row, _, y_per_column, y_per_row, _ = georeference.transform
+        width, height = math.hypot(x_per_column, y_per_column), math.hypot(x_per_row, y_per_row)
         unit = rasterio.CRS.from_wkt(georeference.crs).units_factor[0]
-        return Spacing(Quantity(math.hypot(a, d), unit), Quantity(math.hypot(b, e), unit))
+        return Spacing(Quantity(width, unit), Quantity(height, unit))
     x = y = z = t = None
     if tiff.is_ome:
         pixels = _find_ome_pixels(tiff)
@@ -97,7 +98,7 @@ def read_spacing(tiff: Any, page: Any, georeference: Georeference | None) -> Spa
     elif tiff.is_imagej and "XResolution" in page.tags:
         metadata = tiff.imagej_metadata
         unit = metadata.get("unit", "pixel").replace("\\u00B5", "µ")
-        # ImageJ keeps the DPI of a photograph that it has opened as a calibration in inches.
+        # A unit of inches is only the DPI of a photograph, which ImageJ stores as a calibration.
         if unit not in ("pixel", "pixels", "inch") and all(page.resolution):
             x, y = (Quantity(1 / pixels_per_unit, unit) for pixels_per_unit in page.resolution)
             z = _parse_quantity(metadata.get("spacing"), metadata.get("zunit", unit))
@@ -116,7 +117,7 @@ def _parse_quantity(value: str | float | None, unit: str) -> Quantity | None:
 
 
 def make_georeference_tags(georeference: Georeference | None) -> list[Any]:
-    """Return the GeoTIFF tags for tifffile's `extratags`. GDAL writes them for one pixel, and they fit any size."""
+    """Return the GeoTIFF tags for tifffile's `extratags`. They are copied from a 1x1 file that GDAL writes."""
     if georeference is None:
         return []
     import rasterio

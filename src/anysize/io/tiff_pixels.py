@@ -41,7 +41,7 @@ class _TiffPlane(NamedTuple):
 
 
 class UncompressedTiff(Raster):
-    """Pixels that lie in one contiguous range of bytes, with shape (planes, H, W, samples)."""
+    """Pixels that are stored in one contiguous range of bytes, with shape (planes, H, W, samples)."""
 
     def __init__(self, path: Path, offset: int, shape: tuple[int, int, int, int], dtype: np.dtype) -> None:
         if offset + math.prod(shape) * dtype.itemsize > path.stat().st_size:
@@ -90,7 +90,7 @@ class SegmentedTiff(Raster):
 
     @property
     def decode_bytes(self) -> int:
-        """A segment is held three times: compressed, decoded and copied."""
+        """A segment is in memory three times: compressed, decoded and copied."""
         return 3 * self._segment_bytes
 
     def choose_reader(self) -> Raster:
@@ -111,12 +111,13 @@ class SegmentedTiff(Raster):
 
     def read(self, window: Window | None = None) -> np.ndarray:
         window = window or Window.of(self.size)
-        # A sparse file leaves out the segments that hold no data.
+        # A sparse file leaves out the segments that contain no data.
         pixels = np.full((*window.size, self.channels), self.nodata or 0, self.dtype)
         with report_read_errors(self._path), ExitStack() as stack:
             files = {path: stack.enter_context(path.open("rb")) for path in self._file_versions}
-            segments = window.find_cells(self._segment_size)
-            for (plane, (path, page, first_segment)), (row, column, cell) in product(enumerate(self._planes), segments):
+            cells = window.find_cells(self._segment_size)
+            for (number, plane), (row, column, cell) in product(enumerate(self._planes), cells):
+                path, page, first_segment = plane
                 index = first_segment + row * self._segments_per_row + column
                 if not (page.dataoffsets[index] and page.databytecounts[index]):
                     continue
@@ -124,7 +125,7 @@ class SegmentedTiff(Raster):
                 decode = partial(_decode_segment, files[path], page, index)
                 segment = _segment_cache.get(key, decode) if self._use_cache else decode()
                 overlap = cell.intersect(window)
-                bands = slice(plane * self._samples, (plane + 1) * self._samples)
+                bands = slice(number * self._samples, (number + 1) * self._samples)
                 pixels[*overlap.relative_to(window).slices, bands] = segment[overlap.relative_to(cell).slices]
         return pixels
 
@@ -137,7 +138,7 @@ class SegmentedTiff(Raster):
 
 
 def find_page_file(page: Any, path: Path) -> Path:
-    """Return the file that holds a page of the TIFF at `path`. An OME-TIFF may keep each band in a separate file."""
+    """Return the file that contains a page of the TIFF at `path`. An OME-TIFF may have one file per band."""
     page_path = Path(page.parent.filehandle.path)
     return path if page_path.samefile(path) else page_path
 
@@ -162,8 +163,9 @@ def _can_stream(plane: _TiffPlane) -> bool:
             # The oldest LZW files store their bits in the reverse order.
             if file.read(1) != b"\x80":
                 return False
-    plain = tags.fillorder == 1 and tags.bitspersample in (1, 2, 4, 8 * tags.dtype.itemsize) and not tags.is_subsampled
-    return tags.compression in _DECOMPRESSORS and plain and not tags.is_tiled and all(plane.page.databytecounts)
+    has_simple_samples = tags.bitspersample in (1, 2, 4, 8 * tags.dtype.itemsize) and not tags.is_subsampled
+    has_all_strips = not tags.is_tiled and all(plane.page.databytecounts)
+    return tags.compression in _DECOMPRESSORS and tags.fillorder == 1 and has_simple_samples and has_all_strips
 
 
 def _stream_plane(file: IO[bytes], plane: _TiffPlane, step: int) -> Iterator[np.ndarray]:

@@ -115,7 +115,7 @@ class _OrientedRaster(RasterView):
 
 
 def apply_orientation(raster: Raster, orientation: int) -> Raster:
-    """Rotate and flip a raster as its EXIF orientation says."""
+    """Rotate and flip a raster according to its EXIF orientation."""
     return _OrientedRaster(raster, orientation) if 2 <= orientation <= 8 else raster
 
 
@@ -151,17 +151,17 @@ def conform(raster: Raster, spec: InputSpec, name: str | Path) -> Raster:
 
 
 def convert_bands(raster: Raster, bands: int, name: str | Path) -> Raster:
-    """Convert between grey and RGB, dropping any alpha band. Refuse any other mismatch in the band count."""
+    """Convert between grey and RGB, dropping any alpha band. Any other band mismatch raises InputError."""
     if raster.channels == bands:
         return raster
     colour_bands = raster.channels - raster.has_alpha
     if colour_bands not in (1, 3) or bands not in (1, 3):
         noun = "band" if raster.channels == 1 else "bands"
-        remedy = "Only grey, RGB and alpha are converted: save it with the bands of the training images, in order."
+        remedy = "Save it with the bands of the training images, in order. Only grey, RGB and alpha are converted."
         raise InputError(f"the image has {raster.channels} {noun}, where {bands} are expected", remedy, name)
     if raster.channels == 1:
         return MappedRaster(raster, lambda pixels: pixels.repeat(3, axis=2), raster.nodata)
-    # In a georeferenced image, a transparent pixel is one where nothing was recorded.
+    # In a georeferenced image, a transparent pixel is nodata.
     alpha_is_nodata = raster.has_alpha and raster.georeference is not None
 
     def convert(pixels: np.ndarray) -> np.ndarray:
@@ -190,7 +190,7 @@ def _cast(pixels: np.ndarray, dtype: np.dtype) -> np.ndarray:
 def _find_scale_factor(raster: Raster, stored_dtype: np.dtype, spec: InputSpec, name: str | Path) -> float:
     """Return the factor from the image's units to the model's.
 
-    The type alone does not give the units: 16-bit pixels may hold 12-bit values, and floats may run to 1 or to 255.
+    The dtype does not determine the units: uint16 may contain 12-bit values, and floats may range up to 1 or 255.
     """
     sample = sample_pixels(raster)
     values = sample[raster.valid(sample)].astype(np.float64)
@@ -201,12 +201,13 @@ def _find_scale_factor(raster: Raster, stored_dtype: np.dtype, spec: InputSpec, 
     if image_white and model_white:
         return model_white / image_white
     image_std = values.std(axis=0).mean()
-    similar = abs(values.mean() - mean) <= 4 * std and (image_std == 0 or 1 / 10 <= image_std / std <= 10)
-    if similar and "uint8" not in (spec.dtype, stored_dtype.name):
+    has_similar_mean = abs(values.mean() - mean) <= 4 * std
+    has_similar_std = image_std == 0 or 1 / 10 <= image_std / std <= 10
+    if has_similar_mean and has_similar_std and "uint8" not in (spec.dtype, stored_dtype.name):
         return 1
     cause = (
-        f"the image is {stored_dtype} with values from {values.min():g} to {values.max():g}, but the model takes "
-        f"{spec.dtype} with values around {mean:.4g}, and no conversion between the two is certain"
+        f"the image is {stored_dtype} with values from {values.min():g} to {values.max():g}, but the model expects "
+        f"{spec.dtype} with values around {mean:.4g}, and the scale factor between them cannot be inferred"
     )
     raise InputError(cause, f"Save it as {spec.dtype} in the units of the model's `input`.", name)
 
@@ -227,7 +228,8 @@ def _guess_model_white(dtype: str, mean: float, std: float) -> int | None:
     """Return the value of white in the training images, or None if their statistics fit no standard range."""
     if dtype == "uint8":
         return 255
-    for white in (1, 255) if np.dtype(dtype).kind == "f" else (255, 65535):
+    candidates = (1, 255) if np.dtype(dtype).kind == "f" else (255, 65535)
+    for white in candidates:
         if white / 8 <= mean <= white and white / 32 <= std <= white / 2:
             return white
     return None

@@ -1,4 +1,4 @@
-"""Writing a raster window by window, as a TIFF, PNG or JPEG. A TIFF or PNG is never whole in memory."""
+"""Writing a raster window by window, as a TIFF, PNG or JPEG. Only a JPEG is assembled in memory."""
 
 import io
 import math
@@ -28,10 +28,10 @@ from anysize.structures.raster import Georeference, Raster
 Write = Callable[[Window, np.ndarray], None]
 
 TILE = 256
-"""The side of a written tile. Tiles of very many bands are smaller."""
+"""The side of a written tile. Images with very many bands use smaller tiles."""
 _MIN_TILE, _MAX_TILE_BYTES = 16, 1 << 21
 _MAX_PNG_PIXELS, _MAX_PNG_SIDE = 1 << 27, 1_000_000
-"""Pillow and libpng refuse to read a larger PNG."""
+"""Pillow and libpng cannot read a larger PNG."""
 _MAX_JPEG_SIDE = 65_500
 _MAX_CLASSIC_TIFF_BYTES = 7 << 29
 """More tile data than this needs a BigTIFF, because the offsets of a classic TIFF end at 4 GB."""
@@ -72,9 +72,8 @@ def raster_writer(
                 yield write
             store.flush()
             if is_tiff(path):
-                _write_tiff(
-                    path, store, palette, make_georeference_tags(georeference) + make_band_name_tags(band_names)
-                )
+                tags = make_georeference_tags(georeference) + make_band_name_tags(band_names)
+                _write_tiff(path, store, palette, tags)
             elif path.suffix.lower() == ".png":
                 _write_png(path, store, palette)
             else:
@@ -175,7 +174,8 @@ class _TileStore(Raster, ExitStack):
         return tile
 
     def _store(self, index: tuple[int, int], tile: np.ndarray) -> None:
-        self._byte_ranges[index] = self._tile_file.seek(0, io.SEEK_END), self._tile_file.write(self._compress(tile))
+        offset = self._tile_file.seek(0, io.SEEK_END)
+        self._byte_ranges[index] = offset, self._tile_file.write(self._compress(tile))
 
     def _load(self, index: tuple[int, int]) -> bytes:
         offset, length = self._byte_ranges[index].tolist()
@@ -213,7 +213,7 @@ def _write_in_background(store: _TileStore, path: Path) -> Iterator[Write]:
 
     with ThreadPoolExecutor(1, "anysize-writer") as thread:
         yield write
-        wait_for_queue(-1)
+        wait_for_queue(-1)  # Wait until the queue is empty.
 
 
 def _write_tiff(path: Path, store: _TileStore, palette: np.ndarray | None, tags: list[Any]) -> None:
@@ -259,7 +259,7 @@ def _write_png(path: Path, raster: Raster, palette: np.ndarray | None) -> None:
         file.write(b"\x89PNG\r\n\x1a\n")
         file.write(png_chunk(b"IHDR", struct.pack(">IIBBxxx", width, height, 8 * raster.dtype.itemsize, colour_type)))
         if is_indexed:
-            # The palette is padded to 256 entries, because some readers refuse a value beyond its end.
+            # The palette is padded to 256 entries, because some readers reject an index beyond its end.
             file.write(png_chunk(b"PLTE", np.asarray(palette, np.uint8).tobytes()[:768].ljust(768, b"\0")))
         for top in range(0, height, step):
             pixels = raster.read(Window(top, 0, min(step, height - top), width))

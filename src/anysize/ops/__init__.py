@@ -1,1 +1,1 @@
-"""Tensor operations that decide speed and memory: lazy score fields, and kernels beside their PyTorch references."""
+"""Performance-critical tensor operations: lazy score fields, and kernels with their PyTorch references."""

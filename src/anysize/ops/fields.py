@@ -1,6 +1,6 @@
 """Fields: maps of class scores that are computed lazily, only for the window that is read.
 
-The scores of a whole image can take many gigabytes, while their source (coarse logits, a few feature maps, or query
+The scores of a whole image can need many gigabytes, while their source (coarse logits, a few feature maps, or query
 masks) is small. So heads return fields, and resizing, cropping and blending wrap one field in another.
 """
 
@@ -21,11 +21,11 @@ def require_finite(values: Tensor, what: str = "scores") -> None:
     # The minimum and maximum are NaN if any value is, and they need no mask of the full size.
     if values.numel() and not (values.amax().isfinite() & values.amin().isfinite()):
         remedy = "Try --precision fp32; if that fails too, the weights are damaged or the training diverged."
-        raise InputError(f"the network gave {what} that are not finite", remedy)
+        raise InputError(f"the network returned {what} that are not finite", remedy)
 
 
 def best_class(scores: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the maximum (h, w) and the argmax (h, w) of scores (K, h, w). The first class wins a tie, and NaN wins."""
+    """Return the maximum and argmax (h, w) of scores (K, h, w). Ties go to the first class; NaN propagates."""
     if not (scores.is_cpu and can_use_kernels(scores)):
         highest, classes = scores.max(dim=0)
         return highest, classes
@@ -94,9 +94,9 @@ class DerivedField(Field):
         return self.inner.memory_bytes
 
     def below(self, top: int) -> Field:
-        shortened = copy(self)
-        shortened.inner = self.inner.below(self._find_first_inner_row(top))
-        return shortened
+        trimmed = copy(self)
+        trimmed.inner = self.inner.below(self._find_first_inner_row(top))
+        return trimmed
 
     def _find_first_inner_row(self, row: int) -> int:
         """Return the first row of `inner` that is needed to compute `row`. The safe default keeps all rows."""

@@ -53,9 +53,9 @@ def _deformable_kernel(
     LANES: tl.constexpr,
     BACKWARD: tl.constexpr,
 ) -> None:
-    """Compute deformable attention into `out`. A program takes ROWS queries, for one head of one image.
+    """Compute deformable attention into `out`. Each program computes ROWS queries, for one head of one image.
 
-    If BACKWARD, `out` holds the output's gradient, and the `d_` tensors are filled. `d_values` must start as zeros.
+    If BACKWARD, `out` contains the output's gradient, and the `d_` tensors are filled. `d_values` must start as zeros.
     """
     program, blocks = tl.program_id(0).to(tl.int64), (queries + ROWS - 1) // ROWS
     head, image = program % HEADS, program // HEADS // blocks
@@ -82,12 +82,12 @@ def _deformable_kernel(
                 row, column = top + corner // 2, left + corner % 2
                 row_weight = y_fraction if corner // 2 == 1 else 1 - y_fraction
                 column_weight = x_fraction if corner % 2 == 1 else 1 - x_fraction
-                exists = is_element & ((row >= 0) & (row < height) & (column >= 0) & (column < width))[:, None]
+                on_map = is_element & ((row >= 0) & (row < height) & (column >= 0) & (column < width))[:, None]
                 token = image * tokens + start + row * width + column
                 index = (token * HEADS + head)[:, None] * DEPTH + lane[None, :]
-                value, weight = tl.load(values + index, exists, 0.0), (attention * row_weight * column_weight)[:, None]
+                value, weight = tl.load(values + index, on_map, 0.0), (attention * row_weight * column_weight)[:, None]
                 if BACKWARD:
-                    tl.atomic_add(d_values + index, weight * gradient, exists, sem="relaxed")
+                    tl.atomic_add(d_values + index, weight * gradient, on_map, sem="relaxed")
                     d_weight = tl.sum(value * gradient, 1)
                     d_attention += row_weight * column_weight * d_weight
                     d_x += (corner % 2 * 2 - 1) * row_weight * d_weight
@@ -147,9 +147,10 @@ def deformable_attention(
 @triton.jit
 def _find_resize_taps(index: tl.tensor, source: tl.tensor, target: tl.tensor) -> tuple:
     """Return the source cells before and after a target pixel's centre, and the second's weight, using integers."""
-    halves = tl.maximum((2 * index + 1) * source - target, 0)
-    before = tl.minimum(halves // (2 * target), source - 1)
-    return before, tl.minimum(before + 1, source - 1), (halves % (2 * target)).to(tl.float32) / (2 * target)
+    # The source position is numerator / (2 * target).
+    numerator = tl.maximum((2 * index + 1) * source - target, 0)
+    before = tl.minimum(numerator // (2 * target), source - 1)
+    return before, tl.minimum(before + 1, source - 1), (numerator % (2 * target)).to(tl.float32) / (2 * target)
 
 
 @triton.jit(do_not_specialize=_GEOMETRY)
@@ -175,7 +176,7 @@ def _scores_kernel(
     CLASS_BLOCK: tl.constexpr,
     BEST: tl.constexpr,
 ) -> None:
-    """Compute Mask2Former's class scores. A program takes PIXELS consecutive pixels of the window.
+    """Compute Mask2Former's class scores. Each program computes PIXELS consecutive pixels of the window.
 
     The scores times `weights` are added to `out` (K, h, w). If BEST, `out` (2, h, w) gets their max and argmax instead.
     """
@@ -200,7 +201,7 @@ def _scores_kernel(
             block = tl.load(probabilities + query[None, :] * CLASSES + label[:, None], in_block, 0.0)
             scores = tl.dot(block, sigmoids, scores, input_precision="ieee")
         if BEST:
-            nan_or_zero += tl.sum(scores * 0, 0)  # A NaN loses every comparison, so it is carried separately.
+            nan_or_zero += tl.sum(scores * 0, 0)  # Comparisons ignore NaN, so it is propagated separately.
             scores = tl.where((label < CLASSES)[:, None], scores, float("-inf"))
             peak = tl.max(scores, 0)
             first = tl.min(tl.where(scores == peak[None, :], label[:, None], CLASSES - 1), 0)

@@ -1,4 +1,4 @@
-"""Avoiding fresh memory on a CPU, where first touching a page costs more than most arithmetic on it.
+"""Avoiding new allocations on a CPU, where a page fault costs more than most arithmetic on the page.
 
 Freed blocks are reused, layers run on one part of a large tensor at a time, and feature maps are updated in place.
 """
@@ -19,7 +19,7 @@ from anysize.ops.tuning import can_use_kernels
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 """Parameters of glibc's `mallopt`."""
 _MAX_REUSED_BYTES = 256 << 20
-"""Larger blocks are mapped outside the heap, since the holes that they leave would waste more than reuse saves."""
+"""Larger blocks are mapped outside the heap, since fragmentation would waste more than reuse saves."""
 _ALIGNMENT = 64
 
 VALUES_PER_STRIP = 1 << 21
@@ -38,7 +38,7 @@ def _load_glibc() -> ctypes.CDLL | None:
 
 
 def keep_freed_memory(largest: int = _MAX_REUSED_BYTES) -> None:
-    """Make this process keep freed blocks of up to `largest` bytes for reuse. Only glibc needs to be told."""
+    """Make this process keep freed blocks of up to `largest` bytes for reuse. It affects only glibc."""
     if libc := _load_glibc():
         libc.mallopt(_M_MMAP_THRESHOLD, largest)
         libc.mallopt(_M_TRIM_THRESHOLD, 4 * largest)
@@ -51,10 +51,10 @@ def release_freed_memory() -> None:
 
 
 def allocate(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Return `torch.empty` on the CPU, but allocated by NumPy, whose huge pages are several times cheaper to touch."""
+    """Return `torch.empty` on the CPU, but allocated by NumPy, whose huge pages cause far fewer page faults."""
     size = math.prod(shape) * dtype.itemsize
     if size > _MAX_REUSED_BYTES:
-        release_freed_memory()  # This block lies outside the heap, so idle heap memory would add to the peak.
+        release_freed_memory()  # This block is outside the heap, so idle heap memory would add to the peak.
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     return torch.from_numpy(memory[start : start + size]).view(dtype).view(shape).detach()
@@ -69,7 +69,8 @@ def run_in_chunks(function: Callable[..., Tensor], *inputs: Tensor, rows: int) -
     count = inputs[0].shape[-2]
     if torch.is_grad_enabled() or count <= rows:
         return function(*inputs)
-    step = math.ceil(count / math.ceil(count / rows))
+    chunk_count = math.ceil(count / rows)
+    step = math.ceil(count / chunk_count)
     results = (function(*chunks) for chunks in zip(*(value.split(step, dim=-2) for value in inputs), strict=True))
     if not (inputs[0].is_cpu and can_use_kernels(inputs[0])):
         return torch.cat(list(results), dim=-2)
@@ -83,8 +84,8 @@ def run_in_chunks(function: Callable[..., Tensor], *inputs: Tensor, rows: int) -
 def run_in_strips(merge: Callable[[Tensor, Tensor], Tensor], coarse: Tensor, fine: Tensor) -> Tensor:
     """Return `merge(coarse, fine)`, computed in horizontal strips if the maps are large and on a CPU.
 
-    `merge` is a decoder stage that upsamples `coarse` (N, C, h, w) to the size of `fine`. It may look at most
-    `_STRIP_HALO` rows away, and its normalisation layers must use fixed statistics whenever gradients are off.
+    `merge` is a decoder stage that upsamples `coarse` (N, C, h, w) to the size of `fine`. Its receptive field may
+    extend at most `_STRIP_HALO` rows, and its normalisation layers must use fixed statistics when gradients are off.
     """
     height, width = fine.shape[2:]
     if torch.is_grad_enabled() or not (can_use_kernels(coarse) and coarse.is_cpu) or height != 2 * coarse.shape[2]:

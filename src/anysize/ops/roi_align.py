@@ -16,47 +16,53 @@ def compute_bin_centres(boxes: Tensor, bins: int) -> tuple[Tensor, Tensor]:
 
 
 class RoiAligner:
-    """Pools regions in float32 from feature maps (N, C, h, w), which have the given `strides` in pixels."""
+    """Pools RoIs in float32 from feature maps (N, C, h, w), which have the given `strides` in pixels."""
 
     def __init__(self, maps: Sequence[Tensor], strides: Sequence[int]) -> None:
         self.maps, self.strides = [level.float() for level in maps], strides
         self._table: Tensor | None = None
 
-    def __call__(self, boxes: Tensor, images: Tensor, levels: Tensor, size: int, samples: int) -> Tensor:
-        """Return (R, C, size, size), in which each bin is the mean of `samples` x `samples` bilinear samples.
+    def __call__(self, boxes: Tensor, batch_indices: Tensor, levels: Tensor, size: int, sampling_ratio: int) -> Tensor:
+        """Return (R, C, size, size), in which each bin is the mean of `sampling_ratio` ** 2 bilinear samples.
 
-        `boxes` (R, 4) are (left, top, right, bottom) in pixels. `images` and `levels` (R,) index each box's map.
+        `boxes` (R, 4) are (x1, y1, x2, y2) in pixels. `batch_indices` and `levels` (R,) select each box's map.
         """
         if (boxes.device.type == "cpu" or boxes.requires_grad) and not torch.compiler.is_exporting():
-            return self.gather(boxes, images, levels, size, samples)
-        return self.reference(boxes, images, levels, size, samples)
+            return self._pool_embedding_bag(boxes, batch_indices, levels, size, sampling_ratio)
+        return self._pool_torchvision(boxes, batch_indices, levels, size, sampling_ratio)
 
-    def reference(self, boxes: Tensor, images: Tensor, levels: Tensor, size: int, samples: int) -> Tensor:
-        """Pool with torchvision, one level at a time."""
+    def _pool_torchvision(
+        self, boxes: Tensor, batch_indices: Tensor, levels: Tensor, size: int, sampling_ratio: int
+    ) -> Tensor:
+        """Reference implementation, which pools one level at a time."""
         pooled = boxes.new_zeros(boxes.shape[0], self.maps[0].shape[1], size, size)
-        regions = torch.cat([images[:, None].float(), boxes], dim=1)
+        rois = torch.cat([batch_indices[:, None].float(), boxes], dim=1)
         for index, (level, stride) in enumerate(zip(self.maps, self.strides, strict=True)):
             on_level = (levels == index).nonzero()[:, 0]
-            pooled[on_level] = roi_align(level, regions[on_level], size, 1 / stride, samples, aligned=True)
+            pooled[on_level] = roi_align(level, rois[on_level], size, 1 / stride, sampling_ratio, aligned=True)
         return pooled
 
-    def gather(self, boxes: Tensor, images: Tensor, levels: Tensor, size: int, samples: int) -> Tensor:
-        """Pool each bin as a weighted sum of rows of one table of all cells. Gradients also reach the boxes."""
+    def _pool_embedding_bag(
+        self, boxes: Tensor, batch_indices: Tensor, levels: Tensor, size: int, sampling_ratio: int
+    ) -> Tensor:
+        """Flatten all levels to (cells, C); each bin is a weighted sum of rows. It is differentiable in the boxes."""
         channels = self.maps[0].shape[1]
         if self._table is None:
             self._table = torch.cat([level.permute(0, 2, 3, 1).reshape(-1, channels) for level in self.maps])
         shapes = torch.tensor([level.shape[2:] for level in self.maps], device=boxes.device)
-        counts = shapes.prod(1) * len(self.maps[0])
+        cells_per_level = shapes.prod(1) * len(self.maps[0])
         height, width = shapes[levels, :, None].unbind(1)
-        map_starts = (counts.cumsum(0) - counts)[levels, None] + images[:, None] * height * width
+        level_starts = cells_per_level.cumsum(0) - cells_per_level
+        map_starts = level_starts[levels, None] + batch_indices[:, None] * height * width
 
-        x, y = compute_bin_centres(boxes / boxes.new_tensor(self.strides)[levels, None], size * samples)
+        x, y = compute_bin_centres(boxes / boxes.new_tensor(self.strides)[levels, None], size * sampling_ratio)
         columns, column_weights = _find_neighbours(x, width)
         rows, row_weights = _find_neighbours(y, height)
-        row_shape, column_shape = (len(boxes), size, 1, 2 * samples, 1), (len(boxes), 1, size, 1, 2 * samples)
+        row_shape = len(boxes), size, 1, 2 * sampling_ratio, 1
+        column_shape = len(boxes), 1, size, 1, 2 * sampling_ratio
         indices = (map_starts + rows * width).view(row_shape) + columns.view(column_shape)
-        weights = (row_weights / samples**2).view(row_shape) * column_weights.view(column_shape)
-        per_bin = 4 * samples**2
+        weights = (row_weights / sampling_ratio**2).view(row_shape) * column_weights.view(column_shape)
+        per_bin = 4 * sampling_ratio**2
         pooled = F.embedding_bag(
             indices.view(-1, per_bin), self._table, per_sample_weights=weights.view(-1, per_bin), mode="sum"
         )

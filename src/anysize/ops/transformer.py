@@ -17,9 +17,9 @@ from anysize.ops.tuning import Kernels, can_use_kernels
 SHIFT_MASK_VALUE = -100.0
 """Swin adds this to the attention logit of two cells that share a window only because the shift wrapped round."""
 _MAX_KERNEL_TOKENS = 1 << 24
-"""The CPU kernel for deformable attention holds token indices in float32, which is exact up to here."""
+"""The CPU kernel for deformable attention stores token indices in float32, which is exact up to here."""
 MIN_MLP_ROWS_PER_THREAD = 128
-"""The feed-forward kernel splits only rows between threads. With fewer rows, torch's own product is faster."""
+"""The feed-forward kernel splits only rows between threads. With fewer rows, torch's matmul is faster."""
 
 DeformableSampler = Callable[[Tensor, Tensor, Tensor], Tensor]
 """A function of the centres, offsets and logits of `deformable_attention`."""
@@ -36,7 +36,7 @@ def window_attention(qkv: Tensor, padding: Tensor, bias: Tensor, side: int, shif
     row, column = (index.view(-1, side) + shift for index in (rows, columns))
     row, column = torch.broadcast_tensors(row[:, None, :, None], column[None, :, None, :])
     row, column = row.reshape(-1, side**2), column.reshape(-1, side**2)
-    # Each cell of each window now has a position. Its region tells across which edges that position wraps round.
+    # `row` and `column` are (windows, cells). `regions` encodes the edges across which each cell wrapped round.
     regions = 2 * (row >= len(rows)) + (column >= len(columns))
     row, column = row % len(rows), column % len(columns)
 
@@ -96,7 +96,7 @@ def make_reference_points(sizes: Sequence[Size], device: torch.device) -> Tensor
 def deformable_sample(maps: Sequence[Tensor], locations: Tensor, weights: Tensor) -> Tensor:
     """Return a weighted sum of bilinear samples from all levels, for each query and head, as (N, Q, heads * D).
 
-    `maps` holds a tensor (N, heads, D, h, w) for each level. `locations` (N, Q, heads, levels, points, 2) are (x, y),
+    `maps` has a tensor (N, heads, D, h, w) for each level. `locations` (N, Q, heads, levels, points, 2) are (x, y),
     with 0 and 1 at the outer edges of a map, which is zero beyond them. `weights` is (N, Q, heads, levels, points).
     """
     batch, queries = weights.shape[:2]
@@ -152,7 +152,7 @@ def fused_mlp(tokens: Tensor, first: nn.Linear, second: nn.Linear, *, gelu: bool
     """Compute `mlp` on tokens (..., C) with its kernel, or return None where the kernel would not be faster."""
     if not can_use_kernels(tokens) or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
         return None
-    # With wider vectors or matrix units, torch's own matrix products are faster.
+    # With wider vectors or matrix units, torch's matrix products are faster.
     if not tokens.is_cpu or tokens.dtype != torch.float32 or torch.backends.cpu.get_cpu_capability() != "AVX2":
         return None
     rows = tokens.flatten(0, -2)

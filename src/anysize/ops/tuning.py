@@ -28,7 +28,7 @@ def plain() -> Iterator[None]:
 
 
 def can_use_kernels(tensor: Tensor) -> bool:
-    """Return False if kernels are switched off, if `tensor` holds no data, or if a tracer would miss what they do."""
+    """Return False if kernels are switched off, if `tensor` is a meta tensor or a subclass, or while tracing."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
         return False
     switched_off = _kernels_off.get() or os.environ.get("ANYSIZE_KERNELS") == "off"
@@ -63,7 +63,7 @@ class Kernels:
         return self._checked[key]
 
     def compare(self, kernel: Callable[..., Any], arguments: tuple, device: torch.device, gradients: bool) -> None:
-        """Raise AssertionError unless `kernel` on `device` gives what the reference gives on the CPU."""
+        """Raise AssertionError unless `kernel` on `device` matches the reference on the CPU."""
         expected = _evaluate(self.reference, arguments, torch.device("cpu"), gradients)
         torch.testing.assert_close(_evaluate(kernel, arguments, device, gradients), expected, atol=1e-4, rtol=1e-4)
 

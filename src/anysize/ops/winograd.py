@@ -21,13 +21,13 @@ from anysize.ops.tuning import Kernels
 _MIN_CHANNELS, _MIN_PIXELS = 32, 1024
 """Below these, the transforms cost as much as they save."""
 _MIN_BATCHED_SIDE = 7
-"""On a smaller map much of each tile lies outside, so a large batch does not help."""
+"""On smaller maps, tiles are mostly padding, so a large batch does not help."""
 _MAX_CHANNEL_PAIRS = 512 * 512
-"""The limit on input times output channels. Transformed filters take four times the memory of the weights."""
+"""The limit on input times output channels. Transformed filters need four times the memory of the weights."""
 _TILES_PER_BLOCK = 256
 
 NEAR, FAR = 2 / 3, 3 / 2
-"""The transforms evaluate polynomials at 0, +-NEAR, +-FAR and infinity. Reciprocals near 1 round the least."""
+"""The interpolation points are 0, +-NEAR, +-FAR and infinity. Reciprocals close to 1 minimise rounding error."""
 
 
 def _make_evaluation_matrix(terms: int) -> np.ndarray:
@@ -36,6 +36,7 @@ def _make_evaluation_matrix(terms: int) -> np.ndarray:
 
 
 _INTERPOLATION = np.linalg.inv(_make_evaluation_matrix(6)).T
+# Each row's leading coefficient: the Lagrange polynomials have degree 4, and the one for infinity has degree 5.
 _ROW_SCALES = _INTERPOLATION[range(6), [4, 4, 4, 4, 4, 5]][:, None]
 # In the paper these are B^T, G and A. Moving the scales to the filters saves multiplications for every patch.
 PATCH_TRANSFORM = _INTERPOLATION / _ROW_SCALES
@@ -44,14 +45,14 @@ TILE_TRANSFORM = _make_evaluation_matrix(4)
 
 
 def direct_conv3x3(maps: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
-    """Apply a 3x3 convolution that keeps the size, and optionally a ReLU. This is the kernel's reference."""
+    """Reference implementation: a 3x3 convolution with padding 1, and optionally a ReLU."""
     result = F.conv2d(maps, weight, bias, padding=1)
     return result.relu_() if relu else result
 
 
 def _make_example(generator: torch.Generator) -> tuple:
     maps, weight, bias = (torch.randn(size, generator=generator) for size in ((2, 32, 22, 27), (48, 32, 3, 3), (48,)))
-    return maps, weight / 17, bias, True
+    return maps, weight / 17, bias, True  # 17 is about sqrt(32 * 9), which gives the output unit variance.
 
 
 WINOGRAD_KERNELS = Kernels("3x3 convolutions", direct_conv3x3, _make_example, cpu="anysize.ops.cpu.winograd:conv3x3")
@@ -110,7 +111,7 @@ class _WinogradConvolution(torch.autograd.Function):
 
 
 def _compute_weight_gradient(maps: Tensor, d_out: Tensor) -> Tensor:
-    """Return the gradient (K, C, 3, 3) of the weight, from the input (N, H, W, C) and the output's (N, H, W, K)."""
+    """Return the gradient (K, C, 3, 3) of the weight, from the input (N, H, W, C) and `d_out` (N, H, W, K)."""
     d_filters = allocate(36, d_out.shape[3], maps.shape[3]).zero_()
     for images, rows, columns in _split_into_blocks(maps):
         d_products = _transform_block(d_out[images], rows, columns, TILE_TRANSFORM, margin=0)
@@ -121,7 +122,8 @@ def _compute_weight_gradient(maps: Tensor, d_out: Tensor) -> Tensor:
 def _split_into_blocks(maps: Tensor) -> Iterator[tuple[slice, slice, slice]]:
     """Cover (N, H, W, C) with blocks of whole 4x4 tiles. Yield their images, rows and columns, which may overhang."""
     count, tile_rows, tile_columns = len(maps), ceil(maps.shape[1] / 4), ceil(maps.shape[2] / 4)
-    columns = ceil(tile_columns / ceil(tile_columns / (2 * _TILES_PER_BLOCK)))
+    blocks_per_row = ceil(tile_columns / (2 * _TILES_PER_BLOCK))
+    columns = ceil(tile_columns / blocks_per_row)
     rows = max(_TILES_PER_BLOCK // columns, 1)
     images = max(_TILES_PER_BLOCK // (tile_rows * tile_columns), 1)
     for first, top, left in product(

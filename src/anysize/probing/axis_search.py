@@ -13,7 +13,7 @@ from anysize.probing.trials import Trial, TrialRunner
 _PERIODS = (1344, 2304, 1920, 1792, 2240)
 """The multiple that a module needs nearly always divides one of these."""
 _TEST_STEPS = (1, 2, 3, 4, 5, 6, 7, 11, 18, 29, 47)
-"""A candidate multiple is tested by adding it these numbers of times to an accepted length."""
+"""A candidate multiple is tested at `base + k * multiple` for each k here, where `base` is an accepted length."""
 _TEST_DISTANCE = 512
 """Those tests end this many pixels beyond the accepted length."""
 _MAX_ROUNDING_PERIOD = 256
@@ -68,8 +68,8 @@ def find_first(condition: Callable[[int], object], lengths: range) -> int:
 def find_fixed_rule(family: SizeFamily, output_axis: int | None, *, is_declared: bool) -> SideRule:
     """Return the rule for a side that has no working range.
 
-    `output_axis` is the axis of the output that corresponds to this side, if the output is a map. `is_declared` says
-    that the module names `family.start` as its size.
+    `output_axis` is the axis of the output that corresponds to this side, if the output is a map. `is_declared` is true
+    if the module declares `family.start` as its input size.
     """
     length = family.start
     if not is_declared and (family.find_success(length - 1) or family.find_success(length + 1)):

@@ -18,11 +18,11 @@ _SUBSTITUTE_SIDE = 512
 
 CAUSES = {
     "skip connection": "Downsampling rounded a size, so the two maps of a skip connection no longer match.",
-    "position table": "A position table is made for another number of positions than this size gives.",
+    "position table": "A position table has a different number of positions than this size produces.",
     "kernel larger than its input": "The map has shrunk so far that a kernel is larger than its input.",
-    "linear layer after flattening": "A linear layer after flattening takes one number of features, and so one size.",
-    "explicit check": "An explicit check in the code refuses the size.",
-    "normalisation": "A normalisation is made for another shape, or has one value to take statistics from.",
+    "linear layer after flattening": "A linear layer after flattening accepts only one feature count, and so one size.",
+    "explicit check": "An explicit check in the code rejects the size.",
+    "normalisation": "A normalisation layer expects another shape, or has only one value per channel.",
     "reshape": "A reshape assumes a size, or that patches or windows divide it.",
     "output size": "It runs, but downsampling rounds the size, so the output does not line up with the input.",
     "other": "",
@@ -72,15 +72,14 @@ def explain_failure(
     layer = f"{name} ({class_name})" if name else class_name
     location, model_code = find_user_location(error, built_at), _list_model_code(error)
     where = f", at {location.file}:{location.line}" if location else ""
-    nearest = tuple(
-        dict.fromkeys(near for near in (contract.round_down(size), contract.round_up(size)) if near != size)
-    )
+    rounded_sizes = dict.fromkeys((contract.round_down(size), contract.round_up(size)))
+    nearest = tuple(rounded for rounded in rounded_sizes if rounded != size)
 
     lines = [f"{describe(size)} fails in {layer}{where}."]
     if model_code and model_code[0] != location:
         lines.append(f"Within that, at {model_code[0].file}:{model_code[0].line}.")
     if trial and trial.size != size:
-        lines.append(f"It is too large to try, so what follows is from {describe(trial.size)}.")
+        lines.append(f"It is too large to try, so these details are for {describe(trial.size)}.")
     if error.call and error.call.shapes:
         lines.append(str(error.call))
     lines.append(f"{detail[0].upper()}{detail[1:].rstrip('.')}.")
@@ -152,8 +151,8 @@ def _describe_output_mismatch(trial: Trial, contract: SizeContract) -> str | Non
 def find_user_location(error: TrialError, built_at: Mapping[str, CodeLocation]) -> CodeLocation | None:
     """Return the line to report for an error.
 
-    That is the innermost running line of the user's code. Failing that, it is the line that constructed the layer,
-    and failing that the innermost running line of a model library.
+    In order of preference: the innermost stack frame in the user's code, the line that constructed the layer, and
+    the innermost stack frame in a model library.
     """
     model_code = _list_model_code(error)
     user_code = [location for location in model_code if is_user_file(location.file)]
@@ -168,7 +167,7 @@ def is_user_file(file: str) -> bool:
 
 
 def _list_model_code(error: TrialError) -> list[CodeLocation]:
-    """List the running lines in the user's code and in model libraries such as timm, innermost first."""
+    """List the stack frames in the user's code and in model libraries such as timm, innermost first."""
     return [location for location in reversed(error.stack) if not _is_framework_file(location.file)]
 
 

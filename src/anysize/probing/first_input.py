@@ -38,15 +38,15 @@ def find_declared_sizes(module: nn.Module) -> list[Size]:
 def _find_attributes(module: nn.Module, pattern: re.Pattern[str]) -> Iterator[object]:
     """Yield the attributes of any submodule, or of its `config`, whose names match `pattern`."""
     for layer in module.modules():
-        for holder in (layer, vars(layer).get("config")):
-            yield from (value for name, value in getattr(holder, "__dict__", {}).items() if pattern.match(name))
+        for owner in (layer, vars(layer).get("config")):
+            yield from (value for name, value in getattr(owner, "__dict__", {}).items() if pattern.match(name))
 
 
 def guess_channels(module: nn.Module, make_runner: Callable[[int], TrialRunner]) -> list[TrialRunner]:
     """Return a runner for each of the channel counts that get furthest through the module, the likeliest first."""
-    of_convolutions = [layer.in_channels for layer in module.modules() if isinstance(layer, nn.Conv2d)]
+    conv_channels = [layer.in_channels for layer in module.modules() if isinstance(layer, nn.Conv2d)]
     declared = (value for value in _find_attributes(module, _CHANNEL_NAMES) if type(value) is int)
-    counts = chain(of_convolutions[:1], (3, 1), declared, range(2, _MAX_GUESSED_CHANNELS + 1), of_convolutions)
+    counts = chain(conv_channels[:1], (3, 1), declared, range(2, _MAX_GUESSED_CHANNELS + 1), conv_channels)
     distinct_counts = [count for count in dict.fromkeys(counts) if count]
     runners = [make_runner(count) for count in distinct_counts[: 3 * _MAX_GUESSED_CHANNELS]]
     # Several sizes are tried, because a wrong size can fail before the channel count matters.
@@ -88,11 +88,11 @@ def _propose_sizes(runner: TrialRunner, hint: Size | None) -> Iterator[Size]:
     yield from ((side, side) for side in (*_USUAL_SIDES, *LARGE_SIDES, 128, 64, 32))
     errors = [trial.error for side in (224, 384, 512) if (trial := runner.run((side, side))) and trial.error]
     if any(error.is_explicit for error in errors):
-        yield from permutations(_RECTANGLE_SIDES, 2)  # An explicit check may not reveal the size that it wants.
+        yield from permutations(_RECTANGLE_SIDES, 2)  # An explicit check may not state the expected size.
     elif len({error.message for error in errors}) == 1:
         return  # The error is the same at every size, so the size is not its cause.
     # 64 consecutive sides cover every remainder that unpadded convolutions or odd multiples may need. The other
-    # ranges hold likely fixed sizes, such as the original U-Net's 572.
+    # ranges contain likely fixed sizes, such as the original U-Net's 572.
     sides = chain(range(257, 321), range(572, 540, -1), range(8, 257), range(328, 1024, 8))
     yield from ((side, side) for side in sides)
 
@@ -100,8 +100,8 @@ def _propose_sizes(runner: TrialRunner, hint: Size | None) -> Iterator[Size]:
 def _guess_sizes_from_error(runner: TrialRunner, failure: Trial) -> Iterator[Size]:
     """Yield sizes that may avoid the error of `failure`, deduced from the numbers that the error involves.
 
-    The error is provoked again at a second size. A number that stays the same is what the module wants, such as the
-    length of a position table or the input width of a linear layer. A number that grows is what the image supplies.
+    The error is reproduced at a second size. A number that stays the same is what the module expects, such as the
+    length of a position table or the input width of a linear layer. A number that grows depends on the image.
     """
     assert failure.error is not None
     numbers = _list_numbers(failure.error)
@@ -116,7 +116,7 @@ def _guess_sizes_from_error(runner: TrialRunner, failure: Trial) -> Iterator[Siz
                 for wanted in _guess_map_sizes(pairs, math.prod(small), math.prod(large)):
                     guesses.append(_extrapolate_input_size(wanted, input_sizes, (small, large)))
     if failure.error.call is None:
-        # An explicit check often names the sides that it wants, in its message or its code.
+        # An explicit check often has the expected sides in its message or its code.
         sides = [number for number in dict.fromkeys(numbers) if 4 < number <= _MAX_SIDE][:10]
         guesses += [(side, side) for side in sides]
         guesses += permutations(sides, 2)
@@ -128,14 +128,14 @@ def _list_numbers(error: TrialError) -> list[int]:
     """List the integers that an error involves. Two errors at one place give lists that correspond item by item."""
     if error.call is None:
         return [*map(int, re.findall(r"\d{1,18}", error.message)), *error.constants]
-    of_shapes = (number for shape in error.call.shapes for number in (*shape, math.prod(shape)))
-    return [*of_shapes, *error.call.integers, abs(math.prod(error.call.integers))]
+    shape_numbers = (number for shape in error.call.shapes for number in (*shape, math.prod(shape)))
+    return [*shape_numbers, *error.call.integers, abs(math.prod(error.call.integers))]
 
 
 def _guess_map_sizes(pairs: list[tuple[int, int]], small_cells: int, large_cells: int) -> Iterator[Size]:
     """Yield the sizes of a feature map at which a growing number of `pairs` would equal a constant one.
 
-    `pairs` holds the numbers of two errors, in which the map had `small_cells` and `large_cells` cells. A count of
+    `pairs` contains the numbers of two errors, in which the map had `small_cells` and `large_cells` cells. A count of
     tokens or of flattened features has the form `factor * cells + extra`.
     """
     constants = [first for first, second in pairs if first == second and first > 0]

@@ -24,7 +24,7 @@ _MAX_VERIFIED_PIXELS = 256 * 256
 def find_contract(
     module: nn.Module, *, channels: int | None = None, output: str | None = None, size: Size | None = None
 ) -> tuple[SizeContract, TrialRunner]:
-    """Return the module's contract, and the runner that holds the trials. The module is left unchanged.
+    """Return the module's contract, and the runner with the cached trials. The module is left unchanged.
 
     `channels` and the name of the main `output` are found if they are not given. `size` is a size that may run.
     """
@@ -48,7 +48,7 @@ def _initialise_lazy_layers(module: nn.Module, channels: int, size: Size) -> nn.
             module(torch.zeros(1, channels, *size))
     except Exception as error:
         cause = f"the module has lazy layers, and its first run, at {describe(size)}, failed ({error})"
-        raise InputError(cause, "Run it once on a batch that it takes, before it is probed.") from error
+        raise InputError(cause, "Run it once on a valid batch before probing it.") from error
     return module
 
 
@@ -72,9 +72,10 @@ def _search(
     if contract.is_bounded:
         # A small size can be a special case, as when an attention window shrinks to fit its map. Start again higher.
         larger_sizes = [(side, side) for side in (448, 512, *LARGE_SIDES) if side > 1.5 * max(start.size)]
-        larger = _find_any_success(runner, larger_sizes)
-        if larger and not (alternative := _derive_contract(runner, larger)).is_bounded:
-            contract = alternative
+        if larger := _find_any_success(runner, larger_sizes):
+            alternative = _derive_contract(runner, larger)
+            if not alternative.is_bounded:
+                contract = alternative
     smallest = runner.find_success(contract.round_up((1, 1)))
     if smallest and math.prod(smallest.size) <= _MAX_VERIFIED_PIXELS:
         runner.verify(smallest)
@@ -91,7 +92,7 @@ def _make_no_size_error(runner: TrialRunner) -> InputError:
         return InputError("the module needs real values, and cannot be given any", "Check its device, and --channels.")
     runner.verify(failure)
     if any(isinstance(layer, nn.Conv3d) for layer in runner.module.modules()):
-        return InputError("the module takes volumes, and not images (N, C, H, W)", "Build its two-dimensional form.")
+        return InputError("the module expects 3D volumes, not images (N, C, H, W)", "Build its two-dimensional form.")
     location = find_user_location(failure.error, {})
     where = f" at {location.file}:{location.line}" if location else ""
     cause = (
@@ -100,7 +101,7 @@ def _make_no_size_error(runner: TrialRunner) -> InputError:
     )
     if failure.error.call:
         cause = f"{cause.rstrip('.')}. {failure.error.call}"
-    remedy = "It must take one tensor (N, C, H, W). If it does, give its --channels, and a --size that it takes."
+    remedy = "It must take one tensor (N, C, H, W). If it does, give its --channels, and a --size that it accepts."
     return InputError(cause, remedy)
 
 
@@ -153,7 +154,7 @@ def _derive_contract(runner: TrialRunner, start: Trial) -> SizeContract:
             strides.append(1)
     contract = SizeContract(runner.channels, (rules[0], rules[1]), False, output, (strides[0], strides[1]))
     if not contract.is_bounded and height == width:
-        # If the token count must be divisible, one side can seem free only because the other is a round number.
+        # If the token count must be divisible, one side can seem unconstrained because the other is a round number.
         both_changed = [(height + steps * rules[0].multiple, width + steps * rules[1].multiple) for steps in (1, 3)]
         all_run = all(runner.find_success(contract.round_up(size)) for size in both_changed)
         if not all_run and (square_range := squares.find_working_range()):
@@ -197,13 +198,13 @@ def _describe_output(start: Trial, height_axes: set[int], width_axes: set[int]) 
 
 
 def _apply_joint_limits(runner: TrialRunner, contract: SizeContract, start: Trial) -> SizeContract:
-    """Narrow the minimum and maximum, which were found for each side alone, to what holds for both sides at once."""
+    """Narrow the minimum and maximum, which were found for each side alone, to what works for both sides at once."""
 
     def fails_near(side: int) -> bool:
         trial = runner.run(contract.round_down((side, side)))
         return trial is not None and trial.error is not None
 
-    # InstanceNorm, for example, takes a map of one row or of one column, but not of one cell.
+    # InstanceNorm, for example, accepts a map of one row or of one column, but not of one cell.
     if fails_near(1):
         smallest = find_first(lambda side: not fails_near(side), range(1, max(start.size)))
         (rows, columns), (height, width) = contract.sides, contract.round_down((smallest, smallest))

@@ -63,14 +63,14 @@ def build_module(path: Path, name: str) -> tuple[nn.Module, dict[str, CodeLocati
             with _report_user_errors(f"calling '{name}'", path):
                 module = module()
     if not isinstance(module, nn.Module):
-        raise InputError(f"'{name}' gives {type(module).__name__}, not a torch.nn.Module", "Return the module.", path)
+        raise InputError(f"'{name}' returns {type(module).__name__}, not a torch.nn.Module", "Return the module.", path)
     return module, {key: built_at[layer] for key, layer in module.named_modules() if layer in built_at}
 
 
 @contextmanager
 def allow_local_imports(path: Path) -> Iterator[None]:
-    """Let a file import its neighbours, as if it were run from its folder or its project's, and then unload them."""
-    # The parent of the outermost package comes first, since the file's folder may hold a file of the package's name.
+    """Let a file import local modules, as if it were run from its folder or project root, and then unload them."""
+    # The parent of the outermost package comes first, since the file's folder may contain a module of the same name.
     first_roots = [*(folder.parent for folder in _find_packages(path)[-1:]), path.parent]
     last_roots = [path.parent.parent, Path.cwd()]
     loaded_before, saved = set(sys.modules), (sys.path[:], sys.argv, sys.dont_write_bytecode)
@@ -106,9 +106,11 @@ def redirect_prints_to_stderr() -> Iterator[None]:
 
 def _find_packages(path: Path) -> list[Path]:
     """Return the folders of the packages that contain a file, innermost first."""
-    return list(
-        takewhile(lambda folder: (folder / "__init__.py").is_file() and folder.name.isidentifier(), path.parents)
-    )
+
+    def is_package(folder: Path) -> bool:
+        return (folder / "__init__.py").is_file() and folder.name.isidentifier()
+
+    return list(takewhile(is_package, path.parents))
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -134,7 +136,9 @@ def _report_user_errors(action: str, path: Path) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_file(frame.filename)]
         where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-        remedy = "Install what it imports." if isinstance(error, ModuleNotFoundError) else "Correct that first."
+        remedy = (
+            "Install what it imports." if isinstance(error, ModuleNotFoundError) else "Fix that error, and try again."
+        )
         raise InputError(f"{action} failed{where} with {summarise_exception(error)}", remedy, path) from error
 
 

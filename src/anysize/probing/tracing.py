@@ -1,4 +1,4 @@
-"""Watching a forward pass operation by operation, on fake tensors or on real ones."""
+"""Tracing a forward pass operation by operation, on fake tensors or on real ones."""
 
 import sys
 from collections.abc import Callable
@@ -19,12 +19,23 @@ _ACTIVATIONS: dict[str, Activation] = {
     "expit": "sigmoid",
     "softmax": "softmax",
 }
-_KEEP_PROBABILITIES = {
+_ACTIVATION_PRESERVING_OPS = {
     *("interpolate", "upsample", "view", "reshape", "permute", "transpose", "squeeze", "unsqueeze", "__getitem__"),
     *("contiguous", "clone", "detach", "to", "float", "type_as", "clamp", "pad", "cat", "stack"),
 }
-_KEEP_SHAPE = {"relu", "relu6", "leaky_relu", "gelu", "silu", "hardswish", "hardtanh", "sigmoid", "softmax", "dropout"}
-_KEEP_INDICES = {"to", "long", "unsqueeze", "view", "reshape", "expand", "expand_as", "repeat", "__getitem__"}
+_SHAPE_PRESERVING_OPS = {
+    "relu",
+    "relu6",
+    "leaky_relu",
+    "gelu",
+    "silu",
+    "hardswish",
+    "hardtanh",
+    "sigmoid",
+    "softmax",
+    "dropout",
+}
+_INDEX_PRESERVING_OPS = {"to", "long", "unsqueeze", "view", "reshape", "expand", "expand_as", "repeat", "__getitem__"}
 
 # The names of the attributes with which the tracer tags tensors.
 _ACTIVATION_TAG = "_anysize_activation"
@@ -102,7 +113,7 @@ class OpTracer(TorchFunctionMode):
 
     def _record(self, name: str, source: Tensor, output: Tensor, describe_call: Callable[[], TorchCall]) -> None:
         """Record what a successful operation did to its first tensor argument, `source`."""
-        activation = get_activation(source) if name in _KEEP_PROBABILITIES else _ACTIVATIONS.get(name)
+        activation = get_activation(source) if name in _ACTIVATION_PRESERVING_OPS else _ACTIVATIONS.get(name)
         if activation:
             setattr(output, _ACTIVATION_TAG, activation)
         if name in ("view", "reshape") and output.ndim in (2, 4) and source.shape[:1] == (1,) and len(output) > 1:
@@ -111,6 +122,7 @@ class OpTracer(TorchFunctionMode):
             before, after = source.shape[2:], (output.shape[2], output.shape[3])
             if after not in self.map_sizes[-1:]:
                 self.map_sizes.append(after)
+            # A factor below 1.5 comes from an unpadded convolution, and is not downsampling.
             rounds = any(old % new and old > 1.5 * new for old, new in zip(before, after, strict=True) if new)
             if rounds and self.first_rounding is None and "adaptive" not in name:
                 self.first_rounding = describe_call(), self._capture_stack(sys._getframe())
@@ -146,11 +158,11 @@ def _keeps_shape(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     if name in ("instance_norm", "group_norm") and args:
         weight = kwargs.get("weight")
         return args[0].shape[2:].numel() > 1 and (weight is None or args[0].shape[1:2] == weight.shape)
-    return name in _KEEP_SHAPE and len(args) > 0
+    return name in _SHAPE_PRESERVING_OPS and len(args) > 0
 
 
 def _tag_max_index(name: str, arguments: list[Any], output: Tensor) -> None:
-    """Tag a fake tensor of indices with its largest value, so that `_run_fake` can tell when a lookup overflows."""
+    """Tag a fake tensor of indices with its largest value, so that `_run_fake` can detect an index error."""
     if not output.is_meta or output.is_floating_point() or not output.numel():
         return
     source = arguments[0]
@@ -158,5 +170,5 @@ def _tag_max_index(name: str, arguments: list[Any], output: Tensor) -> None:
         bounds = [value for value in arguments if type(value) is int]
         if len(bounds) in (1, 2):
             setattr(output, _MAX_INDEX_TAG, bounds[-1] - 1)
-    elif name in _KEEP_INDICES and isinstance(source, Tensor) and output.numel() >= source.numel():
+    elif name in _INDEX_PRESERVING_OPS and isinstance(source, Tensor) and output.numel() >= source.numel():
         setattr(output, _MAX_INDEX_TAG, getattr(source, _MAX_INDEX_TAG, -1) if source.is_meta else int(source.max()))

@@ -42,7 +42,7 @@ class CodeLocation(NamedTuple):
     file: str
     line: int
     module: str | None
-    """The name of the submodule whose method holds this line: empty for the root module, None outside any module."""
+    """The name of the submodule whose method contains this line: empty for the root module, None outside any module."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class TrialError:
     is_explicit: bool = False
     """Whether it comes from a `raise` or `assert` statement."""
     constants: tuple[int, ...] = ()
-    """The integers in the surrounding code and variables. One of them may be the size that the module wants."""
+    """The integers in the surrounding code and variables. One of them may be the size that the module expects."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class TrialRunner:
         self._output = output
         self._names_by_id = {id(layer): name for name, layer in module.named_modules()}
         weights = (tensor for tensor in chain(module.parameters(), module.buffers()) if tensor.is_floating_point())
-        self._weight = next(weights, torch.empty(0))  # Inputs take its type and device.
+        self._weight = next(weights, torch.empty(0))  # Inputs use its dtype and device.
         self._trials: dict[Size, Trial | None] = {}
         self._verified_lines: set[tuple[str, int]] = set()
 
@@ -115,7 +115,7 @@ class TrialRunner:
             raise NeedsValuesError
 
     def returns_logits_in_training(self, size: Size) -> bool:
-        """Return whether the module runs in training mode, and then applies no final sigmoid or softmax."""
+        """Return whether the module runs in training mode, and there applies no final sigmoid or softmax."""
         device = "meta" if self.fake else self._weight.device
         images = torch.rand(2, self.channels, *size, dtype=self._weight.dtype, device=device)
         with suppress(Exception):
@@ -233,7 +233,7 @@ def _find_integers(frame: FrameType) -> Iterator[int]:
 
 
 def _choose_main_output(tensors: Mapping[str, Tensor], requested: str | None) -> str:
-    """Return the name of the main output: the requested one, or one with a usual name, or the first largest map."""
+    """Return the name of the main output: the requested one, or one with a usual name, or the largest map."""
     if not tensors:
         raise InputError("the module returns no tensor", "Return a tensor, or a tuple, dict or dataclass of tensors.")
     if requested is not None:
@@ -258,7 +258,8 @@ def _preserve_module_state(module: nn.Module, *, training: bool) -> Iterator[Non
     """
     modes = [(layer, layer.training) for layer in module.modules()]
     containers: list[Any] = [vars(layer) for layer, _ in modes]
-    containers += [value for held in containers for value in held.values() if type(value) in (dict, OrderedDict, list)]
+    values = [value for attributes in containers for value in attributes.values()]
+    containers += [value for value in values if type(value) in (dict, OrderedDict, list)]
     snapshots = [container.copy() for container in containers]
     try:
         for layer, _ in modes:

@@ -1,7 +1,7 @@
 """Multi-scale deformable attention, which adds up each bilinear sample as it is read and stores none of them.
 
 Values are laid out as (N, heads, T, D), so a sample reads four contiguous rows and one head's rows share the cache.
-`levels` (3, samples) holds the first token, the height and the width of the pyramid level of each sample of a query.
+`levels` (3, samples) contains the first token, the height and the width of the pyramid level of each sample of a query.
 """
 
 from collections.abc import Sequence

@@ -1,8 +1,9 @@
 """A transformer's feed-forward block, fused: both layers run on a few tokens, so the hidden layer stays in the cache.
 
-A panel (channels, LANES) holds LANES tokens, one in each lane. So the weights are read as stored, without repacking.
+A panel (channels, LANES) contains LANES tokens, one in each lane. So the weights are read as stored, without repacking.
 """
 
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -66,5 +67,5 @@ def mlp(tokens: Tensor, weight1: Tensor, bias1: Tensor, weight2: Tensor, bias2: 
     """Compute `anysize.ops.transformer.mlp`, in float32 and without gradients."""
     out = allocate(len(tokens), len(weight2))
     inputs = (value.contiguous() for value in (tokens, weight1, bias1, weight2, bias2))
-    _forward(-(-len(tokens) // (_PANELS * LANES)), *inputs, _GELU if gelu else _RELU, out)
+    _forward(ceil(len(tokens) / (_PANELS * LANES)), *inputs, _GELU if gelu else _RELU, out)
     return out

@@ -3,6 +3,7 @@
 Only one vector of pixels exists at full resolution at a time. Its scores are added to a total, or reduced to an argmax.
 """
 
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -52,7 +53,7 @@ def _write_best(scores: Any, row: int, left: int, best: Any, out: Any) -> None:
         score = load(scores, (label, 0))
         best_label = if_greater(score, highest, label, best_label)
         highest = if_greater(score, highest, score, highest)
-        nan_or_zero += score * 0  # A NaN loses every comparison, so it is carried to the result separately.
+        nan_or_zero += score * 0  # Comparisons ignore NaN, so it is propagated separately.
     store(best, (0, 0), highest + nan_or_zero)
     store(best, (1, 0), best_label)
     for column in range(min(LANES, out.shape[2] - left)):
@@ -77,7 +78,7 @@ def _compute_scores(
             cells[0, column], cells[1, column], x_fractions[column] = taps
         for row in range(block_row * _BLOCK_ROWS, min((block_row + 1) * _BLOCK_ROWS, out.shape[1])):
             above, below, y_fraction = _find_taps(window_top + row, masks.shape[1], full_height)
-            if above != upper_row:  # Several target rows lie between the same two source rows.
+            if above != upper_row:  # Several target rows are between the same two source rows.
                 if above == lower_row:
                     upper, lower = lower, upper
                 else:
@@ -95,7 +96,7 @@ def _compute_scores(
 
 
 def _run(probabilities: Tensor, masks: Tensor, size: Size, window: Window, weights: Tensor, out: Tensor) -> None:
-    items = -(-window.height // _BLOCK_ROWS) * -(-window.width // LANES)
+    items = ceil(window.height / _BLOCK_ROWS) * ceil(window.width / LANES)
     probabilities, masks, weights = (value.float().contiguous() for value in (probabilities.T, masks, weights))
     _compute_scores(items, probabilities, masks, tuple(map(int, (*size, window.top, window.left))), weights, out)
 

@@ -1,6 +1,6 @@
-"""What the Numba kernels are built on: a SIMD vector type, compilation, and launching on torch's threads.
+"""Support for the Numba kernels: a SIMD vector type, compilation, and launching on torch's threads.
 
-A vector holds 16 floats, called lanes, and LLVM maps it to the processor's registers. Kernels use vectors explicitly
+A vector contains 16 floats, called lanes, and LLVM maps it to the processor's registers. Kernels use vectors explicitly
 because Numba does not vectorise short loops over arrays that may overlap. Arithmetic mixes vectors and numbers freely.
 Nothing checks bounds, and the last axis of an array must be contiguous.
 
@@ -156,6 +156,7 @@ def _low_bits_as_exponent(_: Any, vector: Any) -> Any:
 _ROUNDER = 1.5 * 2**23 + 127
 """Adding this rounds a float32 to an integer, and leaves that integer plus the exponent's bias in the low bits."""
 _LOG_2, _LOG_2_HEAD = math.log(2), 355 / 512
+"""Cody-Waite range reduction: the head approximates log(2) in so few bits that its multiples are exact."""
 
 
 @helper
@@ -174,7 +175,7 @@ def matmul(left: Any, right: Any, out: Any) -> None:
     """Set out (M, N) to left (M, K) @ right (K, N), for matrices that fit the cache. N is a multiple of LANES."""
     last = len(out) - 1
     for column in range(0, out.shape[1], LANES):
-        # If M is no multiple of PRODUCT_ROWS, the last row is computed several times.
+        # If M is not a multiple of PRODUCT_ROWS, the last row is computed several times.
         for r0 in range(0, last + 1, PRODUCT_ROWS):
             r1, r2, r3 = min(r0 + 1, last), min(r0 + 2, last), min(r0 + 3, last)
             r4, r5 = min(r0 + 4, last), min(r0 + 5, last)
@@ -202,7 +203,7 @@ def pad_lanes(tensor: Tensor) -> Tensor:
 
 
 class NumbaKernel:
-    """A parallel loop over work items, of which `function(first, last, *arguments)` does `range(first, last)`.
+    """A parallel loop over work items. `function(first, last, *arguments)` processes those in `range(first, last)`.
 
     No two items may write to the same element, so that the result does not depend on the number of threads.
     """
@@ -216,7 +217,7 @@ class NumbaKernel:
         try:
             # Numba names its cache file after the function, and would miss a change to the code inlined from here.
             self._function.__qualname__ += f"_{zlib.crc32(inspect.getsource(sys.modules[__name__]).encode()):x}"
-            # The cache lies beside the source or, if that folder is read-only, in the user's cache folder.
+            # The cache is beside the source or, if that folder is read-only, in the user's cache folder.
             return njit(self._signature, cache=True, **options)(self._function)
         except Exception:  # Neither folder can be written, or the cache file is damaged.
             return njit(self._signature, **options)(self._function)
@@ -255,7 +256,7 @@ def kernel(argument_types: str) -> Callable[[Callable[..., None]], NumbaKernel]:
 
 
 def _split_work(items: int, threads: int) -> list[tuple[int, int]]:
-    """Split the items into ever smaller batches, so that threads that take them in turn finish at about one time."""
+    """Split the items into batches of decreasing size (guided scheduling), so that all threads finish together."""
     smallest = max(items // (_MAX_BATCHES_PER_THREAD * threads), 1)
     bounds = [0]
     while remaining := items - bounds[-1]:

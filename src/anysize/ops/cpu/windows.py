@@ -4,6 +4,7 @@ Attention logits are stored as (key, query), so that one softmax step handles a 
 one head in one row of windows. `settings` is the window's side, the shift, and the scale of the logits.
 """
 
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -159,7 +160,7 @@ def _backward(
 
 
 def _count_items(qkv: Tensor, side: int) -> int:
-    return len(qkv) * -(-qkv.shape[1] // side) * qkv.shape[4]
+    return len(qkv) * ceil(qkv.shape[1] / side) * qkv.shape[4]
 
 
 class _WindowAttention(torch.autograd.Function):

@@ -1,5 +1,6 @@
-"""Winograd's F(4x4, 3x3) convolution in one pass. A thread takes a few tiles from input to output within its cache."""
+"""Winograd's F(4x4, 3x3) convolution in one pass. Each thread processes a few tiles at a time, in its cache."""
 
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -105,6 +106,6 @@ def conv3x3(features: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -
     bias = weight.new_zeros(outputs) if bias is None else bias.contiguous()
     out = allocate(*maps.shape[:3], outputs)
     count = _TILES_PER_WIDE_ITEM if inputs > 128 else _TILES_PER_ITEM
-    tiles = len(maps) * -(-maps.shape[1] // 4) * -(-maps.shape[2] // 4)
-    _convolve(-(-tiles // count), maps, filters, bias, 0.0 if relu else -np.inf, count, out)
+    tiles = len(maps) * ceil(maps.shape[1] / 4) * ceil(maps.shape[2] / 4)
+    _convolve(ceil(tiles / count), maps, filters, bias, 0.0 if relu else -np.inf, count, out)
     return out.permute(0, 3, 1, 2)
