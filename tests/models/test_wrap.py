@@ -134,6 +134,12 @@ def test_scores_are_logits_whenever_the_module_applies_its_softmax(always, train
     torch.testing.assert_close(wrap(net).train(training).scores(images).softmax(1), net.conv(images).softmax(1))
 
 
+def test_a_module_that_returns_no_scores_in_training_is_an_input_error():
+    net = own.Function(lambda x: {"loss": x.mean()} if net.training else x)
+    with pytest.raises(InputError, match="in training mode, Function returns no map with 2 channels"):
+        wrap(net).train().scores(torch.randn(2, 3, 5, 7))
+
+
 def test_a_wrapped_module_probes_as_taking_any_size():
     result = probe(wrapped(own.UNet))
     assert (result.multiple, result.minimum) == ([1, 1], [1, 1])

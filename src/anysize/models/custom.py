@@ -1,4 +1,4 @@
-"""A user's module as a model: a wrapper that takes any size, a backbone that holds it, and a head for its logits.
+"""A user's module as a model: a wrapper that accepts any size, a backbone around it, and a head for its logits.
 
 A plan describes the module but never names its code. So the backbone is built empty, and `attach_module` fills it.
 """
@@ -26,7 +26,7 @@ KIND = "own"
 
 
 class Wrapped(nn.Module):
-    """Makes `module` take any height and width, by padding, tiling and cropping. `anysize.wrap` builds one.
+    """Makes `module` accept any height and width, by padding, tiling and cropping. `anysize.wrap` builds one.
 
     `input` says how images from files are normalised for the module. `forward` itself does not normalise.
     """
@@ -43,24 +43,29 @@ class Wrapped(nn.Module):
         """Return the module's result for images (N, C, H, W) of any size. Other arguments are passed on unchanged.
 
         A per-pixel output is H x W. A strided output has its usual size if the module accepts H x W, and otherwise
-        as many cells as it takes to cover the image.
+        enough cells to cover the image.
         """
         if images.ndim != 4 or 0 in images.shape[2:]:
             raise InputError(f"the input has the shape {tuple(images.shape)}", "Give images (N, C, H, W).")
+        # Unpadded convolutions lose a margin of pixels. It is padded back, so that a per-pixel output is H x W.
         needs_margin = any(side.margin and side.is_per_pixel for side in self.contract.sides)
         if self.contract.accepts((images.shape[2], images.shape[3])) and not needs_margin:
             return self.module(images, *args, **kwargs)
         return self._run(lambda tile: self.module(tile, *args, **kwargs), images, pad_margin=needs_margin)
 
     def scores(self, images: Tensor) -> Tensor:
-        """Return the main output as logits (N, K, h, w) that span the whole of the images (N, C, H, W)."""
+        """Return the main output as logits (N, K, h, w) that cover the full images (N, C, H, W)."""
         output = self.contract.output
         tensors = find_tensors(self._run(self.module, images, pad_margin=True))
         if output.name in tensors:
             scores = tensors[output.name]
         else:
-            # In training, a module with auxiliary heads may return several maps in place of one. Take the finest.
-            maps = (tensor for tensor in tensors.values() if tensor.ndim >= 4 and output.channels in tensor.shape[1:])
+            # In training, a module with auxiliary heads may return several maps in place of one. Use the finest.
+            maps = [tensor for tensor in tensors.values() if tensor.ndim >= 4 and output.channels in tensor.shape[1:]]
+            if not maps:
+                mode = "training" if self.module.training else "evaluation"
+                cause = f"in {mode} mode, {type(self.module).__name__} returns no map with {output.channels} channels"
+                raise InputError(cause, f"Return scores (N, {output.channels}, h, w) in both training and evaluation.")
             scores = max(maps, key=lambda tensor: tensor.shape[-2] * tensor.shape[-1])
         if scores.ndim == 5:  # Deep supervision stacks its outputs, the finest first.
             scores = scores[:, 0]
@@ -83,7 +88,8 @@ class Wrapped(nn.Module):
 class CustomBackbone(Backbone):
     """A backbone whose only feature map is the logits of a user's module.
 
-    The module's class is called `name`. It takes `channels` input channels, and its output `output` has `planes`.
+    `name` is the module's class name, and `output` is the name of its main output. `channels` and `planes` are its
+    numbers of input and output channels. `bands` is the images' number of channels.
     """
 
     wrapped: Wrapped
@@ -101,8 +107,8 @@ class CustomBackbone(Backbone):
     ) -> None:
         super().__init__()
         if bands not in (channels, 1):
-            cause = f"the images have {bands} bands, and {name} takes {channels}"
-            raise InputError(cause, f"Build it for {bands} input channels.")
+            cause = f"the images have {bands} bands, and {name} has {channels} input channels"
+            raise InputError(cause, f"Give the module {bands} input channels.")
         self.name, self.channels, self.output = name, channels, output
         self.spec = FeatureSpec((planes,), (stride,), multiple, bands=bands)
 
@@ -119,20 +125,21 @@ class CustomBackbone(Backbone):
 
     def set_checkpointing(self, enabled: bool) -> None:
         if enabled:
-            raise InputError("train.checkpointing does not apply to your own module", "Leave it out.")
+            raise InputError("train.checkpointing does not apply to your own module", "Remove that setting.")
 
     def layer_depths(self) -> dict[str, int]:
         return {name: 1 for name, _ in self.named_parameters()}
 
 
 class CustomHead(DenseHead):
-    """Passes on the module's logits through a frozen identity classifier. A single logit x becomes the two (0, x)."""
+    """A frozen identity classifier on the module's logits. A single logit x becomes two-class logits (0, x)."""
 
     def __init__(self, spec: FeatureSpec, classes: int, *, bias: float = 0.0) -> None:
         (channels,), (stride,) = spec.channels, spec.strides
         if channels != classes and (channels, classes) != (1, 2):
-            cause = f"the module gives {channels} output channels, and the data has {classes} classes"
-            raise InputError(cause, f"Build it with {classes}, or choose another of its outputs in anysize.wrap.")
+            cause = f"the module has {channels} output channels, and the data has {classes} classes"
+            remedy = f"Give the module {classes} output channels, or use anysize.wrap(net, output=NAME)."
+            raise InputError(cause, remedy)
         super().__init__(channels, classes, bias=bias)
         self.stride = stride
         self.classifier.requires_grad_(False).weight.copy_(torch.eye(classes)[:, -channels:, None, None])
@@ -143,7 +150,8 @@ class CustomHead(DenseHead):
     def losses(self, features: list[Tensor], images: Tensor, labels: Any, settings: LossSettings) -> dict[str, Tensor]:
         # Keypoint labels come as a list. Unlike two classes, two keypoints cannot share one logit.
         if isinstance(labels, list) and self.classifier.in_channels < self.classifier.out_channels:
-            raise InputError("the module gives 1 output channel, and the data has 2 keypoints", "Build it with 2.")
+            cause = "the module has 1 output channel, and the data has 2 keypoints"
+            raise InputError(cause, "Give the module 2 output channels.")
         return super().losses(features, images, labels, settings)
 
 
@@ -151,8 +159,9 @@ def make_model_section(wrapped: Wrapped) -> dict[str, Any]:
     """Return the `model` section of a plan that describes the module."""
     contract, name = wrapped.contract, type(wrapped.module).__name__
     output = contract.output
+    # The `masks_queries_logits` of transformers' Mask2Former is a map, but its channels are queries, not classes.
     if output.channels is None or "queries" in output.name:
-        cause = f"{name} does not give a score for each class at each place in the image"
+        cause = f"{name} does not give a score for each class at each pixel"
         raise InputError(cause, "Return (N, classes, h, w), or name such an output: anysize.wrap(net, output=NAME).")
     strides = [side.stride for side in contract.sides if side.stride]
     # Tiles must align with the module's strides. A fixed side adds no constraint, because the wrapper tiles it again.
@@ -194,11 +203,11 @@ def attach_module(network: Network) -> Network:
     backbone, current = network.backbone, _current.get()
     if not isinstance(backbone, CustomBackbone):
         if current is not None:
-            raise InputError("this model was not made from a module of yours", "Leave the module out.")
+            raise InputError("this model is a built-in one", "Remove `module=`.")
         return network
     if current is None:
         remedy = "Give it in Python: anysize.load(folder, module=net), or anysize.train(data, model=net, ...)."
-        raise InputError(f"this model holds the weights of your own {backbone.name}, and not its code", remedy)
+        raise InputError(f"this model contains the weights of your own {backbone.name}, but not its code", remedy)
     module, wrap = current
     if isinstance(module, Wrapped) and module.contract.output.name == backbone.output:
         backbone.wrapped = module
