@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from anysize.models.heads.dense import cell_losses, pixel_losses
+from anysize.models.heads.dense import low_resolution_losses, pixel_losses
 from anysize.models.network import build_network
 from anysize.models.registry import parse_model_name
 from anysize.models.settings import LossSettings
@@ -37,7 +37,9 @@ def test_the_reduced_loss_is_the_full_loss_of_repeated_logits(changes, ignored):
     labels[torch.rand(labels.shape) < ignored] = IGNORE
     settings = LossSettings(dice=0.5, **changes)
     repeated = logits.repeat_interleave(4, 2).repeat_interleave(4, 3)
-    torch.testing.assert_close(cell_losses(logits, labels, settings), pixel_losses(repeated, labels, settings))
+    torch.testing.assert_close(
+        low_resolution_losses(logits, labels, settings), pixel_losses(repeated, labels, settings)
+    )
 
 
 def test_cross_entropy_agrees_with_torch_and_ignored_pixels_get_no_gradient():

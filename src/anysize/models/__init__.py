@@ -10,7 +10,7 @@ from types import ModuleType
 
 class _CallablePackage(ModuleType):
     def __call__(self) -> dict[str, dict[str, str]]:
-        """Return a line about each of the `heads` and `backbones` that make up a name `HEAD` or `HEAD-BACKBONE`."""
+        """Describe the `heads` and `backbones` that can form a model name, `HEAD` or `HEAD-BACKBONE`."""
         from anysize.models.registry import describe_models
 
         return describe_models()

@@ -21,14 +21,14 @@ _PATCH = 16
 def _rescale_spec(spec: FeatureSpec, channels: Sequence[int], scales: Sequence[float]) -> FeatureSpec:
     """Return the spec of the maps after resizing by `scales`. Shrinking rounds down, which raises the minimum size."""
     if len(spec.strides) != len(scales):
-        raise ValueError(f"it takes {len(scales)} feature maps, and the backbone gives {len(spec.strides)}")
+        raise ValueError(f"it needs {len(scales)} feature maps, and the backbone returns {len(spec.strides)}")
     strides = tuple(max(1, round(stride / scale)) for stride, scale in zip(spec.strides, scales, strict=True))
     multiple, minimum = math.lcm(spec.multiple, max(strides)), max(spec.minimum, *strides)
     return replace(spec, channels=tuple(channels), strides=strides, multiple=multiple, minimum=minimum)
 
 
 class PyramidNeck(Neck):
-    """Enlarges the first map `finest` times, and each of the others half as much as the one before."""
+    """Rescales the first map by the factor `finest`, and each later one by half the previous factor."""
 
     def __init__(self, spec: FeatureSpec, *, finest: Literal[4, 2] = 4) -> None:
         super().__init__()
@@ -55,7 +55,7 @@ class PyramidNeck(Neck):
 
 
 class MultiLevelNeck(Neck):
-    """Projects each map to `width`, resizes it by its scale and smooths it. A single map serves every scale."""
+    """Projects each map to `width`, resizes it by its scale and smooths it. A single map is used at every scale."""
 
     def __init__(
         self, spec: FeatureSpec, *, width: PositiveInt = 256, scales: tuple[PositiveFloat, ...] = (4.0, 2.0, 1.0, 0.5)
@@ -76,7 +76,7 @@ class MultiLevelNeck(Neck):
 
 
 class DetailNeck(Neck):
-    """Restores the outlines that a transformer's patches lose, with skip connections from a small CNN on the image.
+    """Restores the edges that a transformer's patches lose, with skip connections from a small CNN on the image.
 
     The maps have strides from `finest` to 16, with `width` channels at stride 4 and `context` at 16. The finest map
     also gets a linear shortcut from the transformer's features, without which small classes are learnt far more slowly.
@@ -93,7 +93,7 @@ class DetailNeck(Neck):
     ) -> None:
         super().__init__()
         if set(spec.strides) != {_PATCH}:
-            raise ValueError(f"it takes maps of stride {_PATCH}, and the backbone gives {list(spec.strides)}")
+            raise ValueError(f"it needs maps of stride {_PATCH}, and the backbone has strides {list(spec.strides)}")
         widths = {2: max(width // 2, 1), 4: width, 8: 2 * width}
         self.dropout = nn.Dropout2d(dropout)
         self.project = ConvNormAct(sum(spec.channels), context, 1)
@@ -101,7 +101,7 @@ class DetailNeck(Neck):
         steps = pairwise([spec.bands, *widths.values()])
         self.down = nn.ModuleList(ConvNormAct(inputs, outputs, stride=2) for inputs, outputs in steps)
         strides = [stride for stride in (8, 4, 2) if stride >= finest]
-        # A token encodes what lies in each quarter of its patch, so the first upsampling is a pixel shuffle.
+        # A token encodes the content of each quarter of its patch, so the first upsampling is a pixel shuffle.
         self.unfold = nn.Conv2d(context, 4 * widths[8], 1)
         self.narrow = nn.ModuleList(nn.Conv2d(widths[2 * stride], widths[stride], 1) for stride in strides[1:])
         self.fuse = nn.ModuleList(ConvNormAct(widths[stride], widths[stride]) for stride in strides)
@@ -113,9 +113,9 @@ class DetailNeck(Neck):
         assert images is not None
         coarse = self.project(self.dropout(torch.cat(features, dim=1)))
         coarse = coarse + self.mix(coarse)
-        # The backbone pads or drops an incomplete patch. Do the same here, so that both lie on one grid.
-        below, right = (_PATCH * cells - side for cells, side in zip(coarse.shape[2:], images.shape[2:], strict=True))
-        details = [F.pad(images, (0, right, 0, below)) if below or right else images]
+        # The backbone pads or drops an incomplete patch. Do the same here, so that the grids align.
+        pad_bottom, pad_right = _PATCH * coarse.shape[2] - images.shape[2], _PATCH * coarse.shape[3] - images.shape[3]
+        details = [F.pad(images, (0, pad_right, 0, pad_bottom)) if pad_bottom or pad_right else images]
         for layer in self.down:
             details.append(layer(details[-1]))
         maps = [self.fuse[0](details.pop() + F.pixel_shuffle(self.unfold(coarse), 2)), coarse]

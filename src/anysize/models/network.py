@@ -1,4 +1,4 @@
-"""The network, which is a backbone, a neck and heads as one module, and building it from a plan."""
+"""Building a network (a backbone, an optional neck and heads) from the model section of a plan."""
 
 import inspect
 import pkgutil
@@ -20,7 +20,7 @@ _TABLES: dict[str, Mapping[str, PartEntry]] = {"backbone": BACKBONES, "neck": NE
 
 
 class Network(nn.Module):
-    """A whole model. It takes normalised images (N, C, H, W) whose sides are at least `spec.minimum`."""
+    """A complete model. Its input is normalised images (N, C, H, W) whose sides are at least `spec.minimum`."""
 
     def __init__(
         self, backbone: Backbone, neck: Neck | None, head: Head, auxiliary: Sequence[Head], loss: LossSettings
@@ -39,7 +39,7 @@ class Network(nn.Module):
         return features if self.neck is None else self.neck(features, images)
 
     def fields(self, images: Tensor) -> list[Field]:
-        """Return each image's class scores as a field of size (H, W), which is computed where it is read."""
+        """Return each image's class scores as a `Field` of size (H, W), which computes only the windows read."""
         return self.head.fields(self.features(images), images)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -47,7 +47,7 @@ class Network(nn.Module):
         return torch.stack([field.read(Window.of(field.size)) for field in self.fields(images)])
 
     def losses(self, images: Tensor, labels: Any, cached: list[Tensor] | None = None) -> dict[str, Tensor]:
-        """Return the named losses of all heads. `labels` is as `Head.losses` takes it."""
+        """Return the named losses of all heads. See `Head.losses` for `labels`."""
         features = self.features(images, cached)
         losses = self.head.losses(features, images, labels, self.loss)
         for index, head in enumerate(self.auxiliary):
@@ -71,7 +71,7 @@ class Network(nn.Module):
 
 
 def build_network(model: ModelSettings, bands: int, classes: int) -> Network:
-    """Build a network with random weights. Options that do not go together raise an InputError."""
+    """Build a network with random weights. Incompatible options raise an InputError."""
     backbone = _build_part(model.backbone, "backbone", bands)
     neck = _build_part(model.neck, "neck", backbone.spec) if model.neck else None
     spec = (neck or backbone).spec

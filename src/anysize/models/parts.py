@@ -39,7 +39,7 @@ class ObjectLimit(NamedTuple):
 
     max_objects: int
     crowded_count: int
-    """If this many confident objects or more are found, others may have been lost."""
+    """If at least this many confident objects are found, the limit may have cut off others."""
     can_rise: bool
     """Whether the head implements `with_higher_limits`."""
 
@@ -63,7 +63,7 @@ class Backbone(nn.Module, ABC):
 
     @abstractmethod
     def layer_depths(self) -> dict[str, int]:
-        """Return how many layers below the head each parameter lies, for layer-wise decay. The top layer is 1."""
+        """Return each parameter's depth below the head, for layer-wise learning rate decay. The top layer is 1."""
 
 
 class Neck(nn.Module, ABC):
@@ -89,11 +89,11 @@ class Head(nn.Module, ABC):
 
     def fields(self, features: list[Tensor], images: Tensor) -> list[Field]:
         """Return the class scores of each of the images (N, C, H, W), as a lazily computed field of size (H, W)."""
-        raise NotImplementedError(f"{type(self).__name__} gives no scores for each pixel")
+        raise NotImplementedError(f"{type(self).__name__} does not predict per-pixel scores")
 
     def objects(self, features: list[Tensor], images: Tensor) -> list[Objects]:
         """Return the scored objects in each of the images (N, C, H, W), in that input's pixels."""
-        raise NotImplementedError(f"{type(self).__name__} finds no objects")
+        raise NotImplementedError(f"{type(self).__name__} does not predict objects")
 
     def object_limit(self, size: Size) -> ObjectLimit | None:
         """Return the limit for an input of `size`, or None if there is none."""

@@ -19,6 +19,7 @@ _WRAPPER_KEYS = ("state_dict", "model", "module")
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _BACKBONE_PREFIXES = ("backbone.", "model.pixel_level_module.encoder.")
 _FAMILY_PREFIX = r"^(_orig_mod\.)?((swin|vit|beit|dinov2|convnext|resnet)\.)?"
+# Classifiers, pretraining tokens and buffers that are recomputed.
 _NEVER_USED = r"(head|fc|classifier|pooler)\..*|.*(mask_token|relative_position_index|attn_mask)"
 
 
@@ -30,12 +31,12 @@ def fetch_weights(source: str) -> Weights:
     except InputError as error:
         raise InputError(error.cause, _REMEDY, path) from error
     if not weights:
-        raise InputError("holds no named weights", _REMEDY, path)
+        raise InputError("contains no named weights", _REMEDY, path)
     return weights
 
 
 def fetch_backbone_weights(source: str) -> Weights:
-    """Read the backbone's weights from `source`, which may hold a whole classifier or segmentation model."""
+    """Read the backbone's weights from `source`, which may contain a whole classifier or segmentation model."""
     weights = fetch_weights(source)
     for prefix in _BACKBONE_PREFIXES:
         if any(name.startswith(prefix) for name in weights):
@@ -58,7 +59,7 @@ def load_backbone(
         if name in state:
             if name == stem and tensor.ndim == 4 and tensor.numel():
                 tensor = adapt_stem(tensor, state[stem].shape[1])
-            # Libraries differ in axes of length 1, such as a linear layer against a 1x1 convolution.
+            # Libraries differ in axes of length 1: one may store a linear layer where another has a 1x1 convolution.
             if tensor.squeeze().shape == state[name].squeeze().shape:
                 tensor = tensor.reshape(state[name].shape)
         elif re.fullmatch(f"{_NEVER_USED}|{unused}", name):
@@ -70,13 +71,14 @@ def load_backbone(
 
 
 def adapt_stem(weight: Tensor, bands: int) -> Tensor:
-    """Adapt an (outputs, any bands, h, w) kernel to `bands` inputs, keeping its response to a grey image."""
+    """Adapt an (outputs, inputs, h, w) kernel to `bands` inputs, keeping its response to a grey image."""
     trained_bands = weight.shape[1]
     if bands == trained_bands:
         return weight
     weight = weight.float()
     if bands < trained_bands:
         return weight[:, :bands] + weight[:, bands:].sum(dim=1, keepdim=True) / bands
+    # Repeat the trained bands cyclically, and divide each by its number of copies.
     source_bands = torch.arange(bands) % trained_bands
     return weight[:, source_bands] / source_bands.bincount()[source_bands, None, None]
 
@@ -104,7 +106,7 @@ def _find_in_folder(folder: Path) -> Path:
             return folder / name
     if len(files) != 1:
         found = f"several files of weights ({', '.join(path.name for path in files[:5])})" if files else "no weights"
-        raise InputError(f"this folder holds {found}", _REMEDY, folder)
+        raise InputError(f"this folder contains {found}", _REMEDY, folder)
     return files[0]
 
 
@@ -113,7 +115,7 @@ def _download(source: str) -> Path:
     if repository.startswith("timm/") and "." not in repository:
         import timm
 
-        # The name has no tag such as `.a1_in1k`, so take timm's default for that architecture.
+        # The name has no tag such as `.a1_in1k`, so use timm's default for that architecture.
         default = timm.models.get_pretrained_cfg(repository.removeprefix("timm/"), allow_unregistered=True)
         if default and default.hf_hub_id:
             repository = default.hf_hub_id
@@ -124,7 +126,7 @@ def _download(source: str) -> Path:
 
 
 def _unwrap(content: Mapping[Any, Any]) -> Weights:
-    """Take the tensors out of a training checkpoint, and drop the prefix that data-parallel training adds."""
-    for _ in _WRAPPER_KEYS:
+    """Extract the tensors from a training checkpoint, and drop the prefix that data-parallel training adds."""
+    for _ in _WRAPPER_KEYS:  # The wrappers may be nested, in any order.
         content = next((content[key] for key in _WRAPPER_KEYS if isinstance(content.get(key), Mapping)), content)
     return {str(name).removeprefix("module."): value for name, value in content.items() if isinstance(value, Tensor)}

@@ -26,7 +26,7 @@ class PartEntry:
 class BackboneEntry(PartEntry):
     family: Family = "conv"
     tile_overlap: int | None = None
-    """With this overlap in pixels, tiles agree with one pass over the image. None: it may look at the whole tile."""
+    """The overlap in pixels at which tiled and whole-image results match. None if the receptive field is global."""
     stem_options: PartSettings | None = None
     """The options that make it also return its stem's map, if it can."""
     dilation_options: PartSettings | None = None
@@ -40,9 +40,9 @@ class HeadEntry(PartEntry):
     description: str
     tasks: tuple[str, ...]
     default_backbone: str | None
-    """The preset that `--model HEAD` takes. None: `--model` cannot name this head."""
+    """The preset that `--model HEAD` uses, or None if `--model` cannot name this head."""
     is_local: bool = False
-    """Whether it looks no further than its kernels, so that the tile size does not change its result."""
+    """Whether it has no global pooling or attention, so that the tile size does not change its result."""
     uses_queries: bool = False
     """Whether it is a transformer decoder that predicts a mask for each of a fixed number of queries."""
     scales_with_backbone: bool = False
@@ -50,11 +50,11 @@ class HeadEntry(PartEntry):
     has_auxiliary: bool = False
     """Whether it trains together with an FCN head on the second coarsest map."""
     reads_one_map: bool = False
-    """Whether it gathers context from the one map named by its `level`, which must therefore not be too coarse."""
+    """Whether it uses only the feature map selected by its `level`, which must therefore not be too coarse."""
     reads_fine_map: bool = False
     """Whether it then adds detail from the map at stride 4."""
     reads_stem: bool = False
-    """Whether it uses a map at stride 2, if the backbone can give one."""
+    """Whether it uses a map at stride 2, if the backbone has one."""
     dilations: tuple[int, ...] | None = None
     """Its `dilations` on a backbone that is dilated to stride 8."""
 
@@ -167,7 +167,7 @@ HEADS = {
     ),
     "own": HeadEntry(
         "custom:CustomHead",
-        "passes on the logits of a user's module",
+        "returns the logits of a user's module",
         tasks=("semantic", "keypoints"),
         default_backbone=None,
     ),
@@ -181,12 +181,12 @@ _TIMM_PREFIXES: dict[Family, tuple[str, ...]] = {
 
 
 def list_heads(task: str) -> list[str]:
-    """Return the kinds of head that serve `task`."""
+    """Return the kinds of head that support `task`."""
     return [kind for kind, head in HEADS.items() if task in head.tasks]
 
 
 def get_family(backbone: PartSettings) -> Family:
-    """Return a backbone's family. That of a timm model is recognised by the start of its name."""
+    """Return a backbone's family. For a timm model, the prefix of its name decides."""
     if backbone["kind"] == "timm":
         for family, prefixes in _TIMM_PREFIXES.items():
             if backbone["name"].startswith(prefixes):
@@ -210,7 +210,7 @@ class BackbonePreset:
     neck: PartSettings | None = None
     """Replaces the pyramid neck that a plain vision transformer usually gets."""
     pyramid_levels: int = 4
-    """How many maps that pyramid neck gives."""
+    """The number of maps that the pyramid neck returns."""
 
 
 def _resnet(depth: int, description: str) -> BackbonePreset:
@@ -227,9 +227,10 @@ def _resnet_v1c(depth: int) -> BackbonePreset:
 
 
 def _swin(size: str, width: int, blocks: int, window: int) -> BackbonePreset:
-    heads = tuple(width // 32 << stage for stage in range(4))
+    heads = tuple(width // 32 * 2**stage for stage in range(4))  # Each attention head has 32 channels.
     part = {"kind": "swin", "width": width, "depths": (2, 2, blocks, 2), "heads": heads, "window": window}
-    weights = f"timm/swin_{size}_patch4_window{window}_{32 * window}.{'ms_in1k' if window == 7 else 'ms_in22k'}"
+    tag = "ms_in1k" if window == 7 else "ms_in22k"
+    weights = f"timm/swin_{size}_patch4_window{window}_{32 * window}.{tag}"
     return BackbonePreset(part | {"drop_path": 0.3}, weights, f"Swin transformer, {size}, window {window}")
 
 
@@ -256,7 +257,7 @@ def _beit(size: str) -> BackbonePreset:
 
 
 def _dinov2(size: str) -> BackbonePreset:
-    # Its patch of 14 pixels is resampled to 16 on loading, so that the pyramid has whole strides.
+    # Its patch of 14 pixels is resampled to 16 on loading, so that the pyramid has integer strides.
     options = {"grid": (37, 37), "layer_scale": 1.0, "final_norm": "all"}
     return _vit(size, options, f"facebook/dinov2-{size}", f"DINOv2, {size}; strong with few labels")
 
@@ -290,7 +291,7 @@ BACKBONE_PRESETS = {
 
 
 def describe_models() -> dict[str, dict[str, str]]:
-    """Return a line about each of the `heads` and `backbones` that make up a name `HEAD` or `HEAD-BACKBONE`."""
+    """Describe the `heads` and `backbones` that can form a model name, `HEAD` or `HEAD-BACKBONE`."""
     heads = {
         kind: f"{head.description} (default backbone: {head.default_backbone})"
         for kind, head in HEADS.items()

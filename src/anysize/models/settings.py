@@ -19,7 +19,7 @@ class LossSettings(Settings):
     average: Literal["labelled", "all"] = "labelled"
     """Which pixels cross-entropy is averaged over; mmsegmentation's default counts ignored ones too."""
     reduced: bool = False
-    """Compute the loss at the logits' resolution, against each cell's class counts. This is much quicker."""
+    """Compute the loss at the logits' low resolution, from each cell's label counts, which is much faster."""
 
 
 class ModelSettings(Settings):
@@ -31,5 +31,5 @@ class ModelSettings(Settings):
     auxiliary: tuple[PartSettings, ...] = ()
     """Heads that add to the training loss and are not used for prediction."""
     pretrained: str | None = None
-    """The backbone's starting weights: a hub repository or a local file. None: random."""
+    """The backbone's starting weights, as a hub repository or a local file, or None for random weights."""
     loss: LossSettings = LossSettings()

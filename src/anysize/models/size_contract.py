@@ -58,7 +58,7 @@ class SideRule:
 
 @dataclass(frozen=True)
 class MainOutput:
-    """Which of the tensors that a module returns holds its prediction, and what that tensor is like."""
+    """Describes the tensor that contains the prediction, among those that a module returns."""
 
     name: str
     """Its name in `find_tensors`."""
@@ -85,7 +85,7 @@ class SizeContract:
     """Whether height and width must be equal."""
     output: MainOutput
     downsampling: tuple[int, int] = (1, 1)
-    """The stride of the coarsest feature map. An accepted size that is no multiple of it is rounded in the module."""
+    """The stride of the coarsest feature map. The module rounds accepted sizes that are not multiples of it."""
 
     @property
     def fixed(self) -> Size | None:
@@ -176,12 +176,13 @@ class _SideLayout:
         return max(-self.rule.margin, 0) // 2 if self.rule.is_per_pixel else 0
 
     def place_tiles(self, cells: list[int]) -> Axis:
-        """Place tiles that overlap by a quarter and start on a whole cell of every output map.
+        """Place tiles that overlap by a quarter and start on a cell boundary of every output map.
 
-        `cells` holds the length of each output map for one tile.
+        `cells` contains the length of each output map for one tile.
         """
         alignment = self.covered // math.gcd(self.covered, *cells)
-        length = self.covered + round_up(max(self.crop_start + self.crop_length - self.covered, 0), alignment)
+        beyond_first_tile = max(self.crop_start + self.crop_length - self.covered, 0)
+        length = self.covered + round_up(beyond_first_tile, alignment)
         step = max(self.covered * 3 // 4 // alignment, 1) * alignment
         return Axis.cover(length, self.covered, step, (self.covered - step) // 4)
 
@@ -222,7 +223,7 @@ def run_at_any_size(
                 if name in map_axes:
                     _blend_tile(merged[name], output, map_axes[name], grid, (row, column))
                 elif output.is_floating_point():
-                    merged[name] = merged[name] + (output - merged[name]) / count
+                    merged[name] = merged[name] + (output - merged[name]) / count  # A running mean.
 
     for name, axes in map_axes.items():
         for axis, layout in zip(axes, layouts, strict=True):
@@ -276,16 +277,16 @@ def _find_map_axes(name: str, tensor: Tensor, main: MainOutput, layouts: list[_S
     if tensor.ndim == 3:  # Three dimensions are more often (N, tokens, C) than a map.
         return axes if strides[0] == strides[1] and strides[0].denominator == 1 else None
     is_pooled = all(tensor.shape[axis] == 1 for axis in axes)
-    # Attention weights have four dimensions too, but their sizes imply no whole stride.
-    has_odd_stride = any(stride > 1 and abs(stride / round(stride) - 1) > 0.1 for stride in strides)
-    is_attention = has_odd_stride and not any(layout.rule.margin for layout in layouts)
+    # Attention weights have four dimensions too, but their sizes do not imply an integer stride.
+    has_fractional_stride = any(stride > 1 and abs(stride / round(stride) - 1) > 0.1 for stride in strides)
+    is_attention = has_fractional_stride and not any(layout.rule.margin for layout in layouts)
     return None if is_pooled or is_attention else axes
 
 
 def _blend_tile(
     total: Tensor, output: Tensor, axes: tuple[int, int], grid: list[Axis], position: tuple[int, int]
 ) -> None:
-    """Add one tile's output map, times its blending weights, to `total`. Maps of integers are copied instead."""
+    """Add one tile's output map to `total` with its blending weights. Integer maps are copied instead."""
     profiles = []
     for axis, tiles, index in zip(axes, grid, position, strict=True):
         cells = output.shape[axis]

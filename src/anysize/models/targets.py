@@ -11,10 +11,10 @@ from anysize.structures.objects import Objects
 
 
 class InstanceTargets(NamedTuple):
-    """Objects in the pixels of the network's input, with centres at +0.5. Crowds appear only as holes in `valid`."""
+    """Objects in the pixels of the network's input, with pixel centres at +0.5. Crowds only affect `valid`."""
 
     boxes: Tensor
-    """(N, 4) float32 tight boxes as (left, top, right, bottom), on whole pixels."""
+    """(N, 4) float32 tight boxes as (left, top, right, bottom), at integer coordinates."""
     classes: Tensor
     """(N,) int64."""
     pixels: Tensor
@@ -30,12 +30,13 @@ class InstanceTargets(NamedTuple):
         valid = labelled.copy() if isinstance(labelled, np.ndarray) else np.ones(labelled, bool)
         objects = instances[~instances.crowd]
         if len(objects) < len(instances):
-            for patch in instances[instances.crowd].patches():
-                valid[patch.window.slices] &= ~patch.mask
-            for patch in objects.patches():
-                valid[patch.window.slices] |= patch.mask
+            # Crowds are not supervised, except where an individual object overlaps them.
+            for crop in instances[instances.crowd].patches():
+                valid[crop.window.slices] &= ~crop.mask
+            for crop in objects.patches():
+                valid[crop.window.slices] |= crop.mask
         areas = objects.windows[:, 2] * objects.windows[:, 3]
-        pixels = np.concatenate([np.zeros(0, bool), *(patch.mask.ravel() for patch in objects.patches())])
+        pixels = np.concatenate([np.zeros(0, bool), *(crop.mask.ravel() for crop in objects.patches())])
         columns = objects.boxes.astype(np.float32), objects.classes, pixels, areas.cumsum() - areas, valid
         return cls(*map(torch.from_numpy, columns))
 

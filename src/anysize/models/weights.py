@@ -14,7 +14,7 @@ RenameRules = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
 """Pairs of a regular expression and its replacement, which are applied in order."""
 
 BATCH_COUNTER = ".num_batches_tracked"
-"""The ending of BatchNorm's step counters, which old checkpoints lack and predictions do not use."""
+"""The suffix of BatchNorm's step counters, which old checkpoints lack and predictions do not use."""
 
 
 def rename_key(name: str, rules: RenameRules) -> str:
@@ -47,7 +47,8 @@ def pack_qkv(weights: Weights) -> Weights:
 
 def range_pattern(start: int, stop: int = 10) -> str:
     """Return a regular expression that matches the numbers in `range(start, stop)`."""
-    return f"({'|'.join(map(str, range(start, stop))) or '(?!)'})"
+    alternatives = "|".join(map(str, range(start, stop)))
+    return f"({alternatives or '(?!)'})"  # `(?!)` never matches.
 
 
 def match_weights(
@@ -60,7 +61,7 @@ def match_weights(
     """
     weights = {name: torch.tensor(0) for name in expected if name.endswith(BATCH_COUNTER)} | weights
     shared = [name for name in expected if name in weights]
-    faults = {
+    mismatches = {
         "missing": [name for name in expected if name not in weights],
         "unexpected": [name for name in weights if name not in expected],
         "wrong shape": [
@@ -70,7 +71,7 @@ def match_weights(
         ],
         "quantised": [name for name in shared if expected[name].is_floating_point() and weights[name].itemsize < 2],
     }
-    if found := [f"{fault}: {abbreviate(names)}" for fault, names in faults.items() if names]:
+    if found := [f"{kind}: {abbreviate(names)}" for kind, names in mismatches.items() if names]:
         raise InputError(f"the weights do not fit {target} ({'; '.join(found)})", remedy, path)
     matched = {name: weights[name].to(tensor.dtype).contiguous() for name, tensor in expected.items()}
     for name, tensor in matched.items():

@@ -42,10 +42,12 @@ class BlockBackbone(Backbone):
         return checkpoint(block, *inputs, use_reentrant=False, context_fn=lambda: contexts)
 
     def load_pretrained(self, source: str) -> None:
-        raise InputError("this backbone takes no pretrained weights", "To fine-tune a model, use --from.", source)
+        raise InputError(
+            "this backbone does not support pretrained weights", "To fine-tune a model, use --from.", source
+        )
 
     def freeze(self, modules: Iterable[nn.Module], *, weights: bool = True) -> None:
-        """Keep `modules` in evaluation mode during training. Unless `weights` is false, also fix their weights."""
+        """Keep `modules` in evaluation mode during training. If `weights` is true, also freeze their weights."""
         for module in modules:
             self._frozen.append(module.eval())
             if weights:

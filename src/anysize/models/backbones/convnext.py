@@ -46,7 +46,7 @@ class ConvNeXtBlock(nn.Module):
 
 
 class ConvNeXt(BlockBackbone):
-    """The defaults are ConvNeXt-T. Each downsampling rounds the size down. The first `frozen_stages` do not learn."""
+    """The defaults are ConvNeXt-T. Each downsampling rounds the size down. The first `frozen_stages` are frozen."""
 
     def __init__(
         self,

@@ -36,7 +36,7 @@ class ResidualBlock(nn.Module):
         for number, conv in enumerate(convs, 1):
             self.add_module(f"conv{number}", conv)
             self.add_module(f"bn{number}", BatchNorm(conv.out_channels))
-        # A block that starts as its shortcut trains more steadily from random weights.
+        # Zero-initialising the residual branch makes training from random weights more stable.
         nn.init.zeros_(self.get_parameter(f"bn{self.count}.weight"))
         self.drop_path = DropPath(drop_path)
         inputs, outputs = convs[0].in_channels, convs[-1].out_channels
@@ -58,6 +58,7 @@ class ResidualBlock(nn.Module):
 def _make_convs(inputs: int, width: int, stride: int, dilation: int, bottleneck: bool, style: str) -> list[nn.Conv2d]:
     if not bottleneck:
         return [_conv(inputs, width, 3, stride, dilation), _conv(width, width, 3)]
+    # Caffe puts the stride on the first 1x1 convolution, and PyTorch on the 3x3.
     first, second = (stride, 1) if style == "caffe" else (1, stride)
     return [_conv(inputs, width, 1, first), _conv(width, width, 3, second, dilation), _conv(width, 4 * width, 1)]
 
@@ -68,8 +69,8 @@ class ResNet(BlockBackbone):
     `blocks` replaces the block counts of `depth`, which then only chooses the block: a bottleneck from 50 up.
     `contract_dilation` halves the dilation of each stage's first block; `multi_grid` gives the last stage's
     dilations, block by block. `stem_output` puts the stem's map, at stride 2, before those of `out_indices`.
-    `frozen_stages` is -1 for none, 0 for the stem, n for n stages as well. `norm_eval` fixes the norms' statistics,
-    and `train_norms=False` fixes their scales and shifts.
+    `frozen_stages` is -1 for none, 0 for the stem, n for n stages as well. `norm_eval` freezes BatchNorm's
+    statistics, and `train_norms=False` freezes its scales and shifts.
     """
 
     def __init__(

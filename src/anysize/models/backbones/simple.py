@@ -81,7 +81,7 @@ class DecoderStage(nn.Module):
 
 
 class UNet(BlockBackbone):
-    """A whole U-Net as mmsegmentation builds it. Its outputs are the decoder's maps.
+    """A complete U-Net as mmsegmentation builds it. Its outputs are the decoder's maps.
 
     There is a stage for each of `strides`. A stage of stride 1 starts by pooling if its `downsamples` entry is true.
     `downsamples` and the decoder's options have one entry fewer than there are stages, finest first.

@@ -48,7 +48,7 @@ class WindowAttention(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         """Map tokens (N, H, W, C) to the same shape."""
-        images, height, width, _ = tokens.shape
+        batch, height, width, _ = tokens.shape
         side, shift = self.window, self.shift
         if height % side or width % side:
             tokens = F.pad(tokens, (0, 0, 0, -width % side, 0, -height % side))
@@ -57,7 +57,8 @@ class WindowAttention(nn.Module):
         del tokens
 
         bias = self._make_bias()
-        step = max(1, min(MAX_CHUNK_VALUES // side**4, _MAX_HEADS) // (images * self.heads))
+        # Limit both the size of the shift mask (side**4 values per window and head) and the number of heads.
+        step = max(1, min(MAX_CHUNK_VALUES // side**4, _MAX_HEADS) // (batch * self.heads))
         chunks = windows.split(step, dim=1)
         if shift:
             regions = self._label_regions(rows, columns, bias.device).split(step)
@@ -66,22 +67,22 @@ class WindowAttention(nn.Module):
             parts = [self._attend(chunk, bias) for chunk in chunks]
         del windows, chunks
 
-        merged = concatenate(parts, 1).view(images, rows // side, columns // side, side, side, -1)
-        merged = merged.transpose(2, 3).reshape(images, rows, columns, -1)
+        merged = concatenate(parts, 1).view(batch, rows // side, columns // side, side, side, -1)
+        merged = merged.transpose(2, 3).reshape(batch, rows, columns, -1)
         return (merged.roll((shift, shift), (1, 2)) if shift else merged)[:, :height, :width]
 
     def attend_with_kernel(self, projected: Tensor, kernel: Callable[..., Tensor]) -> Tensor:
         """Do the part of `forward` between `qkv` and `proj` in one kernel, from (N, H, W, 3C) to (N, H, W, C)."""
-        parts = 3, self.heads, self.head_width
+        qkv_shape = 3, self.heads, self.head_width
         # The padding is zeros, which project to the bias.
-        padding = projected.new_zeros(parts) if self.qkv.bias is None else self.qkv.bias.view(parts)
-        return kernel(projected.unflatten(3, parts), padding, self._make_bias(), self.window, self.shift)
+        padding = projected.new_zeros(qkv_shape) if self.qkv.bias is None else self.qkv.bias.view(qkv_shape)
+        return kernel(projected.unflatten(3, qkv_shape), padding, self._make_bias(), self.window, self.shift)
 
     def _make_bias(self) -> Tensor:
         """Return the relative position bias of one window, as (heads, cells, cells)."""
         window = self.window, self.window
-        planes = self.relative_position_bias_table.T.reshape(-1, *count_offsets(window))
-        return pair_biases(planes, window).reshape(-1, self.window**2, self.window**2).flip(2)
+        table = self.relative_position_bias_table.T.reshape(-1, *count_offsets(window))
+        return pair_biases(table, window).reshape(-1, self.window**2, self.window**2).flip(2)
 
     def _partition(self, tokens: Tensor) -> Tensor:
         """Split tokens (N, H, W, C) into (N, windows, cells, C)."""
@@ -89,9 +90,9 @@ class WindowAttention(nn.Module):
         return grid.transpose(2, 3).reshape(len(tokens), -1, self.window**2, tokens.shape[3])
 
     def _label_regions(self, rows: int, columns: int, device: torch.device) -> Tensor:
-        """Label each of the (windows, cells) by the edges that it wrapped around. Only equal labels may attend."""
-        down, across = (torch.arange(side, device=device) >= side - self.shift for side in (rows, columns))
-        return self._partition((2 * down[:, None] + across)[None, :, :, None])[0, :, :, 0]
+        """Return region ids (windows, cells) for the cyclic shift. Cells attend only within their region."""
+        wrapped_y, wrapped_x = (torch.arange(side, device=device) >= side - self.shift for side in (rows, columns))
+        return self._partition((2 * wrapped_y[:, None] + wrapped_x)[None, :, :, None])[0, :, :, 0]
 
     def _project(self, windows: Tensor) -> Tensor:
         """Map (N, windows, cells, C) to queries, keys and values (3, N, windows, heads, cells, head width)."""
@@ -99,16 +100,16 @@ class WindowAttention(nn.Module):
 
     def _attend(self, windows: Tensor, bias: Tensor) -> Tensor:
         queries, keys, values = self._project(windows).flatten(1, 2)
-        mixed = F.scaled_dot_product_attention(queries, keys, values, bias.to(queries.dtype)[None])
-        return self.proj(mixed.transpose(1, 2).reshape(windows.shape))
+        attended = F.scaled_dot_product_attention(queries, keys, values, bias.to(queries.dtype)[None])
+        return self.proj(attended.transpose(1, 2).reshape(windows.shape))
 
     def _attend_shifted(self, windows: Tensor, bias: Tensor, regions: Tensor) -> Tensor:
         # Windows count as heads here, so that the images of a batch share one mask.
         queries, keys, values = self._project(windows).flatten(2, 3)
         blocked = (regions[:, None, :, None] != regions[:, None, None, :]) * SHIFT_MASK_VALUE
         mask = (bias.to(queries.dtype) + blocked.to(queries.dtype)).flatten(0, 1)
-        mixed = F.scaled_dot_product_attention(queries, keys, values, mask[None])
-        return self.proj(mixed.unflatten(1, (-1, self.heads)).transpose(2, 3).reshape(windows.shape))
+        attended = F.scaled_dot_product_attention(queries, keys, values, mask[None])
+        return self.proj(attended.unflatten(1, (-1, self.heads)).transpose(2, 3).reshape(windows.shape))
 
 
 class SwinBlock(nn.Module):
@@ -129,10 +130,13 @@ class SwinBlock(nn.Module):
         # Training uses one chunk, because stochastic depth must keep or drop a whole image.
         rows = cells.shape[1] if self.training else max(_VALUES_AT_ONCE // cells[:, 0].numel(), _MIN_CHUNK_ROWS)
         projected = run_in_chunks(lambda part: self.attn.qkv(self.norm1(part)), cells, rows=rows)
-        mixed = self.attn.attend_with_kernel(projected.unflatten(1, size), kernel).flatten(1, 2)
+        attended = self.attn.attend_with_kernel(projected.unflatten(1, size), kernel).flatten(1, 2)
         del projected
-        out = run_in_chunks(lambda part, mix: self._add_branches(part, self.attn.proj(mix)), cells, mixed, rows=rows)
-        return out.unflatten(1, size)
+
+        def finish_block(part: Tensor, attended_part: Tensor) -> Tensor:
+            return self._add_branches(part, self.attn.proj(attended_part))
+
+        return run_in_chunks(finish_block, cells, attended, rows=rows).unflatten(1, size)
 
     def _add_branches(self, tokens: Tensor, attended: Tensor) -> Tensor:
         tokens = tokens + self.drop_path(attended)

@@ -1,4 +1,4 @@
-"""Any of timm's models as a backbone that takes any size."""
+"""Any of timm's models as a backbone that accepts any input size."""
 
 import math
 from typing import Any
@@ -15,7 +15,7 @@ from anysize.models.parts import Backbone, FeatureSpec
 from anysize.models.pretrained import fetch_weights
 from anysize.settings import Share
 
-# The keywords that let a transformer take other sizes than it was built for. Each family accepts at most one set.
+# The keywords that let a transformer accept sizes it was not built for. Each family accepts at most one set.
 _ANY_SIZE: tuple[dict[str, bool], ...] = (
     {"strict_img_size": False, "always_partition": True},
     {"dynamic_img_size": True},
@@ -47,7 +47,7 @@ class TimmBackbone(Backbone):
             config: Any = self.body.pretrained_cfg
             self._window = tuple(config["input_size"][1:])
             if not self._accepts(bands, self._window):
-                raise ValueError(f"timm's '{name}' does not give feature maps for {bands} bands")
+                raise ValueError(f"timm's '{name}' does not return feature maps for {bands} bands")
         self.spec = FeatureSpec(tuple(info.channels()), strides, self._multiple, bands=bands)
 
     def _create(self, **extra: Any) -> nn.Module:
@@ -57,7 +57,7 @@ class TimmBackbone(Backbone):
         try:
             body = self._create()
         except (RuntimeError, TypeError, AttributeError, AssertionError) as error:
-            raise ValueError(f"timm's '{self._name}' gives no feature maps with these options ({error})") from error
+            raise ValueError(f"timm's '{self._name}' returns no feature maps with these options ({error})") from error
         config: Any = body.pretrained_cfg
         for keywords in _ANY_SIZE if config.get("fixed_input_size") else ():
             try:
@@ -81,6 +81,7 @@ class TimmBackbone(Backbone):
 
     def _find_min_side(self, bands: int) -> int | None:
         step = self._multiple
+        # Two different non-square sizes must work, to exclude a model that accepts only one size.
         for side in (step, 2 * step, 4 * step):
             if self._accepts(bands, (side, side + step)) and self._accepts(bands, (side + 2 * step, side)):
                 return side
@@ -133,7 +134,7 @@ class TimmBackbone(Backbone):
             layers = group_parameters(inner, inner.group_matcher(coarse=False), reverse=True)
             order = {f"body.model.{name}": layer for name, layer in layers.items()}
         else:
-            stages = [stage for stage in self.body.children() if any(True for _ in stage.parameters())]
+            stages = [stage for stage in self.body.children() if list(stage.parameters())]
             stage_of = {id(weight): index for index, stage in enumerate(stages) for weight in stage.parameters()}
             order = {name: stage_of.get(id(weight), 0) for name, weight in self.named_parameters()}
         return {name: max(order.values()) - order.get(name, 0) + 1 for name, _ in self.named_parameters()}

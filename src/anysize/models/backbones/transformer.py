@@ -13,7 +13,7 @@ MAX_CHUNK_VALUES = 2**24
 """Attention biases and hidden layers are computed in chunks of at most this many values, or 64 MB in float32."""
 CLASS_ROWS = 3
 """A ViT's relative position table ends in three rows: class-to-patch, patch-to-class and class-to-class."""
-_MAX_SPACING_RATIO = 1.5
+_MAX_SPACING_RATIO = 1.5  # The upper bound of the bisection in BEiT's code.
 
 
 class PatchEmbed(nn.Module):
@@ -26,9 +26,9 @@ class PatchEmbed(nn.Module):
         self.multiple = patch if pad else 1
 
     def forward(self, images: Tensor) -> Tensor:
-        below, right = (-side % self.multiple for side in images.shape[2:])
-        if below or right:
-            images = F.pad(images, (0, right, 0, below))
+        pad_bottom, pad_right = (-side % self.multiple for side in images.shape[2:])
+        if pad_bottom or pad_right:
+            images = F.pad(images, (0, pad_right, 0, pad_bottom))
         return self.norm(self.projection(images).permute(0, 2, 3, 1))
 
 
@@ -46,13 +46,13 @@ class Mlp(nn.Module):
 
 
 def concatenate(parts: list[Tensor], dim: int) -> Tensor:
-    """Do what `torch.cat` does, without making a copy if there is only one part."""
+    """Like `torch.cat`, but without a copy if there is only one part."""
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 
 def get_head_width(width: int, heads: int) -> int:
     if width % heads:
-        raise ValueError(f"a width of {width} cannot be shared between {heads} heads")
+        raise ValueError(f"a width of {width} cannot be divided between {heads} heads")
     return width // heads
 
 
@@ -65,8 +65,8 @@ def resample_rows(table: Tensor, old: Size, new: Size) -> Tensor:
     """Resize a table (cells of `old`, C) bicubically to (cells of `new`, C)."""
     if old == new:
         return table
-    planes = table.float().T.reshape(1, -1, *old)
-    return F.interpolate(planes, new, mode="bicubic", align_corners=False)[0].flatten(1).T.to(table.dtype)
+    maps = table.float().T.reshape(1, -1, *old)
+    return F.interpolate(maps, new, mode="bicubic", align_corners=False)[0].flatten(1).T.to(table.dtype)
 
 
 def resample_absolute(table: Tensor, old: Size, new: Size) -> Tensor:
@@ -78,25 +78,25 @@ def resample_relative(table: Tensor, old: Size, new: Size) -> Tensor:
     """Resize relative position biases (offsets + CLASS_ROWS, C) to the grid `new`. Small offsets keep their values."""
     if old == new:
         return table
-    down, across = (table.new_tensor(_offset_weights(*sides)) for sides in zip(old, new, strict=True))
-    planes = down @ table[:-CLASS_ROWS].T.reshape(-1, *count_offsets(old)) @ across.T
-    return torch.cat([planes.flatten(1).T.to(table.dtype), table[-CLASS_ROWS:]])
+    row_weights, column_weights = (table.new_tensor(_offset_weights(*sides)) for sides in zip(old, new, strict=True))
+    maps = row_weights @ table[:-CLASS_ROWS].T.reshape(-1, *count_offsets(old)) @ column_weights.T
+    return torch.cat([maps.flatten(1).T.to(table.dtype), table[-CLASS_ROWS:]])
 
 
-def pair_biases(planes: Tensor, keys: Size) -> Tensor:
+def pair_biases(maps: Tensor, keys: Size) -> Tensor:
     """View biases by offset (heads, 2h - 1, 2w - 1) as biases by query and key (heads, h, w, h, w).
 
-    The keys run backwards along both axes. That makes each query's biases a window of the table, so that no indices
-    are needed. Given the table's rows from y to y + r + h - 1, it gives the r rows of queries from y.
+    The keys are reversed along both axes. Each query's biases are then a window of the table, so no index tensor is
+    needed. Passing only `maps[:, y : y + r + h - 1]` returns the biases of the query rows y to y + r - 1.
     """
-    return planes.unfold(1, keys[0], 1).unfold(2, keys[1], 1)
+    return maps.unfold(1, keys[0], 1).unfold(2, keys[1], 1)
 
 
 @lru_cache(maxsize=64)
 def _offset_weights(old: int, new: int) -> np.ndarray:
     """Return the (2 new - 1, 2 old - 1) matrix that resamples one axis of offsets.
 
-    A smaller grid takes the middle of the table. For a larger one the table's entries are spread out in a geometric
+    A smaller grid uses the middle of the table. For a larger one the table's entries are spread out in a geometric
     series, as BEiT's authors do, and joined by a cubic spline.
     """
     if new <= old:

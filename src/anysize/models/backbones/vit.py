@@ -45,8 +45,10 @@ class GridAttention(nn.Module):
         self.q_bias, self.v_bias = (nn.Parameter(torch.zeros(width)) if bias == "qv" else None for _ in range(2))
         self.proj = nn.Linear(width, width)
         if table_grid is not None:
-            down, across = count_offsets(table_grid)
-            self.relative_position_bias_table = nn.Parameter(torch.zeros(down * across + CLASS_ROWS, heads))
+            row_offsets, column_offsets = count_offsets(table_grid)
+            self.relative_position_bias_table = nn.Parameter(
+                torch.zeros(row_offsets * column_offsets + CLASS_ROWS, heads)
+            )
 
     def forward(self, tokens: Tensor, grid: Size) -> Tensor:
         """Map tokens (N, 1 + cells of `grid`, C) to the same shape."""
@@ -56,11 +58,11 @@ class GridAttention(nn.Module):
         projected = F.linear(tokens, self.qkv.weight, bias).unflatten(2, (3, self.heads, self.head_width))
         queries, keys, values = projected.permute(2, 0, 3, 1, 4)
         if self.table_grid is None:
-            mixed = F.scaled_dot_product_attention(queries, keys, values)
+            attended = F.scaled_dot_product_attention(queries, keys, values)
         else:
             table = resample_relative(self.relative_position_bias_table, self.table_grid, grid)
-            mixed = _attend_with_biases(queries, keys, values, table.T.to(queries.dtype), grid)
-        return self.proj(mixed.transpose(1, 2).flatten(2))
+            attended = _attend_with_biases(queries, keys, values, table.T.to(queries.dtype), grid)
+        return self.proj(attended.transpose(1, 2).flatten(2))
 
 
 def _attend_with_biases(queries: Tensor, keys: Tensor, values: Tensor, table: Tensor, grid: Size) -> Tensor:
@@ -68,15 +70,16 @@ def _attend_with_biases(queries: Tensor, keys: Tensor, values: Tensor, table: Te
 
     The bias of every pair would take 0.5 GB a layer at 56 x 56, so it is built for a few rows of queries at a time.
     """
-    (height, width), (heads, count) = grid, queries.shape[1:3]
+    height, width = grid
+    heads, count = queries.shape[1:3]
     keys, values = keys.flip(2), values.flip(2)  # The order of `pair_biases`; the class token is now last.
-    planes = table[:, :-CLASS_ROWS].contiguous().view(heads, *count_offsets(grid))
+    offset_biases = table[:, :-CLASS_ROWS].contiguous().view(heads, *count_offsets(grid))
     from_class, to_class, within_class = table[:, -CLASS_ROWS:, None, None].unbind(1)
 
-    def attend_rows(row_queries: Tensor, row_planes: Tensor) -> Tensor:
+    def attend_rows(row_queries: Tensor, row_biases: Tensor) -> Tensor:
         bias = table.new_empty(heads, row_queries.shape[2], count)
         bias[:, :, -1:] = to_class
-        bias[:, :, :-1].view(heads, -1, width, height, width).copy_(pair_biases(row_planes, grid))
+        bias[:, :, :-1].view(heads, -1, width, height, width).copy_(pair_biases(row_biases, grid))
         return F.scaled_dot_product_attention(row_queries, keys, values, bias[None])
 
     class_bias = torch.cat([from_class.expand(-1, -1, count - 1), within_class], dim=2)
@@ -85,7 +88,7 @@ def _attend_with_biases(queries: Tensor, keys: Tensor, values: Tensor, table: Te
     # Each chunk of the bias is recomputed in the backward pass. Otherwise training would keep them all.
     recompute = step < height and torch.is_grad_enabled()
     for top, row_queries in zip(range(0, height, step), queries[:, :, 1:].split(step * width, dim=2), strict=True):
-        inputs = row_queries, planes[:, top : top + step + height - 1]
+        inputs = row_queries, offset_biases[:, top : top + step + height - 1]
         parts.append(checkpoint(attend_rows, *inputs, use_reentrant=False) if recompute else attend_rows(*inputs))
     return torch.cat(parts, dim=2)
 
@@ -114,7 +117,7 @@ class ViT(BlockBackbone):
     """The defaults are ViT-B/16. Every output has the stride `patch`, so most heads need a neck.
 
     The `absolute` and `relative` position tables are stored for `grid` (in patches, height first) and are resampled for
-    each input. `final_norm` says which outputs pass through the closing norm: "last" is the last layer's only.
+    each input. `final_norm` says which outputs pass through the final LayerNorm: "last" means only the last layer's.
     Without `pad`, pixels beyond the last whole patch are dropped.
     """
 
@@ -148,7 +151,8 @@ class ViT(BlockBackbone):
         for rate in schedule_drop_path(drop_path, [depth])[0][: out_indices[-1] + 1]:
             attention = GridAttention(width, heads, qkv_bias, grid if relative else None)
             self.layers.append(ViTLayer(width, attention, mlp_ratio, layer_scale, eps, rate))
-        self._normed = {"none": set(), "last": {depth - 1}, "all": set(out_indices)}[final_norm] & set(out_indices)
+        normed_layers = {"none": set(), "last": {depth - 1}, "all": set(out_indices)}[final_norm]
+        self._normed = normed_layers & set(out_indices)
         self.ln1 = nn.LayerNorm(width, eps) if self._normed else nn.Identity()
         self.depth = depth
         init_normal(self, nn.Linear)

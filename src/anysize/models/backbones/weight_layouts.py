@@ -33,6 +33,7 @@ _RESNET: RenameRules = (
     (r"\.layer\.(\d)\.(conv|bn)\.", lambda match: f".{match[2]}{int(match[1]) + 1}."),
     (r"\.shortcut\.conv\.", ".downsample.0."),
     (r"\.shortcut\.bn\.", ".downsample.1."),
+    # The stem is a flat sequence of convolution, BatchNorm and ReLU triples.
     (r"^stem\.(\d)\.(conv|bn)\.", lambda match: f"stem.{3 * int(match[1]) + (match[2] == 'bn')}."),
     (r"^conv1\.(?=\d)", "stem."),
     (r"^conv1\.", "stem.0."),
@@ -117,7 +118,7 @@ def convert_swin_weights(weights: Weights) -> Weights:
         weights = rename(weights, [(r"(?<=^stages\.)\d(?=\.downsample)", lambda match: str(int(match[0]) - 1))])
     for name, tensor in weights.items():
         if ".downsample." in name and not is_openmmlab and tensor.ndim and tensor.shape[-1] % 4 == 0:
-            # CroppedMask merging puts channel c of the cell (dy, dx) at 4c + 2dy + dx here and in OpenMMLab,
+            # Patch merging puts channel c of the cell (dy, dx) at 4c + 2dy + dx here and in OpenMMLab,
             # but at (2dx + dy) C + c elsewhere.
             weights[name] = tensor.unflatten(-1, (2, 2, -1)).transpose(-3, -1).flatten(-3)
     return weights
@@ -129,7 +130,7 @@ def load_swin(backbone: nn.Module, source: str) -> None:
     state = backbone.state_dict()
     saved_stages = [int(match[1]) for name in weights if (match := re.match(r"stages\.(\d)\.blocks", name))]
     for name, tensor in list(weights.items()):
-        if name.startswith("norm."):  # A classifier's final norm serves as the norm of the last feature map.
+        if name.startswith("norm."):  # A classifier's final norm becomes the norm of the last feature map.
             weights.setdefault(name.replace("norm", f"norm{max(saved_stages, default=0)}"), tensor)
         elif name.endswith("bias_table") and name in state and tensor.ndim == 2:
             old_side, new_side = math.isqrt(len(tensor)), math.isqrt(len(state[name]))
@@ -163,11 +164,11 @@ def load_vit(backbone: nn.Module, source: str, grid: Size, depth: int) -> None:
 
     # A parameter that the saved model did not have gets the value at which it has no effect.
     neutral_values = {"gamma_1": 1, "gamma_2": 1, "projection.bias": 0}
-    if "pos_embed" in state:
+    if "pos_embed" in state:  # Without absolute positions, missing relative ones are an error.
         neutral_values[_BIAS_TABLE] = 0
-    for ending, value in neutral_values.items():
-        if not any(name.endswith(ending) for name in weights):
-            weights |= {name: torch.full_like(state[name], value) for name in state if name.endswith(ending)}
+    for suffix, value in neutral_values.items():
+        if not any(name.endswith(suffix) for name in weights):
+            weights |= {name: torch.full_like(state[name], value) for name in state if name.endswith(suffix)}
 
     for name in state.keys() & weights.keys():
         tensor = weights[name]

@@ -1,4 +1,4 @@
-"""The per-pixel heads that gather wide context, as in mmsegmentation: FCN, PSPNet, UPerNet and DeepLab."""
+"""The per-pixel heads with a large receptive field, as in mmsegmentation: FCN, PSPNet, UPerNet and DeepLab."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
@@ -23,7 +23,7 @@ def _get_channels(spec: FeatureSpec, level: Level) -> list[int]:
     levels = (level,) if isinstance(level, int) else level
     count = len(spec.channels)
     if not levels or any(not -count <= index < count for index in levels):
-        raise ValueError(f"it asks for the feature maps {list(levels)}, and there are those from 0 to {count - 1}")
+        raise ValueError(f"it selects the feature maps {list(levels)}, but they are numbered from 0 to {count - 1}")
     return [spec.channels[index] for index in levels]
 
 
@@ -51,7 +51,7 @@ def _fuse(block: ConvNormAct, maps: Iterable[Tensor], like: Tensor, align_corner
 
 
 def _make_pyramid_pooling(inputs: int, width: int, scales: Sequence[int]) -> tuple[nn.ModuleList, ConvNormAct]:
-    """Return the branches and the bottleneck that `_pool_pyramid` takes."""
+    """Return the branches and the bottleneck for `_pool_pyramid`."""
     branches = nn.ModuleList(_make_pooling_branch(inputs, width, cells) for cells in scales)
     return branches, ConvNormAct(inputs + len(scales) * width, width)
 
@@ -94,7 +94,7 @@ class FCNHead(DenseHead):
 
 
 class PSPHead(DenseHead):
-    """PSPNet (Zhao et al., 2017): fuses one map with its averages over grids of `pool_scales` cells a side."""
+    """PSPNet (Zhao et al., 2017): fuses one map with its averages over an n x n grid for each n in `pool_scales`."""
 
     def __init__(
         self,

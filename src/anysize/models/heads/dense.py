@@ -16,13 +16,12 @@ from anysize.structures import IGNORE
 class DenseHead(Head):
     """A head that ends in a 1x1 classifier. A subclass implements `embed`, and inherits the losses and the scores.
 
-    `bias` is the logit that every pixel starts with. `large_init` starts the classifier's weights far from zero. From
-    near zero, the first steps can make every channel vote for the commonest class, and since the channels are
-    non-negative after a ReLU, another class then stays below one half until its bias has caught up.
+    `bias` is the classifier's initial bias. `large_init` uses larger initial weights, so that early training does not
+    collapse to the majority class.
     """
 
     stride: int
-    """The stride of `embed`'s output. Only the heads that serve keypoints need to set it."""
+    """The stride of `embed`'s output. Only the heads that support keypoints need to set it."""
 
     def __init__(
         self,
@@ -52,11 +51,13 @@ class DenseHead(Head):
         return self.classifier(self.dropout(self.embed(features, images)))
 
     def fields(self, features: list[Tensor], images: Tensor) -> list[Field]:
+        """Return each image's logits as a field that is upsampled to (H, W) one window at a time."""
         coarse: list[Field]
         if self.classifier.out_channels > self.classifier.in_channels:
-            # With more classes than channels, the embedding takes less memory than the logits.
+            # With more classes than channels, the embedding uses less memory than the logits.
             weight, bias = self.classifier.weight.flatten(1), self.classifier.get_parameter("bias")
-            coarse = [ProjectedField(StoredField(planes), weight, bias) for planes in self.embed(features, images)]
+            embeddings = self.embed(features, images)
+            coarse = [ProjectedField(StoredField(embedding), weight, bias) for embedding in embeddings]
         else:
             coarse = [StoredField(logits) for logits in self(features, images).contiguous()]
         return [ResizedField(field, (images.shape[2], images.shape[3]), self.align_corners) for field in coarse]
@@ -66,7 +67,7 @@ class DenseHead(Head):
     ) -> dict[str, Tensor]:
         logits = self(features, images).float()
         if settings.reduced and logits.shape[2:] != labels.shape[1:]:
-            losses = cell_losses(logits, labels, settings)
+            losses = low_resolution_losses(logits, labels, settings)
         else:
             losses = pixel_losses(resize_like(logits, labels, self.align_corners), labels, settings)
         return {name: self.loss_weight * loss for name, loss in losses.items()}
@@ -88,34 +89,35 @@ def pixel_losses(logits: Tensor, labels: Tensor, settings: LossSettings) -> dict
         overlap = zeros.scatter_add(0, targets.flatten(), (log_likelihood.exp() * labelled).flatten())
         truth = zeros.scatter_add(0, targets.flatten(), labelled.flatten().float())
         predicted = (log_probabilities.exp() * labelled[:, None]).sum(dim=(0, 2, 3))
-        losses["dice"] = settings.dice * _mean_dice(overlap, predicted, truth)
+        losses["dice"] = settings.dice * _dice_loss(overlap, predicted, truth)
     return losses
 
 
-def cell_losses(logits: Tensor, labels: Tensor, settings: LossSettings) -> dict[str, Tensor]:
-    """Return `pixel_losses` for coarse logits (N, K, h, w), as if they were enlarged by nearest neighbour."""
-    count, classes, height, width = logits.shape
-    rows, columns = (
-        torch.arange(full, device=labels.device) * side // full
-        for full, side in zip(labels.shape[1:], (height, width), strict=True)
-    )
-    cells = (torch.arange(count, device=labels.device)[:, None, None] * height + rows[:, None]) * width + columns
+def low_resolution_losses(logits: Tensor, labels: Tensor, settings: LossSettings) -> dict[str, Tensor]:
+    """Return `pixel_losses` for coarse logits (N, K, h, w), as if they had nearest-neighbour upsampling."""
+    batch, classes, height, width = logits.shape
+    label_height, label_width = labels.shape[1:]
+    # Find the flat index (N, H, W) of the logit cell that covers each label pixel.
+    image_indices = torch.arange(batch, device=labels.device)
+    rows = torch.arange(label_height, device=labels.device) * height // label_height
+    columns = torch.arange(label_width, device=labels.device) * width // label_width
+    cells = (image_indices[:, None, None] * height + rows[:, None]) * width + columns
     # Count the pixels of each class in each cell. IGNORE goes to an extra bin, which is then dropped.
     bins = cells * (classes + 1) + labels.masked_fill(labels == IGNORE, classes)
-    histogram = torch.bincount(bins.flatten(), minlength=count * height * width * (classes + 1))
-    pixels = histogram.view(-1, classes + 1)[:, :classes].float()
+    histogram = torch.bincount(bins.flatten(), minlength=batch * height * width * (classes + 1))
+    counts = histogram.view(-1, classes + 1)[:, :classes].float()
     log_probabilities = logits.float().permute(0, 2, 3, 1).reshape(-1, classes).log_softmax(1)
-    weights = pixels if settings.class_weights is None else pixels * pixels.new_tensor(settings.class_weights)
+    weights = counts if settings.class_weights is None else counts * counts.new_tensor(settings.class_weights)
     total = weights.sum().clamp(min=1e-6) if settings.average == "labelled" else labels.numel()
     losses = {"cross_entropy": settings.cross_entropy * -(log_probabilities * weights).sum() / total}
     if settings.dice:
         probabilities = log_probabilities.exp()
-        predicted = (probabilities * pixels.sum(1, keepdim=True)).sum(0)
-        losses["dice"] = settings.dice * _mean_dice((probabilities * pixels).sum(0), predicted, pixels.sum(0))
+        predicted = (probabilities * counts.sum(1, keepdim=True)).sum(0)
+        losses["dice"] = settings.dice * _dice_loss((probabilities * counts).sum(0), predicted, counts.sum(0))
     return losses
 
 
-def _mean_dice(overlap: Tensor, predicted: Tensor, truth: Tensor) -> Tensor:
+def _dice_loss(overlap: Tensor, predicted: Tensor, truth: Tensor) -> Tensor:
     """Return one minus soft Dice, from each class's sums (K,) over the batch, averaged over the classes present."""
     present = truth > 0
     dice = (2 * overlap + 1) / (predicted + truth + 1)

@@ -1,4 +1,4 @@
-"""The light per-pixel heads, which serve both semantic masks and keypoint heatmaps: linear, FPN and U-Net."""
+"""The light per-pixel heads, which support both semantic masks and keypoint heatmaps: linear, FPN and U-Net."""
 
 from functools import partial
 
@@ -14,7 +14,7 @@ from anysize.ops.memory import run_in_strips
 
 
 class LinearHead(DenseHead):
-    """Classifies the finest map as it is. It suits a neck that has already merged the levels."""
+    """Classifies the finest map directly. It suits a neck that has already merged the levels."""
 
     def __init__(self, spec: FeatureSpec, classes: int, *, bias: float = 0.0) -> None:
         super().__init__(spec.channels[0], classes, bias=bias, large_init=not bias)
@@ -62,6 +62,7 @@ class UNetHead(DenseHead):
     ) -> None:
         super().__init__(min(width, max_width), classes, bias=bias, large_init=not bias)
         self.stride = 1
+        # The powers of two below the finest feature stride. The factor 1.5 skips one that nearly equals that stride.
         self._image_strides = [1 << level for level in range(8) if 1.5 * (1 << level) < spec.strides[0]]
         skips = [(spec.bands, stride) for stride in self._image_strides]
         skips += zip(spec.channels, spec.strides, strict=True)
@@ -72,7 +73,7 @@ class UNetHead(DenseHead):
             merge = [ConvNormAct(outputs + channels, outputs)]
             if stride > 1:
                 merge.append(ConvNormAct(outputs, outputs))
-            # The channels are reduced before enlarging, where that costs a quarter as much.
+            # The channels are reduced before upsampling, where that costs a quarter as much.
             reduce = ConvNormAct(inputs, outputs, 1)
             self.stages.append(nn.ModuleDict({"reduce": reduce, "merge": nn.Sequential(*merge)}))
             inputs = outputs
@@ -90,5 +91,5 @@ class UNetHead(DenseHead):
 
 
 def _merge_skip(layers: nn.Module, coarse: Tensor, skip: Tensor) -> Tensor:
-    enlarged = resize_like(coarse, skip)
-    return layers(torch.cat([enlarged, skip.to(enlarged.dtype)], dim=1))
+    upsampled = resize_like(coarse, skip)
+    return layers(torch.cat([upsampled, skip.to(upsampled.dtype)], dim=1))

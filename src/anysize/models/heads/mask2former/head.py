@@ -34,8 +34,8 @@ from anysize.structures.objects import Objects
 class Mask2FormerHead(Head):
     """Predicts a class and a mask for each of `queries` learnt queries. The defaults are the published model's.
 
-    `encoder_*` options shape the deformable pixel decoder, and `decoder_*` the masked-attention decoder. Widths that
-    are None follow `width`. `match_weights` (class, mask, Dice) follow the loss's weights when None.
+    `encoder_*` options configure the deformable pixel decoder, and `decoder_*` the masked-attention decoder. Widths
+    that are None default to `width`. `match_weights` (class, mask, Dice) default to the loss weights.
     `align_corners` applies where scores are resized to the source image, and never to the masks.
     """
 
@@ -109,15 +109,15 @@ class Mask2FormerHead(Head):
         matching = TermWeights(*(match_weights or weights))
         self.set_loss = SetLoss(weights, matching, no_object_weight, loss_points, oversample, uncertain_share)
 
-    def forward(self, features: list[Tensor], every_stage: bool = False) -> QueryOutputs:
-        """Return the final predictions and, with `every_stage`, also those made before each layer of the decoder."""
+    def forward(self, features: list[Tensor], all_stages: bool = False) -> QueryOutputs:
+        """Return the final predictions and, with `all_stages`, also those made before each layer of the decoder."""
         maps, mask_features = self.pixel_decoder(features)
         memories = []
-        for planes, project, level in zip(maps, self.decoder_input_projs, self.level_embed.weight, strict=True):
-            planes = project(planes)
-            values = flatten_map(planes) + level
-            resized = resize_like(mask_features.detach(), planes)
-            memories.append(LevelMemory(values + encode_positions(planes), values, flatten_map(resized)))
+        for feature, project, level in zip(maps, self.decoder_input_projs, self.level_embed.weight, strict=True):
+            feature = project(feature)
+            values = flatten_map(feature) + level
+            resized = resize_like(mask_features.detach(), feature)
+            memories.append(LevelMemory(values + encode_positions(feature), values, flatten_map(resized)))
 
         queries = self.query_feat.weight.expand(len(mask_features), -1, -1)
         states = [self.post_norm(queries)]
@@ -128,7 +128,7 @@ class Mask2FormerHead(Head):
             queries = layer(queries, self.query_embed.weight, memory, allowed)
             states.append(self.post_norm(queries))
             embeddings.append(self.mask_embed(states[-1]))
-        first = 0 if every_stage else -1
+        first = 0 if all_stages else -1
         return QueryOutputs(self.cls_embed(torch.stack(states[first:])), torch.stack(embeddings[first:]), mask_features)
 
     def fields(self, features: list[Tensor], images: Tensor) -> list[Field]:
@@ -140,7 +140,7 @@ class Mask2FormerHead(Head):
         return [decode_objects(probabilities, masks, size) for probabilities, masks in self(features).split_by_image()]
 
     def object_limit(self, size: Size) -> ObjectLimit:
-        # Queries specialise by place and size, so those for a crowded spot run out while others are still idle.
+        # Queries specialise by position and size, so a crowded area can exhaust its queries while half are unused.
         queries = self.query_feat.num_embeddings
         return ObjectLimit(queries, (queries + 1) // 2, can_rise=False)
 
@@ -176,8 +176,8 @@ class MaskedAttention(nn.Module):
         """Queries (N, Q, C) attend to keys and values (N, T, C) where `allowed` (N, 1, Q, T) is true."""
         parts = zip((queries, keys, values), self.in_proj_weight.chunk(3), self.in_proj_bias.chunk(3), strict=True)
         q, k, v = (F.linear(*part).unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts)
-        mixed = F.scaled_dot_product_attention(q, k, v, allowed, self.dropout if self.training else 0.0)
-        return self.out_proj(mixed.transpose(1, 2).flatten(2))
+        attended = F.scaled_dot_product_attention(q, k, v, allowed, self.dropout if self.training else 0.0)
+        return self.out_proj(attended.transpose(1, 2).flatten(2))
 
 
 class LevelMemory(NamedTuple):

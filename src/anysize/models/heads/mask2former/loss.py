@@ -17,14 +17,14 @@ _MIN_POINTS = 1024
 """Sampling more points than a mask has cells gains little, so small crops get fewer points, down to this many."""
 
 
-def _sample_points(planes: Tensor, points: Tensor) -> Tensor:
-    """Sample planes (C, h, w) at points (P, 2), giving (C, P). Points are (x, y), from 0 to 1 between the edges."""
-    return F.grid_sample(planes[None], 2 * points[None, None] - 1, align_corners=False)[0, :, 0]
+def _sample_points(maps: Tensor, points: Tensor) -> Tensor:
+    """Sample maps (C, h, w) at points (P, 2), giving (C, P). Points are (x, y), normalised to [0, 1]."""
+    return F.grid_sample(maps[None], 2 * points[None, None] - 1, align_corners=False)[0, :, 0]
 
 
-def _sample_points_per_plane(planes: Tensor, points: Tensor) -> Tensor:
-    """Do as `_sample_points`, with separate points (C, P, 2) for each plane."""
-    return F.grid_sample(planes[:, None], 2 * points[:, None] - 1, align_corners=False)[:, 0, 0]
+def _sample_points_per_map(maps: Tensor, points: Tensor) -> Tensor:
+    """Like `_sample_points`, but with separate points (C, P, 2) for each map."""
+    return F.grid_sample(maps[:, None], 2 * points[:, None] - 1, align_corners=False)[:, 0, 0]
 
 
 class MaskTargets(ABC):
@@ -36,7 +36,7 @@ class MaskTargets(ABC):
     """(H, W) bool, false on pixels that are not supervised."""
 
     def draw_points(self, count: int) -> Tensor:
-        """Return (count, 2) points that are uniform over the valid pixels, however few of those there are."""
+        """Return (count, 2) points that are uniform over the valid pixels, even if there are very few."""
         pixels = self.valid.nonzero()
         corners = pixels[torch.randint(len(pixels), (count,), device=pixels.device)]
         inside = corners + torch.rand(count, 2, device=pixels.device)
@@ -48,7 +48,7 @@ class MaskTargets(ABC):
 
     @abstractmethod
     def _sample_with_zeros(self, points: Tensor) -> Tensor:
-        """Do as `sample`, but count the pixels that are not valid as 0."""
+        """Like `sample`, but invalid pixels count as 0."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +102,7 @@ class SetLoss:
     def __call__(
         self, predictions: QueryOutputs, targets: Sequence[MaskTargets], class_weights: Sequence[float] | None
     ) -> dict[str, Tensor]:
-        """Return three float32 losses, each summed over the stages. Outputs that overflowed give NaN."""
+        """Return three float32 losses, each summed over the stages. They are NaN if an output overflowed."""
         with torch.autocast(predictions.class_logits.device.type, enabled=False):
             logits, embeddings, features = (tensor.float() for tensor in predictions)
             no_object = logits.shape[3] - 1
@@ -111,16 +111,16 @@ class SetLoss:
             matched = 0
             # Split with channels last, so that the gradient is assembled in that memory layout.
             images = (cells.permute(2, 0, 1) for cells in features.permute(0, 2, 3, 1))
-            for index, (target, planes) in enumerate(zip(targets, images, strict=True)):
+            for index, (target, maps) in enumerate(zip(targets, images, strict=True)):
                 if not target.valid.any():
                     labels[:, index] = -1
                 elif len(target.classes):
-                    queries, matches, sums = self._match_image(logits[:, index], embeddings[:, index], planes, target)
+                    queries, matches, sums = self._match_image(logits[:, index], embeddings[:, index], maps, target)
                     labels[:, index].scatter_(1, queries, target.classes[matches])
                     mask_losses = mask_losses + sums
                     matched += queries.shape[1]
             if not matched:
-                # In distributed training, every rank must give a gradient for every parameter, even if it is zero.
+                # In distributed training, every rank must produce a gradient for every parameter, even if it is zero.
                 mask_losses = mask_losses + 0 * (embeddings.mean() + features.mean())
             weights = logits.new_tensor([*(class_weights or [1.0] * no_object), self.no_object_weight])
             return {
@@ -134,8 +134,10 @@ class SetLoss:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the matched queries and true masks, as indices (S, M), and their summed cross-entropy and Dice."""
         count = min(self.points, max(features[0].numel(), _MIN_POINTS))
-        candidates, uncertain = int(count * self.oversample), int(count * self.uncertain_share)
-        points = target.draw_points(candidates + count - uncertain)
+        # Importance sampling as in PointRend: of `count` points, some are the most uncertain candidates and the rest
+        # are uniform. `points` has the candidates first. Matching uses its first `count`.
+        candidate_count, uncertain_count = int(count * self.oversample), int(count * self.uncertain_share)
+        points = target.draw_points(candidate_count + count - uncertain_count)
         truth = target.sample(points)
         with torch.no_grad():
             sampled = _sample_points(features, points[:count])
@@ -147,16 +149,16 @@ class SetLoss:
 
         chosen = embeddings.take_along_dim(queries[:, :, None], dim=1).flatten(0, 1)
         masks = (chosen @ features.flatten(1)).unflatten(1, features.shape[1:])
-        certainty = _sample_points(masks.detach(), points[:candidates]).abs_()
-        uniform = torch.arange(candidates, len(points), device=points.device).expand(len(masks), -1)
-        picked = torch.cat([certainty.topk(uncertain, largest=False, sorted=False).indices, uniform], dim=1)
+        certainty = _sample_points(masks.detach(), points[:candidate_count]).abs_()
+        uniform = torch.arange(candidate_count, len(points), device=points.device).expand(len(masks), -1)
+        picked = torch.cat([certainty.topk(uncertain_count, largest=False, sorted=False).indices, uniform], dim=1)
         # Sampling again at the picked points alone is far cheaper than a gradient through every candidate.
-        point_logits = _sample_points_per_plane(masks, points[picked])
+        point_logits = _sample_points_per_map(masks, points[picked])
         truth = truth[matches.flatten()].gather(1, picked)
 
         cross_entropy = F.binary_cross_entropy_with_logits(point_logits, truth, reduction="sum") / count
         probabilities = point_logits.sigmoid()
-        dice = _dice((probabilities * truth).sum(dim=1), probabilities.sum(dim=1) + truth.sum(dim=1)).sum()
+        dice = _dice_loss((probabilities * truth).sum(dim=1), probabilities.sum(dim=1) + truth.sum(dim=1)).sum()
         # An overflow in a query that was not matched must also make the loss NaN, so that the step is skipped.
         return queries, matches, torch.stack([cross_entropy, dice]) + 0 * costs.mean()
 
@@ -164,12 +166,12 @@ class SetLoss:
         """Return matching costs (Q, M), from class probabilities (Q, M), mask logits (Q, P) and true masks (M, P)."""
         cross_entropy = (F.softplus(logits).sum(dim=1, keepdim=True) - logits @ truth.T) / truth.shape[1]
         probabilities = logits.sigmoid()
-        dice = _dice(probabilities @ truth.T, probabilities.sum(dim=1, keepdim=True) + truth.sum(dim=1))
+        dice = _dice_loss(probabilities @ truth.T, probabilities.sum(dim=1, keepdim=True) + truth.sum(dim=1))
         weights = self.match_weights
         return weights.mask * cross_entropy + weights.dice * dice - weights.classes * scores
 
 
-def _dice(overlap: Tensor, total: Tensor) -> Tensor:
+def _dice_loss(overlap: Tensor, total: Tensor) -> Tensor:
     return 1 - (2 * overlap + 1) / (total + 1)
 
 
@@ -186,5 +188,5 @@ def _assign(costs: Tensor) -> tuple[Tensor, Tensor]:
 def _class_loss(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
     """Sum the weighted mean cross-entropy of each stage. Queries whose `labels` (S, N, Q) are -1 are ignored."""
     total = F.cross_entropy(logits.flatten(0, 2), labels.flatten(), weights, ignore_index=-1, reduction="none")
-    counted = (weights[labels] * (labels >= 0)).sum(dim=(1, 2))
-    return (total.view(len(labels), -1).sum(dim=1) / counted.clamp(min=1e-6)).sum()
+    weight_sums = (weights[labels] * (labels >= 0)).sum(dim=(1, 2))
+    return (total.view(len(labels), -1).sum(dim=1) / weight_sums.clamp(min=1e-6)).sum()

@@ -1,4 +1,4 @@
-"""Mask2Former's pixel decoder: deformable attention over a feature pyramid, and the features that masks are made of."""
+"""Mask2Former's pixel decoder: deformable attention over a feature pyramid, and the mask features."""
 
 import math
 from collections import OrderedDict
@@ -26,17 +26,17 @@ ActivationName = Literal["relu", "gelu"]
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
 
-def flatten_map(planes: Tensor) -> Tensor:
+def flatten_map(feature: Tensor) -> Tensor:
     """View a feature map (N, C, h, w) as tokens (N, h * w, C)."""
-    return planes.flatten(2).transpose(1, 2)
+    return feature.flatten(2).transpose(1, 2)
 
 
-def encode_positions(planes: Tensor) -> Tensor:
-    """Return the float32 sine position encoding (h * w, C) of a map (N, C, h, w). The rows' half comes first."""
+def encode_positions(feature: Tensor) -> Tensor:
+    """Return the float32 sine position encoding (h * w, C) of a map (N, C, h, w). The first C / 2 encode the row."""
     # Only a CPU caches them. A GPU computes them quickly, and a CUDA graph must not point into a cache.
-    use_cache = can_use_kernels(planes) and planes.is_cpu and planes[0].numel() <= _MAX_CACHED_VALUES
-    _, channels, height, width = planes.shape
-    return (_cached_positions if use_cache else _compute_positions)(channels, height, width, planes.device)
+    use_cache = can_use_kernels(feature) and feature.is_cpu and feature[0].numel() <= _MAX_CACHED_VALUES
+    _, channels, height, width = feature.shape
+    return (_cached_positions if use_cache else _compute_positions)(channels, height, width, feature.device)
 
 
 def _compute_positions(channels: int, height: int, width: int, device: torch.device) -> Tensor:
@@ -63,7 +63,7 @@ def init_xavier(layer: Layer) -> Layer:
 
 
 class GroupNorm(nn.GroupNorm):
-    """GroupNorm that may overwrite its input. Unlike `nn.GroupNorm`, it accepts a group that holds a single value."""
+    """GroupNorm that may overwrite its input. Unlike `nn.GroupNorm`, it accepts a group with a single value."""
 
     def forward(self, input: Tensor) -> Tensor:
         return group_norm_(input, self.num_groups, self.weight, self.bias, self.eps)
@@ -106,7 +106,7 @@ class FeedForward(nn.Module):
 
 
 class DeformableAttention(nn.Module):
-    """Each token reads a few points on every level, at offsets and with weights that it predicts."""
+    """Each token samples a few points on every level, at offsets and with weights that it predicts."""
 
     def __init__(self, width: int, heads: int, levels: int, points: int) -> None:
         super().__init__()
@@ -117,7 +117,7 @@ class DeformableAttention(nn.Module):
         self.output_proj = init_xavier(nn.Linear(width, width))
         for parameter in (self.sampling_offsets.weight, *self.attention_weights.parameters()):
             nn.init.zeros_(parameter)
-        # At first each head looks along its own direction, 1 to `points` cells away, with equal weights.
+        # Initially each head samples along a different direction, 1 to `points` cells away, with equal weights.
         angles = torch.arange(heads) * (2 * math.pi / heads)
         directions = torch.stack([angles.cos(), angles.sin()], dim=1)
         directions = directions / directions.abs().amax(dim=1, keepdim=True)
@@ -131,7 +131,7 @@ class DeformableAttention(nn.Module):
 
     def forward(self, queries: Tensor, centres: Tensor, sampler: DeformableSampler) -> Tensor:
         """Return the values (N, Q, C) that queries (N, Q, C) sample around their reference points `centres` (Q, 2)."""
-        # Half precision cannot tell neighbouring cells of a large map apart.
+        # Half precision cannot distinguish neighbouring cells of a large map.
         offsets = self.sampling_offsets(queries).float().unflatten(2, (self.heads, self.levels, self.points, 2))
         logits = self.attention_weights(queries).float().unflatten(2, (self.heads, -1))
         return self.output_proj(sampler(centres, offsets, logits).to(queries.dtype))
@@ -175,8 +175,9 @@ class PixelDecoder(nn.Module):
         groups: int,
     ) -> None:
         super().__init__()
-        self.first_level = spec.find_level(mask_stride // 2 + 1)
+        self.first_level = spec.find_level(mask_stride // 2 + 1)  # The finest stride above half of `mask_stride`.
         channels = list(spec.channels[self.first_level :])
+        # If the finest stride is below 8, use at least four maps, so that the default three levels exclude that map.
         depth = max(levels, 4) if spec.strides[self.first_level] < 8 else levels
         self.extra_levels = max(depth - len(channels), 0)
         channels += channels[-1:] * self.extra_levels
@@ -196,7 +197,7 @@ class PixelDecoder(nn.Module):
         features = features[self.first_level :]
         for _ in range(self.extra_levels):
             features = [*features, F.avg_pool2d(features[-1], 2, ceil_mode=True)]
-        maps = self._attend([conv(planes) for conv, planes in zip(self.input_convs, features[::-1], strict=False)])
+        maps = self._attend([conv(feature) for conv, feature in zip(self.input_convs, features[::-1], strict=False)])
         merged = maps[-1]
         for index in reversed(range(len(self.lateral_convs))):
             merged = add_resized_(self.lateral_convs[index](features[index]), merged)
@@ -204,10 +205,10 @@ class PixelDecoder(nn.Module):
         return maps, self.mask_feature(merged)
 
     def _attend(self, maps: list[Tensor]) -> list[Tensor]:
-        sizes = [(planes.shape[2], planes.shape[3]) for planes in maps]
-        tokens = torch.cat([flatten_map(planes) for planes in maps], dim=1)
+        sizes = [(feature.shape[2], feature.shape[3]) for feature in maps]
+        tokens = torch.cat([flatten_map(feature) for feature in maps], dim=1)
         pairs = zip(maps, self.level_encoding.weight, strict=True)
-        positions = torch.cat([encode_positions(planes) + embedding for planes, embedding in pairs])
+        positions = torch.cat([encode_positions(feature) + embedding for feature, embedding in pairs])
         centres = make_reference_points(sizes, tokens.device)
         for layer in self.layers:
             tokens = layer(tokens, positions, centres, sizes)

@@ -16,9 +16,9 @@ from anysize.structures.masks import CroppedMask
 from anysize.structures.objects import Objects
 
 VALUES_AT_ONCE = 1 << 21
-"""Bounds the enlarged masks. Callers size their windows by the class count, but there may be far more queries."""
+"""The chunk size for upsampling masks. Callers size windows by the class count, and there may be far more queries."""
 MIN_PROBABILITY = 0.01
-"""A pair of query and class that is less likely than this is not an object, so its mask is never enlarged."""
+"""A pair of query and class that is less likely than this is not an object, so its mask is never upsampled."""
 
 
 class QueryOutputs(NamedTuple):
@@ -46,7 +46,7 @@ class QueryOutputs(NamedTuple):
 class QueryField(Field):
     """Class scores of `size`, each the sum over the queries of class probability times mask probability.
 
-    `probabilities` is (Q, K) and `mask_logits` (Q, h, w). Masks are enlarged before the sigmoid, as published.
+    `probabilities` is (Q, K) and `mask_logits` (Q, h, w). Masks are upsampled before the sigmoid, as in the paper.
     """
 
     def __init__(self, probabilities: Tensor, mask_logits: Tensor, size: Size) -> None:
@@ -63,9 +63,9 @@ class QueryField(Field):
     def add_to(self, total: Tensor, window: Window, weights: Tensor) -> None:
         inputs = self.probabilities, self.mask_logits, self.size
         # The kernels do not check bounds, so they are used only if the shapes are right.
-        fits = total.shape == (self.probabilities.shape[1], *weights.shape) and weights.shape == window.size
-        fits = fits and total.dtype == torch.float32 and total.stride(2) == 1
-        if fits and (kernel := self._choose_kernel(ADD_SCORES_KERNELS)):
+        shapes_match = total.shape == (self.probabilities.shape[1], *weights.shape) and weights.shape == window.size
+        layout_matches = total.dtype == torch.float32 and total.stride(2) == 1
+        if shapes_match and layout_matches and (kernel := self._choose_kernel(ADD_SCORES_KERNELS)):
             kernel(*inputs, window, weights, total)
             return
         rows = max(VALUES_AT_ONCE // (len(self.probabilities) * window.width), 1)
@@ -87,31 +87,32 @@ class QueryField(Field):
 
 
 def decode_objects(probabilities: Tensor, mask_logits: Tensor, size: Size) -> Objects:
-    """Return an object for each of the Q likeliest pairs of query and class, in an input of `size`.
+    """Return an object for each of the Q most probable pairs of query and class, in an input of `size`.
 
     `probabilities` is (Q, K), and `mask_logits` (Q, h, w) spans the input. An object's score is its class probability
     times the mean probability inside its mask.
     """
     require_finite(probabilities)
     require_finite(mask_logits)
-    likeliest, pairs = probabilities.flatten().topk(len(probabilities))
-    likely = likeliest >= MIN_PROBABILITY
-    queries, classes = np.divmod(pairs[likely].cpu().numpy(), probabilities.shape[1])
-    # A query can be paired with several classes, but its mask is enlarged only once.
+    top_probabilities, pairs = probabilities.flatten().topk(len(probabilities))
+    kept = top_probabilities >= MIN_PROBABILITY
+    queries, classes = np.divmod(pairs[kept].cpu().numpy(), probabilities.shape[1])
+    # A query can be paired with several classes, but its mask is upsampled only once.
     distinct, inverse = np.unique(queries, return_inverse=True)
-    enlarged = [_enlarge_mask(logits, size) for logits in mask_logits[distinct.tolist()].cpu()]
-    masks = [enlarged[index] for index in inverse]
-    scores = likeliest[likely].cpu().numpy() * np.array([mask_score for _, mask_score in masks])
+    upsampled = [_upsample_mask(logits, size) for logits in mask_logits[distinct.tolist()].cpu()]
+    masks = [upsampled[index] for index in inverse]
+    scores = top_probabilities[kept].cpu().numpy() * np.array([mask_score for _, mask_score in masks])
     return Objects.of((mask for mask, _ in masks), classes, scores=scores)
 
 
-def _enlarge_mask(logits: Tensor, size: Size) -> tuple[CroppedMask | None, float]:
+def _upsample_mask(logits: Tensor, size: Size) -> tuple[CroppedMask | None, float]:
     """Return the mask at `size` and its mean probability. Only the window around the positive cells is resized."""
     coarse = CroppedMask.tight((logits > 0).numpy())
     if coarse is None:
         return None, 0.0
     scale_y, scale_x = size[0] / logits.shape[0], size[1] / logits.shape[1]
     cells = coarse.window
+    # Bilinear interpolation spreads a cell's value half a cell beyond its edges.
     top, bottom = math.floor((cells.top - 0.5) * scale_y), math.ceil((cells.bottom + 0.5) * scale_y)
     left, right = math.floor((cells.left - 0.5) * scale_x), math.ceil((cells.right + 0.5) * scale_x)
     window = Window.between(top, left, bottom, right).intersect(Window.of(size))

@@ -13,7 +13,7 @@ from torchvision.ops import box_iou
 
 from anysize.geometry import Size
 
-_MAX_LOG_SCALE = math.log(1000 / 16)
+_MAX_LOG_SCALE = math.log(1000 / 16)  # detectron2's clamp, which stops `exp` from overflowing.
 _MAX_PAIRS = 1 << 24  # The IoU matrix is computed in chunks of this many entries.
 
 
@@ -61,22 +61,22 @@ def make_image_indices(groups: Sequence[Tensor]) -> Tensor:
 
 def match_boxes(boxes: Tensor, objects: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return each box's highest IoU with an object, that object's index, and whether it is some object's best box."""
-    overlap, nearest = boxes.new_zeros(len(boxes)), boxes.new_zeros(len(boxes), dtype=torch.long)
-    is_best = torch.zeros_like(nearest, dtype=torch.bool)
+    iou, matched = boxes.new_zeros(len(boxes)), boxes.new_zeros(len(boxes), dtype=torch.long)
+    is_best = torch.zeros_like(matched, dtype=torch.bool)
     if not len(boxes):
-        return overlap, nearest, is_best
+        return iou, matched, is_best
     step = max(_MAX_PAIRS // len(boxes), 1)
     for first in range(0, len(objects), step):
-        pairs = box_iou(objects[first : first + step], boxes)
-        highest, index = pairs.max(0)
-        nearest = torch.where(highest > overlap, index + first, nearest)
-        overlap = overlap.maximum(highest)
-        is_best |= (pairs >= pairs.amax(1, keepdim=True).clamp(min=1e-6)).any(0)
-    return overlap, nearest, is_best
+        iou_matrix = box_iou(objects[first : first + step], boxes)
+        highest, index = iou_matrix.max(0)
+        matched = torch.where(highest > iou, index + first, matched)
+        iou = iou.maximum(highest)
+        is_best |= (iou_matrix >= iou_matrix.amax(1, keepdim=True).clamp(min=1e-6)).any(0)
+    return iou, matched, is_best
 
 
 def is_labelled(boxes: Tensor, valid: Tensor) -> Tensor:
-    """Return whether at least half of each box, after clipping to the input, lies where `valid` (H, W) is true."""
+    """Return whether at least half of each box, after clipping to the input, is where `valid` (H, W) is true."""
     if valid.all():
         return valid.new_ones(len(boxes))
     integral = F.pad(valid.cumsum(0).cumsum(1), (1, 0, 1, 0))

@@ -11,13 +11,13 @@ from anysize.models.heads.maskrcnn.head import RoiOutputs
 
 # The weights of the input, of each trunk stage and of the top stage in the mask discriminator's feature loss.
 _INPUT_WEIGHT, _TRUNK_WEIGHTS, _TOP_WEIGHT = 1, (1, 2, 2, 2), 4
-_MIN_SIDE = 3
+_MIN_SIDE = 3  # The smallest map that a trunk stage may output.
 
 
 class DiscriminatorInputs(NamedTuple):
     """The real and predicted inputs for M RoIs, each (M, C, mask_size, mask_size).
 
-    The features are detached, so the network can make the two alike only by predicting better masks and boxes.
+    The features are detached, so the network can reduce their difference only by predicting better masks and boxes.
     """
 
     true_masks: Tensor
@@ -33,13 +33,13 @@ class DiscriminatorInputs(NamedTuple):
         count, size = rois.logits.shape[:2]
         kept = min(count, max_rois)
         chosen = torch.arange(kept, device=rois.logits.device) * count // max(kept, 1)
-        images, finest = rois.images[chosen], rois.pooler.detach(1)
-        features = rois.pooler.detach()(rois.mask_boxes[chosen], images, size) * rois.supervised[chosen, None]
+        batch_indices, finest = rois.batch_indices[chosen], rois.pooler.detach(1)
+        features = rois.pooler.detach()(rois.mask_boxes[chosen], batch_indices, size) * rois.supervised[chosen, None]
         return cls(
             features * rois.true_masks[chosen, None],
             features * rois.logits[chosen, None].sigmoid(),
-            finest(rois.true_boxes[chosen], images, size),
-            finest(rois.boxes[chosen], images, size),
+            finest(rois.true_boxes[chosen], batch_indices, size),
+            finest(rois.boxes[chosen], batch_indices, size),
         )
 
     def detach(self) -> "DiscriminatorInputs":

@@ -10,11 +10,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from anysize.geometry import Size
-from anysize.models.heads.maskrcnn.boxes import (
-    add_margin,
-    box_loss,
-    encode_deltas,
-)
+from anysize.models.heads.maskrcnn.boxes import add_margin, box_loss, encode_deltas
 from anysize.models.heads.maskrcnn.proposals import FeaturePyramid, ProposalNetwork, proposal_losses, propose
 from anysize.models.heads.maskrcnn.roi_heads import (
     DELTA_WEIGHTS,
@@ -38,14 +34,14 @@ _PositiveNumbers = Annotated[tuple[PositiveFloat, ...], Field(min_length=1)]
 _CELLS_AT_ONCE = 1 << 15
 """In prediction, RoIs go through a branch in chunks of this many pooled cells, which bounds the memory."""
 _PROPOSALS_PER_OBJECT = 5
-"""A clear object takes several proposals. With fewer than this for each, fainter objects may get none."""
+"""A high-scoring object uses several proposals. With fewer than this per object, low-scoring ones may get none."""
 
 
 class RoiOutputs(NamedTuple):
-    """The predictions and targets of the M RoIs in the mask loss, which the discriminators judge. M may be 0."""
+    """The predictions and targets of the M RoIs in the mask loss, for the discriminators. M may be 0."""
 
     pooler: RoiPooler
-    images: Tensor
+    batch_indices: Tensor
     """(M,) indices into the batch."""
     boxes: Tensor
     """(M, 4) refined boxes, with gradients."""
@@ -127,26 +123,28 @@ class MaskRCNNHead(Head):
 
         proposals = propose(scores, size, self.train_proposals)
         rois = sample_rois(proposals, targets, self.classes, self.regions, self.object_share)
-        logits, deltas = self.box_branch(pooler(rois.boxes, rois.images, self.box_size))
+        logits, deltas = self.box_branch(pooler(rois.boxes, rois.batch_indices, self.box_size))
         weights = logits.new_tensor([*settings.class_weights, 1.0]) if settings.class_weights else None
         losses["class"] = F.cross_entropy(logits, rois.labels, weights, reduction="sum") / max(len(logits), 1)
-        positives = torch.arange(len(rois.objects), device=images.device)
+        positives = torch.arange(len(rois.matched_objects), device=images.device)
         deltas = deltas[positives, rois.labels[positives]]
         true_deltas = encode_deltas(rois.boxes[positives], rois.true_boxes) * deltas.new_tensor(DELTA_WEIGHTS)
         losses["box"] = box_loss(deltas, true_deltas, len(logits))
 
         # Masks are trained on the refined boxes, because prediction also uses those.
-        per_image = [positives[rois.images[positives] == index] for index in range(len(images))]
+        per_image = [positives[rois.batch_indices[positives] == index] for index in range(len(images))]
         chosen = torch.cat([indices[: self.mask_regions] for indices in per_image])
-        image_ids = rois.images[chosen]
+        batch_indices = rois.batch_indices[chosen]
         boxes = refine_boxes(rois.boxes[chosen], deltas[chosen], size)
         mask_boxes = add_margin(boxes.detach(), self.mask_margin)
-        masks = self.mask_branch(pooler(mask_boxes, image_ids, self.mask_size // 2), rois.labels[chosen])
-        truth, supervised = crop_true_masks(targets, mask_boxes, image_ids, rois.objects[chosen], masks.shape[-1])
-        errors = F.binary_cross_entropy_with_logits(masks, truth, supervised.float(), reduction="sum")
+        masks = self.mask_branch(pooler(mask_boxes, batch_indices, self.mask_size // 2), rois.labels[chosen])
+        true_masks, supervised = crop_true_masks(
+            targets, mask_boxes, batch_indices, rois.matched_objects[chosen], masks.shape[-1]
+        )
+        errors = F.binary_cross_entropy_with_logits(masks, true_masks, supervised.float(), reduction="sum")
         losses["mask"] = self.mask_weight * errors / supervised.sum().clamp(min=1)
         true_boxes = rois.true_boxes[chosen]
-        return losses, RoiOutputs(pooler, image_ids, boxes, true_boxes, mask_boxes, masks, truth, supervised)
+        return losses, RoiOutputs(pooler, batch_indices, boxes, true_boxes, mask_boxes, masks, true_masks, supervised)
 
     @torch.no_grad()
     def objects(self, features: list[Tensor], images: Tensor) -> list[Objects]:
@@ -169,7 +167,7 @@ class MaskRCNNHead(Head):
     def object_limit(self, size: Size) -> ObjectLimit:
         proposals = self.limits_factor * self._scale_limit(self.proposals, size)
         objects = self.limits_factor * self._scale_limit(self.max_objects, size)
-        # Uncertain masks lower the scores after the limit has applied, so a full tile may have fewer confident objects.
+        # Mask rescoring follows the limit and lowers scores, so a tile at the limit may have fewer confident objects.
         crowded = min(proposals // _PROPOSALS_PER_OBJECT, objects * 3 // 4)
         return ObjectLimit(min(proposals, objects), max(crowded, 1), can_rise=True)
 
@@ -179,6 +177,7 @@ class MaskRCNNHead(Head):
         return head
 
     def _scale_limit(self, count: int, size: Size) -> int:
+        """Scale `count` by the input's area relative to `limits_side` squared, rounding. It never decreases."""
         area = self.limits_side**2
         return cast(int, torch.sym_max(count, (count * size[0] * size[1] + area // 2) // area))
 

@@ -25,11 +25,12 @@ from anysize.models.parts import FeatureSpec
 from anysize.models.targets import InstanceTargets
 
 _FINEST_STRIDE = 4
-_EXTRA_LEVELS = 4  # Anchors can lie on this many pooled levels above the pyramid's coarsest.
-_CELLS_PER_ANCHOR = 8
-_OBJECT_IOU, _BACKGROUND_IOU, _NMS_IOU = 0.7, 0.3, 0.7
+_EXTRA_LEVELS = 4  # Anchors can use this many pooled levels above the pyramid's coarsest.
+_CELLS_PER_ANCHOR = 8  # The default anchor size, in cells of its level.
+_POSITIVE_IOU, _NEGATIVE_IOU, _NMS_IOU = 0.7, 0.3, 0.7
 _ANCHORS_PER_IMAGE = 256  # The loss samples this many, of which at most half are positive.
 _CANDIDATES_PER_PROPOSAL = 3  # Non-maximum suppression starts from this many boxes for each that it may keep.
+_MIN_CANDIDATES = 1000  # So that the many anchors on a few high-scoring objects do not exclude all other objects.
 
 
 def make_conv(inputs: int, outputs: int, kernel: int, norm: bool, dilation: int = 1) -> nn.Sequential:
@@ -66,9 +67,9 @@ class AnchorScores(NamedTuple):
 
 
 class ProposalNetwork(nn.Module):
-    """Scores and refines anchors. Those of one size, in every ratio (height over width), lie on one pyramid level.
+    """Scores and refines anchors. All aspect ratios (height / width) of one size use the same pyramid level.
 
-    That is the level whose stride is nearest to the size's entry in `anchor_strides`, or by default to an eighth of
+    That is the level whose stride is matched to the size's entry in `anchor_strides`, or by default to an eighth of
     the size. Levels beyond the pyramid's are pooled from its coarsest.
     """
 
@@ -94,6 +95,7 @@ class ProposalNetwork(nn.Module):
         self.conv = nn.Conv2d(width, width, 3, padding=1)
         # Levels with equally many anchors share a predictor, as all do in the published network.
         counts = sorted({len(shapes) for shapes in self.shapes.values()})
+        # Each anchor has five outputs: an objectness logit and four deltas.
         self.predictors = nn.ModuleDict({str(count): nn.Conv2d(width, 5 * count, 1) for count in counts})
         for name, parameter in self.named_parameters():
             nn.init.normal_(parameter, std=0.01 if name.endswith("weight") else 0)
@@ -116,11 +118,11 @@ class ProposalNetwork(nn.Module):
 
 @torch.no_grad()
 def propose(scores: AnchorScores, size: Size, count: int, factor: int = 1) -> list[Tensor]:
-    """Return up to `factor * count` proposals (P, 4) for each image of `size`, after NMS, the likeliest first."""
+    """Return up to `factor * count` proposals (P, 4) for each image of `size`, after NMS, by descending score."""
     proposals = []
     for logits, deltas in zip(scores.logits, scores.deltas, strict=True):
-        # The many anchors on a few clear objects must not crowd out all others, however few proposals are true_deltas.
-        best = _top_indices(logits, factor * cast(int, torch.sym_max(_CANDIDATES_PER_PROPOSAL * count, 1000)))
+        candidate_count = cast(int, torch.sym_max(_CANDIDATES_PER_PROPOSAL * count, _MIN_CANDIDATES))
+        best = _top_indices(logits, factor * candidate_count)
         boxes = clip_boxes(apply_deltas(scores.anchors[best], deltas[best]), size)
         kept = is_nonempty(boxes)
         proposals.append(boxes[kept][nms(boxes[kept], logits[best][kept], _NMS_IOU)[: factor * count]])
@@ -135,18 +137,18 @@ def _top_indices(logits: Tensor, count: int) -> Tensor:
 
 
 def proposal_losses(scores: AnchorScores, targets: Sequence[InstanceTargets]) -> dict[str, Tensor]:
-    """Return the objectness and box losses. Anchors that lie mostly on unlabelled pixels are never negatives."""
+    """Return the objectness and box losses. Anchors that mostly cover unlabelled pixels are never negatives."""
     logits, labels, deltas, true_deltas = [], [], [], []
     for index, target in enumerate(targets):
-        overlap, nearest, is_best = match_boxes(scores.anchors, target.boxes)
-        on_object = is_best | (overlap >= _OBJECT_IOU)
-        on_background = ~on_object & (overlap < _BACKGROUND_IOU) & is_labelled(scores.anchors, target.valid)
-        positives = subsample(on_object, _ANCHORS_PER_IMAGE // 2)
-        sampled = torch.cat([positives, subsample(on_background, _ANCHORS_PER_IMAGE - len(positives))])
+        iou, matched, is_best = match_boxes(scores.anchors, target.boxes)
+        is_positive = is_best | (iou >= _POSITIVE_IOU)
+        is_negative = ~is_positive & (iou < _NEGATIVE_IOU) & is_labelled(scores.anchors, target.valid)
+        positives = subsample(is_positive, _ANCHORS_PER_IMAGE // 2)
+        sampled = torch.cat([positives, subsample(is_negative, _ANCHORS_PER_IMAGE - len(positives))])
         logits.append(scores.logits[index, sampled])
-        labels.append(on_object[sampled].float())
+        labels.append(is_positive[sampled].float())
         deltas.append(scores.deltas[index, positives])
-        true_deltas.append(encode_deltas(scores.anchors[positives], target.boxes[nearest[positives]]))
+        true_deltas.append(encode_deltas(scores.anchors[positives], target.boxes[matched[positives]]))
     count = sum(map(len, logits))
     objectness = F.binary_cross_entropy_with_logits(torch.cat(logits), torch.cat(labels), reduction="sum")
     return {

@@ -30,36 +30,36 @@ from anysize.structures.objects import Objects
 
 Pooling = Literal["level", "max"]
 
-DELTA_WEIGHTS = (10.0, 10.0, 5.0, 5.0)
-_OBJECT_IOU = 0.5
-_INITIAL_SCORE = 0.03
+DELTA_WEIGHTS = (10.0, 10.0, 5.0, 5.0)  # detectron2's BBOX_REG_WEIGHTS.
+_POSITIVE_IOU = 0.5
+_INITIAL_SCORE = 0.03  # Each class's probability before training.
 _MIN_ROI_CELLS = 14
-"""An RoI is pooled from the coarsest level on which its mean side is still this many cells."""
+"""An RoI is pooled from the coarsest level on which the square root of its area is at least this many cells."""
 _JITTERS = (0.1, 0.3)
-"""Standard deviations of the random deltas for copies of the true boxes. Only the first mostly gives positives."""
+"""Standard deviations of the random deltas for copies of the true boxes. The larger one also yields negatives."""
 
 
 class RoiPooler:
     """Runs RoIAlign on one batch's pyramid: on the level that suits each RoI's size, or as the maximum over all."""
 
-    def __init__(self, maps: Sequence[Tensor], strides: Sequence[int], pooling: Pooling, samples: int) -> None:
-        self.maps, self.strides, self._pooling, self._samples = maps, strides, pooling, samples
+    def __init__(self, maps: Sequence[Tensor], strides: Sequence[int], pooling: Pooling, sampling_ratio: int) -> None:
+        self.maps, self.strides, self._pooling, self._sampling_ratio = maps, strides, pooling, sampling_ratio
         self._aligner = RoiAligner(maps, strides)
 
-    def __call__(self, boxes: Tensor, images: Tensor, size: int) -> Tensor:
-        """Return features (R, C, size, size) for boxes (R, 4), each in the image that `images` (R,) indexes."""
+    def __call__(self, boxes: Tensor, batch_indices: Tensor, size: int) -> Tensor:
+        """Return features (R, C, size, size) for boxes (R, 4), whose images are given by `batch_indices` (R,)."""
         if self._pooling == "level":
             sides = (boxes[:, 2:] - boxes[:, :2]).detach().prod(1, keepdim=True).sqrt()
             levels = (sides >= _MIN_ROI_CELLS * boxes.new_tensor(self.strides[1:])).sum(1)
-            return self._aligner(boxes, images, levels, size, self._samples)
-        every_level = [torch.full_like(images, level) for level in range(len(self.strides))]
-        pooled = [self._aligner(boxes, images, levels, size, self._samples) for levels in every_level]
+            return self._aligner(boxes, batch_indices, levels, size, self._sampling_ratio)
+        every_level = [torch.full_like(batch_indices, level) for level in range(len(self.strides))]
+        pooled = [self._aligner(boxes, batch_indices, levels, size, self._sampling_ratio) for levels in every_level]
         return torch.stack(pooled).amax(0)
 
     def detach(self, levels: int | None = None) -> "RoiPooler":
         """Return a pooler on the finest `levels` maps, or on all, whose gradients do not reach those maps."""
         maps = [level.detach() for level in self.maps[:levels]]
-        return RoiPooler(maps, self.strides[:levels], self._pooling, self._samples)
+        return RoiPooler(maps, self.strides[:levels], self._pooling, self._sampling_ratio)
 
 
 class BoxBranch(nn.Module):
@@ -78,7 +78,7 @@ class BoxBranch(nn.Module):
         for layer, deviation in ((self.classifier, 0.01), (self.regressor, 0.001)):
             nn.init.normal_(layer.weight, std=deviation)
             nn.init.zeros_(layer.bias)
-        # Start with the background likely. Otherwise an untrained network would compute a mask for every RoI.
+        # Start with a high background score. Otherwise an untrained network would compute a mask for every RoI.
         nn.init.constant_(self.classifier.bias[classes:], math.log(max(1 / _INITIAL_SCORE - classes, 1)))
 
     def forward(self, pooled: Tensor) -> tuple[Tensor, Tensor]:
@@ -96,11 +96,11 @@ class SampledRois(NamedTuple):
     """The R RoIs of a batch that are supervised: first the P positives, image by image, and then the negatives."""
 
     boxes: Tensor
-    images: Tensor
-    """(R,) indices into the batch."""
+    batch_indices: Tensor
+    """(R,)."""
     labels: Tensor
     """(R,) classes. The background is K."""
-    objects: Tensor
+    matched_objects: Tensor
     """(P,) indices of the matched objects, each within its image."""
     true_boxes: Tensor
     """(P, 4)."""
@@ -115,12 +115,12 @@ def sample_rois(
         # The true boxes and jittered copies of them train the branches from the first step, before proposals are good.
         jittered = [apply_deltas(target.boxes, jitter * torch.randn_like(target.boxes)) for jitter in _JITTERS]
         boxes = torch.cat([proposed, target.boxes, *jittered])
-        overlap, nearest, _ = match_boxes(boxes, target.boxes)
-        on_object = subsample(overlap >= _OBJECT_IOU, math.ceil(count * object_share))
-        on_background = (overlap < _OBJECT_IOU) & is_labelled(boxes, target.valid)
-        positives.append(boxes[on_object])
-        negatives.append(boxes[subsample(on_background, count - len(on_object))])
-        objects.append(nearest[on_object])
+        iou, matched, _ = match_boxes(boxes, target.boxes)
+        positive_indices = subsample(iou >= _POSITIVE_IOU, math.ceil(count * object_share))
+        is_negative = (iou < _POSITIVE_IOU) & is_labelled(boxes, target.valid)
+        positives.append(boxes[positive_indices])
+        negatives.append(boxes[subsample(is_negative, count - len(positive_indices))])
+        objects.append(matched[positive_indices])
         labels.append(target.classes[objects[-1]])
         true_boxes.append(target.boxes[objects[-1]])
     background = make_image_indices(negatives)
@@ -153,8 +153,8 @@ def select_detections(
 class MaskBranch(nn.Module):
     """Maps RoI features (R, C, S, S) and their classes (R,) to float32 mask logits (R, 2S, 2S).
 
-    To tell the object in the middle from a neighbour that reaches into its box, each cell gets a position embedding,
-    `places`, and the inner convolutions are dilated so that they see across the RoI.
+    To distinguish the central object from a neighbour that overlaps its box, each cell gets a position embedding,
+    `places`, and the inner convolutions are dilated so that their receptive field spans the RoI.
     """
 
     def __init__(self, inputs: int, width: int, convs: int, classes: int, per_class: bool, norms: bool) -> None:
@@ -171,6 +171,7 @@ class MaskBranch(nn.Module):
     def forward(self, pooled: Tensor, classes: Tensor) -> Tensor:
         axis = torch.linspace(-1, 1, pooled.shape[-1], device=pooled.device)
         grid = torch.stack(torch.meshgrid(axis, axis, indexing="ij"), dim=2)[None]
+        # The embedding is linear in (y, x) and their squares, all scaled to [-1, 1].
         positions = self.places(torch.cat([grid, 2 * grid**2 - 1], dim=3)).permute(0, 3, 1, 2)
         logits = self.predictor(self.hidden(pooled + positions)).float()
         return logits[:, 0] if logits.shape[1] == 1 else logits[torch.arange(logits.shape[0]), classes]
@@ -201,16 +202,16 @@ class Detections(NamedTuple):
 
 
 def crop_true_masks(
-    targets: Sequence[InstanceTargets], boxes: Tensor, images: Tensor, objects: Tensor, cells: int
+    targets: Sequence[InstanceTargets], boxes: Tensor, batch_indices: Tensor, objects: Tensor, cells: int
 ) -> tuple[Tensor, Tensor]:
     """Return each box's soft mask target and its bool loss mask, both (R, cells, cells).
 
-    `images` (R,) says which of `targets` each box belongs to, and `objects` (R,) which object of that image.
+    `batch_indices` (R,) says which of `targets` each box belongs to, and `objects` (R,) which object of that image.
     """
     masks = boxes.new_zeros(len(boxes), cells, cells)
     supervised = torch.zeros_like(masks, dtype=torch.bool)
     for index, target in enumerate(targets):
-        rows = images == index
+        rows = batch_indices == index
         # Averaging four samples per cell locates an edge within the cell, which one sample could not.
         x, y = compute_bin_centres(boxes[rows], 2 * cells)
         fine = target.sample(objects[rows], x[:, None], y[:, :, None])
@@ -231,7 +232,7 @@ def paste_mask(logits: np.ndarray, box: Sequence[float], size: Size) -> CroppedM
 
 
 def _make_resize_matrix(start: float, end: float, length: int, cells: int) -> tuple[int, np.ndarray]:
-    """For the pixels whose centres lie from `start` to `end`, return the first and bilinear weights (pixels, cells)."""
+    """Return the first pixel with its centre in [start, end), and all such pixels' linear weights (pixels, cells)."""
     first, last = max(math.ceil(start - 0.5), 0), min(math.ceil(end - 0.5), length)
     positions = ((np.arange(first, last) + 0.5 - start) / (end - start) * cells - 0.5).clip(0, cells - 1)
     return first, (1 - np.abs(positions[:, None] - np.arange(cells))).clip(0).astype(np.float32)
