@@ -58,7 +58,7 @@ def test_a_whole_pass_is_the_network_on_the_normalised_image(model):
 def test_the_block_size_does_not_change_the_result(model, options, monkeypatch):
     image = noise(70, 150, 3)
     expected = model.predict(image, tile=24, scores=True, **options).scores
-    for name, value in (("BLOCK_BYTES", 3000), ("TILE_BYTES", 0), ("STRIPE_STEP", 16)):
+    for name, value in (("BLOCK_BYTES", 3000), ("MAX_BYTES_PER_VIEW", 0), ("STRIPE_STEP", 16)):
         monkeypatch.setattr(sweep, name, value)
     np.testing.assert_allclose(model.predict(image, tile=24, scores=True, **options).scores, expected, atol=1e-5)
 

@@ -45,7 +45,7 @@ def lattice(size, count):
 def test_points_come_back_in_the_images_own_pixels_once_at_borders_and_seams(
     tmp_path, monkeypatch, plan, drawn, tolerance
 ):
-    for name, value in (("BLOCK_BYTES", 1), ("TILE_BYTES", 0), ("STRIPE_STEP", 16)):
+    for name, value in (("BLOCK_BYTES", 1), ("MAX_BYTES_PER_VIEW", 0), ("STRIPE_STEP", 16)):
         monkeypatch.setattr(sweep, name, value)
     truth = lattice((192, 226), 8)
     result = echo_model(tmp_path, DOT, **plan).predict(blobs((192, 226), [truth], drawn), tile=48, stride=38)

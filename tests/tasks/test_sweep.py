@@ -62,13 +62,13 @@ def blended(view, size, coarse, align_corners):
     st.sampled_from([1, 1, 6]),
 )
 @settings(max_examples=40)
-def test_any_schedule_gives_the_plain_blend_and_runs_tiles_once(working, tiling, zoom, coarse, switches, at_once):
-    mirrored, align_corners, in_strips = switches
+def test_any_schedule_gives_the_plain_blend_and_runs_tiles_once(working, tiling, zoom, coarse, switches, batch):
+    mirrored, align_corners, full_width = switches
     size, runs = tuple(max(round(side * zoom), 1) for side in working), []
-    view = view_of(working, *tiling, runs, coarse, mirrored, at_once=at_once)
+    view = view_of(working, *tiling, runs, coarse, mirrored, batch=batch)
     expected, seen = blended(view, size, coarse, align_corners), torch.zeros(size)
     swept = sweep.Sweep([view], size, align_corners)
-    for panel in swept.panels(Window.of(size), in_strips=in_strips):
+    for panel in swept.panels(Window.of(size), full_width=full_width):
         for block in panel.blocks:
             highest, best = swept.fields[0].best(block)
             scores = expected[:, *block.slices]
@@ -79,9 +79,9 @@ def test_any_schedule_gives_the_plain_blend_and_runs_tiles_once(working, tiling,
     assert len(runs) == len(set(runs))
 
 
-@pytest.mark.parametrize("in_strips", [False, True])
+@pytest.mark.parametrize("full_width", [False, True])
 @pytest.mark.parametrize(("zoom", "margin"), [(1, 0), (0.5, 0), (1, 5)])
-def test_what_is_held_keeps_to_the_limit_however_wide_the_image(in_strips, zoom, margin, monkeypatch):
+def test_what_is_held_keeps_to_the_limit_however_wide_the_image(full_width, zoom, margin, monkeypatch):
     monkeypatch.setattr(sweep, "BLOCK_BYTES", 1)
     monkeypatch.setattr(sweep, "STRIPE_STEP", 16)
     monkeypatch.setattr(sweep, "_BLOCK_COPIES", 0)
@@ -89,9 +89,9 @@ def test_what_is_held_keeps_to_the_limit_however_wide_the_image(in_strips, zoom,
     working, runs, peaks = (100, 1500), [], []
     size = tuple(int(side * zoom) for side in working)
     cost = sweep.TileCost.of(tile_of(Window(0, 0, 40, 40)))
-    limit = 2 * sweep.SweepSchedule([view_of(working, 40, 32, [])], size, cost, margin, in_strips).min_bytes()
+    limit = 2 * sweep.SweepSchedule([view_of(working, 40, 32, [])], size, cost, margin, full_width).min_bytes()
     swept = sweep.Sweep([view_of(working, 40, 32, runs, max_bytes=limit)], size)
-    for panel in swept.panels(Window.of(size), margin=margin, in_strips=in_strips):
+    for panel in swept.panels(Window.of(size), margin=margin, full_width=full_width):
         for top, left, height, width in panel.blocks:
             wider = Window(top - margin, left - margin, height + 2 * margin, width + 2 * margin)
             swept.fields[0].read(wider.intersect(Window.of(size)))

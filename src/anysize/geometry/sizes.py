@@ -19,7 +19,7 @@ def describe(size: Size) -> str:
 
 
 def round_up(length: int, multiple: int) -> int:
-    return -(-length // multiple) * multiple
+    return (length + multiple - 1) // multiple * multiple
 
 
 def scale_size(size: Size, factor: float) -> Size:

@@ -34,7 +34,8 @@ class Axis:
     @cached_property
     def spans(self) -> tuple[list[int], list[int]]:
         """The start and the end of the range of pixels in which each tile's weight is above 0, as two lists."""
-        halos = [0, *(self._limit_halo(self.tile - later + start) for start, later in pairwise(self.starts)), 0]
+        overlaps = (start + self.tile - next_start for start, next_start in pairwise(self.starts))
+        halos = [0, *map(self._limit_halo, overlaps), 0]
         firsts = [start + halo for start, halo in zip(self.starts, halos, strict=False)]
         return firsts, [start + self.tile - halo for start, halo in zip(self.starts, halos[1:], strict=True)]
 
@@ -47,11 +48,6 @@ class Axis:
         """Split the pixels from `start` to `end` into ranges, within each of which the same tiles contribute."""
         cuts = {edges[index] for edges in self.spans for index in self.contributing(start, end)}
         return list(pairwise([start, *sorted(cut for cut in cuts if start < cut < end), end]))
-
-    @property
-    def max_overlap(self) -> int:
-        """The largest number of tiles that cover one pixel."""
-        return max(len(self.overlapping(start, start + 1)) for start in self.starts)
 
     @cached_property
     def weights(self) -> np.ndarray:
@@ -79,14 +75,14 @@ class Axis:
         return np.sin(np.clip(position, 0, 1) * np.pi / 2) ** 2
 
 
-def fit_tiles(length: int, largest: int, overlap: int, multiple: int) -> tuple[int, int]:
+def fit_tiles(length: int, max_side: int, overlap: int, multiple: int) -> tuple[int, int]:
     """Return the tile side and stride that cover `length` with the fewest tiles, and then with the smallest ones."""
-    max_stride = (largest - overlap) // multiple * multiple
-    if length <= largest or not max_stride:
-        return largest, largest - overlap
+    max_stride = (max_side - overlap) // multiple * multiple
+    if length <= max_side or not max_stride:
+        return max_side, max_side - overlap
     count = math.ceil((length - overlap) / max_stride)
     stride = round_up(math.ceil((length - overlap) / count), multiple)
-    return min(round_up(stride + overlap, multiple), largest), stride
+    return min(round_up(stride + overlap, multiple), max_side), stride
 
 
 @dataclass(frozen=True)

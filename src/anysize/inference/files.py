@@ -38,7 +38,7 @@ OpenedInput = tuple[str, Raster]
 _MAX_FAILURES_NAMED = 10
 _FIXED_COST = 1 << 14
 """The cost that every file has whatever its size, counted in bytes of input."""
-_SECONDS_TO_APPEAR = 60
+_FOLDER_TIMEOUT_SECONDS = 60
 """A network file system may take this long to show a new folder."""
 
 
@@ -69,7 +69,7 @@ class FileResult:
 
     job: FileJob
     files: list[OutputFile] = field(default_factory=list)
-    """Their paths hold only the endings that follow `job.stem`."""
+    """Their paths contain only the endings that follow `job.stem`."""
     size: Size = (0, 0)
     digest: str = ""
     error: InputError | None = None
@@ -105,6 +105,7 @@ def predict_one(
                         file.writelines(f"{kind} {line}\n" for line in lines)
             for path, role in written.files.items():
                 sign(path, digest)
+                # A pixel digest shows later whether a mask was edited, or only saved again.
                 is_compared = role in ("mask", "ids") and image.size[0] * image.size[1] <= MAX_COMPARED_PIXELS
                 ending = path.name.removeprefix(job.stem.name)
                 pixels = pixel_digest(path) if is_compared else None
@@ -119,7 +120,7 @@ def predict_one(
         path = Path(error.path or job.source)
         is_unwritable = isinstance(error.__cause__, OSError) and path != job.source
         if path.is_relative_to(job.stem.parent):
-            path = job.stem.parents[2]  # The output folder, since the staged name means nothing to the user.
+            path = job.stem.parents[2]  # The output folder, since the user does not know the staged name.
         is_fatal = is_unwritable or isinstance(error, MemoryLimitTooLowError)
         return FileResult(job, error=InputError(error.cause, error.remedy, path), is_fatal=is_fatal)
 
@@ -151,12 +152,12 @@ def predict_files(
                 say(f"Skipped {error}")
         written = folder.finish(staging, failures)
     if failures:
-        raise _summarise([failures[name] for name in inputs if name in failures], len(inputs))
+        raise _summarise_failures([failures[name] for name in inputs if name in failures], len(inputs))
     return world.broadcast(written)
 
 
 def stage_files(world: World, predictor: Predictor) -> list[Path]:
-    """Do the part of `predict_files` that falls to a rank other than 0, and return the same paths."""
+    """Run the part of `predict_files` for a rank other than 0, and return the same paths."""
     jobs, outputs = world.broadcast()
     if jobs:
         _require_shared_folder(jobs[0].stem.parent, world.rank)
@@ -166,11 +167,11 @@ def stage_files(world: World, predictor: Predictor) -> list[Path]:
 
 
 def _require_shared_folder(staging: Path, rank: int) -> None:
-    for _ in range(_SECONDS_TO_APPEAR):
+    for _ in range(_FOLDER_TIMEOUT_SECONDS):
         if staging.exists():
             return
         time.sleep(1)
-    cause = f"is not the same folder for process {rank} as for the first"
+    cause = f"is not the same folder for process {rank} as for process 0"
     raise InputError(cause, "Give an --out on a file system that all the machines share.", staging.parents[1])
 
 
@@ -194,7 +195,7 @@ def _run_jobs(world: World, predictor: Predictor, writer: Writer, jobs: list[Fil
 
 
 def _commit(folder: OutputFolder, result: FileResult, *, has_rows: bool) -> InputError | None:
-    """Move an input's staged files into the output folder. If a file is in the way, return the error to report."""
+    """Move an input's staged files into the output folder. If there is a conflict, return its error."""
     job, stem = result.job, folder.stems[result.job.name]
     entry = Entry(
         name=job.name,
@@ -223,12 +224,14 @@ def _read_lines(path: Path) -> Iterator[tuple[str, str]]:
 def _run_with_read_ahead(predictor: Predictor, writer: Writer, jobs: Sequence[FileJob]) -> Generator[FileResult]:
     """Predict the jobs in order. While a small image is predicted, the next one is decoded on another thread."""
     with ThreadPoolExecutor(1, "anysize-opener") as opener:
-        ahead: dict[int, Future[OpenedInput]] = {}
+        prefetched: dict[int, Future[OpenedInput]] = {}
 
         def open_input(index: int) -> OpenedInput:
-            digest, image = ahead.pop(index).result() if index in ahead else _open(predictor, jobs[index].source)
+            digest, image = (
+                prefetched.pop(index).result() if index in prefetched else _open(predictor, jobs[index].source)
+            )
             if index + 1 < len(jobs) and 0 < image.memory_bytes <= whole_image_bytes() // 2:
-                ahead[index + 1] = opener.submit(_open, predictor, jobs[index + 1].source)
+                prefetched[index + 1] = opener.submit(_open, predictor, jobs[index + 1].source)
             return digest, image
 
         for index, job in enumerate(jobs):
@@ -236,7 +239,7 @@ def _run_with_read_ahead(predictor: Predictor, writer: Writer, jobs: Sequence[Fi
 
 
 def _show_progress(jobs: list[FileJob], results: Generator[FileResult]) -> Generator[FileResult]:
-    """Pass the results on under one progress bar, which also moves within an image."""
+    """Yield the results while showing one progress bar, which also advances within an image."""
     waiting = {job: job.estimate_cost() for job in jobs}
     total, done = max(sum(waiting.values()), 1), 0
 
@@ -264,7 +267,7 @@ def _model_digest(predictor: Predictor) -> str:
 
 
 def _settings_digest(predictor: Predictor, outputs: Outputs) -> str:
-    """Digest all else that the outputs depend on. The memory limit is left out, since a resumed job may change it."""
+    """Digest the other settings that affect outputs. The memory limit is left out, as a resumed job may change it."""
     version = [package.version for package in distributions(name="anysize")][:1]
     plan = predictor.plan
     resizing = plan.data.model_dump(include={"scale", "resize", "resampling"})
@@ -272,7 +275,7 @@ def _settings_digest(predictor: Predictor, outputs: Outputs) -> str:
     return value_digest(version, plan.input, plan.model, resizing, tiling, outputs)
 
 
-def _summarise(failures: list[InputError], count: int) -> InputError:
+def _summarise_failures(failures: list[InputError], count: int) -> InputError:
     names = ", ".join(str(failure.path) for failure in failures[:_MAX_FAILURES_NAMED])
     more = ", ..." if len(failures) > _MAX_FAILURES_NAMED else ""
     rest = "; the rest were written" if len(failures) < count else ""

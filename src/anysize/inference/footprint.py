@@ -27,6 +27,8 @@ _PROBE_SIDES = (128, 256)
 _EXTERNAL_BYTES_PER_PIXEL = 1500
 """This is assumed for a network that computes outside PyTorch. It is about twice what a U-Net needs."""
 _HEAVY_OPERATIONS = ("conv", "mm", "linear", "attention")
+_MIN_HEAVY_OPERATIONS = 3
+"""A network that runs fewer of them is assumed to compute outside PyTorch."""
 
 
 class _TensorAllocation(NamedTuple):
@@ -71,7 +73,7 @@ class _TensorAllocationRecorder(TorchDispatchMode):
         self.allocations.append(allocation)
 
     def largest_by_site(self) -> dict[int, int]:
-        return dict(sorted(self.allocations))
+        return dict(sorted(self.allocations))  # The last size of each site, which is the largest, is kept.
 
 
 def _record_pass(network: Network, decode: Callable[[Size], Any], size: Size) -> tuple[_TensorAllocationRecorder, Any]:
@@ -90,7 +92,7 @@ class Footprint:
     powers: np.ndarray
     """(N,) the power of the pixel count with which each size grows: 0, 1 or 2."""
     tile: TileCost | None
-    """What a decoded tile holds, if the method decodes tiles to fields."""
+    """The memory of a decoded tile, if the method decodes tiles to fields."""
 
     @classmethod
     def measure(cls, network: Network, decode: Callable[[Size], Any], *, aligned: bool) -> "Footprint":
@@ -106,7 +108,7 @@ class Footprint:
         }
         powers = [int(np.digitize(exponents.get(allocation.site, 1), (0.2, 1.6))) for allocation in allocations]
         sizes = [allocation.size for allocation in allocations]
-        if recorder.heavy_operations < 3:
+        if recorder.heavy_operations < _MIN_HEAVY_OPERATIONS:
             sizes, powers = [_EXTERNAL_BYTES_PER_PIXEL * math.prod(large), *sizes], [1, *powers]
         with torch.no_grad():
             tile = TileCost.of(decoded) if isinstance(decoded, Field) else None

@@ -73,7 +73,7 @@ class TileLayout:
         return [size for before, size in zip((image.size, *steps), steps, strict=False) if size != before]
 
     def shrink_tiles(self) -> Iterator["TileLayout"]:
-        """Yield layouts with ever smaller tiles. There are none if the user or an import set the tile or stride."""
+        """Yield layouts with decreasing tile sizes. There are none if the user or an import set the tile or stride."""
         plan, settings = self.plan, self.plan.inference
         has_fixed_stride = settings.stride and not plan.is_automatic("inference.stride")
         if settings.whole or not plan.is_automatic("inference.tile") or has_fixed_stride:
@@ -94,7 +94,8 @@ class TileLayout:
         length = round_up(round_up(padded, settings.pad_multiple or 1), multiple)
         tile = length if settings.whole else settings.tile[axis]
         # A stride that is a multiple of the network's keeps the feature cells of all tiles on one grid.
-        stride = tile * 3 // 4 // multiple * multiple or max(tile * 3 // 4, 1)
+        max_stride = max(tile * 3 // 4, 1)
+        stride = max_stride // multiple * multiple or max_stride
         if settings.stride:
             stride = settings.stride[axis]
         elif settings.overlap is not None:
@@ -104,7 +105,7 @@ class TileLayout:
 
 
 class TileReader:
-    """Reads the network's inputs for one view, prefetching up to `prefetch` tiles on `thread`.
+    """Reads the network's inputs for one view, prefetching up to `prefetch_count` tiles on `thread`.
 
     `transform` maps `image` to the view, and `input_size` gives the size to which a tile is padded.
     """
@@ -116,33 +117,33 @@ class TileReader:
         transform: Transform,
         input_size: Callable[[Size], Size],
         thread: Executor,
-        prefetch: int,
+        prefetch_count: int,
     ) -> None:
         self._plan, self._image, self._transform, self._input_size = plan, image, transform, input_size
-        self._thread, self._prefetch = thread, prefetch
+        self._thread, self._prefetch_count = thread, prefetch_count
         self._resizes = transform.source != transform.canvas
-        self._expected: deque[Window] = deque()
+        self._queue: deque[Window] = deque()
         self._started: dict[Window, Future[np.ndarray]] = {}
 
-    def expect(self, windows: Sequence[Window]) -> None:
-        self._expected = deque(windows)
+    def prefetch(self, windows: Sequence[Window]) -> None:
+        self._queue = deque(windows)
 
     def read(self, windows: Sequence[Window]) -> np.ndarray:
-        """Return normalised tiles as (N, H, W, C) float32, and start to read the next expected ones."""
+        """Return normalised tiles as (N, H, W, C) float32, and start to read the next queued ones."""
         started = self._started
         tiles = [started.pop(window).result() if window in started else self._read_tile(window) for window in windows]
-        if windows[-1] in self._expected:
-            while self._expected.popleft() != windows[-1]:
+        if windows[-1] in self._queue:
+            while self._queue.popleft() != windows[-1]:
                 pass
         self._started = {
             window: started.get(window) or self._thread.submit(self._read_tile, window)
-            for window in islice(self._expected, self._prefetch)
+            for window in islice(self._queue, self._prefetch_count)
         }
         # `tile[None]` would have a stride of 0, and PyTorch would then not recognise it as channels-last.
         return tiles[0].reshape(1, *tiles[0].shape) if len(tiles) == 1 else np.stack(tiles)
 
     def is_blank(self, window: Window) -> bool:
-        """Return whether there is only nodata in a tile, and as far around it as resizing spreads its scores."""
+        """Return whether there is only nodata in a tile and in the margin that resizing interpolates from."""
         if not self._image.may_have_nodata:
             return False
         shrink = max(np.divide(self._transform.source, self._transform.canvas))
@@ -157,6 +158,6 @@ class TileReader:
         # Small blocks stay in the CPU's cache. A resized tile is read whole, since rounding depends on a block's start.
         for part in [window] if self._resizes else split_into_blocks(window, _BLOCK_SIDE):
             pixels, valid = warp_image(self._image, self._transform.crop(part), antialias=antialias)
-            for band, plane in enumerate(self._plan.input.normalise(pixels, valid)):
-                tile[*part.relative_to(window).slices, band] = plane
+            for channel, plane in enumerate(self._plan.input.normalise(pixels, valid)):
+                tile[*part.relative_to(window).slices, channel] = plane
         return tile

@@ -27,8 +27,9 @@ from anysize.structures.raster import Raster
 from anysize.tiling import sweep
 
 _SHARE_OF_FREE = 0.9
-_IO_SHARE, _PYTORCH_BYTES = 1 / 8, 500 << 20
-"""Reading and writing files get this share of what PyTorch itself leaves."""
+_PYTORCH_BYTES = 500 << 20
+_IO_SHARE = 1 / 8
+"""Reading and writing files get this share of the limit, after _PYTORCH_BYTES is subtracted."""
 _NEARLY_FULL = 0.9
 _CUDA_CONTEXT_BYTES = 600 << 20
 """The memory of the driver and its libraries, which PyTorch does not count."""
@@ -48,11 +49,11 @@ _RESULT_COPIES = 5
 _MIN_RESULT_BYTES = 8 << 20
 """This much of _FIXED_BYTES is always available for points or objects."""
 _RESULT_SHARE = 1 / 4
-"""The share of spare memory for points or objects, until those of some image have needed more."""
+"""The share of spare memory for points or objects, until an image needs more."""
 
 
 class MemoryLimitTooLowError(InputError):
-    """The limit is too low for any image, so there is no use in trying the next one."""
+    """The limit is too low for any image, so the remaining images are not tried."""
 
 
 class ResultsOverflowError(Exception):
@@ -67,19 +68,19 @@ class MemoryLimit:
 
     def __init__(self, given: int | None, device: torch.device, processes: int) -> None:
         self._device, self.given, self.on_host = device, given, device.type != "cuda"
-        self._available = on_host = resident_bytes() + int(_SHARE_OF_FREE * free_bytes() / processes)
+        self._available = host_bytes = resident_bytes() + int(_SHARE_OF_FREE * free_bytes() / processes)
         if not self.on_host:
             free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
             self._available = _CUDA_CONTEXT_BYTES + int(_SHARE_OF_FREE * free)
         self._limit = given or self._available
-        self._io_bytes = _io_share(min(self._limit, on_host) if self.on_host else on_host)
+        self._io_bytes = _io_share(min(self._limit, host_bytes) if self.on_host else host_bytes)
         self._scopes: list[ExitStack] = []
 
     def used_bytes(self) -> int:
         return resident_bytes() if self.on_host else _CUDA_CONTEXT_BYTES + torch.cuda.memory_allocated(self._device)
 
     def spare_bytes(self, need: float) -> int:
-        """Return what is left beside `need` and the share for files, of the limit or of the free memory if less."""
+        """Return the smaller of the limit and the free memory, minus `need` and the share for files."""
         return math.floor(min(self._limit, self._available) - self._add_io(need))
 
     def fits(self, need: float) -> bool:
@@ -91,7 +92,7 @@ class MemoryLimit:
             release_freed_memory()
 
     def shrink_io_caches(self) -> None:
-        """From now on, give reading and writing the least memory that they work with."""
+        """From now on, give reading and writing their minimum memory."""
         if self._io_bytes > MIN_IO_BYTES:
             self._io_bytes = MIN_IO_BYTES
             if self._scopes:
@@ -99,11 +100,12 @@ class MemoryLimit:
 
     def suggest_limit(self, need: float) -> str:
         """Return the lowest limit that fits `need`, as the option that sets it or as the memory to free."""
+        # Solve limit = need + _io_share(limit) for the limit, and take the share of that.
         files = _io_share((need - _PYTORCH_BYTES * _IO_SHARE) / (1 - _IO_SHARE)) if self.on_host else 0
-        least = format_bytes(_RERUN_MARGIN * (need + files))
+        minimum = format_bytes(_RERUN_MARGIN * (need + files))
         if self.given:
-            return f"Give --memory {least} or more (in training, --set inference.memory={least})"
-        return f"Free {least} in all"
+            return f"Give --memory {minimum} or more (in training, --set inference.memory={minimum})"
+        return f"Free {minimum} in all"
 
     def make_error(self, purpose: str, need: float, alternative: str | None) -> InputError:
         limit = format_bytes(self._limit)
@@ -113,7 +115,7 @@ class MemoryLimit:
 
     @contextmanager
     def enforce(self) -> Iterator[None]:
-        """Hold reading and writing to their share, and make a GPU's allocator fail rather than exceed the limit."""
+        """Limit reading and writing to their share, and make a GPU's allocator fail rather than exceed the limit."""
         with limit_io_memory(self._io_bytes), self.cap_gpu(self.given or math.inf), ExitStack() as scope:
             self._scopes.append(scope)
             try:
@@ -148,9 +150,10 @@ class MemoryPlan(NamedTuple):
     merge_bytes: int
     result_bytes: float
     """The memory for the points or objects that are found."""
-    is_tight: bool = False
+    is_measured: bool = False
+    """Whether memory was scarce enough that the network's footprint had to be measured."""
     total_bytes: float = 0
-    """If memory is tight, what the process needs with the plan's tile size, not counting points or objects."""
+    """If `is_measured`, what the process needs with the plan's tile size, not counting points or objects."""
 
 
 class MemoryPlanner:
@@ -166,53 +169,53 @@ class MemoryPlanner:
         method: Method,
         measure: Callable[[], Footprint],
         *,
-        batches: bool,
+        allow_batches: bool,
         scores: bool,
         kept: bool,
     ) -> None:
         self._limit, self._network, self._method, self._measure = limit, network, method, measure
-        self._batches, self._scores, self._kept = batches, scores, kept
+        self._allow_batches, self._scores, self._kept = allow_batches, scores, kept
         self._idle_bytes = 0
-        self._results_come_first = False
+        self._prioritise_results = False
         self._announced_tiles: set[Size] = set()
         self.oom_retries = 0
         """How often memory has run out despite the plan. Each retry makes later plans smaller."""
 
     def plan(self, layout: TileLayout, image: Raster) -> MemoryPlan:
-        """Return the plan for an image, or raise an InputError that names the least memory that would do."""
+        """Return the plan for an image, or raise an InputError that states the minimum memory."""
         limit, pixels = self._limit, math.prod(self._input_size(layout, image))
-        batch = max(_GPU_BATCH_PIXELS // pixels, 1) if self._batches else 1
+        batch = max(_GPU_BATCH_PIXELS // pixels, 1) if self._allow_batches else 1
         safe_bytes = _SAFE_BYTES + _SAFE_BYTES_PER_PIXEL * pixels * batch + self._image_bytes(layout, image)
         merge_bytes = limit.spare_bytes(limit.used_bytes() + safe_bytes)
-        spare = merge_bytes - sweep.TILE_BYTES * len(layout.views(image.size))
-        if spare < 0 or pixels > _GPU_BATCH_PIXELS or self.oom_retries or self._results_come_first:
+        spare = merge_bytes - sweep.MAX_BYTES_PER_VIEW * len(layout.views(image.size))
+        if spare < 0 or pixels > _GPU_BATCH_PIXELS or self.oom_retries or self._prioritise_results:
             return self._plan_by_footprint(layout, image, batch)
         result_bytes = (spare + _SAFE_BYTES / 2) / _RESULT_COPIES if limit.on_host else math.inf
         return MemoryPlan(layout, batch, merge_bytes, result_bytes)
 
-    def check_results(self, plan: MemoryPlan, result_bytes: int, share_done: float) -> None:
-        """Raise an error if the points or objects that were found in a share of an image do not fit."""
+    def check_results(self, plan: MemoryPlan, result_bytes: int, fraction_done: float) -> None:
+        """Raise an error if the points or objects that were found so far in an image do not fit."""
         if result_bytes <= plan.result_bytes:
             return
-        if not self._results_come_first:
-            self._results_come_first = True
+        if not self._prioritise_results:
+            self._prioritise_results = True
             raise ResultsOverflowError
-        # The suggested limit must hold even if the rest of the image is three times as dense.
-        need = plan.total_bytes + _RESULT_COPIES * result_bytes * (1 + 3 * (1 - share_done) / share_done)
+        # The suggested limit must be enough even if the rest of the image is three times as dense.
+        need = plan.total_bytes + _RESULT_COPIES * result_bytes * (1 + 3 * (1 - fraction_done) / fraction_done)
         raise self._limit.make_error("the points or objects found in this image", need, "cut the image into parts")
 
     @cached_property
     def _footprint(self) -> Footprint:
-        # The measurement tells how low the limit may be, so it has to run under any limit.
+        # The measurement determines the minimum limit, so it has to run under any limit.
         with self._limit.cap_gpu(math.inf):
             return self._measure()
 
     def _plan_by_footprint(self, wanted: TileLayout, image: Raster, batch: int) -> MemoryPlan:
         limit, layouts = self._limit, [wanted, *wanted.shrink_tiles()]
-        merging = [self._merge_bytes(layout, image) for layout in layouts]
+        merge_needs = [self._merge_bytes(layout, image) for layout in layouts]
         needs = [
             _FIXED_BYTES + self._pass_bytes(layout, image) + self._image_bytes(layout, image) + _FRAGMENTATION * merge
-            for layout, merge in zip(layouts, merging, strict=True)
+            for layout, merge in zip(layouts, merge_needs, strict=True)
         ]
         image_bytes = weight_bytes = 0
         if limit.on_host:
@@ -220,9 +223,9 @@ class MemoryPlanner:
             image_bytes = image.memory_bytes
             weight_bytes = sum(weight.nbytes for weight in self._network.state_dict().values())
         used = limit.used_bytes() - image_bytes
-        # The first figure is kept, so that all images get the same tile, and a long job is not refused halfway.
+        # The first measurement is kept, so that all images get the same tile, and a long job is not refused halfway.
         self._idle_bytes = self._idle_bytes or used
-        # The limit must also allow for loading the model, when its weights are held twice.
+        # The limit must also allow for loading the model, when its weights are in memory twice.
         totals = [self._idle_bytes + max(need, weight_bytes) for need in needs]
         index = 0
         if limit.given:
@@ -230,16 +233,17 @@ class MemoryPlanner:
         else:
             self._require_free_memory(layouts, totals, image)
 
+        # Each out-of-memory error halves the spare memory and the batch.
         spare = max(limit.spare_bytes(used + needs[index]), 0) >> self.oom_retries
         pass_bytes, result_bytes = self._pass_bytes(layouts[index], image), math.inf
         if limit.on_host:
-            reserved = spare if self._results_come_first else int(_RESULT_SHARE * spare)
+            reserved = spare if self._prioritise_results else int(_RESULT_SHARE * spare)
             spare -= reserved
             # The results are copied only after the network has finished, so the copies can use its memory.
             result_bytes = _MIN_RESULT_BYTES + min(reserved, (reserved + pass_bytes) // _RESULT_COPIES)
         batch = min(max(batch >> self.oom_retries, 1), 1 + spare // 2 // pass_bytes)
-        merge_bytes = merging[index] + int((spare - (batch - 1) * pass_bytes) / _FRAGMENTATION)
-        return MemoryPlan(layouts[index], batch, merge_bytes, result_bytes, is_tight=True, total_bytes=totals[0])
+        merge_bytes = merge_needs[index] + int((spare - (batch - 1) * pass_bytes) / _FRAGMENTATION)
+        return MemoryPlan(layouts[index], batch, merge_bytes, result_bytes, is_measured=True, total_bytes=totals[0])
 
     def _choose_tile(self, layouts: list[TileLayout], totals: list[float], image: Raster, batch: int) -> int:
         """Return the index of the first layout that fits the limit that the user gave."""
@@ -261,7 +265,8 @@ class MemoryPlanner:
     def _require_free_memory(self, layouts: list[TileLayout], totals: list[float], image: Raster) -> None:
         """Raise an error, which names a tile that fits, unless the first layout fits the free memory."""
         limit = self._limit
-        # The estimate errs on the safe side. A GPU can simply try, since it fails cleanly where a host kills.
+        # The estimate is conservative. On a GPU it is safe to try, since running out raises an error there.
+        # On the host, the operating system would kill the process.
         if not limit.on_host or limit.fits(totals[0]):
             return
         limit.shrink_io_caches()
@@ -305,7 +310,8 @@ class MemoryPlanner:
             # Antialiased shrinking reads the source strip by strip.
             source_pixels = min(source_pixels, _MAX_PIXELS_READ_AT_ONCE)
         prefetched = tile_pixels * len(views)
-        total = 4 * (image.channels + 1) * (max(_INPUT_COPIES * tile_pixels, 3 * source_pixels) + prefetched)
+        bytes_per_pixel = 4 * (image.channels + 1)  # The float32 channels, and the mask of valid pixels.
+        total = bytes_per_pixel * (max(_INPUT_COPIES * tile_pixels, 3 * source_pixels) + prefetched)
         # A small image is already counted in the share for files.
         if image.memory_bytes > whole_image_bytes():
             total += image.memory_bytes

@@ -16,9 +16,9 @@ from anysize.progress import say
 
 
 def find_inputs(inputs: Sequence[Path], out: Path) -> dict[str, Path]:
-    """Each image once, by a distinct name: its path below the folder that was given, which it keeps below `out`.
+    """Map a unique name to each image. The name is its path relative to the given folder, and is reused below `out`.
 
-    Of several folders, each keeps its own name too. Earlier outputs are left out, unless nothing else was given.
+    With several folders, names start with the folder's name. Earlier outputs are skipped, unless only they were given.
     """
     folders = [given for given in inputs if given.is_dir()]
     names: dict[Path, Path] = {}
@@ -32,43 +32,44 @@ def find_inputs(inputs: Sequence[Path], out: Path) -> dict[str, Path]:
     earlier = find_earlier_outputs(list(names))
     images = {image: name for image, name in names.items() if image not in earlier}
     if not images and not all(given.is_file() for given in inputs):
-        raise InputError("holds only predictions that anysize wrote", "Give the images themselves.", inputs[0])
+        raise InputError("contains only predictions that anysize wrote", "Give the images themselves.", inputs[0])
     if images and earlier:
         say(f"Earlier predictions among the inputs are not predicted: {len(earlier):,}, such as {next(iter(earlier))}.")
     return _make_distinct(images or names)
 
 
 def _expand(given: Path, out: Path) -> list[tuple[Path, Path]]:
-    """The images of one file, folder or pattern, each with its path below that folder."""
+    """Return the images of one file, folder or glob pattern, each with its path relative to that folder."""
     if given.is_file():
         return [(given, Path(given.name))]
     if given.is_dir():
         root, images = given, list_images(given)
     else:
-        fixed = next((index for index, part in enumerate(given.parts) if glob.has_magic(part)), None)
-        if fixed is None:
+        first_wildcard = next((index for index, part in enumerate(given.parts) if glob.has_magic(part)), None)
+        if first_wildcard is None:
             raise InputError("does not exist", "Give an image, a folder or a pattern such as 'scans/*.tif'.", given)
-        root, images = Path(*given.parts[:fixed]), []
+        root, images = Path(*given.parts[:first_wildcard]), []
         for match in sorted(map(Path, glob.glob(str(given), recursive=True))):  # noqa: PTH207
             if match.is_dir():
                 images += list_images(match)
             elif is_image(match):
                 images.append(match)
+    # Skip an output folder that is inside the input folder.
     if root.resolve() in out.resolve().parents:
         images = [image for image in images if out.resolve() not in image.resolve().parents] or images
     if not images:
-        raise InputError("holds no images", "Give PNG, JPEG, BMP or TIFF files.", given)
+        raise InputError("contains no images", "Give PNG, JPEG, BMP or TIFF files.", given)
     return [(image, image.relative_to(root)) for image in images]
 
 
 def _make_distinct(names: Mapping[Path, Path]) -> dict[str, Path]:
-    """Images that would share a name get as many of their parent folders before it as tell them apart."""
+    """Prefix duplicate names with parent folders until they are unique, and return the images by name."""
     names = dict(names)
     for depth in count(2):
-        sharing = defaultdict(list)
+        images_by_name = defaultdict(list)
         for image, name in names.items():
-            sharing[name].append(image)
-        clashing = [image for images in sharing.values() if len(images) > 1 for image in images]
+            images_by_name[name].append(image)
+        clashing = [image for images in images_by_name.values() if len(images) > 1 for image in images]
         if not clashing:
             break
         for image in clashing:
@@ -81,16 +82,16 @@ def _make_distinct(names: Mapping[Path, Path]) -> dict[str, Path]:
 def choose_stems(
     inputs: Mapping[str, Path], out: Path, endings: Callable[[Path], list[str]], recorded: Mapping[str, str]
 ) -> dict[str, str]:
-    """For each input's name, the path below `out` to which its outputs' endings are added.
+    """Return, for each input's name, the path relative to `out` to which its outputs' endings are appended.
 
     It is the name without its extension, unless two inputs would share that or it would replace a file beside the
-    inputs. Then it is the whole name, and a number if need be. `recorded` gives the stems that earlier jobs chose.
-    Stems are compared without case, as some file systems do.
+    inputs. Then it is the whole name, with a number if needed. `recorded` gives the stems that earlier jobs chose.
+    Stems are compared case-insensitively, as on some file systems.
     """
     sources = {image.resolve() for image in inputs.values()}
     folders = {source.parent for source in sources} | {image.parent.resolve() for image in inputs.values()}
-    plain = {name: PurePosixPath(name).with_suffix("").as_posix() for name in inputs}
-    sharing = Counter(f"{plain[name]}{endings(image)[0]}".casefold() for name, image in inputs.items())
+    plain_stems = {name: PurePosixPath(name).with_suffix("").as_posix() for name in inputs}
+    output_counts = Counter(f"{plain_stems[name]}{endings(image)[0]}".casefold() for name, image in inputs.items())
     taken = {f"{stem}{ending}".casefold(): name for name, stem in recorded.items() for ending in endings(Path(name))}
 
     def is_free(name: str, stem: str) -> bool:
@@ -110,8 +111,8 @@ def choose_stems(
     stems = {}
     for name, image in inputs.items():
         preferred = [recorded[name]] if name in recorded else []
-        if sharing[f"{plain[name]}{endings(image)[0]}".casefold()] == 1:
-            preferred.append(plain[name])
+        if output_counts[f"{plain_stems[name]}{endings(image)[0]}".casefold()] == 1:
+            preferred.append(plain_stems[name])
         candidates = chain(preferred, [name], (f"{name}.{number}" for number in count(2)))
         stems[name] = next(stem for stem in candidates if is_free(name, stem))
         taken |= {f"{stems[name]}{ending}".casefold(): name for ending in endings(image)}

@@ -1,7 +1,7 @@
 """The rules of an output folder: what a job may replace, and how its outputs get there.
 
-Outputs are written to a staging folder first. They are moved to their place while the folder's record is locked, after
-a last check, so that jobs which run at once, and people who edit meanwhile, lose nothing.
+Outputs are written to a staging folder first. They are moved into place while the folder's record is locked, after a
+second check for conflicts, which protects the files of concurrent jobs and the files edited in the meantime.
 """
 
 import os
@@ -68,7 +68,7 @@ class Conflict(NamedTuple):
 
 
 class OutputFolder:
-    """The folder `path`, as one job sees it. `model` and `settings` are the digests that its entries get."""
+    """One job's access to the folder `path`. `model` and `settings` are the digests that are stored in its entries."""
 
     def __init__(self, path: Path, writer: Writer, model: str, settings: str, policy: Policy) -> None:
         self.path, self.model, self.settings = path, model, settings
@@ -78,23 +78,24 @@ class OutputFolder:
         self.stems: dict[str, str] = {}
         self._skipped: set[str] = set()
         self._replaceable_model: str | None = None
+        """The model that the folder had at `plan`, until this job adds its first entry."""
         self._digest = cache(input_digest)
         self._backup = path / RECORD_FOLDER / _REPLACED_FOLDER / time.strftime("%Y-%m-%d_%H-%M-%S")
         self._backed_up = 0
 
     def plan(self, inputs: Mapping[str, Path]) -> list[str]:
-        """The names of the inputs to predict. Raises InputError, with nothing changed, if that would lose work."""
+        """Return the names of the inputs to predict. Raise an InputError if that would overwrite a user's file."""
         self._inputs, self._sources = inputs, {source.resolve() for source in inputs.values()}
         with open_record(self.path) as record:
-            self._forget_deleted(record)
+            self._remove_deleted_entries(record)
             entries = {entry.name: entry for entry in record.entries()}
             recorded = {name: entry.stem for name, entry in entries.items() if is_inside(entry.stem)}
             self.stems = choose_stems(inputs, self.path, self._writer.endings, recorded)
             self._replaceable_model = record.get("model")
-            table_conflicts = [self._table_conflict(record, name) for name in self._writer.tables]
-        conflicts = {name: found for name in inputs if (found := self._conflict(name, entries.get(name)))}
-        self._skipped = {name for name, conflict in conflicts.items() if self._is_kept(conflict)}
-        refused = list(filter(self._is_refused, [*conflicts.values(), *filter(None, table_conflicts)]))
+            table_conflicts = [self._find_table_conflict(record, name) for name in self._writer.tables]
+        conflicts = {name: found for name in inputs if (found := self._find_conflict(name, entries.get(name)))}
+        self._skipped = {name for name, conflict in conflicts.items() if self._should_skip(conflict)}
+        refused = list(filter(self._should_refuse, [*conflicts.values(), *filter(None, table_conflicts)]))
         if refused:
             first, more = refused[0], len(refused) - 1
             others = f" ({count_of(more, 'more file')} would be replaced too)" if more else ""
@@ -111,18 +112,18 @@ class OutputFolder:
         return todo
 
     def add(self, entry: Entry, staged: Sequence[Path], lines: Iterable[tuple[str, str]]) -> Conflict | None:
-        """Move one input's staged files to their place. A conflict that arose since `plan` is returned instead."""
+        """Move one input's staged files into place, or return a conflict that has arisen since `plan`."""
         with report_write_errors(self.path), lock_record(self.path) as record:
-            conflict = self._conflict(entry.name, record.entry(entry.name))
-            if self._is_refused(conflict):
+            conflict = self._find_conflict(entry.name, record.entry(entry.name))
+            if self._should_refuse(conflict):
                 return conflict
-            if conflict is not None and self._is_kept(conflict):
+            if conflict is not None and self._should_skip(conflict):
                 self._skipped.add(entry.name)
                 say(f"Skipping {self._inputs[entry.name]}, because {conflict.path} {conflict.describe()}.")
                 return None
-            self._take_over(record)
-            # The old files go first and the new ones come last, so no file is ever described by the wrong entry.
-            self._clear(entry, record.entry(entry.name))
+            self._switch_model(record)
+            # Remove the old files, update the entry, then add the new files, so that no file has the wrong entry.
+            self._remove_old_files(entry, record.entry(entry.name))
             record.add(entry, lines)
             record.commit()
             for source, file in zip(staged, entry.files, strict=True):
@@ -136,27 +137,27 @@ class OutputFolder:
             return []
         with report_write_errors(self.path), lock_record(self.path) as record:
             if record.get("model") != self.model:
-                raise self._taken_by_another_job()
+                raise self._make_other_job_error()
             entries = {entry.name: entry for entry in record.entries() if entry.model == self.model}
-            ours = [entries[name] for name in self._inputs if name in entries]
-            ordered = [*(entry for entry in entries.values() if entry.name not in self._inputs), *ours]
+            job_entries = [entries[name] for name in self._inputs if name in entries]
+            ordered = [*(entry for entry in entries.values() if entry.name not in self._inputs), *job_entries]
             parts = [SpooledLines(entry.name, entry.size, partial(record.lines, entry.name)) for entry in ordered]
             tables = [self._place_table(record, table) for table in self._writer.write_tables(parts, staging)]
             record.set_order(entry.name for entry in ordered)
             record.commit()
         if self._backed_up:
             say(f"{count_of(self._backed_up, 'replaced file')} that anysize did not write went to {self._backup}.")
-        return [self.path / file.path for entry in ours if entry.name in names for file in entry.files] + tables
+        return [self.path / file.path for entry in job_entries if entry.name in names for file in entry.files] + tables
 
-    def _is_kept(self, conflict: Conflict) -> bool:
+    def _should_skip(self, conflict: Conflict) -> bool:
         policy = self._policy
         return policy.skip_existing or (policy.resume and not policy.overwrite and conflict.kind == "edited")
 
-    def _is_refused(self, conflict: Conflict | None) -> bool:
-        return conflict is not None and not self._policy.overwrite and not self._is_kept(conflict)
+    def _should_refuse(self, conflict: Conflict | None) -> bool:
+        return conflict is not None and not self._policy.overwrite and not self._should_skip(conflict)
 
     def _is_same_input(self, entry: Entry) -> bool:
-        """Whether this job has the entry's input: at the same place, perhaps changed, or with the same content."""
+        """Return whether this job's input of that name has the entry's location or the entry's content."""
         source = self._inputs.get(entry.name)
         if source is None:
             return False
@@ -170,7 +171,7 @@ class OutputFolder:
         is_intact = all(file.is_unchanged(self.path) for file in entry.files)
         return is_intact and entry.digest == self._digest(self._inputs[name])
 
-    def _conflict(self, name: str, entry: Entry | None) -> Conflict | None:
+    def _find_conflict(self, name: str, entry: Entry | None) -> Conflict | None:
         if entry is not None and not self._is_same_input(entry):
             return Conflict("clash", self._inputs[name])
         recorded = {self.path / file.path for file in entry.files} if entry else set()
@@ -180,20 +181,20 @@ class OutputFolder:
         return None
 
     def _existing_files(self, name: str, entry: Entry | None) -> list[Path]:
-        """The files that an input's last prediction left, and those that its next one might replace."""
+        """Return the files of an input's previous prediction, and those that the next one might replace."""
         paths = [self.path / f"{self.stems[name]}{ending}" for ending in self._writer.endings(self._inputs[name])]
         if entry is not None:
             paths += [self.path / file.path for file in entry.files]
         return [path for path in dict.fromkeys(paths) if os.path.lexists(path)]
 
     def _is_replaceable(self, path: Path, name: str, entry: Entry | None) -> bool:
-        """Whether a file is an unedited prediction of this input."""
+        """Return whether a file is an unedited prediction of this input."""
         source = predicted_from(path)
         if source is None:
             return False
         return (entry is not None and source == entry.digest) or source == self._digest(self._inputs[name])
 
-    def _clear(self, new: Entry, old: Entry | None) -> None:
+    def _remove_old_files(self, new: Entry, old: Entry | None) -> None:
         needed = {self.path / file.path for entry in (new, old) if entry for file in entry.files}
         for path in self._existing_files(new.name, old):
             if path.resolve() in self._sources:
@@ -204,7 +205,7 @@ class OutputFolder:
                 self._back_up(path)
 
     def _back_up(self, path: Path) -> None:
-        """Even --overwrite destroys nothing that a person may have made."""
+        """Move a file to the backup folder. Even --overwrite deletes no file that a user may have written."""
         target = self._backup / path.relative_to(self.path)
         target = next(free for free in _numbered(target) if not os.path.lexists(free))
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -212,32 +213,33 @@ class OutputFolder:
         self._backed_up += 1
 
     def _require_no_mixing(self, entries: Iterable[Entry]) -> None:
-        """Another model's outputs are replaced only if this job has all of their inputs."""
+        """Raise an InputError if the folder has another model's outputs for inputs that are not in this job."""
         if self._policy.overwrite:
             return
-        left = [
+        outside_job = [
             entry
             for entry in entries
             if entry.model == self._replaceable_model
             and not self._is_same_input(entry)
             and (entry.has_rows or any(file.is_unchanged(self.path) for file in entry.files))
         ]
-        if left:
+        if outside_job:
             cause = (
-                f"holds predictions of another model or threshold for {count_of(len(left), 'image')} outside this job, "
-                f"such as {left[0].name}, and a folder never mixes two models, even with --skip-existing"
+                f"contains predictions of another model or threshold for {count_of(len(outside_job), 'image')} "
+                f"outside this job, such as {outside_job[0].name}, and a folder never mixes two models, "
+                "even with --skip-existing"
             )
             remedy = "Choose another --out, or add --overwrite to delete the other model's unedited predictions."
             raise InputError(cause, remedy, self.path)
 
-    def _take_over(self, record: OutputRecord) -> None:
-        """Make the folder this model's, by deleting the unedited outputs of the model before."""
+    def _switch_model(self, record: OutputRecord) -> None:
+        """Assign the folder to this job's model, and delete the unedited outputs of the previous model."""
         current = record.get("model")
         if current == self.model:
             self._replaceable_model = None
             return
         if current is not None and current != self._replaceable_model:
-            raise self._taken_by_another_job()
+            raise self._make_other_job_error()
         entries = record.entries()
         self._require_no_mixing(entries)
         for name, digests in self._tables(record).items():
@@ -257,14 +259,14 @@ class OutputFolder:
         record.put(f"labels of {self.model}", self._writer.schema.model_dump(mode="json"))
         self._replaceable_model = None
 
-    def _taken_by_another_job(self) -> InputError:
+    def _make_other_job_error(self) -> InputError:
         return InputError("is being filled by a job with another model", "Choose another --out.", self.path)
 
     def _has_files(self, entry: Entry) -> bool:
         return any(os.path.lexists(self.path / file.path) for file in entry.files)
 
-    def _forget_deleted(self, record: OutputRecord) -> None:
-        """What a person has deleted neither blocks a name nor comes back in the tables."""
+    def _remove_deleted_entries(self, record: OutputRecord) -> None:
+        """Remove the entries whose outputs the user deleted, so that they neither reserve a name nor reappear."""
         has_tables = any((self.path / name).exists() for name in self._tables(record))
         listed = {entry.name for entry in record.listed_entries()}
         model = record.get("model")
@@ -275,23 +277,23 @@ class OutputFolder:
         record.commit()
 
     def _tables(self, record: OutputRecord) -> dict[str, list[str]]:
-        """Each table's name, with the digests that it may have if it is unedited."""
+        """Return each table's name, with the digests that it may have if it is unedited."""
         return {name: digests for name, digests in record.get("tables", {}).items() if is_inside(name)}
 
-    def _table_conflict(self, record: OutputRecord, name: str) -> Conflict | None:
+    def _find_table_conflict(self, record: OutputRecord, name: str) -> Conflict | None:
         path, tables = self.path / name, self._tables(record)
         if not os.path.lexists(path) or digest_of(path) in tables.get(name, ()):
             return None
         return Conflict("edited" if name in tables else "foreign", path)
 
     def _place_table(self, record: OutputRecord, staged: Path) -> Path:
-        """If a person's file has the table's name, it stays, and the table takes a numbered name."""
+        """Move a table into place. If a user's file has its name and is not to be overwritten, use a numbered name."""
         wanted = self.path / staged.name
-        if self._policy.overwrite and self._table_conflict(record, wanted.name):
+        if self._policy.overwrite and self._find_table_conflict(record, wanted.name):
             self._back_up(wanted)
-        path = next(path for path in _numbered(wanted) if not self._table_conflict(record, path.name))
+        path = next(path for path in _numbered(wanted) if not self._find_table_conflict(record, path.name))
         if path != wanted:
-            say(f"{wanted} is kept, because anysize did not write it as it is now. The new table is {path.name}.")
+            say(f"{wanted} is kept, because it was edited or anysize did not write it. The new table is {path.name}.")
         sign(staged)
         tables = self._tables(record)
         # The old digest stays valid too, in case this process is killed before the move.
@@ -303,11 +305,11 @@ class OutputFolder:
 
 
 def _numbered(path: Path) -> Iterable[Path]:
-    """`a.csv`, `a.2.csv`, `a.3.csv` and so on."""
+    """Yield `a.csv`, `a.2.csv`, `a.3.csv` and so on."""
     return (path if number == 1 else path.with_suffix(f".{number}{path.suffix}") for number in count(1))
 
 
 def _move(staged: Path, path: Path) -> None:
-    # By way of a temporary name, since a subfolder may lie on another disk, where a move is a copy.
+    # Use a temporary name, since a subfolder may be on another disk, where a move is a copy and not atomic.
     with atomic(path, suffix="") as temporary:
         shutil.move(staged, temporary)

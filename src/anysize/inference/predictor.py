@@ -56,7 +56,7 @@ class Predictor:
         self._limit = MemoryLimit(plan.inference.memory, device, processes)
         measure = partial(_measure_footprint, self.method, network, plan, device, self._dtype)
         self._planner = MemoryPlanner(
-            self._limit, network, self.method, measure, batches=device.type != "cpu", scores=scores, kept=kept
+            self._limit, network, self.method, measure, allow_batches=device.type != "cpu", scores=scores, kept=kept
         )
         self._warn_once = cache(say)
 
@@ -76,7 +76,7 @@ class Predictor:
         """Return the views of an image, with tiles that fit the memory limit. Raise an InputError if none do."""
         memory = self._planner.plan(self._layout, image)
         keep_freed_memory()
-        runner = self._make_runner(self.network, memory.batch, replay=not memory.is_tight)
+        runner = self._make_runner(self.network, memory.batch, replay=not memory.is_measured)
         thread = ThreadPoolExecutor(1, "anysize-tiles")
         views = []
         for scale in memory.layout.scales(image.size):
@@ -94,7 +94,7 @@ class Predictor:
                     run=partial(runner.run, reader),
                     batch=memory.batch,
                     is_blank=reader.is_blank,
-                    expect=reader.expect,
+                    prefetch=reader.prefetch,
                     max_bytes=memory.merge_bytes,
                     check_results=partial(self._planner.check_results, memory),
                     object_limit=lambda tile: self.network.head.object_limit(self._input_size(tile)),
@@ -139,7 +139,7 @@ class Predictor:
 class TileRunner:
     """Runs the tiles of one image, `batch` at a time. It halves the batch whenever memory runs out.
 
-    With `replay`, the backbone may run as a CUDA graph, which holds the memory of a second pass.
+    With `replay`, the backbone may run as a CUDA graph, which uses as much memory as a second pass.
     """
 
     def __init__(

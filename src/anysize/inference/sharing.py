@@ -35,11 +35,11 @@ class _TileRequest(NamedTuple):
 def split_by_cost(items: Sequence[T], costs: Sequence[int], ranks: int) -> tuple[list[T], list[T]]:
     """Return the items that go to one rank each, and those whose tiles are shared. Both start with the costliest."""
     order = sorted(range(len(items)), key=lambda index: -costs[index])
-    remaining, large = sum(costs), 0
-    while large < len(order) and costs[order[large]] > _MAX_FAIR_SHARES * remaining / ranks:
-        remaining -= costs[order[large]]
-        large += 1
-    return [items[index] for index in order[large:]], [items[index] for index in order[:large]]
+    remaining, shared_count = sum(costs), 0
+    while shared_count < len(order) and costs[order[shared_count]] > _MAX_FAIR_SHARES * remaining / ranks:
+        remaining -= costs[order[shared_count]]
+        shared_count += 1
+    return [items[index] for index in order[shared_count:]], [items[index] for index in order[:shared_count]]
 
 
 def share_tiles(
@@ -47,7 +47,7 @@ def share_tiles(
 ) -> T | None:
     """Predict one image on all ranks, each of which runs a fixed block of every batch of tiles.
 
-    Rank 0 returns `use(predict)`, where `predict` stands in for `Predictor.predict`. The other ranks return None.
+    Rank 0 returns `use(predict)`, where `predict` replaces `Predictor.predict`. The other ranks return None.
     """
     if world.is_main:
         result = use(partial(_predict_on_all_ranks, world, predictor))
@@ -87,7 +87,7 @@ def _predict_on_all_ranks(world: World, predictor: Predictor, image: Raster) -> 
         return storage if location == "cpu" else storage.to(device=predictor.device)
 
     views = [
-        replace(view, run=partial(run, index, view), batch=world.size * view.batch, expect=lambda _: None)
+        replace(view, run=partial(run, index, view), batch=world.size * view.batch, prefetch=lambda _: None)
         for index, view in enumerate(predictor.views(image))
     ]
     return predictor.merge(image, views)
@@ -96,7 +96,7 @@ def _predict_on_all_ranks(world: World, predictor: Predictor, image: Raster) -> 
 def _run_block(world: World, run: Callable[[Sequence[Window]], list[Any]], windows: Sequence[Window]) -> list[Any]:
     """Run this rank's block of `windows`, and return all ranks' blocks on rank 0.
 
-    A block is a list of tiles, the same serialised, or an InputError. Raising that would put the ranks out of step.
+    Each is a list of tiles, a serialised list, or an InputError. Raising the error here would desynchronise the ranks.
     """
     first, last = (math.ceil(len(windows) * rank / world.size) for rank in (world.rank, world.rank + 1))
     block: Any

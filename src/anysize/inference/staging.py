@@ -1,4 +1,4 @@
-"""A hidden folder in which one job writes its outputs before they take their final names."""
+"""A hidden folder in which one job writes its outputs before they are moved into place."""
 
 import shutil
 import uuid
@@ -16,7 +16,10 @@ _PREFIX = "staging-"
 
 @contextmanager
 def staging_folder(out: Path) -> Iterator[Path]:
-    """Yield a new folder below `out`. A job that has written nothing leaves nothing, and killed jobs' folders go."""
+    """Yield a new folder below `out`, and delete it afterwards, along with any folder created for it that is empty.
+
+    Staging folders that killed jobs left behind are deleted first.
+    """
     parent = out / RECORD_FOLDER
     created = [folder for folder in (parent, out) if not folder.exists()]
     staging = parent / f"{_PREFIX}{uuid.uuid4().hex[:12]}"
@@ -24,7 +27,7 @@ def staging_folder(out: Path) -> Iterator[Path]:
         with ExitStack() as stack:
             with report_write_errors(out):
                 parent.mkdir(parents=True, exist_ok=True)
-                # On a file system without locks, a killed job cannot be told from a running one.
+                # On a file system without locks, a killed job cannot be distinguished from a running one.
                 with suppress(NotImplementedError):
                     _remove_abandoned(parent)
                     stack.enter_context(FileLock(staging.with_suffix(".lock")))

@@ -1,7 +1,7 @@
 """Faster inference with the same weights: BatchNorm folding, Winograd convolutions and CUDA graphs.
 
-`tune` returns a shallow copy of a network, which folds the shared weights again on every pass. So the copy takes no
-memory, leaves the network unchanged, and stays up to date while training continues.
+`tune` returns a shallow copy of a network, which folds the shared weights again on every pass. So the copy uses no
+extra memory, leaves the network unchanged, and stays up to date while training continues.
 """
 
 import copy
@@ -26,7 +26,7 @@ _BATCH_NORM_FORWARDS = (nn.BatchNorm2d.forward, nn.SyncBatchNorm.forward, BatchN
 _RESNET_MODULES = ("anysize.models.backbones.resnet", "timm.models.resnet", "torchvision.models.resnet")
 """In the classes of these Python modules, the output of `convN` goes only to `bnN`, so the two can be folded."""
 _CALLS_BEFORE_RECORDING = 4
-"""Recording a CUDA graph costs about three passes, which only a longer job repays."""
+"""Recording a CUDA graph costs about three passes, which pays off only in a longer job."""
 _REPLAY_TOLERANCE = 0.02
 
 
@@ -136,10 +136,11 @@ def _run_folded(conv: Any, norm: Any, maps: Tensor, *, relu: bool) -> Tensor:
 
 def record_cuda_graph(features: FeatureFunction, example: Tensor) -> FeatureFunction:
     """Record `features` as a CUDA graph, and return a function that replays it on inputs shaped like `example`."""
-    inputs, graph, kind = example.clone(), torch.cuda.CUDAGraph(), example.device.type
+    inputs, graph, device_type = example.clone(), torch.cuda.CUDAGraph(), example.device.type
     # Autocast must not cache its casts of weights: they would be freed while the graph still points at them.
-    casts = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), cache_enabled=False)
-    with torch.cuda.device(example.device), casts:
+    dtype, enabled = torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type)
+    autocast = torch.autocast(device_type, dtype, enabled, cache_enabled=False)
+    with torch.cuda.device(example.device), autocast:
         torch.clear_autocast_cache()
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())

@@ -61,7 +61,7 @@ class Method(ABC):
     def merge_bytes(
         self, size: Size, views: Sequence[ViewGrid], head: Head, schema: Schema, tile: TileCost | None, scores: bool
     ) -> int:
-        """Return the least `View.max_bytes` for an image of `size`, with or without reading its dense `scores`.
+        """Return the minimum `View.max_bytes` for an image of `size`, with or without reading its dense `scores`.
 
         `tile` is given if `decode` returns fields. The points or objects that are found are counted separately.
         """

@@ -33,10 +33,10 @@ _GAUSSIAN_RADIUS_SIGMAS = 4
 _ALWAYS_SUPERVISED_ABOVE = 0.02
 """A cell with a higher target is near a labelled point, so it is supervised even if an unlabelled one may be there."""
 _PEAK_WEIGHT = 10
-"""Peaks are a thousandth of the pixels. Without extra weight, a short run learns little but the background."""
+"""Peaks are a thousandth of the pixels. Without extra weight, a short run learns only the background."""
 _MAX_PLATEAU_RADIUS = 32
-"""Blocks overlap by at least this, so that a flat peak of this radius is whole in the block that holds its centre."""
-_SPARE_PEAKS = 8
+"""Blocks overlap by at least this, so that a flat peak of this radius fits in the block that contains its centre."""
+_EXTRA_PEAKS = 8
 """This many peaks beyond a channel's limit are refined, since some prove to be duplicates or outside the image."""
 
 
@@ -48,7 +48,7 @@ class HeatmapTargets(NamedTuple):
     channels: Tensor
     """(N,) int64."""
     unlabelled: list[tuple[int, list[float]]]
-    """For each unlabelled point, its channel and the (left, top, right, bottom) in which it may lie."""
+    """For each unlabelled point, its channel and the (left, top, right, bottom) in which it may be."""
     valid: Tensor
     """(H, W) bool, false on padding and nodata."""
     sigma: float
@@ -70,11 +70,13 @@ class HeatmapTargets(NamedTuple):
         """Return target heatmaps (channels, *size) that span the input, and a bool loss mask of the same shape."""
         cell_height, cell_width = (full / side for full, side in zip(self.valid.shape, size, strict=True))
         sigma = _effective_sigma(self.sigma, stride)
-        rows, down = _sample_gaussians(self.positions[:, 1] / cell_height, sigma / cell_height, size[0])
-        columns, across = _sample_gaussians(self.positions[:, 0] / cell_width, sigma / cell_width, size[1])
+        rows, y_values = _sample_gaussians(self.positions[:, 1] / cell_height, sigma / cell_height, size[0])
+        columns, x_values = _sample_gaussians(self.positions[:, 0] / cell_width, sigma / cell_width, size[1])
+        # Flat indices (N, P, P) of the cells around each point. Where Gaussians overlap, the higher value is kept.
         cells = (self.channels[:, None, None] * size[0] + rows[:, :, None]) * size[1] + columns[:, None, :]
         heat = self.positions.new_zeros(channels * size[0] * size[1])
-        heat.scatter_reduce_(0, cells.flatten(), (down[:, :, None] * across[:, None, :]).flatten(), "amax")
+        gaussians = y_values[:, :, None] * x_values[:, None, :]
+        heat.scatter_reduce_(0, cells.flatten(), gaussians.flatten(), "amax")
         heat = heat.view(channels, *size)
         supervised = torch.ones_like(heat, dtype=torch.bool)
         for channel, (left, top, right, bottom) in self.unlabelled:
@@ -125,7 +127,7 @@ class Heatmaps(Method):
     def decode(self, network: Network, tiles: Tensor) -> list[Field]:
         # The sigmoid comes before upsampling, because upsampled logits would always peak at the centre of a cell.
         heatmaps = network.head(network.features(tiles), tiles).float().sigmoid().contiguous()
-        return [ResizedField(StoredField(planes), (tiles.shape[2], tiles.shape[3])) for planes in heatmaps]
+        return [ResizedField(StoredField(tile), (tiles.shape[2], tiles.shape[3])) for tile in heatmaps]
 
     def merge(self, image: Raster, views: Sequence[View], head: Head, schema: Schema) -> "KeypointPrediction":
         return KeypointPrediction(image, _select_usable(views, schema), head, schema, self.settings)
@@ -137,7 +139,7 @@ class Heatmaps(Method):
         views = _select_usable(views, schema)
         search = _PeakSearch.of(views, head, self.settings)
         for_peaks = SweepSchedule(views, search.size, tile, search.margin).min_bytes()
-        return max(for_peaks, SweepSchedule(views, size, tile, in_strips=True).min_bytes() if scores else 0)
+        return max(for_peaks, SweepSchedule(views, size, tile, full_width=True).min_bytes() if scores else 0)
 
 
 class _PeakSearch(NamedTuple):
@@ -185,12 +187,12 @@ class KeypointPrediction(Prediction):
         transform = Transform.identity(self.image.size).resize(search.size)
         found = Peaks.concatenate(list(self._search_blocks(transform, region, min_score)))
         # A point on the border may be placed just beyond it. A peak further out belongs to something out of view.
-        slack, ends = max(search.sigma / 2, 1), np.array(search.size[::-1])
-        found = found[((found.positions > -slack) & (found.positions < ends + slack)).all(axis=1)]
+        tolerance, ends = max(search.sigma / 2, 1), np.array(search.size[::-1])
+        found = found[((found.positions > -tolerance) & (found.positions < ends + tolerance)).all(axis=1)]
         found = found.suppress_neighbours(search.separation)
         # Within these limits, coordinates are not negative once 0.5 is subtracted, and round to a pixel of the image.
         positions = np.clip(transform.to_source(found.positions), 0.5, np.array(self.image.size[::-1]) - 0.01)
-        found = replace(found, positions=positions)[_lie_in(positions, region)]
+        found = replace(found, positions=positions)[_is_inside(positions, region)]
         return found[found.ranks() < self._max_peaks[found.channels]]
 
     def heatmaps(self) -> Iterator[tuple[Window, np.ndarray]]:
@@ -223,7 +225,7 @@ class KeypointPrediction(Prediction):
 
     def _average_views(self, sweep: Sweep, window: Window) -> np.ndarray:
         # In a mirrored view, the left ear is found in the right ear's heatmap.
-        orders = (self._mirrored_channels if view.mirrored else ... for view in self._views)
+        orders = (self._mirrored_channels if view.mirrored else slice(None) for view in self._views)
         heatmaps = (field.read(window)[order] for field, order in zip(sweep.fields, orders, strict=True))
         with torch.no_grad():
             total = reduce(torch.add, heatmaps)
@@ -231,10 +233,10 @@ class KeypointPrediction(Prediction):
         return (total / len(self._views)).contiguous().cpu().numpy()
 
     def _find_peaks(self, plane: np.ndarray, channel: int, min_score: float, window: Window, block: Window) -> Peaks:
-        """Return the peaks of `plane`, which covers `window`, whose maxima lie in `block`."""
+        """Return the peaks of `plane`, which covers `window`, whose maxima are in `block`."""
         maxima, scores = find_local_maxima(plane, self._search.separation, min_score)
-        kept = np.flatnonzero(_lie_in(maxima, block.relative_to(window)))
-        count = int(min(self._max_peaks[channel] + _SPARE_PEAKS, len(kept)))
+        kept = np.flatnonzero(_is_inside(maxima, block.relative_to(window)))
+        count = int(min(self._max_peaks[channel] + _EXTRA_PEAKS, len(kept)))
         kept = kept[np.argsort(-scores[kept], kind="stable")][:count]
         positions = refine_peaks(plane, maxima[kept], self._search.sigma) + np.array([window.left, window.top])
         return Peaks(positions, np.full(count, channel), scores[kept])
@@ -264,6 +266,6 @@ def _slice_cells(start: float, end: float, cell_size: float) -> slice:
     return slice(max(math.floor(start / cell_size), 0), max(math.ceil(end / cell_size), 0))
 
 
-def _lie_in(positions: np.ndarray, window: Window) -> np.ndarray:
+def _is_inside(positions: np.ndarray, window: Window) -> np.ndarray:
     x, y = positions.T
     return (window.left <= x) & (x < window.right) & (window.top <= y) & (y < window.bottom)

@@ -28,17 +28,17 @@ from anysize.tiling.view import View, ViewGrid
 _TILES_AT_ONCE = 32
 _MAX_TILES_PER_ROW = 32
 _MERGE_BYTES = 150 << 20
-"""The memory for stitching, and for the masks of a crowded tile, which measuring the network on noise misses."""
+"""The memory for stitching, and for a crowded tile's masks, which a measurement on noise does not include."""
 _OBJECT_BYTES = 200
 """The memory for one object without its mask: its columns, and its share of the search for duplicates."""
 _CONFIDENT_RANGE = 0.25, 0.5
 """To judge crowding, the score threshold is clipped to this range, since weak candidates fill any limit."""
 _LIMIT_FACTORS = (2, 4, 8, 16, 32, 64)
 _MIN_SPLIT_SIDE = 32
-_FULL_SHARE = 0.75
-"""A tile is full when it holds this share of the network's limit on objects."""
+_FULL_FRACTION = 0.75
+"""A tile is full when its count reaches this fraction of the network's limit on objects."""
 _COUNT_NOISE = 0.1
-"""Other tile positions change a count by up to this share, or by one. Unless the tile is full, that is no gain."""
+"""Moving the tiles changes a count by up to this fraction, or by one, so a smaller increase is not significant."""
 
 
 class ObjectDetection(Method):
@@ -51,7 +51,7 @@ class ObjectDetection(Method):
         return len(schema.classes)
 
     def targets(self, labels: Sequence[Labels]) -> list[InstanceTargets]:
-        return [InstanceTargets.of(one.objects, one.labelled_mask()) for one in labels if one.objects is not None]
+        return [InstanceTargets.of(item.objects, item.labelled_mask()) for item in labels if item.objects is not None]
 
     def decode(self, network: Network, tiles: Tensor) -> list[Objects]:
         features = network.features(tiles)
@@ -77,7 +77,7 @@ class InstancePrediction(Prediction):
         self._result_bytes = 0.0
 
     def to_labels(self) -> Labels:
-        """Return all of `objects()`. The bool column "counted" marks those that are `find_counted`."""
+        """Return all of `objects()`. The bool column "counted" is the result of `find_counted`."""
         objects = self.objects()
         return Labels(objects=replace(objects, columns={"counted": self.find_counted(objects)}))
 
@@ -109,7 +109,7 @@ class InstancePrediction(Prediction):
         remedy = "If they are real objects and not noise, give a smaller --tile."
         if not self.settings.redoes_crowded_tiles:
             remedy = "To redo such tiles, add --set instance.redo_crowded=true."
-        cause = f"A tile holds about as many objects as the network's limit of {limit}, so the count may be too low."
+        cause = f"A tile contains about as many objects as the network's limit of {limit}, so the count may be too low."
         self._views[0].warn(f"{cause} {remedy}")
 
     def _predict_view(self, index: int, region: Window, detector: "_TileDetector") -> Objects:
@@ -131,7 +131,8 @@ class InstancePrediction(Prediction):
             for done, tile in enumerate(detector.detect(windows), 1):
                 show(done / len(windows))
                 sides = tile.objects.windows[:, 2:]
-                self._result_bytes += _OBJECT_BYTES * len(sides) + area_scale * sides.prod(axis=1).sum() / 8
+                mask_bytes = area_scale * sides.prod(axis=1).sum() / 8  # Packed masks use one bit per pixel.
+                self._result_bytes += _OBJECT_BYTES * len(sides) + mask_bytes
                 view.check_results(int(self._result_bytes), (index + done / len(windows)) / len(self._views))
                 yield tile
 
@@ -141,13 +142,14 @@ class InstancePrediction(Prediction):
             if len(windows) == 1:
                 objects = stitch(list(tiles), self.settings.min_score)
             else:
-                in_lines = (list(islice(tiles, len(line))) for line in lines)
-                objects = stitch_lines(in_lines, [line[0][axis] for line in lines], axis, self.settings.min_score)
+                tiles_by_line = (list(islice(tiles, len(line))) for line in lines)
+                starts = [line[0].slices[axis].start for line in lines]
+                objects = stitch_lines(tiles_by_line, starts, axis, self.settings.min_score)
         return objects if view.size == self.image.size and not view.mirrored else objects.warp(to_image)
 
 
 class _TileDetector:
-    """Runs the tiles of one view, and redoes those that hold more objects than the network returns in one pass.
+    """Runs the tiles of one view, and redoes those that contain more objects than the network returns in one pass.
 
     A crowded tile is run again with higher limits if the head allows that, and in overlapping parts if not.
     The new result is used only if it has more confident objects.
@@ -162,7 +164,7 @@ class _TileDetector:
     def detect(self, windows: list[Window]) -> Iterator[TileDetections]:
         """Yield the detections of each window in turn, in the view's coordinates and without its padding."""
         view = self._view
-        view.expect(windows)
+        view.prefetch(windows)
         step = 1 if view.batch == 1 else max(view.batch, _TILES_AT_ONCE)
         for first in range(0, len(windows), step):
             batch = windows[first : first + step]
@@ -183,19 +185,20 @@ class _TileDetector:
         if self._settings.redoes_crowded_tiles and self._is_crowded(objects, limit):
             if limit.can_rise:
                 objects, limit = self._raise_limits(tile, objects, limit)
-            # An untrained network's confident queries are copies of a few masks, so only distinct objects count.
-            elif (before := self._count_distinct(objects)) >= limit.crowded_count and (
-                parts := self._split(tile, objects)
-            ):
-                stitched = stitch([self._detect_part(tile, part) for part in parts], self._settings.min_score)
-                noise = 0 if before >= _FULL_SHARE * limit.max_objects else max(_COUNT_NOISE * before, 1)
-                return stitched if self._count_distinct(stitched) > before + noise else objects
-        if _reaches(objects, self._settings.score_threshold).sum() >= _FULL_SHARE * limit.max_objects:
+            else:
+                # An untrained network's confident queries are copies of a few masks, so only distinct objects count.
+                before = self._count_distinct(objects)
+                parts = self._split(tile, objects) if before >= limit.crowded_count else []
+                if parts:
+                    stitched = stitch([self._detect_part(tile, part) for part in parts], self._settings.min_score)
+                    noise = 0 if before >= _FULL_FRACTION * limit.max_objects else max(_COUNT_NOISE * before, 1)
+                    return stitched if self._count_distinct(stitched) > before + noise else objects
+        if _reaches(objects, self._settings.score_threshold).sum() >= _FULL_FRACTION * limit.max_objects:
             self.reached_limit = limit.max_objects
         return objects
 
     def _raise_limits(self, tile: Window, objects: Objects, first: ObjectLimit) -> tuple[Objects, ObjectLimit]:
-        # The limits rise no further than they must, since the least likely proposals add false objects.
+        # Raise the limits only as far as needed, since low-ranked proposals add false positives.
         for factor in _LIMIT_FACTORS:
             more = self._view.rerun(tile, factor)
             limit = ObjectLimit(factor * first.max_objects, factor * first.crowded_count, first.can_rise)
@@ -239,12 +242,12 @@ class _TileDetector:
 
 
 def crop_to_valid(objects: Objects, image: Raster, region: Window) -> Objects:
-    """Crop the objects to `region` of the image, and remove their pixels that lie on its nodata."""
+    """Crop the objects to `region` of the image, and remove their nodata pixels."""
     if region != Window.of(image.size):
         objects = objects.crop(region)
     if not image.may_have_nodata:
         return objects
-    # The boxes that hold nodata are found block by block, since one large read is far faster than many small ones.
+    # The boxes that contain nodata are found block by block, since one large read is far faster than many small ones.
     on_nodata = set()
     for block in split_into_blocks(region):
         near = objects.find_overlapping(block.relative_to(region))
@@ -254,14 +257,14 @@ def crop_to_valid(objects: Objects, image: Raster, region: Window) -> Objects:
                 if not valid[shared.relative_to(block).slices].all():
                     on_nodata.add(window)
 
-    def remove_nodata(patch: CroppedMask) -> CroppedMask | None:
-        if patch.window not in on_nodata:
-            return patch
-        mask = patch.mask.copy()
-        for block in split_into_blocks(patch.window):
+    def remove_nodata(cropped: CroppedMask) -> CroppedMask | None:
+        if cropped.window not in on_nodata:
+            return cropped
+        mask = cropped.mask.copy()
+        for block in split_into_blocks(cropped.window):
             pixels = image.read(block.shift(region.top, region.left))
-            mask[block.relative_to(patch.window).slices] &= image.valid(pixels)
-        return CroppedMask.tight(mask, patch.window.top, patch.window.left)
+            mask[block.relative_to(cropped.window).slices] &= image.valid(pixels)
+        return CroppedMask.tight(mask, cropped.window.top, cropped.window.left)
 
     return objects.cut(remove_nodata) if on_nodata else objects
 

@@ -57,9 +57,10 @@ class Peaks:
         return np.arange(len(self)) - np.searchsorted(self.channels, self.channels)
 
     def suppress_neighbours(self, radius: float) -> "Peaks":
-        """Drop each peak that lies within `radius` of an earlier, kept peak of its channel."""
+        """Drop each peak that is within `radius` of an earlier, kept peak of its channel."""
         from scipy.spatial import KDTree
 
+        # The channel is a third coordinate, scaled so that peaks of different channels are never neighbours.
         tree = KDTree(np.column_stack([self.positions, self.channels * 2 * radius]))
         pairs = tree.query_pairs(radius, output_type="ndarray")
         kept = np.ones(len(self), bool)
@@ -71,7 +72,7 @@ class Peaks:
         """Return one object with all the points, or else an object for each point.
 
         A point takes the first name of its heatmap. An object's score is the mean of its points' scores, and its
-        category is the first whose heatmaps hold the most of that score.
+        category is the first whose heatmaps contribute the most to that score.
         """
         count = len(self)
         first_names = np.array([names.names.index(channel[0]) for channel in names.channels])
@@ -122,7 +123,9 @@ def refine_peaks(heat: np.ndarray, starts: np.ndarray, sigma: float) -> np.ndarr
 
 
 def _fit_gaussians(heat: np.ndarray, starts: np.ndarray, sigma: float, radius: int) -> np.ndarray:
-    offsets = np.stack(np.meshgrid(*[np.arange(-radius, radius + 1)] * 2), axis=-1).reshape(-1, 2)
+    """Fit log(value) = a + b x + c y + d (x^2 + y^2) by weighted least squares, and step towards its maximum."""
+    steps = np.arange(-radius, radius + 1)
+    offsets = np.stack(np.meshgrid(steps, steps), axis=-1).reshape(-1, 2)
     pixels = starts.astype(np.intp)[:, None] + offsets
     clipped = np.clip(pixels, 0, np.array(heat.shape[::-1]) - 1)
     values = heat[clipped[..., 1], clipped[..., 0]].astype(np.float64) * (clipped == pixels).all(axis=2)
@@ -138,6 +141,7 @@ def _fit_gaussians(heat: np.ndarray, starts: np.ndarray, sigma: float, radius: i
         weighted = (terms * capped**2 * np.exp(-squares / 2)).transpose(0, 2, 1)
         # The ridge term matters only if the pixels leave the fit undetermined, as in an image one pixel high.
         fit = np.linalg.solve(weighted @ terms + np.diag([1e-12, 1e-6, 1e-6, 1e-6]), weighted @ logarithms[..., None])
+        # The maximum is at (b, c) / -2d. The bounds keep the step small where the fit is flat or convex.
         step = fit[:, 1:3, 0] / np.maximum(-2 * fit[:, 3], 0.1)
         centres += sigma * np.clip(step, -0.5, 0.5)
     return centres

@@ -44,7 +44,7 @@ class PixelClasses(Method):
         self, size: Size, views: Sequence[ViewGrid], head: Head, schema: Schema, tile: TileCost | None, scores: bool
     ) -> int:
         assert tile is not None
-        return SweepSchedule(views, size, tile, in_strips=scores).min_bytes()
+        return SweepSchedule(views, size, tile, full_width=scores).min_bytes()
 
 
 class ScoreBlock(NamedTuple):
@@ -81,18 +81,19 @@ class SemanticPrediction(Prediction):
             yield ScoreBlock(window, scores, labels)
 
     def label_blocks(self, region: Window | None = None) -> Iterator[tuple[Window, np.ndarray]]:
-        """Yield windows with their class indices. This is faster than `split_into_blocks`, and needs less memory."""
-        for window, band, parts in self._sweep.panels(region or Window.of(self.image.size)):
-            if window.left == band.left:
-                labels = np.empty(band.size, np.int16)
+        """Yield windows with their class indices. This is faster than `blocks`, and needs less memory."""
+        for window, section, parts in self._sweep.panels(region or Window.of(self.image.size)):
+            if window.left == section.left:
+                labels = np.empty(section.size, np.int16)
             with torch.no_grad():
                 for part in parts:
-                    labels[part.relative_to(band).slices] = _to_indices(*self._field.best(part))
-            self._ignore_nodata(labels[window.relative_to(band).slices], window)
-            if window.right == band.right:
-                rows = max(_MAX_LABEL_BLOCK_PIXELS // band.width, 1)
-                for top in range(0, band.height, rows):
-                    yield band._replace(top=band.top + top, height=rows).intersect(band), labels[top : top + rows]
+                    labels[part.relative_to(section).slices] = _to_indices(*self._field.best(part))
+            self._ignore_nodata(labels[window.relative_to(section).slices], window)
+            if window.right == section.right:
+                rows = max(_MAX_LABEL_BLOCK_PIXELS // section.width, 1)
+                for top in range(0, section.height, rows):
+                    block = section._replace(top=section.top + top, height=rows).intersect(section)
+                    yield block, labels[top : top + rows]
 
     def probabilities(self, scores: Tensor) -> Tensor:
         return to_probabilities(scores, self.are_logits)
@@ -100,7 +101,8 @@ class SemanticPrediction(Prediction):
     def _ignore_nodata(self, labels: np.ndarray, window: Window) -> None:
         if self.image.may_have_nodata:
             for part in split_into_blocks(window, _NODATA_BLOCK_SIDE):
-                labels[part.relative_to(window).slices][~self.image.valid(self.image.read(part))] = IGNORE
+                valid = self.image.valid(self.image.read(part))
+                labels[part.relative_to(window).slices][~valid] = IGNORE
 
 
 def to_probabilities(scores: Tensor, are_logits: bool) -> Tensor:

@@ -10,7 +10,7 @@ from anysize.structures.keypoints import PointNames
 
 class InstanceSettings(Settings):
     min_score: Share = 0.05
-    """Objects below this score are dropped. It is low because AP rewards doubtful detections."""
+    """Objects below this score are dropped. It is low because AP rewards low-confidence detections."""
     score_threshold: Share = 0.5
     """Objects with at least this score are counted, listed and drawn. Validation chooses it."""
     duplicate_iou: Share = 0.7
@@ -45,15 +45,15 @@ class KeypointSettings(Settings):
     calibrated_threshold: Share = 0.2
     """The threshold that validation chose."""
     max_points: PositiveInt | None = None
-    """The most points that one heatmap gives in an image."""
+    """The maximum number of points for each heatmap in an image."""
     one_object: bool | None = None
-    """Whether to report only each name's best point, all as one object. None means if the data had one an image."""
+    """Whether to report each name's best point only, as one object. None means yes if the data had one per image."""
     distances: _Numbers = (2.0, 4.0)
     """The distances, in pixels of the original image, at which AP and PCK are measured."""
     match_radius: PositiveFloat = 8.0
     """A labelled point is missed if there is no detection within this many pixels of the original image."""
     oks_sigmas: _Numbers | None = None
-    """One OKS sigma for all keypoints, or one for each. None means COCO's for its person keypoints, and else 0.1."""
+    """One OKS sigma for all keypoints, or one for each. None means COCO's for person keypoints, otherwise 0.1."""
 
     @property
     def effective_threshold(self) -> float:

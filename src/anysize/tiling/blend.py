@@ -19,7 +19,7 @@ Cell = tuple[int, int]
 class TiledField(Field):
     """The weighted blend of a grid's tiles. `run` gives the fields of tiles, and is called when a read needs them.
 
-    Before more tiles are run, all that lies outside the current read and the windows given to `keep` is released.
+    Before more tiles are run, everything outside the current read and the `set_unread` windows is released.
     Tiles are summed in a fixed order, so the values do not depend on the window. A blank tile counts as 0.
     """
 
@@ -30,7 +30,7 @@ class TiledField(Field):
         self._is_blank = lru_cache(_BLANK_CACHE_SIZE)(is_blank)
         self._tiles: dict[Cell, tuple[Field, int]] = {}
         """Each tile in memory, with the first pixel row of the grid at which it can still be read."""
-        self._kept: tuple[Window, ...] = ()
+        self._unread: tuple[Window, ...] = ()
         self._first_pixel: Tensor | None = None
         """One pixel of the first tile, which gives the channel count, type and device of all reads."""
 
@@ -38,9 +38,9 @@ class TiledField(Field):
     def memory_bytes(self) -> int:
         return sum(tile.memory_bytes for tile, _ in self._tiles.values())
 
-    def keep(self, *windows: Window) -> None:
+    def set_unread(self, *windows: Window) -> None:
         """Declare what is still to be read. The first window is read first, and no other may begin above it."""
-        self._kept = windows
+        self._unread = windows
 
     def run_first_tile(self, window: Window) -> Field:
         """Return the first tile that has weight in `window`, even if it is blank."""
@@ -50,7 +50,7 @@ class TiledField(Field):
 
     def read(self, window: Window) -> Tensor:
         tiles = self._load_window(window)
-        if len(tiles) == 1 == len(self.grid.contributing(window)):
+        if len(tiles) == 1 and len(self.grid.contributing(window)) == 1:
             ((cell, tile),) = tiles.items()
             return tile.read(window.relative_to(self.grid.window(*cell)))
         if self._first_pixel is None:
@@ -62,12 +62,12 @@ class TiledField(Field):
             in_tile = shared.relative_to(self.grid.window(row, column))
             ys, xs = in_tile.slices
             weights = self.grid.rows.weights[row, ys], self.grid.columns.weights[column, xs]
-            down, across = (torch.from_numpy(part).to(total.device, non_blocking=True) for part in weights)
-            tile.add_to(total[:, *shared.relative_to(window).slices], in_tile, down[:, None] * across)
+            y_weights, x_weights = (torch.from_numpy(part).to(total.device, non_blocking=True) for part in weights)
+            tile.add_to(total[:, *shared.relative_to(window).slices], in_tile, y_weights[:, None] * x_weights)
         return total
 
     def best(self, window: Window) -> tuple[Tensor, Tensor]:
-        """Work zone by zone, because most pixels lie in a single tile and need no blending."""
+        """Split the window where the contributing tiles change, since pixels in a single tile need no blending."""
         tiles = self._load_window(window)
         scores = classes = None
         for top, bottom in self.grid.rows.split_by_tiles(window.top, window.bottom):
@@ -79,7 +79,8 @@ class TiledField(Field):
                 else:
                     best = tiles[cell].best(zone.relative_to(self.grid.window(*cell)))
                 if scores is None or classes is None:
-                    scores, classes = (best[0].new_empty(window.size, dtype=kind) for kind in (torch.float, torch.int))
+                    scores = best[0].new_empty(window.size, dtype=torch.float)
+                    classes = best[0].new_empty(window.size, dtype=torch.int)
                 part = zone.relative_to(window).slices
                 scores[part], classes[part] = best
         assert scores is not None and classes is not None
@@ -93,8 +94,10 @@ class TiledField(Field):
     def _load(self, cells: list[Cell], window: Window) -> None:
         """Run those of the tiles that are not in memory, or that have released rows of `window`."""
         for cell in cells:
-            if cell in self._tiles and self._tiles[cell][1] > max(window.top, self.grid.span(*cell).top):
-                del self._tiles[cell]
+            if cell in self._tiles:
+                _, first_row = self._tiles[cell]
+                if first_row > max(window.top, self.grid.span(*cell).top):
+                    del self._tiles[cell]
         if missing := [cell for cell in cells if cell not in self._tiles]:
             self._release_unneeded(window)
             windows = [self.grid.window(*cell) for cell in missing]
@@ -104,10 +107,10 @@ class TiledField(Field):
                 self._first_pixel = tile.read(Window(0, 0, 1, 1)).clone()
 
     def _release_unneeded(self, window: Window) -> None:
-        bottom = max(part.bottom for part in (window, *self._kept[:1]))
+        bottom = max(part.bottom for part in (window, *self._unread[:1]))
         for cell in list(self._tiles):
             (tile, top), span = self._tiles.pop(cell), self.grid.span(*cell)
-            needed_from = [part.top for part in (window, *self._kept) if part.intersect(span).area]
+            needed_from = [part.top for part in (window, *self._unread) if part.intersect(span).area]
             # A tile below `bottom` is left over from the previous stripe.
             if needed_from and span.top < bottom:
                 top = max(top, min(needed_from))

@@ -26,9 +26,10 @@ EDGE_MARGIN = 4
 """When a tile's edge cuts an object, networks end its mask up to this many pixels before the edge."""
 FRAGMENTS_AT_ONCE = 10_000
 _MIN_AGREEMENT = 0.5
+"""The IoU that links two fragments, or the fraction of a cut fragment that the other must cover."""
 _SEAM_WIDTH = 2
 """Tiles that do not overlap are compared on this many pixels at each side of their seam."""
-_FULL_CONTEXT = 64
+_FULL_VOTE_DISTANCE = 64
 """A tile's vote grows with the distance from its edge, up to this many pixels."""
 _CUT_FRAGMENT_WEIGHT = 0.25
 _BLOCK_SIDE = 1024
@@ -53,7 +54,8 @@ class TileDetections:
     def inner_edges(self) -> np.ndarray:
         """The tile as (left, top, right, bottom), with infinity for the image's edges, which cut nothing off."""
         edges = _to_boxes([self.window])[0]
-        return np.where(edges == (0, 0, *self.image_size[::-1]), (-np.inf, -np.inf, np.inf, np.inf), edges)
+        height, width = self.image_size
+        return np.where(edges == (0, 0, width, height), (-np.inf, -np.inf, np.inf, np.inf), edges)
 
     @cached_property
     def is_cut(self) -> np.ndarray:
@@ -82,7 +84,7 @@ def stitch(tiles: Sequence[TileDetections], min_score: float) -> Objects:
 
 
 def stitch_lines(lines: Iterable[list[TileDetections]], starts: Sequence[int], axis: int, min_score: float) -> Objects:
-    """Stitch rows (`axis` 0) or columns (`axis` 1) of tiles that begin at `starts`, holding only a few at a time."""
+    """Stitch rows (`axis` 0) or columns (`axis` 1) of tiles that begin at `starts`, with only a few in memory."""
 
     def stitch_finished() -> Iterator[_Stitched]:
         tiles: list[TileDetections] = []
@@ -120,14 +122,14 @@ def _remove_groups(
 
 
 def _collect(objects: Iterable[_Stitched]) -> Objects:
-    """Build the table without ever holding more than one unpacked mask."""
+    """Build the table with at most one unpacked mask in memory."""
     classes, scores = array("q"), array("d")
 
     def split_off_masks() -> Iterator[CroppedMask]:
-        for patch, label, score in objects:
+        for mask, label, score in objects:
             classes.append(label)
             scores.append(score)
-            yield patch
+            yield mask
 
     return Objects.of(split_off_masks(), classes, scores=scores)
 
@@ -137,7 +139,7 @@ def _to_boxes(windows: Sequence[Window]) -> np.ndarray:
 
 
 def _distance_inside(boxes: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """Return how far boxes lie inside `edges`, or a negative number. Both are (..., 4), and they broadcast."""
+    """Return each box's distance from `edges`, negative if it crosses them. Both are (..., 4), and they broadcast."""
     return np.minimum(boxes[..., :2] - edges[..., :2], edges[..., 2:] - boxes[..., 2:]).min(axis=-1)
 
 
@@ -153,8 +155,8 @@ def _group_fragments(
 ) -> list[FragmentGroup]:
     """Group the fragments by object, leaving out all that are linked to an `unfinished` tile and so may still grow.
 
-    The strongest links are followed first. A link is skipped if it would join two objects that one tile has told
-    apart, so that a doubtful mask over both cannot chain them together.
+    The strongest links are followed first. A link is skipped if it would join two objects that one tile detected
+    separately, so that a low-confidence mask over both cannot merge them.
     """
     links = [link for pair in _pair_tiles(tiles, neighbours) for link in _link_fragments(tiles, *pair)]
     fragments = [(tile, index) for tile in range(len(tiles)) for index in range(len(tiles[tile].objects))]
@@ -169,6 +171,7 @@ def _group_fragments(
             for tile, indices in small.items():
                 large.setdefault(tile, []).extend(indices)
                 groups.update(((tile, index), large) for index in indices)
+    # The fragments of one object share one dictionary, so list each dictionary once.
     return list({id(group): group for group in groups.values()}.values())
 
 
@@ -180,7 +183,7 @@ def _pair_tiles(tiles: Sequence[TileDetections], neighbours: list[list[int]]) ->
     ]
     for first, near in enumerate(neighbours):
         for second in near:
-            if first < second and (second in overlaps[first] or not overlaps[first] & overlaps[second]):
+            if first < second and (second in overlaps[first] or overlaps[first].isdisjoint(overlaps[second])):
                 yield first, second
 
 
@@ -196,7 +199,7 @@ def _link_fragments(tiles: Sequence[TileDetections], first: int, second: int) ->
         areas, cuts = (part.area, other_part.area), (tile.is_cut[index], other.is_cut[other_index])
         iou = shared / (sum(areas) - shared)
         same_class = bool(tile.objects.classes[index] == other.objects.classes[other_index])
-        # A tile that sees only part of an object may take it for another class, or see two arms of it as two objects.
+        # A tile that sees only part of an object may misclassify it, or detect two arms of it as two objects.
         is_part = any(is_cut and shared >= _MIN_AGREEMENT * area for is_cut, area in zip(cuts, areas, strict=True))
         if (iou >= _MIN_AGREEMENT and (same_class or any(cuts))) or (same_class and is_part):
             strength = iou * math.sqrt(tile.score(index) * other.score(other_index))
@@ -240,7 +243,7 @@ def _follow_links(fragments: list[Fragment], links: Sequence[_Link]) -> set[Frag
 
 
 def _may_be_one_object(tile: TileDetections, first: int, second: int) -> bool:
-    """Return whether two objects of one tile may meet outside it. If they touch, the tile has told them apart."""
+    """Return whether two objects of one tile may meet outside it. If they touch inside it, they are distinct."""
     if not (tile.is_cut[first] and tile.is_cut[second]):
         return False
     window, mask = tile.objects.patch(first)
@@ -254,12 +257,12 @@ def _vote(
 ) -> Iterator[_Stitched]:
     edges = np.array([tile.inner_edges for tile in tiles])
     for group in groups:
-        if patch := _vote_on_mask(tiles, group):
+        if mask := _vote_on_mask(tiles, group):
             near = neighbours[next(iter(group))]
-            distances = _distance_inside(_to_boxes([patch.window]), edges[near])
+            distances = _distance_inside(_to_boxes([mask.window]), edges[near])
             label, score = _vote_on_class(tiles, group, dict(zip(near, distances.tolist(), strict=True)))
             if score >= min_score and score > 0:
-                yield patch, label, score
+                yield mask, label, score
 
 
 def _vote_on_mask(tiles: Sequence[TileDetections], group: FragmentGroup) -> CroppedMask | None:
@@ -277,36 +280,39 @@ def _vote_on_mask(tiles: Sequence[TileDetections], group: FragmentGroup) -> Crop
     mask = np.zeros(bounds.size, bool)
     for block in split_into_blocks(bounds, _BLOCK_SIDE):
         votes = np.zeros(block.size, np.float32)
-        for voter in (voters[index] for index in np.flatnonzero(shared_box_areas(_to_boxes([block]), voter_boxes))):
+        for index in np.flatnonzero(shared_box_areas(_to_boxes([block]), voter_boxes)):
+            voter = voters[index]
             tile, indices = tiles[voter], group[voter]
             covered = block.intersect(tile.window)
             signs = np.full(covered.size, -1, np.float32)
-            for patch in map(tile.objects.patch, indices):
-                shared = patch.window.intersect(covered)
-                signs[shared.relative_to(covered).slices][patch.part(shared)] = 1
+            for fragment in map(tile.objects.patch, indices):
+                shared = fragment.window.intersect(covered)
+                signs[shared.relative_to(covered).slices][fragment.part(shared)] = 1
             weight = scores[voter] * (_CUT_FRAGMENT_WEIGHT if tile.is_cut[indices[0]] else 1)
-            votes[covered.relative_to(block).slices] += signs * _measure_context(tile, covered) * weight
+            votes[covered.relative_to(block).slices] += signs * _distance_from_edges(tile, covered) * weight
         mask[block.relative_to(bounds).slices] = votes > 0
     return CroppedMask.tight(mask, top, left)
 
 
-def _measure_context(tile: TileDetections, window: Window) -> np.ndarray:
-    """Return each pixel's distance from the tile's inner edges, up to _FULL_CONTEXT, as (h, w) float32."""
+def _distance_from_edges(tile: TileDetections, window: Window) -> np.ndarray:
+    """Return each pixel's distance from the tile's inner edges, up to _FULL_VOTE_DISTANCE, as (h, w) float32."""
     left, top, right, bottom = tile.inner_edges
     rows, columns = np.arange(window.top, window.bottom) + 0.5, np.arange(window.left, window.right) + 0.5
-    vertical = np.minimum(np.minimum(rows - top, bottom - rows), _FULL_CONTEXT)
+    vertical = np.minimum(np.minimum(rows - top, bottom - rows), _FULL_VOTE_DISTANCE)
     return np.minimum.outer(vertical, np.minimum(columns - left, right - columns), dtype=np.float32)
 
 
 def _vote_on_class(
     tiles: Sequence[TileDetections], group: FragmentGroup, distances: dict[int, float]
 ) -> tuple[int, float]:
-    """Return the object's class and score. `distances` tells how far it lies inside each nearby tile.
+    """Return the object's class and score. `distances` gives its distance from the edge of each nearby tile.
 
     The tiles that contain the whole object decide, and one that detected nothing there votes 0. This removes the
     slivers that other tiles report along their edges. If no tile contains it, the fragments are weighted by area.
     """
-    weights = {tile: min(distance, _FULL_CONTEXT) for tile, distance in distances.items() if distance >= EDGE_MARGIN}
+    weights = {
+        tile: min(distance, _FULL_VOTE_DISTANCE) for tile, distance in distances.items() if distance >= EDGE_MARGIN
+    }
     if weights:
         votes = [(tile, group[tile][0], weight) for tile, weight in weights.items() if tile in group]
         total = sum(weights.values())

@@ -33,15 +33,15 @@ class View(ViewGrid):
     run: Callable[[Sequence[Window]], list[Any]]
     """Runs the network on tiles, and returns what `Method.decode` gives for each."""
     is_blank: Callable[[Window], bool] = lambda window: False
-    """Tells whether a tile shows only nodata, so that it need not be run."""
-    expect: Callable[[Sequence[Window]], None] = lambda windows: None
-    """Announces the tiles that will be run next, in order, so that they can be prefetched."""
+    """Returns whether a tile shows only nodata, so that it need not be run."""
+    prefetch: Callable[[Sequence[Window]], None] = lambda windows: None
+    """Queues the tiles that will be run next, in order, so that their pixels are read in advance."""
     max_bytes: int | None = None
     """The memory that merging may use for all views of the image together, or None for no limit."""
-    check_results: Callable[[int, float], None] = lambda result_bytes, share_done: None
+    check_results: Callable[[int, float], None] = lambda result_bytes, fraction_done: None
     """Raises an error if the points or objects found so far in the image do not fit in memory."""
     object_limit: Callable[[Size], ObjectLimit | None] = lambda size: None
-    """Gives the network's limit on the number of objects in a tile of this size."""
+    """Returns the network's limit on the number of objects in a tile of this size."""
     rerun: Callable[[Window, int], Any] = lambda window, factor: None
     """Runs one window of any size, with the network's limits on objects multiplied by a factor."""
     warn: Callable[[str], None] = say
