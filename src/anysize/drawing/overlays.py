@@ -80,6 +80,7 @@ def draw_objects(picture: np.ndarray, objects: Objects, size: Size, schema: Sche
         window, mask = objects.patch(index)
         colour = _CROWD_COLOUR if objects.crowd[index] else distinct_colour(index)
         pixels = picture[window.slices]
+        # A (256, 3) lookup table blends each 8-bit value with the colour.
         tint = np.arange(256)[:, None] * (1 - _OBJECT_OPACITY) + np.array(colour) * _OBJECT_OPACITY
         np.copyto(pixels, cv2.LUT(pixels, tint.astype(np.uint8)[None]), where=mask[:, :, None])
         outline = min(thickness, max(min(window.size) // 16, 1))
@@ -147,16 +148,17 @@ def _find_bones(pose: dict[int, np.ndarray], schema: Schema) -> Iterator[list[np
 def _draw_points(
     picture: np.ndarray, positions: np.ndarray, colours: np.ndarray, bones: list[list[np.ndarray]]
 ) -> np.ndarray:
-    one = 1 << _FRACTION_BITS
+    unit = 1 << _FRACTION_BITS
 
     def to_opencv(position: np.ndarray) -> list[int]:
-        return np.round((position - 0.5) * one).astype(int).tolist()
+        # OpenCV puts pixel centres at integers, and anysize at half-integers.
+        return np.round((position - 0.5) * unit).astype(int).tolist()
 
     radius = min(max(max(picture.shape) / 250, 1), 8)
     line_width = max(round(radius / 3), 1)
     for start, end in bones:
         cv2.line(picture, to_opencv(start), to_opencv(end), (255, 255, 255), line_width, cv2.LINE_AA, _FRACTION_BITS)
     for centre, colour in zip(map(to_opencv, positions), colours.tolist(), strict=True):
-        cv2.circle(picture, centre, round(1.3 * radius * one), (0, 0, 0), -1, cv2.LINE_AA, _FRACTION_BITS)
-        cv2.circle(picture, centre, round(radius * one), colour, -1, cv2.LINE_AA, _FRACTION_BITS)
+        cv2.circle(picture, centre, round(1.3 * radius * unit), (0, 0, 0), -1, cv2.LINE_AA, _FRACTION_BITS)
+        cv2.circle(picture, centre, round(radius * unit), colour, -1, cv2.LINE_AA, _FRACTION_BITS)
     return picture

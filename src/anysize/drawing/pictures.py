@@ -1,4 +1,4 @@
-"""Pictures for people: images as 8-bit RGB arrays of a bounded size, and the examples that a report shows."""
+"""Images as 8-bit RGB arrays of a bounded size, and the examples that a report shows."""
 
 import math
 from collections.abc import Callable
@@ -20,6 +20,7 @@ _OVERLAY_BYTES_PER_PIXEL = 6
 _BLOCK_SIDE = 512
 _CONTRAST_SAMPLE_SIDE = 512
 _EXAMPLES_PER_END = 3
+"""A report shows this many of the worst images, and as many of the best."""
 
 DrawPictures = Callable[[], dict[str, np.ndarray]]
 """A function that draws the pictures of an `Example`."""
@@ -67,7 +68,7 @@ class LabelPreview:
         self._columns = region.left + nearest_indices(region.width, size[1])
 
     def add(self, window: Window, indices: np.ndarray) -> None:
-        """Take in the class indices (h, w) of a window, which is in the image's coordinates."""
+        """Store the class indices (h, w) of a window, which is in the image's coordinates."""
         rows = slice(*np.searchsorted(self._rows, (window.top, window.bottom)))
         columns = slice(*np.searchsorted(self._columns, (window.left, window.right)))
         self.indices[rows, columns] = indices[self._rows[rows] - window.top][:, self._columns[columns] - window.left]

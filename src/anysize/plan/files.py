@@ -1,4 +1,4 @@
-"""Reading and writing plan files, and model folders, which hold `plan.yaml` and `weights.safetensors`."""
+"""Reading and writing plan files, and model folders, which contain `plan.yaml` and `weights.safetensors`."""
 
 import codecs
 import re
@@ -25,7 +25,7 @@ from anysize.plan.shareable import remove_local_paths
 PLAN_FILE = "plan.yaml"
 WEIGHTS_FILE = "weights.safetensors"
 HISTORY_KEY = "anysize.history"
-"""The metadata of a weights file or an exported file holds the `ImageHistory` under this key, as JSON."""
+"""The metadata of a weights file or an exported file stores the `ImageHistory` under this key, as JSON."""
 _MAX_BYTES = 4 << 20
 _MAX_VALUES = 200_000
 _MAX_NESTING = 16
@@ -64,7 +64,8 @@ def _check_tree_size(settings: Any, path: Path) -> None:
         count += sum(map(len, containers))
         if count > _MAX_VALUES:
             break
-        if not (level := [value for container in containers for value in container]):
+        level = [value for container in containers for value in container]
+        if not level:
             return
     raise InputError(f"has over {_MAX_VALUES:,} values or {_MAX_NESTING} levels", "Give a plan file.", path)
 
@@ -140,7 +141,7 @@ def parse_stored_plan(settings: dict[str, Any], path: Path) -> Plan:
 def migrate(settings: dict[str, Any]) -> dict[str, Any]:
     """Return the settings of a stored model or run, in the current format."""
     data = settings.get("data") or {}
-    # Format 1 held out single images, so its runs must go on with that split.
+    # Format 1 held out single images, so its runs must continue with that split.
     if float(settings.get("format_version", FORMAT_VERSION)) < 2 and (data.get("path") or data.get("splits")):
         settings = settings | {"data": data | {"group": data.get("group") or "image"}}
     return settings | {"format_version": FORMAT_VERSION, "automatic": get_automatic_keys(settings)}
@@ -157,7 +158,7 @@ def encode_history(plan: Plan) -> dict[str, str]:
 
 
 def attach_history(plan: Plan, metadata: Mapping[str, str], path: Path) -> Plan:
-    """Return the plan with the history that the metadata of the file `path` holds."""
+    """Return the plan with the history from the metadata of the file `path`."""
     if HISTORY_KEY not in metadata:
         return plan
     try:

@@ -101,7 +101,7 @@ def _read_cgroup_free_bytes(root: Path) -> Iterator[int]:
         group = Path(name.lstrip("/"))
         for controller in _CGROUP_FILES.keys() & controllers.split(","):
             limit_files, usage_file, cache_counters = _CGROUP_FILES[controller]
-            # A limit holds for all groups below it. A container may see its group as the root, whatever its name.
+            # A limit applies to all groups below it. A container may see its group as the root, whatever its name.
             for ancestor in (group, *group.parents):
                 folder = root / "sys/fs/cgroup" / controllers / ancestor
                 counters = dict(entry.partition(" ")[::2] for entry in _read_lines(folder / "memory.stat"))

@@ -1,4 +1,4 @@
-"""The plan, which holds every setting of a model, and its summary for users."""
+"""The plan, which contains every setting of a model, and its summary for users."""
 
 from collections.abc import Collection
 from typing import Any, Self

@@ -16,7 +16,7 @@ from anysize.plan.rules.base import ComputeBudget, Draft, TrainingSetup, measure
 def make_plan(request: Request, dataset: Dataset) -> Plan:
     """Choose every setting that the request leaves open.
 
-    A stage may read what earlier stages have settled. Where two set one key, their `Level` decides, not their order.
+    A stage may read what earlier stages have chosen. If two set one key, their `Level` decides, not their order.
     """
     task = TASK_RULES[dataset.task]
     budget = measure_budget(request.get_train_settings())
@@ -25,7 +25,7 @@ def make_plan(request: Request, dataset: Dataset) -> Plan:
 
     general.choose_scale(draft, dataset, budget, task)
     model = general.choose_model(draft, request, dataset, budget, task)
-    setup = _settle_setup(draft, request, dataset, model, budget)
+    setup = _build_setup(draft, request, dataset, model, budget)
     general.choose_optimiser(draft, setup)
     foundation.choose_optimiser(draft, setup)
     general.choose_jitter(draft, setup)
@@ -37,10 +37,10 @@ def make_plan(request: Request, dataset: Dataset) -> Plan:
     return _assemble_plan(draft, request, setup, notes)
 
 
-def _settle_setup(
+def _build_setup(
     draft: Draft, request: Request, dataset: Dataset, model: ModelSettings, budget: ComputeBudget
 ) -> TrainingSetup:
-    """Settle the working size, which a foundation model may enlarge, and collect what the later rules read."""
+    """Fix the working size, which a foundation model may enlarge, and collect what the later rules read."""
     is_pretrained = bool(model.pretrained or request.get_train_settings().start_from)
     is_foundation = is_pretrained and foundation.is_foundation(model)
     if is_foundation:

@@ -16,7 +16,17 @@ from anysize.structures import Schema
 from anysize.tasks import get_task
 
 _DERIVED_KEYS = ("labels", "automatic", "reasons", "notes", "format_version")
-_FREEZING_KEYS = ("cache", "backbone_lr", "optimizer", "lr", "betas", "weight_decay", "layer_decay", "rules", "clip")
+_FROZEN_BACKBONE_KEYS = (
+    "cache",
+    "backbone_lr",
+    "optimizer",
+    "lr",
+    "betas",
+    "weight_decay",
+    "layer_decay",
+    "rules",
+    "clip",
+)
 
 
 @dataclass(frozen=True)
@@ -85,8 +95,9 @@ def fit_recipe(request: Request, dataset: Dataset, *, on_gpu: bool) -> tuple[dic
     settings = {key: value for key, value in recipe.settings.items() if key not in _DERIVED_KEYS}
     notes = list(recipe.notes)
 
-    if (expected := recipe.class_count or len(recipe.class_names) or count) != count:
-        notes.append(f"The config is for {expected} classes and the masks hold {count}, so the model gets {count}.")
+    expected = recipe.class_count or len(recipe.class_names)
+    if expected and expected != count:
+        notes.append(f"The config is for {expected} classes and the data has {count}, so the model gets {count}.")
 
     loss = (settings.get("model") or {}).get("loss") or {}
     if isinstance(weights := loss.get("class_weights"), list | tuple) and len(weights) != count:
@@ -116,9 +127,9 @@ def fit_recipe(request: Request, dataset: Dataset, *, on_gpu: bool) -> tuple[dic
 
 
 def _fit_cached_training(train: dict[str, Any], request: Request) -> dict[str, Any]:
-    """Remove from the `train` section of a plan with a feature cache what suited only its weights or its budget."""
+    """Drop the `train` keys of a plan with a feature cache that were chosen for other weights or another budget."""
     if request.model is not None or not (request.pretrained or train.get("start_from")):
-        return {key: value for key, value in train.items() if key not in _FREEZING_KEYS}
+        return {key: value for key, value in train.items() if key not in _FROZEN_BACKBONE_KEYS}
     overrides = request.overrides.get("train") or {}
     has_new_budget = any(key in overrides and overrides[key] != train.get(key) for key in BUDGETS)
     if has_new_budget and "train.cache.views" in get_automatic_keys(request.recipe.settings):

@@ -39,7 +39,7 @@ class DiscriminatorSettings(Settings):
     width: Annotated[int, Field(ge=1, le=512)] | None = None
     """The channels of the first layer. None: a quarter of the head's width."""
     regions: PositiveInt = 64
-    """The discriminators see at most this many regions of a batch, which bounds their memory."""
+    """The discriminators see at most this many RoIs of a batch, which bounds their memory."""
 
 
 class CacheSettings(Settings):
@@ -77,11 +77,11 @@ class TrainSettings(Settings):
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
     """A further multiplier on the rate for each backbone layer below the head."""
     rules: tuple[ParameterRule, ...] = ()
-    """Further multipliers. A parameter takes the rule with the longest match."""
+    """Further multipliers. A parameter uses the rule with the longest match."""
     schedule: Literal["poly", "cosine", "step", "constant"] = "poly"
     power: PositiveFloat = 0.9
     final_lr: Share = 0.0
-    """The last rate of `poly` and `cosine`, as a share of the first."""
+    """The final learning rate of `poly` and `cosine`, as a fraction of `lr`."""
     milestones: tuple[Share, ...] = ()
     gamma: Share = 0.1
     """`step` multiplies the rate by `gamma` at each of these shares of the run."""
@@ -157,7 +157,7 @@ class InferenceSettings(Settings):
     stride: SizeSetting | None = None
     """None: it follows from `overlap`, or else is three quarters of the tile."""
     overlap: NonNegativeInt | None = None
-    """Where no stride is set: tiles overlap by this, or by a quarter if that is less, and shrink to fit the image."""
+    """If no stride is set, tiles overlap by this, or by a quarter if that is less, and shrink to fit the image."""
     whole: bool = False
     """Predict in one pass over the whole image, whatever its size."""
     blend: Literal["smooth", "uniform"] = "smooth"
@@ -176,7 +176,7 @@ class InferenceSettings(Settings):
     """The rule whose size or limits `tta_scales` multiply. None: `data.resize`."""
     precision: Precision = "auto"
     memory: ByteSetting | None = None
-    """A ceiling on the peak of the process, or of the GPU. None: what is free."""
+    """The limit on the peak memory of the process, or of the GPU. None: the free memory."""
 
     @model_validator(mode="after")
     def _check_stride(self) -> Self:

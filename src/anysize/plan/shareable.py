@@ -16,7 +16,7 @@ LOCAL = "<local>"
 
 _NAME = r"""[^\s/\\'"`,;:()\[\]<>]+"""
 _FOLDER = rf"(?:{_NAME}(?<!\.\w\w)(?<!\.\w\w\w)(?<!\.\w\w\w\w)(?<!\.) ){{0,3}}{_NAME}[/\\]"
-"""A folder's name may have a few spaces, but none after a file's ending or a full stop."""
+"""A folder's name may have a few spaces, but none after a file extension or a full stop."""
 _FOLDERS = re.compile(
     rf"(?<![\w.:/\\>)\]%-])(?:(?:~\w*|\.\.|[A-Za-z]:)[/\\]|[/\\]{{1,2}}{_NAME}[/\\](?={_NAME}))(?:{_FOLDER})*"
 )
@@ -31,32 +31,32 @@ def remove_local_paths(
     A file in the data is named relative to the data's folder, and any other by its name alone. `root` is the data
     that the findings are about.
     """
-    cleaner = _PathRemover(plan, root)
+    remover = _PathRemover(plan, root)
     model = plan.model.model_dump()
     if _is_local(plan.model.pretrained or ""):
         model["pretrained"] = LOCAL
     changes = {
         "data": type(plan.data).model_validate(make_data_paths_relative(plan.data.model_dump())),
-        "model": type(plan.model).model_validate(cleaner.clean_all(model)),
+        "model": type(plan.model).model_validate(remover.clean_all(model)),
         "train": plan.train.model_copy(update={"start_from": plan.train.start_from and LOCAL}),
-        "reasons": cleaner.clean_all(plan.reasons),
-        "notes": cleaner.clean_all(plan.notes),
+        "reasons": remover.clean_all(plan.reasons),
+        "notes": remover.clean_all(plan.notes),
     }
-    return plan.model_copy(update=changes), list(map(cleaner.clean_finding, findings))
+    return plan.model_copy(update=changes), list(map(remover.clean_finding, findings))
 
 
 def remove_dataset_paths(plan: Plan, dataset: Dataset) -> Dataset:
     """Return the dataset with a layout and findings that name no path outside it."""
-    cleaner = _PathRemover(plan, dataset.root)
-    findings = list(map(cleaner.clean_finding, dataset.findings))
-    return replace(dataset, layout=cleaner.clean(dataset.layout), findings=findings)
+    remover = _PathRemover(plan, dataset.root)
+    findings = list(map(remover.clean_finding, dataset.findings))
+    return replace(dataset, layout=remover.clean(dataset.layout), findings=findings)
 
 
 def make_data_paths_relative(data: dict[str, Any]) -> dict[str, Any]:
     """Return a plan's `data` section, with paths inside the data made relative and all others left out."""
     result = data | {"path": None}
     for key in ("images", "masks", "class_file"):
-        # `images` and `masks` may also be a piece of a path to search for, such as `/gt/`.
+        # `images` and `masks` may also be a part of a path to search for, such as `/gt/`.
         if data[key] and (key == "class_file" or not re.fullmatch(r"/[^/]+/?", data[key])):
             result[key] = _make_relative(data[key], data["path"])
     splits = {}
@@ -82,14 +82,14 @@ def _leaves_folder(path: str) -> bool:
 
 
 def _make_relative(path: str, data: str | None) -> str | None:
-    """Return `path` relative to the data's folder, or None if it lies outside."""
+    """Return `path` relative to the data's folder, or None if it is outside."""
     if not _leaves_folder(path):
         return path
     if data is None:
         return None
     root = Path(data).parent if Path(data).is_file() else Path(data)
-    whole = root / os.path.expanduser(path)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
-    for candidate in (Path(os.path.normpath(whole)), whole.resolve()):
+    absolute = root / os.path.expanduser(path)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    for candidate in (Path(os.path.normpath(absolute)), absolute.resolve()):
         if candidate.is_relative_to(root) and not _leaves_folder(relative := candidate.relative_to(root).as_posix()):
             return relative
     return None
@@ -102,8 +102,12 @@ class _PathRemover:
         data = plan.data
         roots = {Path(path).absolute() for path in (root, data.path) if path is not None}
         roots = {path.parent if path.is_file() else path for path in roots | {path.resolve() for path in roots}}
-        places = [data.images, data.class_file, *(place for paths in data.splits.values() for _, place in paths)]
-        known = {Path(os.path.normpath(folder / place)) for folder in roots for place in places if place}
+        locations = [
+            data.images,
+            data.class_file,
+            *(location for paths in data.splits.values() for _, location in paths),
+        ]
+        known = {Path(os.path.normpath(folder / location)) for folder in roots for location in locations if location}
         known |= {Path(path).absolute() for path in (plan.train.start_from, plan.model.pretrained, ".") if path}
         known |= {parent for path in known | roots for parent in path.parents}
         self._roots = roots

@@ -45,7 +45,7 @@ def diagnose_run(scores: "RunScores", plan: Plan, dataset: Dataset, state: RunSt
         return f"Training failed: on the {split} split, the model {failure}. Likely causes: {numbered}"
     if not has_foreground and scores.test is None:
         return (
-            "Training may have failed: the validation labels hold no foreground, so the score cannot show whether the "
+            "Training may have failed: the validation labels have no foreground, so the score cannot show whether the "
             "model finds any. The last weights are kept. Put labelled examples in the validation split."
         )
     return None

@@ -1,6 +1,6 @@
-"""The HTML reports. This module computes their numbers and pictures, and the templates hold their text.
+"""The HTML reports. This module computes their numbers and pictures, and the templates contain their text.
 
-Each report is one file that needs no other. The templates escape every value, so users' text stays text.
+Each report is a self-contained file. The templates escape every value, so users' text stays text.
 """
 
 import base64
@@ -40,7 +40,7 @@ _MAX_MATRIX_CLASSES = 30
 _SAMPLES_PER_SPLIT = {"train": 6, "val": 3}
 _MAX_SAMPLE_SIDE = 6144
 """Only the middle of a larger image is shown."""
-_CROPS = 12
+_CROP_COUNT = 12
 _MAX_LISTED_SIZES = 8
 
 
@@ -174,7 +174,7 @@ def _normalise_confusion(matrix: np.ndarray, names: list[str]) -> tuple[list[str
 
 
 def _draw_window(image: Raster, labels: Labels, window: Window, schema: Schema) -> np.ndarray:
-    """Draw a window of an image with its labels, which are counted from the window's corner."""
+    """Draw a window of an image with its labels, which are in the window's coordinates."""
     size = shrink_to_fit(window.size, EXAMPLE_SIDE)
     labels = labels.warp(Transform.identity(window.size).resize(size))
     return draw_labels(render_image(image, window, size), labels, schema)
@@ -194,10 +194,11 @@ def _draw_crops(dataset: Dataset, plan: Plan) -> Iterator[tuple[str, np.ndarray]
     """Yield a caption and a picture for each of the first training crops."""
     spec = plan.input
     sampler = Sampler(dataset, plan.data, plan.augment, spec, plan.train.seed)
-    for counter in range(_CROPS):
+    for counter in range(_CROP_COUNT):
         sample = sampler.sample(counter)
         pixels = sample.image.transpose(1, 2, 0)
         # All crops get the same contrast stretch, so that the colour jitter can be seen.
+        # Images that are not 8-bit show 2.7 standard deviations on each side of the mean.
         pixels = pixels * spec.std + spec.mean if spec.dtype == "uint8" else 128 + 48 * pixels
         crop = ArrayRaster((pixels.clip(0, 255) * sample.valid[:, :, None]).round().astype(np.uint8))
         yield f"Crop {counter + 1}", _draw_window(crop, sample.labels, Window.of(crop.size), plan.labels)

@@ -1,4 +1,4 @@
-"""What the rules share: the draft that they write to, its order of precedence, and the facts that they read."""
+"""The draft that the rules write to, its order of precedence, and the rules' inputs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from anysize.data.dataset import Dataset
+from anysize.data.sampling import AugmentSettings
 from anysize.formats.settings import DataSettings
 from anysize.geometry import Size
 from anysize.models.registry import get_family
@@ -54,7 +55,7 @@ class Draft:
         self.requested["train"] = {key: train[key] for key in train if key not in BUDGETS or train[key] is not None}
         self._levels = dict.fromkeys(flatten_keys(self.requested), Level.CONFIG)
         self._levels |= dict.fromkeys(flatten_keys(command_line).keys() & self._levels, Level.COMMAND_LINE)
-        # A config that describes one of these sections describes all of it: what it leaves out, it does not want.
+        # If a config defines one of these sections, the keys that it omits keep their defaults and are not chosen.
         is_complete = {
             "augment.": "augment" in config,
             "model.loss.": "loss" in config.get("model", {}),
@@ -93,6 +94,11 @@ class Draft:
 
     def validate_section(self, name: str, section_type: type[Section]) -> Section:
         return validate_settings(section_type, self.settings.get(name, {}), name)
+
+    @property
+    def augment(self) -> AugmentSettings:
+        """The augmentation so far. Rules read this and not their own choices, which the user may have overridden."""
+        return self.validate_section("augment", AugmentSettings)
 
     def apply_to_model(self, model: ModelSettings) -> ModelSettings:
         """Return `model` with the options that the rules have chosen for its parts and its loss."""
@@ -147,7 +153,7 @@ def measure_budget(train: TrainSettings) -> ComputeBudget:
 
 @dataclass(frozen=True)
 class TrainingSetup:
-    """What is settled once the model and the working size of the images are known."""
+    """The inputs of the rules that run after the model and the working size have been chosen."""
 
     dataset: Dataset
     data: DataSettings
@@ -190,7 +196,7 @@ class TaskRules(NamedTuple):
     """The rules of one task."""
 
     choose_scale: Callable[[Dataset, ComputeBudget], Choice]
-    choose_model: Callable[[Dataset, float, ComputeBudget, bool], Choice]
-    """Names a pretrained model. It is also given the images' scale, and whether a large backbone is allowed."""
+    choose_model: Callable[[Draft, Dataset, float, ComputeBudget, bool], Choice]
+    """Chooses a pretrained model. The float is the images' scale, and the bool allows a large backbone."""
     model_from_scratch: str
     choose_settings: Callable[[Draft, TrainingSetup], None]

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from anysize.data.dataset import Dataset
-from anysize.data.sampling import AugmentSettings
 from anysize.geometry import Size, round_up
 from anysize.models.settings import ModelSettings
 from anysize.plan.rules.base import Choice, ComputeBudget, Draft, Level, TrainingSetup
@@ -22,7 +21,7 @@ _PATCH = 16
 _USUAL_VIEW_SIDE, _MAX_VIEW_SIDE = 512, 672
 _CACHING_TIME_SHARE = 0.3
 _TRANSFORMER_EFFICIENCY = 0.8
-"""A transformer reaches this share of the speed of bare matrix products."""
+"""A transformer reaches this share of the speed of plain matrix products."""
 _USES_PER_VIEW = 6
 """If each view is trained on this often, caching takes about the same share of a budget in steps."""
 _MAX_CACHE_BYTES = 4e9
@@ -40,7 +39,7 @@ def should_freeze(budget: ComputeBudget, requested: dict[str, Any]) -> bool:
 
 
 def choose_enlargement(draft: Draft, dataset: Dataset) -> None:
-    """Enlarge images whose narrowest class is under one patch wide, as far as they then still fit in one view."""
+    """Enlarge images whose narrowest class is under one patch wide, provided that they still fit in one view."""
     widths = dataset.survey.class_widths
     narrowest = widths[widths > 0].min(initial=math.inf)
     if narrowest >= _PATCH or "data.scale" not in draft.choices or draft.choices["data.scale"].value != 1:
@@ -76,24 +75,28 @@ def choose_optimiser(draft: Draft, setup: TrainingSetup) -> None:
 
 def choose_cache(draft: Draft, setup: TrainingSetup) -> None:
     """Choose the size and the number of the cached views of a frozen backbone, and tiles of the same size."""
-    train = draft.settings["train"]
-    is_cache_refused = "cache" in train and train["cache"] is None
-    if not setup.is_frozen or train.get("backbone_lr") != 0 or is_cache_refused:
+    section = draft.settings["train"]
+    is_cache_disabled = "cache" in section and section["cache"] is None
+    if not setup.is_frozen or section.get("backbone_lr") != 0 or is_cache_disabled:
         return
-    sizes, crop = setup.working_sizes, draft.validate_section("augment", AugmentSettings).crop
+    sizes, crop = setup.working_sizes, draft.augment.crop
     largest = np.max(sizes, axis=0).tolist()
     if draft.get_level("inference.tile") > Level.MODEL:
         limit = draft.validate_section("inference", InferenceSettings).tile
         reason = "The backbone sees as much in training as it does in prediction."
     elif _fits_one_view(largest):
-        limit, reason = (_MAX_VIEW_SIDE, _MAX_VIEW_SIDE), "The backbone sees each image whole."
+        limit, reason = (_MAX_VIEW_SIDE, _MAX_VIEW_SIDE), "A view covers a whole image."
     else:
         limit, reason = (_USUAL_VIEW_SIDE, _USUAL_VIEW_SIDE), "Attention would be too slow at a larger size."
     sides = np.maximum(np.minimum(largest, limit), crop).tolist()
     view = Choice(tuple(round_up(side, _PATCH) for side in sides), reason)
-    draft.choose(Level.MODEL, {"train.cache.size": view, "inference.tile": view}, required=True)
+    draft.choose(Level.MODEL, {"train.cache.size": view}, required=True)
+    train = draft.validate_section("train", TrainSettings)
+    assert train.cache is not None
+    tile = Choice(train.cache.size, "The backbone then sees as much in prediction as it does in training.")
+    draft.choose(Level.MODEL, {"inference.tile": tile})
 
-    count = choose_view_count(setup.model, draft.validate_section("train", TrainSettings), crop, sizes, setup.budget)
+    count = choose_view_count(setup.model, train, crop, sizes, setup.budget)
     draft.choose(Level.MODEL, {"train.cache.views": count}, required=True)
     if (views := int(draft.settings["train"]["cache"]["views"])) < len(sizes):
         remedy = "For more, raise the budget or train.cache.views."
@@ -109,6 +112,7 @@ def choose_view_count(
     width, layers = model.backbone["width"], model.backbone["out_indices"]
     tokens = view_pixels / _PATCH**2
     if budget.gflops and budget.minutes:
+        # The FLOPs of one view: each block has linear layers (24 * width) and attention (4 * tokens).
         operations = (layers[-1] + 1) * tokens * width * (24 * width + 4 * tokens)
         count = _CACHING_TIME_SHARE * 60 * budget.minutes * _TRANSFORMER_EFFICIENCY * budget.gflops * 1e9 / operations
         reason = f"At the measured {budget.gflops:g} GFLOP/s, caching them takes {_CACHING_TIME_SHARE:.0%} of the time."
@@ -120,7 +124,7 @@ def choose_view_count(
         per_epoch = sum(math.ceil(math.prod(size) / view_pixels) for size in sizes)
         count = per_epoch * max(min(train.epochs, 1), train.epochs / _USES_PER_VIEW) if train.epochs else math.inf
         reason = f"It takes {per_epoch} views to cover the images once."
-    max_count = _MAX_CACHE_BYTES / (2 * tokens * width * len(layers))
+    max_count = _MAX_CACHE_BYTES / (2 * tokens * width * len(layers))  # two bytes per value
     if count > max_count:
         count, reason = max_count, f"Their features fill the limit of {_MAX_CACHE_BYTES / 1e9:g} GB on disk."
     return Choice(max(int(count), _MIN_VIEWS), reason)

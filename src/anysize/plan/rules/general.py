@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 from anysize.data.dataset import Dataset
-from anysize.data.sampling import AugmentSettings
 from anysize.errors import InputError
 from anysize.formats.settings import DataSettings
 from anysize.geometry import Size, round_up
@@ -35,9 +34,9 @@ def get_median_short_side(dataset: Dataset) -> float:
 
 def find_foundation_obstacle(dataset: Dataset, scale: float) -> str | None:
     """Return a clause that says why a foundation model does not suit the images, or None if it does."""
-    bands, side = dataset.survey.input.channels, scale * get_median_short_side(dataset)
-    if bands not in (1, 3):
-        return f"Foundation models were not trained on images with {bands} bands"
+    channels, side = dataset.survey.input.channels, scale * get_median_short_side(dataset)
+    if channels not in (1, 3):
+        return f"Foundation models were not trained on images with {channels} bands"
     if side < _MIN_TRANSFORMER_SIDE:
         return f"Images of {side:.0f} pixels are too small for a vision transformer"
     return None
@@ -62,7 +61,7 @@ def choose_model(
         preset = parse_model_name(str(name)).model_dump()
     model = fill_defaults(validate_settings(ModelSettings, merge_settings(preset, options), "model"))
     if model.head["kind"] not in (heads := list_heads(dataset.task)):
-        cause = f"the head '{model.head['kind']}' does not serve the task '{dataset.task}'"
+        cause = f"the head '{model.head['kind']}' does not support the task '{dataset.task}'"
         raise InputError(cause, f"Choose from {', '.join(heads)}, or give another --task.")
     if not request.pretrained or request.get_train_settings().start_from:
         return model.model_copy(update={"pretrained": None})
@@ -81,8 +80,9 @@ def _choose_default_model(
 
     choice = Choice(task.model_from_scratch, "From random weights, a small network learns the most in a given time.")
     missing: list[str] = []
-    for large in (allow_large, False) if request.pretrained else ():
-        candidate = task.choose_model(dataset, scale, budget, large)
+    attempts = (allow_large, False) if request.pretrained else ()
+    for large in attempts:
+        candidate = task.choose_model(draft, dataset, scale, budget, large)
         weights = parse_model_name(candidate.value).pretrained
         if weights in missing:
             continue
@@ -145,6 +145,7 @@ def choose_crop_and_batch(draft: Draft, setup: TrainingSetup) -> None:
         side, batch, reason = 160, 4, "In a few minutes on a CPU, many small steps learn more than a few large ones."
     else:
         side, batch, reason = 256, 4, "Small crops let a CPU take more steps."
+    # A head with global context costs more per pixel, so it gets half as many.
     pixels_per_step = side * side * batch / (1 if HEADS[setup.head].is_local else 2)
 
     spec = _build_feature_spec(draft.apply_to_model(setup.model), setup.dataset)
@@ -155,7 +156,7 @@ def choose_crop_and_batch(draft: Draft, setup: TrainingSetup) -> None:
         reason = "The crop is limited by the size of the largest image."
     draft.choose(Level.GENERAL, {"augment.crop": Choice(crop, reason)})
 
-    crop_pixels = math.prod(draft.validate_section("augment", AugmentSettings).crop)
+    crop_pixels = math.prod(draft.augment.crop)
     batch = min(max(round(pixels_per_step / crop_pixels), 2), _MAX_BATCH)
     device = "GPU" if setup.budget.on_gpu else "CPU"
     reason = f"A step then has about {batch * crop_pixels / 1e6:.2f} megapixels, which suits a {device}."
@@ -163,7 +164,7 @@ def choose_crop_and_batch(draft: Draft, setup: TrainingSetup) -> None:
 
 
 def _build_feature_spec(model: ModelSettings, dataset: Dataset) -> FeatureSpec:
-    """Build the network, which also finds options that do not go together. The meta device needs no memory."""
+    """Build the network, which also detects incompatible options. The meta device needs no memory."""
     channels = dataset.survey.input.channels, get_task(dataset.task).method.channels(dataset.schema)
     try:
         with torch.device("meta"):
@@ -175,7 +176,7 @@ def _build_feature_spec(model: ModelSettings, dataset: Dataset) -> FeatureSpec:
 
 def choose_inference(draft: Draft, setup: TrainingSetup) -> None:
     """Choose the tiles and the test-time flip to suit the training crops."""
-    augment = draft.validate_section("augment", AugmentSettings)
+    augment = draft.augment
     choices = _choose_tiles(setup, augment.crop)
     if not augment.flip:
         choices["inference.tta_flip"] = Choice(False, "The model is never trained on a mirrored image.")
@@ -184,7 +185,7 @@ def choose_inference(draft: Draft, setup: TrainingSetup) -> None:
 
 def _choose_tiles(setup: TrainingSetup, crop: Size) -> Choices:
     if not HEADS[setup.head].is_local or setup.family in ("swin", "vit"):
-        reason = "This model looks at the whole tile, so it predicts at the size that it was trained on."
+        reason = "This model uses global context, so it predicts at the size that it was trained on."
         return {"inference.tile": Choice(crop, reason)}
     reason = "A convolutional network accepts any size, and larger tiles spend less time on overlaps."
     overlap = BACKBONES[setup.model.backbone["kind"]].tile_overlap

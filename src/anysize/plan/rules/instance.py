@@ -1,7 +1,6 @@
 """Rules for instance masks, which follow from the sizes and the numbers of the labelled objects."""
 
 import math
-import re
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -9,6 +8,8 @@ from typing import Self
 import numpy as np
 
 from anysize.data.dataset import Dataset
+from anysize.data.sampling import AugmentSettings
+from anysize.formats.masks.names import split_words
 from anysize.formats.settings import DataSettings
 from anysize.geometry import Size, Transform, round_up
 from anysize.methods.settings import InstanceSettings
@@ -25,18 +26,20 @@ from anysize.plan.rules.symmetry import disable_confusing_transforms
 from anysize.structures.labels import IGNORE, Labels
 from anysize.structures.objects import find_covered
 
-_MIN_TARGET_WIDTH, _MAX_TARGET_WIDTH = 56, 80
-"""A typical object is scaled to a width in this range. At 56 pixels it fills the 14 pooled cells of its mask on the
-finest feature map. At 80 the smaller objects do too, so more pixels would only cost time."""
-_MAX_CHEAP_LENGTH = 205
-"""Longer objects do not fit in the smallest crop that a CPU trains on."""
-_MIN_OBJECT_WIDTH = 16
-"""Narrower objects cover too few feature cells for a good outline."""
+_MIN_TARGET_SHORT_SIDE, _MAX_TARGET_SHORT_SIDE = 56, 80
+"""The median box's short side is scaled into this range. 56 pixels are 14 cells at stride 4, the mask RoIAlign size.
+At 80, the smaller objects reach that size too."""
+_MIN_CPU_CROP = 256
+_CROP_MARGIN = 1.25
+"""A crop is this many times as long as a large object."""
+_MAX_LONG_SIDE = round(_MIN_CPU_CROP / _CROP_MARGIN)
+_MIN_SHORT_SIDE = 16
+"""Smaller boxes cover too few feature cells for a good mask."""
 _MIN_IMAGE_SIDE = 192
 _THREE_STAGE_RECEPTIVE_FIELD = 211
 """The receptive field of ResNet-18's third stage, in pixels."""
-_MULTIPLE = 32
-_DIRECTED_NAME = re.compile(r"(?<![a-z])(up|down|upper|lower|top|bottom|horizontal|vertical)(?![a-z])|^[69]$", re.I)
+_NETWORK_STRIDE = 32
+_ORIENTATION_WORDS = {"up", "down", "upper", "lower", "top", "bottom", "horizontal", "vertical"}
 _CPU_MASKRCNN = {"width": 64, "box_width": 256, "mask_width": 64}
 _CPU_MASK2FORMER = {
     "width": 64,
@@ -50,12 +53,12 @@ _CPU_MASK2FORMER = {
 }
 _NARROW_HEAD = "A narrow head lets a CPU take more steps."
 _SMALL_BATCH = Choice(2, "On a CPU, many small steps learn the fastest.")
-_CLIP_OUTLIERS = "Clipping keeps one unusual region from undoing what was learnt."
+_CLIP_OUTLIERS = "Clipping limits the gradient of an outlier RoI."
 
 
 @dataclass(frozen=True)
 class ObjectStatistics:
-    """The N objects in R images that are spread over the training split, without crowds, in working pixels."""
+    """Box sizes of the N non-crowd objects in R sampled training images, after rescaling."""
 
     box_sizes: np.ndarray
     """(N, 2) heights and widths. If no object was found, there is one placeholder."""
@@ -98,24 +101,31 @@ class ObjectStatistics:
         """Return (R,) the number of objects in `area` pixels, at the density of each image."""
         return self.counts * area / self.image_sizes.prod(axis=1)
 
+    def limit_to_images(self, size: tuple[float, float]) -> Size:
+        """Clip a (height, width) to the largest image, and round it up to the network's stride."""
+        height, width = np.minimum(size, self.image_sizes.max(axis=0))
+        return round_up(math.ceil(height), _NETWORK_STRIDE), round_up(math.ceil(width), _NETWORK_STRIDE)
+
 
 def choose_scale(dataset: Dataset, budget: ComputeBudget) -> Choice:
     objects = ObjectStatistics.measure(dataset, DataSettings())
-    width = objects.short_side(50)
-    typical = f"A typical object is {width:.0f} pixels wide"
-    if width < 0.75 * _MIN_OBJECT_WIDTH:
-        scale = min(math.ceil(2 * _MIN_OBJECT_WIDTH / width) / 2, 4.0)
-        return Choice(scale, f"{typical}, which is too small for a good outline.")
-    target = min(max(_MAX_CHEAP_LENGTH * width / objects.long_side(90), _MIN_TARGET_WIDTH), _MAX_TARGET_WIDTH)
+    short_side = objects.short_side(50)
+    typical = f"The short side of a typical object is {short_side:.0f} pixels"
+    if short_side < 0.75 * _MIN_SHORT_SIDE:
+        scale = math.ceil(2 * _MIN_SHORT_SIDE / short_side) / 2  # rounded up to a multiple of 0.5
+        return Choice(min(scale, 4.0), f"{typical}, which is too small for a good mask.")
+    # Within the target range, prefer the short side at which nine in ten objects fit in the smallest crop.
+    target = _MAX_LONG_SIDE * short_side / objects.long_side(90)
+    target = min(max(target, _MIN_TARGET_SHORT_SIDE), _MAX_TARGET_SHORT_SIDE)
     image_side = np.median(objects.image_sizes.min(axis=1))
-    scale = max(target / width, _MIN_OBJECT_WIDTH / objects.short_side(10), _MIN_IMAGE_SIDE / image_side)
+    scale = max(target / short_side, _MIN_SHORT_SIDE / objects.short_side(10), _MIN_IMAGE_SIDE / image_side)
     if scale > 0.8:
         return Choice(1.0, f"{typical}, and a smaller size would lose detail.")
     scale = float(f"{2 ** (round(4 * math.log2(scale)) / 4):.2g}")  # to the nearest quarter of an octave
-    return Choice(scale, f"{typical}, and {width * scale:.0f} pixels are enough to show its outline.")
+    return Choice(scale, f"{typical}, and {short_side * scale:.0f} pixels are enough to show its outline.")
 
 
-def choose_model(dataset: Dataset, scale: float, budget: ComputeBudget, allow_large: bool) -> Choice:
+def choose_model(draft: Draft, dataset: Dataset, scale: float, budget: ComputeBudget, allow_large: bool) -> Choice:
     if allow_large and budget.is_large:
         return Choice("maskrcnn-convnext-t", f"This budget can train a stronger backbone than a ResNet. {UNMEASURED}")
     if allow_large and budget.is_medium_or_large:
@@ -123,49 +133,56 @@ def choose_model(dataset: Dataset, scale: float, budget: ComputeBudget, allow_la
     if allow_large and dataset.survey.input.channels == 3 and not find_foundation_obstacle(dataset, scale):
         length = ObjectStatistics.measure(dataset, DataSettings()).long_side(95) * scale
         if length > _THREE_STAGE_RECEPTIVE_FIELD:
-            reason = f"Objects reach {length:.0f} working pixels, and large crops are fast only on frozen features."
-            return Choice("maskrcnn-dinov2-s-detail", reason)
+            need = f"Objects of {length:.0f} working pixels need large crops"
+            return Choice("maskrcnn-dinov2-s-detail", f"{need}, which train quickly only with a frozen backbone.")
     return Choice("maskrcnn-resnet18", "Mask R-CNN learns from few images in few steps, with any number of objects.")
 
 
 def choose_settings(draft: Draft, setup: TrainingSetup) -> None:
     objects = ObjectStatistics.measure(setup.dataset, setup.data)
     paint = partial(_paint_classes, len(setup.dataset.schema.classes))
-    choices = disable_confusing_transforms(_choose_flips(setup.dataset, objects), setup, paint)
-    choices["augment.crop"] = _choose_crop(objects, setup)
-    crop = choices["augment.crop"].value
-    per_crop = float(np.median(objects.count_in_area(math.prod(crop))))
+    flips = disable_confusing_transforms(_choose_flips(draft, setup.dataset, objects), setup, paint)
+    draft.choose(Level.TASK, flips | {"augment.crop": _choose_crop(objects, setup)})
+    crop = draft.augment.crop
+    per_crop = float(np.median(objects.count_in_area(math.prod(objects.limit_to_images(crop)))))
     if per_crop < 1:
-        choices["augment.class_centred"] = Choice(0.6, "A crop at a random place would often contain no object.")
-    draft.choose(Level.TASK, choices | choose_duplicate_cover(setup.dataset))
+        reason = "A random crop would often contain no object."
+        draft.choose(Level.TASK, {"augment.class_centred": Choice(0.6, reason)})
+    draft.choose(Level.TASK, choose_duplicate_cover(setup.dataset))
 
     if setup.head == "mask2former":
         draft.choose(Level.TASK, _choose_for_mask2former(objects, setup, crop))
     if setup.head == "maskrcnn":
-        is_transposed = "augment.transpose" in choices and choices["augment.transpose"].value > 0
-        draft.choose(Level.TASK, _choose_anchors(objects, setup, is_transposed=is_transposed))
+        draft.choose(Level.TASK, _choose_anchors(objects, setup, draft.augment))
         draft.choose(Level.TASK, _choose_detection_limits(objects, setup))
-        draft.choose(Level.TASK, _choose_maskrcnn_training(setup, per_crop))
+        if not setup.budget.on_gpu:
+            _choose_roi_counts(draft, setup, per_crop)
+        draft.choose(Level.TASK, _choose_maskrcnn_training(setup))
         if not setup.requests_tiling:
             draft.choose(Level.TASK, _choose_tiles(objects, setup, crop))
         if setup.is_short_run and setup.is_pretrained and setup.has_resnet and "train.optimizer" not in setup.requested:
             draft.choose(Level.SPECIAL_CASE, _choose_for_short_run(objects, per_crop))
 
 
-def _choose_flips(dataset: Dataset, objects: ObjectStatistics) -> Choices:
-    """Turn the images by any angle, unless the name or the shape of a class suggests that it has a top."""
+def _has_oriented_name(name: str) -> bool:
+    return name in ("6", "9") or not _ORIENTATION_WORDS.isdisjoint(split_words(name))
+
+
+def _choose_flips(draft: Draft, dataset: Dataset, objects: ObjectStatistics) -> Choices:
+    """Flip and rotate freely, unless the name or the shape of a class suggests that it has a fixed orientation."""
     flip = choose_horizontal_flip(dataset)
     by_class = [objects.log_aspects[objects.classes == label] for label in np.unique(objects.classes)]
     mean_aspects = [abs(aspects.mean()) for aspects in by_class if len(aspects) >= 10]
-    has_directed_name = any(_DIRECTED_NAME.search(name) for name in dataset.schema.names)
-    if not flip.value or has_directed_name or not mean_aspects or max(mean_aspects) > 0.25:
+    is_square_on_average = bool(mean_aspects) and max(mean_aspects) <= 0.25
+    can_mirror = flip.value > 0 and draft.augment.flip > 0
+    if not can_mirror or not is_square_on_average or any(map(_has_oriented_name, dataset.schema.names)):
         return {"augment.flip": flip}
-    turn = Choice(0.5, "No class is mostly tall or mostly wide, so the objects seem to lie in any direction.")
+    probability = Choice(0.5, "No class is mostly tall or mostly wide, so objects seem to have no fixed orientation.")
     return {
         "augment.flip": flip,
-        "augment.vertical_flip": turn,
-        "augment.transpose": turn,
-        "augment.rotate": turn,
+        "augment.vertical_flip": probability,
+        "augment.transpose": probability,
+        "augment.rotate": probability,
         "augment.degrees": Choice((-45.0, 45.0), "Together with the flips, this range gives every angle."),
     }
 
@@ -184,51 +201,56 @@ def _paint_classes(background: int, labels: Labels, transform: Transform) -> np.
 
 
 def _choose_crop(objects: ObjectStatistics, setup: TrainingSetup) -> Choice:
-    min_side, max_side = (640, 1024) if setup.budget.on_gpu else (256, 448)
+    min_side, max_side = (640, 1024) if setup.budget.on_gpu else (_MIN_CPU_CROP, 448)
     length = objects.long_side(90)
-    side = min(max(1.25 * length, min_side), max_side)
+    side = min(max(_CROP_MARGIN * length, min_side), max_side)
     reason = f"Nine in ten objects are under {length:.0f} working pixels long."
     if setup.data.resize.long_side and setup.requested.get("inference.whole"):
-        side, reason = setup.data.resize.long_side * setup.data.scale, "The images are resized to be seen whole."
-    crop = tuple(round_up(math.ceil(min(side, largest)), _MULTIPLE) for largest in objects.image_sizes.max(axis=0))
-    return Choice(crop, reason)
+        side, reason = setup.data.resize.long_side * setup.data.scale, "The crop covers the whole resized image."
+    return Choice(objects.limit_to_images((side, side)), reason)
 
 
 def _choose_tiles(objects: ObjectStatistics, setup: TrainingSetup, crop: Size) -> Choices:
     length = objects.long_side(95)
-    overlap = round_up(math.ceil(min(max(1.1 * length, 96), 448)), _MULTIPLE)
+    overlap = round_up(math.ceil(min(max(1.1 * length, 96), 448)), _NETWORK_STRIDE)
     if setup.is_foundation:
         side, reason = max(2 * overlap, 512, *crop), "Attention would be too slow on a larger tile."
     else:
         side, reason = max(3 * overlap, 1024 if setup.budget.on_gpu else 768, *crop), "Large tiles cut fewer objects."
-    whole = f"Most objects, up to {length:.0f} pixels long, then lie whole in some tile."
-    stride = side - overlap
-    return {"inference.tile": Choice((side, side), reason), "inference.stride": Choice((stride, stride), whole)}
+    choices = {"inference.tile": Choice((side, side), reason)}
+    if setup.requested.get("inference.overlap") is None:  # A stride would take precedence over the user's overlap.
+        reason = f"Tiles overlap by {overlap} pixels, so most objects fit inside one tile."
+        choices["inference.stride"] = Choice((side - overlap, side - overlap), reason)
+    return choices
 
 
 def choose_duplicate_cover(dataset: Dataset) -> Choices:
-    """Keep predictions that lie on top of each other if labelled objects of one class do, as cells in a smear may."""
+    """Disable duplicate suppression by coverage if same-class labels often overlap."""
     records, is_covered = dataset.splits["train"], []
     for record in records[:: max(len(records) // 30, 1)]:
         objects = dataset.annotations(record)
         rows = np.flatnonzero(~objects.crowd)
-        topmost = objects[rows[np.argsort(objects.windows[rows, 0])[:100]]]
+        # The 100 topmost objects are a bounded sample that keeps neighbours together.
+        top_to_bottom = rows[np.argsort(objects.windows[rows, 0])]
+        topmost = objects[top_to_bottom[:100]]
         largest_first = topmost[np.argsort(-topmost.pixel_counts())]
         is_covered.append(find_covered(largest_first, InstanceSettings().duplicate_cover))
     share = np.concatenate(is_covered).sum() / max(sum(map(len, is_covered)), 1)
-    reason = f"{share:.0%} of the labelled objects lie mostly on others of their class, so predictions may too."
+    reason = f"{share:.0%} of the labelled objects mostly overlap another of their class, so predictions may too."
     return {"instance.duplicate_cover": Choice(1.0, reason)} if share > 0.02 else {}
 
 
-def _choose_anchors(objects: ObjectStatistics, setup: TrainingSetup, *, is_transposed: bool) -> Choices:
-    """Fit the anchors to the boxes. `is_transposed` says that augmentation swaps their heights and widths."""
-    aspects = np.concatenate([objects.log_aspects, -objects.log_aspects]) if is_transposed else objects.log_aspects
+def _choose_anchors(objects: ObjectStatistics, setup: TrainingSetup, augment: AugmentSettings) -> Choices:
+    """Fit the anchors to the boxes as they are after augmentation, which may swap their heights and widths."""
+    aspects = objects.log_aspects
+    if augment.transpose > 0 or (augment.rotate > 0 and max(map(abs, augment.degrees)) > 45):
+        aspects = np.concatenate([aspects, -aspects])
     widest, tallest = np.percentile(aspects, [5, 95]).round().clip(-3, 3)
     ratios = tuple(2.0**power for power in range(int(widest), int(tallest) + 1))
     choices = {"model.head.anchor_ratios": Choice(ratios, "Nine in ten boxes have about these height-to-width ratios.")}
     if "model.head.anchor_strides" not in setup.requested:
         low, high = np.percentile(np.sqrt(objects.box_sizes.prod(axis=1)), [2, 99]).clip(8)
-        count = round(math.log2(high / low) / 0.8) + 1
+        count = round(math.log2(high / low) / 0.8) + 1  # one size for every 0.8 octaves
         sizes = np.geomspace(low, high, count) if high > 1.4 * low else [(low + high) / 2]
         reason = f"The objects measure {low:.0f} to {high:.0f} working pixels."
         choices["model.head.anchor_sizes"] = Choice(tuple(float(round(size)) for size in sizes), reason)
@@ -237,28 +259,35 @@ def _choose_anchors(objects: ObjectStatistics, setup: TrainingSetup, *, is_trans
 
 def _choose_detection_limits(objects: ObjectStatistics, setup: TrainingSetup) -> Choices:
     """Choose how many proposals and detections Mask R-CNN keeps for each square of `limits_side` pixels."""
-    # The square is no larger than a typical image, so that an image gets as many per pixel alone as in a mosaic.
+    # The square is no larger than a typical image, so the limit per pixel does not drop when images are stitched.
     typical_side = round(math.sqrt(np.median(objects.image_sizes.prod(axis=1))))
     side = int(setup.requested.get("model.head.limits_side", min(max(typical_side, 256), 512)))
     # The density of an image that is smaller than the square is extrapolated to at most four times its area.
     count = math.ceil(np.minimum(objects.count_in_area(side**2), 4 * objects.counts).max())
     reason = f"The densest image has {count} objects in {side}x{side} working pixels."
     return {
-        "model.head.limits_side": Choice(side, "In a larger tile, max_objects and proposals grow with the area."),
+        "model.head.limits_side": Choice(side, "max_objects and proposals apply per square of this side."),
         "model.head.max_objects": Choice(max(100, 2 * count), reason),
         "model.head.proposals": Choice(max(1000 if setup.budget.on_gpu else 200, 3 * count), reason),
     }
 
 
-def _choose_maskrcnn_training(setup: TrainingSetup, objects_per_crop: float) -> Choices:
+def _choose_roi_counts(draft: Draft, setup: TrainingSetup, objects_per_crop: float) -> None:
+    """Choose how many RoIs Mask R-CNN samples from each training crop on a CPU."""
+    reason = f"A crop has about {objects_per_crop:.0f} objects, and few RoIs let a CPU take more steps."
+    draft.choose(Level.TASK, {"model.head.regions": Choice(64 if objects_per_crop < 12 else 128, reason)})
+    rois = draft.apply_to_model(setup.model).head["regions"]
+    options = {"train_proposals": 2 * rois, "object_share": 0.5, "mask_regions": max(rois // 5, 1)}
+    reason = f"This suits {rois} RoIs per crop."
+    draft.choose(Level.TASK, {f"model.head.{name}": Choice(value, reason) for name, value in options.items()})
+
+
+def _choose_maskrcnn_training(setup: TrainingSetup) -> Choices:
     choices = {"train.clip": Choice(5.0, _CLIP_OUTLIERS)}
+    # This weight suits the default optimiser. With SGD, it would also enlarge the updates.
     if "train.optimizer" not in setup.requested:
         choices["model.head.mask_weight"] = Choice(4.0, "Otherwise the box loss would dominate the shared layers.")
     if not setup.budget.on_gpu:
-        regions = 64 if objects_per_crop < 12 else 128
-        counts = {"train_proposals": 2 * regions, "regions": regions, "object_share": 0.5, "mask_regions": regions // 5}
-        reason = f"A crop has about {objects_per_crop:.0f} objects, and few regions let a CPU take more steps."
-        choices |= {f"model.head.{name}": Choice(value, reason) for name, value in counts.items()}
         choices |= {f"model.head.{name}": Choice(size, _NARROW_HEAD) for name, size in _CPU_MASKRCNN.items()}
         choices["train.batch"] = _SMALL_BATCH
     if setup.is_pretrained and setup.family == "conv":
@@ -266,7 +295,7 @@ def _choose_maskrcnn_training(setup: TrainingSetup, objects_per_crop: float) -> 
         choices["train.backbone_lr"] = Choice(0.2, SLOWER_BACKBONE)
     if setup.is_pretrained and setup.has_resnet:
         choices["model.backbone.norm_eval"] = Choice(True, "The BatchNorm statistics of a small batch are noisy.")
-        # The weights of further bands start as copies of the first three, so the first stage must be trained for them.
+        # The weights of extra channels start as copies of the first three, so the first stage must be trained for them.
         if setup.dataset.survey.input.channels <= 3:
             choices["model.backbone.frozen_stages"] = Choice(1, "The first stage is slow to train and changes little.")
     return choices
@@ -278,18 +307,20 @@ def _choose_for_short_run(objects: ObjectStatistics, objects_per_crop: float) ->
         "model.head.mask_weight": Choice(12.0, "Boxes are learnt quickly, so a short run concentrates on the masks."),
         "train.clip": Choice(10.0, _CLIP_OUTLIERS),
         "train.betas": SHORT_RUN_BETAS,
-        "train.settle_norms": Choice(0.7, "The statistics of a small batch are noisy, so BatchNorm is then frozen."),
+        "train.settle_norms": Choice(
+            0.7, "BatchNorm statistics are frozen after 70% of training, because small batches make them noisy."
+        ),
     }
     if (length := objects.long_side(95)) <= _THREE_STAGE_RECEPTIVE_FIELD:
-        reason = f"Three stages see objects of {length:.0f} pixels whole, and the fourth would take a third of a step."
+        reason = f"Three stages cover objects of {length:.0f} pixels, and the fourth takes a third of the step time."
         choices["model.backbone.out_indices"] = Choice((0, 1, 2), reason)
     if 1 <= objects_per_crop < 4:
-        choices["augment.class_centred"] = Choice(0.5, "A crop at a random place contains few objects.")
+        choices["augment.class_centred"] = Choice(0.5, "A random crop contains few objects.")
     return choices
 
 
 def _choose_for_mask2former(objects: ObjectStatistics, setup: TrainingSetup, crop: Size) -> Choices:
-    # Objects that only reach into a crop need a query too, so the crop is enlarged by the length of one object.
+    # Objects that are partly inside a crop need a query too, so the crop is enlarged by the length of one object.
     enlarged = np.minimum(np.add(crop, objects.long_side(50)), objects.image_sizes)
     count = math.ceil((objects.counts * (enlarged / objects.image_sizes).prod(axis=1)).max())
     queries = max(round_up(math.ceil(1.5 * count), 8), 100 if setup.budget.on_gpu else 24)

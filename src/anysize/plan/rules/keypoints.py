@@ -12,6 +12,7 @@ from anysize.data.dataset import Dataset
 from anysize.errors import InputError
 from anysize.formats.settings import DataSettings
 from anysize.geometry import Transform
+from anysize.methods.settings import KeypointSettings
 from anysize.plan.rules.base import Choice, Choices, ComputeBudget, Draft, Level, TaskRules, TrainingSetup
 from anysize.plan.rules.general import UNMEASURED, find_foundation_obstacle
 from anysize.plan.rules.symmetry import disable_confusing_transforms
@@ -19,7 +20,7 @@ from anysize.structures import Labels
 from anysize.structures.keypoints import Keypoints, PointNames
 
 _MAX_SPAN = 320
-"""A keypoint is recognised by its place in the object, so a crop must show most of the object."""
+"""A keypoint is recognised by its position in the object, so a crop must show most of the object."""
 _SPAN_IN_SIGMAS = 30
 """This follows the usual human pose models, in which people are about 240 pixels tall and sigma is 8."""
 _MIN_SPACING_IN_SIGMAS = 4
@@ -37,7 +38,7 @@ class KeypointStatistics:
     large_span: float
     """Nine in ten objects span no more than this."""
     spacing: float
-    """Nine in ten points are at least this far from the next one of their heatmap. It is inf if each is alone."""
+    """Nine in ten points are at least this far from the nearest one in their heatmap. It is inf if each is alone."""
     direction_spread: float
     """Nine in ten objects face within this many degrees of the mean direction."""
 
@@ -60,7 +61,8 @@ class KeypointStatistics:
                 scales.append(scale)
             for channel in np.unique(points.channels):
                 positions = points.positions[points.channels == channel]
-                spacings.extend(KDTree(positions).query(positions, k=[2])[0][:, 0] * scale)
+                distances, _ = KDTree(positions).query(positions, k=[2])  # the first neighbour is the point itself
+                spacings.extend(distances[:, 0] * scale)
         spans = np.array([_find_furthest_pair(points)[0] for points in objects]) * scales
         span, large_span = np.quantile(spans[spans > 0] if spans.any() else [0.0], (0.5, 0.9)).tolist()
         spacing = float(np.quantile(spacings, 0.1, method="lower")) if spacings else math.inf
@@ -76,7 +78,7 @@ def _find_furthest_pair(points: Keypoints) -> tuple[float, int, int]:
 
 
 def _measure_direction_spread(objects: list[Keypoints]) -> float:
-    """Take the directions from the two keypoints that are most often the furthest apart, such as nose and tail."""
+    """Measure directions between the two keypoints that are most often the furthest apart, such as nose and tail."""
     if not objects:
         return 0.0
     pairs, counts = np.unique([_find_furthest_pair(points)[1:] for points in objects], axis=0, return_counts=True)
@@ -98,12 +100,16 @@ def choose_scale(dataset: Dataset, budget: ComputeBudget) -> Choice:
     return Choice(0.5**halvings, f"Objects span about {points.span:.0f} pixels, and a crop should show most of one.")
 
 
-def choose_model(dataset: Dataset, scale: float, budget: ComputeBudget, allow_large: bool) -> Choice:
-    if _choose_sigma(KeypointStatistics.measure(dataset, DataSettings(scale=scale))).value < _MIN_SIGMA_AT_STRIDE_4:
+def choose_model(draft: Draft, dataset: Dataset, scale: float, budget: ComputeBudget, allow_large: bool) -> Choice:
+    if draft.get_level("keypoints.sigma") is Level.UNSET:
+        sigma = _choose_sigma(KeypointStatistics.measure(dataset, DataSettings(scale=scale))).value
+    else:
+        sigma = draft.validate_section("keypoints", KeypointSettings).sigma
+    if sigma < _MIN_SIGMA_AT_STRIDE_4:
         return Choice("unet", "The peaks are narrow, so the heatmaps must have full resolution.")
     if allow_large and budget.is_medium_or_large and not find_foundation_obstacle(dataset, scale):
         name = "linear-dinov2-b-detail" if budget.is_large else "linear"
-        return Choice(name, f"A fine-tuned vision transformer tells keypoints apart best. {UNMEASURED}")
+        return Choice(name, f"A fine-tuned vision transformer distinguishes keypoints best. {UNMEASURED}")
     return Choice("fpn", "The peaks are wide enough for a light head at stride 4, which trains faster.")
 
 
@@ -131,7 +137,7 @@ def _choose_flip(names: PointNames, points: KeypointStatistics) -> Choice:
 
 
 def _choose_rotation_range(points: KeypointStatistics) -> Choice:
-    """Rotate upright objects a little, and objects that have no top, such as animals seen from above, by any angle.
+    """Rotate upright objects a little, and those with no fixed orientation, such as animals from above, by any angle.
 
     The range grows gradually between the two, so that a few more labels or another split cannot change it much.
     """
@@ -155,7 +161,8 @@ def _paint_classes(background: int, labels: Labels, transform: Transform) -> np.
 def _choose_for_small_objects(setup: TrainingSetup, points: KeypointStatistics) -> Choices:
     """Train a convolutional network on a CPU with small crops, if most objects fit across their diagonal."""
     side = _SMALL_CROP_SIDE
-    fits = points.large_span <= side * math.sqrt(2) and np.median(np.min(setup.working_sizes, axis=1)) >= side
+    image_side = np.median(np.min(setup.working_sizes, axis=1))
+    fits = points.large_span <= side * math.sqrt(2) and image_side >= side
     if setup.budget.on_gpu or setup.family != "conv" or not fits or "augment.crop" in setup.requested:
         return {}
     choices = {
@@ -163,7 +170,7 @@ def _choose_for_small_objects(setup: TrainingSetup, points: KeypointStatistics) 
         "train.batch": Choice(8, "A small batch lets a CPU take more steps."),
     }
     if setup.has_resnet:
-        choices["model.backbone.out_indices"] = Choice((0, 1, 2), "Three stages already see all of such a small crop.")
+        choices["model.backbone.out_indices"] = Choice((0, 1, 2), "Three stages already cover such a small crop.")
     return choices
 
 
@@ -174,6 +181,7 @@ def choose_settings(draft: Draft, setup: TrainingSetup) -> None:
         raise InputError("model.loss.dice does not apply to keypoints", "Leave it out.")
     points = KeypointStatistics.measure(dataset, setup.data)
     sigma, size = _choose_sigma(points), dataset.splits["train"][0].size
+    # The radius ignores a user's sigma, so that runs with different sigmas are scored alike.
     radius = round(4 * sigma.value * max(size) / max(setup.data.working_size(size)), 1)
     faster_classifier = ({"match": "head.classifier", "lr": 10.0},)
     choices = {

@@ -1,11 +1,11 @@
 """Rules for semantic masks, which follow from the widths, areas and positions of the classes."""
 
 import math
-import re
 
 import numpy as np
 
 from anysize.data.dataset import Dataset
+from anysize.formats.masks.names import split_words
 from anysize.geometry import Transform, round_up
 from anysize.models.registry import HEADS
 from anysize.plan.rules.base import Choice, Choices, ComputeBudget, Draft, Level, TaskRules, TrainingSetup
@@ -19,9 +19,12 @@ from anysize.plan.rules.general import (
 from anysize.plan.rules.symmetry import disable_confusing_transforms
 from anysize.structures import Labels
 
-_MIN_TRACEABLE_WIDTH, _THIN_WIDTH, _SAFE_WIDTH = 3, 12, 32
-"""Widths of shapes, in pixels. A decoder at full resolution can just trace the first. Below the second, a head at
-stride 4 loses much of the outline. At the third, nothing that matters is lost."""
+_MIN_RESOLVABLE_WIDTH = 3
+"""A full-resolution decoder can just resolve a shape that is this many pixels wide."""
+_THIN_WIDTH = 12
+"""A head at stride 4 loses much of the outline of a narrower shape."""
+_SAFE_WIDTH = 32
+"""Downscaling the narrowest class to this width loses no useful detail."""
 _MIN_IMAGE_SIDE = 512
 _MIN_PHOTOGRAPHS = 40
 _LITTLE_DATA_PIXELS = 12e6
@@ -40,8 +43,8 @@ def _are_mostly_thin(widths: np.ndarray) -> bool:
 def choose_scale(dataset: Dataset, budget: ComputeBudget) -> Choice:
     widths, side = _get_class_widths(dataset), get_median_short_side(dataset)
     narrowest = widths.min() if len(widths) else 0
-    is_traceable_at_half = narrowest >= 2 * _MIN_TRACEABLE_WIDTH
-    if budget.is_small and _are_mostly_thin(widths) and is_traceable_at_half and side >= 4 * _MIN_IMAGE_SIDE:
+    is_resolvable_at_half = narrowest >= 2 * _MIN_RESOLVABLE_WIDTH
+    if budget.is_small and _are_mostly_thin(widths) and is_resolvable_at_half and side >= 4 * _MIN_IMAGE_SIDE:
         return Choice(0.5, f"A short run then covers more area, and {narrowest:.0f}-pixel shapes stay visible.")
     max_reduction = min(narrowest / _SAFE_WIDTH, side / _MIN_IMAGE_SIDE)
     if max_reduction < 2:
@@ -50,7 +53,7 @@ def choose_scale(dataset: Dataset, budget: ComputeBudget) -> Choice:
     return Choice(0.5 ** math.floor(math.log2(max_reduction)), reason)
 
 
-def choose_model(dataset: Dataset, scale: float, budget: ComputeBudget, allow_large: bool) -> Choice:
+def choose_model(draft: Draft, dataset: Dataset, scale: float, budget: ComputeBudget, allow_large: bool) -> Choice:
     widths = _get_class_widths(dataset) * scale
     if _are_mostly_thin(widths):
         thin = f"{(widths < _THIN_WIDTH).sum()} of {len(widths)} classes are under {_THIN_WIDTH} pixels wide"
@@ -69,36 +72,40 @@ def choose_model(dataset: Dataset, scale: float, budget: ComputeBudget, allow_la
 
 
 def _find_one_sided_class(dataset: Dataset, axis: int) -> str | None:
-    """Return the name of a class that nearly always lies on the same side of the image along `axis`, if any does."""
+    """Return the name of a class that is nearly always on the same side of the image along `axis`, if any does."""
     for index, name in enumerate(dataset.schema.names):
         records = [record for record in dataset.splits["train"] if len(record.class_locations.get(index, ()))]
         centres = np.array([record.class_locations[index][:, axis].mean() / record.size[axis] for record in records])
         offsets = centres - 0.5
-        if len(offsets) >= 4 and abs(offsets.mean()) > 0.2 and (offsets * offsets.mean() > 0).mean() > 0.9:
+        if len(offsets) < 4:
+            continue
+        is_on_usual_side = offsets * offsets.mean() > 0
+        if abs(offsets.mean()) > 0.2 and is_on_usual_side.mean() > 0.9:
             return name
     return None
 
 
 def choose_horizontal_flip(dataset: Dataset) -> Choice:
-    """Flip unless a class is named left or right, or lies on one side, so that a flip would show it wrongly."""
-    named = (name for name in dataset.schema.names if re.search(r"(?<![a-z])(left|right)(?![a-z])", name.lower()))
-    if sided := next(named, None) or _find_one_sided_class(dataset, axis=1):
-        return Choice(0.0, f"Horizontal flips are off, because '{sided}' belongs to one side of the image.")
+    """Flip unless a class is named left or right, or is always on one side of the image."""
+    named = (name for name in dataset.schema.names if {"left", "right"}.intersection(split_words(name)))
+    if one_sided := next(named, None) or _find_one_sided_class(dataset, axis=1):
+        return Choice(0.0, f"Horizontal flips are off, because '{one_sided}' belongs to one side of the image.")
     return Choice(0.5, "Every class appears on both sides of the image, so horizontal flips are safe.")
 
 
-def _choose_flips(dataset: Dataset) -> Choices:
+def _choose_flips(draft: Draft, dataset: Dataset) -> Choices:
     choices = {"augment.flip": choose_horizontal_flip(dataset)}
     images = dataset.survey.input
     are_photos = (images.channels, images.dtype) == (3, "uint8") and len(dataset.splits["train"]) >= _MIN_PHOTOGRAPHS
-    if choices["augment.flip"].value and not are_photos and _find_one_sided_class(dataset, axis=0) is None:
-        turn = Choice(0.5, "Every class appears at both the top and the bottom, so the images can be turned.")
-        choices |= {"augment.vertical_flip": turn, "augment.transpose": turn}
+    can_mirror = choices["augment.flip"].value > 0 and draft.augment.flip > 0
+    if can_mirror and not are_photos and _find_one_sided_class(dataset, axis=0) is None:
+        probability = Choice(0.5, "Every class appears at both the top and the bottom, so orientation does not matter.")
+        choices |= {"augment.vertical_flip": probability, "augment.transpose": probability}
     return choices
 
 
 def _choose_class_weights(shares: np.ndarray, power: float) -> Choice:
-    """Weigh each class by its share (K,) of the training pixels, to the negative `power`."""
+    """Weight each class by `shares ** -power`, where `shares` (K,) are its fractions of the training pixels."""
     weights = np.maximum(shares, 1e-4) ** -power
     rounded = tuple(float(f"{weight:.2g}") for weight in weights / weights.min())
     return Choice(rounded, "Rare classes count somewhat more in the loss.")
@@ -106,36 +113,41 @@ def _choose_class_weights(shares: np.ndarray, power: float) -> Choice:
 
 def _choose_for_thin_shapes(setup: TrainingSetup, shares: np.ndarray) -> Choices:
     """Return the defaults for a short CPU run of a U-Net with a pretrained ResNet on thin shapes."""
-    local = "Thin shapes need little context, and many small crops vary more than a few large ones."
+    reason = "Thin shapes need little context, and many small crops vary more than a few large ones."
     choices = {
-        "augment.crop": Choice((64, 64), local),
-        "train.batch": Choice(16, local),
+        "augment.crop": Choice((64, 64), reason),
+        "train.batch": Choice(16, reason),
         "train.lr": Choice(3e-3, "A shallow network tolerates a high rate."),
         "train.backbone_lr": Choice(1.0, "Thin shapes differ much from the images that the backbone was trained on."),
         "train.betas": SHORT_RUN_BETAS,
         "train.clip": CLIP_SPIKES,
-        "train.settle_norms": Choice(0.5, "Batch statistics exaggerate faint contrast, so BatchNorm is then frozen."),
+        "train.settle_norms": Choice(
+            0.5,
+            "BatchNorm statistics are frozen after half of training, because per-batch ones exaggerate faint contrast.",
+        ),
         "model.loss.class_weights": _choose_class_weights(shares, 0.1),
-        "model.backbone.out_indices": Choice((0, 1), "Two stages already see all of such a small crop."),
+        "model.backbone.out_indices": Choice((0, 1), "The receptive field of two stages covers such a small crop."),
     }
     if not setup.requests_tiling:
-        choices["inference.overlap"] = Choice(128, "Two stages of the backbone see no further than this.")
+        choices["inference.overlap"] = Choice(128, "This covers the receptive field of two backbone stages.")
     return choices
 
 
-def _choose_for_detail_neck(setup: TrainingSetup, shares: np.ndarray) -> Choices:
+def _choose_for_detail_neck(draft: Draft, setup: TrainingSetup, shares: np.ndarray) -> None:
     width = max(64 if setup.budget.on_gpu else 32, min(round_up(len(shares), 16), 256))
-    choices = {
-        "model.neck.width": Choice(width, f"The neck is narrow for speed, but wide enough for {len(shares)} classes."),
-        "model.neck.context": Choice(max(128, 2 * width), "This is twice the neck's width, and at least 128."),
-    }
+    reason = f"The neck is narrow for speed, but wide enough for {len(shares)} classes."
+    draft.choose(Level.TASK, {"model.neck.width": Choice(width, reason)})
+    neck = draft.apply_to_model(setup.model).neck
+    assert neck is not None
+    context = Choice(max(128, 2 * neck["width"]), "This is twice the neck's width, and at least 128.")
+    choices = {"model.neck.context": context}
     if not HEADS[setup.head].uses_queries:
         choices["model.loss.class_weights"] = _choose_class_weights(shares, 0.3)
-    return choices
+    draft.choose(Level.TASK, choices)
 
 
-def _choose_for_little_data(setup: TrainingSetup, *, can_turn: bool) -> Choices:
-    """Regularise training on the frozen features of few pixels. `can_turn` says that the images have no top."""
+def _choose_for_little_data(setup: TrainingSetup, *, can_rotate: bool) -> Choices:
+    """Regularise a small dataset's training on frozen features. `can_rotate`: the images have no fixed orientation."""
     pixels = sum(
         math.prod(size) * record.region.area / math.prod(record.size)
         for size, record in zip(setup.working_sizes, setup.dataset.splits["train"], strict=True)
@@ -146,7 +158,7 @@ def _choose_for_little_data(setup: TrainingSetup, *, can_turn: bool) -> Choices:
     choices = {"model.neck.dropout": Choice(0.5, reason)}
     if setup.requested.get("train.optimizer", "adamw") == "adamw":
         choices["train.weight_decay"] = Choice(0.5, reason)
-    if can_turn and all(setup.requested.get(f"augment.{key}", True) for key in ("flip", "vertical_flip", "transpose")):
+    if can_rotate and all(setup.requested.get(f"augment.{key}", True) for key in ("vertical_flip", "transpose")):
         reason = "There is little data, so the images are also rotated by the angles between the quarter turns."
         choices |= {"augment.rotate": Choice(0.8, reason), "augment.degrees": Choice((-45.0, 45.0), reason)}
     return choices
@@ -159,7 +171,7 @@ def _paint_classes(labels: Labels, transform: Transform) -> np.ndarray:
 
 def choose_settings(draft: Draft, setup: TrainingSetup) -> None:
     dataset = setup.dataset
-    choices = _choose_flips(dataset)
+    choices = _choose_flips(draft, dataset)
     pixels = dataset.survey.class_pixels["train"]
     shares = pixels / max(pixels.sum(), 1)
     rarest = int(np.argmin(np.where(pixels > 0, shares, np.inf)))
@@ -174,9 +186,9 @@ def choose_settings(draft: Draft, setup: TrainingSetup) -> None:
         reason = "A narrow classifier needs a higher rate to become confident."
         choices["train.rules"] = Choice([{"match": "head.classifier", "lr": 10}], reason)
     if setup.is_foundation:
-        choices |= _choose_for_detail_neck(setup, shares)
+        _choose_for_detail_neck(draft, setup, shares)
     if setup.is_frozen:
-        choices |= _choose_for_little_data(setup, can_turn="augment.transpose" in choices)
+        choices |= _choose_for_little_data(setup, can_rotate="augment.transpose" in choices)
     draft.choose(Level.TASK, disable_confusing_transforms(choices, setup, _paint_classes))
 
     is_short_unet_run = setup.is_short_run and setup.head == "unet" and setup.has_resnet and setup.is_pretrained

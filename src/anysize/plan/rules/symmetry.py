@@ -1,4 +1,4 @@
-"""Finding the flips and turns that make one class look like another, so that training does not use them.
+"""Finding the flips and rotations that make one class look like another, so that training does not use them.
 
 Patches of each class are described by their shading and gradients, at several sizes. A transform confuses a class if
 patches that clearly match their own class elsewhere in the data clearly match another once they are transformed.
@@ -26,8 +26,8 @@ number of classes for the background between objects or points."""
 _CROP_SIDE = 256
 _MAX_CROPS, _MAX_WORKING_PIXELS, _MAX_SOURCE_PIXELS = 128, 600_000, 15e6
 _PYRAMID_LEVELS = 4
-"""A patch is about 16 pixels wide on each level. It has 3x3 cells, whose centres are at the offsets `_CELLS`."""
 _CELLS = 5 * np.array([(x, y) for y in (-1, 0, 1) for x in (-1, 0, 1)])
+"""The (x, y) offsets of the 3x3 cells of a patch, which is about 16 pixels wide on each pyramid level."""
 _CELL_SIGMA, _PATCH_SIDE, _MARGIN = 2.0, 16, 8
 _ANGLES = np.arange(8) * np.pi / 4
 _DIRECTIONS = np.column_stack([np.cos(_ANGLES), np.sin(_ANGLES)]).astype(np.float32)
@@ -76,26 +76,28 @@ def disable_confusing_transforms(
     """
     used = [key for key in (*_MIRRORS, "augment.rotate") if key in choices and choices[key].value]
     used = [key for key in used if setup.requested.get(key, True)]
-    mirrors, turns = [key for key in used if key in _MIRRORS], []
+    mirrors = [key for key in used if key in _MIRRORS]
+    rotations: list[_Symmetry] = []
     if "augment.rotate" in used and not setup.requested.keys() & {"augment.rotate", "augment.degrees"}:
-        turns = _list_rotations(choices["augment.degrees"].value[1])
-    if not turns and all(key in setup.requested for key in mirrors):
+        rotations = _list_rotations(choices["augment.degrees"].value[1])
+    if not rotations and all(key in setup.requested for key in mirrors):
         return choices
     crops = list(_read_crops(setup, paint))
-    confusions = _find_confusions(crops, _combine_mirrors(mirrors) + turns, setup.dataset.schema.names, flip_partners)
+    candidates = _combine_mirrors(mirrors) + rotations
+    confusions = _find_confusions(crops, candidates, setup.dataset.schema.names, flip_partners)
 
     # Keep the largest set of mirrors whose combinations confuse no class.
     subsets = (subset for count in range(len(mirrors), -1, -1) for subset in combinations(mirrors, count))
     kept = next(subset for subset in subsets if not confusions.keys() & _combine_mirrors(subset))
     causes = {key: _combine_mirrors([key]) + _combine_mirrors([*kept, key]) for key in mirrors if key not in kept}
-    if turns:
-        # Beside quarter turns, rotation only fills in the other angles, so it is turned off with them.
-        causes["augment.rotate"] = turns + (_combine_mirrors(mirrors) if "augment.transpose" in mirrors else [])
+    if rotations:
+        # With transposition on, rotation only adds the angles between quarter turns, so it is disabled with them.
+        causes["augment.rotate"] = rotations + (_combine_mirrors(mirrors) if "augment.transpose" in mirrors else [])
     result = dict(choices)
     for key, transforms in causes.items():
         if reasons := [confusions[transform] for transform in transforms if transform in confusions]:
             result[key] = Choice(0.0, f"This is off, because {reasons[0]}.")
-    if turns and not result["augment.rotate"].value:
+    if rotations and not result["augment.rotate"].value:
         del result["augment.degrees"]
     return result
 
@@ -110,38 +112,39 @@ def _combine_mirrors(mirrors: Sequence[str]) -> list[_Symmetry]:
 
 
 def _list_rotations(max_degrees: float) -> list[_Symmetry]:
-    turns = []
+    rotations = []
     for degrees in np.linspace(0, max_degrees, 5 if max_degrees > 90 else 3)[1:].tolist():
         cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
-        turns += [_Symmetry(f"a turn by {degrees:.0f} degrees", (cos, -sine, sine, cos)) for sine in (sin, -sin)]
-    return turns
+        rotations += [_Symmetry(f"a turn by {degrees:.0f} degrees", (cos, -sine, sine, cos)) for sine in (sin, -sin)]
+    return rotations
 
 
 def _choose_crops(setup: TrainingSetup) -> Iterator[tuple[Record, Transform]]:
     """Yield crops at the working size that do not overlap, centred on each class in turn."""
     rng, records = np.random.default_rng(0), setup.dataset.splits["train"]
     shuffled = [records[index] for index in rng.permutation(len(records))]
-    places = []
+    locations = []
     for label in rng.permutation(len(setup.dataset.schema.classes)).tolist():
         with_class = [record for record in shuffled if len(record.class_locations.get(label, ()))][:_MAX_CROPS]
         count = _MAX_CROPS // max(len(with_class), 1)
         drawn = [(record, rng.choice(record.class_locations[label], count)) for record in with_class]
-        places.append([(record, centres[index]) for index in range(count) for record, centres in drawn])
+        locations.append([(record, centres[index]) for index in range(count) for record, centres in drawn])
     taken: dict[Record, list[Window]] = {}
-    for record, centre in (place for row in zip_longest(*places) for place in row if place):
-        zoom = np.divide(setup.data.working_size(record.size), record.size)
-        sides = np.minimum(np.ceil(_CROP_SIDE / zoom), record.region.size).astype(int)
-        first = np.array(record.region[:2])
-        corner = np.clip(centre - sides // 2, first, first + record.region.size - sides)
+    round_robin = (location for row in zip_longest(*locations) for location in row if location)
+    for record, centre in round_robin:
+        scale = np.divide(setup.data.working_size(record.size), record.size)
+        sides = np.minimum(np.ceil(_CROP_SIDE / scale), record.region.size).astype(int)
+        origin = np.array(record.region[:2])
+        corner = np.clip(centre - sides // 2, origin, origin + record.region.size - sides)
         window = Window(*corner.tolist(), *sides.tolist())
         if not any(window.intersect(other).area for other in taken.setdefault(record, [])):
             taken[record].append(window)
-            height, width = np.maximum(np.round(sides * zoom), 1).astype(int).tolist()
+            height, width = np.maximum(np.round(sides * scale), 1).astype(int).tolist()
             yield record, Transform.identity(record.size).crop(window).resize((height, width))
 
 
 def _read_crops(setup: TrainingSetup, paint: PaintClasses) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield a bounded sample of normalised crops (H, W, C) with up to three bands, each with its classes (H, W)."""
+    """Yield a bounded sample of normalised crops (H, W, C) with up to three channels, each with its classes (H, W)."""
     working_pixels, opened = 0, dict[Record, int]()
     for count, (record, transform) in enumerate(_choose_crops(setup)):
         if count == _MAX_CROPS or working_pixels >= _MAX_WORKING_PIXELS:
@@ -156,8 +159,9 @@ def _read_crops(setup: TrainingSetup, paint: PaintClasses) -> Iterator[tuple[np.
             continue  # Training reports a file that has become unreadable.
         opened[record] = math.prod(record.size)
         working_pixels += valid.size
-        planes = setup.dataset.survey.input.normalise(pixels, valid)
-        yield np.dstack([bands.mean(axis=0) for bands in np.array_split(planes, min(len(planes), 3))]), classes
+        channels = setup.dataset.survey.input.normalise(pixels, valid)
+        groups = np.array_split(channels, min(len(channels), 3))
+        yield np.dstack([group.mean(axis=0) for group in groups]), classes
 
 
 def _find_confusions(
@@ -167,8 +171,11 @@ def _find_confusions(
     flip_partners: Sequence[int] | None,
 ) -> dict[_Symmetry, str]:
     """Return the transforms that confuse a class, each with a clause that says which class."""
-    titles, confusions = [*(f"'{name}'" for name in names), "the background"], dict[_Symmetry, str]()
-    for level in range(_PYRAMID_LEVELS if crops else 0):
+    if not crops:
+        return {}
+    titles = [*(f"'{name}'" for name in names), "the background"]
+    confusions: dict[_Symmetry, str] = {}
+    for level in range(_PYRAMID_LEVELS):
         if level:
             crops = [(np.atleast_3d(cv2.pyrDown(pixels)), classes[::2, ::2]) for pixels, classes in crops]
         patches = _Patches(crops)
@@ -183,13 +190,13 @@ def _find_confusions(
 
 def _compute_feature_maps(pixels: np.ndarray) -> np.ndarray:
     """Return (H, W, 8 + C) maps, smoothed over one cell: the gradient strength in eight directions, and the pixels."""
-    across, down = (cv2.Sobel(pixels, -1, *order, scale=_GRADIENT_WEIGHT / 8) for order in ((1, 0), (0, 1)))
-    bands = pixels.shape[2]
+    dx, dy = (cv2.Sobel(pixels, -1, *order, scale=_GRADIENT_WEIGHT / 8) for order in ((1, 0), (0, 1)))
+    channels = pixels.shape[2]
     energy = np.zeros((*pixels.shape[:2], len(_DIRECTIONS)), np.float32)
-    for band in range(bands):
-        slopes = np.dstack([np.atleast_3d(across)[:, :, band], np.atleast_3d(down)[:, :, band]])
-        energy += np.maximum(slopes @ _DIRECTIONS.T, 0) ** 2
-    maps = cv2.GaussianBlur(np.dstack([energy / bands, pixels]), (9, 9), _CELL_SIGMA)
+    for channel in range(channels):
+        gradients = np.dstack([np.atleast_3d(dx)[:, :, channel], np.atleast_3d(dy)[:, :, channel]])
+        energy += np.maximum(gradients @ _DIRECTIONS.T, 0) ** 2
+    maps = cv2.GaussianBlur(np.dstack([energy / channels, pixels]), (9, 9), _CELL_SIGMA)
     maps[:, :, : len(_DIRECTIONS)] = np.sqrt(maps[:, :, : len(_DIRECTIONS)])
     return maps
 
@@ -199,12 +206,12 @@ class _Patches:
 
     def __init__(self, crops: list[tuple[np.ndarray, np.ndarray]]) -> None:
         width = max(classes.shape[1] for _, classes in crops)
-        maps, planes = [], []
+        maps, class_maps = [], []
         for pixels, classes in crops:
             padding = (_MARGIN, _MARGIN), (_MARGIN, _MARGIN + width - classes.shape[1])
             maps.append(np.pad(_compute_feature_maps(pixels), (*padding, (0, 0)), mode="edge"))
-            planes.append(np.pad(classes, padding, constant_values=IGNORE))
-        self._maps, self._classes = np.concatenate(maps), np.concatenate(planes)
+            class_maps.append(np.pad(classes, padding, constant_values=IGNORE))
+        self._maps, self._classes = np.concatenate(maps), np.concatenate(class_maps)
         self.labels: list[int] = np.flatnonzero(np.bincount(self._classes[self._classes != IGNORE])).tolist()
         rng, drawn = np.random.default_rng(0), [np.empty(0, np.intp)]
         # Flat areas look the same in every direction, so pixels are drawn by the strength of their gradients.
@@ -212,8 +219,10 @@ class _Patches:
         for label in self.labels:
             pixels = np.flatnonzero(self._classes == label)
             keys = rng.exponential(size=len(pixels)) / weights[pixels]
-            first = np.flatnonzero(keys <= np.quantile(keys, min(_REFERENCES / len(self.labels) / len(keys), 1)))
-            drawn.append(pixels[first[np.argsort(keys[first])]])
+            # Taking the smallest keys is weighted sampling without replacement.
+            fraction = min(_REFERENCES / len(self.labels) / len(keys), 1)
+            smallest = np.flatnonzero(keys <= np.quantile(keys, fraction))
+            drawn.append(pixels[smallest[np.argsort(keys[smallest])]])
         self._points = np.column_stack(np.unravel_index(np.concatenate(drawn), self._classes.shape)[::-1])
         self._references = self._describe(self._points, np.eye(2))
         self._centre_classes = self._classes[self._points[:, 1], self._points[:, 0]]
@@ -229,7 +238,7 @@ class _Patches:
         points = self._points[self._centre_classes == label][:count]
         if len(points) < _MIN_QUERIES:
             return
-        # A patch must be recognised from other places, and not from its own pixels.
+        # A patch must not match references that share its pixels.
         overlapping = (np.abs(points[:, None] - self._points) < _PATCH_SIDE).all(axis=2)
         same, other, _ = self._match(points, np.eye(2), label, overlapping)
         clear = np.isfinite(other) & (other > _CLEAR_RATIO * same)
@@ -250,11 +259,12 @@ class _Patches:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the distances (N,) to the nearest reference with `label` and without it, and the latter's class."""
         queries, references = self._describe(points, matrix), self._references
-        squares = np.einsum("ij,ij->i", references, references) - 2 * queries @ references.T
-        squares += np.einsum("ij,ij->i", queries, queries)[:, None]
-        squares[excluded] = np.inf
+        squared_distances = np.einsum("ij,ij->i", references, references) - 2 * queries @ references.T
+        squared_distances += np.einsum("ij,ij->i", queries, queries)[:, None]
+        squared_distances[excluded] = np.inf
         has_label = (self._nearby_classes == label).any(axis=1)
-        same, others = np.where(has_label, squares, np.inf).min(axis=1), np.where(has_label, np.inf, squares)
+        same = np.where(has_label, squared_distances, np.inf).min(axis=1)
+        others = np.where(has_label, np.inf, squared_distances)
         # Without a floor, rounding would decide between patches that are equal.
         distances = np.sqrt(np.maximum([same, others.min(axis=1)], 1e-4))
         return distances[0], distances[1], self._centre_classes[others.argmin(axis=1)]
@@ -263,11 +273,11 @@ class _Patches:
         """Return (N, D) descriptors of the patches at `points` (N, 2) as (x, y), as `matrix` would transform them."""
         cells = points[:, None] + np.round(_CELLS @ matrix).astype(int)
         values = self._maps[cells[..., 1], cells[..., 0]]
-        # Each direction comes from the one or two that the transform turns into it.
-        between = np.arccos(np.clip(_DIRECTIONS @ (_DIRECTIONS @ matrix).T, -1, 1))
-        gradients = values[:, :, : len(_DIRECTIONS)] @ np.maximum(1 - between / _ANGLES[1], 0).astype(np.float32)
-        shades = values[:, :, len(_DIRECTIONS) :]
-        colour = shades.mean(axis=1, keepdims=True)
-        pattern = np.dstack([gradients, shades - colour]).reshape(len(points), len(_CELLS) * values.shape[2])
+        # Each orientation bin is interpolated from the one or two bins that the transform maps onto it.
+        angles = np.arccos(np.clip(_DIRECTIONS @ (_DIRECTIONS @ matrix).T, -1, 1))
+        gradients = values[:, :, : len(_DIRECTIONS)] @ np.maximum(1 - angles / _ANGLES[1], 0).astype(np.float32)
+        intensities = values[:, :, len(_DIRECTIONS) :]
+        colour = intensities.mean(axis=1, keepdims=True)
+        pattern = np.dstack([gradients, intensities - colour]).reshape(len(points), len(_CELLS) * values.shape[2])
         pattern /= np.linalg.norm(pattern, axis=1, keepdims=True) + _MIN_CONTRAST
         return np.hstack([pattern, _COLOUR_WEIGHT * colour[:, 0]])
