@@ -68,6 +68,15 @@ def test_yolo_splits_from_list_files(tmp_path):
     assert {name: own[0].image.stem for name, own in opened(tmp_path).splits.items()} == {"train": "1", "val": "0"}
 
 
+@pytest.mark.parametrize("pattern", ["{split}/{kind}", "{kind}/{split}"])
+@pytest.mark.parametrize("description", [None, "names: [nut]"])
+def test_a_yolo_image_without_a_label_file_stays_in_the_split_of_its_folder(tmp_path, pattern, description):
+    write_yolo(tmp_path, f"0 {YOLO_SQUARE}", description, pattern)
+    write_image(tmp_path / pattern.format(split="valid", kind="images") / "empty.jpg")
+    stems = {split: [record.image.stem for record in records] for split, records in opened(tmp_path).splits.items()}
+    assert stems == {"train": ["0", "1"], "val": ["0", "1", "empty"]}
+
+
 def test_yolo_with_a_list_of_names_and_decimal_commas(tmp_path):
     write_yolo(tmp_path, f"1 {YOLO_SQUARE}".replace(".", ","), None)
     (tmp_path / "train/labels/classes.txt").write_text("nut\nfig\n")

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -126,9 +127,9 @@ class Yolo(Format):
                     image.annotations.append(_read_annotation(row, categories[number], shape))
             index.finder.locate([image], path)
             files.append(AnnotationFile(path, self.title, [image], declared))
-        for path in _find_background_images(files, index):
+        for path, split in _find_background_images(files, index).items():
             log.add("note", "Images without a label file are taken to hold no objects, as in YOLO: <n>.", path)
-            files.append(AnnotationFile(path, self.title, [ImageAnnotations(path.name, path=path)]))
+            files.append(AnnotationFile(path, self.title, [ImageAnnotations(path.name, path=path, split=split)]))
         files = _assign_splits(files, description, log)
         present = {file.images[0].split or "train" for file in files}
         for split, path in description.missing.items():
@@ -195,13 +196,20 @@ def _read_annotation(row: np.ndarray, category: Category, shape: _KeypointShape 
     return Annotation(category, box=box, point_names=category.keypoints, points=points)
 
 
-def _find_background_images(files: Sequence[AnnotationFile], index: FileIndex) -> list[Path]:
-    """Return the images that have no label file. One whose file is damaged is not among them."""
+def _find_background_images(files: Sequence[AnnotationFile], index: FileIndex) -> dict[Path, str | None]:
+    """Return the images that have no label file, each with the split that the labelled images of its folder share.
+
+    An image whose label file is damaged is not among them.
+    """
     labelled = {file.images[0].path for file in files}
-    folders = {image.parent for image in labelled if image}
+    splits: dict[Path, set[str | None]] = defaultdict(set)
+    for image in (file.images[0] for file in files):
+        if image.path:
+            splits[image.path.parent].add(image.split)
+    shared = {folder: found.pop() if len(found) == 1 else None for folder, found in splits.items()}
     damaged = {Path(error.path).stem for error in index.log.failures if error.path}
-    beside = (path for path in index.finder.images if path.parent in folders)
-    return [path for path in beside if path not in labelled and path.stem not in damaged]
+    beside = (path for path in index.finder.images if path.parent in shared)
+    return {path: shared[path.parent] for path in beside if path not in labelled and path.stem not in damaged}
 
 
 def _assign_splits(files: list[AnnotationFile], description: _Description, log: FindingLog) -> list[AnnotationFile]:
