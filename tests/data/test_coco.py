@@ -352,26 +352,29 @@ def test_text_that_is_not_unicode(tmp_path, encoding, name):
         opened(tmp_path, encoding="zip")
 
 
-NOT_GUESSED = pytest.mark.xfail(reason="charset-normalizer cannot tell this code page on a short file")
-
-
-@pytest.mark.parametrize(
-    ("encoding", "name"),
-    [
-        ("gbk", "建筑物"),
-        ("cp1252", "Größe"),
-        pytest.param("cp932", "ひび割れ", marks=NOT_GUESSED),
-        pytest.param("euc_kr", "건물", marks=NOT_GUESSED),
-        pytest.param("big5", "建築物", marks=NOT_GUESSED),
-        pytest.param("cp1251", "трещина", marks=NOT_GUESSED),
-    ],
-)
+@pytest.mark.parametrize(("encoding", "name"), [("gbk", "建筑物"), ("cp1252", "Größe")])
 def test_the_encoding_of_text_is_guessed(tmp_path, encoding, name):
     path = write_coco(tmp_path, [{"segmentation": [square(0, 0)]}], [{"id": 1, "name": name}])
     path.write_bytes(path.read_text("utf-8").encode(encoding))
     dataset = opened(tmp_path)
     assert dataset.schema.names == [name]
     assert encoding == "cp1252" or said(dataset, "data.encoding").files == (str(path),)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name"), [("cp932", "ひび割れ"), ("euc_kr", "건물"), ("big5", "建築物"), ("cp1251", "трещина")]
+)
+def test_an_encoding_that_cannot_be_guessed_never_gives_wrong_names_silently(tmp_path, encoding, name):
+    path = write_coco(tmp_path, [{"segmentation": [square(0, 0)]}], [{"id": 1, "name": name}])
+    path.write_bytes(path.read_text("utf-8").encode(encoding))
+    try:
+        dataset = opened(tmp_path)
+    except InputError as error:
+        assert "data.encoding" in error.remedy and error.path == path
+    else:
+        if dataset.schema.names != [name]:
+            finding = said(dataset, "data.encoding")
+            assert (finding.level, finding.files) == ("warning", (str(path),))
 
 
 def test_an_image_without_a_name_does_not_spoil_the_file(tmp_path):

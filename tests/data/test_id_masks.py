@@ -163,3 +163,12 @@ def test_coded_objects_are_named_by_the_class_masks(tmp_path):
     dataset = opened(tmp_path, "instance")
     assert [(own.name, own.value) for own in dataset.schema.classes] == [("person", 24), ("car", 26)]
     assert labels_of(dataset).crowd.tolist() == [True, False, False]
+
+
+def test_empty_masks_do_not_make_classes_look_like_object_ids(tmp_path):
+    for number, values in enumerate([[5], [2, 4], [1, 3, 5], [1, 2, 4, 5], *[[]] * 36]):
+        mask = sum((value * block(11 * value - 10, 5) for value in values), start=0 * block(0, 0))
+        write_image(tmp_path / "images" / f"{number}.png")
+        save(tmp_path / "masks" / f"{number}.png", mask.astype(np.uint8))
+    dataset = opened(tmp_path)
+    assert (dataset.task, [entry.value for entry in dataset.schema.classes]) == ("semantic", [0, 1, 2, 3, 4, 5])

@@ -28,6 +28,7 @@ from anysize.formats.index import FileIndex, FolderListings
 from anysize.formats.settings import DataSettings
 from anysize.formats.table import FORMATS, format_names
 from anysize.io.open import open_raster
+from anysize.structures.traits import TASK_TRAITS
 from fixtures_data import save
 
 SPLITS = {"train": ["a0", "a1", "a2"], "val": ["b0", "b1", "b2"]}
@@ -137,7 +138,14 @@ SAMPLES = {
     "IdMasks": Sample(write_masks, settings={"ids": "classes"}),
     "Corrections": Sample(write_corrections, "semantic"),
 }
-WRITERS = [format for format in FORMATS if type(format).write is not Format.write]
+WRITERS = {type(format).__name__: format for format in FORMATS if type(format).write is not Format.write}
+ROUND_TRIPS = [
+    ("Coco", "instance"),
+    ("Coco", "keypoints"),
+    ("GeoJson", "instance"),
+    ("ClassMasks", "semantic"),
+    ("IdMasks", "instance"),
+]
 
 
 def name_of(format):
@@ -188,7 +196,7 @@ def assert_exact(dataset):
 def test_only_the_right_annotation_format_detects_its_files(written):
     def detects(format):
         settings = DataSettings(path=str(written.root))
-        return any(format.detect(FileIndex(written.root, settings, written.task, FolderListings(False))))
+        return any(format.detect(FileIndex(written.root, settings, TASK_TRAITS[written.task], FolderListings(False))))
 
     assert detects(written.format)
     others = [format for format in FORMATS if format.kind == "annotations" and format is not written.format]
@@ -223,16 +231,24 @@ def test_a_damaged_file_is_named(written, tmp_path):
         assert len(dataset.splits["val"]) == (3 if written.format.kind == "corrections" else 2)
 
 
-@pytest.mark.parametrize("format", WRITERS, ids=name_of)
-def test_what_is_written_reads_back(format, tmp_path):
-    source = opened(write_sample(tmp_path / "source", write_coco)[0])
+def test_every_format_that_writes_has_a_round_trip():
+    assert WRITERS.keys() == {name for name, _ in ROUND_TRIPS}
+
+
+@pytest.mark.parametrize(("name", "task"), ROUND_TRIPS)
+def test_what_is_written_reads_back(name, task, tmp_path):
+    write = {"semantic": write_masks, "instance": write_coco, "keypoints": write_deeplabcut}[task]
+    source, format = opened(write_sample(tmp_path / "source", write)[0], task), WRITERS[name]
     for split, records in source.splits.items():
         folder = tmp_path / "copy" / split
         write_images(folder, SPLITS[split])
         results = [ImageResult(item.image.name, open_raster(item.ref), source.open(item)[1]) for item in records]
         format.write(results, source.schema, folder)
-    dataset = opened(tmp_path / "copy")
-    assert dataset.layout.startswith(format.title) and dataset.found == source.found
+    if format.kind == "masks":
+        # Masks hold no names. The sample's two objects are numbered as their classes are.
+        (tmp_path / "copy" / "classes.txt").write_text("background\nfig\nnut\n")
+    dataset = opened(tmp_path / "copy", **SAMPLES[name].settings)
+    assert format.title in dataset.layout and (dataset.task, dataset.found) == (task, source.found)
     assert_exact(dataset)
 
 

@@ -14,13 +14,14 @@ from pycocotools.coco import COCO
 from rasterio.features import rasterize
 
 from anysize.formats.coco import encode_rle
+from anysize.formats.id_masks import write_ids
 from anysize.geometry import Window
 from anysize.structures import Schema
 from anysize.structures.masks import CroppedMask
 from anysize.structures.objects import Objects
 from anysize.structures.raster import ArrayRaster, Georeference
 from anysize.tasks import get_task
-from anysize.tasks.instance import remove_overlaps, write_ids
+from anysize.tasks.instance import remove_overlaps
 from anysize.tasks.writer import Outputs
 from objects import SCHEMA, box, disc, from_masks, full_masks, part_of, prediction, view
 

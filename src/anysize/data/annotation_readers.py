@@ -25,7 +25,7 @@ from anysize.data.survey import (
 from anysize.errors import InputError
 from anysize.findings import some
 from anysize.formats.annotations import UNNAMED, Annotation, Category, FindingLog
-from anysize.formats.class_pixels import ClassCounts, count_pixels
+from anysize.formats.masks.class_pixels import ClassCounts, count_pixels
 from anysize.formats.rle import RLE
 from anysize.formats.shapes import Bitmap, RunCounts
 from anysize.geometry import Size, Window

@@ -22,11 +22,12 @@ from anysize.findings import Finding, left_out, some
 from anysize.formats.annotations import AnnotationFile
 from anysize.formats.index import FileIndex
 from anysize.structures import InputSpec, Schema
+from anysize.structures.traits import INSTANCE, KEYPOINTS, SEMANTIC, TaskTraits
 
-_READERS: dict[str, type[LabelReader]] = {
-    "semantic": PaintedMaskReader,
-    "instance": ObjectReader,
-    "keypoints": KeypointReader,
+_READERS: dict[TaskTraits, type[LabelReader]] = {
+    SEMANTIC: PaintedMaskReader,
+    INSTANCE: ObjectReader,
+    KEYPOINTS: KeypointReader,
 }
 """What each task makes of annotations."""
 
@@ -38,12 +39,12 @@ class DatasetBuilder:
 
     def __init__(self, index: FileIndex, files: Sequence[AnnotationFile], model: Schema | None) -> None:
         self._index, self._findings = index, list[Finding]()
-        self._task = files[0].task or index.task or ""
         if any(image.class_mask for image in files[0].images):
+            self._task = SEMANTIC
             self._on_disk = list_masked_images(files)
             self._reader: LabelReader = MaskReader(index, model)
         else:
-            self._task = choose_task(files, self._task or None, index.log)
+            self._task = choose_task(files, files[0].task or index.task, index.log)
             self._on_disk = select_labels(files, self._task, index.log)
             self._reader = _READERS[self._task](index, model)
         self._images = [image for images in self._on_disk.values() for image in images]
@@ -159,7 +160,7 @@ class DatasetBuilder:
         widths = reader.measure_widths([image for images in splits.values() for image in images])
         return Dataset(
             root=self._index.given,
-            task=self._task,
+            task=self._task.name,
             layout=self._describe_layout(),
             found={name: len(images) for name, images in self._on_disk.items()},
             splits={name: hide_outside_paths([image.record for image in images]) for name, images in splits.items()},

@@ -17,7 +17,8 @@ from anysize.errors import InputError
 from anysize.geometry import Window
 from anysize.io.digest import raster_digest, value_digest
 from anysize.io.open import open_raster
-from anysize.io.scan_cache import scan_with_cache
+from anysize.io.scan_cache import scan_with_cache, to_key_bytes
+from anysize.io.source import ImageRef
 from anysize.settings import Settings
 from anysize.structures.raster import Raster
 
@@ -39,12 +40,14 @@ def image_digest(image: Raster) -> str:
 
 def image_digests(records: Sequence[Record]) -> list[str]:
     """Return the digest of each record's whole image. Only the images whose records have no digest are read."""
-    paths = [record.image for record in records if record.digest is None]
-    digests = cached_digests(
-        paths, lambda path: [path], lambda path: image_digest(open_raster(path)), "", "Identifying images"
-    )
-    by_path = dict(zip(paths, digests, strict=True))
-    return [record.digest or by_path[record.image] for record in records]
+    refs = [record.ref for record in records if record.digest is None]
+
+    def list_sources(ref: ImageRef) -> list[Path | bytes]:
+        return [ref.path, to_key_bytes((ref.series, ref.t, ref.z))]
+
+    digests = cached_digests(refs, list_sources, lambda ref: image_digest(open_raster(ref)), "", "Identifying images")
+    by_ref = dict(zip(refs, digests, strict=True))
+    return [record.digest or by_ref[record.ref] for record in records]
 
 
 def cached_digests(

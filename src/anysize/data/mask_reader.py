@@ -19,7 +19,7 @@ from anysize.data.survey import (
 from anysize.errors import InputError
 from anysize.findings import Finding, count, none_readable
 from anysize.formats.annotations import Level
-from anysize.formats.class_pixels import ClassCounts, count_pixels
+from anysize.formats.masks.class_pixels import ClassCounts, count_pixels
 from anysize.formats.masks.classes import decide_classes, read_by_schema
 from anysize.formats.masks.planes import ClassIndices, have_same_aspect_ratio, open_plane
 from anysize.formats.masks.values import scan_masks

@@ -18,6 +18,7 @@ from anysize.formats.settings import DataSettings
 from anysize.formats.table import describe_annotation_formats, format_names, read_annotation_files, read_files
 from anysize.io.text import use_encoding
 from anysize.structures import InputSpec, Schema
+from anysize.structures.traits import KEYPOINTS, SEMANTIC, TASK_TRAITS, TaskTraits
 
 _Found = tuple[FileIndex, list[AnnotationFile]]
 """Label files, and the index whose log holds the findings on them."""
@@ -35,19 +36,20 @@ def open_dataset(
     No image that `history` has trained on is used for validation. `sides` gives `train` or `val` by image name, for
     images whose pixels were edited since.
     """
-    return _open(settings, task, lambda found: DatasetBuilder(*found, None).build_for_training(history, sides))
+    traits = None if task is None else TASK_TRAITS[task]
+    return _open(settings, traits, lambda found: DatasetBuilder(*found, None).build_for_training(history, sides))
 
 
 def open_for_evaluation(
-    settings: DataSettings, schema: Schema, input: InputSpec, split: str | None, *, task: str = "semantic"
+    settings: DataSettings, schema: Schema, input: InputSpec, split: str | None, *, task: str = SEMANTIC.name
 ) -> Dataset:
     """Open one split as a model sees it: its labels are read by `schema`, and its images are conformed to `input`."""
-    task = "keypoints" if schema.keypoints else task
-    return _open(settings, task, lambda found: DatasetBuilder(*found, schema).build_for_evaluation(input, split))
+    traits = KEYPOINTS if schema.keypoints else TASK_TRAITS[task]
+    return _open(settings, traits, lambda found: DatasetBuilder(*found, schema).build_for_evaluation(input, split))
 
 
-def _open(settings: DataSettings, task: str | None, build: Callable[[_Found], Dataset]) -> Dataset:
-    """Try annotation files and then masks, or masks first if the task is semantic.
+def _open(settings: DataSettings, task: TaskTraits | None, build: Callable[[_Found], Dataset]) -> Dataset:
+    """Try annotation files and then masks, or masks first if the task wants masks of classes.
 
     Corrected predictions add to whichever kind is found. They are the only labels if neither is.
     """
@@ -57,7 +59,7 @@ def _open(settings: DataSettings, task: str | None, build: Callable[[_Found], Da
         )
     index = FileIndex(_find_data(settings), settings, task, FolderListings(settings.predictions))
     predicted: list[AnnotationFile] = []
-    attempts = [_read_masks, _read_annotations] if task == "semantic" else [_read_annotations, _read_masks]
+    attempts = [_read_masks, _read_annotations] if task and task.class_masks else [_read_annotations, _read_masks]
     errors: list[InputError] = []
     with use_encoding(settings.encoding) as guessed:
         for attempt in (*attempts, _read_only_predictions):
@@ -91,14 +93,14 @@ def _read_annotations(index: FileIndex, predicted: list[AnnotationFile]) -> _Fou
 
 def _read_masks(index: FileIndex, predicted: list[AnnotationFile], *, need_unedited: bool = True) -> _Found | None:
     """Read the masks. With `need_unedited`, they do not count if all of them are corrected predictions."""
-    if index.task == "keypoints" or not index.given.is_dir() or index.settings.format not in (None, "masks"):
+    if not index.may_use_masks or index.settings.format not in (None, "masks"):
         return None
     index = replace(index, log=FindingLog())
-    layout, _ = index.compute_once(find_masks)
-    if need_unedited and all(pair.mask.path in index.folders.edited for pair in layout.pairs):
+    masks = index.compute_once(find_masks)
+    if need_unedited and all(pair.mask.path in index.folders.edited for pair in masks.layout.pairs):
         return None
     files = read_files(index, "masks")
-    if not files[0].images[0].class_mask:
+    if not masks.are_class_masks:
         index.claimed.update(file.path for file in files)
         return index, files + predicted + read_files(index, "corrections")
     id_rasters = [found.output.path for found in index.corrections if found.output.file.role == "ids"]
@@ -130,7 +132,7 @@ def _explain_failure(index: FileIndex, errors: list[InputError]) -> InputError:
     formats = describe_annotation_formats()
     if errors:
         return InputError(errors[0].cause, f"{errors[0].remedy} No {formats} file was found either.", errors[0].path)
-    wanted = "keypoints" if index.task == "keypoints" else "labels"
+    wanted = "keypoints" if index.task and index.task.keypoints else "labels"
     cause = f"it holds no {wanted} in {index.settings.format or formats} format"
     remedy = "Give the folder that holds the images and their labels, or an annotation file."
     return InputError(cause, remedy, index.given)

@@ -9,6 +9,7 @@ from anysize.errors import InputError
 from anysize.formats.annotations import IGNORED, Annotation, AnnotationFile, FindingLog, ImageAnnotations
 from anysize.formats.image_finder import rate_folder, sort_splits
 from anysize.formats.masks.names import split_words
+from anysize.structures.traits import INSTANCE, KEYPOINTS, TaskTraits
 
 
 @dataclass(eq=False)
@@ -24,24 +25,24 @@ class LabelledImage:
         return self.labels.split or "train"
 
 
-def is_useful(annotation: Annotation, task: str) -> bool:
+def is_useful(annotation: Annotation, task: TaskTraits) -> bool:
     """Whether a model can learn the task from this annotation."""
-    if task == "keypoints":
+    if task.keypoints:
         return annotation.points is not None and bool((annotation.points[:, 2] > 0).any())
     has_mask = annotation.shape is not None and annotation.category is not IGNORED
-    return has_mask and not (annotation.is_stuff and task == "instance")
+    return has_mask and (task.class_masks or not annotation.is_stuff)
 
 
-def choose_task(files: Sequence[AnnotationFile], asked: str | None, log: FindingLog) -> str:
+def choose_task(files: Sequence[AnnotationFile], asked: TaskTraits | None, log: FindingLog) -> TaskTraits:
     """Return the task that was asked for, or else the one that the labels suit. Raises if they cannot serve it."""
     annotations = [annotation for file in files for annotation in file.annotations]
-    mask_task = "semantic" if asked == "semantic" else "instance"
-    with_points = sum(is_useful(annotation, "keypoints") for annotation in annotations)
+    mask_task = asked if asked and asked.wants_masks else INSTANCE
+    with_points = sum(is_useful(annotation, KEYPOINTS) for annotation in annotations)
     with_masks = sum(is_useful(annotation, mask_task) for annotation in annotations)
     # Whoever adds points to outlines wants the points, so only outlines without any count towards instances.
-    masks_only = sum(is_useful(annotation, "instance") and annotation.points is None for annotation in annotations)
-    task = asked or ("keypoints" if with_points > masks_only else "instance")
-    if not (with_points if task == "keypoints" else with_masks):
+    masks_only = sum(is_useful(annotation, INSTANCE) and annotation.points is None for annotation in annotations)
+    task = asked or (KEYPOINTS if with_points > masks_only else INSTANCE)
+    if not (with_points if task.keypoints else with_masks):
         path = next((file.path for file in files if file.annotations), files[0].path)
         if with_points:
             raise InputError("the labels hold keypoints and no masks", "Give --task keypoints.", path)
@@ -54,10 +55,10 @@ def choose_task(files: Sequence[AnnotationFile], asked: str | None, log: Finding
             raise InputError(cause, "Export the labels as a segmentation, with polygons or masks.", path)
         raise InputError("the labels hold no usable mask or keypoint", "Check that the export is complete.", path)
     if asked is None and with_points and with_masks:
-        other = "instance" if task == "keypoints" else "keypoints"
+        other = INSTANCE if task.keypoints else KEYPOINTS
         message = (
             f"The labels hold {with_masks:,} masks and {with_points:,} objects with keypoints. They are read for the "
-            f"task {task}; --task {other} or --task semantic settles it otherwise."
+            f"task {task.name}; --task {other.name} or --task semantic settles it otherwise."
         )
         log.add("note", message)
     elif asked is None and with_masks:
@@ -78,7 +79,7 @@ def list_masked_images(files: Sequence[AnnotationFile]) -> dict[str, list[Labell
     return dict(splits)
 
 
-def select_labels(files: Sequence[AnnotationFile], task: str, log: FindingLog) -> dict[str, list[LabelledImage]]:
+def select_labels(files: Sequence[AnnotationFile], task: TaskTraits, log: FindingLog) -> dict[str, list[LabelledImage]]:
     """Return the annotated images by split, sorted by path, each once in a split. Raises if none is found."""
     by_path: dict[Path, list[LabelledImage]] = defaultdict(list)
     missing = []
@@ -106,7 +107,7 @@ def select_labels(files: Sequence[AnnotationFile], task: str, log: FindingLog) -
     return sort_splits(splits)
 
 
-def _select_files(files: Sequence[AnnotationFile], task: str, log: FindingLog) -> list[AnnotationFile]:
+def _select_files(files: Sequence[AnnotationFile], task: TaskTraits, log: FindingLog) -> list[AnnotationFile]:
     """Return the files that label the task or an empty image, in the format that labels the most images."""
     useful = {file for file in files if any(is_useful(annotation, task) for annotation in file.annotations)}
     # Predictions come in the format that a model wrote, and add to the labels in any other.
@@ -116,7 +117,7 @@ def _select_files(files: Sequence[AnnotationFile], task: str, log: FindingLog) -
         return [file for file in files if file in predicted or not file.annotations]
     _rename_predicted_categories(list(predicted), list(useful))
     # The COCO dataset keeps stuff, people and things in separate files over the same images.
-    if task != "keypoints" and any(split_words(file.path.stem)[:1] == ["instances"] for file in useful):
+    if task.wants_masks and any(split_words(file.path.stem)[:1] == ["instances"] for file in useful):
         useful = {file for file in useful if not {"stuff", "keypoints"} & set(split_words(file.path.stem))} or useful
     counts = Counter(file.format for file in files if file in useful for image in file.images if image.path)
     chosen = max(counts, key=counts.__getitem__) if counts else next(iter(useful)).format
@@ -131,7 +132,7 @@ def _select_files(files: Sequence[AnnotationFile], task: str, log: FindingLog) -
             message = f"The {chosen} labels are read, and not those in {file.format} format"
             log.add("note", f"{message}; --set data.format={file.format.lower()} reads those.", file.path)
         else:
-            log.add("note", f"Annotation files that are not used for the task {task}: <n>.", file.path)
+            log.add("note", f"Annotation files that are not used for the task {task.name}: <n>.", file.path)
     return [*kept, *predicted]
 
 
@@ -177,7 +178,7 @@ def _prefer_corrections(candidates: list[LabelledImage], log: FindingLog) -> lis
     return chosen
 
 
-def _merge(candidates: list[LabelledImage], task: str, log: FindingLog) -> LabelledImage:
+def _merge(candidates: list[LabelledImage], task: TaskTraits, log: FindingLog) -> LabelledImage:
     """Add up files that label different classes. Of those that label the same ones, the nearest and fullest wins."""
     if len(candidates) == 1:
         return candidates[0]

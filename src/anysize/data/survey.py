@@ -15,8 +15,8 @@ from anysize.data.history import image_digest
 from anysize.data.selection import LabelledImage
 from anysize.data.statistics import ImageStatistics, read_through, sample_size
 from anysize.errors import InputError
-from anysize.formats.class_pixels import ClassCounts, count_pixels
 from anysize.formats.index import FileIndex
+from anysize.formats.masks.class_pixels import ClassCounts, count_pixels
 from anysize.formats.masks.planes import have_same_aspect_ratio
 from anysize.geometry import Size, Window, describe
 from anysize.io.disk_copy import spill_to_disk

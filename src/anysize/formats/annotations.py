@@ -15,6 +15,7 @@ from anysize.formats.masks.names import Pair as MaskPair
 from anysize.formats.shapes import Shape
 from anysize.geometry import Size
 from anysize.structures.keypoints import Pair
+from anysize.structures.traits import TaskTraits
 
 MALFORMED = (TypeError, ValueError, LookupError, AttributeError, OverflowError, RecursionError, StopIteration)
 """The exceptions that reading a value of the wrong type can raise."""
@@ -103,7 +104,7 @@ class AnnotationFile:
     """Other files may hold more objects of the same classes on its images."""
     is_predicted: bool = False
     """It comes from a model, perhaps with corrections: `predict` wrote it, or every object has a score."""
-    task: str | None = None
+    task: TaskTraits | None = None
     """The task that the file was read for, if its format had to choose one."""
     other_files: Sequence[Path] = ()
     """For a mask of classes, the files of the dataset that may name the classes."""

@@ -1,22 +1,32 @@
 """Images with masks whose values are classes, and how to tell them from masks whose values number objects."""
 
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from anysize.errors import InputError
 from anysize.findings import Finding
 from anysize.formats.annotations import AnnotationFile, ImageAnnotations
-from anysize.formats.base import Format, Match
+from anysize.formats.base import Format, ImageResult, Match
 from anysize.formats.index import FileIndex
 from anysize.formats.mask_layout import MaskLayout, find_mask_layout
 from anysize.formats.masks.class_files import find_class_files
+from anysize.formats.masks.conventions import list_object_ids
 from anysize.formats.masks.names import ImageFile, Pair
 from anysize.formats.masks.planes import NAN_KEY, open_plane
 from anysize.formats.masks.values import scan_masks
 from anysize.formats.rle import Components, connected_components
+from anysize.geometry import Window
+from anysize.io.open import is_tiff
 from anysize.io.scan_cache import scan_in_threads
+from anysize.io.write import Write, fits_png, raster_writer
+from anysize.structures import Schema
+from anysize.structures.raster import Raster, split_into_blocks
+from anysize.structures.traits import INSTANCE, SEMANTIC, TaskTraits
 
 ValueMeaning = Literal["objects", "classes", "coded"]
 """The choices of `data.ids`."""
@@ -36,9 +46,9 @@ class ClassMasks(Format):
     locates_images = True
 
     def detect(self, index: FileIndex) -> Iterator[Match]:
-        layout, task = index.compute_once(find_masks)
-        if task == "semantic" and not layout.has_parts:
-            yield Match(index, layout.root, layout)
+        found = index.compute_once(find_masks)
+        if found.are_class_masks:
+            yield Match(index, found.layout.root, found.layout)
 
     def read(self, match: Match) -> list[AnnotationFile]:
         layout = match.content
@@ -47,16 +57,35 @@ class ClassMasks(Format):
         for split, pairs in layout.splits.items():
             for pair in pairs:
                 image = ImageAnnotations(pair.image.name, path=pair.image.path, split=split, class_mask=pair)
-                files.append(
-                    AnnotationFile(pair.mask.path, self.title, [image], task="semantic", other_files=layout.others)
-                )
+                files.append(AnnotationFile(pair.mask.path, self.title, [image], other_files=layout.others))
         return files
 
+    def write(self, results: Sequence[ImageResult], schema: Schema, folder: Path) -> None:
+        """Write a mask for each image below `masks`. They hold the classes' values, and not their names."""
+        for name, image, labels in results:
+            if labels.semantic is not None:
+                encoder = MaskEncoder(schema, image)
+                path = encoder.choose_path((folder / "masks" / name).with_suffix(""), tiff=is_tiff(Path(name)))
+                with encoder.open_file(path) as write:
+                    for window in split_into_blocks(Window.of(image.size)):
+                        write(window, labels.semantic.read(window)[:, :, 0])
 
-def find_masks(index: FileIndex) -> tuple[MaskLayout, str]:
-    """Return the pairs of images and masks, and the task that they are read for."""
+
+class FoundMasks(NamedTuple):
+    """The pairs of images and masks, and the task that they are read for."""
+
+    layout: MaskLayout
+    task: TaskTraits
+
+    @property
+    def are_class_masks(self) -> bool:
+        """Whether each image has one mask, whose values are read as classes. Other masks are read as objects."""
+        return self.task.class_masks and not self.layout.has_parts
+
+
+def find_masks(index: FileIndex) -> FoundMasks:
     layout = find_mask_layout(index)
-    return layout, index.task or _infer_task(layout, index)
+    return FoundMasks(layout, index.task or (INSTANCE if _hold_objects(layout, index) else SEMANTIC))
 
 
 def repeats_a_class(pair: Pair) -> bool:
@@ -64,27 +93,27 @@ def repeats_a_class(pair: Pair) -> bool:
     return len({name for _, name in pair.parts}) < len(pair.parts)
 
 
-def _infer_task(layout: MaskLayout, index: FileIndex) -> str:
+def _hold_objects(layout: MaskLayout, index: FileIndex) -> bool:
     """Masks hold classes, unless their values look like object ids and nothing names any classes."""
     settings, pairs = index.settings, layout.pairs
     if any(correction.output.file.role == "ids" for correction in index.corrections):
-        return "instance"
+        return True
     if layout.has_parts:
-        return "instance" if 2 * sum(map(repeats_a_class, pairs)) >= len(pairs) else "semantic"
+        return 2 * sum(map(repeats_a_class, pairs)) >= len(pairs)
     if settings.ids:
-        return "instance"
+        return True
     if settings.classes or settings.names or settings.class_file or find_class_files(layout.others):
-        return "semantic"
+        return False
     hint = _look_for_object_ids([pair.mask for pair in pairs])
     if hint is None:
-        return "semantic"
+        return False
     is_likely, reason = hint
     if is_likely:
         message = f"The masks' values are read as objects, because {reason}; --task semantic reads them as classes."
     else:
         message = f"The masks' values are read as classes, but {reason}; --task instance reads them as objects."
     layout.log.findings.append(Finding("warning", message))
-    return "instance" if is_likely else "semantic"
+    return is_likely
 
 
 def _look_for_object_ids(files: Sequence[ImageFile]) -> tuple[bool, str] | None:
@@ -94,8 +123,7 @@ def _look_for_object_ids(files: Sequence[ImageFile]) -> tuple[bool, str] | None:
         scan.histogram.solid
     ):
         return None
-    masks = [sorted(set(keys.tolist()) - {0}) for keys in scan.keys_by_mask.values()]
-    masks = [values if 254 in values else [value for value in values if value != 255] for values in masks]
+    masks = [list_object_ids(keys.tolist()) for keys in scan.keys_by_mask.values()]
     distinct, lengths = len({value for values in masks for value in values}), set(map(len, masks)) - {0}
     are_many = distinct > _MAX_LIKELY_CLASSES
     # Classes are equally many in every mask or else skip numbers, and they recur from mask to mask.
@@ -147,6 +175,61 @@ def infer_value_meaning(masks: Sequence[Components]) -> tuple[ValueMeaning, str]
 
 
 def _count_up(masks: Sequence[list[int]]) -> bool:
-    """Whether nearly every mask holds the lowest of all values, without skipping any."""
+    """Whether nearly every mask that is not empty holds the lowest of all values, without skipping any."""
     ascending = sorted({value for values in masks for value in values})
-    return bool(np.mean([values == ascending[: len(values)] for values in masks]) >= 0.9)
+    skips_none = [values == ascending[: len(values)] for values in masks if values]
+    return bool(skips_none) and bool(np.mean(skips_none) >= 0.9)
+
+
+class MaskEncoder:
+    """Turns class indices into the values of the user's masks. Nodata gets a value that no class uses."""
+
+    def __init__(self, schema: Schema, image: Raster) -> None:
+        self._image, values = image, schema.raw_values()
+        self.nodata = _choose_nodata(schema, image.nodata) if image.may_have_nodata else None
+        fill = self.nodata or 0
+        self._dtype = np.promote_types(values.dtype, np.min_scalar_type(fill))
+        # IGNORE is -1, so it picks the last row.
+        self._table = np.concatenate([values, np.full((1, *values.shape[1:]), fill)]).astype(self._dtype)
+        self._channels = 3 if schema.encoding == "colours" else 1
+        self._palette = None
+        if schema.encoding == "palette" and self._dtype == np.uint8:
+            self._palette = np.zeros((256, 3), np.uint8)
+            self._palette[values] = schema.colours()
+
+    def encode(self, indices: np.ndarray) -> np.ndarray:
+        """Map class indices (h, w) to values (h, w) or to colours (h, w, 3)."""
+        return self._table[indices]
+
+    @contextmanager
+    def open_file(self, path: Path) -> Iterator[Write]:
+        """Open a PNG or a TIFF at the image's size, and yield a function that writes a window's class indices."""
+        size, georeference = self._image.size, self._image.georeference
+        with raster_writer(
+            path,
+            size,
+            self._channels,
+            self._dtype,
+            palette=self._palette,
+            georeference=georeference,
+            nodata=self.nodata,
+        ) as write:
+            yield lambda window, indices: write(window, self.encode(indices))
+
+    def choose_path(self, stem: Path, *, tiff: bool) -> Path:
+        """Return the mask's path: that of a PNG, unless `tiff` is set or a PNG cannot hold it."""
+        return Path(f"{stem}.png" if not tiff and fits_png(self._image.size, self._dtype) else f"{stem}.tif")
+
+
+def _choose_nodata(schema: Schema, image_nodata: float | None) -> int:
+    """Return the first value that no class uses among the ignore values, the image's nodata value, 255, 254 ..."""
+    values = schema.raw_values()
+    limits = np.iinfo(values.dtype)
+    taken = set(values.ravel().tolist())
+    preferred = [value for value in schema.ignore if isinstance(value, int)]
+    if image_nodata is not None and limits.min <= image_nodata <= limits.max and image_nodata == int(image_nodata):
+        preferred.append(int(image_nodata))
+    if schema.encoding == "colours" and len(taken) == 256:
+        # Every byte occurs in some colour. Nodata is written as a grey, so it is enough to avoid the greys.
+        taken = {int(colour[0]) for colour in values if len(set(colour)) == 1}
+    return next(value for value in chain(preferred, range(255, -1, -1), range(65535, 255, -1)) if value not in taken)

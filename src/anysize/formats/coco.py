@@ -30,9 +30,11 @@ from anysize.geometry import Size
 from anysize.io.digest import value_digest
 from anysize.io.source import MAX_PIXELS
 from anysize.structures import Schema
+from anysize.structures.keypoints import UNLABELLED, VISIBLE, PointNames
 from anysize.structures.masks import CroppedMask
 from anysize.structures.objects import Objects
 
+POSITION_DECIMALS, SCORE_DECIMALS = 3, 6
 _PREDICTED_BY_ANYSIZE = "predicted by anysize"
 
 
@@ -43,6 +45,18 @@ class CocoImage(NamedTuple):
     size: Size
     annotations: Callable[[], Iterable[dict[str, Any]]]
     """Gives its annotations, without their ids. It may be called twice."""
+
+
+class CocoPoint(NamedTuple):
+    """A keypoint that is to be written, in Python numbers, which are far quicker than NumPy's one at a time."""
+
+    key: int
+    """It tells which of a category's keypoints this may be: a heatmap channel, or the index of a name."""
+    x: float
+    y: float
+    """In `x` and `y`, the centre of the top left pixel is (0, 0)."""
+    score: float | None
+    visibility: int = VISIBLE
 
 
 class Coco(Format):
@@ -84,8 +98,13 @@ class Coco(Format):
         return [file]
 
     def write(self, results: Sequence[ImageResult], schema: Schema, folder: Path) -> None:
+        def encode(objects: Objects, size: Size) -> Iterator[dict[str, Any]]:
+            if schema.keypoints is None:
+                return encode_objects(objects, schema, size)
+            return _encode_keypoints(objects, schema.keypoints)
+
         images = [
-            CocoImage(name, image.size, partial(encode_objects, labels.objects, schema, image.size))
+            CocoImage(name, image.size, partial(encode, labels.objects, image.size))
             for name, image, labels in results
             if labels.objects is not None
         ]
@@ -251,7 +270,20 @@ def encode_rle(mask: CroppedMask, size: Size) -> dict[str, Any]:
 
 
 def encode_categories(schema: Schema) -> list[dict[str, Any]]:
-    return [{"id": entry.value, "name": entry.name} for entry in schema.classes]
+    """Return the dataset's categories for COCO. Keypoints that share a heatmap are all given that heatmap's name."""
+    if schema.keypoints is None:
+        return [{"id": entry.value, "name": entry.name} for entry in schema.classes]
+    heatmaps = zip(schema.keypoints.channels, schema.names, strict=True)
+    heatmap_names = {name: heatmap_name for channel, heatmap_name in heatmaps for name in channel}
+    return [
+        {
+            "id": category.id,
+            "name": category.name,
+            "keypoints": [heatmap_names.get(name, name) for name in category.keypoints],
+            "skeleton": [[first + 1, second + 1] for first, second in category.skeleton],
+        }
+        for category in schema.keypoints.categories
+    ]
 
 
 def encode_objects(
@@ -270,6 +302,48 @@ def encode_objects(
             "iscrowd": int(objects.crowd[index]),
             "segmentation": encode_rle(mask, size),
         }
+
+
+def _encode_keypoints(objects: Objects, names: PointNames) -> Iterator[dict[str, Any]]:
+    """Yield an annotation for each object that has a labelled point."""
+    assert objects.keypoints is not None
+    points = objects.keypoints[objects.keypoints.visibility != UNLABELLED]
+    x, y = (points.positions - 0.5).round(POSITION_DECIMALS).T.tolist()
+    scores = [None] * len(points) if points.scores is None else points.scores.tolist()
+    plain = map(CocoPoint, points.names.tolist(), x, y, scores, np.minimum(points.visibility, VISIBLE).tolist())
+    by_object = defaultdict(list)
+    for row, point in zip(points.objects.tolist(), plain, strict=True):
+        by_object[row].append(point)
+    slots = [(category.id, list(map(names.names.index, category.keypoints))) for category in names.categories]
+    for row in sorted(by_object):
+        yield encode_points(by_object[row], [slots[objects.classes[row]]])
+
+
+def encode_points(points: list[CocoPoint], categories: list[tuple[int, list[int]]]) -> dict[str, Any]:
+    """Encode one object's points under the category whose keypoint slots take the highest total score.
+
+    `categories` holds each category's id, with the `CocoPoint.key` of each of its keypoints.
+    """
+    options = [(category_id, _fill_slots(points, keys)) for category_id, keys in categories]
+    category_id, slots = max(options, key=lambda option: sum(point.score or 0 for point in option[1] if point))
+    _, x, y, scores, _ = zip(*(point for point in slots if point), strict=True)
+    width, height = round(max(x) - min(x), POSITION_DECIMALS), round(max(y) - min(y), POSITION_DECIMALS)
+    keypoints: list[float] = []
+    for point in slots:
+        keypoints += (point.x, point.y, point.visibility) if point else (0.0, 0.0, UNLABELLED)
+    entry = {"category_id": category_id, "keypoints": keypoints, "num_keypoints": len(scores)}
+    if None not in scores:
+        entry["score"] = round(sum(scores) / len(scores), SCORE_DECIMALS)
+    area = round(width * height, POSITION_DECIMALS)
+    return entry | {"bbox": [min(x), min(y), width, height], "area": area, "iscrowd": 0}
+
+
+def _fill_slots(points: list[CocoPoint], keys: list[int]) -> list[CocoPoint | None]:
+    """Give each slot the next point with its key, or None if there is none left."""
+    waiting: dict[int, list[CocoPoint]] = {}
+    for point in points:
+        waiting.setdefault(point.key, []).append(point)
+    return [waiting[key].pop(0) if waiting.get(key) else None for key in keys]
 
 
 def write_predictions(

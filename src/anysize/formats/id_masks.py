@@ -18,7 +18,7 @@ from anysize.formats.annotations import (
     FindingLog,
     ImageAnnotations,
 )
-from anysize.formats.base import Format, Match
+from anysize.formats.base import Format, ImageResult, Match
 from anysize.formats.class_masks import (
     CLASS_FACTOR,
     ValueMeaning,
@@ -31,6 +31,7 @@ from anysize.formats.index import FileIndex
 from anysize.formats.mask_layout import MaskLayout, find_mask_layout
 from anysize.formats.masks.class_table import is_background
 from anysize.formats.masks.classes import decide_classes
+from anysize.formats.masks.conventions import guess_ignored_ids
 from anysize.formats.masks.names import ImageFile, Pair
 from anysize.formats.masks.planes import NAN_KEY, ClassIndices, foreground, key_of, open_plane
 from anysize.formats.masks.values import JPEG_NOISE, scan_masks
@@ -38,10 +39,14 @@ from anysize.formats.rle import RLE, connected_components, encode_values, union
 from anysize.formats.settings import DataSettings
 from anysize.formats.shapes import RunCounts
 from anysize.geometry import Size, Window
+from anysize.io.open import is_tiff
 from anysize.io.scan_cache import ScanResult, scan_with_cache
 from anysize.io.views import MappedRaster, ResizedRaster, load_if_small
-from anysize.structures import IGNORE
+from anysize.io.write import TILE, fits_png, raster_writer
+from anysize.structures import IGNORE, Schema
+from anysize.structures.objects import Objects
 from anysize.structures.raster import Raster, split_into_blocks
+from anysize.structures.traits import TaskTraits
 
 T = TypeVar("T")
 Regions = Iterable[tuple[int, int, RLE, Size]]
@@ -55,6 +60,7 @@ _MEANINGS = {
     "coded": f"a value is the class times {CLASS_FACTOR}, plus the object's number",
 }
 _NO_CLASS = -2
+_BLOCK_SIDE = 4 * TILE
 
 
 class IdMasks(Format):
@@ -63,14 +69,14 @@ class IdMasks(Format):
     locates_images = True
 
     def detect(self, index: FileIndex) -> Iterator[Match]:
-        layout, task = index.compute_once(find_masks)
-        if task == "instance" or layout.has_parts:
-            yield Match(index, layout.root, (layout, task))
+        found = index.compute_once(find_masks)
+        if not found.are_class_masks:
+            yield Match(index, found.layout.root, found)
 
     def read(self, match: Match) -> list[AnnotationFile]:
         index, (layout, task) = match.index, match.content
         class_layout = None
-        if task == "instance" and (object_layout := _find_object_masks(layout, index)):
+        if task.object_masks and (object_layout := _find_object_masks(layout, index)):
             layout, class_layout = object_layout, None if layout.has_parts else layout
         index.log.extend(layout.log)
         if layout.has_parts:
@@ -83,6 +89,12 @@ class IdMasks(Format):
                 image = ImageAnnotations(pair.image.name, list(found[pair]), path=pair.image.path, split=split)
                 files.append(AnnotationFile(pair.mask.path, self.title, [image], task=task))
         return files
+
+    def write(self, results: Sequence[ImageResult], schema: Schema, folder: Path) -> None:
+        """Write a raster of ids for each image below `masks`. It holds no classes, and objects must not overlap."""
+        for name, image, labels in results:
+            if labels.objects is not None:
+                write_ids(labels.objects, image, (folder / "masks" / name).with_suffix(""), tiff=is_tiff(Path(name)))
 
 
 def read_regions(
@@ -150,9 +162,7 @@ def _read_values(
     """Read masks that hold all objects of their image. `class_layout` has masks of classes for the same images."""
     sample = sample_components([pair.mask for pair in layout.pairs])
     values = {value for components in sample for value in components}
-    ignored = {key_of(value) for value in settings.ignore or ()}
-    if settings.ignore is None and {1, 255} <= values and 254 not in values and max(values) == 255:
-        ignored = {255}
+    ignored = guess_ignored_ids(values) if settings.ignore is None else set(map(key_of, settings.ignore))
     meaning = settings.ids
     if meaning is None:
         sample = [{value: components[value] for value in components.keys() - ignored} for components in sample]
@@ -237,10 +247,12 @@ def _read_components(layout: MaskLayout, settings: DataSettings, log: FindingLog
     }
 
 
-def _read_binary_masks(pairs: Sequence[Pair], task: str, settings: DataSettings, log: FindingLog) -> _Annotations:
+def _read_binary_masks(
+    pairs: Sequence[Pair], task: TaskTraits, settings: DataSettings, log: FindingLog
+) -> _Annotations:
     """Read images that have a binary mask for each of their objects, or for each class."""
     are_objects = any(map(repeats_a_class, pairs))
-    by_component = task == "instance" and (settings.ids == "classes" if settings.ids else not are_objects)
+    by_component = task.object_masks and (settings.ids == "classes" if settings.ids else not are_objects)
 
     def find(pair: Pair) -> Regions:
         for number, (file, name) in enumerate(pair.parts):
@@ -260,7 +272,7 @@ def _read_binary_masks(pairs: Sequence[Pair], task: str, settings: DataSettings,
     results = read_regions(pairs, lambda pair: [file.path for file, _ in pair.parts], find, context, log)
     names = {name for pair in pairs for _, name in pair.parts if not is_background(name)}
     category_id = None
-    if len(names) == 1 and task == "semantic":
+    if len(names) == 1 and task.class_masks:
         # A single class keeps the value that the masks have, so that predictions look like them.
         values = Counter(value for regions in results.values() for _, value, _ in regions)
         category_id = next((value for value, _ in values.most_common(1) if value < 1 << 16), None)
@@ -268,7 +280,7 @@ def _read_binary_masks(pairs: Sequence[Pair], task: str, settings: DataSettings,
     log.add(
         "note",
         f"Each mask file marks one {'object' if are_objects else 'class'}, as the {len(example.parts):,} of "
-        f"{example.image.name} do, and they are read for the task {task}; --task settles that, and "
+        f"{example.image.name} do, and they are read for the task {task.name}; --task settles that, and "
         "--set data.masks=TEXT takes only those whose paths hold the text.",
     )
     return {
@@ -278,3 +290,34 @@ def _read_binary_masks(pairs: Sequence[Pair], task: str, settings: DataSettings,
         ]
         for pair, regions in results.items()
     }
+
+
+def choose_id_dtype(count: int) -> np.dtype:
+    return np.dtype(np.uint16 if count <= np.iinfo(np.uint16).max else np.uint32)
+
+
+def paint_ids(objects: Objects, window: Window, dtype: np.dtype) -> np.ndarray:
+    """Return (h, w) ids for a window: 1 + the index of the object at each pixel, or 0. Objects must not overlap."""
+    ids = np.zeros(window.size, dtype)
+    for index in objects.find_overlapping(window).tolist():
+        mask = objects.patch(index)
+        shared = mask.window.intersect(window)
+        ids[shared.relative_to(window).slices][mask.part(shared)] = index + 1
+    return ids
+
+
+def write_ids(objects: Objects, image: Raster, stem: Path, *, tiff: bool) -> Path:
+    """Write a raster of object ids. The image's nodata gets the largest value of the raster's type."""
+    dtype = choose_id_dtype(len(objects) + image.may_have_nodata)
+    nodata = np.iinfo(dtype).max if image.may_have_nodata else None
+    is_png = not tiff and fits_png(image.size, dtype)
+    path, whole = Path(f"{stem}.png" if is_png else f"{stem}.tif"), Window.of(image.size)
+    with raster_writer(path, image.size, 1, dtype, georeference=image.georeference, nodata=nodata) as write:
+        for left in range(0, whole.width, _BLOCK_SIDE):
+            for top in range(0, whole.height, _BLOCK_SIDE):
+                window = Window(top, left, _BLOCK_SIDE, _BLOCK_SIDE).intersect(whole)
+                ids = paint_ids(objects, window, dtype)
+                if nodata is not None:
+                    ids[~image.valid(image.read(window))] = nodata
+                write(window, ids[:, :, None])
+    return path

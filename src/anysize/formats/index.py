@@ -20,6 +20,7 @@ from anysize.io.open import is_image, list_files
 from anysize.io.output_record import OVERLAY_ENDING, SCORES_ENDING, input_digest
 from anysize.io.text import MAX_JSON_BYTES, MAX_TEXT_BYTES, parse_json, parse_rows, read_text
 from anysize.progress import track
+from anysize.structures.traits import TaskTraits
 
 T = TypeVar("T")
 
@@ -121,7 +122,8 @@ class FileIndex:
     given: Path
     """A folder, or one annotation file."""
     settings: DataSettings
-    task: str | None
+    task: TaskTraits | None
+    """The task that was asked for. If it is None, the labels decide."""
     folders: FolderListings
     log: FindingLog = field(default_factory=FindingLog)
     image_folder: Path | None = None
@@ -131,6 +133,8 @@ class FileIndex:
         self.root = self.given if self.given.is_dir() else self.given.parent
         # A YAML file describes the whole folder: it is YOLO's, or DeepLabCut's.
         self.is_whole_folder = self.given.is_dir() or self.given.suffix.lower() in YAML_SUFFIXES
+        self.may_use_masks = self.given.is_dir() and (self.task is None or self.task.wants_masks)
+        """Whether mask files can serve as labels."""
         self.claimed: set[Path] = set()
         """The files that a format has taken, which later formats pass over."""
         self._texts = ByteCache[str](_TEXT_CACHE_BYTES, len)
@@ -235,7 +239,7 @@ class FileIndex:
     @cached_property
     def corrections(self) -> list[Correction]:
         """The edited masks and id rasters that can serve as labels."""
-        if self.task == "keypoints" or not self.given.is_dir() or self.settings.splits:
+        if not self.may_use_masks or self.settings.splits:
             return []
         return self.folders.corrections(self.given)
 

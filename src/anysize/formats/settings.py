@@ -118,6 +118,6 @@ class DataSettings(Settings):
     resampling: Literal["area", "bilinear", "pillow"] = "area"
     """`area` averages when it shrinks; `bilinear` is OpenCV's, as in mmsegmentation; `pillow` as in transformers."""
 
-    def working_size(self, source: Size, ratio: float = 1.0) -> Size:
+    def working_size(self, source: Size) -> Size:
         """The size at which the network sees an image of size `source`."""
-        return scale_size(self.resize.apply(source, ratio), self.scale)
+        return scale_size(self.resize.apply(source), self.scale)

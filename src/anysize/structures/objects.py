@@ -49,7 +49,7 @@ class Objects:
     @classmethod
     def of(
         cls,
-        patches: Iterable[CroppedMask | None],
+        cropped_masks: Iterable[CroppedMask | None],
         classes: ArrayLike,
         *,
         crowd: ArrayLike | None = None,
@@ -60,7 +60,7 @@ class Objects:
 
         The other arguments are read only after the last mask, so a generator of masks may fill them as it goes.
         """
-        kept, windows, masks = _pack(patches)
+        kept, windows, masks = _pack(cropped_masks)
         return cls(
             windows,
             masks,
@@ -123,7 +123,7 @@ class Objects:
 
     def pixel_counts(self) -> np.ndarray:
         """Return the (N,) int64 areas of the masks."""
-        return np.fromiter((patch.area for patch in self.patches()), np.int64, len(self))
+        return np.fromiter((cropped.area for cropped in self.patches()), np.int64, len(self))
 
     def find_overlapping(self, window: Window) -> np.ndarray:
         """Return the indices of the objects whose boxes overlap `window`."""
@@ -144,7 +144,7 @@ class Objects:
         """Return what lies in `window`, in coordinates relative to its top left corner."""
         inside = self
         if self.masks is not None:
-            inside = self[self.find_overlapping(window)].cut(lambda patch: patch.clip(window))
+            inside = self[self.find_overlapping(window)].cut(lambda cropped: cropped.clip(window))
         return inside.shift(-window.top, -window.left)._clip(window.size)
 
     def warp(self, transform: Transform) -> "Objects":
@@ -165,7 +165,7 @@ class Objects:
         if near.masks is None:
             return warped._clip(transform.canvas)
         pairs = zip(near.patches(), windows.tolist(), strict=True)
-        warped = warped._replace_masks(patch.warp(transform, Window(*window)) for patch, window in pairs)
+        warped = warped._replace_masks(cropped.warp(transform, Window(*window)) for cropped, window in pairs)
         is_axis_aligned = np.count_nonzero(transform.matrix[:2, :2]) == 2
         return warped if is_axis_aligned else warped.restrict_to(transform.valid_mask())
 
@@ -174,7 +174,9 @@ class Objects:
         objects = self if self.keypoints is None else replace(self, keypoints=self.keypoints.restrict_to(valid))
         if self.masks is None or valid.all():
             return objects
-        return objects.cut(lambda patch: CroppedMask.tight(patch.mask & valid[patch.window.slices], *patch.window[:2]))
+        return objects.cut(
+            lambda cropped: CroppedMask.tight(cropped.mask & valid[cropped.window.slices], *cropped.window[:2])
+        )
 
     def cut(self, trim: Callable[[CroppedMask], CroppedMask | None]) -> "Objects":
         """Replace each mask by the part that `trim` returns, and drop the objects for which it returns None.
@@ -184,9 +186,9 @@ class Objects:
         areas = array("q")
 
         def trim_masks() -> Iterator[CroppedMask | None]:
-            for patch in self.patches():
-                if part := trim(patch):
-                    areas.extend((patch.area, part.area))
+            for cropped in self.patches():
+                if part := trim(cropped):
+                    areas.extend((cropped.area, part.area))
                 yield part
 
         cut = self._replace_masks(trim_masks())
@@ -197,8 +199,8 @@ class Objects:
             cut = replace(cut, given_boxes=np.where((before == after)[:, None], cut.given_boxes, cut.boxes))
         return cut
 
-    def _replace_masks(self, patches: Iterable[CroppedMask | None]) -> "Objects":
-        kept, windows, masks = _pack(patches)
+    def _replace_masks(self, cropped_masks: Iterable[CroppedMask | None]) -> "Objects":
+        kept, windows, masks = _pack(cropped_masks)
         return replace(replace(self, masks=None)[kept], windows=windows, masks=masks)
 
     def _clip(self, size: Size) -> "Objects":
@@ -213,14 +215,14 @@ class Objects:
         return replace(objects, windows=boxes_to_windows(np.clip(objects.boxes, 0, size[::-1] * 2)))
 
 
-def _pack(patches: Iterable[CroppedMask | None]) -> tuple[np.ndarray, np.ndarray, PackedMasks]:
-    """Return the indices, windows and packed masks of the patches that are not None, holding one at a time."""
+def _pack(cropped_masks: Iterable[CroppedMask | None]) -> tuple[np.ndarray, np.ndarray, PackedMasks]:
+    """Return the indices, windows and packed form of the masks that are not None, holding one at a time."""
     indices, windows, masks = array("q"), array("q"), PackedMasks()
-    for index, patch in enumerate(patches):
-        if patch is not None:
+    for index, cropped in enumerate(cropped_masks):
+        if cropped is not None:
             indices.append(index)
-            windows.extend(patch.window)
-            masks.append(patch.mask)
+            windows.extend(cropped.window)
+            masks.append(cropped.mask)
     return np.array(indices, np.intp), np.array(windows, np.int64).reshape(-1, 4), masks
 
 
@@ -259,10 +261,10 @@ def find_covered(objects: Objects, max_share: float) -> np.ndarray:
     possible = (earlier < later) & (objects.classes[earlier] == objects.classes[later])
     covered = np.zeros(len(objects), bool)
     for row, pairs in groupby(zip(later[possible], earlier[possible], strict=True), key=itemgetter(0)):
-        patch = objects.patch(row)
-        uncovered = patch.mask.copy()
+        cropped = objects.patch(row)
+        uncovered = cropped.mask.copy()
         for better in (objects.patch(other) for _, other in pairs if not covered[other]):
-            shared = patch.window.intersect(better.window)
-            uncovered[shared.relative_to(patch.window).slices] &= ~better.part(shared)
-        covered[row] = patch.area - np.count_nonzero(uncovered) > max_share * patch.area
+            shared = cropped.window.intersect(better.window)
+            uncovered[shared.relative_to(cropped.window).slices] &= ~better.part(shared)
+        covered[row] = cropped.area - np.count_nonzero(uncovered) > max_share * cropped.area
     return covered

@@ -15,6 +15,7 @@ from anysize.metrics.instance import InstanceScorer
 from anysize.metrics.keypoints import KeypointScorer
 from anysize.metrics.semantic import SemanticScorer
 from anysize.structures import Schema
+from anysize.structures.traits import INSTANCE, KEYPOINTS, SEMANTIC
 from anysize.tasks import instance, keypoints, semantic
 from anysize.tasks.writer import Outputs, Writer
 
@@ -50,8 +51,8 @@ class Task:
 
 
 TASKS = {
-    "semantic": Task(
-        name="semantic",
+    SEMANTIC.name: Task(
+        name=SEMANTIC.name,
         score_name="mIoU",
         unit="pixels",
         method_class=PixelClasses,
@@ -60,8 +61,8 @@ TASKS = {
         collect=semantic.SemanticResult.of,
         get_data_settings=semantic.get_data_settings,
     ),
-    "instance": Task(
-        name="instance",
+    INSTANCE.name: Task(
+        name=INSTANCE.name,
         score_name="mask AP",
         unit="objects",
         settings=InstanceSettings(),
@@ -71,8 +72,8 @@ TASKS = {
         collect=instance.InstanceResult.of,
         get_data_settings=instance.get_data_settings,
     ),
-    "keypoints": Task(
-        name="keypoints",
+    KEYPOINTS.name: Task(
+        name=KEYPOINTS.name,
         score_name="weighted AP",
         unit="points",
         settings=KeypointSettings(),

@@ -17,10 +17,10 @@ from anysize.drawing.overlays import draw_objects
 from anysize.drawing.pictures import overlay_size, render_image
 from anysize.formats.coco import encode_categories, encode_objects, write_predictions
 from anysize.formats.geojson import to_map, write_outlines
+from anysize.formats.id_masks import choose_id_dtype, paint_ids, write_ids
 from anysize.geometry import Window
 from anysize.io.open import is_tiff
 from anysize.io.output_record import OUTLINES_ENDING, Role
-from anysize.io.write import TILE, fits_png, raster_writer
 from anysize.methods.objects import InstancePrediction
 from anysize.structures import Schema
 from anysize.structures.boxes import box_areas, find_overlaps
@@ -31,7 +31,6 @@ from anysize.tasks.writer import COCO_FILE, SpooledLines, Writer, WrittenFiles, 
 
 _LARGE_IMAGE_PIXELS = 25_000_000
 """An image of this size gets an id raster and GeoJSON even without --ids."""
-_BLOCK_SIDE = 4 * TILE
 _CSV_FILE = "objects.csv"
 _COLUMNS = ("id", "class", "score", "area", "x", "y", "left", "top", "width", "height", "map_x", "map_y")
 
@@ -75,37 +74,6 @@ def _predict_objects(prediction: InstancePrediction) -> tuple[Objects, Objects]:
     counted, is_visible = remove_overlaps(candidates[is_counted])
     is_counted[is_counted] = is_visible
     return candidates, counted
-
-
-def _id_dtype(count: int) -> np.dtype:
-    return np.dtype(np.uint16 if count <= np.iinfo(np.uint16).max else np.uint32)
-
-
-def _paint_ids(objects: Objects, window: Window, dtype: np.dtype) -> np.ndarray:
-    """Return (h, w) ids for a window: 1 + the index of the object at each pixel, or 0. Objects must not overlap."""
-    ids = np.zeros(window.size, dtype)
-    for index in objects.find_overlapping(window).tolist():
-        mask = objects.patch(index)
-        shared = mask.window.intersect(window)
-        ids[shared.relative_to(window).slices][mask.part(shared)] = index + 1
-    return ids
-
-
-def write_ids(objects: Objects, image: Raster, stem: Path, *, tiff: bool) -> Path:
-    """Write a raster of object ids. The image's nodata gets the largest value of the raster's type."""
-    dtype = _id_dtype(len(objects) + image.may_have_nodata)
-    nodata = np.iinfo(dtype).max if image.may_have_nodata else None
-    is_png = not tiff and fits_png(image.size, dtype)
-    path, whole = Path(f"{stem}.png" if is_png else f"{stem}.tif"), Window.of(image.size)
-    with raster_writer(path, image.size, 1, dtype, georeference=image.georeference, nodata=nodata) as write:
-        for left in range(0, whole.width, _BLOCK_SIDE):
-            for top in range(0, whole.height, _BLOCK_SIDE):
-                window = Window(top, left, _BLOCK_SIDE, _BLOCK_SIDE).intersect(whole)
-                ids = _paint_ids(objects, window, dtype)
-                if nodata is not None:
-                    ids[~image.valid(image.read(window))] = nodata
-                write(window, ids[:, :, None])
-    return path
 
 
 class InstanceWriter(Writer):
@@ -224,7 +192,7 @@ class InstanceResult:
     @cached_property
     def ids(self) -> np.ndarray:
         """(H, W) with 1 + the index of the object at each pixel, or 0 where there is none."""
-        return _paint_ids(self.objects, Window.of(self._image.size), _id_dtype(len(self)))
+        return paint_ids(self.objects, Window.of(self._image.size), choose_id_dtype(len(self)))
 
     def overlay(self) -> np.ndarray:
         """Return the objects drawn over the image, as (H, W, 3) uint8 RGB."""

@@ -4,13 +4,20 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from anysize.drawing.overlays import draw_peaks
 from anysize.drawing.pictures import overlay_size, render_image, shrink_to_fit
-from anysize.formats.coco import write_predictions
+from anysize.formats.coco import (
+    POSITION_DECIMALS,
+    SCORE_DECIMALS,
+    CocoPoint,
+    encode_categories,
+    encode_points,
+    write_predictions,
+)
 from anysize.formats.geojson import to_map, write_features
 from anysize.geometry import Transform, Window
 from anysize.io.output_record import OUTLINES_ENDING, SCORES_ENDING, Role
@@ -18,7 +25,7 @@ from anysize.methods.heatmaps import KeypointPrediction
 from anysize.methods.peaks import Peaks
 from anysize.progress import portion
 from anysize.structures import Schema
-from anysize.structures.keypoints import VISIBLE, PointNames
+from anysize.structures.keypoints import PointNames
 from anysize.structures.raster import Raster
 from anysize.tasks.writer import (
     COCO_FILE,
@@ -32,7 +39,6 @@ from anysize.tasks.writer import (
 
 _CSV_FILE = "keypoints.csv"
 _COLUMNS = ("name", "x", "y", "score")
-_POSITION_DECIMALS, _SCORE_DECIMALS = 3, 6
 
 
 def get_data_settings(schema: Schema) -> dict[str, Any]:
@@ -40,18 +46,9 @@ def get_data_settings(schema: Schema) -> dict[str, Any]:
     return {"keypoints": schema.keypoints.channels, "flip_pairs": schema.keypoints.flip_pairs}
 
 
-class _PlainPeak(NamedTuple):
-    """A peak in Python numbers, which are far quicker than NumPy's when they are handled one at a time."""
-
-    channel: int
-    x: float
-    y: float
-    score: float
-
-
-def _iterate_peaks(peaks: Peaks) -> Iterator[_PlainPeak]:
-    x, y = (peaks.positions - 0.5).round(_POSITION_DECIMALS).T
-    return map(_PlainPeak, map(int, peaks.channels), map(float, x), map(float, y), map(float, peaks.scores))
+def _iterate_peaks(peaks: Peaks) -> Iterator[CocoPoint]:
+    x, y = (peaks.positions - 0.5).round(POSITION_DECIMALS).T
+    return map(CocoPoint, map(int, peaks.channels), map(float, x), map(float, y), map(float, peaks.scores))
 
 
 def encode_peaks(peaks: Peaks, names: PointNames, *, one_object: bool) -> Iterator[dict[str, Any]]:
@@ -59,56 +56,9 @@ def encode_peaks(peaks: Peaks, names: PointNames, *, one_object: bool) -> Iterat
     channel_of = dict(zip(names.names, names.channel_of().tolist(), strict=True))
     slot_channels = [(category.id, [channel_of[name] for name in category.keypoints]) for category in names.categories]
     if not one_object:
-        yield from (_encode_object([peak], slot_channels) for peak in _iterate_peaks(peaks))
+        yield from (encode_points([peak], slot_channels) for peak in _iterate_peaks(peaks))
     elif len(peaks):
-        yield _encode_object(list(_iterate_peaks(peaks)), slot_channels)
-
-
-def _encode_object(peaks: list[_PlainPeak], slot_channels: list[tuple[int, list[int]]]) -> dict[str, Any]:
-    """Encode one object's peaks under the category whose keypoint slots take the highest total score.
-
-    `slot_channels` holds each category's id, with the heatmap channel of each of its keypoints.
-    """
-    options = [(category_id, _fill_slots(peaks, channels)) for category_id, channels in slot_channels]
-    category_id, slots = max(options, key=lambda option: sum(peak.score for peak in option[1] if peak))
-    _, x, y, scores = zip(*(peak for peak in slots if peak), strict=True)
-    width, height = round(max(x) - min(x), _POSITION_DECIMALS), round(max(y) - min(y), _POSITION_DECIMALS)
-    keypoints: list[float] = []
-    for peak in slots:
-        keypoints += (peak.x, peak.y, VISIBLE) if peak else (0.0, 0.0, 0)
-    return {
-        "category_id": category_id,
-        "keypoints": keypoints,
-        "num_keypoints": len(scores),
-        "score": round(sum(scores) / len(scores), _SCORE_DECIMALS),
-        "bbox": [min(x), min(y), width, height],
-        "area": round(width * height, _POSITION_DECIMALS),
-        "iscrowd": 0,
-    }
-
-
-def _fill_slots(peaks: list[_PlainPeak], channels: list[int]) -> list[_PlainPeak | None]:
-    """Give each slot the next peak of its channel, or None if there is none left."""
-    waiting: dict[int, list[_PlainPeak]] = {}
-    for peak in peaks:
-        waiting.setdefault(peak.channel, []).append(peak)
-    return [waiting[channel].pop(0) if waiting.get(channel) else None for channel in channels]
-
-
-def _encode_categories(schema: Schema) -> list[dict[str, Any]]:
-    """Return the dataset's categories for COCO. Keypoints that share a heatmap are all given that heatmap's name."""
-    assert schema.keypoints is not None
-    heatmaps = zip(schema.keypoints.channels, schema.names, strict=True)
-    heatmap_names = {name: heatmap_name for channel, heatmap_name in heatmaps for name in channel}
-    return [
-        {
-            "id": category.id,
-            "name": category.name,
-            "keypoints": [heatmap_names.get(name, name) for name in category.keypoints],
-            "skeleton": [[first + 1, second + 1] for first, second in category.skeleton],
-        }
-        for category in schema.keypoints.categories
-    ]
+        yield encode_points(list(_iterate_peaks(peaks)), slot_channels)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -170,8 +120,8 @@ class KeypointResult:
 
 
 def _make_rows(result: KeypointResult) -> Iterator[tuple[str, float, float, float]]:
-    x, y = result.points.round(_POSITION_DECIMALS).T
-    scores = result.scores.round(_SCORE_DECIMALS)
+    x, y = result.points.round(POSITION_DECIMALS).T
+    scores = result.scores.round(SCORE_DECIMALS)
     yield from zip(result.names, map(float, x), map(float, y), map(float, scores), strict=True)
 
 
@@ -209,7 +159,7 @@ class KeypointWriter(Writer):
         return WrittenFiles(files, {"annotations": map(json.dumps, annotations), "rows": map(json.dumps, rows)})
 
     def write_tables(self, inputs: Sequence[SpooledLines], folder: Path) -> list[Path]:
-        categories, images = _encode_categories(self.schema), [image.to_coco() for image in inputs]
+        categories, images = encode_categories(self.schema), [image.to_coco() for image in inputs]
         # The CSV names an image without its folder, unless two inputs would then have the same name.
         names = [PurePosixPath(image.name).name for image in inputs]
         if len(set(names)) < len(names):

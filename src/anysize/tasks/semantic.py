@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,11 @@ import torch
 
 from anysize.drawing.overlays import draw_classes
 from anysize.drawing.pictures import LabelPreview, overlay_size, render_image
+from anysize.formats.class_masks import MaskEncoder
 from anysize.geometry import Window
 from anysize.io.open import is_tiff
 from anysize.io.output_record import SCORES_ENDING, Role
-from anysize.io.write import Write, fits_png, raster_writer
+from anysize.io.write import Write
 from anysize.methods.pixels import SemanticPrediction, to_probabilities
 from anysize.structures import IGNORE, Schema
 from anysize.structures.raster import Raster
@@ -26,41 +26,6 @@ def get_data_settings(schema: Schema) -> dict[str, Any]:
     return {"classes": [entry.value for entry in schema.classes], "names": schema.names, "ignore": schema.ignore}
 
 
-class _MaskEncoder:
-    """Turns class indices into the values of the user's masks. Nodata gets a value that no class uses."""
-
-    def __init__(self, schema: Schema, image: Raster) -> None:
-        values = schema.raw_values()
-        self.nodata = _choose_nodata(schema, image.nodata) if image.may_have_nodata else None
-        fill = self.nodata or 0
-        self.dtype = np.promote_types(values.dtype, np.min_scalar_type(fill))
-        # IGNORE is -1, so it picks the last row.
-        self._table = np.concatenate([values, np.full((1, *values.shape[1:]), fill)]).astype(self.dtype)
-        self.channels = 3 if schema.encoding == "colours" else 1
-        self.palette = None
-        if schema.encoding == "palette" and self.dtype == np.uint8:
-            self.palette = np.zeros((256, 3), np.uint8)
-            self.palette[values] = schema.colours()
-
-    def encode(self, indices: np.ndarray) -> np.ndarray:
-        """Map class indices (h, w) to values (h, w) or to colours (h, w, 3)."""
-        return self._table[indices]
-
-
-def _choose_nodata(schema: Schema, image_nodata: float | None) -> int:
-    """Return the first value that no class uses among the ignore values, the image's nodata value, 255, 254 ..."""
-    values = schema.raw_values()
-    limits = np.iinfo(values.dtype)
-    taken = set(values.ravel().tolist())
-    preferred = [value for value in schema.ignore if isinstance(value, int)]
-    if image_nodata is not None and limits.min <= image_nodata <= limits.max and image_nodata == int(image_nodata):
-        preferred.append(int(image_nodata))
-    if schema.encoding == "colours" and len(taken) == 256:
-        # Every byte occurs in some colour. Nodata is written as a grey, so it is enough to avoid the greys.
-        taken = {int(colour[0]) for colour in values if len(set(colour)) == 1}
-    return next(value for value in chain(preferred, range(255, -1, -1), range(65535, 255, -1)) if value not in taken)
-
-
 class SemanticWriter(Writer):
     """Writes a mask for each input, block by block."""
 
@@ -69,16 +34,12 @@ class SemanticWriter(Writer):
 
     def write(self, prediction: SemanticPrediction, source: Path, stem: Path) -> WrittenFiles:
         image, whole = prediction.image, Window.of(prediction.image.size)
-        encoder = _MaskEncoder(self.schema, image)
-        is_png = not is_tiff(source) and fits_png(image.size, encoder.dtype)
-        path = Path(f"{stem}.png" if is_png else f"{stem}.tif")
+        encoder = MaskEncoder(self.schema, image)
+        path = encoder.choose_path(stem, tiff=is_tiff(source))
         files: dict[Path, Role] = {path: "mask"}
         preview = LabelPreview(whole, overlay_size(image.size)) if self.outputs.overlay else None
-        options: dict[str, Any] = {"georeference": image.georeference, "nodata": encoder.nodata}
         with ExitStack() as stack:
-            write_mask = stack.enter_context(
-                raster_writer(path, image.size, encoder.channels, encoder.dtype, palette=encoder.palette, **options)
-            )
+            write_mask = stack.enter_context(encoder.open_file(path))
             blocks = prediction.label_blocks()
             if self.outputs.scores:
                 scores_path = Path(f"{stem}{SCORES_ENDING}")
@@ -86,7 +47,7 @@ class SemanticWriter(Writer):
                 write_scores = stack.enter_context(open_scores_file(scores_path, image, self.schema.names))
                 blocks = _write_probabilities(prediction, write_scores)
             for window, indices in blocks:
-                write_mask(window, encoder.encode(indices))
+                write_mask(window, indices)
                 if preview:
                     preview.add(window, indices)
         if preview:
@@ -134,7 +95,7 @@ class SemanticResult:
                 planes[:, *block.window.slices] = block.scores.cpu().numpy()
         else:
             indices, planes = prediction.to_labels().class_indices(), None
-        encoder = _MaskEncoder(schema, image)
+        encoder = MaskEncoder(schema, image)
         return cls(encoder.encode(indices), indices, schema, encoder.nodata, planes, image, prediction.are_logits)
 
     @property

@@ -3,6 +3,7 @@
 - Masks of 0 and 1, or of 0 and 255, are binary: they hold the background and the object.
 - If some binary masks use 1 and others use 255, the two values are aliases of one class.
 - Beside class numbers, 255 means unlabelled. Beside grey levels, as in 0/128/255, it is a class.
+- Among object ids, 255 means unlabelled, unless the ids count up to it through 254.
 - 0 is the background if it covers most of the pixels.
 
 Training, evaluation and the matching of class files all take these rules from here.
@@ -44,6 +45,17 @@ def may_ignore_255(class_keys: Sequence[int]) -> bool:
     """Return whether a trained model's classes are numbered, so that a 255 in new masks means unlabelled."""
     are_numbered = len(class_keys) > 1 and max(class_keys) <= max(_MAX_CLASS_NUMBER, 2 * len(class_keys))
     return are_numbered and UNLABELLED not in class_keys
+
+
+def list_object_ids(keys: Collection[int]) -> list[int]:
+    """Return the ascending keys that may number objects: not 0, and 255 only if 254 is there too."""
+    return sorted(set(keys) - ({0} if UNLABELLED - 1 in keys else {0, UNLABELLED}))
+
+
+def guess_ignored_ids(keys: Collection[int]) -> set[int]:
+    """Return the keys that mean unlabelled in masks of objects: 255, if the ids start at 1 and stop short of it."""
+    stop_short = 1 in keys and max(keys) == UNLABELLED and UNLABELLED not in list_object_ids(keys)
+    return {UNLABELLED} if stop_short else set()
 
 
 def is_mostly_zero(scan: MaskScan, keys: Collection[int] | None = None) -> bool:

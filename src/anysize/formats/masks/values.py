@@ -7,7 +7,7 @@ import numpy as np
 
 from anysize.errors import InputError
 from anysize.findings import Finding, count, none_readable, some
-from anysize.formats.class_pixels import RawValueCounts, count_raw_values
+from anysize.formats.masks.class_pixels import RawValueCounts, count_raw_values
 from anysize.formats.masks.names import ImageFile
 from anysize.formats.masks.planes import (
     COLOUR,
