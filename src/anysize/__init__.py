@@ -13,10 +13,9 @@ from anysize.errors import InputError
 
 if TYPE_CHECKING:
     from anysize.api.checking import Check, check
-    from anysize.api.converting import convert
+    from anysize.api.converting import convert, export
     from anysize.api.demo import demo
     from anysize.api.evaluating import Evaluation
-    from anysize.api.exporting import export
     from anysize.api.model import Model, evaluate, load, predict
     from anysize.api.probing import Probe, probe, wrap
     from anysize.api.training import train
@@ -43,9 +42,8 @@ __all__ = [
 # Imported on first use, so that `anysize --help` does not wait for torch.
 _MODULES = {
     "api.checking": ("Check", "check"),
-    "api.converting": ("convert",),
+    "api.converting": ("convert", "export"),
     "api.evaluating": ("Evaluation",),
-    "api.exporting": ("export",),
     "api.model": ("Model", "evaluate", "load", "predict"),
     "api.probing": ("Probe", "probe", "wrap"),
     "api.training": ("train",),

@@ -13,6 +13,7 @@ import anysize
 from anysize.errors import InputError
 
 _STARTED = time.monotonic()
+"""`--minutes` counts from here, so that it includes the import of torch."""
 
 app = typer.Typer(
     help="Train, evaluate and predict masks and keypoints on data as it is, at any image size.",
@@ -23,12 +24,12 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 
-Source = Annotated[
+DataOrPlan = Annotated[
     str, Argument(metavar="DATA|PLAN.yaml|CONFIG", help="A data folder, a plan, or another project's config.")
 ]
 Data = Annotated[str | None, Option(metavar="DIR", help="The data, in place of what a plan or a config names.")]
 TaskName = Annotated[
-    str | None, Option(metavar="T", help="semantic, instance or keypoints, where the data could serve several.")
+    str | None, Option(metavar="T", help="semantic, instance or keypoints, if the labels support several.")
 ]
 ModelName = Annotated[str | None, Option(metavar="NAME", help="HEAD or HEAD-BACKBONE; see `anysize models`.")]
 Pretrained = Annotated[bool, Option(help="Start the backbone from downloaded weights.")]
@@ -41,8 +42,8 @@ Whole = Annotated[bool, Option("--whole", help="One pass over each whole image, 
 Scale = Annotated[float | None, Option(metavar="F", help="Rescale inputs by this, in place of the training scale.")]
 Tta = Annotated[bool, Option("--tta", help="Average over scales and flips.")]
 Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda, cuda:N or mps. Default: a GPU if there is one.")]
-Memory = Annotated[str | None, Option(metavar="SIZE", help="A ceiling such as 2GB. Default: from what is free.")]
-Devices = Annotated[int | None, Option(metavar="N", help="Processes on each machine, a GPU each.")]
+Memory = Annotated[str | None, Option(metavar="SIZE", help="A limit such as 2GB. Default: from free memory.")]
+Devices = Annotated[int | None, Option(metavar="N", help="Processes on each machine, one per GPU.")]
 Nodes = Annotated[int | None, Option(metavar="N", help="Machines. Under torchrun or SLURM, both are found.")]
 Precision = Annotated[str | None, Option(metavar="P", help="fp32, fp16 or bf16. Default: half on a GPU.")]
 
@@ -64,15 +65,17 @@ def _inference_options(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: arguments[name] for name in names if arguments[name] is not False and arguments[name] is not None}
 
 
-def _version(wanted: bool) -> None:
-    if wanted:
+def _print_version(given: bool) -> None:
+    if given:
         print(f"anysize {anysize.__version__}")
         raise typer.Exit
 
 
 @app.callback()
 def _options(
-    version: Annotated[bool, Option("--version", callback=_version, is_eager=True, help="Print the version.")] = False,
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
 ) -> None:
     pass
 
@@ -88,7 +91,7 @@ def demo(
 
 @app.command()
 def check(
-    source: Source,
+    source: DataOrPlan,
     data: Data = None,
     task: TaskName = None,
     model: ModelName = None,
@@ -105,7 +108,7 @@ def check(
 
 @app.command()
 def train(
-    source: Source,
+    source: DataOrPlan,
     data: Data = None,
     task: TaskName = None,
     model: ModelName = None,
@@ -186,7 +189,7 @@ def predict(
 
 @app.command("import")
 def convert(
-    source: Annotated[str, Argument(metavar="CONFIG|FOLDER|hf:REPO", help="Or a checkpoint that holds its config.")],
+    source: Annotated[str, Argument(metavar="CONFIG|FOLDER|hf:REPO", help="Or a checkpoint that contains its config.")],
     out: Annotated[str, Option(metavar="MODEL", help="The model folder to write.")],
     checkpoint: Annotated[str | None, Argument(metavar="[CHECKPOINT]", help="The config's weights.")] = None,
     task: Annotated[str | None, Option(metavar="T", help="semantic or instance, for a model of transformers.")] = None,
@@ -210,7 +213,7 @@ def export(
 def probe(
     source: Annotated[str, Argument(metavar="FILE.py:FACTORY", help="A class, function or module in your file.")],
     size: Annotated[str | None, Option(metavar="HxW", help="Explain why this size fails, if it does.")] = None,
-    channels: Annotated[int | None, Option(metavar="N", help="Of the input. Default: found by trying.")] = None,
+    channels: Annotated[int | None, Option(metavar="N", help="Input channels. Default: found by trying.")] = None,
     as_json: Json = False,
 ) -> None:
     """Find the sizes that your own PyTorch module accepts. This runs your file."""
@@ -222,7 +225,9 @@ def models() -> None:
     """List the heads and backbones that --model can name."""
     for kind, entries in anysize.models().items():  # type: ignore[operator]
         print(f"{kind.capitalize()}:")
-        print(*(f"  {name:<18}{about}" for name, about in entries.items()), sep="\n", end="\n\n")
+        for name, description in entries.items():
+            print(f"  {name:<18}{description}")
+        print()
     print("Any head goes with any backbone: --model unet-resnet18, upernet-swin-t, fpn-timm/convnext_femto.")
 
 

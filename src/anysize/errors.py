@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 class InputError(Exception):
-    """Bad input, told as the file, the cause and the remedy. The command line exits 2 on it."""
+    """Bad input, described by its file, cause and remedy. The command line prints it and exits with code 2."""
 
     def __init__(self, cause: str, remedy: str = "", path: str | os.PathLike[str] | None = None) -> None:
         super().__init__(cause, remedy, path)
@@ -20,7 +20,7 @@ class InputError(Exception):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A remedy for a name that is not known: the nearest known one, or else all of them."""
+    """Return a remedy for an unknown name, which suggests the closest known name or else lists them all."""
     names = sorted(known)
     nearest = difflib.get_close_matches(name, names, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names)}."

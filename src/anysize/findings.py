@@ -33,10 +33,10 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def some(items: Iterable[object], most: int = 8) -> str:
-    """Join the first `most` items with commas, and say how many more there are."""
+def some(items: Iterable[object], limit: int = 8) -> str:
+    """Join the first `limit` items with commas, and say how many more there are."""
     texts = [str(list(item) if isinstance(item, tuple) else item) for item in items]
-    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
+    return ", ".join(texts[:limit]) + (f" and {len(texts) - limit:,} more" if len(texts) > limit else "")
 
 
 def relative_error(error: InputError, root: Path) -> InputError:
@@ -45,7 +45,8 @@ def relative_error(error: InputError, root: Path) -> InputError:
     path = None if error.path is None else Path(error.path)
     if path is not None and path.is_relative_to(folder):
         path = path.relative_to(folder)
-    return InputError(error.cause.replace(f"{folder}{os.sep}", ""), error.remedy, path and path.as_posix())
+    cause = error.cause.replace(f"{folder}{os.sep}", "")
+    return InputError(cause, error.remedy, None if path is None else path.as_posix())
 
 
 def none_readable(errors: Sequence[InputError], noun: str) -> InputError:

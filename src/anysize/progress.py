@@ -16,8 +16,8 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 _SECONDS_BETWEEN_LOG_LINES = 20
 _SECONDS_BEFORE_AN_ESTIMATE = 2
 _bar_is_open = False
-_report: Callable[[float], None] | None = None
-"""Takes the share done of a bar that is opened inside another, if the outer one follows it."""
+_nested_callback: Callable[[float], None] | None = None
+"""Receives the progress, from 0 to 1, of a bar that is opened inside another. `following` sets it."""
 
 
 def say(message: str) -> None:
@@ -25,22 +25,27 @@ def say(message: str) -> None:
 
 
 def clock(seconds: float) -> str:
-    """Seconds as m:ss or h:mm:ss."""
+    """Format seconds as m:ss or h:mm:ss."""
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
 
 
 @contextmanager
 def bar(title: str, *, prompt: bool = False) -> Iterator[Callable[..., None]]:
-    """A progress bar with the time left; yields `show(share_done, detail="", seconds_left=None)`.
+    """Open a progress bar, and yield `show(done, detail="", seconds_left=None)`, where `done` is from 0 to 1.
 
-    Away from a terminal it prints a plain line now and then; if `prompt`, the first as soon as there is an estimate.
-    A bar opened inside another stays silent, unless the outer one is `following` it.
+    Without a terminal it prints log lines instead. With `prompt`, the first comes as soon as there is an estimate.
+    A bar that is opened inside another is not shown. It passes its progress to the callback of `following`, if any.
     """
     global _bar_is_open
     if _bar_is_open:
-        report = _report
-        yield lambda done, *_, **__: report and report(done)
+        callback = _nested_callback
+
+        def forward(done: float, *_: object, **__: object) -> None:
+            if callback is not None:
+                callback(done)
+
+        yield forward
         return
     columns = (TextColumn(title, markup=False), BarColumn(24), TaskProgressColumn())
     display = Progress(*columns, TextColumn("{task.description}", markup=False), console=console, transient=True)
@@ -71,20 +76,22 @@ def bar(title: str, *, prompt: bool = False) -> Iterator[Callable[..., None]]:
 
 
 @contextmanager
-def following(report: Callable[[float], None] | None) -> Iterator[None]:
-    """Within the block, a silent bar gives its share done to `report`."""
-    global _report
-    before, _report = _report, report
+def following(callback: Callable[[float], None] | None) -> Iterator[None]:
+    """Within the block, pass the progress of nested bars to `callback`."""
+    global _nested_callback
+    previous, _nested_callback = _nested_callback, callback
     try:
         yield
     finally:
-        _report = before
+        _nested_callback = previous
 
 
 def portion(index: int, count: int) -> AbstractContextManager[None]:
-    """Within the block, a silent bar stands for one of `count` equal passes."""
-    report = _report
-    return following(report and (lambda done: report((index + done) / count)))
+    """Within the block, count a nested bar as pass number `index` of `count` equal passes."""
+    callback = _nested_callback
+    if callback is None:
+        return following(None)
+    return following(lambda done: callback((index + done) / count))
 
 
 def track(items: Sequence[T], title: str) -> Iterator[T]:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 
 
 class Settings(BaseModel):
-    """Frozen, and strict about unknown keys."""
+    """An immutable section of a plan. Unknown keys, infinity and NaN are rejected."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 

@@ -1,11 +1,11 @@
-"""`anysize check`."""
+"""`anysize check`: reading a dataset and planning its training, without training."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from anysize.api.arguments import PathLike, as_path, make_recipe, merge_flags
 from anysize.api.json_view import JsonView
 from anysize.api.loading import open_plan
-from anysize.api.sources import PathLike, as_path, flags_and_overrides, read_source
 from anysize.data.dataset import Dataset
 from anysize.data.history import ImageHistory
 from anysize.data.open import open_dataset
@@ -23,12 +23,12 @@ from anysize.report.html import require_html_name, write_data_report
 from anysize.report.text import format_check
 from anysize.training import format1
 
-_REUSED_BYTES = 1 << 24
+_REUSED_MEMORY_BYTES = 1 << 24
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Check(JsonView):
-    """What was understood of the data, and the plan that `train` would follow. Print it for the summary."""
+    """How the data was read, and the plan that `train` would follow. Print it for the summary."""
 
     dataset: Dataset
     plan: Plan
@@ -50,10 +50,10 @@ class Check(JsonView):
             "plan": self.plan.model_dump(mode="json", exclude={"history"}),
         }
 
-    def reading(self) -> str:
-        """How the data was read, as a small plan in YAML."""
-        chosen = {key.removeprefix("data.") for key in self.plan.automatic}
-        given = self.plan.data.model_dump(mode="json", exclude_defaults=True, exclude=chosen)
+    def _format_data_settings(self) -> str:
+        """Return a short plan in YAML with the settings that the data was read with."""
+        automatic = {key.removeprefix("data.") for key in self.plan.automatic}
+        given = self.plan.data.model_dump(mode="json", exclude_defaults=True, exclude=automatic)
         data = given | self.plan.get_task().get_data_settings(self.plan.labels)
         heading = "# Edit this, and give it to `anysize check` or `anysize train` in place of the data.\n"
         return heading + format_settings({"task": self.plan.task, "data": data})
@@ -62,25 +62,26 @@ class Check(JsonView):
         return format_check(self.dataset, self.plan)
 
 
-def understand(request: Request) -> Check:
-    # The survey frees a few images' worth of memory for each file, and fresh pages would cost a sixth of its time.
-    keep_freed_memory(_REUSED_BYTES)
+def read_and_plan(request: Request) -> Check:
+    # Scanning allocates and frees several images for each file. Reusing that memory saves a sixth of the time.
+    keep_freed_memory(_REUSED_MEMORY_BYTES)
     history = _inherited_history(request)
     dataset = open_dataset(request.get_data_settings(), task=request.task, history=history)
     return Check(dataset, make_plan(request, dataset).model_copy(update={"history": history}))
 
 
 def _inherited_history(request: Request) -> ImageHistory | None:
-    """The images that the starting weights have seen."""
+    """Return the image history of the model that is fine-tuned, if there is one."""
     start_from = request.get_train_settings().start_from
     if start_from is None or not (as_path(start_from) / WEIGHTS_FILE).is_file():
         return None
     plan = open_plan(as_path(start_from))
     history = plan.history
     if history is None:
-        path = request.get_data_settings().path
-        history = format1.history_from_data(plan, plan.data.model_copy(update={"path": path and str(as_path(path))}))
-    return history and history.for_fine_tuning()
+        if path := request.get_data_settings().path:
+            path = str(as_path(path))
+        history = format1.history_from_data(plan, plan.data.model_copy(update={"path": path}))
+    return None if history is None else history.for_fine_tuning()
 
 
 def check(
@@ -96,18 +97,17 @@ def check(
 ) -> Check:
     """Read a dataset as `train` would, and plan its training. Most arguments are those of `train`.
 
-    `report` is an HTML page to write. `save` is a new YAML file for the reading, to edit and give in place of the data.
+    `report` is an HTML page to write. `save` is a new YAML file for the data settings, to edit and pass as `source`.
     """
     if report is not None:
         require_html_name(as_path(report))
     if save is not None and (as_path(save).exists() or as_path(save).suffix.lower() not in (".yaml", ".yml")):
         raise InputError("exists, or is not the name of a YAML file", "Give --save a new FILE.yaml.", save)
-    overrides = flags_and_overrides({"task": task}, set)
-    checked = understand(Request(read_source(source, data, overrides), overrides, model, pretrained))
+    overrides = merge_flags({"task": task}, set)
+    checked = read_and_plan(Request(make_recipe(source, data, overrides), overrides, model, pretrained))
     if report is not None:
-        write_data_report(
-            as_path(report), remove_dataset_paths(checked.plan, checked.dataset), remove_local_paths(checked.plan)[0]
-        )
+        shareable_plan, _ = remove_local_paths(checked.plan)
+        write_data_report(as_path(report), remove_dataset_paths(checked.plan, checked.dataset), shareable_plan)
     if save is not None:
-        write_text(as_path(save), checked.reading())
+        write_text(as_path(save), checked._format_data_settings())
     return checked

@@ -1,13 +1,13 @@
-"""The demo: draw an untidy dataset, train, and predict a 20-megapixel image. It needs no network."""
+"""The demo: draw an untidy dataset, train, and predict a 20-megapixel image. It works offline."""
 
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from anysize.api.arguments import PathLike, as_path
 from anysize.api.demo_scenes import NAMES, PALETTE, draw_scene
 from anysize.api.model import Model
-from anysize.api.sources import PathLike, as_path
 from anysize.api.training import train
 from anysize.geometry import Size, describe
 from anysize.io.atomic import atomic, write_text
@@ -16,8 +16,8 @@ from anysize.metrics.semantic import class_scores, confusion_matrix
 from anysize.progress import say
 from anysize.training.run import REPORT_FILE, is_free, numbered_folders, require_free
 
-_IMAGES = 48
-_ENDINGS = (".jpg", ".png", ".JPG", ".bmp", ".tif")
+_IMAGE_COUNT = 48
+_SUFFIXES = (".jpg", ".png", ".JPG", ".bmp", ".tif")
 
 
 def _save(image: Image.Image, path: Path) -> None:
@@ -29,17 +29,17 @@ def _save(image: Image.Image, path: Path) -> None:
 
 
 def _draw_dataset(folder: Path) -> None:
-    """Mixed sizes and formats, an alpha channel, a missing mask, stray files, and no validation split."""
+    """Write a dataset with mixed sizes and formats, alpha channels, a missing mask, unrelated files and no splits."""
     rng = np.random.default_rng(0)
-    for index in range(_IMAGES):
+    for index in range(_IMAGE_COUNT):
         height, width = rng.integers(280, 700, 2).tolist()
         pixels, labels = draw_scene((height, width), seed=index)
-        ending = _ENDINGS[index % len(_ENDINGS)]
-        image = Image.fromarray(pixels).convert("RGBA" if ending == ".png" and index % 2 else "RGB")
-        _save(image, folder / "images" / f"flight {index:02}{ending}")
+        suffix = _SUFFIXES[index % len(_SUFFIXES)]
+        image = Image.fromarray(pixels).convert("RGBA" if suffix == ".png" and index % 2 else "RGB")
+        _save(image, folder / "images" / f"flight {index:02}{suffix}")
         mask = Image.fromarray(labels)
-        mask.putpalette([part for colour in PALETTE for part in colour])
-        if index != _IMAGES - 1:
+        mask.putpalette([channel for colour in PALETTE for channel in colour])
+        if index != _IMAGE_COUNT - 1:
             _save(mask, folder / "masks" / f"flight {index:02}_mask.png")
     write_text(folder / "images" / "Thumbs.db", "")
     write_text(folder / "notes.txt", "The last flight has no mask yet.\n")
@@ -54,7 +54,7 @@ def demo(out: PathLike | None = None, *, minutes: float = 2.0, size: Size = (364
     say(f"2/3 Training for {minutes:g} minutes\n")
     model = train(folder / "data", out=folder / "run", minutes=minutes, pretrained=False, set={"data.names": NAMES})
     say(f"\n3/3 Predicting a new image of {describe(size)}")
-    pixels, truth = draw_scene(size, seed=_IMAGES)
+    pixels, truth = draw_scene(size, seed=_IMAGE_COUNT)
     _save(Image.fromarray(pixels), folder / "large.jpg")
     mask, overlay = model.predict_files(folder / "large.jpg", folder / "predictions", overlay=True)
     with Image.open(mask) as written:

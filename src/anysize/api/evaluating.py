@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from anysize.api.arguments import PathLike, as_path
 from anysize.api.json_view import JsonView
-from anysize.api.sources import PathLike, as_path
 from anysize.data.dataset import Dataset
 from anysize.data.history import ImageHistory, count_packed
 from anysize.data.lost_files import LostFiles
@@ -30,7 +30,8 @@ from anysize.report.html import require_html_name, write_evaluation_report
 from anysize.report.text import format_findings, format_scores
 from anysize.training import format1
 
-_LOCATING_KEYS = frozenset({"images", "masks", "splits", "format", "class_key", "class_file"})
+_LAYOUT_KEYS = frozenset({"images", "masks", "splits", "format", "class_key", "class_file"})
+"""The `data` keys that describe where one dataset keeps its files, and so do not apply to another dataset."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,7 +42,7 @@ class Evaluation(JsonView):
     scores: Scores
     findings: list[Finding]
     excluded: tuple[str, ...] = ()
-    """The images that were not scored because the model was trained on them or on images that they adjoin."""
+    """The images that were not scored because the model was trained on them or on adjacent images."""
     unscored: tuple[LeftOut, ...] = ()
     """The images that could not be scored, which the JSON calls `left_out`."""
 
@@ -89,21 +90,23 @@ def evaluate_data(
     lost = LostFiles(root, {name: records})
     scores = score_records(world, predictor, dataset, records, lost)
     if lost.errors:
-        unscored += lost.list_lost(records)
-        require_most_usable(name, unscored, len(records) - len(lost.list_lost(records)), settings, root)
-        findings += (late := left_out(list(lost.errors.values())))
-        say("\n".join(format_findings(late)))
+        lost_images = lost.list_lost(records)
+        unscored += lost_images
+        require_most_usable(name, unscored, len(records) - len(lost_images), settings, root)
+        lost_findings = left_out(list(lost.errors.values()))
+        findings += lost_findings
+        say("\n".join(format_findings(lost_findings)))
     assert scores is not None
     if report is not None:
-        shared, shared_findings = remove_local_paths(plan, missed_class_findings(scores, name) + findings, root)
+        shared_plan, shared_findings = remove_local_paths(plan, missed_class_findings(scores, name) + findings, root)
         title = f"{source.resolve().name} on {root.resolve().name}, {name}"
         failure = diagnose_evaluation(scores)
-        write_evaluation_report(as_path(report), title, shared, scores, shared_findings, unscored, failure)
+        write_evaluation_report(as_path(report), title, shared_plan, scores, shared_findings, unscored, failure)
     return world.broadcast(Evaluation(name, scores, findings, excluded, tuple(unscored)))
 
 
 def score_on_other_rank(world: World, predictor: Predictor) -> Evaluation:
-    """Do the part of `evaluate_data` that falls to a rank other than 0, and return the same result."""
+    """Take part in `evaluate_data` on a rank other than 0, and return the same result."""
     settings, split = world.broadcast()
     with predictor.limit_memory():
         dataset = _open_data(predictor.plan, settings, split)
@@ -143,13 +146,13 @@ def _left_out_of_split(
 def _open_split(
     plan: Plan, settings: DataSettings, split: str | None
 ) -> tuple[str | None, Dataset, ImageHistory | None]:
-    """Open the images among which `split` lies. Return the name under which they were opened, them, and the history."""
+    """Open the split on disk that contains the images of `split`. Return its name, its dataset and the history."""
     dataset, history = _open_data(plan, settings, split), plan.history
     if {"train", "val"} <= dataset.found.keys():
         return split, dataset, history
     history = history or format1.history_from_data(plan, settings)
     if history is not None and split is not None and canonical_split(split) == "val" and "val" not in dataset.found:
-        # The run held its validation images out of the first split on disk, and only its history tells which.
+        # The run held its validation images out of the first split on disk, and only its history records which.
         first_split = next(iter(dataset.found))
         candidates = _open_data(plan, settings, first_split)
         if _has_known_image(candidates, history):
@@ -162,7 +165,7 @@ def _has_known_image(dataset: Dataset, history: ImageHistory) -> bool:
 
 
 def _choose_data_settings(root: Path, plan: Plan, given: dict[str, Any]) -> DataSettings:
-    """Return the settings with which to read the data at `root`. `given` holds the `data` keys that the user set.
+    """Return the settings with which to read the data at `root`. `given` contains the `data` keys that the user set.
 
     The plan's keys that locate the training files are kept only if `root` is the training data or a copy of it.
     """
@@ -171,20 +174,22 @@ def _choose_data_settings(root: Path, plan: Plan, given: dict[str, Any]) -> Data
     if data.path is not None and Path(data.path) == root.resolve():
         return validate_settings(DataSettings, settings, "data")
     relative = make_data_paths_relative(data.model_dump())
-    moved = {key: relative[key] or settings[key] for key in _LOCATING_KEYS - given.keys()}
-    for_copy = validate_settings(DataSettings, settings | moved, "data")
-    other = {key: value for key, value in settings.items() if key not in moved}
+    layout = {key: relative[key] or settings[key] for key in _LAYOUT_KEYS - given.keys()}
+    for_copy = validate_settings(DataSettings, settings | layout, "data")
+    other = {key: value for key, value in settings.items() if key not in layout}
     other["skip_unusable"] = given.get("skip_unusable", False)
     if "splits" not in given:
-        other["splits"] = {name: paths for name, paths in moved["splits"].items() if _lies_in(root, paths["images"])}
+        other["splits"] = {
+            name: paths for name, paths in layout["splits"].items() if _is_folder_inside(root, paths["images"])
+        }
     for_other_data = validate_settings(DataSettings, other, "data")
     return for_copy if for_copy != for_other_data and _is_training_data(plan, for_copy) else for_other_data
 
 
 def _is_training_data(plan: Plan, settings: DataSettings) -> bool:
-    """Return whether the folder holds images that the model has used, when it is read with `settings`."""
-    places = [settings.images or "", *(paths.images for paths in settings.splits.values())]
-    if any(as_path(place).is_absolute() and as_path(place).is_dir() for place in places):
+    """Return whether the folder contains images that the model has used, when it is read with `settings`."""
+    folders = [settings.images or "", *(paths.images for paths in settings.splits.values())]
+    if any(path.is_absolute() and path.is_dir() for path in map(as_path, folders)):
         return False  # These would find the training images, whichever folder was given.
     if plan.history is None:
         return format1.history_from_data(plan, settings) is not None
@@ -193,6 +198,6 @@ def _is_training_data(plan: Plan, settings: DataSettings) -> bool:
     return False
 
 
-def _lies_in(root: Path, folder: str) -> bool:
+def _is_folder_inside(root: Path, folder: str) -> bool:
     path = (root / as_path(folder)).resolve()
     return path.is_dir() and path.is_relative_to(root.resolve())

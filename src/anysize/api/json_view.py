@@ -1,4 +1,4 @@
-"""Results that read as their `--json` object."""
+"""The base class of results that the command line can print with `--json`."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
@@ -6,7 +6,7 @@ from typing import Any
 
 
 class JsonView(Mapping[str, Any]):
-    """Each entry can be read by key or as an attribute."""
+    """A read-only mapping of the entries of `as_json()`, which can also be read as attributes."""
 
     @abstractmethod
     def as_json(self) -> dict[str, Any]: ...

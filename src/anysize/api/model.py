@@ -9,10 +9,10 @@ import numpy as np
 from PIL.Image import Image
 from torch import nn
 
+from anysize.api.arguments import PathLike, as_path
 from anysize.api.evaluating import Evaluation, evaluate_data, score_on_other_rank
 from anysize.api.loading import is_onnx, open_model
 from anysize.api.probing import open_module, remember_trained_module, wrap
-from anysize.api.sources import PathLike, as_path
 from anysize.distributed.launch import join_job
 from anysize.distributed.world import World
 from anysize.errors import InputError
@@ -43,7 +43,7 @@ class Model:
         return f"Model({self.plan.model.name}, {len(self.plan.labels.classes)} classes, {self.folder})"
 
     def _make_predictor(
-        self, options: InferenceOptions, overrides: Overrides, processes: int = 1, **needs: bool
+        self, options: InferenceOptions, overrides: Overrides, processes: int = 1, **predictor_options: bool
     ) -> Predictor:
         changes = nest_keys(overrides)
         check_keys(Plan, changes)
@@ -52,12 +52,11 @@ class Model:
             if not key.startswith(("data.", "inference.", f"{plan.task}.")):
                 raise InputError(f"'{key}' cannot be changed after training", "Set only data.* and inference.* keys.")
         if changes:
-            plan = validate_settings(Plan, merge_settings(plan.model_dump(), changes)).mark_as_user_set(
-                flatten_keys(changes)
-            )
+            plan = validate_settings(Plan, merge_settings(plan.model_dump(), changes))
+            plan = plan.mark_as_user_set(flatten_keys(changes))
         device = pick_device(options.get("device") or "auto")
         network = move_to_device(self.network.eval(), device)
-        return Predictor(apply_options(plan, options), network, device, processes=processes, **needs)
+        return Predictor(apply_options(plan, options), network, device, processes=processes, **predictor_options)
 
     def predict(
         self,
@@ -70,7 +69,7 @@ class Model:
         """Predict a file, an array ((H, W) or (H, W, C), RGB) or a PIL image, at its own size.
 
         A semantic result has `labels` (H, W) in the dataset's own values, and `overlay()`. With `scores` it also has
-        `scores` and `probabilities`, (K, H, W): these alone need memory in proportion to the classes.
+        `scores` and `probabilities`, (K, H, W): only these need memory in proportion to the class count.
         """
         predictor = self._make_predictor(options, set, scores=scores, kept=True)
         task = predictor.plan.get_task()
@@ -98,8 +97,8 @@ class Model:
         """Predict images, folders or glob patterns into the folder `out`, and return the files written.
 
         With `resume`, inputs that this model has finished there with the same options are not predicted again.
-        If a file that a person made or edited is in the way, nothing is predicted: `skip_existing` keeps such files and
-        predicts the other inputs, and `overwrite` moves them to `out/.anysize/replaced`.
+        If an output would replace a file that a person made or edited, nothing is predicted. `skip_existing`
+        keeps such files and predicts the other inputs, and `overwrite` moves them to `out/.anysize/replaced`.
         """
         with join_job(devices, nodes, _predict_on_other_rank, (self.folder, inputs, out, set, options)) as world:
             if not world.is_main:
@@ -148,7 +147,7 @@ def _send_model(world: World, predictor: Predictor, source: Path) -> None:
 
 
 def _receive_model(world: World, local: Network | None) -> Predictor:
-    """Build a predictor from what `_send_model` sends. If the model holds a user's module, `local` gives its code."""
+    """Build a predictor from what `_send_model` sends. `local` provides the code of any user's module."""
     plan, weights, device_name = world.broadcast()
     if isinstance(weights, Path):
         network = open_model(weights)[1]
@@ -172,7 +171,7 @@ def _evaluate_on_other_rank(world: World, local: Network | None = None) -> Evalu
 def load(model: PathLike | Model | nn.Module, *, module: nn.Module | None = None) -> Model:
     """Open a model folder, a run, an exported FILE.onnx, `hf:REPO`, or a module of your own.
 
-    A folder that was trained from your own module holds no code: give that `module` again, and it gets the weights.
+    A folder that was trained from your own module contains no code: give that `module` again, and it gets the weights.
     """
     if isinstance(model, nn.Module):
         return Model(*open_module(model))

@@ -14,6 +14,7 @@ from torch import nn
 from anysize.api.json_view import JsonView
 from anysize.distributed.ranks import is_launched
 from anysize.errors import InputError
+from anysize.findings import count
 from anysize.geometry import Size, describe
 from anysize.models.custom import CustomBackbone, Wrapped, make_model_section, use_module
 from anysize.models.network import Network
@@ -35,7 +36,7 @@ _DEFAULT_TILE = 512
 _IGNORE_VALUE = 255
 
 _trained_modules: WeakKeyDictionary[nn.Module, tuple[Plan, Path]] = WeakKeyDictionary()
-"""The plan and folder of the run whose weights a module holds. It needs that run's normalisation, scale and classes."""
+"""The plan and folder of the run that trained each module, which needs that run's normalisation, scale and classes."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,13 +73,14 @@ class Probe(JsonView):
     def __repr__(self) -> str:
         contract = self.contract
         rows, columns = contract.sides
-        lines = [f"{self.name} takes {_format_channels(contract.channels)} (found on {self.tensors} tensors)."]
+        lines = [f"{self.name} takes {count(contract.channels, 'channel')} (found on {self['tensors']} tensors)."]
         if contract.fixed:
             lines.append(f"Size:   only {describe(contract.fixed)}")
         else:
             lines.append(f"Height: {_format_rule(rows)}")
             lines.append(f"Width:  {'the same as the height' if contract.square else _format_rule(columns)}")
         lines.append(f"Output: {_format_output(contract)}")
+        # A side that accepts sizes which its downsampling factor does not divide must round them internally.
         factors = zip(contract.sides, contract.downsampling, strict=True)
         if any(side.multiple % factor and side.stride and factor > side.stride for side, factor in factors):
             down, across = contract.downsampling
@@ -96,10 +98,6 @@ def _to_number(stride: Fraction | None) -> float | None:
     return stride.numerator if stride.denominator == 1 else float(stride)
 
 
-def _format_channels(count: int) -> str:
-    return "1 channel" if count == 1 else f"{count} channels"
-
-
 def _format_rule(side: SideRule) -> str:
     if side.is_fixed:
         return f"only {side.minimum}"
@@ -114,7 +112,7 @@ def _format_output(contract: SizeContract) -> str:
     text = f"'{output.name}', " if output.name else ""
     if output.channels is None:
         return f"{text}not a map over the image"
-    text += _format_channels(output.channels)
+    text += count(output.channels, "channel")
     if rows.stride is None or columns.stride is None:
         text += " of a constant size"
     elif rows.stride == columns.stride:
@@ -193,7 +191,7 @@ def wrap(
         size: A size that the module is known to accept. Give it if none can be found.
         output: The key or index of the class scores, if the module returns several tensors.
         input: How `predict`, `evaluate` and `train` normalise images for it, like the `input` section of a plan:
-            `mean` and `std` for each band in the images' own units, and `dtype` unless that is uint8.
+            `mean` and `std` for each channel in raw pixel values, and `dtype` unless that is uint8.
     """
     if not isinstance(module, nn.Module):
         raise InputError(f"a {type(module).__name__} cannot be wrapped", "Give a torch.nn.Module, not its class.")
@@ -209,7 +207,7 @@ def wrap(
 
 
 def remember_trained_module(plan: Plan, network: Network, folder: Path) -> None:
-    """If a trained network holds a user's module, record that the module now belongs to the run in `folder`."""
+    """If a trained network contains a user's module, record that the module now belongs to the run in `folder`."""
     if isinstance(network.backbone, CustomBackbone) and plan.data.path is not None:
         _trained_modules[network.backbone.wrapped.module] = plan, folder
 
@@ -274,7 +272,7 @@ def _make_default_plan(wrapped: Wrapped) -> Plan:
 
 
 def _choose_tile(contract: SizeContract) -> Size:
-    """Return the tile size: along a side with a maximum, the most that one pass covers, and otherwise the default."""
+    """Return the tile size: the largest output that one pass gives if a side has a maximum, or else the default."""
     height, width = (
         side.maximum - max(side.margin, 0) if side.maximum else side.round_up(_DEFAULT_TILE) for side in contract.sides
     )

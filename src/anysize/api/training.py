@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from anysize.api.checking import understand
-from anysize.api.loading import model_folder
+from anysize.api.arguments import PathLike, as_path, inherit_architecture, is_recipe, make_recipe, merge_flags
+from anysize.api.checking import read_and_plan
+from anysize.api.loading import locate_model
 from anysize.api.model import Model, load
 from anysize.api.probing import add_module_to_request, wrap
-from anysize.api.sources import PathLike, as_path, flags_and_overrides, is_recipe, read_source, starting_from
 from anysize.data.dataset import Dataset
 from anysize.data.open import open_dataset
 from anysize.distributed.launch import join_job
@@ -41,7 +41,7 @@ from anysize.training.transfer import initialise_network
 
 @dataclass(frozen=True)
 class _Arguments:
-    """The arguments of `train` that say what is trained. `overrides` holds the flags too, as keys of the plan."""
+    """The arguments of `train` that say what is trained. `overrides` includes the flags, as keys of the plan."""
 
     source: Path
     data: PathLike | None
@@ -88,12 +88,12 @@ def train(
     Args:
         source: A data folder, a plan file, or a config of mmsegmentation or maskrcnn-benchmark.
         data: The data folder, in place of the one that a plan or a config names.
-        task: Settles data that could serve several tasks.
+        task: `semantic`, `instance` or `keypoints`, if the labels support more than one.
         model: `HEAD` or `HEAD-BACKBONE`, as `models` lists them. By default it is chosen from the data.
             Or a module of your own, which is trained in place.
         out: The run's folder. By default, a new one under `runs`.
         minutes: The budget, or else `steps` or `epochs`. Minutes bound the whole call, validation included.
-        start_from: A model folder to fine-tune (`--from`). Its classes and bands may differ from the data's.
+        start_from: A model folder to fine-tune (`--from`). Its classes and channels may differ from the data's.
         pretrained: False starts the backbone from random weights, and downloads nothing.
         adversarial: Train Mask R-CNN against a mask and a box discriminator.
         resume: Continue the run in `out`, or start it if there is none.
@@ -106,24 +106,26 @@ def train(
     started = started or time.monotonic()
     flags = {"minutes": minutes, "steps": steps, "epochs": epochs, "seed": seed, "device": device}
     flags |= {"devices": devices, "nodes": nodes, "adversarial": adversarial or None}
-    overrides = flags_and_overrides({"task": task} | {f"train.{key}": value for key, value in flags.items()}, set)
-    module, model = (wrap(model), None) if isinstance(model, nn.Module) else (None, model)
+    overrides = merge_flags({"task": task} | {f"train.{key}": value for key, value in flags.items()}, set)
+    module = None
+    if isinstance(model, nn.Module):
+        module, model = wrap(model), None
     path = as_path(source)
     arguments = _Arguments(path, data, model, start_from, pretrained, overrides)
     if resume and out is None and (path / run.CHECKPOINT_FILE).exists():
         out = path
     name = path.stem if is_recipe(path) else path.resolve().name
-    chosen = None if out is None else as_path(out)
-    resumed = (chosen or run.default_folder(name, resume=True)) if resume else None
-    devices, nodes = _counts_to_join_first(arguments, resumed)
-    job = join_job(devices, nodes, _run_other_rank, (arguments, chosen, resume))
+    out_folder = None if out is None else as_path(out)
+    resumed = (out_folder or run.default_folder(name, resume=True)) if resume else None
+    devices, nodes = _initial_process_counts(arguments, resumed)
+    job = join_job(devices, nodes, _run_other_rank, (arguments, out_folder, resume))
     with use_module(module, wrap), deliver_postponed_signal(), job as world:
         if not world.is_main:
             return _run_other_rank(world)
         if world.size > 1 or is_launched():
             counts = {"train": {"devices": world.info.devices, "nodes": world.info.nodes}}
             arguments = replace(arguments, overrides=merge_settings(overrides, counts))
-        with run.lock_run_folder(chosen, name, resume=resume) as folder:
+        with run.lock_run_folder(out_folder, name, resume=resume) as folder:
             has_checkpoint = (folder / run.CHECKPOINT_FILE).exists()
             prepared = _prepare_resumed_run(arguments, folder) if has_checkpoint else _prepare_run(arguments, module)
             if prepared is None:
@@ -137,10 +139,11 @@ def train(
         return trained
 
 
-def _counts_to_join_first(arguments: _Arguments, resumed: Path | None) -> tuple[int | None, int | None]:
-    """Return the devices and nodes of a job whose processes must connect at once, since only one may touch the run.
+def _initial_process_counts(arguments: _Arguments, resumed: Path | None) -> tuple[int | None, int | None]:
+    """Return the devices and nodes to connect with before the data is read.
 
-    A job on this machine alone gets (1, 1). Its processes are started later, when the data has proved usable.
+    Processes that are already running must connect first, because only rank 0 may write the run's folder.
+    If anysize starts all processes itself, the result is (1, 1), and they are started once the data has been checked.
     """
     sections = [arguments.overrides.get("train")]
     if not is_launched():
@@ -149,21 +152,21 @@ def _counts_to_join_first(arguments: _Arguments, resumed: Path | None) -> tuple[
         elif is_recipe(arguments.source) and arguments.source.suffix.lower() != ".py":
             with suppress(InputError):  # It may be another project's config, which is read and checked later.
                 sections.append(read_yaml(arguments.source).get("train"))
-    asked = ChainMap(*(section for section in sections if isinstance(section, dict)))
-    counts = asked.get("devices"), asked.get("nodes")
+    requested = ChainMap(*(section for section in sections if isinstance(section, dict)))
+    counts = requested.get("devices"), requested.get("nodes")
     return counts if is_launched() or find_rank(*counts).address else (1, 1)
 
 
 def _prepare_run(arguments: _Arguments, module: Wrapped | None) -> _PreparedRun:
     """Read the data, make the plan and build the network of a new run."""
     overrides = arguments.overrides
-    recipe = read_source(arguments.source, arguments.data, overrides)
+    recipe = make_recipe(arguments.source, arguments.data, overrides)
     if arguments.start_from is not None:
-        start_from = model_folder(arguments.start_from)
-        recipe = starting_from(recipe, start_from)
+        start_from = locate_model(arguments.start_from)
+        recipe = inherit_architecture(recipe, start_from)
         overrides = merge_settings(overrides, {"train": {"start_from": str(start_from.resolve())}})
     request = Request(recipe, overrides, arguments.model, arguments.pretrained)
-    checked = understand(add_module_to_request(request, module))
+    checked = read_and_plan(add_module_to_request(request, module))
     say(f"{checked}\n")
     network, state = initialise_network(checked.plan), RunState()
     plan = resuming.record_data(state, checked.plan, list_images(checked.dataset))
@@ -173,22 +176,23 @@ def _prepare_run(arguments: _Arguments, module: Wrapped | None) -> _PreparedRun:
 def _prepare_resumed_run(arguments: _Arguments, folder: Path) -> _PreparedRun | None:
     """Read the checkpoint and the data of the run in `folder`. Return None if it has nothing left to do."""
     overrides = arguments.overrides
-    if (data := arguments.data or _data_of_source(arguments, folder)) is not None:
+    data = arguments.data or _find_data_argument(arguments, folder)
+    if data is not None:
         overrides = merge_settings(overrides, {"data": {"path": str(as_path(data).resolve())}})
     checkpoint, stored, state = run.read_checkpoint(folder)
     plan = resuming.make_resumed_plan(stored, Request(overrides=overrides, model=arguments.model))
     resuming.apply_new_budget(state, stored, plan)
     is_complete = state.finished and (folder / run.REPORT_FILE).exists()
-    further = "To train it further, give a larger --minutes, --steps or --epochs."
+    hint = "To train it further, give a larger --minutes, --steps or --epochs."
     if plan.data.path == stored.data.path and not as_path(plan.data.path or ".").exists():
         remedy = "If it has moved, add --data FOLDER."
         if not is_complete:
             raise InputError("the run's data is no longer there", remedy, plan.data.path)
-        say(f"{folder} is finished, and its data is no longer at {plan.data.path}. {remedy} {further}")
+        say(f"{folder} is finished, and its data is no longer at {plan.data.path}. {remedy} {hint}")
         return None
     plan, dataset, changes = resuming.reopen_data(state, plan, folder)
     if is_complete and not changes:
-        say(f"{folder} is finished. {further}")
+        say(f"{folder} is finished. {hint}")
         return None
     for line in format_findings(changes):
         say(line)
@@ -200,15 +204,15 @@ def _prepare_resumed_run(arguments: _Arguments, folder: Path) -> _PreparedRun | 
     return _PreparedRun(plan, dataset, build_plan_network(plan), state, checkpoint)
 
 
-def _data_of_source(arguments: _Arguments, folder: Path) -> Path | None:
-    """Return the data that the source names when the run in `folder` is resumed. None keeps the run's data."""
+def _find_data_argument(arguments: _Arguments, folder: Path) -> Path | None:
+    """Return the data that the first argument names when the run in `folder` is resumed. None keeps the run's data."""
     source = arguments.source
     if not is_recipe(source):
         return None if source.resolve() == folder.resolve() else source
     if "path" in arguments.overrides.get("data", {}) or source.resolve() == (folder / PLAN_FILE).resolve():
         return None
     try:
-        named = as_path(read_source(source, None, arguments.overrides).settings["data"]["path"])
+        named = as_path(make_recipe(source, None, arguments.overrides).settings["data"]["path"])
     except InputError:  # It names no data, or data that has moved since.
         return None
     return named if named.exists() else None
@@ -236,8 +240,9 @@ def _train_and_report(world: World, prepared: _PreparedRun, folder: Path, starte
     if scores.test is not None:
         missed += missed_class_findings(scores.test, "test")
     failure = diagnose_run(scores, trainer.plan, dataset, state)
-    shared, findings = remove_local_paths(trainer.plan, missed + trainer.findings + dataset.findings, dataset.root)
-    write_run_report(folder / run.REPORT_FILE, folder.resolve().name, shared, scores, findings, state, failure)
+    findings = missed + trainer.findings + dataset.findings
+    shared_plan, findings = remove_local_paths(trainer.plan, findings, dataset.root)
+    write_run_report(folder / run.REPORT_FILE, folder.resolve().name, shared_plan, scores, findings, state, failure)
     say(f"\n{format_run(scores, plan.get_task().score_name, state, missed)}")
     say(f"\nModel: {folder}\nReport: {folder / run.REPORT_FILE}")
     if failure is not None:

@@ -28,7 +28,7 @@ from anysize.errors import InputError
 from anysize.progress import console
 
 _START_TIMEOUT = timedelta(minutes=10)
-_SECONDS_TO_LEAVE = 5
+_EXIT_GRACE_SECONDS = 5
 _START_REMEDY = "Start the same command on every machine, and check MASTER_ADDR and MASTER_PORT."
 _RESUME_REMEDY = "Training and prediction continue with --resume."
 # torch.multiprocessing would import the caller's script again, which needs a main guard and fails in a notebook.
@@ -70,9 +70,10 @@ def join_job(
             if info.has_children:
                 stack.enter_context(_start_children(info, name, store, child_main))
             world = stack.enter_context(_connect(info, store))
-            if devices is not None or nodes is not None or len(set(world.all_gather(ascii(arguments)))) == 1:
+            has_counts = devices is not None or nodes is not None
+            if has_counts or len(set(world.all_gather(ascii(arguments)))) == 1:
                 _last_rank = world.rank
-                stack.enter_context(_follow_main_process(world))
+                stack.enter_context(_adopt_main_process_context(world))
                 yield world
                 return
     yield World()
@@ -88,7 +89,7 @@ def run_child() -> None:
 
     threading.Thread(target=exit_with_parent, daemon=True).start()
     store = _open_store(info, name)
-    with suppress(Exception), _connect(info, store) as world, _follow_main_process(world):
+    with suppress(Exception), _connect(info, store) as world, _adopt_main_process_context(world):
         child_main(world)
     os._exit(0)
 
@@ -102,7 +103,7 @@ def _require_torch_distributed(info: RankInfo) -> None:
 
 
 @contextmanager
-def _follow_main_process(world: World) -> Iterator[None]:
+def _adopt_main_process_context(world: World) -> Iterator[None]:
     """Silence the other ranks, and give them rank 0's working folder, since it sends them relative paths."""
     folder = world.broadcast(Path.cwd())
     with ExitStack() as stack:
@@ -118,9 +119,9 @@ def _follow_main_process(world: World) -> Iterator[None]:
 def _start_children(info: RankInfo, name: str, store: Any, child_main: Callable[[World], Any]) -> Iterator[None]:
     """Start the other processes of this machine, and share the threads among all. None outlives the block."""
     threads = torch.get_num_threads()
-    share = max(threads // info.devices, 1)
+    threads_per_process = max(threads // info.devices, 1)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
-    environment |= {"OMP_NUM_THREADS": str(share), "MKL_NUM_THREADS": str(share)}
+    environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads_per_process))
     children = []
 
     def report_death(child: subprocess.Popen[bytes], rank: int) -> None:
@@ -138,11 +139,11 @@ def _start_children(info: RankInfo, name: str, store: Any, child_main: Callable[
             children.append((child, watcher))
             assert child.stdin is not None
             child.stdin.write(pickle.dumps((child_info, name, child_main)))
-        torch.set_num_threads(share)
+        torch.set_num_threads(threads_per_process)
         yield
     finally:
         torch.set_num_threads(threads)
-        deadline = time.monotonic() + _SECONDS_TO_LEAVE  # A child gets time to remove its half-written files.
+        deadline = time.monotonic() + _EXIT_GRACE_SECONDS  # A child gets time to remove its half-written files.
         for child, watcher in children:
             watcher.join(max(deadline - time.monotonic(), 0))
             with child:
@@ -212,7 +213,7 @@ def _connect(info: RankInfo, store: Any) -> Iterator[World]:
             if world is not None:
                 world.close(failed=True)
             if info.address is not None:
-                _wait_for_others_to_leave(info, store)
+                _wait_for_others_to_exit(info, store)
             if is_connection_error:
                 raise reason from error
             raise
@@ -220,7 +221,7 @@ def _connect(info: RankInfo, store: Any) -> Iterator[World]:
 
 
 def _wait_for_all_ranks(info: RankInfo, store: Any) -> None:
-    """Check what would otherwise make `init_process_group` wait for its whole timeout, and say nothing of use."""
+    """Report misconfigured and missing ranks, for which `init_process_group` would only time out."""
     if store.add(f"rank/{info.rank}", 1) > 1:
         raise InputError(f"two processes have the rank {info.rank}", "Give each machine a different NODE_RANK.")
     if store.compare_set("size", "", str(info.size)).decode() != str(info.size):
@@ -239,7 +240,7 @@ def _wait_for_all_ranks(info: RankInfo, store: Any) -> None:
 
 def _create_world(info: RankInfo, store: Any, cleanup: ExitStack) -> World:
     cleanup.callback(setattr, sys, "excepthook", sys.excepthook)  # torch would prefix all later tracebacks with a rank.
-    # Some releases of gloo report each connection on standard output, which would spoil `--json`.
+    # Some releases of gloo report each connection on standard output, which would corrupt `--json`.
     with _silence(1), _batch_scheduling():
         try:
             if not dist.is_initialized():
@@ -266,7 +267,7 @@ def _describe_for_other_ranks(error: BaseException, rank: int) -> Exception:
 
 
 def _post_error(store: Any, error: Exception) -> None:
-    """Leave the reason for the job's end in the store, unless another rank has already done so."""
+    """Store the reason for the job's end, unless another rank has already done so."""
     with suppress(RuntimeError):
         store.compare_set(ERROR_KEY, "", pickle.dumps(error))
 
@@ -283,11 +284,11 @@ def _read_error(store: Any) -> Exception:
     return error
 
 
-def _wait_for_others_to_leave(info: RankInfo, store: Any) -> None:
-    """Give the others time to learn the error. The store ends with rank 0, and torchrun kills all when one exits."""
+def _wait_for_others_to_exit(info: RankInfo, store: Any) -> None:
+    """Give the others time to read the error. The store ends with rank 0, and torchrun kills all when one exits."""
     with suppress(RuntimeError), _silence(2):
         store.set(f"left/{info.rank}", "")
-        store.wait([f"left/{rank}" for rank in range(info.size)], timedelta(seconds=_SECONDS_TO_LEAVE))
+        store.wait([f"left/{rank}" for rank in range(info.size)], timedelta(seconds=_EXIT_GRACE_SECONDS))
 
 
 @contextmanager

@@ -41,7 +41,7 @@ class RankInfo:
         first = pick_device(name)
         if first.type == "mps" and self.devices > 1:
             raise InputError("Apple's GPU cannot be shared between processes", "Leave out --devices.")
-        # A scheduler may show each process only one GPU.
+        # A scheduler may make only one GPU visible to each process.
         if first.type != "cuda" or (self.launched and torch.cuda.device_count() == 1):
             return first
         if not self.launched and first.index + self.devices > torch.cuda.device_count():
@@ -58,40 +58,41 @@ def is_launched() -> bool:
 def find_rank(devices: int | None, nodes: int | None) -> RankInfo:
     """Return this process's place in the job. A count that is None is taken from the launcher, or else is 1."""
     counts = {name: count for name, count in (("devices", devices), ("nodes", nodes)) if count is not None}
-    asked = validate_settings(TrainSettings, counts)
-    if len(counts) == 2 and asked.processes == 1:
+    requested = validate_settings(TrainSettings, counts)
+    if devices is not None and nodes is not None and requested.processes == 1:
         return RankInfo()
     launched = _read_launcher()
     if launched is None:
-        return _rank_without_launcher(asked.devices, asked.nodes)
+        return _rank_without_launcher(requested.devices, requested.nodes)
     if not counts and dist.is_available() and dist.is_initialized():
         return RankInfo()  # The caller's program manages these processes, and the others may never make this call.
-    if "nodes" not in counts and "devices" in counts and asked.devices == 1 and launched.devices > 1:
-        return RankInfo()
-    devices = asked.devices if "devices" in counts else launched.devices
-    nodes = asked.nodes if "nodes" in counts else launched.nodes
+    if nodes is None and devices is not None and requested.devices == 1 and launched.devices > 1:
+        return RankInfo()  # `--devices 1` makes each launched process work alone.
+    devices = requested.devices if "devices" in counts else launched.devices
+    nodes = requested.nodes if "nodes" in counts else launched.nodes
     if devices * nodes == launched.size:
         return RankInfo(launched.rank, launched.local_rank, devices, nodes, True, launched.address, launched.port)
     if launched.devices == 1 and nodes == launched.nodes:
+        # The launcher started one process on each machine, and that process starts the others.
         return RankInfo(launched.rank * devices, 0, devices, nodes, False, launched.address, launched.port)
     cause = f"{launched.size} processes were started, {launched.devices} on each machine"
     remedy = "Leave both out, or make them agree with torchrun's or SLURM's counts."
-    raise InputError(f"{cause}, and --devices or --nodes ask for others", remedy)
+    raise InputError(f"{cause}, and --devices or --nodes give different counts", remedy)
 
 
 def _read_launcher() -> RankInfo | None:
-    """Return the place that torchrun or srun gave this process, or None if it was started alone."""
+    """Return the rank that torchrun or srun gave this process, or None if it was started alone."""
     env = os.environ
     if "TORCHELASTIC_RUN_ID" in env:
-        size, rank, local_rank = _number("WORLD_SIZE", 1), _number("RANK"), _number("LOCAL_RANK")
-        nodes = size // _number("LOCAL_WORLD_SIZE", size)
-        address, port = env.get("MASTER_ADDR", "127.0.0.1"), _number("MASTER_PORT", 12910)
+        size, rank, local_rank = _read_int("WORLD_SIZE", 1), _read_int("RANK"), _read_int("LOCAL_RANK")
+        nodes = size // _read_int("LOCAL_WORLD_SIZE", size)
+        address, port = env.get("MASTER_ADDR", "127.0.0.1"), _read_int("MASTER_PORT", 12910)
     elif _is_slurm_task():
-        size, rank, local_rank = _number("SLURM_NTASKS"), _number("SLURM_PROCID"), _number("SLURM_LOCALID", 0)
-        nodes = _number("SLURM_STEP_NUM_NODES", _number("SLURM_NNODES", 1))
+        size, rank, local_rank = _read_int("SLURM_NTASKS"), _read_int("SLURM_PROCID"), _read_int("SLURM_LOCALID", 0)
+        nodes = _read_int("SLURM_STEP_NUM_NODES", _read_int("SLURM_NNODES", 1))
         address = env.get("MASTER_ADDR") or _first_host(env.get("SLURM_NODELIST", "127.0.0.1"))
         # The port depends on the job, so that two jobs can share a machine.
-        port = _number("MASTER_PORT", 15000 + _number("SLURM_JOB_ID", 0) % 10000)
+        port = _read_int("MASTER_PORT", 15000 + _read_int("SLURM_JOB_ID", 0) % 10000)
     else:
         return None
     if size == 1:
@@ -125,14 +126,14 @@ def _rank_without_launcher(devices: int, nodes: int) -> RankInfo:
     if nodes > 1 and missing:
         cause = f"the job is for {nodes} machines, and {missing[0]} is not set"
         raise InputError(cause, f"{remedy} Or give --nodes 1.")
-    node, local_rank = _number("NODE_RANK", 0), _number("LOCAL_RANK", 0)
+    node, local_rank = _read_int("NODE_RANK", 0), _read_int("LOCAL_RANK", 0)
     if not (0 <= node < nodes and 0 <= local_rank < devices):
         raise InputError(f"there is no process {local_rank} on machine {node} in this job", remedy)
-    address, port = env.get("MASTER_ADDR", "127.0.0.1"), _number("MASTER_PORT")
+    address, port = env.get("MASTER_ADDR", "127.0.0.1"), _read_int("MASTER_PORT")
     return RankInfo(node * devices + local_rank, local_rank, devices, nodes, launched, address, port)
 
 
-def _number(variable: str, default: int | None = None) -> int:
+def _read_int(variable: str, default: int | None = None) -> int:
     text = os.environ.get(variable, "")
     if not text and default is not None:
         return default

@@ -18,19 +18,19 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 ERROR_KEY = "error"
-"""The key in the store under which the first rank that fails leaves its exception."""
+"""The key in the store under which the first rank that fails stores its exception."""
 _STEP_TIMEOUT = timedelta(minutes=30)
-"""The longest wait inside a training step. It ends a job whose machine has gone silent without closing its sockets."""
+"""The timeout inside a training step. It ends a job whose machine stops responding without closing its sockets."""
 _LONG_TIMEOUT = timedelta(days=7)
-"""The longest wait elsewhere, as while rank 0 reads the data or another rank predicts a very large image."""
+"""The timeout elsewhere, such as while rank 0 reads the data or another rank predicts a very large image."""
 _UNUSED_TAG = 1
-_GOODBYE_TAG = 2
+_CLOSE_TAG = 2
 
 
 class World:
     """All processes of one job. Every rank must call the same methods in the same order.
 
-    Python objects travel pickled over gloo. Gradients travel over the process group that `tensor_group` returns.
+    Python objects are pickled and sent over gloo. Gradients use the process group that `tensor_group` returns.
     """
 
     def __init__(self, info: RankInfo | None = None, store: Any = None) -> None:
@@ -73,7 +73,7 @@ class World:
         return values
 
     def barrier(self) -> None:
-        """Wait for all ranks. Unlike the other collectives, this can be broken off by Ctrl-C."""
+        """Wait for all ranks. Unlike the other collectives, this can be interrupted by Ctrl-C."""
         if self.size > 1:
             waiting: Any = dist.barrier(self._long_group, async_op=True)
             while not waiting.is_completed():
@@ -81,7 +81,7 @@ class World:
             waiting.wait()
 
     def seconds_since(self, started: float) -> float:
-        """Return the time since rank 0's `time.monotonic()` was `started`, so that all ranks decide alike on it."""
+        """Return the time since rank 0's `time.monotonic()` was `started`, so that all ranks get the same value."""
         return self.broadcast(time.monotonic() - started)
 
     def claim(self, items: Sequence[T]) -> Iterator[T]:
@@ -92,7 +92,10 @@ class World:
             if self.size > 1 and self._store.check([ERROR_KEY]):
                 raise dist.DistError("another rank has failed")
             yield items[index]
-            index = index + 1 if self.size == 1 else self.size + self._store.add(counter, 1) - 1
+            if self.size == 1:
+                index += 1
+            else:  # The shared counter numbers the items after the first one of each rank.
+                index = self.size + self._store.add(counter, 1) - 1
 
     def map_unordered(self, function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
         """Share the calls of `function` among the ranks, and yield every result on rank 0 soon after it is ready.
@@ -135,7 +138,7 @@ class World:
         if self._nccl_group is not None:
             with suppress(RuntimeError):
                 if not failed:
-                    dist.send(torch.zeros(1), (self.rank - 1) % self.size, self._long_group, _GOODBYE_TAG)
+                    dist.send(torch.zeros(1), (self.rank - 1) % self.size, self._long_group, _CLOSE_TAG)
                 self._nccl_watcher.join()
                 dist.destroy_process_group(self._nccl_group)
         dist.destroy_process_group(self._long_group)
@@ -157,7 +160,7 @@ class World:
         An aborted step is never applied, because its losses are exchanged over gloo first, and that raises.
         """
         try:
-            goodbye: Any = dist.irecv(torch.zeros(1), (self.rank + 1) % self.size, self._long_group, _GOODBYE_TAG)
-            goodbye.wait(timedelta(days=3650))
+            receiving: Any = dist.irecv(torch.zeros(1), (self.rank + 1) % self.size, self._long_group, _CLOSE_TAG)
+            receiving.wait(timedelta(days=3650))
         except RuntimeError:
             self._nccl_group.abort()

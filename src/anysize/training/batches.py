@@ -34,7 +34,7 @@ _MAX_FLOAT16 = float(np.finfo(np.float16).max)
 class BatchLoader:
     """Loads this rank's batches. A sample depends only on the seed and its number, so a resumed run repeats none.
 
-    On a GPU, threads prepare the coming steps' samples. On a CPU they would only take cores from the network.
+    On a GPU, threads prepare the next steps' samples. On a CPU they would only take cores from the network.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class BatchLoader:
         self._settings, self._method, self._world = plan.train, plan.get_task().method, world
         self.lost = LostFiles(dataset.root, dataset.splits | {"test": dataset.test})
         """The files that any rank could not read."""
-        self._lost_shared = 0
+        self._shared_error_count = 0
         self._prefetches = device.type != "cpu"
         self._pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
         self._pending: dict[int, Future[Any]] = {}
@@ -57,7 +57,7 @@ class BatchLoader:
             size = network.input_size((max(cache.size[0], canvas[0]), max(cache.size[1], canvas[1])))
             augment = plan.augment.model_copy(update={"crop": size})
             views = Sampler(dataset, plan.data, augment, plan.input, seed, size, self.lost)
-            # Flipped features would still show a left keypoint where the flipped labels name the right one.
+            # Flipping the labels swaps left and right keypoints, but flipping cached features does not.
             may_flip = plan.labels.keypoints is None
             multiple = network.spec.multiple
             self._sampler = ViewSampler(views, cache.views, plan.augment, canvas, multiple, seed, may_flip=may_flip)
@@ -66,11 +66,12 @@ class BatchLoader:
     def load(self, step: int) -> list[Batch]:
         """Return the `train.accumulate` batches of a step. Raises if most training images can no longer be read."""
         if self._prefetches:
-            for coming in range(step, step + _PREFETCHED_STEPS + 1):
-                for number in self._sample_numbers(coming):
+            for later_step in range(step, step + _PREFETCHED_STEPS + 1):
+                for number in self._sample_numbers(later_step):
                     if number not in self._pending:
                         self._pending[number] = self._pool.submit(self._sampler.sample, number)
-        samples, size = [self._take(number) for number in self._sample_numbers(step)], self._settings.batch
+        samples = [self._get_sample(number) for number in self._sample_numbers(step)]
+        size = self._settings.batch
         batches = [self._collate(samples[first : first + size]) for first in range(0, len(samples), size)]
         self._share_lost_files()
         self.lost.require_most_of("train", RESTORE_AND_RESUME)
@@ -84,7 +85,7 @@ class BatchLoader:
         first = (step * self._world.size + self._world.rank) * per_rank
         return range(first, first + per_rank)
 
-    def _take(self, number: int) -> Any:
+    def _get_sample(self, number: int) -> Any:
         sample: Any = self._pending.pop(number).result() if self._prefetches else self._sampler.sample(number)
         # A crop may be readable although its whole view is not. The sampler then leaves that image out.
         while self.cache is not None and not self.cache.prepare(sample.crop.view):
@@ -99,8 +100,8 @@ class BatchLoader:
         return images, targets, self.cache.read([sample.crop for sample in samples])
 
     def _share_lost_files(self) -> None:
-        new = list(self.lost.errors.items())[self._lost_shared :]
-        self._lost_shared += len(new)
+        new = list(self.lost.errors.items())[self._shared_error_count :]
+        self._shared_error_count += len(new)
         for errors in self._world.all_gather(new, in_step=True):
             self.lost.errors.update(errors)
 
@@ -108,7 +109,7 @@ class BatchLoader:
 class FeatureCache:
     """Stores a frozen backbone's features of each augmented view on disk, so that they are computed only once.
 
-    Files are named after a view's pixels, so a resumed run and the other ranks find them, and changed data does not.
+    Files are named by a hash of the view's pixels, so resumed runs and other ranks reuse them only for unchanged data.
     A file is mapped into memory only while a crop is copied from it.
     """
 

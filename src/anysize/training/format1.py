@@ -42,6 +42,7 @@ def history_from_state(state: Mapping[str, Any]) -> ImageHistory | None:
     The result is None if the boundary between the two lists cannot be found.
     """
     names = list(state.get("files", {}))
+    # The checksums of the images come first, in the same order, and those of the label files follow.
     digests = [short_digest(*checksum) for checksum in islice(stored_checksums(state).values(), len(names))]
     first_val = _first_validation_image(names)
     if first_val is None or len(digests) != len(names):
@@ -59,15 +60,15 @@ def _first_validation_image(names: list[str]) -> int | None:
     is_val = ["val" in map(canonical_split, split_words(str(path.parent))) for path in paths]
     if is_val and not is_val[0] and is_val[-1] and is_val == sorted(is_val):
         return is_val.index(True)
-    # The sorting starts again at the boundary. Images with masks were sorted as text, and others folder by folder.
+    # The sorted order restarts at the boundary. Mask datasets were sorted as strings, and others by path components.
     by_text = [index for index in range(1, len(names)) if names[index] < names[index - 1]]
-    by_folder = [index for index in range(1, len(paths)) if paths[index] < paths[index - 1]]
-    restarts = min(by_text, by_folder, key=len)
+    by_components = [index for index in range(1, len(paths)) if paths[index] < paths[index - 1]]
+    restarts = min(by_text, by_components, key=len)
     return restarts[0] if len(restarts) == 1 else None
 
 
 def history_from_data(plan: Plan, data: DataSettings) -> ImageHistory | None:
-    """Split `data` as the run did, if it lies at the run's path or has the run's statistics. Otherwise return None."""
+    """Split `data` as the run did, if it is at the run's path or has the run's statistics. Otherwise return None."""
     if plan.data.group != "image" or data.path is None:
         return None
     try:

@@ -32,6 +32,10 @@ from anysize.training.validation import RunScores, Validator
 _CHECKPOINT_SECONDS = 120
 _MAX_SKIPPED_IN_A_ROW = 20
 _REPORT_SECONDS = 0.5
+"""The time that is reserved for writing the report."""
+_SAVING_SAFETY_FACTOR = 1.5
+_MAX_RETIMING_SHARE = 0.03
+"""The sanity check is timed a second time if it took less than this share of `--minutes`."""
 _TEST_SLOWDOWN = 1.25
 """Test images take longer than validation images, which are in memory after their first pass."""
 
@@ -75,7 +79,7 @@ class Trainer:
 
     @property
     def findings(self) -> list[Finding]:
-        """What has gone wrong with the data since the run began."""
+        """The problems with the data that were found during training."""
         return left_out(list(self._loader.lost.errors.values())) + self._test_findings
 
     def restore(self, checkpoint: dict[str, Tensor]) -> None:
@@ -119,7 +123,7 @@ class Trainer:
             self._take_step()
         with self._signals.interruptible():
             validator.run_sanity_check()
-            if budget.seconds and validator.last_seconds < 0.03 * budget.seconds:
+            if budget.seconds and validator.last_seconds < _MAX_RETIMING_SHARE * budget.seconds:
                 validator.run_sanity_check()  # The first pass had one-off costs, which would count for every image.
         if budget.seconds and not state.validations:
             state.validation_part = validator.part_that_fits(MAX_SCORING_SHARE * budget.seconds)
@@ -128,12 +132,12 @@ class Trainer:
             say("Scoring the whole validation split would take too much of --minutes, so a part of it is used.")
         started = time.monotonic()
         self._save()
-        budget.saving_seconds = 1.5 * self._world.seconds_since(started) + _REPORT_SECONDS
+        budget.saving_seconds = _SAVING_SAFETY_FACTOR * self._world.seconds_since(started) + _REPORT_SECONDS
         self._reserve_test_time()
         budget.choose_validation_count(validator.pixels)
 
     def _run_loop(self) -> None:
-        """Each action follows from the state alone, so a run that was stopped before a validation makes up for it."""
+        """Each action depends only on the state, so a run that was stopped before a validation runs it on resuming."""
         state, budget = self._state, self._budget
         if state.done < 1 and self._loader.cache is not None:
             with self._signals.interruptible():
@@ -163,17 +167,17 @@ class Trainer:
             raise Stopped(self._signals.received)
 
     def _take_step(self) -> dict[str, float]:
-        """Take one step and return its losses. A step that is not finite is skipped, and has none."""
+        """Take one step and return its losses. If they are not finite, the step is skipped and the result is empty."""
         state, train, optimiser = self._state, self.plan.train, self._update.optimiser
         started = time.monotonic()
         optimiser.freezes_norm_statistics = train.settle_norms is not None and state.done >= train.settle_norms
         self._update.warm_up_norms(state.step)
-        # Seeding each step leaves no random state to be saved.
-        torch.manual_seed(int(np.random.default_rng([train.seed, 2, state.step, self._world.rank]).integers(1 << 62)))
+        # Seeding each step leaves no random state to be saved. The 2 separates this stream from the samplers' streams.
+        rng = np.random.default_rng([train.seed, 2, state.step, self._world.rank])
+        torch.manual_seed(int(rng.integers(1 << 62)))
         batch = f"a batch of {train.batch} crops of {describe(self.plan.augment.crop)}"
-        with explain_memory_errors(
-            batch, "Lower train.batch (and raise train.accumulate), or set train.checkpointing=true."
-        ):
+        remedy = "Lower train.batch (and raise train.accumulate), or set train.checkpointing=true."
+        with explain_memory_errors(batch, remedy):
             losses = self._update(self._loader.load(state.step), rate_factor(train, state.done))
         now = time.monotonic()
         state.seconds, step_seconds = self._world.broadcast((now - self._run_started, now - started))
@@ -206,7 +210,7 @@ class Trainer:
         is_best = self._record_validation(scores, state.step, state.seconds)
         state.validated_at, state.finished = state.done, state.done >= 1
         if state.finished and self._world.is_main:
-            # A report marks a finished run as complete, so that of an earlier, shorter budget must go.
+            # A report marks a finished run as complete, so the report of an earlier, shorter budget is deleted.
             (self._folder / run.REPORT_FILE).unlink(missing_ok=True)
         self._save()
         self._report_lost_files()
@@ -217,14 +221,14 @@ class Trainer:
             remark = " (best)"
         say(f"Step {state.step}, {clock(state.seconds)}: val {self._score_name} {scores.primary_metric:.2f}{remark}")
         if self._budget.plateau and not state.finished:
-            say("Validation has stopped improving, so the run ends early, after a short fall of the learning rate.")
+            say("Validation has stopped improving, so the run ends early, after a short learning-rate decay.")
         return scores.primary_metric
 
     def _record_validation(self, scores: Scores, step: int, seconds: float) -> bool:
         """Add the scores of the weights of `step` to the state. Return whether those weights are now the best."""
         foreground = scores.foreground_score()
         is_working = foreground is not None and scores.failure() is None
-        failed_score = None if is_working else foreground or 0.0
+        failed_score = None if is_working else (foreground or 0.0)
         point = ValidationPoint(step=step, seconds=seconds, value=scores.primary_metric, failed_score=failed_score)
         self._state.validations.append(point)
         if self._state.best is not point:
@@ -274,7 +278,7 @@ class Trainer:
         else:
             if scores.foreground_score() is not None:
                 return RunScores(validation, scores, test_is_partial=part is not None)
-            reason = "its labels hold no foreground"
+            reason = "its labels contain no foreground"
         self._test_findings.append(Finding("warning", f"The test split has no score: {reason}."))
         say(f"Warning: {self._test_findings[-1].message}")
         return RunScores(validation)
@@ -289,7 +293,7 @@ class Trainer:
         if not self._world.is_main:
             return
         state, weights = self._state, self._network.state_dict()
-        # The checkpoint comes first. If a kill follows, the resumed run's first save writes the other files from it.
+        # The checkpoint comes first. If the process is then killed, resuming rewrites the other files from it.
         saved_state = state.model_copy(update={"seconds": time.monotonic() - self._run_started})
         run.write_checkpoint(self._folder, self._update.state_dict(), self.plan, saved_state)
         # Until there are best weights, the current ones are written, so that the run always opens as a model.

@@ -23,7 +23,7 @@ _EMBEDDING_NAMES = ("pos_embed", "position_bias", "cls_token")
 
 
 def rate_factor(settings: TrainSettings, done: float) -> float:
-    """Return the multiplier on every learning rate when the share `done` of the run has passed."""
+    """Return the multiplier on every learning rate at progress `done`, from 0 to 1."""
     if done < settings.warmup:
         return settings.warmup_start + (1 - settings.warmup_start) * done / settings.warmup
     if settings.schedule == "constant":
@@ -50,8 +50,8 @@ def build_optimiser(network: nn.Module, settings: TrainSettings, *, fused: bool)
     ]
     if settings.optimizer == "sgd":
         return torch.optim.SGD(groups, lr=settings.lr, momentum=settings.momentum)
-    kind = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
-    return kind(groups, lr=settings.lr, betas=settings.betas, fused=fused)
+    optimiser_class = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
+    return optimiser_class(groups, lr=settings.lr, betas=settings.betas, fused=fused)
 
 
 def _parameter_multipliers(network: nn.Module, settings: TrainSettings) -> dict[str, tuple[float, float]]:
@@ -85,7 +85,7 @@ class _LossModule(nn.Module):
         # A batch with no object may give constant losses. This parameter, which is never updated, is part of every
         # loss. So the backward pass always runs, and this rank takes part in averaging the gradients.
         self.zero = nn.Parameter(torch.zeros((), device=device))
-        # Which parameters a batch uses is not known in advance, and DistributedDataParallel warns if it uses all.
+        # `find_unused_parameters` is needed for some batches, and it warns unless at least one parameter is unused.
         self.unused = nn.Parameter(torch.zeros((), device=device))
 
     def forward(self, compute_losses: LossFunction) -> dict[str, Tensor]:
@@ -100,7 +100,7 @@ class ModuleOptimiser:
         self.freezes_norm_statistics = False
         """Whether BatchNorm layers use their running statistics in training, and leave them unchanged."""
         self.has_stepped = False
-        """Is set just before the weights change. The caller clears it once it has recorded the step."""
+        """This is set just before the weights change. The caller clears it once it has recorded the step."""
         if device.type == "cpu":
             keep_freed_memory()
         self.dtype = DTYPES[pick_precision(settings.precision, device)]
@@ -126,7 +126,7 @@ class ModuleOptimiser:
                     layer.eval()
         for group in self._optimiser.param_groups:
             group["lr"] = group["initial_lr"] * lr_factor
-        # A forward pass that overflows also spoils BatchNorm's running statistics.
+        # A forward pass that overflows also corrupts BatchNorm's running statistics.
         statistics = [
             (buffer, buffer.clone())
             for name, buffer in self._module.named_buffers()
@@ -192,7 +192,7 @@ class ModuleOptimiser:
             if key == "step":
                 restored = value.to(parameter.device if self._optimiser.defaults["fused"] else "cpu", copy=True)
             else:
-                # Fused optimisers walk memory in order, so a moment must have the layout of its parameter.
+                # Fused optimisers need each moment to have the same memory layout as its parameter.
                 restored = torch.empty_like(parameter).copy_(value)
             self._optimiser.state[parameter][key] = restored
         if scaler := select_prefix(tensors, "scaler/"):

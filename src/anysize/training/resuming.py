@@ -57,10 +57,11 @@ def make_resumed_plan(stored: Plan, request: Request) -> Plan:
     for key in sorted(before.keys() | after.keys()):
         if key not in _CHANGEABLE_KEYS and not _is_same_value(before.get(key), after.get(key)):
             raise InputError(f"the run has {key} = {before.get(key)}, and cannot resume with {after.get(key)}", remedy)
-    then, now = (train.accumulate * train.processes for train in (stored.train, plan.train))
-    if then != now:
+    stored_batches, batches = (train.accumulate * train.processes for train in (stored.train, plan.train))
+    if stored_batches != batches:
         cause = (
-            f"a step of the run has {then} batches (train.accumulate x devices x nodes), and cannot resume with {now}"
+            f"a step of the run has {stored_batches} batches (train.accumulate x devices x nodes), "
+            f"and cannot resume with {batches}"
         )
         raise InputError(cause, "Keep that product with --devices, --nodes and --set train.accumulate=N.")
     return plan
@@ -84,23 +85,23 @@ def with_views_for_budget(plan: Plan, stored: Plan, dataset: Dataset) -> Plan:
     return plan.model_copy(update={"train": train, "reasons": plan.reasons | {"train.cache.views": choice.reason}})
 
 
-def _is_same_value(stored: Any, asked: Any) -> bool:
+def _is_same_value(stored: Any, requested: Any) -> bool:
     # The options of a model's parts are not validated yet, and YAML reads 1e-3 as text.
     try:
-        return bool(stored == asked or float(stored) == float(asked))
+        return bool(stored == requested or float(stored) == float(requested))
     except (TypeError, ValueError):
         return False
 
 
 def apply_new_budget(state: RunState, stored: Plan, plan: Plan) -> None:
-    """Work out how much of a changed budget the run has already spent."""
+    """If the budget has changed, recompute the run's progress against the new one."""
     if _budget(stored) != _budget(plan):
         state.finished = False
-        _reset_share_done(state, plan)
+        _recompute_progress(state, plan)
 
 
-def _reset_share_done(state: RunState, plan: Plan) -> None:
-    # For a budget in steps, the trainer derives the share from the step.
+def _recompute_progress(state: RunState, plan: Plan) -> None:
+    # For a budget in steps, the trainer derives the progress from the step.
     minutes = plan.train.minutes
     state.done = min(state.seconds / (60 * minutes + state.budget_from_seconds), 1) if minutes else 0
     state.validated_at = min(state.validated_at, state.done)
@@ -113,7 +114,7 @@ def renew_spent_budget(state: RunState, plan: Plan, dataset: Dataset) -> str | N
     if state.done < 1 and not (steps and state.step >= state.budget_from_step + steps):
         return None
     state.finished, state.budget_from_step, state.budget_from_seconds = False, state.step, state.seconds
-    _reset_share_done(state, plan)
+    _recompute_progress(state, plan)
     amount = f"{steps:,} more steps" if steps else f"up to {train.minutes:g} more minutes"
     return f"The run had spent its budget, so it gets the same again for the changed data: {amount}."
 
@@ -128,17 +129,17 @@ def record_data(state: RunState, plan: Plan, images: list[DataImage]) -> Plan:
 def reopen_data(state: RunState, plan: Plan, folder: Path) -> tuple[Plan, Dataset, list[Finding]]:
     """Open and record the data of the run in `folder`. The findings name what has changed. Other data is refused.
 
-    After a change the earlier scores are set aside, since they say nothing of the data as it is now.
+    After a change the earlier scores are set aside, since they are not comparable with scores on the current data.
     """
     if state.images:
-        sides = {image.name: image.split for image in state.images if image.region is None and image.split != "buffer"}
-        dataset = open_dataset(plan.data, task=plan.task, history=plan.history, sides=sides)
+        splits = {image.name: image.split for image in state.images if image.region is None and image.split != "buffer"}
+        dataset = open_dataset(plan.data, task=plan.task, history=plan.history, sides=splits)
         images = list_images(dataset)
-        changes = _compare(state.images, images, dataset, folder)
+        changes = _compare_images(state.images, images, dataset, folder)
     else:
         plan, dataset, changes = _reopen_format1(state, plan, folder)
         images = list_images(dataset)
-    _require_same_classes_and_bands(plan, dataset)
+    _require_same_classes_and_channels(plan, dataset)
     findings = [
         Finding("warning", f"Since the run was saved, {change}: {count(len(names), 'file')}.", tuple(sorted(names)))
         for change, names in changes.items()
@@ -163,11 +164,11 @@ def _rename_part(part: dict[str, Window], before: Sequence[DataImage], now: Sequ
     return {renamed.get(name, name): region for name, region in part.items()}
 
 
-def _compare(before: Sequence[DataImage], now: Sequence[DataImage], dataset: Dataset, folder: Path) -> _Changes:
+def _compare_images(before: Sequence[DataImage], now: Sequence[DataImage], dataset: Dataset, folder: Path) -> _Changes:
     """Name the changed images. Two images are the same one if they have equal pixels, or else equal name and labels."""
-    gone, new = _unmatched(before, now), _unmatched(now, before)
-    by_pixels = {image.pixels: image for image in gone}
-    by_name = {(image.name, image.labels): image for image in gone}
+    removed, new = _find_unmatched(before, now), _find_unmatched(now, before)
+    by_pixels = {image.pixels: image for image in removed}
+    by_name = {(image.name, image.labels): image for image in removed}
     relabelled, edited, moved, added, matched = set(), set(), set(), set(), set()
     for image in new:
         earlier = by_pixels.get(image.pixels) or by_name.get((image.name, image.labels))
@@ -185,20 +186,21 @@ def _compare(before: Sequence[DataImage], now: Sequence[DataImage], dataset: Dat
     _require_same_data(count_now - len(added), min(count_before, count_now), dataset, folder)
     return {
         "images were added": added,
-        "images were removed": {image.name for image in gone} - matched,
+        "images were removed": {image.name for image in removed} - matched,
         "images were edited": edited,
         "the labels of images have changed": relabelled,
         "images have moved to another split": moved,
     }
 
 
-def _unmatched(images: Sequence[DataImage], others: Sequence[DataImage]) -> list[DataImage]:
+def _find_unmatched(images: Sequence[DataImage], others: Sequence[DataImage]) -> list[DataImage]:
     """Return the images that have no equal among the others. Their names are not compared."""
-    remaining = Counter(image[1:] for image in others)
+    remaining = Counter(image._replace(name="") for image in others)
     unmatched = []
     for image in images:
-        remaining[image[1:]] -= 1
-        if remaining[image[1:]] < 0:
+        key = image._replace(name="")
+        remaining[key] -= 1
+        if remaining[key] < 0:
             unmatched.append(image)
     return unmatched
 
@@ -223,7 +225,7 @@ def _reopen_format1(state: RunState, plan: Plan, folder: Path) -> tuple[Plan, Da
     if not before or before == now:
         return plan.model_copy(update={"history": None}), dataset, {}
     if set(before.values()).isdisjoint(now.values()):
-        _require_same_data(0, 1, dataset, folder)
+        _require_same_data(0, len(before), dataset, folder)
     if plan.history is None and "val" not in dataset.found and len(now) > len(before):
         plan = plan.model_copy(update={"history": format1.history_of_all(before)})
     dataset = open_dataset(plan.data, task=plan.task, history=plan.history)
@@ -237,14 +239,12 @@ def _reopen_format1(state: RunState, plan: Plan, folder: Path) -> tuple[Plan, Da
     return plan, dataset, changes
 
 
-def _require_same_classes_and_bands(plan: Plan, dataset: Dataset) -> None:
+def _require_same_classes_and_channels(plan: Plan, dataset: Dataset) -> None:
     found, spec = dataset.schema, dataset.survey.input
     remedy = "Restore the data, or start a new run from these weights with --from."
-    if found.raw_values().tolist() != plan.labels.raw_values().tolist():
-        cause = (
-            f"has the mask values {found.raw_values().tolist()}, and the run had {plan.labels.raw_values().tolist()}"
-        )
-        raise InputError(cause, remedy, dataset.root)
+    values, stored_values = found.raw_values().tolist(), plan.labels.raw_values().tolist()
+    if values != stored_values:
+        raise InputError(f"has the mask values {values}, and the run had {stored_values}", remedy, dataset.root)
     if (spec.channels, spec.dtype) != (plan.input.channels, plan.input.dtype):
         cause = (
             f"has {spec.channels} bands of {spec.dtype}, and the run had {plan.input.channels} of {plan.input.dtype}"

@@ -1,4 +1,4 @@
-"""A run's folder: a model folder with the best weights, which also holds the last weights, logs and a checkpoint."""
+"""A run's folder: a model folder with the best weights, which also contains the last weights, logs and a checkpoint."""
 
 import json
 import math
@@ -29,7 +29,7 @@ LAST_FOLDER = "last"
 LOG_FOLDER = "logs"
 REPORT_FILE = "report.html"
 _LOCK_FILE = ".lock"
-_DATA_KEY = "data_from_run"
+_RELATIVE_DATA_KEY = "data_from_run"
 
 
 def numbered_folders(first: Path) -> Iterator[Path]:
@@ -38,12 +38,12 @@ def numbered_folders(first: Path) -> Iterator[Path]:
 
 
 def default_folder(name: str, *, resume: bool) -> Path:
-    """Return the first free folder of `runs/NAME`, `runs/NAME-2` and so on. To resume, return the last one begun."""
+    """Return the first free folder of `runs/NAME`, `runs/NAME-2` and so on. To resume, return the last one in use."""
     folders = numbered_folders(Path("runs") / name)
     if not resume:
         return next(filter(is_free, folders))
-    begun = list(takewhile(lambda folder: not is_free(folder) or (folder / _LOCK_FILE).exists(), folders))
-    return begun[-1] if begun else Path("runs") / name
+    used = list(takewhile(lambda folder: not is_free(folder) or (folder / _LOCK_FILE).exists(), folders))
+    return used[-1] if used else Path("runs") / name
 
 
 def is_free(folder: Path) -> bool:
@@ -76,7 +76,7 @@ def lock_folder(folder: Path) -> Iterator[None]:
         remedy = "Wait for it, or choose another --out."
         raise _FolderInUseError("is in use by another run", remedy, folder) from None
     except NotImplementedError:
-        say(f"The file system of {folder} has no locks, so nothing keeps a second run out of it.")
+        say(f"The file system of {folder} has no locks, so a second run could write to it at the same time.")
     except OSError as error:
         raise InputError(f"cannot be written ({error.strerror})", "Choose another --out.", folder) from error
     try:
@@ -93,24 +93,25 @@ def lock_folder(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def lock_run_folder(out: Path | None, name: str, *, resume: bool) -> Iterator[Path]:
-    """Lock `out`, or else a default folder, and yield it. It is empty, except that with `resume` it may hold a run."""
-    chosen = out or (default_folder(name, resume=True) if resume else None)
+    """Lock `out`, or else a default folder, and yield it. It is empty, or with `resume` it may contain a run."""
+    fixed_folder = out or (default_folder(name, resume=True) if resume else None)
 
     def require_usable(folder: Path) -> None:
         if not (resume and (folder / CHECKPOINT_FILE).exists()):
             require_free(folder)
 
-    for folder in [chosen] if chosen else filter(is_free, numbered_folders(Path("runs") / name)):
+    candidates = [fixed_folder] if fixed_folder else filter(is_free, numbered_folders(Path("runs") / name))
+    for folder in candidates:
         with ExitStack() as stack:
-            if chosen:
+            if fixed_folder:
                 require_usable(folder)  # No lock file may be put among files that are not a run's.
             try:
                 stack.enter_context(lock_folder(folder))
             except _FolderInUseError:
-                if chosen:
+                if fixed_folder:
                     raise
                 continue
-            if not (chosen or is_free(folder)):
+            if not (fixed_folder or is_free(folder)):
                 continue
             require_usable(folder)  # Another run may have started and ended before the lock was taken.
             _remove_half_written(folder)
@@ -141,7 +142,7 @@ def _relative_data_path(plan: Plan, folder: Path) -> dict[str, str] | None:
     """Return metadata with the path from the run to its data, which stays right if the two are moved together."""
     if plan.data.path is None or Path(plan.data.path).anchor != folder.resolve().anchor:
         return None
-    return {_DATA_KEY: Path(os.path.relpath(plan.data.path, folder.resolve())).as_posix()}
+    return {_RELATIVE_DATA_KEY: Path(os.path.relpath(plan.data.path, folder.resolve())).as_posix()}
 
 
 def read_checkpoint(folder: Path) -> tuple[dict[str, Tensor], Plan, RunState]:
@@ -162,27 +163,28 @@ def _decode(text: Tensor) -> Any:
 
 
 def _read_plan(folder: Path) -> Plan:
-    """Read a checkpoint's plan, with the path at which its data lies now. The weights are not read."""
+    """Read a checkpoint's plan, with the current path of its data. The weights are not read."""
     with safe_open(folder / CHECKPOINT_FILE, "pt") as file:
         settings, metadata = _decode(file.get_tensor("plan")), file.metadata() or {}
         check_version(settings, folder / CHECKPOINT_FILE)
         if "history" not in settings:
             settings["history"] = format1.history_from_state(_decode(file.get_tensor("state")))
-    if _DATA_KEY in metadata and (beside := (folder / metadata[_DATA_KEY]).resolve()).exists():
-        settings["data"]["path"] = str(beside)
+    if _RELATIVE_DATA_KEY in metadata:
+        data_path = (folder / metadata[_RELATIVE_DATA_KEY]).resolve()
+        if data_path.exists():
+            settings["data"]["path"] = str(data_path)
     return Plan.model_validate(migrate(settings))
 
 
 def with_local_settings(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Return the settings of a model folder's plan, with the local paths that only its run's checkpoint holds."""
+    """Return the settings of a model folder's plan, with the local paths that only its run's checkpoint stores."""
     try:
         local = _read_plan(folder.resolve().parent if folder.resolve().name == LAST_FOLDER else folder)
     except (OSError, KeyError, ValueError, SafetensorError, InputError):
-        return settings  # A model needs no checkpoint, so a missing or damaged one is no obstacle.
-    whole, cleaned = (
-        plan.model_dump(mode="json", exclude={"history"}) for plan in (local, remove_local_paths(local)[0])
-    )
-    restored: dict[str, Any] = restore_local(settings, whole, cleaned)
+        return settings  # A model needs no checkpoint, so a missing or damaged one is ignored.
+    with_paths = local.model_dump(mode="json", exclude={"history"})
+    without_paths = remove_local_paths(local)[0].model_dump(mode="json", exclude={"history"})
+    restored: dict[str, Any] = restore_local(settings, with_paths, without_paths)
     if "history" in settings and settings["history"] is None and local.history and local.history.has_checksums:
         restored["history"] = local.history.model_dump()
     return restored
@@ -191,7 +193,7 @@ def with_local_settings(settings: dict[str, Any], folder: Path) -> dict[str, Any
 class TensorBoardLog:
     """Writes curves for TensorBoard. They replace the points from `first_step` on that an earlier command logged.
 
-    Torch's SummaryWriter is not used, because its thread loses events in a kill and crashes on a full disk.
+    Torch's SummaryWriter is not used, because its thread loses events when it is killed, and crashes on a full disk.
     """
 
     def __init__(self, folder: Path, first_step: int) -> None:

@@ -46,7 +46,7 @@ class SignalGuard:
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
-        """Let a signal break off work that changes no state and may take longer than a scheduler waits."""
+        """Let a signal interrupt work that changes no state and may outlast a scheduler's grace period."""
         self._is_interruptible = True
         try:
             self._raise_if_received()

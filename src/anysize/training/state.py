@@ -55,7 +55,7 @@ class DataImage(NamedTuple):
 
     @property
     def use(self) -> tuple[str, str, Window | None]:
-        """The image as `ImageHistory.add` takes it."""
+        """The (split, pixel digest, region) entry for `ImageHistory.add`."""
         return self.split, self.pixels, self.region
 
 
@@ -84,7 +84,7 @@ class RunState(BaseModel):
     """The loss curve. Each point is the mean over `loss_span` steps."""
     loss_span: int = 1
     validations: list[ValidationPoint] = Field(default_factory=list)
-    """The validations on the data as it is now."""
+    """The validations on the current data."""
     earlier_validations: list[ValidationPoint] = Field(default_factory=list)
     """The validations from before the data changed. They count neither for the best weights nor for the patience."""
     validated_at: float = 0.0
@@ -135,6 +135,7 @@ class TrainingBudget:
         self.steps = state.budget_from_step + steps if steps else 0
         """The run's last step, or 0 if its budget is in minutes."""
         self.validations = 1
+        """The number of validations that are planned for the whole run."""
         self.saving_seconds = 0.0
         """The time that saving the run and writing its report will take."""
         self.test_seconds = 0.0
@@ -142,7 +143,7 @@ class TrainingBudget:
         self._mean_step_seconds = 0.0
 
     def choose_validation_count(self, pixels: int) -> None:
-        """`pixels` go through the network in one validation. A budget in steps ignores timing, so that runs repeat."""
+        """One validation predicts `pixels`. A budget in steps ignores timing, so that runs are reproducible."""
         if self.steps:
             cost = _CACHED_TRAINING_COST if self._train.cache else _TRAINING_COST
             affordable = VALIDATION_SHARE * self.steps * self._pixels_per_step * cost / pixels
@@ -152,7 +153,7 @@ class TrainingBudget:
 
     @property
     def plateau(self) -> CurvePoint | None:
-        """The latest validation, if it showed no more progress. Means are compared, since single scores are noisy."""
+        """The latest validation, if the score has stopped improving. Single scores are noisy, so means are compared."""
         patience, points = self._train.patience, self._state.validations
         if patience is None or len(points) < 2 * patience:
             return None
@@ -175,8 +176,10 @@ class TrainingBudget:
             left = self.seconds - state.seconds - reserved
             if plateau:
                 left = min(left, _COOLDOWN * plateau.seconds - state.seconds)
-            is_last = left < step_seconds / 2
-            state.done = 1 if is_last else state.done + (1 - state.done) * step_seconds / (left + step_seconds)
+            if left < step_seconds / 2:
+                state.done = 1
+            else:  # The step gets the same share of the remaining progress as it took of the remaining time.
+                state.done += (1 - state.done) * step_seconds / (left + step_seconds)
 
     def validation_is_due(self) -> bool:
         state = self._state

@@ -1,4 +1,4 @@
-"""A new run's initial weights: random, pretrained, or those of another model whose classes or bands may differ."""
+"""A new run's initial weights: random, pretrained, or those of another model whose classes or channels may differ."""
 
 from pathlib import Path
 
@@ -17,10 +17,10 @@ from anysize.progress import say
 def initialise_network(plan: Plan) -> Network:
     """Build the plan's network, with the weights that training starts from."""
     if plan.train.start_from == LOCAL:
-        cause = "the plan was fine-tuned from a model on another machine, and does not say where that model lies"
+        cause = "the plan was fine-tuned from a model on another machine, and does not record that model's path"
         raise InputError(cause, "Name it with --from MODEL, or do without it with --set train.start_from=none.")
     if plan.model.pretrained == LOCAL:
-        cause = "the plan started from a file of pretrained weights, and does not say where that file lies"
+        cause = "the plan started from a file of pretrained weights, and does not record that file's path"
         raise InputError(cause, "Name it with --set model.pretrained=FILE, or do without it with --no-pretrained.")
     torch.manual_seed(plan.train.seed)
     network = build_plan_network(plan)
@@ -31,19 +31,21 @@ def initialise_network(plan: Plan) -> Network:
     return network
 
 
-def _adapt_bands(weight: Tensor, like: Tensor, old_bands: int, new_bands: int) -> Tensor | None:
-    """Adapt a convolution whose last input channels are the image's bands to the shape of `like`, or return None."""
-    others = like.shape[1] - new_bands if like.ndim == 4 else -1
-    if others < 0 or weight.shape != (like.shape[0], others + old_bands, *like.shape[2:]):
+def _adapt_input_channels(weight: Tensor, target: Tensor, old_count: int, new_count: int) -> Tensor | None:
+    """Adapt a convolution whose last input channels are the image's. Return None if it cannot match `target`."""
+    if target.ndim != 4:
         return None
-    return torch.cat([weight[:, :others], adapt_stem(weight[:, others:], new_bands)], dim=1)
+    others = target.shape[1] - new_count
+    if others < 0 or weight.shape != (target.shape[0], others + old_count, *target.shape[2:]):
+        return None
+    return torch.cat([weight[:, :others], adapt_stem(weight[:, others:], new_count)], dim=1)
 
 
-def _adapt_classes(weight: Tensor, like: Tensor, old_names: list[str], new_names: list[str]) -> Tensor | None:
-    """Copy a classifier's rows into `like` by class name, with any "no object" row. Return None if it does not fit."""
-    if weight.shape != (len(like) - len(new_names) + len(old_names), *like.shape[1:]):
+def _adapt_classes(weight: Tensor, target: Tensor, old_names: list[str], new_names: list[str]) -> Tensor | None:
+    """Copy a classifier's rows into `target` by class name, with any "no object" row. Return None on a mismatch."""
+    if weight.shape != (len(target) - len(new_names) + len(old_names), *target.shape[1:]):
         return None
-    result = like.clone()
+    result = target.clone()
     for row, name in enumerate(new_names):
         if name in old_names:
             result[row] = weight[old_names.index(name)]
@@ -52,21 +54,21 @@ def _adapt_classes(weight: Tensor, like: Tensor, old_names: list[str], new_names
 
 
 def transfer_weights(network: Network, plan: Plan, folder: Path) -> str:
-    """Load what fits `network` from a model folder, and return a sentence on what was kept."""
+    """Load the compatible weights of a model folder into `network`, and return a sentence that summarises them."""
     source, weights = read_plan(folder), read_tensors(folder / WEIGHTS_FILE)
     old_names, new_names = source.labels.names, plan.labels.names
     if source.labels.raw_values().tolist() == plan.labels.raw_values().tolist() and not {*old_names} & {*new_names}:
         old_names = new_names  # Only the names differ, as when masks come without a list of names.
     state = network.state_dict()
     # The tensors that depend on the classes are those whose shape changes with their count.
-    other_count = build_network(plan.model, plan.input.channels, len(new_names) + 1).state_dict()
+    with_extra_class = build_network(plan.model, plan.input.channels, len(new_names) + 1).state_dict()
     loaded = {}
     for name in state.keys() & weights.keys():
         weight: Tensor | None = weights[name]
-        if other_count[name].shape != state[name].shape:
+        if with_extra_class[name].shape != state[name].shape:
             weight = _adapt_classes(weights[name], state[name], old_names, new_names)
         elif weights[name].shape != state[name].shape:
-            weight = _adapt_bands(weights[name], state[name], source.input.channels, plan.input.channels)
+            weight = _adapt_input_channels(weights[name], state[name], source.input.channels, plan.input.channels)
         if weight is not None:
             loaded[name] = weight
     if missing := sorted(name for name in state.keys() - loaded.keys() if name.startswith("backbone.")):

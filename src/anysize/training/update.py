@@ -55,7 +55,7 @@ class SupervisedUpdate:
             return self._step(batches, lr_factor)
 
     def warm_up_norms(self, step: int) -> None:
-        """Make BatchNorm keep a plain mean in the first steps. Its initial statistics would spoil a short run."""
+        """Give BatchNorm a cumulative average in the first steps, so its initial statistics do not bias a short run."""
         for layer, momentum in self._momenta.items():
             layer.momentum = max(momentum, 1 / (step + 1))
 
@@ -78,9 +78,9 @@ class SupervisedUpdate:
 
 
 class AdversarialUpdate(SupervisedUpdate):
-    """Trains Mask R-CNN against discriminators. One forward pass serves the network's step and then theirs.
+    """Trains Mask R-CNN against discriminators. Their step reuses the RoI outputs of the network's step.
 
-    The discriminators are stored in the checkpoint, and are no part of the model. Only the network's losses are logged.
+    The discriminators are stored in the checkpoint, but not in the model. Only the network's losses are logged.
     """
 
     def __init__(self, network: Network, plan: Plan, device: torch.device, world: World) -> None:
@@ -90,7 +90,7 @@ class AdversarialUpdate(SupervisedUpdate):
 
         head, settings = network.head, plan.train.discriminators
         if not isinstance(head, MaskRCNNHead):
-            cause = f"--adversarial judges Mask R-CNN's boxes and masks, and the model is {plan.model.name}"
+            cause = f"--adversarial works only with Mask R-CNN, and the model is {plan.model.name}"
             raise InputError(cause, "Leave it out, or train on objects with --model maskrcnn.")
         super().__init__(network, plan, device, world)
         self._head = head
@@ -131,8 +131,8 @@ class AdversarialUpdate(SupervisedUpdate):
 
 
 def build_update(network: Network, plan: Plan, device: torch.device, world: World | None = None) -> SupervisedUpdate:
-    kind = AdversarialUpdate if plan.train.adversarial else SupervisedUpdate
-    return kind(network, plan, device, world or World())
+    update_class = AdversarialUpdate if plan.train.adversarial else SupervisedUpdate
+    return update_class(network, plan, device, world or World())
 
 
 def _to_device(value: Any, device: torch.device) -> Any:
@@ -146,7 +146,7 @@ def _to_device(value: Any, device: torch.device) -> Any:
 
 
 class _WinogradConv2d(nn.Conv2d):
-    """Shares a 3x3 convolution's parameters, and takes about half its time on a CPU where the kernel suits them."""
+    """Shares a 3x3 convolution's parameters. On a CPU it is up to about twice as fast."""
 
     def __init__(self, conv: Any) -> None:
         super().__init__(conv.in_channels, conv.out_channels, 3, padding=1, device="meta")
@@ -165,26 +165,26 @@ def make_sync_batch_norms(network: Network, process_group: Any) -> dict[nn.Modul
     # timm's converter keeps the activation that its BatchNormAct2d includes. Torch's converter would drop it.
     from timm.layers import BatchNormAct2d, convert_sync_batchnorm
 
-    kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, BatchNorm, BatchNormAct2d)
+    norm_types = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, BatchNorm, BatchNormAct2d)
     network.train()
     part = network if isinstance(network.head, DenseHead) else network.backbone
-    layers = [layer for layer in part.modules() if type(layer) in kinds and layer.training]
+    layers = [layer for layer in part.modules() if type(layer) in norm_types and layer.training]
     return {layer: convert_sync_batchnorm(layer, process_group) for layer in layers}
 
 
 @contextmanager
 def replace_layers(network: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> Iterator[None]:
     """Swap layers for the duration of a training step. Prediction, saving and the caller see only the originals."""
-    places = [
+    slots = [
         (parent, name, layer)
         for parent in network.modules()
         for name, layer in parent.named_children()
         if layer in replacements
     ]
     try:
-        for parent, name, layer in places:
+        for parent, name, layer in slots:
             setattr(parent, name, replacements[layer])
         yield
     finally:
-        for parent, name, layer in places:
+        for parent, name, layer in slots:
             setattr(parent, name, layer)

@@ -19,6 +19,9 @@ from anysize.models.network import Network
 from anysize.plan.plan import Plan
 
 _MIN_IMAGES = 3
+_SHRINK_FACTOR, _MAX_SHRINK_STEPS = 0.85, 40
+_ONE_PIXEL_SHARE = 1e-9
+"""A share of an image's area that rounds to one pixel, whose prediction still costs a whole tile."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class RunScores:
 class Validator:
     """Scores the split `val`, on which it also chooses thresholds, or `test`, with the thresholds of the plan.
 
-    Every rank has one, and they all hold the same records and the same timings.
+    Every rank has one, and they all have the same records and the same timings.
     """
 
     def __init__(
@@ -59,6 +62,7 @@ class Validator:
         return self.seconds_per_pixel * self.pixels
 
     def score(self) -> Scores:
+        """Score the split. If no record can be read, they are replaced and scoring is repeated."""
         scores = None
         while scores is None:
             scores = self._score_and_time(self.records)
@@ -75,10 +79,11 @@ class Validator:
         if self.expected_seconds <= seconds:
             return None
         chosen, share, total = self.records, 1.0, len(self.records)
-        for _ in range(40):
-            share *= 0.85
+        for _ in range(_MAX_SHRINK_STEPS):
+            share *= _SHRINK_FACTOR
             count = max(round(share * total), min(_MIN_IMAGES, total))
-            if share * self.pixels < self._count_pixels([_crop_centre(record, 1e-9) for record in chosen]):
+            min_pixels = self._count_pixels([_crop_centre(record, _ONE_PIXEL_SHARE) for record in chosen])
+            if share * self.pixels < min_pixels:
                 count = min(count, max(len(chosen) - 1, 1))  # Even one tile of each image is too much.
             indices = nearest_indices(total, count)
             chosen = [_crop_centre(self.records[index], min(share * total / count, 1)) for index in indices]
@@ -135,7 +140,7 @@ class Validator:
         plan, region = self._predictor.plan, record.region
         sides = zip(plan.inference.tile, record.size, plan.data.working_size(record.size), strict=True)
         height, width = (max(tile * side // working_side, 1) for tile, side, working_side in sides)
-        if region.area <= 4 * height * width:
+        if region.area <= 4 * height * width:  # An image of up to four tiles is scored whole.
             return record
         return replace(record, region=region._replace(height=height, width=width).intersect(region))
 

@@ -1,4 +1,4 @@
-"""Turning the arguments of `check` and `train` into a request to the planner."""
+"""Turning the API's arguments into paths, and into a recipe and overrides for the planner."""
 
 import codecs
 import os
@@ -19,7 +19,7 @@ from anysize.training.run import with_local_settings
 PathLike = str | os.PathLike[str]
 
 # Top-level keys of YOLO's and DeepLabCut's YAML files, which no plan has.
-_DESCRIBES_DATA = re.compile(rb"^(names|nc|val|bodyparts)\s*:", re.MULTILINE)
+_DATASET_KEYS = re.compile(rb"^(names|nc|val|bodyparts)\s*:", re.MULTILINE)
 
 
 def as_path(given: PathLike) -> Path:
@@ -27,15 +27,16 @@ def as_path(given: PathLike) -> Path:
 
 
 def is_recipe(source: Path) -> bool:
-    """Whether `source` is a plan file or a config, and not data."""
+    """Return whether `source` is a plan file or a config, and not data."""
     if not source.is_file() or source.suffix.lower() not in (".py", ".yaml", ".yml"):
         return False
     with source.open("rb") as file:
+        # Without its zero bytes, ASCII text in UTF-16 matches too.
         start = file.read(1 << 20).replace(b"\0", b"").removeprefix(codecs.BOM_UTF8)
-    return source.suffix.lower() == ".py" or not _DESCRIBES_DATA.search(start)
+    return source.suffix.lower() == ".py" or not _DATASET_KEYS.search(start)
 
 
-def _plan_recipe(path: Path, data: PathLike | None) -> Recipe:
+def _read_plan_recipe(path: Path, data: PathLike | None) -> Recipe:
     settings = read_settings(path)
     if "format_version" in settings:  # It is a run's plan, or an edited copy of it in the same folder.
         settings = with_local_settings(settings, path.parent)
@@ -43,40 +44,46 @@ def _plan_recipe(path: Path, data: PathLike | None) -> Recipe:
     if data is not None:
         section.pop("splits", None)
     elif isinstance(section.get("path"), str) and not as_path(section["path"]).exists():
+        # A path that does not exist from the working folder is relative to the plan file.
         section["path"] = str(path.parent / section["path"].replace("\\", "/"))
-    entries = (settings.get("labels") or {}).get("classes")
-    names = [entry.get("name") for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
-    return Recipe(settings | {"data": section}, class_names=tuple(map(str, names)) if data is None else ())
+    classes = (settings.get("labels") or {}).get("classes")
+    names: tuple[str, ...] = ()
+    if data is None and isinstance(classes, list):
+        names = tuple(str(entry.get("name")) for entry in classes if isinstance(entry, dict))
+    return Recipe(settings | {"data": section}, class_names=names)
 
 
-def read_source(source: PathLike, data: PathLike | None, overrides: dict[str, Any]) -> Recipe:
-    """The recipe of DATA, PLAN.yaml or CONFIG; `data` replaces a plan's or a config's own."""
+def make_recipe(source: PathLike, data: PathLike | None, overrides: dict[str, Any]) -> Recipe:
+    """Return the recipe for DATA, PLAN.yaml or CONFIG. `data` replaces the data that a plan or a config names."""
     path = as_path(source)
     if not path.exists():
         raise InputError("does not exist", "Give a data folder, a plan.yaml or an mmsegmentation config.", path)
     check_keys(Plan, overrides)
     if not is_recipe(path):
         if data is not None:
-            raise InputError("is data, and so is --data", "Use --data only with a plan or a config.", path)
+            raise InputError(
+                "is a dataset, and --data names a second one", "Use --data only with a plan or a config.", path
+            )
         return Recipe({"data": {"path": str(path)}})
+    data_path = None if data is None else str(as_path(data))
     if path.suffix.lower() == ".py":
         from anysize.interop.mmseg.conversion import read_recipe
 
-        return read_recipe(path, None if data is None else str(as_path(data)))
+        return read_recipe(path, data_path)
     if maskrcnn.is_maskrcnn_config(path):
         counts = {key: (overrides.get("train") or {}).get(key, 1) for key in ("devices", "nodes")}
         processes = validate_settings(TrainSettings, counts, "train").processes
-        return maskrcnn.read_recipe(path, None if data is None else str(as_path(data)), processes)
-    recipe = _plan_recipe(path, data)
-    if data is not None:
-        recipe.settings["data"]["path"] = str(as_path(data))
+        return maskrcnn.read_recipe(path, data_path, processes)
+    recipe = _read_plan_recipe(path, data)
+    if data_path is not None:
+        recipe.settings["data"]["path"] = data_path
     if not recipe.settings["data"].get("path"):
         raise InputError("names no data", "Add --data FOLDER.", path)
     return recipe
 
 
-def starting_from(recipe: Recipe, folder: Path) -> Recipe:
-    """The recipe, with the architecture and normalisation of the model in `folder` unless it has its own."""
+def inherit_architecture(recipe: Recipe, folder: Path) -> Recipe:
+    """Give the recipe the architecture and normalisation of the model in `folder`, unless it specifies a model."""
     plan = read_plan(folder)
     if "model" in recipe.settings:
         return recipe
@@ -84,7 +91,7 @@ def starting_from(recipe: Recipe, folder: Path) -> Recipe:
     return replace(recipe, settings=merge_settings(inherited, recipe.settings))
 
 
-def flags_and_overrides(flags: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
-    """Nested settings from flags (dotted keys; None where not given) and `--set`."""
+def merge_flags(flags: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
+    """Merge the flags, which have dotted keys and are None if not given, over `--set`. Return nested settings."""
     given = nest_keys({key: value for key, value in flags.items() if value is not None})
     return merge_settings(nest_keys(overrides), given, one_budget=False)
