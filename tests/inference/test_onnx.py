@@ -1,4 +1,4 @@
-"""Exported files, against the folders that they came from and as ONNX Runtime alone sees them."""
+"""Exported files, compared with their model folders and run in plain ONNX Runtime."""
 
 import json
 import sys
@@ -29,14 +29,19 @@ def semantic(tmp_path_factory):
 
 
 @pytest.fixture
-def runs(monkeypatch):
+def onnx_calls(monkeypatch):
     """The size of each image that goes through ONNX Runtime."""
     sizes, run = [], Session.__call__
-    monkeypatch.setattr(Session, "__call__", lambda self, image: sizes.append(image.shape[2:]) or run(self, image))
+
+    def record(self, image):
+        sizes.append(image.shape[2:])
+        return run(self, image)
+
+    monkeypatch.setattr(Session, "__call__", record)
     return sizes
 
 
-def run_alone(path, pixels):
+def run_in_onnxruntime(path, pixels):
     """The outputs for pixels (H, W) or (H, W, C), by name, as someone without anysize gets them."""
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     arrays = session.run(None, {"image": np.atleast_3d(pixels).transpose(2, 0, 1)[None].astype(np.float32)})
@@ -45,12 +50,12 @@ def run_alone(path, pixels):
 
 @pytest.mark.parametrize("size", [(1, 1), (21, 38), (101, 77)])
 @pytest.mark.parametrize("options", [{}, {"tta": True}, {"whole": True}, {"tile": 32, "scale": 1.5}])
-def test_a_semantic_file_predicts_as_its_folder_at_any_size(semantic, runs, size, options):
+def test_a_semantic_file_predicts_as_its_folder_at_any_size(semantic, onnx_calls, size, options):
     image = discs(size, 3)[0].astype(np.float32)
     image[5:9, 5:12] = np.nan
     models = anysize.load(semantic), anysize.load(STORED / "semantic")
     actual, expected = (model.predict(image, scores=True, **options, **CPU) for model in models)
-    assert runs
+    assert onnx_calls
     np.testing.assert_allclose(actual.scores, expected.scores, atol=1e-3)
     assert (actual.labels == expected.labels).mean() > 0.999
 
@@ -64,10 +69,10 @@ def test_a_file_is_evaluated_and_writes_masks(semantic, tmp_path):
 
 def test_onnx_runtime_alone_gets_the_labels_from_raw_pixels(semantic):
     model = onnx.load(semantic, format="protobuf")
-    onnx.checker.check_model(model, full_verify=True)
+    onnx.checker.check_model(model, full_check=True)
     schema = json.loads({entry.key: entry.value for entry in model.metadata_props}["anysize.schema"])
     image, indices = discs((64, 88), 4)
-    outputs = run_alone(semantic, image)
+    outputs = run_in_onnxruntime(semantic, image)
     assert list(outputs) == ["scores"]
     labels = np.array([entry["value"] for entry in schema["classes"]])[outputs["scores"][0].argmax(0)]
     assert (labels == 100 * indices).mean() > 0.97
@@ -75,19 +80,19 @@ def test_onnx_runtime_alone_gets_the_labels_from_raw_pixels(semantic):
     assert [entry.name for entry in semantic.parent.iterdir()] == [semantic.name]
 
 
-def test_a_fixed_graph_leaves_other_sizes_to_pytorch_and_says_so(tmp_path, runs, capsys):
+def test_a_fixed_graph_falls_back_to_pytorch_for_other_sizes_with_a_note(tmp_path, onnx_calls, capsys):
     folder, image = anysize.load(STORED / "keypoints"), np.array(Image.open(STORED / "keypoints/input.png"))
     path = anysize.export(folder, tmp_path / "points.onnx", tile="40x48")
     model = anysize.load(path)
     for pixels, in_graph in ((image, True), (image[70:120, 20:70], False)):
-        runs.clear()
+        onnx_calls.clear()
         actual, expected = model.predict(pixels, scores=True, **CPU), folder.predict(pixels, scores=True, tile="40x48")
         assert expected.heatmaps.max() > 0.5
         np.testing.assert_allclose(actual.heatmaps, expected.heatmaps, atol=1e-3)
-        assert (bool(runs), "run in PyTorch" in capsys.readouterr().err) == (in_graph, not in_graph)
+        assert (bool(onnx_calls), "run in PyTorch" in capsys.readouterr().err) == (in_graph, not in_graph)
     tile = image[52::2, :96:2]
     expected = folder.predict(tile, scores=True, scale=1, **CPU).heatmaps
-    np.testing.assert_allclose(run_alone(path, tile)["heatmaps"][0], expected, atol=1e-4)
+    np.testing.assert_allclose(run_in_onnxruntime(path, tile)["heatmaps"][0], expected, atol=1e-4)
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +111,7 @@ def test_mask_rcnn_runs_when_no_box_is_left(instance, layer):
     assert [masks.shape for masks in outputs.values()] == [(0, 12, 12)] * 2
 
 
-def test_mask_rcnn_finds_the_same_objects_at_any_size(instance, runs):
+def test_mask_rcnn_finds_the_same_objects_at_any_size(instance, onnx_calls):
     image = np.array(Image.open(STORED / "instance/input.png"))
     models = anysize.load(instance), anysize.load(STORED / "instance")
     for pixels, options in (
@@ -114,33 +119,33 @@ def test_mask_rcnn_finds_the_same_objects_at_any_size(instance, runs):
         (image[:40, 60:], {}),
         (np.tile(image, (1, 2, 1)), {"whole": True}),
     ):
-        runs.clear()
+        onnx_calls.clear()
         actual, expected = (model.predict(pixels, **options, **CPU).candidates for model in models)
-        assert runs
+        assert onnx_calls
         assert len(actual) == len(expected) > 0
         np.testing.assert_allclose(actual.scores, expected.scores, atol=1e-3)
         ids = [full_masks(found, pixels.shape[:2]).sum(0) for found in (actual, expected)]
         assert (ids[0] == ids[1]).mean() > 0.999
-    outputs = run_alone(instance, image[:40, 56:88])
+    outputs = run_in_onnxruntime(instance, image[:40, 56:88])
     assert list(outputs) == ["boxes", "classes", "scores", "masks"]
     np.testing.assert_allclose(outputs["boxes"][0], [10, 12, 28, 31], atol=4)
-    assert run_alone(instance, np.full((24, 32, 3), 30))["masks"].shape == (0, 12, 12)
+    assert run_in_onnxruntime(instance, np.full((24, 32, 3), 30))["masks"].shape == (0, 12, 12)
 
 
-def test_an_imported_mask2former_on_a_transformer(tmp_path, runs):
+def test_an_imported_mask2former_on_a_transformer(tmp_path, onnx_calls):
     case = Path(__file__).parents[1] / "interop/mmseg_cases/mask2former_beit"
     folder = anysize.convert(case / "checkpoint.pth", out=tmp_path / "model")
     model = anysize.load(path := anysize.export(folder, tmp_path / "model.onnx"))
-    runs.clear()
+    onnx_calls.clear()
     actual, expected = (each.predict(case / "input.png", scores=True, **CPU).scores for each in (model, folder))
-    assert runs
+    assert onnx_calls
     np.testing.assert_allclose(actual, expected, atol=2e-3)
-    tile = noise(*runs[0], 3)
+    tile = noise(*onnx_calls[0], 3)
     expected = folder.predict(tile, scores=True, scale=1, **CPU).scores
-    np.testing.assert_allclose(run_alone(path, tile)["scores"][0], expected, atol=2e-3)
+    np.testing.assert_allclose(run_in_onnxruntime(path, tile)["scores"][0], expected, atol=2e-3)
 
 
-def test_a_file_of_ones_own_module_opens_with_that_module(tmp_path):
+def test_a_file_of_a_custom_module_opens_with_that_module(tmp_path):
     module, image = torch.nn.Conv2d(3, 2, 4, 4), noise(40, 50, 3)
     model = anysize.load(module)
     path = anysize.export(model, tmp_path / "own.onnx", tile=16)
@@ -164,12 +169,12 @@ def test_a_failed_check_keeps_the_earlier_file(tmp_path, semantic, monkeypatch):
 
 
 @pytest.mark.parametrize("column", [None, *Detections._fields])
-def test_the_check_takes_objects_in_any_order_and_sees_each_of_their_faults(column):
+def test_the_check_ignores_object_order_and_detects_a_change_in_any_field(column):
     torch.manual_seed(0)
     found = Detections(500 * torch.rand(9, 4), torch.arange(9), torch.rand(9), torch.randn(9, 6, 6))._asdict()
     other = {name: values.flip(0) + (name == column) for name, values in found.items()}
     problem = find_disagreement(lambda _: other, lambda _: found, {"noise": torch.randn(1, 1, 4, 4)}, 1e-3)
-    assert problem == (column and "9 of 9 objects differ")
+    assert problem == ("9 of 9 objects differ" if column else None)
 
 
 def set_metadata(model, key, edit):
@@ -182,13 +187,13 @@ def change_a_weight(model):
     weight.raw_data = bytes([weight.raw_data[0] ^ 1]) + weight.raw_data[1:]
 
 
-def resealed(edit):
-    """An edit with a checksum to match, as anyone could write."""
+def with_valid_checksum(edit):
+    """Wrap an edit so that it also updates the checksum."""
 
     def apply(model):
         edit(model)
         metadata = {entry.key: entry.value for entry in model.metadata_props}
-        set_metadata(model, "sha256", lambda _: file._checksum(model, metadata))
+        set_metadata(model, "sha256", lambda _: file._compute_checksum(model, metadata))
 
     return apply
 
@@ -196,19 +201,19 @@ def resealed(edit):
 OUTSIDE = onnx.TensorProto(name="x", data_location="EXTERNAL", external_data=[{"key": "location", "value": "notes"}])
 BRANCH = onnx.helper.make_graph([onnx.helper.make_node("Constant", [], ["x"], value=OUTSIDE)], "branch", [], [])
 EDITS = {
-    "holds no plan": lambda model: model.ClearField("metadata_props"),
+    "contains no plan": lambda model: model.ClearField("metadata_props"),
     "layout version 2.*Upgrade": lambda model: set_metadata(model, "layout", lambda _: "2"),
     "format version 99.*Upgrade": lambda model: set_metadata(model, "plan", lambda _: "format_version: 99\nnew: 1"),
     "not valid YAML": lambda model: set_metadata(model, "plan", lambda _: "!!python/name:os.getcwd"),
     "is damaged": change_a_weight,
     "was changed": lambda model: set_metadata(model, "plan", lambda text: text.replace("name: dim", "name: dam")),
-    "other files": resealed(lambda model: model.graph.initializer.append(OUTSIDE)),
-    "refers to": resealed(
+    "other files": with_valid_checksum(lambda model: model.graph.initializer.append(OUTSIDE)),
+    "refers to": with_valid_checksum(
         lambda model: model.graph.node.append(onnx.helper.make_node("If", [], [], then_branch=BRANCH))
     ),
-    "operators": resealed(lambda model: setattr(model.graph.node[0], "domain", "com.microsoft")),
-    "cannot be run": resealed(lambda model: model.graph.ClearField("node")),
-    "takes no image": resealed(lambda model: model.graph.ClearField("input")),
+    "operators": with_valid_checksum(lambda model: setattr(model.graph.node[0], "domain", "com.microsoft")),
+    "cannot be run": with_valid_checksum(lambda model: model.graph.ClearField("node")),
+    "one image input": with_valid_checksum(lambda model: model.graph.ClearField("input")),
 }
 
 

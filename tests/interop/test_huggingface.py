@@ -20,7 +20,7 @@ from anysize.models.network import build_network
 from transformers_kit import DINOV2, HEAD, RESNET, STAGES, SWIN, random_peer
 
 
-def imported(source):
+def import_network(source):
     plan, weights = convert_transformers(str(source))
     network = build_network(plan.model, plan.input.channels, len(plan.labels.classes)).eval()
     network.load_state_dict(weights)
@@ -36,7 +36,7 @@ def peer_scores(peer, images):
 
 @torch.no_grad()
 def assert_agrees(source, peer, size=(75, 101)):
-    plan, network = imported(source)
+    plan, network = import_network(source)
     images = torch.randn(2, plan.input.channels, *size, generator=torch.Generator().manual_seed(0))
     torch.testing.assert_close(network(images), peer_scores(peer, images), atol=1e-4, rtol=0)
 
@@ -103,7 +103,7 @@ def test_other_backbones_and_options_agree(backbone, head, tmp_path):
 
 @pytest.mark.parametrize("size", [(157, 211), (801, 450)])
 def test_import_and_predict_equal_the_whole_pipeline_of_transformers(folder, peer, size, tmp_path):
-    # It rounds this size up and resizes once, to 384x384, where its post-processing takes no detour.
+    # It rounds this size up and resizes once, to 384x384, so its post-processing adds no further resize.
     processor = transformers.Mask2FormerImageProcessorPil(size={"height": 370, "width": 384})
     processor.save_pretrained(folder)
     image = np.random.default_rng(0).integers(256, size=(*size, 3), dtype=np.uint8)
@@ -158,7 +158,7 @@ def test_the_task_follows_the_evidence(tmp_path, place, card, names, task):
         choose_task(saved, names, "keypoints", [])
 
 
-def test_names_that_transformers_5_holds_in_memory(folder, peer):
+def test_names_that_transformers_5_uses_in_memory(folder, peer):
     (folder / "model.safetensors").unlink()
     torch.save(peer.state_dict(), folder / "pytorch_model.bin")
     assert_agrees(folder, peer)
@@ -204,7 +204,7 @@ def test_the_plan(folder):
     assert any("384x384" in note for note in plan.notes)
 
 
-def test_a_stale_id2label_is_mended_from_the_weights(folder):
+def test_a_stale_id2label_is_corrected_from_the_weights(folder):
     edit(folder / "config.json", id2label={"1": "road", "7": "car"}, ignore_value=0)
     plan, _ = convert_transformers(str(folder))
     assert (plan.labels.names, plan.labels.ignore) == (["class 0", "road", "class 2"], ())
@@ -273,7 +273,7 @@ def test_every_weight_is_accounted_for(folder, change, named):
 
 
 @pytest.mark.parametrize("name", ["config.json", "preprocessor_config.json", "model.safetensors"])
-def test_a_file_that_is_cut_short_is_named(folder, name):
+def test_a_file_that_is_truncated_is_named(folder, name):
     (folder / name).write_bytes((folder / name).read_bytes()[:100])
     with pytest.raises(InputError, match=name):
         convert_transformers(str(folder))

@@ -9,18 +9,18 @@ from anysize.training import run
 from maskrcnn_kit import CONFIG, write_boxes
 
 
-def written(folder, text=CONFIG, encoding="utf-8"):
+def write_config(folder, text=CONFIG, encoding="utf-8"):
     (folder / "config.yaml").write_bytes(text.encode(encoding))
     return folder / "config.yaml"
 
 
-def recipe_with(folder, old="", new="", devices=1):
+def make_recipe(folder, old="", new="", devices=1):
     assert old in CONFIG
-    return read_recipe(written(folder, CONFIG.replace(old, new)), "data", devices)
+    return read_recipe(write_config(folder, CONFIG.replace(old, new)), "data", devices)
 
 
 def test_the_network_sizes_and_solver_are_followed(tmp_path):
-    recipe = recipe_with(tmp_path, devices=2)
+    recipe = make_recipe(tmp_path, devices=2)
     model, train = recipe.settings["model"], recipe.settings["train"]
     assert (model["backbone"]["depth"], model["pretrained"], recipe.class_count) == (101, "timm/resnet101.a1_in1k", 1)
     assert (model["head"]["anchor_strides"], model["head"]["mask_size"]) == ([4, 8, 16, 32, 64], 28)
@@ -43,11 +43,11 @@ def test_the_network_sizes_and_solver_are_followed(tmp_path):
     ],
 )
 def test_other_spellings_read_the_same(tmp_path, old, new):
-    expected = recipe_with(tmp_path)
+    expected = make_recipe(tmp_path)
     for encoding in ("utf-8-sig", "utf-16"):
-        path = written(tmp_path, CONFIG.replace(old, new), encoding)
+        path = write_config(tmp_path, CONFIG.replace(old, new), encoding)
         assert is_maskrcnn_config(path) and read_recipe(path, "data") == expected
-    assert not is_maskrcnn_config(written(tmp_path, "model:\n  name: maskrcnn\n"))
+    assert not is_maskrcnn_config(write_config(tmp_path, "model:\n  name: maskrcnn\n"))
 
 
 @pytest.mark.parametrize(
@@ -60,8 +60,8 @@ def test_other_spellings_read_the_same(tmp_path, old, new):
         ("R-101-FPN", "R-50-C4", "width", 256, "built as R-50-FPN"),
     ],
 )
-def test_what_disagrees_is_mended_with_a_note(tmp_path, old, new, key, value, note):
-    recipe = recipe_with(tmp_path, old, new)
+def test_inconsistent_keys_are_corrected_with_a_note(tmp_path, old, new, key, value, note):
+    recipe = make_recipe(tmp_path, old, new)
     assert recipe.settings["model"]["head"].get(key) == value
     assert any(note in line for line in recipe.notes)
 
@@ -79,11 +79,11 @@ def test_what_disagrees_is_mended_with_a_note(tmp_path, old, new, key, value, no
 )
 def test_what_cannot_be_used_is_named(tmp_path, old, new, words):
     with pytest.raises(anysize.InputError, match=words):
-        recipe_with(tmp_path, old, new)
+        make_recipe(tmp_path, old, new)
 
 
-def test_the_data_must_be_named_and_has_the_last_word_on_classes(tmp_path):
-    config = written(tmp_path, CONFIG.replace("NUM_CLASSES: 2", "NUM_CLASSES: 12"))
+def test_the_data_must_be_named_and_determines_the_classes(tmp_path):
+    config = write_config(tmp_path, CONFIG.replace("NUM_CLASSES: 2", "NUM_CLASSES: 12"))
     with pytest.raises(anysize.InputError, match="--data"):
         anysize.train(config, out=tmp_path / "run")
     plan = anysize.check(config, data=write_boxes(tmp_path / "data")).plan
@@ -101,14 +101,14 @@ def test_the_config_that_could_not_train_trains_in_two_processes_and_predicts(tm
         "train.accumulate": 1,
     }
     options = {"adversarial": True, "devices": 2, "pretrained": False, "steps": 2, "set": settings}
-    model = anysize.train(written(tmp_path), data=data, out=tmp_path / "run", **options)
+    model = anysize.train(write_config(tmp_path), data=data, out=tmp_path / "run", **options)
     tensors, plan, state = run.read_checkpoint(model.folder)
     assert (plan.model.backbone["depth"], plan.model.head["mask_size"], plan.data.resize.short_side) == (101, 28, 400)
     assert (state.step, state.skipped_steps) == (2, 0)
-    for judge in ("mask", "box"):
-        assert tensors[f"discriminators/optimiser/{judge}.stages.0.0.weight/momentum_buffer"].any()
+    for discriminator in ("mask", "box"):
+        assert tensors[f"discriminators/optimiser/{discriminator}.stages.0.0.weight/momentum_buffer"].any()
 
-    model.network.head.mask_branch.predictor.bias.data.fill_(50)  # two steps teach no mask
+    model.network.head.mask_branch.predictor.bias.data.fill_(50)  # Two steps are too few to learn a mask.
     model.predict_files(data / "val", tmp_path / "found", set={"instance.min_score": 0})
     found = COCO(tmp_path / "found/predictions.json")
     assert found.anns and all(found.annToRLE(entry)["size"] == [48, 50] for entry in found.anns.values())

@@ -25,8 +25,8 @@ def assert_agrees(model, folder):
         assert equal >= 0.999, view
 
 
-def edited(folder, case, changes="", edit=None):
-    """The config and checkpoint of a recorded case, after `changes` to the one and `edit(state_dict)` of the other."""
+def write_case(folder, case, changes="", edit=None):
+    """Write a recorded case's config with `changes` appended, and its checkpoint after `edit(state_dict)`."""
     content = read_checkpoint(CASES / case / "checkpoint.pth")
     meta = content["meta"]
     (folder / "base.py").write_text(meta.get("cfg") or meta["config"])
@@ -51,17 +51,17 @@ def test_the_reference_cases(tmp_path, shared, case):
     assert_agrees(anysize.convert(folder / "config.py", folder / "checkpoint.pth", out=tmp_path / "model"), folder)
 
 
-def test_tensors_win_over_a_stale_class_count_and_image_size(tmp_path):
+def test_tensors_override_a_stale_class_count_and_image_size(tmp_path):
     changes = """model = dict(backbone=dict(img_size=64), decode_head=dict(num_classes=150, loss_decode=dict(
         type='CrossEntropyLoss', class_weight=[1.0] * 150)), test_cfg=dict(crop_size=(64, 64), stride=(42, 42)))"""
-    model = anysize.convert(*edited(tmp_path, "old_mae", changes), out=tmp_path / "model")
+    model = anysize.convert(*write_case(tmp_path, "old_mae", changes), out=tmp_path / "model")
     assert_agrees(model, CASES / "old_mae")
     for words in ("150 classes", "img_size", "sliding window", "class_weight"):
         assert any(words in note for note in model.plan.notes), words
 
 
 def test_the_layer_names_and_config_of_mmdetection_2(tmp_path):
-    def older(state):
+    def to_mmdetection_2(state):
         def name(key):
             key = key.replace("self_attn", "attentions.0" if "encoder" in key else "attentions.1")
             key = key.replace("cross_attn", "attentions.0")
@@ -76,14 +76,16 @@ def test_the_layer_names_and_config_of_mmdetection_2(tmp_path):
             ffn_cfgs=dict(type='FFN', feedforward_channels=24), operation_order=('self_attn', 'norm', 'ffn', 'norm')))),
         transformer_decoder=dict(_delete_=True, num_layers=3, transformerlayers=dict(
             attn_cfgs=dict(type='MultiheadAttention', embed_dims=16, num_heads=2), feedforward_channels=20))))"""
-    model = anysize.convert(*edited(tmp_path, "mask2former_beit", changes, older), out=tmp_path / "model")
+    model = anysize.convert(
+        *write_case(tmp_path, "mask2former_beit", changes, to_mmdetection_2), out=tmp_path / "model"
+    )
     assert_agrees(model, CASES / "mask2former_beit")
 
 
-def test_a_network_that_took_bgr_takes_rgb(tmp_path):
+def test_a_bgr_network_is_converted_to_rgb(tmp_path):
     stem = "backbone.patch_embed.projection.weight"
     changes = "model = dict(data_preprocessor=dict(bgr_to_rgb=False, mean=[90, 110, 120], std=[70, 50, 60]))"
-    files = edited(tmp_path, "mask2former_beit", changes, lambda state: state | {stem: state[stem].flip(1)})
+    files = write_case(tmp_path, "mask2former_beit", changes, lambda state: state | {stem: state[stem].flip(1)})
     assert_agrees(anysize.convert(*files, out=tmp_path / "model"), CASES / "mask2former_beit")
 
 
@@ -92,10 +94,10 @@ def test_one_sigmoid_output_becomes_two_classes(tmp_path):
         return {name: value[:1] if "conv_seg" in name else value for name, value in state.items()}
 
     changes = "model = dict(decode_head=dict(num_classes=2, out_channels=1, threshold=0.4))"
-    plan, state = convert_mmseg(*edited(tmp_path, "old_mae", changes, binary))
-    theirs = read_checkpoint(tmp_path / "checkpoint.pth")["state_dict"]
+    plan, state = convert_mmseg(*write_case(tmp_path, "old_mae", changes, binary))
+    original = read_checkpoint(tmp_path / "checkpoint.pth")["state_dict"]
     features = torch.randn(1, 8, 9, 9, generator=torch.Generator().manual_seed(0))
-    logit = torch.conv2d(features, theirs["decode_head.conv_seg.weight"], theirs["decode_head.conv_seg.bias"])[:, 0]
+    logit = torch.conv2d(features, original["decode_head.conv_seg.weight"], original["decode_head.conv_seg.bias"])[:, 0]
     logits = torch.conv2d(features, state["head.classifier.weight"], state["head.classifier.bias"])
     assert len(plan.labels.classes) == 2
     assert torch.equal(logits.argmax(1).bool(), logit.sigmoid() > 0.4)
@@ -103,7 +105,7 @@ def test_one_sigmoid_output_becomes_two_classes(tmp_path):
 
 
 def test_missing_auxiliary_weights_are_noted(tmp_path):
-    files = edited(tmp_path, "old_mae", edit=lambda state: {k: v for k, v in state.items() if "auxiliary" not in k})
+    files = write_case(tmp_path, "old_mae", edit=lambda state: {k: v for k, v in state.items() if "auxiliary" not in k})
     plan, _ = convert_mmseg(*files)
     assert plan.model.auxiliary == ()
     assert any("auxiliary" in note for note in plan.notes)
@@ -124,9 +126,9 @@ def test_missing_auxiliary_weights_are_noted(tmp_path):
 )
 def test_nothing_that_changes_predictions_is_dropped(tmp_path, changes, edit, words):
     with pytest.raises(InputError, match=words):
-        convert_mmseg(*edited(tmp_path, "mask2former_beit", changes, edit))
+        convert_mmseg(*write_case(tmp_path, "mask2former_beit", changes, edit))
 
 
 def test_a_checkpoint_without_a_config_asks_for_one(tmp_path):
-    with pytest.raises(InputError, match="holds no config"):
-        convert_mmseg(None, edited(tmp_path, "old_mae")[1])
+    with pytest.raises(InputError, match="contains no config"):
+        convert_mmseg(None, write_case(tmp_path, "old_mae")[1])

@@ -18,11 +18,11 @@ def train(config, out, data=None):
     return anysize.train(config, data=data, steps=2, pretrained=False, out=out, device="cpu")
 
 
-def noted(model, words):
+def has_note(model, words):
     return any(words in note for note in model.plan.notes)
 
 
-def inputs_while_predicting(model, image):
+def predict_and_record_sizes(model, image):
     sizes = []
     model.network.backbone.register_forward_pre_hook(lambda _, given: sizes.append(tuple(given[0].shape[2:])))
     return model.predict(image).labels, sizes
@@ -44,7 +44,7 @@ model = dict(test_cfg=dict(mode='slide', crop_size=(68, 102), stride=(57, 86)))"
 def test_mask2former_slides_over_large_padded_images(tmp_path, changes, window, count):
     data = write_data(tmp_path / "photos", [0, 1, 2], size=(182, 274))
     model = train(write_config(tmp_path, "mask2former", changes), tmp_path / "run", data)
-    labels, sizes = inputs_while_predicting(model, data / "images/validation/s10.jpg")
+    labels, sizes = predict_and_record_sizes(model, data / "images/validation/s10.jpg")
     assert labels.shape == (182, 274)
     assert sizes == [window] * count
     assert len(model.plan.labels.classes) == 3
@@ -57,17 +57,17 @@ model = dict(backbone=dict(img_size=(48, 48)), decode_head=dict(num_classes=2), 
 _base_.data.train.pipeline[3].crop_size = (48, 48)
 """
     model = train(write_config(tmp_path, "old_mae", changes), tmp_path / "run", data)
-    labels, sizes = inputs_while_predicting(model, data / "images/validation/s10.tif")
+    labels, sizes = predict_and_record_sizes(model, data / "images/validation/s10.tif")
     assert labels.shape == (48, 48)
     assert set(sizes) == {(48, 48)}
     assert model.plan.inference.tta
     assert [entry.value for entry in model.plan.labels.classes] == [0, 1]
-    assert noted(model, "sliding window")
-    assert noted(model, "padded size")
+    assert has_note(model, "sliding window")
+    assert has_note(model, "padded size")
     assert np.isfinite(model.evaluate(data, precision="bf16")["miou"])
 
 
-def test_an_image_size_that_disagrees_with_the_crop_is_mended(tmp_path):
+def test_an_image_size_that_disagrees_with_the_crop_is_corrected(tmp_path):
     config = write_config(tmp_path, "old_mae", "model = dict(backbone=dict(img_size=(48, 48)))")
     plan = anysize.check(config, data=write_data(tmp_path / "tiles", [0, 1])).plan
     assert (plan.model.backbone["grid"], plan.augment.crop, plan.inference.tile) == ((4, 4), (64, 64), (64, 64))
@@ -75,7 +75,7 @@ def test_an_image_size_that_disagrees_with_the_crop_is_mended(tmp_path):
 
 
 @pytest.mark.parametrize("head", ["num_classes=3, loss_cls=dict(class_weight=[1.0] * 3)", "num_classes=3", ""])
-def test_own_grey_data_trains_from_the_ade20k_config(tmp_path, monkeypatch, head):
+def test_custom_grey_data_trains_from_the_ade20k_config(tmp_path, monkeypatch, head):
     for variable in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(variable, str(tmp_path))
     data = write_data(tmp_path / "my data", [0, 100, 200], suffixes=(".bmp", ".bmp"), modes=("L", "L"))
@@ -87,8 +87,8 @@ test_dataloader = val_dataloader
 """
     model = train(write_config(tmp_path, "mask2former", changes), tmp_path / "run")
     assert [entry.value for entry in model.plan.labels.classes] == [0, 100, 200]
-    assert noted(model, "MyDataset")
-    assert noted(model, "reduce_zero_label")
+    assert has_note(model, "MyDataset")
+    assert has_note(model, "reduce_zero_label")
     [written] = model.predict_files(data / "images/validation/s10.bmp", tmp_path / "out")
     assert set(np.unique(Image.open(written))) <= {0, 100, 200}
 

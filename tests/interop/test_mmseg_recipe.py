@@ -16,16 +16,16 @@ from mmseg_examples import write_config, write_data
 ADE = "data/ade/ADEChallengeData2016"
 
 
-def recipe_of(folder, changes="", base="mask2former"):
-    """With --data, of a folder that is never looked into."""
+def make_recipe(folder, changes="", base="mask2former"):
+    """Read the recipe with a --data folder that does not exist."""
     return read_recipe(write_config(folder, base, changes), str(folder / "absent"))
 
 
-def noted(recipe, *words):
+def has_note(recipe, *words):
     return any(all(word in note for word in words) for note in recipe.notes)
 
 
-def rates(recipe):
+def get_lr_and_decay(recipe):
     """The learning rate and the weight decay that training gives each parameter."""
     network = build_network(ModelSettings(**recipe.settings["model"]), 3, 2)
     groups = build_optimiser(network, TrainSettings(**recipe.settings["train"]), fused=False).param_groups
@@ -34,7 +34,7 @@ def rates(recipe):
 
 
 def test_a_1x_config_is_followed(tmp_path):
-    recipe = recipe_of(tmp_path)
+    recipe = make_recipe(tmp_path)
     augment, train, inference = (recipe.settings[name] for name in ("augment", "train", "inference"))
     assert (augment["crop"], augment["max_class_share"], augment["flip"], augment["hue"]) == ([64, 64], 0.75, 0.5, 36)
     assert (augment["short_sides"][0], augment["short_sides"][-1], augment["resize"]["long_side"]) == (32, 128, 256)
@@ -47,13 +47,13 @@ def test_a_1x_config_is_followed(tmp_path):
 
 
 def test_a_0x_config_is_followed(tmp_path):
-    recipe = recipe_of(tmp_path, base="old_mae")
+    recipe = make_recipe(tmp_path, base="old_mae")
     train, inference = recipe.settings["train"], recipe.settings["inference"]
     assert (train["steps"], train["accumulate"], train["validate_every"], train["warmup"]) == (80000, 2, 8000, 0.01)
     assert (train["precision"], recipe.settings["augment"]["scale_range"]) == ("fp16", [0.5, 2.0])
     assert (inference["tta"], inference["tta_scales"], inference["stride"]) == (True, [0.5, 1.0, 1.5], [43, 43])
     assert recipe.settings["model"]["auxiliary"][0]["loss_weight"] == 0.4
-    found = rates(recipe)
+    found = get_lr_and_decay(recipe)
     assert found["backbone.layers.3.attn.qkv.weight"] == pytest.approx((0.65e-4, 0.05))
     assert found["backbone.patch_embed.projection.bias"] == pytest.approx((0.65**5 * 1e-4, 0))
     assert found["head.classifier.weight"] == pytest.approx((1e-4, 0.05))
@@ -61,7 +61,7 @@ def test_a_0x_config_is_followed(tmp_path):
 
 def test_custom_keys_reach_the_parameters_that_they_name_in_mmsegmentation(tmp_path):
     keys = "{'transformer_decoder': dict(lr_mult=3), 'w_msa.qkv': dict(lr_mult=2), 'stages.3.blocks': dict(lr_mult=0)}"
-    found = rates(recipe_of(tmp_path, f"optim_wrapper = dict(paramwise_cfg=dict(custom_keys={keys}))"))
+    found = get_lr_and_decay(make_recipe(tmp_path, f"optim_wrapper = dict(paramwise_cfg=dict(custom_keys={keys}))"))
     expected = {
         "backbone.patch_embed.projection.weight": (1e-5, 0.05),
         "backbone.stages.2.blocks.1.norm2.bias": (1e-5, 0),
@@ -76,12 +76,12 @@ def test_custom_keys_reach_the_parameters_that_they_name_in_mmsegmentation(tmp_p
     assert found["backbone.stages.3.blocks.0.attn.qkv.weight"] is None
 
 
-def test_epochs_and_steps_of_the_rate(tmp_path):
+def test_an_epoch_based_step_schedule(tmp_path):
     changes = """
 train_cfg = dict(_delete_=True, type='EpochBasedTrainLoop', max_epochs=50)
 param_scheduler = [dict(type='LinearLR', start_factor=0.1, end=5), dict(type='MultiStepLR', milestones=[30, 45])]
 """
-    train = recipe_of(tmp_path, changes).settings["train"]
+    train = make_recipe(tmp_path, changes).settings["train"]
     assert (train["epochs"], train["warmup"], train["schedule"], train["milestones"]) == (50, 0.1, "step", [0.6, 0.9])
 
 
@@ -91,7 +91,7 @@ param_scheduler = [dict(type='LinearLR', start_factor=0.1, end=5), dict(type='Mu
 )
 def test_the_weight_of_no_object_is_kept_apart(tmp_path, classes, given, weights, no_object):
     changes = f"model = dict(decode_head=dict(num_classes={classes}, loss_cls=dict(class_weight={given})))"
-    model = recipe_of(tmp_path, changes).settings["model"]
+    model = make_recipe(tmp_path, changes).settings["model"]
     assert (model["loss"]["class_weights"], model["head"]["no_object_weight"]) == (weights, no_object)
 
 
@@ -103,9 +103,9 @@ model = dict(decode_head=dict(sampler=dict(type='OHEMPixelSampler'), loss_decode
 optimizer = dict(eps=1e-3)
 load_from = 'old.pth'
 """
-    recipe = recipe_of(tmp_path, changes, "old_mae")
+    recipe = make_recipe(tmp_path, changes, "old_mae")
     for word in ("CLAHE", "OHEMPixelSampler", "LovaszLoss", "STDCHead", "optimizer.eps", "--from"):
-        assert noted(recipe, word), word
+        assert has_note(recipe, word), word
     assert (recipe.settings["model"]["loss"]["dice"], recipe.settings["model"]["auxiliary"]) == (3, [])
 
 
@@ -124,18 +124,18 @@ load_from = 'old.pth'
 )
 def test_what_changes_the_model_is_refused_by_name(tmp_path, changes, words):
     with pytest.raises(InputError, match=rf"mine\.py: .*{words}"):
-        recipe_of(tmp_path, f"model = dict({changes})")
+        make_recipe(tmp_path, f"model = dict({changes})")
 
 
 def test_pretrained_weights_are_the_configs_file_or_else_the_hubs(tmp_path):
-    assert recipe_of(tmp_path).settings["model"]["pretrained"] is None
+    assert make_recipe(tmp_path).settings["model"]["pretrained"] is None
     small = "model = dict(backbone=dict(embed_dims=96, depths=[2, 2, 18, 2], num_heads=[3, 6, 12, 24]))"
-    recipe = recipe_of(tmp_path, small)
+    recipe = make_recipe(tmp_path, small)
     assert recipe.settings["model"]["pretrained"].startswith("timm/swin_small")
-    assert noted(recipe, "pretrain/swin.pth")
+    assert has_note(recipe, "pretrain/swin.pth")
     (tmp_path / "pretrain").mkdir()
     (tmp_path / "pretrain/swin.pth").touch()
-    assert recipe_of(tmp_path, small).settings["model"]["pretrained"] == str(tmp_path / "pretrain/swin.pth")
+    assert make_recipe(tmp_path, small).settings["model"]["pretrained"] == str(tmp_path / "pretrain/swin.pth")
 
 
 def test_data_is_found_above_the_config_or_asked_for(tmp_path):
@@ -160,7 +160,7 @@ train_dataloader = dict(dataset=dict(_delete_=True, type='RepeatDataset', times=
     split = {"images": "jpeg", "masks": "seg", "image_suffix": "", "mask_suffix": "_m.png", "list_file": "train.txt"}
     assert recipe.settings["data"]["splits"] == {"train": split}
     assert recipe.class_names == ("a", "b")
-    assert noted(recipe, "val_dataloader", "not found")
+    assert has_note(recipe, "val_dataloader", "not found")
 
 
 def test_other_data_keeps_the_configs_folders_only_if_it_has_them(tmp_path):
@@ -187,19 +187,19 @@ def test_reduce_zero_label_applies_only_to_masks_that_start_at_one(tmp_path, cla
     config = write_config(tmp_path, "mask2former", f"model = dict(decode_head=dict(num_classes={classes}))")
     recipe = read_recipe(config, str(write_data(tmp_path / "data", list(values))))
     assert recipe.settings["data"]["reduce_zero_label"] == reduced
-    assert noted(recipe, "reduce_zero_label") != reduced
+    assert has_note(recipe, "reduce_zero_label") != reduced
 
 
-def _places(value, path=()):
+def _list_paths(value, path=()):
     items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list | tuple) else ()
-    return [place for key, item in items for place in ((*path, key), *_places(item, (*path, key)))]
+    return [place for key, item in items for place in ((*path, key), *_list_paths(item, (*path, key)))]
 
 
-def _replaced(value, path, new):
+def _replace_at(value, path, new):
     if not path:
         return new
     changed = list(value) if isinstance(value, tuple) else copy.copy(value)
-    changed[path[0]] = _replaced(value[path[0]], path[1:], new)
+    changed[path[0]] = _replace_at(value[path[0]], path[1:], new)
     return changed
 
 
@@ -209,8 +209,8 @@ def _replaced(value, path, new):
 def test_no_wrong_value_gives_a_traceback(tmp_path_factory, base, random, new):
     folder = tmp_path_factory.mktemp("wrong")
     values = read_config(write_config(folder, base, "model = dict(decode_head=dict(num_classes=2))")).values
-    place = random.choice([place for place in _places(values) if "class_weight" not in place[:-1]])
-    (folder / "flat.py").write_text("\n".join(f"{k} = {v!r}" for k, v in _replaced(values, place, new).items()))
+    place = random.choice([place for place in _list_paths(values) if "class_weight" not in place[:-1]])
+    (folder / "flat.py").write_text("\n".join(f"{k} = {v!r}" for k, v in _replace_at(values, place, new).items()))
     try:
         assert read_recipe(folder / "flat.py", str(folder / "absent")).settings["model"]["backbone"]
     except InputError as error:

@@ -1,6 +1,6 @@
 """Reading a config of maskrcnn-benchmark, or of GAN Mask R-CNN which builds on it, as a training recipe.
 
-A key that the config leaves out takes maskrcnn-benchmark's default, unless the data decides its value.
+A missing key gets maskrcnn-benchmark's default, unless its value is derived from the data.
 """
 
 import ast
@@ -26,10 +26,10 @@ _DERIVED_KEYS = (
     *("USE_FPN", "POOLER_SCALES", "SHARE_BOX_FEATURE_EXTRACTOR", "SIZE_DIVISIBILITY", "NUM_WORKERS"),
     *("ASPECT_RATIO_GROUPING", "TEST.IMS_PER_BATCH", "PATHS_CATALOG"),
 )
-"""The endings of keys that are not read, because their values follow from the network or the machine."""
+"""The suffixes of keys that are ignored without a note, because the network or the machine determines them."""
 _UNSUPPORTED_MODELS = {
     "MODEL.RETINANET_ON": "RetinaNet",
-    "MODEL.RPN_ONLY": "proposals alone",
+    "MODEL.RPN_ONLY": "an RPN-only model",
     "MODEL.KEYPOINT_ON": "keypoints",
 }
 _BOX, _MASK = "MODEL.ROI_BOX_HEAD", "MODEL.ROI_MASK_HEAD"
@@ -45,7 +45,7 @@ _MICRO_BATCH = 2
 
 
 class _YacsConfig(ConfigSection):
-    """A whole config with dotted keys. YAML has no tuples, so these files hold them as Python literals in text."""
+    """A whole config with dotted keys. YAML has no tuples, so they are written as Python literals in strings."""
 
     def _decode(self, value: Any, annotation: Any) -> Any:
         if annotation is not str and isinstance(value, str) and len(value) <= _MAX_LITERAL_LENGTH:
@@ -57,7 +57,7 @@ class _YacsConfig(ConfigSection):
 
 
 def is_maskrcnn_config(path: Path) -> bool:
-    """Return whether a YAML file has maskrcnn-benchmark's upper-case sections. Those of a plan are in lower case."""
+    """Return whether a YAML file has maskrcnn-benchmark's upper-case sections. A plan's sections are lower-case."""
     return not _SECTIONS.isdisjoint(read_yaml(path))
 
 
@@ -121,11 +121,11 @@ def _read_backbone(config: ConfigSection) -> dict[str, Any]:
         name = f"resnet{parts[1]}"
     model = parse_model_name(f"maskrcnn-{name}").model_dump(include={"name", "backbone", "pretrained"})
     if groups == 1 and (frozen := config.get("MODEL.BACKBONE.FREEZE_CONV_BODY_AT", int)) is not None:
-        model["backbone"]["frozen_stages"] = max(frozen, 0) - 1
+        model["backbone"]["frozen_stages"] = max(frozen, 0) - 1  # The config counts the stem as a stage.
     if weight_file := config.get("MODEL.WEIGHT", str, "").strip():
         config.note(
             f"MODEL.WEIGHT: {weight_file} is not read. The pretrained weights come from {model['pretrained']}, "
-            "unless --set model.pretrained=FILE or --from MODEL names others."
+            "unless --set model.pretrained=FILE or --from MODEL names other weights."
         )
     else:
         model["pretrained"] = None
@@ -155,21 +155,22 @@ def _read_rpn(config: ConfigSection) -> dict[str, Any]:
 
 
 def _read_box_head(config: ConfigSection) -> dict[str, Any]:
-    regions = config.get("MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE", PositiveInt, 512)
+    rois_per_image = config.get("MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE", PositiveInt, 512)
     positive_fraction = config.get("MODEL.ROI_HEADS.POSITIVE_FRACTION", Annotated[float, Field(gt=0, le=1)], 0.25)
     legacy_width = config.get("MODEL.BACKBONE.OUT_CHANNELS", PositiveInt, 256)
-    samples = [config.get(f"{branch}.POOLER_SAMPLING_RATIO", NonNegativeInt) or 2 for branch in (_BOX, _MASK)]
-    if samples[0] != samples[1]:
-        config.note(f"The two POOLER_SAMPLING_RATIOs differ: both heads use {max(samples)}.")
+    # A ratio of 0 means adaptive sampling, which is replaced by 2.
+    sampling_ratios = {config.get(f"{branch}.POOLER_SAMPLING_RATIO", NonNegativeInt) or 2 for branch in (_BOX, _MASK)}
+    if len(sampling_ratios) > 1:
+        config.note(f"The two POOLER_SAMPLING_RATIOs differ: both heads use {max(sampling_ratios)}.")
     head = {
         "width": config.get("MODEL.RESNETS.BACKBONE_OUT_CHANNELS", PositiveInt, legacy_width),
-        "samples": max(samples),
+        "samples": max(sampling_ratios),
         "per_class": not config.get("MODEL.CLS_AGNOSTIC_BBOX_REG", bool),
         "box_size": config.get(f"{_BOX}.POOLER_RESOLUTION", PositiveInt, 7),
         "box_width": config.get(f"{_BOX}.MLP_HEAD_DIM", PositiveInt, 1024),
-        "regions": regions,
+        "regions": rois_per_image,
         "object_share": positive_fraction,
-        "mask_regions": math.ceil(regions * positive_fraction),
+        "mask_regions": math.ceil(rois_per_image * positive_fraction),
         "min_score": config.get("MODEL.ROI_HEADS.SCORE_THRESH", Share, 0.05),
         "duplicate_iou": config.get("MODEL.ROI_HEADS.NMS", Share, 0.5),
     }
@@ -179,7 +180,9 @@ def _read_box_head(config: ConfigSection) -> dict[str, Any]:
 
 
 def _read_mask_head(config: ConfigSection) -> dict[str, Any]:
-    pooler, resolution = (config.get(f"{_MASK}.{key}", PositiveInt) for key in ("POOLER_RESOLUTION", "RESOLUTION"))
+    pooler = config.get(f"{_MASK}.POOLER_RESOLUTION", PositiveInt)
+    resolution = config.get(f"{_MASK}.RESOLUTION", PositiveInt)
+    # The mask head upsamples the pooled features by 2, so the mask size must be even.
     size = 2 * (pooler or 14) if resolution is None else resolution + resolution % 2
     if resolution not in (None, size) or pooler not in (None, size // 2):
         config.note(
@@ -197,7 +200,7 @@ def _read_input(config: ConfigSection) -> tuple[dict[str, int], dict[str, Any]]:
     """Return the resize rule for prediction, and the plan's `augment` section."""
     short_sides = config.get("INPUT.MIN_SIZE_TRAIN", tuple[PositiveInt, ...]) or (800,)
     long_side = config.get("INPUT.MAX_SIZE_TRAIN", PositiveInt, 1333)
-    # maskrcnn-benchmark tests at 800 by default, even after training at another size, which costs much accuracy.
+    # maskrcnn-benchmark tests at 800 by default, even after training at another size, which reduces accuracy.
     resize = {
         "short_side": config.get("INPUT.MIN_SIZE_TEST", PositiveInt, max(short_sides)),
         "long_side": config.get("INPUT.MAX_SIZE_TEST", PositiveInt, long_side),

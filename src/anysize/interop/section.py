@@ -55,7 +55,7 @@ class ConfigSection:
             raise InputError(cause, f"{error.errors()[0]['msg']}.", self.path) from None
 
     def get_nullable(self, name: str, annotation: Any, default: Any) -> Any:
-        """Work as `get`, but return None if the config explicitly sets `name` to None."""
+        """Like `get`, but return None if the config explicitly sets `name` to None."""
         return self.get(name, annotation, None if name in self.values else default)
 
     def get_required(self, name: str, annotation: Any) -> Any:
@@ -68,12 +68,12 @@ class ConfigSection:
         values = self.get(name, list[annotation] | annotation, default)
         values = tuple(values) if isinstance(values, list) else (values,)
         if len(values) not in (1, bands):
-            cause = f"{self.full_key(name)} normalises {len(values)} bands, but the backbone takes {bands}"
+            cause = f"{self.full_key(name)} has {len(values)} values, but the backbone expects {bands} bands"
             raise InputError(cause, "Give one mean and one standard deviation for each band.", self.path)
         return values * (bands // len(values))
 
     def pick(self, *names: str, **renamed: str) -> dict[str, Any]:
-        """Return those of the named values that are set, without validation. `new="old"` returns `old` as `new`."""
+        """Return the named options that are set, without validation. `new="old"` renames `old` to `new`."""
         sources = renamed | {name: name for name in names}
         self.skip(*sources.values())
         return {option: self.values[name] for option, name in sources.items() if name in self}
@@ -106,12 +106,12 @@ class ConfigSection:
         return InputError(cause, remedy or f"See {self.docs_page} for what is supported.", self.path)
 
     def require(self, **supported: Any) -> None:
-        """Raise an InputError if any of these options is set to another value than the given one."""
+        """Raise an InputError if any of these options differs from its supported value."""
         if differences := self._find_differences(supported):
             raise self.unsupported_error(differences[0])
 
     def note_unless(self, **supported: Any) -> None:
-        """Add a note for each of these training options that is set to another value than the given one."""
+        """Add a note for each of these training options that differs from its supported value."""
         for difference in self._find_differences(supported):
             self.note_ignored(difference)
 

@@ -214,14 +214,14 @@ def read_input_spec(processor: ConfigSection, bands: int) -> InputSpec:
             processor.note("do_rescale is off, but image_std suits values from 0 to 1, so pixels are divided by 255.")
             full_scale = 255.0
     return InputSpec(
-        dtype="uint8" if full_scale < 257 else "uint16",
+        dtype="uint8" if full_scale < 257 else "uint16",  # 8-bit data is divided by at most 256.
         mean=tuple(value * full_scale for value in mean),
         std=tuple(value * full_scale for value in std),
     )
 
 
 def read_data_settings(processor: ConfigSection, task: str) -> DataSettings:
-    # Label reduction concerns semantic masks only. Objects are matched with a dataset's categories by name.
+    # Label reduction applies only to semantic masks. Objects are matched with a dataset's categories by name.
     key = "do_reduce_labels" if "do_reduce_labels" in processor.values else "reduce_labels"
     reduce_zero_label = processor.get(key, bool, False) and task == "semantic"
     if reduce_zero_label:

@@ -67,7 +67,7 @@ _HEAD_RULES: RenameRules = (
 def convert_transformers(source: str, task: str | None = None) -> tuple[Plan, Weights]:
     """Return the plan and the state dict for `hf:OWNER/NAME[@REVISION]` or a folder that `save_pretrained` wrote.
 
-    `task` is "semantic" or "instance". If it is None, the model's classes, name and card decide, and a note says so.
+    `task` is "semantic" or "instance". If it is None, it is inferred from the model's classes, name and card.
     """
     try:
         return _convert(SavedModel(source), task)
@@ -94,7 +94,7 @@ def _convert(saved: SavedModel, requested_task: str | None) -> tuple[Plan, Weigh
     labels = read_schema(config, class_count)
     task = choose_task(saved, labels.names, requested_task, config.notes)
     if task == "instance":
-        labels = labels.model_copy(update={"ignore": ()})  # The ignore value concerns semantic masks only.
+        labels = labels.model_copy(update={"ignore": ()})  # The ignore value applies only to semantic masks.
     data = read_data_settings(processor, task)
     config.note("Masks are upsampled directly. transformers resizes them to 384x384 first, so edges can differ.")
 
@@ -118,7 +118,7 @@ def _convert(saved: SavedModel, requested_task: str | None) -> tuple[Plan, Weigh
     if any(".decoder_input_projs." in name for name in expected.keys() - weights.keys()):
         raise InputError(
             "lacks transformer_module.input_projections, which transformers 4 neither trained nor saved",
-            "No library can restore this model. Train it again with hidden_dim equal to feature_size.",
+            "These weights cannot be recovered. Train again with hidden_dim equal to feature_size.",
         )
     remedy = "Give the config.json that an unchanged Mask2FormerForUniversalSegmentation saved with them."
     return plan, match_weights(weights, expected, CONFIG_FILE, remedy, saved.source)
@@ -148,14 +148,15 @@ def choose_task(saved: SavedModel, class_names: list[str], requested: str | None
 
 def _infer_task(saved: SavedModel, class_names: list[str]) -> tuple[str, str]:
     """Return the task and the reason for it."""
-    if dataset := _INSTANCE_DATASETS.get((len(class_names), *(name.strip().lower() for name in class_names[:2]))):
-        return "instance", f"its classes are {dataset}'s objects"
+    first_names = [name.strip().lower() for name in class_names[:2]]
+    if dataset := _INSTANCE_DATASETS.get((len(class_names), *first_names)):
+        return "instance", f"it has the instance classes of {dataset}"
     if task := _find_task_name(saved.name):
-        return task, "its name says so"
+        return task, "its name mentions the task"
     # The card's text and the config's `_name_or_path` are not used, because they may describe the base model.
     if task := _find_task_name(saved.read_card_metadata(), suffix="[-_ ]segmentation"):
-        return task, "its model card says so"
-    return "semantic", "nothing says what it was trained for"
+        return task, "its model card mentions the task"
+    return "semantic", "neither its classes, its name nor its model card identify a task"
 
 
 def _find_task_name(text: str, suffix: str = "") -> str | None:
@@ -167,13 +168,15 @@ def _find_task_name(text: str, suffix: str = "") -> str | None:
 
 def _rename_weights(saved: Weights, backbone: ImportedBackbone) -> Weights:
     """Return the saved weights under the names that `Network` uses, without those that prediction does not need."""
-    in_backbone = {name: tensor for name, tensor in saved.items() if name.startswith(_BACKBONE_PREFIX)}
-    in_head = {name: tensor for name, tensor in saved.items() if name not in in_backbone and name != _CLASS_WEIGHTS}
+    backbone_weights = {name: tensor for name, tensor in saved.items() if name.startswith(_BACKBONE_PREFIX)}
+    head_weights = {name: tensor for name, tensor in saved.items() if name not in backbone_weights}
+    head_weights.pop(_CLASS_WEIGHTS, None)
     # transformers 5 wraps Swin in a further module, but leaves that out of most names when it saves.
-    in_backbone = backbone.convert_weights(rename(in_backbone, [(rf"^{re.escape(_BACKBONE_PREFIX)}(swin\.)?", "")]))
-    in_head = rename(pack_qkv(rename(in_head, _HEAD_RULES)), [(r"\.attn\.qkv\.", ".self_attn.in_proj_")])
-    used = [name for name in in_backbone if not re.fullmatch(backbone.unused_weights, name)]
-    return {f"backbone.{name}": in_backbone[name] for name in used} | rename(in_head, [("^", "head.")])
+    backbone_weights = rename(backbone_weights, [(rf"^{re.escape(_BACKBONE_PREFIX)}(swin\.)?", "")])
+    backbone_weights = backbone.convert_weights(backbone_weights)
+    head_weights = rename(pack_qkv(rename(head_weights, _HEAD_RULES)), [(r"\.attn\.qkv\.", ".self_attn.in_proj_")])
+    used = [name for name in backbone_weights if not re.fullmatch(backbone.unused_weights, name)]
+    return {f"backbone.{name}": backbone_weights[name] for name in used} | rename(head_weights, [("^", "head.")])
 
 
 def _read_class_weights(saved: Weights, class_count: int) -> tuple[float, ...] | None:

@@ -17,7 +17,7 @@ CONFIG_FILE = "config.json"
 _WEIGHTS_OR_INDEX = [file for name in WEIGHT_FILES for file in (name, f"{name}.index.json")]
 _MAX_JSON_BYTES = 16 << 20
 _MAX_CARD_BYTES = 1 << 16
-_SAVE_AGAIN = "Copy the folder again, or save the model again with model.save_pretrained(FOLDER)."
+_SAVE_AGAIN_REMEDY = "Copy the folder again, or save the model again with model.save_pretrained(FOLDER)."
 
 
 def is_transformers_source(source: str) -> bool:
@@ -37,11 +37,11 @@ def is_transformers_source(source: str) -> bool:
 @dataclass(frozen=True)
 class SavedModel:
     source: str
-    """This is `hf:OWNER/NAME[@REVISION]`, a folder, or a file in that folder."""
+    """`hf:OWNER/NAME[@REVISION]`, a folder, or a file in that folder."""
 
     @property
     def folder(self) -> Path:
-        """The folder that holds the files. For a model on the hub, this only serves to name it in messages."""
+        """The folder that contains the files. For a model on the hub, it is used only in messages."""
         path = Path(self.source).expanduser()
         return path.parent if path.is_file() else path
 
@@ -70,9 +70,9 @@ class SavedModel:
                 raise ValueError(f"it is larger than {_MAX_JSON_BYTES >> 20} MB")
             content = json.loads(path.read_bytes())
         except (OSError, ValueError, RecursionError) as error:
-            raise InputError(f"cannot be read as JSON ({error})", _SAVE_AGAIN, path) from error
+            raise InputError(f"cannot be read as JSON ({error})", _SAVE_AGAIN_REMEDY, path) from error
         if not isinstance(content, dict):
-            raise InputError("does not hold a JSON object", _SAVE_AGAIN, path)
+            raise InputError("does not contain a JSON object", _SAVE_AGAIN_REMEDY, path)
         return content
 
     def read_card_metadata(self) -> str:
@@ -95,7 +95,7 @@ class SavedModel:
         for shard in shards:
             path = self.find(shard)
             if path is None:
-                raise InputError(f"lacks {shard}, which {name} lists", _SAVE_AGAIN, self.source)
+                raise InputError(f"lacks {shard}, which {name} lists", _SAVE_AGAIN_REMEDY, self.source)
             weights |= {str(key): value for key, value in read_checkpoint(path).items() if isinstance(value, Tensor)}
         return weights
 
@@ -109,10 +109,12 @@ class SavedModel:
                 failures.append(error)
         if failures:
             raise failures[0]
-        raise InputError(f"has no {' or '.join(WEIGHT_FILES)}", _SAVE_AGAIN, self.source)
+        raise InputError(f"has no {' or '.join(WEIGHT_FILES)}", _SAVE_AGAIN_REMEDY, self.source)
 
     def _list_shards(self, index: str) -> list[str]:
         weight_map = (self.read_json(index) or {}).get("weight_map")
         if not isinstance(weight_map, dict) or not all(name == Path(str(name)).name for name in weight_map.values()):
-            raise InputError(f"{index} has no weight_map that names files beside it", _SAVE_AGAIN, self.source)
+            raise InputError(
+                f"{index} has no weight_map that lists files in the same folder", _SAVE_AGAIN_REMEDY, self.source
+            )
         return sorted(set(weight_map.values()))

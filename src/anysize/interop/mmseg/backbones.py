@@ -12,7 +12,7 @@ from anysize.settings import SizeSetting
 
 _BATCH_NORMS = ("BN", "BN2d", "SyncBN", "MMSyncBN", "BatchNorm2d", "SyncBatchNorm")
 LAYER_NORMS = ("LN", "LN2d", "LayerNorm", "LayerNorm2d")
-_CONVNEXTS = {
+_CONVNEXT_SIZES = {
     "atto": (40, (2, 2, 6, 2)),
     "femto": (48, (2, 2, 6, 2)),
     "pico": (64, (2, 2, 6, 2)),
@@ -115,11 +115,11 @@ def _read_convnext(part: ConfigSection) -> PartSettings:
     if isinstance(arch, dict):
         widths = part.section("arch").get_required("channels", tuple[int, ...])
         depths = part.section("arch").get_required("depths", tuple[int, ...])
-    elif arch in _CONVNEXTS:
-        width, depths = _CONVNEXTS[arch]
+    elif arch in _CONVNEXT_SIZES:
+        width, depths = _CONVNEXT_SIZES[arch]
         widths = tuple(width * 2**stage for stage in range(4))
     else:
-        raise InputError(f"{part.full_key('arch')} '{arch}' is not known", suggest(arch, _CONVNEXTS), part.path)
+        raise InputError(f"{part.full_key('arch')} '{arch}' is not known", suggest(arch, _CONVNEXT_SIZES), part.path)
     if _read_layer_norm_eps(part) != 1e-6 and "norm_cfg" in part:
         raise part.unsupported_error(f"{part.full_key('norm_cfg.eps')} other than 1e-6")
     if part.get("gap_before_final_norm", bool, True):

@@ -30,6 +30,7 @@ _ESSENTIAL_VARIABLES = (
     *("model", "data", "optimizer", "optimizer_config", "optim_wrapper", "param_scheduler", "lr_config", "runner"),
     *("train_cfg", "train_dataloader", "val_dataloader", "test_dataloader", "test_pipeline", "tta_pipeline"),
 )
+"""It is an error if one of these cannot be evaluated. Any other such variable is skipped with a note."""
 _MISSING_BASE_REMEDY = (
     "Bases are found relative to the config: keep it in mmsegmentation's configs folder, or correct its _base_. "
     "The flat config that mmsegmentation saves in its work_dir needs no bases, and a checkpoint usually includes one."
@@ -39,7 +40,7 @@ _MISSING_BASE_REMEDY = (
 def read_config(path: Path, text: str | None = None) -> ConfigSection:
     """Return the top-level variables of the config at `path`, with its bases merged in.
 
-    If `text` is given, it is the flat config that the checkpoint at `path` holds, and no file is read.
+    If `text` is given, it is the flat config stored in the checkpoint at `path`, and no file is read.
     """
     if text is not None and len(text) > _MAX_BYTES:
         raise InputError(f"it is longer than {_MAX_BYTES:,} characters", "Give the config file as well.", path)
@@ -75,7 +76,7 @@ class _ConfigLoader:
         self.skipped: list[str] = []
 
     def load(self, path: Path, chain: tuple[Path, ...]) -> dict[str, Any]:
-        """Return the variables of the file `path`. `chain` holds the files whose `_base_` led to it."""
+        """Return the variables of the file `path`. `chain` lists the files whose `_base_` led to it."""
         self.file_count += 1
         if os.path.realpath(path) in map(os.path.realpath, chain):
             cycle = " -> ".join(file.name for file in (*chain, path))
@@ -85,7 +86,7 @@ class _ConfigLoader:
         return self.interpret(_read_source(path), path, (*chain, path))
 
     def interpret(self, text: str, path: Path, chain: tuple[Path, ...] | None) -> dict[str, Any]:
-        """Return the variables of one file's `text`, merged over its bases. If `chain` is None, it may have none."""
+        """Return the variables of one file's `text`, merged over its bases. A `chain` of None forbids bases."""
 
         def load_base(name: Any) -> dict[str, Any]:
             if chain is None:
@@ -108,7 +109,7 @@ class _ConfigLoader:
         interpreter = StatementInterpreter(str(path), evaluator, load_module)
         statements = _parse(text, path, evaluator)
 
-        # mmengine reads `_base_` before anything else, wherever it stands in the file.
+        # mmengine reads `_base_` before anything else, wherever it is in the file.
         interpreter.run([node for node in statements if _declares_bases(node)])
         bases = evaluator.names.get("_base_") or []
         inherited = InheritedDict()
@@ -135,7 +136,7 @@ def _read_source(path: Path) -> str:
             data = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot be read ({error.strerror or error})", "Give a config file.", path) from error
-    is_checkpoint = data.startswith((b"PK\x03\x04", b"\x80\x02"))
+    is_checkpoint = data.startswith((b"PK\x03\x04", b"\x80\x02"))  # A zip archive or a pickle, from torch.save.
     if len(data) > _MAX_BYTES or is_checkpoint:
         raise InputError(f"is not a config of up to {_MAX_BYTES:,} bytes", "Give the config's .py file.", path)
     # Python source may declare its encoding in a comment such as `# coding: gbk`.
@@ -172,14 +173,14 @@ def _find_base(name: str, config: Path) -> Path:
         spec = importlib.util.find_spec(package) if package.isidentifier() else None
         locations = spec.submodule_search_locations if spec else None
         folders = [Path(folder, ".mim/configs") for folder in locations or ()]
-        nearby = (Path.cwd(), *config.absolute().parents)
-        folders += [folder / within for folder in nearby for within in ("configs", "mmsegmentation/configs")]
+        roots = (Path.cwd(), *config.absolute().parents)
+        folders += [root / subfolder for root in roots for subfolder in ("configs", "mmsegmentation/configs")]
     candidates = [folder / os.path.expanduser(relative) for folder in folders]  # noqa: PTH111 (Path.expanduser can raise)
     found = next(filter(os.path.isfile, candidates), None)
     if found is None:
         remedy = _MISSING_BASE_REMEDY
         if package:
-            remedy = f"Run from a folder that holds {package}'s `configs`, or give that base by its path. {remedy}"
+            remedy = f"Run from a folder that contains {package}'s `configs`, or give that base by its path. {remedy}"
         raise InputError(f"its base '{name}' was not found", remedy, config)
     return found
 

@@ -45,7 +45,8 @@ def read_recipe(path: Path, data: str | None) -> Recipe:
     settings = read_plan_settings(config)
     head = get_decode_head(config)
     class_count = read_class_count(head)
-    if settings["model"].head["kind"] != "mask2former" and 1 in (class_count, head.get("out_channels", int)):
+    is_per_pixel_head = settings["model"].head["kind"] != "mask2former"
+    if is_per_pixel_head and 1 in (class_count, head.get("out_channels", int)):
         config.note("The single sigmoid output is trained as two classes, and the more likely one is predicted.")
         class_count = 2
     settings["data"] |= _read_data_settings(config, data, class_count)
@@ -92,11 +93,12 @@ def _read_data_settings(config: ConfigSection, data: str | None, class_count: in
         settings["reduce_zero_label"] = reduce_zero_label
         if not reduce_zero_label:
             config.note(
-                f"reduce_zero_label is not applied, because the masks do not seem to number {class_count} classes "
-                'from 1. If 0 does mean "unlabelled" in them, add --set data.reduce_zero_label=true.'
+                f"reduce_zero_label is not applied, because the masks do not seem to use the values 1 to "
+                f'{class_count}. If 0 does mean "unlabelled" in them, add --set data.reduce_zero_label=true.'
             )
     ignore_index = get_decode_head(config).get("ignore_index", int, _IGNORE_INDEX)
-    if ignore_index not in (_IGNORE_INDEX, -1, -100):
+    if ignore_index not in (_IGNORE_INDEX, -1, -100):  # The usual defaults need no setting.
+        # `ignore_index` applies after reduce_zero_label, but `ignore` lists the values in the mask files.
         settings["ignore"] = [ignore_index + 1 if reduce_zero_label else ignore_index]
     return settings
 
@@ -143,11 +145,11 @@ def _read_stored_config(meta: dict[str, Any], checkpoint: Path) -> ConfigSection
     remedy = "Give the config too: anysize import CONFIG CHECKPOINT."
     text = meta.get("cfg") or meta.get("config")
     if not isinstance(text, str):
-        raise InputError("holds no config", remedy, checkpoint)
+        raise InputError("contains no config", remedy, checkpoint)
     try:
         return read_config(checkpoint, text)
     except InputError as error:
-        raise InputError(f"holds a config that cannot be read ({error.cause})", remedy, checkpoint) from error
+        raise InputError(f"contains a config that cannot be read ({error.cause})", remedy, checkpoint) from error
 
 
 def _get_train_pipeline(config: ConfigSection) -> list[ConfigSection]:

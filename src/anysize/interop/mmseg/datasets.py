@@ -16,12 +16,13 @@ from anysize.structures.raster import sample_pixels
 
 _SPLITS = ("train", "val", "test")
 _MAX_SAMPLED_MASKS = 100
-_MAX_SAMPLED_PIXELS = 200_000_000
+_MAX_TOTAL_PIXELS = 200_000_000
+_SAMPLED_PIXELS_PER_MASK = 1 << 18
 
 
 @dataclass(frozen=True)
 class DatasetDefaults:
-    """What one of mmsegmentation's dataset classes assumes when the config does not say."""
+    """The default arguments of one of mmsegmentation's dataset classes."""
 
     image_suffix: str = ".jpg"
     mask_suffix: str = ".png"
@@ -107,7 +108,7 @@ def reduces_zero_label(config: ConfigSection) -> bool:
 
 
 def masks_start_at_one(root: Path, split: SplitPaths, class_count: int) -> bool:
-    """Return whether a sample of the split's masks numbers `class_count` classes from 1.
+    """Return whether a sample of the split's masks uses the class values 1 to `class_count`.
 
     People often copy the ADE20K config, which sets `reduce_zero_label`, for masks in which 0 is the background.
     Following the config would silently drop that class, so this check decides instead.
@@ -118,14 +119,16 @@ def masks_start_at_one(root: Path, split: SplitPaths, class_count: int) -> bool:
     for index in np.random.default_rng(0).permutation(len(files))[:_MAX_SAMPLED_MASKS]:
         with suppress(InputError):  # A damaged file is reported later, when the whole dataset is checked.
             raster = open_stored(files[index]).raster
-            values.update(np.unique(sample_pixels(raster, 1 << 18)[:, :, :3]).tolist())
+            values.update(np.unique(sample_pixels(raster, _SAMPLED_PIXELS_PER_MASK)[:, :, :3]).tolist())
             pixels += raster.size[0] * raster.size[1]
-        if pixels > _MAX_SAMPLED_PIXELS:
+        if pixels > _MAX_TOTAL_PIXELS:
             break
     values -= {0, 255}
     # If there are many classes, the last few may be too rare to occur in the sample.
     reaches_last_class = class_count - class_count // 10 <= max(values, default=0) <= class_count
-    return reaches_last_class and 2 * len(values) >= min(class_count, 20)
+    # Half of the classes, or ten of them, must occur. This rules out a binary mask such as {0, 150}.
+    has_enough_classes = len(values) >= min(class_count / 2, 10)
+    return reaches_last_class and has_enough_classes
 
 
 def locate(path: str | Path, config_file: Path) -> Path | None:
@@ -145,7 +148,7 @@ def find_data(config: ConfigSection, data: str | None) -> tuple[Path, dict[str, 
         splits = {}
         for name in ("train", "val"):
             if datasets[name]:
-                split = _find_split(datasets[name][0], root, moved=True)
+                split = _find_split(datasets[name][0], root, replaces_root=True)
                 if split is None or split.images == split.masks:
                     return root, {}
                 splits[name] = split
@@ -158,10 +161,12 @@ def find_data(config: ConfigSection, data: str | None) -> tuple[Path, dict[str, 
     for name, members in datasets.items():
         for index, dataset in enumerate(members):
             split = _find_split(dataset, root)
-            if split and (name != "test" or split != splits.get("val")):
+            if split is None:
+                if name != "test":
+                    config.note(f"The folders of {dataset.key} were not found, or contain no images.")
+            elif name != "test" or split != splits.get("val"):  # Many configs reuse the validation set for testing.
+                # Further datasets of one split are named `train+2`, `train+3` and so on.
                 splits[f"{name}+{index + 1}" if name in splits else name] = split
-            elif not split and name != "test":
-                config.note(f"The folders of {dataset.key} were not found, or hold no images.")
     if "train" in splits:
         return root, splits
     if "data_root" not in first:
@@ -191,7 +196,7 @@ def _read_folders(dataset: ConfigSection) -> tuple[str, str]:
 
 
 def _find_root(dataset: ConfigSection) -> Path:
-    """Return the dataset's `data_root`, or else the nearest folder that holds both its images and its masks."""
+    """Return the dataset's `data_root`, or else the nearest folder that contains both its images and its masks."""
     if data_root := dataset.get("data_root", str):
         root = locate(data_root, dataset.path)
         if root is None:
@@ -209,15 +214,15 @@ def _data_not_found_error(dataset: ConfigSection, folder: str) -> InputError:
     return InputError(cause, "Give the folder with --data DIR.", dataset.path)
 
 
-def _find_split(dataset: ConfigSection, root: Path, *, moved: bool = False) -> SplitPaths | None:
+def _find_split(dataset: ConfigSection, root: Path, *, replaces_root: bool = False) -> SplitPaths | None:
     """Return the dataset's paths, relative to `root` if they are inside it, or None if any of them is missing.
 
-    `moved` says that `root` replaces the location that the config gives.
+    If `replaces_root` is set, paths are resolved in `root` instead of the location in the config.
     """
 
     def find(text: str) -> Path | None:
         path = _to_path(text)
-        if not moved:
+        if not replaces_root:
             return locate(_to_path(dataset.get("data_root", str, "")) / path, dataset.path)
         parts = [part for part in path.parts if part not in (path.anchor, "..")]
         if "data_root" in dataset and not path.anchor:

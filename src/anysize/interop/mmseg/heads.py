@@ -43,7 +43,7 @@ def read_class_count(head: ConfigSection) -> int | None:
 def read_dense_head(part: ConfigSection, *, coarsest_first: bool) -> PartSettings:
     """Read a per-pixel head. Set `coarsest_first` if `in_index` 0 is the coarsest feature map, as it is for UNet."""
     require_batch_norm(part, by_default=False).note_unless(requires_grad=True)
-    part.get("input_transform", Literal["resize_concat", "multiple_select"])
+    part.get("input_transform", Literal["resize_concat", "multiple_select"])  # Only validated: `in_index` implies it.
     index = part.get("in_index", int | tuple[int, ...], -1)
     if coarsest_first:
         index = -1 - index if isinstance(index, int) else tuple(-1 - level for level in index)
@@ -58,7 +58,8 @@ def read_dense_head(part: ConfigSection, *, coarsest_first: bool) -> PartSetting
     if part.kind == "FCNHead":
         head |= part.pick(kernel="kernel_size")
     if part.kind == "DepthwiseSeparableASPPHead":
-        width = part.get_required("c1_channels", int) if part.get_required("c1_in_channels", int) else 0
+        has_low_level_branch = part.get_required("c1_in_channels", int) != 0
+        width = part.get_required("c1_channels", int) if has_low_level_branch else 0
         head |= {"detail_level": -1 if coarsest_first else 0, "detail_width": width}
     if sampler := part.section("sampler"):
         part.note_ignored(f"{sampler.kind} ({sampler.key})")
@@ -122,8 +123,9 @@ def read_mask2former(part: ConfigSection, model: ConfigSection) -> tuple[PartSet
             term.note_ignored(f"{term.kind} ({term.key}). It uses {kind} instead")
     weights = _read_class_weights(part.section("loss_cls"))
     if weights:
-        # The list should end with the small weight of "no object", but people who shorten it often lose that entry.
-        if len(weights) == (read_class_count(part) or 0) + 1 or weights[-1] < min(weights[:-1], default=0):
+        # The list should end with the small weight of "no object", but edited configs often omit that entry.
+        has_extra_entry = len(weights) == (read_class_count(part) or 0) + 1
+        if has_extra_entry or weights[-1] < min(weights[:-1], default=0):
             head["no_object_weight"], weights = weights[-1], weights[:-1]
         else:
             part.note(f'{part.key}.loss_cls.class_weight has no entry for "no object", which gets the usual 0.1.')

@@ -12,12 +12,14 @@ from typing import Any
 from anysize.errors import InputError
 from anysize.interop.mmseg.values import BUILTINS, BoundedOperations, InheritedDict, NeedsExecutionError, OpaqueName
 
-FLAT_CONFIG_REMEDY = "Write the value out, or give the flat config that mmsegmentation saves in its work_dir."
-_ENVIRONMENT = re.compile(r"\$(\w+)\s*:\s*(.*)")
+FLAT_CONFIG_REMEDY = (
+    "Replace the expression with its value, or give the flat config that mmsegmentation saves in its work_dir."
+)
+_ENVIRONMENT_VARIABLE = re.compile(r"\$(\w+)\s*:\s*(.*)")
 _PLACEHOLDER = re.compile(r"\{\{([^{}]*)\}\}")
 _CONVERSIONS: dict[int, Callable[[Any], str]] = {ord("r"): repr, ord("s"): str}
 _UNPACK = object()
-"""Takes the place of the key in a `**mapping` entry."""
+"""The stand-in key of a `**mapping` entry."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class ExpressionEvaluator:
         self.line = node.lineno
         match node:
             case ast.Constant(value=str(text)):
-                return _PLACEHOLDER.sub(lambda found: self._fill_placeholder(found[1].strip(), found[0]), text)
+                return _PLACEHOLDER.sub(lambda match: self._fill_placeholder(match[1].strip(), match[0]), text)
             case ast.Constant(value=constant):
                 return constant
             case ast.Name(id=name):
@@ -72,15 +74,15 @@ class ExpressionEvaluator:
             case ast.UnaryOp():
                 return self.operations.apply_operator(node.op, self.evaluate(node.operand))
             case ast.BoolOp():
-                stops_at = isinstance(node.op, ast.Or)  # `or` stops at a true value, `and` at a false one.
+                short_circuit_on = isinstance(node.op, ast.Or)  # `or` stops at a true value, `and` at a false one.
                 for operand in node.values:
                     result = self.evaluate(operand)
-                    if bool(result) == stops_at:
+                    if bool(result) == short_circuit_on:
                         break
                 return result
             case ast.Compare():
-                sides = self._evaluate_items([node.left, *node.comparators])
-                return all(map(self.operations.apply_operator, node.ops, sides, sides[1:]))
+                operands = self._evaluate_items([node.left, *node.comparators])
+                return all(map(self.operations.apply_operator, node.ops, operands, operands[1:]))
             case ast.IfExp():
                 return self.evaluate(node.body if self.evaluate(node.test) else node.orelse)
             case ast.JoinedStr(values=parts):
@@ -151,7 +153,7 @@ class ExpressionEvaluator:
         return _require_known(owner[key], key)
 
     def _fill_placeholder(self, name: str, default: str) -> str:
-        variable = _ENVIRONMENT.fullmatch(name)
+        variable = _ENVIRONMENT_VARIABLE.fullmatch(name)
         return os.environ.get(variable[1], variable[2]) if variable else self.placeholders.get(name, default)
 
     def _evaluate_double_braces(self, inner: ast.expr) -> Any:
@@ -258,11 +260,11 @@ class StatementInterpreter:
             case ast.AnnAssign() if node.value:
                 evaluator.assign(node.target, evaluator.evaluate(node.value))
             case ast.AugAssign():
-                old, change = evaluator.evaluate(node.target), evaluator.evaluate(node.value)
-                if isinstance(old, list) and isinstance(node.op, ast.Add):
-                    old += evaluator.operations.to_list(change)
+                current, operand = evaluator.evaluate(node.target), evaluator.evaluate(node.value)
+                if isinstance(current, list) and isinstance(node.op, ast.Add):
+                    current += evaluator.operations.to_list(operand)
                 else:
-                    evaluator.assign(node.target, evaluator.operations.apply_operator(node.op, old, change))
+                    evaluator.assign(node.target, evaluator.operations.apply_operator(node.op, current, operand))
             case ast.Expr(value=ast.Call(func=function)) if self._is_external_call(function):
                 self.skipped.append(f"{ast.unparse(function)}()")
             case ast.Expr():
@@ -308,7 +310,7 @@ class StatementInterpreter:
 
     def _import_base(self, node: ast.stmt) -> None:
         if not isinstance(node, ast.ImportFrom) or node.module is None:
-            raise NeedsExecutionError("read_base() holds something other than `from MODULE import NAMES`")
+            raise NeedsExecutionError("read_base() contains something other than `from MODULE import NAMES`")
         variables = self.read_base(node.module, node.level)
         for alias in node.names:
             imported = variables if alias.name == "*" else {alias.asname or alias.name: variables[alias.name]}

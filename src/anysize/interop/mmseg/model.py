@@ -80,14 +80,16 @@ def find_auxiliary_heads(config: ConfigSection) -> dict[str, ConfigSection]:
                 raise section.unsupported_error(section.kind)
             read_dense_head(section, coarsest_first=False)
         except InputError as error:
-            section.note_ignored(f"the auxiliary head {section.key}, because {error.cause.partition(', and it')[0]}")
+            reason = error.cause.partition(", and it")[0]  # An auxiliary head does not change the predictions.
+            section.note_ignored(f"the auxiliary head {section.key}, because {reason}")
         else:
+            # `model.auxiliary_head[0]` becomes `auxiliary_head.0`.
             heads[section.key.removeprefix("model.").replace("[", ".").removesuffix("]")] = section
     return heads
 
 
 def with_input_size(model: ModelSettings, size: Size) -> ModelSettings:
-    """Return `model` with its position tables, if it has any, sized for inputs of `size` (height, width)."""
+    """Return `model` with its position embeddings, if it has any, sized for inputs of `size` (height, width)."""
     if "grid" not in model.backbone:
         return model
     grid = tuple(max(side // model.backbone["patch"], 1) for side in size)
@@ -95,7 +97,7 @@ def with_input_size(model: ModelSettings, size: Size) -> ModelSettings:
 
 
 def build_meta_network(config: ConfigSection, model: ModelSettings, class_count: int) -> Network:
-    """Build the network on the meta device, where its weights have names and shapes but take no memory."""
+    """Build the network on the meta device, where its weights have names and shapes but use no memory."""
     for part in (model.backbone, model.head, *model.auxiliary):
         for option in _LAYER_COUNTS:
             counts = part.get(option, 0)
@@ -106,7 +108,7 @@ def build_meta_network(config: ConfigSection, model: ModelSettings, class_count:
 
 
 def choose_pretrained(config: ConfigSection, model: ModelSettings) -> str | None:
-    """Choose the backbone's weights: the config's file if it exists, else the hub's, else the config's address."""
+    """Choose the backbone's weights: the config's local file, else matching weights on the hub, else its URL."""
     if source := config.get("load_from", str):
         config.note(f"load_from is ignored. To start from {source}, `anysize import` it and train with --from MODEL.")
     source = _read_pretrained_source(config.section("model"))
@@ -133,11 +135,11 @@ def _read_pretrained_source(model: ConfigSection) -> str | None:
 
 
 def _find_hub_weights(model: ModelSettings) -> str | None:
-    for entry in BACKBONE_PRESETS.values():
-        if entry.part["kind"] == model.backbone["kind"]:
-            candidate = fill_defaults(model.model_copy(update={"backbone": entry.part})).backbone
+    for preset in BACKBONE_PRESETS.values():
+        if preset.part["kind"] == model.backbone["kind"]:
+            candidate = fill_defaults(model.model_copy(update={"backbone": preset.part})).backbone
             if all(candidate.get(option) == model.backbone.get(option) for option in _ARCHITECTURE_OPTIONS):
-                return entry.pretrained
+                return preset.pretrained
     return None
 
 

@@ -29,7 +29,7 @@ class InputNormalisation:
     band_order: tuple[int, ...]
     """Band `i` of a file is the input channel `band_order[i]` of mmsegmentation's network."""
     is_configured: bool
-    """This is false if the config does not normalise at all."""
+    """False if the config does not normalise at all."""
 
 
 @dataclass
@@ -72,13 +72,14 @@ def read_normalisation(config: ConfigSection, steps: list[ConfigSection], bands:
     order = list(range(bands))
     # OpenCV decodes to BGR or BGRA, and mmsegmentation swaps the channels of three-channel images only.
     decodes_to_bgr = bands in (3, 4) and not keeps_file_order
-    if decodes_to_bgr != (bands == 3 and swaps_channels):
+    swaps_after_decoding = bands == 3 and swaps_channels
+    if decodes_to_bgr != swaps_after_decoding:
         order[:3] = 2, 1, 0
     mean = source.get_per_band("mean", float, bands, 0.0)
     std = source.get_per_band("std", PositiveFloat, bands, 1.0)
     dtype = "uint8"
     if keeps_file_order or loader.get("color_type", str) == "unchanged":
-        # Such a loader keeps any bit depth, and only the statistics hint at which one the images had.
+        # Such a loader keeps any bit depth, and only the mean and standard deviation indicate which one.
         largest = max(*mean, *std) if "mean" in source else 255
         if largest <= 1 or min(mean) < 0:
             dtype = "float32"
@@ -170,7 +171,7 @@ def _add_padding(size_source: ConfigSection, value_source: ConfigSection, pipeli
 
 
 def _add_0x_tta(tta_step: ConfigSection, pipeline: PredictionPipeline) -> None:
-    """Read MultiScaleFlipAug. Its ratios multiply `img_scale`, and if it lists several views, they are always used."""
+    """Read MultiScaleFlipAug. Its ratios multiply `img_scale`, and several scales or a flip turn TTA on by default."""
     scales = read_scales(tta_step, "img_scale", "scale", "scales")
     ratios = tta_step.get("img_ratios", tuple[PositiveFloat, ...] | PositiveFloat) or _to_ratios(scales) or 1.0
     if isinstance(ratios, float):
@@ -217,7 +218,7 @@ def _to_ratios(scales: list[tuple[int, int]]) -> tuple[float, ...]:
 def _add_sliding_window(
     config: ConfigSection, crop: Size | None, backbone: PartSettings, pipeline: PredictionPipeline
 ) -> None:
-    # mmsegmentation runs BEiT and MAE only at the size that they were trained at, and they are most accurate there.
+    # mmsegmentation runs BEiT and MAE only at their training size, where they are also most accurate.
     grid, patch = backbone.get("grid"), backbone.get("patch", 1)
     fixed_size = (grid[0] * patch, grid[1] * patch) if grid else None
     test_cfg = config.section("model").section("test_cfg") or config.section("test_cfg")
@@ -232,7 +233,7 @@ def _add_sliding_window(
             f"It is now {format_size(fixed_size)}, with the stride scaled to match."
         )
         if pipeline.resize.min_short_side == min(tile):
-            config.note(f"The test Resize's min_size followed the window size, so it is now {min(fixed_size)}.")
+            config.note(f"The test Resize's min_size was equal to the window size, so it is now {min(fixed_size)}.")
             pipeline.resize = pipeline.resize.model_copy(update={"min_short_side": min(fixed_size)})
         stride = tuple(max(step * new // old, 1) for step, new, old in zip(stride, fixed_size, tile, strict=True))
         tile = fixed_size

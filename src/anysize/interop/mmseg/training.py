@@ -22,6 +22,7 @@ _NO_AUGMENTATION = {
     **dict.fromkeys(("flip", "vertical_flip", "transpose", "rotate", "brightness", "hue"), 0.0),
     **dict.fromkeys(("contrast", "saturation"), (1.0, 1.0)),
 }
+_FLIP_KEYS = {"horizontal": ["flip"], "vertical": ["vertical_flip"], "diagonal": ["flip", "vertical_flip"]}
 _PHOTO_STD = 58.0
 """The typical standard deviation of 8-bit photographs, for a config that gives none."""
 _DEFAULT_WEIGHT_DECAY = {"AdamW": 0.01, "Adam": 0.0, "SGD": 0.0}
@@ -32,6 +33,7 @@ _SCHEDULES = {
     **dict.fromkeys(("MultiStepLR", "StepLR", "step", "Step"), "step"),
     **dict.fromkeys(("fixed", "Fixed"), "constant"),
 }
+_MAX_MILESTONES = 100
 _Range = tuple[NonNegativeFloat, NonNegativeFloat]
 _Multipliers = dict[str, tuple[float, float]]
 """The factors on the learning rate and on the weight decay, by parameter name."""
@@ -61,7 +63,8 @@ def read_augment(config: ConfigSection, steps: list[ConfigSection], spec: InputS
                 pad_size = pad_size or step.get("size", SizeSetting)
             case kind if kind not in FORMATTING_STEPS:
                 step.note_ignored(f"the pipeline step {kind}")
-    if crop := augment.get("crop") or augment.get("resize", Resize()).size or pad_size:
+    crop = augment.get("crop") or augment.get("resize", Resize()).size or pad_size
+    if crop:
         augment["crop"] = crop
     if pad_size and crop != pad_size:
         config.note(f"The padded size, {format_size(pad_size)}, is replaced by the crop size, {format_size(crop)}.")
@@ -90,8 +93,7 @@ def _read_flips(step: ConfigSection) -> dict[str, float]:
         probabilities = [probabilities / len(directions) for _ in directions]
     flips: dict[str, float] = {}
     for direction, probability in zip(directions, probabilities, strict=False):
-        # A diagonal flip counts towards both.
-        for key in {"horizontal": ["flip"], "vertical": ["vertical_flip"]}.get(direction, ["flip", "vertical_flip"]):
+        for key in _FLIP_KEYS.get(direction, _FLIP_KEYS["diagonal"]):
             flips[key] = min(flips.get(key, 0.0) + probability, 1.0)
     return flips
 
@@ -111,7 +113,7 @@ def _read_colour_jitter(step: ConfigSection, std: float) -> dict[str, Any]:
 
 
 def read_train(config: ConfigSection, model: ModelSettings) -> dict[str, Any]:
-    """Read the keys of `train`. 1.x has in `optim_wrapper` what 0.x has in `optimizer` and `optimizer_config`."""
+    """Read the keys of `train`. 1.x's `optim_wrapper` replaces 0.x's `optimizer` and `optimizer_config`."""
     wrapper = config.section("optim_wrapper")
     optimiser = wrapper.section("optimizer") or config.section("optimizer")
     hook = wrapper or config.section("optimizer_config")
@@ -126,11 +128,13 @@ def read_train(config: ConfigSection, model: ModelSettings) -> dict[str, Any]:
         optimiser.note_ignored(f"the optimiser {optimiser.kind} or its settings. It uses AdamW instead")
 
     batch = config.section("train_dataloader").get("batch_size", PositiveInt)
-    if batch := batch or config.section("data").get("samples_per_gpu", PositiveInt):
+    batch = batch or config.section("data").get("samples_per_gpu", PositiveInt)
+    if batch:
         train["batch"] = batch
     if config.section("model").section("backbone").get("with_cp", bool):
         train["checkpointing"] = True
-    if (seed := (config.section("randomness") or config).get("seed", NonNegativeInt)) is not None:
+    seed = (config.section("randomness") or config).get("seed", NonNegativeInt)
+    if seed is not None:
         train["seed"] = seed
     config.section("auto_scale_lr").note_unless(enable=False)
     for custom_hook in config.sections("custom_hooks"):
@@ -162,7 +166,7 @@ def _read_precision(config: ConfigSection, hook: ConfigSection) -> str:
 
 
 def _read_parameter_groups(config: ConfigSection, optimiser: ConfigSection, model: ModelSettings) -> dict[str, Any]:
-    """Read `paramwise_cfg`, which gives some parameters another learning rate or weight decay."""
+    """Read `paramwise_cfg`, which gives some parameters a different learning rate or weight decay."""
     paramwise = optimiser.section("paramwise_cfg")
     constructor = optimiser.get("constructor", str, "Default")
     train: dict[str, Any] = {"backbone_lr": 1.0, "layer_decay": 1.0, "rules": ()}
@@ -276,7 +280,7 @@ def _read_schedule(config: ConfigSection, lr: float | None, accumulate: int) -> 
             train["validate_every"] = max(interval // accumulate, 1)
     elif epochs:
         train["epochs"] = epochs
-        config.note("An epoch here is as many crops as cover the training images once, rather than one crop of each.")
+        config.note("An epoch here has enough crops to cover the training images once, rather than one crop of each.")
 
     schedulers = config.sections("param_scheduler") or config.sections("lr_config")
     if schedulers or "optimizer" in config or "optim_wrapper" in config:
@@ -308,14 +312,14 @@ def _read_scheduler(scheduler: ConfigSection, length: _RunLength, lr: float | No
     min_ratio = scheduler.get("eta_min_ratio", Share) or scheduler.get("min_lr_ratio", Share)
     end = scheduler.get("end", PositiveInt)
     if end and length.count and end != length.count:
-        scheduler.note(f"{scheduler.key} ends at {end} but the run at {length.count}. The decay takes the whole run.")
+        scheduler.note(f"{scheduler.key} ends at {end}, but is scaled to the run's length of {length.count}.")
     final_lr = min_ratio or (min(min_lr / lr, 1.0) if lr else 0.0)
     return {"schedule": _SCHEDULES[name], "power": scheduler.get("power", PositiveFloat, 1.0), "final_lr": final_lr}
 
 
 def _make_warmup(scheduler: ConfigSection, fraction: float | None, start_factor: float) -> dict[str, float]:
     if fraction is None:
-        scheduler.note("The warm-up is not counted in the same units as the run, so it takes the first 3% of the run.")
+        scheduler.note("The warm-up is not counted in the same units as the run, so it covers the first 3% of the run.")
         fraction = 0.03
     return {"warmup": fraction, "warmup_start": start_factor}
 
@@ -324,7 +328,7 @@ def _read_milestones(scheduler: ConfigSection, length: _RunLength, in_epochs: bo
     key = next((key for key in ("milestones", "step_size") if key in scheduler), "step")
     milestones = scheduler.get_required(key, list[PositiveInt] | PositiveInt)
     if isinstance(milestones, int):  # One number is the interval between milestones.
-        milestones = range(milestones, length.count or 0, milestones)[:100]
+        milestones = range(milestones, length.count or 0, milestones)[:_MAX_MILESTONES]
     fractions = tuple(length.to_fraction(milestone, in_epochs) for milestone in milestones)
     if None in fractions:
         scheduler.note_ignored(f"{scheduler.full_key(key)}, which is not counted in the same units as the run")

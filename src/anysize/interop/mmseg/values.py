@@ -1,4 +1,4 @@
-"""The values that a config can hold, and the only operations on them. All operations count towards one step limit."""
+"""The values of a config, and the operations allowed on them. All operations count towards one step limit."""
 
 import ast
 import math
@@ -11,6 +11,8 @@ from typing import Any
 _MAX_STEPS = 1_000_000
 """A step is an expression evaluated or an item visited. A Mask2Former config with its bases takes about 8,000."""
 _MAX_DEPTH = 60
+_MAX_INT_BITS = 1024
+_CHARACTERS_PER_STEP = 16
 
 
 class NeedsExecutionError(Exception):
@@ -60,8 +62,8 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.GtE: operator.ge,
     ast.Is: operator.is_,
     ast.IsNot: operator.is_not,
-    ast.In: lambda item, within: item in within,
-    ast.NotIn: lambda item, within: item not in within,
+    ast.In: lambda item, container: item in container,
+    ast.NotIn: lambda item, container: item not in container,
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{f.__name__: f for f in (dict, list, tuple, set, int, float, str, bool, len, abs, min, max, sorted, any, all)},
@@ -69,6 +71,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{f"math.{f.__name__}": f for f in (math.ceil, math.floor, math.sqrt, math.log)},
     **{f"os.path.{f.__name__}": f for f in (posixpath.join, posixpath.dirname, posixpath.basename)},
     "os.path.expanduser": str,
+    # `digits` is limited because rounding an integer computes 10 ** -digits.
     "round": lambda number, digits=None: round(number, None if digits is None else max(digits, -99)),
 }
 BUILTINS = {*(name for name in _FUNCTIONS if "." not in name), "sum", "print", "open"}
@@ -93,7 +96,7 @@ class BoundedOperations:
 
     def copy(self, value: Any, mapping: type[dict[Any, Any]] = dict, depth: int = 0) -> Any:
         """Return a deep copy in which every dictionary has the type `mapping`."""
-        self.spend(1 + len(value) // 16 if isinstance(value, str | bytes) else 1)
+        self.spend(1 + len(value) // _CHARACTERS_PER_STEP if isinstance(value, str | bytes) else 1)
         if depth > _MAX_DEPTH:
             raise ValueError(f"a value contains itself, or is nested more than {_MAX_DEPTH} deep")
         if isinstance(value, dict):
@@ -118,11 +121,12 @@ class BoundedOperations:
                 if isinstance(sequence, list | tuple | str | bytes) and isinstance(count, int):
                     self.spend(len(sequence) * count)
         elif isinstance(op, ast.Mod) and isinstance(left, str | bytes):
+            # A field width of four or more digits, or of `*`, could produce a huge string.
             self._check_template(str(left), right, forbidden=r"%[^a-zA-Z%]*(\d{4}|\*)")
-        elif isinstance(op, ast.Pow) and isinstance(right, int) and right > 1024:
+        elif isinstance(op, ast.Pow) and isinstance(right, int) and right > _MAX_INT_BITS:
             raise ValueError("a number is too large")
         result = _OPERATORS[type(op)](*operands)
-        if isinstance(result, int) and result.bit_length() > 1024:
+        if isinstance(result, int) and result.bit_length() > _MAX_INT_BITS:
             raise ValueError("a number is too large")
         return result
 
@@ -154,6 +158,7 @@ class BoundedOperations:
         self._check_arguments([*args, kwargs])
         self.spend(len(owner))
         if isinstance(owner, str):
+            # Reject attribute access, indexing, widths of four or more digits, and nested fields.
             forbidden = r"\{[^{}:]*[.\[]|\{[^{}]*:[^{}]*(\d{4}|\{)" if name == "format" else None
             self._check_template(owner, [args, kwargs], forbidden)
         elif name in ("index", "remove"):

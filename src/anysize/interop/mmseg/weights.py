@@ -45,9 +45,12 @@ _TO_CURRENT_MMSEG = (
     (r"\.ffns\.0\.", ".ffn."),
 )
 """These drop the prefixes of wrapper modules, and turn mmdetection 2's layer names into those of version 3."""
-_DERIVED = re.compile(r"relative_position_index$|^data_preprocessor\.|\.num_batches_tracked$")
+_BUFFERS = re.compile(r"relative_position_index$|^data_preprocessor\.|\.num_batches_tracked$")
+"""Buffers that are recomputed or read from the config, so they are dropped without a note."""
 _BACKBONE_STAGE = re.compile(r"backbone\.(?:(?:layers|stages|downsample_layers)\.(\d+)|layer(\d))\.(downsample\.)?")
-_WRONG_CONFIG = "Give the config that it was trained with. Most checkpoints include it, and can be imported alone."
+_WRONG_CONFIG_REMEDY = (
+    "Give the config that it was trained with. Most checkpoints include it, and can be imported alone."
+)
 
 
 def to_mmseg_name(name: str, model: ModelSettings, auxiliary_prefixes: Sequence[str]) -> str:
@@ -64,13 +67,13 @@ def to_mmseg_name(name: str, model: ModelSettings, auxiliary_prefixes: Sequence[
     if part["kind"] == "unet" and (match := re.match(r"encoder\.(\d+)\.", rest)):
         # In a stage that starts by pooling, the convolutions are the second module.
         stage = int(match[1])
-        pools = stage > 0 and part["strides"][stage] == 1 and part["downsamples"][stage - 1]
-        rules.append((r"\.convs\.", ".1.convs." if pools else ".0.convs."))
+        starts_with_pooling = stage > 0 and part["strides"][stage] == 1 and part["downsamples"][stage - 1]
+        rules.append((r"\.convs\.", ".1.convs." if starts_with_pooling else ".0.convs."))
     return prefix + rename_key(f".{rest}", rules)
 
 
 class WeightConverter:
-    """Fits the tensors of the checkpoint at `path` to the model of `config`."""
+    """Maps the tensors of the checkpoint at `path` to the model of `config`."""
 
     def __init__(self, tensors: Weights, path: Path, config: ConfigSection) -> None:
         self.tensors = rename(tensors, _TO_CURRENT_MMSEG)
@@ -96,7 +99,7 @@ class WeightConverter:
         # The weights are checked under mmsegmentation's names, so that an error names what is in the user's file.
         expected = {mmseg_name: meta_state[name] for name, mmseg_name in mmseg_names.items()}
         tensors = self._drop_unused(model, expected)
-        matched = match_weights(tensors, expected, "the config's model", _WRONG_CONFIG, self.path)
+        matched = match_weights(tensors, expected, "the config's model", _WRONG_CONFIG_REMEDY, self.path)
         state = {name: matched[mmseg_name] for name, mmseg_name in mmseg_names.items()}
         stem = next(name for name, tensor in state.items() if name.startswith("backbone.") and tensor.ndim == 4)
         state[stem] = state[stem][:, list(band_order)].contiguous()
@@ -110,7 +113,7 @@ class WeightConverter:
         if name not in self.tensors:
             remedy = "To train from a backbone's weights, give the file as --set model.pretrained=FILE."
             if any(key.startswith("decode_head.") for key in self.tensors):
-                remedy = _WRONG_CONFIG
+                remedy = _WRONG_CONFIG_REMEDY
             raise InputError(f"has no {name}, so it is not a trained {head.kind}", remedy, self.path)
         count = self.tensors[name].numel()
         if is_mask2former:
@@ -120,7 +123,7 @@ class WeightConverter:
         if count == 1 and not is_mask2former:
             threshold = head.get("threshold", Annotated[float, Field(gt=0, lt=1)], 0.3)
             self._split_sigmoid_outputs(threshold)
-            self.config.note(f"The sigmoid output became two classes. The second wins where it exceeds {threshold}.")
+            self.config.note(f"The sigmoid output became two classes. The second is predicted above {threshold}.")
             return 2
         if read_class_count(head) != count:
             self.config.note(f"The config says {read_class_count(head)} classes, but the checkpoint has {count}.")
@@ -150,7 +153,7 @@ class WeightConverter:
         candidates = [config_grid, (side, side)]
         index = self.tensors.get("backbone.layers.0.attn.relative_position_index")
         if index is not None and index.ndim == 2 and len(index) > 1:
-            # For the first patch, the index falls by one along the first row of patches, and jumps at the second row.
+            # For the first patch, the index drops by one along the first row of patches, and jumps at the second row.
             entries = index[1, 1:].tolist()
             width = next((column for column, entry in enumerate(entries) if entry != entries[0] - column), len(entries))
             candidates.insert(0, (len(entries) // width, width))
@@ -162,15 +165,15 @@ class WeightConverter:
     def _drop_unused(self, model: ModelSettings, expected: Weights) -> Weights:
         """Return the tensors without those that are known to have no effect on predictions."""
         extra = {name for name in self.tensors if name not in expected}
-        derived = {name for name in extra if _DERIVED.search(name)}
-        unused = {name for name in extra - derived if _is_unused(name, model.backbone)}
+        buffers = {name for name in extra if _BUFFERS.search(name)}
+        unused = {name for name in extra - buffers if _is_unused(name, model.backbone)}
         if unused:
             self.config.note(f"These weights do not affect predictions and are left out: {abbreviate(sorted(unused))}.")
-        return {name: tensor for name, tensor in self.tensors.items() if name not in derived and name not in unused}
+        return {name: tensor for name, tensor in self.tensors.items() if name not in buffers and name not in unused}
 
 
 def _is_unused(name: str, backbone: PartSettings) -> bool:
-    """Return whether a weight serves only training, or is in a backbone layer after the last output."""
+    """Return whether a weight is used only in training, or is in a backbone layer after the last output."""
     if name.startswith(("auxiliary_head.", "ema_")):
         return True
     if name.startswith("backbone.ln1."):
@@ -178,9 +181,9 @@ def _is_unused(name: str, backbone: PartSettings) -> bool:
     match = _BACKBONE_STAGE.match(name)
     if match is None or "out_indices" not in backbone:
         return False
-    from_zero, from_one, downsample = match.groups()
-    stage = int(from_one) - 1 if from_one else int(from_zero)  # Only ResNet numbers its stages from 1.
-    if from_zero and downsample:  # Swin's downsampling serves only the next stage.
+    zero_based, one_based, downsample = match.groups()
+    stage = int(one_based) - 1 if one_based else int(zero_based)  # Only ResNet numbers its stages from 1.
+    if zero_based and downsample:  # Swin's downsampling only feeds the next stage.
         stage += 1
     stage_count = len(backbone.get("depths") or backbone.get("strides") or ()) or backbone["depth"]
     return backbone["out_indices"][-1] < stage < stage_count

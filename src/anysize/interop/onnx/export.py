@@ -17,16 +17,16 @@ from torch import Tensor, nn
 from anysize.errors import InputError
 from anysize.geometry import Size, describe
 from anysize.interop.onnx.file import (
-    INPUT,
+    INPUT_NAME,
     MAX_FILE_BYTES,
     WEIGHT_PREFIX,
     Session,
-    per_band,
     read_file,
     rebuild_network,
+    to_band_tensor,
     write_metadata,
 )
-from anysize.interop.onnx.network import RegionAdapter, find_adapter, raw_output_names
+from anysize.interop.onnx.network import MaskRCNNAdapter, find_adapter, get_raw_output_names
 from anysize.io.atomic import atomic
 from anysize.models.custom import CustomBackbone, use_module
 from anysize.models.heads.maskrcnn.roi_heads import Detections
@@ -41,17 +41,17 @@ Runtime = Callable[[Tensor], Mapping[str, Tensor]]
 """A function from an image (1, C, H, W) to named outputs."""
 
 OPSET = 18
-_SIDES = {2: "height", 3: "width"}
-_LONGEST_SIDE = 1 << 16
+_SPATIAL_AXES = {2: "height", 3: "width"}
+_MAX_SIDE = 1 << 16
 _GRAPH_BYTES = 32 << 20
-"""The space reserved in a file for all that is not a weight."""
-_ROUNDING = 1e-5
-_UNMATCHED_SHARE = 0.1
-"""The share of objects that may differ. Rounding decides between nearly equal scores, and at thresholds."""
+"""The space reserved in a file for everything except the weights."""
+_ABSOLUTE_TOLERANCE = 1e-5
+_MAX_UNMATCHED_FRACTION = 0.1
+"""The fraction of objects that may differ, because rounding errors reorder near ties and cross thresholds."""
 
 
 class ExportedModel(nn.Module):
-    """The module that is traced. From raw pixels (1, C, H, W) it gives the file's outputs, then the head's raw ones."""
+    """The traced module. It maps raw pixels (1, C, H, W) to the file's outputs, followed by the head's raw outputs."""
 
     mean: Tensor
     std: Tensor
@@ -59,38 +59,40 @@ class ExportedModel(nn.Module):
     def __init__(self, plan: Plan, network: Network) -> None:
         super().__init__()
         self.network, self._task = network, plan.task
-        self.register_buffer("mean", per_band(plan.input.mean))
-        self.register_buffer("std", per_band(plan.input.std))
+        self.register_buffer("mean", to_band_tensor(plan.input.mean))
+        self.register_buffer("std", to_band_tensor(plan.input.std))
 
     def forward(self, image: Tensor) -> dict[str, Tensor]:
         head, normalised = self.network.head, (image - self.mean) / self.std
         features, adapter = self.network.features(normalised), find_adapter(head)
-        tensors = adapter.raw_outputs(head, features, normalised)
-        # The map is copied because it may also be a raw output, and a value in a graph has only one name.
-        inner = dict(zip(raw_output_names(head), [*tensors, features[-1].clone()], strict=True))
-        return adapter.file_outputs(head, tensors, (image.shape[2], image.shape[3]), self._task) | inner
+        tensors = adapter.compute_raw_outputs(head, features, normalised)
+        # The feature map is copied because it may also be a raw output, and a tensor in a graph has only one name.
+        raw = dict(zip(get_raw_output_names(head), [*tensors, features[-1].clone()], strict=True))
+        return adapter.compute_file_outputs(head, tensors, (image.shape[2], image.shape[3]), self._task) | raw
 
 
 def write_onnx(plan: Plan, network: Network, path: Path, *, fixed: bool) -> Size | None:
-    """Write the file, and return its fixed input size, which is the plan's tile, or None if it takes any size."""
+    """Write the file, and return its fixed input size, which is the plan's tile, or None if its axes are dynamic."""
     if sum(weight.nbytes for weight in network.state_dict().values()) > MAX_FILE_BYTES - _GRAPH_BYTES:
-        raise InputError("the weights take over 2 GB, which one ONNX file cannot hold", "Use the model's folder.")
+        raise InputError("the weights exceed the 2 GB limit of an ONNX file", "Use the model's folder.")
     exported = ExportedModel(plan, deepcopy(network).cpu()).to(memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
     tile = network.input_size(plan.inference.tile, aligned=plan.inference.align)
     out_of_memory = explain_memory_errors(f"a tile of {describe(tile)}", "Give a smaller --tile.")
     with torch.no_grad(), plain(), out_of_memory, atomic(path) as temporary:
-        temporary.touch()  # A place that cannot be written is refused before the long part.
-        if not fixed and _may_have_dynamic_size(plan, network) and _try_export(exported, plan, None, temporary) is None:
-            return None
+        temporary.touch()  # Fail before the slow export if the path is not writable.
+        if not fixed and _may_have_dynamic_size(plan, network):
+            problem = _try_export(exported, plan, None, temporary)
+            if problem is None:
+                return None
         if problem := _try_export(exported, plan, tile, temporary):
             raise InputError(f"was not written, because {problem}", "Use the model's folder.", path)
     return tile
 
 
 def _may_have_dynamic_size(plan: Plan, network: Network) -> bool:
-    """Attention and adaptive pooling depend on the input size. With dynamic axes they trace for minutes, and fail."""
-    cells = (module.output_size for module in network.modules() if isinstance(module, nn.AdaptiveAvgPool2d))
-    return not uses_attention(plan.model) and all(size in (1, (1, 1)) for size in cells)
+    """Return False for attention and non-global adaptive pooling: with dynamic axes they trace slowly, then fail."""
+    pool_sizes = (module.output_size for module in network.modules() if isinstance(module, nn.AdaptiveAvgPool2d))
+    return not uses_attention(plan.model) and all(size in (1, (1, 1)) for size in pool_sizes)
 
 
 def _try_export(exported: ExportedModel, plan: Plan, size: Size | None, path: Path) -> str | None:
@@ -106,59 +108,71 @@ def _try_export(exported: ExportedModel, plan: Plan, size: Size | None, path: Pa
 
 
 def _verify(exported: ExportedModel, plan: Plan, model: onnx.ModelProto, size: Size | None, path: Path) -> str | None:
+    """Compare the graph's stored weights and its outputs with PyTorch. Return the first problem, if there is one."""
     network = exported.network
-    step = network.spec.multiple
-    sizes = [size] if size else list(map(network.input_size, (plan.inference.tile, (1, 1), (9 * step, 2 * step))))
+    if size:
+        sizes = [size]
+    else:  # Test the tile, the minimum size and an elongated size.
+        elongated = 9 * network.spec.multiple, 2 * network.spec.multiple
+        sizes = [network.input_size(requested) for requested in (plan.inference.tile, (1, 1), elongated)]
     images, tolerance = make_test_images(plan.input, sizes), find_adapter(network.head).tolerance
     with use_module(network.backbone.wrapped if isinstance(network.backbone, CustomBackbone) else None):
         rebuilt = ExportedModel(plan, rebuild_network(model, plan, path))
     if problem := find_disagreement(rebuilt, exported, {"noise": images["noise"]}, tolerance):
-        return f"the weights in the graph do not give the model again ({problem})"
+        return f"the weights in the graph do not reproduce the model ({problem})"
     del rebuilt
-    session = Session(model, [output.name for output in model.graph.output] + raw_output_names(network.head), path)
+    names = [output.name for output in model.graph.output] + get_raw_output_names(network.head)
+    session = Session(model, names, path)
     if problem := find_disagreement(session, exported, images, tolerance):
         return f"ONNX Runtime does not agree with PyTorch ({problem})"
     return None
 
 
 def build_graph(exported: ExportedModel, size: Size | None) -> onnx.ModelProto:
-    """A graph for images of `size`. None asks for dynamic axes, which fails unless one graph fits all sizes."""
+    """Export a graph for images of `size`, or with dynamic axes if it is None. Not every network supports those."""
     with torch.no_grad(), _silence_warnings():
         try:
             program = _trace(exported, size)
             names = list(program.call_spec.out_spec.context)
             converted = torch.onnx.export(
-                program, input_names=[INPUT], output_names=names, opset_version=OPSET, optimize=False, verbose=False
+                program,
+                input_names=[INPUT_NAME],
+                output_names=names,
+                opset_version=OPSET,
+                optimize=False,
+                verbose=False,
             )
         except (InputError, MemoryError):
             raise
-        except Exception as error:  # Tracing runs timm's code and torch's, which raise all kinds.
-            why = str(error.__cause__ or error).strip().partition("\n")[0][:300]
-            raise InputError(f"the model has an operation that torch cannot export ({why})") from error
+        except Exception as error:  # Tracing runs timm and torch code, which can raise any exception type.
+            reason = str(error.__cause__ or error).strip().partition("\n")[0][:300]
+            raise InputError(f"the model has an operation that torch cannot export ({reason})") from error
         assert converted is not None
         _simplify(converted.model)
     model = ir.to_proto(converted.model)
-    inner = len(raw_output_names(exported.network.head))
-    del model.graph.output[-inner:]
+    # The raw outputs were exported only to name them. They remain in the graph as intermediate tensors.
+    raw_count = len(get_raw_output_names(exported.network.head))
+    del model.graph.output[-raw_count:]
     if size is None:
-        for axis, name in _SIDES.items():
+        for axis, name in _SPATIAL_AXES.items():
             model.graph.input[0].type.tensor_type.shape.dim[axis].dim_param = name
     return model
 
 
 def _trace(exported: ExportedModel, size: Size | None) -> torch.export.ExportedProgram:
-    spec, sides = exported.network.spec, {}
+    spec, dynamic_axes = exported.network.spec, {}
     if size is None:
-        least, most = math.ceil(spec.minimum / spec.multiple), _LONGEST_SIDE // spec.multiple
-        sides = {axis: spec.multiple * torch.export.Dim(name, min=least, max=most) for axis, name in _SIDES.items()}
-        # The tracer would specialise on a side of one cell, or on two equal sides.
-        size = (least + 6) * spec.multiple, (least + 10) * spec.multiple
+        min_cells, max_cells = math.ceil(spec.minimum / spec.multiple), _MAX_SIDE // spec.multiple
+        for axis, name in _SPATIAL_AXES.items():
+            dynamic_axes[axis] = spec.multiple * torch.export.Dim(name, min=min_cells, max=max_cells)
+        # The example is large and not square, because the tracer specialises on axes of size 1 and on equal axes.
+        size = (min_cells + 6) * spec.multiple, (min_cells + 10) * spec.multiple
     example = torch.zeros(1, exported.mean.shape[1], *size)
-    return torch.export.export(exported, (example,), dynamic_shapes=[sides], strict=False)
+    return torch.export.export(exported, (example,), dynamic_shapes=[dynamic_axes], strict=False)
 
 
 def _simplify(model: ir.Model) -> None:
-    """Fold constants but leave the weights as they are, and drop the metadata that names this machine's files."""
+    """Fold constants but leave the weights as they are, and drop the metadata, which contains local file paths."""
 
     def may_fold(node: ir.Node) -> bool | None:
         names = (value.name or "" for value in node.inputs if value is not None)
@@ -166,74 +180,83 @@ def _simplify(model: ir.Model) -> None:
 
     optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=may_fold)
     optimizer.remove_unused_nodes(model)
-    for holder in (model.graph, *ir.traversal.RecursiveGraphIterator(model.graph)):
-        holder.metadata_props.clear()
+    for item in (model.graph, *ir.traversal.RecursiveGraphIterator(model.graph)):
+        item.metadata_props.clear()
 
 
 @contextmanager
 def _silence_warnings() -> Iterator[None]:
-    """The exporter warns of things that its users can do nothing about."""
-    before = logging.root.manager.disable
+    """Hide the exporter's warnings and logs, which users cannot act on."""
+    previous_level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        logging.disable(before)
+        logging.disable(previous_level)
 
 
 def make_test_images(spec: InputSpec, sizes: Sequence[Size]) -> dict[str, Tensor]:
-    """Named images (1, C, H, W) of raw pixel values: a blank one, noise, and random patches at each of `sizes`."""
+    """Return named raw images (1, C, H, W): a blank one, noise, and random patches at each of `sizes`."""
     generator = torch.Generator().manual_seed(0)
 
-    def noise(height: int, width: int) -> Tensor:
+    def make_noise(height: int, width: int) -> Tensor:
         return torch.randn(1, spec.channels, height, width, generator=generator)
 
-    images = {"a blank image": torch.zeros(1, spec.channels, *sizes[0]), "noise": noise(*sizes[0])}
+    images = {"a blank image": torch.zeros(1, spec.channels, *sizes[0]), "noise": make_noise(*sizes[0])}
     for size in sizes:
-        patches = F.interpolate(noise(size[0] // 20 + 1, size[1] // 20 + 1), size)
-        images[f"patches of {describe(size)}"] = patches + 0.1 * noise(*size)
-    return {name: image * per_band(spec.std) + per_band(spec.mean) for name, image in images.items()}
+        patches = F.interpolate(make_noise(size[0] // 20 + 1, size[1] // 20 + 1), size)
+        images[f"patches of {describe(size)}"] = patches + 0.1 * make_noise(*size)
+    return {name: image * to_band_tensor(spec.std) + to_band_tensor(spec.mean) for name, image in images.items()}
 
 
 def find_disagreement(
     runtime: Runtime, reference: Runtime, images: Mapping[str, Tensor], tolerance: float
 ) -> str | None:
-    """The first way in which `runtime` differs from `reference`, in words."""
+    """Describe the first difference between `runtime` and `reference`, or return None if they agree."""
     unmatched = objects = 0
     for title, image in images.items():
         actual, expected = dict(runtime(image)), dict(reference(image))
         if not all(values.isfinite().all() for values in (*actual.values(), *expected.values())):
             return f"on {title}, the values are not finite"
-        for names in (Detections._fields, RegionAdapter.names):
-            if names[0] in expected:
-                found, wanted = (Detections(*map(outputs.pop, names)) for outputs in (actual, expected))
-                # On a blank image all places score alike, and rounding picks among them.
-                if (image != image[:, :, :1, :1]).any():
-                    count = max(len(found.scores), len(wanted.scores))
-                    objects, unmatched = objects + count, unmatched + count - _count_matches(found, wanted, tolerance)
+        is_blank = (image == image[:, :, :1, :1]).all()
+        # Detections can come in any order, so they are removed from the outputs and matched separately.
+        for names in (Detections._fields, MaskRCNNAdapter.raw_names):
+            if names[0] not in expected:
+                continue
+            actual_objects = Detections(*map(actual.pop, names))
+            expected_objects = Detections(*map(expected.pop, names))
+            if not is_blank:  # On a blank image all locations tie, so the detections depend on rounding errors.
+                count = max(len(actual_objects.scores), len(expected_objects.scores))
+                objects += count
+                unmatched += count - _count_matches(actual_objects, expected_objects, tolerance)
         for name, values in expected.items():
             if not _is_close(actual[name], values, tolerance):
                 return f"on {title}, '{name}' differs"
-    return f"{unmatched} of {objects} objects differ" if unmatched > max(_UNMATCHED_SHARE * objects, 1) else None
+    if unmatched > max(_MAX_UNMATCHED_FRACTION * objects, 1):
+        return f"{unmatched} of {objects} objects differ"
+    return None
 
 
 def _is_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
     if actual.shape != expected.shape:
         return False
-    error, size = (values.double().square().mean().sqrt() for values in (actual - expected, expected))
-    return bool(error <= tolerance * size + _ROUNDING)
+    rms_error, rms_expected = (values.double().square().mean().sqrt() for values in (actual - expected, expected))
+    return bool(rms_error <= tolerance * rms_expected + _ABSOLUTE_TOLERANCE)
 
 
-def _count_matches(found: Detections, wanted: Detections, tolerance: float) -> int:
-    """How many of the wanted objects were found, in any order."""
-    if not (len(found.scores) and len(wanted.scores)):
+def _count_matches(actual: Detections, expected: Detections, tolerance: float) -> int:
+    """Count the expected detections whose nearest actual detection has the same class and close values."""
+    if len(actual.scores) == 0 or len(expected.scores) == 0:
         return 0
-    rows = [torch.cat([column.reshape(len(column), -1).double() for column in each], dim=1) for each in (wanted, found)]
-    return sum(
-        bool(found.classes[nearest] == wanted.classes[row])
-        and all(
-            _is_close(actual[nearest], expected[row], tolerance) for actual, expected in zip(found, wanted, strict=True)
-        )
-        for row, nearest in enumerate(torch.cdist(rows[0], rows[1]).argmin(1))
-    )
+
+    def to_vectors(detections: Detections) -> Tensor:
+        return torch.cat([field.reshape(len(field), -1).double() for field in detections], dim=1)
+
+    def is_match(row: int, nearest: Tensor) -> bool:
+        if actual.classes[nearest] != expected.classes[row]:
+            return False
+        return all(_is_close(a[nearest], b[row], tolerance) for a, b in zip(actual, expected, strict=True))
+
+    distances = torch.cdist(to_vectors(expected), to_vectors(actual))
+    return sum(is_match(row, nearest) for row, nearest in enumerate(distances.argmin(1)))

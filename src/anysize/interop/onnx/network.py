@@ -1,7 +1,7 @@
 """An exported file as a network, for the predictor.
 
-The graph computes a head's raw outputs, such as its embedding or its queries. What follows them, such as resizing to
-full resolution, is done by the PyTorch head window by window, so that memory stays bounded.
+The graph computes a head's raw outputs, such as its embedding or its queries. The PyTorch head does the
+post-processing, such as resizing to full resolution, window by window, so that memory stays bounded.
 """
 
 from abc import abstractmethod
@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from anysize.errors import InputError
 from anysize.geometry import Size, describe
-from anysize.interop.onnx.file import Session, fixed_size, per_band, read_file, rebuild_network
+from anysize.interop.onnx.file import Session, get_fixed_size, read_file, rebuild_network, to_band_tensor
 from anysize.models.heads.dense import DenseHead
 from anysize.models.heads.mask2former.head import Mask2FormerHead
 from anysize.models.heads.mask2former.predictions import MIN_PROBABILITY, QueryOutputs
@@ -30,89 +30,89 @@ from anysize.progress import say
 
 
 class GraphOutputs(list[Tensor]):
-    """What a graph computed for a batch, passed to the head in place of the feature maps.
+    """A graph's outputs for a batch, passed to the head in place of the feature maps.
 
-    As a list it holds only the coarsest feature map. `raw` has each image's raw outputs of the head.
+    As a list it contains only the coarsest feature map. `raw` has each image's raw outputs of the head.
     """
 
-    def __init__(self, images: Sequence[Sequence[Tensor]]) -> None:
-        """`images` has, for each image, the raw outputs followed by the coarsest feature map."""
-        super().__init__([torch.cat([tensors[-1] for tensors in images])])
-        self.raw = [tensors[:-1] for tensors in images]
+    def __init__(self, per_image: Sequence[Sequence[Tensor]]) -> None:
+        """Each item of `per_image` has the raw outputs followed by the coarsest feature map."""
+        super().__init__([torch.cat([tensors[-1] for tensors in per_image])])
+        self.raw = [tensors[:-1] for tensors in per_image]
 
 
 class HeadAdapter(Head):
-    """A mixin for a head, whose method for the raw outputs then returns those that a graph has computed."""
+    """A mixin that makes a head use the raw outputs in `GraphOutputs` instead of computing them from feature maps."""
 
-    names: tuple[str, ...]
+    raw_names: tuple[str, ...]
     """The names of the raw outputs in the graph."""
     tolerance = 1e-3
-    """How far two runtimes may differ, as a share of the values' root mean square."""
+    """The maximum relative RMS difference between two runtimes."""
 
     @staticmethod
     @abstractmethod
-    def raw_outputs(head: Any, features: list[Tensor], images: Tensor) -> Sequence[Tensor]:
+    def compute_raw_outputs(head: Any, features: list[Tensor], images: Tensor) -> Sequence[Tensor]:
         """Compute the raw outputs of a head, for a batch of one."""
 
     @staticmethod
     @abstractmethod
-    def file_outputs(head: Any, tensors: Sequence[Tensor], size: Size, task: str) -> dict[str, Tensor]:
+    def compute_file_outputs(head: Any, tensors: Sequence[Tensor], size: Size, task: str) -> dict[str, Tensor]:
         """Turn the raw outputs into the file's named outputs, which docs/deploying.md describes."""
 
 
 class DenseAdapter(HeadAdapter):
-    names = ("embedding",)
+    raw_names = ("embedding",)
 
     def embed(self, features: list[Tensor], images: Tensor) -> Tensor:
         if isinstance(features, GraphOutputs):
-            planes = [planes for (planes,) in features.raw]
-            return planes[0] if len(planes) == 1 else torch.cat(planes)
+            embeddings = [embedding for (embedding,) in features.raw]
+            return embeddings[0] if len(embeddings) == 1 else torch.cat(embeddings)
         return super().embed(features, images)  # type: ignore[misc]
 
     @staticmethod
-    def raw_outputs(head: DenseHead, features: list[Tensor], images: Tensor) -> Sequence[Tensor]:
+    def compute_raw_outputs(head: DenseHead, features: list[Tensor], images: Tensor) -> Sequence[Tensor]:
         return [head.embed(features, images)]
 
     @staticmethod
-    def file_outputs(head: DenseHead, tensors: Sequence[Tensor], size: Size, task: str) -> dict[str, Tensor]:
+    def compute_file_outputs(head: DenseHead, tensors: Sequence[Tensor], size: Size, task: str) -> dict[str, Tensor]:
         logits = head.classifier(tensors[0])
         if task == "keypoints":
             return {"heatmaps": F.interpolate(logits.sigmoid(), size, mode="bilinear")}
         return {"scores": F.interpolate(logits, size, mode="bilinear", align_corners=head.align_corners)}
 
 
-class QueryAdapter(HeadAdapter):
-    names = QueryOutputs._fields
-    tolerance = 2e-2  # Rounding decides whether a query attends to a cell on the very edge of its mask.
+class Mask2FormerAdapter(HeadAdapter):
+    raw_names = QueryOutputs._fields
+    tolerance = 2e-2  # Rounding errors can flip entries of the attention mask at mask boundaries.
 
     def forward(self, features: list[Tensor], *arguments: Any, **options: Any) -> QueryOutputs:
         if isinstance(features, GraphOutputs):
-            logits, embeddings, planes = zip(*features.raw, strict=True)
-            return QueryOutputs(torch.cat(logits, dim=1), torch.cat(embeddings, dim=1), torch.cat(planes))
+            logits, embeddings, mask_features = zip(*features.raw, strict=True)
+            return QueryOutputs(torch.cat(logits, dim=1), torch.cat(embeddings, dim=1), torch.cat(mask_features))
         return super().forward(features, *arguments, **options)  # type: ignore[misc]
 
     @staticmethod
-    def raw_outputs(head: Mask2FormerHead, features: list[Tensor], images: Tensor) -> Sequence[Tensor]:
+    def compute_raw_outputs(head: Mask2FormerHead, features: list[Tensor], images: Tensor) -> Sequence[Tensor]:
         return head(features)
 
     @staticmethod
-    def file_outputs(head: Mask2FormerHead, tensors: Sequence[Tensor], size: Size, task: str) -> dict[str, Tensor]:
+    def compute_file_outputs(
+        head: Mask2FormerHead, tensors: Sequence[Tensor], size: Size, task: str
+    ) -> dict[str, Tensor]:
         ((probabilities, masks),) = QueryOutputs(*tensors).split_by_image()
-        queries, classes = probabilities.shape
+        query_count, class_count = probabilities.shape
         if task == "semantic":
-            enlarged = F.interpolate(masks[None], size, mode="bilinear").sigmoid()
-            return {"scores": (probabilities.T @ enlarged.flatten(2)).unflatten(2, size)}
-        scores, pairs = probabilities.flatten().topk(queries)
-        boxes = scores.new_tensor([0, 0, size[1], size[0]]).repeat(queries, 1)
-        return (
-            Detections(boxes, pairs % classes, scores, masks[pairs // classes])
-            .filter_and_rescore(MIN_PROBABILITY)
-            ._asdict()
-        )
+            upsampled = F.interpolate(masks[None], size, mode="bilinear").sigmoid()
+            return {"scores": (probabilities.T @ upsampled.flatten(2)).unflatten(2, size)}
+        # Keep the best (query, class) pairs. Each mask spans the whole image, so its box does too.
+        scores, indices = probabilities.flatten().topk(query_count)
+        boxes = scores.new_tensor([0, 0, size[1], size[0]]).repeat(query_count, 1)
+        detections = Detections(boxes, indices % class_count, scores, masks[indices // class_count])
+        return detections.filter_and_rescore(MIN_PROBABILITY)._asdict()
 
 
-class RegionAdapter(HeadAdapter):
-    names = tuple(f"region_{name}" for name in Detections._fields)
+class MaskRCNNAdapter(HeadAdapter):
+    raw_names = tuple(f"region_{name}" for name in Detections._fields)
 
     def detections(self, features: list[Tensor], images: Tensor) -> list[Detections]:
         if isinstance(features, GraphOutputs):
@@ -120,65 +120,68 @@ class RegionAdapter(HeadAdapter):
         return super().detections(features, images)  # type: ignore[misc]
 
     @staticmethod
-    def raw_outputs(head: MaskRCNNHead, features: list[Tensor], images: Tensor) -> Sequence[Tensor]:
+    def compute_raw_outputs(head: MaskRCNNHead, features: list[Tensor], images: Tensor) -> Sequence[Tensor]:
         return head.detections(features, images)[0]
 
     @staticmethod
-    def file_outputs(head: MaskRCNNHead, tensors: Sequence[Tensor], size: Size, task: str) -> dict[str, Tensor]:
+    def compute_file_outputs(head: MaskRCNNHead, tensors: Sequence[Tensor], size: Size, task: str) -> dict[str, Tensor]:
         return Detections(*tensors).filter_and_rescore(head.min_score)._asdict()
 
 
 def find_adapter(head: Head) -> type[HeadAdapter]:
-    for kind, adapter in ((DenseHead, DenseAdapter), (Mask2FormerHead, QueryAdapter), (MaskRCNNHead, RegionAdapter)):
-        if isinstance(head, kind):
+    adapters = (DenseHead, DenseAdapter), (Mask2FormerHead, Mask2FormerAdapter), (MaskRCNNHead, MaskRCNNAdapter)
+    for head_class, adapter in adapters:
+        if isinstance(head, head_class):
             return adapter
-    raise InputError(f"a model with a {type(head).__name__} has no ONNX form", "Use its folder.")
+    raise InputError(f"a model with a {type(head).__name__} cannot be exported to ONNX", "Use the model's folder.")
 
 
-def raw_output_names(head: Head) -> list[str]:
-    """The names of the values inside a graph from which `GraphOutputs` is made."""
-    return [*find_adapter(head).names, "coarsest_features"]
+def get_raw_output_names(head: Head) -> list[str]:
+    """Return the names of the graph's intermediate tensors that make up `GraphOutputs`."""
+    return [*find_adapter(head).raw_names, "coarsest_features"]
 
 
 class OnnxNetwork(Network):
-    """Runs its graph with ONNX Runtime. What the graph cannot take runs in PyTorch, on the same weights.
+    """Runs its graph with ONNX Runtime. Inputs that the graph does not support run in PyTorch, on the same weights.
 
     Padding a tile to a fixed graph's size would change what a network with attention or pooled context predicts.
     """
 
     def __init__(self, plan: Plan, model: onnx.ModelProto, path: Path) -> None:
         network = rebuild_network(model, plan, path)
-        names = raw_output_names(network.head)
+        names = get_raw_output_names(network.head)
         head_class, options = resolve_part(plan.model.head, "head")
         adapted_class = type(head_class.__name__, (find_adapter(network.head), head_class), {})
         head = adapted_class(network.spec, plan.get_task().method.channels(plan.labels), **options)
         head.load_state_dict(network.head.state_dict())
         super().__init__(network.backbone, network.neck, head, [], network.loss)
-        self._path, self._input, self._reported = path, plan.input, set[str]()
-        self._size = fixed_size(model)
+        self._path, self._input_spec = path, plan.input
+        self._reported_fallbacks: set[str] = set()
+        self._fixed_size = get_fixed_size(model)
         self._session = Session(model, names, path)
 
     def features(self, images: Tensor, cached: list[Tensor] | None = None) -> list[Tensor]:
-        # Memory is estimated by watching PyTorch's operations, which a graph would hide.
+        # Memory is estimated by tracing PyTorch's operations, which a graph would hide.
         if cached is not None or self.training or is_in_torch_dispatch_mode():
             return super().features(images, cached)
         if unsupported := self._find_unsupported(images):
-            if unsupported not in self._reported:
-                self._reported.add(unsupported)
+            if unsupported not in self._reported_fallbacks:
+                self._reported_fallbacks.add(unsupported)
                 say(f"{self._path.name}: {unsupported} run in PyTorch, on the file's weights.")
             return super().features(images)
-        pixels = images.detach() * per_band(self._input.std) + per_band(self._input.mean)
+        # The graph normalises its input, so it needs the raw pixel values.
+        pixels = images.detach() * to_band_tensor(self._input_spec.std) + to_band_tensor(self._input_spec.mean)
         return GraphOutputs([list(self._session(image).values()) for image in pixels.split(1)])
 
     def _find_unsupported(self, images: Tensor) -> str | None:
-        """Describe why the graph cannot take these images, or return None if it can."""
+        """Describe the unsupported kind of tile for a message, or return None if the graph supports `images`."""
         size: Size = images.shape[2], images.shape[3]
         if images.device.type != "cpu":
             return "without --device cpu, tiles"
         if torch.is_autocast_enabled("cpu"):
             return "tiles in half precision"
-        if self._size is not None:
-            return None if size == self._size else f"tiles of another size than {describe(self._size)}"
+        if self._fixed_size is not None:
+            return None if size == self._fixed_size else f"tiles that are not {describe(self._fixed_size)}"
         if size != self.input_size(size):
             return f"tiles whose sides are not multiples of {self.spec.multiple}"
         return None
