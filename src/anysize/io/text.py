@@ -5,7 +5,7 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ _UNICODE = ["utf_8", "utf_16", "utf_32"]
 # EUC-KR to a correct GB2312. Those encodings must therefore be named by `data.encoding`.
 _CODE_PAGES = ["cp1252", "gb2312"]
 _MAX_MESS_RATIO = 0.03
-"""charset-normalizer's limit on implausible characters. At its default, it often prefers code pages to valid UTF-8."""
+"""charset-normalizer's limit on implausible characters. It is stricter than the default."""
 
 _encoding_context: ContextVar[tuple[str | None, dict[Path, str]] | None] = ContextVar("encoding", default=None)
 
@@ -55,13 +55,20 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise InputError(f"it cannot be read ({error.strerror})", "Check the path.", path) from error
-    return _decode(data, path).strip("\ufeff\x1a\0").replace("\r\n", "\n").replace("\r", "\n")
+    return decode_text(data, path).strip("\ufeff\x1a\0").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _decode(data: bytes, path: Path) -> str:
+def decode_text(data: bytes, path: Path) -> str:
+    """Decode the bytes of the file `path`. A byte order mark may remain."""
+    # Valid UTF-8 is never left to the guess, which sometimes prefers a code page.
+    with suppress(UnicodeDecodeError):
+        return data.decode("utf-8")
     encoding, guesses = _encoding_context.get() or (None, {})
     candidates = _UNICODE if encoding else _UNICODE + _CODE_PAGES
-    match = charset_normalizer.from_bytes(data, cp_isolation=candidates, threshold=_MAX_MESS_RATIO).best()
+    # With its preemptive behaviour, it would take the `encoding:` line of a plan for the encoding of the plan.
+    match = charset_normalizer.from_bytes(
+        data, cp_isolation=candidates, threshold=_MAX_MESS_RATIO, preemptive_behaviour=False
+    ).best()
     if match is not None:
         if match.encoding not in _UNICODE:
             guesses[path] = match.encoding

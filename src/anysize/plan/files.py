@@ -1,6 +1,5 @@
 """Reading and writing plan files, and model folders, which contain `plan.yaml` and `weights.safetensors`."""
 
-import codecs
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from torch import Tensor
 from anysize.data.history import ImageHistory
 from anysize.errors import InputError
 from anysize.io.atomic import atomic, write_text
+from anysize.io.text import decode_text
 from anysize.models.custom import attach_module
 from anysize.models.network import Network, build_network
 from anysize.plan.keys import check_keys, validate_settings
@@ -96,11 +96,11 @@ def parse_yaml(raw: bytes, path: Path) -> dict[str, Any]:
     if len(raw) > _MAX_BYTES:
         raise InputError(f"is over {_MAX_BYTES >> 20} MB, too large for a plan", "Give a plan file.", path)
     try:
-        try:
-            text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252")
-        text = _LINE_START.sub(lambda start: start[0].replace("\xa0", " ").expandtabs(4), text)
+        text = decode_text(raw, path).removeprefix("\ufeff")
+    except InputError as error:
+        raise InputError(error.cause, "Save it as UTF-8.", path) from None  # data.encoding does not apply to plans
+    text = _LINE_START.sub(lambda start: start[0].replace("\xa0", " ").expandtabs(4), text)
+    try:
         documents = [document for document in yaml.safe_load_all(text) if document is not None]
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"is not valid YAML ({' '.join(str(error).split())[:300]})", "Correct it.", path) from None
