@@ -7,6 +7,7 @@ from pathlib import Path
 from anysize.data.dataset import Record
 from anysize.errors import InputError
 from anysize.findings import LeftOut, count, explain, relative_error
+from anysize.io.source import ImageRef
 
 
 class LostSplitError(InputError):
@@ -21,13 +22,13 @@ class LostFiles:
 
     def __init__(self, root: Path, splits: Mapping[str, Sequence[Record]]) -> None:
         self._root, self._splits = root, splits
-        self.errors: dict[Path, InputError] = {}
+        self.errors: dict[ImageRef, InputError] = {}
         """The error for each lost image, in the order of their occurrence, with paths relative to the data folder."""
         self._errors_when_checked: dict[str, int] = {}
         """For each split, how many errors there were when it was last found to be usable."""
 
     def __contains__(self, record: Record) -> bool:
-        return record.image in self.errors
+        return record.ref in self.errors
 
     @contextmanager
     def skip_if_unreadable(self, record: Record) -> Iterator[None]:
@@ -37,7 +38,7 @@ class LostFiles:
         except InputError as error:
             if not is_about(record, error):
                 raise
-            self.errors.setdefault(record.image, relative_error(error, self._root))
+            self.errors.setdefault(record.ref, relative_error(error, self._root))
             if not _exists(record.image):
                 self._leave_out_missing("image")
             elif not _exists(record.labels) and Path(error.path or "") == record.labels:
@@ -50,17 +51,17 @@ class LostFiles:
                 path = getattr(record, field)
                 if record not in self and not _exists(path):
                     error = InputError("there is no such file", "Check the path.", path)
-                    self.errors[record.image] = relative_error(error, self._root)
+                    self.errors[record.ref] = relative_error(error, self._root)
 
     def list_lost(self, records: Sequence[Record]) -> list[LeftOut]:
         """Return those of `records` that are lost, each with the reason."""
-        return [explain(record.name, self.errors[record.image]) for record in records if record in self]
+        return [explain(record.name, self.errors[record.ref]) for record in records if record in self]
 
     def require_most_of(self, split: str, remedy: str) -> None:
         """Raise LostSplitError if more than half of a split's images are left out."""
         if (total := len(self.errors)) == self._errors_when_checked.get(split, 0):
             return
-        images = dict.fromkeys(record.image for record in self._splits[split])
+        images = dict.fromkeys(record.ref for record in self._splits[split])
         errors = [self.errors[image] for image in images if image in self.errors]
         if 2 * len(errors) > len(images):
             cause = (

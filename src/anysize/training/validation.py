@@ -122,7 +122,7 @@ class Validator:
         lost_images = world.broadcast(set(self._lost.errors))
 
         def readable(records: list[Record]) -> list[Record]:
-            return [record for record in records if record.image not in lost_images]
+            return [record for record in records if record.ref not in lost_images]
 
         if scores is not None:
             self.last_seconds = world.seconds_since(started)
