@@ -17,7 +17,6 @@ NAMES = {*TASKS, *HEADS}
 MAY_COMPARE_NAMES = ("tasks/", "plan/", "interop/")
 OTHER_MEANINGS = {
     ("probing/failure.py", "linear"),  # This is torch's function.
-    ("api/converting.py", "semantic"),  # This checks --task for an mmsegmentation model, on behalf of interop.
 }
 
 

@@ -81,8 +81,8 @@ def test_a_set_is_trained_on_and_scored(shared, tmp_path, monkeypatch, expected)
 
 
 def test_every_format_sample_is_predicted_at_its_own_size(shared, tmp_path):
-    for path in list_images(shared / "data/formats"):
+    for number, path in enumerate(list_images(shared / "data/formats")):
         image = open_raster(path)
         model = random_model(tmp_path, bands=image.channels, input__dtype=image.dtype.name)
-        (mask,) = model.predict_files(path, tmp_path / "out", scale=min(128 / max(image.size), 1))
+        (mask,) = model.predict_files(path, tmp_path / str(number), scale=min(128 / max(image.size), 1))
         assert open_raster(mask).size == image.size, path.name

@@ -95,7 +95,7 @@ def automatic(tmp_path):
 
 def tile_of(model, overrides=None, **options):
     image = ArrayRaster(np.broadcast_to(np.uint8(0), (4000, 5000, 3)))
-    return model._predictor(options, overrides).views(image)[0].grid.tile
+    return model._make_predictor(options, overrides).views(image)[0].grid.tile
 
 
 def least_of(call):
@@ -171,7 +171,7 @@ def failing_above(pixels, monkeypatch):
 def test_a_batch_that_runs_out_is_halved(machine, tmp_path, monkeypatch):
     model, image = random_model(tmp_path), noise(32, 200, 3)
     expected, shapes = model.predict(image, tile=32).indices, failing_above(3 * 32 * 32, monkeypatch)
-    predictor = model._predictor({"tile": 32}, None)
+    predictor = model._make_predictor({"tile": 32}, None)
     predictor._planner._batches = True
     assert (predictor.predict(ArrayRaster(image)).to_labels().class_indices() == expected).all()
     assert [shape[0] for shape in shapes] == [1, 3, 3, 1]

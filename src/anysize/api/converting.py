@@ -28,17 +28,15 @@ def convert(source: PathLike, checkpoint: PathLike | None = None, *, out: PathLi
     require_free(folder)
     if checkpoint is None and is_transformers_source(str(source)):
         plan, weights = convert_transformers(str(source), task)
-    elif task not in (None, "semantic"):
-        raise InputError("mmsegmentation models are semantic segmentation models only", "Leave out --task.", path)
     elif checkpoint is not None:
-        plan, weights = convert_mmseg(path, as_path(checkpoint))
+        plan, weights = convert_mmseg(path, as_path(checkpoint), task)
     elif path.suffix.lower() == ".py":
         raise InputError("is a config, which contains no weights", "Give its checkpoint too.", path)
     elif not path.is_file():
         remedy = "Give an mmsegmentation config and checkpoint, a transformers folder with config.json, or hf:REPO."
         raise InputError("is not a model that can be imported" if path.exists() else "does not exist", remedy, path)
     else:
-        plan, weights = convert_mmseg(None, path)
+        plan, weights = convert_mmseg(None, path, task)
     network = build_plan_network(plan)
     load_weights(network, weights, as_path(checkpoint or source))
     write_model(folder, plan, network.state_dict())

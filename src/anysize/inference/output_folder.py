@@ -81,7 +81,6 @@ class OutputFolder:
         """The model that the folder had at `plan`, until this job adds its first entry."""
         self._digest = cache(input_digest)
         self._backup = path / RECORD_FOLDER / _REPLACED_FOLDER / time.strftime("%Y-%m-%d_%H-%M-%S")
-        self._backed_up = 0
 
     def plan(self, inputs: Mapping[str, Path]) -> list[str]:
         """Return the names of the inputs to predict. Raise an InputError if that would overwrite a user's file."""
@@ -127,7 +126,7 @@ class OutputFolder:
             record.add(entry, lines)
             record.commit()
             for source, file in zip(staged, entry.files, strict=True):
-                _move(source, self.path / file.path)
+                self._move(source, self.path / file.path)
         return None
 
     def finish(self, staging: Path, failed: Iterable[str]) -> list[Path]:
@@ -145,8 +144,6 @@ class OutputFolder:
             tables = [self._place_table(record, table) for table in self._writer.write_tables(parts, staging)]
             record.set_order(entry.name for entry in ordered)
             record.commit()
-        if self._backed_up:
-            say(f"{count_of(self._backed_up, 'replaced file')} that anysize did not write went to {self._backup}.")
         return [self.path / file.path for entry in job_entries if entry.name in names for file in entry.files] + tables
 
     def _should_skip(self, conflict: Conflict) -> bool:
@@ -204,13 +201,22 @@ class OutputFolder:
             elif path in needed:
                 self._back_up(path)
 
+    def _move(self, staged: Path, path: Path, replaceable_digests: Sequence[str] = ()) -> None:
+        """Give a staged file its final name. A file that a user has saved there since the last check is backed up."""
+        # A temporary name comes first, since a subfolder may be on another disk, where a move is a slow copy.
+        with atomic(path, suffix="") as temporary:
+            shutil.move(staged, temporary)
+            if os.path.lexists(path) and digest_of(path) not in replaceable_digests:
+                self._back_up(path)
+
     def _back_up(self, path: Path) -> None:
         """Move a file to the backup folder. Even --overwrite deletes no file that a user may have written."""
         target = self._backup / path.relative_to(self.path)
         target = next(free for free in _numbered(target) if not os.path.lexists(free))
+        if not self._backup.exists():
+            say(f"Replaced files that anysize did not write, such as {path}, are moved to {self._backup}.")
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.move(path, target)
-        self._backed_up += 1
 
     def _require_no_mixing(self, entries: Iterable[Entry]) -> None:
         """Raise an InputError if the folder has another model's outputs for inputs that are not in this job."""
@@ -300,16 +306,10 @@ class OutputFolder:
         digests = [digest for digest in (digest_of(path), digest_of(staged)) if digest]
         record.put("tables", tables | {path.name: digests})
         record.commit()
-        _move(staged, path)
+        self._move(staged, path, digests)
         return path
 
 
 def _numbered(path: Path) -> Iterable[Path]:
     """Yield `a.csv`, `a.2.csv`, `a.3.csv` and so on."""
     return (path if number == 1 else path.with_suffix(f".{number}{path.suffix}") for number in count(1))
-
-
-def _move(staged: Path, path: Path) -> None:
-    # Use a temporary name, since a subfolder may be on another disk, where a move is a copy and not atomic.
-    with atomic(path, suffix="") as temporary:
-        shutil.move(staged, temporary)

@@ -103,11 +103,14 @@ def _read_data_settings(config: ConfigSection, data: str | None, class_count: in
     return settings
 
 
-def convert_mmseg(config_file: Path | None, checkpoint: Path) -> tuple[Plan, Weights]:
+def convert_mmseg(config_file: Path | None, checkpoint: Path, task: str | None = None) -> tuple[Plan, Weights]:
     """Return the plan and the state dict of a model that predicts as mmsegmentation does.
 
     If `config_file` is None, the config that is stored in the checkpoint is used.
     """
+    if task not in (None, "semantic"):
+        cause = "mmsegmentation models are semantic segmentation models only"
+        raise InputError(cause, "Leave out --task.", config_file or checkpoint)
     config = None if config_file is None else read_config(config_file)
     content = read_checkpoint(checkpoint)
     meta = _as_dict(content.get("meta"))
