@@ -19,10 +19,11 @@ from anysize.structures import IGNORE
 from anysize.structures.objects import Objects
 from anysize.structures.raster import ArrayRaster, Raster
 
-_OVERSHOOT = 2
+_BORDER_TOLERANCE = 2
 """Labels may reach this many pixels beyond an image without showing that they were drawn on a larger one."""
-_MAX_SHRINKING = 256
+_MAX_RLE_DOWNSCALE = 256
 _SCALE_DENOMINATOR = 1 << 24
+"""`RLE.resize` takes integer sizes, so a scale factor is expressed as a fraction with this denominator."""
 _MIN_BOX_IOU = 0.5
 """Below this IoU with its mask's box, a file's box is taken to be in other units or in another order."""
 _DECODED_MASKS = ByteCache[np.ndarray](1 << 27, lambda bits: bits.nbytes + 400)
@@ -38,7 +39,7 @@ def fit_to_image(image: LabelledImage, size: Size, name: str, log: FindingLog) -
     factors = np.array(size[::-1], np.float64) if image.labels.is_normalised else np.ones(2)
     if stated is not None and stated != size:
         corners = np.concatenate([np.zeros((1, 2)), *(ring for entry in annotations for ring in _list_corners(entry))])
-        extent = corners.max(axis=0)[::-1] - _OVERSHOOT
+        extent = corners.max(axis=0)[::-1] - _BORDER_TOLERANCE
         if have_same_aspect_ratio(stated, size) and (extent > size).any() and (extent <= stated).all():
             factors = np.divide(size, stated)[::-1]
             log.add("warning", "Images that were shrunk after labelling, whose labels are scaled to fit: <n>.", name)
@@ -88,7 +89,7 @@ def _scale(annotation: Annotation, factors: np.ndarray) -> Annotation:
 
 def _fit_rle(annotation: Annotation, runs: RunCounts, size: Size, image: LabelledImage, log: FindingLog) -> Annotation:
     """Handle an RLE whose stated size is not its image's."""
-    if have_same_aspect_ratio(runs.size, size) and max(runs.size) <= _MAX_SHRINKING * max(size):
+    if have_same_aspect_ratio(runs.size, size) and max(runs.size) <= _MAX_RLE_DOWNSCALE * max(size):
         log.add("warning", "Masks of another size than their image are scaled to fit: <n>.", image.path)
         return replace(annotation, area=None, box=None)
     swapped = RunCounts(runs.counts, size)
@@ -105,7 +106,7 @@ def _fit_rle(annotation: Annotation, runs: RunCounts, size: Size, image: Labelle
 def rotate_upright(annotations: list[Annotation], size: Size, orientation: int) -> list[Annotation]:
     """Bring annotations from the stored view of an image, of `size`, to the view that its EXIF orientation shows."""
     corners = np.array([[[0, 0], [size[1], 0]], [[0, size[0]], [size[1], size[0]]]])
-    # Rotating a picture of the four corners tells where each of them goes.
+    # Rotating a 2x2 image of the corner coordinates shows where each corner moves.
     (origin, across), (down, _) = apply_orientation(ArrayRaster(corners), orientation).read()
     axes = np.sign([across - origin, down - origin]).T
 
@@ -203,10 +204,10 @@ def _choose_box(entry: MeasuredObject) -> list[float]:
     if entry.annotation.box is None:
         return tight
     given = left, top, right, bottom = entry.annotation.box.ravel().tolist()
-    shared_width = max(min(right, window.right) - max(left, window.left), 0)
-    shared = shared_width * max(min(bottom, window.bottom) - max(top, window.top), 0)
+    overlap_width = max(min(right, window.right) - max(left, window.left), 0)
+    overlap = overlap_width * max(min(bottom, window.bottom) - max(top, window.top), 0)
     is_near = max(abs(first - second) for first, second in zip(tight, given, strict=True)) <= 2
-    agrees = is_near or shared >= _MIN_BOX_IOU * (window.area + (right - left) * (bottom - top) - shared)
+    agrees = is_near or overlap >= _MIN_BOX_IOU * (window.area + (right - left) * (bottom - top) - overlap)
     return given if agrees and right > left and bottom > top else tight
 
 

@@ -40,6 +40,7 @@ from anysize.structures.raster import Raster
 
 _CACHED_IMAGES = 4096
 _DOT_RADIUS_DIVISOR = 200
+"""When an image is split by region, keypoints are painted with a radius of its long side divided by this."""
 
 
 @dataclass(eq=False)
@@ -52,12 +53,12 @@ class _AlignedImage:
 
 
 class AnnotationReader(LabelReader):
-    """What the three readers share. Annotations stay as their files describe them until they are asked for."""
+    """The base of the three readers. Annotations are converted to masks or keypoints only on demand."""
 
     counts_pixels = False
 
     @abstractmethod
-    def _settle_classes(self, images: Mapping[LabelledImage, _AlignedImage]) -> None: ...
+    def _build_schema(self, images: Mapping[LabelledImage, _AlignedImage]) -> None: ...
 
     @abstractmethod
     def _make_objects(self, image: _AlignedImage) -> Objects: ...
@@ -89,7 +90,7 @@ class AnnotationReader(LabelReader):
         aligned = {image: self._aligned.pop(image) for image in images}
         self._by_files = {(images[image].record.ref, image.file.path): entry for image, entry in aligned.items()}
         self._objects = ByteCache[Objects](_CACHED_IMAGES, lambda _: 1)
-        self._settle_classes(aligned)
+        self._build_schema(aligned)
         self.object_count = sum(map(self._count_objects, aligned.values()))
         return self._count(list(images.values()))
 
@@ -176,17 +177,17 @@ class ObjectReader(AnnotationReader):
         measured = scan_with_cache(
             list(self._aligned), lambda image: [to_key_bytes(describe(image))], measure, "", "Measuring labels"
         )
-        for image, facts in measured:
+        for image, scanned in measured:
             aligned, surveyed = self._aligned[image], results[image]
-            if isinstance(facts, InputError):
-                results[image] = facts
+            if isinstance(scanned, InputError):
+                results[image] = scanned
             elif isinstance(surveyed, SurveyedImage):
                 name = surveyed.record.name
-                aligned.objects = geometry.keep_visible(aligned.annotations, facts["measures"], name, self.log)
+                aligned.objects = geometry.keep_visible(aligned.annotations, scanned["measures"], name, self.log)
                 aligned.annotations = []
         return results
 
-    def _settle_classes(self, images: Mapping[LabelledImage, _AlignedImage]) -> None:
+    def _build_schema(self, images: Mapping[LabelledImage, _AlignedImage]) -> None:
         annotations = [entry.annotation for image in images.values() for entry in image.objects]
         ids = class_matching.number_categories((entry.category for entry in annotations if entry.shape), self.log)
         # Panoptic labels have no background. The regions of a corrected mask are not objects either, but it has one.
@@ -265,23 +266,25 @@ class PaintedMaskReader(ObjectReader):
             return count_pixels(pixels, self.annotations(record), record.region, classes, record.name).to_cache()
 
         counted = []
-        for image, facts in scan_with_cache(images, list_sources, count, str(classes), "Painting labels"):
-            if isinstance(facts, InputError):
-                raise facts
-            counted.append(image.with_counts(ClassCounts.from_cache(facts)))
+        for image, scanned in scan_with_cache(images, list_sources, count, str(classes), "Painting labels"):
+            if isinstance(scanned, InputError):
+                raise scanned
+            counted.append(image.with_counts(ClassCounts.from_cache(scanned)))
         return counted
 
 
 class KeypointReader(AnnotationReader):
     """Reads objects with their keypoints."""
 
-    def _settle_classes(self, images: Mapping[LabelledImage, _AlignedImage]) -> None:
+    def _build_schema(self, images: Mapping[LabelledImage, _AlignedImage]) -> None:
         by_image = [image.annotations for image in images.values()]
         _group_single_points(by_image, self.log)
-        everything = (annotation for annotations in by_image for annotation in annotations)
-        categories, pairs = class_matching.collect_point_categories(everything, self.given, self.log)
-        kinds = {category.name for category in categories}
-        one_object = all(sum(entry.category.name in kinds for entry in annotations) <= 1 for annotations in by_image)
+        all_annotations = (annotation for annotations in by_image for annotation in annotations)
+        categories, pairs = class_matching.collect_point_categories(all_annotations, self.given, self.log)
+        category_names = {category.name for category in categories}
+        one_object = all(
+            sum(entry.category.name in category_names for entry in annotations) <= 1 for annotations in by_image
+        )
         self.schema = self.model or class_matching.make_point_schema(
             categories, pairs, one_object, self.settings, self.log
         )

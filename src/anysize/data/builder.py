@@ -29,13 +29,13 @@ _READERS: dict[TaskTraits, type[LabelReader]] = {
     INSTANCE: ObjectReader,
     KEYPOINTS: KeypointReader,
 }
-"""What each task makes of annotations."""
+"""The annotation reader of each task."""
 
 _Splits = dict[str, list[SurveyedImage]]
 
 
 class DatasetBuilder:
-    """Builds one dataset. `model` holds the classes of a trained model, if the labels are to be read by those."""
+    """Builds one dataset. If `model` is given, labels are mapped to that trained model's classes."""
 
     def __init__(self, index: FileIndex, files: Sequence[AnnotationFile], model: Schema | None) -> None:
         self._index, self._findings = index, list[Finding]()
@@ -54,7 +54,7 @@ class DatasetBuilder:
             self._note_unusual_images(files)
 
     def _note_unusual_images(self, files: Sequence[AnnotationFile]) -> None:
-        """Note the annotated images that lie elsewhere, that hold no object, or that are missing."""
+        """Note the annotated images that are outside the data folder, have no objects, or are missing."""
         index = self._index
         for image in self._images:
             has_stated_folder = index.settings.images or index.settings.splits
@@ -64,13 +64,13 @@ class DatasetBuilder:
                 index.log.add("note", "Images without any object are used as background: <n>.", image.path)
         used, chosen_format = {image.file for image in self._images}, self._images[0].file.format
         for file in files:
-            is_alike = file.format == chosen_format and not file.is_predicted
-            if file in used or (is_alike and any(is_useful(entry, self._task) for entry in file.annotations)):
+            has_chosen_format = file.format == chosen_format and not file.is_predicted
+            if file in used or (has_chosen_format and any(is_useful(entry, self._task) for entry in file.annotations)):
                 for labels in file.images:
                     if labels.path is None and not labels.is_unlabelled:
                         self._unusable.add_missing_image(labels.split, labels.name, file.path)
 
-    def build_for_training(self, history: ImageHistory | None, sides: Mapping[str, str] | None) -> Dataset:
+    def build_for_training(self, history: ImageHistory | None, split_by_name: Mapping[str, str] | None) -> Dataset:
         """The classes and the normalisation come from the data, and `val` is held out if there is none."""
         self._unusable.require_training_splits()
         images, self._findings = with_training_split(self._on_disk)
@@ -78,7 +78,7 @@ class DatasetBuilder:
         self._findings += find_leaks(splits, self._index.settings.group)
         pool = splits["train"]
         splits["train"], splits["val"], findings = choose_validation(
-            pool, splits.get("val"), self._reader, history, sides
+            pool, splits.get("val"), self._reader, history, split_by_name
         )
         self._findings += findings
         self._check_classes(splits)
@@ -91,7 +91,7 @@ class DatasetBuilder:
         return replace(dataset, buffer=buffer, test=test)
 
     def build_for_evaluation(self, spec: InputSpec, split: str | None) -> Dataset:
-        """The dataset has one split, and its images are given the bands and the depth of `spec`."""
+        """The dataset has one split, and its images are converted to the channels and dtype of `spec`."""
         self._unusable.require_split_to_score(split)
         name, images, needs_holdout = split_to_score(self._on_disk, split, self._index.given)
         name_on_disk = next(iter(self._on_disk)) if needs_holdout else name
@@ -107,10 +107,10 @@ class DatasetBuilder:
         """Decode the images, leave out the unusable ones, and count the classes in the rest."""
         images = dict.fromkeys(image for part in splits.values() for image in part if not image.labels.is_unlabelled)
         results = self._reader.survey(list(images))
-        if looks := {
+        if statistics := {
             found.record.name: found.statistics for found in results.values() if isinstance(found, SurveyedImage)
         }:
-            spec = spec or choose_input(looks, self._index.settings.channels)
+            spec = spec or choose_input(statistics, self._index.settings.channels)
             results = {image: check_convertible(found, spec) for image, found in results.items()}
         usable = {image: found for image, found in results.items() if isinstance(found, SurveyedImage)}
         errors = list(dict.fromkeys(found for found in results.values() if isinstance(found, InputError)))

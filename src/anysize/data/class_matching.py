@@ -36,14 +36,14 @@ def number_categories(used: Iterable[Category], log: FindingLog) -> dict[str, in
     if changed := [name for name, numbers in stated.items() if set(numbers) - {None, ids[name]}]:
         written = some(f"{name} as {ids[name]}" for name in changed)
         log.add("note", f"Category ids disagree, so categories are matched by name. Predictions write {written}.")
-    spellings = Counter(map(_simplify, ids))
-    if alike := some(name for name in ids if spellings[_simplify(name)] > 1):
+    spellings = Counter(map(_normalise_name, ids))
+    if alike := some(name for name in ids if spellings[_normalise_name(name)] > 1):
         log.add("warning", f"Names that differ only in letter case or separators are kept as two classes: {alike}.")
     return ids
 
 
 def make_object_schema(ids: dict[str, int], settings: DataSettings, root: Path) -> tuple[Schema, ClassOf]:
-    """Make a class of each category, as far as `data.classes` and `data.ignore` choose it."""
+    """Make a class of each category that `data.classes` selects and `data.ignore` does not exclude."""
     if not ids:
         raise InputError("no object is usable", "Check that the labels lie on their images.", root)
     names = {number: name for name, number in ids.items()}
@@ -88,7 +88,7 @@ def remove_background(settings: DataSettings, used: Collection[Category]) -> Dat
 
 
 def match_classes(ids: dict[str, int], model: Schema, settings: DataSettings, root: Path, log: FindingLog) -> ClassOf:
-    """Match the categories with a model's classes by name. Ids are used only if one side has no real names."""
+    """Match the categories with a model's classes by name. Ids are a fallback for generic or renamed classes."""
     indices = [index for index in range(len(model.classes)) if index != model.background]
     known = [model.names[index] for index in indices]
     class_of = {name: indices[found] for name in ids if (found := find_name(name, known)) is not None}
@@ -110,13 +110,13 @@ def match_classes(ids: dict[str, int], model: Schema, settings: DataSettings, ro
 
 
 def find_name(name: str, known: Sequence[str]) -> int | None:
-    """Return the index of a name among others: as it is, or else apart from letter case and separators."""
+    """Return the index of a name among others: an exact match, or else one that ignores case and separators."""
     if name in known:
         return known.index(name)
-    return next((index for index, other in enumerate(known) if _simplify(other) == _simplify(name)), None)
+    return next((index for index, other in enumerate(known) if _normalise_name(other) == _normalise_name(name)), None)
 
 
-def _simplify(name: str) -> str:
+def _normalise_name(name: str) -> str:
     return re.sub(r"[\s_-]", "", name.casefold())
 
 
@@ -152,7 +152,7 @@ def make_point_schema(
     settings: DataSettings,
     log: FindingLog,
 ) -> Schema:
-    """`pairs` are the files' flip pairs. `one_object` says that no image holds more than one object."""
+    """`pairs` are the files' flip pairs. `one_object` says that no image contains more than one object."""
     if settings.flip_pairs == "":
         pairs = []
     elif settings.flip_pairs is not None:
@@ -171,7 +171,7 @@ def match_point_names(names: Sequence[str], model: PointNames, root: Path, log: 
     """Return the index among the model's keypoints of each of the data's."""
     known = model.names
     index_of = {name: index for name in names if (index := find_name(name, known)) is not None}
-    are_numbered = any(all(name.isdecimal() for name in side) for side in (names, known))
+    are_numbered = any(all(name.isdecimal() for name in group) for group in (names, known))
     if are_numbered and len(names) == len(known) and set(names) != set(known):
         log.add("warning", "The keypoints of the data or of the model have no names, and are matched in order.")
         return {name: index for index, name in enumerate(names)}

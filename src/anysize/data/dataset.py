@@ -26,7 +26,7 @@ class Record:
     labels: Path
     """The mask or the annotation file."""
     size: Size
-    """Of the whole image, as `Dataset.open` gives it."""
+    """The size of the whole image, as `Dataset.open` returns it."""
     region: Window
     """The part that belongs to this record's split: all of the image, unless one image was split by region."""
     class_locations: dict[int, np.ndarray] = field(default_factory=dict, compare=False)
@@ -54,9 +54,9 @@ class Survey:
 
 
 def hide_outside_paths(records: Sequence[Record]) -> list[Record]:
-    """Rename the records that lie outside the dataset's folder by their path below the folder that they share.
+    """Rename the records outside the dataset's folder to their paths relative to their common folder.
 
-    Names appear in reports, which must not tell where the data lay.
+    Names appear in reports, which must not reveal where the data is stored.
     """
     names = [PurePath(record.name) for record in records]
     outside = {name for name in names if name.anchor or ".." in name.parts}
@@ -83,9 +83,9 @@ class Dataset:
     layout: str
     """How the files are arranged, in a few words."""
     found: dict[str, int]
-    """Image counts by split as they lie on disk; one `train` entry where there is no split."""
+    """Image counts by split on disk; one `train` entry where there is no split."""
     splits: dict[str, list[Record]]
-    """The splits in use. Data opened for training has `train` and `val`, made by holding out if need be."""
+    """The splits in use. Data opened for training has `train` and `val`, which may be a holdout."""
     schema: Schema
     survey: Survey
     findings: list[Finding]
@@ -96,9 +96,9 @@ class Dataset:
     annotations: Callable[[Record], Any]
     """A record's Objects or Keypoints, or its class indices if the task is semantic, without opening the image."""
     objects: int = 0
-    """How many usable objects the labels hold in all splits, crowds apart."""
+    """The number of usable non-crowd objects in all splits."""
     test: list[Record] = field(default_factory=list)
-    """The test split of data that was opened for training. It is scored once, at the end, and decides nothing."""
+    """The test split of data opened for training. It is scored once, at the end, and never affects training."""
     left_out: list[LeftOut] = field(default_factory=list)
     """The images that cannot be scored, in data that was opened for evaluation."""
     buffer: Sequence[Record] = ()

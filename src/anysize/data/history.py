@@ -26,8 +26,8 @@ T = TypeVar("T")
 
 _DIGEST_BYTES = 8
 _MAX_IMAGE_BLOCKS = 64
-_CHECKSUM_PIECE_BYTES = 1 << 12
-_CHECKSUM_IMAGE_PIECES, _CHECKSUM_LABEL_PIECES = 4, 1 << 14
+_CHECKSUM_CHUNK_BYTES = 1 << 12
+_CHECKSUM_IMAGE_CHUNKS, _CHECKSUM_LABEL_CHUNKS = 4, 1 << 14
 
 
 def short_digest(*values: object) -> str:
@@ -61,23 +61,23 @@ def cached_digests(
     if not items:
         return []
     digests = []
-    for _, facts in scan_with_cache(items, sources, lambda item: {"digest": digest(item)}, context, title):
-        if isinstance(facts, InputError):
-            raise facts
-        digests.append(facts["digest"])
+    for _, result in scan_with_cache(items, sources, lambda item: {"digest": digest(item)}, context, title):
+        if isinstance(result, InputError):
+            raise result
+        digests.append(result["digest"])
     return digests
 
 
 def format1_checksum(path: Path, *, is_label: bool = False) -> tuple[int, int]:
-    """Return a file's size and CRC, as the checkpoints of format 1 hold them. A large file is only sampled."""
-    size, pieces = path.stat().st_size, _CHECKSUM_LABEL_PIECES if is_label else _CHECKSUM_IMAGE_PIECES
+    """Return a file's size and CRC, as format 1 checkpoints store them. A large file is only sampled."""
+    size, chunks = path.stat().st_size, _CHECKSUM_LABEL_CHUNKS if is_label else _CHECKSUM_IMAGE_CHUNKS
     with path.open("rb") as file:
-        if size <= pieces * _CHECKSUM_PIECE_BYTES:
+        if size <= chunks * _CHECKSUM_CHUNK_BYTES:
             return size, zlib.crc32(file.read())
         checksum = 0
-        for piece in range(pieces):
-            file.seek((size - _CHECKSUM_PIECE_BYTES) * piece // (pieces - 1))
-            checksum = zlib.crc32(file.read(_CHECKSUM_PIECE_BYTES), checksum)
+        for chunk in range(chunks):
+            file.seek((size - _CHECKSUM_CHUNK_BYTES) * chunk // (chunks - 1))
+            checksum = zlib.crc32(file.read(_CHECKSUM_CHUNK_BYTES), checksum)
         return size, checksum
 
 
@@ -120,7 +120,7 @@ class ImageUse(NamedTuple):
 
 
 class ImageHistory(Settings):
-    """The images that a model, and the models that it was fine-tuned from, have used. It holds no names or paths."""
+    """The images that a model, and the models that it was fine-tuned from, have used. It stores no names or paths."""
 
     trained: _PackedDigests = ""
     held_out: _PackedDigests = ""

@@ -73,7 +73,7 @@ class LostFiles:
 
 
 def is_about(record: Record, error: InputError) -> bool:
-    """Return whether the error lies in one of the record's files, and not in the settings or the machine."""
+    """Return whether the error concerns one of the record's files, and not the settings or the machine."""
     return error.path is not None and Path(error.path) in (record.image, record.labels)
 
 

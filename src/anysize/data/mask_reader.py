@@ -1,4 +1,4 @@
-"""The reader of semantic labels that are stored as one mask of classes for each image."""
+"""The reader of semantic labels that are stored as one class mask per image."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -66,20 +66,20 @@ class MaskReader(LabelReader):
             counts = count_pixels(raster, mask.indices, Window.of(raster.size), classes, image.labels.name)
             return counts.to_cache() | {"is_resized": mask.is_resized, "view": mask.view}
 
-        def run(chosen: Sequence[LabelledImage]) -> tuple[SurveyResults, dict[LabelledImage, ScanResult]]:
-            # The names seed the class locations, so the cache must know from which folder they are counted.
+        def survey_subset(chosen: Sequence[LabelledImage]) -> tuple[SurveyResults, dict[LabelledImage, ScanResult]]:
+            # The names seed the class locations, so the cache must know which folder they are relative to.
             depth = len(readable[0].path.absolute().parts) - readable[0].labels.name.count("/")
             context = f"{self._table.cache_key} {classes} {self._default_view} {depth}"
             return survey_images(chosen, self.root, len(readable), measure_mask, context)
 
         self._default_view = choose_default_view(self.settings.exif, ())
-        results, self._measured = run(readable)
-        views = {image: facts["view"] for image, facts in self._measured.items()}
+        results, self._measured = survey_subset(readable)
+        views = {image: result["view"] for image, result in self._measured.items()}
         default_view = choose_default_view(self.settings.exif, views.values())
         if default_view != self._default_view and "either" in views.values():
             self._default_view = default_view
-            again, measured = run([image for image, view in views.items() if view == "either"])
-            results, self._measured = results | again, self._measured | measured
+            repeated, measured = survey_subset([image for image, view in views.items() if view == "either"])
+            results, self._measured = results | repeated, self._measured | measured
         if not self._measured:
             raise none_readable([error for error in results.values() if isinstance(error, InputError)], "images")
         errors = {Path(error.path or ""): error for error in scan.errors}
@@ -94,32 +94,32 @@ class MaskReader(LabelReader):
         counted = []
         names: dict[tuple[Level, str], list[str]] = {}
         for image, surveyed in images.items():
-            facts = self._measured.pop(image)
-            counts = ClassCounts.from_cache(facts)
+            result = self._measured.pop(image)
+            counts = ClassCounts.from_cache(result)
             counted.append(surveyed.with_counts(counts))
-            for remark in self._remark_on(counts, facts["is_resized"], facts["view"]):
-                names.setdefault(remark, []).append(surveyed.record.name)
+            for message in self._describe_mask(counts, result["is_resized"], result["view"]):
+                names.setdefault(message, []).append(surveyed.record.name)
         for (level, text), files in names.items():
             self.log.findings.append(Finding(level, f"{text}: {count(len(files), 'image')}.", tuple(files)))
         return counted
 
-    def _remark_on(self, counts: ClassCounts, is_resized: bool, view: str | None) -> list[tuple[Level, str]]:
-        remarks: list[tuple[Level, str]] = []
+    def _describe_mask(self, counts: ClassCounts, is_resized: bool, view: str | None) -> list[tuple[Level, str]]:
+        messages: list[tuple[Level, str]] = []
         if is_resized:
-            remarks.append(("warning", "The mask has another size than its image, and is scaled to it"))
+            messages.append(("warning", "The mask has another size than its image, and is scaled to it"))
         if view == "upright":
-            remarks.append(("note", "Rotated by EXIF, with the mask drawn on the upright view"))
+            messages.append(("note", "Rotated by EXIF, with the mask drawn on the upright view"))
         elif view == "stored":
-            remarks.append(("note", "Rotated by EXIF, with the mask drawn on the stored view and turned alike"))
+            messages.append(("note", "Rotated by EXIF, with the mask drawn on the stored view and turned alike"))
         elif view == "either":
             other = "upright" if self._default_view == "stored" else "stored"
             choice = f"the {self._default_view} one is taken (see data.exif={other})"
-            remarks.append(("warning", f"Rotated by EXIF, with a mask that fits either view; {choice}"))
+            messages.append(("warning", f"Rotated by EXIF, with a mask that fits either view; {choice}"))
         if counts.nodata_pixels:
-            remarks.append(("note", "NaN or nodata pixels are left out of statistics, loss and scores"))
+            messages.append(("note", "NaN or nodata pixels are left out of statistics, loss and scores"))
         if not counts.counts.any():
-            remarks.append(("note", "No pixel is labelled"))
-        return remarks
+            messages.append(("note", "No pixel is labelled"))
+        return messages
 
     def read_image(self, record: Record) -> tuple[Raster, Raster]:
         stored = open_stored(record.ref)

@@ -21,7 +21,7 @@ from anysize.structures import InputSpec, Schema
 from anysize.structures.traits import KEYPOINTS, SEMANTIC, TASK_TRAITS, TaskTraits
 
 _Found = tuple[FileIndex, list[AnnotationFile]]
-"""Label files, and the index whose log holds the findings on them."""
+"""Label files, and the index whose log contains the findings about them."""
 
 
 def open_dataset(
@@ -49,9 +49,9 @@ def open_for_evaluation(
 
 
 def _open(settings: DataSettings, task: TaskTraits | None, build: Callable[[_Found], Dataset]) -> Dataset:
-    """Try annotation files and then masks, or masks first if the task wants masks of classes.
+    """Try annotation files and then masks, or masks first if the task uses class masks.
 
-    Corrected predictions add to whichever kind is found. They are the only labels if neither is.
+    Corrected predictions are added to the labels found, or used alone if there are none.
     """
     if settings.format is not None and settings.format not in format_names():
         raise InputError(
@@ -70,8 +70,8 @@ def _open(settings: DataSettings, task: TaskTraits | None, build: Callable[[_Fou
             except InputError as error:
                 errors.append(error)
                 continue
-            passed_over = [error for error in errors if not isinstance(error, NoMasksError)]
-            findings = [Finding("warning", f"Not used: {error}") for error in passed_over]
+            skipped = [error for error in errors if not isinstance(error, NoMasksError)]
+            findings = [Finding("warning", f"Not used: {error}") for error in skipped]
             findings += _report_encodings(guessed) + index.folders.report(index.root)
             return replace(dataset, findings=findings + dataset.findings)
     raise _explain_failure(index, errors)
@@ -79,12 +79,12 @@ def _open(settings: DataSettings, task: TaskTraits | None, build: Callable[[_Fou
 
 def _read_annotations(index: FileIndex, predicted: list[AnnotationFile]) -> _Found | None:
     """Read the annotation files. Those that come from a model are added to `predicted`, for any attempt to use."""
-    asked = index.settings.format
-    if asked == "masks" or (index.settings.masks and not asked):
+    requested = index.settings.format
+    if requested == "masks" or (index.settings.masks and not requested):
         return None
     files: list[AnnotationFile] = []
     for file in read_annotation_files(index):
-        if asked in (None, file.format.lower()) or any(image.origin == "corrected" for image in file.images):
+        if requested in (None, file.format.lower()) or any(image.origin == "corrected" for image in file.images):
             (predicted if file.is_predicted else files).append(file)
     if not files and index.log.failures:
         raise index.log.failures[0]

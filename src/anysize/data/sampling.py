@@ -218,14 +218,14 @@ def _apply_flips(transform: Transform, transpose: bool, flip: bool, vertical_fli
 
 def _draw_corner(canvas: Size, crop: Size, point: np.ndarray | None, rng: Generator) -> tuple[int, int]:
     """Draw the top and left of a crop of `canvas`. If there is a `point` (x, y), the crop contains it."""
-    sides = np.array(crop)
-    slack = np.maximum(np.array(canvas) - sides, 0)
+    crop_size = np.array(crop)
+    max_corner = np.maximum(np.array(canvas) - crop_size, 0)
     if point is None:
         # The corner is drawn from a slightly wider range and clipped, or the image's edges would hardly ever be seen.
-        corner = rng.integers(-(sides // 8), slack + sides // 8 + 1)
+        corner = rng.integers(-(crop_size // 8), max_corner + crop_size // 8 + 1)
     else:
-        corner = point[::-1] - rng.uniform(0.1, 0.9, 2) * sides
-    top, left = np.clip(corner, 0, slack).astype(int).tolist()
+        corner = point[::-1] - rng.uniform(0.1, 0.9, 2) * crop_size
+    top, left = np.clip(corner, 0, max_corner).astype(int).tolist()
     return top, left
 
 

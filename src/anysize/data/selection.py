@@ -34,12 +34,12 @@ def is_useful(annotation: Annotation, task: TaskTraits) -> bool:
 
 
 def choose_task(files: Sequence[AnnotationFile], asked: TaskTraits | None, log: FindingLog) -> TaskTraits:
-    """Return the task that was asked for, or else the one that the labels suit. Raises if they cannot serve it."""
+    """Return the task that was asked for, or else the one that the labels suit. Raises if they do not support it."""
     annotations = [annotation for file in files for annotation in file.annotations]
     mask_task = asked if asked and asked.wants_masks else INSTANCE
     with_points = sum(is_useful(annotation, KEYPOINTS) for annotation in annotations)
     with_masks = sum(is_useful(annotation, mask_task) for annotation in annotations)
-    # Whoever adds points to outlines wants the points, so only outlines without any count towards instances.
+    # An object with both a mask and keypoints counts as evidence for the keypoint task only.
     masks_only = sum(is_useful(annotation, INSTANCE) and annotation.points is None for annotation in annotations)
     task = asked or (KEYPOINTS if with_points > masks_only else INSTANCE)
     if not (with_points if task.keypoints else with_masks):
@@ -68,7 +68,7 @@ def choose_task(files: Sequence[AnnotationFile], asked: TaskTraits | None, log: 
 
 
 def list_masked_images(files: Sequence[AnnotationFile]) -> dict[str, list[LabelledImage]]:
-    """Return the images of masks of classes by split. One that is in two splits is the same object in both."""
+    """Return the images with class masks by split. An image in two splits is the same object in both."""
     splits: dict[str, list[LabelledImage]] = defaultdict(list)
     known: dict[object, LabelledImage] = {}
     for file in files:
@@ -179,22 +179,22 @@ def _prefer_corrections(candidates: list[LabelledImage], log: FindingLog) -> lis
 
 
 def _merge(candidates: list[LabelledImage], task: TaskTraits, log: FindingLog) -> LabelledImage:
-    """Add up files that label different classes. Of those that label the same ones, the nearest and fullest wins."""
+    """Merge files that label different classes. For a shared class, prefer the nearest file, then the largest."""
     if len(candidates) == 1:
         return candidates[0]
 
-    def nearness(image: LabelledImage) -> tuple[int, int]:
+    def folder_score(image: LabelledImage) -> tuple[int, int]:
         return rate_folder(image.labels.name, image.file.path, image.path.parent)
 
     def rank(image: LabelledImage) -> tuple[tuple[int, int], int]:
-        return nearness(image), sum(is_useful(annotation, task) for annotation in image.labels.annotations)
+        return folder_score(image), sum(is_useful(annotation, task) for annotation in image.labels.annotations)
 
     best, *others = sorted(candidates, key=rank, reverse=True)
     for other in others:
         added = []
         if other.file.is_partial:
             added = other.labels.annotations
-        elif nearness(other) == nearness(best) and other.labels.is_normalised == best.labels.is_normalised:
+        elif folder_score(other) == folder_score(best) and other.labels.is_normalised == best.labels.is_normalised:
             taken = {annotation.category.name for annotation in best.labels.annotations}
             added = [annotation for annotation in other.labels.annotations if annotation.category.name not in taken]
         best.labels.annotations = [*best.labels.annotations, *added]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from math import ceil
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
 
@@ -32,7 +33,7 @@ _ALL_TRAINED = (
 
 
 def with_training_split(on_disk: Mapping[str, list[T]]) -> tuple[dict[str, list[T]], list[Finding]]:
-    """Return the splits, of which the first becomes `train` if none is."""
+    """Return the splits. If there is no `train` split, the first one is renamed to `train`."""
     if "train" in on_disk:
         return dict(on_disk), []
     (name, items), *others = on_disk.items()
@@ -44,11 +45,11 @@ def choose_validation(
     val: list[SurveyedImage] | None,
     reader: LabelReader,
     history: ImageHistory | None = None,
-    sides: Mapping[str, str] | None = None,
+    split_by_name: Mapping[str, str] | None = None,
 ) -> _Split:
     """Use the splits on disk, or hold out a part of `train`. No image that `history` has trained on is validated on.
 
-    `sides` gives `train` or `val` by image name. It serves for images whose pixels were edited since they were used.
+    `split_by_name` gives the earlier split of images that `history` cannot identify because they were edited.
     """
 
     def split(images: Sequence[SurveyedImage], known: Mapping[str, str]) -> _Split:
@@ -65,12 +66,12 @@ def choose_validation(
     for image in whole:
         if uses[image].held_out or uses[image].trained:
             known[image.record.name] = "val" if uses[image].held_out else "train"
-        elif sides and image.record.name in sides:
-            known[image.record.name] = sides[image.record.name]
+        elif split_by_name and image.record.name in split_by_name:
+            known[image.record.name] = split_by_name[image.record.name]
     new = [image for image in whole if image.record.name not in known]
     train, val, findings = split(whole, known) if new or len(set(known.values())) > 1 else ([], [], [])
     if not (train and val):
-        # Any new images share their source with training images, but they still serve better than those.
+        # Any new images share their source with training images, but they are still better for validation.
         train, val, findings = split(new, {}) if new else ([], [], [])
         train += [image for image in whole if known.get(image.record.name) == "train"]
         val += [image for image in whole if known.get(image.record.name) == "val"]
@@ -85,7 +86,7 @@ def choose_validation(
         findings.append(Finding("warning", _ALL_TRAINED))
     # A resumed run, and each further process, draws the same samples only if the images come in the same order.
     position = {image.record.name: index for index, image in enumerate(uses)}
-    train, val = (sorted(side, key=lambda image: position[image.record.name]) for side in (train, val))
+    train, val = (sorted(part, key=lambda image: position[image.record.name]) for part in (train, val))
     return train, val, findings
 
 
@@ -115,21 +116,21 @@ def make_holdout(
     by_name = sorted(images, key=lambda image: image.record.name)
     names = [image.record.name for image in by_name]
     classes = [image.record.class_locations.keys() for image in by_name]
-    sides = {index: known[name] for index, name in enumerate(names) if name in known}
+    known_by_index = {index: known[name] for index, name in enumerate(names) if name in known}
     background = {0} if has_background else set()
     grouping = group_images(by_name, settings.group, background)
     has_given_groups = settings.group not in ("auto", "image", "none") and len(grouping.groups) > 1
     if (
         len({image.statistics.fingerprint for image in images}) < FEWEST_TO_HOLD_OUT
-        and not sides
+        and not known_by_index
         and not has_given_groups
     ):
         return _hold_out_regions(images, reader, settings.val_share)
     if settings.group == "image":
-        holdout = hold_out_images(grouping, classes, settings.val_share, sides)
+        holdout = hold_out_images(grouping, classes, settings.val_share, known_by_index)
     else:
-        holdout = hold_out(grouping, classes, background, settings.val_share, sides)
-    chosen, unused = ({by_name[index] for index in side} for side in (holdout.val, holdout.left_out))
+        holdout = hold_out(grouping, classes, background, settings.val_share, known_by_index)
+    chosen, unused = ({by_name[index] for index in part} for part in (holdout.val, holdout.left_out))
     train = [image for image in images if image not in chosen and image not in unused]
     val = [image for image in images if image in chosen]
     return train, val, describe_holdout(names, grouping, holdout, settings.group)
@@ -150,16 +151,16 @@ def _hold_out_regions(images: Sequence[SurveyedImage], reader: LabelReader, shar
 def _make_overview(image: Raster, labels: Raster) -> np.ndarray:
     """Return (h, w) class indices of about a megapixel, with IGNORE where the image has no data."""
     step = max(int((labels.size[0] * labels.size[1]) ** 0.5 / _OVERVIEW_SIDE), 1)
-    overview = np.empty([-(-length // step) for length in labels.size], np.int16)
+    overview = np.empty([ceil(length / step) for length in labels.size], np.int16)
     for window in split_into_blocks(Window.of(labels.size)):
         sampled = np.s_[-window.top % step :: step, -window.left % step :: step]
         part = np.where(image.valid(image.read(window)[sampled]), labels.read(window)[sampled][:, :, 0], IGNORE)
-        overview[Window(-(-window.top // step), -(-window.left // step), *part.shape).slices] = part
+        overview[Window(ceil(window.top / step), ceil(window.left / step), *part.shape).slices] = part
     return overview
 
 
 def split_to_score(on_disk: Mapping[str, list[T]], split: str | None, root: Path) -> tuple[str, list[T], bool]:
-    """Return the name and the items of the split, and whether it must still be held out of those, as in training."""
+    """Return the name and the items of the split, and whether a holdout must still be taken from them."""
     name = canonical_split(split) if split else next((name for name in ("val", "test") if name in on_disk), "all")
     if name.casefold() == "all":
         return "all", list(dict.fromkeys(item for items in on_disk.values() for item in items)), False
@@ -197,7 +198,7 @@ def select_to_score(dataset: Dataset, history: ImageHistory | None, split: str |
     if asked not in ("train", "all"):
         return _without_training_images(name, asked, uses, dataset.root)
     if asked == "train" and not {"train", "val"} <= dataset.found.keys():
-        uses = [(_in_region(record, use, 0), use) for record, use in uses if use.trained or use.regions]
+        uses = [(_in_region(record, use, "train"), use) for record, use in uses if use.trained or use.regions]
     trained = tuple(record.name for record, use in uses if use.trained or use.regions)
     message = (
         f"The model was trained on {len(trained):,} of the {count(len(uses), 'image')} that are scored, "
@@ -207,21 +208,24 @@ def select_to_score(dataset: Dataset, history: ImageHistory | None, split: str |
 
 
 def _is_held_out_part(name: str, asked: str | None, uses: list[tuple[Record, ImageUse]]) -> bool:
-    """Whether the images are not a validation split on disk, but stand for the one that the run held out."""
+    """Whether the images are not a validation split on disk, but the images that the run held out."""
     if asked is not None:
         return asked == "val"
     return name == "all" and any(use.held_out or use.regions for _, use in uses)
 
 
-def _in_region(record: Record, use: ImageUse, side: int) -> Record:
-    """Limit the record of an image that was split by region to its training (0) or validation (1) region."""
-    return record if use.regions is None else replace(record, region=use.regions[side])
+def _in_region(record: Record, use: ImageUse, split: Literal["train", "val"]) -> Record:
+    """Limit the record of an image that was split by region to its region in `split`."""
+    if use.regions is None:
+        return record
+    train, val = use.regions
+    return replace(record, region=train if split == "train" else val)
 
 
 def _without_training_images(
     name: str, asked: str | None, uses: list[tuple[Record, ImageUse]], root: Path
 ) -> Selection:
-    records = [_in_region(record, use, 1) for record, use in uses if not (use.trained or use.buffer)]
+    records = [_in_region(record, use, "val") for record, use in uses if not (use.trained or use.buffer)]
     if not records:
         where = "here" if name == "all" else f"in the {name} split"
         cause = f"the model was trained on every image {where}, so its scores on them would be too high"
@@ -236,9 +240,11 @@ def _without_training_images(
     if adjoining := tuple(record.name for record, use in uses if use.buffer):
         message = f"Images that adjoin or overlap training images are not scored: {len(adjoining):,}."
         findings.append(Finding("note", message, adjoining))
-    if banded := tuple(record.name for record, use in uses if use.regions and not use.trained):
-        message = f"The model was trained on a part of {count(len(banded), 'image')}, and only the rest is scored."
-        findings.append(Finding("note", message, banded))
+    if partly_trained := tuple(record.name for record, use in uses if use.regions and not use.trained):
+        message = (
+            f"The model was trained on a part of {count(len(partly_trained), 'image')}, and only the rest is scored."
+        )
+        findings.append(Finding("note", message, partly_trained))
     if _is_held_out_part(name, asked, uses):
         name = "val"
     return Selection("unseen" if name == "all" else name, records, excluded + adjoining, findings)

@@ -1,6 +1,7 @@
 """Statistics of a dataset's images: their bands, bit depth and normalisation, and the sizes of their objects."""
 
 import hashlib
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
@@ -37,21 +38,22 @@ class ImageStatistics:
     fingerprint: bytes
     """A hash that is equal for images with equal pixels."""
     bands: int
-    """The number of bands, not counting a last band that only holds opacity."""
+    """The number of bands, not counting a final alpha band that is really opacity."""
     thumbnail: np.ndarray | None
     """(32, 32) uint8 grey levels, stretched from 0 to 255, or all 0 for a uniform image. It is None for an image that
     is read by window and has no overview."""
 
     @classmethod
-    def measure(cls, image: Raster, images: int) -> "ImageStatistics":
-        """Measure one of a dataset's `images` images. The more images there are, the fewer pixels are kept of each."""
-        is_in_memory, wanted = isinstance(image, ArrayRaster), sample_size(images)
+    def measure(cls, image: Raster, image_count: int) -> "ImageStatistics":
+        """Measure one image. The larger the dataset's `image_count`, the fewer pixels are kept."""
+        is_in_memory, wanted = isinstance(image, ArrayRaster), sample_size(image_count)
         pixels = sample_pixels(image, _SMALL_SAMPLE if is_in_memory and wanted <= _SMALL_SAMPLE else _LARGE_SAMPLE)
         # A sum depends on every pixel, at a fraction of the cost of hashing them all.
         data = np.ascontiguousarray(image.read() if is_in_memory else pixels).reshape(-1).view(np.uint8)
+        # Leading bytes are dropped so that the rest can be summed as 64-bit words.
         checksum = data[len(data) % 8 :].view(np.uint64).sum()
         fingerprint = hashlib.sha256(repr((image.size, int(checksum))).encode() + pixels.tobytes()).digest()
-        odd_step = len(pixels) // wanted | 1
+        odd_step = (len(pixels) // wanted) | 1
         sample = ArrayRaster(pixels[::odd_step].copy(), image.georeference, image.nodata)
         sample.has_alpha = image.has_alpha
         # Near infrared is often declared as alpha. Real opacity is either full or zero nearly everywhere.
@@ -154,7 +156,7 @@ def fit_normalisation(images: Sequence[ImageStatistics], spec: InputSpec) -> Inp
 
 def _measure_normalisation(samples: Sequence[Raster], dtype: str) -> InputSpec:
     bands = samples[0].channels
-    total, mean, squares = 0, np.zeros(bands), np.zeros(bands)
+    total, mean, squared_deviations = 0, np.zeros(bands), np.zeros(bands)
     for sample in samples:
         pixels = sample.read()
         valid = pixels[sample.valid(pixels)] if sample.may_have_nodata else pixels[:, 0]
@@ -164,9 +166,9 @@ def _measure_normalisation(samples: Sequence[Raster], dtype: str) -> InputSpec:
         values = valid.T.astype(np.float64, order="C")
         # Chan's update of the variance stays exact for a narrow range of values far from zero.
         shift, share = values.mean(axis=1) - mean, len(valid) / (total + len(valid))
-        squares += values.var(axis=1) * len(valid) + shift**2 * total * share
+        squared_deviations += values.var(axis=1) * len(valid) + shift**2 * total * share
         mean, total = mean + shift * share, total + len(valid)
-    deviation = np.sqrt(squares / max(total, 1))
+    deviation = np.sqrt(squared_deviations / max(total, 1))
     deviation = np.where(deviation > 1e-7 * np.abs(mean), deviation, 1)
     return InputSpec(dtype=dtype, mean=tuple(mean.tolist()), std=tuple(deviation.tolist()))
 
@@ -205,7 +207,7 @@ def measure_object_sizes(dataset: Dataset) -> tuple[np.ndarray, int]:
     records = dataset.splits["train"]
     _, example = dataset.open(records[0])
     limit = _MAX_ANNOTATIONS_MEASURED if example.semantic is None else _MAX_MASKS_MEASURED
-    records = records[:: -(-len(records) // limit)]
+    records = records[:: math.ceil(len(records) / limit)]
     areas: list[float] = []
     for record in records:
         if example.semantic is not None:

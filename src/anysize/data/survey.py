@@ -1,4 +1,4 @@
-"""Decoding each labelled image once, and the base of the readers that serve images with their labels."""
+"""Decoding each labelled image once, and the base of the readers that load images with their labels."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -30,6 +30,7 @@ from anysize.structures.raster import ArrayRaster, Raster
 
 _MAX_CACHE_BYTES = 1 << 33
 _SHARE_OF_FREE_MEMORY = 0.2
+_ENTRY_OVERHEAD_BYTES = 4096
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -39,7 +40,7 @@ class SurveyedImage:
     record: Record
     statistics: ImageStatistics
     counts: ClassCounts | None = None
-    """What the record's region holds of each class. It is None until the classes are settled."""
+    """The class counts in the record's region. It is None until the classes are known."""
     orientation: int = 1
     """The EXIF orientation of the file."""
     stored_size: Size | None = None
@@ -60,7 +61,7 @@ def survey_images(
     measure_mask: Callable[[LabelledImage, StoredImage, Raster], ScanResult] | None = None,
     context: str = "",
 ) -> tuple[SurveyResults, dict[LabelledImage, ScanResult]]:
-    """Decode each of the images once, or recall it from the scan cache. The dataset has `total` images.
+    """Decode each of the images once, or load its results from the scan cache. The dataset has `total` images.
 
     `measure_mask` is called with each decoded image and must read all of it. Its results, which may depend only on
     the image, its label file and `context`, are returned too.
@@ -68,38 +69,38 @@ def survey_images(
 
     def decode(image: LabelledImage) -> ScanResult:
         stored = open_stored(ImageRef(image.path))
-        raster, facts = load_if_small(stored.render()), {}
+        raster, result = load_if_small(stored.render()), {}
         if measure_mask is None:
             read_through(raster)
         else:
-            facts = measure_mask(image, stored, raster)
+            result = measure_mask(image, stored, raster)
         # An image that is read by window would be decoded again for its digest, which `check` does not need.
         digest = image_digest(raster) if isinstance(raster, ArrayRaster) else None
         header = raster.size, stored.raster.size, stored.orientation, digest
-        return facts | ImageStatistics.measure(raster, total).to_facts() | {"file": header}
+        return result | ImageStatistics.measure(raster, total).to_facts() | {"file": header}
 
     def list_sources(image: LabelledImage) -> list[Path]:
         return [image.path] if measure_mask is None else [image.path, image.file.path]
 
     results: SurveyResults = {}
     measured = {}
-    for image, facts in scan_with_cache(
+    for image, result in scan_with_cache(
         images, list_sources, decode, f"{sample_size(total)} {context}", "Reading images"
     ):
-        if isinstance(facts, InputError):
-            results[image] = facts
+        if isinstance(result, InputError):
+            results[image] = result
             continue
-        (height, width), (stored_height, stored_width), orientation, digest = facts["file"]
+        (height, width), (stored_height, stored_width), orientation, digest = result["file"]
         size, ref = (height, width), ImageRef(image.path)
-        record = Record(_name(image, root), ref, image.file.path, size, Window.of(size), digest=digest)
+        record = Record(_make_record_name(image, root), ref, image.file.path, size, Window.of(size), digest=digest)
         results[image] = SurveyedImage(
-            record, ImageStatistics.from_facts(facts), None, orientation, (stored_height, stored_width)
+            record, ImageStatistics.from_facts(result), None, orientation, (stored_height, stored_width)
         )
-        measured[image] = facts
+        measured[image] = result
     return results, measured
 
 
-def _name(image: LabelledImage, root: Path) -> str:
+def _make_record_name(image: LabelledImage, root: Path) -> str:
     if image.labels.is_embedded or image.labels.class_mask is not None:
         return image.labels.name
     base = next((folder for folder in (root, root.parent) if image.path.is_relative_to(folder)), None)
@@ -107,7 +108,7 @@ def _name(image: LabelledImage, root: Path) -> str:
 
 
 def find_labelled_view(label_size: Size | None, size: Size, stored_size: Size, orientation: int) -> str | None:
-    """Tell from the labels' size on which view of an image they were drawn: `upright`, `stored` or `either`.
+    """Infer from the labels' size which image orientation they match: `upright`, `stored` or `either`.
 
     Returns None for an image without an EXIF rotation.
     """
@@ -147,7 +148,7 @@ class _LoadedImage(NamedTuple):
 
 
 class LabelReader(ABC):
-    """Surveys and then serves a dataset's images with the part of `Labels` that one task needs.
+    """Surveys and then loads a dataset's images with the part of `Labels` that one task needs.
 
     The builder calls `survey`, and then `count_classes` with the images that are usable. `model` holds the classes of
     a trained model, by which the labels are then read. Decoded images are kept, within a share of the free memory.
@@ -161,11 +162,11 @@ class LabelReader(ABC):
         self.given, self.root, self.settings, self.log = index.given, index.root, index.settings, index.log
         self.model = model
         self.object_count = 0
-        """How many objects the usable images hold, crowds apart."""
+        """The number of non-crowd objects in the usable images."""
         share = int(_SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available)
         self._budget = limit_cache_bytes(min(share, _MAX_CACHE_BYTES))
-        self._loaded = ByteCache[_LoadedImage](self._budget, lambda loaded: loaded.memory_bytes + 4096)
-        self._conformed = ByteCache[Raster](self._budget // 4, lambda image: image.memory_bytes + 4096)
+        self._loaded = ByteCache[_LoadedImage](self._budget, lambda loaded: loaded.memory_bytes + _ENTRY_OVERHEAD_BYTES)
+        self._conformed = ByteCache[Raster](self._budget // 4, lambda image: image.memory_bytes + _ENTRY_OVERHEAD_BYTES)
 
     @abstractmethod
     def survey(self, images: Sequence[LabelledImage]) -> SurveyResults:
@@ -173,7 +174,7 @@ class LabelReader(ABC):
 
     @abstractmethod
     def count_classes(self, images: Mapping[LabelledImage, SurveyedImage]) -> list[SurveyedImage]:
-        """Settle `schema`, if that is still open, and return the images with their counts."""
+        """Set `schema`, unless `survey` already did, and return the images with their counts."""
 
     @abstractmethod
     def annotations(self, record: Record) -> Any:
@@ -202,7 +203,7 @@ class LabelReader(ABC):
         return image.with_counts(counts, region)
 
     def measure_widths(self, images: Sequence[SurveyedImage]) -> np.ndarray:
-        """Return what `Survey.class_widths` holds."""
+        """Return the value of `Survey.class_widths`."""
         # Counted along rows and columns, a perimeter of any direction comes out 4 / pi too long on average.
         perimeters = np.sum([image.counts.perimeters for image in images if image.counts], axis=0) * np.pi / 4
         widths = np.full(len(perimeters), np.inf)
@@ -211,7 +212,7 @@ class LabelReader(ABC):
     def open(self, record: Record, spec: InputSpec) -> tuple[Raster, Labels]:
         """Return the image with the bands and the depth of `spec`, and its labels."""
         loaded = self._load(record)
-        if any(_stamp(path) != stamp for path, stamp in loaded.stamps.items()):
+        if any(_read_file_stamp(path) != stamp for path, stamp in loaded.stamps.items()):
             # Reading a replaced file at the old one's offsets would give wrong pixels, and no error.
             self._loaded.drop((record.ref, record.labels))
             self._conformed.drop(record.ref)
@@ -229,7 +230,7 @@ class LabelReader(ABC):
             image, semantic = self.read_image(record)
             rasters = {record.labels: semantic, record.image: image}
             by_window = [path for path, raster in rasters.items() if raster and raster.memory_bytes < raster.nbytes]
-            loaded = _LoadedImage(image, semantic, {path: _stamp(path) for path in by_window})
+            loaded = _LoadedImage(image, semantic, {path: _read_file_stamp(path) for path in by_window})
             if self._loaded.memory_bytes + loaded.memory_bytes <= 0.9 * self._budget:
                 return loaded
             # What no longer fits in memory is spilled to disk, where a crop costs far less than decoding again.
@@ -240,7 +241,7 @@ class LabelReader(ABC):
         return self._loaded.get((record.ref, record.labels), load)
 
 
-def _stamp(path: Path) -> tuple[int, int] | None:
+def _read_file_stamp(path: Path) -> tuple[int, int] | None:
     try:
         status = path.stat()
     except OSError:

@@ -1,4 +1,4 @@
-"""Which labelled images of each split cannot be used, and refusing a split that is lost."""
+"""Tracking the unusable images of each split, and raising if a split is missing or mostly unusable."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -102,12 +102,12 @@ class UnusableFiles:
     def left_out(self, split: str) -> list[LeftOut]:
         """Return what is left out of one split, or of `all`."""
         splits = self._left_out if split == "all" else [split]
-        return list({name: entry for one in splits for name, entry in self._left_out[one].items()}.values())
+        return list({name: entry for part in splits for name, entry in self._left_out[part].items()}.values())
 
     def require_most_of(self, split: str) -> list[LeftOut]:
         """Return what is left out of one split, or of `all`. Raise if that is more than half of it."""
         splits = list(self._found) if split == "all" else [split]
-        usable = sum(len(self._found[one]) - len(self._failed_pairs[one]) for one in splits)
+        usable = sum(len(self._found[part]) - len(self._failed_pairs[part]) for part in splits)
         require_most_usable(split, self.left_out(split), usable, self._settings, self._index.given)
         return self.left_out(split)
 
@@ -150,7 +150,7 @@ class UnusableFiles:
 
     def _require_present(self, split: str, alternative: str) -> None:
         """Raise if a split is absent although the data shows that it should have one."""
-        if split not in self._found and (error := self._causes.get(split) or self._find_sign_of(split)):
+        if split not in self._found and (error := self._causes.get(split) or self._find_evidence_of(split)):
             raise LostSplitError(
                 f"the {split} split is lost: {error.cause}", f"{error.remedy} {alternative}", error.path
             )
@@ -175,7 +175,7 @@ class UnusableFiles:
         ]
 
     def _split_of(self, path: Path, *, by_name: bool = False) -> str | None:
-        stated = {split for split, place in self._stated_paths if path.is_relative_to(place)}
+        stated = {split for split, folder in self._stated_paths if path.is_relative_to(folder)}
         if len(stated) == 1:
             return stated.pop()
         return find_split([*self._folders(path), path.stem if by_name else ""])
@@ -227,7 +227,7 @@ class UnusableFiles:
 
     @cached_property
     def _unused_by_split(self) -> dict[str | None, list[Path]]:
-        """The unused images in folders that are named as the used ones are, the split apart."""
+        """The unused images in folders whose names match those of the used images except for the split."""
         names = {parse_folders(self._folders(path)).rest for path in self._used}
         images = defaultdict(list)
         for path in self._unused_images:
@@ -253,10 +253,10 @@ class UnusableFiles:
         elsewhere = self._unused_by_split[split] or self._unused_by_split[None]
         return beside or [image for image in elsewhere if parse_folders(self._folders(image)).role != "mask"]
 
-    def _find_sign_of(self, split: str) -> InputError | None:
+    def _find_evidence_of(self, split: str) -> InputError | None:
         """Return what shows that the data was meant to have a split of which no pair was found."""
         stated = [path for name, path in self._stated_paths if name == split]
-        # A config's folders that do not exist at all are not used, and the data is then read as it lies.
+        # A config's folders that do not exist at all are not used, and the layout is then detected automatically.
         if stated and any(path.exists() for _, path in self._stated_paths):
             missing = [path for path in stated if not path.exists()]
             cause = "there is no such folder or file" if missing else "it holds no usable labels"

@@ -25,7 +25,7 @@ def _apply_to_bands(operation: Callable[[np.ndarray], np.ndarray], pixels: np.nd
 def _read_weighted(raster: Raster, window: Window) -> np.ndarray:
     """Read (h, w, C) float32 pixels.
 
-    If the raster may have nodata, those pixels are 0, and an extra band holds 1 for valid pixels and 0 for the others.
+    If the raster may have nodata, those pixels are 0, and an extra band is 1 for valid pixels and 0 for the others.
     Dividing by that band after interpolation keeps nodata from bleeding into its neighbours.
     """
     pixels = raster.read(window)
@@ -60,7 +60,7 @@ def _interpolate(raster: Raster, transform: Transform, antialias: bool) -> np.nd
     """Resample the bands that `_read_weighted` gives onto the transform's canvas."""
     shrink_x, shrink_y = 1 / np.linalg.norm(transform.matrix[:2, :2], axis=0)
     box_y, box_x = (max(math.floor(shrink + 0.25), 1) if antialias else 1 for shrink in (shrink_y, shrink_x))
-    # The boxes lie on the source's own grid, so a pixel gets the same value in every tile that contains it.
+    # The boxes are aligned to the source's pixel grid, so a pixel gets the same value in every tile that contains it.
     needed = transform.source_window(margin=2 * max(box_y, box_x))
     window = Window.between(needed.top // box_y * box_y, needed.left // box_x * box_x, needed.bottom, needed.right)
     if max(window.height // box_y, window.width // box_x, *transform.canvas) > _OPENCV_SIDE_LIMIT:

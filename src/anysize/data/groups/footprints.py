@@ -1,4 +1,4 @@
-"""Where tiles lie, and which of them overlap or touch. Images are given and returned as indices."""
+"""Locating tiles, and finding those that overlap or touch. Images are given and returned as indices."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -23,7 +23,7 @@ class Footprints:
     touching: np.ndarray
     """The (E, 2) pairs that only share a border."""
     stacks: np.ndarray
-    """For each of the N images, the first image with exactly the same footprint. The pairs hold only those."""
+    """For each of the N images, the first image with exactly the same footprint. The pairs list only those."""
 
     def find_overlapping(self, chosen: np.ndarray) -> np.ndarray:
         """Return an (N,) mask of the images that overlap some other image in the (N,) mask `chosen`."""

@@ -65,7 +65,7 @@ class _DisjointSets:
 
 
 def group_images(images: Sequence[MeasuredImage], rule: str, background: Set[int]) -> Grouping:
-    """Group images, which are sorted by name, as `data.group` says. `background` holds that class, if any."""
+    """Group images, which are sorted by name, as `data.group` says. `background` is the background class or empty."""
     names = [image.record.name for image in images]
     if rule == "image":
         grouping = _group_copies(images, naming.find_originals(names, of_tiles=True))
@@ -223,7 +223,7 @@ def _find_near_duplicates(
         if len(rows) >= needed:
             duplicates = [row for row in rows if thumbnails.are_near_duplicates(*pairs[row])]
             kept[duplicates] = len(duplicates) >= needed
-    # A large set that only similarity holds together may be separate objects in front of one fixed camera.
+    # A large set that is linked only by similarity may be separate objects in front of one fixed camera.
     neighbours = _list_neighbours(pairs[kept])
     for members in sets.list_sets():
         if len(members) >= max(len(images) // 5, 12) and len(set(map(grouped.find, members))) > len(members) // 4:

@@ -24,6 +24,8 @@ FEWEST_TO_HOLD_OUT = 4
 _MAX_HELD_OUT_SHARE = 0.6
 _ENOUGH_TO_SCORE = 20
 """This many images are enough for validation, however small a share of the data they are."""
+_MAX_VAL_SHARE_OF_CLASS = 0.6
+"""A class counts as trained on if the validation strip has at most this share of its pixels."""
 _MAX_BUFFER_SHARE = 0.05
 """At most this share of a sequence is left out on each side of a held-out block."""
 
@@ -43,7 +45,7 @@ def hold_out(
 ) -> Holdout:
     """Hold out about `share` of the images: whole groups if possible, and else contiguous blocks of groups.
 
-    `classes` holds the classes in each image. `known` maps the images that a run has used to the split that they keep.
+    `classes` lists the classes in each image. `known` maps the images that a run has used to the split that they keep.
     """
     return _Splitter(grouping, classes, background, share, known).split()
 
@@ -65,8 +67,8 @@ class _Splitter:
         known: Mapping[int, str],
     ) -> None:
         self._grouping, self._classes, self._share, self._known = grouping, classes, share, known
-        self._total, self._wanted = len(classes), max(round(share * len(classes)), 1)
-        self._max_size = min(max(int(_MAX_HELD_OUT_SHARE * self._total), 2 * self._wanted), self._total - 1)
+        self._total, self._target_size = len(classes), max(round(share * len(classes)), 1)
+        self._max_size = min(max(int(_MAX_HELD_OUT_SHARE * self._total), 2 * self._target_size), self._total - 1)
         self._class_counts = self._count_classes(range(self._total))
         self._foreground = self._class_counts.keys() - background
         self._scorable_classes = sum(self._class_counts[label] > 1 for label in self._foreground)
@@ -82,7 +84,7 @@ class _Splitter:
 
     def split_in_order(self) -> Holdout:
         blocks = [_flatten(group) for group in self._new_groups]
-        val = self._take(blocks, 2 * self._wanted, self._total // 2, len(blocks), min_train_blocks=2)
+        val = self._select_blocks(blocks, 2 * self._target_size, self._total // 2, len(blocks), min_train_blocks=2)
         return Holdout(val or set(min(blocks, key=len, default=())))
 
     def split(self) -> Holdout:
@@ -93,7 +95,7 @@ class _Splitter:
             choices.append(self._choose(self._cut_into_blocks(blocks_per_share)))
             if self._is_acceptable(choices[-1]) and self._count_scored_classes(choices[-1]) == self._scorable_classes:
                 break
-        best = max(choices, key=self._rate)
+        best = max(choices, key=self._score)
         if best.val and len(best.val) + len(best.left_out) < self._total:
             return best
         # Every choice takes a class out of training, or all images overlap. Findings warn of both.
@@ -106,19 +108,19 @@ class _Splitter:
         """Return the best of a few greedy choices among blocks, which are given in order of preference."""
         # If there is one large group, the small ones must not all be held out, because training needs their variety.
         max_blocks = len(blocks) if self._known else ceil(min(2 * self._share, (1 + self._share) / 2) * len(blocks))
-        limits = sorted({min(ceil(factor * self._wanted), self._max_size) for factor in (1, 1.25, 1.5, 2)})
-        first = self._add_buffer(self._take(blocks, limits[0], limits[0], max_blocks))
-        is_exact = len(first.val) == self._wanted and not first.left_out
+        limits = sorted({min(ceil(factor * self._target_size), self._max_size) for factor in (1, 1.25, 1.5, 2)})
+        first = self._add_buffer(self._select_blocks(blocks, limits[0], limits[0], max_blocks))
+        is_exact = len(first.val) == self._target_size and not first.left_out
         if is_exact and self._count_scored_classes(first) == self._scorable_classes:
             return first
         orders = blocks, self._put_rare_classes_first(blocks)
-        choices = [self._take(order, limit, limit, max_blocks) for order, limit in product(orders, limits)]
+        choices = [self._select_blocks(order, limit, limit, max_blocks) for order, limit in product(orders, limits)]
         # Also try a single block: the smallest, and a large one, since the smallest may show too few classes.
         for order in (sorted(blocks, key=len), [block for block in blocks if len(block) > limits[-1]]):
-            choices.append(self._take(order, 0, self._max_size, max_blocks=1))
-        return max((self._add_buffer(set(val)) for val in dict.fromkeys(map(frozenset, choices))), key=self._rate)
+            choices.append(self._select_blocks(order, 0, self._max_size, max_blocks=1))
+        return max((self._add_buffer(set(val)) for val in dict.fromkeys(map(frozenset, choices))), key=self._score)
 
-    def _take(
+    def _select_blocks(
         self, blocks: list[_Block], limit: int, first_limit: int, max_blocks: int, min_train_blocks: int = 1
     ) -> set[int]:
         """Take blocks in their order, up to `limit` images in all, or up to `first_limit` for a single block.
@@ -134,7 +136,7 @@ class _Splitter:
         for block, labels in zip(blocks, block_classes, strict=True):
             size = len(chosen) + len(block)
             adds_class = any(in_train[label] > min_train_blocks for label in labels - in_val)
-            is_needed = len(chosen) < self._wanted or adds_class
+            is_needed = len(chosen) < self._target_size or adds_class
             fits = size < self._total and size <= (limit if chosen else max(limit, first_limit))
             if max_blocks and is_needed and fits and all(in_train[label] > 1 for label in labels):
                 chosen.update(block)
@@ -146,7 +148,7 @@ class _Splitter:
     def _put_rare_classes_first(self, blocks: list[_Block]) -> list[_Block]:
         first_block_with: dict[int, int] = {}
         for number, block in enumerate(blocks):
-            if len(block) <= 2 * self._wanted:
+            if len(block) <= 2 * self._target_size:
                 for label in self._find_classes(block):
                     first_block_with.setdefault(label, number)
         front, covered = [], set()
@@ -161,7 +163,7 @@ class _Splitter:
         whole, ends, starts, middles = [], [], [], []
         for group in self._new_groups:
             members = _flatten(group)
-            if len(members) <= self._wanted and not self._hold_all_of_a_class(members):
+            if len(members) <= self._target_size and not self._contain_all_of_a_class(members):
                 whole.append(members)
                 continue
             last, *others = _cut_from_end(group, max(round(self._share * len(members) / blocks_per_share), 1))
@@ -179,11 +181,13 @@ class _Splitter:
             is_val &= ~left_out
             left_out |= ~is_val & ~is_known & footprints.find_overlapping(is_val)
         pairs = self._grouping.near_duplicates
+        # Mark the other image of each pair that has a validation image.
         repeats_val[pairs[:, ::-1][is_val[pairs]]] = True
         sequences = [group for group in self._grouping.groups if len(group) > 1] if repeats_val.any() else []
         for group in sequences:
             is_val_step = np.array([is_val[step[0]] for step in group])
             radius = max(int(_MAX_BUFFER_SHARE * len(group)), 1)
+            # A moving sum finds the steps within `radius` of a validation step.
             running_count = np.cumsum(np.pad(is_val_step, (radius + 1, radius)))
             is_near_val = running_count[2 * radius + 1 :] > running_count[: len(group)]
             for number in np.flatnonzero(is_near_val & ~is_val_step):
@@ -191,21 +195,22 @@ class _Splitter:
                 left_out[step] |= repeats_val[step].any() & ~is_known[step] & ~is_val[step]
         return Holdout(set(np.flatnonzero(is_val).tolist()), set(np.flatnonzero(left_out).tolist()))
 
-    def _rate(self, holdout: Holdout) -> tuple[float, ...]:
+    def _score(self, holdout: Holdout) -> tuple[float, ...]:
+        """Return a sort key in which larger is better. Earlier entries take priority."""
         size = len(holdout.val)
-        checks = size > 0, self._keeps_classes(holdout), self._is_acceptable(holdout), size <= 2 * self._wanted
-        return *checks, self._count_scored_classes(holdout), -abs(size - self._wanted) - len(holdout.left_out)
+        checks = size > 0, self._keeps_classes(holdout), self._is_acceptable(holdout), size <= 2 * self._target_size
+        return *checks, self._count_scored_classes(holdout), -abs(size - self._target_size) - len(holdout.left_out)
 
     def _is_acceptable(self, holdout: Holdout) -> bool:
-        is_large_enough = len(holdout.val) >= min(self._wanted / 4, _ENOUGH_TO_SCORE)
+        is_large_enough = len(holdout.val) >= min(self._target_size / 4, _ENOUGH_TO_SCORE)
         shows_objects = self._count_scored_classes(holdout) > 0 or self._scorable_classes == 0
         return is_large_enough and shows_objects and self._keeps_classes(holdout)
 
     def _keeps_classes(self, holdout: Holdout) -> bool:
         removed = holdout.val | holdout.left_out
-        return len(removed) < self._total and not self._hold_all_of_a_class(removed)
+        return len(removed) < self._total and not self._contain_all_of_a_class(removed)
 
-    def _hold_all_of_a_class(self, images: Iterable[int]) -> bool:
+    def _contain_all_of_a_class(self, images: Iterable[int]) -> bool:
         return any(number == self._class_counts[label] for label, number in self._count_classes(images).items())
 
     def _count_scored_classes(self, holdout: Holdout) -> int:
@@ -266,8 +271,8 @@ def split_by_region(overview: np.ndarray, size: Size, share: float) -> tuple[Win
             ends = (round(edge * overview.shape[axis] / size[axis]) for edge in (start, start + length))
             strip = overview.take(np.arange(*ends), axis)
             in_val = np.bincount(strip[strip >= 0], minlength=len(totals))[totals > 0] / totals[totals > 0]
-            # A window counts as containing a class only if it has a fair share of the class's pixels.
-            trained, scored = int((in_val <= 0.6).sum()), int((in_val >= share / 4).sum())
+            # A window counts as containing a class only if it has enough of the class's pixels.
+            trained, scored = int((in_val <= _MAX_VAL_SHARE_OF_CLASS).sum()), int((in_val >= share / 4).sum())
             score = trained, scored, -strip_share, -float(np.abs(in_val - strip_share).sum())
             if score > best_score:
                 train = _make_strip(size, axis, 0 if start else length, size[axis] - length)

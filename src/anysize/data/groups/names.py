@@ -1,4 +1,4 @@
-"""What the paths of images say about their sources. Images are given and returned as indices."""
+"""Inferring the sources of images from their paths. Images are given and returned as indices."""
 
 import re
 from collections import Counter, defaultdict
@@ -162,7 +162,7 @@ def group_by_names(
 
     The paths form a prefix tree of words, which is walked from its root. The branches of a node are sources if they are
     numbered or named as sources, if `look_distinct` says that their pixels differ, or if there are many of them. They
-    are never sources if they only sort the images by class. `classes` holds the classes in each image.
+    are never sources if they only sort the images by class. `classes` lists the classes in each image.
     """
     tile_prefixes = {index: prefix for prefix, tiles in find_grids(paths).items() for index in tiles}
     parsed = [_parse_path(tile_prefixes.get(index, path)) for index, path in enumerate(paths)]

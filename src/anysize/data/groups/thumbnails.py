@@ -25,6 +25,9 @@ _MAX_SHIFT = 4
 _BLOCKS = 4
 """Details are compared in this many blocks along each side."""
 _MIN_SEQUENCE, _MIN_STACK = 8, 12
+"""The minimum numbers of images to recognise a video and a stack of slices."""
+_SAME_TOLERANCE = 24
+"""Thumbnails count as the same if no pixel differs by more grey levels than this."""
 
 
 class Thumbnails:
@@ -50,6 +53,7 @@ class Thumbnails:
         Also return their (E,) squared distances, divided by the typical one.
         """
         size = len(self._records)
+        # Each pair is encoded as `lower * size + higher`, so that `np.unique` removes repeats.
         codes = [np.zeros(0, np.int64)]
         for leaf in self._split_into_leaves():
             # The column is packed into each distance, so that ties are broken in the same way on every machine.
@@ -75,7 +79,7 @@ class Thumbnails:
         return agreeing >= min_area * _BLOCKS**2 or (agreeing >= min_area * detailed and self.are_same(first, second))
 
     def are_same(self, first: int, second: int) -> bool:
-        return bool(cv2.absdiff(self._thumbnails[first], self._thumbnails[second]).max() <= 24)
+        return bool(cv2.absdiff(self._thumbnails[first], self._thumbnails[second]).max() <= _SAME_TOLERANCE)
 
     def are_rotated_copies(self, first: int, second: int) -> bool:
         """Return whether two images show the same details after some flip or quarter turn."""
@@ -96,7 +100,7 @@ class Thumbnails:
         return near > 0.1 * usual and is_elsewhere and self.has_common_background(first)
 
     def find_shots(self, series: list[int]) -> list[list[int]]:
-        """Cut an ordered series of frames or slices where the picture changes. Return [] if they are unrelated."""
+        """Cut an ordered series of frames or slices at scene changes. Return [] if they are unrelated."""
         if len(series) < _MIN_SEQUENCE:
             return []
         lag = max(len(series) // 4, 3)
