@@ -1,4 +1,4 @@
-"""What all tasks share: a `Scorer` accumulates statistics image by image, and `Scores` presents the result."""
+"""Base classes: a `Scorer` accumulates statistics image by image, and `Scores` presents the result."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Container, Sequence
@@ -109,7 +109,7 @@ class Scores(ABC):
 
 
 def unused_name(record: Record, taken: Container[str]) -> str:
-    """Return the image's name, with the record's region added if another region of the image has taken that name."""
+    """Return the image's name, with the record's region added if another region of the image already has that name."""
     name, copies = record.name, 1
     while name in taken:
         name = f"{record.name} at {tuple(record.region)}" + (f" ({copies})" if copies > 1 else "")
@@ -118,7 +118,7 @@ def unused_name(record: Record, taken: Container[str]) -> str:
 
 
 class PartialScores(NamedTuple):
-    """What one rank has scored, by image name. It can be pickled."""
+    """One rank's picklable statistics, by image name."""
 
     statistics: dict[str, Any]
     per_image: dict[str, float | None]
@@ -126,7 +126,7 @@ class PartialScores(NamedTuple):
 
 
 class Scorer(ABC):
-    """Keeps each image's statistics apart until the end, so that the result does not depend on which rank scored it.
+    """Keeps each image's statistics separate until the end, so that the result does not depend on which rank scored it.
 
     `settings` is the task's section of the plan. With `calibrate`, as in validation, a scorer may tune settings such
     as the score threshold, and then scores with those.
@@ -160,7 +160,7 @@ class Scorer(ABC):
         return PartialScores(self._statistics, self._per_image, self._examples)
 
     def merge(self, parts: Sequence[PartialScores], names: Sequence[str]) -> None:
-        """Take in what the other ranks have scored, and put the images in the order of `names`."""
+        """Add the other ranks' statistics, and put the images in the order of `names`."""
         for statistics, per_image, examples in parts:
             self._statistics |= statistics
             self._per_image |= per_image

@@ -1,7 +1,7 @@
 """Metrics of objects: COCO's mask and box AP, and counts at one score threshold.
 
 The results equal those of pycocotools, but only objects whose boxes overlap are compared. pycocotools compares every
-pair and holds whole-image RLE in 32 bits, neither of which suits a slide with 100,000 objects.
+pair and stores whole-image RLE in 32 bits, neither of which suits a slide with 100,000 objects.
 
 Shapes: D predicted objects, G labelled objects, K classes, S size ranges and T IoU thresholds.
 """
@@ -30,7 +30,7 @@ _TRUE_POSITIVE, _FALSE_POSITIVE, _IGNORED = 1, 0, -1
 _AREA_RANGES = {"all": (0, np.inf), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, np.inf)}
 _SCORE_THRESHOLDS = np.arange(1, 20) / 20
 _F1_TOLERANCE = 0.01
-"""On a few images, which threshold has the very best F1 is mostly luck."""
+"""On a few images, which threshold has the very best F1 is mostly noise."""
 _MAX_OBJECTS_IN_EXAMPLE = 400
 _AP_LABELS = {"mask_ap": "Mask AP", "mask_ap50": "AP50", "mask_ap75": "AP75", "box_ap": "Box AP"}
 
@@ -44,7 +44,7 @@ class ObjectMatches(NamedTuple):
     """(D, S, T) int8: whether each prediction is a true positive, a false positive or ignored."""
     true_classes: np.ndarray
     is_target: np.ndarray
-    """(G, S) bool: whether each labelled object counts, which it does if it is in the size range and not a crowd."""
+    """(G, S) bool: true for labelled objects that are in the size range and not a crowd."""
 
     @classmethod
     def concatenate(cls, images: Sequence["ObjectMatches"]) -> "ObjectMatches":
@@ -58,9 +58,9 @@ class ObjectMatches(NamedTuple):
             ranked = self.match_labels[order[self.classes[order] == class_index]]
             labelled = self.is_target[self.true_classes == class_index].sum(axis=0)
             for size in np.flatnonzero(labelled):
-                for iou, column in enumerate(ranked[:, size].T):
+                for iou_index, column in enumerate(ranked[:, size].T):
                     is_match = column[column != _IGNORED] == _TRUE_POSITIVE
-                    aps[class_index, size, iou] = average_precision(is_match, labelled[size])
+                    aps[class_index, size, iou_index] = average_precision(is_match, labelled[size])
         return 100 * aps
 
     def count_by_class(self, classes: int, threshold: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -103,9 +103,11 @@ def _match_objects(predicted: Objects, truth: Objects, *, by_box: bool = False) 
         pairs = pairs[::-1]  # Among equal IoUs, COCO takes the last.
         candidates, iou = columns[pairs], ious[pairs, None, None]
         can_match = is_available[candidates] & (iou >= COCO_THRESHOLDS)
+        # Adding 1 for a target ranks it above any crowd or out-of-range object.
         priority = np.where(can_match, iou + is_target[candidates, :, None], 0)
         sizes, thresholds = np.nonzero(can_match.any(axis=0))
         taken = candidates[priority.argmax(axis=0)[sizes, thresholds]]
+        # A crowd can be matched any number of times.
         is_available[taken, sizes, thresholds] = truth.crowd[taken]
         match_labels[rows[pairs[0]], sizes, thresholds] = np.where(is_target[taken, sizes], _TRUE_POSITIVE, _IGNORED)
     assert predicted.scores is not None

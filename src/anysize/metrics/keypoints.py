@@ -25,6 +25,7 @@ from anysize.structures.keypoints import OUTSIDE, UNLABELLED, Keypoints
 
 _MIN_SCORE = 0.03
 _SCORE_THRESHOLDS = (np.linspace(math.sqrt(_MIN_SCORE), math.sqrt(0.9), 80) ** 2).round(3)
+"""The candidates for calibration, spaced more finely at low scores."""
 _DEFAULT_OKS_SIGMA = 0.1
 _PAIRED_PARTS = ("eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle")
 _COCO_PERSON_SIGMAS = {"nose": 0.026} | {
@@ -40,7 +41,7 @@ class PointMatches(NamedTuple):
     truth: np.ndarray
     """(G, 2) labelled points as (x, y)."""
     detections: Peaks
-    """They are sorted by descending score. Those that may be of a point that nobody labelled are left out."""
+    """Sorted by descending score, without those that may belong to an unlabelled point."""
     matched_points: np.ndarray
     """(D,) the index in `truth` of each detection's match, or -1."""
     radius: float
@@ -84,7 +85,7 @@ def _match_points(labels: Keypoints, detections: Peaks, radius: float) -> PointM
     for detection, point, _ in np.sort(pairs, order=("i", "v", "j")).tolist():
         if matched_points[detection] < 0 and not is_taken[point]:
             matched_points[detection], is_taken[point] = point, True
-    # A detection is not false if it may be of a point just outside the image, or of one that nobody labelled.
+    # Ignore an unmatched detection that may belong to an unlabelled point or to one just outside the image.
     may_be_real = KDTree(labels.positions[labels.visibility == OUTSIDE]).query(positions)[0] <= radius
     for region in labels.regions[labels.visibility == UNLABELLED]:
         may_be_real |= ((positions >= region[:2]) & (positions <= region[2:])).all(axis=1)
@@ -125,9 +126,12 @@ def _oks_ap(images: Sequence[tuple[Keypoints, Peaks]], sigmas: np.ndarray) -> fl
             labelled += 1
         is_unlabelled_object = len(labels) > 0 and len(truth) == 0
         if len(detections) and not is_unlabelled_object:
-            squares = ((truth.positions[:, None] - detections.positions) ** 2).sum(axis=2)
-            squares = np.where(truth.channels[:, None] == detections.channels, squares, np.inf).min(axis=1)
-            per_point = np.exp(-squares / (8 * sigmas[truth.names] ** 2 * truth.areas))
+            squared_distances = ((truth.positions[:, None] - detections.positions) ** 2).sum(axis=2)
+            squared_distances = np.where(truth.channels[:, None] == detections.channels, squared_distances, np.inf).min(
+                axis=1
+            )
+            # COCO's OKS is exp(-d^2 / (2 * area * k^2)), with k = 2 * sigma.
+            per_point = np.exp(-squared_distances / (8 * sigmas[truth.names] ** 2 * truth.areas))
             similarities.append(per_point.sum() / max(len(truth), 1))
             scores.append(detections.scores.mean())
     if not labelled:
@@ -244,7 +248,7 @@ class _ImagePoints(NamedTuple):
     labels: Keypoints
     detections: Peaks
     matches: dict[float, list[PointMatches]]
-    """They are indexed by radius, then by channel."""
+    """Indexed by radius, then by channel."""
     to_picture: Transform
 
 

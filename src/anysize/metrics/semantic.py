@@ -60,7 +60,7 @@ class SemanticScores(Scores):
         return class_scores(self.matrix)["iou"][self.matrix.sum(axis=1) > 0]
 
     def foreground_score(self) -> float | None:
-        """Sum the IoUs of the labelled classes, except the highest, which a constant prediction would earn too."""
+        """Sum the IoUs of the labelled classes, except the highest, which a constant prediction would also get."""
         ious = np.sort(self._labelled_ious())
         return float(ious[:-1].sum()) if len(ious) > 1 else None
 

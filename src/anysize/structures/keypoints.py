@@ -21,6 +21,7 @@ OUTSIDE = 3
 Pair = tuple[str, str]
 
 _MIN_OUTSIDE_REACH = 64
+"""OUTSIDE points are kept up to the canvas's longer side away from it, and at least this many pixels."""
 _BOX_MARGIN = 0.1
 _ARRAY_COLUMNS = ("positions", "names", "objects", "visibility", "regions", "areas", "scores")
 _SIDES = (("left", "right"), ("links", "rechts"), ("gauche", "droit"), ("izquierd", "derech"), ("左", "右"))
@@ -42,10 +43,10 @@ class PointNames(Settings):
 
     categories: Annotated[tuple[PointCategory, ...], Field(min_length=1)]
     channels: tuple[Annotated[tuple[str, ...], Field(min_length=1)], ...]
-    """The names that each heatmap holds. A name may be in no heatmap."""
+    """The keypoint names of each heatmap. A name may be in no heatmap."""
     flip_pairs: tuple[Pair, ...] = ()
     one_object: bool = False
-    """True if no image holds more than one object."""
+    """True if no image contains more than one object."""
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
@@ -66,7 +67,7 @@ class PointNames(Settings):
         return np.array([channels.get(name, -1) for name in self.names], np.int64)
 
     def count_per_channel(self) -> np.ndarray:
-        """Return how many of each category's keypoints each heatmap holds, as (categories, channels) int64."""
+        """Return how many of each category's keypoints are in each heatmap, as (categories, channels) int64."""
         categories = [set(category.keypoints) for category in self.categories]
         return np.array([[len(names.intersection(channel)) for channel in self.channels] for names in categories])
 
@@ -85,7 +86,7 @@ class PointNames(Settings):
     def unpaired_sides(self) -> list[str]:
         """Return the names in use that say left or right but have no flip partner."""
         paired = {name for pair in self.flip_pairs for name in pair}
-        return [name for channel in self.channels for name in channel if name not in paired and _names_a_side(name)]
+        return [name for channel in self.channels for name in channel if name not in paired and _is_left_or_right(name)]
 
 
 class LabelledObject(NamedTuple):
@@ -119,7 +120,7 @@ class Keypoints:
     visibility: np.ndarray
     """(P,) int64: UNLABELLED, OCCLUDED, VISIBLE or OUTSIDE."""
     regions: np.ndarray
-    """(P, 4) boxes as (left, top, right, bottom), in which an unlabelled point may lie. Its heatmap is not supervised
+    """(P, 4) boxes as (left, top, right, bottom), in which an unlabelled point may be. Its heatmap is not supervised
     there, and a detection there is not counted as false."""
     areas: np.ndarray
     """(P,) the area of each point's object in the source image, for OKS."""
@@ -137,9 +138,9 @@ class Keypoints:
         """Build the table for an image of `size`. With `visible_only`, occluded points count as background."""
         parts = [_make_rows(entry, index, size) for index, entry in enumerate(objects)]
         rows = np.concatenate([np.empty((0, 10)), *parts])
-        indices, owners, visibility = rows[:, 2:5].T.astype(np.int64)
+        indices, object_indices, visibility = rows[:, 2:5].T.astype(np.int64)
         lookups = names.mirror(), names.channel_of()
-        points = cls(rows[:, :2], indices, owners, visibility, rows[:, 5:9], rows[:, 9], *lookups)
+        points = cls(rows[:, :2], indices, object_indices, visibility, rows[:, 5:9], rows[:, 9], *lookups)
         return (points[visibility != OCCLUDED] if visible_only else points).clip(size)
 
     def __len__(self) -> int:
@@ -229,7 +230,7 @@ def names_of(categories: Sequence[PointCategory]) -> list[str]:
 
 
 def names_each_once(groups: Sequence[Sequence[str]], names: Sequence[str]) -> bool:
-    """Return whether `groups`, such as flip pairs, hold only known names and none twice."""
+    """Return whether `groups`, such as flip pairs, contain only known names and none twice."""
     used = [name for group in groups for name in group]
     return len(set(used)) == len(used) and set(used) <= set(names)
 
@@ -247,7 +248,7 @@ def parse_groups(text: str, names: Sequence[str], key: str) -> tuple[tuple[str, 
 
 
 def infer_flip_pairs(names: Sequence[str]) -> tuple[Pair, ...]:
-    """Pair the names that differ only by side, as (left, right). It knows leftear, Left_Eye, LHip and paw_fl."""
+    """Pair the names that differ only by side, as (left, right). It handles leftear, Left_Eye, LHip and paw_fl."""
     unpaired = {_split_words(name): name for name in names}
     pairs = []
     for name in names:
@@ -268,6 +269,6 @@ def _spell_as_right(words: str) -> Iterator[str]:
     yield from (f"{words[: match.start()]}r{words[match.end() :]}" for match in _L_AT_WORD_EDGE.finditer(words))
 
 
-def _names_a_side(name: str) -> bool:
+def _is_left_or_right(name: str) -> bool:
     words = _split_words(name)
     return any(side in words for pair in _SIDES for side in pair) or bool(re.search(r"(?<![a-z])[lr](?![a-z])", words))

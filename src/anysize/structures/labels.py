@@ -10,7 +10,7 @@ from anysize.structures.objects import Objects
 from anysize.structures.raster import ArrayRaster, Raster
 
 IGNORE = -1
-"""The class index of a pixel that takes no part in losses or scores."""
+"""The class index of a pixel that is excluded from losses and scores."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ class Labels:
         return self.labelled.read()[:, :, 0]
 
     def crop(self, window: Window) -> "Labels":
-        """Return what lies in `window`, in coordinates relative to its top left corner."""
+        """Return the labels inside `window`, in coordinates relative to its top left corner."""
         objects = None if self.objects is None else self.objects.crop(window)
         return Labels(_crop_band(self.semantic, window), objects, _crop_band(self.labelled, window))
 

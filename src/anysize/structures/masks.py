@@ -17,7 +17,7 @@ _FULL = 254
 
 
 class CroppedMask(NamedTuple):
-    """One object's mask, and the window of the image that it lies in."""
+    """One object's mask, and its bounding window in the image."""
 
     window: Window
     mask: np.ndarray
@@ -39,11 +39,11 @@ class CroppedMask(NamedTuple):
         return int(np.count_nonzero(self.mask))
 
     def part(self, window: Window) -> np.ndarray:
-        """Return a view of the mask in `window`, which must lie inside `self.window` or be empty."""
+        """Return a view of the mask in `window`, which must be inside `self.window` or be empty."""
         return self.mask[window.relative_to(self.window).slices]
 
     def clip(self, window: Window) -> "CroppedMask | None":
-        """Return the part that lies in `window`, in the same coordinates, or None if there is none."""
+        """Return the part inside `window`, in the same coordinates, or None if there is none."""
         shared = self.window.intersect(window)
         return self if shared == self.window else CroppedMask.tight(self.part(shared), shared.top, shared.left)
 
@@ -71,7 +71,8 @@ class CroppedMask(NamedTuple):
         # They are kept if that is closer to the true area. Close cases are decided by the parity of the position.
         above, tied = coverage > _FULL // 2, coverage == _FULL // 2
         missing = int(coverage.sum(dtype=np.int64)) / _FULL - np.count_nonzero(above)
-        keep = missing > np.count_nonzero(tied) * (1 + (target.top + target.left) % 2) / 3
+        thirds = 1 + (target.top + target.left) % 2
+        keep = missing > np.count_nonzero(tied) * thirds / 3
         return CroppedMask.tight(above | tied if keep else above, target.top, target.left)
 
     def _measure_coverage(self, transform: Transform, block: Window, box: tuple[int, int]) -> np.ndarray:
@@ -81,15 +82,15 @@ class CroppedMask(NamedTuple):
         left, top = (math.floor(low) - margin for low in points.min(axis=0))
         right, bottom = (math.ceil(high) + margin for high in points.max(axis=0))
         # Stopping at the image's edge and replicating it keeps the corners of an object that the edge cuts.
-        near = Window.between(top, left, bottom, right).intersect(Window.of(transform.source))
-        if not (shared := near.intersect(self.window)).area:
+        source_window = Window.between(top, left, bottom, right).intersect(Window.of(transform.source))
+        if not (shared := source_window.intersect(self.window)).area:
             return np.zeros(block.size, np.uint8)
-        plane: np.ndarray = np.zeros(near.size, np.uint8)
-        plane[shared.relative_to(near).slices] = self.part(shared) * np.uint8(_FULL)
+        plane: np.ndarray = np.zeros(source_window.size, np.uint8)
+        plane[shared.relative_to(source_window).slices] = self.part(shared) * np.uint8(_FULL)
         if box != (1, 1):
             plane = cv2.blur(plane, box, borderType=cv2.BORDER_REPLICATE)
         # OpenCV puts pixel centres on whole numbers, and centres a box of even size half a pixel early.
-        origin = np.array([near.left + box[0] % 2 / 2, near.top + box[1] % 2 / 2])
+        origin = np.array([source_window.left + box[0] % 2 / 2, source_window.top + box[1] % 2 / 2])
         offset = transform.to_canvas(origin) - (block.left + 0.5, block.top + 0.5)
         matrix = np.column_stack([transform.matrix[:2, :2], offset])
         return cv2.warpAffine(plane, matrix, block.size[::-1], borderMode=cv2.BORDER_REPLICATE)

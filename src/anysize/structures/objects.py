@@ -32,7 +32,7 @@ class Objects:
     classes: np.ndarray
     """(N,) int64 indices into `Schema.classes` or, in keypoint data, into `Schema.keypoints.categories`."""
     crowd: np.ndarray
-    """(N,) bool, true for a region of many objects. It is not supervised, and detections in it are not false."""
+    """(N,) bool, true for a region of many objects. It is not supervised, and detections in it are ignored."""
     scores: np.ndarray | None = None
     """(N,) confidences from 0 to 1, in predictions."""
     areas: np.ndarray | None = None
@@ -40,7 +40,7 @@ class Objects:
     given_boxes: np.ndarray | None = None
     """(N, 4) float (left, top, right, bottom) as the label file gives them. COCO's box AP compares with these."""
     keypoints: Keypoints | None = None
-    """The points of all objects. `keypoints.objects` holds each point's row in this table."""
+    """The points of all objects. `keypoints.objects` gives each point's row in this table."""
     track_ids: np.ndarray | None = None
     """(N,) int64 ids that identify an object across video frames or slices."""
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)
@@ -118,7 +118,7 @@ class Objects:
         return map(self.patch, range(len(self)))
 
     def pack_masks(self) -> "Objects":
-        """Return the table with lazy masks decoded once, and held at one bit a pixel."""
+        """Return the table with lazy masks decoded once, and stored at one bit a pixel."""
         return replace(self, masks=_pack(self.patches())[2])
 
     def pixel_counts(self) -> np.ndarray:
@@ -141,7 +141,7 @@ class Objects:
         )
 
     def crop(self, window: Window) -> "Objects":
-        """Return what lies in `window`, in coordinates relative to its top left corner."""
+        """Return the objects inside `window`, in coordinates relative to its top left corner."""
         inside = self
         if self.masks is not None:
             inside = self[self.find_overlapping(window)].cut(lambda cropped: cropped.clip(window))
@@ -152,19 +152,19 @@ class Objects:
 
         A mask keeps the canvas pixels that it covers by at least half.
         """
-        near = self if self.masks is None else self[self.find_overlapping(transform.source_window())]
-        if not len(near):
-            return near
-        corners = transform.to_canvas(box_corners(near.boxes).astype(np.float64))
+        nearby = self if self.masks is None else self[self.find_overlapping(transform.source_window())]
+        if not len(nearby):
+            return nearby
+        corners = transform.to_canvas(box_corners(nearby.boxes).astype(np.float64))
         # Rounding the bounds of the valid region keeps the pixels whose centres are in it.
         low = np.maximum(np.floor(corners.min(axis=1) + 1e-6), transform.valid.min(axis=0, initial=np.inf).round())
         high = np.minimum(np.ceil(corners.max(axis=1) - 1e-6), transform.valid.max(axis=0, initial=0).round())
         windows = boxes_to_windows(np.concatenate([np.minimum(low, high), high], axis=1).astype(np.int64))
-        keypoints = None if near.keypoints is None else near.keypoints.warp(transform)
-        warped = replace(near, windows=windows, keypoints=keypoints, areas=None, given_boxes=None)
-        if near.masks is None:
+        keypoints = None if nearby.keypoints is None else nearby.keypoints.warp(transform)
+        warped = replace(nearby, windows=windows, keypoints=keypoints, areas=None, given_boxes=None)
+        if nearby.masks is None:
             return warped._clip(transform.canvas)
-        pairs = zip(near.patches(), windows.tolist(), strict=True)
+        pairs = zip(nearby.patches(), windows.tolist(), strict=True)
         warped = warped._replace_masks(cropped.warp(transform, Window(*window)) for cropped, window in pairs)
         is_axis_aligned = np.count_nonzero(transform.matrix[:2, :2]) == 2
         return warped if is_axis_aligned else warped.restrict_to(transform.valid_mask())
@@ -204,7 +204,7 @@ class Objects:
         return replace(replace(self, masks=None)[kept], windows=windows, masks=masks)
 
     def _clip(self, size: Size) -> "Objects":
-        """Limit the points and boxes to a canvas of `size`. Masks must lie inside it already."""
+        """Limit the points and boxes to a canvas of `size`. Masks must be inside it already."""
         objects = self if self.keypoints is None else replace(self, keypoints=self.keypoints.clip(size))
         if self.masks is not None:
             return objects
@@ -216,7 +216,7 @@ class Objects:
 
 
 def _pack(cropped_masks: Iterable[CroppedMask | None]) -> tuple[np.ndarray, np.ndarray, PackedMasks]:
-    """Return the indices, windows and packed form of the masks that are not None, holding one at a time."""
+    """Return the indices, windows and packed form of the masks that are not None, unpacking one at a time."""
     indices, windows, masks = array("q"), array("q"), PackedMasks()
     for index, cropped in enumerate(cropped_masks):
         if cropped is not None:
@@ -251,9 +251,9 @@ def find_duplicates(objects: Objects, max_iou: float, *, across_classes: bool) -
 
 
 def find_covered(objects: Objects, max_share: float) -> np.ndarray:
-    """Return (N,) bools for the objects of which better ones of the same class cover more than `max_share`.
+    """Return (N,) bools for the objects that higher-scoring ones of the same class cover by over `max_share`.
 
-    Such a mask is a second guess at an object, a part of one, or one mask over several. It does not count as covering
+    Such a mask is a duplicate, a fragment of an object, or a merge of several. It does not count as covering
     others. The objects must be sorted by descending score.
     """
     boxes = objects.boxes

@@ -28,9 +28,9 @@ class Raster(ABC):
     georeference: Georeference | None = None
     nodata: float | None = None
     has_alpha: bool = False
-    """Whether the last band is declared as alpha. Some programs also declare a fourth band of data so."""
+    """Whether the last band is declared as alpha. Some programs wrongly declare a fourth data band as alpha."""
     levels: Sequence["Raster"] = ()
-    """The downsampled pyramid levels that the file holds."""
+    """The downsampled pyramid levels in the file."""
 
     @abstractmethod
     def read(self, window: Window | None = None) -> np.ndarray:
@@ -107,5 +107,6 @@ def sample_pixels(raster: Raster, pixels: int = 1 << 16) -> np.ndarray:
     """Return an (N, 1, channels) sample of about `pixels` pixels, read from at most sixteen blocks of the raster."""
     windows = list(split_into_blocks(Window.of(raster.size), 1024))
     chosen = [windows[index] for index in np.random.default_rng(0).permutation(len(windows))[:16]]
+    # An odd step avoids aliasing with patterns that repeat every 2, 4 or 8 pixels.
     step = int((sum(window.area for window in chosen) / pixels) ** 0.5) | 1
     return np.concatenate([raster.read(window)[::step, ::step].reshape(-1, 1, raster.channels) for window in chosen])

@@ -1,4 +1,4 @@
-"""What a model takes and gives: the bands of its input, and its classes with their values in label files."""
+"""A model's input bands, and its classes with their values in label files."""
 
 import colorsys
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from anysize.structures.keypoints import Pair, PointCategory, PointNames, infer_
 _Byte = Annotated[int, Field(ge=0, le=255)]
 Colour = tuple[_Byte, _Byte, _Byte]
 RawValue = int | Colour
-"""A label as a mask file holds it: a number, or (r, g, b)."""
+"""A label as stored in a mask file: a number, or (r, g, b)."""
 
 MAX_CLASSES = 4096
 
@@ -131,4 +131,5 @@ class Schema(Settings):
 def distinct_colour(index: int) -> tuple[int, ...]:
     # Steps of the golden ratio keep any run of hues far apart.
     hue = (0.9 + index * 0.618034) % 1
-    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, (0.9, 0.65)[index // 5 % 2], 1 - index % 3 / 8))
+    saturation, brightness = (0.9, 0.65)[index // 5 % 2], 1 - index % 3 / 8
+    return tuple(round(255 * level) for level in colorsys.hsv_to_rgb(hue, saturation, brightness))

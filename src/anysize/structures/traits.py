@@ -1,4 +1,4 @@
-"""Which part of `Labels` each task wants. This is all that the formats and the dataset builder know of a task."""
+"""Which part of `Labels` each task uses. This is all that the formats and the dataset builder know of a task."""
 
 from dataclasses import dataclass
 
@@ -10,11 +10,11 @@ class TaskTraits:
     name: str
     """The value of --task, for messages and plans."""
     class_masks: bool = False
-    """Whether it wants a class for each pixel, in `Labels.semantic`."""
+    """Whether it uses a class for each pixel, in `Labels.semantic`."""
     object_masks: bool = False
-    """Whether it wants a mask for each object, in `Labels.objects`."""
+    """Whether it uses a mask for each object, in `Labels.objects`."""
     keypoints: bool = False
-    """Whether it wants the objects' keypoints."""
+    """Whether it uses the objects' keypoints."""
 
     @property
     def wants_masks(self) -> bool:

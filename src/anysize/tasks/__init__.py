@@ -1,4 +1,4 @@
-"""The table of tasks. Other packages look up here whatever differs between tasks, and compare no task names."""
+"""The table of tasks. Other packages look up task differences here instead of comparing task names."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -37,7 +37,7 @@ class Task:
     collect: Callable[..., Any]
     """`collect(prediction, scores=...)` builds the result that `Model.predict` returns."""
     get_data_settings: Callable[[Schema], dict[str, Any]]
-    """It returns the `data` settings that state how the labels were read, which `check --save` writes for editing."""
+    """Returns the `data` settings that describe how the labels were read, which `check --save` writes."""
 
     @property
     def method(self) -> Method:
@@ -58,7 +58,7 @@ TASKS = {
         method_class=PixelClasses,
         scorer_class=SemanticScorer,
         writer_class=semantic.SemanticWriter,
-        collect=semantic.SemanticResult.of,
+        collect=semantic.SemanticResult.from_prediction,
         get_data_settings=semantic.get_data_settings,
     ),
     INSTANCE.name: Task(
@@ -69,7 +69,7 @@ TASKS = {
         method_class=ObjectDetection,
         scorer_class=InstanceScorer,
         writer_class=instance.InstanceWriter,
-        collect=instance.InstanceResult.of,
+        collect=instance.InstanceResult.from_prediction,
         get_data_settings=instance.get_data_settings,
     ),
     KEYPOINTS.name: Task(
@@ -80,7 +80,7 @@ TASKS = {
         method_class=Heatmaps,
         scorer_class=KeypointScorer,
         writer_class=keypoints.KeypointWriter,
-        collect=keypoints.KeypointResult.of,
+        collect=keypoints.KeypointResult.from_prediction,
         get_data_settings=keypoints.get_data_settings,
     ),
 }

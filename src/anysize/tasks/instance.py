@@ -1,7 +1,7 @@
 """Predicted objects, as files and in memory.
 
 The *candidates* are all predicted objects, which AP needs. The *counted* objects are the candidates that reach the
-score threshold, with their overlaps removed. `predictions.json` holds the former, and every other output the latter.
+score threshold, with their overlaps removed. `predictions.json` contains the former, and every other output the latter.
 """
 
 import json
@@ -40,7 +40,7 @@ def get_data_settings(schema: Schema) -> dict[str, Any]:
 
 
 def remove_overlaps(objects: Objects) -> tuple[Objects, np.ndarray]:
-    """Give each shared pixel to the object with the smaller box, or to the earlier of two whose boxes are as large.
+    """Give each shared pixel to the object with the smaller box, or to the earlier of two with equal box areas.
 
     Returns the objects that keep a pixel, and (N,) bool for which of `objects` those are.
     """
@@ -86,7 +86,7 @@ class InstanceWriter(Writer):
             return []
         return ["--scores is left out: an instance model has no map of scores. Each object's score is in the tables."]
 
-    def _main_endings(self, source: Path) -> list[str]:
+    def _task_endings(self, source: Path) -> list[str]:
         if self.outputs.ids and not is_tiff(source):
             return [OUTLINES_ENDING, ".png", ".tif"]
         return [OUTLINES_ENDING, ".tif"]
@@ -131,17 +131,17 @@ class InstanceWriter(Writer):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class InstanceResult:
-    """One image's N objects that reach the score threshold, by descending score, in the image's own pixels."""
+    """One image's N objects that reach the score threshold, by descending score, in original image pixels."""
 
     objects: Objects
-    """Their masks are cropped: `objects.masks[i]` lies at `objects.windows[i]`. No two share a pixel."""
+    """Their masks are cropped: `objects.masks[i]` covers `objects.windows[i]`. No two share a pixel."""
     candidates: Objects
-    """All predicted objects, with those below the threshold, as `predictions.json` holds them."""
+    """All predicted objects, including those below the threshold, as `predictions.json` stores them."""
     schema: Schema
     _image: Raster
 
     @classmethod
-    def of(cls, prediction: InstancePrediction, *, scores: bool) -> "InstanceResult":
+    def from_prediction(cls, prediction: InstancePrediction, *, scores: bool) -> "InstanceResult":
         """Collect a prediction. `scores` has no effect, because an instance model has no map of scores."""
         candidates, counted = _predict_objects(prediction)
         return cls(counted, candidates, prediction.schema, prediction.image)
@@ -159,7 +159,7 @@ class InstanceResult:
 
     @property
     def classes(self) -> np.ndarray:
-        """(N,) the dataset's own category ids."""
+        """(N,) the dataset's category ids."""
         return self.schema.raw_values()[self.objects.classes]
 
     @property
@@ -183,7 +183,7 @@ class InstanceResult:
 
     @cached_property
     def masks(self) -> np.ndarray:
-        """(N, H, W) bool. Each object takes a whole plane, so use `objects` or `ids` on large images."""
+        """(N, H, W) bool. Each object uses a full-size plane, so use `objects` or `ids` on large images."""
         masks = np.zeros((len(self), *self._image.size), bool)
         for plane, (window, mask) in zip(masks, self.objects.patches(), strict=True):
             plane[window.slices] = mask

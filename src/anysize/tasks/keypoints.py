@@ -67,13 +67,13 @@ class KeypointResult:
 
     schema: Schema
     heatmaps: np.ndarray | None
-    """If they were asked for, (K, H, W) float32 from 0 to 1, with NaN where the image has no data."""
+    """If requested, (K, H, W) float32 from 0 to 1, with NaN where the image has no data."""
     _peaks: Peaks
     _image: Raster
     _one_object: bool
 
     @classmethod
-    def of(cls, prediction: KeypointPrediction, *, scores: bool) -> "KeypointResult":
+    def from_prediction(cls, prediction: KeypointPrediction, *, scores: bool) -> "KeypointResult":
         heatmaps = None
         if scores:
             heatmaps = np.empty((len(prediction.schema.classes), *prediction.image.size), np.float32)
@@ -90,7 +90,7 @@ class KeypointResult:
 
     @property
     def points(self) -> np.ndarray:
-        """(N, 2) float64 as (x, y), in the image's own pixels."""
+        """(N, 2) float64 as (x, y), in original image pixels."""
         return self._peaks.positions - 0.5
 
     @property
@@ -104,7 +104,7 @@ class KeypointResult:
         return self._peaks.scores
 
     def annotations(self) -> list[dict[str, Any]]:
-        """Return the annotations as `predictions.json` holds them, without their ids."""
+        """Return the annotations as `predictions.json` stores them, without their ids."""
         return list(self.iter_annotations())
 
     def iter_annotations(self) -> Iterator[dict[str, Any]]:
@@ -128,14 +128,15 @@ def _make_rows(result: KeypointResult) -> Iterator[tuple[str, float, float, floa
 class KeypointWriter(Writer):
     tables = (COCO_FILE, _CSV_FILE)
 
-    def _main_endings(self, source: Path) -> list[str]:
+    def _task_endings(self, source: Path) -> list[str]:
         return [OUTLINES_ENDING]
 
     def write(self, prediction: KeypointPrediction, source: Path, stem: Path) -> WrittenFiles:
-        image, passes = prediction.image, 2 if self.outputs.scores else 1
+        image = prediction.image
+        passes = 2 if self.outputs.scores else 1
         files: dict[Path, Role] = {}
         with portion(0, passes):
-            result = KeypointResult.of(prediction, scores=False)
+            result = KeypointResult.from_prediction(prediction, scores=False)
         if image.georeference is not None:
             map_positions = to_map(result.points + 0.5, image.georeference)
             features = (

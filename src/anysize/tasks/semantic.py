@@ -1,4 +1,4 @@
-"""Semantic predictions in the dataset's own mask values, as files and in memory."""
+"""Semantic predictions in the dataset's original mask values, as files and in memory."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -29,7 +29,7 @@ def get_data_settings(schema: Schema) -> dict[str, Any]:
 class SemanticWriter(Writer):
     """Writes a mask for each input, block by block."""
 
-    def _main_endings(self, source: Path) -> list[str]:
+    def _task_endings(self, source: Path) -> list[str]:
         return [".tif"] if is_tiff(source) else [".png", ".tif"]
 
     def write(self, prediction: SemanticPrediction, source: Path, stem: Path) -> WrittenFiles:
@@ -69,41 +69,41 @@ def _write_probabilities(prediction: SemanticPrediction, write: Write) -> Iterat
 
 @dataclass(frozen=True, eq=False)
 class SemanticResult:
-    """One image's prediction, at the image's own size."""
+    """One image's prediction, at the original image size."""
 
     labels: np.ndarray
-    """(H, W) in the dataset's own values, or (H, W, 3) if those are colours."""
+    """(H, W) in the dataset's original values, or (H, W, 3) if those are colours."""
     indices: np.ndarray = field(repr=False)
     """(H, W) int16 indices into `schema.classes`, with -1 where the image has no data."""
     schema: Schema = field(repr=False)
     nodata: int | None
     """The value of `labels` where the image has no data."""
     scores: np.ndarray | None = field(repr=False)
-    """If they were asked for, the network's (K, H, W) float32 outputs (mmsegmentation's `seg_logits`). They are
+    """If requested, the network's (K, H, W) float32 outputs (mmsegmentation's `seg_logits`). They are
     logits, or Mask2Former's non-negative scores, or mean probabilities after test-time augmentation."""
     _image: Raster = field(repr=False)
     _are_logits: bool = field(repr=False)
 
     @classmethod
-    def of(cls, prediction: SemanticPrediction, *, scores: bool) -> "SemanticResult":
+    def from_prediction(cls, prediction: SemanticPrediction, *, scores: bool) -> "SemanticResult":
         image, schema = prediction.image, prediction.schema
         if scores:
             indices = np.empty(image.size, np.int16)
-            planes = np.empty((len(schema.classes), *image.size), np.float32)
+            class_scores = np.empty((len(schema.classes), *image.size), np.float32)
             for block in prediction.blocks():
                 indices[block.window.slices] = block.labels
-                planes[:, *block.window.slices] = block.scores.cpu().numpy()
+                class_scores[:, *block.window.slices] = block.scores.cpu().numpy()
         else:
-            indices, planes = prediction.to_labels().class_indices(), None
+            indices, class_scores = prediction.to_labels().class_indices(), None
         encoder = MaskEncoder(schema, image)
-        return cls(encoder.encode(indices), indices, schema, encoder.nodata, planes, image, prediction.are_logits)
+        return cls(encoder.encode(indices), indices, schema, encoder.nodata, class_scores, image, prediction.are_logits)
 
     @property
     def probabilities(self) -> np.ndarray | None:
         """The `scores` as (K, H, W) probabilities, which sum to one at each pixel."""
-        return (
-            None if self.scores is None else to_probabilities(torch.from_numpy(self.scores), self._are_logits).numpy()
-        )
+        if self.scores is None:
+            return None
+        return to_probabilities(torch.from_numpy(self.scores), self._are_logits).numpy()
 
     def overlay(self) -> np.ndarray:
         """Return the labels drawn over the image, as (H, W, 3) uint8 RGB."""

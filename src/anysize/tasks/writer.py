@@ -1,4 +1,4 @@
-"""What the tasks' writers share.
+"""The `Writer` base class and shared output helpers.
 
 `predict` writes in two stages. First each input gets its own files, such as a mask, and yields lines of JSON, which
 are spooled to disk. At the end, the tables that all inputs share, such as `predictions.json`, are built from them.
@@ -52,7 +52,7 @@ class SpooledLines:
     name: str
     size: Size
     lines: Callable[[str], Iterable[str]]
-    """It returns the lines of one kind."""
+    """Returns the lines of one kind."""
 
     def read(self, kind: str) -> Iterator[Any]:
         return map(json.loads, self.lines(kind))
@@ -71,8 +71,8 @@ class Writer(ABC):
         self.schema, self.settings, self.outputs = schema, settings, outputs
 
     @abstractmethod
-    def _main_endings(self, source: Path) -> list[str]:
-        """Return `endings` without those of the overlay and the scores. There must be at least one."""
+    def _task_endings(self, source: Path) -> list[str]:
+        """Return the file name endings of this task's outputs (at least one), except the overlay and scores."""
 
     @abstractmethod
     def write(self, prediction: Any, source: Path, stem: Path) -> WrittenFiles:
@@ -83,7 +83,7 @@ class Writer(ABC):
 
     def endings(self, source: Path) -> list[str]:
         """Return every file name ending that `write` may use for this input, with the likeliest first."""
-        endings = self._main_endings(source)
+        endings = self._task_endings(source)
         if self.outputs.overlay:
             endings.append(OVERLAY_ENDING)
         if self.outputs.scores:

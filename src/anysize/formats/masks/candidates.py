@@ -1,5 +1,6 @@
 """Choosing among several masks for one image, or several images for one mask, by their names and then their content."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -34,7 +35,7 @@ _SAMPLED_MASKS = 32
 _THUMBNAIL_SIDE = 256
 _MAX_READ_SIDE = 4096
 _MAX_OVERLAP = 0.15
-"""The most that the masks of separate objects overlap. Two people's outlines of one object overlap twice as much."""
+"""The maximum overlap of separate objects. Two annotators' masks of one object overlap twice as much."""
 _NOT_CLASS_NAMES = (
     ROLE_WORDS
     | AUXILIARY_WORDS
@@ -67,8 +68,8 @@ def choose_images(pairs: Sequence[Pair]) -> list[Pair]:
             cases[tuple((Pair(mask, image).kind, image.path.suffix) for image in candidates)].append(mask)
     for masks in cases.values():
         examples = [[image.path for image in images[mask]] for mask in _sample_evenly(masks, 3)]
-        photos = [at for at in range(len(examples[0])) if not all(looks_like_mask(paths[at]) for paths in examples)]
-        are_copies = len(photos) > 1 and all(_show_same_picture([paths[at] for at in photos]) for paths in examples)
+        photos = [i for i in range(len(examples[0])) if not all(looks_like_mask(paths[i]) for paths in examples)]
+        are_copies = len(photos) > 1 and all(_show_same_picture([paths[i] for i in photos]) for paths in examples)
         if len(photos) != 1 and not are_copies:
             raise AmbiguityError(masks[0], images[masks[0]], "images")
         for mask in masks:
@@ -87,7 +88,7 @@ def choose_masks(pairs: Sequence[Pair], parts: bool | None) -> list[Pair]:
 
 
 def _sample_evenly(items: Sequence[T], limit: int) -> Sequence[T]:
-    return items[:: -(-len(items) // limit) or 1]
+    return items[:: max(math.ceil(len(items) / limit), 1)]
 
 
 def _is_jpeg(file: ImageFile) -> bool:
@@ -106,15 +107,15 @@ class _MaskThumbnail:
         self.foreground = foreground(self.keys, self.max_key)
 
     def is_binary(self) -> bool:
-        """Return whether the mask holds one value on black, apart from antialiased edges."""
+        """Return whether the mask has one value on black, apart from antialiased edges."""
         top = self.max_key
         if top < 128 or top >= COLOUR:
             return bool(np.isin(self.keys, (0, top)).all())
         _, counts = np.unique(self.keys[(self.keys > top / 8) & (self.keys < 7 * top / 8)], return_counts=True)
         return bool(counts.max(initial=0) <= 0.02 * self.foreground.sum())
 
-    def follows_from(self, other: "_MaskThumbnail") -> bool:
-        """Return whether each value of `other` lies under one value of this mask, which then adds no information."""
+    def is_derivable_from(self, other: "_MaskThumbnail") -> bool:
+        """Return whether this mask is a function of the values of `other`, and so adds no information."""
         fine, coarse = (np.unique(mask.keys, return_inverse=True)[1].ravel() for mask in (other, self))
         combinations, counts = np.unique(fine * (coarse.max() + 1) + coarse, return_counts=True)
         explained = np.zeros(fine.max() + 1, np.int64)
@@ -138,15 +139,17 @@ class _MaskChooser:
         self._prefer("they hold the training ids", lambda pair: "trainids" in pair.mask.stem)
         self._prefer("they lie in a folder of masks", lambda pair: pair.mask.folders.role == "mask")
         self._prefer("the others are JPEG files", lambda pair: not _is_jpeg(pair.mask))
-        self._prefer("the others are pictures, or have another shape", lambda pair: pair.kind not in self._pictures)
-        self._prefer("the others mark the same area in every image", lambda pair: pair.kind not in self._constant)
+        self._prefer(
+            "the others are pictures, or have another shape", lambda pair: pair.kind not in self._picture_kinds
+        )
+        self._prefer("the others mark the same area in every image", lambda pair: pair.kind not in self._constant_kinds)
         names = _name_parts([pair for group in self._candidates.values() for pair in group], is_certain=bool(parts))
         if self._undecided() and names and (parts or (parts is None and self._are_disjoint())):
             return [
                 self._add_reasons(replace(group[0], parts=tuple((pair.mask, names[pair.kind]) for pair in group)))
                 for group in self._candidates.values()
             ]
-        self._prefer("the others add no information", lambda pair: pair.kind not in self._redundant)
+        self._prefer("the others add no information", lambda pair: pair.kind not in self._redundant_kinds)
         if any({"nd", "second"}.intersection(pair.kind.words) for group in self._undecided() for pair in group):
             self._prefer("they are named as the first", lambda pair: not {"st", "first"}.isdisjoint(pair.kind.words))
         counts = Counter(kind for group in self._candidates.values() for kind in {pair.kind for pair in group})
@@ -208,11 +211,11 @@ class _MaskChooser:
         return {kind for kind, thumbnails in by_kind.items() if test(thumbnails)}
 
     @cached_property
-    def _pictures(self) -> set[MaskKind]:
+    def _picture_kinds(self) -> set[MaskKind]:
         return self._find_kinds(lambda masks: all(_is_picture(mask, pair.image) for pair, mask in masks.items()))
 
     @cached_property
-    def _constant(self) -> set[MaskKind]:
+    def _constant_kinds(self) -> set[MaskKind]:
         return self._find_kinds(lambda masks: _mark_same_area(list(masks.values())))
 
     def _are_disjoint(self) -> bool:
@@ -223,13 +226,13 @@ class _MaskChooser:
         return bool(coverage.sum() - np.count_nonzero(coverage) < _MAX_OVERLAP * coverage.sum())
 
     @cached_property
-    def _redundant(self) -> set[MaskKind]:
-        """The kinds that follow from another kind. Of two equivalent kinds, the commoner or the grey one is kept."""
-        follows: dict[tuple[MaskKind, MaskKind], bool] = {}
+    def _redundant_kinds(self) -> set[MaskKind]:
+        """The kinds that can be derived from another. Of two equivalent kinds, the commoner or the grey one is kept."""
+        derivable: dict[tuple[MaskKind, MaskKind], bool] = {}
         for masks in self._thumbnails_by_image():
             for first, second in permutations(masks, 2):
                 kinds = first.kind, second.kind
-                follows[kinds] = follows.get(kinds, True) and masks[first].follows_from(masks[second])
+                derivable[kinds] = derivable.get(kinds, True) and masks[first].is_derivable_from(masks[second])
         counts = Counter(pair.kind for group in self._candidates.values() for pair in group)
         in_colour = self._find_kinds(lambda masks: any(mask.max_key >= COLOUR for mask in masks.values()))
 
@@ -238,8 +241,8 @@ class _MaskChooser:
 
         return {
             coarse
-            for (coarse, fine), is_implied in follows.items()
-            if is_implied and (not follows[fine, coarse] or rank(coarse) > rank(fine))
+            for (coarse, fine), is_implied in derivable.items()
+            if is_implied and (not derivable[fine, coarse] or rank(coarse) > rank(fine))
         }
 
 
@@ -271,7 +274,7 @@ def _name_class(words: Sequence[str]) -> str:
 def _read_thumbnail(raster: Raster) -> np.ndarray:
     """Return (256, 256, bands) pixels of the whole raster, or of only its middle if it is huge."""
     side = _THUMBNAIL_SIDE
-    zoom = -(-max(raster.size) // _MAX_READ_SIDE)
+    zoom = math.ceil(max(raster.size) / _MAX_READ_SIDE)
     corner = (zoom - 1) * side // 2
     return ResizedRaster(raster, (zoom * side, zoom * side)).read(Window(corner, corner, side, side))
 

@@ -1,4 +1,4 @@
-"""Counting the pixels of each class in a mask, and sampling where each class lies."""
+"""Counting the pixels of each class in a mask, and sampling the locations of each class."""
 
 import zlib
 from dataclasses import dataclass
@@ -20,14 +20,14 @@ _MAX_RAW_VALUES = 48
 
 @dataclass(frozen=True, eq=False, slots=True)
 class ClassCounts:
-    """How much of each of the K classes a region of an image holds, and where."""
+    """The size and sampled locations of each of the K classes in a region of an image."""
 
     counts: np.ndarray
     """(K,) int64 counts of pixels without nodata, or else of objects or points."""
     perimeters: np.ndarray
     """(K,) counts of the pixel edges that each class shares with anything else."""
     class_locations: dict[int, np.ndarray]
-    """As in `Record`."""
+    """Sampled (N, 2) locations as (row, column), by class index."""
     nodata_pixels: int = 0
 
     def to_cache(self) -> ScanResult:
@@ -39,11 +39,11 @@ class ClassCounts:
         }
 
     @classmethod
-    def from_cache(cls, facts: ScanResult) -> "ClassCounts":
-        ends = accumulate(length for _, length in facts["location_counts"])
-        parts = zip(facts["location_counts"], ends, strict=True)
-        locations = {index: facts["class_locations"][end - length : end] for (index, length), end in parts}
-        return cls(facts["class_counts"][0], facts["class_counts"][1], locations, facts["nodata_pixels"])
+    def from_cache(cls, cached: ScanResult) -> "ClassCounts":
+        ends = accumulate(length for _, length in cached["location_counts"])
+        parts = zip(cached["location_counts"], ends, strict=True)
+        locations = {index: cached["class_locations"][end - length : end] for (index, length), end in parts}
+        return cls(cached["class_counts"][0], cached["class_counts"][1], locations, cached["nodata_pixels"])
 
 
 def count_pixels(image: Raster | None, labels: Raster, region: Window, classes: int, name: str) -> ClassCounts:
@@ -58,9 +58,9 @@ def count_pixels(image: Raster | None, labels: Raster, region: Window, classes: 
     for window in split_into_blocks(region):
         plane = labels.read(window)[:, :, 0]
         if image is not None:
-            picture = image.read(window)  # Reading is also what finds a damaged tile.
+            image_pixels = image.read(window)  # Reading also detects damaged tiles.
             if image.may_have_nodata:
-                valid = image.valid(picture)
+                valid = image.valid(image_pixels)
                 plane, nodata = np.where(valid, plane, IGNORE), nodata + int((~valid).sum())
         starts, lengths, values = find_runs(plane)
         pixels += np.bincount(values + 1, lengths, classes + 1).astype(np.int64)
@@ -78,18 +78,18 @@ def count_pixels(image: Raster | None, labels: Raster, region: Window, classes: 
 def _sample_locations(
     starts: np.ndarray, lengths: np.ndarray, values: np.ndarray, window: Window, random: np.random.Generator
 ) -> dict[int, np.ndarray]:
-    """From a window's runs, draw (row, column) of a few pixels of each class: one from each equal share of them."""
+    """Draw a stratified sample of (row, column) locations for each class from a window's runs."""
     order = np.argsort(values, kind="stable")
     ends = np.cumsum(lengths[order])
     indices, firsts = np.unique(values[order], return_index=True)
     bounds = np.append(ends[firsts] - lengths[order][firsts], ends[-1])
     offsets = random.random((len(indices), _LOCATIONS_PER_BLOCK))
-    shares = (np.arange(_LOCATIONS_PER_BLOCK) + offsets) / _LOCATIONS_PER_BLOCK
-    ranks = bounds[:-1, None] + (shares * np.diff(bounds)[:, None]).astype(np.int64)
+    quantiles = (np.arange(_LOCATIONS_PER_BLOCK) + offsets) / _LOCATIONS_PER_BLOCK
+    ranks = bounds[:-1, None] + (quantiles * np.diff(bounds)[:, None]).astype(np.int64)
     run = np.searchsorted(ends, ranks, side="right")
     positions = (starts + lengths)[order][run] - (ends[run] - ranks)
     points = np.stack(np.divmod(positions, window.width), axis=2) + window[:2]
-    # A class with fewer pixels than shares has some of them drawn twice.
+    # A class with fewer pixels than strata has some of them drawn twice.
     is_new = np.diff(ranks, axis=1, prepend=-1) > 0
     return {index: points[row, is_new[row]] for row, index in enumerate(indices.tolist()) if index != IGNORE}
 
@@ -111,20 +111,18 @@ class RawValueCounts:
     by_key: ClassCounts
 
     @classmethod
-    def from_cache(cls, facts: ScanResult, keys: np.ndarray) -> "RawValueCounts":
-        height, width = facts["size"]
-        return cls((height, width), keys, ClassCounts.from_cache(facts))
+    def from_cache(cls, cached: ScanResult, keys: np.ndarray) -> "RawValueCounts":
+        height, width = cached["size"]
+        return cls((height, width), keys, ClassCounts.from_cache(cached))
 
     def by_class(self, table: LookupTable, classes: int) -> ClassCounts | None:
         """Return the counts by class, or None unless each raw value is ignored or is a class by itself."""
         slots = np.minimum(np.searchsorted(table.keys, self.keys), len(table.keys) - 1)
         indices = table.indices[slots].tolist()
         kept = {index: slot for slot, index in enumerate(indices) if index != IGNORE}
-        if (
-            table.antialiased
-            or (table.keys[slots] != self.keys).any()
-            or len(kept) + indices.count(IGNORE) < len(slots)
-        ):
+        has_noise = table.antialiased or (table.keys[slots] != self.keys).any()
+        merges_values = len(kept) + indices.count(IGNORE) < len(slots)
+        if has_noise or merges_values:
             return None
         counts = np.zeros((2, classes), np.int64)
         counts[:, list(kept)] = np.stack([self.by_key.counts, self.by_key.perimeters])[:, list(kept.values())]

@@ -1,4 +1,4 @@
-"""Matching the classes of a class file, or of a well-known dataset, with the values that the masks hold."""
+"""Matching the classes of a class file, or of a well-known dataset, with the values in the masks."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -39,7 +39,7 @@ def is_background(name: str) -> bool:
 def find_void_keys(table: ClassTable) -> list[int]:
     """Return the keys of the classes whose names mean unlabelled."""
     keys = [key for key, entry in table.items() if "".join(split_words(entry.name)) in _VOID_NAMES]
-    # If there is only one other class, an "unlabelled" 0 is the background that it has to be told from.
+    # If there is only one other class, an "unlabelled" 0 is the background.
     return keys if len(table) - len(keys) > 1 else [key for key in keys if key != 0]
 
 
@@ -106,7 +106,7 @@ def _recognise_dataset(mask: Path, entries: Sequence[ClassEntry]) -> tuple[str, 
 def _match_entries(
     entries: Sequence[ClassEntry], scan: MaskScan, values: ClassValues, starts_at_one: bool, path: Path
 ) -> ClassTable:
-    """Return the assignment of keys that names the most mask values. It must name over half, not counting 0 and 255."""
+    """Return the assignment of keys that names the most mask values: over half of them, not counting 0 and 255."""
     if not entries:
         raise InputError("it names no classes", "Write one name a line, or a name with each value or colour.", path)
     found = np.array(values.keys, np.int64)
@@ -132,7 +132,7 @@ def _match_entries(
 def _propose_keys(
     entries: Sequence[ClassEntry], scan: MaskScan, found: list[int], starts_at_one: bool
 ) -> Iterator[Sequence[int | None]]:
-    """Yield a key for each entry, for each way in which the file may be meant: by colour, by number or by position."""
+    """Yield a key for each entry, for each interpretation of the file: by colour, by number or by position."""
     in_colour = max(found, default=0) >= COLOUR
     colours = [entry.colour for entry in entries]
     colour_keys = [key_of(colour) if colour else None for colour in colours]
@@ -176,7 +176,7 @@ def _number_by_position(
     if total in (len(found), len(ids)):
         return found if len(found) == total else ids
     if highest < total or (names_background and highest == total):
-        # If the last class has no pixels, a list without the background cannot be told from a list with it.
+        # If the last class has no pixels, a list without the background looks the same as a list with it.
         return None if omits_background and 0 in found else from_zero
     if highest == total and (omits_background or 0 not in found):
         return from_one

@@ -53,8 +53,8 @@ def decide_classes(
     indices = {key: index for index, key in enumerate(keys)} | dict.fromkeys(ignored, IGNORE)
     for alias, key in aliases.items():
         indices[alias] = indices[key]
-        rare, usual = describe_keys([alias]), describe_keys([key])
-        message = f"Some masks mark the object with {rare} and the others with {usual}; both are read as {usual}."
+        rare, common = describe_keys([alias]), describe_keys([key])
+        message = f"Some masks mark the object with {rare} and the others with {common}; both are read as {common}."
         findings.append(Finding("warning", message, tuple(mask.name for mask in scan.find_masks_with([alias]))))
     if scan.by_colour:
         findings.append(Finding("note", "The masks have different palettes, so classes are told apart by colour."))
@@ -73,7 +73,7 @@ def _order_classes(table: ClassTable, found: list[int]) -> list[int]:
 def _match_names(
     keys: list[int], listed: list[int] | None, ignored: list[int], settings: DataSettings, scan: MaskScan, root: Path
 ) -> tuple[list[int], Sequence[str] | None]:
-    """Match `data.names` with the keys. The names may also cover ignored values, or numbers that no mask holds."""
+    """Match `data.names` with the keys. The names may also cover ignored values, or numbers that occur in no mask."""
     names = settings.names
     if names is None or len(names) == len(keys):
         return keys, names

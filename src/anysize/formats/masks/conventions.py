@@ -1,9 +1,9 @@
 """What the mask values 0, 1 and 255 mean if neither a setting nor a class file says so.
 
-- Masks of 0 and 1, or of 0 and 255, are binary: they hold the background and the object.
+- Masks of 0 and 1, or of 0 and 255, are binary: they contain the background and the object.
 - If some binary masks use 1 and others use 255, the two values are aliases of one class.
 - Beside class numbers, 255 means unlabelled. Beside grey levels, as in 0/128/255, it is a class.
-- Among object ids, 255 means unlabelled, unless the ids count up to it through 254.
+- Among object ids, 255 means unlabelled, unless 254 is an id too.
 - 0 is the background if it covers most of the pixels.
 
 Training, evaluation and the matching of class files all take these rules from here.
@@ -48,14 +48,14 @@ def may_ignore_255(class_keys: Sequence[int]) -> bool:
 
 
 def list_object_ids(keys: Collection[int]) -> list[int]:
-    """Return the ascending keys that may number objects: not 0, and 255 only if 254 is there too."""
+    """Return the ascending keys that may be instance ids: not 0, and 255 only if 254 is there too."""
     return sorted(set(keys) - ({0} if UNLABELLED - 1 in keys else {0, UNLABELLED}))
 
 
 def guess_ignored_ids(keys: Collection[int]) -> set[int]:
-    """Return the keys that mean unlabelled in masks of objects: 255, if the ids start at 1 and stop short of it."""
-    stop_short = 1 in keys and max(keys) == UNLABELLED and UNLABELLED not in list_object_ids(keys)
-    return {UNLABELLED} if stop_short else set()
+    """Return the keys that mean unlabelled in masks of objects: 255, if the ids start at 1 and end below 254."""
+    ends_below_254 = 1 in keys and max(keys) == UNLABELLED and UNLABELLED not in list_object_ids(keys)
+    return {UNLABELLED} if ends_below_254 else set()
 
 
 def is_mostly_zero(scan: MaskScan, keys: Collection[int] | None = None) -> bool:
@@ -68,7 +68,7 @@ def is_mostly_zero(scan: MaskScan, keys: Collection[int] | None = None) -> bool:
 def find_aliases(scan: MaskScan, keys: Sequence[int]) -> dict[int, int]:
     """Map each key that another program wrote for a class to the commoner key of that class.
 
-    Examples are 1 and 255 in binary masks, and 254 and 255 among values that otherwise lie far apart. Two keys that
+    Examples are 1 and 255 in binary masks, and 254 and 255 among values that are otherwise far apart. Two keys that
     occur in the same mask are never aliases.
     """
     binary = are_mixed_binary(keys)
@@ -131,7 +131,7 @@ def choose_ignored_keys(
 ) -> tuple[list[int], list[Finding]]:
     """Choose the keys that mean unlabelled for training, and describe the choice.
 
-    `keys` are those found in the masks, and `listed` those of `data.classes`. `named` holds the keys that a class file
+    `keys` are those found in the masks, and `listed` those of `data.classes`. `named` has the keys that a class file
     names, each with whether its name means unlabelled.
     """
     in_colour = max(keys, default=0) >= COLOUR

@@ -1,4 +1,4 @@
-"""What the names of files and folders say: the split, whether a file is an image or a mask, and the kind of mask."""
+"""Parsing file and folder names for the split, the role (image or mask) and the kind of mask."""
 
 import re
 import unicodedata
@@ -64,7 +64,7 @@ def split_words(name: str) -> list[str]:
 
 
 class FolderInfo(NamedTuple):
-    """What the folders above a file say about it."""
+    """What the names of a file's parent folders indicate."""
 
     split: str | None
     role: Literal["image", "mask"] | None
@@ -81,7 +81,7 @@ def parse_folders(folders: tuple[str, ...]) -> FolderInfo:
         words = split_words(folder)
         splits = {_SPLIT_OF[word] for word in words if word in _SPLIT_OF}
         others = [word for word in words if not (word in _SPLIT_OF or word in ROLE_WORDS or word in _FILLER_WORDS)]
-        # A folder with further words does not override one without: `train/test_tubes` is training data.
+        # A folder with extra words does not override one without: `train/test_tubes` is training data.
         is_certain = all(word.isdigit() for word in others)
         if len(splits) == 1 and (is_certain or not split_is_certain):
             split, split_is_certain = splits.pop(), is_certain
@@ -145,6 +145,7 @@ class Pair:
         shared_folders = {*self.image.name.casefold().split("/")[:-1], self.image.stem}
         folders = [folder for folder in self.mask.name.split("/")[:-1] if folder.casefold() not in shared_folders]
         words = [word for folder in folders for word in split_words(folder) if word.isalpha() and word not in _SPLIT_OF]
+        # A very short image name may equal a word of the folder by chance.
         if len(self.image.stem) >= 4:
             words = [word for word in words if word not in image_words]
         stem_words = Counter(split_words(self.mask.path.stem)) - image_words
@@ -169,7 +170,7 @@ def find_split_lists(files: Iterable[Path]) -> dict[str, Path]:
 def read_split_list(path: Path, pairs: Sequence[Pair]) -> tuple[list[Pair], list[Finding]]:
     """Return the pairs that a list file names, and a warning about the lines that name none.
 
-    A line may hold a stem, a folder or a path from any machine, alone or beside other columns.
+    A line may contain a stem, a folder or a path from any machine, alone or beside other columns.
     """
     by_tail: dict[tuple[str, ...], list[Pair]] = defaultdict(list)
     by_folder: dict[tuple[str, ...], list[Pair]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""Telling masks from images, and pairing them by their folders and names."""
+"""Distinguishing masks from images, and pairing them by their folders and names."""
 
 import re
 from collections import Counter, defaultdict
@@ -40,7 +40,7 @@ _MAX_EXAMPLES = 8
 def find_pairs(files: _Files, settings: DataSettings) -> PairingResult:
     """Pair images with masks. The masks are recognised by `data.masks`, else by their names, else by their content."""
     if settings.masks is not None:
-        # Other kinds of mask are not images, unless the images too lie below a folder that is named for masks.
+        # Other kinds of mask are not images, unless the images are also in a folder that is named for masks.
         kept: _Files = [file for file in files if file.folders.role != "mask" or path_contains(file, settings.masks)]
         if settings.images or all(path_contains(file, settings.masks) for file in kept):
             kept = files
@@ -59,8 +59,8 @@ def find_pairs(files: _Files, settings: DataSettings) -> PairingResult:
         # Prefer pairing by content only if it finds over twice as many pairs as pairing by name.
         if len(result[0]) > len(best[0]) * (1 if by_name else 2):
             best = result
-        pairs, lone_images, lone_masks = best
-        if ambiguity is None and 2 * len(pairs) > len(lone_images) + len(lone_masks):
+        pairs, unpaired_images, unpaired_masks = best
+        if ambiguity is None and 2 * len(pairs) > len(unpaired_images) + len(unpaired_masks):
             break
     if ambiguity is not None:
         raise ambiguity
@@ -83,11 +83,11 @@ def pair_by(files: _Files, is_mask: _IsMask, text: str | None, parts: bool | Non
     pairs += _pair_within_splits(images, masks, pairs, None)
     pairs += _pair_within_splits(images, masks, pairs, may_pair)
     for _ in range(_MAX_OTHER_KINDS):
-        if not (further := _pair_another_kind(pairs, _unpaired(masks, pairs), may_pair)):
+        if not (additional := _pair_another_kind(pairs, _unpaired(masks, pairs), may_pair)):
             break
-        pairs += further
-    if spare := _unpaired(masks, pairs):
-        pairs += _pair_by_longer_name(pairs, images, spare)
+        pairs += additional
+    if leftover := _unpaired(masks, pairs):
+        pairs += _pair_by_longer_name(pairs, images, leftover)
     chosen = choose_masks(pairs, parts)
     return chosen, _unpaired(images, chosen), _unpaired(masks, pairs)
 
@@ -102,12 +102,13 @@ def _unpaired(files: _Files, pairs: Sequence[Pair]) -> list[ImageFile]:
 
 
 def _propose_mask_tests(files: _Files, image_text: str | None) -> Iterator[tuple[_IsMask, bool]]:
-    """Yield tests for whether a file is a mask, the most reliable first, each with whether it goes by the name."""
+    """Yield tests for whether a file is a mask, the most reliable first, each with whether it uses the name."""
     yield (lambda file: file.folders.role == "mask"), True
     markers = {}
     for file in files:
         words = split_words(file.path.stem)
-        markers[file] = MASK_WORDS.intersection(words) | _MASK_LETTERS.intersection(words[1:][-1:])
+        last_word = words[-1:] if len(words) > 1 else []
+        markers[file] = MASK_WORDS.intersection(words) | _MASK_LETTERS.intersection(last_word)
     # `a_L` may also be a photograph of a left eye, so a few such files are opened.
     lettered = [file for file in files if markers[file] and markers[file] <= _MASK_LETTERS]
     if not any(looks_like_mask(file.path, allow_noise=True) for file in lettered[:: len(lettered) // 3 + 1]):
@@ -139,7 +140,7 @@ def _find_masks_by_content(files: _Files, allow_noise: bool) -> set[ImageFile]:
 
 
 def _pair_by_folder(images: _Files, masks: _Files) -> list[Pair]:
-    """Pair masks whose folder is named after an image (`masks/a/1.png`), or holds only one (`a/masks/1.png`)."""
+    """Pair masks whose folder is named after an image (`masks/a/1.png`), or contains only one (`a/masks/1.png`)."""
     images_below = Counter(folder for image in images for folder in _list_folders(image))
     only_image = {
         folder: image
@@ -150,7 +151,7 @@ def _pair_by_folder(images: _Files, masks: _Files) -> list[Pair]:
     # A folder for each image counts only if that is how most of the dataset is laid out.
     if 2 * len(set(only_image.values())) <= max(len(images), 2):
         only_image = {}
-    # If images too lie in a folder of some name, it is the name of a sequence and not of an image.
+    # A folder that contains images is named after a sequence, not after an image.
     sequence_names = {folder.rpartition("/")[2].casefold() for folder in images_below}
     by_stem = defaultdict(list)
     for image in images:
@@ -177,7 +178,7 @@ def _pair_within_splits(images: _Files, masks: _Files, earlier: list[Pair], may_
     images, masks = _unpaired(images, earlier), _unpaired(masks, earlier)
     pairs: list[Pair] = []
     for split, _ in Counter(image.folders.split for image in images).most_common():
-        # The images or the masks of all splits may lie in one folder.
+        # The images or the masks of all splits may be in one folder.
         candidates = [
             mask
             for mask in masks
@@ -188,26 +189,26 @@ def _pair_within_splits(images: _Files, masks: _Files, earlier: list[Pair], may_
     return pairs
 
 
-def _pair_another_kind(pairs: Sequence[Pair], spare: _Files, may_pair: _MayPair) -> list[Pair]:
-    """Pair the spare masks of a split if they give most of its images a further mask."""
+def _pair_another_kind(pairs: Sequence[Pair], leftover: _Files, may_pair: _MayPair) -> list[Pair]:
+    """Pair the unpaired masks of a split if they give most of its images an additional mask."""
     found = []
-    for split in dict.fromkeys(mask.folders.split for mask in spare):
+    for split in dict.fromkeys(mask.folders.split for mask in leftover):
         images = list(dict.fromkeys(pair.image for pair in pairs if pair.mask.folders.split == split))
-        further = _pair_by_name(images, [mask for mask in spare if mask.folders.split == split], may_pair)
-        covers_most = 2 * len({pair.image for pair in further}) > len(images)
-        if covers_most and len({pair.mask for pair in further}) == len(further):
-            found += further
+        additional = _pair_by_name(images, [mask for mask in leftover if mask.folders.split == split], may_pair)
+        covers_most = 2 * len({pair.image for pair in additional}) > len(images)
+        if covers_most and len({pair.mask for pair in additional}) == len(additional):
+            found += additional
     return found
 
 
-def _pair_by_longer_name(pairs: Sequence[Pair], images: _Files, spare: _Files) -> list[Pair]:
-    """Pair the spare masks whose names start with an image's name, such as `a_mask_2` or `a_hair` with `a`."""
+def _pair_by_longer_name(pairs: Sequence[Pair], images: _Files, leftover: _Files) -> list[Pair]:
+    """Pair the unpaired masks whose names start with an image's name, such as `a_mask_2` or `a_hair` with `a`."""
     mask_stems = {pair.image: pair.mask.unpadded_stem for pair in pairs}
     by_stem = defaultdict(list)
     for image in images:
         by_stem[image.unpadded_stem].append(image)
     found = []
-    for mask in spare:
+    for mask in leftover:
         stem = mask.unpadded_stem
         starts = [stem[: separator.start()] for separator in re.finditer(r"[\W_]|$", stem)]
         matches = next((by_stem[start] for start in reversed(starts) if start in by_stem), [])
@@ -219,7 +220,7 @@ def _pair_by_longer_name(pairs: Sequence[Pair], images: _Files, spare: _Files) -
             numbered = re.compile(re.escape(matches[0].unpadded_stem) + r"[\W_]*\d")
             if not numbered.match(stem) or numbered.match(mask_stems.get(matches[0], "")):
                 found.append(Pair(matches[0], mask))
-    # An image that has no mask so far gets one only of a kind that other images have.
+    # An image that has no mask so far only accepts a kind of mask that other images have.
     kinds = {pair.kind for pair in (*pairs, *found) if pair.image in mask_stems}
     return [pair for pair in found if pair.kind in kinds]
 
@@ -332,12 +333,12 @@ def _keep_closest_names(file: ImageFile, candidates: list[ImageFile], are_images
         return candidates
     folder_words = set(split_words(" ".join(file.folders.rest)))
     numbers = set(re.findall(r"\d+", file.stem))
-    not_of_images = AUXILIARY_WORDS - {"rgb", "color", "colour"}
+    non_image_words = AUXILIARY_WORDS - {"rgb", "color", "colour"}
     # Each score breaks the ties of the one before it.
     scores: tuple[Callable[[ImageFile], int], ...] = (
         lambda other: len(folder_words.intersection(split_words(" ".join(other.folders.rest)))),
         lambda other: are_images and other.folders.role == "image",
-        lambda other: are_images and not_of_images.isdisjoint(Pair(file, other).kind.words),
+        lambda other: are_images and non_image_words.isdisjoint(Pair(file, other).kind.words),
         lambda other: len(numbers.intersection(re.findall(r"\d+", other.stem))),
         lambda other: other.path.name.startswith(file.path.name) or file.path.name.startswith(other.path.name),
         lambda other: other.path.stem == file.path.stem,

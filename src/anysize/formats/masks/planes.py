@@ -24,8 +24,10 @@ NAN_KEY = -COLOUR
 _NEIGHBOUR_OFFSETS = np.array([(0, 1), (1, 0), (1, 1), (1, -1), (0, -1), (-1, 0), (-1, -1), (-1, 1)])
 """Neighbours `i` and `i + 4` are opposite each other."""
 _SEARCH_RADII = (1, 2, 4, 8)
-_CHUNK = 1 << 17
+_CHUNK_PIXELS = 1 << 17
 _UNKNOWN = IGNORE - 1
+_MAX_FLAT_STEP = 16
+"""A larger difference between opposite neighbours is a ramp between classes, not JPEG noise."""
 
 
 def key_of(value: RawValue) -> int:
@@ -81,9 +83,9 @@ def gather_neighbours(keys: np.ndarray, indices: np.ndarray, radius: int = 1) ->
 
 
 def measure_ramps(centres: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
-    """For N pixels, return the largest step between two opposite neighbours whose keys lie on both sides of its key.
+    """For N pixels, return the largest step between two opposite neighbours whose keys are on both sides of its key.
 
-    `centres` is (N,) and `neighbours` is (8, N). The result is 0 for a pixel that lies between no such neighbours.
+    `centres` is (N,) and `neighbours` is (8, N). The result is 0 for a pixel that is between no such neighbours.
     """
     to_centre, steps = key_distance(neighbours, centres), key_distance(neighbours[:4], neighbours[4:])
     between = (np.minimum(to_centre[:4], to_centre[4:]) > 0) & (np.maximum(to_centre[:4], to_centre[4:]) < steps)
@@ -185,6 +187,7 @@ def _convert_to_integers(values: np.ndarray, path: Path) -> np.ndarray:
 
 def has_flat_areas(keys: Raster, allow_noise: bool) -> bool:
     """Return whether a plane consists of uniform areas of few values. `allow_noise` allows JPEG and antialiasing."""
+    # In a photograph, runs of equal pixels are shorter than 2 or 3 pixels on average.
     _, lengths, values = find_runs(keys.read(Window(0, 0, 2048, 2048).intersect(Window.of(keys.size))))
     if len(values) > lengths.sum() / (2 if allow_noise else 3):
         return False
@@ -206,8 +209,8 @@ class LookupTable:
     `by_colour` says how to open the masks. `antialiased` says that their edges are antialiased.
     """
 
-    def __init__(self, indices: Mapping[int, int], by_colour: bool, smeared: bool) -> None:
-        self.by_colour, self.antialiased = by_colour, smeared
+    def __init__(self, indices: Mapping[int, int], by_colour: bool, antialiased: bool) -> None:
+        self.by_colour, self.antialiased = by_colour, antialiased
         table = dict(sorted({NAN_KEY: IGNORE, **indices}.items()))
         self.keys = np.array(list(table), np.int64)
         self.indices = np.array(list(table.values()), np.int16)
@@ -243,35 +246,35 @@ class LookupTable:
         return self.indices[plane]
 
     def _find_nearest_entries(self, keys: np.ndarray) -> np.ndarray:
-        chunks = np.array_split(keys, len(keys) * len(self.keys) // (8 * _CHUNK) + 1)
+        chunks = np.array_split(keys, len(keys) * len(self.keys) // (8 * _CHUNK_PIXELS) + 1)
         return np.concatenate([key_distance(chunk[:, None], self.keys[None]).argmin(axis=1) for chunk in chunks])
 
     def _snap_to_neighbours(self, keys: np.ndarray, entries: np.ndarray, uncertain: np.ndarray) -> None:
         """Give each uncertain pixel, in place, the entry of the certain neighbour with the closest key, if any."""
         certain = entries.copy()
         certain.ravel()[uncertain] = -1
-        for pixels in np.array_split(uncertain, len(uncertain) // _CHUNK + 1):
+        for pixels in np.array_split(uncertain, len(uncertain) // _CHUNK_PIXELS + 1):
             pixel_keys, chosen = keys.ravel()[pixels], entries.ravel()[pixels]
             best = np.full(len(pixels), np.inf, np.float32)
-            first_seen, has_two_classes = np.full(len(pixels), -1, np.int16), np.zeros(len(pixels), bool)
+            first_entry, has_two_classes = np.full(len(pixels), -1, np.int16), np.zeros(len(pixels), bool)
             for radius in _SEARCH_RADII if self.antialiased else _SEARCH_RADII[:2]:
-                # A blended pixel lies between two classes, so its search ends once it has seen two.
+                # A blended pixel is between two classes, so its search ends once it has seen two.
                 active = np.flatnonzero(~has_two_classes)
                 for seen in gather_neighbours(certain, pixels[active], radius):
                     distances = np.where(seen >= 0, key_distance(self.keys[seen], pixel_keys[active]), np.inf)
                     closer = distances < best[active]
                     best[active[closer]], chosen[active[closer]] = distances[closer], seen[closer]
-                    first_seen[active] = np.where(first_seen[active] < 0, seen, first_seen[active])
-                    has_two_classes[active] |= (seen >= 0) & (seen != first_seen[active])
+                    first_entry[active] = np.where(first_entry[active] < 0, seen, first_entry[active])
+                    has_two_classes[active] |= (seen >= 0) & (seen != first_entry[active])
             entries.ravel()[pixels] = chosen
 
 
 def _find_blended_pixels(keys: np.ndarray, entries: np.ndarray) -> np.ndarray:
     """Return the flat indices of pixels on a ramp between classes. Halfway from 0 to 200 is not the class 100."""
     edges = np.flatnonzero(find_edges(entries))
-    chunks = np.array_split(edges, len(edges) // _CHUNK + 1)
+    chunks = np.array_split(edges, len(edges) // _CHUNK_PIXELS + 1)
     ramps = np.concatenate([measure_ramps(keys.ravel()[chunk], gather_neighbours(keys, chunk)) for chunk in chunks])
-    return edges[ramps > 16]
+    return edges[ramps > _MAX_FLAT_STEP]
 
 
 class ClassIndices(RasterView):

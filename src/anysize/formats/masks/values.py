@@ -1,4 +1,4 @@
-"""Which values a dataset's masks hold, and which of them are classes and not noise from antialiasing or JPEG."""
+"""Counting the values in a dataset's masks, and separating classes from antialiasing and JPEG noise."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -48,7 +48,7 @@ class ValueHistogram:
     - `pixels`: all pixels with the key.
     - `solid`: those equal to all eight neighbours.
     - `smooth`: those within JPEG_NOISE of all neighbours.
-    - `blended`: those whose key lies between the keys of two opposite neighbours.
+    - `blended`: those whose key is between the keys of two opposite neighbours.
     - `boundary`: those that touch two other keys.
     - `isolated`: those with no equal neighbour.
     """
@@ -109,7 +109,7 @@ class ClassValues:
     """Whether edges are antialiased throughout, so that even a pixel with a class's key may be a blend."""
 
     def snap_to(self, known: list[int]) -> list[int]:
-        """Return the keys. In antialiased masks, a key that is slightly off one of the `known` keys becomes that."""
+        """Return the keys. In antialiased masks, a key that is close to a `known` key is replaced by it."""
         if not self.antialiased or not known:
             return self.keys
         distances = key_distance(np.array(self.keys, np.int64)[:, None], np.array(known)[None])
@@ -119,7 +119,7 @@ class ClassValues:
 
 @dataclass
 class MaskScan:
-    """What one pass over all the masks of a dataset has found."""
+    """Statistics from one pass over all masks of a dataset."""
 
     by_colour: bool
     """Whether palette masks were read by their colours."""
@@ -229,32 +229,29 @@ def _read_masks(masks: Sequence[ImageFile], by_colour: bool) -> MaskScan:
     def read(mask: ImageFile) -> ScanResult:
         plane = open_plane(mask.path, by_colour)
         histogram = _count_values(plane.keys)
-        facts = {"keys": histogram.keys, "counts": histogram.counts, "palette": plane.palette}
-        return (
-            facts
-            | {"nodata": plane.nodata, "lossy": plane.lossy}
-            | count_raw_values(plane, histogram.keys, mask.path.name)
-        )
+        result = {"keys": histogram.keys, "counts": histogram.counts, "palette": plane.palette}
+        file_info = {"nodata": plane.nodata, "lossy": plane.lossy}
+        return result | file_info | count_raw_values(plane, histogram.keys, mask.path.name)
 
     scan = MaskScan(by_colour)
     histograms = [scan.histogram]
-    for mask, facts in scan_with_cache(masks, lambda mask: [mask.path], read, str(by_colour), "Reading masks"):
-        if isinstance(facts, InputError):
-            scan.errors.append(facts)
+    for mask, result in scan_with_cache(masks, lambda mask: [mask.path], read, str(by_colour), "Reading masks"):
+        if isinstance(result, InputError):
+            scan.errors.append(result)
             continue
-        histogram, palette = ValueHistogram(facts["keys"], facts["counts"]), facts["palette"]
+        histogram, palette = ValueHistogram(result["keys"], result["counts"]), result["palette"]
         scan.keys_by_mask[mask] = histogram.keys[np.argsort(-histogram.pixels)[:_MAX_KEYS_PER_MASK]]
-        if "size" in facts:
-            scan.raw_value_counts[mask] = RawValueCounts.from_cache(facts, histogram.keys)
-        scan.lossy |= facts["lossy"]
-        if facts["nodata"] is not None:
-            scan.nodata.add(facts["nodata"])
+        if "size" in result:
+            scan.raw_value_counts[mask] = RawValueCounts.from_cache(result, histogram.keys)
+        scan.lossy |= result["lossy"]
+        if result["nodata"] is not None:
+            scan.nodata.add(result["nodata"])
         if palette is None:
             scan.has_masks_without_palette |= bool(histogram.keys.any())
         elif palette.tobytes() not in scan.palettes:
             scan.palettes[palette.tobytes()] = pack_colours(palette[None]).ravel().astype(np.int64)
         histograms.append(histogram)
-        if len(histograms) > 64:
+        if len(histograms) > 64:  # Summing as we go bounds the memory.
             histograms = [_sum_histograms(histograms)]
     scan.histogram = _sum_histograms(histograms)
     return scan
@@ -308,7 +305,7 @@ def _find_class_values(histogram: ValueHistogram, lossy: bool) -> ClassValues:
 
 
 def _find_rare_noise(histogram: ValueHistogram, forms_areas: np.ndarray) -> np.ndarray:
-    """In clean masks, flag the rare keys that lie on boundaries, are single pixels, or are very near a class's key."""
+    """In clean masks, flag the rare keys that are on boundaries, are single pixels, or are very near a class's key."""
     keys, pixels = histogram.keys, histogram.pixels
     classes = keys[forms_areas]
     if not 2 <= len(classes) <= MAX_CLASSES:
@@ -338,6 +335,7 @@ def _find_large_classes(histogram: ValueHistogram, forms_areas: np.ndarray, is_n
 def _add_small_classes(histogram: ValueHistogram, classes: list[int]) -> None:
     """Add the classes that have no uniform area left, but whose pixels cluster about one key and are not blends."""
     unassigned = distance_to_nearest(histogram.keys, classes) > JPEG_NOISE
+    # Smooth pixels count most. The epsilon ranks every unassigned key above the assigned ones.
     score = histogram.smooth + (histogram.pixels - histogram.blended) / 8 + 1e-6
     for _ in range(256):
         if not unassigned.any():
@@ -357,7 +355,7 @@ def _add_small_classes(histogram: ValueHistogram, classes: list[int]) -> None:
 
 
 def _add_outlying_classes(histogram: ValueHistogram, classes: list[int]) -> None:
-    """Add the keys that no mixture of the classes could give. JPEG leaves no more than that of a very small class."""
+    """Add the keys that no mixture of the classes could give. They are all that JPEG leaves of a tiny class."""
     colours = unpack_colours(histogram.keys)
     while 0 < len(classes) <= MAX_CLASSES:
         known = unpack_colours(np.array(classes))
