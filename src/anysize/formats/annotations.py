@@ -1,4 +1,4 @@
-"""What every format is read into. Classes are settled across all files afterwards, by the dataset builder."""
+"""What every format is read into. Classes are decided across all files afterwards, by the dataset builder."""
 
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -101,7 +101,7 @@ class AnnotationFile:
     categories: tuple[Category, ...] = ()
     """The categories that the file declares, used or not."""
     is_partial: bool = False
-    """Other files may hold more objects of the same classes on its images."""
+    """Other files may contain more objects of the same classes on its images."""
     is_predicted: bool = False
     """It comes from a model, perhaps with corrections: `predict` wrote it, or every object has a score."""
     task: TaskTraits | None = None
@@ -136,7 +136,7 @@ class FindingLog:
         """Why the list or the folder of the test split could not be read."""
 
     def extend(self, other: "FindingLog") -> None:
-        """Take over what another log holds, apart from counted findings and failures."""
+        """Copy the contents of another log, apart from counted findings and failures."""
         self.findings += other.findings
         self.masks_without_image += other.masks_without_image
         self.lost_test_split = other.lost_test_split
@@ -175,13 +175,13 @@ def parsing(path: Path, format_title: str) -> Iterator[None]:
         yield
     except MALFORMED as error:
         detail = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:200]
-        raise InputError(f"this is not a sound {format_title} file ({detail})", "Export it again.", path) from error
+        raise InputError(f"this is not a valid {format_title} file ({detail})", "Export it again.", path) from error
 
 
 def parse_name(value: Any) -> str:
     """Return a name or an id as text, so that 1, 1.0 and "1" are equal. Raises TypeError for anything else."""
     if not isinstance(value, str | int | float):
-        raise TypeError(f"a {type(value).__name__} stands for a name or a number")
+        raise TypeError(f"a {type(value).__name__} was found where a name or a number is expected")
     text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
     text = text.encode(errors="replace").decode().replace("\0", "").replace("\u00a0", " ")
     return unicodedata.normalize("NFC", text).strip()
@@ -211,7 +211,7 @@ def parse_category(value: Any) -> Category:
 def choose_class_attribute(
     shapes: Sequence[dict[str, Any]], usual: Sequence[str], asked: str | None, path: Path, log: FindingLog
 ) -> str | None:
-    """Return which attribute of the shapes holds the class: the one asked for, or else the first of `usual`."""
+    """Return which attribute of the shapes contains the class: the one asked for, or else the first of `usual`."""
     keys = {key.strip().lower(): key for shape in shapes for key, value in shape.items() if value not in (None, "", {})}
     if asked and shapes and asked.lower() not in keys:
         raise InputError(f"data.class_key: no shape has the attribute '{asked}'", suggest(asked, keys.values()), path)

@@ -1,4 +1,4 @@
-"""Images with masks whose values are classes, and how to tell them from masks whose values number objects."""
+"""Masks whose values are classes, and how to distinguish them from masks whose values are instance ids."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -39,7 +39,7 @@ _MAX_LIKELY_CLASSES = 32
 
 
 class ClassMasks(Format):
-    """The masks are only paired here. The builder decides their classes, and reads them by window."""
+    """The masks are only paired here. Their classes are decided when the dataset is built."""
 
     title = "masks"
     kind = "masks"
@@ -61,7 +61,7 @@ class ClassMasks(Format):
         return files
 
     def write(self, results: Sequence[ImageResult], schema: Schema, folder: Path) -> None:
-        """Write a mask for each image below `masks`. They hold the classes' values, and not their names."""
+        """Write a mask for each image below `masks`. Class names are not written."""
         for name, image, labels in results:
             if labels.semantic is not None:
                 encoder = MaskEncoder(schema, image)
@@ -85,7 +85,7 @@ class FoundMasks(NamedTuple):
 
 def find_masks(index: FileIndex) -> FoundMasks:
     layout = find_mask_layout(index)
-    return FoundMasks(layout, index.task or (INSTANCE if _hold_objects(layout, index) else SEMANTIC))
+    return FoundMasks(layout, index.task or (INSTANCE if _contain_objects(layout, index) else SEMANTIC))
 
 
 def repeats_a_class(pair: Pair) -> bool:
@@ -93,8 +93,8 @@ def repeats_a_class(pair: Pair) -> bool:
     return len({name for _, name in pair.parts}) < len(pair.parts)
 
 
-def _hold_objects(layout: MaskLayout, index: FileIndex) -> bool:
-    """Masks hold classes, unless their values look like object ids and nothing names any classes."""
+def _contain_objects(layout: MaskLayout, index: FileIndex) -> bool:
+    """Masks contain classes, unless their values look like instance ids and no class names are given."""
     settings, pairs = index.settings, layout.pairs
     if any(correction.output.file.role == "ids" for correction in index.corrections):
         return True
@@ -119,17 +119,17 @@ def _hold_objects(layout: MaskLayout, index: FileIndex) -> bool:
 def _look_for_object_ids(files: Sequence[ImageFile]) -> tuple[bool, str] | None:
     """If the values may be object ids, return whether that is likelier than classes, and the reason."""
     scan = scan_masks(_sample(files))
-    if scan.find_class_values(snap=True).antialiased and len(scan.histogram.keys) > 4 * np.count_nonzero(
-        scan.histogram.solid
-    ):
+    is_antialiased = scan.find_class_values(snap=True).antialiased
+    # Antialiasing also produces many values, but few of them fill a solid region.
+    if is_antialiased and len(scan.histogram.keys) > 4 * np.count_nonzero(scan.histogram.solid):
         return None
     masks = [list_object_ids(keys.tolist()) for keys in scan.keys_by_mask.values()]
     distinct, lengths = len({value for values in masks for value in values}), set(map(len, masks)) - {0}
     are_many = distinct > _MAX_LIKELY_CLASSES
-    # Classes are equally many in every mask or else skip numbers, and they recur from mask to mask.
-    count_up = _count_up(masks) and distinct > 2 and (len(lengths) > 1 or are_many)
+    # Ids are consecutive and vary in number between masks, or else almost never recur in another mask.
+    are_consecutive = _are_consecutive(masks) and distinct > 2 and (len(lengths) > 1 or are_many)
     are_unique = are_many and sum(map(len, masks)) < 1.1 * distinct and (len(masks) >= 8 or distinct > 255)
-    if not count_up and not are_unique:
+    if not are_consecutive and not are_unique:
         return None
     meaning, reason = infer_value_meaning(sample_components(files))
     return None if meaning == "classes" else (len(lengths) > 3 or are_many, reason)
@@ -153,29 +153,30 @@ def sample_components(files: Sequence[ImageFile]) -> list[Components]:
 
 
 def infer_value_meaning(masks: Sequence[Components]) -> tuple[ValueMeaning, str]:
-    """Return what the values mean in masks that are to give objects, and the reason."""
+    """Return what the values mean in masks that are read for instances, and the reason."""
     present = {value for components in masks for value in components} - {NAN_KEY}
     if len(present) <= 1:
-        return "classes", "they hold one value"
+        return "classes", "they contain one value"
     coded = [value for value in present if value >= CLASS_FACTOR]
     are_consecutive = all(value % CLASS_FACTOR <= 1 or value - 1 in present for value in coded)
-    # Plain ids that count up past a thousand pass through the hundreds.
+    # Consecutive plain ids that exceed 1000 include 256 to 999, which coded masks never use.
     has_hundreds = any(256 <= value < CLASS_FACTOR for value in present)
     if coded and are_consecutive and max(present) < 256 * CLASS_FACTOR and not has_hundreds:
-        return "coded", f"the values count up from multiples of {CLASS_FACTOR}"
-    areas = [[part.area for part in parts] for components in masks for parts in components.values()]
-    scattered = np.mean([len(parts) > 1 and sorted(parts)[-2] >= 0.1 * max(parts) for parts in areas])
+        return "coded", f"the values are consecutive from multiples of {CLASS_FACTOR}"
+    areas = [sorted(rle.area for rle in rles) for components in masks for rles in components.values()]
+    # A value is scattered if its second largest component has at least a tenth of the area of its largest.
+    scattered = np.mean([len(sizes) > 1 and sizes[-2] >= 0.1 * sizes[-1] for sizes in areas])
     if scattered >= 0.5:
-        return "classes", f"{scattered:.0%} of the values of a mask lie in several parts"
-    if _count_up([sorted(components.keys() - {NAN_KEY}) for components in masks]):
-        return "objects", "the values of each mask count up, and each is mostly in one piece"
+        return "classes", f"{scattered:.0%} of the values of a mask form several separate regions"
+    if _are_consecutive([sorted(components.keys() - {NAN_KEY}) for components in masks]):
+        return "objects", "the values of each mask are consecutive, and most form one connected region"
     if len(present) > min(_MAX_LIKELY_CLASSES, max(len(areas) / 2, 3)):
-        return "objects", f"there are {len(present):,} values, each mostly in one piece"
-    return "classes", f"the same {len(present)} values recur, and a mask may hold any of them"
+        return "objects", f"there are {len(present):,} values, and most form one connected region"
+    return "classes", f"the same {len(present)} values recur, and a mask may contain any of them"
 
 
-def _count_up(masks: Sequence[list[int]]) -> bool:
-    """Whether nearly every mask that is not empty holds the lowest of all values, without skipping any."""
+def _are_consecutive(masks: Sequence[list[int]]) -> bool:
+    """Whether nearly every non-empty mask uses the first n of all the values that occur, for some n."""
     ascending = sorted({value for values in masks for value in values})
     skips_none = [values == ascending[: len(values)] for values in masks if values]
     return bool(skips_none) and bool(np.mean(skips_none) >= 0.9)
@@ -217,12 +218,12 @@ class MaskEncoder:
             yield lambda window, indices: write(window, self.encode(indices))
 
     def choose_path(self, stem: Path, *, tiff: bool) -> Path:
-        """Return the mask's path: that of a PNG, unless `tiff` is set or a PNG cannot hold it."""
+        """Return the mask's path: that of a PNG, unless `tiff` is set or it does not fit a PNG."""
         return Path(f"{stem}.png" if not tiff and fits_png(self._image.size, self._dtype) else f"{stem}.tif")
 
 
 def _choose_nodata(schema: Schema, image_nodata: float | None) -> int:
-    """Return the first value that no class uses among the ignore values, the image's nodata value, 255, 254 ..."""
+    """Return the first unused value, trying the ignore values, the image's nodata, then 255 downwards."""
     values = schema.raw_values()
     limits = np.iinfo(values.dtype)
     taken = set(values.ravel().tolist())

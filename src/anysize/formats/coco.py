@@ -51,7 +51,7 @@ class CocoPoint(NamedTuple):
     """A keypoint that is to be written, in Python numbers, which are far quicker than NumPy's one at a time."""
 
     key: int
-    """It tells which of a category's keypoints this may be: a heatmap channel, or the index of a name."""
+    """A heatmap channel or the index of a name, which determines the keypoint slots that this point can fill."""
     x: float
     y: float
     """In `x` and `y`, the centre of the top left pixel is (0, 0)."""
@@ -192,7 +192,7 @@ def _read_annotation(entry: dict[str, Any], category: Category, size: Size | Non
         names = category.keypoints or tuple(str(index + 1) for index in range(len(values) // 3))
         if len(values) == 2 * len(names):
             positions = values.reshape(-1, 2)
-            values = np.column_stack([positions, 2 * positions.any(axis=1)])
+            values = np.column_stack([positions, np.where(positions.any(axis=1), VISIBLE, UNLABELLED)])
         points = values.reshape(len(names), 3)
         points[~(np.abs(points) <= MAX_COORDINATE).all(axis=1)] = 0
         annotation.point_names, annotation.points = names, points
@@ -238,7 +238,7 @@ def decode_rle(entry: dict[str, Any], image_size: Size | None) -> RunCounts:
 def _decompress(text: str) -> np.ndarray:
     """Undo the compression that `encode_rle` describes."""
     if text.startswith("b'") and text.endswith("'"):
-        # This is Python's str() of bytes. No compressed count holds a quote.
+        # This is Python's str() of bytes. No compressed count contains a quote.
         text = text[2:-1].replace("\\\\", "\\")
     codes = np.frombuffer(text.encode("ascii"), np.uint8).astype(np.int64) - 48
     if not len(codes) or codes.min() < 0 or codes.max() > 63 or codes[-1] & 32:
@@ -257,7 +257,8 @@ def _decompress(text: str) -> np.ndarray:
 def encode_rle(mask: CroppedMask, size: Size) -> dict[str, Any]:
     """Return COCO's compressed RLE of a mask in an image of `size`.
 
-    From the fourth count on, the count two before is subtracted. Each is written as signed groups of five bits.
+    From the fourth count on, the count two before is subtracted. Each is written as signed groups of five bits,
+    lowest first. A group becomes the character 48 + its value, plus 32 if another group follows.
     """
     counts = RLE.from_mask(mask.mask, mask.window.top, mask.window.left).to_counts(size[0])
     if rest := size[0] * size[1] - counts.sum():
@@ -289,7 +290,7 @@ def encode_categories(schema: Schema) -> list[dict[str, Any]]:
 def encode_objects(
     objects: Objects, schema: Schema, size: Size, is_counted: np.ndarray | None = None
 ) -> Iterator[dict[str, Any]]:
-    """Yield the annotations of an image of `size`. `is_counted` (N,) tells which predictions are results."""
+    """Yield the annotations of an image of `size`. `is_counted` (N,) marks the predictions that count as detections."""
     for index, mask in enumerate(objects.patches()):
         entry: dict[str, Any] = {"category_id": schema.classes[objects.classes[index]].value}
         if objects.scores is not None:
@@ -322,7 +323,7 @@ def _encode_keypoints(objects: Objects, names: PointNames) -> Iterator[dict[str,
 def encode_points(points: list[CocoPoint], categories: list[tuple[int, list[int]]]) -> dict[str, Any]:
     """Encode one object's points under the category whose keypoint slots take the highest total score.
 
-    `categories` holds each category's id, with the `CocoPoint.key` of each of its keypoints.
+    `categories` lists each category's id, with the `CocoPoint.key` of each of its keypoints.
     """
     options = [(category_id, _fill_slots(points, keys)) for category_id, keys in categories]
     category_id, slots = max(options, key=lambda option: sum(point.score or 0 for point in option[1] if point))
@@ -340,10 +341,10 @@ def encode_points(points: list[CocoPoint], categories: list[tuple[int, list[int]
 
 def _fill_slots(points: list[CocoPoint], keys: list[int]) -> list[CocoPoint | None]:
     """Give each slot the next point with its key, or None if there is none left."""
-    waiting: dict[int, list[CocoPoint]] = {}
+    remaining: dict[int, list[CocoPoint]] = {}
     for point in points:
-        waiting.setdefault(point.key, []).append(point)
-    return [waiting[key].pop(0) if waiting.get(key) else None for key in keys]
+        remaining.setdefault(point.key, []).append(point)
+    return [remaining[key].pop(0) if remaining.get(key) else None for key in keys]
 
 
 def write_predictions(
@@ -353,7 +354,7 @@ def write_predictions(
     info = {
         "description": f"{what} {_PREDICTED_BY_ANYSIZE}",
         "score_threshold": threshold,
-        # By these digests, training tells the images that a person has corrected from the rest.
+        # Training uses these digests to detect which images a person has corrected.
         "unedited_images": [annotations_digest(image.name, image.annotations(), threshold) for image in images],
     }
     return _write_file(path, info, categories, images)

@@ -15,7 +15,7 @@ from anysize.formats.base import Format, Match
 from anysize.formats.index import FileIndex
 from anysize.formats.shapes import MAX_COORDINATE
 from anysize.io.text import read_yaml
-from anysize.structures.keypoints import Pair
+from anysize.structures.keypoints import UNLABELLED, VISIBLE, Pair
 
 _MAX_HEADER_ROWS = 20
 _HEADER_TITLES = ("scorer", "individuals", "bodyparts", "coords")
@@ -45,10 +45,10 @@ class DeepLabCut(Format):
             raise ValueError("its first column must name the header rows bodyparts and coords")
         individuals, width = _find_columns(rows, header), len(rows[header["coords"]])
         skeleton = _read_skeleton(path)
-        categories = {
-            name: Category(*((_NO_ANIMAL, 2) if name == _NO_ANIMAL else ("animal", 1)), tuple(parts), skeleton)
-            for name, parts in individuals.items()
-        }
+        categories = {}
+        for name, parts in individuals.items():
+            category_name, category_id = (_NO_ANIMAL, 2) if name == _NO_ANIMAL else ("animal", 1)
+            categories[name] = Category(category_name, category_id, tuple(parts), skeleton)
         columns = {
             name: [part[axis] for part in parts.values() for axis in "xy"] for name, parts in individuals.items()
         }
@@ -66,20 +66,20 @@ class DeepLabCut(Format):
                 positions = np.reshape(values, (-1, 2))
                 is_labelled = np.isfinite(positions).all(axis=1)
                 if is_labelled.any():  # An animal without any point is not in the image.
-                    points = np.column_stack([positions, 2 * is_labelled])
+                    points = np.column_stack([positions, np.where(is_labelled, VISIBLE, UNLABELLED)])
                     annotations.append(Annotation(category, point_names=category.keypoints, points=points))
             images.append(ImageAnnotations(name, annotations, is_unlabelled=not annotations))
         return [AnnotationFile(path, self.title, images, tuple(categories.values()))]
 
 
 def _is_deeplabcut(text: str) -> bool:
-    """A likelihood column shows that the table holds DeepLabCut's predictions, and not labels."""
+    """A likelihood column shows that the table contains DeepLabCut's predictions, and not labels."""
     words = set(re.findall(r"\w+", text.lower()))
     return {"bodyparts", "coords"} <= words and "likelihood" not in words
 
 
 def _find_columns(rows: list[list[str]], header: dict[str, int]) -> dict[str, dict[str, dict[str, int]]]:
-    """Return the column of each individual's, each body part's and each axis's coordinate."""
+    """Return the column indices as `columns[individual][body_part][axis]`."""
     axes = [cell.lower() for cell in rows[header["coords"]]]
     parts = _repeat_merged_cells(rows[header["bodyparts"]], len(axes))
     individuals = _repeat_merged_cells(rows[header["individuals"]] if "individuals" in header else [], len(axes))

@@ -1,4 +1,4 @@
-"""GeoJSON polygons. They are read into the pixels of the rasters that they lie on, and written from them."""
+"""GeoJSON polygons. They are read into the pixels of the rasters that they cover, and written in map coordinates."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -51,9 +51,9 @@ class GeoJson(Format):
         properties = [entry.get("properties") or {} for entry in entries]
         key = choose_class_attribute(properties, CLASS_ATTRIBUTES, index.settings.class_key, path, index.log)
         raster = index.compute_once(_Rasters).find_for(path)
-        # Where several files lie over the same rasters, there is commonly one for each class.
+        # Where several files cover the same rasters, there is commonly one for each class.
         is_named_for_class = not (
-            key or raster or _numbers(path) or has_label_word(path.stem) or find_split([path.stem])
+            key or raster or _numbers_in_name(path) or has_label_word(path.stem) or find_split([path.stem])
         )
         features: list[_Feature] = []
         for entry, attributes in zip(entries, properties, strict=True):
@@ -80,7 +80,7 @@ def _is_geojson(content: Any) -> bool:
 
 
 class _Rasters:
-    """The rasters of a dataset. Each is opened once, however many files lie over it."""
+    """The rasters of a dataset. Each is opened once, however many files cover it."""
 
     def __init__(self, index: FileIndex) -> None:
         self._finder: ImageFinder = index.finder
@@ -91,15 +91,15 @@ class _Rasters:
         groups: dict[tuple[str, ...], list[Path]] = {}
         for path in filter(is_tiff, self._finder.images):
             if not self._finder.is_label_folder(path.parent):
-                groups.setdefault(_numbers(path), []).append(path)
+                groups.setdefault(_numbers_in_name(path), []).append(path)
         return groups
 
     def find_for(self, path: Path) -> Path | None:
         """Return the raster that has the file's name, or else the only one with the same numbers in its name."""
         image = ImageAnnotations(f"{path.stem}.tif", split=find_split(path.parts[-3:-1]))
-        finder = self._finder if self._finder.images else self._finder.in_parent
+        finder = self._finder if self._finder.images else self._finder.parent_finder
         finder.locate([image], path)
-        numbered = self._by_numbers.get(_numbers(path), []) if _numbers(path) else []
+        numbered = self._by_numbers.get(_numbers_in_name(path), []) if _numbers_in_name(path) else []
         return image.path or (numbered[0] if len(numbered) == 1 else None)
 
     def find_georeferenced(self) -> list[Path]:
@@ -113,7 +113,7 @@ class _Rasters:
 
 
 def _place_on_rasters(features: list[_Feature], raster: Path | None, match: Match) -> list[ImageAnnotations]:
-    """Bring the features into the pixels of `raster`, or else of each georeferenced raster that they touch."""
+    """Convert the features to pixel coordinates of `raster`, or else of each georeferenced raster that they touch."""
     index, path, content = match.index, match.path, match.content
     rasters = index.compute_once(_Rasters)
     corners = np.concatenate([np.empty((0, 2)), *(ring for _, parts in features for part in parts for ring in part)])
@@ -149,7 +149,7 @@ def _place_on_rasters(features: list[_Feature], raster: Path | None, match: Matc
     return images
 
 
-def _numbers(path: Path) -> tuple[str, ...]:
+def _numbers_in_name(path: Path) -> tuple[str, ...]:
     return tuple(re.findall(r"\d+", path.stem))
 
 
@@ -187,7 +187,7 @@ def _reproject(corners: np.ndarray, code: int | None, wkt: str | None, path: Pat
         with rasterio.Env():
             return np.column_stack(transform(rasterio.CRS.from_epsg(code), rasterio.CRS.from_wkt(wkt), *corners.T))
     except Exception as error:  # GDAL's errors have no public base class.
-        cause = f"its coordinates cannot be brought from EPSG:{code} into the raster's system ({error})"
+        cause = f"its coordinates cannot be transformed from EPSG:{code} into the raster's system ({error})"
         raise InputError(cause, "Check the file's crs; longitude comes before latitude.", path) from error
 
 
@@ -233,11 +233,12 @@ def _trace(mask: CroppedMask, georeference: Georeference) -> dict[str, Any]:
     from rasterio.features import shapes
 
     a, b, _, d, e, _ = georeference.transform
+    determinant = a * e - b * d  # It is negative if the transform reverses the direction of a ring.
     polygons = []
     for shape, _ in shapes(mask.mask.astype(np.uint8), mask=mask.mask):
         rings = []
         for index, ring in enumerate(map(np.array, shape["coordinates"])):
-            signed_area = (ring[:-1, 0] @ ring[1:, 1] - ring[1:, 0] @ ring[:-1, 1]) * (a * e - b * d)
+            signed_area = (ring[:-1, 0] @ ring[1:, 1] - ring[1:, 0] @ ring[:-1, 1]) * determinant
             points = to_map(ring + np.array([mask.window.left, mask.window.top]), georeference)
             rings.append((points if (signed_area > 0) == (index == 0) else points[::-1]).tolist())
         polygons.append(rings)

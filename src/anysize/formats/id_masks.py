@@ -56,7 +56,7 @@ _Annotations = dict[Pair, list[Annotation]]
 _OBJECT_WORDS = ("instanceids", "segmentationobject", "instances", "instance", "_inst")
 _MEANINGS = {
     "objects": "each value is one object",
-    "classes": "values are classes, and each connected part is one object",
+    "classes": "values are classes, and each connected component is one object",
     "coded": f"a value is the class times {CLASS_FACTOR}, plus the object's number",
 }
 _NO_CLASS = -2
@@ -77,7 +77,8 @@ class IdMasks(Format):
         index, (layout, task) = match.index, match.content
         class_layout = None
         if task.object_masks and (object_layout := _find_object_masks(layout, index)):
-            layout, class_layout = object_layout, None if layout.has_parts else layout
+            class_layout = None if layout.has_parts else layout
+            layout = object_layout
         index.log.extend(layout.log)
         if layout.has_parts:
             found = _read_binary_masks(layout.pairs, task, index.settings, index.log)
@@ -91,7 +92,7 @@ class IdMasks(Format):
         return files
 
     def write(self, results: Sequence[ImageResult], schema: Schema, folder: Path) -> None:
-        """Write a raster of ids for each image below `masks`. It holds no classes, and objects must not overlap."""
+        """Write a raster of ids for each image below `masks`. It stores no classes, and objects must not overlap."""
         for name, image, labels in results:
             if labels.objects is not None:
                 write_ids(labels.objects, image, (folder / "masks" / name).with_suffix(""), tiff=is_tiff(Path(name)))
@@ -100,7 +101,7 @@ class IdMasks(Format):
 def read_regions(
     items: Sequence[T], files: Callable[[T], list[Path]], find: Callable[[T], Regions], context: str, log: FindingLog
 ) -> dict[T, list[tuple[int, int, RunCounts]]]:
-    """Return the regions that `find` gives for each readable item, compact enough to hold for a whole dataset.
+    """Return the regions that `find` gives for each readable item, as run counts so that a dataset fits in memory.
 
     They are cached, so `context` must state all that they depend on apart from the item's `files`.
     """
@@ -159,7 +160,7 @@ class _ClassLookup:
 def _read_values(
     layout: MaskLayout, class_layout: MaskLayout | None, settings: DataSettings, log: FindingLog
 ) -> _Annotations:
-    """Read masks that hold all objects of their image. `class_layout` has masks of classes for the same images."""
+    """Read masks that contain all objects of their image. `class_layout` has masks of classes for the same images."""
     sample = sample_components([pair.mask for pair in layout.pairs])
     values = {value for components in sample for value in components}
     ignored = guess_ignored_ids(values) if settings.ignore is None else set(map(key_of, settings.ignore))
@@ -204,16 +205,18 @@ def _read_ids(
             index = _NO_CLASS
             if labels is not None:
                 under = labels.read(rle.window)[:, :, 0][rle.decode(rle.window)]
+                # IGNORE is negative, so the indices are shifted for bincount.
                 index = int(np.bincount(under - IGNORE).argmax()) + IGNORE
             yield value, index, rle, keys.size
 
     results = read_regions(pairs, files, find, f"objects {None if classes is None else classes.table.cache_key}", log)
-    coded_classes = {value // CLASS_FACTOR for regions in results.values() for value, _, _ in regions}
-    coded_classes = {number for number in coded_classes if number > 0}
+    values = {value for regions in results.values() for value, _, _ in regions}
+    coded_classes = {value // CLASS_FACTOR for value in values if value >= CLASS_FACTOR}
 
     def annotate(value: int, index: int, shape: RunCounts) -> Annotation | None:
         # In coded masks, a class's bare number marks a crowd of it, and other small values are not objects.
-        number, is_crowd = value // CLASS_FACTOR or value, meaning == "coded" and value < CLASS_FACTOR
+        number = value // CLASS_FACTOR or value
+        is_crowd = meaning == "coded" and value < CLASS_FACTOR
         if value in ignored or value == NAN_KEY:
             return Annotation(IGNORED, shape)
         if meaning == "coded" and number not in coded_classes:
@@ -235,9 +238,9 @@ def _read_components(layout: MaskLayout, settings: DataSettings, log: FindingLog
 
     def find(pair: Pair) -> Regions:
         labels = classes.open(pair.image)
-        for index, parts in connected_components(labels, classes.background, pair.mask.path).items():
-            for part in [union(parts)] if index == IGNORE else parts:
-                yield 0, index, part, labels.size
+        for index, components in connected_components(labels, classes.background, pair.mask.path).items():
+            for rle in [union(components)] if index == IGNORE else components:
+                yield 0, index, rle, labels.size
 
     context = f"classes {classes.table.cache_key} {classes.background}"
     categories = dict(enumerate(classes.categories)) | {IGNORE: IGNORED}
@@ -265,7 +268,8 @@ def _read_binary_masks(
             if highest <= (JPEG_NOISE if plane.lossy else 0):
                 continue
             mask = MappedRaster(plane.keys, lambda keys, highest=highest: foreground(keys, highest))  # type: ignore[misc]
-            for rle in connected_components(mask, 0, file.path)[1] if by_component else [encode_values(mask, 0)[1]]:
+            rles = connected_components(mask, 0, file.path)[1] if by_component else [encode_values(mask, 0)[1]]
+            for rle in rles:
                 yield number, highest, rle, mask.size
 
     context = f"parts {by_component}"
@@ -280,8 +284,8 @@ def _read_binary_masks(
     log.add(
         "note",
         f"Each mask file marks one {'object' if are_objects else 'class'}, as the {len(example.parts):,} of "
-        f"{example.image.name} do, and they are read for the task {task.name}; --task settles that, and "
-        "--set data.masks=TEXT takes only those whose paths hold the text.",
+        f"{example.image.name} do, and they are read for the task {task.name}; --task chooses another, and "
+        "--set data.masks=TEXT selects only those whose paths contain the text.",
     )
     return {
         pair: [

@@ -1,4 +1,4 @@
-"""Finding the images that an annotation file names, wherever they lie now."""
+"""Finding the images that an annotation file names, even if they were moved, and their splits."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import cached_property
 from itertools import islice, takewhile
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from anysize.errors import InputError
@@ -29,8 +29,12 @@ def has_label_word(name: str) -> bool:
     return not _LABEL_WORDS.isdisjoint(split_words(name))
 
 
+def _has_image_word(name: str) -> bool:
+    return not _IMAGE_WORDS.isdisjoint(split_words(name))
+
+
 def find_split(folders: Sequence[str]) -> str | None:
-    """Return the split that these folder names, or a file's stem, name."""
+    """Return the split named in these path components."""
     # A DeepLabCut video that is called `test_3` is not a split.
     videos = {index + 1 for index, name in enumerate(folders) if name == "labeled-data"}
     splits = ("train", "val", "test")
@@ -39,7 +43,7 @@ def find_split(folders: Sequence[str]) -> str | None:
 
 
 def split_of_setting(name: str) -> str:
-    """Return the split of an entry of `data.splits`. `train+2` is a further part of `train`."""
+    """Return the split of an entry of `data.splits`. `train+2` adds more images to `train`."""
     return canonical_split(name.partition("+")[0])
 
 
@@ -60,13 +64,15 @@ def path_parts(name: str) -> list[str]:
 def rate_folder(name: str, file: Path, folder: Path) -> tuple[int, int]:
     """Rate a folder as the location of the image that the annotation `file` calls `name`. Higher is better.
 
-    Returns how many of the folders in the name agree with it, and how many leading folders it shares with the file.
+    Returns the number of trailing folders that it shares with `name`, and of leading ones that it shares with `file`.
     """
-    stated = _count_common(map(normalise_name, path_parts(name)[-2::-1]), map(normalise_name, folder.parts[::-1]))
-    return stated, _count_common(file.parts, folder.parts)
+    stated_folders = path_parts(name)[:-1]
+    trailing = _count_common(map(normalise_name, stated_folders[::-1]), map(normalise_name, folder.parts[::-1]))
+    return trailing, _count_common(file.parts, folder.parts)
 
 
 def _join_words(name: str) -> str:
+    # The outer spaces make a substring test match whole words only.
     return f" {' '.join(split_words(name))} "
 
 
@@ -81,8 +87,19 @@ def _group_by_name(named: Iterable[tuple[str, Path]]) -> dict[str, list[Path]]:
     return groups
 
 
+class _FolderRating(NamedTuple):
+    """How well a folder fits an image of an annotation file. Higher is better, and earlier fields matter more."""
+
+    folders_shared_with_name: int
+    is_image_folder: bool
+    split_agreement: int
+    folders_shared_with_file: int
+    is_in_file_name: bool
+    contains_file: bool
+
+
 class ImageFinder:
-    """Looks up the images among `files`, which lie below `root`, by name."""
+    """Looks up the images among `files`, which are below `root`, by name."""
 
     def __init__(self, root: Path, files: Iterable[Path]) -> None:
         self.root = root
@@ -102,7 +119,7 @@ class ImageFinder:
         return _group_by_name((path.stem, path) for path in self.images if not self.is_label_folder(path.parent))
 
     @cached_property
-    def in_parent(self) -> "ImageFinder":
+    def parent_finder(self) -> "ImageFinder":
         """A finder for the parent folder. It is empty unless `root` is named as a label folder and has no images."""
         files: list[Path] = []
         if has_label_word(self.root.name) and not self._by_stem:
@@ -112,18 +129,21 @@ class ImageFinder:
         return ImageFinder(self.root.parent, (path for path in files if path not in outputs))
 
     def is_label_folder(self, folder: Path) -> bool:
-        """Whether the folder holds pictures of labels. The nearest name that speaks of images or labels decides."""
+        """Whether the folder contains masks or overlays. The innermost name with an image or label word decides."""
         if folder not in self._is_label_folder:
             names = folder.parts[len(self.root.parts) :][::-1]
-            deciding = (name for name in names if has_label_word(name) or _IMAGE_WORDS & set(split_words(name)))
+            deciding = (name for name in names if has_label_word(name) or _has_image_word(name))
             self._is_label_folder[folder] = has_label_word(next(deciding, ""))
         return self._is_label_folder[folder]
 
     def find(self, name: str) -> list[Path]:
         """Return the images that have this name, or else those that have it with another extension."""
         for key in map(normalise_name, (name, unquote(name))):
-            if found := self._by_name.get(key) or self._by_stem.get(key) or self._by_stem.get(key.rpartition(".")[0]):
-                return found
+            if key in self._by_name:
+                return self._by_name[key]
+            for stem in (key, key.rpartition(".")[0]):
+                if stem in self._by_stem:
+                    return self._by_stem[stem]
         return []
 
     def locate(self, images: Iterable[ImageAnnotations], file: Path) -> None:
@@ -137,7 +157,7 @@ class ImageFinder:
             for image in group:
                 image.path = image.path or self._find_at_stated_path(image.name, file)
             if not any(image.path for image in group):
-                self.in_parent._locate_together(group, file)
+                self.parent_finder._locate_together(group, file)
 
     def _find_at_stated_path(self, name: str, file: Path) -> Path | None:
         stated = name.replace("\\", "/")
@@ -151,31 +171,32 @@ class ImageFinder:
         names = [path_parts(image.name)[-1] for image in images]
         candidates = [self.find(name) for name in names]
         folder_sets = [{path.parent for path in paths} for paths in candidates]
-        votes = Counter(folder for folders in folder_sets for folder in folders)
-        fit = {folder: self._rate(images[0], file, folder) for folder in votes}
-        rank = {
-            folder: (fit[folder], votes[folder], bool(_IMAGE_WORDS & set(split_words(folder.name)))) for folder in votes
+        image_counts = Counter(folder for folders in folder_sets for folder in folders)
+        ratings = {folder: self._rate(images[0], file, folder) for folder in image_counts}
+        sort_keys = {
+            folder: (ratings[folder], count, _has_image_word(folder.name)) for folder, count in image_counts.items()
         }
-        required_fit = max(fit.values()) if any(len(folders) > 1 for folders in folder_sets) else ()
+        # If a name occurs in several folders, only the folders with the best rating are accepted.
+        is_ambiguous = any(len(folders) > 1 for folders in folder_sets)
+        best_rating = max(ratings.values(), default=None)
         for image, name, paths in zip(images, names, candidates, strict=True):
-            ranked = sorted(paths, key=lambda path: (rank[path.parent], path.name == name), reverse=True)
-            if not ranked or fit[ranked[0].parent] < required_fit:
+            ranked = sorted(paths, key=lambda path: (sort_keys[path.parent], path.name == name), reverse=True)
+            if not ranked or (is_ambiguous and ratings[ranked[0].parent] != best_rating):
                 continue
             best = ranked[0]
             for other in ranked:
-                is_tied = other.parent != best.parent and rank[other.parent] == rank[best.parent]
+                is_tied = other.parent != best.parent and sort_keys[other.parent] == sort_keys[best.parent]
                 if is_tied and not other.samefile(best):
                     cause = f"its image '{image.name}' could be {best} or {other}"
                     raise InputError(cause, "Name the folder with --set data.images=FOLDER.", file)
             image.path = best
 
-    def _rate(self, image: ImageAnnotations, file: Path, folder: Path) -> tuple[int, ...]:
-        """Rate a folder as the location of an image, by criteria of falling importance."""
+    def _rate(self, image: ImageAnnotations, file: Path, folder: Path) -> _FolderRating:
         inner = folder.parts[len(self.root.parts) :]
-        stated_folders, shared_folders = rate_folder(image.name, file, folder)
-        split, split_fit = find_split(inner), 0
+        with_name, with_file = rate_folder(image.name, file, folder)
+        split, agreement = find_split(inner), 0
         if image.split is not None and split is not None:
-            split_fit = 1 if image.split == split else -1
+            agreement = 1 if image.split == split else -1
         is_in_file_name = bool(inner) and _join_words(inner[-1]) in _join_words(file.stem)
         is_image_folder = not self.is_label_folder(folder)
-        return stated_folders, is_image_folder, split_fit, shared_folders, is_in_file_name, folder == file.parent
+        return _FolderRating(with_name, is_image_folder, agreement, with_file, is_in_file_name, folder == file.parent)

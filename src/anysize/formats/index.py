@@ -41,7 +41,7 @@ class Correction(NamedTuple):
 
 
 class FolderListings:
-    """Lists folders, each once, and remembers which outputs of `predict` lay in them."""
+    """Lists folders, each once, and remembers which outputs of `predict` they contain."""
 
     def __init__(self, use_predictions: bool) -> None:
         self._use_predictions = use_predictions
@@ -72,11 +72,11 @@ class FolderListings:
         self.unedited |= {path: None for path in files if path in unedited}
         self.edited |= {path: edited for path, edited in outputs.items() if edited is not None}
         # Overlays and scores are neither images nor labels, edited or not.
-        views = {path for path in outputs if path.name.endswith((OVERLAY_ENDING, SCORES_ENDING))}
-        return [path for path in files if path not in unedited and path not in views]
+        visualisations = {path for path in outputs if path.name.endswith((OVERLAY_ENDING, SCORES_ENDING))}
+        return [path for path in files if path not in unedited and path not in visualisations]
 
     def corrections(self, folder: Path) -> list[Correction]:
-        """Return the edited masks and id rasters below a folder whose images lie below it too."""
+        """Return the edited masks and id rasters below a folder whose images are below it too."""
         files = self.data_files(folder)
         edited = [self.edited[path] for path in files if path in self.edited]
         edited = [output for output in edited if output.file.role in ("mask", "ids")]
@@ -90,7 +90,7 @@ class FolderListings:
         return [Correction(output, image) for output, image in found if image is not None]
 
     def report(self, root: Path) -> list[Finding]:
-        """Return the findings on the predictions that lay among the data."""
+        """Return the findings on the predictions that were found among the data."""
 
         def name(paths: Iterable[Path]) -> tuple[str, ...]:
             return tuple(relative_name(path, root) for path in paths)
@@ -136,7 +136,7 @@ class FileIndex:
         self.may_use_masks = self.given.is_dir() and (self.task is None or self.task.wants_masks)
         """Whether mask files can serve as labels."""
         self.claimed: set[Path] = set()
-        """The files that a format has taken, which later formats pass over."""
+        """The files that a format has recognised, which later formats skip."""
         self._texts = ByteCache[str](_TEXT_CACHE_BYTES, len)
         self._results: dict[Callable, Any] = {}
 
@@ -183,14 +183,14 @@ class FileIndex:
                 self.claimed.add(path)
                 self._texts.drop(path)
                 yield path, content
-                content.clear()  # A parsed file can take gigabytes, so it must go before the next one is parsed.
+                content.clear()  # A parsed file can take gigabytes, so it is freed before the next one is parsed.
 
     def claim_json(self, key: str, recognise: Callable[[Any], bool]) -> Iterator[tuple[Path, Any]]:
-        """Yield the JSON files whose content is recognised. To save time, a file is parsed only if it holds `key`."""
+        """Yield the JSON files whose content is recognised. To save time, files without `key` are not parsed."""
 
         def parse(path: Path, text: str) -> Any:
-            is_cut_short = not text.rstrip().endswith(("}", "]"))
-            if not is_cut_short and f'"{key}' not in text:
+            is_truncated = not text.rstrip().endswith(("}", "]"))
+            if not is_truncated and f'"{key}' not in text:
                 return None
             content = parse_json(text, path)
             return content if recognise(content) else None
@@ -211,7 +211,7 @@ class FileIndex:
 
     @cached_property
     def finder(self) -> ImageFinder:
-        """The images that annotation files may name. `data.images` is their folder, or text that their paths hold."""
+        """The images that annotation files may name. `data.images` is their folder, or a substring of their paths."""
         folder, text = self.image_folder, self.settings.images or ""
         if folder is None and text and (self.root / Path(text).expanduser()).is_dir():
             folder = Path(os.path.normpath(self.root / Path(text).expanduser()))
@@ -264,7 +264,7 @@ def without_segment_ids(files: list[Path]) -> list[Path]:
 
 
 def _find_input(output: EditedOutput, candidates: Sequence[Path]) -> Path | None:
-    """Return the candidate that lies where the output folder's record says, or else one with the recorded content."""
+    """Return the candidate at the path in the output folder's record, or else one with the recorded content."""
     recorded = (output.folder.resolve() / output.entry.location).resolve()
     for image in candidates:
         if image.resolve() == recorded:

@@ -1,4 +1,4 @@
-"""LabelMe's JSON: one file for each image, with shapes that a group id ties into objects."""
+"""LabelMe's JSON: one file for each image, with shapes that are grouped into objects by a group id."""
 
 import base64
 import io
@@ -30,6 +30,7 @@ from anysize.formats.index import FileIndex
 from anysize.formats.rle import RLE
 from anysize.formats.shapes import Bitmap, Polygons, Shape, ShapeGroup, parse_points
 from anysize.io.source import check_fits, report_read_errors
+from anysize.structures.keypoints import VISIBLE
 
 _BACKGROUND = "_background_"
 """A shape with this label cuts a hole into the shapes before it."""
@@ -95,7 +96,8 @@ def _read_annotations(entries: list[dict[str, Any]], path: Path, log: FindingLog
         if label != IGNORED.name:
             by_group[group] = annotations[-1]
     for group, members in points.items():
-        names, rows = tuple(name for name, _ in members), np.array([(*corner, 2) for _, corner in members])
+        names = tuple(name for name, _ in members)
+        rows = np.array([(*corner, VISIBLE) for _, corner in members])
         if isinstance(group, int) or len(set(names)) < len(names):
             for name, row in zip(names, rows, strict=True):
                 annotations.append(Annotation(UNNAMED, point_names=(name,), points=row[None], is_ungrouped=True))

@@ -26,7 +26,7 @@ from anysize.io.open import is_image
 
 
 class NoMasksError(InputError):
-    """The folder holds no images with masks. It may still hold labels of another kind."""
+    """The folder contains no images with masks. It may still contain labels of another kind."""
 
 
 @dataclass
@@ -39,7 +39,7 @@ class MaskLayout:
     others: list[Path] = field(default_factory=list)
     """The files that are not images."""
     log: FindingLog = field(default_factory=FindingLog)
-    """What the user is told if this layout is used."""
+    """The findings that are reported if this layout is used."""
 
     @property
     def pairs(self) -> list[Pair]:
@@ -52,7 +52,7 @@ class MaskLayout:
 
 
 def find_mask_layout(index: FileIndex) -> MaskLayout:
-    """Pair the folders of `data.splits`, or else whatever the folder holds."""
+    """Pair the folders of `data.splits`, or else all images in the folder."""
     layout = MaskLayout(index.given)
     for name, paths in index.settings.splits.items():
         split = split_of_setting(name)
@@ -70,7 +70,7 @@ def find_mask_layout(index: FileIndex) -> MaskLayout:
     elif layout.log.lost_test_split is not None:
         raise layout.log.lost_test_split
     else:
-        _discover(layout, index)
+        _discover_layout(layout, index)
     layout.splits = sort_splits(layout.splits)
     _report_other_candidates(layout)
     return layout
@@ -91,7 +91,7 @@ def _report_other_candidates(layout: MaskLayout) -> None:
     for reason, (pair, masks) in by_reason.items():
         message = (
             f"Masks such as {pair.mask.name} are read, and not those such as {masks[0].name}, because {reason}; "
-            "--set data.masks=TEXT takes those whose paths hold the text."
+            "--set data.masks=TEXT selects those whose paths contain the text."
         )
         layout.log.findings.append(Finding("note", message, tuple(mask.name for mask in masks)))
 
@@ -105,14 +105,14 @@ def _report_unpaired(layout: MaskLayout, images: Sequence[ImageFile], masks: Seq
 
 
 def _describe_files(paths: Iterable[Path], root: Path, folder: Path) -> list[ImageFile]:
-    """The paths lie below `folder`. Only the folders below that one say what split or role a file has."""
+    """Describe paths below `folder`. Only its subfolders determine a file's split and role."""
     start, depth = "" if folder == root else f"{relative_name(folder, root)}/", len(folder.parts)
     return [
         ImageFile(path, start + "/".join(path.parts[depth:]), parse_folders(path.parts[depth:-1])) for path in paths
     ]
 
 
-def _discover(layout: MaskLayout, index: FileIndex) -> None:
+def _discover_layout(layout: MaskLayout, index: FileIndex) -> None:
     root, text = layout.root, index.settings.masks
     chosen = []
     if text is not None:
@@ -126,7 +126,7 @@ def _discover(layout: MaskLayout, index: FileIndex) -> None:
         raise _explain_no_masks(layout, files)
     _report_unpaired(layout, lone_images, lone_masks)
     split_of = {pair: pair.image.folders.split or pair.mask.folders.split for pair in pairs}
-    if len(set(split_of.values())) == 1 and _apply_lists(layout, pairs):
+    if len(set(split_of.values())) == 1 and _apply_split_lists(layout, pairs):
         return
     if not any(split_of.values()) and (named := _find_splits_in_names(pairs)):
         layout.log.findings.append(Finding("note", "The splits are read from the images' names."))
@@ -191,7 +191,7 @@ def _find_splits_in_names(pairs: Sequence[Pair]) -> dict[Pair, str]:
     return named if {"train"} < set(named.values()) else {}
 
 
-def _apply_lists(layout: MaskLayout, pairs: Sequence[Pair]) -> bool:
+def _apply_split_lists(layout: MaskLayout, pairs: Sequence[Pair]) -> bool:
     """Set the splits from list files such as `val.txt`. Returns whether any of them names a pair."""
     for split, path in find_split_lists(layout.others).items():
         try:
@@ -251,6 +251,6 @@ def _pair_stated_folders(layout: MaskLayout, index: FileIndex, name: str, paths:
     list_file = index.resolve(paths.list_file)
     pairs, findings = read_split_list(list_file, pairs)
     if not pairs:
-        raise InputError(f"names none of the images in {image_folder}", "List one name a line.", list_file)
+        raise InputError(f"names none of the images in {image_folder}", "List one name per line.", list_file)
     layout.log.findings += findings
     return pairs

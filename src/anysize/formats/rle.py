@@ -29,7 +29,7 @@ class RLE(NamedTuple):
 
     @classmethod
     def from_mask(cls, mask: np.ndarray, top: int = 0, left: int = 0) -> "RLE":
-        """Encode an (h, w) bool mask whose corner lies at (top, left) in the image."""
+        """Encode an (h, w) bool mask whose corner is at (top, left) in the image."""
         columns, rows = np.nonzero(np.diff(mask.T, axis=1, prepend=False, append=False))
         return cls(columns[::2].astype(np.int64) + left, rows[::2] + top, rows[1::2] + top)
 
@@ -38,7 +38,7 @@ class RLE(NamedTuple):
         """Decode COCO's counts, which alternate between background and object, and go down each column in turn."""
         ends = np.cumsum(counts, dtype=np.int64)
         starts, stops = ends[:-1:2], ends[1::2]
-        run, columns = expand_ranges(starts // height, -(-stops // height))
+        run, columns = expand_ranges(starts // height, (stops - 1) // height + 1)
         origin = columns * height
         tops, bottoms = np.maximum(starts[run] - origin, 0), np.minimum(stops[run] - origin, height)
         return cls.without_empty_runs(columns, tops, bottoms)
@@ -80,11 +80,12 @@ class RLE(NamedTuple):
         if old == new:
             return self
 
-        def move(edges: np.ndarray, axis: int) -> np.ndarray:
+        def scale_edges(edges: np.ndarray, axis: int) -> np.ndarray:
+            # This is ceil(edges * new / old - 0.5), in exact integer arithmetic.
             return -((old[axis] - 2 * edges * new[axis]) // (2 * old[axis]))
 
-        run, columns = expand_ranges(move(self.columns, 1), move(self.columns + 1, 1))
-        return RLE.without_empty_runs(columns, move(self.tops, 0)[run], move(self.bottoms, 0)[run])
+        run, columns = expand_ranges(scale_edges(self.columns, 1), scale_edges(self.columns + 1, 1))
+        return RLE.without_empty_runs(columns, scale_edges(self.tops, 0)[run], scale_edges(self.bottoms, 0)[run])
 
 
 EMPTY = RLE(*np.empty((3, 0), np.int64))
@@ -94,7 +95,10 @@ Components = dict[int, list[RLE]]
 
 
 def expand_ranges(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """List every integer of the given ranges. Returns the index of each one's range, and the integers."""
+    """Return the range index and the value of every integer in the ranges.
+
+    For example, starts [2, 7] and stops [4, 8] give ([0, 0, 1], [2, 3, 7]).
+    """
     lengths = np.maximum(stops - starts, 0)
     which = np.repeat(np.arange(len(lengths)), lengths)
     return which, np.arange(len(which)) + (starts - np.cumsum(lengths) + lengths)[which]
@@ -111,15 +115,18 @@ def difference(kept: RLE, removed: RLE) -> RLE:
 def _where_positive(masks: list[RLE], weights: list[int]) -> RLE:
     """Return the pixels at which the weights of the masks that cover them add up to more than 0."""
     columns, tops, bottoms = (np.concatenate(values) for values in zip(*masks, strict=True))
-    rises = np.repeat(weights, [len(mask.columns) for mask in masks])
-    columns, rows, steps = np.tile(columns, 2), np.concatenate([tops, bottoms]), np.concatenate([rises, -rises])
-    order = np.lexsort((-steps, rows, columns))
-    changes = order[np.diff(np.cumsum(steps[order]) > 0, prepend=False)]
-    return RLE.without_empty_runs(columns[changes[::2]], rows[changes[::2]], rows[changes[1::2]])
+    run_weights = np.repeat(weights, [len(mask.columns) for mask in masks])
+    # Going down a column, a run adds its weight at its top and subtracts it at its bottom.
+    columns, rows = np.tile(columns, 2), np.concatenate([tops, bottoms])
+    deltas = np.concatenate([run_weights, -run_weights])
+    order = np.lexsort((-deltas, rows, columns))
+    is_positive = np.cumsum(deltas[order]) > 0
+    edges = order[np.diff(is_positive, prepend=False)]
+    return RLE.without_empty_runs(columns[edges[::2]], rows[edges[::2]], rows[edges[1::2]])
 
 
 def encode_values(plane: Raster, background: int) -> dict[int, RLE]:
-    """Return the mask of each value of a one-band raster, by ascending value. The raster is never held whole."""
+    """Return the mask of each value of a one-channel raster, by ascending value. The raster is read in strips."""
     table = _run_table(plane, background)
     values, firsts = np.unique(table[0], return_index=True)
     masks = (RLE(*part) for part in np.split(table[1:], firsts[1:], axis=1))
@@ -127,22 +134,26 @@ def encode_values(plane: Raster, background: int) -> dict[int, RLE]:
 
 
 def connected_components(plane: Raster, background: int, path: Path) -> Components:
-    """Return the 8-connected components of each value of a one-band raster, by ascending value."""
+    """Return the 8-connected components of each value of a one-channel raster, by ascending value."""
     from scipy.sparse import coo_array, csgraph
 
     height, width = plane.size
     values, columns, tops, bottoms = table = _run_table(plane, background)
-    # One ascending number for value, column and row finds each run's neighbours in the next column by bisection.
+    # Pack (value, column, row) into one sorted key, then binary-search for touching runs in the next column.
     origins = (np.unique(values, return_inverse=True)[1] * (width + 1) + columns) * (height + 1)
-    firsts = np.searchsorted(origins + bottoms, origins + height + 1 + tops)
-    links = expand_ranges(firsts, np.searchsorted(origins + tops, origins + height + 1 + bottoms, side="right"))
-    count, labels = csgraph.connected_components(coo_array((np.ones(len(links[0]), bool), links), (len(values),) * 2))
+    next_origins = origins + height + 1
+    starts = np.searchsorted(origins + bottoms, next_origins + tops)
+    stops = np.searchsorted(origins + tops, next_origins + bottoms, side="right")
+    links = expand_ranges(starts, stops)
+    adjacency = coo_array((np.ones(len(links[0]), bool), links), (len(values), len(values)))
+    count, labels = csgraph.connected_components(adjacency)
     if count > MAX_COMPONENTS:
-        cause = f"the mask has {count:,} parts, and the limit is {MAX_COMPONENTS:,}"
+        cause = f"the mask has {count:,} connected components, and the limit is {MAX_COMPONENTS:,}"
         raise InputError(cause, "Cut it into tiles.", path)
     components: Components = {}
-    for part in np.split(table[:, np.argsort(labels, kind="stable")], np.cumsum(np.bincount(labels)), axis=1)[:-1]:
-        components.setdefault(int(part[0, 0]), []).append(RLE(*part[1:]))
+    sorted_table = table[:, np.argsort(labels, kind="stable")]
+    for runs in np.split(sorted_table, np.cumsum(np.bincount(labels)), axis=1)[:-1]:
+        components.setdefault(int(runs[0, 0]), []).append(RLE(*runs[1:]))
     return components
 
 
@@ -154,7 +165,7 @@ def _run_table(plane: Raster, background: int) -> np.ndarray:
         strip = plane.read(Window(0, left, height, min(_STRIP_WIDTH, width - left)))[:, :, 0]
         starts, lengths, values = find_runs(strip.T)
         starts, lengths, values = (array[values != background] for array in (starts, lengths, values))
-        run, columns = expand_ranges(starts // height, -(-(starts + lengths) // height))
+        run, columns = expand_ranges(starts // height, (starts + lengths - 1) // height + 1)
         tops = starts[run] - columns * height
         bottoms = np.minimum(tops + lengths[run], height)
         tables.append(np.array([values[run], columns + left, np.maximum(tops, 0), bottoms], np.int64))

@@ -51,7 +51,7 @@ def _as_group_rule(value: Any) -> str:
 
 
 class SplitPaths(Settings):
-    """Where one split lies, for data whose layout is not found or is given by a config. Relative to `data.path`."""
+    """The paths of one split, if the layout is not detected or comes from a config. Relative to `data.path`."""
 
     images: str
     masks: str
@@ -60,7 +60,7 @@ class SplitPaths(Settings):
     mask_suffix: str = ""
     """The ends of the file names, such as `_leftImg8bit.png`; what comes before them pairs the files."""
     list_file: str | None = None
-    """A text file naming the images of this split, one a line."""
+    """A text file naming the images of this split, one per line."""
 
 
 class DataSettings(Settings):
@@ -69,29 +69,29 @@ class DataSettings(Settings):
     """Explicit folders for `train`, `val` and others. Empty: found from the layout."""
     images: str | None = None
     masks: str | None = None
-    """Text that only the images' or the masks' paths hold, such as `gt/` or `_labelIds`. None: found from names."""
+    """Text that only the images' or the masks' paths contain, such as `gt/` or `_labelIds`. None: found from names."""
     parts: bool | None = None
-    """Whether an image's several mask files each mark one object or class. None: so if they hardly overlap."""
+    """Whether an image's several mask files each mark one object or class. None: true if they hardly overlap."""
     channels: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """The band count to train on. None: that of most files, with grey made RGB and alpha dropped."""
+    """The channel count to train on. None: that of most files, with grey made RGB and alpha dropped."""
     format: str | None = None
-    """Which format to read, such as `coco` or `masks`, where a folder holds several. None: found from the files."""
+    """Which format to read, such as `coco` or `masks`, where a folder has several. None: found from the files."""
     predictions: bool = False
     """Read the unedited outputs of `predict` in the data folder as labels."""
     encoding: str | None = None
     """Of text files that are not Unicode, such as `gbk`. None: guessed."""
     class_key: str | None = None
-    """The attribute of VIA regions or GeoJSON features that holds the class. None: the one that is named so."""
+    """The attribute of VIA regions or GeoJSON features that contains the class. None: found by its name."""
     ids: Literal["objects", "classes", "coded"] | None = None
     """What the values of masks are, for instances; `coded` is class * 1000 + object. None: decided from the data."""
     keypoints: Annotated[str | None, BeforeValidator(_as_groups)] = None
     """The heatmap channels, as in `a=b:c`, where a and b share one. None: one for each name."""
     flip_pairs: Annotated[str | None, BeforeValidator(_as_groups)] = None
-    """Keypoints that change places in a mirror, as in `a=b:c=d`. None: from the data's table, or from the names."""
+    """Keypoints that a horizontal flip swaps, as in `a=b:c=d`. None: from the data's table, or from the names."""
     visible_only: bool = False
-    """Take occluded keypoints as background."""
+    """Treat occluded keypoints as background."""
     exif: Literal["auto", "upright", "stored"] = "auto"
-    """The view of an EXIF-rotated image that its labels were drawn on. `auto` goes by the labels' size."""
+    """The view of an EXIF-rotated image that its labels were drawn on. `auto` decides by the labels' size."""
     snap: bool = True
     """Give the noise values that antialiasing or JPEG leave in masks to the classes around them."""
     ignore: Annotated[tuple[RawValue, ...] | None, BeforeValidator(_as_values)] = None
@@ -105,7 +105,7 @@ class DataSettings(Settings):
     reduce_zero_label: bool = False
     """Masks hold 0 for "unlabelled" and 1 for the first class."""
     skip_unusable: bool = False
-    """Go on although most of a split is unusable, or the validation split is lost."""
+    """Continue even if most of a split is unusable, or the validation split is lost."""
     val_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
     """How much is held out when the data has no validation split."""
     group: Annotated[str, BeforeValidator(_as_group_rule)] = "auto"

@@ -100,7 +100,7 @@ class PanopticSegment:
     path: Path
     id: int
     modified: int
-    """The file's modification time, so that no cache serves an older version of it."""
+    """The file's modification time, so that the cache never returns an older version."""
 
     def to_rle(self, size: Size) -> RLE:
         masks, file_size = _read_segments(self.path, self.modified)
@@ -118,7 +118,7 @@ def _read_segments(path: Path, modified: int) -> tuple[dict[int, RLE], Size]:
 
 
 def _fill(rings: list[np.ndarray], size: Size, by_centre: bool) -> RLE:
-    """Return the pixels that lie inside an odd number of the rings."""
+    """Return the pixels that are inside an odd number of the rings."""
     starts = np.concatenate(rings)
     ends = np.concatenate([part for ring in rings for part in (ring[1:], ring[:1])])
     find_crossings = _find_exact_crossings if by_centre else _find_coco_crossings

@@ -82,7 +82,7 @@ def read_files(index: FileIndex, kind: FormatKind) -> list[AnnotationFile]:
 
 
 def _drop_unedited_predictions(file: AnnotationFile, index: FileIndex) -> bool:
-    """Drop the images of a file from `predict` that nobody has corrected. Returns whether the file is still of use."""
+    """Drop the images of a file from `predict` that nobody has corrected. Returns whether the file is still needed."""
     if file.path in index.folders.edited:
         file.is_predicted = True
         file.images = [replace(image, origin="corrected") for image in file.images]

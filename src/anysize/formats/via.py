@@ -25,10 +25,11 @@ from anysize.formats.annotations import (
 from anysize.formats.base import Format, Match
 from anysize.formats.index import TABLE_SUFFIXES, FileIndex
 from anysize.formats.shapes import Polygons, parse_points
+from anysize.structures.keypoints import VISIBLE
 
 _HEADER = re.compile("region[ _]shape[ _]attributes", re.IGNORECASE)
 _CLOSING_GAP = 0.25
-"""A polyline is read as a polygon if its ends are no further apart than this share of its length."""
+"""A polyline is read as a polygon if its ends are no further apart than this fraction of its length."""
 
 
 class Via(Format):
@@ -69,7 +70,7 @@ def _entries(content: Any) -> list[Any]:
 
 
 def _as_list(values: Any) -> list[Any]:
-    """Version 1 keeps in a mapping what version 2 keeps in a list."""
+    """Version 1 uses a mapping where version 2 uses a list."""
     if isinstance(values, dict):
         return list(values.values())
     return values if isinstance(values, list) else []
@@ -97,7 +98,7 @@ def _read_region(shape: dict[str, Any], category: Category) -> Annotation | None
     """Return None for a polyline that is not closed."""
     kind = parse_name(shape["name"]).lower()
     if kind == "point":
-        point = np.append(parse_points([shape["cx"], shape["cy"]]), 2)
+        point = np.append(parse_points([shape["cx"], shape["cy"]]), VISIBLE)
         name = "point" if category is UNNAMED else category.name
         return Annotation(UNNAMED, point_names=(name,), points=point[None], is_ungrouped=True)
     if kind == "rect":

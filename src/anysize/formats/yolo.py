@@ -28,14 +28,15 @@ from anysize.formats.image_finder import find_split, normalise_name, path_parts
 from anysize.formats.index import YAML_SUFFIXES, FileIndex
 from anysize.formats.shapes import Polygons
 from anysize.io.text import read_text, read_yaml
+from anysize.structures.keypoints import UNLABELLED, VISIBLE
 from anysize.structures.schema import MAX_CLASSES
 
 _NAME_LISTS = ("classes.txt", "obj.names", "classes.names")
 _USUAL_YAML_STEMS = ("data", "dataset")
-_BOX = 5
+_BOX_ROW_LENGTH = 5
 """How many numbers a row needs for a class and a box."""
 _MAX_COORDINATE = 2
-"""Coordinates may lie a little outside the image. Beyond this they are pixels, or not coordinates at all."""
+"""Coordinates may be a little outside the image. Beyond this they are pixels, or not coordinates at all."""
 _SAMPLED_FILES = 50
 
 _KeypointShape = tuple[int, int]
@@ -70,7 +71,7 @@ class _Description:
 
     def split_of(self, image: Path) -> str | None:
         """Return the first of the splits that name the image most exactly."""
-        keys: list[Path | str] = [*(_join(image.parts[-length:]) for length in (3, 2, 1)), *image.parents]
+        keys: list[Path | str] = [*(_path_key(image.parts[-length:]) for length in (3, 2, 1)), *image.parents]
         return next((name for key in keys for name, members in self.splits.items() if key in members), None)
 
 
@@ -109,7 +110,7 @@ class Yolo(Format):
                 log.failures.append(SplitFileError(error.cause, error.remedy, error.path, split) if split else error)
         shape = description.keypoint_shape or _infer_keypoint_shape([row for rows in tables.values() for row in rows])
         if shape and not description.keypoint_shape:
-            message = f"The rows are read as a box and {shape[0]} keypoints; kpt_shape in a data.yaml settles that."
+            message = f"The rows are read as a box and {shape[0]} keypoints; kpt_shape in a data.yaml overrides that."
             log.add("note", message)
         categories = {number: description.make_category(number, shape) for number in description.names}
         declared = tuple(categories.values())
@@ -128,7 +129,7 @@ class Yolo(Format):
             index.finder.locate([image], path)
             files.append(AnnotationFile(path, self.title, [image], declared))
         for path, split in _find_background_images(files, index).items():
-            log.add("note", "Images without a label file are taken to hold no objects, as in YOLO: <n>.", path)
+            log.add("note", "Images without a label file are assumed to contain no objects, as in YOLO: <n>.", path)
             files.append(AnnotationFile(path, self.title, [ImageAnnotations(path.name, path=path, split=split)]))
         files = _assign_splits(files, description, log)
         present = {file.images[0].split or "train" for file in files}
@@ -141,7 +142,7 @@ class Yolo(Format):
 
 def _has_rows(path: Path) -> bool:
     with suppress(InputError):
-        return any(len(row) >= _BOX for row in _read_rows(path))
+        return any(len(row) >= _BOX_ROW_LENGTH for row in _read_rows(path))
     return False
 
 
@@ -164,35 +165,42 @@ def _read_rows(path: Path) -> list[np.ndarray]:
 
 
 def _infer_keypoint_shape(rows: Sequence[np.ndarray]) -> _KeypointShape | None:
-    """Tell keypoints from polygons by the visibility flag that follows each, or by their lying inside the box."""
-    if len({len(row) for row in rows}) != 1 or len(rows[0]) <= _BOX:
+    """Distinguish keypoints from polygons: keypoints have visibility flags, or are inside the box."""
+    if len({len(row) for row in rows}) != 1 or len(rows[0]) <= _BOX_ROW_LENGTH:
         return None
-    table, numbers = np.array(rows), len(rows[0]) - _BOX
-    if numbers % 3 == 0 and np.isin(table[:, _BOX + 2 :: 3], (0, 1, 2)).all():
+    table, numbers = np.array(rows), len(rows[0]) - _BOX_ROW_LENGTH
+    if numbers % 3 == 0 and np.isin(table[:, _BOX_ROW_LENGTH + 2 :: 3], (0, 1, 2)).all():
         return numbers // 3, 3
     # Four corners are a rectangle or an oriented box.
     if numbers % 2 or numbers <= 4 or len(rows) <= 3:
         return None
-    points, centres, sides = table[:, _BOX:].reshape(len(rows), -1, 2), table[:, None, 1:3], table[:, None, 3:_BOX]
+    points, centres, sides = (
+        table[:, _BOX_ROW_LENGTH:].reshape(len(rows), -1, 2),
+        table[:, None, 1:3],
+        table[:, None, 3:_BOX_ROW_LENGTH],
+    )
+    # The box is enlarged by 10%, and (0, 0) marks an unlabelled point.
     is_inside = (np.abs(points - centres) <= 0.55 * sides).all(axis=2) | ~points.any(axis=2)
-    # A polygon's second corner lies near its first, and read as a size it gives a box far too large for the rest.
+    # A polygon's second corner is near its first, and read as a size it gives a box far too large for the rest.
     fills_box = np.ptp(points, axis=1).max(axis=1) >= 0.5 * sides[:, 0].max(axis=1)
     size_differs = np.abs(centres - sides).max(axis=(1, 2)) > 0.1
-    return (numbers // 2, 2) if is_inside.mean() >= 0.95 and (fills_box & size_differs).mean() >= 0.5 else None
+    are_keypoints = is_inside.mean() >= 0.95 and (fills_box & size_differs).mean() >= 0.5
+    return (numbers // 2, 2) if are_keypoints else None
 
 
 def _read_annotation(row: np.ndarray, category: Category, shape: _KeypointShape | None) -> Annotation:
     if not (np.abs(row[1:]) <= _MAX_COORDINATE).all():
         raise ValueError("coordinates must run from 0 to 1")
-    if shape is None and len(row) > _BOX + 1:
+    if shape is None and len(row) > _BOX_ROW_LENGTH + 1:
         return Annotation(category, Polygons.from_rings([row[1:].reshape(-1, 2)]))
-    centre, sides = row[1:_BOX].reshape(2, 2)
+    centre, sides = row[1:_BOX_ROW_LENGTH].reshape(2, 2)
     box = np.array([centre - sides / 2, centre + sides / 2])
-    if shape is None or len(row) == _BOX:
+    if shape is None or len(row) == _BOX_ROW_LENGTH:
         return Annotation(category, box=box)
-    points = row[_BOX:].reshape(shape)
+    points = row[_BOX_ROW_LENGTH:].reshape(shape)
     if shape[1] == 2:
-        points = np.column_stack([points, 2 * ((points >= 0).all(axis=1) & points.any(axis=1))])
+        is_labelled = (points >= 0).all(axis=1) & points.any(axis=1)
+        points = np.column_stack([points, np.where(is_labelled, VISIBLE, UNLABELLED)])
     return Annotation(category, box=box, point_names=category.keypoints, points=points)
 
 
@@ -275,14 +283,14 @@ def _read_description(path: Path, content: dict[str, Any], log: FindingLog) -> _
                 if found.is_dir():
                     members.add(found)
                 else:
-                    members.update(_join(path_parts(line)[-3:]) for line in read_text(found).splitlines())
+                    members.update(_path_key(path_parts(line)[-3:]) for line in read_text(found).splitlines())
             elif key == "train" or stated.lower().endswith(".txt"):
                 # Roboflow names a validation folder even in an export that has none, so that one is not missed.
                 description.missing[split] = path.parent.joinpath(*(p for p in path_parts(stated) if p != ".."))
     return description
 
 
-def _join(parts: Sequence[str]) -> str:
+def _path_key(parts: Sequence[str]) -> str:
     return normalise_name("/".join(parts))
 
 
