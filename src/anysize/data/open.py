@@ -29,15 +29,17 @@ def open_dataset(
     *,
     task: str | None = None,
     history: ImageHistory | None = None,
-    sides: Mapping[str, str] | None = None,
+    split_by_name: Mapping[str, str] | None = None,
 ) -> Dataset:
     """Open data for checking and training. Its `splits` are `train` and `val`.
 
-    No image that `history` has trained on is used for validation. `sides` gives `train` or `val` by image name, for
+    No image that `history` has trained on is used for validation. `split_by_name` gives `train` or `val` for
     images whose pixels were edited since.
     """
     traits = None if task is None else TASK_TRAITS[task]
-    return _open(settings, traits, lambda found: DatasetBuilder(*found, None).build_for_training(history, sides))
+    return _open(
+        settings, traits, lambda found: DatasetBuilder(*found, None).build_for_training(history, split_by_name)
+    )
 
 
 def open_for_evaluation(

@@ -133,7 +133,7 @@ def reopen_data(state: RunState, plan: Plan, folder: Path) -> tuple[Plan, Datase
     """
     if state.images:
         splits = {image.name: image.split for image in state.images if image.region is None and image.split != "buffer"}
-        dataset = open_dataset(plan.data, task=plan.task, history=plan.history, sides=splits)
+        dataset = open_dataset(plan.data, task=plan.task, history=plan.history, split_by_name=splits)
         images = list_images(dataset)
         changes = _compare_images(state.images, images, dataset, folder)
     else:
