@@ -35,7 +35,7 @@ def _foreground_dice(scores: dict[str, Any]) -> float:
 ROWS = {
     "camvid": Row("camvid", "mIoU", lambda scores: scores["miou"], ("data.ignore=11",)),
     "fundus": Row("fundus", "Dice", _foreground_dice),
-    "membrane": Row("membrane", "mIoU", lambda scores: scores["miou"]),
+    "membrane": Row("membrane", "mIoU", lambda scores: scores["miou"], ("data.group=image",)),
     "buildings": Row("buildings-geojson", "mIoU", lambda scores: scores["miou"], ("task=semantic",)),
     "nuts": Row("nuts", "mask AP", lambda scores: scores["mask_ap"]),
     "nanoshapes": Row("nanoshapes", "mask AP", lambda scores: scores["mask_ap"], split="test"),

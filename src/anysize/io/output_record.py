@@ -181,6 +181,7 @@ def _connect(folder: Path, mode: str) -> Iterator[OutputRecord]:
     address = f"file:{quote(os.fsencode(path.absolute()), safe='')}?mode={mode}&nolock=1"
     try:
         with closing(sqlite3.connect(address, uri=True)) as database:
+            database.execute("PRAGMA synchronous = NORMAL")  # One flush fewer for each image.
             (version,) = database.execute("PRAGMA user_version").fetchone()
             if version > _VERSION:
                 raise InputError("was written by a later version of anysize", "Upgrade anysize.", path)
