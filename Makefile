@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo docs test lint
 
 demo: .venv/installed
 	$(BIN)/anysize demo
+
+docs: .venv/installed-docs
+	$(BIN)/mkdocs build
 
 test: .venv/installed-test
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
@@ -24,4 +27,8 @@ $(BIN)/pip:
 
 .venv/installed-test: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install -e ".[test]"
+	touch $@ .venv/installed
+
+.venv/installed-docs: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install -e ".[docs]"
 	touch $@ .venv/installed

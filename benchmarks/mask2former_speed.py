@@ -6,8 +6,8 @@
     tile     predict 512x512 whole            whole  predict 1824x2736 whole
     windows  predict 1024x1536, 512 / 426     train  an AdamW step on 2 x 512x512, with 8 masks each
 
-PYTHON is the interpreter of an environment with mmsegmentation (see docs/speed.md). Without it, transformers is the
-peer throughout. Each contestant is a process of its own. Linux or macOS.
+PYTHON is the interpreter of an environment with mmsegmentation (see docs/explanation/speed.md). Without it,
+transformers is the peer throughout. Each contestant is a process of its own. Linux or macOS.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python benchmarks/semantic.py DATA [NAME...] [--out DIR]
 
-DATA holds camvid (see docs/benchmarks.md); `discs` is
+DATA holds camvid (see docs/explanation/benchmarks.md); `discs` is
 drawn here. Each run, with its report, is kept under --out.
 """
 

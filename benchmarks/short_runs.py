@@ -3,8 +3,9 @@
     python benchmarks/short_runs.py DATA --save before.json      # on the commit before
     python benchmarks/short_runs.py DATA --against before.json   # on the change
 
-DATA holds the folders that docs/benchmarks.md lists. Only the command line is used, so PYTHONPATH can point at any
-commit. The budgets are in steps, so on one machine the scores of an unchanged method are equal to the last digit.
+DATA holds the folders that docs/explanation/benchmarks.md lists. Only the command line is used, so PYTHONPATH can point
+at any commit. The budgets are in steps, so on one machine the scores of an unchanged method are equal to the last
+digit.
 """
 
 import argparse

@@ -2,8 +2,9 @@
 
     python benchmarks/ten_minutes.py DATA [NAME...] [--minutes 10] [--only anysize|peer] [--out DIR]
 
-DATA holds the folders that docs/benchmarks.md lists. anysize's minutes are the whole command's; a peer's are for its
-training steps alone. The last weights are scored, so the scored images choose nothing. Runs are kept under --out.
+DATA holds the folders that docs/explanation/benchmarks.md lists. anysize's minutes are the whole command's; a peer's
+are for its training steps alone. The last weights are scored, so the scored images choose nothing. Runs are kept under
+--out.
 """
 
 import argparse

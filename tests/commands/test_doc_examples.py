@@ -29,7 +29,7 @@ from transformers_kit import SWIN, random_peer
 ROOT = Path(__file__).parents[2]
 BLOCKS = re.compile(r"^```(sh|python|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [
-    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCKS.search(page.read_text("utf-8"))
+    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))] if BLOCKS.search(page.read_text("utf-8"))
 ]
 PICTURES = "scan.tif one.jpg photo.jpg frame.png scans/a.tif more/b.tif photos/c.jpg frames/d.png"
 

@@ -64,7 +64,7 @@ def is_maskrcnn_config(path: Path) -> bool:
 def read_recipe(path: Path, data: str | None, devices: int = 1) -> Recipe:
     """Read the recipe for `anysize train CONFIG.yaml --data DIR`. The config's batch is divided among `devices`."""
     values = {key: value for key, value in flatten_keys(read_yaml(path)).items() if value != {}}
-    config = _YacsConfig(values, path, "docs/maskrcnn.md")
+    config = _YacsConfig(values, path, "docs/reference/maskrcnn.md")
     if config.get("_BASE_", str) or config.get("MODEL.WEIGHTS", str):
         remedy = "Train on the data without it: anysize train DATA --model maskrcnn-resnet50."
         raise InputError("is a Detectron2 config, and only maskrcnn-benchmark configs can be read", remedy, path)

@@ -124,4 +124,4 @@ def validate_settings(model: type[Section], settings: Any, prefix: str = "", pat
         problem = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
         shown = "" if isinstance(first["input"], Mapping) else f" = {first['input']!r}"
         cause = f"{key} is missing" if first["type"] == "missing" else f"{key}{shown} cannot be used: {problem}"
-        raise InputError(cause, "Correct it; docs/settings.md lists every key.", path) from None
+        raise InputError(cause, "Correct it; docs/reference/settings.md lists every key.", path) from None

@@ -61,7 +61,7 @@ def read_config(path: Path, text: str | None = None) -> ConfigSection:
             del values[name]
     if isinstance(custom_imports := values.get("custom_imports"), dict):
         loader.skipped.append(f"custom_imports ({custom_imports.get('imports')})")
-    config = ConfigSection(values, path, "docs/mmsegmentation.md")
+    config = ConfigSection(values, path, "docs/how-to/mmsegmentation.md")
     if loader.skipped:
         config.note(f"Configs are never run, so these parts were skipped: {', '.join(dict.fromkeys(loader.skipped))}.")
     return config

@@ -57,7 +57,7 @@ class HeadAdapter(Head):
     @staticmethod
     @abstractmethod
     def compute_file_outputs(head: Any, tensors: Sequence[Tensor], size: Size, task: str) -> dict[str, Tensor]:
-        """Turn the raw outputs into the file's named outputs, which docs/deploying.md describes."""
+        """Turn the raw outputs into the file's named outputs, which docs/how-to/deploying.md describes."""
 
 
 class DenseAdapter(HeadAdapter):

@@ -58,9 +58,9 @@ class RoiOutputs(NamedTuple):
 class MaskRCNNHead(Head):
     """Predicts a box, a class and a mask for each object. The default sizes are the published ones.
 
-    docs/maskrcnn.md explains each option. `mask_size` is the only mask resolution: the pooler has half as many cells,
-    and the targets take their size from the logits. `proposals` and `max_objects` apply to an input with an area of
-    up to `limits_side` squared, and grow with the area of a larger one.
+    docs/reference/maskrcnn.md explains each option. `mask_size` is the only mask resolution: the pooler has half as
+    many cells, and the targets take their size from the logits. `proposals` and `max_objects` apply to an input with an
+    area of up to `limits_side` squared, and grow with the area of a larger one.
     """
 
     def __init__(
