@@ -136,10 +136,10 @@ def predict_files(
     for note in writer.notes():
         say(note)
     folder = OutputFolder(out, writer, _model_digest(predictor), _settings_digest(predictor, outputs), policy)
-    todo = folder.plan(inputs)
+    pending = folder.plan(inputs)
     failures: dict[str, InputError] = {}
     with staging_folder(out) as staging, predictor.limit_memory():
-        jobs = [FileJob(inputs[name], name, staging / str(index)) for index, name in enumerate(todo)]
+        jobs = [FileJob(inputs[name], name, staging / str(index)) for index, name in enumerate(pending)]
         world.broadcast((jobs, outputs))
         with closing(_show_progress(jobs, _run_jobs(world, predictor, writer, jobs))) as results:
             for result in results:

@@ -100,15 +100,15 @@ class OutputFolder:
             others = f" ({count_of(more, 'more file')} would be replaced too)" if more else ""
             raise InputError(f"{first.describe()}{others}. Nothing was predicted", REMEDY, first.path)
         done = {name for name in inputs.keys() - self._skipped if self._is_done(name, entries.get(name))}
-        todo = [name for name in inputs if name not in done and name not in self._skipped]
-        if todo and self._replaceable_model != self.model:
+        pending = [name for name in inputs if name not in done and name not in self._skipped]
+        if pending and self._replaceable_model != self.model:
             self._require_no_mixing(entries.values())
         if self._skipped:
             first = conflicts[next(name for name in inputs if name in self._skipped)]
             say(f"Skipping {count_of(len(self._skipped), 'input')}. For example, {first.path} {first.describe()}.")
         if self._policy.resume or done:
             say(f"{len(done):,} of {count_of(len(inputs), 'input')} are done already with this model.")
-        return todo
+        return pending
 
     def add(self, entry: Entry, staged: Sequence[Path], lines: Iterable[tuple[str, str]]) -> Conflict | None:
         """Move one input's staged files into place, or return a conflict that has arisen since `plan`."""
