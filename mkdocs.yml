@@ -11,9 +11,9 @@ validation:
   anchors: warn
 markdown_extensions:
   - pymdownx.superfences
-  - mkdocs-typer2
 plugins:
   - search
+  - mkdocs-typer2
   - mkdocstrings:
       handlers:
         python:
