@@ -172,7 +172,7 @@ def test_a_batch_that_runs_out_is_halved(machine, tmp_path, monkeypatch):
     model, image = random_model(tmp_path), noise(32, 200, 3)
     expected, shapes = model.predict(image, tile=32).indices, failing_above(3 * 32 * 32, monkeypatch)
     predictor = model._make_predictor({"tile": 32}, None)
-    predictor._planner._batches = True
+    predictor._planner._allow_batches = True
     assert (predictor.predict(ArrayRaster(image)).to_labels().class_indices() == expected).all()
     assert [shape[0] for shape in shapes] == [1, 3, 3, 1]
 
