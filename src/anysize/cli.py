@@ -45,6 +45,11 @@ Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda, cuda:N or mp
 Memory = Annotated[str | None, Option(metavar="SIZE", help="A limit such as 2GB. Default: from free memory.")]
 Devices = Annotated[int | None, Option(metavar="N", help="Processes on each machine, one per GPU.")]
 Nodes = Annotated[int | None, Option(metavar="N", help="Machines. Under torchrun or SLURM, both are found.")]
+Axes = Annotated[str | None, Option(metavar="TZCYX", help="The files' axes, in place of those that they declare.")]
+Bands = Annotated[str | None, Option(metavar="NAME|INDEX,...", help="The bands to use. They count from 1.")]
+PixelSize = Annotated[
+    str | None, Option(metavar="SIZE", help="Such as 0.65um or 0.5m, in place of what the files declare.")
+]
 Precision = Annotated[str | None, Option(metavar="P", help="fp32, fp16 or bf16. Default: half on a GPU.")]
 
 
@@ -61,7 +66,8 @@ def _is_main_process() -> bool:
 
 def _inference_options(arguments: dict[str, Any]) -> dict[str, Any]:
     """Pick the inference options from a command's arguments. A flag that is off keeps the model's setting."""
-    names = ("tile", "stride", "whole", "scale", "tta", "memory", "device", "devices", "nodes", "precision", "set")
+    names = ["tile", "stride", "whole", "scale", "tta", "memory", "device", "devices", "nodes", "precision"]
+    names += ["axes", "bands", "pixel_size", "set"]
     return {name: arguments[name] for name in names if arguments[name] is not False and arguments[name] is not None}
 
 
@@ -96,6 +102,9 @@ def check(
     task: TaskName = None,
     model: ModelName = None,
     pretrained: Pretrained = True,
+    axes: Axes = None,
+    bands: Bands = None,
+    pixel_size: PixelSize = None,
     set: Set = None,
     report: Annotated[str | None, Option(metavar="FILE.html", help="Write a page with the labels drawn.")] = None,
     save: Annotated[str | None, Option(metavar="FILE.yaml", help="Write the settings, to edit and pass back.")] = None,
@@ -124,6 +133,9 @@ def train(
     device: Device = None,
     devices: Devices = None,
     nodes: Nodes = None,
+    axes: Axes = None,
+    bands: Bands = None,
+    pixel_size: PixelSize = None,
     set: Set = None,
 ) -> None:
     """Train a model, and write its run folder and report."""
@@ -147,6 +159,9 @@ def evaluate(
     devices: Devices = None,
     nodes: Nodes = None,
     precision: Precision = None,
+    axes: Axes = None,
+    bands: Bands = None,
+    pixel_size: PixelSize = None,
     set: Set = None,
 ) -> None:
     """Score a model on labelled data, at full resolution."""
@@ -176,6 +191,9 @@ def predict(
     devices: Devices = None,
     nodes: Nodes = None,
     precision: Precision = None,
+    axes: Axes = None,
+    bands: Bands = None,
+    pixel_size: PixelSize = None,
     set: Set = None,
 ) -> None:
     """Write masks, objects or keypoints at each image's own size."""

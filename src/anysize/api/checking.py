@@ -1,5 +1,6 @@
 """`anysize check`: reading a dataset and planning its training, without training."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -91,6 +92,9 @@ def check(
     task: str | None = None,
     model: str | None = None,
     pretrained: bool = True,
+    axes: str | None = None,
+    bands: str | Sequence[str | int] | None = None,
+    pixel_size: str | None = None,
     set: Overrides = None,
     report: PathLike | None = None,
     save: PathLike | None = None,
@@ -103,7 +107,7 @@ def check(
         require_html_name(as_path(report))
     if save is not None and (as_path(save).exists() or as_path(save).suffix.lower() not in (".yaml", ".yml")):
         raise InputError("exists, or is not the name of a YAML file", "Give --save a new FILE.yaml.", save)
-    overrides = merge_flags({"task": task}, set)
+    overrides = merge_flags({"task": task, "data.axes": axes, "data.bands": bands, "data.pixel_size": pixel_size}, set)
     checked = read_and_plan(Request(make_recipe(source, data, overrides), overrides, model, pretrained))
     if report is not None:
         shareable_plan, _ = remove_local_paths(checked.plan)

@@ -2,6 +2,7 @@
 
 import time
 from collections import ChainMap
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -80,6 +81,9 @@ def train(
     device: str | None = None,
     devices: int | None = None,
     nodes: int | None = None,
+    axes: str | None = None,
+    bands: str | Sequence[str | int] | None = None,
+    pixel_size: str | None = None,
     set: Overrides = None,
     started: float | None = None,
 ) -> Model:
@@ -100,13 +104,17 @@ def train(
         devices: How many processes train together on each machine, with one GPU each if there are GPUs.
         nodes: How many machines train together. Under torchrun or SLURM, both counts are found, and every process
             makes this call and gets the model.
+        axes: The axes of the image files, such as `ZYX`, in place of those that they declare.
+        bands: The bands to train on, by name or by number, counting from 1.
+        pixel_size: The size of a pixel, such as `0.65um` or `0.5m`, in place of the one that the files declare.
         set: Any keys of the plan, as `{"data.ignore": 11}` or `["data.ignore=11"]`.
         started: The `time.monotonic()` from which `minutes` are counted, if that is before this call.
     """
     started = started or time.monotonic()
     flags = {"minutes": minutes, "steps": steps, "epochs": epochs, "seed": seed, "device": device}
     flags |= {"devices": devices, "nodes": nodes, "adversarial": adversarial or None}
-    overrides = merge_flags({"task": task} | {f"train.{key}": value for key, value in flags.items()}, set)
+    data_flags = {"task": task, "data.axes": axes, "data.bands": bands, "data.pixel_size": pixel_size}
+    overrides = merge_flags(data_flags | {f"train.{key}": value for key, value in flags.items()}, set)
     module = None
     if isinstance(model, nn.Module):
         module, model = wrap(model), None

@@ -47,6 +47,8 @@ class Category:
 UNNAMED = Category("object")
 IGNORED = Category("__ignore__")
 """The category of a region that is left out of losses and scores."""
+LABELLED_REGION = Category("__labelled__")
+"""The category of a region outside which nothing was labelled."""
 
 
 @dataclass(slots=True, eq=False)
@@ -79,6 +81,10 @@ class ImageAnnotations:
     """The image's size, as the file states it."""
     path: Path | None = None
     """Where the image was found."""
+    series: int = 0
+    t: int | None = None
+    z: int | None = None
+    """Which plane of a stack is labelled, as in `ImageRef`."""
     split: str | None = None
     origin: Literal["labelled", "predicted", "corrected"] = "labelled"
     """`predicted` is an unedited output of `predict`, and `corrected` is one that a person has edited."""

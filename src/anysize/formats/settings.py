@@ -74,6 +74,14 @@ class DataSettings(Settings):
     """Whether an image's several mask files each mark one object or class. None: true if they hardly overlap."""
     channels: Annotated[int, Field(ge=1, le=1024)] | None = None
     """The channel count to train on. None: that of most files, with grey made RGB and alpha dropped."""
+    axes: str | None = None
+    """The axes of the image files, such as `ZYX`, in place of those that they declare."""
+    bands: Annotated[tuple[str, ...] | None, BeforeValidator(_as_names)] = None
+    """The bands to use, by name or by number, counting from 1. None: all."""
+    pixel_size: str | None = None
+    """The size of a pixel with its unit, such as `0.65um`, in place of the one that the image files declare."""
+    unlabelled: Literal["background", "skip"] | None = None
+    """Whether an image without a label contains nothing, or was not labelled. None: decided from the data."""
     format: str | None = None
     """Which format to read, such as `coco` or `masks`, where a folder has several. None: found from the files."""
     predictions: bool = False

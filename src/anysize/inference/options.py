@@ -1,5 +1,6 @@
 """The options of `evaluate` and `predict`, as changes to a model's plan."""
 
+from collections.abc import Sequence
 from typing import Any, TypedDict
 
 from anysize.errors import InputError, suggest
@@ -22,6 +23,12 @@ class InferenceOptions(TypedDict, total=False):
     """A limit on peak memory, as bytes or text such as "2GB" or "1.5GiB". On a GPU it limits the GPU's memory."""
     device: str | None
     precision: str | None
+    axes: str | None
+    """The axes of the inputs, such as `ZYX`, in place of those that they declare."""
+    bands: str | Sequence[str | int] | None
+    """The bands to use, by name or by number, counting from 1."""
+    pixel_size: str | None
+    """The size of a pixel, such as `0.65um` or `0.5m`, in place of the one that the inputs declare."""
 
 
 _PRECISIONS = {"32": "fp32", "float32": "fp32", "16": "fp16", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
@@ -40,7 +47,10 @@ def apply_options(plan: Plan, options: InferenceOptions) -> Plan:
     if "precision" in given:
         precision = str(given["precision"]).lower().removesuffix("-mixed")
         given["precision"] = _PRECISIONS.get(precision, precision)
-    data = plan.data
+    # The stored axes and pixel size describe the training files, and not these inputs.
+    changes = {"axes": None, "pixel_size": None}
+    changes |= {name: given.pop(name) for name in ("axes", "bands", "pixel_size") if name in given}
+    data = validate_settings(type(plan.data), dict(plan.data) | changes, "data")
     if "scale" in given:
         data = validate_settings(type(data), dict(data) | {"scale": given.pop("scale"), "resize": Resize()}, "data")
         given["tta_resize"] = None

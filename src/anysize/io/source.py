@@ -17,7 +17,7 @@ import psutil
 from anysize.errors import InputError
 from anysize.geometry import Size, describe
 from anysize.io.views import MappedRaster, MaskedRaster, apply_orientation, load_if_small
-from anysize.structures.raster import Georeference, Raster
+from anysize.structures.raster import Georeference, Raster, Spacing
 
 MAX_BANDS = 1024
 MAX_PIXELS = 1 << 40
@@ -36,22 +36,10 @@ class ImageRef(NamedTuple):
     """The index of the time point, or None if the source has no time axis."""
     z: int | None = None
     """The index of the slice, or None if the source has no depth axis."""
-
-
-class Quantity(NamedTuple):
-    """A number with its unit, spelled as the file spells it."""
-
-    value: float
-    unit: str
-
-
-class Spacing(NamedTuple):
-    """The width and height of a pixel, the step between slices and the interval between frames, where declared."""
-
-    x: Quantity
-    y: Quantity
-    z: Quantity | None = None
-    t: Quantity | None = None
+    axes: str | None = None
+    """The axes that the user gave in place of the file's, such as `ZYX`. `t` and `z` count along them."""
+    band_files: tuple[Path, ...] = ()
+    """All files of an image whose bands are separate files, in band order. `path` is the first."""
 
 
 @dataclass(frozen=True, eq=False)

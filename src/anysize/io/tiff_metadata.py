@@ -13,8 +13,7 @@ from xml.sax.saxutils import escape, unescape
 import numpy as np
 import tifffile
 
-from anysize.io.source import Quantity, Spacing
-from anysize.structures.raster import Georeference
+from anysize.structures.raster import Georeference, Quantity, Spacing
 
 _GEOTRANSFORM_TAGS, _CRS_TAGS = (33550, 33922, 34264), (34735, 34736, 34737)
 _GDAL_METADATA_TAG, _GDAL_NODATA_TAG = 42112, 42113

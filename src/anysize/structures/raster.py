@@ -3,10 +3,27 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from anysize.geometry import Size, Window
+
+
+class Quantity(NamedTuple):
+    """A number with its unit, spelled as the file spells it."""
+
+    value: float
+    unit: str
+
+
+class Spacing(NamedTuple):
+    """The width and height of a pixel, the step between slices and the interval between frames, where declared."""
+
+    x: Quantity
+    y: Quantity
+    z: Quantity | None = None
+    t: Quantity | None = None
 
 
 @dataclass(frozen=True)
@@ -26,6 +43,9 @@ class Raster(ABC):
     channels: int
     dtype: np.dtype
     georeference: Georeference | None = None
+    spacing: Spacing | None = None
+    band_names: tuple[str | None, ...] = ()
+    """A name or None for each band, or empty if the file names none."""
     nodata: float | None = None
     has_alpha: bool = False
     """Whether the last band is declared as alpha. Some programs wrongly declare a fourth data band as alpha."""
