@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from anysize.findings import Finding, count
 from anysize.io.open import IMAGE_SUFFIXES
+from anysize.io.source import ImageRef
 from anysize.io.text import read_text
 
 SPLITS = {
@@ -43,6 +44,7 @@ _SHORT_SPLIT = re.compile(r"(?<=[^\W_][-_])T[RE](?=$|[-_][^\W\d_])")
 """Matches the TR of `SET-TR-Image`, but not the TE of `scan_TE_30`."""
 _LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv")
 _COLUMN_TITLES = {"id", "ids", "name", "file", "filename", "path", "image", "images", "img", "mask", "label", "split"}
+_WHOLE_FILE = ImageRef(Path())
 
 
 def canonical_split(name: str) -> str:
@@ -100,9 +102,15 @@ class ImageFile:
     name: str
     """The path below the dataset's folder, with forward slashes."""
     folders: FolderInfo
+    ref: ImageRef = _WHOLE_FILE
+    """What gets opened. It is `ImageRef(path)`, unless this is a plane of a stack or has its bands in several files."""
+
+    def __post_init__(self) -> None:
+        if self.ref is _WHOLE_FILE:
+            object.__setattr__(self, "ref", ImageRef(self.path))
 
     def __hash__(self) -> int:
-        return hash(self.name)
+        return hash((self.name, self.ref.series, self.ref.t, self.ref.z))
 
     @cached_property
     def stem(self) -> str:
