@@ -50,6 +50,17 @@ class Polygons:
         ring = (radius_x * np.cos(angles) + 1j * radius_y * np.sin(angles)) * np.exp(1j * float(radians))
         return cls([[parse_points(np.column_stack([ring.real + x, ring.imag + y]))]])
 
+    @classmethod
+    def stroke(cls, points: np.ndarray, width: float) -> "Polygons":
+        """Return the line through (N, 2) points (x, y), drawn with a round pen that is `width` pixels wide."""
+        import shapely
+
+        if not len(points) or not 0 < width <= MAX_COORDINATE:
+            raise ValueError("a line has no points or no width")
+        line = shapely.LineString(points) if len(points) > 1 else shapely.Point(points[0])
+        outlines = map(shapely.get_rings, shapely.get_parts(line.buffer(width / 2, quad_segs=8)))
+        return cls([[shapely.get_coordinates(ring) for ring in rings] for rings in outlines], by_centre=True)
+
     def to_rle(self, size: Size) -> RLE:
         filled = [_fill(part, size, self.by_centre) for part in self.parts if part and len(part[0]) >= 3]
         return union(filled) if filled else EMPTY
