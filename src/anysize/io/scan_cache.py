@@ -21,12 +21,15 @@ import numpy as np
 
 from anysize.errors import InputError
 from anysize.io.memory import is_memory_tight
+from anysize.io.source import ImageRef
 from anysize.progress import bar
 
 T = TypeVar("T")
 R = TypeVar("R")
 ScanResult = dict[str, Any]
 """What was measured in one item. Each value is a NumPy array or is JSON-serialisable."""
+Dependency = Path | ImageRef | bytes
+"""What a result depends on: a file, one image with all of its files, or bytes from `to_key_bytes`."""
 
 _MAX_THREADS = 8
 """Each thread needs memory for a decoded image, and more threads would only wait for the GIL."""
@@ -77,15 +80,15 @@ def scan_in_threads(items: Sequence[T], work: Callable[[T], R], title: str) -> I
 
 def scan_with_cache(
     items: Sequence[T],
-    files: Callable[[T], Sequence[Path | bytes]],
+    files: Callable[[T], Sequence[Dependency]],
     work: Callable[[T], ScanResult],
     context: str,
     title: str,
 ) -> Iterator[tuple[T, ScanResult | InputError]]:
     """Like `scan_in_threads`, but reuse an item's cached result if nothing that it depends on has changed.
 
-    `files` lists what one item's result depends on: paths, and bytes from `to_key_bytes`. `context` describes what
-    all the results depend on. Errors are not cached, and a cache that cannot be used is ignored.
+    `files` lists what one item's result depends on, and `context` describes what all the results depend on.
+    Errors are not cached, and a cache that cannot be used is ignored.
     """
     database = _open_database()
     if database is None:
@@ -156,10 +159,17 @@ def _hash_reading_code() -> bytes:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()
 
 
-def _make_key(prefix: bytes, dependencies: Sequence[Path | bytes]) -> bytes | None:
+def _make_key(prefix: bytes, dependencies: Sequence[Dependency]) -> bytes | None:
     """Return the key of a result, or None if one of its files is missing or has only just been modified."""
-    paths = [dependency for dependency in dependencies if isinstance(dependency, Path)]
-    prefix += b"".join(dependency for dependency in dependencies if isinstance(dependency, bytes))
+    paths: list[Path] = []
+    for dependency in dependencies:
+        if isinstance(dependency, ImageRef):
+            paths += dependency.band_files or [dependency.path]
+            prefix += ascii((dependency.series, dependency.t, dependency.z, dependency.axes)).encode()
+        elif isinstance(dependency, Path):
+            paths.append(dependency)
+        else:
+            prefix += dependency
     try:
         stats = [path.stat() for path in paths]
     except OSError:
