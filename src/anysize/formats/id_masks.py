@@ -33,7 +33,7 @@ from anysize.formats.masks.class_table import is_background
 from anysize.formats.masks.classes import decide_classes
 from anysize.formats.masks.conventions import guess_ignored_ids
 from anysize.formats.masks.names import ImageFile, Pair
-from anysize.formats.masks.planes import NAN_KEY, ClassIndices, foreground, key_of, open_plane
+from anysize.formats.masks.planes import NAN_KEY, ClassIndices, foreground, key_of, list_dependencies, open_plane
 from anysize.formats.masks.values import JPEG_NOISE, scan_masks
 from anysize.formats.rle import RLE, connected_components, encode_values, union
 from anysize.formats.settings import DataSettings
@@ -87,7 +87,9 @@ class IdMasks(Format):
         files = []
         for split, pairs in layout.splits.items():
             for pair in filter(found.__contains__, pairs):
-                image = ImageAnnotations(pair.image.name, list(found[pair]), path=pair.image.path, split=split)
+                ref = pair.image.ref
+                image = ImageAnnotations(pair.image.name, list(found[pair]), path=ref.path, split=split)
+                image.series, image.t, image.z = ref.series, ref.t, ref.z
                 files.append(AnnotationFile(pair.mask.path, self.title, [image], task=task))
         return files
 
@@ -99,7 +101,11 @@ class IdMasks(Format):
 
 
 def read_regions(
-    items: Sequence[T], files: Callable[[T], list[Path]], find: Callable[[T], Regions], context: str, log: FindingLog
+    items: Sequence[T],
+    files: Callable[[T], Sequence[Path | bytes]],
+    find: Callable[[T], Regions],
+    context: str,
+    log: FindingLog,
 ) -> dict[T, list[tuple[int, int, RunCounts]]]:
     """Return the regions that `find` gives for each readable item, as run counts so that a dataset fits in memory.
 
@@ -123,6 +129,10 @@ def read_regions(
     if not results:
         raise log.failures[0]
     return results
+
+
+def _list_dependencies(masks: Iterable[ImageFile]) -> list[Path | bytes]:
+    return [dependency for mask in masks for dependency in list_dependencies(mask.ref)]
 
 
 def _find_object_masks(layout: MaskLayout, index: FileIndex) -> MaskLayout | None:
@@ -154,7 +164,7 @@ class _ClassLookup:
         self.background = _NO_CLASS if schema.background is None else schema.background
 
     def open(self, image: ImageFile) -> Raster:
-        return ClassIndices(open_plane(self.masks[image].path, self.table.by_colour).keys, self.table)
+        return ClassIndices(self.table.open_plane(self.masks[image].ref).keys, self.table)
 
 
 def _read_values(
@@ -194,11 +204,11 @@ def _read_ids(
     """Read each value as one object. With `classes`, it takes the commonest class under its pixels."""
     class_masks = {} if classes is None else classes.masks
 
-    def files(pair: Pair) -> list[Path]:
-        return [file.path for file in (pair.mask, class_masks.get(pair.image)) if file]
+    def files(pair: Pair) -> list[Path | bytes]:
+        return _list_dependencies([pair.mask, class_masks.get(pair.image, pair.mask)])
 
     def find(pair: Pair) -> Regions:
-        keys, labels = open_plane(pair.mask.path, by_colour=False).keys, None
+        keys, labels = open_plane(pair.mask.ref, by_colour=False).keys, None
         if classes is not None and pair.image in class_masks:
             labels = load_if_small(ResizedRaster(classes.open(pair.image), keys.size))
         for value, rle in encode_values(keys, 0).items():
@@ -246,7 +256,9 @@ def _read_components(layout: MaskLayout, settings: DataSettings, log: FindingLog
     categories = dict(enumerate(classes.categories)) | {IGNORE: IGNORED}
     return {
         pair: [Annotation(categories[index], shape) for _, index, shape in regions]
-        for pair, regions in read_regions(layout.pairs, lambda pair: [pair.mask.path], find, context, log).items()
+        for pair, regions in read_regions(
+            layout.pairs, lambda pair: list_dependencies(pair.mask.ref), find, context, log
+        ).items()
     }
 
 
@@ -261,7 +273,7 @@ def _read_binary_masks(
         for number, (file, name) in enumerate(pair.parts):
             if is_background(name):
                 continue
-            plane = open_plane(file.path, by_colour=True)
+            plane = open_plane(file.ref, by_colour=True)
             highest = max(
                 int(plane.keys.read(window).max()) for window in split_into_blocks(Window.of(plane.keys.size))
             )
@@ -273,7 +285,7 @@ def _read_binary_masks(
                 yield number, highest, rle, mask.size
 
     context = f"parts {by_component}"
-    results = read_regions(pairs, lambda pair: [file.path for file, _ in pair.parts], find, context, log)
+    results = read_regions(pairs, lambda pair: _list_dependencies(file for file, _ in pair.parts), find, context, log)
     names = {name for pair in pairs for _, name in pair.parts if not is_background(name)}
     category_id = None
     if len(names) == 1 and task.class_masks:

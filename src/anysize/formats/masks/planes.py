@@ -12,7 +12,9 @@ import numpy as np
 
 from anysize.errors import InputError
 from anysize.geometry import Size, Window
-from anysize.io.open import open_stored
+from anysize.io.open import as_ref, open_stored
+from anysize.io.scan_cache import to_key_bytes
+from anysize.io.source import ImageRef
 from anysize.io.views import MappedRaster, RasterView, apply_orientation, load_if_small
 from anysize.structures import IGNORE, RawValue
 from anysize.structures.raster import Raster, sample_pixels
@@ -133,9 +135,14 @@ class MaskPlane:
     is_rotated: bool
 
 
-def open_plane(path: Path, by_colour: bool) -> MaskPlane:
+def list_dependencies(mask: ImageRef) -> list[Path | bytes]:
+    """Return what a cached result for this mask depends on. The planes of a stack share their path."""
+    return [mask.path] if mask == ImageRef(mask.path) else [mask.path, to_key_bytes(mask)]
+
+
+def open_plane(mask: ImageRef | Path, by_colour: bool) -> MaskPlane:
     """Open a mask. With `by_colour`, a palette mask is read as its colours and not as its indices."""
-    stored = open_stored(path)
+    stored, path = open_stored(mask), as_ref(mask).path
     raster = load_if_small(stored.raster)
     palette, nodata = stored.palette, raster.nodata
     if by_colour and palette is not None:
@@ -195,9 +202,9 @@ def has_flat_areas(keys: Raster, allow_noise: bool) -> bool:
     return len(areas) <= 256 or (allow_noise and areas[-32:].sum() >= 0.75 * areas.sum())
 
 
-def looks_like_mask(path: Path, allow_noise: bool = False) -> bool:
+def looks_like_mask(file: ImageRef | Path, allow_noise: bool = False) -> bool:
     try:
-        plane = open_plane(path, by_colour=False)
+        plane = open_plane(file, by_colour=False)
         return (allow_noise or not plane.lossy) and has_flat_areas(plane.keys, allow_noise)
     except InputError:
         return False
@@ -222,6 +229,10 @@ class LookupTable:
     def cache_key(self) -> str:
         """A cache key that is equal for tables that decode masks in the same way."""
         return repr((self.keys.tolist(), self.indices.tolist(), self.by_colour, self.antialiased))
+
+    def open_plane(self, mask: ImageRef) -> MaskPlane:
+        """Open a mask in the way that gives the keys of this table."""
+        return open_plane(mask, self.by_colour)
 
     def decode(self, keys: np.ndarray) -> np.ndarray:
         """Convert (h, w) keys to (h, w) int16 class indices."""

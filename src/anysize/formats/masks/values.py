@@ -17,6 +17,7 @@ from anysize.formats.masks.planes import (
     gather_neighbours,
     key_distance,
     key_of,
+    list_dependencies,
     measure_ramps,
     open_plane,
     pack_colours,
@@ -227,7 +228,7 @@ def scan_masks(masks: Sequence[ImageFile], by_colour: bool = False) -> MaskScan:
 
 def _read_masks(masks: Sequence[ImageFile], by_colour: bool) -> MaskScan:
     def read(mask: ImageFile) -> ScanResult:
-        plane = open_plane(mask.path, by_colour)
+        plane = open_plane(mask.ref, by_colour)
         histogram = _count_values(plane.keys)
         result = {"keys": histogram.keys, "counts": histogram.counts, "palette": plane.palette}
         file_info = {"nodata": plane.nodata, "lossy": plane.lossy}
@@ -235,7 +236,8 @@ def _read_masks(masks: Sequence[ImageFile], by_colour: bool) -> MaskScan:
 
     scan = MaskScan(by_colour)
     histograms = [scan.histogram]
-    for mask, result in scan_with_cache(masks, lambda mask: [mask.path], read, str(by_colour), "Reading masks"):
+    results = scan_with_cache(masks, lambda mask: list_dependencies(mask.ref), read, str(by_colour), "Reading masks")
+    for mask, result in results:
         if isinstance(result, InputError):
             scan.errors.append(result)
             continue
