@@ -217,15 +217,18 @@ def write_features(path: Path, features: Iterable[dict[str, Any]], georeference:
         return write_json(path, members, "features", features)
 
 
+def trace_outlines(
+    objects: Objects, rows: Iterable[dict[str, Any]], georeference: Georeference | None
+) -> Iterator[dict[str, Any]]:
+    """Yield each object's outline, with its row as properties. Without a georeference, coordinates are pixels."""
+    for row, mask in zip(rows, objects.patches(), strict=True):
+        yield {"type": "Feature", "properties": row, "geometry": _trace(mask, georeference or _PIXEL_COORDINATES)}
+
+
 def write_outlines(
     path: Path, objects: Objects, rows: Iterable[dict[str, Any]], georeference: Georeference | None
 ) -> Path:
-    """Write each object's outline, with its row as properties. Without a georeference, coordinates are pixels."""
-    features = (
-        {"type": "Feature", "properties": row, "geometry": _trace(mask, georeference or _PIXEL_COORDINATES)}
-        for row, mask in zip(rows, objects.patches(), strict=True)
-    )
-    return write_features(path, features, georeference)
+    return write_features(path, trace_outlines(objects, rows, georeference), georeference)
 
 
 def _trace(mask: CroppedMask, georeference: Georeference) -> dict[str, Any]:
