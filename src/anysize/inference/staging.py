@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from anysize.io.atomic import report_write_errors
+from anysize.io.locks import hold_lock
 from anysize.io.output_record import RECORD_FOLDER
 
 _PREFIX = "staging-"
@@ -28,9 +27,8 @@ def staging_folder(out: Path) -> Iterator[Path]:
             with report_write_errors(out):
                 parent.mkdir(parents=True, exist_ok=True)
                 # On a file system without locks, a killed job cannot be distinguished from a running one.
-                with suppress(NotImplementedError):
+                if stack.enter_context(hold_lock(staging.with_suffix(".lock"))):
                     _remove_abandoned(parent)
-                    stack.enter_context(FileLock(staging.with_suffix(".lock")))
                 staging.mkdir()
             yield staging
     finally:
@@ -42,8 +40,8 @@ def staging_folder(out: Path) -> Iterator[Path]:
 
 def _remove_abandoned(parent: Path) -> None:
     for staging in parent.glob(f"{_PREFIX}????????????"):
-        with suppress(Timeout, OSError):
-            with FileLock(staging.with_suffix(".lock"), timeout=0):
+        with suppress(OSError):
+            with hold_lock(staging.with_suffix(".lock"), wait=False):
                 pass
             _remove(staging)
 

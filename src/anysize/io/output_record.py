@@ -4,18 +4,18 @@ import json
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote
 
 import numpy as np
-from filelock import FileLock
 
 from anysize.errors import InputError
 from anysize.geometry import Size
 from anysize.io.digest import file_digest, raster_digest, value_digest
+from anysize.io.locks import hold_lock
 from anysize.io.open import is_tiff, open_stored
 from anysize.io.tiff_metadata import find_sidecars
 from anysize.io.views import MappedRaster
@@ -168,10 +168,8 @@ def open_record(folder: Path) -> Iterator[OutputRecord]:
 def lock_record(folder: Path) -> Iterator[OutputRecord]:
     """Open the record for writing, and lock it until the block ends. Uncommitted changes are discarded."""
     (folder / RECORD_FOLDER).mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        with suppress(NotImplementedError):  # Some cluster file systems have no locks.
-            stack.enter_context(FileLock(folder / RECORD_FOLDER / "lock"))
-        yield stack.enter_context(_connect(folder, "rwc"))
+    with hold_lock(folder / RECORD_FOLDER / "lock"), _connect(folder, "rwc") as record:
+        yield record
 
 
 @contextmanager
