@@ -163,7 +163,7 @@ def test_limits_are_refused_before_decoding(tmp_path):
     with pytest.raises(InputError, match="1025 bands"):
         open_raster(tmp_path / "a.tif")
     tifffile.imwrite(tmp_path / "b.tif", np.zeros((5, 8, 8, 3), np.uint8))
-    with pytest.raises(InputError, match="stack of 5"):
+    with pytest.raises(InputError, match="stack of 5 planes"):
         open_raster(tmp_path / "b.tif")
 
 

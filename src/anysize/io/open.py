@@ -1,15 +1,16 @@
 """Finding image files, and opening each with the `Source` class that supports its format."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from anysize.errors import InputError
+from anysize.io.axes import Axes, parse_axes
 from anysize.io.pictures import PictureSource, from_pillow
-from anysize.io.source import ImageRef, Source, StoredImage, check_shape, report_read_errors
+from anysize.io.source import ImageRef, PlaneRaster, Source, StoredImage, check_shape, report_read_errors
 from anysize.io.tiff import TiffSource
 from anysize.io.views import load_if_small
 from anysize.structures.raster import ArrayRaster, Raster
@@ -62,7 +63,7 @@ def list_images(folder: str | Path) -> list[Path]:
     return sorted(filter(is_image, list_files(folder)), key=lambda path: path.parts)
 
 
-def open_source(path: str | Path) -> Source:
+def open_source(path: str | Path, axes: str | None = None, band_files: Sequence[Path] = ()) -> Source:
     """Return the source for a file, chosen by its content. Only the first bytes are read."""
     path, head = Path(path), b""
     with report_read_errors(path):
@@ -71,7 +72,7 @@ def open_source(path: str | Path) -> Source:
                 head = file.read(32)
     for kind in SOURCES:
         if kind.detect(path, head):
-            return kind(path)
+            return kind(path, axes)
     if not path.is_file():
         raise InputError("this is not a file", "Give an image file.", path)
     if not head:
@@ -79,6 +80,24 @@ def open_source(path: str | Path) -> Source:
     *names, last = (name for kind in SOURCES for name in kind.format_names)
     cause = f"this is not a {', '.join(names)} or {last} image"
     raise InputError(cause, "Export it in one of those formats, or remove it.", path)
+
+
+def list_refs(
+    path: str | Path, axes: str | None = None, band_files: Sequence[Path] = (), *, bands: int | None = None
+) -> Sequence[ImageRef]:
+    """List the images in a file by series, time and depth. Raise UndeclaredAxesError if its pages are in doubt.
+
+    `bands` is the band count of the model that will read them. It settles that as many undeclared pages are bands.
+    """
+    source = open_source(path, axes, band_files)
+    if axes is None and bands is not None and len(source.arrays) == 1:
+        array = source.arrays[0].squeeze()
+        if array.bands == bands and array.count("PTZ") == 1:
+            return [ImageRef(source.path, band_files=tuple(band_files))]
+        # ImageJ calls the pages of any plain stack slices. Only a grey or an RGB model could read them one by one.
+        if array.letters == "ZYX" and array.count("Z") == bands != 3:
+            return open_source(path, "CYX", band_files).refs()
+    return source.refs()
 
 
 def as_ref(image: ImageRef | str | Path) -> ImageRef:
@@ -89,13 +108,13 @@ def as_ref(image: ImageRef | str | Path) -> ImageRef:
 def open_stored(image: ImageRef | Path) -> StoredImage:
     """Open an image without applying its palette or orientation, as masks need."""
     ref = as_ref(image)
-    return open_source(ref.path).open_stored(ref)
+    return open_source(ref.path, ref.axes, ref.band_files).open_stored(ref)
 
 
 def open_raster(image: ImageRef | Path) -> Raster:
     """Open an image as a viewer displays it, at its stored bit depth. A large image is read by window."""
     ref = as_ref(image)
-    return open_source(ref.path).open(ref)
+    return open_source(ref.path, ref.axes, ref.band_files).open(ref)
 
 
 def as_raster(image: ImageRef | Path | str | np.ndarray | Image.Image | Raster) -> Raster:
@@ -114,6 +133,17 @@ def as_raster(image: ImageRef | Path | str | np.ndarray | Image.Image | Raster) 
     if not hasattr(image, "__array__"):
         raise InputError(f"a {type(image).__name__} is not an image", "Give a path, a NumPy array or a PIL image.")
     return _wrap_array(np.asarray(image))
+
+
+def split_array(pixels: np.ndarray, axes: str) -> list[tuple[int | None, int | None, Raster]]:
+    """List (t, z, raster) for each plane of an array with `axes`, such as TYX. The pixels are not copied."""
+    letters = parse_axes(axes)
+    if pixels.dtype.kind not in "buif" or len(letters) != pixels.ndim:
+        cause = f"the axes {letters} do not fit an array of shape {pixels.shape} and type {pixels.dtype}"
+        raise InputError(cause, "Pass a numeric array, and one letter for each of its axes, in order.")
+    named = Axes(letters, pixels.shape)
+    check_shape((named.count("Y"), named.count("X")), named.bands * min(named.count("TZ"), 1), "the array")
+    return [(t, z, PlaneRaster(pixels, named, named.select(0, t, z), "the array")) for _, t, z in named.list_planes()]
 
 
 def _wrap_array(pixels: np.ndarray) -> Raster:

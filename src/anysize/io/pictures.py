@@ -14,9 +14,10 @@ import numpy as np
 from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
 from anysize.geometry import Window
+from anysize.io.axes import Axes, Index
 from anysize.io.disk_copy import PixelLayout, RowChunks, stream_to_disk
 from anysize.io.memory import whole_image_bytes
-from anysize.io.source import ImageRef, Source, StoredImage, check_fits, check_shape
+from anysize.io.source import Source, StoredImage, check_fits, check_shape
 from anysize.io.streams import CAN_STREAM_JPEG, PNG_CHANNELS, find_png_chunks, stream_jpeg, stream_png
 from anysize.structures.raster import ArrayRaster, split_into_blocks
 
@@ -52,7 +53,10 @@ class PictureSource(Source):
     def detect(path: Path, head: bytes) -> bool:
         return head.startswith(tuple(_PILLOW_PLUGINS)) or _PNM_MAGIC.match(head) is not None
 
-    def _read(self, ref: ImageRef) -> StoredImage:
+    def _read_axes(self) -> list[Axes]:
+        return [Axes("YX", (1, 1))]
+
+    def _read(self, array: int, axes: Axes, index: Index) -> StoredImage:
         with self.path.open("rb") as file:
             head = file.peek()
             if _PNM_MAGIC.match(head):

@@ -9,15 +9,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import psutil
 
 from anysize.errors import InputError
-from anysize.geometry import Size, describe
+from anysize.geometry import Size, Window, describe
+from anysize.io.axes import Axes, Index, parse_axes
 from anysize.io.views import MappedRaster, MaskedRaster, apply_orientation, load_if_small
-from anysize.structures.raster import Georeference, Raster, Spacing
+from anysize.structures.raster import Georeference, Quantity, Raster, Spacing
 
 MAX_BANDS = 1024
 MAX_PIXELS = 1 << 40
@@ -64,7 +65,12 @@ class StoredImage:
             raster = MappedRaster(raster, np.invert, None if raster.nodata is None else 255 - raster.nodata)
         if self.mask is not None:
             raster = MaskedRaster(raster, self.mask)
-        return apply_orientation(raster, self.orientation)
+        raster = apply_orientation(raster, self.orientation)
+        raster.spacing, names = self.raster.spacing, self.raster.band_names
+        if raster.spacing is not None and raster.size != self.raster.size:
+            raster.spacing = raster.spacing._replace(x=raster.spacing.y, y=raster.spacing.x)
+        raster.band_names = names if len(names) == raster.channels and any(names) else ()
+        return raster
 
 
 def _apply_palette(indices: Raster, palette: np.ndarray) -> Raster:
@@ -79,6 +85,23 @@ def _apply_palette(indices: Raster, palette: np.ndarray) -> Raster:
     return MappedRaster(indices, lambda pixels: table.take(pixels[:, :, 0], axis=0, mode="clip"))
 
 
+class PlaneRaster(Raster):
+    """One plane of any array that NumPy's slices can read, such as a Zarr array. Booleans are read as 0 and 255."""
+
+    def __init__(self, array: Any, axes: Axes, index: Index, name: str | Path) -> None:
+        self._array, self._axes, self._index, self._name = array, axes, index, name
+        self.size, self.channels = (axes.count("Y"), axes.count("X")), axes.bands
+        self.dtype = np.dtype(np.uint8) if array.dtype.kind == "b" else array.dtype.newbyteorder("=")
+        check_shape(self.size, self.channels, name)
+
+    def read(self, window: Window | None = None) -> np.ndarray:
+        index, letters = list(self._index), self._axes.letters
+        index[letters.index("Y")], index[letters.index("X")] = (window or Window.of(self.size)).slices
+        with report_read_errors(self._name):
+            pixels = self._axes.arrange(np.asarray(self._array[tuple(index)]))
+            return np.ascontiguousarray(pixels * np.uint8(255) if pixels.dtype.kind == "b" else pixels, self.dtype)
+
+
 class Source(ABC):
     """A file that contains images. The constructor reads nothing, and metadata is read on first use."""
 
@@ -87,8 +110,10 @@ class Source(ABC):
     format_names: ClassVar[tuple[str, ...]]
     """The names of its file formats, for messages."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, axes: str | None = None) -> None:
         self.path = path
+        self.axes = None if axes is None else parse_axes(axes)
+        """The axes that the user gave in place of the file's."""
 
     @staticmethod
     @abstractmethod
@@ -96,39 +121,81 @@ class Source(ABC):
         """Return whether the content is of this kind. `head` is a file's first 32 bytes, and empty for a folder."""
 
     @abstractmethod
-    def _read(self, ref: ImageRef) -> StoredImage:
-        """Open one of `refs()`. Any exception is reported as damage to the file."""
+    def _read_axes(self) -> Sequence[Axes]:
+        """Return the axes of each array in the file, as the file declares them."""
+
+    @abstractmethod
+    def _read(self, array: int, axes: Axes, index: Index) -> StoredImage:
+        """Open the plane that `index` takes from an array. Any exception is reported as damage to the file."""
+
+    @cached_property
+    def arrays(self) -> list[Axes]:
+        """The axes by which each array in the file is read."""
+        with report_read_errors(self.path):
+            return [axes.resolve(self.axes, self.path) for axes in self._read_axes()]
 
     def refs(self) -> Sequence[ImageRef]:
-        """List the images in the source, in order."""
-        return [ImageRef(self.path)]
+        """List the images by series, time and depth. Raise UndeclaredAxesError if pages may be bands or planes."""
+        for axes in self.arrays:
+            axes.check_declared(self.path)
+        return self._list_planes()
+
+    def _list_planes(self) -> list[ImageRef]:
+        refs, first_series = [], 0
+        for axes in self.arrays:
+            override = None if axes.squeeze().letters in ("YX", "YXS") else self.axes
+            refs += [ImageRef(self.path, first_series + series, t, z, override) for series, t, z in axes.list_planes()]
+            first_series += axes.count("P")
+        return refs
 
     def open_stored(self, ref: ImageRef) -> StoredImage:
-        """Open an image without applying its palette or orientation."""
-        if ref not in self.refs():
-            cause = f"the file has no image with series={ref.series}, t={ref.t} and z={ref.z}"
-            raise InputError(cause, "Choose one of the images that it contains.", self.path)
-        with report_read_errors(self.path):
-            return self._read(ref)
+        """Open an image without applying its palette or orientation. Undeclared pages are read as its bands."""
+        position = ref.series
+        for array, axes in enumerate(self.arrays):
+            if 0 <= position < axes.count("P") and axes.has_plane(ref.t, ref.z):
+                with report_read_errors(self.path):
+                    return self._read(array, axes, axes.select(position, ref.t, ref.z))
+            position -= axes.count("P")
+        if (ref.series, ref.t, ref.z) == (0, None, None):
+            cause = f"the file is a stack of {self.arrays[0].count('TZ')} planes, where a single image is needed"
+            raise InputError(cause, "Save each plane as a separate file.", self.path)
+        cause = f"the file has no image with series={ref.series}, t={ref.t} and z={ref.z}"
+        raise InputError(cause, "Choose one of the images that it contains.", self.path)
 
     def open(self, ref: ImageRef) -> Raster:
         """Open an image as a viewer displays it, at its stored bit depth. A large image is read by window."""
-        return load_if_small(self.open_stored(ref).render())
+        rendered = self.open_stored(ref).render()
+        raster = load_if_small(rendered)
+        raster.spacing, raster.band_names = rendered.spacing, rendered.band_names
+        return raster
+
+    def list_files(self) -> list[Path]:
+        """List every file whose content decides the images: the file itself, and then those that it depends on."""
+        return [self.path]
 
     @cached_property
+    def _first_image(self) -> Raster:
+        return self.open_stored(self._list_planes()[0]).render()
+
+    @property
     def bands(self) -> tuple[str | None, ...]:
-        """The name of each band of an opened image, or None for a band that the file does not name."""
-        return (None,) * self.open_stored(self.refs()[0]).render().channels
+        """The name of each band of the first image, or None for a band that the file does not name."""
+        return self._first_image.band_names or (None,) * self._first_image.channels
 
-    @cached_property
+    @property
     def georeference(self) -> Georeference | None:
-        """The position of the images on a map, if the file declares it."""
-        return None
+        """The position of the first image on a map, if the file declares it."""
+        return self._first_image.georeference
 
-    @cached_property
+    @property
     def spacing(self) -> Spacing | None:
         """The physical size of a pixel, if the file declares it. A print resolution (DPI) does not count."""
-        return None
+        return self._first_image.spacing
+
+    @property
+    def frame_interval(self) -> Quantity | None:
+        """The time between frames, which a file may declare without a pixel size."""
+        return None if self.spacing is None else self.spacing.t
 
 
 def check_shape(size: Size, bands: int, name: str | Path) -> None:
@@ -136,7 +203,7 @@ def check_shape(size: Size, bands: int, name: str | Path) -> None:
     if min(*size, bands) < 1:
         raise InputError("the image has no pixels", "Give an image of at least 1x1.", name)
     if bands > MAX_BANDS:
-        remedy = "If it is a stack of images, save each as a separate file."
+        remedy = "If it is a stack, pass --axes ZYX for slices or --axes TYX for time points."
         raise InputError(f"the image has {bands} bands, and the limit is {MAX_BANDS}", remedy, name)
     if size[0] * size[1] > MAX_PIXELS:
         cause = f"the image is {describe(size)}, and the limit is {MAX_PIXELS:,} pixels"

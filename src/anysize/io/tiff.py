@@ -1,10 +1,10 @@
 """TIFF and the formats built on it (GeoTIFF, OME-TIFF, slides): which pages are the image, and what its values mean."""
 
 import logging
-import math
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cached_property
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,23 @@ import tifffile
 from tifffile import COMPRESSION, PHOTOMETRIC
 
 from anysize.errors import InputError
-from anysize.io.source import ImageRef, Source, Spacing, StoredImage, check_fits, check_shape, report_read_errors
-from anysize.io.tiff_metadata import find_mask_file, read_band_names, read_georeference_and_nodata, read_spacing
-from anysize.io.tiff_pixels import SegmentedTiff, UncompressedTiff, find_page_file
+from anysize.io.axes import Axes, Index
+from anysize.io.memory import ByteCache, buffer_bytes
+from anysize.io.source import ImageRef, Source, StoredImage
+from anysize.io.tiff_metadata import (
+    find_mask_file,
+    find_sidecars,
+    list_ome_pixels,
+    read_band_names,
+    read_georeference_and_nodata,
+    read_spacing,
+)
+from anysize.io.tiff_pixels import SegmentedTiff
+from anysize.io.tiff_series import TiffArray, find_images, read_array
 from anysize.io.views import MappedRaster
-from anysize.structures.raster import ArrayRaster, Georeference, Raster
+from anysize.structures.raster import Georeference, Raster, Spacing
 
+_MIN_CACHED_LAYERS = 8
 _ALPHA_SAMPLES = (tifffile.EXTRASAMPLE.ASSOCALPHA, tifffile.EXTRASAMPLE.UNASSALPHA)
 _JPEG_COMPRESSIONS = (COMPRESSION.JPEG, COMPRESSION.OJPEG, COMPRESSION.ALT_JPEG, COMPRESSION.JPEG_LOSSY)
 _YCBCR_TO_RGB = np.array([[1, 1, 1], [0, -0.344136, 1.772], [1.402, -0.714136, 0]], np.float32)
@@ -28,8 +39,33 @@ _YCBCR_TO_RGB = np.array([[1, 1, 1], [0, -0.344136, 1.772], [1.402, -0.714136, 0
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
 
+@dataclass(frozen=True, eq=False)
+class _TiffImage:
+    """All that the file says about one image or stack, so that a plane can be opened without parsing it again."""
+
+    array: TiffArray
+    levels: list[TiffArray]
+    georeference: Georeference | None
+    nodata: float | None
+    spacing: Spacing | None
+    band_names: tuple[str | None, ...]
+    palette: np.ndarray | None
+    orientation: int
+    white_is_zero: bool
+    mask_page: Any
+
+
+def _estimate_bytes(images: list[_TiffImage]) -> int:
+    arrays = [array for image in images for array in (image.array, *image.levels)]
+    return sum(16_000 + len(array.pages) * (300 + 80 * len(array.keyframe.dataoffsets)) for array in arrays)
+
+
+# Parsing a stack takes time for each of its pages, so doing it for each plane would be quadratic.
+_parsed_stacks: ByteCache[list[_TiffImage]] = ByteCache(buffer_bytes, _estimate_bytes)
+
+
 class TiffSource(Source):
-    """A TIFF file, read as one image at full resolution. The file is not kept open between reads."""
+    """A TIFF file, read at full resolution. The file is not kept open between reads."""
 
     suffixes = frozenset(
         {".tif", ".tiff", ".btf", ".tf8", ".gtif", ".gtiff", ".svs", ".ndpi", ".scn", ".bif", ".qptiff"}
@@ -41,104 +77,106 @@ class TiffSource(Source):
         return head.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"))
 
     @cached_property
-    def bands(self) -> tuple[str | None, ...]:
-        with self._open_file() as tiff:
-            return read_band_names(tiff, _find_main_series(tiff).keyframe, len(super().bands))
+    def _images(self) -> list[_TiffImage]:
+        stat = self.path.stat()
+        key = self.path, stat.st_ino, stat.st_mtime_ns, stat.st_size
+        images = _parsed_stacks.get(key, partial(_parse, self.path))
+        if sum(len(image.array.layers) for image in images) < _MIN_CACHED_LAYERS:
+            _parsed_stacks.drop(key)
+        return images
 
-    @cached_property
-    def georeference(self) -> Georeference | None:
-        with self._open_file() as tiff:
-            return read_georeference_and_nodata(self.path, _find_main_series(tiff).keyframe)[0]
+    def list_files(self) -> list[Path]:
+        return [self.path, *find_sidecars(self.path)]
 
-    @cached_property
-    def spacing(self) -> Spacing | None:
-        with self._open_file() as tiff:
-            return read_spacing(tiff, _find_main_series(tiff).keyframe, self.georeference)
+    def _read_axes(self) -> list[Axes]:
+        return [image.array.axes for image in self._images]
 
-    @contextmanager
-    def _open_file(self) -> Iterator[tifffile.TiffFile]:
-        with report_read_errors(self.path), self.path.open("rb") as file, tifffile.TiffFile(file) as tiff:
-            yield tiff
+    def _read(self, array: int, axes: Axes, index: Index) -> StoredImage:
+        image = self._images[array]
+        page = image.array.keyframe
+        raster = image.array.open_plane(axes, index, image.nodata)
+        raster.nodata, raster.georeference = image.nodata, image.georeference
+        raster.levels = list(_open_pyramid_levels(image, axes, index))
+        if raster.channels == page.samplesperpixel and raster.channels in (2, 4) and page.extrasamples:
+            raster.has_alpha = page.extrasamples[-1] in _ALPHA_SAMPLES
+        palette = image.palette if raster.channels == 1 else None
+        raster = _convert_to_grey_or_rgb(raster, page, has_palette=palette is not None)
+        raster.spacing = image.spacing
+        raster.band_names = image.band_names if len(image.band_names) == raster.channels else ()
+        mask = _open_mask_band(self.path, image.mask_page)
+        return StoredImage(
+            raster,
+            palette,
+            image.orientation,
+            lossy=page.compression in _JPEG_COMPRESSIONS,
+            white_is_zero=image.white_is_zero,
+            mask=mask if mask is not None and mask.size == raster.size else None,
+        )
 
-    def _read(self, ref: ImageRef) -> StoredImage:
-        path = self.path
-        with self._open_file() as tiff:
-            mask = _open_mask_band(path, tiff)
-            series = _find_main_series(tiff)
-            page = series.keyframe
+
+def _parse(path: Path) -> list[_TiffImage]:
+    with path.open("rb") as file, tifffile.TiffFile(file) as tiff:
+        mask_page, ome_pixels, images = _find_mask_page(tiff), list_ome_pixels(tiff), []
+        numbers = {id(series): number for number, series in enumerate(tiff.series)}
+        for all_series in find_images(tiff):
+            series, page = all_series[0], all_series[0].keyframe
             if page.dtype is None or page.dtype.kind not in "buif":
                 raise InputError("its samples are not real numbers", "Save it with integer or float bands.", path)
+            if (array := read_array(path, all_series)) is None:
+                continue
+            pixels = ome_pixels[min(numbers[id(series)], len(ome_pixels) - 1)] if ome_pixels else None
             georeference, nodata = read_georeference_and_nodata(path, page)
-            raster = _open_pixels(path, [series, *_find_band_series(tiff, series)], nodata)
-            raster.nodata, raster.georeference = nodata, georeference
-            raster.levels = list(_open_pyramid_levels(path, series, raster))
-            if raster.channels in (2, 4) and page.extrasamples:
-                raster.has_alpha = page.extrasamples[-1] in _ALPHA_SAMPLES
-            palette = _read_palette(page) if raster.channels == 1 else None
             photometric = page.tags.valueof("PhotometricInterpretation")
-            return StoredImage(
-                _convert_to_grey_or_rgb(raster, page, has_palette=palette is not None),
-                palette,
+            image = _TiffImage(
+                array,
+                _find_pyramid_levels(path, series) if len(all_series) == 1 else [],
+                georeference,
+                nodata,
+                read_spacing(tiff, page, pixels, georeference),
+                read_band_names(tiff, page, pixels),
+                _read_palette(page),
                 orientation=1 if georeference else int(page.tags.valueof("Orientation", 1)),
-                lossy=page.compression in _JPEG_COMPRESSIONS,
                 white_is_zero=photometric == PHOTOMETRIC.MINISWHITE and page.bitspersample in (1, 8),
-                mask=mask if mask is not None and mask.size == raster.size else None,
+                mask_page=mask_page,
             )
+            images.append(image)
+    if not images:
+        raise InputError("its pixels are all in other files", "Give those files instead.", path)
+    return images
 
 
-def _find_main_series(tiff: Any) -> Any:
-    # A Leica slide begins with a photograph of the whole slide, and some other files with a thumbnail.
-    if tiff.is_scn or tiff.series[0].keyframe.is_reduced:
-        return max(tiff.series, key=lambda series: series.size)
-    return tiff.series[0]
-
-
-def _find_band_series(tiff: Any, series: Any) -> list[Any]:
-    """List the other series that are bands of this one. A script that writes band by band makes a series of each."""
-    similar = (other for other in tiff.series if (other.shape, other.dtype) == (series.shape, series.dtype))
-    return [other for other in similar if other is not series and series.ndim == 2 and not other.keyframe.subfiletype]
-
-
-def _open_pixels(path: Path, all_series: list[Any], nodata: float | None) -> Raster:
-    """Open one or more series of the same shape as one raster, with a band for each plane."""
-    series, page = all_series[0], all_series[0].keyframe
-    planes_per_page, depth, height, width, samples = page.shaped
-    planes = len(all_series) * series.size // max(height * width * samples, 1)
-    if depth > 1 or (planes > planes_per_page and planes_per_page * samples > 1):
-        cause = f"it contains a stack of {planes // planes_per_page} images"
-        raise InputError(cause, "Save each image as a separate file.", path)
-    # tifffile saves an (H, W, bands) array as H pages of W rows, unless it interprets the bands as RGB.
-    rows_are_pages = series.kind == "shaped" and series.axes == "QYX" and width < min(planes, height + 1)
-    shape = (1, planes, height, width) if rows_are_pages else (planes, height, width, samples)
-    check_shape(shape[1:3], shape[0] * shape[3], path)
-    if len(all_series) == 1 and page.is_final and page.dtype.kind != "b" and series.dataoffset is not None:
-        dtype = page.dtype.newbyteorder(page.parent.byteorder)
-        return UncompressedTiff(find_page_file(page, path), series.dataoffset, shape, dtype)
-    if rows_are_pages:
-        check_fits(math.prod(shape) * page.dtype.itemsize, path)
-        return ArrayRaster(series.asarray())
-    pages = [band for other in all_series for band in other.pages]
-    if any(band is None for band in pages):
-        raise InputError("some of its bands are in other files, which are missing", "Copy them beside it.", path)
-    return SegmentedTiff(path, pages, nodata).choose_reader()
-
-
-def _open_pyramid_levels(path: Path, series: Any, full: Raster) -> Iterator[Raster]:
-    """Yield the tiled levels of a pyramid. They only speed up previews, so a level that cannot be read is skipped."""
+def _find_pyramid_levels(path: Path, series: Any) -> list[TiffArray]:
+    """List the tiled levels of a pyramid. They only speed up previews, so a level that cannot be read is skipped."""
+    levels, full = [], series.keyframe
     for level in series.levels[1:]:
         page = level.keyframe
-        if page.is_tiled and (page.photometric, page.dtype) == (series.keyframe.photometric, full.dtype):
-            with suppress(InputError, ValueError):
-                raster = _open_pixels(path, [level], full.nodata)
-                if raster.channels == full.channels:
-                    yield raster
+        if page.is_tiled and (page.photometric, page.dtype) == (full.photometric, full.dtype):
+            with suppress(ValueError):
+                levels.append(read_array(path, [level]))
+    return [level for level in levels if level is not None]
 
 
-def _open_mask_band(path: Path, tiff: Any) -> Raster | None:
-    """Open GDAL's mask band, which is among the overviews that follow the image, or in a sidecar file."""
+def _open_pyramid_levels(image: _TiffImage, axes: Axes, index: Index) -> Iterator[Raster]:
+    for level in image.levels:
+        if len(level.axes.shape) == len(axes.shape):
+            level_axes = Axes(axes.letters, level.axes.shape)
+            if all(level_axes.count(letters) == axes.count(letters) for letters in ("P", "T", "Z", "CSQ")):
+                with suppress(InputError, ValueError):
+                    yield level.open_plane(level_axes, index, image.nodata)
+
+
+def _find_mask_page(tiff: Any) -> Any:
+    """Return the page of GDAL's mask band, which is among the overviews that follow the image, or None."""
     for page in takewhile(lambda page: page.keyframe.subfiletype, islice(tiff.pages, 1, None)):
         if page.keyframe.is_mask and not page.keyframe.is_reduced:
-            return SegmentedTiff(path, [page]).choose_reader()
+            _ = page.keyframe.decode
+            return page
+    return None
+
+
+def _open_mask_band(path: Path, page: Any) -> Raster | None:
+    if page is not None:
+        return SegmentedTiff(path, [(page, 0)]).choose_reader()
     sidecar = find_mask_file(path)
     return None if sidecar is None else TiffSource(sidecar).open_stored(ImageRef(sidecar)).raster
 

@@ -63,11 +63,11 @@ def _parse_nodata(text: Any, dtype: np.dtype) -> float | None:
     return value if fits else None
 
 
-def read_band_names(tiff: Any, page: Any, count: int) -> tuple[str | None, ...]:
-    """Read the names of `count` bands from OME, ImageJ or GDAL metadata."""
+def read_band_names(tiff: Any, page: Any, pixels: ElementTree.Element | None) -> tuple[str | None, ...]:
+    """Read the names of the bands from the image's OME `pixels` element, or from ImageJ or GDAL metadata."""
     names: list[str | None] = []
-    if tiff.is_ome:
-        names = [channel.get("Name") for channel in _find_ome_pixels(tiff).iterfind("{*}Channel")]
+    if pixels is not None:
+        names = [channel.get("Name") for channel in pixels.iterfind("{*}Channel")]
     elif tiff.is_imagej:
         labels = tiff.imagej_metadata.get("Labels", [])
         names = [labels] if isinstance(labels, str) else labels
@@ -75,11 +75,13 @@ def read_band_names(tiff: Any, page: Any, count: int) -> tuple[str | None, ...]:
         items = ElementTree.fromstring(xml).iterfind("Item[@role='description']")
         # GDAL escapes the text twice.
         by_band = {item.get("sample"): unescape(item.text or "", {"&quot;": '"'}) for item in items}
-        names = [by_band.get(str(band)) for band in range(count)]
-    return tuple(name or None for name in names) if len(names) == count else (None,) * count
+        names = [by_band.get(str(band)) for band in range(page.samplesperpixel)]
+    return tuple(name or None for name in names)
 
 
-def read_spacing(tiff: Any, page: Any, georeference: Georeference | None) -> Spacing | None:
+def read_spacing(
+    tiff: Any, page: Any, pixels: ElementTree.Element | None, georeference: Georeference | None
+) -> Spacing | None:
     """Read the pixel size from the georeference, or from OME, ImageJ or Aperio metadata."""
     if georeference is not None and georeference.crs:
         import rasterio
@@ -89,8 +91,7 @@ def read_spacing(tiff: Any, page: Any, georeference: Georeference | None) -> Spa
         unit = rasterio.CRS.from_wkt(georeference.crs).units_factor[0]
         return Spacing(Quantity(width, unit), Quantity(height, unit))
     x = y = z = t = None
-    if tiff.is_ome:
-        pixels = _find_ome_pixels(tiff)
+    if pixels is not None:
         keys = [f"PhysicalSize{axis}" for axis in "XYZ"]
         x, y, z = (_parse_quantity(pixels.get(key), pixels.get(f"{key}Unit", "µm")) for key in keys)
         t = _parse_quantity(pixels.get("TimeIncrement"), pixels.get("TimeIncrementUnit", "s"))
@@ -107,8 +108,12 @@ def read_spacing(tiff: Any, page: Any, georeference: Georeference | None) -> Spa
     return Spacing(x, y, z, t) if x and y else None
 
 
-def _find_ome_pixels(tiff: Any) -> ElementTree.Element:
-    return next(ElementTree.fromstring(tiff.ome_metadata).iterfind("{*}Image/{*}Pixels"), ElementTree.Element("Pixels"))
+def list_ome_pixels(tiff: Any) -> list[ElementTree.Element]:
+    """List the OME `Pixels` element of each series, or nothing if the file has no valid OME metadata."""
+    try:
+        return ElementTree.fromstring(tiff.ome_metadata).findall("{*}Image/{*}Pixels") if tiff.is_ome else []
+    except ElementTree.ParseError:
+        return []
 
 
 def _parse_quantity(value: str | float | None, unit: str) -> Quantity | None:

@@ -41,52 +41,51 @@ class _TiffPlane(NamedTuple):
 
 
 class UncompressedTiff(Raster):
-    """Pixels that are stored in one contiguous range of bytes, with shape (planes, H, W, samples)."""
+    """Pixels that are stored as plain (H, W, samples) arrays, one at each of `offsets`."""
 
-    def __init__(self, path: Path, offset: int, shape: tuple[int, int, int, int], dtype: np.dtype) -> None:
-        if offset + math.prod(shape) * dtype.itemsize > path.stat().st_size:
+    def __init__(self, path: Path, offsets: Sequence[int], shape: tuple[int, int, int], dtype: np.dtype) -> None:
+        if max(offsets) + math.prod(shape) * dtype.itemsize > path.stat().st_size:
             raise ValueError("the file ends before its pixels do")
-        self._path, self._offset, self._shape, self._stored_dtype = path, offset, shape, dtype
-        self.size, self.channels, self.dtype = shape[1:3], shape[0] * shape[3], dtype.newbyteorder("=")
+        self._path, self._offsets, self._stored_dtype = path, offsets, dtype
+        self.size, self.channels, self.dtype = shape[:2], len(offsets) * shape[2], dtype.newbyteorder("=")
 
     def read(self, window: Window | None = None) -> np.ndarray:
         window = window or Window.of(self.size)
-        planes, height, width, samples = self._shape
-        pixels = np.empty((*window.size, planes, samples), self.dtype)
+        pixels = np.empty((*window.size, len(self._offsets), self.channels // len(self._offsets)), self.dtype)
         with report_read_errors(self._path), self._path.open("rb") as file:
-            for plane in range(planes):
-                start = self._offset + plane * height * width * samples * self.dtype.itemsize
-                read_raw_window(file.fileno(), start, width, self._stored_dtype, window, pixels[:, :, plane])
+            for plane, start in enumerate(self._offsets):
+                read_raw_window(file.fileno(), start, self.size[1], self._stored_dtype, window, pixels[:, :, plane])
         return pixels.reshape(*window.size, self.channels)
 
 
 class SegmentedTiff(Raster):
-    """Pixels that are stored in segments (strips or tiles), in one page or in one page for each band."""
+    """Pixels that are stored in segments (strips or tiles), in one page or in one page for each band.
 
-    def __init__(self, path: Path, pages: Sequence[Any], nodata: float | None = None) -> None:
-        first = pages[0].keyframe
+    Each of `parts` is a tifffile page, with the index of a band if the page stores its bands separately, and else 0.
+    """
+
+    def __init__(self, path: Path, parts: Sequence[tuple[Any, int]], nodata: float | None = None) -> None:
+        first = parts[0][0].keyframe
         self._path, self._use_cache, self.nodata = path, True, nodata
-        planes, _, height, width, self._samples = first.shaped
-        self.size, self.channels, self.dtype = (height, width), len(pages) * planes * self._samples, first.dtype
+        height, width, self._samples = first.shaped[2:]
+        self.size, self.channels, self.dtype = (height, width), len(parts) * self._samples, first.dtype
         self._segment_size = _get_segment_size(first)
         self._segment_bytes = math.prod(self._segment_size) * self._samples * self.dtype.itemsize
         self._segments_per_row = math.ceil(width / self._segment_size[1])
         segments_per_plane = math.ceil(height / self._segment_size[0]) * self._segments_per_row
         self._planes: list[_TiffPlane] = []
         self._file_versions = {}
-        for page in pages:
+        for page, plane in parts:
             page_path = find_page_file(page, path)
             stat = page_path.stat()
             self._file_versions[page_path] = page_path.absolute(), stat.st_mtime_ns, stat.st_size
-            self._planes += [_TiffPlane(page_path, page, plane * segments_per_plane) for plane in range(planes)]
-            if min(len(page.dataoffsets), len(page.databytecounts)) < planes * segments_per_plane:
+            self._planes.append(_TiffPlane(page_path, page, plane * segments_per_plane))
+            if min(len(page.dataoffsets), len(page.databytecounts)) < (plane + 1) * segments_per_plane:
                 raise ValueError("some strips or tiles are missing")
             if _get_segment_size(page.keyframe) != self._segment_size:
                 raise ValueError("its bands are cut into strips or tiles of different sizes")
             if max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=False))) > stat.st_size:
                 raise ValueError("the file ends before its pixels do")
-            # tifffile builds the decoder on first use, and may need the open file to do so.
-            _ = page.keyframe.decode
 
     @property
     def decode_bytes(self) -> int:

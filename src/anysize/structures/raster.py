@@ -3,11 +3,42 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from anysize.geometry import Size, Window
+
+_METRES = {
+    spelling: metres
+    for spellings, metres in (
+        (("pm", "picometre"), 1e-12),
+        (("å", "angstrom"), 1e-10),
+        (("nm", "nanometre"), 1e-9),
+        (("um", "micron", "micrometre"), 1e-6),
+        (("mm", "millimetre"), 1e-3),
+        (("cm", "centimetre"), 1e-2),
+        (("dm", "decimetre"), 1e-1),
+        (("m", "metre"), 1.0),
+        (("km", "kilometre"), 1e3),
+        (("in", "inch"), 0.0254),
+        (("ft", "foot", "feet"), 0.3048),
+        (("us-ft", "us survey foot"), 1200 / 3937),
+    )
+    for spelling in spellings
+}
+_SECONDS = {
+    spelling: seconds
+    for spellings, seconds in (
+        (("us", "usec", "microsecond"), 1e-6),
+        (("ms", "msec", "millisecond"), 1e-3),
+        (("s", "sec", "second"), 1.0),
+        (("min", "minute"), 60.0),
+        (("h", "hr", "hour"), 3600.0),
+        (("d", "day"), 86400.0),
+    )
+    for spelling in spellings
+}
 
 
 class Quantity(NamedTuple):
@@ -15,6 +46,22 @@ class Quantity(NamedTuple):
 
     value: float
     unit: str
+
+    def convert(self, unit: str) -> float | None:
+        """Return the value in another unit of length or time, or None if a unit is unknown or of the other kind."""
+        if unit == self.unit:
+            return self.value
+        for table in (_METRES, _SECONDS):
+            source, target = table.get(_normalise_unit(self.unit)), table.get(_normalise_unit(unit))
+            if source is not None and target is not None:
+                return self.value * (source / target)
+        return None
+
+
+def _normalise_unit(unit: str) -> str:
+    # Case folding turns the micro sign into the Greek letter.
+    unit = unit.strip().casefold().replace("\N{GREEK SMALL LETTER MU}", "u").replace("meter", "metre")
+    return unit.removesuffix("s") if len(unit) > 3 else unit
 
 
 class Spacing(NamedTuple):
@@ -34,6 +81,41 @@ class Georeference:
     """The coordinate reference system, as WKT."""
     transform: tuple[float, float, float, float, float, float]
     """(a, b, c, d, e, f): map x = a * column + b * row + c, map y = d * column + e * row + f."""
+    control_points: tuple[tuple[float, float, float, float, float], ...] = ()
+    """(row, column, x, y, z) of each ground control point, if the file has these in place of a transform."""
+    rpcs: tuple[tuple[str, str], ...] = ()
+    """The rational polynomial coefficients of a satellite image, as the keys and values of GDAL's RPC metadata."""
+    is_fitted: bool = False
+    """Whether the file has no transform, so that `transform` only approximates its control points or RPCs."""
+
+    def to_map(self, points: np.ndarray) -> np.ndarray:
+        """Convert (..., 2) points (x, y), with pixel centres at +0.5, to coordinates in `crs`, as GDAL does."""
+        points = np.asarray(points, np.float64)
+        if not self.is_fitted or not points.size:
+            matrix = np.reshape(self.transform, (2, 3))
+            return points @ matrix[:, :2].T + matrix[:, 2]
+        from rasterio import transform
+
+        options = self.to_rasterio()
+        model = options.get("gcps") or options["rpcs"]
+        # Without a terrain model, the scene's mean height is the best guess.
+        height = None if self.control_points else model.height_off
+        xs, ys = transform.xy(model, points[..., 1].ravel(), points[..., 0].ravel(), zs=height, offset="ul")
+        return np.stack([xs, ys], axis=-1).reshape(points.shape)
+
+    def to_rasterio(self) -> dict[str, Any]:
+        """Return the keyword arguments with which `rasterio.open` writes this position."""
+        from rasterio import CRS, Affine
+        from rasterio.control import GroundControlPoint
+        from rasterio.rpc import RPC
+
+        options: dict[str, Any] = {"rpcs": RPC.from_gdal(dict(self.rpcs))} if self.rpcs else {}
+        if self.control_points:
+            gcps = [GroundControlPoint(*point) for point in self.control_points]
+            options |= {"crs": self.crs or CRS(), "gcps": gcps}
+        elif not self.is_fitted:
+            options |= {"crs": self.crs, "transform": Affine(*self.transform)}
+        return options
 
 
 class Raster(ABC):
