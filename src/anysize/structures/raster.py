@@ -128,6 +128,8 @@ class Raster(ABC):
     spacing: Spacing | None = None
     band_names: tuple[str | None, ...] = ()
     """A name or None for each band, or empty if the file names none."""
+    value_scale: tuple[tuple[float, float], ...] = ()
+    """(scale, offset) for each band, if the file declares that a stored value stands for value * scale + offset."""
     nodata: float | None = None
     has_alpha: bool = False
     """Whether the last band is declared as alpha. Some programs wrongly declare a fourth data band as alpha."""
