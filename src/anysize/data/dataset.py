@@ -20,7 +20,7 @@ class Record:
     """One labelled image, or a region of it. Nothing is read until `Dataset.open`."""
 
     name: str
-    """The image's path below the dataset's folder."""
+    """The image's path below the dataset's folder, followed by its plane if it is in a stack: `a.tif[t=3]`."""
     ref: ImageRef
     """The image's identity, and its key in every cache."""
     labels: Path
@@ -38,6 +38,22 @@ class Record:
     @property
     def image(self) -> Path:
         return self.ref.path
+
+    @property
+    def image_files(self) -> tuple[Path, ...]:
+        return self.ref.band_files or (self.ref.path,)
+
+    @property
+    def file_name(self) -> str:
+        """The name without the plane."""
+        return self.name.removesuffix(describe_plane(self.ref))
+
+
+def describe_plane(ref: ImageRef) -> str:
+    """Return what follows a file's name in the name of one of its planes. It is empty for a plain image."""
+    indices = {"series": ref.series or None, "t": ref.t, "z": ref.z}
+    text = ",".join(f"{axis}={index}" for axis, index in indices.items() if index is not None)
+    return f"[{text}]" if text else ""
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,7 @@ from anysize.errors import InputError
 from anysize.geometry import Window
 from anysize.io.digest import raster_digest, value_digest
 from anysize.io.open import open_raster
-from anysize.io.scan_cache import scan_with_cache, to_key_bytes
-from anysize.io.source import ImageRef
+from anysize.io.scan_cache import Dependency, scan_with_cache
 from anysize.settings import Settings
 from anysize.structures.raster import Raster
 
@@ -41,18 +40,16 @@ def image_digest(image: Raster) -> str:
 def image_digests(records: Sequence[Record]) -> list[str]:
     """Return the digest of each record's whole image. Only the images whose records have no digest are read."""
     refs = [record.ref for record in records if record.digest is None]
-
-    def list_sources(ref: ImageRef) -> list[Path | bytes]:
-        return [ref.path, to_key_bytes((ref.series, ref.t, ref.z))]
-
-    digests = cached_digests(refs, list_sources, lambda ref: image_digest(open_raster(ref)), "", "Identifying images")
+    digests = cached_digests(
+        refs, lambda ref: [ref], lambda ref: image_digest(open_raster(ref)), "", "Identifying images"
+    )
     by_ref = dict(zip(refs, digests, strict=True))
     return [record.digest or by_ref[record.ref] for record in records]
 
 
 def cached_digests(
     items: Sequence[T],
-    sources: Callable[[T], Sequence[Path | bytes]],
+    sources: Callable[[T], Sequence[Dependency]],
     digest: Callable[[T], str],
     context: str,
     title: str,
@@ -135,7 +132,9 @@ class ImageHistory(Settings):
             return [ImageUse()] * len(records)
         uses = []
         for record, digest in zip(records, image_digests(records), strict=True):
-            keys = {digest, short_digest(*format1_checksum(record.image))} if self.has_checksums else {digest}
+            keys = {digest}
+            if self.has_checksums and record.image.is_file():
+                keys.add(short_digest(*format1_checksum(record.image)))
             regions = self.regions.get(digest)
             uses.append(ImageUse(bool(keys & trained), bool(keys & held_out), regions, digest in buffer))
         return uses

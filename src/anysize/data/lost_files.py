@@ -1,6 +1,6 @@
 """Keeping track of files that become unreadable while a command runs, as when a disk is unplugged."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -39,18 +39,17 @@ class LostFiles:
             if not is_about(record, error):
                 raise
             self.errors.setdefault(record.ref, relative_error(error, self._root))
-            if not _exists(record.image):
-                self._leave_out_missing("image")
+            if not all(map(_exists, record.image_files)):
+                self._leave_out_missing(lambda other: other.image_files)
             elif not _exists(record.labels) and Path(error.path or "") == record.labels:
-                self._leave_out_missing("labels")
+                self._leave_out_missing(lambda other: [other.labels])
 
-    def _leave_out_missing(self, field: str) -> None:
+    def _leave_out_missing(self, list_files: Callable[[Record], Sequence[Path]]) -> None:
         """Look for all missing files at once, so that an unplugged disk stops a run before it takes another step."""
         for records in self._splits.values():
             for record in records:
-                path = getattr(record, field)
-                if record not in self and not _exists(path):
-                    error = InputError("there is no such file", "Check the path.", path)
+                if record not in self and (missing := [path for path in list_files(record) if not _exists(path)]):
+                    error = InputError("there is no such file", "Check the path.", missing[0])
                     self.errors[record.ref] = relative_error(error, self._root)
 
     def list_lost(self, records: Sequence[Record]) -> list[LeftOut]:
@@ -74,7 +73,7 @@ class LostFiles:
 
 def is_about(record: Record, error: InputError) -> bool:
     """Return whether the error concerns one of the record's files, and not the settings or the machine."""
-    return error.path is not None and Path(error.path) in (record.image, record.labels)
+    return error.path is not None and Path(error.path) in (*record.image_files, record.labels)
 
 
 def _exists(path: Path) -> bool:

@@ -1,11 +1,10 @@
 """The reader of semantic labels that are stored as one class mask per image."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from anysize.data.dataset import Record
-from anysize.data.history import cached_digests
+from anysize.data.history import cached_digests, short_digest
 from anysize.data.selection import LabelledImage
 from anysize.data.statistics import read_through
 from anysize.data.survey import (
@@ -19,30 +18,36 @@ from anysize.data.survey import (
 from anysize.errors import InputError
 from anysize.findings import Finding, count, none_readable
 from anysize.formats.annotations import Level
+from anysize.formats.masks.alignment import align_with_image, is_on_map
 from anysize.formats.masks.class_pixels import ClassCounts, count_pixels
 from anysize.formats.masks.classes import decide_classes, read_by_schema
-from anysize.formats.masks.planes import ClassIndices, have_same_aspect_ratio, open_plane
+from anysize.formats.masks.names import Pair
+from anysize.formats.masks.planes import ClassIndices, have_same_aspect_ratio
 from anysize.formats.masks.values import scan_masks
 from anysize.geometry import Window, describe
 from anysize.io.digest import raster_digest
 from anysize.io.open import open_stored
-from anysize.io.scan_cache import ScanResult
+from anysize.io.scan_cache import Dependency, ScanResult
 from anysize.io.source import StoredImage
 from anysize.io.views import ResizedRaster, apply_orientation, load_if_small
+from anysize.structures import IGNORE
 from anysize.structures.raster import Raster
 
 
 class _AlignedMask(NamedTuple):
     indices: Raster
     """The class indices, upright and of the image's size."""
-    is_resized: bool
+    fit: Literal["same", "resized", "georeferenced"]
+    """How the mask was brought to the image's pixel grid."""
     view: str | None
     """As `find_labelled_view` gives it."""
 
 
 class MaskReader(LabelReader):
     def survey(self, images: Sequence[LabelledImage]) -> SurveyResults:
-        masks = {image: image.labels.class_mask.mask for image in images if image.labels.class_mask}
+        pairs = {image: image.labels.class_mask for image in images if image.labels.class_mask}
+        masks = {image: pair.mask for image, pair in pairs.items()}
+        self._pairs = {(pair.image.ref, pair.mask.path): pair for pair in pairs.values()}
         files, others = list(dict.fromkeys(masks.values())), images[0].file.other_files
         if self.model is None:
             scan = scan_masks(files)
@@ -57,14 +62,16 @@ class MaskReader(LabelReader):
         def measure_mask(image: LabelledImage, stored: StoredImage, raster: Raster) -> ScanResult:
             known = scan.raw_value_counts.get(masks[image])
             needs_no_alignment = known and known.size == raster.size and stored.orientation <= 1
+            if needs_no_alignment and is_on_map(raster.georeference):
+                needs_no_alignment = open_stored(masks[image].ref).raster.georeference == raster.georeference
             if known and needs_no_alignment and not raster.may_have_nodata:
                 counts = known.by_class(self._table, classes)
                 if counts is not None:
                     read_through(raster)
-                    return counts.to_cache() | {"is_resized": False, "view": None}
-            mask = self._align(raster, stored, image.path, image.file.path)
+                    return counts.to_cache() | {"fit": "same", "view": None}
+            mask = self._align(raster, stored, pairs[image])
             counts = count_pixels(raster, mask.indices, Window.of(raster.size), classes, image.labels.name)
-            return counts.to_cache() | {"is_resized": mask.is_resized, "view": mask.view}
+            return counts.to_cache() | {"fit": mask.fit, "view": mask.view}
 
         def survey_subset(chosen: Sequence[LabelledImage]) -> tuple[SurveyResults, dict[LabelledImage, ScanResult]]:
             # The names seed the class locations, so the cache must know which folder they are relative to.
@@ -82,9 +89,9 @@ class MaskReader(LabelReader):
             results, self._measured = results | repeated, self._measured | measured
         if not self._measured:
             raise none_readable([error for error in results.values() if isinstance(error, InputError)], "images")
-        errors = {Path(error.path or ""): error for error in scan.errors}
+        errors = {str(error.path): error for error in scan.errors}
         unreadable: SurveyResults = {
-            image: errors.get(image.file.path, scan.errors[0])
+            image: errors.get(str(image.file.path), scan.errors[0])
             for image in images
             if masks[image] not in scan.keys_by_mask
         }
@@ -93,20 +100,26 @@ class MaskReader(LabelReader):
     def count_classes(self, images: Mapping[LabelledImage, SurveyedImage]) -> list[SurveyedImage]:
         counted = []
         names: dict[tuple[Level, str], list[str]] = {}
+        self._georeferenced = set[Pair]()
         for image, surveyed in images.items():
             result = self._measured.pop(image)
+            if result["fit"] == "georeferenced":
+                self._georeferenced.add(self._find_pair(surveyed.record))
             counts = ClassCounts.from_cache(result)
             counted.append(surveyed.with_counts(counts))
-            for message in self._describe_mask(counts, result["is_resized"], result["view"]):
+            for message in self._describe_mask(counts, result["fit"], result["view"]):
                 names.setdefault(message, []).append(surveyed.record.name)
         for (level, text), files in names.items():
             self.log.findings.append(Finding(level, f"{text}: {count(len(files), 'image')}.", tuple(files)))
         return counted
 
-    def _describe_mask(self, counts: ClassCounts, is_resized: bool, view: str | None) -> list[tuple[Level, str]]:
+    def _describe_mask(self, counts: ClassCounts, fit: str, view: str | None) -> list[tuple[Level, str]]:
         messages: list[tuple[Level, str]] = []
-        if is_resized:
+        if fit == "resized":
             messages.append(("warning", "The mask has another size than its image, and is scaled to it"))
+        elif fit == "georeferenced":
+            text = "The mask has another grid than its image and is placed by its georeference; ground outside it"
+            messages.append(("note", f"{text} is unlabelled"))
         if view == "upright":
             messages.append(("note", "Rotated by EXIF, with the mask drawn on the upright view"))
         elif view == "stored":
@@ -121,10 +134,13 @@ class MaskReader(LabelReader):
             messages.append(("note", "No pixel is labelled"))
         return messages
 
+    def _find_pair(self, record: Record) -> Pair:
+        return self._pairs[record.ref, record.labels]
+
     def read_image(self, record: Record) -> tuple[Raster, Raster]:
         stored = open_stored(record.ref)
         image = load_if_small(stored.render())
-        return image, self._align(image, stored, record.image, record.labels).indices
+        return image, self._align(image, stored, self._find_pair(record)).indices
 
     def annotations(self, record: Record) -> Raster:
         return self.open_class_indices(record)[1]
@@ -132,23 +148,35 @@ class MaskReader(LabelReader):
     def label_digests(self, records: Sequence[Record]) -> list[str]:
         table = self._table
 
-        def digest(record: Record) -> str:
-            return raster_digest(ClassIndices(open_plane(record.labels, table.by_colour).keys, table))
+        def digest(pair: Pair) -> str:
+            keys = table.open_plane(pair.mask.ref).keys
+            pixels = raster_digest(ClassIndices(keys, table))
+            if keys.georeference is not None and pair in self._georeferenced:
+                return short_digest(pixels, keys.georeference.transform)
+            return pixels
 
-        return cached_digests(records, lambda record: [record.labels], digest, table.cache_key, "Identifying labels")
+        def list_sources(pair: Pair) -> list[Dependency]:
+            return [pair.mask.ref, pair.image.ref] if pair in self._georeferenced else [pair.mask.ref]
 
-    def _align(self, image: Raster, stored: StoredImage, image_path: Path, mask_path: Path) -> _AlignedMask:
-        """Open the mask of an upright image, and rotate and resize it to fit."""
-        plane = open_plane(mask_path, self._table.by_colour)
-        indices, view = load_if_small(ClassIndices(plane.keys, self._table)), None
+        pairs = list(map(self._find_pair, records))
+        return cached_digests(pairs, list_sources, digest, table.cache_key, "Identifying labels")
+
+    def _align(self, image: Raster, stored: StoredImage, pair: Pair) -> _AlignedMask:
+        """Open the mask of an upright image, and warp it, or else rotate and resize it, to fit."""
+        plane = self._table.open_plane(pair.mask.ref)
+        indices: Raster = ClassIndices(plane.keys, self._table)
+        indices.georeference = plane.keys.georeference
+        if (warped := align_with_image(indices, pair.mask, pair.image, IGNORE, image)) is not indices:
+            return _AlignedMask(load_if_small(warped), "georeferenced", None)
+        indices, view = load_if_small(indices), None
         if not plane.is_rotated:
             view = find_labelled_view(indices.size, image.size, stored.raster.size, stored.orientation)
         if (self._default_view if view == "either" else view) == "stored":
             indices = load_if_small(apply_orientation(indices, stored.orientation))
         if indices.size == image.size:
-            return _AlignedMask(indices, False, view)
+            return _AlignedMask(indices, "same", view)
         if not have_same_aspect_ratio(indices.size, image.size):
-            cause = f"the mask is {describe(indices.size)}, but its image {image_path} is {describe(image.size)}"
+            cause = f"the mask is {describe(indices.size)}, but its image {pair.image.path} is {describe(image.size)}"
             remedy = "Export the mask at the image's size, or check that they belong together."
-            raise InputError(cause, remedy, mask_path)
-        return _AlignedMask(load_if_small(ResizedRaster(indices, image.size)), True, view)
+            raise InputError(cause, remedy, pair.mask.path)
+        return _AlignedMask(load_if_small(ResizedRaster(indices, image.size)), "resized", view)

@@ -83,8 +83,13 @@ class FoundMasks(NamedTuple):
         return self.task.class_masks and not self.layout.has_parts
 
 
+def find_planes(index: FileIndex) -> MaskLayout:
+    """Pair the images with their masks. Stacks give one pair for each plane."""
+    return find_mask_layout(index)
+
+
 def find_masks(index: FileIndex) -> FoundMasks:
-    layout = find_mask_layout(index)
+    layout = find_planes(index)
     return FoundMasks(layout, index.task or (INSTANCE if _contain_objects(layout, index) else SEMANTIC))
 
 
@@ -143,7 +148,7 @@ def sample_components(files: Sequence[ImageFile]) -> list[Components]:
     """Return the connected components of a sample of the masks."""
 
     def find(file: ImageFile) -> Components:
-        return connected_components(open_plane(file.path, by_colour=False).keys, 0, file.path)
+        return connected_components(open_plane(file.ref, by_colour=False).keys, 0, file.path)
 
     return [
         found
@@ -189,14 +194,14 @@ class MaskEncoder:
         self._image, values = image, schema.raw_values()
         self.nodata = _choose_nodata(schema, image.nodata) if image.may_have_nodata else None
         fill = self.nodata or 0
-        self._dtype = np.promote_types(values.dtype, np.min_scalar_type(fill))
+        self.dtype = np.promote_types(values.dtype, np.min_scalar_type(fill))
         # IGNORE is -1, so it picks the last row.
-        self._table = np.concatenate([values, np.full((1, *values.shape[1:]), fill)]).astype(self._dtype)
-        self._channels = 3 if schema.encoding == "colours" else 1
-        self._palette = None
-        if schema.encoding == "palette" and self._dtype == np.uint8:
-            self._palette = np.zeros((256, 3), np.uint8)
-            self._palette[values] = schema.colours()
+        self._table = np.concatenate([values, np.full((1, *values.shape[1:]), fill)]).astype(self.dtype)
+        self.channels = 3 if schema.encoding == "colours" else 1
+        self.palette = None
+        if schema.encoding == "palette" and self.dtype == np.uint8:
+            self.palette = np.zeros((256, 3), np.uint8)
+            self.palette[values] = schema.colours()
 
     def encode(self, indices: np.ndarray) -> np.ndarray:
         """Map class indices (h, w) to values (h, w) or to colours (h, w, 3)."""
@@ -209,9 +214,9 @@ class MaskEncoder:
         with raster_writer(
             path,
             size,
-            self._channels,
-            self._dtype,
-            palette=self._palette,
+            self.channels,
+            self.dtype,
+            palette=self.palette,
             georeference=georeference,
             nodata=self.nodata,
         ) as write:
@@ -219,7 +224,7 @@ class MaskEncoder:
 
     def choose_path(self, stem: Path, *, tiff: bool) -> Path:
         """Return the mask's path: that of a PNG, unless `tiff` is set or it does not fit a PNG."""
-        return Path(f"{stem}.png" if not tiff and fits_png(self._image.size, self._dtype) else f"{stem}.tif")
+        return Path(f"{stem}.png" if not tiff and fits_png(self._image.size, self.dtype) else f"{stem}.tif")
 
 
 def _choose_nodata(schema: Schema, image_nodata: float | None) -> int:
