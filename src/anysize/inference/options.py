@@ -34,6 +34,15 @@ class InferenceOptions(TypedDict, total=False):
 _PRECISIONS = {"32": "fp32", "float32": "fp32", "16": "fp16", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
 
 
+FILE_KEYS = ("axes", "bands", "pixel_size")
+"""The `data` keys that describe the files of one command."""
+
+
+def forget_training_files(plan: Plan) -> Plan:
+    """Return a model's plan without the keys that describe its training files, which other inputs do not share."""
+    return plan.model_copy(update={"data": plan.data.model_copy(update=dict.fromkeys(FILE_KEYS))})
+
+
 def apply_options(plan: Plan, options: InferenceOptions) -> Plan:
     """Return the plan with `options` in its `data` and `inference` sections."""
     known = InferenceOptions.__annotations__

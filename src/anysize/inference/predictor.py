@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import cache, partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,6 +18,7 @@ from anysize.inference.footprint import Footprint
 from anysize.inference.layout import TileLayout, TileReader
 from anysize.inference.memory import MemoryLimit, MemoryPlanner, ResultsOverflowError, out_of_memory_remedy
 from anysize.inference.tuned import GraphReplay, is_tunable, load_kernels, shallow_copy, tune
+from anysize.io.views import conform
 from anysize.methods.base import Method
 from anysize.models.network import Network
 from anysize.ops.memory import keep_freed_memory
@@ -63,6 +65,14 @@ class Predictor:
     def limit_memory(self) -> AbstractContextManager[None]:
         """Return a context that enforces the memory limit. Open, predict, and write or score an image inside it."""
         return self._limit.enforce()
+
+    def prepare(self, image: Raster, name: str | Path) -> Raster:
+        """Convert an image to the model's bands and units. `name` is the image's name in messages."""
+        return self.make_preparer([image], name)(image)
+
+    def make_preparer(self, planes: Sequence[Raster], name: str | Path) -> Callable[[Raster], Raster]:
+        """Return a function that does what `prepare` does, in one way for all planes of a stack, given a few."""
+        return partial(conform, spec=self.plan.input, name=name)
 
     def predict(self, image: Raster) -> Any:
         """Return the method's lazy `Prediction` for an image that conforms to `plan.input`."""

@@ -25,6 +25,7 @@ class RasterView(Raster):
         self.source = source
         self.size, self.channels, self.dtype = source.size, source.channels, source.dtype
         self.georeference, self.nodata, self.has_alpha = source.georeference, source.nodata, source.has_alpha
+        self.spacing, self.band_names = source.spacing, source.band_names
 
     @property
     def memory_bytes(self) -> int:
@@ -45,6 +46,8 @@ class MappedRaster(RasterView):
         self._function = function
         example = function(np.zeros((1, 1, source.channels), source.dtype))
         self.channels, self.dtype, self.nodata, self.has_alpha = example.shape[2], example.dtype, nodata, False
+        if self.channels != source.channels:
+            self.band_names = ()
 
     def read(self, window: Window | None = None) -> np.ndarray:
         return self._function(self.source.read(window))
@@ -102,6 +105,8 @@ class _OrientedRaster(RasterView):
         self._flip_rows, self._flip_columns = orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7)
         if self._transpose:
             self.size = source.size[1], source.size[0]
+            if source.spacing is not None:
+                self.spacing = source.spacing._replace(x=source.spacing.y, y=source.spacing.x)
 
     def read(self, window: Window | None = None) -> np.ndarray:
         window = window or Window.of(self.size)
@@ -126,7 +131,9 @@ def load_if_small(raster: Raster) -> Raster:
     pixels = np.empty((*raster.size, raster.channels), raster.dtype)
     for window in split_into_blocks(Window.of(raster.size), 1024):
         pixels[window.slices] = raster.read(window)
-    return ArrayRaster(pixels, raster.georeference, raster.nodata, raster.has_alpha)
+    loaded = ArrayRaster(pixels, raster.georeference, raster.nodata, raster.has_alpha)
+    loaded.spacing, loaded.band_names = raster.spacing, raster.band_names
+    return loaded
 
 
 def conform(raster: Raster, spec: InputSpec, name: str | Path) -> Raster:
