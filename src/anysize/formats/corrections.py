@@ -10,7 +10,6 @@ from anysize.formats.annotations import IGNORED, Annotation, AnnotationFile, Cat
 from anysize.formats.base import Format, Match
 from anysize.formats.coco import decode_rle
 from anysize.formats.id_masks import Regions, read_regions
-from anysize.formats.image_finder import find_split
 from anysize.formats.index import Correction, FileIndex
 from anysize.formats.masks.planes import key_of, open_plane
 from anysize.formats.rle import encode_values
@@ -32,7 +31,7 @@ class Corrections(Format):
             yield Match(index, index.root, corrections)
 
     def read(self, match: Match) -> list[AnnotationFile]:
-        index, root, corrections = match.index, match.path, match.content
+        index, corrections = match.index, match.content
         results = read_regions(corrections, lambda found: [found.output.path], _find_regions, "", index.log)
         files = []
         for (output, path), regions in results.items():
@@ -44,7 +43,7 @@ class Corrections(Format):
                 annotations = _read_classes(shapes, schema, output.path, index.log)
             else:
                 annotations = _read_objects(list(shapes.values()), schema, predicted, output.path, index.log)
-            split = find_split(path.relative_to(root).parts[:-1])
+            split = index.split_of(path)
             image = ImageAnnotations(path.name, annotations, path=path, split=split, origin="corrected")
             files.append(AnnotationFile(output.path, self.title, [image], is_predicted=True))
         return files

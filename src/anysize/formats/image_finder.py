@@ -4,17 +4,18 @@ import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice, takewhile
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from anysize.errors import InputError
 from anysize.formats.annotations import ImageAnnotations
-from anysize.formats.masks.names import MASK_WORDS, canonical_split, parse_folders, split_words
+from anysize.formats.derived import find_derived
+from anysize.formats.masks.names import DERIVED_WORDS, MASK_WORDS, canonical_split, parse_folders, split_words
 from anysize.io.earlier_outputs import find_earlier_outputs
 from anysize.io.open import is_image, list_files
 
@@ -40,6 +41,34 @@ def find_split(folders: Sequence[str]) -> str | None:
     splits = ("train", "val", "test")
     names = tuple(name for index, name in enumerate(folders) if index not in videos or canonical_split(name) in splits)
     return parse_folders(names).split
+
+
+def find_project_folders(files: Sequence[Path], root: Path) -> set[tuple[str, ...]]:
+    """Find the folders that hold a whole dataset although they are named like a split, as their parts below `root`.
+
+    Such a folder holds nearly all images, and has other words in its name or other splits inside it.
+    """
+    depth = len(root.parts)
+    folders = {path.parts[depth:-1] for path in files}
+    images = Counter(path.parts[depth:-1] for path in files if is_image(path))
+    counts: Counter[tuple[str, ...]] = Counter()
+    for folder, number in images.items():
+        counts.update({folder[:end]: number for end in range(1, len(folder) + 1)})
+    total, projects = images.total(), set()
+    for prefix, number in counts.items():
+        split = find_split(prefix[-1:])
+        if split in ("val", "test") and total - number <= max(2, total / 10) and 2 * number > total:
+            inside = {folder for folder in folders if folder[: len(prefix)] == prefix}
+            inner_splits = {find_split(folder[len(prefix) :]) for folder in inside} - {None, split}
+            outer_splits = set(map(find_split, folders - inside)) - {None, split}
+            if not outer_splits and (inner_splits or list_other_words(prefix[-1])):
+                projects.add(prefix)
+    return projects
+
+
+def list_other_words(name: str) -> set[str]:
+    """Return the words of a name that are not numbers, and name neither a split nor images or labels."""
+    return set(filter(str.isalpha, " ".join(parse_folders((name,)).rest).split()))
 
 
 def split_of_setting(name: str) -> str:
@@ -80,11 +109,41 @@ def _count_common(first: Iterable[str], second: Iterable[str]) -> int:
     return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))))
 
 
-def _group_by_name(named: Iterable[tuple[str, Path]]) -> dict[str, list[Path]]:
-    groups = defaultdict(list)
+class _Images:
+    """Image paths that are grouped by a key only once, so that looking up one of many namesakes takes constant time."""
+
+    def __init__(self) -> None:
+        self.paths: list[Path] = []
+        self._groups: dict[Hashable, dict[Any, _Images]] = {}
+
+    def group_by(self, key: Callable[..., Hashable], *arguments: Hashable) -> "dict[Any, _Images]":
+        """Return the paths by the value of `key(path, *arguments)`."""
+        if (key, arguments) not in self._groups:
+            groups = self._groups[key, arguments] = defaultdict(_Images)
+            for path in self.paths:
+                groups[key(path, *arguments)].paths.append(path)
+        return self._groups[key, arguments]
+
+
+def _group_by_name(named: Iterable[tuple[str, Path]]) -> dict[str, _Images]:
+    groups = defaultdict(_Images)
     for name, path in named:
-        groups[normalise_name(name)].append(path)
+        groups[normalise_name(name)].paths.append(path)
     return groups
+
+
+def _last_folders(path: Path, number: int) -> tuple[str, ...]:
+    return tuple(map(normalise_name, path.parts[-number - 1 : -1]))
+
+
+def _list_folders(path: Path, limit: int | None = None) -> tuple[str, ...]:
+    return path.parts[:-1][:limit]
+
+
+def _rate_splits(first: str | None, second: str | None) -> int:
+    if first is None or second is None:
+        return 0
+    return 1 if first == second else -1
 
 
 class _FolderRating(NamedTuple):
@@ -94,6 +153,8 @@ class _FolderRating(NamedTuple):
     is_image_folder: bool
     split_agreement: int
     folders_shared_with_file: int
+    is_named_like_file_folder: bool
+    """As `images/case1` is for a file in `labels/case1`."""
     is_in_file_name: bool
     contains_file: bool
 
@@ -107,16 +168,25 @@ class ImageFinder:
         self._is_label_folder: dict[Path, bool] = {}
 
     @cached_property
+    def _all_images(self) -> list[Path]:
+        return sorted(filter(is_image, self._files), key=lambda path: path.parts)
+
+    @cached_property
+    def _derived(self) -> dict[Path, Path]:
+        return find_derived(self._all_images, self.root)
+
+    @cached_property
     def images(self) -> list[Path]:
-        return sorted(filter(is_image, self._files))
+        """The images, without the masks, predictions and previews that lie beside them."""
+        return [path for path in self._all_images if path not in self._derived]
 
     @cached_property
-    def _by_name(self) -> dict[str, list[Path]]:
-        return _group_by_name((path.name, path) for path in self.images)
+    def _by_name(self) -> dict[str, _Images]:
+        return _group_by_name((path.name, path) for path in self._all_images)
 
     @cached_property
-    def _by_stem(self) -> dict[str, list[Path]]:
-        return _group_by_name((path.stem, path) for path in self.images if not self.is_label_folder(path.parent))
+    def _by_stem(self) -> dict[str, _Images]:
+        return _group_by_name((path.stem, path) for path in self._all_images if not self.is_label_folder(path.parent))
 
     @cached_property
     def parent_finder(self) -> "ImageFinder":
@@ -138,13 +208,23 @@ class ImageFinder:
 
     def find(self, name: str) -> list[Path]:
         """Return the images that have this name, or else those that have it with another extension."""
+        return self._find(name).paths
+
+    def _find(self, name: str) -> _Images:
         for key in map(normalise_name, (name, unquote(name))):
             if key in self._by_name:
                 return self._by_name[key]
             for stem in (key, key.rpartition(".")[0]):
                 if stem in self._by_stem:
                     return self._by_stem[stem]
-        return []
+        return _Images()
+
+    def has_image_beside(self, file: Path) -> bool:
+        """Whether an image in the file's folder has the file's stem."""
+        return file.parts[:-1] in self._find(f"{file.stem}.*").group_by(_list_folders)
+
+    def add_bands(self, image: ImageAnnotations) -> None:
+        """Set the `band_files` of an image whose path is known."""
 
     def locate(self, images: Iterable[ImageAnnotations], file: Path) -> None:
         """Set the `path` of each image of an annotation file, if it can be found."""
@@ -169,7 +249,8 @@ class ImageFinder:
     def _locate_together(self, images: Sequence[ImageAnnotations], file: Path) -> None:
         """Locate images that state the same folder together, so that a missing one is not taken from elsewhere."""
         names = [path_parts(image.name)[-1] for image in images]
-        candidates = [self.find(name) for name in names]
+        namesakes = [self._find(name) for name in names]
+        candidates = [self._shortlist(found, images[0], file) for found in namesakes]
         folder_sets = [{path.parent for path in paths} for paths in candidates]
         image_counts = Counter(folder for folders in folder_sets for folder in folders)
         ratings = {folder: self._rate(images[0], file, folder) for folder in image_counts}
@@ -177,10 +258,13 @@ class ImageFinder:
             folder: (ratings[folder], count, _has_image_word(folder.name)) for folder, count in image_counts.items()
         }
         # If a name occurs in several folders, only the folders with the best rating are accepted.
-        is_ambiguous = any(len(folders) > 1 for folders in folder_sets)
+        is_ambiguous = any(len(found.paths) > 1 and len(found.group_by(_list_folders)) > 1 for found in namesakes)
         best_rating = max(ratings.values(), default=None)
         for image, name, paths in zip(images, names, candidates, strict=True):
-            ranked = sorted(paths, key=lambda path: (sort_keys[path.parent], path.name == name), reverse=True)
+            ranked = paths
+            if len(paths) > 1:
+                keys = {path: (sort_keys[path.parent], path.name == name, path not in self._derived) for path in paths}
+                ranked = sorted(paths, key=keys.__getitem__, reverse=True)
             if not ranked or (is_ambiguous and ratings[ranked[0].parent] != best_rating):
                 continue
             best = ranked[0]
@@ -191,12 +275,50 @@ class ImageFinder:
                     raise InputError(cause, "Name the folder with --set data.images=FOLDER.", file)
             image.path = best
 
+    def _shortlist(self, namesakes: _Images, image: ImageAnnotations, file: Path) -> list[Path]:
+        """Return the namesakes that are best by the first five fields of `_FolderRating`, without rating each one."""
+        if len(namesakes.paths) <= 1:
+            return namesakes.paths
+        stated = tuple(map(normalise_name, path_parts(image.name)[:-1]))
+        for number in range(1, len(stated) + 1):
+            if (closer := namesakes.group_by(_last_folders, number).get(stated[-number:])) is None:
+                break
+            namesakes = closer
+        kinds = namesakes.group_by(self._classify)
+        scores = {kind: (kind[0], _rate_splits(image.split, kind[1])) for kind in kinds}
+        paths = []
+        for kind in (kind for kind, score in scores.items() if score == max(scores.values())):
+            group = kinds[kind]
+            for number in range(len(self.root.parts) + 1, len(file.parts)):
+                if (closer := group.group_by(_list_folders, number).get(file.parts[:number])) is None:
+                    break
+                group = closer
+            if names := self._name_folders(file):
+                group = group.group_by(self._name_folders).get(names, group)
+            paths += group.paths
+        return paths
+
+    def _classify(self, path: Path) -> tuple[bool, str | None]:
+        """Return whether a file's folder is one for images, and its split."""
+        inner = path.parts[len(self.root.parts) : -1]
+        is_derived = not DERIVED_WORDS.isdisjoint(split_words(" ".join(inner[-1:])))
+        return not (is_derived or self.is_label_folder(path.parent)), find_split(inner)
+
+    def _name_folders(self, path: Path) -> tuple[str, ...]:
+        """Return the names of a file's folders, such as that of a case, without the words for splits and roles."""
+        names = parse_folders(path.parts[len(self.root.parts) : -1]).rest
+        return tuple(name for name in names if name not in _LABEL_WORDS)
+
     def _rate(self, image: ImageAnnotations, file: Path, folder: Path) -> _FolderRating:
-        inner = folder.parts[len(self.root.parts) :]
+        inner, path = folder.parts[len(self.root.parts) :], folder / file.name
         with_name, with_file = rate_folder(image.name, file, folder)
-        split, agreement = find_split(inner), 0
-        if image.split is not None and split is not None:
-            agreement = 1 if image.split == split else -1
-        is_in_file_name = bool(inner) and _join_words(inner[-1]) in _join_words(file.stem)
-        is_image_folder = not self.is_label_folder(folder)
-        return _FolderRating(with_name, is_image_folder, agreement, with_file, is_in_file_name, folder == file.parent)
+        is_image_folder, split = self._classify(path)
+        return _FolderRating(
+            with_name,
+            is_image_folder,
+            _rate_splits(image.split, split),
+            with_file,
+            bool(self._name_folders(file)) and self._name_folders(path) == self._name_folders(file),
+            bool(inner) and _join_words(inner[-1]) in _join_words(file.stem),
+            folder == file.parent,
+        )

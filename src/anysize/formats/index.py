@@ -2,6 +2,7 @@
 
 import mmap
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 from anysize.errors import InputError
 from anysize.findings import Finding, count
 from anysize.formats.annotations import FindingLog, ImageAnnotations
-from anysize.formats.image_finder import ImageFinder, find_split
+from anysize.formats.image_finder import ImageFinder, find_project_folders, find_split
 from anysize.formats.settings import DataSettings
 from anysize.io.earlier_outputs import EditedOutput, find_earlier_outputs, is_edited_table
 from anysize.io.memory import ByteCache
@@ -26,7 +27,7 @@ T = TypeVar("T")
 
 USE_PREDICTIONS = "--set data.predictions=true"
 JSON_SUFFIXES, TABLE_SUFFIXES, YAML_SUFFIXES = (".json", ".geojson"), (".csv", ".tsv"), (".yaml", ".yml")
-ANNOTATION_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, *YAML_SUFFIXES)
+ANNOTATION_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, *YAML_SUFFIXES, ".xml", ".roi", ".zip", ".shp", ".gpkg")
 PANOPTIC_KEY = "segments_info"
 _PREDICTED_TABLES = ("objects.csv", "keypoints.csv")
 _HEADER_CHARACTERS = 1 << 20
@@ -55,8 +56,8 @@ class FolderListings:
         """Return the files below a folder, sorted, with predictions but without run folders."""
         if folder not in self._listings:
             files = sorted(list_files(folder), key=lambda path: path.parts)
-            runs = [path.parent for path in files if path.name == "weights.safetensors" and path.parent != folder]
-            files = [path for path in files if not any(map(path.is_relative_to, runs))]
+            if runs := {path.parent for path in files if path.name == "weights.safetensors"} - {folder}:
+                files = [path for path in files if runs.isdisjoint(path.parents)]
             self._listings[folder] = files, find_earlier_outputs(files)
         return self._listings[folder][0]
 
@@ -158,14 +159,22 @@ class FileIndex:
         return self._results[function]
 
     @cached_property
-    def _files_below_root(self) -> list[Path]:
+    def all_files(self) -> list[Path]:
+        """The data files below the root, also if one annotation file was given."""
         files = self.folders.data_files(self.root, chosen=[self.given])
         return without_segment_ids([path for path in files if not (path in self.folders.edited and is_image(path))])
 
+    @cached_property
+    def _by_suffix(self) -> dict[str, list[Path]]:
+        groups = defaultdict(list)
+        for path in self.all_files if self.is_whole_folder else [self.given]:
+            groups[path.suffix.lower()].append(path)
+        return groups
+
     def files(self, suffixes: Sequence[str]) -> list[Path]:
-        """Return the possible label files that have one of these suffixes."""
-        files = self._files_below_root
-        return [path for path in (files if self.is_whole_folder else [self.given]) if path.suffix.lower() in suffixes]
+        """Return the possible label files that have one of these suffixes, sorted."""
+        found = (path for suffix in set(suffixes) for path in self._by_suffix.get(suffix, ()))
+        return sorted(found, key=lambda path: path.parts)
 
     def _claim(self, suffixes: Sequence[str], recognise: Callable[[Path, str], Any]) -> Iterator[tuple[Path, Any]]:
         """Yield each text file for which `recognise(path, text)` gives content, and hide it from other formats.
@@ -185,12 +194,13 @@ class FileIndex:
                 yield path, content
                 content.clear()  # A parsed file can take gigabytes, so it is freed before the next one is parsed.
 
-    def claim_json(self, key: str, recognise: Callable[[Any], bool]) -> Iterator[tuple[Path, Any]]:
-        """Yield the JSON files whose content is recognised. To save time, files without `key` are not parsed."""
+    def claim_json(self, key: str | tuple[str, ...], recognise: Callable[[Any], bool]) -> Iterator[tuple[Path, Any]]:
+        """Yield the JSON files whose content is recognised. To save time, files without any `key` are not parsed."""
+        keys = [key] if isinstance(key, str) else key
 
         def parse(path: Path, text: str) -> Any:
             is_truncated = not text.rstrip().endswith(("}", "]"))
-            if not is_truncated and f'"{key}' not in text:
+            if not is_truncated and not any(f'"{name}' in text for name in keys):
                 return None
             content = parse_json(text, path)
             return content if recognise(content) else None
@@ -218,23 +228,48 @@ class FileIndex:
         if folder is not None:
             files = self.folders.data_files(folder)
             return ImageFinder(folder, (path for path in files if path not in self.folders.edited))
-        files, text = self._files_below_root, text.replace("\\", "/").casefold()
+        files, text = self.all_files, text.replace("\\", "/").casefold()
         if text:
             files = [path for path in files if text in path.relative_to(self.root).as_posix().casefold()] or files
         return ImageFinder(self.root, files)
 
+    @cached_property
+    def _project_folders(self) -> set[tuple[str, ...]]:
+        return find_project_folders(self.folders.all_files(self.root), self.root)
+
+    def split_of(self, path: Path, *, by_name: bool = False) -> str | None:
+        """Return the split that a file's folders name, or with `by_name` also its own name.
+
+        The root's own name never counts, nor does that of a project folder such as `pump_validation`.
+        """
+        root = self.root.parts
+        # Images may lie beside the folder of their annotation file.
+        base = root if path.parts[: len(root)] == root else root[:-1]
+        folders = path.parts[len(base) : -1] if path.parts[: len(base)] == base else ()
+        if any(find_split([name]) for name in folders) and base == root:
+            folders = tuple(name for end, name in enumerate(folders, 1) if folders[:end] not in self._project_folders)
+        return find_split([*folders, path.stem] if by_name else folders)
+
     def locate(self, images: Sequence[ImageAnnotations], file: Path, *, split_in_name: bool = True) -> None:
         """Set the path and the split of the images of an annotation file.
 
-        The split comes from the file's name (if `split_in_name`), else its folders, else the image's folders.
+        The split is the one that the file states, else that of its name (if `split_in_name`), else that of its
+        folders, else that of the image's folders.
         """
-        stated = find_split([*file.parts[len(self.root.parts) : -1], file.stem if split_in_name else ""])
+        named = self.split_of(file, by_name=split_in_name)
         for image in images:
-            image.split = stated
+            image.split = image.split or named
         self.finder.locate(images, file)
         for image in images:
-            if stated is None and image.path and image.path.is_relative_to(self.finder.root):
-                image.split = find_split(image.path.relative_to(self.finder.root).parts[:-1])
+            if image.split is None and image.path:
+                image.split = self.split_of_image(image.path)
+
+    def split_of_image(self, path: Path) -> str | None:
+        """Return the split that an image's folders name. The folder that `data.images` gives does not count."""
+        folder = self.finder.root
+        if folder != self.root and path.is_relative_to(folder):
+            return find_split(path.parts[len(folder.parts) : -1])
+        return self.split_of(path)
 
     @cached_property
     def corrections(self) -> list[Correction]:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from anysize.errors import InputError
 from anysize.findings import Finding, count, some
@@ -29,6 +30,15 @@ class NoMasksError(InputError):
     """The folder contains no images with masks. It may still contain labels of another kind."""
 
 
+class ImageWithoutMask(NamedTuple):
+    """An image of the dataset that has no mask."""
+
+    file: ImageFile
+    split: str
+    is_empty: bool
+    """Its folder, such as `good`, says that there is nothing to label in it."""
+
+
 @dataclass
 class MaskLayout:
     """The pairs of an image and a mask in a folder."""
@@ -40,6 +50,9 @@ class MaskLayout:
     """The files that are not images."""
     log: FindingLog = field(default_factory=FindingLog)
     """The findings that are reported if this layout is used."""
+    without_mask: list[ImageWithoutMask] = field(default_factory=list)
+    are_objects: bool = False
+    """The layout declares that each value of a mask is one object."""
 
     @property
     def pairs(self) -> list[Pair]:

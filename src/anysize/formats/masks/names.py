@@ -31,9 +31,16 @@ _IMAGE_WORDS = frozenset(
     | {"input", "inputs", "raw", "original", "originals", "frame", "frames", "sat"}
 )
 ROLE_WORDS = MASK_WORDS | _IMAGE_WORDS
-AUXILIARY_WORDS = frozenset(
-    {"color", "colour", "colored", "colormap", "colormaps", "rgb", "vis", "viz", "visualization", "overlay", "overlays"}
-    | {"preview", "instance", "instances", "inst", "ins", "object", "panoptic", "pred", "preds", "predictions", "depth"}
+DERIVED_WORDS = frozenset(
+    {"pred", "preds", "predicted", "prediction", "predictions", "prob", "probs", "probability", "probabilities"}
+    | {"viz", "visualization", "visualizations", "visualisation", "overlay", "overlays", "preview", "previews"}
+    | {"thumb", "thumbs", "thumbnail", "thumbnails", "quicklook", "resized", "downsampled", "downscaled", "lowres"}
+    | {"dist", "distance", "distances", "edt", "sdf", "flows", "weight", "weights", "weightmap", "outlines"}
+)
+"""These words mark files that were computed from an image or from its labels."""
+AUXILIARY_WORDS = DERIVED_WORDS | frozenset(
+    {"color", "colour", "colored", "colormap", "colormaps", "rgb", "vis"}
+    | {"instance", "instances", "inst", "ins", "object", "panoptic", "depth"}
 )
 """If an image has several masks, these words mark the ones that are not class masks, such as previews."""
 _FILLER_WORDS = {"dir", "set", "data", "ground", "fine", "left", "bit", "class", "jpeg", "png", "list", "ids"}
@@ -42,6 +49,8 @@ _ANY_SPLIT = "|".join(sorted(_SPLIT_OF, key=len, reverse=True))
 _COMPOUND = re.compile(rf"({_ANY_SPLIT})({_ANY_ROLE})|({_ANY_ROLE})({_ANY_SPLIT}|tr|ts)")
 _SHORT_SPLIT = re.compile(r"(?<=[^\W_][-_])T[RE](?=$|[-_][^\W\d_])")
 """Matches the TR of `SET-TR-Image`, but not the TE of `scan_TE_30`."""
+_CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])")
+_WORD = re.compile(r"[^\W\d_]+|\d+")
 _LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv")
 _COLUMN_TITLES = {"id", "ids", "name", "file", "filename", "path", "image", "images", "img", "mask", "label", "split"}
 _WHOLE_FILE = ImageRef(Path())
@@ -56,8 +65,7 @@ def split_words(name: str) -> list[str]:
     """Split a name into lower-case words and numbers. `trainannot`, `imagesTr` and `gtFine` are two words each."""
     words = []
     name = _SHORT_SPLIT.sub(lambda match: {"TR": "train", "TE": "test"}[match[0]], name)
-    name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
-    for word in re.findall(r"[^\W\d_]+|\d+", name.casefold()):
+    for word in _WORD.findall(_CAMEL_CASE.sub(" ", name).casefold()):
         compound = _COMPOUND.fullmatch(word)
         words += [part for part in compound.groups() if part] if compound else [word]
     if len(words) == 2 and words[0] in ROLE_WORDS:
