@@ -231,14 +231,16 @@ class _LazyMasks(Sequence[np.ndarray]):
 class PaintedObjects(Raster):
     """Objects as one int16 band of class indices, painted into each window that is read.
 
-    Crowds are painted first, as IGNORE. Then come the objects from large to small, and last the regions to ignore.
+    Crowds are painted first, as IGNORE. Then come the objects by layer and from large to small, and last the
+    regions to ignore.
     """
 
     def __init__(
         self, objects: Sequence[MeasuredObject], size: Size, class_of: Mapping[str, int], background: int
     ) -> None:
-        def order(entry: MeasuredObject) -> tuple[bool, bool, int]:
-            return entry.annotation.category is IGNORED, not entry.annotation.crowd, -entry.pixels
+        def order(entry: MeasuredObject) -> tuple[bool, bool, int, int]:
+            annotation = entry.annotation
+            return annotation.category is IGNORED, not annotation.crowd, annotation.layer, -entry.pixels
 
         self.size, self.channels, self.dtype = size, 1, np.dtype(np.int16)
         self._objects = sorted((entry for entry in objects if entry.annotation.category.name in class_of), key=order)

@@ -32,6 +32,7 @@ from anysize.geometry import Size, Window
 from anysize.io.memory import ByteCache
 from anysize.io.open import open_raster
 from anysize.io.scan_cache import ScanResult, scan_with_cache, to_key_bytes
+from anysize.io.source import ImageRef
 from anysize.progress import track
 from anysize.structures import IGNORE, Labels
 from anysize.structures.keypoints import Keypoints, LabelledObject, names_of
@@ -253,12 +254,12 @@ class PaintedMaskReader(ObjectReader):
     def _count(self, images: list[SurveyedImage]) -> list[SurveyedImage]:
         classes = len(self.schema.classes)
 
-        def list_sources(image: SurveyedImage) -> list[Path | bytes]:
+        def list_sources(image: SurveyedImage) -> list[ImageRef | bytes]:
             painted = [
                 (entry.shape, entry.annotation.crowd, self._class_of.get(entry.annotation.category.name))
                 for entry in self._find(image.record).objects
             ]
-            return [image.record.image, to_key_bytes((image.record.name, painted, self.schema.background))]
+            return [image.record.ref, to_key_bytes((image.record.name, painted, self.schema.background))]
 
         def count(image: SurveyedImage) -> ScanResult:
             record = image.record

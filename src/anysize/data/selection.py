@@ -9,6 +9,7 @@ from anysize.errors import InputError
 from anysize.formats.annotations import IGNORED, Annotation, AnnotationFile, FindingLog, ImageAnnotations
 from anysize.formats.image_finder import rate_folder, sort_splits
 from anysize.formats.masks.names import split_words
+from anysize.io.source import ImageRef
 from anysize.structures.traits import INSTANCE, KEYPOINTS, TaskTraits
 
 
@@ -23,6 +24,10 @@ class LabelledImage:
     @property
     def split(self) -> str:
         return self.labels.split or "train"
+
+    @property
+    def ref(self) -> ImageRef:
+        return self.labels.ref
 
 
 def is_useful(annotation: Annotation, task: TaskTraits) -> bool:
@@ -81,30 +86,34 @@ def list_masked_images(files: Sequence[AnnotationFile]) -> dict[str, list[Labell
 
 def select_labels(files: Sequence[AnnotationFile], task: TaskTraits, log: FindingLog) -> dict[str, list[LabelledImage]]:
     """Return the annotated images by split, sorted by path, each once in a split. Raises if none is found."""
-    by_path: dict[Path, list[LabelledImage]] = defaultdict(list)
+    by_ref: dict[ImageRef, list[LabelledImage]] = defaultdict(list)
     missing = []
     for file in _select_files(files, task, log):
         for labels in file.images:
             if labels.path is None:
                 missing.append((file.path, labels.name))
             else:
-                by_path[labels.path].append(LabelledImage(labels.path, file, labels))
-    if not by_path:
+                by_ref[labels.ref].append(LabelledImage(labels.path, file, labels))
+    if not by_ref:
         path, name = missing[0]
         cause = f"none of the images that it names is found, such as '{name}'"
         raise InputError(cause, "Put them in its folder, or name their folder with --set data.images=FOLDER.", path)
-    by_path = {path: _prefer_corrections(candidates, log) for path, candidates in by_path.items()}
-    for path, candidates in by_path.items():
+    by_ref = {ref: _prefer_corrections(candidates, log) for ref, candidates in by_ref.items()}
+    for ref, candidates in by_ref.items():
         unlabelled = sum(image.labels.is_unlabelled for image in candidates)
-        log.add("note", "Images on which no point is labelled are left out: <n>.", path, unlabelled)
+        log.add("note", "Images that nobody has labelled yet are left out: <n>.", ref.path, unlabelled)
     for _, name in missing:
         log.add("warning", "Labelled images that are not found are left out: <n>.", name)
     splits: dict[str, list[LabelledImage]] = defaultdict(list)
-    for path in sorted(by_path):
-        candidates = [image for image in by_path[path] if image.labels.split] or by_path[path]
+    for ref in sorted(by_ref, key=_order_planes):
+        candidates = [image for image in by_ref[ref] if image.labels.split] or by_ref[ref]
         for split in dict.fromkeys(image.split for image in candidates):
             splits[split].append(_merge([image for image in candidates if image.split == split], task, log))
     return sort_splits(splits)
+
+
+def _order_planes(ref: ImageRef) -> tuple[Path, int, int, int]:
+    return ref.path, ref.series, ref.t or 0, ref.z or 0
 
 
 def _select_files(files: Sequence[AnnotationFile], task: TaskTraits, log: FindingLog) -> list[AnnotationFile]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from anysize.findings import Finding, left_out
 from anysize.formats.masks.names import Pair as MaskPair
 from anysize.formats.shapes import Shape
 from anysize.geometry import Size
+from anysize.io.source import ImageRef
 from anysize.structures.keypoints import Pair
 from anysize.structures.traits import TaskTraits
 
@@ -32,6 +33,8 @@ CLASS_ATTRIBUTES = (
 )
 
 Level = Literal["note", "warning"]
+UnlabelledAs = Literal["background", "skip"]
+"""The choices of `data.unlabelled`."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,10 @@ class Annotation:
     """It is a single point that its file does not tie to an object."""
     is_stuff: bool = False
     """It is a region such as sky, which has a class but is not an object."""
+    absent_points: tuple[str, ...] = ()
+    """The keypoints that the file marks as not visible. Any other point without a position is merely unlabelled."""
+    layer: int = 0
+    """In a mask of classes, a higher layer covers a lower one."""
 
 
 @dataclass(slots=True, eq=False)
@@ -84,7 +91,9 @@ class ImageAnnotations:
     series: int = 0
     t: int | None = None
     z: int | None = None
-    """Which plane of a stack is labelled, as in `ImageRef`."""
+    axes: str | None = None
+    band_files: tuple[Path, ...] = ()
+    """These five say which plane is labelled and how it is opened, as in `ImageRef`."""
     split: str | None = None
     origin: Literal["labelled", "predicted", "corrected"] = "labelled"
     """`predicted` is an unedited output of `predict`, and `corrected` is one that a person has edited."""
@@ -94,8 +103,21 @@ class ImageAnnotations:
     """The image was stored inside the file, and `path` is a temporary copy."""
     is_unlabelled: bool = False
     """The image is listed, but nobody has labelled it yet."""
+    missing_as: UnlabelledAs | None = None
+    """Set if the image has no label, not even an empty one: what the format's convention makes of such an image."""
     class_mask: MaskPair | None = None
     """The image with its mask of classes. Such a mask is read by window, and gives no annotations."""
+
+    @property
+    def ref(self) -> ImageRef:
+        """The labelled plane. The image must have been found."""
+        assert self.path is not None
+        return ImageRef(self.path, self.series, self.t, self.z, self.axes, self.band_files)
+
+    def at(self, ref: ImageRef) -> Self:
+        """Move the labels to this plane, and return them."""
+        self.path, self.series, self.t, self.z, self.axes, self.band_files = ref
+        return self
 
 
 @dataclass(eq=False)

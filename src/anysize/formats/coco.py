@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -45,6 +45,8 @@ class CocoImage(NamedTuple):
     size: Size
     annotations: Callable[[], Iterable[dict[str, Any]]]
     """Gives its annotations, without their ids. It may be called twice."""
+    plane: Mapping[str, int] = {}
+    """For a plane of a stack, its `frame`, `z` and `series`, where the stack has them."""
 
 
 class CocoPoint(NamedTuple):
@@ -92,7 +94,7 @@ class Coco(Format):
                 annotation.crowd = False
         has_scores = all(isinstance(entry, dict) and "score" in entry for entry in entries)
         file.is_predicted = bool(annotations) and has_scores
-        if str(info.get("description")).endswith(_PREDICTED_BY_ANYSIZE):
+        if _is_from_predict(content):
             file.is_predicted = True
             _set_origins(images, entries, info.get("unedited_images"))
         return [file]
@@ -116,6 +118,16 @@ def _is_coco(content: Any) -> bool:
         return False
     first = content["annotations"][0] if isinstance(content["annotations"], list) and content["annotations"] else {}
     return not (isinstance(first, dict) and first.keys() & {"caption", "segments_info"} and "category_id" not in first)
+
+
+def _is_from_predict(content: dict[str, Any]) -> bool:
+    info = content.get("info")
+    return isinstance(info, dict) and str(info.get("description")).endswith(_PREDICTED_BY_ANYSIZE)
+
+
+def _name_plane(name: str, series: int = 0, frame: int | None = None, z: int | None = None) -> str:
+    """Return a name that tells the planes of a stack apart."""
+    return name if (series, frame, z) == (0, None, None) else f"{name} {frame} {z} {series}"
 
 
 def _is_uncounted(entry: Any, threshold: float | None) -> bool:
@@ -147,7 +159,8 @@ def _set_origins(images: dict[str, ImageAnnotations], entries: list[Any], digest
             by_image[parse_name(entry["image_id"])].append(entry)
     unedited = set(digests or ())
     for key, image in images.items():
-        is_corrected = digests is not None and annotations_digest(image.name, by_image[key]) not in unedited
+        name = _name_plane(image.name, image.series, image.t, image.z)
+        is_corrected = digests is not None and annotations_digest(name, by_image[key]) not in unedited
         image.origin = "corrected" if is_corrected else "predicted"
 
 
@@ -158,7 +171,12 @@ def read_images(path: Path, content: dict[str, Any], log: FindingLog) -> dict[st
         with log.skip_malformed(path):
             name = parse_name(entry.get("file_name") or entry.get("filename") or entry["coco_url"])
             size = parse_size(entry.get("height"), entry.get("width"))
-            listed.append((parse_name(entry["id"]), ImageAnnotations(name, size=size)))
+            image = ImageAnnotations(name, size=size)
+            # Other tools give a `frame` to stills that were taken from a video.
+            if _is_from_predict(content):
+                image.series = int(entry.get("series", 0))
+                image.t, image.z = (int(entry[key]) if key in entry else None for key in ("frame", "z"))
+            listed.append((parse_name(entry["id"]), image))
     if content["images"] and not listed:
         raise ValueError("its images lack 'id' or 'file_name'")
     images: dict[str, ImageAnnotations] = {}
@@ -355,7 +373,10 @@ def write_predictions(
         "description": f"{what} {_PREDICTED_BY_ANYSIZE}",
         "score_threshold": threshold,
         # Training uses these digests to detect which images a person has corrected.
-        "unedited_images": [annotations_digest(image.name, image.annotations(), threshold) for image in images],
+        "unedited_images": [
+            annotations_digest(_name_plane(image.name, **image.plane), image.annotations(), threshold)
+            for image in images
+        ],
     }
     return _write_file(path, info, categories, images)
 
@@ -364,7 +385,7 @@ def _write_file(
     path: Path, info: dict[str, Any], categories: list[dict[str, Any]], images: Sequence[CocoImage]
 ) -> Path:
     listed = [
-        {"id": number, "file_name": image.name, "height": image.size[0], "width": image.size[1]}
+        {"id": number, "file_name": image.name, "height": image.size[0], "width": image.size[1], **image.plane}
         for number, image in enumerate(images, 1)
     ]
     found = ((image_id, entry) for image_id, image in enumerate(images, 1) for entry in image.annotations())

@@ -72,6 +72,8 @@ class DataSettings(Settings):
     """Text that only the images' or the masks' paths contain, such as `gt/` or `_labelIds`. None: found from names."""
     parts: bool | None = None
     """Whether an image's several mask files each mark one object or class. None: true if they hardly overlap."""
+    mask_offset: int | None = None
+    """What is added to the number in an image's name to give the number of its mask. None: decided from the data."""
     channels: Annotated[int, Field(ge=1, le=1024)] | None = None
     """The channel count to train on. None: that of most files, with grey made RGB and alpha dropped."""
     axes: str | None = None
@@ -90,6 +92,16 @@ class DataSettings(Settings):
     """Of text files that are not Unicode, such as `gbk`. None: guessed."""
     class_key: str | None = None
     """The attribute of VIA regions or GeoJSON features that contains the class. None: found by its name."""
+    numbered: Literal["objects", "classes"] | None = None
+    """What the numbers in labels such as `cat-1` and `cat-2` tell apart. None: decided from the data."""
+    line_width: PositiveFloat | None = None
+    """The width in pixels with which lines are drawn. None: the width that the file gives, or else 10."""
+    rle_order: Literal["columns", "rows"] | None = None
+    """Whether a run-length CSV numbers pixels down the columns or along the rows. None: decided from the data."""
+    cell_outline: Literal["cell", "nucleus"] = "cell"
+    """Which outline of QuPath's cell objects is the object."""
+    label_rules: Literal[1, 2] = 2
+    """The version of the rules for reading labels. A run that was stored in format 1 resumes with version 1."""
     ids: Literal["objects", "classes", "coded"] | None = None
     """What the values of masks are, for instances; `coded` is class * 1000 + object. None: decided from the data."""
     keypoints: Annotated[str | None, BeforeValidator(_as_groups)] = None
