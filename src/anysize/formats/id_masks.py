@@ -23,24 +23,26 @@ from anysize.formats.class_masks import (
     CLASS_FACTOR,
     ValueMeaning,
     find_masks,
+    find_planes,
     infer_value_meaning,
     repeats_a_class,
     sample_components,
 )
 from anysize.formats.index import FileIndex
-from anysize.formats.mask_layout import MaskLayout, find_mask_layout
+from anysize.formats.mask_layout import MaskLayout
+from anysize.formats.masks.alignment import align_with_image
 from anysize.formats.masks.class_table import is_background
 from anysize.formats.masks.classes import decide_classes
 from anysize.formats.masks.conventions import guess_ignored_ids
 from anysize.formats.masks.names import ImageFile, Pair
-from anysize.formats.masks.planes import NAN_KEY, ClassIndices, foreground, key_of, list_dependencies, open_plane
+from anysize.formats.masks.planes import NAN_KEY, ClassIndices, foreground, key_of, open_plane
 from anysize.formats.masks.values import JPEG_NOISE, scan_masks
 from anysize.formats.rle import RLE, connected_components, encode_values, union
 from anysize.formats.settings import DataSettings
 from anysize.formats.shapes import RunCounts
 from anysize.geometry import Size, Window
 from anysize.io.open import is_tiff
-from anysize.io.scan_cache import ScanResult, scan_with_cache
+from anysize.io.scan_cache import Dependency, ScanResult, scan_with_cache
 from anysize.io.views import MappedRaster, ResizedRaster, load_if_small
 from anysize.io.write import TILE, fits_png, raster_writer
 from anysize.structures import IGNORE, Schema
@@ -102,7 +104,7 @@ class IdMasks(Format):
 
 def read_regions(
     items: Sequence[T],
-    files: Callable[[T], Sequence[Path | bytes]],
+    files: Callable[[T], Sequence[Dependency]],
     find: Callable[[T], Regions],
     context: str,
     log: FindingLog,
@@ -131,8 +133,8 @@ def read_regions(
     return results
 
 
-def _list_dependencies(masks: Iterable[ImageFile]) -> list[Path | bytes]:
-    return [dependency for mask in masks for dependency in list_dependencies(mask.ref)]
+def _list_files(pair: Pair) -> list[Dependency]:
+    return [pair.image.ref, pair.mask.ref, *(file.ref for file, _ in pair.parts)]
 
 
 def _find_object_masks(layout: MaskLayout, index: FileIndex) -> MaskLayout | None:
@@ -143,7 +145,7 @@ def _find_object_masks(layout: MaskLayout, index: FileIndex) -> MaskLayout | Non
     for word in _OBJECT_WORDS:
         if any(word in name for name in unused):
             try:
-                return find_mask_layout(replace(index, settings=index.settings.model_copy(update={"masks": word})))
+                return find_planes(replace(index, settings=index.settings.model_copy(update={"masks": word})))
             except InputError as error:
                 index.log.add("note", f"The files named '{word}' are not used: {error.cause}.")
     return None
@@ -164,7 +166,8 @@ class _ClassLookup:
         self.background = _NO_CLASS if schema.background is None else schema.background
 
     def open(self, image: ImageFile) -> Raster:
-        return ClassIndices(self.table.open_plane(self.masks[image].ref).keys, self.table)
+        mask = self.masks[image]
+        return align_with_image(ClassIndices(self.table.open_plane(mask.ref).keys, self.table), mask, image, IGNORE)
 
 
 def _read_values(
@@ -204,11 +207,12 @@ def _read_ids(
     """Read each value as one object. With `classes`, it takes the commonest class under its pixels."""
     class_masks = {} if classes is None else classes.masks
 
-    def files(pair: Pair) -> list[Path | bytes]:
-        return _list_dependencies([pair.mask, class_masks.get(pair.image, pair.mask)])
+    def files(pair: Pair) -> list[Dependency]:
+        return [file.ref for file in (pair.image, pair.mask, class_masks.get(pair.image)) if file]
 
     def find(pair: Pair) -> Regions:
         keys, labels = open_plane(pair.mask.ref, by_colour=False).keys, None
+        keys = align_with_image(keys, pair.mask, pair.image, NAN_KEY)
         if classes is not None and pair.image in class_masks:
             labels = load_if_small(ResizedRaster(classes.open(pair.image), keys.size))
         for value, rle in encode_values(keys, 0).items():
@@ -256,9 +260,7 @@ def _read_components(layout: MaskLayout, settings: DataSettings, log: FindingLog
     categories = dict(enumerate(classes.categories)) | {IGNORE: IGNORED}
     return {
         pair: [Annotation(categories[index], shape) for _, index, shape in regions]
-        for pair, regions in read_regions(
-            layout.pairs, lambda pair: list_dependencies(pair.mask.ref), find, context, log
-        ).items()
+        for pair, regions in read_regions(layout.pairs, _list_files, find, context, log).items()
     }
 
 
@@ -279,13 +281,16 @@ def _read_binary_masks(
             )
             if highest <= (JPEG_NOISE if plane.lossy else 0):
                 continue
-            mask = MappedRaster(plane.keys, lambda keys, highest=highest: foreground(keys, highest))  # type: ignore[misc]
-            rles = connected_components(mask, 0, file.path)[1] if by_component else [encode_values(mask, 0)[1]]
+            mask: Raster = MappedRaster(plane.keys, lambda keys, highest=highest: foreground(keys, highest))  # type: ignore[misc]
+            mask = align_with_image(mask, file, pair.image, 0)
+            rles = (
+                connected_components(mask, 0, file.path).get(1, []) if by_component else encode_values(mask, 0).values()
+            )
             for rle in rles:
                 yield number, highest, rle, mask.size
 
     context = f"parts {by_component}"
-    results = read_regions(pairs, lambda pair: _list_dependencies(file for file, _ in pair.parts), find, context, log)
+    results = read_regions(pairs, _list_files, find, context, log)
     names = {name for pair in pairs for _, name in pair.parts if not is_background(name)}
     category_id = None
     if len(names) == 1 and task.class_masks:
@@ -322,18 +327,27 @@ def paint_ids(objects: Objects, window: Window, dtype: np.dtype) -> np.ndarray:
     return ids
 
 
+def paint_id_blocks(
+    objects: Objects, image: Raster, dtype: np.dtype, offset: int = 0
+) -> Iterator[tuple[Window, np.ndarray]]:
+    """Yield windows that cover the image, with (h, w) ids from `offset` + 1. Nodata gets the type's largest value."""
+    whole = Window.of(image.size)
+    for left in range(0, whole.width, _BLOCK_SIDE):
+        for top in range(0, whole.height, _BLOCK_SIDE):
+            window = Window(top, left, _BLOCK_SIDE, _BLOCK_SIDE).intersect(whole)
+            ids = paint_ids(objects, window, dtype)
+            ids[ids > 0] += offset
+            if image.may_have_nodata:
+                ids[~image.valid(image.read(window))] = np.iinfo(dtype).max
+            yield window, ids
+
+
 def write_ids(objects: Objects, image: Raster, stem: Path, *, tiff: bool) -> Path:
-    """Write a raster of object ids. The image's nodata gets the largest value of the raster's type."""
+    """Write a raster of object ids."""
     dtype = choose_id_dtype(len(objects) + image.may_have_nodata)
     nodata = np.iinfo(dtype).max if image.may_have_nodata else None
-    is_png = not tiff and fits_png(image.size, dtype)
-    path, whole = Path(f"{stem}.png" if is_png else f"{stem}.tif"), Window.of(image.size)
+    path = Path(f"{stem}.png" if not tiff and fits_png(image.size, dtype) else f"{stem}.tif")
     with raster_writer(path, image.size, 1, dtype, georeference=image.georeference, nodata=nodata) as write:
-        for left in range(0, whole.width, _BLOCK_SIDE):
-            for top in range(0, whole.height, _BLOCK_SIDE):
-                window = Window(top, left, _BLOCK_SIDE, _BLOCK_SIDE).intersect(whole)
-                ids = paint_ids(objects, window, dtype)
-                if nodata is not None:
-                    ids[~image.valid(image.read(window))] = nodata
-                write(window, ids[:, :, None])
+        for window, ids in paint_id_blocks(objects, image, dtype):
+            write(window, ids[:, :, None])
     return path

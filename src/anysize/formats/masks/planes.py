@@ -13,7 +13,6 @@ import numpy as np
 from anysize.errors import InputError
 from anysize.geometry import Size, Window
 from anysize.io.open import as_ref, open_stored
-from anysize.io.scan_cache import to_key_bytes
 from anysize.io.source import ImageRef
 from anysize.io.views import MappedRaster, RasterView, apply_orientation, load_if_small
 from anysize.structures import IGNORE, RawValue
@@ -133,11 +132,6 @@ class MaskPlane:
     lossy: bool
     nodata: float | None
     is_rotated: bool
-
-
-def list_dependencies(mask: ImageRef) -> list[Path | bytes]:
-    """Return what a cached result for this mask depends on. The planes of a stack share their path."""
-    return [mask.path] if mask == ImageRef(mask.path) else [mask.path, to_key_bytes(mask)]
 
 
 def open_plane(mask: ImageRef | Path, by_colour: bool) -> MaskPlane:
@@ -294,7 +288,7 @@ class ClassIndices(RasterView):
     def __init__(self, keys: Raster, table: LookupTable) -> None:
         super().__init__(keys)
         self._table = table
-        self.dtype, self.nodata, self.georeference = np.dtype(np.int16), None, None
+        self.dtype, self.nodata = np.dtype(np.int16), None
 
     def read(self, window: Window | None = None) -> np.ndarray:
         window = window or Window.of(self.size)

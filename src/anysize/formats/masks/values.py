@@ -17,7 +17,6 @@ from anysize.formats.masks.planes import (
     gather_neighbours,
     key_distance,
     key_of,
-    list_dependencies,
     measure_ramps,
     open_plane,
     pack_colours,
@@ -236,7 +235,7 @@ def _read_masks(masks: Sequence[ImageFile], by_colour: bool) -> MaskScan:
 
     scan = MaskScan(by_colour)
     histograms = [scan.histogram]
-    results = scan_with_cache(masks, lambda mask: list_dependencies(mask.ref), read, str(by_colour), "Reading masks")
+    results = scan_with_cache(masks, lambda mask: [mask.ref], read, str(by_colour), "Reading masks")
     for mask, result in results:
         if isinstance(result, InputError):
             scan.errors.append(result)
