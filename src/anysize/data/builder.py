@@ -12,10 +12,11 @@ from anysize.data.dataset import Dataset, Survey, hide_outside_paths
 from anysize.data.groups.leaks import find_leaks
 from anysize.data.history import ImageHistory
 from anysize.data.mask_reader import MaskReader
+from anysize.data.planes import describe_stacks, locate_planes
 from anysize.data.selection import LabelledImage, choose_task, is_useful, list_masked_images, select_labels
 from anysize.data.splits import choose_validation, split_to_score, with_training_split
 from anysize.data.statistics import check_convertible, choose_input, describe_conversions, fit_normalisation
-from anysize.data.survey import LabelReader, SurveyedImage, total_counts
+from anysize.data.survey import LabelReader, SurveyedImage, identify_blank_planes, total_counts
 from anysize.data.unusable import UnusableFiles
 from anysize.errors import InputError
 from anysize.findings import Finding, left_out, some
@@ -44,11 +45,12 @@ class DatasetBuilder:
             self._on_disk = list_masked_images(files)
             self._reader: LabelReader = MaskReader(index, model)
         else:
+            locate_planes(files, index)
             self._task = choose_task(files, files[0].task or index.task, index.log)
             self._on_disk = select_labels(files, self._task, index.log)
             self._reader = _READERS[self._task](index, model)
         self._images = [image for images in self._on_disk.values() for image in images]
-        found = {name: [(image.path, image.file.path) for image in images] for name, images in self._on_disk.items()}
+        found = {name: [(image.ref, image.file.path) for image in images] for name, images in self._on_disk.items()}
         self._unusable = UnusableFiles(index, found)
         if not isinstance(self._reader, MaskReader):
             self._note_unusual_images(files)
@@ -117,14 +119,14 @@ class DatasetBuilder:
         for name, part in self._on_disk.items():
             for image in part:
                 if isinstance(error := results.get(image), InputError):
-                    self._unusable.add_pair(name, image.path, error)
+                    self._unusable.add_pair(name, image.ref, error)
         require_enough()
         if spec is None or usable.keys().isdisjoint(next(iter(splits.values()))):
             unlabelled = InputError("no image of the split is labelled", "Label some.", self._index.given)
             raise errors[0] if errors else unlabelled
         self._findings += left_out(errors)
         self._findings += describe_conversions({found.record.name: found.statistics for found in usable.values()}, spec)
-        counted = dict(zip(usable, self._reader.count_classes(usable), strict=True))
+        counted = dict(zip(usable, identify_blank_planes(self._reader.count_classes(usable)), strict=True))
         kept = {name: [counted[image] for image in part if image in counted] for name, part in splits.items()}
         return {name: part for name, part in kept.items() if part}, spec
 
@@ -161,7 +163,7 @@ class DatasetBuilder:
         return Dataset(
             root=self._index.given,
             task=self._task.name,
-            layout=self._describe_layout(),
+            layout=self._describe_layout() + describe_stacks([image.ref for image in self._images]),
             found={name: len(images) for name, images in self._on_disk.items()},
             splits={name: hide_outside_paths([image.record for image in images]) for name, images in splits.items()},
             schema=reader.schema,

@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from math import ceil
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from anysize.data.dataset import Dataset, Record
-from anysize.data.groups.grouping import group_images
+from anysize.data.groups.grouping import STACK_EVIDENCE, group_images
 from anysize.data.groups.holdout import FEWEST_TO_HOLD_OUT, describe_holdout, hold_out, hold_out_images, split_by_region
 from anysize.data.history import ImageHistory, ImageUse
 from anysize.data.survey import LabelReader, SurveyedImage
@@ -17,15 +16,14 @@ from anysize.errors import InputError, suggest
 from anysize.findings import Finding, count
 from anysize.formats.masks.names import canonical_split
 from anysize.formats.settings import DataSettings
-from anysize.geometry import Window
+from anysize.io.overview import subsample
 from anysize.structures import IGNORE
-from anysize.structures.raster import Raster, split_into_blocks
+from anysize.structures.raster import Raster
 
 T = TypeVar("T")
 _Split = tuple[list[SurveyedImage], list[SurveyedImage], list[Finding]]
 """The training images, the validation images, and the findings on how they were chosen."""
 
-_OVERVIEW_SIDE = 1024
 _ALL_TRAINED = (
     "The starting weights were trained on every image that could be used for validation, so the validation scores "
     "are too high. Add labelled images that the model has not seen."
@@ -126,7 +124,7 @@ def make_holdout(
         and not has_given_groups
     ):
         return _hold_out_regions(images, reader, settings.val_share)
-    if settings.group == "image":
+    if settings.group == "image" and STACK_EVIDENCE not in grouping.evidence:
         holdout = hold_out_images(grouping, classes, settings.val_share, known_by_index)
     else:
         holdout = hold_out(grouping, classes, background, settings.val_share, known_by_index)
@@ -150,13 +148,7 @@ def _hold_out_regions(images: Sequence[SurveyedImage], reader: LabelReader, shar
 
 def _make_overview(image: Raster, labels: Raster) -> np.ndarray:
     """Return (h, w) class indices of about a megapixel, with IGNORE where the image has no data."""
-    step = max(int((labels.size[0] * labels.size[1]) ** 0.5 / _OVERVIEW_SIDE), 1)
-    overview = np.empty([ceil(length / step) for length in labels.size], np.int16)
-    for window in split_into_blocks(Window.of(labels.size)):
-        sampled = np.s_[-window.top % step :: step, -window.left % step :: step]
-        part = np.where(image.valid(image.read(window)[sampled]), labels.read(window)[sampled][:, :, 0], IGNORE)
-        overview[Window(ceil(window.top / step), ceil(window.left / step), *part.shape).slices] = part
-    return overview
+    return np.where(image.valid(subsample(image)), subsample(labels)[:, :, 0], IGNORE).astype(np.int16)
 
 
 def split_to_score(on_disk: Mapping[str, list[T]], split: str | None, root: Path) -> tuple[str, list[T], bool]:

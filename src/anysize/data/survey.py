@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
-from anysize.data.dataset import Record
-from anysize.data.history import image_digest
+from anysize.data.dataset import Record, describe_plane
+from anysize.data.groups.stacks import group_planes, is_uniform
+from anysize.data.history import image_digest, short_digest
 from anysize.data.selection import LabelledImage
 from anysize.data.statistics import ImageStatistics, read_through, sample_size
 from anysize.errors import InputError
@@ -22,8 +23,8 @@ from anysize.geometry import Size, Window, describe
 from anysize.io.disk_copy import spill_to_disk
 from anysize.io.memory import ByteCache, limit_cache_bytes
 from anysize.io.open import open_raster, open_stored
-from anysize.io.scan_cache import ScanResult, scan_with_cache
-from anysize.io.source import ImageRef, StoredImage
+from anysize.io.scan_cache import Dependency, ScanResult, scan_with_cache
+from anysize.io.source import StoredImage
 from anysize.io.views import conform, load_if_small
 from anysize.structures import InputSpec, Labels, Schema
 from anysize.structures.raster import ArrayRaster, Raster
@@ -68,7 +69,7 @@ def survey_images(
     """
 
     def decode(image: LabelledImage) -> ScanResult:
-        stored = open_stored(ImageRef(image.path))
+        stored = open_stored(image.ref)
         raster, result = load_if_small(stored.render()), {}
         if measure_mask is None:
             read_through(raster)
@@ -79,8 +80,9 @@ def survey_images(
         header = raster.size, stored.raster.size, stored.orientation, digest
         return result | ImageStatistics.measure(raster, total).to_facts() | {"file": header}
 
-    def list_sources(image: LabelledImage) -> list[Path]:
-        return [image.path] if measure_mask is None else [image.path, image.file.path]
+    def list_sources(image: LabelledImage) -> list[Dependency]:
+        pair = image.labels.class_mask
+        return [image.ref] if measure_mask is None or pair is None else [image.ref, pair.mask.ref]
 
     results: SurveyResults = {}
     measured = {}
@@ -91,8 +93,8 @@ def survey_images(
             results[image] = result
             continue
         (height, width), (stored_height, stored_width), orientation, digest = result["file"]
-        size, ref = (height, width), ImageRef(image.path)
-        record = Record(_make_record_name(image, root), ref, image.file.path, size, Window.of(size), digest=digest)
+        size, name = (height, width), _name_file(image, root) + describe_plane(image.ref)
+        record = Record(name, image.ref, image.file.path, size, Window.of(size), digest=digest)
         results[image] = SurveyedImage(
             record, ImageStatistics.from_facts(result), None, orientation, (stored_height, stored_width)
         )
@@ -100,7 +102,21 @@ def survey_images(
     return results, measured
 
 
-def _make_record_name(image: LabelledImage, root: Path) -> str:
+def identify_blank_planes(images: Sequence[SurveyedImage]) -> list[SurveyedImage]:
+    """Give each blank plane a digest that includes its stack, or it would count as the same image in every split."""
+    identified = list(images)
+    for planes in group_planes(images):
+        blank = [index for index in planes if is_uniform(images[index])]
+        if len(planes) > 1 and blank:
+            stack = short_digest([images[index].record.digest for index in planes])
+            for index in blank:
+                record = images[index].record
+                digest = short_digest(stack, describe_plane(record.ref))
+                identified[index] = replace(images[index], record=replace(record, digest=digest))
+    return identified
+
+
+def _name_file(image: LabelledImage, root: Path) -> str:
     if image.labels.is_embedded or image.labels.class_mask is not None:
         return image.labels.name
     base = next((folder for folder in (root, root.parent) if image.path.is_relative_to(folder)), None)
@@ -228,7 +244,7 @@ class LabelReader(ABC):
     def _load(self, record: Record) -> _LoadedImage:
         def load() -> _LoadedImage:
             image, semantic = self.read_image(record)
-            rasters = {record.labels: semantic, record.image: image}
+            rasters = {record.labels: semantic} | dict.fromkeys(record.image_files, image)
             by_window = [path for path, raster in rasters.items() if raster and raster.memory_bytes < raster.nbytes]
             loaded = _LoadedImage(image, semantic, {path: _read_file_stamp(path) for path in by_window})
             if self._loaded.memory_bytes + loaded.memory_bytes <= 0.9 * self._budget:

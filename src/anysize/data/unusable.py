@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from anysize.data.dataset import Record, hide_outside_paths
+from anysize.data.dataset import Record, describe_plane, hide_outside_paths
 from anysize.data.lost_files import LostSplitError
 from anysize.errors import InputError
 from anysize.findings import Finding, LeftOut, count, explain, relative_error
@@ -23,6 +23,7 @@ from anysize.formats.masks.names import (
 )
 from anysize.formats.settings import DataSettings
 from anysize.io.open import is_image
+from anysize.io.source import ImageRef
 
 _SKIP_UNUSABLE = "--set data.skip_unusable=true"
 _RESTORE_IMAGES = "Put the images in the data folder."
@@ -49,7 +50,7 @@ class UnusableFiles:
     `found` has, for each split, the image and the label file of every pair that was found, readable or not.
     """
 
-    def __init__(self, index: FileIndex, found: Mapping[str, Sequence[tuple[Path, Path]]]) -> None:
+    def __init__(self, index: FileIndex, found: Mapping[str, Sequence[tuple[ImageRef, Path]]]) -> None:
         self._index, self._settings, self._root, self._found = index, index.settings, index.root, found
         self._left_out: dict[str, dict[str, LeftOut]] = defaultdict(dict)
         self._failed_pairs: dict[str, set[str]] = defaultdict(set)
@@ -62,10 +63,11 @@ class UnusableFiles:
         for mask, split in zip(masks, self._splits_of_masks(masks), strict=True):
             self._add(split, self._name(mask), InputError("its image is not found", _RESTORE_IMAGES, mask))
 
-    def add_pair(self, split: str, image: Path, error: InputError) -> None:
+    def add_pair(self, split: str, image: ImageRef, error: InputError) -> None:
         """Add a pair of `found` that cannot be read."""
-        self._failed_pairs[split].add(self._name(image))
-        self._add(split, self._name(image), error)
+        name = self._name(image.path) + describe_plane(image)
+        self._failed_pairs[split].add(name)
+        self._add(split, name, error)
 
     def add_missing_image(self, split: str | None, name: str, labels: Path) -> None:
         """Add a missing image that the annotation file `labels` names. `split` is the one that the file states."""
@@ -200,7 +202,8 @@ class UnusableFiles:
 
     @cached_property
     def _used(self) -> set[Path]:
-        return {path for pair in self._pairs for path in pair}
+        bands = {path for pairs in self._found.values() for image, _ in pairs for path in image.band_files}
+        return {path for pair in self._pairs for path in pair} | bands
 
     @cached_property
     def _lists(self) -> dict[str, Path]:
@@ -241,7 +244,7 @@ class UnusableFiles:
 
     @cached_property
     def _pairs(self) -> list[tuple[Path, Path]]:
-        return list(dict.fromkeys(pair for pairs in self._found.values() for pair in pairs))
+        return list(dict.fromkeys((image.path, labels) for pairs in self._found.values() for image, labels in pairs))
 
     @cached_property
     def _has_file_per_image(self) -> bool:

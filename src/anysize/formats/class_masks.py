@@ -16,8 +16,10 @@ from anysize.formats.index import FileIndex
 from anysize.formats.mask_layout import MaskLayout, find_mask_layout
 from anysize.formats.masks.class_files import find_class_files
 from anysize.formats.masks.conventions import list_object_ids
+from anysize.formats.masks.empty_planes import leave_out_unlabelled_planes
 from anysize.formats.masks.names import ImageFile, Pair
 from anysize.formats.masks.planes import NAN_KEY, open_plane
+from anysize.formats.masks.stacks import split_stacks
 from anysize.formats.masks.values import scan_masks
 from anysize.formats.rle import Components, connected_components
 from anysize.geometry import Window
@@ -56,7 +58,7 @@ class ClassMasks(Format):
         files = []
         for split, pairs in layout.splits.items():
             for pair in pairs:
-                image = ImageAnnotations(pair.image.name, path=pair.image.path, split=split, class_mask=pair)
+                image = ImageAnnotations(pair.image.name, split=split, class_mask=pair).at(pair.image.ref)
                 files.append(AnnotationFile(pair.mask.path, self.title, [image], other_files=layout.others))
         return files
 
@@ -85,7 +87,9 @@ class FoundMasks(NamedTuple):
 
 def find_planes(index: FileIndex) -> MaskLayout:
     """Pair the images with their masks. Stacks give one pair for each plane."""
-    return find_mask_layout(index)
+    layout = find_mask_layout(index)
+    leave_out_unlabelled_planes(layout, split_stacks(layout, index), index.settings)
+    return layout
 
 
 def find_masks(index: FileIndex) -> FoundMasks:

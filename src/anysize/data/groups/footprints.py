@@ -33,6 +33,15 @@ class Footprints:
             reached[other[counts[one] > 0]] = True
         return reached[self.stacks] | (counts[self.stacks] > chosen)
 
+    def for_planes(self, files: Sequence[Sequence[int]]) -> "Footprints":
+        """Return the footprints of the images' planes. `files` lists the planes of each of the N images."""
+        firsts, total = np.array([planes[0] for planes in files]), sum(map(len, files))
+        centres, stacks = np.full((total, 2), np.nan), np.arange(total)
+        for planes, centre, stack in zip(files, self.centres, self.stacks, strict=True):
+            if np.isfinite(centre).all():
+                centres[planes], stacks[planes] = centre, firsts[stack]
+        return Footprints(centres, firsts[self.overlapping], firsts[self.touching], stacks)
+
 
 def find_footprints(
     georeferences: Sequence[Georeference | None],

@@ -9,12 +9,15 @@ import numpy as np
 from anysize.data.groups import names as naming
 from anysize.data.groups.footprints import Footprints, find_footprints
 from anysize.data.groups.names import NamedGroup, group_by, natural_key
+from anysize.data.groups.stacks import cut_stack, group_planes, is_uniform, pick_representative
 from anysize.data.groups.thumbnails import Thumbnails
 from anysize.data.statistics import MeasuredImage
 
 Group = list[list[int]]
 """The images of one source as a list of steps, ordered in time or space. A step is never divided between splits: it is
 an image with its copies, or one row or column of a mosaic."""
+
+STACK_EVIDENCE = "being planes of one file"
 
 _MIN_SHOTS = 3
 _MIN_CERTAIN_SERIES = 16
@@ -66,6 +69,41 @@ class _DisjointSets:
 
 def group_images(images: Sequence[MeasuredImage], rule: str, background: Set[int]) -> Grouping:
     """Group images, which are sorted by name, as `data.group` says. `background` is the background class or empty."""
+    files = group_planes(images)
+    if rule == "none" or len(files) == len(images):
+        return _group_files(images, rule, background)
+    grouping = _group_files([pick_representative(images, planes) for planes in files], rule, background)
+    return _expand_to_planes(grouping, files, images)
+
+
+def _expand_to_planes(grouping: Grouping, files: list[list[int]], images: Sequence[MeasuredImage]) -> Grouping:
+    """Turn a grouping of files into one of their planes. A stack is one step, unless it is a whole group by itself."""
+    steps, sources = _DisjointSets(len(images)), _DisjointSets(len(images))
+    # The history of a model knows a plane by its pixels, so equal planes must be in one split.
+    equal = group_by(index if is_uniform(image) else image.statistics.fingerprint for index, image in enumerate(images))
+    steps.join(equal.values())
+    sources.join(equal.values())
+    ordered, key_of = [], {}
+    pairs = [(files[first][0], files[second][0]) for first, second in grouping.near_duplicates.tolist()]
+    for group, key in zip(grouping.groups, grouping.keys, strict=True):
+        parts = [[index for file in step for index in files[file]] for step in group]
+        if len(parts) == 1:
+            parts, close = cut_stack(images, parts[0])
+            pairs += close
+        members = [index for part in parts for index in part]
+        steps.join(parts)
+        sources.join([members])
+        ordered += members
+        key_of |= dict.fromkeys(members, key)
+    by_source = group_by(map(sources.find, ordered), ordered).values()
+    groups = [list(group_by(map(steps.find, members), members).values()) for members in by_source]
+    keys = [min(key_of[index] for index in members) for members in by_source]
+    evidence = {STACK_EVIDENCE: sum(len(planes) for planes in files if len(planes) > 1)} | grouping.evidence
+    footprints = grouping.footprints.for_planes(files) if grouping.footprints and len(files) > 1 else None
+    return Grouping(groups, keys, evidence, grouping.group_names, np.array(pairs, int).reshape(-1, 2), footprints)
+
+
+def _group_files(images: Sequence[MeasuredImage], rule: str, background: Set[int]) -> Grouping:
     names = [image.record.name for image in images]
     if rule == "image":
         grouping = _group_copies(images, naming.find_originals(names, of_tiles=True))
@@ -76,7 +114,7 @@ def group_images(images: Sequence[MeasuredImage], rule: str, background: Set[int
     originals = naming.find_originals(names)
     copies, sets = _DisjointSets(len(images)), _DisjointSets(len(images))
     # Uniform images are not copies of each other: two videos that both fade to black are still two sources.
-    fingerprints = (index if _is_uniform(image) else image.statistics.fingerprint for index, image in enumerate(images))
+    fingerprints = (index if is_uniform(image) else image.statistics.fingerprint for index, image in enumerate(images))
     # If most files seem to be copies of one, the suffix that suggests so is only part of their naming scheme.
     named_as_copies = [members for members in group_by(originals).values() if 2 * len(members) <= len(images)]
     evidence = {
@@ -144,10 +182,6 @@ def find_sources(
                 shots = [shot for shot in shots if thumbnails.find_shots(shot)]
             sequences += [NamedGroup(originals[shot[0]], shot, len(series) >= _MIN_CERTAIN_SERIES) for shot in shots]
     return named, sequences
-
-
-def _is_uniform(image: MeasuredImage) -> bool:
-    return image.statistics.thumbnail is not None and not image.statistics.thumbnail.any()
 
 
 def _group_copies(images: Sequence[MeasuredImage], originals: Sequence[str]) -> Grouping:

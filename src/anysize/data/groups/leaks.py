@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from anysize.data.dataset import describe_plane
 from anysize.data.groups import names as naming
 from anysize.data.groups.footprints import find_footprints
 from anysize.data.groups.grouping import find_sources
 from anysize.data.groups.names import NamedGroup, group_by, natural_key
+from anysize.data.groups.stacks import group_planes, is_uniform, pick_representative
 from anysize.data.groups.thumbnails import Thumbnails
 from anysize.data.statistics import MeasuredImage
 from anysize.findings import Finding, count, some
@@ -21,7 +23,11 @@ def find_leaks(splits: Mapping[str, Sequence[MeasuredImage]], rule: str) -> list
     findings = _find_equal_images(splits)
     if len(splits) < 2 or "train" not in splits or rule in ("image", "none"):
         return findings
-    items = sorted(((image, name) for name in splits for image in splits[name]), key=lambda item: item[0].record.name)
+    findings += _find_divided_stacks(splits)
+    files = (
+        (pick_representative(part, planes), name) for name, part in splits.items() for planes in group_planes(part)
+    )
+    items = sorted(files, key=lambda item: item[0].record.name)
     images, split_of = [image for image, _ in items], np.array([split for _, split in items])
     names = [image.record.name for image in images]
     is_train = split_of == "train"
@@ -62,7 +68,9 @@ def _find_equal_images(splits: Mapping[str, Sequence[MeasuredImage]]) -> list[Fi
     name_in_split: dict[bytes, dict[str, str]] = defaultdict(dict)
     for split, images in splits.items():
         for image in images:
-            name_in_split[image.statistics.fingerprint].setdefault(split, image.record.name)
+            # Stacks are often padded with blank planes.
+            if not (describe_plane(image.record.ref) and is_uniform(image)):
+                name_in_split[image.statistics.fingerprint].setdefault(split, image.record.name)
     repeats: dict[str, list[dict[str, str]]] = defaultdict(list)
     for names in name_in_split.values():
         if len(names) > 1:
@@ -72,6 +80,19 @@ def _find_equal_images(splits: Mapping[str, Sequence[MeasuredImage]]) -> list[Fi
         message = f"The same image is in both {both} in {count(len(cases), 'case')}, which flatters the scores."
         files = dict.fromkeys(name for names in cases for name in names.values())
         findings.append(Finding("warning", message, tuple(files)))
+    return findings
+
+
+def _find_divided_stacks(splits: Mapping[str, Sequence[MeasuredImage]]) -> list[Finding]:
+    stacks = {
+        split: {image.record.file_name for image in images if describe_plane(image.record.ref)}
+        for split, images in splits.items()
+    }
+    findings = []
+    for split, names in stacks.items():
+        if split != "train" and (shared := sorted(names & stacks["train"])):
+            message = f"Planes of {count(len(shared), 'stack')} are in both train and {split}"
+            findings.append(Finding("warning", f"{message}, which flatters the scores.", tuple(shared)))
     return findings
 
 
