@@ -19,6 +19,7 @@ from anysize.findings import Finding, LeftOut, count, left_out
 from anysize.formats.masks.names import canonical_split
 from anysize.formats.settings import DataSettings
 from anysize.inference.evaluation import score_records
+from anysize.inference.options import FILE_KEYS
 from anysize.inference.predictor import Predictor
 from anysize.metrics.base import Scores
 from anysize.plan.keys import Overrides, nest_keys, validate_settings
@@ -30,8 +31,11 @@ from anysize.report.html import require_html_name, write_evaluation_report
 from anysize.report.text import format_findings, format_scores
 from anysize.training import format1
 
-_LAYOUT_KEYS = frozenset({"images", "masks", "splits", "format", "class_key", "class_file"})
-"""The `data` keys that describe where one dataset keeps its files, and so do not apply to another dataset."""
+_LAYOUT_KEYS = frozenset(
+    {"images", "masks", "splits", "format", "class_key", "class_file", "unlabelled", *FILE_KEYS}
+    | {"numbered", "label_rules", "rle_order", "mask_offset"}
+)
+"""The `data` keys that describe the files of one dataset, and so do not apply to another dataset."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,13 +77,22 @@ def evaluate_data(
     split: str | None,
     report: PathLike | None,
     overrides: Overrides,
+    trained_on: DataSettings | None = None,
 ) -> Evaluation:
-    """Score one split of `data` with the model that was loaded from `source`. Rank 0 calls this."""
+    """Score one split of `data` with the model that was loaded from `source`. Rank 0 calls this.
+
+    `trained_on` is the model's stored `data` section, whose axes, bands and pixel size serve only its training data.
+    """
     plan, root = predictor.plan, as_path(data)
     if report is not None:
         require_html_name(as_path(report))
     with predictor.limit_memory():
-        settings = _choose_data_settings(root, plan, nest_keys(overrides).get("data", {}))
+        given = nest_keys(overrides).get("data", {})
+        given |= {key: value for key in FILE_KEYS if (value := getattr(plan.data, key)) is not None}
+        stored = {key: getattr(trained_on or plan.data, key) for key in FILE_KEYS if key not in given}
+        settings = _choose_data_settings(
+            root, plan.model_copy(update={"data": plan.data.model_copy(update=stored)}), given
+        )
         opened_split, dataset, history = _open_split(plan, settings, split)
         unscored = _left_out_of_split(dataset, history, settings, split)
         name, records, excluded, notes = select_to_score(dataset, history, split)

@@ -25,7 +25,7 @@ class RasterView(Raster):
         self.source = source
         self.size, self.channels, self.dtype = source.size, source.channels, source.dtype
         self.georeference, self.nodata, self.has_alpha = source.georeference, source.nodata, source.has_alpha
-        self.spacing, self.band_names = source.spacing, source.band_names
+        self.spacing, self.band_names, self.value_scale = source.spacing, source.band_names, source.value_scale
 
     @property
     def memory_bytes(self) -> int:
@@ -47,7 +47,7 @@ class MappedRaster(RasterView):
         example = function(np.zeros((1, 1, source.channels), source.dtype))
         self.channels, self.dtype, self.nodata, self.has_alpha = example.shape[2], example.dtype, nodata, False
         if self.channels != source.channels:
-            self.band_names = ()
+            self.band_names = self.value_scale = ()
 
     def read(self, window: Window | None = None) -> np.ndarray:
         return self._function(self.source.read(window))
@@ -132,7 +132,7 @@ def load_if_small(raster: Raster) -> Raster:
     for window in split_into_blocks(Window.of(raster.size), 1024):
         pixels[window.slices] = raster.read(window)
     loaded = ArrayRaster(pixels, raster.georeference, raster.nodata, raster.has_alpha)
-    loaded.spacing, loaded.band_names = raster.spacing, raster.band_names
+    loaded.spacing, loaded.band_names, loaded.value_scale = raster.spacing, raster.band_names, raster.value_scale
     return loaded
 
 

@@ -143,7 +143,7 @@ def migrate(settings: dict[str, Any]) -> dict[str, Any]:
     data = settings.get("data") or {}
     # Format 1 held out single images, so its runs must continue with that split.
     if float(settings.get("format_version", FORMAT_VERSION)) < 2 and (data.get("path") or data.get("splits")):
-        settings = settings | {"data": data | {"group": data.get("group") or "image"}}
+        settings = settings | {"data": data | {"group": data.get("group") or "image", "label_rules": 1}}
     return settings | {"format_version": FORMAT_VERSION, "automatic": get_automatic_keys(settings)}
 
 

@@ -55,6 +55,10 @@ class ClassInfo(Settings):
     value: RawValue
     colour: Colour | None = None
     """The colour to draw the class in, if the data gives one besides its value, as a palette does."""
+    aliases: tuple[RawValue, ...] = ()
+    """Other raw values that masks use for this class. Outputs use `value`."""
+    categories: tuple[str, ...] = ()
+    """The categories of label files that were merged into this class."""
 
 
 class Schema(Settings):
