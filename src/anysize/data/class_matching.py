@@ -36,8 +36,8 @@ def number_categories(used: Iterable[Category], log: FindingLog) -> dict[str, in
     if changed := [name for name, numbers in stated.items() if set(numbers) - {None, ids[name]}]:
         written = some(f"{name} as {ids[name]}" for name in changed)
         log.add("note", f"Category ids disagree, so categories are matched by name. Predictions write {written}.")
-    spellings = Counter(map(_normalise_name, ids))
-    if alike := some(name for name in ids if spellings[_normalise_name(name)] > 1):
+    spellings = Counter(map(normalise_name, ids))
+    if alike := some(name for name in ids if spellings[normalise_name(name)] > 1):
         log.add("warning", f"Names that differ only in letter case or separators are kept as two classes: {alike}.")
     return ids
 
@@ -113,10 +113,10 @@ def find_name(name: str, known: Sequence[str]) -> int | None:
     """Return the index of a name among others: an exact match, or else one that ignores case and separators."""
     if name in known:
         return known.index(name)
-    return next((index for index, other in enumerate(known) if _normalise_name(other) == _normalise_name(name)), None)
+    return next((index for index, other in enumerate(known) if normalise_name(other) == normalise_name(name)), None)
 
 
-def _normalise_name(name: str) -> str:
+def normalise_name(name: str) -> str:
     return re.sub(r"[\s_-]", "", name.casefold())
 
 

@@ -6,11 +6,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from anysize.errors import InputError
-from anysize.formats.annotations import IGNORED, Annotation, AnnotationFile, FindingLog, ImageAnnotations
+from anysize.formats.annotations import (
+    IGNORED,
+    LABELLED_REGION,
+    Annotation,
+    AnnotationFile,
+    FindingLog,
+    ImageAnnotations,
+)
 from anysize.formats.image_finder import rate_folder, sort_splits
 from anysize.formats.masks.names import split_words
 from anysize.io.source import ImageRef
 from anysize.structures.traits import INSTANCE, KEYPOINTS, TaskTraits
+
+_REGIONS = (IGNORED, LABELLED_REGION)
 
 
 @dataclass(eq=False)
@@ -32,10 +41,11 @@ class LabelledImage:
 
 def is_useful(annotation: Annotation, task: TaskTraits) -> bool:
     """Whether a model can learn the task from this annotation."""
+    if annotation.category in _REGIONS:
+        return False
     if task.keypoints:
         return annotation.points is not None and bool((annotation.points[:, 2] > 0).any())
-    has_mask = annotation.shape is not None and annotation.category is not IGNORED
-    return has_mask and (task.class_masks or not annotation.is_stuff)
+    return annotation.shape is not None and (task.class_masks or not annotation.is_stuff)
 
 
 def choose_task(files: Sequence[AnnotationFile], asked: TaskTraits | None, log: FindingLog) -> TaskTraits:
@@ -112,6 +122,10 @@ def select_labels(files: Sequence[AnnotationFile], task: TaskTraits, log: Findin
     return sort_splits(splits)
 
 
+def order_images(images: Sequence[LabelledImage]) -> list[LabelledImage]:
+    return sorted(images, key=lambda image: _order_planes(image.ref))
+
+
 def _order_planes(ref: ImageRef) -> tuple[Path, int, int, int]:
     return ref.path, ref.series, ref.t or 0, ref.z or 0
 
@@ -134,7 +148,7 @@ def _select_files(files: Sequence[AnnotationFile], task: TaskTraits, log: Findin
     for file in files:
         if file in predicted:
             continue
-        is_empty = len(file.images) == 1 and all(annotation.category is IGNORED for annotation in file.annotations)
+        is_empty = len(file.images) == 1 and all(annotation.category in _REGIONS for annotation in file.annotations)
         if file.format == chosen and (is_empty or file in useful):
             kept.append(file)
         elif file in useful:
@@ -189,6 +203,7 @@ def _prefer_corrections(candidates: list[LabelledImage], log: FindingLog) -> lis
 
 def _merge(candidates: list[LabelledImage], task: TaskTraits, log: FindingLog) -> LabelledImage:
     """Merge files that label different classes. For a shared class, prefer the nearest file, then the largest."""
+    candidates = [image for image in candidates if not image.labels.missing_as] or candidates[:1]
     if len(candidates) == 1:
         return candidates[0]
 

@@ -97,6 +97,9 @@ class Coco(Format):
         if _is_from_predict(content):
             file.is_predicted = True
             _set_origins(images, entries, info.get("unedited_images"))
+        elif not file.is_predicted:
+            for image in file.images:
+                image.missing_as = None if image.annotations else "background"
         return [file]
 
     def write(self, results: Sequence[ImageResult], schema: Schema, folder: Path) -> None:

@@ -47,7 +47,7 @@ class LabelMe(Format):
         index, path, content = match.index, match.path, match.content
         name = parse_name(content.get("imagePath") or path.stem)
         # Files are often renamed together with their images, which leaves imagePath out of date.
-        if any(image.parent == path.parent for image in index.finder.find(f"{path.stem}.*")):
+        if index.finder.has_image_beside(path):
             stated = path_parts(name)[-1]
             name = stated if Path(stated).stem == path.stem else f"{path.stem}.*"
         size = parse_size(content.get("imageHeight"), content.get("imageWidth"))

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveFloat
+from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
 from anysize.geometry import Resize, Size
 from anysize.geometry.sizes import scale_size
@@ -116,6 +116,8 @@ class DataSettings(Settings):
     """Give the noise values that antialiasing or JPEG leave in masks to the classes around them."""
     ignore: Annotated[tuple[RawValue, ...] | None, BeforeValidator(_as_values)] = None
     """Raw mask values that mean "unlabelled". None: decided from the data."""
+    ignore_names: tuple[str, ...] = ()
+    """The classes whose pixels and objects are unlabelled. Names that are given as `ignore` are moved here."""
     classes: Annotated[tuple[RawValue, ...] | None, BeforeValidator(_as_values)] = None
     """Raw mask values in class order. None: the values found, ascending."""
     names: Annotated[tuple[str, ...] | None, BeforeValidator(_as_names)] = None
@@ -137,6 +139,17 @@ class DataSettings(Settings):
     """A working size that depends on the image, applied before `scale`."""
     resampling: Literal["area", "bilinear", "pillow"] = "area"
     """`area` averages when it shrinks; `bilinear` is OpenCV's, as in mmsegmentation; `pillow` as in transformers."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _separate_ignored_names(cls, settings: Any) -> Any:
+        if not isinstance(settings, dict) or settings.get("ignore") is None:
+            return settings
+        given = _as_values(settings["ignore"])
+        names = [item for item in given if isinstance(item, str) and not re.fullmatch(r"[-+\d.]+|[#\[(].*", item)]
+        if not names:
+            return settings
+        return settings | {"ignore": [item for item in given if item not in names] or None, "ignore_names": names}
 
     def working_size(self, source: Size) -> Size:
         """The size at which the network sees an image of size `source`."""

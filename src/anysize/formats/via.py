@@ -58,6 +58,7 @@ class Via(Format):
                         image.annotations.append(annotation)
                     else:
                         index.log.add("warning", "Lines enclose no area, and are left out: <n>.", path)
+            image.missing_as = None if regions else "background"
         return [AnnotationFile(path, self.title, [image for image, _ in listed])]
 
 

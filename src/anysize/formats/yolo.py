@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -27,6 +26,7 @@ from anysize.formats.base import Format, Match
 from anysize.formats.image_finder import find_split, normalise_name, path_parts
 from anysize.formats.index import YAML_SUFFIXES, FileIndex
 from anysize.formats.shapes import Polygons
+from anysize.formats.unnamed_images import find_unnamed_images
 from anysize.io.text import read_text, read_yaml
 from anysize.structures.keypoints import UNLABELLED, VISIBLE
 from anysize.structures.schema import MAX_CLASSES
@@ -88,7 +88,10 @@ class Yolo(Format):
         texts = [
             path
             for path in texts
-            if (index.finder.find(f"{path.stem}.*") or "labels" in map(str.lower, path.parts[-3:]))
+            if (
+                index.finder.find(f"{path.stem}.*")
+                or "labels" in map(str.lower, path.parts[len(index.root.parts) :][-3:])
+            )
             and path not in description.files
             and path.name.lower() not in _NAME_LISTS
         ]
@@ -118,7 +121,7 @@ class Yolo(Format):
         for path, rows in tables.items():
             folders = path.parts[len(index.root.parts) : -1]
             name = "/".join([*("images" if part.lower() == "labels" else part for part in folders), f"{path.stem}.*"])
-            image = ImageAnnotations(name, split=find_split(folders), is_normalised=True)
+            image = ImageAnnotations(name, split=index.split_of(path), is_normalised=True)
             for row in rows:
                 with log.skip_malformed(path):
                     if (number := int(row[0])) not in categories:
@@ -128,9 +131,13 @@ class Yolo(Format):
                     image.annotations.append(_read_annotation(row, categories[number], shape))
             index.finder.locate([image], path)
             files.append(AnnotationFile(path, self.title, [image], declared))
-        for path, split in _find_background_images(files, index).items():
-            log.add("note", "Images without a label file are assumed to contain no objects, as in YOLO: <n>.", path)
-            files.append(AnnotationFile(path, self.title, [ImageAnnotations(path.name, path=path, split=split)]))
+        labelled = [file.images[0] for file in files]
+        folders_with_labels = {image.path.parent for image in labelled if image.path}
+        for path, split in find_unnamed_images(labelled, labelled, index).items():
+            image = ImageAnnotations(path.name, path=path, split=split)
+            image.missing_as = "background" if path.parent in folders_with_labels else "skip"
+            index.finder.add_bands(image)
+            files.append(AnnotationFile(path, self.title, [image]))
         files = _assign_splits(files, description, log)
         present = {file.images[0].split or "train" for file in files}
         for split, path in description.missing.items():
@@ -202,22 +209,6 @@ def _read_annotation(row: np.ndarray, category: Category, shape: _KeypointShape 
         is_labelled = (points >= 0).all(axis=1) & points.any(axis=1)
         points = np.column_stack([points, np.where(is_labelled, VISIBLE, UNLABELLED)])
     return Annotation(category, box=box, point_names=category.keypoints, points=points)
-
-
-def _find_background_images(files: Sequence[AnnotationFile], index: FileIndex) -> dict[Path, str | None]:
-    """Return the images that have no label file, each with the split that the labelled images of its folder share.
-
-    An image whose label file is damaged is not among them.
-    """
-    labelled = {file.images[0].path for file in files}
-    splits: dict[Path, set[str | None]] = defaultdict(set)
-    for image in (file.images[0] for file in files):
-        if image.path:
-            splits[image.path.parent].add(image.split)
-    shared = {folder: found.pop() if len(found) == 1 else None for folder, found in splits.items()}
-    damaged = {Path(error.path).stem for error in index.log.failures if error.path}
-    beside = (path for path in index.finder.images if path.parent in shared)
-    return {path: shared[path.parent] for path in beside if path not in labelled and path.stem not in damaged}
 
 
 def _assign_splits(files: list[AnnotationFile], description: _Description, log: FindingLog) -> list[AnnotationFile]:
