@@ -91,11 +91,13 @@ def time_joining(side: int, scratch: Path) -> None:
     from anysize.data.dataset import Record
     from anysize.geometry import Window
     from anysize.geometry.tiles import Axis, TileGrid
+    from anysize.io.output_record import Plane
     from anysize.structures import Labels, Schema
     from anysize.structures.masks import CroppedMask
     from anysize.structures.objects import Objects
     from anysize.structures.raster import ArrayRaster
     from anysize.tasks import get_task
+    from anysize.tasks.output_files import OutputFiles, Series
     from anysize.tasks.writer import Outputs, SpooledLines
     from anysize.tiling.view import View
 
@@ -114,9 +116,10 @@ def time_joining(side: int, scratch: Path) -> None:
     joined = time.process_time()
     prediction.objects = lambda region=None: found
     writer = task.writer(schema, Outputs())
-    output = writer.write(prediction, scratch / "in.tif", scratch / "out")
-    lines = {kind: list(lines) for kind, lines in output.lines.items()}
-    writer.write_tables([SpooledLines("in.tif", size, lines.__getitem__)], scratch)
+    with OutputFiles(scratch / "out", Series()) as files:
+        lines = {kind: list(lines) for kind, lines in writer.write(prediction, Plane(size), files).items()}
+        files.finish()
+    writer.write_tables([SpooledLines("in.tif", Plane(size), lines.__getitem__)], scratch)
     written = time.process_time()
     scorer = task.scorer(schema, calibrate=False)
     scorer.add(Record("in.tif", scratch, scratch, size, Window.of(size)), prediction, Labels(objects=truth))

@@ -6,12 +6,15 @@ import numpy as np
 from anysize.data.dataset import Record
 from anysize.geometry import Window
 from anysize.geometry.tiles import Axis, TileGrid
+from anysize.io.open import is_tiff
+from anysize.io.output_record import Plane
 from anysize.methods.objects import InstancePrediction
 from anysize.methods.settings import InstanceSettings
 from anysize.structures import Schema
 from anysize.structures.masks import CroppedMask
 from anysize.structures.objects import Objects
 from anysize.structures.raster import ArrayRaster
+from anysize.tasks.output_files import OutputFiles, Series
 from anysize.tasks.writer import SpooledLines
 from anysize.tiling.view import View
 
@@ -75,9 +78,14 @@ def prediction(image, *views, schema=SCHEMA, **settings):
     return InstancePrediction(raster, views, schema, InstanceSettings(**settings))
 
 
-def part_of(name, prediction, written):
-    lines = {kind: list(lines) for kind, lines in written.lines.items()}
-    return SpooledLines(name, prediction.image.size, lines.__getitem__)
+def write_prediction(writer, prediction, name, stem):
+    """Write one still image, and return its files and its part of the tables."""
+    plane, series = Plane(prediction.image.size), Series(1, 1, not is_tiff(name), prediction.image.georeference)
+    with OutputFiles(stem, series) as files:
+        lines = {kind: list(lines) for kind, lines in writer.write(prediction, plane, files).items()}
+        written = list(files.finish())
+    assert {path.name.removeprefix(stem.name) for path in written} <= set(writer.endings(series))
+    return written, SpooledLines(name, plane, lines.__getitem__)
 
 
 def record(name, size, region=None):

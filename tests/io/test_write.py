@@ -118,7 +118,7 @@ def test_wide_scores_keep_to_the_allowance(tmp_path):
 
 
 def test_bigtiff(tmp_path, monkeypatch):
-    monkeypatch.setattr("anysize.io.write._MAX_CLASSIC_TIFF_BYTES", 1000)
+    monkeypatch.setattr("anysize.io.write.MAX_CLASSIC_TIFF_BYTES", 1000)
     write_in_strips(tmp_path / "a.tif", noise(1, "u1"), georeference=Georeference(None, (2, 0, 5, 0, -2, 9)))
     with rasterio.open(tmp_path / "a.tif") as file:
         np.testing.assert_array_equal(file.read(1), noise(1, "u1")[:, :, 0])

@@ -23,7 +23,7 @@ from anysize.structures.raster import ArrayRaster, Georeference
 from anysize.tasks import get_task
 from anysize.tasks.instance import remove_overlaps
 from anysize.tasks.writer import Outputs
-from objects import SCHEMA, box, disc, from_masks, full_masks, part_of, prediction, view
+from objects import SCHEMA, box, disc, from_masks, full_masks, prediction, view, write_prediction
 
 SIZE = (60, 80)
 MASKS = [
@@ -39,10 +39,8 @@ IDS = np.select([MASKS[2], MASKS[0], MASKS[1]], [3, 1, 2])
 def write(folder, image, name="a.png", seen=SEEN, schema=SCHEMA, tile=None, **outputs):
     lazy = prediction(image, view(getattr(image, "size", image), seen.crop, tile), schema=schema)
     writer = get_task("instance").writer(schema, Outputs(**outputs))
-    written = writer.write(lazy, folder / name, folder / "a")
-    assert {path.name[1:] for path in written.files} <= set(writer.endings(folder / name))
-    tables = writer.write_tables([part_of(name, lazy, written)], folder)
-    return sorted(path.name for path in [*written.files, *tables])
+    written, part = write_prediction(writer, lazy, name, folder / "a")
+    return sorted(path.name for path in [*written, *writer.write_tables([part], folder)])
 
 
 def rows(folder):

@@ -13,7 +13,7 @@ from anysize.metrics.instance import InstanceScorer
 from anysize.structures import Labels
 from anysize.tasks import get_task
 from anysize.tasks.writer import Outputs
-from objects import SCHEMA, box, disc, from_masks, full_masks, part_of, prediction, record, view
+from objects import SCHEMA, box, disc, from_masks, full_masks, prediction, record, view, write_prediction
 
 SIZE = (150, 200)
 
@@ -72,7 +72,7 @@ def test_every_ap_equals_pycocotools_on_the_written_predictions(tmp_path, seed):
     writer, parts = get_task("instance").writer(SCHEMA, Outputs()), []
     for index, (found, _) in enumerate(pairs):
         lazy = prediction(SIZE, view(SIZE, found.crop), duplicate_cover=1)
-        parts.append(part_of(f"{index}.png", lazy, writer.write(lazy, tmp_path / "a.png", tmp_path / "a")))
+        parts.append(write_prediction(writer, lazy, f"{index}.png", tmp_path / "a")[1])
     path = writer.write_tables(parts, tmp_path)[0]
     ours, truth = scores_of(pairs).as_json(), as_coco([truth for _, truth in pairs])
     written = json.loads(path.read_text())["annotations"]

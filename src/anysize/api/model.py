@@ -17,12 +17,11 @@ from anysize.distributed.launch import join_job
 from anysize.distributed.world import World
 from anysize.errors import InputError
 from anysize.inference.files import predict_files, stage_files
+from anysize.inference.in_memory import predict_in_memory
 from anysize.inference.naming import find_inputs
-from anysize.inference.options import InferenceOptions, apply_options
+from anysize.inference.options import InferenceOptions, apply_options, forget_training_files
 from anysize.inference.output_folder import Policy
 from anysize.inference.predictor import Predictor, move_to_device
-from anysize.io.open import as_raster
-from anysize.io.views import conform
 from anysize.models.custom import CustomBackbone, use_module
 from anysize.models.network import Network
 from anysize.plan.files import build_plan_network
@@ -30,6 +29,8 @@ from anysize.plan.hardware import pick_device
 from anysize.plan.keys import Overrides, check_keys, flatten_keys, merge_settings, nest_keys, validate_settings
 from anysize.plan.plan import Plan
 from anysize.tasks.writer import Outputs
+
+ImageLike = PathLike | np.ndarray | Image
 
 
 class Model:
@@ -47,7 +48,7 @@ class Model:
     ) -> Predictor:
         changes = nest_keys(overrides)
         check_keys(Plan, changes)
-        plan = self.plan
+        plan = forget_training_files(self.plan)
         for key in flatten_keys(changes):
             if not key.startswith(("data.", "inference.", f"{plan.task}.")):
                 raise InputError(f"'{key}' cannot be changed after training", "Set only data.* and inference.* keys.")
@@ -60,23 +61,30 @@ class Model:
 
     def predict(
         self,
-        image: PathLike | np.ndarray | Image,
+        image: ImageLike | Sequence[ImageLike],
         *,
         scores: bool = False,
         set: Overrides = None,
         **options: Unpack[InferenceOptions],
     ) -> Any:
-        """Predict a file, an array ((H, W) or (H, W, C), RGB) or a PIL image, at its own size.
+        """Predict a file, an array ((H, W) or (H, W, C), RGB) or a PIL image at its own size, or a list of them.
 
         A semantic result has `labels` (H, W) in the dataset's own values, and `overlay()`. With `scores` it also has
         `scores` and `probabilities`, (K, H, W): only these need memory in proportion to the class count.
+
+        A stack is a file with time points or slices, or an array with `axes` such as `"TYX"`. Its result indexes to
+        those of its planes, and its `labels` start with the axes T and Z. A file with several positions gives a list.
         """
         predictor = self._make_predictor(options, set, scores=scores, kept=True)
-        task = predictor.plan.get_task()
-        source = as_path(image) if isinstance(image, str | os.PathLike) else image
+
+        def predict_item(item: Any, name: str) -> Any:
+            source = as_path(item) if isinstance(item, str | os.PathLike) else item
+            return predict_in_memory(predictor, source, name, scores=scores)
+
         with predictor.limit_memory():
-            raster = conform(as_raster(source), self.plan.input, source if isinstance(source, Path) else "the image")
-            return predictor.call_with_retries(lambda: task.collect(predictor.predict(raster), scores=scores))
+            if isinstance(image, list | tuple):
+                return [predict_item(item, f"image {index} of the list") for index, item in enumerate(image)]
+            return predict_item(image, "the image")
 
     def predict_files(
         self,
@@ -108,7 +116,7 @@ class Model:
             if folder.is_file():
                 raise InputError("is a file", "Give a folder as --out.", folder)
             given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-            found = find_inputs([as_path(entry) for entry in given], folder)
+            found = find_inputs([as_path(entry) for entry in given], folder, predictor.plan)
             _send_model(world, predictor, self.folder)
             outputs, policy = Outputs(overlay, scores, ids), Policy(resume, overwrite, skip_existing)
             return predict_files(world, predictor, found, folder, outputs, policy)

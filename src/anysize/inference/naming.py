@@ -3,20 +3,24 @@
 import glob
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, count
 from pathlib import Path, PurePosixPath
 
 from anysize.errors import InputError
+from anysize.inference.inputs import Input
 from anysize.io.earlier_outputs import find_earlier_outputs
-from anysize.io.open import is_image, list_images
-from anysize.io.output_record import input_digest
+from anysize.io.open import is_image, is_tiff, list_images
+from anysize.io.output_record import Entry, is_inside
 from anysize.io.signature import predicted_from
+from anysize.plan.plan import Plan
 from anysize.progress import say
+from anysize.tasks.output_files import Series
+from anysize.tasks.writer import Writer
 
 
-def find_inputs(inputs: Sequence[Path], out: Path) -> dict[str, Path]:
-    """Map a unique name to each image. The name is its path relative to the given folder, and is reused below `out`.
+def find_inputs(inputs: Sequence[Path], out: Path, plan: Plan) -> dict[str, Input]:
+    """Map a unique name to each input. The name is its path relative to the given folder, and is reused below `out`.
 
     With several folders, names start with the folder's name. Earlier outputs are skipped, unless only they were given.
     """
@@ -35,7 +39,7 @@ def find_inputs(inputs: Sequence[Path], out: Path) -> dict[str, Path]:
         raise InputError("contains only predictions that anysize wrote", "Give the images themselves.", inputs[0])
     if images and earlier:
         say(f"Earlier predictions among the inputs are not predicted: {len(earlier):,}, such as {next(iter(earlier))}.")
-    return _make_distinct(images or names)
+    return {name: Input.inspect(path, (), plan) for name, path in _make_distinct(images or names).items()}
 
 
 def _expand(given: Path, out: Path) -> list[tuple[Path, Path]]:
@@ -79,23 +83,35 @@ def _make_distinct(names: Mapping[Path, Path]) -> dict[str, Path]:
     return {name.as_posix(): image for image, name in names.items()}
 
 
-def choose_stems(
-    inputs: Mapping[str, Path], out: Path, endings: Callable[[Path], list[str]], recorded: Mapping[str, str]
-) -> dict[str, str]:
+def list_endings(writer: Writer, source: Input) -> list[str]:
+    """Return every ending that an input's outputs may get, with the likeliest first."""
+    numbered = enumerate(source.series)
+    return [source.name_series(index) + ending for index, series in numbered for ending in writer.endings(series)]
+
+
+def choose_stems(inputs: Mapping[str, Input], out: Path, writer: Writer, entries: Iterable[Entry]) -> dict[str, str]:
     """Return, for each input's name, the path relative to `out` to which its outputs' endings are appended.
 
     It is the name without its extension, unless two inputs would share that or it would replace a file beside the
-    inputs. Then it is the whole name, with a number if needed. `recorded` gives the stems that earlier jobs chose.
+    inputs. Then it is the whole name, with a number if needed. `entries` have the stems that earlier jobs chose.
     Stems are compared case-insensitively, as on some file systems.
     """
-    sources = {image.resolve() for image in inputs.values()}
-    folders = {source.parent for source in sources} | {image.parent.resolve() for image in inputs.values()}
+    sources = {file.resolve() for source in inputs.values() for file in source.files}
+    folders = {source.path.resolve().parent for source in inputs.values()}
+    folders |= {source.path.parent.resolve() for source in inputs.values()}
+    endings = {name: list_endings(writer, source) for name, source in inputs.items()}
     plain_stems = {name: PurePosixPath(name).with_suffix("").as_posix() for name in inputs}
-    output_counts = Counter(f"{plain_stems[name]}{endings(image)[0]}".casefold() for name, image in inputs.items())
-    taken = {f"{stem}{ending}".casefold(): name for name, stem in recorded.items() for ending in endings(Path(name))}
+    output_counts = Counter(f"{plain_stems[name]}{endings[name][0]}".casefold() for name in inputs)
+    recorded, taken = {}, {}
+    for entry in entries:
+        if is_inside(entry.stem):
+            recorded[entry.name] = entry.stem
+            # An entry also reserves the names that it would get under this job's options.
+            possible = [entry.stem + ending for ending in writer.endings(Series(is_picture=not is_tiff(entry.name)))]
+            taken |= {path.casefold(): entry.name for path in (*possible, *(file.path for file in entry.files))}
 
     def is_free(name: str, stem: str) -> bool:
-        for ending in endings(inputs[name]):
+        for ending in endings[name]:
             path = out / f"{stem}{ending}"
             if taken.get(f"{stem}{ending}".casefold(), name) != name:
                 return False
@@ -104,16 +120,16 @@ def choose_stems(
             if path.resolve() in sources:
                 return False
             is_beside_inputs = recorded.get(name) != stem and path.parent.resolve() in folders
-            if is_beside_inputs and predicted_from(path) != input_digest(inputs[name]):
+            if is_beside_inputs and predicted_from(path) != inputs[name].digest:
                 return False
         return True
 
     stems = {}
-    for name, image in inputs.items():
+    for name in inputs:
         preferred = [recorded[name]] if name in recorded else []
-        if output_counts[f"{plain_stems[name]}{endings(image)[0]}".casefold()] == 1:
+        if output_counts[f"{plain_stems[name]}{endings[name][0]}".casefold()] == 1:
             preferred.append(plain_stems[name])
         candidates = chain(preferred, [name], (f"{name}.{number}" for number in count(2)))
         stems[name] = next(stem for stem in candidates if is_free(name, stem))
-        taken |= {f"{stems[name]}{ending}".casefold(): name for ending in endings(image)}
+        taken |= {f"{stems[name]}{ending}".casefold(): name for ending in endings[name]}
     return stems

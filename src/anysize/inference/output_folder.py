@@ -9,21 +9,21 @@ import shutil
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from anysize.errors import InputError
 from anysize.findings import count as count_of
-from anysize.inference.naming import choose_stems
+from anysize.inference.inputs import Input
+from anysize.inference.naming import choose_stems, list_endings
 from anysize.io.atomic import atomic, report_write_errors
 from anysize.io.output_record import (
     RECORD_FOLDER,
     Entry,
     OutputRecord,
     digest_of,
-    input_digest,
     is_inside,
     location_of,
     lock_record,
@@ -73,23 +73,21 @@ class OutputFolder:
     def __init__(self, path: Path, writer: Writer, model: str, settings: str, policy: Policy) -> None:
         self.path, self.model, self.settings = path, model, settings
         self._writer, self._policy = writer, policy
-        self._inputs: Mapping[str, Path] = {}
+        self._inputs: Mapping[str, Input] = {}
         self._sources: set[Path] = set()
         self.stems: dict[str, str] = {}
         self._skipped: set[str] = set()
         self._replaceable_model: str | None = None
         """The model that the folder had at `plan`, until this job adds its first entry."""
-        self._digest = cache(input_digest)
         self._backup = path / RECORD_FOLDER / _REPLACED_FOLDER / time.strftime("%Y-%m-%d_%H-%M-%S")
 
-    def plan(self, inputs: Mapping[str, Path]) -> list[str]:
+    def plan(self, inputs: Mapping[str, Input]) -> list[str]:
         """Return the names of the inputs to predict. Raise an InputError if that would overwrite a user's file."""
-        self._inputs, self._sources = inputs, {source.resolve() for source in inputs.values()}
+        self._inputs, self._sources = inputs, {file.resolve() for source in inputs.values() for file in source.files}
         with open_record(self.path) as record:
             self._remove_deleted_entries(record)
             entries = {entry.name: entry for entry in record.entries()}
-            recorded = {name: entry.stem for name, entry in entries.items() if is_inside(entry.stem)}
-            self.stems = choose_stems(inputs, self.path, self._writer.endings, recorded)
+            self.stems = choose_stems(inputs, self.path, self._writer, entries.values())
             self._replaceable_model = record.get("model")
             table_conflicts = [self._find_table_conflict(record, name) for name in self._writer.tables]
         conflicts = {name: found for name in inputs if (found := self._find_conflict(name, entries.get(name)))}
@@ -118,7 +116,7 @@ class OutputFolder:
                 return conflict
             if conflict is not None and self._should_skip(conflict):
                 self._skipped.add(entry.name)
-                say(f"Skipping {self._inputs[entry.name]}, because {conflict.path} {conflict.describe()}.")
+                say(f"Skipping {self._inputs[entry.name].path}, because {conflict.path} {conflict.describe()}.")
                 return None
             self._switch_model(record)
             # Remove the old files, update the entry, then add the new files, so that no file has the wrong entry.
@@ -140,11 +138,16 @@ class OutputFolder:
             entries = {entry.name: entry for entry in record.entries() if entry.model == self.model}
             job_entries = [entries[name] for name in self._inputs if name in entries]
             ordered = [*(entry for entry in entries.values() if entry.name not in self._inputs), *job_entries]
-            parts = [SpooledLines(entry.name, entry.size, partial(record.lines, entry.name)) for entry in ordered]
+            parts = [
+                SpooledLines(entry.name, plane, partial(record.lines, entry.name))
+                for entry in ordered
+                for plane in entry.planes
+            ]
             tables = [self._place_table(record, table) for table in self._writer.write_tables(parts, staging)]
             record.set_order(entry.name for entry in ordered)
             record.commit()
-        return [self.path / file.path for entry in job_entries if entry.name in names for file in entry.files] + tables
+        files = [file for entry in job_entries if entry.name in names for file in entry.files]
+        return [self.path / file.path for file in files if file.role != "sidecar"] + tables
 
     def _should_skip(self, conflict: Conflict) -> bool:
         policy = self._policy
@@ -158,7 +161,7 @@ class OutputFolder:
         source = self._inputs.get(entry.name)
         if source is None:
             return False
-        return entry.location == location_of(source, self.path) or entry.digest == self._digest(source)
+        return entry.location == location_of(source.path, self.path) or entry.digest == source.digest
 
     def _is_done(self, name: str, entry: Entry | None) -> bool:
         if entry is None or entry.model != self.model or self._replaceable_model != self.model:
@@ -166,11 +169,11 @@ class OutputFolder:
         if not (self._policy.skip_existing or (self._policy.resume and entry.settings == self.settings)):
             return False
         is_intact = all(file.is_unchanged(self.path) for file in entry.files)
-        return is_intact and entry.digest == self._digest(self._inputs[name])
+        return is_intact and entry.digest == self._inputs[name].digest
 
     def _find_conflict(self, name: str, entry: Entry | None) -> Conflict | None:
         if entry is not None and not self._is_same_input(entry):
-            return Conflict("clash", self._inputs[name])
+            return Conflict("clash", self._inputs[name].path)
         recorded = {self.path / file.path for file in entry.files} if entry else set()
         for path in self._existing_files(name, entry):
             if not self._is_replaceable(path, name, entry):
@@ -179,7 +182,7 @@ class OutputFolder:
 
     def _existing_files(self, name: str, entry: Entry | None) -> list[Path]:
         """Return the files of an input's previous prediction, and those that the next one might replace."""
-        paths = [self.path / f"{self.stems[name]}{ending}" for ending in self._writer.endings(self._inputs[name])]
+        paths = [self.path / f"{self.stems[name]}{ending}" for ending in list_endings(self._writer, self._inputs[name])]
         if entry is not None:
             paths += [self.path / file.path for file in entry.files]
         return [path for path in dict.fromkeys(paths) if os.path.lexists(path)]
@@ -188,8 +191,10 @@ class OutputFolder:
         """Return whether a file is an unedited prediction of this input."""
         source = predicted_from(path)
         if source is None:
-            return False
-        return (entry is not None and source == entry.digest) or source == self._digest(self._inputs[name])
+            # A sidecar has no place for a signature, so only the record can vouch for it.
+            sidecars = [file for file in entry.files if file.role == "sidecar"] if entry else []
+            return any(self.path / file.path == path and file.is_unchanged(self.path) for file in sidecars)
+        return (entry is not None and source == entry.digest) or source == self._inputs[name].digest
 
     def _remove_old_files(self, new: Entry, old: Entry | None) -> None:
         needed = {self.path / file.path for entry in (new, old) if entry for file in entry.files}
@@ -252,10 +257,7 @@ class OutputFolder:
             if digest_of(self.path / name) in digests:
                 (self.path / name).unlink()
         for entry in entries:
-            for file in entry.files:
-                path = self.path / file.path
-                if file.is_unchanged(self.path) and path.resolve() not in self._sources:
-                    path.unlink()
+            self._remove_unedited_files(entry)
             # The entry of an edited file stays, since it tells training which image the correction belongs to.
             if not self._has_files(entry):
                 record.remove(entry.name)
@@ -264,6 +266,15 @@ class OutputFolder:
         record.put("model", self.model)
         record.put(f"labels of {self.model}", self._writer.schema.model_dump(mode="json"))
         self._replaceable_model = None
+
+    def _remove_unedited_files(self, entry: Entry) -> None:
+        """Delete an entry's unedited files. Its sidecars stay if an edited file does, which may need them."""
+        existing = [file for file in entry.files if os.path.lexists(self.path / file.path)]
+        unedited = [file for file in existing if file.is_unchanged(self.path)]
+        for file in unedited:
+            path = self.path / file.path
+            if path.resolve() not in self._sources and (file.role != "sidecar" or unedited == existing):
+                path.unlink()
 
     def _make_other_job_error(self) -> InputError:
         return InputError("is being filled by a job with another model", "Choose another --out.", self.path)

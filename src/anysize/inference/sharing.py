@@ -7,7 +7,7 @@ import io
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -30,6 +30,8 @@ class _TileRequest(NamedTuple):
 
     view: int
     windows: list[Window]
+    key: tuple[Any, ...]
+    """The arguments with which the other ranks open the image."""
 
 
 def split_by_cost(items: Sequence[T], costs: Sequence[int], ranks: int) -> tuple[list[T], list[T]]:
@@ -43,37 +45,40 @@ def split_by_cost(items: Sequence[T], costs: Sequence[int], ranks: int) -> tuple
 
 
 def share_tiles(
-    world: World, predictor: Predictor, open_image: Callable[[], Raster], use: Callable[[Callable[[Raster], Any]], T]
+    world: World, predictor: Predictor, open_image: Callable[..., Raster], use: Callable[[Callable[..., Any]], T]
 ) -> T | None:
-    """Predict one image on all ranks, each of which runs a fixed block of every batch of tiles.
+    """Predict one image, or the planes of a stack, on all ranks. Each runs a fixed block of every batch of tiles.
 
-    Rank 0 returns `use(predict)`, where `predict` replaces `Predictor.predict`. The other ranks return None.
+    Rank 0 returns `use(predict)`, where `predict(image, *key)` replaces `Predictor.predict`. The other ranks open that
+    image with `open_image(*key)`, and return None.
     """
     if world.is_main:
         result = use(partial(_predict_on_all_ranks, world, predictor))
         world.broadcast(None)
         return result
-    open_image = cache(open_image)
-    views: list[View] = []
 
-    def run(index: int, windows: Sequence[Window]) -> list[Any]:
-        if not views:
-            views.extend(predictor.views(open_image()))
+    @lru_cache(1)
+    def open_views(*key: Any) -> tuple[Raster, list[View]]:
+        image = open_image(*key)
+        return image, predictor.views(image)
+
+    def run(request: _TileRequest, windows: Sequence[Window]) -> list[Any]:
+        (image, views), index = open_views(*request.key), request.view
         if views[index].grid.tile != windows[0].size:
-            views[index] = _view_with_tile(predictor, open_image(), index, windows[0].size)
+            views[index] = _view_with_tile(predictor, image, index, windows[0].size)
         return views[index].run(windows)
 
     with predictor.limit_memory():
         while (request := world.broadcast()) is not None:
-            _run_block(world, partial(run, request.view), request.windows)
+            _run_block(world, partial(run, request), request.windows)
     return None
 
 
-def _predict_on_all_ranks(world: World, predictor: Predictor, image: Raster) -> Any:
+def _predict_on_all_ranks(world: World, predictor: Predictor, image: Raster, *key: Any) -> Any:
     def run(index: int, view: View, windows: Sequence[Window]) -> list[Any]:
         if len(windows) == 1:
             return view.run(windows)
-        world.broadcast(_TileRequest(index, list(windows)))
+        world.broadcast(_TileRequest(index, list(windows), key))
         tiles = []
         for block in _run_block(world, view.run, windows):
             if isinstance(block, InputError):

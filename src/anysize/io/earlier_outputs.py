@@ -4,9 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from anysize.errors import InputError
 from anysize.io.open import is_image
-from anysize.io.output_record import Entry, OutputFile, digest_of, has_record, open_record
+from anysize.io.output_record import (
+    Entry,
+    OutputFile,
+    Plane,
+    digest_of,
+    has_record,
+    list_mask_planes,
+    open_record,
+    plane_digest,
+)
 from anysize.io.signature import predicted_from
+from anysize.io.source import ImageRef
 
 
 @dataclass(frozen=True)
@@ -21,6 +32,24 @@ class EditedOutput:
     @property
     def path(self) -> Path:
         return self.folder / self.file.path
+
+    def find_edited_planes(self) -> list[tuple[ImageRef, Plane]]:
+        """Return each plane of a mask whose pixels changed, with the plane of the input that it belongs to.
+
+        The other planes of a stack are still mere predictions. If the planes were too large to compare, all count.
+        """
+        planes = [plane for plane in self.entry.planes if (plane.series or 0) == self.file.series]
+        if len(planes) == 1:
+            return [(ImageRef(self.path), planes[0])]
+        refs = list_mask_planes(self.path)
+        if len(refs) != len(planes):
+            cause = f"the corrected stack has {len(refs)} planes, but {len(planes)} were predicted"
+            raise InputError(cause, "Save it with all its planes, in their order.", self.path)
+        pairs = list(zip(refs, planes, strict=True))
+        if self.file.pixel_digest is None:
+            return pairs
+        digests = zip(pairs, self.file.pixel_digest.split(), strict=True)
+        return [(ref, plane) for (ref, plane), digest in digests if plane_digest(ref) != digest]
 
 
 def find_earlier_outputs(files: Sequence[Path]) -> dict[Path, EditedOutput | None]:

@@ -2,30 +2,34 @@
 
 import json
 import os
+import re
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
 
 import numpy as np
 
 from anysize.errors import InputError
 from anysize.geometry import Size
+from anysize.io.axes import UndeclaredAxesError
 from anysize.io.digest import file_digest, raster_digest, value_digest
 from anysize.io.locks import hold_lock
-from anysize.io.open import is_tiff, open_stored
-from anysize.io.tiff_metadata import find_sidecars
+from anysize.io.open import list_refs, open_source, open_stored
+from anysize.io.source import ImageRef
 from anysize.io.views import MappedRaster
 
 RECORD_FOLDER = ".anysize"
 OUTLINES_ENDING = ".geojson"
 OVERLAY_ENDING = ".overlay.jpg"
+STACK_OVERLAY_ENDING = ".overlay.tif"
 SCORES_ENDING = ".scores.tif"
+PLANE_COLUMNS = ("frame", "z", "series")
 _DATABASE = "outputs.sqlite"
-_VERSION = 1
+_VERSION = 2
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE entries (name BLOB PRIMARY KEY, position INTEGER, entry TEXT);
@@ -38,8 +42,16 @@ COMMIT;
 MAX_COMPARED_PIXELS = 1 << 26
 """Larger masks are compared by their bytes alone, since decoding them again would take long."""
 
-Role = Literal["mask", "ids", "outlines", "view"]
-"""The kind of an output: class mask, instance id mask, GeoJSON, or "view" for an overlay or a score map."""
+_STATISTICS = re.compile(
+    r'<MDI key="STATISTICS_.*?</MDI>|<Histograms>.*?</Histograms>|<Metadata domain="IMAGE_STRUCTURE">.*?</Metadata>'
+    r"|</?Metadata>|</?PAMRasterBand[^>]*>|\s",
+    re.DOTALL,
+)
+"""What a GIS adds to an `.aux.xml` when it merely displays the raster."""
+
+Role = Literal["mask", "ids", "outlines", "view", "sidecar"]
+"""The kind of an output: class mask, instance id mask, GeoJSON, "view" for an overlay or a score map, or "sidecar" for
+the world file or `.aux.xml` of another output."""
 
 
 @dataclass(frozen=True)
@@ -49,15 +61,37 @@ class OutputFile:
     role: Role
     digest: str
     pixel_digest: str | None = None
+    """A digest of each plane's pixels, separated by spaces."""
+    series: int = 0
+    """The series of the input that it belongs to."""
 
     def is_unchanged(self, folder: Path) -> bool:
-        return digest_of(folder / self.path) == self.digest
+        return output_digest(folder / self.path, self.role) == self.digest
 
     def has_same_content(self, folder: Path) -> bool:
         """Return whether the file is unchanged, or was only saved again with the same pixels."""
         if self.is_unchanged(folder):
             return True
         return self.pixel_digest is not None and pixel_digest(folder / self.path) == self.pixel_digest
+
+
+class Plane(NamedTuple):
+    """One image of an input. An index is None if the input has no such axis."""
+
+    size: Size
+    t: int | None = None
+    z: int | None = None
+    series: int | None = None
+
+    @property
+    def columns(self) -> dict[str, int]:
+        """The plane's indices, under the names that they have in tables, COCO and GeoJSON."""
+        indices = zip(PLANE_COLUMNS, (self.t, self.z, self.series), strict=True)
+        return {name: index for name, index in indices if index is not None}
+
+    def name_lines(self, kind: str) -> str:
+        """Return the kind under which the record stores this plane's lines of `kind`."""
+        return kind + "".join(f":{name}={index}" for name, index in self.columns.items())
 
 
 @dataclass(frozen=True)
@@ -69,9 +103,11 @@ class Entry:
     stem: str
     """The common prefix of the paths of its output files."""
     location: str
-    """The input's path, relative to the output folder."""
+    """Identifies the input's path, as `location_of` does."""
     digest: str
-    size: Size
+    planes: tuple[Plane, ...]
+    axes: str | None
+    """The axes by which the input was read, if they are not the ones that it declares."""
     model: str
     """A digest of the weights, the classes and the thresholds."""
     settings: str
@@ -114,6 +150,7 @@ class OutputRecord:
         """Add an entry, replacing any of the same name. `lines` are its table rows, as (kind, text) pairs."""
         self.remove(entry.name)
         name = os.fsencode(entry.name)
+        self._database.execute(f"PRAGMA user_version = {_VERSION}")
         self._database.execute("INSERT INTO entries VALUES (?, NULL, ?)", (name, json.dumps(asdict(entry))))
         self._database.executemany("INSERT INTO lines VALUES (?, ?, ?)", ((name, *line) for line in lines))
 
@@ -137,7 +174,10 @@ def _parse_entry(text: str) -> Entry:
     fields = json.loads(text)
     # The record may be untrusted, so paths that point outside the folder are dropped.
     files = tuple(OutputFile(**file) for file in fields["files"] if is_inside(file["path"]))
-    return Entry(**fields | {"size": tuple(fields["size"]), "files": files})
+    if "planes" not in fields:  # Version 1 knew only still images, and stored their paths.
+        fields |= {"planes": [[fields.pop("size")]], "axes": None, "location": value_digest(fields["location"])}
+    planes = tuple(Plane(tuple(size), *indices) for size, *indices in fields["planes"])
+    return Entry(**fields | {"planes": planes, "files": files})
 
 
 def is_inside(path: str) -> bool:
@@ -195,9 +235,13 @@ def _connect(folder: Path, mode: str) -> Iterator[OutputRecord]:
 
 
 def location_of(source: Path, folder: Path) -> str:
-    """Return an input's path relative to an output folder, so that both can be moved together."""
+    """Return a digest of an input's path relative to an output folder, so that both can be moved together.
+
+    The path itself is not stored, because the folder may be shared and the path may name a patient or a client.
+    """
     source, folder = source.resolve(), folder.resolve()
-    return (Path(os.path.relpath(source, folder)) if source.anchor == folder.anchor else source).as_posix()
+    relative = Path(os.path.relpath(source, folder)) if source.anchor == folder.anchor else source
+    return value_digest(relative.as_posix())
 
 
 def digest_of(path: Path) -> str | None:
@@ -208,15 +252,45 @@ def digest_of(path: Path) -> str | None:
         return None
 
 
-def input_digest(source: Path) -> str:
-    """Return a digest of an image and of its sidecar files (georeference and nodata mask)."""
-    sidecars = find_sidecars(source) if is_tiff(source) else []
-    return value_digest([digest_of(path) for path in (source, *sidecars)])
+def output_digest(path: Path, role: Role) -> str | None:
+    """Return a digest that changes if an output is edited, or None if it cannot be read."""
+    if role != "sidecar":
+        return digest_of(path)
+    try:
+        return value_digest(_STATISTICS.sub("", path.read_text("latin-1"))) if path.is_file() else None
+    except OSError:
+        return None
+
+
+def files_digest(files: Sequence[Path]) -> str:
+    """Return a digest of all the files that an input is read from."""
+    return value_digest([digest_of(path) for path in files])
+
+
+def input_digest(path: Path) -> str | None:
+    """Return the `files_digest` of the image at `path`, or None if it cannot be opened."""
+    try:
+        return files_digest(open_source(path).list_files())
+    except InputError:
+        return None
+
+
+def list_mask_planes(path: Path) -> Sequence[ImageRef]:
+    """List the planes of a predicted mask in order, even if an editor has saved it without its axes."""
+    try:
+        return list_refs(path)
+    except UndeclaredAxesError as error:
+        return list_refs(path, error.choices[0])
+
+
+def plane_digest(ref: ImageRef) -> str:
+    """Return a digest of the values of one plane that does not depend on their dtype."""
+    return raster_digest(MappedRaster(open_stored(ref).raster, lambda pixels: pixels.astype(np.float32)))
 
 
 def pixel_digest(path: Path) -> str | None:
-    """Return a digest of a mask's values that does not depend on their dtype, or None if it cannot be read."""
+    """Return the digests of a mask's planes, or None if it cannot be read."""
     try:
-        return raster_digest(MappedRaster(open_stored(path).raster, lambda pixels: pixels.astype(np.float32)))
+        return " ".join(map(plane_digest, list_mask_planes(path)))
     except InputError:
         return None

@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import imagecodecs
 import numpy as np
@@ -22,8 +22,8 @@ from anysize.geometry import Size, Window, describe
 from anysize.io.atomic import atomic_file, report_write_errors
 from anysize.io.memory import buffer_bytes
 from anysize.io.open import is_tiff
-from anysize.io.tiff_metadata import make_band_name_tags, make_georeference_tags, make_nodata_tags
-from anysize.structures.raster import Georeference, Raster
+from anysize.io.write_metadata import make_band_name_tags, make_georeference_tags, make_imagej_options, make_nodata_tags
+from anysize.structures.raster import Georeference, Raster, Spacing
 
 Write = Callable[[Window, np.ndarray], None]
 
@@ -33,10 +33,11 @@ _MIN_TILE, _MAX_TILE_BYTES = 16, 1 << 21
 _MAX_PNG_PIXELS, _MAX_PNG_SIDE = 1 << 27, 1_000_000
 """Pillow and libpng cannot read a larger PNG."""
 _MAX_JPEG_SIDE = 65_500
-_MAX_CLASSIC_TIFF_BYTES = 7 << 29
+MAX_CLASSIC_TIFF_BYTES = 7 << 29
 """More tile data than this needs a BigTIFF, because the offsets of a classic TIFF end at 4 GB."""
 _PNG_COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}
 _PNG_INDEXED, _PNG_UP_FILTER = 3, 2
+_MIN_PNG_DENSITY, _MAX_PNG_DENSITY = 1000, (1 << 31) - 1
 
 
 def fits_png(size: Size, dtype: DTypeLike) -> bool:
@@ -45,39 +46,52 @@ def fits_png(size: Size, dtype: DTypeLike) -> bool:
     return small and np.dtype(dtype) in (np.uint8, np.uint16)
 
 
+class RasterSpec(NamedTuple):
+    """All about a raster that is to be written, except its pixels."""
+
+    size: Size
+    channels: int
+    dtype: DTypeLike
+    georeference: Georeference | None = None
+    spacing: Spacing | None = None
+    nodata: float | None = None
+    palette: np.ndarray | None = None
+    """(N, 3) uint8, indexed by pixel value."""
+    band_names: Sequence[str] = ()
+
+    @property
+    def is_rgb(self) -> bool:
+        return self.channels == 3 and np.dtype(self.dtype) == np.uint8
+
+
 @contextmanager
-def raster_writer(
-    path: Path,
-    size: Size,
-    channels: int,
-    dtype: DTypeLike,
-    *,
-    georeference: Georeference | None = None,
-    nodata: float | None = None,
-    palette: np.ndarray | None = None,
-    band_names: Sequence[str] = (),
-) -> Iterator[Write]:
+def raster_writer(path: Path, size: Size, channels: int, dtype: DTypeLike, **metadata: Any) -> Iterator[Write]:
     """Yield `write(window, pixels)`, for (h, w, channels) pixels. The file appears if the block ends without an error.
 
     The order of the windows does not change the file. Pixels that are never written are `nodata`, or else 0.
-    `palette` is (N, 3) uint8, indexed by pixel value. Only a TIFF keeps the georeference, nodata and band names.
+    `metadata` has the other fields of `RasterSpec`. Only a TIFF keeps the georeference, nodata and band names.
     """
-    dtype = np.dtype(dtype)
+    spec = RasterSpec(size, channels, dtype, **metadata)
     if not is_tiff(path):
-        _check_picture_format(path, size, channels, dtype)
+        _check_picture_format(path, size, channels, np.dtype(dtype))
     with report_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with _TileStore(path.parent, size, channels, dtype, nodata) as store:
-            with _write_in_background(store, path) as write:
+        with TileStore(path.parent, spec) as store:
+            with write_in_background(store, path) as write:
                 yield write
             store.flush()
             if is_tiff(path):
-                tags = make_georeference_tags(georeference) + make_band_name_tags(band_names)
-                _write_tiff(path, store, palette, tags)
+                _write_tiff(path, store, spec)
             elif path.suffix.lower() == ".png":
-                _write_png(path, store, palette)
+                _write_png(path, store, spec)
             else:
                 write_jpeg(path, store.read())
+
+
+def compress(pixels: np.ndarray) -> bytes:
+    """Return the pixels as a zlib stream."""
+    # Higher levels take nearly twice as long, and make label images only a seventh smaller.
+    return bytes(imagecodecs.deflate_encode(pixels.tobytes(), level=1))
 
 
 def _check_picture_format(path: Path, size: Size, channels: int, dtype: np.dtype) -> None:
@@ -88,14 +102,15 @@ def _check_picture_format(path: Path, size: Size, channels: int, dtype: np.dtype
         raise InputError(cause, "Use a name that ends in .tif.", path)
 
 
-class _TileStore(Raster, ExitStack):
+class TileStore(Raster, ExitStack):
     """A raster that is being written, kept as compressed tiles in unnamed temporary files in `folder`.
 
     Windows may arrive in any order. Unlike other rasters, it is not thread-safe.
     """
 
-    def __init__(self, folder: Path, size: Size, channels: int, dtype: np.dtype, nodata: float | None) -> None:
+    def __init__(self, folder: Path, spec: RasterSpec) -> None:
         ExitStack.__init__(self)
+        size, channels, dtype, nodata = spec.size, spec.channels, np.dtype(spec.dtype), spec.nodata
         self._folder, self.size, self.channels, self.dtype, self.nodata = folder, size, channels, dtype, nodata
         self.side = TILE
         while self.side > _MIN_TILE and self.side**2 * channels * dtype.itemsize > _MAX_TILE_BYTES:
@@ -106,7 +121,7 @@ class _TileStore(Raster, ExitStack):
         self._fragment_file, self._fragments_end = self._open_temporary_file(in_memory=buffer_bytes()), 0
         self._fragments: dict[tuple[int, int], list[tuple[Window, int]]] = {}
         """For each incomplete tile, the windows that have arrived and their offsets in `_fragment_file`."""
-        self._blank = self._compress(self._make_blank_tile())
+        self._blank = compress(self._make_blank_tile())
 
     @property
     def compressed_bytes(self) -> int:
@@ -146,10 +161,12 @@ class _TileStore(Raster, ExitStack):
         """Yield the tiles row by row, each as a zlib stream of (side, side, channels) pixels."""
         return (self._load(index) for index, _ in self._find_tiles(Window.of(self.size)))
 
-    def halve(self) -> "_TileStore":
+    def halve(self) -> "TileStore":
         """Return a store of every other pixel of every other row. It is closed together with this one."""
         size = math.ceil(self.size[0] / 2), math.ceil(self.size[1] / 2)
-        half = self.enter_context(_TileStore(self._folder, size, self.channels, self.dtype, self.nodata))
+        half = self.enter_context(
+            TileStore(self._folder, RasterSpec(size, self.channels, self.dtype, nodata=self.nodata))
+        )
         for _, window in half._find_tiles(Window.of(size)):
             doubled = Window(*(2 * length for length in window)).intersect(Window.of(self.size))
             half.write(window, self.read(doubled)[::2, ::2])
@@ -175,7 +192,7 @@ class _TileStore(Raster, ExitStack):
 
     def _store(self, index: tuple[int, int], tile: np.ndarray) -> None:
         offset = self._tile_file.seek(0, io.SEEK_END)
-        self._byte_ranges[index] = offset, self._tile_file.write(self._compress(tile))
+        self._byte_ranges[index] = offset, self._tile_file.write(compress(tile))
 
     def _load(self, index: tuple[int, int]) -> bytes:
         offset, length = self._byte_ranges[index].tolist()
@@ -187,16 +204,12 @@ class _TileStore(Raster, ExitStack):
         data = imagecodecs.deflate_decode(self._load(index), out=math.prod(shape) * self.dtype.itemsize)
         return np.frombuffer(data, self.dtype).reshape(shape)
 
-    def _compress(self, tile: np.ndarray) -> bytes:
-        # Higher levels take nearly twice as long, and make label images only a seventh smaller.
-        return bytes(imagecodecs.deflate_encode(tile.tobytes(), level=1))
-
     def _make_blank_tile(self) -> np.ndarray:
         return np.full((self.side, self.side, self.channels), self.nodata or 0, self.dtype)
 
 
 @contextmanager
-def _write_in_background(store: _TileStore, path: Path) -> Iterator[Write]:
+def write_in_background(store: TileStore, path: Path) -> Iterator[Write]:
     """Yield a `write` that compresses on another thread, and that blocks only while the queue is full."""
     queue: deque[tuple[Future[None], int]] = deque()
 
@@ -216,30 +229,36 @@ def _write_in_background(store: _TileStore, path: Path) -> Iterator[Write]:
         wait_for_queue(-1)  # Wait until the queue is empty.
 
 
-def _write_tiff(path: Path, store: _TileStore, palette: np.ndarray | None, tags: list[Any]) -> None:
+def _write_tiff(path: Path, store: TileStore, spec: RasterSpec) -> None:
     """Write a tiled TIFF with overviews down to one tile. They use nearest-neighbour sampling, as labels need."""
     levels = [store]
     while max(levels[-1].size) > TILE:
         levels.append(levels[-1].halve())
     options: dict[str, Any] = {"tile": (store.side, store.side), "compression": "zlib", "dtype": store.dtype}
-    options |= {"metadata": None, "software": "anysize", **_choose_colour_options(store, palette)}
-    is_big = sum(level.compressed_bytes for level in levels) > _MAX_CLASSIC_TIFF_BYTES
+    options |= {"metadata": None, "software": "anysize", "extratags": make_nodata_tags(spec.nodata)}
+    options |= choose_colour_options(spec)
+    tags = make_georeference_tags(spec.georeference) + make_band_name_tags(spec.band_names)
+    first_page = {"extratags": options["extratags"] + tags}
+    if spec.spacing is not None and (spec.georeference is None or spec.georeference.crs is None):
+        # ImageJ's format takes every page for a plane, so the overviews go below the first page.
+        first_page |= make_imagej_options(spec.spacing, {"images": 1}) | {"subifds": len(levels) - 1}
+    is_big = sum(level.compressed_bytes for level in levels) > MAX_CLASSIC_TIFF_BYTES
     with atomic_file(path) as file, tifffile.TiffWriter(file, bigtiff=is_big) as tiff:
         for level in levels:
-            is_overview = level is not store
             shape = level.size if store.channels == 1 else (*level.size, store.channels)
-            options["extratags"] = make_nodata_tags(store.nodata) + ([] if is_overview else tags)
-            tiff.write(level.read_compressed_tiles(), shape=shape, subfiletype=int(is_overview), **options)
+            page: dict[str, Any] = first_page if level is store else {"subfiletype": 1}
+            tiff.write(level.read_compressed_tiles(), shape=shape, **options | page)
 
 
-def _choose_colour_options(raster: Raster, palette: np.ndarray | None) -> dict[str, Any]:
-    if raster.channels > 1:
-        is_rgb = raster.channels == 3 and raster.dtype == np.uint8
-        return {"photometric": "rgb" if is_rgb else "minisblack", "planarconfig": "contig"}
-    if palette is None or raster.dtype not in (np.uint8, np.uint16):
+def choose_colour_options(spec: RasterSpec) -> dict[str, Any]:
+    """Return tifffile's options for a page with these bands."""
+    dtype = np.dtype(spec.dtype)
+    if spec.channels > 1:
+        return {"photometric": "rgb" if spec.is_rgb else "minisblack", "planarconfig": "contig"}
+    if spec.palette is None or dtype not in (np.uint8, np.uint16):
         return {"photometric": "minisblack"}
-    table = np.zeros((1 << 8 * raster.dtype.itemsize, 3), np.uint16)
-    table[: len(palette)] = np.asarray(palette, np.uint16)[: len(table)] * 257
+    table = np.zeros((1 << 8 * dtype.itemsize, 3), np.uint16)
+    table[: len(spec.palette)] = np.asarray(spec.palette, np.uint16)[: len(table)] * 257
     return {"photometric": "palette", "colormap": table.T}
 
 
@@ -248,8 +267,18 @@ def png_chunk(kind: bytes, data: bytes) -> bytes:
     return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
 
-def _write_png(path: Path, raster: Raster, palette: np.ndarray | None) -> None:
-    height, width = raster.size
+def _make_pixel_size_chunk(spacing: Spacing | None) -> bytes:
+    """Return the pixel size as whole pixels per metre, or nothing if that would be inexact, as it is for a map."""
+    if spacing is None:
+        return b""
+    densities = [round(1 / (side.convert("m") or math.inf)) for side in (spacing.x, spacing.y)]
+    if not all(_MIN_PNG_DENSITY <= density <= _MAX_PNG_DENSITY for density in densities):
+        return b""
+    return png_chunk(b"pHYs", struct.pack(">IIB", *densities, 1))
+
+
+def _write_png(path: Path, raster: Raster, spec: RasterSpec) -> None:
+    (height, width), palette = raster.size, spec.palette
     is_indexed = palette is not None and raster.channels == 1 and raster.dtype == np.uint8
     colour_type = _PNG_INDEXED if is_indexed else _PNG_COLOUR_TYPES[raster.channels]
     previous_row = np.zeros((1, width * raster.channels * raster.dtype.itemsize), np.uint8)
@@ -261,6 +290,7 @@ def _write_png(path: Path, raster: Raster, palette: np.ndarray | None) -> None:
         if is_indexed:
             # The palette is padded to 256 entries, because some readers reject an index beyond its end.
             file.write(png_chunk(b"PLTE", np.asarray(palette, np.uint8).tobytes()[:768].ljust(768, b"\0")))
+        file.write(_make_pixel_size_chunk(spec.spacing))
         for top in range(0, height, step):
             pixels = raster.read(Window(top, 0, min(step, height - top), width))
             rows = pixels.astype(raster.dtype.newbyteorder(">"), copy=False).reshape(len(pixels), -1).view(np.uint8)

@@ -16,18 +16,18 @@ import numpy as np
 from anysize.drawing.overlays import draw_objects
 from anysize.drawing.pictures import overlay_size, render_image
 from anysize.formats.coco import encode_categories, encode_objects, write_predictions
-from anysize.formats.geojson import to_map, write_outlines
-from anysize.formats.id_masks import choose_id_dtype, paint_ids, write_ids
+from anysize.formats.geojson import to_map, trace_outlines
+from anysize.formats.id_masks import choose_id_dtype, paint_id_blocks, paint_ids
 from anysize.geometry import Window
-from anysize.io.open import is_tiff
-from anysize.io.output_record import OUTLINES_ENDING, Role
+from anysize.io.output_record import OUTLINES_ENDING, Plane
 from anysize.methods.objects import InstancePrediction
 from anysize.structures import Schema
 from anysize.structures.boxes import box_areas, find_overlaps
 from anysize.structures.masks import CroppedMask
 from anysize.structures.objects import Objects
 from anysize.structures.raster import Georeference, Raster
-from anysize.tasks.writer import COCO_FILE, SpooledLines, Writer, WrittenFiles, write_csv, write_overlay
+from anysize.tasks.output_files import OutputFiles, Series
+from anysize.tasks.writer import COCO_FILE, Lines, SpooledLines, Writer, list_plane_columns, write_csv
 
 _LARGE_IMAGE_PIXELS = 25_000_000
 """An image of this size gets an id raster and GeoJSON even without --ids."""
@@ -77,7 +77,7 @@ def _predict_objects(prediction: InstancePrediction) -> tuple[Objects, Objects]:
 
 
 class InstanceWriter(Writer):
-    """An object's `id` counts from 1 within its image, and is the same in the CSV, the id raster and the GeoJSON."""
+    """An object's `id` counts from 1 within its image or stack, and is the same in the CSV, id raster and GeoJSON."""
 
     tables = (COCO_FILE, _CSV_FILE)
 
@@ -86,42 +86,47 @@ class InstanceWriter(Writer):
             return []
         return ["--scores is left out: an instance model has no map of scores. Each object's score is in the tables."]
 
-    def _task_endings(self, source: Path) -> list[str]:
-        if self.outputs.ids and not is_tiff(source):
-            return [OUTLINES_ENDING, ".png", ".tif"]
-        return [OUTLINES_ENDING, ".tif"]
+    def _task_endings(self, series: Series) -> list[str]:
+        return [OUTLINES_ENDING, *(series.raster_endings if self.outputs.ids else [".tif"])]
 
-    def write(self, prediction: InstancePrediction, source: Path, stem: Path) -> WrittenFiles:
-        image = prediction.image
+    def write(self, prediction: InstancePrediction, plane: Plane, files: OutputFiles) -> Lines:
+        image, offset = prediction.image, files.object_count
         candidates, counted = _predict_objects(prediction)
         is_for_gis = image.georeference is not None or image.size[0] * image.size[1] >= _LARGE_IMAGE_PIXELS
-        files: dict[Path, Role] = {}
-        if is_for_gis or self.outputs.ids:
-            files[write_ids(counted, image, stem, tiff=is_for_gis or is_tiff(source))] = "ids"
-        if is_for_gis:
-            path, properties = Path(f"{stem}{OUTLINES_ENDING}"), self._make_rows(counted, image.georeference)
-            files[write_outlines(path, counted, properties, image.georeference)] = "outlines"
+        if is_for_gis or self.outputs.ids or files.series.is_stack:
+            dtype = choose_id_dtype(offset + len(counted) + image.may_have_nodata)
+            nodata = np.iinfo(dtype).max if image.may_have_nodata else None
+            with files.open_labels("ids", image, 1, dtype, tiff=is_for_gis, nodata=nodata) as write:
+                for window, ids in paint_id_blocks(counted, image, dtype, offset):
+                    write(window, ids)
         if self.outputs.overlay:
             picture = render_image(image, Window.of(image.size), overlay_size(image.size))
-            files[write_overlay(stem, draw_objects(picture, counted, image.size, self.schema))] = "view"
+            files.write_overlay(image, draw_objects(picture, counted, image.size, self.schema))
+        if is_for_gis:
+            properties = (row | plane.columns for row in self._make_rows(counted, image.georeference, offset))
+            files.add_features("outlines", image, trace_outlines(counted, properties, image.georeference))
+        files.object_count += len(counted)
         annotations = encode_objects(candidates, self.schema, image.size, candidates.columns["counted"])
-        rows = self._make_rows(counted, image.georeference)
-        return WrittenFiles(files, {"annotations": map(json.dumps, annotations), "rows": map(json.dumps, rows)})
+        rows = self._make_rows(counted, image.georeference, offset)
+        return {"annotations": map(json.dumps, annotations), "rows": map(json.dumps, rows)}
 
-    def write_tables(self, inputs: Sequence[SpooledLines], folder: Path) -> list[Path]:
-        categories, images = encode_categories(self.schema), [image.to_coco() for image in inputs]
-        rows = ([image.name, *map(row.get, _COLUMNS)] for image in inputs for row in image.read("rows"))
+    def write_tables(self, planes: Sequence[SpooledLines], folder: Path) -> list[Path]:
+        categories, images = encode_categories(self.schema), [part.to_coco() for part in planes]
+        columns = [*_COLUMNS, *list_plane_columns(planes)]
+        rows = (
+            [part.name, *map((row | part.plane.columns).get, columns)] for part in planes for row in part.read("rows")
+        )
         return [
             write_predictions(folder / COCO_FILE, "Objects", categories, images, self.settings.score_threshold),
-            write_csv(folder / _CSV_FILE, ["image", *_COLUMNS], rows),
+            write_csv(folder / _CSV_FILE, ["image", *columns], rows),
         ]
 
-    def _make_rows(self, objects: Objects, georeference: Georeference | None) -> Iterator[dict[str, Any]]:
+    def _make_rows(self, objects: Objects, georeference: Georeference | None, offset: int) -> Iterator[dict[str, Any]]:
         """Yield each object's measurements. In `x` and `y`, the centre of the top left pixel is (0, 0)."""
         assert objects.scores is not None
         for index, mask in enumerate(objects.patches()):
             x, y = mask.centre()
-            row = {"id": index + 1, "class": self.schema.classes[objects.classes[index]].name}
+            row = {"id": offset + index + 1, "class": self.schema.classes[objects.classes[index]].name}
             row |= {"score": round(float(objects.scores[index]), 4), "area": mask.area}
             row |= {"x": round(x - 0.5, 2), "y": round(y - 0.5, 2), **mask.window._asdict()}
             if georeference is not None:

@@ -18,24 +18,17 @@ from anysize.formats.coco import (
     encode_points,
     write_predictions,
 )
-from anysize.formats.geojson import to_map, write_features
+from anysize.formats.geojson import to_map
 from anysize.geometry import Transform, Window
-from anysize.io.output_record import OUTLINES_ENDING, SCORES_ENDING, Role
+from anysize.io.output_record import OUTLINES_ENDING, Plane
 from anysize.methods.heatmaps import KeypointPrediction
 from anysize.methods.peaks import Peaks
 from anysize.progress import portion
 from anysize.structures import Schema
 from anysize.structures.keypoints import PointNames
 from anysize.structures.raster import Raster
-from anysize.tasks.writer import (
-    COCO_FILE,
-    SpooledLines,
-    Writer,
-    WrittenFiles,
-    open_scores_file,
-    write_csv,
-    write_overlay,
-)
+from anysize.tasks.output_files import OutputFiles, Series
+from anysize.tasks.writer import COCO_FILE, Lines, SpooledLines, Writer, list_plane_columns, write_csv
 
 _CSV_FILE = "keypoints.csv"
 _COLUMNS = ("name", "x", "y", "score")
@@ -128,45 +121,46 @@ def _make_rows(result: KeypointResult) -> Iterator[tuple[str, float, float, floa
 class KeypointWriter(Writer):
     tables = (COCO_FILE, _CSV_FILE)
 
-    def _task_endings(self, source: Path) -> list[str]:
+    def _task_endings(self, series: Series) -> list[str]:
         return [OUTLINES_ENDING]
 
-    def write(self, prediction: KeypointPrediction, source: Path, stem: Path) -> WrittenFiles:
+    def write(self, prediction: KeypointPrediction, plane: Plane, files: OutputFiles) -> Lines:
         image = prediction.image
         passes = 2 if self.outputs.scores else 1
-        files: dict[Path, Role] = {}
         with portion(0, passes):
             result = KeypointResult.from_prediction(prediction, scores=False)
+        if self.outputs.overlay:
+            files.write_overlay(image, result.overlay(max(overlay_size(image.size))))
+        if self.outputs.scores:
+            with portion(1, passes), files.open_scores(image, self.schema.names) as write:
+                for window, heatmaps in prediction.heatmaps():
+                    write(window, heatmaps.transpose(1, 2, 0))
         if image.georeference is not None:
             map_positions = to_map(result.points + 0.5, image.georeference)
             features = (
                 {
                     "type": "Feature",
-                    "properties": dict(zip(_COLUMNS, row, strict=True)),
+                    "properties": dict(zip(_COLUMNS, row, strict=True)) | plane.columns,
                     "geometry": {"type": "Point", "coordinates": position.tolist()},
                 }
                 for row, position in zip(_make_rows(result), map_positions, strict=True)
             )
-            files[write_features(Path(f"{stem}{OUTLINES_ENDING}"), features, image.georeference)] = "view"
-        if self.outputs.overlay:
-            files[write_overlay(stem, result.overlay(max(overlay_size(image.size))))] = "view"
-        if self.outputs.scores:
-            path = Path(f"{stem}{SCORES_ENDING}")
-            with portion(1, passes), open_scores_file(path, image, self.schema.names) as write:
-                for window, heatmaps in prediction.heatmaps():
-                    write(window, heatmaps.transpose(1, 2, 0))
-            files[path] = "view"
-        annotations, rows = result.iter_annotations(), _make_rows(result)
-        return WrittenFiles(files, {"annotations": map(json.dumps, annotations), "rows": map(json.dumps, rows)})
+            files.add_features("view", image, features)
+        return {"annotations": map(json.dumps, result.iter_annotations()), "rows": map(json.dumps, _make_rows(result))}
 
-    def write_tables(self, inputs: Sequence[SpooledLines], folder: Path) -> list[Path]:
-        categories, images = encode_categories(self.schema), [image.to_coco() for image in inputs]
+    def write_tables(self, planes: Sequence[SpooledLines], folder: Path) -> list[Path]:
+        categories, images = encode_categories(self.schema), [part.to_coco() for part in planes]
         # The CSV names an image without its folder, unless two inputs would then have the same name.
-        names = [PurePosixPath(image.name).name for image in inputs]
-        if len(set(names)) < len(names):
-            names = [image.name for image in inputs]
-        rows = ([name, *row] for name, image in zip(names, inputs, strict=True) for row in image.read("rows"))
+        names = {part.name: PurePosixPath(part.name).name for part in planes}
+        if len(set(names.values())) < len(names):
+            names = {name: name for name in names}
+        columns = list_plane_columns(planes)
+        rows = (
+            [names[part.name], *row, *map(part.plane.columns.get, columns)]
+            for part in planes
+            for row in part.read("rows")
+        )
         return [
             write_predictions(folder / COCO_FILE, "Keypoints", categories, images, self.settings.effective_threshold),
-            write_csv(folder / _CSV_FILE, ["image", *_COLUMNS], rows),
+            write_csv(folder / _CSV_FILE, ["image", *_COLUMNS, *columns], rows),
         ]

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,13 +12,13 @@ from anysize.drawing.overlays import draw_classes
 from anysize.drawing.pictures import LabelPreview, overlay_size, render_image
 from anysize.formats.class_masks import MaskEncoder
 from anysize.geometry import Window
-from anysize.io.open import is_tiff
-from anysize.io.output_record import SCORES_ENDING, Role
+from anysize.io.output_record import Plane
 from anysize.io.write import Write
 from anysize.methods.pixels import SemanticPrediction, to_probabilities
 from anysize.structures import IGNORE, Schema
 from anysize.structures.raster import Raster
-from anysize.tasks.writer import Writer, WrittenFiles, open_scores_file, write_overlay
+from anysize.tasks.output_files import OutputFiles, Series
+from anysize.tasks.writer import Lines, Writer
 
 
 def get_data_settings(schema: Schema) -> dict[str, Any]:
@@ -29,31 +28,30 @@ def get_data_settings(schema: Schema) -> dict[str, Any]:
 class SemanticWriter(Writer):
     """Writes a mask for each input, block by block."""
 
-    def _task_endings(self, source: Path) -> list[str]:
-        return [".tif"] if is_tiff(source) else [".png", ".tif"]
+    def _task_endings(self, series: Series) -> list[str]:
+        return series.raster_endings
 
-    def write(self, prediction: SemanticPrediction, source: Path, stem: Path) -> WrittenFiles:
+    def write(self, prediction: SemanticPrediction, plane: Plane, files: OutputFiles) -> Lines:
         image, whole = prediction.image, Window.of(prediction.image.size)
         encoder = MaskEncoder(self.schema, image)
-        path = encoder.choose_path(stem, tiff=is_tiff(source))
-        files: dict[Path, Role] = {path: "mask"}
         preview = LabelPreview(whole, overlay_size(image.size)) if self.outputs.overlay else None
         with ExitStack() as stack:
-            write_mask = stack.enter_context(encoder.open_file(path))
+            mask = files.open_labels(
+                "mask", image, encoder.channels, encoder.dtype, nodata=encoder.nodata, palette=encoder.palette
+            )
+            write_mask = stack.enter_context(mask)
             blocks = prediction.label_blocks()
             if self.outputs.scores:
-                scores_path = Path(f"{stem}{SCORES_ENDING}")
-                files[scores_path] = "view"
-                write_scores = stack.enter_context(open_scores_file(scores_path, image, self.schema.names))
+                write_scores = stack.enter_context(files.open_scores(image, self.schema.names))
                 blocks = _write_probabilities(prediction, write_scores)
             for window, indices in blocks:
-                write_mask(window, indices)
+                write_mask(window, encoder.encode(indices))
                 if preview:
                     preview.add(window, indices)
         if preview:
             picture = render_image(image, whole, overlay_size(image.size))
-            files[write_overlay(stem, draw_classes(picture, preview.indices, self.schema))] = "view"
-        return WrittenFiles(files)
+            files.write_overlay(image, draw_classes(picture, preview.indices, self.schema))
+        return {}
 
 
 def _write_probabilities(prediction: SemanticPrediction, write: Write) -> Iterator[tuple[Window, np.ndarray]]:

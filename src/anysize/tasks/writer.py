@@ -1,28 +1,25 @@
 """The `Writer` base class and shared output helpers.
 
-`predict` writes in two stages. First each input gets its own files, such as a mask, and yields lines of JSON, which
-are spooled to disk. At the end, the tables that all inputs share, such as `predictions.json`, are built from them.
+`predict` writes in two stages. First each input's planes are written, in order, to its files, such as a mask, and yield
+lines of JSON, which are spooled to disk. At the end, the tables that all inputs share, such as `predictions.json`, are
+built from them.
 """
 
 import csv
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from anysize.formats.coco import CocoImage
-from anysize.geometry import Size
 from anysize.io.atomic import atomic
-from anysize.io.output_record import OVERLAY_ENDING, SCORES_ENDING, Role
-from anysize.io.write import Write, raster_writer, write_jpeg
+from anysize.io.output_record import PLANE_COLUMNS, SCORES_ENDING, Plane
+from anysize.io.write_metadata import make_sidecars
 from anysize.structures import Schema
-from anysize.structures.raster import Raster
+from anysize.tasks.output_files import OutputFiles, Series
 
 COCO_FILE = "predictions.json"
 
@@ -36,29 +33,25 @@ class Outputs:
     ids: bool = False
 
 
-@dataclass(frozen=True)
-class WrittenFiles:
-    """The files that were written for one input, and its lines for the tables."""
-
-    files: dict[Path, Role]
-    lines: dict[str, Iterable[str]] = field(default_factory=dict)
-    """Lines of JSON, by kind: "annotations" for COCO and "rows" for CSV. They are lazy, and can be read only once."""
+Lines = dict[str, Iterable[str]]
+"""One plane's lines of JSON, by kind: "annotations" for COCO and "rows" for CSV. They can be read only once."""
 
 
 @dataclass(frozen=True)
 class SpooledLines:
-    """One input's `WrittenFiles.lines`, as they are read back to build the tables."""
+    """One plane's `Lines`, as they are read back to build the tables."""
 
     name: str
-    size: Size
+    """The name of its input."""
+    plane: Plane
     lines: Callable[[str], Iterable[str]]
-    """Returns the lines of one kind."""
+    """Returns the input's lines of a kind that `Plane.name_lines` gives."""
 
     def read(self, kind: str) -> Iterator[Any]:
-        return map(json.loads, self.lines(kind))
+        return map(json.loads, self.lines(self.plane.name_lines(kind)))
 
     def to_coco(self) -> CocoImage:
-        return CocoImage(self.name, self.size, partial(self.read, "annotations"))
+        return CocoImage(self.name, self.plane.size, partial(self.read, "annotations"), self.plane.columns)
 
 
 class Writer(ABC):
@@ -71,42 +64,34 @@ class Writer(ABC):
         self.schema, self.settings, self.outputs = schema, settings, outputs
 
     @abstractmethod
-    def _task_endings(self, source: Path) -> list[str]:
+    def _task_endings(self, series: Series) -> list[str]:
         """Return the file name endings of this task's outputs (at least one), except the overlay and scores."""
 
     @abstractmethod
-    def write(self, prediction: Any, source: Path, stem: Path) -> WrittenFiles:
-        """Write the prediction for the input file `source`. Each file's name is `stem` plus one of the `endings`."""
+    def write(self, prediction: Any, plane: Plane, files: OutputFiles) -> Lines:
+        """Write the prediction for the next plane of `files`. If memory runs out, it is called again."""
 
-    def write_tables(self, inputs: Sequence[SpooledLines], folder: Path) -> list[Path]:
+    def write_tables(self, planes: Sequence[SpooledLines], folder: Path) -> list[Path]:
         return []
 
-    def endings(self, source: Path) -> list[str]:
-        """Return every file name ending that `write` may use for this input, with the likeliest first."""
-        endings = self._task_endings(source)
+    def endings(self, series: Series) -> list[str]:
+        """Return every file name ending that `write` may use for an image or stack, with the likeliest first."""
+        endings = self._task_endings(series)
         if self.outputs.overlay:
-            endings.append(OVERLAY_ENDING)
+            endings.append(series.overlay_ending)
         if self.outputs.scores:
             endings.append(SCORES_ENDING)
-        return endings
+        return endings + [sidecar for ending in endings for sidecar in make_sidecars(ending, series.georeference)]
 
     def notes(self) -> list[str]:
         """Return a message for each option that was given but does not apply to the task."""
         return ["--ids is left out, because only an instance model numbers objects."] if self.outputs.ids else []
 
 
-def write_overlay(stem: Path, picture: np.ndarray) -> Path:
-    path = Path(f"{stem}{OVERLAY_ENDING}")
-    write_jpeg(path, picture)
-    return path
-
-
-def open_scores_file(path: Path, image: Raster, names: Sequence[str]) -> AbstractContextManager[Write]:
-    """Open a TIFF with the image's size and georeference, a float32 band for each name, and NaN as nodata."""
-    nodata = np.nan if image.may_have_nodata else None
-    return raster_writer(
-        path, image.size, len(names), np.float32, georeference=image.georeference, nodata=nodata, band_names=names
-    )
+def list_plane_columns(planes: Sequence[SpooledLines]) -> list[str]:
+    """Return the columns that say which plane a row is from. A table has those that any of its inputs needs."""
+    used = {name for part in planes for name in part.plane.columns}
+    return [name for name in PLANE_COLUMNS if name in used]
 
 
 def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Iterable[Any]]) -> Path:

@@ -1,0 +1,106 @@
+"""One input of a prediction: the images in its source, and how they are opened for a model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import TypeVar
+
+from anysize.errors import InputError
+from anysize.inference.predictor import Predictor
+from anysize.io.open import is_tiff, list_refs, open_source
+from anysize.io.output_record import files_digest
+from anysize.io.pictures import PictureSource
+from anysize.io.source import ImageRef
+from anysize.plan.plan import Plan
+from anysize.structures.raster import Raster
+from anysize.tasks.output_files import Series
+
+T = TypeVar("T")
+
+_SAMPLED_PLANES = 5
+
+
+@dataclass(frozen=True)
+class Input:
+    """A still image, a stack, a file with several positions, or the files of one image's bands."""
+
+    path: Path
+    files: Sequence[Path]
+    """All the files that it is read from."""
+    refs: Sequence[ImageRef]
+    series: Sequence[Series]
+    error: InputError | None = None
+    """Why it cannot be read. It then has no `refs`."""
+
+    @classmethod
+    def inspect(cls, path: Path, band_files: Sequence[Path], plan: Plan) -> "Input":
+        """Read an input's header. An error is kept, so that it is reported when the input's turn comes."""
+        try:
+            refs = list_planes(path, band_files, plan)
+            source = open_source(path, refs[0].axes, band_files)
+            files = source.list_files()
+            is_picture = isinstance(open_source(path) if band_files else source, PictureSource)
+            # Only other files can put a picture on the map, so most pictures need not be decoded here.
+            georeference = None if is_picture and len(files) == 1 else source.georeference
+            interval = None if refs[-1].t is None else source.frame_interval
+        except InputError as error:
+            return cls(path, band_files or [path], [], [Series(is_picture=not is_tiff(path))], error)
+        series = [Series(*count_planes(planes), is_picture, georeference, interval) for planes in group_by_series(refs)]
+        return cls(path, files, refs, series)
+
+    @cached_property
+    def digest(self) -> str:
+        return files_digest(self.files)
+
+    def name_series(self, index: int) -> str:
+        """Return the text that follows the stem in the names of a series' outputs."""
+        count = len(self.series)
+        return f".series{index:0{len(str(count - 1))}}" if count > 1 else ""
+
+
+def list_planes(path: Path, band_files: Sequence[Path], plan: Plan) -> Sequence[ImageRef]:
+    """List the images of an input in order. Raise an InputError that names the choices if its pages are in doubt."""
+    # A grey or RGB model takes both kinds of image, so only another band count shows that pages are bands.
+    bands = None if plan.input.channels in (1, 3) else plan.input.channels
+    return list_refs(path, plan.data.axes, band_files, bands=bands)
+
+
+def group_by_series(refs: Sequence[ImageRef]) -> list[list[ImageRef]]:
+    return [list(planes) for _, planes in groupby(refs, lambda ref: ref.series)]
+
+
+def count_planes(refs: Sequence[ImageRef]) -> tuple[int, int]:
+    """Return the numbers of time points and of slices in one series."""
+    return (refs[-1].t or 0) + 1, (refs[-1].z or 0) + 1
+
+
+def sample_planes(planes: Sequence[T]) -> list[T]:
+    """Return a few evenly spread planes, from which the units of a whole stack are decided."""
+    count = min(len(planes), _SAMPLED_PLANES)
+    return [planes[(2 * index + 1) * len(planes) // (2 * count)] for index in range(count)]
+
+
+class PlaneReader:
+    """Opens the planes of one source with the model's bands and units. The first is opened at once."""
+
+    def __init__(self, refs: Sequence[ImageRef], predictor: Predictor) -> None:
+        first = refs[0]
+        self._source, self._predictor = open_source(first.path, first.axes, first.band_files), predictor
+        self._series = {planes[0].series: planes for planes in group_by_series(refs)}
+        self._preparers: dict[int, Callable[[Raster], Raster]] = {}
+        self._waiting: dict[ImageRef, Raster] = {}
+        self._waiting[first] = self.open(first)
+        self.memory_bytes = self._waiting[first].memory_bytes
+
+    def open(self, ref: ImageRef) -> Raster:
+        if ref in self._waiting:
+            return self._waiting.pop(ref)
+        planes = self._series[ref.series]
+        if len(planes) == 1:
+            return self._predictor.prepare(self._source.open(ref), ref.path)
+        if ref.series not in self._preparers:
+            sample = [self._source.open_stored(plane).render() for plane in sample_planes(planes)]
+            self._preparers = {ref.series: self._predictor.make_preparer(sample, ref.path)}
+        return self._preparers[ref.series](self._source.open(ref))
