@@ -15,6 +15,7 @@ from anysize.formats.class_masks import find_masks
 from anysize.formats.index import ANNOTATION_SUFFIXES, USE_PREDICTIONS, FileIndex, FolderListings, relative_name
 from anysize.formats.mask_layout import NoMasksError
 from anysize.formats.settings import DataSettings
+from anysize.formats.splits import assign_annotation_splits
 from anysize.formats.table import describe_annotation_formats, format_names, read_annotation_files, read_files
 from anysize.io.text import use_encoding
 from anysize.structures import InputSpec, Schema
@@ -90,7 +91,11 @@ def _read_annotations(index: FileIndex, predicted: list[AnnotationFile]) -> _Fou
             (predicted if file.is_predicted else files).append(file)
     if not files and index.log.failures:
         raise index.log.failures[0]
-    return (index, files + predicted + read_files(index, "corrections")) if files else None
+    if not files:
+        return None
+    files += predicted + read_files(index, "corrections")
+    assign_annotation_splits(index, files)
+    return index, files
 
 
 def _read_masks(index: FileIndex, predicted: list[AnnotationFile], *, need_unedited: bool = True) -> _Found | None:

@@ -18,7 +18,7 @@ from anysize.formats.settings import DataSettings
 from anysize.io.earlier_outputs import EditedOutput, find_earlier_outputs, is_edited_table
 from anysize.io.memory import ByteCache
 from anysize.io.open import is_image, list_files
-from anysize.io.output_record import OVERLAY_ENDING, SCORES_ENDING, input_digest
+from anysize.io.output_record import OVERLAY_ENDING, SCORES_ENDING, STACK_OVERLAY_ENDING, input_digest, location_of
 from anysize.io.text import MAX_JSON_BYTES, MAX_TEXT_BYTES, parse_json, parse_rows, read_text
 from anysize.progress import track
 from anysize.structures.traits import TaskTraits
@@ -73,7 +73,8 @@ class FolderListings:
         self.unedited |= {path: None for path in files if path in unedited}
         self.edited |= {path: edited for path, edited in outputs.items() if edited is not None}
         # Overlays and scores are neither images nor labels, edited or not.
-        visualisations = {path for path in outputs if path.name.endswith((OVERLAY_ENDING, SCORES_ENDING))}
+        endings = (OVERLAY_ENDING, STACK_OVERLAY_ENDING, SCORES_ENDING)
+        visualisations = {path for path in outputs if path.name.endswith(endings)}
         return [path for path in files if path not in unedited and path not in visualisations]
 
     def corrections(self, folder: Path) -> list[Correction]:
@@ -234,7 +235,8 @@ class FileIndex:
         return ImageFinder(self.root, files)
 
     @cached_property
-    def _project_folders(self) -> set[tuple[str, ...]]:
+    def project_folders(self) -> set[tuple[str, ...]]:
+        """The folders, as their parts below the root, whose names hold the word of a split only by chance."""
         return find_project_folders(self.folders.all_files(self.root), self.root)
 
     def split_of(self, path: Path, *, by_name: bool = False) -> str | None:
@@ -247,7 +249,7 @@ class FileIndex:
         base = root if path.parts[: len(root)] == root else root[:-1]
         folders = path.parts[len(base) : -1] if path.parts[: len(base)] == base else ()
         if any(find_split([name]) for name in folders) and base == root:
-            folders = tuple(name for end, name in enumerate(folders, 1) if folders[:end] not in self._project_folders)
+            folders = tuple(name for end, name in enumerate(folders, 1) if folders[:end] not in self.project_folders)
         return find_split([*folders, path.stem] if by_name else folders)
 
     def locate(self, images: Sequence[ImageAnnotations], file: Path, *, split_in_name: bool = True) -> None:
@@ -300,8 +302,7 @@ def without_segment_ids(files: list[Path]) -> list[Path]:
 
 def _find_input(output: EditedOutput, candidates: Sequence[Path]) -> Path | None:
     """Return the candidate at the path in the output folder's record, or else one with the recorded content."""
-    recorded = (output.folder.resolve() / output.entry.location).resolve()
     for image in candidates:
-        if image.resolve() == recorded:
+        if location_of(image, output.folder) == output.entry.location:
             return image
     return next((image for image in candidates if input_digest(image) == output.entry.digest), None)

@@ -11,18 +11,15 @@ from anysize.findings import Finding, count, some
 from anysize.formats.annotations import FindingLog
 from anysize.formats.image_finder import sort_splits, split_of_setting
 from anysize.formats.index import FileIndex, relative_name, without_segment_ids
-from anysize.formats.masks.names import (
-    SPLITS,
-    ImageFile,
-    Pair,
-    canonical_split,
-    find_split_lists,
-    parse_folders,
-    read_split_list,
-    split_words,
-)
+from anysize.formats.masks.cell_tracking import find_cell_tracking_pairs
+from anysize.formats.masks.names import ImageFile, Pair, parse_folders
+from anysize.formats.masks.numbering import correct_numbering
+from anysize.formats.masks.outliers import drop_copies, drop_odd_pairs
 from anysize.formats.masks.pairing import PairingResult, find_pairs, pair_by, path_contains
-from anysize.formats.settings import SplitPaths
+from anysize.formats.masks.unpaired import is_in_good_folder, select_members
+from anysize.formats.settings import DataSettings, SplitPaths
+from anysize.formats.split_files import Example, ExampleLookup
+from anysize.formats.splits import assign_splits, skip_test_split
 from anysize.io.open import is_image
 
 
@@ -35,8 +32,6 @@ class ImageWithoutMask(NamedTuple):
 
     file: ImageFile
     split: str
-    is_empty: bool
-    """Its folder, such as `good`, says that there is nothing to label in it."""
 
 
 @dataclass
@@ -72,7 +67,7 @@ def find_mask_layout(index: FileIndex) -> MaskLayout:
         try:
             pairs = _pair_stated_folders(layout, index, name, paths)
         except InputError as error:
-            _skip_test_split(layout, split, error)
+            skip_test_split(layout.log, split, error)
             continue
         if pairs:
             layout.splits[split] = list(dict.fromkeys([*layout.splits.get(split, ()), *pairs]))
@@ -85,15 +80,17 @@ def find_mask_layout(index: FileIndex) -> MaskLayout:
     else:
         _discover_layout(layout, index)
     layout.splits = sort_splits(layout.splits)
+    _drop_unlabelled_splits(layout)
     _report_other_candidates(layout)
     return layout
 
 
-def _skip_test_split(layout: MaskLayout, split: str, error: InputError) -> None:
-    """Raise the error, unless it concerns the test split, which training can do without."""
-    if split != "test":
-        raise error
-    layout.log.lost_test_split = error
+def _drop_unlabelled_splits(layout: MaskLayout) -> None:
+    for split in dict.fromkeys(image.split for image in layout.without_mask if image.split not in layout.splits):
+        names = tuple(image.file.name for image in layout.without_mask if image.split == split)
+        message = f"Left out: {count(len(names), 'image')} with no mask. Nothing in the {split} split is labelled."
+        layout.log.findings.append(Finding("note" if split == "test" else "warning", message, names))
+    layout.without_mask = [image for image in layout.without_mask if image.split in layout.splits]
 
 
 def _report_other_candidates(layout: MaskLayout) -> None:
@@ -109,12 +106,20 @@ def _report_other_candidates(layout: MaskLayout) -> None:
         layout.log.findings.append(Finding("note", message, tuple(mask.name for mask in masks)))
 
 
-def _report_unpaired(layout: MaskLayout, images: Sequence[ImageFile], masks: Sequence[ImageFile]) -> None:
+def _review_pairs(layout: MaskLayout, result: PairingResult, settings: DataSettings) -> PairingResult:
+    """Correct what pairing by name got wrong. Of the images without a mask, only those of the dataset are returned."""
+    pairs, lone_images, lone_masks = result
+    if settings.label_rules > 1:
+        pairs, lone_images, lone_masks = correct_numbering(result, settings.mask_offset, layout.log)
+        pairs = drop_copies(drop_odd_pairs(pairs, layout.log), layout.log)
+    return pairs, select_members(lone_images, pairs, layout.root, layout.log), lone_masks
+
+
+def _report_lone_masks(layout: MaskLayout, masks: Sequence[ImageFile]) -> None:
     layout.log.masks_without_image += [mask.path for mask in masks]
-    for files, noun, other in ((images, "image", "mask"), (masks, "mask", "image")):
-        if files:
-            message = f"Left out: {count(len(files), noun)} with no {other}."
-            layout.log.findings.append(Finding("warning", message, tuple(file.name for file in files)))
+    if masks:
+        message = f"Left out: {count(len(masks), 'mask')} with no image."
+        layout.log.findings.append(Finding("warning", message, tuple(mask.name for mask in masks)))
 
 
 def _describe_files(paths: Iterable[Path], root: Path, folder: Path) -> list[ImageFile]:
@@ -126,27 +131,51 @@ def _describe_files(paths: Iterable[Path], root: Path, folder: Path) -> list[Ima
 
 
 def _discover_layout(layout: MaskLayout, index: FileIndex) -> None:
-    root, text = layout.root, index.settings.masks
+    root, settings = layout.root, index.settings
     chosen = []
-    if text is not None:
+    if settings.masks is not None:
         everything = _describe_files(filter(is_image, index.folders.all_files(root)), root, root)
-        chosen = [file.path for file in everything if path_contains(file, text)]
+        chosen = [file.path for file in everything if path_contains(file, settings.masks)]
     paths = index.folders.data_files(root, chosen)
     layout.others = [path for path in paths if not is_image(path)]
     files = _describe_files(filter(is_image, without_segment_ids(paths)), root, root)
-    pairs, lone_images, lone_masks = _pair_with_corrections(layout, index, files)
-    if not pairs:
-        raise _explain_no_masks(layout, files)
-    _report_unpaired(layout, lone_images, lone_masks)
-    split_of = {pair: pair.image.folders.split or pair.mask.folders.split for pair in pairs}
-    if len(set(split_of.values())) == 1 and _apply_split_lists(layout, pairs):
-        return
-    if not any(split_of.values()) and (named := _find_splits_in_names(pairs)):
-        layout.log.findings.append(Finding("note", "The splits are read from the images' names."))
-        split_of |= named
-    for pair, split in split_of.items():
-        layout.splits.setdefault(split or "train", []).append(pair)
-    outside = tuple(pair.image.name for pair in pairs if not split_of[pair])
+    files = [_reread_split(file, index) for file in files]
+    lone_images: list[ImageFile] = []
+    if settings.label_rules > 1 and (found := find_cell_tracking_pairs(files, settings, layout.log)):
+        (pairs, lone_masks), layout.are_objects = found, True
+    else:
+        result = _pair_with_corrections(layout, index, files)
+        if not result[0]:
+            raise _explain_no_masks(layout, files)
+        pairs, lone_images, lone_masks = _review_pairs(layout, result, settings)
+    _report_lone_masks(layout, lone_masks)
+    _assign_splits(layout, index, pairs, lone_images)
+
+
+def _reread_split(file: ImageFile, index: FileIndex) -> ImageFile:
+    """Return the file without the split that only the name of a project folder gave it."""
+    if file.folders.split is None or not index.project_folders:
+        return file
+    return replace(file, folders=file.folders._replace(split=index.split_of(file.path)))
+
+
+def _assign_splits(layout: MaskLayout, index: FileIndex, pairs: Sequence[Pair], images: Sequence[ImageFile]) -> None:
+    """Put the pairs, and the `images` that have no mask, into splits."""
+    examples = [Example(p.image.path, p.mask.path, p.image.folders.split or p.mask.folders.split) for p in pairs]
+    labelled_splits = {example.split or "train" for example in examples}
+    for image in images:
+        split = image.folders.split
+        # Data for anomaly detection has only good parts in `train`, and all its masks in `test`.
+        if len(labelled_splits) == 1 and split == "train" and is_in_good_folder(image):
+            split = examples[0].split
+        examples.append(Example(image.path, None, split))
+    splits = assign_splits(index, examples, layout.log)
+    for pair, names in zip(pairs, splits, strict=False):
+        for name in names:
+            layout.splits.setdefault(name or "train", []).append(pair)
+    for image, names in zip(images, splits[len(pairs) :], strict=True):
+        layout.without_mask += [ImageWithoutMask(image, name or "train") for name in names]
+    outside = tuple(pair.image.name for pair, names in zip(pairs, splits, strict=False) if None in names)
     if 0 < len(outside) < len(pairs):
         message = f"Taken as training data: {count(len(outside), 'image')} outside the folders of the splits."
         layout.log.findings.append(Finding("note", message, outside))
@@ -193,44 +222,6 @@ def _pair_with_corrections(layout: MaskLayout, index: FileIndex, files: Sequence
     return sorted(pairs, key=lambda pair: pair.image.name), lone_images, lone_masks
 
 
-def _find_splits_in_names(pairs: Sequence[Pair]) -> dict[Pair, str]:
-    """Read splits from names such as `train_1.png`, if every image is named so and some are for training."""
-    named = {}
-    for pair in pairs:
-        splits = SPLITS.keys() & map(canonical_split, split_words(pair.image.path.stem))
-        if len(splits) != 1:
-            return {}
-        named[pair] = splits.pop()
-    return named if {"train"} < set(named.values()) else {}
-
-
-def _apply_split_lists(layout: MaskLayout, pairs: Sequence[Pair]) -> bool:
-    """Set the splits from list files such as `val.txt`. Returns whether any of them names a pair."""
-    for split, path in find_split_lists(layout.others).items():
-        try:
-            chosen, findings = read_split_list(path, pairs)
-        except InputError as error:
-            _skip_test_split(layout, split, error)
-            continue
-        layout.log.findings += findings
-        if chosen:
-            layout.splits[split] = chosen
-            message = f"The {split} split is the {count(len(chosen), 'image')} in {relative_name(path, layout.root)}."
-            layout.log.findings.append(Finding("note", message))
-    if layout.log.lost_test_split is not None and "train" not in layout.splits:
-        message = "The list of the test images cannot be read, so they may be among the training images."
-        layout.log.findings.append(Finding("warning", message))
-    taken = {pair for chosen in layout.splits.values() for pair in chosen}
-    rest = [pair for pair in pairs if pair not in taken]
-    if taken and rest:
-        if "train" in layout.splits:
-            message = f"Left out: {count(len(rest), 'image')} that no list names."
-            layout.log.findings.append(Finding("warning", message, tuple(pair.image.name for pair in rest)))
-        else:
-            layout.splits["train"] = rest
-    return bool(taken)
-
-
 def _pair_stated_folders(layout: MaskLayout, index: FileIndex, name: str, paths: SplitPaths) -> list[Pair]:
     """Return the pairs of the entry `name` of `data.splits`."""
 
@@ -258,12 +249,16 @@ def _pair_stated_folders(layout: MaskLayout, index: FileIndex, name: str, paths:
     if not pairs:
         cause = f"none of its {count(len(images), 'image')} has a mask in {mask_folder}"
         raise InputError(cause, f"Check data.splits.{name}; an image and its mask share a name.", image_folder)
+    pairs, lone_images, lone_masks = _review_pairs(layout, (pairs, lone_images, lone_masks), index.settings)
     if paths.list_file is None:
-        _report_unpaired(layout, lone_images, lone_masks)
-        return pairs
-    list_file = index.resolve(paths.list_file)
-    pairs, findings = read_split_list(list_file, pairs)
-    if not pairs:
-        raise InputError(f"names none of the images in {image_folder}", "List one name per line.", list_file)
-    layout.log.findings += findings
+        _report_lone_masks(layout, lone_masks)
+    else:
+        list_file = index.resolve(paths.list_file)
+        examples = [Example(pair.image.path, pair.mask.path) for pair in pairs]
+        listed = ExampleLookup(examples + [Example(image.path, None) for image in lone_images]).read_list(list_file)
+        lone_images = [lone_images[position - len(pairs)] for position in listed.members if position >= len(pairs)]
+        if not (pairs := [pairs[position] for position in listed.members if position < len(pairs)]):
+            raise InputError(f"names none of the images in {image_folder}", "List one name per line.", list_file)
+        layout.log.findings += listed.report()
+    layout.without_mask += [ImageWithoutMask(image, split_of_setting(name)) for image in lone_images]
     return pairs

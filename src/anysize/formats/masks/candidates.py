@@ -7,33 +7,27 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import permutations
-from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
 from anysize.errors import InputError
 from anysize.findings import some
+from anysize.formats.masks.comparing import read_size, read_thumbnail, sample_evenly, show_same_picture
 from anysize.formats.masks.names import AUXILIARY_WORDS, ROLE_WORDS, ImageFile, MaskKind, Pair
 from anysize.formats.masks.planes import (
     COLOUR,
+    find_edges,
     foreground,
     has_flat_areas,
     have_same_aspect_ratio,
     looks_like_mask,
     open_plane,
 )
-from anysize.geometry import Window
-from anysize.io.open import open_raster
-from anysize.io.views import ResizedRaster
-from anysize.structures.raster import Raster
-
-T = TypeVar("T")
+from anysize.io.source import ImageRef
 
 _SAMPLED_IMAGES = 6
 _SAMPLED_MASKS = 32
-_THUMBNAIL_SIDE = 256
-_MAX_READ_SIDE = 4096
+_MAX_KINDS = 5
 _MAX_OVERLAP = 0.15
 """The maximum overlap of separate objects. Two annotators' masks of one object overlap twice as much."""
 _NOT_CLASS_NAMES = (
@@ -52,6 +46,11 @@ class AmbiguityError(InputError):
         remedy = f"Choose the right ones with --set data.{key}=TEXT, where TEXT occurs only in their paths."
         if key == "masks":
             remedy += " If each mask marks one object or one class, use --set data.parts=true."
+        else:
+            remedy += (
+                " The other files are then not used at all. If they are bands of one image, end their names in "
+                "_0000, _0001 and so on, and put them in one folder."
+            )
         super().__init__(cause, remedy, file.path)
 
 
@@ -67,10 +66,16 @@ def choose_images(pairs: Sequence[Pair]) -> list[Pair]:
             candidates.sort(key=lambda image: (_is_jpeg(image), image.name))
             cases[tuple((Pair(mask, image).kind, image.path.suffix) for image in candidates)].append(mask)
     for masks in cases.values():
-        examples = [[image.path for image in images[mask]] for mask in _sample_evenly(masks, 3)]
-        photos = [i for i in range(len(examples[0])) if not all(looks_like_mask(paths[i]) for paths in examples)]
-        are_copies = len(photos) > 1 and all(_show_same_picture([paths[i] for i in photos]) for paths in examples)
-        if len(photos) != 1 and not are_copies:
+        examples = [[image.ref for image in images[mask]] for mask in sample_evenly(masks, 3)]
+        photos = [i for i in range(len(examples[0])) if not all(looks_like_mask(refs[i]) for refs in examples)]
+        if len(photos) > 1:
+            sizes = [read_size(ref) for ref in examples[0]]
+            # Bands can look alike too. So files of one size are copies only if they are equal or one is a JPEG.
+            is_lossy = len({sizes[i] for i in photos}) > 1 or any(map(_is_jpeg, images[masks[0]]))
+            if all(show_same_picture([refs[i] for i in photos], 0.1 if is_lossy else 0) for refs in examples):
+                mask_size = read_size(masks[0].ref)
+                photos = [max(photos, key=lambda i: (sizes[i] == mask_size, math.prod(sizes[i])))]
+        if len(photos) != 1:
             raise AmbiguityError(masks[0], images[masks[0]], "images")
         for mask in masks:
             images[mask] = [images[mask][photos[0]]]
@@ -87,10 +92,6 @@ def choose_masks(pairs: Sequence[Pair], parts: bool | None) -> list[Pair]:
     return _MaskChooser(candidates).choose(parts)
 
 
-def _sample_evenly(items: Sequence[T], limit: int) -> Sequence[T]:
-    return items[:: max(math.ceil(len(items) / limit), 1)]
-
-
 def _is_jpeg(file: ImageFile) -> bool:
     return file.path.suffix.lower() in (".jpg", ".jpeg", ".jpe", ".jfif")
 
@@ -98,9 +99,9 @@ def _is_jpeg(file: ImageFile) -> bool:
 class _MaskThumbnail:
     """A mask's keys at a small fixed size, so that any two masks can be compared pixel by pixel."""
 
-    def __init__(self, path: Path) -> None:
-        plane = open_plane(path, by_colour=True).keys
-        self.keys = _read_thumbnail(plane)[:, :, 0].astype(np.int64)
+    def __init__(self, mask: ImageRef) -> None:
+        plane = open_plane(mask, by_colour=True).keys
+        self.keys = read_thumbnail(plane)[:, :, 0].astype(np.int64)
         self.full_size = plane.size
         self.has_flat_areas = has_flat_areas(plane, allow_noise=True)
         self.max_key = int(self.keys.max())
@@ -123,6 +124,26 @@ class _MaskThumbnail:
         # The errors are compared with the foreground area, or any two sparse masks would agree.
         return bool(len(fine) - explained.sum() <= 0.02 * (len(fine) - np.bincount(coarse).max()))
 
+    def is_computed_from(self, other: "_MaskThumbnail") -> bool:
+        """Return whether this is the outline of the regions of `other`, or the distance to their edges."""
+        import cv2
+
+        edges = find_edges(other.keys)
+        if not edges.any() or not self.keys.any():
+            return False
+        distances = cv2.distanceTransform((~edges).astype(np.uint8), cv2.DIST_L2, 3)
+        if self.is_binary():
+            # The thumbnail of a small mask is enlarged, and so are its lines.
+            reach = 2.5 * max(len(edges) / min(self.full_size), 1)
+            to_outline = cv2.distanceTransform((~self.foreground).astype(np.uint8), cv2.DIST_L2, 3)
+            is_thick = (distances[other.keys > 0] > reach).any()
+            on_edges, covered = np.mean(distances[self.foreground] <= reach), np.mean(to_outline[edges] <= reach)
+            return bool(is_thick and on_edges > 0.95 and covered > 0.8)
+        inside = other.keys > 0
+        if len(np.unique(self.keys[inside])) < 5 or distances[inside].std() == 0:
+            return False
+        return bool(np.corrcoef(self.keys[inside], distances[inside])[0, 1] > 0.7)
+
 
 _Thumbnails = dict[Pair, _MaskThumbnail]
 
@@ -143,6 +164,10 @@ class _MaskChooser:
             "the others are pictures, or have another shape", lambda pair: pair.kind not in self._picture_kinds
         )
         self._prefer("the others mark the same area in every image", lambda pair: pair.kind not in self._constant_kinds)
+        if not parts:
+            self._prefer(
+                "the others are their outlines or distances", lambda pair: pair.kind not in self._computed_kinds
+            )
         names = _name_parts([pair for group in self._candidates.values() for pair in group], is_certain=bool(parts))
         if self._undecided() and names and (parts or (parts is None and self._are_disjoint())):
             return [
@@ -192,10 +217,10 @@ class _MaskChooser:
     @cached_property
     def _thumbnails(self) -> _Thumbnails:
         thumbnails = {}
-        for group in _sample_evenly(self._undecided(), _SAMPLED_IMAGES):
+        for group in sample_evenly(self._undecided(), _SAMPLED_IMAGES):
             for pair in group[:_SAMPLED_MASKS]:
                 with suppress(InputError):
-                    thumbnails[pair] = _MaskThumbnail(pair.mask.path)
+                    thumbnails[pair] = _MaskThumbnail(pair.mask.ref)
         return thumbnails
 
     def _thumbnails_by_image(self) -> list[_Thumbnails]:
@@ -217,6 +242,16 @@ class _MaskChooser:
     @cached_property
     def _constant_kinds(self) -> set[MaskKind]:
         return self._find_kinds(lambda masks: _mark_same_area(list(masks.values())))
+
+    @cached_property
+    def _computed_kinds(self) -> set[MaskKind]:
+        votes: dict[MaskKind, list[bool]] = defaultdict(list)
+        for masks in self._thumbnails_by_image():
+            # Many masks of one image are its objects.
+            for pair, mask in masks.items() if len(masks) <= _MAX_KINDS else ():
+                others = (other for key, other in masks.items() if key.kind != pair.kind)
+                votes[pair.kind].append(any(map(mask.is_computed_from, others)))
+        return {kind for kind, found in votes.items() if 2 * sum(found) > len(found)}
 
     def _are_disjoint(self) -> bool:
         groups = [list(group.values()) for group in self._thumbnails_by_image()]
@@ -271,20 +306,10 @@ def _name_class(words: Sequence[str]) -> str:
     return " ".join(kept) if any(len(word) > 1 or not word.isascii() for word in kept) else ""
 
 
-def _read_thumbnail(raster: Raster) -> np.ndarray:
-    """Return (256, 256, bands) pixels of the whole raster, or of only its middle if it is huge."""
-    side = _THUMBNAIL_SIDE
-    zoom = math.ceil(max(raster.size) / _MAX_READ_SIDE)
-    corner = (zoom - 1) * side // 2
-    return ResizedRaster(raster, (zoom * side, zoom * side)).read(Window(corner, corner, side, side))
-
-
 def _is_picture(mask: _MaskThumbnail, image: ImageFile) -> bool:
     if not mask.has_flat_areas:
         return True
-    try:
-        size = open_raster(image.path).size
-    except InputError:
+    if not all(size := read_size(image.ref)):
         return False
     # EXIF may rotate either file.
     return not (have_same_aspect_ratio(mask.full_size, size) or have_same_aspect_ratio(mask.full_size, size[::-1]))
@@ -295,15 +320,3 @@ def _mark_same_area(masks: Sequence[_MaskThumbnail]) -> bool:
     marked = np.array([mask.foreground for mask in masks])
     agree = marked.all(axis=0).sum() >= 0.9 * marked.any(axis=0).sum()
     return bool(len(masks) > 1 and agree and marked.mean() > 0.4 and all(mask.is_binary() for mask in masks))
-
-
-def _show_same_picture(paths: Sequence[Path]) -> bool:
-    """Return whether the images differ no more than JPEG compression or resizing would make them."""
-    import cv2
-
-    try:
-        thumbnails = [np.atleast_3d(_read_thumbnail(open_raster(path))).astype(np.float32) for path in paths]
-    except InputError:
-        return False
-    first, *others = (cv2.blur(pixels[:, :, :3], (16, 16)) for pixels in thumbnails)
-    return all(other.shape == first.shape and np.abs(other - first).mean() <= 0.1 * first.std() for other in others)

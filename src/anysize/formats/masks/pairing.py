@@ -111,7 +111,7 @@ def _propose_mask_tests(files: _Files, image_text: str | None) -> Iterator[tuple
         markers[file] = MASK_WORDS.intersection(words) | _MASK_LETTERS.intersection(last_word)
     # `a_L` may also be a photograph of a left eye, so a few such files are opened.
     lettered = [file for file in files if markers[file] and markers[file] <= _MASK_LETTERS]
-    if not any(looks_like_mask(file.path, allow_noise=True) for file in lettered[:: len(lettered) // 3 + 1]):
+    if not any(looks_like_mask(file.ref, allow_noise=True) for file in lettered[:: len(lettered) // 3 + 1]):
         markers |= dict.fromkeys(lettered, frozenset())
     yield (lambda file: bool(markers[file])), True
     # The images may have a mask word too, as in seg_01.png with seg_01_mask.png, so each word is also tried alone.
@@ -134,7 +134,7 @@ def _find_masks_by_content(files: _Files, allow_noise: bool) -> set[ImageFile]:
         groups[file.path.parent, file.path.suffix.lower(), first, last].append(file)
     masks = set()
     for group in list(groups.values())[:_MAX_FILES_OPENED]:
-        if looks_like_mask(group[len(group) // 2].path, allow_noise):
+        if looks_like_mask(group[len(group) // 2].ref, allow_noise):
             masks.update(group)
     return masks
 

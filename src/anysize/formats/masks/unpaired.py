@@ -1,0 +1,85 @@
+"""Telling the images of a dataset that have no mask from files that merely lie among them."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from anysize.findings import Finding, count
+from anysize.formats.annotations import FindingLog
+from anysize.formats.derived import find_derived, has_derived_word
+from anysize.formats.masks.names import ImageFile, Pair, split_words
+from anysize.formats.masks.outliers import list_name_starts
+from anysize.formats.unnamed_images import says_background
+
+
+def select_members(images: Sequence[ImageFile], pairs: Sequence[Pair], root: Path, log: FindingLog) -> list[ImageFile]:
+    """Return those images without a mask whose paths are like those of the paired ones. The rest are reported."""
+    if not images:
+        return []
+    paired = _PairedImages([pair.image for pair in pairs])
+    made_from_others = find_derived([file.path for file in (*paired.files, *images)], root)
+    members, derived, others = [], [], []
+    for image in images:
+        is_good = paired.is_in_good_folder(image)
+        if has_derived_word(paired.list_new_words(image)) or (image.path in made_from_others and not is_good):
+            derived.append(image.name)
+        elif is_good or paired.resemble(image):
+            members.append(image)
+        else:
+            others.append(image.name)
+    if derived:
+        message = (
+            f"Left out: {count(len(derived), 'file')} named as made from an image or a mask, such as {derived[0]}."
+        )
+        log.findings.append(Finding("note", message, tuple(derived)))
+    if others:
+        message = f"Left out: {count(len(others), 'picture')} with no mask, named or stored unlike the labelled images."
+        log.findings.append(Finding("warning", message, tuple(others)))
+    return members
+
+
+def is_in_good_folder(image: ImageFile) -> bool:
+    return any(map(says_background, image.name.split("/")[:-1]))
+
+
+class _PairedImages:
+    """What the paths of the images that have masks have in common."""
+
+    def __init__(self, files: Sequence[ImageFile]) -> None:
+        self.files = files
+        self._folders = {_folder_of(file) for file in files}
+        self._suffixes = {file.path.suffix.lower() for file in files}
+        self._depths = {file.name.count("/") for file in files}
+        self._words = {word for file in files for word in split_words(file.path.stem)}
+        # Where stems are unique, a namesake in any folder is the same scene. Otherwise it must be in the same folder.
+        self._has_unique_stems = len({file.stem for file in files}) == len(files)
+        self._stems = {(self._scope(file), file.stem) for file in files}
+        self._numbers = {(self._scope(file), *re.findall(r"\d+", file.stem)) for file in files}
+        self._are_numbered = all(re.search(r"\d", file.stem) for file in files)
+
+    def _scope(self, file: ImageFile) -> tuple[str | None, str]:
+        return file.folders.split, "" if self._has_unique_stems else _folder_of(file)
+
+    def list_new_words(self, image: ImageFile) -> str:
+        return " ".join(word for word in split_words(image.path.stem) if word.isalpha() and word not in self._words)
+
+    def is_in_good_folder(self, image: ImageFile) -> bool:
+        return _folder_of(image) not in self._folders and is_in_good_folder(image)
+
+    def resemble(self, image: ImageFile) -> bool:
+        """Whether an image is stored like these, and is not another view or a part of one of them."""
+        if image.path.suffix.lower() not in self._suffixes or image.name.count("/") not in self._depths:
+            return False
+        scope, new_words = self._scope(image), self.list_new_words(image)
+        if any((scope, start) in self._stems for start in list_name_starts(image.stem)):
+            return False
+        if not new_words or says_background(new_words):
+            return True
+        # `depth_1` is another view of `rgb_1`, and `overview` is no part of a numbered set.
+        if numbers := re.findall(r"\d+", image.stem):
+            return (scope, *numbers) not in self._numbers
+        return not self._are_numbered
+
+
+def _folder_of(file: ImageFile) -> str:
+    return file.name.rpartition("/")[0]
