@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from anysize.api.arguments import PathLike, as_path, make_recipe, merge_flags
+from anysize.api.arrays import Arrays, collect_arrays, locate_data
 from anysize.api.json_view import JsonView
 from anysize.api.loading import open_plan
 from anysize.data.dataset import Dataset
@@ -56,6 +57,8 @@ class Check(JsonView):
         automatic = {key.removeprefix("data.") for key in self.plan.automatic}
         given = self.plan.data.model_dump(mode="json", exclude_defaults=True, exclude=automatic)
         data = given | self.plan.get_task().get_data_settings(self.plan.labels)
+        if given.get("ignore") and not data.get("ignore"):
+            data["ignore"] = given["ignore"]
         heading = "# Edit this, and give it to `anysize check` or `anysize train` in place of the data.\n"
         return heading + format_settings({"task": self.plan.task, "data": data})
 
@@ -86,8 +89,10 @@ def _inherited_history(request: Request) -> ImageHistory | None:
 
 
 def check(
-    source: PathLike,
+    source: PathLike | Arrays,
+    labels: Arrays | None = None,
     *,
+    validation: tuple[Arrays, Arrays] | None = None,
     data: PathLike | None = None,
     task: str | None = None,
     model: str | None = None,
@@ -107,11 +112,16 @@ def check(
         require_html_name(as_path(report))
     if save is not None and (as_path(save).exists() or as_path(save).suffix.lower() not in (".yaml", ".yml")):
         raise InputError("exists, or is not the name of a YAML file", "Give --save a new FILE.yaml.", save)
-    overrides = merge_flags({"task": task, "data.axes": axes, "data.bands": bands, "data.pixel_size": pixel_size}, set)
-    checked = read_and_plan(Request(make_recipe(source, data, overrides), overrides, model, pretrained))
-    if report is not None:
-        shareable_plan, _ = remove_local_paths(checked.plan)
-        write_data_report(as_path(report), remove_dataset_paths(checked.plan, checked.dataset), shareable_plan)
+    arrays = collect_arrays(source, labels, validation, axes, task)
+    if arrays and (save is not None or data is not None):
+        raise InputError("`save` and `data` are for data in files", "Leave them out when you pass arrays.")
+    flags = {"task": task, "data.axes": None if arrays else axes, "data.bands": bands, "data.pixel_size": pixel_size}
+    overrides = merge_flags(flags, set)
+    with locate_data(source, arrays) as path:
+        checked = read_and_plan(Request(make_recipe(path, data, overrides), overrides, model, pretrained))
+        if report is not None:
+            shareable_plan, _ = remove_local_paths(checked.plan)
+            write_data_report(as_path(report), remove_dataset_paths(checked.plan, checked.dataset), shareable_plan)
     if save is not None:
         write_text(as_path(save), checked._format_data_settings())
     return checked

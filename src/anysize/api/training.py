@@ -1,9 +1,10 @@
 """`anysize train`: starting or resuming a run, training it on all ranks, and writing its report."""
 
+import os
 import time
 from collections import ChainMap
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from anysize.api.arguments import PathLike, as_path, inherit_architecture, is_recipe, make_recipe, merge_flags
+from anysize.api.arrays import ARRAYS_FOLDER, Arrays, collect_arrays
 from anysize.api.checking import read_and_plan
 from anysize.api.loading import locate_model
 from anysize.api.model import Model, load
@@ -64,8 +66,10 @@ class _PreparedRun:
 
 
 def train(
-    source: PathLike,
+    source: PathLike | Arrays,
+    labels: Arrays | None = None,
     *,
+    validation: tuple[Arrays, Arrays] | None = None,
     data: PathLike | None = None,
     task: str | None = None,
     model: str | nn.Module | None = None,
@@ -91,6 +95,9 @@ def train(
 
     Args:
         source: A data folder, a plan file, or a config of mmsegmentation or maskrcnn-benchmark.
+            Or a list of images, as NumPy arrays or PIL images. They are copied to the run's folder while it trains.
+        labels: For a list of images, the mask of classes or of object ids of each, or its keypoints.
+        validation: For a list of images, the (images, labels) to validate on. By default, a part is held out.
         data: The data folder, in place of the one that a plan or a config names.
         task: `semantic`, `instance` or `keypoints`, if the labels support more than one.
         model: `HEAD` or `HEAD-BACKBONE`, as `models` lists them. By default it is chosen from the data.
@@ -104,7 +111,7 @@ def train(
         devices: How many processes train together on each machine, with one GPU each if there are GPUs.
         nodes: How many machines train together. Under torchrun or SLURM, both counts are found, and every process
             makes this call and gets the model.
-        axes: The axes of the image files, such as `ZYX`, in place of those that they declare.
+        axes: The axes of the arrays, such as `ZYX`, or of the image files in place of those that they declare.
         bands: The bands to train on, by name or by number, counting from 1.
         pixel_size: The size of a pixel, such as `0.65um` or `0.5m`, in place of the one that the files declare.
         set: Any keys of the plan, as `{"data.ignore": 11}` or `["data.ignore=11"]`.
@@ -113,16 +120,24 @@ def train(
     started = started or time.monotonic()
     flags = {"minutes": minutes, "steps": steps, "epochs": epochs, "seed": seed, "device": device}
     flags |= {"devices": devices, "nodes": nodes, "adversarial": adversarial or None}
-    data_flags = {"task": task, "data.axes": axes, "data.bands": bands, "data.pixel_size": pixel_size}
+    arrays = collect_arrays(source, labels, validation, axes, task)
+    data_flags = {
+        "task": task,
+        "data.axes": None if arrays else axes,
+        "data.bands": bands,
+        "data.pixel_size": pixel_size,
+    }
     overrides = merge_flags(data_flags | {f"train.{key}": value for key, value in flags.items()}, set)
     module = None
     if isinstance(model, nn.Module):
         module, model = wrap(model), None
-    path = as_path(source)
+    path = as_path(source) if isinstance(source, str | os.PathLike) else Path("arrays")
+    if arrays and data is not None:
+        raise InputError("arrays are given, and `data` names other data", "Pass only one of them.")
     arguments = _Arguments(path, data, model, start_from, pretrained, overrides)
-    if resume and out is None and (path / run.CHECKPOINT_FILE).exists():
+    if resume and out is None and not arrays and (path / run.CHECKPOINT_FILE).exists():
         out = path
-    name = path.stem if is_recipe(path) else path.resolve().name
+    name = path.stem if arrays or is_recipe(path) else path.resolve().name
     out_folder = None if out is None else as_path(out)
     resumed = (out_folder or run.default_folder(name, resume=True)) if resume else None
     devices, nodes = _initial_process_counts(arguments, resumed)
@@ -133,7 +148,9 @@ def train(
         if world.size > 1 or is_launched():
             counts = {"train": {"devices": world.info.devices, "nodes": world.info.nodes}}
             arguments = replace(arguments, overrides=merge_settings(overrides, counts))
-        with run.lock_run_folder(out_folder, name, resume=resume) as folder:
+        with run.lock_run_folder(out_folder, name, resume=resume) as folder, ExitStack() as stack:
+            if arrays:
+                arguments = replace(arguments, source=stack.enter_context(arrays.write(folder)))
             has_checkpoint = (folder / run.CHECKPOINT_FILE).exists()
             prepared = _prepare_resumed_run(arguments, folder) if has_checkpoint else _prepare_run(arguments, module)
             if prepared is None:
@@ -194,6 +211,8 @@ def _prepare_resumed_run(arguments: _Arguments, folder: Path) -> _PreparedRun | 
     hint = "To train it further, give a larger --minutes, --steps or --epochs."
     if plan.data.path == stored.data.path and not as_path(plan.data.path or ".").exists():
         remedy = "If it has moved, add --data FOLDER."
+        if Path(plan.data.path or ".").name == ARRAYS_FOLDER:
+            remedy = "It was trained on arrays: pass them to anysize.train again, with this `out` and resume=True."
         if not is_complete:
             raise InputError("the run's data is no longer there", remedy, plan.data.path)
         say(f"{folder} is finished, and its data is no longer at {plan.data.path}. {remedy} {hint}")
