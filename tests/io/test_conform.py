@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from anysize.errors import InputError
+from anysize.io.conversion import conform
 from anysize.io.open import as_raster
-from anysize.io.views import conform
 from anysize.structures import InputSpec
 from anysize.structures.raster import ArrayRaster, Georeference
 

@@ -14,7 +14,9 @@ from anysize.data.warp import warp_image
 from anysize.geometry import Size, Transform, Window, round_up
 from anysize.geometry.sizes import scale_size
 from anysize.geometry.tiles import Axis, TileGrid, fit_tiles
+from anysize.io.intensity import Stretch
 from anysize.plan.plan import Plan
+from anysize.structures.pixel_size import NO_RESCALING, Factors, rescale_size
 from anysize.structures.raster import Raster, split_into_blocks
 from anysize.tiling.view import ViewGrid
 
@@ -37,10 +39,12 @@ class TileLayout:
 
     plan: Plan
     multiple: int
+    rescaling: Factors = NO_RESCALING
+    """The factors that give the images the model's pixel size."""
 
     def scales(self, size: Size) -> list[ViewScale]:
         """Return each scale at which an image of `size` is run. There are several with test-time augmentation."""
-        data, settings = self.plan.data, self.plan.inference
+        data, settings, size = self.plan.data, self.plan.inference, rescale_size(size, self.rescaling)
         rule = (settings.tta_resize or data.resize) if settings.tta else data.resize
         unstretched = rule.model_copy(update={"multiple": None})
         return [
@@ -107,20 +111,22 @@ class TileLayout:
 class TileReader:
     """Reads the network's inputs for one view, prefetching up to `prefetch_count` tiles on `thread`.
 
-    `transform` maps `image` to the view, and `input_size` gives the size to which a tile is padded.
+    `stretch` was measured on the whole image, `transform` maps `image` to the view, and `input_size` gives
+    the size to which a tile is padded.
     """
 
     def __init__(
         self,
         plan: Plan,
         image: Raster,
+        stretch: Stretch,
         transform: Transform,
         input_size: Callable[[Size], Size],
         thread: Executor,
         prefetch_count: int,
     ) -> None:
         self._plan, self._image, self._transform, self._input_size = plan, image, transform, input_size
-        self._thread, self._prefetch_count = thread, prefetch_count
+        self._stretch, self._thread, self._prefetch_count = stretch, thread, prefetch_count
         self._resizes = transform.source != transform.canvas
         self._queue: deque[Window] = deque()
         self._started: dict[Window, Future[np.ndarray]] = {}
@@ -158,6 +164,6 @@ class TileReader:
         # Small blocks stay in the CPU's cache. A resized tile is read whole, since rounding depends on a block's start.
         for part in [window] if self._resizes else split_into_blocks(window, _BLOCK_SIDE):
             pixels, valid = warp_image(self._image, self._transform.crop(part), antialias=antialias)
-            for channel, plane in enumerate(self._plan.input.normalise(pixels, valid)):
+            for channel, plane in enumerate(self._plan.input.normalise(self._stretch.apply(pixels), valid)):
                 tile[*part.relative_to(window).slices, channel] = plane
         return tile

@@ -5,8 +5,10 @@ from typing import Any, TypedDict
 
 from anysize.errors import InputError, suggest
 from anysize.geometry import Resize, Size
+from anysize.io.conversion import parse_pixel_size
 from anysize.plan.keys import validate_settings
 from anysize.plan.plan import Plan
+from anysize.progress import say
 
 
 class InferenceOptions(TypedDict, total=False):
@@ -56,14 +58,24 @@ def apply_options(plan: Plan, options: InferenceOptions) -> Plan:
     if "precision" in given:
         precision = str(given["precision"]).lower().removesuffix("-mixed")
         given["precision"] = _PRECISIONS.get(precision, precision)
-    # The stored axes and pixel size describe the training files, and not these inputs.
-    changes = {"axes": None, "pixel_size": None}
-    changes |= {name: given.pop(name) for name in ("axes", "bands", "pixel_size") if name in given}
+    changes = {name: given.pop(name) for name in FILE_KEYS if name in given}
     data = validate_settings(type(plan.data), dict(plan.data) | changes, "data")
     if "scale" in given:
         data = validate_settings(type(data), dict(data) | {"scale": given.pop("scale"), "resize": Resize()}, "data")
         given["tta_resize"] = None
+        plan = plan.model_copy(update={"input": plan.input.model_copy(update={"pixel_size": None})})
+    elif data.pixel_size is not None:
+        _check_pixel_size(data.pixel_size, plan.input.pixel_size)
     inference = validate_settings(type(plan.inference), dict(plan.inference) | given, "inference")
     # Only an automatic tile may shrink to fit the memory.
     plan = plan.mark_as_user_set([f"inference.{name}" for name in given])
     return plan.model_copy(update={"data": data, "inference": inference})
+
+
+def _check_pixel_size(given: str, stored: str | None) -> None:
+    size = parse_pixel_size(given)
+    if stored is None:
+        say("Note: The model has no pixel size, so --pixel-size only calibrates the outputs. --scale rescales inputs.")
+    elif not size.is_comparable(parse_pixel_size(stored)):
+        cause = f"--pixel-size {given} is too far from the model's pixel size, {stored}, to rescale to"
+        raise InputError(cause, "Check its unit. To predict without rescaling, add --scale 1.")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,7 +19,8 @@ from anysize.inference.footprint import Footprint
 from anysize.inference.layout import TileLayout, TileReader
 from anysize.inference.memory import MemoryLimit, MemoryPlanner, ResultsOverflowError, out_of_memory_remedy
 from anysize.inference.tuned import GraphReplay, is_tunable, load_kernels, shallow_copy, tune
-from anysize.io.views import conform
+from anysize.io.conversion import IMAGES, FileOptions, Remark, find_pixel_size, plan_conversion
+from anysize.io.intensity import Stretch
 from anysize.methods.base import Method
 from anysize.models.network import Network
 from anysize.ops.memory import keep_freed_memory
@@ -26,12 +28,14 @@ from anysize.ops.tuning import emulate_half_precision
 from anysize.plan.hardware import DTYPES, explain_memory_errors, is_out_of_memory, pick_precision
 from anysize.plan.plan import Plan
 from anysize.progress import say
+from anysize.structures.pixel_size import NO_RESCALING, Factors, find_rescaling
 from anysize.structures.raster import Raster
 from anysize.tiling.view import View
 
 T = TypeVar("T")
 
 _MAX_OOM_RETRIES = 4
+_MAX_IMAGES_WARNED_OF = 10
 
 
 class Predictor:
@@ -61,6 +65,7 @@ class Predictor:
             self._limit, network, self.method, measure, allow_batches=device.type != "cpu", scores=scores, kept=kept
         )
         self._warn_once = cache(say)
+        self._reported: dict[str, set[str]] = {}
 
     def limit_memory(self) -> AbstractContextManager[None]:
         """Return a context that enforces the memory limit. Open, predict, and write or score an image inside it."""
@@ -72,7 +77,21 @@ class Predictor:
 
     def make_preparer(self, planes: Sequence[Raster], name: str | Path) -> Callable[[Raster], Raster]:
         """Return a function that does what `prepare` does, in one way for all planes of a stack, given a few."""
-        return partial(conform, spec=self.plan.input, name=name)
+        options = FileOptions(self.plan.data.bands, self.plan.data.pixel_size)
+        conversion = plan_conversion(planes, self.plan.input, name, options, check_8_bits=True)
+        for remark in conversion.remarks:
+            self._report(remark, str(name))
+        return conversion.apply
+
+    def _report(self, remark: Remark, name: str) -> None:
+        """Say a note for the first image that it applies to, and a warning for the first few."""
+        names = self._reported.setdefault(remark.message, set())
+        if name in names or len(names) > (_MAX_IMAGES_WARNED_OF if remark.level == "warning" else 0):
+            return
+        names.add(name)
+        more = "The same goes for further inputs, which are not listed." if len(names) > _MAX_IMAGES_WARNED_OF else ""
+        parts = f"{remark.level.capitalize()}:", remark.message.replace(IMAGES, name), remark.detail, more
+        say(" ".join(filter(None, parts)))
 
     def predict(self, image: Raster) -> Any:
         """Return the method's lazy `Prediction` for an image that conforms to `plan.input`."""
@@ -84,7 +103,9 @@ class Predictor:
 
     def views(self, image: Raster) -> list[View]:
         """Return the views of an image, with tiles that fit the memory limit. Raise an InputError if none do."""
-        memory = self._planner.plan(self._layout, image)
+        rescaling = find_rescaling(find_pixel_size(image, self.plan.data.pixel_size), self.plan.input.pixel_size)
+        memory = self._planner.plan(replace(self._layout, rescaling=rescaling), image)
+        stretch = Stretch.measure(image, self.plan.input)
         keep_freed_memory()
         runner = self._make_runner(self.network, memory.batch, replay=not memory.is_measured)
         thread = ThreadPoolExecutor(1, "anysize-tiles")
@@ -96,7 +117,7 @@ class Predictor:
             resize = Transform.identity(source.size).resize(scale.size)
             for geometry in memory.layout.views_at(scale):
                 transform = resize.flip() if geometry.mirrored else resize
-                reader = TileReader(self.plan, source, transform, self._input_size, thread, memory.batch)
+                reader = TileReader(self.plan, source, stretch, transform, self._input_size, thread, memory.batch)
                 view = View(
                     geometry.size,
                     geometry.mirrored,
@@ -130,10 +151,10 @@ class Predictor:
                 self._planner.oom_retries += 1
                 say("Memory ran out. Starting this image again, with fewer pixels at a time.")
 
-    def count_pixels(self, size: Size, region: Window) -> int:
+    def count_pixels(self, size: Size, region: Window, rescaling: Factors = NO_RESCALING) -> int:
         """Return how many pixels go through the network to predict `region` of an image of `size`."""
         pixels = 0
-        for view in self._layout.views(size):
+        for view in replace(self._layout, rescaling=rescaling).views(size):
             needed = Transform.identity(view.size).resize(size).crop(region).source_window()
             pixels += len(view.grid.overlapping(needed)) * math.prod(view.grid.tile)
         return pixels

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
 import numpy as np
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from anysize.errors import InputError
 from anysize.settings import Settings
 from anysize.structures.keypoints import Pair, PointCategory, PointNames, infer_flip_pairs, names_of, parse_groups
+from anysize.structures.pixel_size import PixelSize
 
 _Byte = Annotated[int, Field(ge=0, le=255)]
 Colour = tuple[_Byte, _Byte, _Byte]
@@ -17,16 +18,52 @@ RawValue = int | Colour
 """A label as stored in a mask file: a number, or (r, g, b)."""
 
 MAX_CLASSES = 4096
+_MAX_DEVIATIONS = 100
+
+
+class BandLevels(Settings):
+    """The values of one band in the training images. An image's low and high level are its 1st and 99th percentile."""
+
+    low: float
+    median: float
+    high: float
+    """These three are the levels of a typical image."""
+    lowest: float
+    highest: float
+    dimmest: float
+    """The lowest low level, the highest high level, and the lowest high level."""
+    min_contrast: NonNegativeFloat
+    """When an image is normalised by itself, its levels count as at least this many deviations of its noise apart."""
 
 
 class InputSpec(Settings):
-    """The bands and sample type of the training images, and the normalisation that belongs to the model."""
+    """What the training images look like, which every input is converted to. The defaults are those of format 1."""
 
     dtype: str = "uint8"
     """NumPy's name for the training images' sample type."""
     mean: Annotated[tuple[float, ...], Field(min_length=1)]
     std: tuple[PositiveFloat, ...]
     """`mean` and `std` have one number for each band, in the images' units. Colour images are in RGB order."""
+    normalisation: Literal["fixed", "image"] = "fixed"
+    """With `image`, the levels of each whole image are first mapped to the typical ones of `levels`."""
+    levels: tuple[BandLevels, ...] = ()
+    """One entry for each band, or none if they were not measured."""
+    apply_scale: bool = False
+    """Apply the scale and the offset that a file declares for its bands, and white-is-zero at any bit depth."""
+    find_nodata: bool = False
+    """Take fill values such as -9999 as nodata, even if the file does not declare them."""
+    band_names: tuple[str | None, ...] = ()
+    """A name or None for each band, or none if the training files had no meaningful names."""
+    file_bands: PositiveInt | None = None
+    selection: tuple[PositiveInt, ...] = ()
+    """If bands were selected: how many the training files had, and the numbers of the selected ones, from 1."""
+    pixel_size: str | None = None
+    """Images are rescaled to this pixel size, such as `0.65um`, before `data.resize` and `data.scale`."""
+
+    @field_validator("pixel_size")
+    @classmethod
+    def _check_pixel_size(cls, text: str | None) -> str | None:
+        return None if text is None else str(PixelSize.parse(text))
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
@@ -34,6 +71,12 @@ class InputSpec(Settings):
             raise ValueError("mean and std need one number for each band")
         if self.dtype not in np.sctypeDict or np.dtype(self.dtype).kind not in "uif":
             raise ValueError("dtype must be a number type such as uint8, uint16 or float32")
+        if any(len(entries) not in (0, self.channels) for entries in (self.levels, self.band_names, self.selection)):
+            raise ValueError("levels, band_names and selection need one entry for each band, or none")
+        if max(self.selection, default=0) > (self.file_bands or 0):
+            raise ValueError("the numbers in selection cannot exceed file_bands")
+        if self.normalisation == "image" and not self.levels:
+            raise ValueError("the normalisation 'image' needs levels")
         return self
 
     @property
@@ -47,6 +90,9 @@ class InputSpec(Settings):
             planes[:, ~valid] = np.array(self.mean, np.float32)[:, None]
         planes -= np.array(self.mean, np.float32)[:, None, None]
         planes /= np.array(self.std, np.float32)[:, None, None]
+        if self.levels and self.dtype != "uint8":
+            # One extreme pixel would otherwise dominate the statistics of a normalisation layer.
+            planes.clip(-_MAX_DEVIATIONS, _MAX_DEVIATIONS, out=planes)
         return planes
 
 
