@@ -1,19 +1,26 @@
 """The contract that every kind of source keeps. A new entry of `SOURCES` needs only an entry of `WRITERS` here."""
 
 import pickle
+import warnings
 
 import numpy as np
 import pytest
 import rasterio
+import rasterio.shutil
 import tifffile
+import zarr
 from PIL import Image
 
 from anysize.errors import InputError
 from anysize.geometry import Window
-from anysize.io.open import SOURCES, as_raster, is_image, open_raster, open_source, open_stored
+from anysize.io.arrays import ArraySource
+from anysize.io.gdal import Jpeg2000Source
+from anysize.io.ome_zarr import OmeZarrSource
+from anysize.io.open import SOURCES, as_raster, is_image, list_files, open_raster, open_source, open_stored
 from anysize.io.pictures import PictureSource
-from anysize.io.source import ImageRef, Spacing, report_read_errors
+from anysize.io.source import HEAD_BYTES, ImageRef, Spacing, report_read_errors
 from anysize.io.tiff import TiffSource
+from anysize.io.vrt import VrtSource
 from anysize.io.write import raster_writer
 from anysize.structures.raster import Georeference
 
@@ -31,7 +38,32 @@ def write_picture(folder):
     return folder / "a.png", [PIXELS]
 
 
-WRITERS = {TiffSource: write_tiff, PictureSource: write_picture}
+def write_with_gdal(path, driver, **options):
+    with warnings.catch_warnings(action="ignore", category=rasterio.errors.NotGeoreferencedWarning):
+        rasterio.shutil.copy(write_tiff(path.parent)[0], path, driver, **options)
+    return path, [PIXELS]
+
+
+def write_zarr(folder):
+    group = zarr.open_group(folder / "a.zarr", mode="w", zarr_format=2)
+    group.create_array("0", data=np.stack([PIXELS, ~PIXELS]).transpose(0, 3, 1, 2))
+    group.attrs["multiscales"] = [{"axes": [{"name": name} for name in "tcyx"], "datasets": [{"path": "0"}]}]
+    return folder / "a.zarr", [PIXELS, ~PIXELS]
+
+
+def write_array(folder):
+    np.save(folder / "a.npy", PIXELS)
+    return folder / "a.npy", [PIXELS]
+
+
+WRITERS = {
+    TiffSource: write_tiff,
+    PictureSource: write_picture,
+    Jpeg2000Source: lambda folder: write_with_gdal(folder / "a.jp2", "JP2OpenJPEG", quality=100, reversible=True),
+    VrtSource: lambda folder: write_with_gdal(folder / "a.vrt", "VRT"),
+    OmeZarrSource: write_zarr,
+    ArraySource: write_array,
+}
 """Each writes a file with no physical calibration, and returns its path and the pixels of its images, in order."""
 
 
@@ -49,7 +81,10 @@ def test_a_file_is_listed_by_its_suffix_and_opened_by_its_content(kind, written)
     path, _ = written
     assert path.suffix in kind.suffixes
     assert all(is_image(f"a{suffix.upper()}") for suffix in kind.suffixes)
-    assert [other for other in SOURCES if other.detect(path, path.read_bytes()[:32])] == [kind]
+    head = path.read_bytes()[:HEAD_BYTES] if path.is_file() else b""
+    assert [other for other in SOURCES if other.detect(path, head)] == [kind]
+    assert path in list_files(path.parent) and is_image(path)
+    assert all(file.is_file() for file in open_source(path).list_files())
     assert type(open_source(path.rename(path.with_suffix(".jpg")))) is kind
 
 
@@ -85,7 +120,8 @@ def test_an_image_that_the_file_lacks_is_refused(written, index):
 
 def test_a_file_cut_short_is_named(written):
     path, _ = written
-    path.write_bytes(path.read_bytes()[:100])
+    for file in open_source(path).list_files() if path.is_dir() else [path]:
+        file.write_bytes(file.read_bytes()[:100])
     with pytest.raises(InputError, match=path.name):
         source = open_source(path)
         source.open(source.refs()[-1]).read()

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,14 @@ Index = tuple[int | slice, ...]
 
 _MEANINGS = {"Z": "slices", "T": "time points", "C": "bands"}
 _TWO_AXES = ("TZ", "ZC", "TC", "CZ", "CT")
+
+
+class Plane(NamedTuple):
+    """One image of an array. `t` or `z` is None if the array has only one time point or slice."""
+
+    position: int = 0
+    t: int | None = None
+    z: int | None = None
 
 
 class UndeclaredAxesError(InputError):
@@ -56,6 +64,11 @@ class Axes:
     def bands(self) -> int:
         return self.count("CSQ")
 
+    @property
+    def is_one_picture(self) -> bool:
+        """Whether the array is a grey or interleaved colour picture, which can be read in only one way."""
+        return self.squeeze().letters in ("YX", "YXS")
+
     def squeeze(self) -> "Axes":
         """Drop the axes of length 1, except rows and columns."""
         kept = self._find_long_axes()
@@ -64,19 +77,18 @@ class Axes:
     def _find_long_axes(self) -> list[int]:
         return [axis for axis, letter in enumerate(self.letters) if letter in "YX" or self.shape[axis] != 1]
 
-    def list_planes(self) -> list[tuple[int, int | None, int | None]]:
-        """List (position, t, z) for each plane. `t` or `z` is None if there is only one time point or slice."""
+    def list_planes(self) -> list[Plane]:
         times, slices = (range(count) if count > 1 else [None] for count in (self.count("T"), self.count("Z")))
-        return list(product(range(self.count("P")), times, slices))
+        return [Plane(*numbers) for numbers in product(range(self.count("P")), times, slices)]
 
     def has_plane(self, t: int | None, z: int | None) -> bool:
         pairs = ((t, self.count("T")), (z, self.count("Z")))
         return all(count == 1 if index is None else count > 1 and 0 <= index < count for index, count in pairs)
 
-    def select(self, position: int, t: int | None, z: int | None) -> Index:
+    def select(self, plane: Plane) -> Index:
         """Return the index that takes one plane, with all its bands, from the array."""
         index: list[int | slice] = [slice(None)] * len(self.shape)
-        for letter, number in (("P", position), ("T", t or 0), ("Z", z or 0)):
+        for letter, number in (("P", plane.position), ("T", plane.t or 0), ("Z", plane.z or 0)):
             for axis in reversed(range(len(self.shape))):
                 if self.letters[axis] == letter:
                     number, index[axis] = divmod(number, self.shape[axis])
@@ -94,7 +106,7 @@ class Axes:
         An undeclared axis stays Q if it could be bands. It is read as bands, but `check_declared` refuses it.
         """
         squeezed = self.squeeze()
-        if override is not None and squeezed.letters not in ("YX", "YXS"):
+        if override is not None and not self.is_one_picture:
             return self._apply_override(override, path)
         letters = self.letters
         if "Q" in squeezed.letters and self.count("CS") > 1 and squeezed.letters.count("Q") == 1:
@@ -125,6 +137,8 @@ class Axes:
         patterns = [letters]
         if letters.endswith("YXQ"):
             patterns.insert(0, "Q" * (len(letters) - 2) + "YX")
+        elif letters == "QYX" and squeezed.shape[0] == squeezed.shape[1] != squeezed.shape[2]:
+            patterns.append("YXQ")
         fillings = {1: tuple("ZTC"), 2: _TWO_AXES}.get(letters.count("Q"), ("TZC", "TCZ", "CTZ"))
         choices = [_fill(pattern, filling) for pattern in patterns for filling in fillings]
         distinct = tuple(axes for axes in choices if len(set(axes)) == len(axes))

@@ -2,20 +2,27 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from anysize.errors import InputError
-from anysize.io.axes import Axes, parse_axes
+from anysize.io.arrays import ArraySource, PickleError
+from anysize.io.axes import Axes, Plane, parse_axes
+from anysize.io.band_files import BandFilesSource
+from anysize.io.gdal import Jpeg2000Source
+from anysize.io.ome_zarr import OmeZarrSource
 from anysize.io.pictures import PictureSource, from_pillow
-from anysize.io.source import ImageRef, PlaneRaster, Source, StoredImage, check_shape, report_read_errors
+from anysize.io.source import HEAD_BYTES, ImageRef, PlaneRaster, Source, StoredImage, check_shape, report_read_errors
 from anysize.io.tiff import TiffSource
+from anysize.io.video import explain_video, is_video
 from anysize.io.views import load_if_small
+from anysize.io.vrt import VrtSource
 from anysize.structures.raster import ArrayRaster, Raster
 
-SOURCES: tuple[type[Source], ...] = (TiffSource, PictureSource)
+SOURCES: tuple[type[Source], ...] = (TiffSource, PictureSource, Jpeg2000Source, VrtSource, OmeZarrSource, ArraySource)
 """A file is opened by the first of these that detects its content, regardless of its suffix."""
 IMAGE_SUFFIXES = frozenset(suffix for kind in SOURCES for suffix in kind.suffixes)
 
@@ -27,17 +34,61 @@ def is_tiff(path: str | Path) -> bool:
     return Path(path).suffix.lower() in TiffSource.suffixes
 
 
+def is_array_file(path: Path) -> bool:
+    """Return whether the path has the suffix of a NumPy or MATLAB file, which often holds other data than images."""
+    return path.suffix.lower() in ArraySource.suffixes
+
+
 def is_image(path: str | Path) -> bool:
-    """Return whether the path has an image's suffix and is not a hidden file left by an operating system."""
+    """Return whether the path has an image's suffix and is not a hidden file left by an operating system.
+
+    A NumPy or MATLAB file must also hold an array that could be an image.
+    """
     path = path if isinstance(path, Path) else Path(path)
-    return path.suffix.lower() in IMAGE_SUFFIXES and not path.name.startswith(".") and "__MACOSX" not in path.parts
+    suffix = path.suffix.lower()
+    if suffix not in IMAGE_SUFFIXES or path.name.startswith(".") or "__MACOSX" in path.parts:
+        return False
+    if suffix in ArraySource.suffixes and path.is_file():
+        stat = path.stat()
+        return _has_image(path, stat.st_ino, stat.st_mtime_ns, stat.st_size)
+    return True
+
+
+@lru_cache(1 << 16)
+def _has_image(path: Path, *version: int) -> bool:
+    try:
+        return open_source(path).has_image()
+    except InputError:
+        return False
+
+
+def explain_unreadable(path: Path) -> InputError | None:
+    """Return the reason why a video or a pickled array is not among the images, or None for any other file."""
+    if is_video(path):
+        return explain_video(path)
+    if is_array_file(path):
+        try:
+            open_source(path).refs()
+        except InputError as error:
+            return error if isinstance(error, PickleError) else None
+    return None
+
+
+def _is_store(folder: Path) -> bool:
+    return folder.name.lower().endswith(".zarr") and OmeZarrSource.detect(folder, b"")
 
 
 def list_files(folder: str | Path) -> Iterator[Path]:
-    """Yield every file below a folder that is not hidden. Links are followed, unless they would form a loop."""
+    """Yield every file below a folder that is not hidden. Links are followed, unless they would form a loop.
+
+    A Zarr store is yielded like one file.
+    """
     pending = [(Path(folder), frozenset[Path]())]
     while pending:
         current, ancestors = pending.pop()
+        if _is_store(current):
+            yield current
+            continue
         resolved = current.resolve()
         if any(ancestor.is_relative_to(resolved) for ancestor in ancestors):
             continue
@@ -59,24 +110,29 @@ def list_files(folder: str | Path) -> Iterator[Path]:
 
 
 def list_images(folder: str | Path) -> list[Path]:
-    """List every image file below a folder, sorted."""
-    return sorted(filter(is_image, list_files(folder)), key=lambda path: path.parts)
+    """List every image file below a folder, sorted. NumPy and MATLAB files count only if there is no other."""
+    images = sorted(filter(is_image, list_files(folder)), key=lambda path: path.parts)
+    return [path for path in images if not is_array_file(path)] or images
 
 
 def open_source(path: str | Path, axes: str | None = None, band_files: Sequence[Path] = ()) -> Source:
-    """Return the source for a file, chosen by its content. Only the first bytes are read."""
+    """Return the source for a file, chosen by its content, or for all `band_files`. Only the first bytes are read."""
+    if len(band_files) > 1:
+        return BandFilesSource([open_source(file, axes) for file in band_files])
     path, head = Path(path), b""
     with report_read_errors(path):
         if path.is_file() or not path.exists():
             with path.open("rb") as file:
-                head = file.read(32)
+                head = file.read(HEAD_BYTES)
     for kind in SOURCES:
         if kind.detect(path, head):
-            return kind(path, axes)
+            return kind(path, axes, head)
     if not path.is_file():
         raise InputError("this is not a file", "Give an image file.", path)
     if not head:
         raise InputError("the file is empty", "Copy or export it again, or remove it.", path)
+    if is_video(path, head):
+        raise explain_video(path)
     *names, last = (name for kind in SOURCES for name in kind.format_names)
     cause = f"this is not a {', '.join(names)} or {last} image"
     raise InputError(cause, "Export it in one of those formats, or remove it.", path)
@@ -90,13 +146,13 @@ def list_refs(
     `bands` is the band count of the model that will read them. It settles that as many undeclared pages are bands.
     """
     source = open_source(path, axes, band_files)
-    if axes is None and bands is not None and len(source.arrays) == 1:
+    if axes is None and bands is not None and len(source.arrays) == 1 and len(band_files) < 2:
         array = source.arrays[0].squeeze()
         if array.bands == bands and array.count("PTZ") == 1:
-            return [ImageRef(source.path, band_files=tuple(band_files))]
+            return [ImageRef(source.path)]
         # ImageJ calls the pages of any plain stack slices. Only a grey or an RGB model could read them one by one.
         if array.letters == "ZYX" and array.count("Z") == bands != 3:
-            return open_source(path, "CYX", band_files).refs()
+            return open_source(path, "CYX").refs()
     return source.refs()
 
 
@@ -143,7 +199,9 @@ def split_array(pixels: np.ndarray, axes: str) -> list[tuple[int | None, int | N
         raise InputError(cause, "Pass a numeric array, and one letter for each of its axes, in order.")
     named = Axes(letters, pixels.shape)
     check_shape((named.count("Y"), named.count("X")), named.bands * min(named.count("TZ"), 1), "the array")
-    return [(t, z, PlaneRaster(pixels, named, named.select(0, t, z), "the array")) for _, t, z in named.list_planes()]
+    return [
+        (t, z, PlaneRaster(pixels, named, named.select(Plane(0, t, z)), "the array")) for _, t, z in named.list_planes()
+    ]
 
 
 def _wrap_array(pixels: np.ndarray) -> Raster:

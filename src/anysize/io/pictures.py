@@ -2,11 +2,13 @@
 
 import io
 import logging
+import os
 import re
 import struct
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 
 import imagecodecs
@@ -14,10 +16,13 @@ import numpy as np
 from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
 from anysize.geometry import Window
-from anysize.io.axes import Axes, Index
+from anysize.io.animations import Animation, may_be_animated
+from anysize.io.axes import Axes, Plane
 from anysize.io.disk_copy import PixelLayout, RowChunks, stream_to_disk
-from anysize.io.memory import whole_image_bytes
-from anysize.io.source import Source, StoredImage, check_fits, check_shape
+from anysize.io.georeference import MapMetadata, add_world_file, open_dataset, read_metadata
+from anysize.io.memory import ByteCache, whole_image_bytes
+from anysize.io.sidecars import find_sidecars
+from anysize.io.source import PlaneRaster, Source, StoredImage, check_fits, check_shape
 from anysize.io.streams import CAN_STREAM_JPEG, PNG_CHANNELS, find_png_chunks, stream_jpeg, stream_png
 from anysize.structures.raster import ArrayRaster, split_into_blocks
 
@@ -29,6 +34,9 @@ _PILLOW_PLUGINS: dict[bytes, Callable[[io.BufferedReader], Image.Image]] = {
     b"GIF8": GifImagePlugin.GifImageFile,
     b"RIFF": WebPImagePlugin.WebPImageFile,
 }
+_GDAL_DRIVERS = {b"\x89": "PNG", b"\xff": "JPEG", b"B": "BMP", b"G": "GIF", b"R": "WEBP", b"P": "PNM"}
+"""By the first byte of the file."""
+_MAX_OPEN_ANIMATIONS = 64
 _KEPT_MODES = {"L", "LA", "P", "RGB", "RGBA", "I", "F", "I;16", "I;16L", "I;16B", "I;16N"}
 _CONVERTED_MODES = {"1": "L", "La": "LA", "PA": "RGBA", "RGBa": "RGBA"}
 _PNM_MAGIC = re.compile(rb"P[1-6]\s")
@@ -42,21 +50,65 @@ logging.getLogger("imagecodecs").addHandler(logging.NullHandler())
 # Photo editors write colour profiles and histories that exceed Pillow's default limit of 1 MB.
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
+_animations: ByteCache[Animation] = ByteCache(_MAX_OPEN_ANIMATIONS, lambda _: 1)
+
 
 class PictureSource(Source):
-    """A file in a common picture format. It is read as one image, without georeference, spacing or band names."""
+    """A file in a common picture format. Its frames are time points, and sidecar files may place it on a map."""
 
     suffixes = frozenset({".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".webp", ".gif", ".pgm", ".ppm", ".pnm"})
     format_names = ("PNG", "JPEG", "BMP", "WebP", "GIF", "PNM")
 
     @staticmethod
     def detect(path: Path, head: bytes) -> bool:
+        if head.startswith(b"RIFF"):
+            return head[8:12] == b"WEBP"
         return head.startswith(tuple(_PILLOW_PLUGINS)) or _PNM_MAGIC.match(head) is not None
 
-    def _read_axes(self) -> list[Axes]:
-        return [Axes("YX", (1, 1))]
+    def list_files(self) -> list[Path]:
+        sidecars = find_sidecars(self.path)
+        return [self.path, *(sidecars.list_files() if sidecars.world or sidecars.pam else [])]
 
-    def _read(self, array: int, axes: Axes, index: Index) -> StoredImage:
+    @cached_property
+    def _animation(self) -> Animation | None:
+        if not may_be_animated(self.head):
+            return None
+        plugin, stat = _find_plugin(self.head), self.path.stat()
+        key = os.getpid(), self.path.absolute(), stat.st_ino, stat.st_mtime_ns, stat.st_size
+        with self.path.open("rb") as file:
+            if not getattr(plugin(file), "is_animated", False):
+                return None
+        return _animations.get(key, partial(Animation, self.path, plugin, from_pillow))
+
+    def _read_axes(self) -> list[Axes]:
+        return [Axes("YX", (1, 1)) if self._animation is None else Axes("TYXS", self._animation.shape)]
+
+    def _read(self, array: int, plane: Plane) -> StoredImage:
+        if (animation := self._animation) is None:
+            stored = self._read_still()
+        else:
+            axes = self.arrays[array]
+            stored = StoredImage(PlaneRaster(animation, axes, axes.select(plane), self.path), animation.palette)
+            stored.raster.has_alpha = animation.has_alpha and stored.raster.channels == animation.shape[3]
+        if (metadata := self._read_sidecars()) is not None:
+            metadata.apply_to(stored.raster)
+        # A world file describes the pixels as they are stored.
+        orientation = stored.orientation if stored.raster.georeference is None else 1
+        return replace(stored, orientation=orientation, is_colour=stored.raster.channels >= 3)
+
+    def _read_sidecars(self) -> MapMetadata | None:
+        sidecars, metadata = find_sidecars(self.path), MapMetadata()
+        if sidecars.world is None and sidecars.pam is None:
+            return None
+        if sidecars.pam is not None:
+            with open_dataset(self.path, _GDAL_DRIVERS[self.head[:1]]) as dataset:
+                metadata = read_metadata(dataset)
+            # GDAL also takes a transparent colour for nodata, but in a mask that is the background.
+            if b"NoDataValue" not in sidecars.pam.read_bytes():
+                metadata = metadata._replace(nodata=None)
+        return add_world_file(metadata, sidecars)
+
+    def _read_still(self) -> StoredImage:
         with self.path.open("rb") as file:
             head = file.peek()
             if _PNM_MAGIC.match(head):
@@ -69,13 +121,16 @@ class PictureSource(Source):
             return picture.stream() or picture.decode()
 
 
+def _find_plugin(head: bytes) -> Callable[[io.BufferedReader], Image.Image]:
+    return next(plugin for magic, plugin in _PILLOW_PLUGINS.items() if head.startswith(magic))
+
+
 class _PillowFile:
     """An open picture whose header Pillow has read."""
 
     def __init__(self, path: Path, file: io.BufferedReader) -> None:
         self.path, self.file, self.head = path, file, file.peek()[:32]
-        plugin = next(plugin for magic, plugin in _PILLOW_PLUGINS.items() if self.head.startswith(magic))
-        self.image = plugin(file)
+        self.image = _find_plugin(self.head)(file)
         self.is_png, self.is_jpeg = self.image.format == "PNG", self.image.format == "JPEG"
         size, channels, dtype = (self.image.height, self.image.width), len(self.image.getbands()), np.dtype("u1")
         check_shape(size, channels, path)

@@ -3,6 +3,7 @@
 A new kind of source is a subclass of `Source` in its own file, and an entry of `SOURCES` in `anysize.io.open`.
 """
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ import psutil
 
 from anysize.errors import InputError
 from anysize.geometry import Size, Window, describe
-from anysize.io.axes import Axes, Index, parse_axes
+from anysize.io.axes import Axes, Index, Plane, parse_axes
 from anysize.io.views import MappedRaster, MaskedRaster, apply_orientation, load_if_small
 from anysize.structures.raster import Georeference, Quantity, Raster, Spacing
 
@@ -24,7 +25,9 @@ MAX_BANDS = 1024
 MAX_PIXELS = 1 << 40
 MAX_DECODED_BYTES = 1 << 34
 """The limit on what is decoded in one piece: a picture that cannot be streamed, or one strip or tile of a TIFF."""
+HEAD_BYTES = 4096
 _ALWAYS_FITS_BYTES = 1 << 27
+_SLIDE_PHOTOGRAPH = re.compile(r"(^|[ _-])(label|macro|overview|thumbnail|preview)( image)?$", re.IGNORECASE)
 
 
 class ImageRef(NamedTuple):
@@ -57,6 +60,8 @@ class StoredImage:
     white_is_zero: bool = False
     mask: Raster | None = None
     """GDAL's mask band, which is 0 where the image has no data."""
+    is_colour: bool = False
+    """Whether the file declares its bands as red, green and blue."""
 
     def render(self) -> Raster:
         """Return the image as a viewer displays it, with its palette, mask band and orientation applied."""
@@ -66,10 +71,8 @@ class StoredImage:
         if self.mask is not None:
             raster = MaskedRaster(raster, self.mask)
         raster = apply_orientation(raster, self.orientation)
-        raster.spacing, names = self.raster.spacing, self.raster.band_names
-        if raster.spacing is not None and raster.size != self.raster.size:
-            raster.spacing = raster.spacing._replace(x=raster.spacing.y, y=raster.spacing.x)
-        raster.band_names = names if len(names) == raster.channels and any(names) else ()
+        raster.band_names = raster.band_names if any(raster.band_names) else ()
+        raster.value_scale = self.raster.value_scale if self.palette is None else ()
         return raster
 
 
@@ -102,6 +105,44 @@ class PlaneRaster(Raster):
             return np.ascontiguousarray(pixels * np.uint8(255) if pixels.dtype.kind == "b" else pixels, self.dtype)
 
 
+class StackedBands(Raster):
+    """The bands of several rasters of one size. If these differ in nodata value, it is read as NaN."""
+
+    def __init__(self, parts: Sequence[Raster], names: Sequence[str | None]) -> None:
+        self._parts = parts
+        self.size, self.channels = parts[0].size, sum(part.channels for part in parts)
+        self.dtype = np.result_type(*(part.dtype for part in parts))
+        self._needs_nan = len({str(part.nodata) for part in parts}) > 1
+        if self._needs_nan:
+            self.dtype = np.result_type(self.dtype, np.float32)
+        self.nodata = None if self._needs_nan else parts[0].nodata
+        self.band_names = tuple(
+            name if name is None or part.channels == 1 else f"{name}_{band + 1}"
+            for part, name in zip(parts, names, strict=True)
+            for band in range(part.channels)
+        )
+        if any(part.value_scale for part in parts):
+            self.value_scale = tuple(pair for part in parts for pair in part.value_scale or [(1, 0)] * part.channels)
+
+    def read(self, window: Window | None = None) -> np.ndarray:
+        pixels, first = np.empty((*(window or Window.of(self.size)).size, self.channels), self.dtype), 0
+        for part in self._parts:
+            bands = pixels[:, :, first : first + part.channels]
+            bands[:] = values = part.read(window)
+            if self._needs_nan:
+                bands[~part.valid(values)] = np.nan
+            first += part.channels
+        return pixels
+
+    @property
+    def memory_bytes(self) -> int:
+        return sum(part.memory_bytes for part in self._parts)
+
+    @property
+    def decode_bytes(self) -> int:
+        return max(part.decode_bytes for part in self._parts)
+
+
 class Source(ABC):
     """A file that contains images. The constructor reads nothing, and metadata is read on first use."""
 
@@ -110,27 +151,31 @@ class Source(ABC):
     format_names: ClassVar[tuple[str, ...]]
     """The names of its file formats, for messages."""
 
-    def __init__(self, path: Path, axes: str | None = None) -> None:
-        self.path = path
+    def __init__(self, path: Path, axes: str | None = None, head: bytes = b"") -> None:
+        self.path, self.head = path, head
         self.axes = None if axes is None else parse_axes(axes)
         """The axes that the user gave in place of the file's."""
 
     @staticmethod
     @abstractmethod
     def detect(path: Path, head: bytes) -> bool:
-        """Return whether the content is of this kind. `head` is a file's first 32 bytes, and empty for a folder."""
+        """Return whether the content is of this kind. `head` is a file's first 4 KB, and empty for a folder."""
 
     @abstractmethod
     def _read_axes(self) -> Sequence[Axes]:
         """Return the axes of each array in the file, as the file declares them."""
 
     @abstractmethod
-    def _read(self, array: int, axes: Axes, index: Index) -> StoredImage:
-        """Open the plane that `index` takes from an array. Any exception is reported as damage to the file."""
+    def _read(self, array: int, plane: Plane) -> StoredImage:
+        """Open a plane of one of `arrays`. Any exception is reported as damage to the file."""
+
+    def has_image(self) -> bool:
+        """Return whether the file holds an image. Only general-purpose formats, such as MATLAB's, may hold none."""
+        return True
 
     @cached_property
     def arrays(self) -> list[Axes]:
-        """The axes by which each array in the file is read."""
+        """The axes by which each array in the file is read. A still picture gives a placeholder of one pixel."""
         with report_read_errors(self.path):
             return [axes.resolve(self.axes, self.path) for axes in self._read_axes()]
 
@@ -143,7 +188,7 @@ class Source(ABC):
     def _list_planes(self) -> list[ImageRef]:
         refs, first_series = [], 0
         for axes in self.arrays:
-            override = None if axes.squeeze().letters in ("YX", "YXS") else self.axes
+            override = None if axes.is_one_picture else self.axes
             refs += [ImageRef(self.path, first_series + series, t, z, override) for series, t, z in axes.list_planes()]
             first_series += axes.count("P")
         return refs
@@ -154,7 +199,7 @@ class Source(ABC):
         for array, axes in enumerate(self.arrays):
             if 0 <= position < axes.count("P") and axes.has_plane(ref.t, ref.z):
                 with report_read_errors(self.path):
-                    return self._read(array, axes, axes.select(position, ref.t, ref.z))
+                    return self._read(array, Plane(position, ref.t, ref.z))
             position -= axes.count("P")
         if (ref.series, ref.t, ref.z) == (0, None, None):
             cause = f"the file is a stack of {self.arrays[0].count('TZ')} planes, where a single image is needed"
@@ -166,7 +211,7 @@ class Source(ABC):
         """Open an image as a viewer displays it, at its stored bit depth. A large image is read by window."""
         rendered = self.open_stored(ref).render()
         raster = load_if_small(rendered)
-        raster.spacing, raster.band_names = rendered.spacing, rendered.band_names
+        raster.value_scale = rendered.value_scale
         return raster
 
     def list_files(self) -> list[Path]:
@@ -196,6 +241,11 @@ class Source(ABC):
     def frame_interval(self) -> Quantity | None:
         """The time between frames, which a file may declare without a pixel size."""
         return None if self.spacing is None else self.spacing.t
+
+
+def is_slide_photograph(name: str) -> bool:
+    """Return whether the name of a series says that it is a slide's label, overview or thumbnail."""
+    return _SLIDE_PHOTOGRAPH.search(name) is not None
 
 
 def check_shape(size: Size, bands: int, name: str | Path) -> None:

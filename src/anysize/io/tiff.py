@@ -14,24 +14,20 @@ import tifffile
 from tifffile import COMPRESSION, PHOTOMETRIC
 
 from anysize.errors import InputError
-from anysize.io.axes import Axes, Index
+from anysize.io.axes import Axes, Index, Plane
+from anysize.io.georeference import MapMetadata, parse_nodata
 from anysize.io.memory import ByteCache, buffer_bytes
-from anysize.io.source import ImageRef, Source, StoredImage
-from anysize.io.tiff_metadata import (
-    find_mask_file,
-    find_sidecars,
-    list_ome_pixels,
-    read_band_names,
-    read_georeference_and_nodata,
-    read_spacing,
-)
+from anysize.io.sidecars import Sidecars, find_sidecars
+from anysize.io.source import ImageRef, Source, StoredImage, report_read_errors
+from anysize.io.tiff_metadata import list_ome_pixels, read_band_names, read_calibration, read_map_metadata
 from anysize.io.tiff_pixels import SegmentedTiff
 from anysize.io.tiff_series import TiffArray, find_images, read_array
 from anysize.io.views import MappedRaster
-from anysize.structures.raster import Georeference, Raster, Spacing
+from anysize.structures.raster import Quantity, Raster, Spacing
 
 _MIN_CACHED_LAYERS = 8
 _ALPHA_SAMPLES = (tifffile.EXTRASAMPLE.ASSOCALPHA, tifffile.EXTRASAMPLE.UNASSALPHA)
+_COLOUR_SPACES = (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR, PHOTOMETRIC.SEPARATED)
 _JPEG_COMPRESSIONS = (COMPRESSION.JPEG, COMPRESSION.OJPEG, COMPRESSION.ALT_JPEG, COMPRESSION.JPEG_LOSSY)
 _YCBCR_TO_RGB = np.array([[1, 1, 1], [0, -0.344136, 1.772], [1.402, -0.714136, 0]], np.float32)
 
@@ -45,9 +41,9 @@ class _TiffImage:
 
     array: TiffArray
     levels: list[TiffArray]
-    georeference: Georeference | None
-    nodata: float | None
-    spacing: Spacing | None
+    metadata: MapMetadata
+    steps: dict[str, Quantity]
+    """The calibrated step along each axis that has one, by its letter."""
     band_names: tuple[str | None, ...]
     palette: np.ndarray | None
     orientation: int
@@ -68,7 +64,7 @@ class TiffSource(Source):
     """A TIFF file, read at full resolution. The file is not kept open between reads."""
 
     suffixes = frozenset(
-        {".tif", ".tiff", ".btf", ".tf8", ".gtif", ".gtiff", ".svs", ".ndpi", ".scn", ".bif", ".qptiff"}
+        {".tif", ".tiff", ".btf", ".tf8", ".gtif", ".gtiff", ".svs", ".ndpi", ".scn", ".bif", ".qptiff", ".lsm", ".stk"}
     )
     format_names = ("TIFF",)
 
@@ -77,46 +73,67 @@ class TiffSource(Source):
         return head.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"))
 
     @cached_property
+    def _sidecars(self) -> Sidecars:
+        return find_sidecars(self.path)
+
+    @cached_property
     def _images(self) -> list[_TiffImage]:
         stat = self.path.stat()
-        key = self.path, stat.st_ino, stat.st_mtime_ns, stat.st_size
-        images = _parsed_stacks.get(key, partial(_parse, self.path))
+        key = self.path, stat.st_ino, stat.st_mtime_ns, stat.st_size, self._sidecars
+        images = _parsed_stacks.get(key, partial(_parse, self.path, self._sidecars))
         if sum(len(image.array.layers) for image in images) < _MIN_CACHED_LAYERS:
             _parsed_stacks.drop(key)
         return images
 
     def list_files(self) -> list[Path]:
-        return [self.path, *find_sidecars(self.path)]
+        return [self.path, *self._sidecars.list_files()]
+
+    @property
+    def frame_interval(self) -> Quantity | None:
+        with report_read_errors(self.path):
+            return self._images[0].steps.get("T")
 
     def _read_axes(self) -> list[Axes]:
         return [image.array.axes for image in self._images]
 
-    def _read(self, array: int, axes: Axes, index: Index) -> StoredImage:
-        image = self._images[array]
-        page = image.array.keyframe
-        raster = image.array.open_plane(axes, index, image.nodata)
-        raster.nodata, raster.georeference = image.nodata, image.georeference
-        raster.levels = list(_open_pyramid_levels(image, axes, index))
+    def _read(self, array: int, plane: Plane) -> StoredImage:
+        image, axes = self._images[array], self.arrays[array]
+        page, index = image.array.keyframe, axes.select(plane)
+        nodata = parse_nodata(image.metadata.nodata, page.dtype)
+        raster = image.array.open_plane(axes, index, nodata)
+        image.metadata.apply_to(raster)
+        raster.levels = list(_open_pyramid_levels(image, axes, index, nodata))
         if raster.channels == page.samplesperpixel and raster.channels in (2, 4) and page.extrasamples:
             raster.has_alpha = page.extrasamples[-1] in _ALPHA_SAMPLES
         palette = image.palette if raster.channels == 1 else None
         raster = _convert_to_grey_or_rgb(raster, page, has_palette=palette is not None)
-        raster.spacing = image.spacing
-        raster.band_names = image.band_names if len(image.band_names) == raster.channels else ()
-        mask = _open_mask_band(self.path, image.mask_page)
+        raster.spacing = _complete_spacing(raster.spacing, image.steps)
+        if len(image.band_names) == raster.channels and any(image.band_names):
+            raster.band_names = image.band_names
+        is_inverted_in_place = image.white_is_zero and page.bitspersample in (1, 8)
+        if image.white_is_zero and not is_inverted_in_place and raster.dtype.kind == "u":
+            raster.value_scale = ((-1, 2**page.bitspersample - 1),) * raster.channels
+        mask = _open_mask_band(self.path, image.mask_page, self._sidecars.mask)
         return StoredImage(
             raster,
             palette,
             image.orientation,
             lossy=page.compression in _JPEG_COMPRESSIONS,
-            white_is_zero=image.white_is_zero,
+            white_is_zero=is_inverted_in_place,
+            is_colour=raster.channels >= 3 and page.photometric in _COLOUR_SPACES,
             mask=mask if mask is not None and mask.size == raster.size else None,
         )
 
 
-def _parse(path: Path) -> list[_TiffImage]:
+def _complete_spacing(on_map: Spacing | None, steps: dict[str, Quantity]) -> Spacing | None:
+    x, y = (steps.get("X"), steps.get("Y")) if on_map is None else on_map[:2]
+    return None if x is None or y is None else Spacing(x, y, steps.get("Z"), steps.get("T"))
+
+
+def _parse(path: Path, sidecars: Sidecars) -> list[_TiffImage]:
     with path.open("rb") as file, tifffile.TiffFile(file) as tiff:
-        mask_page, ome_pixels, images = _find_mask_page(tiff), list_ome_pixels(tiff), []
+        mask_page, ome_pixels = _find_mask_page(tiff), list_ome_pixels(tiff)
+        images: list[_TiffImage] = []
         numbers = {id(series): number for number, series in enumerate(tiff.series)}
         for all_series in find_images(tiff):
             series, page = all_series[0], all_series[0].keyframe
@@ -125,18 +142,17 @@ def _parse(path: Path) -> list[_TiffImage]:
             if (array := read_array(path, all_series)) is None:
                 continue
             pixels = ome_pixels[min(numbers[id(series)], len(ome_pixels) - 1)] if ome_pixels else None
-            georeference, nodata = read_georeference_and_nodata(path, page)
+            metadata = read_map_metadata(path, page, sidecars, is_first=not images)
             photometric = page.tags.valueof("PhotometricInterpretation")
             image = _TiffImage(
                 array,
                 _find_pyramid_levels(path, series) if len(all_series) == 1 else [],
-                georeference,
-                nodata,
-                read_spacing(tiff, page, pixels, georeference),
-                read_band_names(tiff, page, pixels),
+                metadata,
+                read_calibration(tiff, page, pixels),
+                read_band_names(tiff, pixels),
                 _read_palette(page),
-                orientation=1 if georeference else int(page.tags.valueof("Orientation", 1)),
-                white_is_zero=photometric == PHOTOMETRIC.MINISWHITE and page.bitspersample in (1, 8),
+                orientation=1 if metadata.georeference else int(page.tags.valueof("Orientation", 1)),
+                white_is_zero=photometric == PHOTOMETRIC.MINISWHITE,
                 mask_page=mask_page,
             )
             images.append(image)
@@ -156,13 +172,13 @@ def _find_pyramid_levels(path: Path, series: Any) -> list[TiffArray]:
     return [level for level in levels if level is not None]
 
 
-def _open_pyramid_levels(image: _TiffImage, axes: Axes, index: Index) -> Iterator[Raster]:
+def _open_pyramid_levels(image: _TiffImage, axes: Axes, index: Index, nodata: float | None) -> Iterator[Raster]:
     for level in image.levels:
         if len(level.axes.shape) == len(axes.shape):
             level_axes = Axes(axes.letters, level.axes.shape)
             if all(level_axes.count(letters) == axes.count(letters) for letters in ("P", "T", "Z", "CSQ")):
                 with suppress(InputError, ValueError):
-                    yield level.open_plane(level_axes, index, image.nodata)
+                    yield level.open_plane(level_axes, index, nodata)
 
 
 def _find_mask_page(tiff: Any) -> Any:
@@ -174,10 +190,9 @@ def _find_mask_page(tiff: Any) -> Any:
     return None
 
 
-def _open_mask_band(path: Path, page: Any) -> Raster | None:
+def _open_mask_band(path: Path, page: Any, sidecar: Path | None) -> Raster | None:
     if page is not None:
         return SegmentedTiff(path, [(page, 0)]).choose_reader()
-    sidecar = find_mask_file(path)
     return None if sidecar is None else TiffSource(sidecar).open_stored(ImageRef(sidecar)).raster
 
 

@@ -10,13 +10,12 @@ import numpy as np
 
 from anysize.errors import InputError
 from anysize.io.axes import Axes, Index, guess_axes
-from anysize.io.source import check_fits, check_shape
+from anysize.io.source import check_fits, check_shape, is_slide_photograph
 from anysize.io.tiff_pixels import SegmentedTiff, UncompressedTiff, find_page_file
 from anysize.structures.raster import ArrayRaster, Raster
 
 _SLIDE_KINDS = ("svs", "ndpi", "scn", "bif", "qpi", "philips")
 _UNDECLARED_KINDS = ("generic", "uniform", "shaped")
-_SLIDE_PHOTOGRAPH = re.compile(r"(^|[ _-])(label|macro|overview|thumbnail|preview)( image)?$", re.IGNORECASE)
 _LETTERS = {letter: letter for letter in "TZCYXSQ"} | {"I": "Q", "E": "C", "H": "C"}
 """tifffile's letters: I is a sequence, E a wavelength and H a lifetime. The rest are tiles, angles and the like."""
 
@@ -85,8 +84,12 @@ def find_images(tiff: Any) -> list[list[Any]]:
     An image has several series if a script wrote it page by page.
     """
     main = tiff.series[0]
+    # tifffile falls back to the pages that it finds. A program that saves one frame may copy ImageJ's description.
+    declared = (tiff.imagej_metadata or {}).get("images", 1) if main.kind == "generic" else 1
+    if declared > len(main) and main.keyframe.is_final and tiff.filehandle.size > 4096 + 1.5 * main.nbytes:
+        raise ValueError(f"the file ends before its {declared} pages do")
     # A Leica slide begins with a photograph of the whole slide, and some other files with a thumbnail.
-    if tiff.is_scn or main.keyframe.is_reduced or _SLIDE_PHOTOGRAPH.search(main.name):
+    if tiff.is_scn or main.keyframe.is_reduced or is_slide_photograph(main.name):
         main = max(tiff.series, key=lambda series: series.size)
     if len(tiff.series) == 1 or main.kind in _SLIDE_KINDS:
         return [[main]]
@@ -105,7 +108,7 @@ def find_images(tiff: Any) -> list[list[Any]]:
 def _is_preview(series: Any, image: Any) -> bool:
     """Return whether a series is a mask band, a photograph of the slide, or a smaller copy of the image before it."""
     page, full = series.keyframe, image.keyframe
-    if page.is_reduced or page.is_mask or _SLIDE_PHOTOGRAPH.search(series.name):
+    if page.is_reduced or page.is_mask or is_slide_photograph(series.name):
         return True
     factor = full.imagewidth / max(page.imagewidth, 1)
     has_same_shape = abs(full.imagelength / factor - page.imagelength) <= 1.5
