@@ -123,7 +123,7 @@ def test_deeplabcut_videos_with_the_same_frame_names(tmp_path, index_columns):
 def test_deeplabcut_with_several_animals(tmp_path):
     rows = [[1, 2, 3, 4, 5, 6, "", ""], ["", "", "", "", 9, 9, 8, 8]]
     dataset = opened(write_video(tmp_path, "v", rows, 3, ["m1", "m2"]))
-    assert labels_of(dataset, "img0.png").objects.tolist() == [0, 0, 1, 1]
+    assert labels_of(dataset, "img0.png").objects.tolist() == [0, 0, 1]
     assert named_points(dataset, "img1.png") == [("snout", 9, 9), ("tail", 8, 8)]
     assert (dataset.objects, dataset.schema.keypoints.one_object) == (3, False)
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from anysize.data.selection import LabelledImage
 from anysize.errors import InputError
-from anysize.formats.annotations import IGNORED, Annotation, FindingLog
+from anysize.formats.annotations import IGNORED, Annotation, FindingLog, ImageAnnotations
 from anysize.formats.masks.planes import have_same_aspect_ratio
 from anysize.formats.rle import RLE
 from anysize.formats.shapes import Bitmap, Polygons, RunCounts, Shape, ShapeGroup
@@ -30,13 +30,13 @@ _DECODED_MASKS = ByteCache[np.ndarray](1 << 27, lambda bits: bits.nbytes + 400)
 """The masks in recent use, at one bit a pixel."""
 
 
-def fit_to_image(image: LabelledImage, size: Size, name: str, log: FindingLog) -> list[Annotation]:
+def fit_to_image(image: ImageAnnotations, file: Path, size: Size, name: str, log: FindingLog) -> list[Annotation]:
     """Return the annotations in the continuous coordinates of an image whose true size is `size`.
 
     A file's keypoint (10, 20) is the centre of that pixel, and so becomes (10.5, 20.5).
     """
-    stated, annotations = image.labels.size, image.labels.annotations
-    factors = np.array(size[::-1], np.float64) if image.labels.is_normalised else np.ones(2)
+    stated, annotations = image.size, image.annotations
+    factors = np.array(size[::-1], np.float64) if image.is_normalised else np.ones(2)
     if stated is not None and stated != size:
         corners = np.concatenate([np.zeros((1, 2)), *(ring for entry in annotations for ring in _list_corners(entry))])
         extent = corners.max(axis=0)[::-1] - _BORDER_TOLERANCE
@@ -47,7 +47,7 @@ def fit_to_image(image: LabelledImage, size: Size, name: str, log: FindingLog) -
             remedy = "Their true size is used, and coordinates are kept."
             log.add("warning", f"Images whose width and height are stated wrongly: <n>. {remedy}", name)
     if (factors != 1).any():
-        annotations = [_scale(annotation, factors) for annotation in annotations]
+        annotations = [scale_annotation(annotation, factors) for annotation in annotations]
     fitted = []
     for annotation in annotations:
         if annotation.points is not None:
@@ -56,7 +56,7 @@ def fit_to_image(image: LabelledImage, size: Size, name: str, log: FindingLog) -
             log.add("note", "Keypoints outside their image are taken as absent: <n>.", name, int(is_outside.sum()))
             annotation = replace(annotation, points=points)
         if isinstance(annotation.shape, RunCounts) and annotation.shape.size != size:
-            annotation = _fit_rle(annotation, annotation.shape, size, image, log)
+            annotation = _fit_rle(annotation, annotation.shape, size, image, file, log)
         fitted.append(annotation)
     return fitted
 
@@ -68,7 +68,7 @@ def _list_corners(annotation: Annotation) -> list[np.ndarray]:
     return rings if points is None else [*rings, points[points[:, 2] > 0, :2]]
 
 
-def _scale(annotation: Annotation, factors: np.ndarray) -> Annotation:
+def scale_annotation(annotation: Annotation, factors: np.ndarray) -> Annotation:
     """Multiply the coordinates by `factors`, which are (x, y)."""
 
     def scale_shape(shape: Shape) -> Shape:
@@ -87,7 +87,9 @@ def _scale(annotation: Annotation, factors: np.ndarray) -> Annotation:
     return replace(annotation, shape=shape, area=None, box=box, points=points)
 
 
-def _fit_rle(annotation: Annotation, runs: RunCounts, size: Size, image: LabelledImage, log: FindingLog) -> Annotation:
+def _fit_rle(
+    annotation: Annotation, runs: RunCounts, size: Size, image: ImageAnnotations, file: Path, log: FindingLog
+) -> Annotation:
     """Handle an RLE whose stated size is not its image's."""
     if have_same_aspect_ratio(runs.size, size) and max(runs.size) <= _MAX_RLE_DOWNSCALE * max(size):
         log.add("warning", "Masks of another size than their image are scaled to fit: <n>.", image.path)
@@ -98,9 +100,7 @@ def _fit_rle(annotation: Annotation, runs: RunCounts, size: Size, image: Labelle
         log.add("warning", "Masks whose size is stated width first are read at their image's size: <n>.", image.path)
         return replace(annotation, shape=swapped)
     cause = f"a mask is {describe(runs.size)}, but its image {image.path} is {describe(size)}"
-    raise InputError(
-        cause, "Export the masks at the image's size, or check that they belong together.", image.file.path
-    )
+    raise InputError(cause, "Export the masks at the image's size, or check that they belong together.", file)
 
 
 def rotate_upright(annotations: list[Annotation], size: Size, orientation: int) -> list[Annotation]:
@@ -157,15 +157,23 @@ def measure_shapes(shapes: Sequence[Shape | None], size: Size) -> np.ndarray:
 
 
 def keep_visible(
-    annotations: Sequence[Annotation], measures: np.ndarray, name: str, log: FindingLog
+    annotations: Sequence[Annotation], measures: np.ndarray, size: Size, name: str, log: FindingLog
 ) -> list[MeasuredObject]:
-    """Return the objects that cover a pixel. One with only a box becomes a crowd, so that it is not background."""
+    """Return the objects that cover a pixel. One with only a usable box becomes a crowd, and not background."""
     objects = []
     rows = zip(annotations, list_shapes(annotations), measures.tolist(), strict=True)
     for annotation, shape, (*window, pixels, row, column) in rows:
+        if not pixels and annotation.shape is not None and annotation.box is not None:
+            shape = Polygons.rectangle(*annotation.box.ravel())
+            *window, pixels, row, column = measure_shapes([shape], size)[0].tolist()
+            if pixels:
+                annotation = replace(annotation, shape=None)
         if annotation.shape is None:
-            if not annotation.is_ungrouped:
-                message = "Objects with no mask, only a box or points, are left out: <n>. Their boxes are ignored."
+            if not annotation.is_ungrouped and annotation.category is not IGNORED:
+                message = (
+                    "Objects with no mask, only a box or points, or with a broken one: <n>. "
+                    "Their boxes are left out of training and scores."
+                )
                 log.add("warning", message, name)
             annotation = replace(annotation, crowd=True)
         elif not pixels:
@@ -232,20 +240,26 @@ class PaintedObjects(Raster):
     """Objects as one int16 band of class indices, painted into each window that is read.
 
     Crowds are painted first, as IGNORE. Then come the objects by layer and from large to small, and last the
-    regions to ignore.
+    regions to ignore. Pixels outside `labelled` are IGNORE too.
     """
 
     def __init__(
-        self, objects: Sequence[MeasuredObject], size: Size, class_of: Mapping[str, int], background: int
+        self,
+        objects: Sequence[MeasuredObject],
+        size: Size,
+        class_of: Mapping[str, int],
+        background: int,
+        labelled: Raster | None = None,
     ) -> None:
         def order(entry: MeasuredObject) -> tuple[bool, bool, int, int]:
             annotation = entry.annotation
-            return annotation.category is IGNORED, not annotation.crowd, annotation.layer, -entry.pixels
+            is_on_top = annotation.category is IGNORED and not annotation.crowd
+            return is_on_top, not annotation.crowd, annotation.layer, -entry.pixels
 
         self.size, self.channels, self.dtype = size, 1, np.dtype(np.int16)
         self._objects = sorted((entry for entry in objects if entry.annotation.category.name in class_of), key=order)
         self._corners = np.array([entry.window for entry in self._objects], np.int64).reshape(-1, 2, 2).cumsum(axis=1)
-        self._class_of, self._background = class_of, background
+        self._class_of, self._background, self._labelled = class_of, background, labelled
 
     def read(self, window: Window | None = None) -> np.ndarray:
         window = window or Window.of(self.size)
@@ -256,4 +270,6 @@ class PaintedObjects(Raster):
             part = entry.window.intersect(window)
             index = IGNORE if entry.annotation.crowd else self._class_of[entry.annotation.category.name]
             indices[part.relative_to(window).slices][entry.shape.to_rle(self.size).decode(part)] = index
+        if self._labelled is not None:
+            indices[~self._labelled.read(window)[:, :, 0]] = IGNORE
         return indices[:, :, None]

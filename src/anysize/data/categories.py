@@ -72,7 +72,7 @@ def _keeps_all_classes(settings: DataSettings) -> bool:
 def _is_chosen(category: Category, settings: DataSettings, model: Schema | None) -> bool:
     """Whether the user or the model has made a class of the category."""
     if model is not None:
-        return any(category.name in (entry.name, *entry.aliases) for entry in model.classes)
+        return any(category.name in (entry.name, *entry.categories) for entry in model.classes)
     if settings.names:
         return category.name in settings.names
     return category.id is not None and category.id in (settings.classes or ())
@@ -89,6 +89,8 @@ def ignore_unclassified(
     if _keeps_all_classes(settings) or _is_chosen(UNNAMED, settings, model):
         return
     if 2 * len(unnamed) > len(shapes) and model is None and not settings.names:
+        if settings.class_key:
+            return  # The user has chosen an attribute that marks a few regions among the plain ones.
         cause = f"{len(unnamed):,} of its {len(shapes):,} regions have no class, and the others have one"
         remedy = (
             f"To make them the class '{UNNAMED.name}', add {_KEEP_CLASSES}. "
@@ -110,7 +112,7 @@ def merge_numbered(
     names = {category.name for category in categories} - {IGNORED.name, LABELLED_REGION.name}
     numbered = {name: match for name in sorted(names) if (match := _NUMBERED.fullmatch(name))}
     if model is not None:
-        known = [name for entry in model.classes for name in (entry.name, *entry.aliases)]
+        known = [name for entry in model.classes for name in (entry.name, *entry.categories)]
         unknown = {name: match[1] for name, match in numbered.items() if find_name(name, known) is None}
         stems = {name: stem for name, stem in unknown.items() if find_name(stem, known) is not None}
     elif settings.numbered == "classes" or settings.label_rules == 1:

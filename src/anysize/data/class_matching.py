@@ -60,8 +60,16 @@ def make_object_schema(ids: dict[str, int], settings: DataSettings, root: Path) 
     if settings.names is not None and len(settings.names) != len(kept):
         cause = f"data.names has {len(settings.names)} names for {len(kept)} categories"
         raise InputError(cause, f"Give one for each of {some(kept, 100)}, and none for the background.", root)
-    classes = [ClassInfo(name=new, value=ids[name]) for name, new in zip(kept, settings.names or kept, strict=True)]
-    class_of = {name: index for index, name in enumerate(kept)} | {names[number]: IGNORE for number in ignored}
+    # Categories that are given the same name become one class, which has the id of the first.
+    groups: dict[tuple[str, str], list[str]] = {}
+    for name, new in zip(kept, settings.names or kept, strict=True):
+        groups.setdefault((new, name if settings.label_rules == 1 else ""), []).append(name)
+    classes = [
+        ClassInfo(name=new, value=ids[group[0]], categories=() if group == [new] else tuple(group))
+        for (new, _), group in groups.items()
+    ]
+    class_of = {name: index for index, group in enumerate(groups.values()) for name in group}
+    class_of |= {names[number]: IGNORE for number in ignored}
     return Schema(classes=tuple(classes)), class_of | {IGNORED.name: IGNORE}
 
 
@@ -71,7 +79,9 @@ def add_background(schema: Schema, class_of: ClassOf, log: FindingLog) -> tuple[
     shift = max(1 - min(values), 0)
     if shift:
         log.add("note", f"Predicted masks hold 0 for the background, and each category's id plus {shift}.")
-    classes = [ClassInfo(name=name, value=value + shift) for name, value in zip(schema.names, values, strict=True)]
+    classes = [
+        entry.model_copy(update={"value": value + shift}) for entry, value in zip(schema.classes, values, strict=True)
+    ]
     moved = {name: index if index == IGNORE else index + 1 for name, index in class_of.items()}
     return Schema(classes=(ClassInfo(name="background", value=0), *classes), background=0), moved
 
@@ -92,6 +102,7 @@ def match_classes(ids: dict[str, int], model: Schema, settings: DataSettings, ro
     indices = [index for index in range(len(model.classes)) if index != model.background]
     known = [model.names[index] for index in indices]
     class_of = {name: indices[found] for name in ids if (found := find_name(name, known)) is not None}
+    class_of |= {name: index for index in indices for name in model.classes[index].categories if name in ids}
     if len(class_of) < len(ids) and (settings.names or all(map(_is_generic, ids)) or all(map(_is_generic, known))):
         free = {model.classes[index].value: index for index in indices if index not in class_of.values()}
         guessed = {name: free[number] for name, number in ids.items() if name not in class_of and number in free}

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from anysize.data.converted import update_from_sources
 from anysize.errors import InputError
+from anysize.findings import count
 from anysize.formats.annotations import (
     IGNORED,
     LABELLED_REGION,
@@ -15,6 +17,7 @@ from anysize.formats.annotations import (
     ImageAnnotations,
 )
 from anysize.formats.image_finder import rate_folder, sort_splits
+from anysize.formats.index import TABLE_SUFFIXES
 from anysize.formats.masks.names import split_words
 from anysize.io.source import ImageRef
 from anysize.structures.traits import INSTANCE, KEYPOINTS, TaskTraits
@@ -55,7 +58,7 @@ def choose_task(files: Sequence[AnnotationFile], asked: TaskTraits | None, log: 
     with_points = sum(is_useful(annotation, KEYPOINTS) for annotation in annotations)
     with_masks = sum(is_useful(annotation, mask_task) for annotation in annotations)
     # An object with both a mask and keypoints counts as evidence for the keypoint task only.
-    masks_only = sum(is_useful(annotation, INSTANCE) and annotation.points is None for annotation in annotations)
+    masks_only = sum(is_useful(entry, INSTANCE) and entry.points is None and not entry.is_line for entry in annotations)
     task = asked or (KEYPOINTS if with_points > masks_only else INSTANCE)
     if not (with_points if task.keypoints else with_masks):
         path = next((file.path for file in files if file.annotations), files[0].path)
@@ -63,11 +66,19 @@ def choose_task(files: Sequence[AnnotationFile], asked: TaskTraits | None, log: 
             raise InputError("the labels hold keypoints and no masks", "Give --task keypoints.", path)
         if with_masks:
             raise InputError("the labels hold masks and no keypoints", "Give --task instance.", path)
-        if any(annotation.box is not None and annotation.points is None for annotation in annotations):
+        if not log.has_malformed and any(entry.box is not None and entry.points is None for entry in annotations):
             cause = (
                 f"this is a boxes-only export: its {len(annotations):,} objects have boxes, but no masks or keypoints"
             )
             raise InputError(cause, "Export the labels as a segmentation, with polygons or masks.", path)
+        if not any(file.images for file in files):
+            is_table = path.suffix.lower() in TABLE_SUFFIXES
+            cause = "the table has a header, but no rows" if is_table else "the file lists no images"
+            raise InputError(cause, "Label some images, and save or export the labels again.", path)
+        if not annotations and not log.has_malformed:
+            images = count(sum(len(file.images) for file in files), "image")
+            cause = f"the labels list {images}, but not one object or point"
+            raise InputError(cause, "Label some images, and save or export the labels again.", path)
         raise InputError("the labels hold no usable mask or keypoint", "Check that the export is complete.", path)
     if asked is None and with_points and with_masks:
         other = INSTANCE if task.keypoints else KEYPOINTS
@@ -94,11 +105,13 @@ def list_masked_images(files: Sequence[AnnotationFile]) -> dict[str, list[Labell
     return dict(splits)
 
 
-def select_labels(files: Sequence[AnnotationFile], task: TaskTraits, log: FindingLog) -> dict[str, list[LabelledImage]]:
+def select_labels(
+    files: Sequence[AnnotationFile], task: TaskTraits, log: FindingLog, label_rules: int = 2
+) -> dict[str, list[LabelledImage]]:
     """Return the annotated images by split, sorted by path, each once in a split. Raises if none is found."""
     by_ref: dict[ImageRef, list[LabelledImage]] = defaultdict(list)
     missing = []
-    for file in _select_files(files, task, log):
+    for file in _select_files(files, task, log, label_rules):
         for labels in file.images:
             if labels.path is None:
                 missing.append((file.path, labels.name))
@@ -111,7 +124,12 @@ def select_labels(files: Sequence[AnnotationFile], task: TaskTraits, log: Findin
     by_ref = {ref: _prefer_corrections(candidates, log) for ref, candidates in by_ref.items()}
     for ref, candidates in by_ref.items():
         unlabelled = sum(image.labels.is_unlabelled for image in candidates)
-        log.add("note", "Images that nobody has labelled yet are left out: <n>.", ref.path, unlabelled)
+        log.add(
+            "note",
+            "Images that are not labelled yet, or whose labels are all broken, are left out: <n>.",
+            ref.path,
+            unlabelled,
+        )
     for _, name in missing:
         log.add("warning", "Labelled images that are not found are left out: <n>.", name)
     splits: dict[str, list[LabelledImage]] = defaultdict(list)
@@ -130,7 +148,9 @@ def _order_planes(ref: ImageRef) -> tuple[Path, int, int, int]:
     return ref.path, ref.series, ref.t or 0, ref.z or 0
 
 
-def _select_files(files: Sequence[AnnotationFile], task: TaskTraits, log: FindingLog) -> list[AnnotationFile]:
+def _select_files(
+    files: Sequence[AnnotationFile], task: TaskTraits, log: FindingLog, label_rules: int
+) -> list[AnnotationFile]:
     """Return the files that label the task or an empty image, in the format that labels the most images."""
     useful = {file for file in files if any(is_useful(annotation, task) for annotation in file.annotations)}
     # Predictions come in the format that a model wrote, and add to the labels in any other.
@@ -142,14 +162,16 @@ def _select_files(files: Sequence[AnnotationFile], task: TaskTraits, log: Findin
     # The COCO dataset keeps stuff, people and things in separate files over the same images.
     if task.wants_masks and any(split_words(file.path.stem)[:1] == ["instances"] for file in useful):
         useful = {file for file in useful if not {"stuff", "keypoints"} & set(split_words(file.path.stem))} or useful
+    candidates = [file for file in files if file not in predicted and (file in useful or _is_empty(file))]
+    if label_rules > 1 and (updated := update_from_sources(candidates, log)):
+        return [*updated, *predicted]
     counts = Counter(file.format for file in files if file in useful for image in file.images if image.path)
     chosen = max(counts, key=counts.__getitem__) if counts else next(iter(useful)).format
     kept = []
     for file in files:
         if file in predicted:
             continue
-        is_empty = len(file.images) == 1 and all(annotation.category in _REGIONS for annotation in file.annotations)
-        if file.format == chosen and (is_empty or file in useful):
+        if file.format == chosen and (_is_empty(file) or file in useful):
             kept.append(file)
         elif file in useful:
             message = f"The {chosen} labels are read, and not those in {file.format} format"
@@ -157,6 +179,12 @@ def _select_files(files: Sequence[AnnotationFile], task: TaskTraits, log: Findin
         else:
             log.add("note", f"Annotation files that are not used for the task {task.name}: <n>.", file.path)
     return [*kept, *predicted]
+
+
+def _is_empty(file: AnnotationFile) -> bool:
+    """Whether the file says of its images that they contain no object."""
+    has_only_regions = all(annotation.category in _REGIONS for annotation in file.annotations)
+    return has_only_regions and (len(file.images) == 1 or bool(file.annotations))
 
 
 def _rename_predicted_categories(predicted: Sequence[AnnotationFile], labelled: Sequence[AnnotationFile]) -> None:

@@ -32,6 +32,8 @@ CLASS_ATTRIBUTES = (
     "category_id",
 )
 
+_MALFORMED_ENTRIES = "Entries with a missing or malformed field are left out: <n>."
+
 Level = Literal["note", "warning"]
 UnlabelledAs = Literal["background", "skip"]
 """The choices of `data.unlabelled`."""
@@ -71,6 +73,8 @@ class Annotation:
     """It is a single point that its file does not tie to an object."""
     is_stuff: bool = False
     """It is a region such as sky, which has a class but is not an object."""
+    is_line: bool = False
+    """Its shape is a stroke along a line. In keypoint data, that may be a bone of the skeleton."""
     absent_points: tuple[str, ...] = ()
     """The keypoints that the file marks as not visible. Any other point without a position is merely unlabelled."""
     layer: int = 0
@@ -150,6 +154,17 @@ class SplitFileError(InputError):
         self.split = split
 
 
+@dataclass(frozen=True)
+class UnusedSetting(Finding):
+    """The finding that a `data` setting has no effect on the labels that were read."""
+
+    key: str = ""
+
+    @classmethod
+    def of(cls, key: str, reason: str) -> "UnusedSetting":
+        return cls("warning", f"data.{key} is not used, because {reason}.", key=key)
+
+
 class FindingLog:
     """Collects findings while labels are read. One that many files share is reported once, with a count."""
 
@@ -183,7 +198,11 @@ class FindingLog:
         try:
             yield
         except MALFORMED:
-            self.add("warning", "Entries with a missing or malformed field are left out: <n>.", path)
+            self.add("warning", _MALFORMED_ENTRIES, path)
+
+    @property
+    def has_malformed(self) -> bool:
+        return ("warning", _MALFORMED_ENTRIES) in self._counted
 
     def report(self, root: Path) -> list[Finding]:
         def shorten(file: str) -> str:

@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,15 +23,14 @@ from anysize.formats.annotations import (
     parse_size,
 )
 from anysize.formats.base import Format, ImageResult, Match, write_json
+from anysize.formats.coco_rle import decode_rle, encode_rle
 from anysize.formats.index import FileIndex
 from anysize.formats.rle import RLE, union
 from anysize.formats.shapes import MAX_COORDINATE, Polygons, RunCounts, Shape, parse_points
 from anysize.geometry import Size
 from anysize.io.digest import value_digest
-from anysize.io.source import MAX_PIXELS
 from anysize.structures import Schema
 from anysize.structures.keypoints import UNLABELLED, VISIBLE, PointNames
-from anysize.structures.masks import CroppedMask
 from anysize.structures.objects import Objects
 
 POSITION_DECIMALS, SCORE_DECIMALS = 3, 6
@@ -84,7 +83,7 @@ class Coco(Format):
                 if key not in categories:
                     log.add("warning", "Category ids that are used but not listed are named by number: <n>.", path)
                     categories[key] = Category(key, parse_integer(key))
-                image.annotations.append(_read_annotation(entry, categories[key], image.size))
+                image.annotations.append(_read_annotation(entry, categories[key], image.size, path, log))
         file = AnnotationFile(path, self.title, list(images.values()), tuple(categories.values()))
         annotations = file.annotations
         if annotations and all(annotation.crowd for annotation in annotations):
@@ -201,23 +200,32 @@ def read_category(entry: dict[str, Any]) -> Category:
     return Category(parse_name(entry.get("name") or key), parse_integer(key), names, skeleton)
 
 
-def _read_annotation(entry: dict[str, Any], category: Category, size: Size | None) -> Annotation:
-    is_crowd = entry.get("iscrowd") in (1, "1", "true", "True")
-    annotation = Annotation(category, _read_segmentation(entry.get("segmentation"), size), is_crowd)
+def _read_annotation(
+    entry: dict[str, Any], category: Category, size: Size | None, path: Path, log: FindingLog
+) -> Annotation:
+    """A broken mask or broken keypoints leave an object with its box, so that it does not become background."""
+    annotation = Annotation(category, crowd=entry.get("iscrowd") in (1, "1", "true", "True"))
     with suppress(*MALFORMED):
         annotation.area = area if 0 < (area := float(entry["area"])) < math.inf else None
     with suppress(*MALFORMED):
         annotation.box = parse_points(entry["bbox"]).reshape(2, 2).cumsum(axis=0)
-    if entry.get("keypoints"):
-        values = np.array(entry["keypoints"], np.float64).ravel()
-        names = category.keypoints or tuple(str(index + 1) for index in range(len(values) // 3))
-        if len(values) == 2 * len(names):
-            positions = values.reshape(-1, 2)
-            values = np.column_stack([positions, np.where(positions.any(axis=1), VISIBLE, UNLABELLED)])
-        points = values.reshape(len(names), 3)
-        points[~(np.abs(points) <= MAX_COORDINATE).all(axis=1)] = 0
-        annotation.point_names, annotation.points = names, points
+    with nullcontext() if annotation.box is None else log.skip_malformed(path):
+        annotation.shape = _read_segmentation(entry.get("segmentation"), size)
+    with nullcontext() if annotation.box is None else log.skip_malformed(path):
+        if entry.get("keypoints"):
+            annotation.point_names, annotation.points = _read_keypoints(entry["keypoints"], category)
     return annotation
+
+
+def _read_keypoints(numbers: Any, category: Category) -> tuple[tuple[str, ...], np.ndarray]:
+    values = np.array(numbers, np.float64).ravel()
+    names = category.keypoints or tuple(str(index + 1) for index in range(len(values) // 3))
+    if len(values) == 2 * len(names):
+        positions = values.reshape(-1, 2)
+        values = np.column_stack([positions, np.where(positions.any(axis=1), VISIBLE, UNLABELLED)])
+    points = values.reshape(len(names), 3)
+    points[~(np.abs(points) <= MAX_COORDINATE).all(axis=1)] = 0
+    return names, points
 
 
 def _read_segmentation(segmentation: Any, size: Size | None) -> Shape | None:
@@ -237,58 +245,6 @@ def _read_segmentation(segmentation: Any, size: Size | None) -> Shape | None:
         len(part) == 2 and not isinstance(part[0], list) for part in segmentation
     )
     return Polygons.from_rings([parse_points(part) for part in ([segmentation] if is_single else segmentation)])
-
-
-def decode_rle(entry: dict[str, Any], image_size: Size | None) -> RunCounts:
-    """Read a listed or a compressed RLE. Raises ValueError unless it covers its stated size, or else the image's."""
-    given = entry["counts"]
-    counts = _decompress(given) if isinstance(given, str) else np.array(given, np.int64)
-    if counts.ndim != 1 or not len(counts) or not 0 <= counts.min() <= counts.max() <= MAX_PIXELS:
-        raise ValueError("run lengths must be a list of counts")
-    sizes = [size for size in (parse_size(*entry.get("size", (0, 0))), image_size) if size]
-    total = int(counts.sum())
-    fitting = [size for size in sizes if size[0] * size[1] == total]
-    if not fitting and isinstance(given, list) and len(counts) % 2 == 0:
-        # Some writers leave out the last run, which is background.
-        fitting = [size for size in sizes[:1] if size[0] * size[1] > total]
-    if not fitting:
-        raise ValueError("the runs do not add up to the size")
-    return RunCounts(counts.astype(np.min_scalar_type(counts.max())), fitting[0])
-
-
-def _decompress(text: str) -> np.ndarray:
-    """Undo the compression that `encode_rle` describes."""
-    if text.startswith("b'") and text.endswith("'"):
-        # This is Python's str() of bytes. No compressed count contains a quote.
-        text = text[2:-1].replace("\\\\", "\\")
-    codes = np.frombuffer(text.encode("ascii"), np.uint8).astype(np.int64) - 48
-    if not len(codes) or codes.min() < 0 or codes.max() > 63 or codes[-1] & 32:
-        raise ValueError("these are not packed run lengths")
-    lasts = np.flatnonzero(codes < 32)
-    lengths = np.diff(lasts, prepend=-1)
-    if lengths.max() > 10:
-        raise ValueError("a run is too long")
-    firsts = lasts - lengths + 1
-    digits = np.arange(len(codes)) - np.repeat(firsts, lengths)
-    counts = np.add.reduceat((codes & 31) << 5 * digits, firsts) - ((codes[lasts] >> 4) << 5 * lengths)
-    counts[1::2], counts[2::2] = counts[1::2].cumsum(), counts[2::2].cumsum()
-    return counts
-
-
-def encode_rle(mask: CroppedMask, size: Size) -> dict[str, Any]:
-    """Return COCO's compressed RLE of a mask in an image of `size`.
-
-    From the fourth count on, the count two before is subtracted. Each is written as signed groups of five bits,
-    lowest first. A group becomes the character 48 + its value, plus 32 if another group follows.
-    """
-    counts = RLE.from_mask(mask.mask, mask.window.top, mask.window.left).to_counts(size[0])
-    if rest := size[0] * size[1] - counts.sum():
-        counts = np.append(counts, rest)
-    values = np.concatenate([counts[:3], counts[3:] - counts[1:-2]])[:, None]
-    shifts = np.arange(0, 60, 5)
-    last = (np.where(values < 0, ~values, values) >> (shifts + 4) != 0).sum(axis=1, keepdims=True) * 5
-    letters = ((values >> shifts) & 31) + 32 * (shifts < last) + 48
-    return {"size": list(size), "counts": letters[shifts <= last].astype(np.uint8).tobytes().decode()}
 
 
 def encode_categories(schema: Schema) -> list[dict[str, Any]]:

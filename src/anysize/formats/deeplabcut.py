@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from anysize.errors import InputError
 from anysize.formats.annotations import MALFORMED, Annotation, AnnotationFile, Category, ImageAnnotations, parse_name
 from anysize.formats.base import Format, Match
+from anysize.formats.image_finder import path_parts
 from anysize.formats.index import FileIndex
 from anysize.formats.shapes import MAX_COORDINATE
 from anysize.io.text import read_yaml
@@ -20,6 +22,8 @@ from anysize.structures.keypoints import UNLABELLED, VISIBLE, Pair
 _MAX_HEADER_ROWS = 20
 _HEADER_TITLES = ("scorer", "individuals", "bodyparts", "coords")
 _EMPTY_CELLS = {"", "nan", "na", "n/a", "#n/a", "none", "null", "-"}
+_MERGED_FOLDER = "training-datasets"
+"""Here DeepLabCut keeps a copy of all tables, as they were when a training set was last made."""
 _NO_ANIMAL = "single"
 """The individual under which DeepLabCut lists the points that belong to no animal."""
 
@@ -29,7 +33,8 @@ class DeepLabCut(Format):
 
     def detect(self, index: FileIndex) -> Iterator[Match]:
         for path, rows in index.claim_tables(_is_deeplabcut):
-            yield Match(index, path, rows)
+            if index.settings.label_rules == 1 or path == index.given or not _is_from_a_model(path, rows):
+                yield Match(index, path, rows)
         cause = "DeepLabCut's .h5 tables are not read, since their column names are pickled, and this one has no CSV"
         remedy = "Write one beside it: pandas.read_hdf('FILE.h5').to_csv('FILE.csv')."
         with_csv = {path.with_suffix("") for path in index.files([".csv"])}
@@ -38,7 +43,7 @@ class DeepLabCut(Format):
                 index.log.failures.append(InputError(cause, remedy, path))
 
     def read(self, match: Match) -> list[AnnotationFile]:
-        path, rows = match.path, match.content
+        index, path, rows = match.index, match.path, match.content
         titles = [next(filter(None, row), "").lower() for row in rows[:_MAX_HEADER_ROWS]]
         header = {title: titles.index(title) for title in _HEADER_TITLES if title in titles}
         if not {"bodyparts", "coords"} <= header.keys():
@@ -67,9 +72,32 @@ class DeepLabCut(Format):
                 is_labelled = np.isfinite(positions).all(axis=1)
                 if is_labelled.any():  # An animal without any point is not in the image.
                     points = np.column_stack([positions, np.where(is_labelled, VISIBLE, UNLABELLED)])
-                    annotations.append(Annotation(category, point_names=category.keypoints, points=points))
+                    annotation = Annotation(category, point_names=category.keypoints, points=points)
+                    if index.settings.label_rules > 1:  # In DeepLabCut, a hidden part is skipped.
+                        annotation.absent_points = tuple(compress(category.keypoints, np.isnan(positions).all(axis=1)))
+                    annotations.append(annotation)
             images.append(ImageAnnotations(name, annotations, is_unlabelled=not annotations))
+        if index.settings.label_rules > 1 and _MERGED_FOLDER in path.parts[len(index.root.parts) :]:
+            videos = index.compute_once(_list_labelled_videos)
+            others = [image for image in images if tuple(path_parts(image.name)[-2:-1]) not in videos]
+            if images and not others:
+                return []
+            images = others
         return [AnnotationFile(path, self.title, images, tuple(categories.values()))]
+
+
+def _list_labelled_videos(index: FileIndex) -> set[tuple[str, ...]]:
+    """Return the folders that have a table of their own, which is newer than a merged one."""
+    tables = (path for path in index.files([".csv"]) if path.name.lower().startswith("collecteddata"))
+    return {path.parts[-2:-1] for path in tables if _MERGED_FOLDER not in path.parts[len(index.root.parts) :]}
+
+
+def _is_from_a_model(path: Path, rows: list[list[str]]) -> bool:
+    """Whether the table's name or its scorer is one that DeepLabCut gives to predictions."""
+    scorers = [cell for row in rows[:1] if row[:1] == ["scorer"] for cell in row[1:] if cell]
+    has_model_as_scorer = bool(scorers) and bool(re.match(r"(DLC|DeepCut)_\w+shuffle", scorers[0]))
+    name = path.name.lower()
+    return name.startswith("machinelabels") or (has_model_as_scorer and not name.startswith("collecteddata"))
 
 
 def _is_deeplabcut(text: str) -> bool:

@@ -19,7 +19,6 @@ from anysize.formats.annotations import (
     Annotation,
     AnnotationFile,
     Category,
-    FindingLog,
     ImageAnnotations,
     parse_name,
     parse_size,
@@ -27,6 +26,7 @@ from anysize.formats.annotations import (
 from anysize.formats.base import Format, Match
 from anysize.formats.image_finder import path_parts
 from anysize.formats.index import FileIndex
+from anysize.formats.lines import DEFAULT_LINE_WIDTH, is_closed, log_line
 from anysize.formats.rle import RLE
 from anysize.formats.shapes import Bitmap, Polygons, Shape, ShapeGroup, parse_points
 from anysize.io.source import check_fits, report_read_errors
@@ -34,6 +34,8 @@ from anysize.structures.keypoints import VISIBLE
 
 _BACKGROUND = "_background_"
 """A shape with this label cuts a hole into the shapes before it."""
+_LINES = ("line", "linestrip", "polyline")
+_CLOSING_GAP = 0.125
 
 
 class LabelMe(Format):
@@ -51,7 +53,12 @@ class LabelMe(Format):
             stated = path_parts(name)[-1]
             name = stated if Path(stated).stem == path.stem else f"{path.stem}.*"
         size = parse_size(content.get("imageHeight"), content.get("imageWidth"))
-        image = ImageAnnotations(name, _read_annotations(content["shapes"], path, index.log), size)
+        image = ImageAnnotations(name, _read_annotations(content["shapes"], path, index), size)
+        # A file whose shapes are all broken does not say that its image is empty.
+        has_shapes = any(
+            not isinstance(entry, dict) or entry.get("label") != _BACKGROUND for entry in content["shapes"]
+        )
+        image.is_unlabelled = has_shapes and not image.annotations and index.settings.label_rules > 1
         index.locate([image], path, split_in_name=False)
         if image.path is None and (data := base64.b64decode(content.get("imageData") or "")):
             image.name, image.is_embedded = path.relative_to(index.root).as_posix(), True
@@ -70,30 +77,38 @@ def _embedded_images_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="anysize-")
 
 
-def _read_annotations(entries: list[dict[str, Any]], path: Path, log: FindingLog) -> list[Annotation]:
+def _read_annotations(entries: list[dict[str, Any]], path: Path, index: FileIndex) -> list[Annotation]:
+    log, width = index.log, index.settings.line_width or DEFAULT_LINE_WIDTH
     # A group is the text of a group id, or the index of a shape that has none.
     objects: dict[tuple[str, str | int], ShapeGroup] = {}
     points: dict[str | int, list[tuple[str, np.ndarray]]] = defaultdict(list)
+    areas = set()
     for number, entry in enumerate(entries):
         with log.skip_malformed(path):
-            label, corners = parse_name(entry["label"]) or UNNAMED.name, parse_points(entry["points"])
+            label, corners = "" if entry["label"] is None else parse_name(entry["label"]), parse_points(entry["points"])
             group = number if entry.get("group_id") is None else parse_name(entry["group_id"])
             kind = parse_name(entry.get("shape_type") or "polygon").lower()
             if kind in ("point", "points"):
-                points[group].extend((label, corner) for corner in corners)
-            elif kind in ("line", "linestrip"):
-                log.add("warning", "Lines enclose no area, and are left out: <n>.", path)
-            elif label == _BACKGROUND:
-                hole = _read_shape(kind, corners, entry, path)
-                for earlier in objects.values():
-                    earlier.holes.append(hole)
+                points[group].extend((label or UNNAMED.name, corner) for corner in corners)
+                continue
+            if kind in _LINES and index.settings.label_rules == 1:
+                continue
+            if kind in _LINES and not is_closed(corners, _CLOSING_GAP):
+                shape: Shape = Polygons.stroke(corners, width)
+                log_line(index.settings, log, path)
             else:
-                shape = _read_shape(kind, corners, entry, path)
+                shape = _read_shape("polygon" if kind in _LINES else kind, corners, entry, path)
+                areas.add((label, group))
+            if label == _BACKGROUND:
+                for earlier in objects.values():
+                    earlier.holes.append(shape)
+            else:
                 objects.setdefault((label, group), ShapeGroup([])).members.append(shape)
     annotations, by_group = [], {}
     for (label, group), shapes in objects.items():
-        annotations.append(Annotation(IGNORED if label == IGNORED.name else Category(label), shapes))
-        if label != IGNORED.name:
+        category = {IGNORED.name: IGNORED, "": UNNAMED}.get(label) or Category(label)
+        annotations.append(Annotation(category, shapes, is_line=(label, group) not in areas))
+        if label != IGNORED.name and (label, group) in areas:
             by_group[group] = annotations[-1]
     for group, members in points.items():
         names = tuple(name for name, _ in members)

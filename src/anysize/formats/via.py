@@ -1,7 +1,6 @@
 """The VGG Image Annotator, versions 1 and 2: exported JSON or CSV, and saved projects."""
 
 import json
-import math
 import re
 from collections.abc import Iterable
 from itertools import chain
@@ -24,6 +23,7 @@ from anysize.formats.annotations import (
 )
 from anysize.formats.base import Format, Match
 from anysize.formats.index import TABLE_SUFFIXES, FileIndex
+from anysize.formats.lines import DEFAULT_LINE_WIDTH, is_closed, log_line
 from anysize.formats.shapes import Polygons, parse_points
 from anysize.structures.keypoints import VISIBLE
 
@@ -54,10 +54,12 @@ class Via(Format):
             for region in regions:
                 with index.log.skip_malformed(path):
                     category = parse_category((region.get("region_attributes") or {}).get(key))
-                    if annotation := _read_region(region["shape_attributes"], category):
-                        image.annotations.append(annotation)
-                    else:
-                        index.log.add("warning", "Lines enclose no area, and are left out: <n>.", path)
+                    annotation = _read_region(region["shape_attributes"], category, index.settings.line_width)
+                    if annotation.is_line:
+                        if index.settings.label_rules == 1:
+                            continue
+                        log_line(index.settings, index.log, path)
+                    image.annotations.append(annotation)
             image.missing_as = None if regions else "background"
         return [AnnotationFile(path, self.title, [image for image, _ in listed])]
 
@@ -95,8 +97,7 @@ def _entries_of_table(rows: list[list[str]], path: Path, log: FindingLog) -> lis
     return [{"filename": name, "regions": regions} for name, regions in by_image.items()]
 
 
-def _read_region(shape: dict[str, Any], category: Category) -> Annotation | None:
-    """Return None for a polyline that is not closed."""
+def _read_region(shape: dict[str, Any], category: Category, line_width: float | None) -> Annotation:
     kind = parse_name(shape["name"]).lower()
     if kind == "point":
         point = np.append(parse_points([shape["cx"], shape["cy"]]), VISIBLE)
@@ -109,7 +110,6 @@ def _read_region(shape: dict[str, Any], category: Category) -> Annotation | None
         radii = [shape["r"]] * 2 if kind == "circle" else [shape["rx"], shape["ry"]]
         return Annotation(category, Polygons.ellipse([shape["cx"], shape["cy"]], radii, shape.get("theta", 0)))
     ring = parse_points(list(zip(shape["all_points_x"], shape["all_points_y"], strict=True)))
-    length = np.linalg.norm(np.diff(ring, axis=0), axis=1).sum()
-    if kind == "polyline" and math.dist(ring[0], ring[-1]) > _CLOSING_GAP * length:
-        return None
+    if kind == "polyline" and not is_closed(ring, _CLOSING_GAP):
+        return Annotation(category, Polygons.stroke(ring, line_width or DEFAULT_LINE_WIDTH), is_line=True)
     return Annotation(category, Polygons.from_rings([ring]))

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -47,6 +48,7 @@ _KeypointShape = tuple[int, int]
 class _Description:
     """What the dataset's YAML file, or its plain list of names, says."""
 
+    path: Path | None = None
     files: set[Path] = field(default_factory=set)
     """The files that this was read from."""
     names: dict[int, str] = field(default_factory=dict)
@@ -112,7 +114,9 @@ class Yolo(Format):
                 split = splits.pop() if len(splits) == 1 else None
                 log.failures.append(SplitFileError(error.cause, error.remedy, error.path, split) if split else error)
         shape = description.keypoint_shape or _infer_keypoint_shape([row for rows in tables.values() for row in rows])
-        if shape and not description.keypoint_shape:
+        if description.keypoint_shape:
+            _check_keypoint_shape(description, [row for rows in tables.values() for row in rows])
+        elif shape:
             message = f"The rows are read as a box and {shape[0]} keypoints; kpt_shape in a data.yaml overrides that."
             log.add("note", message)
         categories = {number: description.make_category(number, shape) for number in description.names}
@@ -128,7 +132,11 @@ class Yolo(Format):
                         categories[number] = description.make_category(number, shape)
                         if declared:
                             log.add("warning", "Class numbers without a name: <n>.", path)
-                    image.annotations.append(_read_annotation(row, categories[number], shape))
+                    # The box comes first, so that the object of a broken row does not become background.
+                    image.annotations.append(annotation := Annotation(categories[number], box=_read_box(row, shape)))
+                    _read_coordinates(row, annotation, shape)
+            # A file whose rows are all broken does not say that its image is empty.
+            image.is_unlabelled = bool(rows) and not image.annotations and index.settings.label_rules > 1
             index.finder.locate([image], path)
             files.append(AnnotationFile(path, self.title, [image], declared))
         labelled = [file.images[0] for file in files]
@@ -195,20 +203,54 @@ def _infer_keypoint_shape(rows: Sequence[np.ndarray]) -> _KeypointShape | None:
     return (numbers // 2, 2) if are_keypoints else None
 
 
-def _read_annotation(row: np.ndarray, category: Category, shape: _KeypointShape | None) -> Annotation:
-    if not (np.abs(row[1:]) <= _MAX_COORDINATE).all():
-        raise ValueError("coordinates must run from 0 to 1")
+def _check_keypoint_shape(description: _Description, rows: Sequence[np.ndarray]) -> None:
+    """Raise if most rows do not have the keypoints that `kpt_shape` states."""
+    assert description.keypoint_shape is not None
+    count, numbers = description.keypoint_shape
+    lengths = Counter(len(row) - _BOX_ROW_LENGTH for row in rows if len(row) > _BOX_ROW_LENGTH)
+    if not lengths:
+        return
+    ((length, frequency),) = lengths.most_common(1)
+    table = np.array([row[_BOX_ROW_LENGTH:] for row in rows if len(row) == _BOX_ROW_LENGTH + length])
+    has_flags = length % 3 == 0 and np.isin(table[:, 2::3], (0, 1, 2)).all() and table[:, 2::3].any()
+    if 2 * lengths[count * numbers] >= lengths.total() and not (has_flags and numbers == 2):
+        return
+    stated = f"kpt_shape is [{count}, {numbers}]"
+    found = 3 if has_flags or length % 2 else 2
+    if length % found or 2 * frequency <= lengths.total():
+        cause = f"{stated}, but the label rows do not have {count * numbers} numbers after the box"
+        raise InputError(cause, "If they are polygons, remove kpt_shape.", description.path)
+    cause = f"{stated}, but the label rows have {length // found} keypoints of {found} numbers each"
+    raise InputError(cause, f"Change it to kpt_shape: [{length // found}, {found}].", description.path)
+
+
+def _read_box(row: np.ndarray, shape: _KeypointShape | None) -> np.ndarray:
+    """Return the box that a row states, or else the one around its polygon's usable corners."""
     if shape is None and len(row) > _BOX_ROW_LENGTH + 1:
-        return Annotation(category, Polygons.from_rings([row[1:].reshape(-1, 2)]))
-    centre, sides = row[1:_BOX_ROW_LENGTH].reshape(2, 2)
-    box = np.array([centre - sides / 2, centre + sides / 2])
-    if shape is None or len(row) == _BOX_ROW_LENGTH:
-        return Annotation(category, box=box)
-    points = row[_BOX_ROW_LENGTH:].reshape(shape)
-    if shape[1] == 2:
-        is_labelled = (points >= 0).all(axis=1) & points.any(axis=1)
-        points = np.column_stack([points, np.where(is_labelled, VISIBLE, UNLABELLED)])
-    return Annotation(category, box=box, point_names=category.keypoints, points=points)
+        corners = row[1 : len(row) - 1 + len(row) % 2].reshape(-1, 2)
+        corners = corners[(np.abs(corners) <= _MAX_COORDINATE).all(axis=1)]
+        return np.array([corners.min(axis=0), corners.max(axis=0)])
+    centre, sides = _require_normalised(row[1:_BOX_ROW_LENGTH]).reshape(2, 2)
+    return np.array([centre - sides / 2, centre + sides / 2])
+
+
+def _read_coordinates(row: np.ndarray, annotation: Annotation, shape: _KeypointShape | None) -> None:
+    """Give the annotation the row's polygon or keypoints, if it has any."""
+    _require_normalised(row[1:])
+    if shape is None and len(row) > _BOX_ROW_LENGTH + 1:
+        annotation.shape, annotation.box = Polygons.from_rings([row[1:].reshape(-1, 2)]), None
+    elif shape is not None and len(row) > _BOX_ROW_LENGTH:
+        points = row[_BOX_ROW_LENGTH:].reshape(shape)
+        if shape[1] == 2:
+            is_labelled = (points >= 0).all(axis=1) & points.any(axis=1)
+            points = np.column_stack([points, np.where(is_labelled, VISIBLE, UNLABELLED)])
+        annotation.point_names, annotation.points = annotation.category.keypoints, points
+
+
+def _require_normalised(values: np.ndarray) -> np.ndarray:
+    if not (np.abs(values) <= _MAX_COORDINATE).all():
+        raise ValueError("coordinates must run from 0 to 1")
+    return values
 
 
 def _assign_splits(files: list[AnnotationFile], description: _Description, log: FindingLog) -> list[AnnotationFile]:
@@ -243,7 +285,9 @@ def _find_description(files: Sequence[Path], log: FindingLog) -> _Description:
                 return _read_description(path, content, log)
     for path in files:
         if path.name.lower() in _NAME_LISTS:
-            return _Description({path}, dict(enumerate(filter(None, map(str.strip, read_text(path).splitlines())))))
+            return _Description(
+                path, {path}, dict(enumerate(filter(None, map(str.strip, read_text(path).splitlines()))))
+            )
     return _Description()
 
 
@@ -251,7 +295,7 @@ def _read_description(path: Path, content: dict[str, Any], log: FindingLog) -> _
     names = content.get("names") or range(min(int(content["nc"]), MAX_CLASSES))
     names = [names] if isinstance(names, str) else names
     numbered = names.items() if isinstance(names, dict) else enumerate(names)
-    description = _Description({path}, {int(number): parse_name(name) for number, name in numbered})
+    description = _Description(path, {path}, {int(number): parse_name(name) for number, name in numbered})
     if content.get("kpt_shape"):
         count, numbers = description.keypoint_shape = int(content["kpt_shape"][0]), int(content["kpt_shape"][1])
         for key, point_names in (content.get("kpt_names") or {}).items():

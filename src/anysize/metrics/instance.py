@@ -8,7 +8,7 @@ Shapes: D predicted objects, G labelled objects, K classes, S size ranges and T 
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
@@ -24,7 +24,9 @@ from anysize.metrics.base import Scorer, Scores, key_by_class_name, mean_score
 from anysize.metrics.detection import COCO_THRESHOLDS, average_precision, best_threshold, describe_failure
 from anysize.structures import Labels, Schema
 from anysize.structures.boxes import box_areas, find_overlaps, shared_box_areas
+from anysize.structures.masks import CroppedMask
 from anysize.structures.objects import Objects, find_duplicates, shared_mask_areas
+from anysize.structures.raster import Raster
 
 _TRUE_POSITIVE, _FALSE_POSITIVE, _IGNORED = 1, 0, -1
 _AREA_RANGES = {"all": (0, np.inf), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, np.inf)}
@@ -32,6 +34,8 @@ _SCORE_THRESHOLDS = np.arange(1, 20) / 20
 _F1_TOLERANCE = 0.01
 """On a few images, which threshold has the very best F1 is mostly noise."""
 _MAX_OBJECTS_IN_EXAMPLE = 400
+_MOSTLY_UNLABELLED = "mostly_unlabelled"
+"""The bool column of the objects that had at least half of their pixels outside the labelled region."""
 _AP_LABELS = {"mask_ap": "Mask AP", "mask_ap50": "AP50", "mask_ap75": "AP75", "box_ap": "Box AP"}
 
 
@@ -94,7 +98,8 @@ def _match_objects(predicted: Objects, truth: Objects, *, by_box: bool = False) 
     ious = intersections / unions
 
     is_target = _is_in_area_ranges(truth.pixel_counts() if truth.areas is None else truth.areas) & ~truth.crowd[:, None]
-    if_unmatched = np.where(_is_in_area_ranges(areas), _FALSE_POSITIVE, _IGNORED).astype(np.int8)
+    is_counted = ~predicted.columns.get(_MOSTLY_UNLABELLED, np.zeros(len(predicted), bool))
+    if_unmatched = np.where(_is_in_area_ranges(areas) & is_counted[:, None], _FALSE_POSITIVE, _IGNORED).astype(np.int8)
     match_labels = np.repeat(if_unmatched[:, :, None], len(COCO_THRESHOLDS), axis=2)
     is_available = np.ones((len(truth), len(_AREA_RANGES), len(COCO_THRESHOLDS)), bool)
     close = np.flatnonzero(ious >= COCO_THRESHOLDS[0])
@@ -112,6 +117,17 @@ def _match_objects(predicted: Objects, truth: Objects, *, by_box: bool = False) 
         match_labels[rows[pairs[0]], sizes, thresholds] = np.where(is_target[taken, sizes], _TRUE_POSITIVE, _IGNORED)
     assert predicted.scores is not None
     return ObjectMatches(predicted.classes, predicted.scores, match_labels, truth.classes, is_target)
+
+
+def _cut_to_labelled(objects: Objects, labelled: Raster, region: Window) -> Objects:
+    """Remove the unlabelled pixels from objects whose coordinates are relative to `region`."""
+
+    def trim(cropped: CroppedMask) -> CroppedMask | None:
+        inside = labelled.read(cropped.window.shift(region.top, region.left))[:, :, 0]
+        return CroppedMask.tight(cropped.mask & inside, *cropped.window[:2])
+
+    cut = replace(objects, columns={"pixels": objects.pixel_counts()}).cut(trim)
+    return replace(cut, columns={_MOSTLY_UNLABELLED: 2 * cut.pixel_counts() <= cut.columns["pixels"]})
 
 
 def _is_in_area_ranges(areas: np.ndarray) -> np.ndarray:
@@ -213,6 +229,10 @@ class InstanceScorer(Scorer):
         region = record.region
         predicted = prediction.objects(region)
         truth = crop_to_valid(labels.objects, prediction.image, region).pack_masks()
+        if labels.labelled is not None:
+            # An object that lies mostly outside may or may not have been labelled, so it is neither missed nor false.
+            predicted, truth = (_cut_to_labelled(objects, labels.labelled, region) for objects in (predicted, truth))
+            truth = replace(truth, crowd=truth.crowd | truth.columns[_MOSTLY_UNLABELLED])
         distinct = predicted[~find_duplicates(predicted, self._settings.duplicate_iou, across_classes=True)]
         masks, boxes = _match_objects(predicted, truth), _match_objects(predicted, truth, by_box=True)
         distinct_masks = masks if len(distinct) == len(predicted) else _match_objects(distinct, truth)

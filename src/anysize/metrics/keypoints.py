@@ -14,7 +14,7 @@ from anysize.data.dataset import Record
 from anysize.drawing.overlays import draw_keypoints, draw_peaks
 from anysize.drawing.pictures import EXAMPLE_SIDE, DrawPictures, Example, render_image, shrink_to_fit
 from anysize.errors import InputError
-from anysize.geometry import Transform
+from anysize.geometry import Transform, Window
 from anysize.methods.heatmaps import KeypointPrediction
 from anysize.methods.peaks import Peaks
 from anysize.methods.settings import KeypointSettings
@@ -22,6 +22,7 @@ from anysize.metrics.base import Scorer, Scores, mean_score
 from anysize.metrics.detection import COCO_THRESHOLDS, average_precision, best_threshold, describe_failure
 from anysize.structures import Labels, Schema
 from anysize.structures.keypoints import OUTSIDE, UNLABELLED, Keypoints
+from anysize.structures.raster import Raster
 
 _MIN_SCORE = 0.03
 _SCORE_THRESHOLDS = (np.linspace(math.sqrt(_MIN_SCORE), math.sqrt(0.9), 80) ** 2).round(3)
@@ -91,6 +92,21 @@ def _match_points(labels: Keypoints, detections: Peaks, radius: float) -> PointM
         may_be_real |= ((positions >= region[:2]) & (positions <= region[2:])).all(axis=1)
     is_counted = (matched_points >= 0) | ~may_be_real
     return PointMatches(truth, detections[is_counted], matched_points[is_counted], radius)
+
+
+def _may_be_scored(detections: Peaks, labels: Keypoints, labelled: Raster, radius: float) -> np.ndarray:
+    """Return (D,) bools for the detections in the labelled region, or just outside it beside a point of their own."""
+    from scipy.spatial import KDTree
+
+    pixels = detections.positions.astype(np.int64).tolist()
+    is_scored = np.array([labelled.read(Window(y, x, 1, 1)).item() for x, y in pixels], bool)
+    for channel in np.unique(detections.channels[~is_scored]):
+        truth = labels.positions[labels.present & (labels.channels == channel)]
+        is_channel = detections.channels == channel
+        # Only the nearest detection of a point is kept, since any other would count as false.
+        distances, nearest = KDTree(detections.positions[is_channel]).query(truth)
+        is_scored[np.flatnonzero(is_channel)[nearest[distances <= radius]]] = True
+    return is_scored
 
 
 def _distance_ap(images: Sequence[PointMatches], *, weighted: bool = False) -> float | None:
@@ -270,6 +286,8 @@ class KeypointScorer(Scorer):
         assert labels.keypoints is not None
         region = record.region
         peaks = prediction.peaks(0 if self._one_object else min(_MIN_SCORE, self._settings.effective_threshold), region)
+        if labels.labelled is not None:
+            peaks = peaks[_may_be_scored(peaks, labels.keypoints, labels.labelled, self._radius)]
         peaks = replace(peaks, positions=peaks.positions - np.array([region.left, region.top]))
         truth = labels.keypoints.crop(region)
         channels = [(truth[truth.channels == k], peaks[peaks.channels == k]) for k in range(len(self._schema.classes))]
