@@ -275,7 +275,7 @@ def test_geojson_pairs_by_number_and_files_name_classes(tmp_path):
 
 def test_geojson_that_misses_its_raster_is_refused(tmp_path):
     write_map(tmp_path / "a.tif")
-    with pytest.raises(InputError, match="none of its polygons lies on"):
+    with pytest.raises(InputError, match="none of its shapes lies on"):
         opened(write_json(tmp_path / "a.geojson", feature([square(5000, 5)])))
 
 

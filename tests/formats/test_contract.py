@@ -2,11 +2,13 @@
 
 import shutil
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pytest
+import shapely
 
 import anysize
 from annotating import (
@@ -30,6 +32,20 @@ from anysize.formats.table import FORMATS, format_names
 from anysize.io.open import open_raster
 from anysize.structures.traits import TASK_TRAITS
 from fixtures_data import save
+from tool_files import (
+    cvat_polygon,
+    encode_runs,
+    make_roi,
+    qupath_object,
+    studio_region,
+    studio_task,
+    supervisely_bitmap,
+    supervisely_image,
+    to_percent,
+    write_cvat_images,
+    write_layer,
+    write_rois,
+)
 
 SPLITS = {"train": ["a0", "a1", "a2"], "val": ["b0", "b1", "b2"]}
 CORNERS = {"fig": (5, 8), "nut": (30, 20)}
@@ -98,6 +114,50 @@ def write_yolo(folder, stems):
     return path
 
 
+def write_qupath(folder, stems):
+    features = [qupath_object(ring(name), name) for name in CORNERS]
+    for stem in stems:
+        path = write_json(folder / f"{stem}.geojson", {"type": "FeatureCollection", "features": features})
+    return path
+
+
+def write_gis(folder, stems, suffix):
+    for stem in stems:
+        polygons = [shapely.Polygon(ring(name)) for name in CORNERS]
+        path = write_layer(folder / f"{stem}{suffix}", polygons, crs=None, label=list(CORNERS))
+    return path
+
+
+def write_cvat(folder, stems):
+    shapes = "".join(cvat_polygon(name, ring(name)) for name in CORNERS)
+    return write_cvat_images(folder / "annotations.xml", {f"{stem}.png": shapes for stem in stems}, SIZE)
+
+
+def write_label_studio(folder, stems):
+    results = [studio_region("polygonlabels", name, SIZE, points=to_percent(ring(name), SIZE)) for name in CORNERS]
+    return write_json(
+        folder / "export.json", [studio_task(f"/data/upload/1/0a1b2c3d-{stem}.png", results) for stem in stems]
+    )
+
+
+def write_supervisely(folder, stems):
+    objects = [supervisely_bitmap(name, np.ones((10, 10), bool), *corner) for name, corner in CORNERS.items()]
+    for stem in stems:
+        path = write_json(folder / "ann" / f"{stem}.png.json", supervisely_image(objects, SIZE))
+    return path
+
+
+def write_imagej(folder, stems):
+    for stem in stems:
+        path = write_rois(folder / f"{stem}_RoiSet.zip", [make_roi(ring(name), name=f"{name}-1") for name in CORNERS])
+    return path
+
+
+def write_rle_table(folder, stems):
+    rows = [[stem, name, encode_runs(block(*corner))] for stem in stems for name, corner in CORNERS.items()]
+    return write_rows(folder / "labels.csv", [["ImageId", "ClassId", "EncodedPixels"], *rows])
+
+
 def write_masks(folder, stems):
     (folder.parent / "classes.txt").write_text("background\nfig\nnut\n")
     for stem in stems:
@@ -131,6 +191,14 @@ SAMPLES = {
     "Coco": Sample(write_coco),
     "LabelMe": Sample(write_labelme),
     "GeoJson": Sample(write_geojson),
+    "QuPath": Sample(write_qupath),
+    "Shapefile": Sample(partial(write_gis, suffix=".shp")),
+    "GeoPackage": Sample(partial(write_gis, suffix=".gpkg")),
+    "Cvat": Sample(write_cvat),
+    "LabelStudio": Sample(write_label_studio),
+    "Supervisely": Sample(write_supervisely),
+    "ImageJ": Sample(write_imagej, settings={"class_key": "name"}),
+    "RleTable": Sample(write_rle_table),
     "Via": Sample(write_via),
     "DeepLabCut": Sample(write_deeplabcut, "keypoints"),
     "Yolo": Sample(write_yolo),
@@ -201,7 +269,10 @@ def test_only_the_right_annotation_format_detects_its_files(written):
     assert detects(written.format)
     others = [format for format in FORMATS if format.kind == "annotations" and format is not written.format]
     if written.format.kind != "corrections":
-        assert not list(filter(detects, others))
+        # QuPath's files are GeoJSON too, and the table gives them to the more specific format.
+        assert list(map(name_of, filter(detects, others))) == (
+            ["GeoJson"] if name_of(written.format) == "QuPath" else []
+        )
 
 
 def test_classes_splits_and_labels_are_exact(written):

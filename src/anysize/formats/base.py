@@ -44,6 +44,8 @@ class Format(ABC):
     """A dataset is read from annotation files or from masks. Corrections add to either."""
     locates_images: ClassVar[bool] = False
     """Whether `read` sets the images' paths and splits. Otherwise they are found from the names that it gives."""
+    first_label_rules: ClassVar[int] = 1
+    """The first value of `data.label_rules` under which it is read. A run must resume with the labels that it had."""
 
     @abstractmethod
     def detect(self, index: FileIndex) -> Iterable[Match]:

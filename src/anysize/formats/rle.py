@@ -11,6 +11,8 @@ from anysize.geometry import Size, Window
 from anysize.structures.raster import Raster
 
 MAX_COMPONENTS = 1 << 22
+MAX_SIDE = 1 << 20
+"""The longest side that a file may state for a mask. Decoding takes memory in proportion to it."""
 _STRIP_WIDTH = 256
 
 
@@ -37,7 +39,11 @@ class RLE(NamedTuple):
     def from_counts(cls, counts: np.ndarray, height: int) -> "RLE":
         """Decode COCO's counts, which alternate between background and object, and go down each column in turn."""
         ends = np.cumsum(counts, dtype=np.int64)
-        starts, stops = ends[:-1:2], ends[1::2]
+        return cls.from_ranges(ends[:-1:2], ends[1::2], height)
+
+    @classmethod
+    def from_ranges(cls, starts: np.ndarray, stops: np.ndarray, height: int) -> "RLE":
+        """Decode disjoint ranges of pixel numbers, which start at 0 and go down each column in turn."""
         run, columns = expand_ranges(starts // height, (stops - 1) // height + 1)
         origin = columns * height
         tops, bottoms = np.maximum(starts[run] - origin, 0), np.minimum(stops[run] - origin, height)
@@ -66,6 +72,22 @@ class RLE(NamedTuple):
         inside = (self.columns >= window.left) & (self.columns < window.right)
         tops, bottoms = np.maximum(self.tops, window.top), np.minimum(self.bottoms, window.bottom)
         return RLE.without_empty_runs(self.columns[inside], tops[inside], bottoms[inside])
+
+    def shift(self, down: int, right: int) -> "RLE":
+        return RLE(self.columns + right, self.tops + down, self.bottoms + down)
+
+    def transpose(self) -> "RLE":
+        """Return the mask with rows and columns swapped. This is how runs that go along the rows are read."""
+
+        def list_pixels(mask: RLE) -> tuple[np.ndarray, np.ndarray]:
+            run, rows = expand_ranges(mask.tops, mask.bottoms)
+            order = np.lexsort((mask.columns[run], rows))
+            return rows[order], mask.columns[run][order]
+
+        # A horizontal run starts at a pixel that has none to its left, and stops at a gap that has one.
+        shifted = self.shift(0, 1)
+        rows, starts = list_pixels(difference(self, shifted))
+        return RLE(rows, starts, list_pixels(difference(shifted, self))[1])
 
     def decode(self, window: Window) -> np.ndarray:
         """Return the pixels of a window of the image as a bool array."""
@@ -135,10 +157,20 @@ def encode_values(plane: Raster, background: int) -> dict[int, RLE]:
 
 def connected_components(plane: Raster, background: int, path: Path) -> Components:
     """Return the 8-connected components of each value of a one-channel raster, by ascending value."""
+    return _find_components(_run_table(plane, background), plane.size, path)
+
+
+def split_components(mask: RLE, size: Size, path: Path) -> list[RLE]:
+    """Return the 8-connected components of a mask on an image of `size`."""
+    table = np.array([np.ones_like(mask.columns), *mask])
+    return _find_components(table[:, np.lexsort((mask.tops, mask.columns))], size, path).get(1, [])
+
+
+def _find_components(table: np.ndarray, size: Size, path: Path) -> Components:
     from scipy.sparse import coo_array, csgraph
 
-    height, width = plane.size
-    values, columns, tops, bottoms = table = _run_table(plane, background)
+    height, width = size
+    values, columns, tops, bottoms = table
     # Pack (value, column, row) into one sorted key, then binary-search for touching runs in the next column.
     origins = (np.unique(values, return_inverse=True)[1] * (width + 1) + columns) * (height + 1)
     next_origins = origins + height + 1

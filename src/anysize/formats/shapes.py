@@ -1,5 +1,6 @@
 """An object's mask in the form that its file gives it. `to_rle(size)` rasterises it on an image of that size."""
 
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -7,12 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from anysize.formats.masks.planes import key_of, open_plane
 from anysize.formats.rle import EMPTY, RLE, difference, encode_values, expand_ranges, union
 from anysize.geometry import Size, Window
+from anysize.io.source import check_fits
 
 MAX_COORDINATE = 1e9
+DEFAULT_LINE_WIDTH = 10
+"""The width in pixels of a line whose file states none. It is the one that LabelMe uses."""
 _ELLIPSE_CORNERS = 96
 _COCO_UPSAMPLING = 5
 """pycocotools traces polygons on a grid that is this much finer than the pixels."""
@@ -87,6 +92,19 @@ class Bitmap:
     """A mask that was given as pixels at some position in the image."""
 
     rle: RLE
+
+    @classmethod
+    def from_png(cls, data: bytes, top: int, left: int, path: Path) -> "Bitmap":
+        """Read a PNG that the file `path` embeds. The mask is its opaque part, or its bright part if all is opaque."""
+        try:
+            with Image.open(io.BytesIO(data), formats=["PNG"]) as picture:
+                check_fits(4 * picture.width * picture.height, path)
+                values = np.asarray(picture.convert("RGBA").getchannel("A"))
+                if not picture.has_transparency_data:
+                    values = np.asarray(picture.convert("L"))
+        except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+            raise ValueError(f"a mask is not a valid PNG ({error})") from error
+        return cls(RLE.from_mask(values > values.max() // 2, top, left))
 
     def to_rle(self, size: Size) -> RLE:
         return self.rle.clip(Window.of(size))

@@ -1,21 +1,33 @@
 """The table of formats, and reading a dataset's files with them. A new format needs one file and one entry here."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from anysize.errors import InputError
-from anysize.formats.annotations import AnnotationFile, parsing
+from anysize.formats.annotations import AnnotationFile, FindingLog, parsing
 from anysize.formats.base import Format, FormatKind
 from anysize.formats.class_masks import ClassMasks
 from anysize.formats.coco import Coco
 from anysize.formats.corrections import Corrections
+from anysize.formats.cvat import Cvat
 from anysize.formats.deeplabcut import DeepLabCut
 from anysize.formats.geojson import GeoJson
+from anysize.formats.gis import GeoPackage, Shapefile
 from anysize.formats.id_masks import IdMasks
 from anysize.formats.image_finder import split_of_setting
+from anysize.formats.image_matching import has_masks
+from anysize.formats.imagej import ImageJ
 from anysize.formats.index import USE_PREDICTIONS, FileIndex
+from anysize.formats.label_studio import LabelStudio
 from anysize.formats.labelme import LabelMe
 from anysize.formats.panoptic import Panoptic
+from anysize.formats.pascal_voc import explain_pascal_voc
+from anysize.formats.qupath import QuPath
+from anysize.formats.regions import add_regions, select_regions
+from anysize.formats.rle_table import RleTable
+from anysize.formats.supervisely import Supervisely
+from anysize.formats.vectors import VectorFile, combine_layers, is_region_name
 from anysize.formats.via import Via
 from anysize.formats.yolo import Yolo
 
@@ -23,9 +35,17 @@ FORMATS: tuple[Format, ...] = (
     Panoptic(),
     Coco(),
     LabelMe(),
+    Supervisely(),
+    LabelStudio(),
+    QuPath(),
     GeoJson(),
+    Shapefile(),
+    GeoPackage(),
+    Cvat(),
+    ImageJ(),
     Via(),
     DeepLabCut(),
+    RleTable(),
     Yolo(),
     ClassMasks(),
     IdMasks(),
@@ -44,25 +64,58 @@ def describe_annotation_formats() -> str:
     return f"{', '.join(others)} or {last}"
 
 
+def explain_unread_files(index: FileIndex) -> InputError | None:
+    """Return the error for data in which no labels were found, if it has label files of a kind that is not read."""
+    return explain_pascal_voc(index)
+
+
 def read_annotation_files(index: FileIndex) -> list[AnnotationFile]:
     """Read the annotation files of each entry of `data.splits`, or else those of the whole folder."""
     if not index.settings.splits:
-        return read_files(index, "annotations")
+        return _read_with_regions(index)
     files = []
     for name, paths in index.settings.splits.items():
         split_index = index.for_split(paths.masks, paths.images)
-        for file in read_files(split_index, "annotations") if split_index else ():
+        for file in _read_with_regions(split_index) if split_index else ():
             for image in file.images:
                 image.split = split_of_setting(name)
             files.append(file)
     return files
 
 
+def _read_with_regions(index: FileIndex) -> list[AnnotationFile]:
+    """Read the annotation files, and apply those that outline the labelled region to the others."""
+    files = read_files(index, "annotations")
+    if index.settings.format is None and index.settings.label_rules > 1:
+        combine_layers(files)
+    regions = select_regions(files) if index.settings.label_rules > 1 else []
+    labels = [file for file in files if file not in regions]
+    if not regions or not (labels or index.log.failures or has_masks(index)):
+        return files  # With no other labels, `roi.geojson` is the labels.
+    add_regions(labels, regions, index.log)
+    return labels
+
+
 def read_files(index: FileIndex, kind: FormatKind) -> list[AnnotationFile]:
     """Read all that the formats of one kind detect. A single damaged file is logged as a failure, and left out."""
+    files = _read_formats(index, (format for format in FORMATS if format.kind == kind))
+    if kind == "masks":
+        add_regions(files, _read_regions(index), index.log)
+    return files
+
+
+def _read_regions(index: FileIndex) -> list[VectorFile]:
+    """Read only the vector files that outline the labelled region."""
+    paths = index.files((".geojson", ".shp", ".gpkg"))
+    if index.settings.label_rules == 1 or not any(is_region_name(f"{path.parent.name} {path.stem}") for path in paths):
+        return []
+    return select_regions(_read_formats(replace(index, log=FindingLog()), (GeoJson(), Shapefile(), GeoPackage())))
+
+
+def _read_formats(index: FileIndex, formats: Iterable[Format]) -> list[AnnotationFile]:
     from_files, from_folders = [], []
-    for format in FORMATS:
-        for match in format.detect(index) if format.kind == kind else ():
+    for format in formats:
+        for match in format.detect(index) if format.first_label_rules <= index.settings.label_rules else ():
             if match.path.is_dir():
                 from_folders += format.read(match)
                 continue

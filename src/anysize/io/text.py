@@ -1,4 +1,4 @@
-"""Reading text, JSON, YAML and tables, in any common encoding and with any common separator."""
+"""Reading text, JSON, YAML, XML and tables, in any common encoding and with any common separator."""
 
 import csv
 import io
@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import Element, ParseError
 
 import charset_normalizer
 import yaml
@@ -103,6 +104,29 @@ def read_yaml(path: Path) -> Any:
         raise InputError("its YAML is nested too deeply", "Simplify it.", path) from error
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"its YAML is damaged ({' '.join(str(error).split())})", "Fix that line.", path) from error
+
+
+def read_xml(path: Path) -> Element:
+    """Return the root of an XML file. Entities are refused, since they can expand without limit or name other files."""
+    from defusedxml import DefusedXmlException, ElementTree
+
+    try:
+        return ElementTree.fromstring(read_text(path).lstrip())
+    except DefusedXmlException as error:
+        raise InputError("its XML declares entities, and none is allowed", "Export it again.", path) from error
+    except ParseError as error:
+        raise InputError(f"its XML is damaged or cut short ({error})", "Export it again.", path) from error
+
+
+def read_head(path: Path, length: int) -> bytes:
+    """Return the first bytes of a file, or none if it cannot be read."""
+    try:
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(length)
+    except OSError:
+        pass
+    return b""
 
 
 def parse_rows(text: str, path: Path) -> list[list[str]]:

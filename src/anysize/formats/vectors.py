@@ -1,0 +1,192 @@
+"""Placing the features of a vector file on the rasters that they cover. GeoJSON, Shapefile and GeoPackage share it."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from anysize.errors import InputError
+from anysize.formats.annotations import (
+    CLASS_ATTRIBUTES,
+    UNNAMED,
+    Annotation,
+    AnnotationFile,
+    Category,
+    ImageAnnotations,
+    choose_class_attribute,
+    parse_category,
+)
+from anysize.formats.base import Match
+from anysize.formats.drawn_objects import make_point
+from anysize.formats.image_finder import find_split, has_label_word
+from anysize.formats.map_rasters import MapRaster, MapRasters, list_numbers, reproject, to_pixels
+from anysize.formats.masks.names import split_words
+from anysize.formats.shapes import DEFAULT_LINE_WIDTH, Polygons
+
+Geometry: TypeAlias = Any
+"""A Shapely geometry. Shapely is imported only when a vector file is read."""
+
+LONGITUDE_LATITUDE = "EPSG:4326"
+REGION_NAME = re.compile(r"\b(aois?|rois?|extents?|(areas?|regions?) of interest|(study|labell?ed) (area|region)s?)\b")
+# A Shapefile cuts the names of its fields to ten letters, and ArcGIS calls the number of a class `Classvalue`.
+_CLASS_FIELDS = (*CLASS_ATTRIBUTES, "classifica", "category_i", "classvalue")
+
+
+class Layer(NamedTuple):
+    """Features in the coordinates of their file."""
+
+    name: str
+    crs: str | None
+    """AUTHORITY:CODE or WKT, if the file states its system."""
+    geometries: list[Geometry]
+    attributes: list[dict[str, Any]]
+
+
+@dataclass(eq=False)
+class VectorFile(AnnotationFile):
+    """The annotations of one layer."""
+
+    layer: str = ""
+
+
+def read_layers(layers: Sequence[Layer], match: Match, title: str) -> list[AnnotationFile]:
+    """Place each layer on the raster that the file is named for, or else on every georeferenced raster."""
+    index, path = match.index, match.path
+    rasters = index.compute_once(MapRasters)
+    paired = rasters.find_for(path)
+    files: list[AnnotationFile] = []
+    for layer in layers:
+        # Where several files or layers cover the same rasters, there is commonly one for each class.
+        is_class_name = not (list_numbers(layer.name) or has_label_word(layer.name) or find_split([layer.name]))
+        is_shared = paired is None or len(layers) > 1
+        categories = _read_categories(layer, layer.name if is_shared and is_class_name else None, match)
+        images = list(_place(layer, categories, [paired] if paired else rasters.sources, match))
+        images = [image for image in images if image.annotations or paired]
+        index.locate(images, path, split_in_name=False)
+        has_scores = bool(layer.attributes) and all("score" in attributes for attributes in layer.attributes)
+        files.append(VectorFile(path, title, images, is_partial=is_shared, is_predicted=has_scores, layer=layer.name))
+    has_geometry = any(not geometry.is_empty for layer in layers for geometry in layer.geometries)
+    if has_geometry and not any(file.annotations for file in files):
+        raise _explain_misplacement(paired, bool(rasters.sources), path)
+    return files
+
+
+def combine_layers(files: Sequence[AnnotationFile]) -> None:
+    """Let vector files of several formats count as one format, unless they repeat each other's classes."""
+    layers = [file for file in files if isinstance(file, VectorFile) and file.is_partial and not file.is_predicted]
+    layers = [file for file in layers if not is_region_name(file.layer)]
+    classes: dict[str, set[str]] = {}
+    for file in layers if len({file.format for file in layers}) > 1 else ():
+        classes.setdefault(file.format, set()).update(entry.category.name for entry in file.annotations)
+    if classes and sum(map(len, classes.values())) == len(set().union(*classes.values())):
+        for file in layers:
+            file.format = " and ".join(sorted(classes))
+
+
+def _explain_misplacement(paired: MapRaster | None, has_rasters: bool, path: Path) -> InputError:
+    if paired is not None and paired.georeference is None:
+        cause = f"none of its shapes lies on {paired.path}, which has no georeference"
+        return InputError(cause, "Put the image's world file beside it, or use the GeoTIFF that was labelled.", path)
+    if paired is None and not has_rasters:
+        cause = "no image has its name, and there is no georeferenced image to lay it over"
+        return InputError(cause, "Name the folder of the images with --set data.images=FOLDER.", path)
+    cause = f"none of its shapes lies on {paired.path if paired else 'a georeferenced image of this folder'}"
+    return InputError(cause, "Check its coordinate system, or name the rasters with --set data.images=FOLDER.", path)
+
+
+def _read_categories(layer: Layer, default: str | None, match: Match) -> list[Category]:
+    """Return each feature's class. It is `default` if no attribute holds classes."""
+    rows, asked, log = layer.attributes, match.index.settings.class_key, match.index.log
+    # A layer such as the outline of the labelled area has none of the attributes of the layers beside it.
+    if is_region_name(layer.name) and not any((asked or "").lower() in map(str.lower, row) for row in rows):
+        asked = None
+    key = choose_class_attribute(rows, _CLASS_FIELDS, asked, match.path, log)
+    if key is None:
+        return [parse_category(default)] * len(layer.attributes)
+    categories = [UNNAMED] * len(rows)
+    for number, row in enumerate(rows):
+        with log.skip_malformed(match.path):
+            categories[number] = parse_category(row.get(key))
+    return categories
+
+
+def is_region_name(name: str) -> bool:
+    """Whether the name has a word for the labelled region, such as `aoi`."""
+    return bool(REGION_NAME.search(" ".join(split_words(name))))
+
+
+def _place(
+    layer: Layer, categories: Sequence[Category], rasters: Sequence[MapRaster], match: Match
+) -> Iterator[ImageAnnotations]:
+    """Yield the features that touch each raster, in its pixels."""
+    import shapely
+
+    log, line_width = match.index.log, match.index.settings.line_width or DEFAULT_LINE_WIDTH
+    geometries = np.array(layer.geometries, object)
+    if match.index.settings.label_rules == 1:
+        geometries[shapely.get_dimensions(geometries) < 2] = shapely.GeometryCollection()
+    is_empty = shapely.is_empty(geometries)
+    log.add("warning", "Features that have no geometry are left out: <n>.", match.path, int(is_empty.sum()))
+    corners = shapely.get_coordinates(geometries)
+    crs = layer.crs or (LONGITUDE_LATITUDE if (np.abs(corners) <= (360, 90)).all() else None)
+    trees: dict[str | None, shapely.STRtree] = {}
+    is_placed = is_empty.copy()
+    for raster in rasters:
+        if raster.georeference is None:
+            message = "Images without a georeference, whose shapes are taken to be in pixels: <n>."
+            log.add("note", message, raster.path)
+            numbers, found = _select_in_pixels(geometries, raster, is_geographic=layer.crs is not None)
+        else:
+            system = raster.georeference.crs
+            if system not in trees:
+                trees[system] = shapely.STRtree(reproject(geometries, crs, system, match.path))
+            numbers = np.sort(trees[system].query(raster.footprint, "intersects"))
+            move = partial(to_pixels, georeference=raster.georeference)
+            found = shapely.transform(trees[system].geometries[numbers], move)
+        is_placed[numbers] = True
+        annotations = [
+            annotation
+            for number, geometry in zip(numbers.tolist(), found, strict=True)
+            for annotation in make_annotations(geometry, categories[number], line_width)
+        ]
+        yield ImageAnnotations(raster.path.name, annotations, path=raster.path)
+    log.add("note", "Features that lie outside the rasters are left out: <n>.", match.path, int((~is_placed).sum()))
+
+
+def _select_in_pixels(geometries: np.ndarray, raster: MapRaster, is_geographic: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Return the indices of the geometries that lie on an image without a georeference, and those geometries."""
+    import shapely
+
+    corners = shapely.get_coordinates(geometries)
+    if len(corners) > 1 and is_geographic and np.ptp(corners, axis=0).max() < 1:
+        return np.empty(0, int), geometries[:0]  # These are degrees, however well they fit on the image.
+    if len(corners) and np.median(corners[:, 1]) < 0:
+        # QGIS and ArcGIS show such an image below the origin.
+        geometries = shapely.transform(geometries, lambda points: points * (1, -1))
+    numbers = np.sort(shapely.STRtree(geometries).query(shapely.box(0, 0, *raster.size[::-1])))
+    return numbers, geometries[numbers]
+
+
+def make_annotations(geometry: Geometry, category: Category, line_width: float) -> list[Annotation]:
+    """Return one object for the polygons and lines of a geometry in pixels, and a keypoint for each of its points."""
+    import shapely
+
+    parts, annotations, pending = [], [], [geometry]
+    while pending:
+        member = pending.pop()
+        if isinstance(member, shapely.geometry.base.BaseMultipartGeometry):
+            pending += shapely.get_parts(member)[::-1].tolist()
+        elif member.is_empty:
+            continue
+        elif isinstance(member, shapely.Polygon):
+            parts.append([shapely.get_coordinates(ring) for ring in shapely.get_rings(member)])
+        elif isinstance(member, shapely.Point):
+            # An annotation's keypoints have pixel centres at whole numbers.
+            annotations.append(make_point(category, shapely.get_coordinates(member)[0] - 0.5))
+        else:
+            parts += Polygons.stroke(shapely.get_coordinates(member), line_width).parts
+    return [Annotation(category, Polygons(parts, by_centre=True)), *annotations] if parts else annotations
