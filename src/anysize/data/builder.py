@@ -1,6 +1,6 @@
 """Building a `Dataset` from the label files that the formats have read, for training or for evaluation."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from anysize.data.annotation_readers import KeypointReader, ObjectReader, PaintedMaskReader
+from anysize.data.categories import mark_regions
 from anysize.data.dataset import Dataset, Survey, hide_outside_paths
 from anysize.data.groups.leaks import find_leaks
 from anysize.data.history import ImageHistory
@@ -17,11 +18,13 @@ from anysize.data.selection import LabelledImage, choose_task, is_useful, list_m
 from anysize.data.splits import choose_validation, split_to_score, with_training_split
 from anysize.data.statistics import check_convertible, choose_input, describe_conversions, fit_normalisation
 from anysize.data.survey import LabelReader, SurveyedImage, identify_blank_planes, total_counts
+from anysize.data.unlabelled import apply_unlabelled_rule
 from anysize.data.unusable import UnusableFiles
 from anysize.errors import InputError
 from anysize.findings import Finding, left_out, some
 from anysize.formats.annotations import AnnotationFile
 from anysize.formats.index import FileIndex
+from anysize.formats.masks.names import canonical_split
 from anysize.structures import InputSpec, Schema
 from anysize.structures.traits import INSTANCE, KEYPOINTS, SEMANTIC, TaskTraits
 
@@ -39,31 +42,40 @@ class DatasetBuilder:
     """Builds one dataset. If `model` is given, labels are mapped to that trained model's classes."""
 
     def __init__(self, index: FileIndex, files: Sequence[AnnotationFile], model: Schema | None) -> None:
-        self._index, self._findings = index, list[Finding]()
+        self._index, self._files, self._findings = index, files, list[Finding]()
         if any(image.class_mask for image in files[0].images):
             self._task = SEMANTIC
-            self._on_disk = list_masked_images(files)
+            self._on_disk = list_masked_images([file for file in files if file.images[0].class_mask])
+            missing = [file for file in files if not file.images[0].class_mask]
             self._reader: LabelReader = MaskReader(index, model)
         else:
-            locate_planes(files, index)
+            missing = locate_planes(files, index)
+            mark_regions(files, index, model)
             self._task = choose_task(files, files[0].task or index.task, index.log)
             self._on_disk = select_labels(files, self._task, index.log)
             self._reader = _READERS[self._task](index, model)
+            stacks = {image.path for images in self._on_disk.values() for image in images}
+            missing = [file for file in missing if file.path in stacks]
+        for file in missing:
+            image = LabelledImage(file.path, file, file.images[0])
+            self._on_disk.setdefault(image.split, []).append(image)
+
+    def _choose_images(self, needed: Collection[str]) -> None:
+        """Settle the images without labels. The user is asked only about those of the `needed` splits."""
+        self._on_disk = apply_unlabelled_rule(self._on_disk, self._files, self._index, needed)
         self._images = [image for images in self._on_disk.values() for image in images]
         found = {name: [(image.ref, image.file.path) for image in images] for name, images in self._on_disk.items()}
-        self._unusable = UnusableFiles(index, found)
+        self._unusable = UnusableFiles(self._index, found)
         if not isinstance(self._reader, MaskReader):
-            self._note_unusual_images(files)
+            self._note_unusual_images(self._files)
 
     def _note_unusual_images(self, files: Sequence[AnnotationFile]) -> None:
-        """Note the annotated images that are outside the data folder, have no objects, or are missing."""
+        """Note the annotated images that are outside the data folder, or are missing."""
         index = self._index
         for image in self._images:
             has_stated_folder = index.settings.images or index.settings.splits
             if not (has_stated_folder or image.labels.is_embedded or image.path.is_relative_to(index.root)):
                 index.log.add("note", "Images that are taken from outside the folder: <n>.", image.path)
-            if not image.labels.annotations and not image.labels.is_unlabelled and image.file.path != image.path:
-                index.log.add("note", "Images without any object are used as background: <n>.", image.path)
         used, chosen_format = {image.file for image in self._images}, self._images[0].file.format
         for file in files:
             has_chosen_format = file.format == chosen_format and not file.is_predicted
@@ -74,6 +86,7 @@ class DatasetBuilder:
 
     def build_for_training(self, history: ImageHistory | None, split_by_name: Mapping[str, str] | None) -> Dataset:
         """The classes and the normalisation come from the data, and `val` is held out if there is none."""
+        self._choose_images(("train", "val"))
         self._unusable.require_training_splits()
         images, self._findings = with_training_split(self._on_disk)
         splits, spec = self._survey(images, None, self._unusable.require_training_splits)
@@ -94,6 +107,8 @@ class DatasetBuilder:
 
     def build_for_evaluation(self, spec: InputSpec, split: str | None) -> Dataset:
         """The dataset has one split, and its images are converted to the channels and dtype of `spec`."""
+        scored = canonical_split(split or ("val" if "val" in self._on_disk else "test"))
+        self._choose_images([scored] if scored in self._on_disk else list(self._on_disk))
         self._unusable.require_split_to_score(split)
         name, images, needs_holdout = split_to_score(self._on_disk, split, self._index.given)
         name_on_disk = next(iter(self._on_disk)) if needs_holdout else name
@@ -176,9 +191,10 @@ class DatasetBuilder:
         )
 
     def _describe_layout(self) -> str:
-        if pair := self._images[0].labels.class_mask:
+        labelled = [image for image in self._images if not image.labels.missing_as]
+        if pair := labelled[0].labels.class_mask:
             return f"images with masks, such as {pair.image.name} with {pair.mask.name}"
-        file, root = min(self._images, key=lambda image: image.path).file, self._index.root
+        file, root = min(labelled, key=lambda image: image.path).file, self._index.root
         example = (file.path.relative_to(root) if file.path.is_relative_to(root) else Path(file.path.name)).as_posix()
-        has_several = any(image.file.path != file.path for image in self._images)
+        has_several = any(image.file.path != file.path for image in labelled)
         return f"{file.format}, such as {example}" if has_several else f"{file.format}, {example}"

@@ -34,6 +34,10 @@ class Record:
     and points, one pixel of each."""
     digest: str | None = field(default=None, compare=False)
     """The digest of the image's pixels, if the survey had them all in memory."""
+    labelled_locations: np.ndarray | None = field(default=None, compare=False)
+    """If much of the image is unlabelled, (N, 2) evenly drawn pixels (row, column) of the labelled part."""
+    labelled_share: float = field(default=1.0, compare=False)
+    """The share of the image's area that `labelled_locations` were drawn from."""
 
     @property
     def image(self) -> Path:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from anysize.data.dataset import Record
 from anysize.data.history import cached_digests, short_digest
 from anysize.data.selection import LabelledImage
@@ -28,10 +30,10 @@ from anysize.geometry import Window, describe
 from anysize.io.digest import raster_digest
 from anysize.io.open import open_stored
 from anysize.io.scan_cache import Dependency, ScanResult
-from anysize.io.source import StoredImage
+from anysize.io.source import ImageRef, StoredImage
 from anysize.io.views import ResizedRaster, apply_orientation, load_if_small
 from anysize.structures import IGNORE
-from anysize.structures.raster import Raster
+from anysize.structures.raster import ArrayRaster, Raster
 
 
 class _AlignedMask(NamedTuple):
@@ -43,12 +45,23 @@ class _AlignedMask(NamedTuple):
     """As `find_labelled_view` gives it."""
 
 
+class _ConstantRaster(ArrayRaster):
+    """It wraps one broadcast value, which takes no memory."""
+
+    @property
+    def memory_bytes(self) -> int:
+        return 0
+
+    def read(self, window: Window | None = None) -> np.ndarray:
+        return super().read(window).copy()
+
+
 class MaskReader(LabelReader):
     def survey(self, images: Sequence[LabelledImage]) -> SurveyResults:
         pairs = {image: image.labels.class_mask for image in images if image.labels.class_mask}
         masks = {image: pair.mask for image, pair in pairs.items()}
         self._pairs = {(pair.image.ref, pair.mask.path): pair for pair in pairs.values()}
-        files, others = list(dict.fromkeys(masks.values())), images[0].file.other_files
+        files, others = list(dict.fromkeys(masks.values())), next(iter(pairs), images[0]).file.other_files
         if self.model is None:
             scan = scan_masks(files)
             self.schema, self._table, findings = decide_classes(scan, self.settings, self.root, others)
@@ -57,10 +70,14 @@ class MaskReader(LabelReader):
             scan, self._table, findings = read_by_schema(files, self.model, self.settings, self.root, others)
         self.log.findings += findings
         classes = len(self.schema.classes)
-        readable = [image for image in images if masks[image] in scan.keys_by_mask]
+        if len(pairs) < len(images) and self.schema.background is None:
+            cause = "images without a mask are to be background, but none of the masks' classes is the background"
+            remedy = "Name one class `background` with data.names, or add --set data.unlabelled=skip."
+            raise InputError(cause, remedy, self.given)
+        readable = [image for image in images if image not in masks or masks[image] in scan.keys_by_mask]
 
         def measure_mask(image: LabelledImage, stored: StoredImage, raster: Raster) -> ScanResult:
-            known = scan.raw_value_counts.get(masks[image])
+            known = scan.raw_value_counts.get(masks[image]) if image in masks else None
             needs_no_alignment = known and known.size == raster.size and stored.orientation <= 1
             if needs_no_alignment and is_on_map(raster.georeference):
                 needs_no_alignment = open_stored(masks[image].ref).raster.georeference == raster.georeference
@@ -69,14 +86,14 @@ class MaskReader(LabelReader):
                 if counts is not None:
                     read_through(raster)
                     return counts.to_cache() | {"fit": "same", "view": None}
-            mask = self._align(raster, stored, pairs[image])
+            mask = self._align(raster, stored, pairs.get(image))
             counts = count_pixels(raster, mask.indices, Window.of(raster.size), classes, image.labels.name)
             return counts.to_cache() | {"fit": mask.fit, "view": mask.view}
 
         def survey_subset(chosen: Sequence[LabelledImage]) -> tuple[SurveyResults, dict[LabelledImage, ScanResult]]:
             # The names seed the class locations, so the cache must know which folder they are relative to.
             depth = len(readable[0].path.absolute().parts) - readable[0].labels.name.count("/")
-            context = f"{self._table.cache_key} {classes} {self._default_view} {depth}"
+            context = f"{self._table.cache_key} {classes} {self.schema.background} {self._default_view} {depth}"
             return survey_images(chosen, self.root, len(readable), measure_mask, context)
 
         self._default_view = choose_default_view(self.settings.exif, ())
@@ -92,19 +109,19 @@ class MaskReader(LabelReader):
         errors = {str(error.path): error for error in scan.errors}
         unreadable: SurveyResults = {
             image: errors.get(str(image.file.path), scan.errors[0])
-            for image in images
-            if masks[image] not in scan.keys_by_mask
+            for image, mask in masks.items()
+            if mask not in scan.keys_by_mask
         }
         return unreadable | results
 
     def count_classes(self, images: Mapping[LabelledImage, SurveyedImage]) -> list[SurveyedImage]:
         counted = []
         names: dict[tuple[Level, str], list[str]] = {}
-        self._georeferenced = set[Pair]()
+        self._georeferenced = set[ImageRef]()
         for image, surveyed in images.items():
             result = self._measured.pop(image)
             if result["fit"] == "georeferenced":
-                self._georeferenced.add(self._find_pair(surveyed.record))
+                self._georeferenced.add(image.ref)
             counts = ClassCounts.from_cache(result)
             counted.append(surveyed.with_counts(counts))
             for message in self._describe_mask(counts, result["fit"], result["view"]):
@@ -134,8 +151,9 @@ class MaskReader(LabelReader):
             messages.append(("note", "No pixel is labelled"))
         return messages
 
-    def _find_pair(self, record: Record) -> Pair:
-        return self._pairs[record.ref, record.labels]
+    def _find_pair(self, record: Record) -> Pair | None:
+        """Return None for an image that has no mask, and is all background."""
+        return self._pairs.get((record.ref, record.labels))
 
     def read_image(self, record: Record) -> tuple[Raster, Raster]:
         stored = open_stored(record.ref)
@@ -148,21 +166,28 @@ class MaskReader(LabelReader):
     def label_digests(self, records: Sequence[Record]) -> list[str]:
         table = self._table
 
-        def digest(pair: Pair) -> str:
+        def digest(pair: Pair | None) -> str:
+            if pair is None:
+                return short_digest("background")
             keys = table.open_plane(pair.mask.ref).keys
             pixels = raster_digest(ClassIndices(keys, table))
-            if keys.georeference is not None and pair in self._georeferenced:
+            if keys.georeference is not None and pair.image.ref in self._georeferenced:
                 return short_digest(pixels, keys.georeference.transform)
             return pixels
 
-        def list_sources(pair: Pair) -> list[Dependency]:
-            return [pair.mask.ref, pair.image.ref] if pair in self._georeferenced else [pair.mask.ref]
+        def list_sources(pair: Pair | None) -> list[Dependency]:
+            if pair is None:
+                return []
+            return [pair.mask.ref, pair.image.ref] if pair.image.ref in self._georeferenced else [pair.mask.ref]
 
         pairs = list(map(self._find_pair, records))
         return cached_digests(pairs, list_sources, digest, table.cache_key, "Identifying labels")
 
-    def _align(self, image: Raster, stored: StoredImage, pair: Pair) -> _AlignedMask:
+    def _align(self, image: Raster, stored: StoredImage, pair: Pair | None) -> _AlignedMask:
         """Open the mask of an upright image, and warp it, or else rotate and resize it, to fit."""
+        if pair is None:
+            background = np.broadcast_to(np.int16(self.schema.background or 0), image.size)
+            return _AlignedMask(_ConstantRaster(background), "same", None)
         plane = self._table.open_plane(pair.mask.ref)
         indices: Raster = ClassIndices(plane.keys, self._table)
         indices.georeference = plane.keys.georeference

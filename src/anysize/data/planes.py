@@ -24,10 +24,10 @@ from anysize.io.source import ImageRef
 _Entry = tuple[AnnotationFile, ImageAnnotations]
 
 
-def locate_planes(files: Sequence[AnnotationFile], index: FileIndex) -> list[tuple[ImageRef, str | None]]:
+def locate_planes(files: Sequence[AnnotationFile], index: FileIndex) -> list[AnnotationFile]:
     """Make each entry's `ref` one that its image file has, and drop the entries of files that do not fit.
 
-    Return the planes of labelled stacks that no entry names, each with its stack's split. Masks are paired elsewhere.
+    Return an entry without labels for each plane of a labelled stack that no entry names. Masks are paired elsewhere.
     """
     by_image: dict[ImageRef, list[_Entry]] = defaultdict(list)
     for file in files:
@@ -52,13 +52,20 @@ def locate_planes(files: Sequence[AnnotationFile], index: FileIndex) -> list[tup
             planes = [image._replace(series=row[0], t=row[1], z=row[2], axes=row[3]) for row in result["planes"]]
             labelled = _assign_planes(entries, planes)
         except InputError as error:
-            errors.append(error)
-            labelled = {}
+            if isinstance(error, StackWithOneLabelError) and index.settings.label_rules == 1:
+                planes, labelled = [], {labels: error.format1_image for _, labels in entries}
+            else:
+                errors.append(error)
+                labelled = {}
         dropped.update(labels for _, labels in entries if labels not in labelled)
         for labels, plane in labelled.items():
             labels.at(plane)
         if used := set(labelled.values()):
-            unnamed += [(plane, entries[0][1].split) for plane in planes if plane not in used]
+            file, first = entries[0]
+            for plane in planes:
+                if plane not in used:
+                    labels = ImageAnnotations(first.name, split=first.split, missing_as="skip").at(plane)
+                    unnamed.append(AnnotationFile(plane.path, file.format, [labels]))
     raise_or_leave_out(errors, len(by_image), index)
     for file in files if dropped else ():
         file.images = [labels for labels in file.images if labels not in dropped]

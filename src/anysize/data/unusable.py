@@ -13,15 +13,9 @@ from anysize.findings import Finding, LeftOut, count, explain, relative_error
 from anysize.formats.annotations import SplitFileError
 from anysize.formats.image_finder import find_split, path_parts, split_of_setting
 from anysize.formats.index import FileIndex
-from anysize.formats.masks.names import (
-    ImageFile,
-    Pair,
-    canonical_split,
-    find_split_lists,
-    parse_folders,
-    read_split_list,
-)
+from anysize.formats.masks.names import ImageFile, Pair, canonical_split, parse_folders
 from anysize.formats.settings import DataSettings
+from anysize.formats.split_files import find_split_lists, read_split_list
 from anysize.io.open import is_image
 from anysize.io.source import ImageRef
 
@@ -180,7 +174,9 @@ class UnusableFiles:
         stated = {split for split, folder in self._stated_paths if path.is_relative_to(folder)}
         if len(stated) == 1:
             return stated.pop()
-        return find_split([*self._folders(path), path.stem if by_name else ""])
+        if path.is_relative_to(self._root):
+            return self._index.split_of(path, by_name=by_name)
+        return find_split([path.stem]) if by_name else None
 
     def _splits_of_masks(self, masks: Sequence[Path]) -> list[str]:
         """Return the split of each label file of a single image: from a list that names it, or from its folders."""

@@ -60,7 +60,7 @@ class ClassMasks(Format):
             for pair in pairs:
                 image = ImageAnnotations(pair.image.name, split=split, class_mask=pair).at(pair.image.ref)
                 files.append(AnnotationFile(pair.mask.path, self.title, [image], other_files=layout.others))
-        return files
+        return files + list_images_without_mask(layout)
 
     def write(self, results: Sequence[ImageResult], schema: Schema, folder: Path) -> None:
         """Write a mask for each image below `masks`. Class names are not written."""
@@ -82,7 +82,7 @@ class FoundMasks(NamedTuple):
     @property
     def are_class_masks(self) -> bool:
         """Whether each image has one mask, whose values are read as classes. Other masks are read as objects."""
-        return self.task.class_masks and not self.layout.has_parts
+        return self.task.class_masks and not (self.layout.has_parts or self.layout.are_objects)
 
 
 def find_planes(index: FileIndex) -> MaskLayout:
@@ -90,6 +90,15 @@ def find_planes(index: FileIndex) -> MaskLayout:
     layout = find_mask_layout(index)
     leave_out_unlabelled_planes(layout, split_stacks(layout, index), index.settings)
     return layout
+
+
+def list_images_without_mask(layout: MaskLayout) -> list[AnnotationFile]:
+    """Return an entry for each image that has no mask. The builder decides whether it is background or left out."""
+    files = []
+    for file, split in layout.without_mask:
+        labels = ImageAnnotations(file.name, split=split, missing_as="skip")
+        files.append(AnnotationFile(file.path, ClassMasks.title, [labels.at(file.ref)]))
+    return files
 
 
 def find_masks(index: FileIndex) -> FoundMasks:
@@ -105,7 +114,7 @@ def repeats_a_class(pair: Pair) -> bool:
 def _contain_objects(layout: MaskLayout, index: FileIndex) -> bool:
     """Masks contain classes, unless their values look like instance ids and no class names are given."""
     settings, pairs = index.settings, layout.pairs
-    if any(correction.output.file.role == "ids" for correction in index.corrections):
+    if layout.are_objects or any(correction.output.file.role == "ids" for correction in index.corrections):
         return True
     if layout.has_parts:
         return 2 * sum(map(repeats_a_class, pairs)) >= len(pairs)

@@ -14,7 +14,7 @@ import numpy as np
 
 from anysize.errors import InputError
 from anysize.findings import Finding, count
-from anysize.formats.mask_layout import MaskLayout
+from anysize.formats.mask_layout import ImageWithoutMask, MaskLayout
 from anysize.formats.masks.names import Pair
 from anysize.formats.masks.planes import open_plane
 from anysize.formats.settings import DataSettings
@@ -36,27 +36,32 @@ _MIN_BACKGROUND_SHARE = 0.001
 
 
 def leave_out_unlabelled_planes(layout: MaskLayout, stacks: Sequence[Sequence[Pair]], settings: DataSettings) -> None:
-    """Remove the planes that nobody has labelled from `layout`. `data.unlabelled` overrides the evidence."""
+    """Remove the planes that nobody has labelled from `layout`. `data.unlabelled` overrides the evidence.
+
+    A plane that could be either becomes an image without a mask.
+    """
     if not stacks or settings.unlabelled == "background":
         return
     verdicts = _judge_empty_planes(stacks)
+    unknown: set[Pair] = set()
     if settings.unlabelled == "skip" or settings.reduce_zero_label or 0 in (settings.ignore or ()):
         left_out = dict.fromkeys(verdicts)
         message = f"The {len(left_out):,} empty planes of label stacks are left out as unlabelled."
         finding = Finding("note", message)
     else:
-        left_out = dict.fromkeys(pair for pair, verdict in verdicts.items() if verdict != "empty")
+        left_out = dict.fromkeys(pair for pair, verdict in verdicts.items() if verdict == "unlabelled")
+        unknown = {pair for pair, verdict in verdicts.items() if verdict == "unknown"}
         message = (
             f"Left out: {count(len(left_out), 'empty plane')} of label stacks that seem not to have been labelled, "
-            "because the labels stop where the objects go on. If they contain nothing, add "
+            "because the labels stop while the image still shows the objects. If they contain nothing, add "
             "--set data.unlabelled=background."
         )
         finding = Finding("warning", message, tuple(dict.fromkeys(pair.mask.name for pair in left_out)))
     if left_out:
         layout.log.findings.append(finding)
-        layout.splits = {
-            name: [pair for pair in pairs if pair not in left_out] for name, pairs in layout.splits.items()
-        }
+    for name, pairs in layout.splits.items():
+        layout.without_mask += [ImageWithoutMask(pair.image, name) for pair in pairs if pair in unknown]
+        layout.splits[name] = [pair for pair in pairs if pair not in left_out and pair not in unknown]
 
 
 def _judge_empty_planes(stacks: Sequence[Sequence[Pair]]) -> dict[Pair, Verdict]:

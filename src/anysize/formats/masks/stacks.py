@@ -39,12 +39,12 @@ class StackWithOneLabelError(InputError):
     """An image is a stack, and its labels are those of a single plane."""
 
     def __init__(self, image: ImageRef, axes: Axes, problem: str, remedy: str) -> None:
-        self.band_axes = None
-        """The value of `--axes` that reads the planes as bands, if there is one."""
+        self.format1_image = image._replace(series=0, t=None, z=None)
+        """What a run of format 1 read: the planes as bands, or else the first position."""
         letters = axes.squeeze().letters
         if len(letters) == 3 and "P" not in letters and axes.count("TZ") > 1:
-            self.band_axes = letters.replace("T", "C").replace("Z", "C")
-            remedy += f" If the planes are the bands of one image, pass --axes {self.band_axes}."
+            self.format1_image = self.format1_image._replace(axes=letters.replace("T", "C").replace("Z", "C"))
+            remedy += f" If the planes are the bands of one image, pass --axes {self.format1_image.axes}."
         super().__init__(f"the image is a stack ({describe_axes(axes)}), but {problem}", remedy, image.path)
 
 
@@ -87,7 +87,7 @@ class _Planes(NamedTuple):
 
 def split_stacks(layout: MaskLayout, index: FileIndex) -> list[list[Pair]]:
     """Replace each pair of stacks in `layout` by a pair for each plane. Return the planes of each such pair."""
-    axes = index.settings.axes
+    axes, rules = index.settings.axes, index.settings.label_rules
     whole = [pair for pair in layout.pairs if (pair.image.ref.t, pair.image.ref.z) == (None, None)]
     possible = set(find_possible_stacks([pair.image.ref for pair in whole]))
     candidates = [pair for pair in whole if pair.image.ref in possible]
@@ -98,11 +98,16 @@ def split_stacks(layout: MaskLayout, index: FileIndex) -> list[list[Pair]]:
         return [pair.image.ref, *(mask.ref for mask in _list_masks(pair))]
 
     def scan(pair: Pair) -> ScanResult:
-        planes = _match_planes(pair, axes)
+        try:
+            planes = _match_planes(pair, axes)
+        except StackWithOneLabelError as error:
+            if rules > 1:
+                raise
+            planes = _Planes("declared", [error.format1_image], [[mask.ref] for mask in _list_masks(pair)])
         return {} if planes is None else _to_cache(planes)
 
     found, errors = {}, {}
-    for pair, result in scan_with_cache(candidates, list_sources, scan, str(axes), "Reading axes"):
+    for pair, result in scan_with_cache(candidates, list_sources, scan, f"{axes} {rules}", "Reading axes"):
         if isinstance(result, InputError):
             errors[pair] = result
         elif result:
@@ -114,7 +119,20 @@ def split_stacks(layout: MaskLayout, index: FileIndex) -> list[list[Pair]]:
         name: [plane for pair in pairs for plane in by_pair.get(pair, [pair])] for name, pairs in layout.splits.items()
     }
     layout.splits = {name: pairs for name, pairs in splits.items() if pairs}
+    axes = axes or next((planes.image[0].axes for planes in found.values()), None)
+    layout.without_mask = [
+        entry._replace(file=replace(entry.file, ref=plane))
+        for entry in layout.without_mask
+        for plane in (_list_unmasked_planes(entry.file.ref, axes) if found else [entry.file.ref])
+    ]
     return [planes for planes in by_pair.values() if len(planes) > 1]
+
+
+def _list_unmasked_planes(image: ImageRef, axes: str | None) -> Sequence[ImageRef]:
+    if (image.t, image.z) == (None, None):
+        with suppress(InputError):
+            return list_refs(image.path, axes or image.axes, image.band_files)
+    return [image]
 
 
 def _list_masks(pair: Pair) -> list[ImageFile]:
