@@ -163,5 +163,5 @@ def test_images_without_labels_and_data_with_one_split_stay_usable(tmp_path):
     shutil.rmtree(data / "masks/test")
     for path in label_files(data, "masks", "train")[3:]:
         path.unlink()
-    assert anysize.check(data).splits == {"train": 3, "val": 2}
+    assert anysize.check(data, set=["data.unlabelled=skip"]).splits == {"train": 3, "val": 2}
     assert anysize.check(write_squares(tmp_path / "one", val=6)).splits == {"val": 6}

@@ -87,7 +87,10 @@ def inherit_architecture(recipe: Recipe, folder: Path) -> Recipe:
     plan = read_plan(folder)
     if "model" in recipe.settings:
         return recipe
-    inherited = {"model": plan.model.model_dump(exclude={"loss"}), "input": plan.input.model_dump()}
+    inherited = {
+        "model": plan.model.model_dump(exclude={"loss"}),
+        "input": plan.input.model_dump(exclude={"pixel_size"}),
+    }
     return replace(recipe, settings=merge_settings(inherited, recipe.settings))
 
 

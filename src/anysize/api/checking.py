@@ -8,8 +8,10 @@ from anysize.api.arguments import PathLike, as_path, make_recipe, merge_flags
 from anysize.api.arrays import Arrays, collect_arrays, locate_data
 from anysize.api.json_view import JsonView
 from anysize.api.loading import open_plan
+from anysize.data.applicable_settings import refuse_unused_settings
 from anysize.data.dataset import Dataset
 from anysize.data.history import ImageHistory
+from anysize.data.inputs import adopt_input
 from anysize.data.open import open_dataset
 from anysize.errors import InputError
 from anysize.findings import Finding
@@ -59,6 +61,9 @@ class Check(JsonView):
         data = given | self.plan.get_task().get_data_settings(self.plan.labels)
         if given.get("ignore") and not data.get("ignore"):
             data["ignore"] = given["ignore"]
+        if len(names := given.get("names") or ()) > len(dict.fromkeys(names)):
+            # Equal names merge classes, which the task's list of classes does not show.
+            data = {key: value for key, value in data.items() if key != "classes"} | given
         heading = "# Edit this, and give it to `anysize check` or `anysize train` in place of the data.\n"
         return heading + format_settings({"task": self.plan.task, "data": data})
 
@@ -71,7 +76,9 @@ def read_and_plan(request: Request) -> Check:
     keep_freed_memory(_REUSED_MEMORY_BYTES)
     history = _inherited_history(request)
     dataset = open_dataset(request.get_data_settings(), task=request.task, history=history)
-    return Check(dataset, make_plan(request, dataset).model_copy(update={"history": history}))
+    refuse_unused_settings(dataset.findings, request.overrides.get("data") or {})
+    plan = make_plan(request, dataset).model_copy(update={"history": history})
+    return Check(adopt_input(dataset, plan.input), plan)
 
 
 def _inherited_history(request: Request) -> ImageHistory | None:

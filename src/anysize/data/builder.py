@@ -7,16 +7,18 @@ from pathlib import Path
 
 import numpy as np
 
-from anysize.data.annotation_readers import KeypointReader, ObjectReader, PaintedMaskReader
+from anysize.data.annotation_readers import ObjectReader, PaintedMaskReader
+from anysize.data.applicable_settings import report_unused_settings
 from anysize.data.categories import mark_regions
 from anysize.data.dataset import Dataset, Survey, hide_outside_paths
 from anysize.data.groups.leaks import find_leaks
 from anysize.data.history import ImageHistory
+from anysize.data.inputs import check_convertible, choose_input, describe_conversions, fit_normalisation, pick_examples
+from anysize.data.keypoint_reader import KeypointReader
 from anysize.data.mask_reader import MaskReader
 from anysize.data.planes import describe_stacks, locate_planes
 from anysize.data.selection import LabelledImage, choose_task, is_useful, list_masked_images, select_labels
 from anysize.data.splits import choose_validation, split_to_score, with_training_split
-from anysize.data.statistics import check_convertible, choose_input, describe_conversions, fit_normalisation
 from anysize.data.survey import LabelReader, SurveyedImage, identify_blank_planes, total_counts
 from anysize.data.unlabelled import apply_unlabelled_rule
 from anysize.data.unusable import UnusableFiles
@@ -52,10 +54,14 @@ class DatasetBuilder:
             missing = locate_planes(files, index)
             mark_regions(files, index, model)
             self._task = choose_task(files, files[0].task or index.task, index.log)
-            self._on_disk = select_labels(files, self._task, index.log)
+            self._on_disk = select_labels(files, self._task, index.log, index.settings.label_rules)
             self._reader = _READERS[self._task](index, model)
             stacks = {image.path for images in self._on_disk.values() for image in images}
             missing = [file for file in missing if file.path in stacks]
+        used = [image.file for images in self._on_disk.values() for image in images]
+        report_unused_settings(
+            index, next((file for file in used if not file.is_predicted), used[0]).format, self._task
+        )
         for file in missing:
             image = LabelledImage(file.path, file, file.images[0])
             self._on_disk.setdefault(image.split, []).append(image)
@@ -97,7 +103,7 @@ class DatasetBuilder:
         )
         self._findings += findings
         self._check_classes(splits)
-        spec = fit_normalisation([image.statistics for image in splits["train"]], spec)
+        spec = fit_normalisation([image.statistics for image in splits["train"]], spec, self._reader.options)
         test, findings = self._unusable.choose_test_records([image.record for image in splits.get("test", ())])
         self._findings += findings
         used = {image.record.ref for image in splits["train"] + splits["val"]}
@@ -127,8 +133,8 @@ class DatasetBuilder:
         if statistics := {
             found.record.name: found.statistics for found in results.values() if isinstance(found, SurveyedImage)
         }:
-            spec = spec or choose_input(statistics, self._index.settings.channels)
-            results = {image: check_convertible(found, spec) for image, found in results.items()}
+            spec = spec or choose_input(statistics, self._index.settings.channels, self._reader.options)
+            results = {image: check_convertible(found, spec, self._reader.options) for image, found in results.items()}
         usable = {image: found for image, found in results.items() if isinstance(found, SurveyedImage)}
         errors = list(dict.fromkeys(found for found in results.values() if isinstance(found, InputError)))
         for name, part in self._on_disk.items():
@@ -140,7 +146,9 @@ class DatasetBuilder:
             unlabelled = InputError("no image of the split is labelled", "Label some.", self._index.given)
             raise errors[0] if errors else unlabelled
         self._findings += left_out(errors)
-        self._findings += describe_conversions({found.record.name: found.statistics for found in usable.values()}, spec)
+        self._findings += describe_conversions(
+            {found.record.name: found.statistics for found in usable.values()}, spec, self._reader.options
+        )
         counted = dict(zip(usable, identify_blank_planes(self._reader.count_classes(usable)), strict=True))
         kept = {name: [counted[image] for image in part if image in counted] for name, part in splits.items()}
         return {name: part for name, part in kept.items() if part}, spec
@@ -182,7 +190,7 @@ class DatasetBuilder:
             found={name: len(images) for name, images in self._on_disk.items()},
             splits={name: hide_outside_paths([image.record for image in images]) for name, images in splits.items()},
             schema=reader.schema,
-            survey=Survey(spec, counts, widths),
+            survey=Survey(spec, counts, widths, pick_examples([image.statistics for image in splits.get("train", ())])),
             findings=self._index.log.report(self._index.root) + self._findings,
             open=partial(reader.open, spec=spec),
             label_digests=reader.label_digests,

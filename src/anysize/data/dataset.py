@@ -12,6 +12,7 @@ from anysize.findings import Finding, LeftOut
 from anysize.geometry import Size, Window
 from anysize.io.source import ImageRef
 from anysize.structures import InputSpec, Labels, Schema
+from anysize.structures.pixel_size import NO_RESCALING, Factors, PixelSize, rescale_size
 from anysize.structures.raster import Raster
 
 
@@ -34,6 +35,15 @@ class Record:
     and points, one pixel of each."""
     digest: str | None = field(default=None, compare=False)
     """The digest of the image's pixels, if the survey had them all in memory."""
+    pixel_size: PixelSize | None = field(default=None, compare=False)
+    rescaling: Factors = field(default=NO_RESCALING, compare=False)
+    """The factors that give the image the model's pixel size."""
+
+    @property
+    def rescaled_size(self) -> Size:
+        """The size of the whole image at the model's pixel size, to which `data.resize` and `data.scale` apply."""
+        return rescale_size(self.size, self.rescaling)
+
     labelled_locations: np.ndarray | None = field(default=None, compare=False)
     """If much of the image is unlabelled, (N, 2) evenly drawn pixels (row, column) of the labelled part."""
     labelled_share: float = field(default=1.0, compare=False)
@@ -69,8 +79,10 @@ class Survey:
     class_pixels: dict[str, np.ndarray]
     """For each split in use, (K,) int64 counts of pixels, or of objects or points."""
     class_widths: np.ndarray
-    """(K,) typical width of each class's shapes in source pixels: twice its area over its perimeter, or inf.
+    """(K,) typical width of each class's shapes at the model's pixel size: twice its area over its perimeter, or inf.
     For objects and points, it is the median of the square roots of the objects' areas."""
+    examples: Sequence[Any] = ()
+    """The `ImageStatistics` of some training images."""
 
 
 def hide_outside_paths(records: Sequence[Record]) -> list[Record]:

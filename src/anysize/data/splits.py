@@ -11,6 +11,7 @@ from anysize.data.dataset import Dataset, Record
 from anysize.data.groups.grouping import STACK_EVIDENCE, group_images
 from anysize.data.groups.holdout import FEWEST_TO_HOLD_OUT, describe_holdout, hold_out, hold_out_images, split_by_region
 from anysize.data.history import ImageHistory, ImageUse
+from anysize.data.labelled_region import split_labelled_part
 from anysize.data.survey import LabelReader, SurveyedImage
 from anysize.errors import InputError, suggest
 from anysize.findings import Finding, count
@@ -138,7 +139,10 @@ def _hold_out_regions(images: Sequence[SurveyedImage], reader: LabelReader, shar
     train, val = [], []
     for image in images:
         overview = _make_overview(*reader.open_class_indices(image.record))
-        train_region, val_region = split_by_region(overview, image.record.size, share)
+        if image.record.labelled_locations is None:
+            train_region, val_region = split_by_region(overview, image.record.size, share)
+        else:
+            train_region, val_region = split_labelled_part(overview, image.record, share)
         train.append(reader.limit_to_region(image, train_region))
         val.append(reader.limit_to_region(image, val_region))
     part = sum(image.record.region.area for image in val) / sum(image.record.region.area for image in images)

@@ -1,8 +1,9 @@
 """Decoding each labelled image once, and the base of the readers that load images with their labels."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,12 +21,13 @@ from anysize.formats.index import FileIndex
 from anysize.formats.masks.class_pixels import ClassCounts, count_pixels
 from anysize.formats.masks.planes import have_same_aspect_ratio
 from anysize.geometry import Size, Window, describe
+from anysize.io.conversion import Conversion, FileOptions, plan_conversion
 from anysize.io.disk_copy import spill_to_disk
 from anysize.io.memory import ByteCache, limit_cache_bytes
 from anysize.io.open import open_raster, open_stored
 from anysize.io.scan_cache import Dependency, ScanResult, scan_with_cache
 from anysize.io.source import StoredImage
-from anysize.io.views import conform, load_if_small
+from anysize.io.views import load_if_small
 from anysize.structures import InputSpec, Labels, Schema
 from anysize.structures.raster import ArrayRaster, Raster
 
@@ -182,7 +184,8 @@ class LabelReader(ABC):
         share = int(_SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available)
         self._budget = limit_cache_bytes(min(share, _MAX_CACHE_BYTES))
         self._loaded = ByteCache[_LoadedImage](self._budget, lambda loaded: loaded.memory_bytes + _ENTRY_OVERHEAD_BYTES)
-        self._conformed = ByteCache[Raster](self._budget // 4, lambda image: image.memory_bytes + _ENTRY_OVERHEAD_BYTES)
+        self.options = FileOptions(self.settings.bands, self.settings.pixel_size)
+        self._conversions: dict[Hashable, tuple[InputSpec, Conversion]] = {}
 
     @abstractmethod
     def survey(self, images: Sequence[LabelledImage]) -> SurveyResults:
@@ -221,9 +224,11 @@ class LabelReader(ABC):
     def measure_widths(self, images: Sequence[SurveyedImage]) -> np.ndarray:
         """Return the value of `Survey.class_widths`."""
         # Counted along rows and columns, a perimeter of any direction comes out 4 / pi too long on average.
-        perimeters = np.sum([image.counts.perimeters for image in images if image.counts], axis=0) * np.pi / 4
+        counted = [(image.counts, math.prod(image.record.rescaling)) for image in images if image.counts]
+        perimeters = np.sum([counts.perimeters * math.sqrt(factor) for counts, factor in counted], axis=0) * np.pi / 4
+        areas = np.sum([counts.counts * factor for counts, factor in counted], axis=0)
         widths = np.full(len(perimeters), np.inf)
-        return np.divide(2 * total_counts(images), perimeters, out=widths, where=perimeters > 0)
+        return np.divide(2 * areas, perimeters, out=widths, where=perimeters > 0)
 
     def open(self, record: Record, spec: InputSpec) -> tuple[Raster, Labels]:
         """Return the image with the bands and the depth of `spec`, and its labels."""
@@ -231,15 +236,16 @@ class LabelReader(ABC):
         if any(_read_file_stamp(path) != stamp for path, stamp in loaded.stamps.items()):
             # Reading a replaced file at the old one's offsets would give wrong pixels, and no error.
             self._loaded.drop((record.ref, record.labels))
-            self._conformed.drop(record.ref)
+            self._conversions.pop(record.ref, None)
             loaded = self._load(record)
         image = loaded.image
         if image.size != record.size:
             cause = f"the image is now {describe(image.size)}, and was {describe(record.size)} when the data was opened"
             raise InputError(cause, "Do not replace images while they are in use.", record.image)
-        if (image.channels, image.dtype) != (spec.channels, spec.dtype):
-            image = self._conformed.get(record.ref, lambda: conform(loaded.image, spec, record.image))
-        return image, self.make_labels(record, loaded.semantic)
+        known = self._conversions.get(record.ref)
+        if known is None or known[0] is not spec:
+            known = self._conversions[record.ref] = spec, plan_conversion([image], spec, record.image, self.options)
+        return known[1].apply(image), self.make_labels(record, loaded.semantic)
 
     def _load(self, record: Record) -> _LoadedImage:
         def load() -> _LoadedImage:
