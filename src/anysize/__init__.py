@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from anysize.api.checking import Check, check
     from anysize.api.converting import convert, export
     from anysize.api.demo import demo
+    from anysize.api.doctor import Doctor, doctor
     from anysize.api.evaluating import Evaluation
     from anysize.api.model import Model, evaluate, load, predict
     from anysize.api.probing import Probe, probe, wrap
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Check",
+    "Doctor",
     "Evaluation",
     "InputError",
     "Model",
@@ -29,6 +31,7 @@ __all__ = [
     "check",
     "convert",
     "demo",
+    "doctor",
     "evaluate",
     "export",
     "load",
@@ -47,6 +50,7 @@ _MODULES = {
     "api.model": ("Model", "evaluate", "load", "predict"),
     "api.probing": ("Probe", "probe", "wrap"),
     "api.training": ("train",),
+    "api.doctor": ("Doctor", "doctor"),
     "api.demo": ("demo",),
 }
 

@@ -249,6 +249,12 @@ def models() -> None:
     print("Any head goes with any backbone: --model unet-resnet18, upernet-swin-t, fpn-timm/convnext_femto.")
 
 
+@app.command()
+def doctor(device: Device = None, as_json: Json = False) -> None:
+    """Check which device is used, and that it computes what the CPU does. The output suits a bug report."""
+    _print(anysize.doctor(device=device), as_json=as_json)
+
+
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -257,4 +263,7 @@ def main() -> None:
         app(prog_name="anysize")
     except InputError as error:
         print(f"Error: {error}", file=sys.stderr)
+        if "--json" in sys.argv:
+            files = [] if error.path is None else [str(error.path)]
+            print(json.dumps({"findings": [{"level": "error", "message": str(error), "files": files}]}, indent=2))
         sys.exit(2)

@@ -25,7 +25,7 @@ def blocks(*rows):
 
 def seeded_loss(predictions, labels, class_weights=None):
     torch.manual_seed(1)
-    return LOSS(predictions, [ClassMaskTargets.from_labels(plane) for plane in labels], class_weights)
+    return LOSS(predictions, ClassMaskTargets.from_labels(torch.stack(list(labels)), 4), class_weights)
 
 
 def peer_loss(predictions, targets, points, class_weights, monkeypatch):
@@ -53,7 +53,7 @@ def overlapping_objects(count):
 @pytest.mark.parametrize("objects", [False, True])
 def test_loss_and_gradients_agree_with_transformers_on_the_same_points(objects, class_weights, monkeypatch):
     predictions = random_predictions()
-    targets = [ClassMaskTargets.from_labels(plane) for plane in (blocks([0, 1], [3, 3]), blocks([2, 2], [2, 0]))]
+    targets = ClassMaskTargets.from_labels(torch.stack([blocks([0, 1], [3, 3]), blocks([2, 2], [2, 0])]), 4)
     if objects:
         targets = [overlapping_objects(5), overlapping_objects(3)]
     points = torch.rand(3 * POINTS + POINTS // 4, 2)
@@ -82,8 +82,8 @@ def test_predictions_over_ignored_pixels_change_nothing():
 def test_an_ignored_neighbour_is_not_a_negative():
     labels = torch.full((9, 11), IGNORE)
     labels[4, 7] = 2
-    target = ClassMaskTargets.from_labels(labels)
-    points = target.draw_points(500)
+    [target] = ClassMaskTargets.from_labels(labels[None], 4)
+    points = target.draw_points(500, target.valid.flatten().nonzero()[:, 0])
     assert ((points * torch.tensor([11, 9]) - torch.tensor([7.5, 4.5])).abs() <= 0.5 + 1e-5).all()
     torch.testing.assert_close(target.sample(points), torch.ones(1, 500))
 

@@ -42,7 +42,7 @@ def test_objects_are_sampled_as_whole_masks_are():
     objects = scene(size, 1).restrict_to(valid)
     local = ObjectMaskTargets(InstanceTargets.of(objects, valid))
     whole = ClassMaskTargets(local.classes, torch.from_numpy(full_masks(objects, size)), local.valid)
-    points = local.draw_points(2000)
+    points = local.draw_points(2000, local.valid.flatten().nonzero()[:, 0])
     torch.testing.assert_close(local.sample(points), whole.sample(points), atol=1e-4, rtol=0)
 
 

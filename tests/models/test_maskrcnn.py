@@ -38,7 +38,7 @@ def test_a_target_pasted_back_is_the_object_without_a_shift(cells, least_iou):
     size = 60, 70
     mask = disc(size, 31.3, 27.8, 14) & ~box(size, 0, 0, 25, 29)
     on = torch.tensor([[14.3, 9.6, 49.1, 44.9]])
-    true, _ = crop_true_masks([InstanceTargets.of(from_masks([mask]), size)], on, FIRST, FIRST, cells)
+    true, _ = crop_true_masks([InstanceTargets.of(from_masks([mask]), size)], [on], [FIRST], cells)
     patch, pasted = paste_mask(true[0].numpy() - 0.5, on[0].tolist(), size), np.zeros(size, bool)
     pasted[patch.window.slices] = patch.mask
     assert (pasted & mask).sum() / (pasted | mask).sum() >= least_iou
@@ -75,7 +75,7 @@ def test_crowds_and_padding_are_not_taught_as_background():
     assert logits.grad.sign().tolist() == [[0, 1, 0, -1]]
     regions = sample_rois([candidates], targets, 1, 64, 0.5)
     assert [region in regions.boxes.tolist() for region in candidates.tolist()] == [False, True, False, True]
-    _, known = crop_true_masks(targets, torch.tensor([[0.0, 0, 10, 10]]), FIRST, FIRST, 10)
+    _, known = crop_true_masks(targets, [torch.tensor([[0.0, 0, 10, 10]])], [FIRST], 10)
     assert np.array_equal(known[0], box((10, 10), 2, 2, 6, 6))
 
 

@@ -23,7 +23,7 @@ def data(tmp_path_factory):
 
 
 def plan_for(data, monkeypatch, speed=100, **changes):
-    monkeypatch.setattr(base, "measure_cpu_speed", lambda: speed)
+    monkeypatch.setattr(base, "measure_speed", lambda *_: speed)
     return anysize.check(data, set={key.replace("__", "."): value for key, value in changes.items()}).plan
 
 
@@ -62,10 +62,10 @@ def test_hours_unfreeze_the_backbone_and_the_plan_says_that_this_is_unmeasured(d
 
 @pytest.mark.parametrize(
     ("gigabytes", "minutes", "name"),
-    [(24, 10, "linear-dinov2-s-detail"), (8, 120, "linear-dinov2-s-detail"), (24, 120, "mask2former-dinov2-b")],
+    [(24, 10, "linear-dinov2-s-detail"), (3, 120, "linear-dinov2-s-detail"), (24, 120, "mask2former-dinov2-b")],
 )
 def test_a_gpu_tunes_a_model_that_suits_its_memory_and_time(data, monkeypatch, gigabytes, minutes, name):
-    monkeypatch.setattr(planner, "measure_budget", lambda _: ComputeBudget(True, gigabytes, None, minutes))
+    monkeypatch.setattr(planner, "measure_budget", lambda _: ComputeBudget("cuda", gigabytes, 25_000, minutes))
     plan = plan_for(data, monkeypatch, train__minutes=minutes)
     assert (plan.model.name, plan.train.cache) == (name, None)
     assert "never measured" in plan.reasons["model.name"]
@@ -143,7 +143,7 @@ def test_views_that_cannot_cover_the_images_are_noted(data, monkeypatch):
 def test_a_gpu_gets_a_larger_backbone_for_objects(tmp_path, monkeypatch, minutes, name):
     write_boxes(tmp_path)
     assert plan_for(tmp_path, monkeypatch).model.name == "maskrcnn-resnet18"
-    monkeypatch.setattr(planner, "measure_budget", lambda _: ComputeBudget(True, 24, None, minutes))
+    monkeypatch.setattr(planner, "measure_budget", lambda _: ComputeBudget("cuda", 24, 25_000, minutes))
     plan = plan_for(tmp_path, monkeypatch)
     assert plan.model.name == name and "never measured" in plan.reasons["model.name"]
 

@@ -70,7 +70,7 @@ def test_features_are_computed_once_and_found_again(dataset, tmp_path):
         cache = FeatureCache(backbone, sampler, tmp_path, torch.device("cpu"))
         cache.fill(None, World())
     sample = sampler.sample(0)
-    cached = cache.read([sample.crop])
+    cached = [maps.float() for maps in cache.read([sample.crop])]
     assert len(calls) == 5
     torch.testing.assert_close(cached, backbone(torch.from_numpy(sample.image)[None]), atol=2e-3, rtol=2e-3)
 

@@ -150,10 +150,14 @@ class MemoryPlan(NamedTuple):
     merge_bytes: int
     result_bytes: float
     """The memory for the points or objects that are found."""
-    is_measured: bool = False
-    """Whether memory was scarce enough that the network's footprint had to be measured."""
+    fits_graph: bool = True
+    """Whether a second pass fits, which is what a CUDA graph keeps for itself."""
     total_bytes: float = 0
-    """If `is_measured`, what the process needs with the plan's tile size, not counting points or objects."""
+    """What the process needs with the plan's tiles, apart from points or objects, if the footprint was measured."""
+
+    @property
+    def is_measured(self) -> bool:
+        return not self.fits_graph
 
 
 class MemoryPlanner:
@@ -242,8 +246,12 @@ class MemoryPlanner:
             # The results are copied only after the network has finished, so the copies can use its memory.
             result_bytes = _MIN_RESULT_BYTES + min(reserved, (reserved + pass_bytes) // _RESULT_COPIES)
         batch = min(max(batch >> self.oom_retries, 1), 1 + spare // 2 // pass_bytes)
-        merge_bytes = merge_needs[index] + int((spare - (batch - 1) * pass_bytes) / _FRAGMENTATION)
-        return MemoryPlan(layouts[index], batch, merge_bytes, result_bytes, is_measured=True, total_bytes=totals[0])
+        spare -= (batch - 1) * pass_bytes
+        fits_graph = not limit.on_host and not self.oom_retries and spare >= 2 * batch * pass_bytes
+        if fits_graph:
+            spare -= batch * pass_bytes
+        merge_bytes = merge_needs[index] + int(spare / _FRAGMENTATION)
+        return MemoryPlan(layouts[index], batch, merge_bytes, result_bytes, fits_graph, totals[0])
 
     def _choose_tile(self, layouts: list[TileLayout], totals: list[float], image: Raster, batch: int) -> int:
         """Return the index of the first layout that fits the limit that the user gave."""

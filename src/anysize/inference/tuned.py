@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from anysize.models.custom import CustomBackbone
 from anysize.models.layers import BatchNorm
+from anysize.ops.devices import make_input_contiguous
 from anysize.ops.tuning import can_use_kernels
 from anysize.ops.winograd import WINOGRAD_KERNELS, conv3x3, suits_winograd
 
@@ -38,7 +39,9 @@ def tune(network: M) -> M:
 def is_tunable(network: nn.Module) -> bool:
     """Return whether layers may be replaced. Hooks and users' modules may rely on each layer running as it is."""
     return can_use_kernels(torch.empty(0)) and not any(
-        module._forward_hooks or module._forward_pre_hooks or isinstance(module, CustomBackbone)
+        module._forward_hooks
+        or set(module._forward_pre_hooks.values()) - {make_input_contiguous}
+        or isinstance(module, CustomBackbone)
         for module in network.modules()
     )
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +12,8 @@ from typing import IO
 from anysize.errors import InputError
 
 _TEMPORARY_NAME = re.compile(r"\.[0-9a-f]{12}\.part(\.\w+)?")
+_RETRY_SECONDS = (0.02, 0.05, 0.1, 0.3, 0.5, 1.0, 2.0)
+"""On Windows a file cannot be replaced while it is open, and virus scanners and indexers open new files briefly."""
 
 
 @contextmanager
@@ -20,11 +23,24 @@ def report_write_errors(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         cause = f"cannot be written ({error.strerror or error})"
-        raise InputError(cause, "Free some space, or choose a place that you can write to.", path) from error
+        remedy = "Free some space, or choose a place that you can write to."
+        if isinstance(error, PermissionError):
+            remedy = "Close it if it is open in another program, or choose a place that you can write to."
+        raise InputError(cause, remedy, path) from error
+
+
+def replace_file(source: Path, target: Path, *, wait: bool = True) -> None:
+    """Rename `source` to `target`. With `wait`, try again for a few seconds while another program has either open."""
+    for seconds in _RETRY_SECONDS if wait else ():
+        with suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(seconds)
+    source.replace(target)
 
 
 @contextmanager
-def atomic(path: Path, *, suffix: str | None = None) -> Iterator[Path]:
+def atomic(path: Path, *, suffix: str | None = None, wait: bool = True) -> Iterator[Path]:
     """Yield a temporary path beside `path`, and rename it to `path` if the block ends without an error.
 
     The temporary name ends in `suffix`, by default that of `path`, because some libraries choose the format by it.
@@ -36,7 +52,7 @@ def atomic(path: Path, *, suffix: str | None = None) -> Iterator[Path]:
             yield temporary
             with temporary.open("rb+") as file:
                 os.fsync(file.fileno())
-            temporary.replace(path)
+            replace_file(temporary, path, wait=wait)
     finally:
         with suppress(OSError):
             temporary.unlink(missing_ok=True)
@@ -49,9 +65,9 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
         yield file
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str, *, wait: bool = True) -> None:
     """Write UTF-8 text atomically."""
-    with atomic(path, suffix="") as temporary:
+    with atomic(path, suffix="", wait=wait) as temporary:
         # A report may mention a file name that is not valid UTF-8, and must still be written.
         temporary.write_text(text, encoding="utf-8", errors="replace")
 

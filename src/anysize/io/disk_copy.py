@@ -4,7 +4,6 @@ An image is decoded once and then read by window from its copy. All the copies o
 scratch file, which disappears however the process ends.
 """
 
-import mmap
 import os
 import shutil
 import tempfile
@@ -29,6 +28,7 @@ RowChunks = Iterator[np.ndarray]
 """An image from top to bottom, as arrays of shape (rows, W, channels)."""
 
 _MIN_SPILLED_BYTES = 1 << 22
+_MAX_SKIPPED_BYTES, _READ_BYTES = 1 << 13, 1 << 20
 _MAX_SCRATCH_BYTES = 64 << 30
 """The limit on the scratch file, unless it contains only one image."""
 
@@ -111,16 +111,26 @@ def _create_scratch_file() -> _ScratchFile:
 
 
 def read_raw_window(descriptor: int, start: int, width: int, dtype: np.dtype, window: Window, out: np.ndarray) -> None:
-    """Fill the (h, w, samples) `out` from a file's uncompressed rows of `width` pixels, which begin at byte `start`."""
-    row_bytes = width * out.shape[2] * dtype.itemsize
-    # Only a few rows are mapped at a time, because touched pages count as memory of this process.
-    step = max(buffer_bytes() // row_bytes, 1)
-    for top in range(0, window.height, step):
-        count, offset = min(step, window.height - top), start + (window.top + top) * row_bytes
-        padding = offset % mmap.ALLOCATIONGRANULARITY
-        mapped = mmap.mmap(descriptor, padding + count * row_bytes, access=mmap.ACCESS_READ, offset=offset - padding)
-        rows = np.frombuffer(mapped, dtype, offset=padding).reshape(count, width, out.shape[2])
-        out[top : top + count] = rows[:, window.slices[1]]
+    """Fill the (h, w, samples) `out` from a file's uncompressed rows of `width` pixels, which begin at byte `start`.
+
+    This moves the file's position. It does not map the file: on Windows that too moves the position, behind the back
+    of other threads, and on macOS it flushes the file to disk.
+    """
+    pixel_bytes = out.shape[2] * dtype.itemsize
+    row_bytes = width * pixel_bytes
+    # Reading the rest of a short row costs less than a further system call.
+    reads_whole_rows = (width - window.width) * pixel_bytes <= _MAX_SKIPPED_BYTES
+    left, length = (0, width) if reads_whole_rows else (window.left, window.width)
+    step = max(min(buffer_bytes(), _READ_BYTES) // max(length * pixel_bytes, 1), 1)
+    buffer = np.empty((min(step, window.height), length, out.shape[2]), dtype)
+    with open(descriptor, "rb", buffering=0, closefd=False) as file:
+        for top in range(0, window.height, step):
+            rows = buffer[: window.height - top]
+            for index, part in enumerate([rows] if reads_whole_rows else rows):
+                file.seek(start + (window.top + top + index) * row_bytes + left * pixel_bytes)
+                if file.readinto(part) != part.nbytes:
+                    raise EOFError("the file ends before its last pixel")
+            out[top : top + step] = rows[:, window.left - left :][:, : window.width]
 
 
 class DiskCopy(Raster, ABC):
@@ -140,8 +150,9 @@ class DiskCopy(Raster, ABC):
         window = window or Window.of(self.size)
         self.decode_rows(window)
         pixels = np.empty((*window.size, self.channels), self.dtype)
-        descriptor = self._allocation.scratch.file.fileno()
-        read_raw_window(descriptor, self._allocation.start, self.size[1], self.dtype, window, pixels)
+        scratch = self._allocation.scratch
+        with scratch.lock:
+            read_raw_window(scratch.file.fileno(), self._allocation.start, self.size[1], self.dtype, window, pixels)
         return pixels
 
     def decode_rows(self, window: Window) -> None:

@@ -32,7 +32,7 @@ class PixelClasses(Method):
         return len(schema.classes)
 
     def targets(self, labels: Sequence[Labels]) -> Tensor:
-        return torch.from_numpy(np.stack([sample.class_indices() for sample in labels])).long()
+        return torch.from_numpy(np.stack([sample.class_indices() for sample in labels]))
 
     def decode(self, network: Network, tiles: Tensor) -> list[Field]:
         return network.fields(tiles)

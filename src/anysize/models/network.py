@@ -3,7 +3,7 @@
 import inspect
 import pkgutil
 from collections.abc import Mapping, Sequence
-from typing import Any, get_type_hints
+from typing import Any, cast, get_type_hints
 
 import torch
 from pydantic import TypeAdapter, ValidationError
@@ -14,6 +14,7 @@ from anysize.geometry import Size, Window, round_up
 from anysize.models.parts import Backbone, FeatureSpec, Head, Neck
 from anysize.models.registry import BACKBONES, HEADS, NECKS, PartEntry
 from anysize.models.settings import LossSettings, ModelSettings, PartSettings
+from anysize.ops.devices import make_contiguous_on_mps
 from anysize.ops.fields import Field
 
 _TABLES: dict[str, Mapping[str, PartEntry]] = {"backbone": BACKBONES, "neck": NECKS, "head": HEADS, "auxiliary": HEADS}
@@ -35,7 +36,7 @@ class Network(nn.Module):
 
     def features(self, images: Tensor, cached: list[Tensor] | None = None) -> list[Tensor]:
         """Return the head's input maps. If the backbone's output is given as `cached`, the backbone is not run."""
-        features = self.backbone(images) if cached is None else cached
+        features = list(map(make_contiguous_on_mps, self.backbone(images) if cached is None else cached))
         return features if self.neck is None else self.neck(features, images)
 
     def fields(self, images: Tensor) -> list[Field]:
@@ -55,6 +56,13 @@ class Network(nn.Module):
             terms = head.losses(features, images, labels, self.loss)
             losses |= {f"auxiliary{index}.{name}": loss for name, loss in terms.items()}
         return losses
+
+    def dry_run(self, images: Tensor) -> Tensor:
+        """Return a scalar that depends on all that a training step computes. See `Head.dry_run`."""
+        features = self.features(images)
+        heads = cast(list[Head], [self.head, *self.auxiliary])
+        outputs = [output for head in heads for output in head.dry_run(features, images, self.loss)]
+        return torch.stack([output.sum() for output in outputs]).sum()
 
     def with_higher_limits(self, factor: int) -> "Network":
         """Return a network that shares these weights and finds up to `factor` times as many objects.

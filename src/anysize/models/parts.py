@@ -103,10 +103,17 @@ class Head(nn.Module, ABC):
         """Return a head that shares these weights and finds up to `factor` times as many objects."""
         raise NotImplementedError(f"the limits of {type(self).__name__} are fixed")
 
+    def dry_run(self, features: list[Tensor], images: Tensor, settings: LossSettings) -> list[Tensor]:
+        """Compute what `losses` does for crowded labels, but with no shape that depends on values.
+
+        The planner runs this on the meta device, to count the memory and the operations of a training step.
+        """
+        return features
+
     @abstractmethod
     def losses(self, features: list[Tensor], images: Tensor, labels: Any, settings: LossSettings) -> dict[str, Tensor]:
         """Return float32 scalars to be summed, with the same names on every batch.
 
-        `labels` comes from `Method.targets`. For semantic masks it is (N, H, W) int64, with IGNORE on unlabelled
+        `labels` comes from `Method.targets`. For semantic masks it is (N, H, W) int16, with IGNORE on unlabelled
         pixels. For objects it is a list with the `InstanceTargets` of each image.
         """

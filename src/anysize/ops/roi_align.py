@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import roi_align
 
+from anysize.ops.devices import find_true_indices, make_constant
+
 
 def compute_bin_centres(boxes: Tensor, bins: int) -> tuple[Tensor, Tensor]:
     """Divide each box (R, 4) into `bins` x `bins`, and return the x (R, bins) and the y (R, bins) of their centres."""
@@ -37,8 +39,8 @@ class RoiAligner:
         """Reference implementation, which pools one level at a time."""
         pooled = boxes.new_zeros(boxes.shape[0], self.maps[0].shape[1], size, size)
         rois = torch.cat([batch_indices[:, None].float(), boxes], dim=1)
-        for index, (level, stride) in enumerate(zip(self.maps, self.strides, strict=True)):
-            on_level = (levels == index).nonzero()[:, 0]
+        rows = find_true_indices([levels == index for index in range(len(self.maps))])
+        for level, stride, on_level in zip(self.maps, self.strides, rows, strict=True):
             pooled[on_level] = roi_align(level, rois[on_level], size, 1 / stride, sampling_ratio, aligned=True)
         return pooled
 
@@ -49,13 +51,13 @@ class RoiAligner:
         channels = self.maps[0].shape[1]
         if self._table is None:
             self._table = torch.cat([level.permute(0, 2, 3, 1).reshape(-1, channels) for level in self.maps])
-        shapes = torch.tensor([level.shape[2:] for level in self.maps], device=boxes.device)
+        shapes = make_constant([level.shape[2:] for level in self.maps], levels)
         cells_per_level = shapes.prod(1) * len(self.maps[0])
         height, width = shapes[levels, :, None].unbind(1)
         level_starts = cells_per_level.cumsum(0) - cells_per_level
         map_starts = level_starts[levels, None] + batch_indices[:, None] * height * width
 
-        x, y = compute_bin_centres(boxes / boxes.new_tensor(self.strides)[levels, None], size * sampling_ratio)
+        x, y = compute_bin_centres(boxes / make_constant(self.strides, boxes)[levels, None], size * sampling_ratio)
         columns, column_weights = _find_neighbours(x, width)
         rows, row_weights = _find_neighbours(y, height)
         row_shape = len(boxes), size, 1, 2 * sampling_ratio, 1

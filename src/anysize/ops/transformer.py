@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from anysize.geometry import Size, Window
+from anysize.ops.devices import make_constant
 from anysize.ops.fields import ResizedField, StoredField, best_class
 from anysize.ops.tuning import Kernels, can_use_kernels
 
@@ -119,7 +120,7 @@ def _split_levels(values: Tensor, sizes: Sequence[Size]) -> list[Tensor]:
 
 
 def _sample_at_offsets(maps: Sequence[Tensor], centres: Tensor, offsets: Tensor, logits: Tensor) -> Tensor:
-    extents = centres.new_tensor([(level.shape[4], level.shape[3]) for level in maps])
+    extents = make_constant([(level.shape[4], level.shape[3]) for level in maps], centres)
     locations = centres[:, None, None, None] + offsets / extents[:, None]
     return deformable_sample(maps, locations, logits.softmax(dim=3).view(offsets.shape[:5]))
 

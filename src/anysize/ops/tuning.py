@@ -67,19 +67,27 @@ class Kernels:
         expected = _evaluate(self.reference, arguments, torch.device("cpu"), gradients)
         torch.testing.assert_close(_evaluate(kernel, arguments, device, gradients), expected, atol=1e-4, rtol=1e-4)
 
+    def load(self, device: torch.device, *, gradients: bool) -> Callable[..., Any]:
+        """Import the kernel for `device` and return it. Raise an exception if it differs from the reference."""
+        kernel: Callable[..., Any] = pkgutil.resolve_name(self.paths[device.type])
+        self.compare(kernel, self.example(torch.Generator().manual_seed(0)), device, gradients)
+        return kernel
+
     def _load(self, device: torch.device, gradients: bool) -> Callable[..., Any] | None:
         try:
-            kernel = pkgutil.resolve_name(self.paths[device.type])
-            self.compare(kernel, self.example(torch.Generator().manual_seed(0)), device, gradients)
+            return self.load(device, gradients=gradients)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            first_line = str(error).strip().partition("\n")[0]
-            cause = f"{type(error).__name__}: {first_line}"
+            cause = describe_error(error)
             message = f"The kernel for {self.name} does not work on {device} ({cause}). Slower plain PyTorch is used."
             warnings.warn(message, RuntimeWarning, stacklevel=1)
             return None
-        return kernel
+
+
+def describe_error(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line.rstrip('.')}"
 
 
 def _evaluate(function: Callable[..., Any], arguments: tuple, device: torch.device, gradients: bool) -> list[Tensor]:

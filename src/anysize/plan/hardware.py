@@ -1,18 +1,31 @@
 """The hardware of this machine: its devices and their precisions, its speed and its free memory."""
 
+import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
 import torch
 
 from anysize.errors import InputError
+from anysize.plan.installation import explain_unused_gpu, find_missing_kernels
 from anysize.plan.settings import Precision
+from anysize.progress import say
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_WITHOUT_TENSOR_CORES = re.compile(r"GTX 16|MX[45]50|\bT(400|5[05]0|600|1000|1200|2000)\b")
+"""On these Turing cards fp16 is no faster, and is reported to give NaN (pytorch issues 58123 and 77955)."""
+_GPU_LIBRARY_BYTES = 300_000_000
+"""What cuDNN and cuBLAS take outside PyTorch's allocator."""
+_USABLE_SHARE_OF_GPU = 0.8
+"""The rest is for fragmentation, the workspaces of convolutions, and validation."""
+_USABLE_SHARE_OF_HOST = 0.35
+"""A Mac's GPU shares its memory with the system and all other programs, and it swaps before it fails."""
 _CGROUP_FILES = {
     "": (("memory.max", "memory.high"), "memory.current", ("inactive_file", "active_file")),
     "memory": (("memory.limit_in_bytes",), "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")),
@@ -21,17 +34,28 @@ _CGROUP_FILES = {
 
 
 def pick_device(name: str = "auto") -> torch.device:
-    """Return the device called `name`. `auto` is the first CUDA device, else Apple's GPU, else the CPU."""
-    counts = {"cuda": torch.cuda.device_count() if torch.cuda.is_available() else 0}
-    counts |= {"mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    """Return the device called `name`. `auto` is the first usable CUDA device, else Apple's GPU, else the CPU."""
+    present = [f"cuda:{index}" for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]
+    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
     kind, _, index = name.lower().replace("gpu", "cuda").partition(":")
     if kind == "auto":
-        kind = next(kind for kind, count in counts.items() if count)
-    if not (index or "0").isdecimal() or int(index or 0) >= counts.get(kind, 0):
-        present = [f"cuda:{number}" for number in range(counts["cuda"])]
-        present += ["mps", "cpu"] if counts["mps"] else ["cpu"]
-        raise InputError(f"this machine has no device '{name}'", f"Choose from: {', '.join(present)}.")
-    return torch.device(kind, int(index or 0)) if kind == "cuda" else torch.device(kind)
+        device = next(device for device in map(torch.device, present) if find_missing_kernels(device) is None)
+        if device.type == "cpu":
+            _warn_of_unused_gpu()
+        return device
+    wanted = f"cuda:{index or 0}" if kind == "cuda" else f"{kind}:{index}".removesuffix(":0").removesuffix(":")
+    if wanted not in present:
+        reason = explain_unused_gpu() if kind == "cuda" else None
+        raise InputError(f"this machine has no device '{name}'", reason or f"Choose from: {', '.join(present)}.")
+    if reason := find_missing_kernels(torch.device(wanted)):
+        raise InputError(f"the device '{name}' cannot be used", reason)
+    return torch.device(wanted)
+
+
+@cache
+def _warn_of_unused_gpu() -> None:
+    if reason := explain_unused_gpu():
+        say(f"Warning: The CPU is used, which is many times slower than a GPU. {reason}")
 
 
 def pick_precision(precision: Precision, device: torch.device) -> str:
@@ -40,20 +64,62 @@ def pick_precision(precision: Precision, device: torch.device) -> str:
         return precision
     if device.type != "cuda":
         return "fp32"
+    major = torch.cuda.get_device_capability(device)[0]
+    if major < 7 or _WITHOUT_TENSOR_CORES.search(torch.cuda.get_device_name(device)):
+        return "fp32"
     # Older GPUs emulate bf16, slowly.
-    return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp16"
+    return "bf16" if major >= 8 else "fp16"
+
+
+def get_device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return torch.backends.mps.get_name() if device.type == "mps" else torch.backends.cpu.get_cpu_capability()
+
+
+def count_cores() -> int:
+    """Return the number of logical cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @cache
-def measure_cpu_speed() -> float:
-    """Return the GFLOP/s of the fastest float32 matrix product in about 0.15 seconds, to two significant digits."""
-    side = 768
-    matrix = torch.ones(side, side)
+def measure_speed(device: torch.device, dtype: torch.dtype = torch.float32) -> float:
+    """Return the GFLOP/s of the fastest matrix product in about 0.15 seconds, to two significant digits."""
+    side = 768 if device.type == "cpu" else 4096
+    matrix = torch.ones(side, side, device=device, dtype=dtype)
     product, times = matrix @ matrix, [time.perf_counter()]
-    while len(times) < 4 or times[-1] - times[0] < 0.15:
+    while len(times) < 5 or times[-1] - times[1] < 0.15:
         torch.mm(matrix, matrix, out=product)
+        product[0, 0].item()  # This waits for a GPU.
         times.append(time.perf_counter())
-    return float(f"{2e-9 * side**3 / torch.tensor(times, dtype=torch.float64).diff().min():.2g}")
+    return float(f"{2e-9 * side**3 / min(late - early for early, late in pairwise(times)):.2g}")
+
+
+def measure_usable_bytes(device: torch.device) -> int:
+    """Return how much memory the tensors of a training run may take on `device`."""
+    if device.type == "cuda":
+        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        return int(_USABLE_SHARE_OF_GPU * max(free - _GPU_LIBRARY_BYTES, 0))
+    return int(_USABLE_SHARE_OF_HOST * psutil.virtual_memory().total)
+
+
+@contextmanager
+def keep_within_gpu_memory(device: torch.device) -> Iterator[None]:
+    """Make CUDA's allocator fail when the card is full.
+
+    On Windows and WSL, the driver would otherwise continue in the host's memory, silently and many times slower.
+    """
+    if device.type != "cuda":
+        yield
+        return
+    before = torch.cuda.get_per_process_memory_fraction(device)
+    free, total = torch.cuda.mem_get_info(device)
+    usable = max(free + torch.cuda.memory_reserved(device) - _GPU_LIBRARY_BYTES, 0)
+    torch.cuda.set_per_process_memory_fraction(min(usable / total, before), device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before, device)
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:

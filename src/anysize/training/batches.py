@@ -1,13 +1,13 @@
 """Loading each step's batches, and caching a frozen backbone's features of them."""
 
 import hashlib
-import os
+import math
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -20,6 +20,8 @@ from anysize.distributed.world import World
 from anysize.io.atomic import atomic
 from anysize.models.network import Network
 from anysize.models.parts import Backbone
+from anysize.ops.devices import get_memory_format
+from anysize.plan.hardware import count_cores
 from anysize.plan.plan import Plan
 from anysize.progress import bar, say
 
@@ -27,14 +29,25 @@ Batch = tuple[Tensor, Any] | tuple[Tensor, Any, list[Tensor]]
 """Images (N, C, H, W), the method's targets and, if they are cached, the frozen backbone's feature maps."""
 
 FEATURE_FOLDER = "features"
-_PREFETCHED_STEPS = 2
+_MAX_THREADS = 32
 _MAX_FLOAT16 = float(np.finfo(np.float16).max)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Apply a function to the tensors in nested lists and tuples, named or not."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if not isinstance(value, list | tuple):
+        return value
+    mapped = [map_tensors(function, item) for item in value]
+    return type(value)(*mapped) if hasattr(value, "_fields") else type(value)(mapped)
 
 
 class BatchLoader:
     """Loads this rank's batches. A sample depends only on the seed and its number, so a resumed run repeats none.
 
-    On a GPU, threads prepare the next steps' samples. On a CPU they would only take cores from the network.
+    On a GPU, a thread for each core draws the next steps' samples, and collates and pins them. On a CPU, threads would
+    only take cores from the network.
     """
 
     def __init__(
@@ -44,9 +57,13 @@ class BatchLoader:
         self.lost = LostFiles(dataset.root, dataset.splits | {"test": dataset.test})
         """The files that any rank could not read."""
         self._shared_error_count = 0
-        self._prefetches = device.type != "cpu"
-        self._pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
-        self._pending: dict[int, Future[Any]] = {}
+        self._device = device
+        threads = min(max(count_cores() // plan.train.devices, 1), _MAX_THREADS)
+        self._pool = ThreadPoolExecutor(threads, "anysize-samples")
+        self._collators = ThreadPoolExecutor(2, "anysize-batches")
+        # Small steps are prefetched further ahead, so that every thread has a sample to draw.
+        self._steps_ahead = max(math.ceil(2 * threads / (plan.train.batch * plan.train.accumulate)), 2)
+        self._pending: dict[tuple[int, int], Future[list[Batch] | None]] = {}
 
         seed, canvas = plan.train.seed, network.input_size(plan.augment.crop)
         crops = Sampler(dataset, plan.data, plan.augment, plan.input, seed, canvas, self.lost)
@@ -63,22 +80,37 @@ class BatchLoader:
             self._sampler = ViewSampler(views, cache.views, plan.augment, canvas, multiple, seed, may_flip=may_flip)
             self.cache = FeatureCache(network.backbone, self._sampler, folder / FEATURE_FOLDER, device)
 
-    def load(self, step: int) -> list[Batch]:
-        """Return the `train.accumulate` batches of a step. Raises if most training images can no longer be read."""
-        if self._prefetches:
-            for later_step in range(step, step + _PREFETCHED_STEPS + 1):
-                for number in self._sample_numbers(later_step):
-                    if number not in self._pending:
-                        self._pending[number] = self._pool.submit(self._sampler.sample, number)
-        samples = [self._get_sample(number) for number in self._sample_numbers(step)]
-        size = self._settings.batch
-        batches = [self._collate(samples[first : first + size]) for first in range(0, len(samples), size)]
+    def load(self, step: int, batch: int) -> list[Batch]:
+        """Return a step's samples, in batches of at most `batch`. Raises if most images can no longer be read."""
+        batches = None if self._device.type == "cpu" else self._take_prefetched(step, batch)
+        if batches is None:
+            batches = self._collate([self._get_sample(number) for number in self._sample_numbers(step)], batch)
         self._share_lost_files()
         self.lost.require_most_of("train", RESTORE_AND_RESUME)
         return batches
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        for pool in (self._pool, self._collators):
+            pool.shutdown(cancel_futures=True)
+
+    def _take_prefetched(self, step: int, batch: int) -> list[Batch] | None:
+        """Return the batches of a step, or None if the backbone must first run on one of their views."""
+
+        def collate(futures: list[Future[Any]]) -> list[Batch] | None:
+            samples = [future.result() for future in futures]
+            if self.cache is not None and not all(sample.crop.view in self.cache for sample in samples):
+                return None
+            return self._collate(samples, batch)
+
+        # The first step is taken before the cache is filled, and filling it may drop views.
+        is_settled = self.cache is None or self.cache.is_filled
+        wanted = [(later, batch) for later in range(step, step + 1 + (self._steps_ahead if is_settled else 0))]
+        self._pending = {key: future for key, future in self._pending.items() if key in wanted}
+        for key in wanted:
+            if key not in self._pending:
+                futures = [self._pool.submit(self._sampler.sample, number) for number in self._sample_numbers(key[0])]
+                self._pending[key] = self._collators.submit(collate, futures)
+        return self._pending.pop(wanted[0]).result()
 
     def _sample_numbers(self, step: int) -> range:
         per_rank = self._settings.batch * self._settings.accumulate
@@ -86,18 +118,24 @@ class BatchLoader:
         return range(first, first + per_rank)
 
     def _get_sample(self, number: int) -> Any:
-        sample: Any = self._pending.pop(number).result() if self._prefetches else self._sampler.sample(number)
+        sample: Any = self._sampler.sample(number)
         # A crop may be readable although its whole view is not. The sampler then leaves that image out.
         while self.cache is not None and not self.cache.prepare(sample.crop.view):
             sample = self._sampler.sample(number)
         return sample
 
-    def _collate(self, samples: list[Any]) -> Batch:
-        images = torch.from_numpy(np.stack([sample.image for sample in samples]))
-        targets = self._method.targets([sample.labels for sample in samples])
-        if self.cache is None:
-            return images, targets
-        return images, targets, self.cache.read([sample.crop for sample in samples])
+    def _collate(self, samples: list[Any], batch: int) -> list[Batch]:
+        count, batches = math.ceil(len(samples) / batch), []
+        for index in range(count):
+            part = samples[index * len(samples) // count : (index + 1) * len(samples) // count]
+            images = torch.from_numpy(np.stack([sample.image for sample in part]))
+            cached = [] if self.cache is None else [self.cache.read([sample.crop for sample in part])]
+            batches.append((images, self._method.targets([sample.labels for sample in part]), *cached))
+        if self._device.type != "cuda":
+            return cast(list[Batch], batches)
+        # A new thread starts on GPU 0, and pinning there would cost that GPU a context for every rank.
+        with torch.cuda.device(self._device):
+            return cast(list[Batch], map_tensors(Tensor.pin_memory, batches))
 
     def _share_lost_files(self) -> None:
         new = list(self.lost.errors.items())[self._shared_error_count :]
@@ -110,20 +148,24 @@ class FeatureCache:
     """Stores a frozen backbone's features of each augmented view on disk, so that they are computed only once.
 
     Files are named by a hash of the view's pixels, so resumed runs and other ranks reuse them only for unchanged data.
-    A file is mapped into memory only while a crop is copied from it.
+    Only the rows of a crop are read from a file.
     """
 
     def __init__(self, backbone: Backbone, views: ViewSampler, folder: Path, device: torch.device) -> None:
         self._backbone, self._views, self._folder, self._device = backbone, views, folder, device
+        self.is_filled = False
         self._files: dict[int, list[Path]] = {}
         """For each prepared view, one file for each of the backbone's feature maps."""
 
+    def __contains__(self, view: int) -> bool:
+        return view in self._files
+
     def read(self, crops: Sequence[ViewCrop]) -> list[Tensor]:
-        """Return the backbone's feature maps (N, C, h, w) for a batch of crops whose views have been prepared."""
+        """Return the backbone's float16 maps (N, C, h, w) for a batch of crops whose views have been prepared."""
         maps = []
         for level, stride in enumerate(self._backbone.spec.strides):
-            arrays = [crop.apply(np.load(self._files[crop.view][level], mmap_mode="r"), stride) for crop in crops]
-            maps.append(torch.from_numpy(np.stack(arrays)).to(self._device).float().permute(0, 3, 1, 2))
+            arrays = [_read_crop(self._files[crop.view][level], crop, stride) for crop in crops]
+            maps.append(torch.from_numpy(np.stack(arrays)).permute(0, 3, 1, 2))
         return maps
 
     def fill(self, seconds: float | None, world: World) -> None:
@@ -137,6 +179,7 @@ class FeatureCache:
                     break
                 self.prepare(view)
                 show((view + 1) / count)
+        self.is_filled = True
         world.barrier()
 
     def prepare(self, view: int) -> bool:
@@ -158,10 +201,20 @@ class FeatureCache:
 
     def _compute(self, pixels: np.ndarray, files: list[Path]) -> None:
         """Run the backbone on one view (C, H, W), and store each feature map as (h, w, C) float16."""
-        images = torch.from_numpy(pixels)[None].to(self._device, memory_format=torch.channels_last)
+        images = torch.from_numpy(pixels)[None].to(self._device, memory_format=get_memory_format(self._device))
         with torch.no_grad():
             maps = self._backbone.eval()(images)
         for file, features in zip(files, maps, strict=True):
             stored = features[0].permute(1, 2, 0).clamp(-_MAX_FLOAT16, _MAX_FLOAT16).half().contiguous()
             with atomic(file) as temporary:
                 np.save(temporary, stored.cpu().numpy())
+
+
+def _read_crop(path: Path, crop: ViewCrop, stride: int) -> np.ndarray:
+    """Read the rows of a crop from a view's feature map (h, w, C), and return the crop."""
+    with path.open("rb") as file:
+        np.lib.format.read_magic(file)
+        (_, width, channels), _, dtype = np.lib.format.read_array_header_1_0(file)
+        top, height, row_values = crop.window.top // stride, crop.window.height // stride, width * channels
+        rows = np.fromfile(file, dtype, height * row_values, offset=top * row_values * dtype.itemsize)
+    return crop._replace(window=crop.window._replace(top=0)).apply(rows.reshape(height, width, channels), stride)

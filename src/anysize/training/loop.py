@@ -1,5 +1,7 @@
 """The training loop. Every rank runs it and keeps the same state. Only rank 0 reads the clock and writes files."""
 
+import gc
+import math
 import time
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -17,7 +19,7 @@ from anysize.geometry import describe
 from anysize.metrics.base import Scores
 from anysize.models.network import Network
 from anysize.plan.files import WEIGHTS_FILE, load_weights, read_tensors, write_model, write_plan
-from anysize.plan.hardware import explain_memory_errors
+from anysize.plan.hardware import is_out_of_memory, keep_within_gpu_memory
 from anysize.plan.keys import merge_settings, nest_keys
 from anysize.plan.plan import Plan
 from anysize.progress import bar, clock, say
@@ -90,7 +92,7 @@ class Trainer:
     def train(self) -> RunScores:
         """Train to the end of the budget. The network is left with the best weights, whose scores are returned."""
         state, has_passed_check = self._state, False
-        with closing(self._loader), self._signals:
+        with closing(self._loader), self._signals, keep_within_gpu_memory(self._device):
             try:
                 self._run_sanity_check()
                 has_passed_check = True
@@ -172,13 +174,7 @@ class Trainer:
         started = time.monotonic()
         optimiser.freezes_norm_statistics = train.settle_norms is not None and state.done >= train.settle_norms
         self._update.warm_up_norms(state.step)
-        # Seeding each step leaves no random state to be saved. The 2 separates this stream from the samplers' streams.
-        rng = np.random.default_rng([train.seed, 2, state.step, self._world.rank])
-        torch.manual_seed(int(rng.integers(1 << 62)))
-        batch = f"a batch of {train.batch} crops of {describe(self.plan.augment.crop)}"
-        remedy = "Lower train.batch (and raise train.accumulate), or set train.checkpointing=true."
-        with explain_memory_errors(batch, remedy):
-            losses = self._update(self._loader.load(state.step), rate_factor(train, state.done))
+        losses = self._update_within_memory()
         now = time.monotonic()
         state.seconds, step_seconds = self._world.broadcast((now - self._run_started, now - started))
         state.step += 1
@@ -194,6 +190,30 @@ class Trainer:
             cause = f"the loss was not finite for {self._skipped_in_a_row} steps in a row, up to step {state.step}"
             raise _DivergedError(cause, "Lower train.lr, or use --set train.precision=fp32 or bf16.")
         return {}
+
+    def _update_within_memory(self) -> dict[str, float] | None:
+        """Update the weights. If memory runs out, take the same samples again in smaller batches."""
+        state, train = self._state, self.plan.train
+        while True:
+            batch = min(state.reduced_batch or train.batch, train.batch)
+            # Seeding each step leaves no random state to be saved. The 2 separates this stream from the samplers'.
+            rng = np.random.default_rng([train.seed, 2, state.step, self._world.rank])
+            torch.manual_seed(int(rng.integers(1 << 62)))
+            try:
+                return self._update(self._loader.load(state.step, batch), rate_factor(train, state.done))
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                # Other ranks are waiting inside this step, and an optimiser step cannot be taken back.
+                if batch == 1 or self._world.size > 1 or self._update.optimiser.has_stepped:
+                    cause = (
+                        f"there is not enough memory for {count(batch, 'crop')} of {describe(self.plan.augment.crop)}"
+                    )
+                    lower = "Lower train.batch (and raise train.accumulate)" if batch > 1 else "Lower augment.crop"
+                    raise InputError(cause, f"{lower}, or add --set train.checkpointing=true.") from error
+            state.reduced_batch = math.ceil(batch / 2)
+            gc.collect()  # The tensors of the failed pass may be in reference cycles.
+            say(f"Memory ran out, so each step now accumulates batches of {state.reduced_batch} in place of {batch}.")
 
     def _make_validator(self, split: str) -> Validator:
         return Validator(split, self.plan, self._network, self._dataset, self._loader.lost, self._device, self._world)

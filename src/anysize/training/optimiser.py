@@ -51,7 +51,8 @@ def build_optimiser(network: nn.Module, settings: TrainSettings, *, fused: bool)
     if settings.optimizer == "sgd":
         return torch.optim.SGD(groups, lr=settings.lr, momentum=settings.momentum)
     optimiser_class = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
-    return optimiser_class(groups, lr=settings.lr, betas=settings.betas, fused=fused)
+    # `fused=False` would also turn off the `foreach` implementation.
+    return optimiser_class(groups, lr=settings.lr, betas=settings.betas, fused=fused or None)
 
 
 def _parameter_multipliers(network: nn.Module, settings: TrainSettings) -> dict[str, tuple[float, float]]:
@@ -105,9 +106,7 @@ class ModuleOptimiser:
             keep_freed_memory()
         self.dtype = DTYPES[pick_precision(settings.precision, device)]
         self._scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
-        # A fused optimiser unscales fp16 gradients itself, which leaves no place to clip them.
-        fused = not self._scaler.is_enabled() and device.type != "mps"
-        self._optimiser = build_optimiser(module, settings, fused=fused)
+        self._optimiser = build_optimiser(module, settings, fused=device.type != "mps")
         self._model: nn.Module = _LossModule(module, device)
         if world.size > 1:
             # This copies rank 0's weights to all ranks now, and its buffers at the start of each step.
@@ -134,17 +133,21 @@ class ModuleOptimiser:
         ]
         is_finite = False
         try:
-            losses = self._compute_gradients(batches)
-            is_finite = all(map(math.isfinite, losses.values())) and self._apply_gradients()
+            totals = self._compute_gradients(batches)
+            parameters = [parameter for parameter in self._module.parameters() if parameter.grad is not None]
+            losses, norm_is_finite, norm = self._read_results(totals, parameters)
+            if norm_is_finite and all(map(math.isfinite, losses.values())):
+                self._apply_gradients(parameters, norm)
+                is_finite = True
         finally:
             # They are restored after an exception too, so that the previous step's state can be saved.
             if not is_finite:
                 for buffer, before in statistics:
                     buffer.copy_(before)
-        self._model.zero_grad()
+            self._model.zero_grad()
         return losses if is_finite else None
 
-    def _compute_gradients(self, batches: Sequence[LossFunction]) -> dict[str, float]:
+    def _compute_gradients(self, batches: Sequence[LossFunction]) -> dict[str, Tensor]:
         totals: dict[str, Tensor] = {}
         for number, compute_losses in enumerate(batches, 1):
             # Accumulated gradients are averaged over the ranks only once, after the last batch.
@@ -155,25 +158,30 @@ class ModuleOptimiser:
                 self._scaler.scale(torch.stack(list(losses.values())).sum() / len(batches)).backward()
             for name, loss in losses.items():
                 totals[name] = totals.get(name, 0) + loss.detach() / len(batches)
-        by_rank = self._world.all_gather({name: float(total) for name, total in totals.items()}, in_step=True)
-        return {name: sum(losses[name] for losses in by_rank) / len(by_rank) for name in totals}
+        return totals
 
-    def _apply_gradients(self) -> bool:
-        """Clip the gradients and update the weights. Return False if the gradients were not finite."""
-        parameters = [parameter for parameter in self._module.parameters() if parameter.grad is not None]
-        if not parameters:
-            return True
-        self._scaler.unscale_(self._optimiser)
-        norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
+    def _read_results(
+        self, totals: dict[str, Tensor], parameters: list[nn.Parameter]
+    ) -> tuple[dict[str, float], bool, Tensor]:
+        """Return the ranks' mean losses, whether the gradients allow a step, and their norm, with one host sync."""
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        norm = nn.utils.get_total_norm(gradients) if gradients else torch.zeros((), device=self._device)
+        *values, norm_value = torch.stack([*totals.values(), norm]).tolist()
+        by_rank = self._world.all_gather(dict(zip(totals, values, strict=True)), in_step=True)
+        losses = {name: sum(rank[name] for rank in by_rank) / len(by_rank) for name in totals}
         # With fp16 the scaler must see an overflow. It then skips the step itself, and lowers its scale.
-        if not self._scaler.is_enabled() and not norm.isfinite():
-            return False
+        return losses, math.isfinite(norm_value) or self._scaler.is_enabled(), norm
+
+    def _apply_gradients(self, parameters: list[nn.Parameter], norm: Tensor) -> None:
+        """Clip the gradients, whose `norm` includes the fp16 scale, and update the weights."""
+        if not parameters:
+            return
         if self._clip is not None:
-            nn.utils.clip_grads_with_norm_(parameters, self._clip, norm)
+            self._scaler.unscale_(self._optimiser)
+            nn.utils.clip_grads_with_norm_(parameters, self._clip, norm / self._scaler.scale(torch.ones_like(norm)))
         self.has_stepped = True
         self._scaler.step(self._optimiser)
         self._scaler.update()
-        return True
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return all that the next step depends on: the weights, the optimiser's state and the fp16 scale."""

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from anysize.errors import InputError
 from anysize.io.atomic import remove_leftovers, report_write_errors, write_text
+from anysize.io.locks import hold_lock
 from anysize.plan.files import PLAN_FILE, check_version, migrate, read_tensors, write_tensors
 from anysize.plan.plan import Plan
 from anysize.plan.shareable import remove_local_paths, restore_local
@@ -68,15 +68,14 @@ class _FolderInUseError(InputError):
 def lock_folder(folder: Path) -> Iterator[None]:
     """Lock a run's folder against other runs. If nothing is written, the folder is left as it was found."""
     existed = folder.exists()
-    lock = FileLock(folder / _LOCK_FILE, timeout=0)
+    lock = ExitStack()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
+        if not lock.enter_context(hold_lock(folder / _LOCK_FILE, wait=False)):
+            say(f"The file system of {folder} has no locks, so a second run could write to it at the same time.")
+    except TimeoutError:
         remedy = "Wait for it, or choose another --out."
         raise _FolderInUseError("is in use by another run", remedy, folder) from None
-    except NotImplementedError:
-        say(f"The file system of {folder} has no locks, so a second run could write to it at the same time.")
     except OSError as error:
         raise InputError(f"cannot be written ({error.strerror})", "Choose another --out.", folder) from error
     try:
@@ -85,7 +84,7 @@ def lock_folder(folder: Path) -> Iterator[None]:
         with suppress(OSError):
             if is_free(folder):
                 (folder / _LOCK_FILE).unlink()  # After the release, it could be another run's lock.
-        lock.release()
+        lock.close()
         with suppress(OSError):
             if not existed:
                 folder.rmdir()
@@ -135,7 +134,9 @@ def write_checkpoint(folder: Path, tensors: dict[str, Tensor], plan: Plan, state
     validations = state.earlier_validations + state.validations
     for name, column, points in (("loss", "loss", state.losses), ("validation", "score", validations)):
         rows = [f"{point.step},{point.seconds:.1f},{point.value:.6g}\n" for point in points]
-        write_text(folder / LOG_FOLDER / f"{name}.csv", "".join([f"step,seconds,{column}\n", *rows]))
+        # Excel locks a file while it shows it. The next checkpoint writes all rows again, so nothing is lost.
+        with suppress(InputError):
+            write_text(folder / LOG_FOLDER / f"{name}.csv", "".join([f"step,seconds,{column}\n", *rows]), wait=False)
 
 
 def _relative_data_path(plan: Plan, folder: Path) -> dict[str, str] | None:

@@ -80,6 +80,8 @@ class RunState(BaseModel):
     seconds: float = 0.0
     """The wall time of the run, over all the commands that worked on it."""
     skipped_steps: int = 0
+    reduced_batch: int | None = None
+    """The batch that a step's samples are divided into, since `train.batch` ran out of memory."""
     losses: list[CurvePoint] = Field(default_factory=list)
     """The loss curve. Each point is the mean over `loss_span` steps."""
     loss_span: int = 1

@@ -10,15 +10,15 @@ from torch import Tensor, nn
 
 from anysize.distributed.world import World
 from anysize.errors import InputError
-from anysize.inference.predictor import move_to_device
 from anysize.inference.tuned import is_3x3, is_tunable
 from anysize.models.heads.dense import DenseHead
 from anysize.models.layers import BatchNorm
 from anysize.models.network import Network
+from anysize.ops.devices import get_memory_format, move_to_device, upload
 from anysize.ops.tuning import emulate_half_precision
 from anysize.ops.winograd import conv3x3
 from anysize.plan.plan import Plan
-from anysize.training.batches import Batch
+from anysize.training.batches import Batch, map_tensors
 from anysize.training.optimiser import ModuleOptimiser, select_prefix
 
 _DISCRIMINATOR_PREFIX = "discriminators/"
@@ -71,8 +71,9 @@ class SupervisedUpdate:
 
     def _step(self, batches: Sequence[Batch], lr_factor: float) -> dict[str, float] | None:
         def compute_losses(batch: Batch) -> dict[str, Tensor]:
-            images, *rest = _to_device(batch, self._device)
-            return self.losses(images.contiguous(memory_format=torch.channels_last), *rest)
+            images, targets, *cached = map_tensors(partial(upload, device=self._device), batch)
+            images = images.contiguous(memory_format=get_memory_format(self._device))
+            return self.losses(images, targets, *map_tensors(Tensor.float, cached))
 
         return self.optimiser.step([partial(compute_losses, batch) for batch in batches], lr_factor)
 
@@ -100,7 +101,7 @@ class AdversarialUpdate(SupervisedUpdate):
         self.discriminators = Discriminators(
             head.width, head.mask_size, width, settings.mask_weight, settings.box_weight
         )
-        self.discriminators.to(device=device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        move_to_device(self.discriminators, device)
         train = plan.train.model_copy(update={"lr": plan.train.lr * settings.lr})
         self._discriminator_optimiser = ModuleOptimiser(self.discriminators, train, device, world)
 
@@ -120,6 +121,7 @@ class AdversarialUpdate(SupervisedUpdate):
         self._discriminator_optimiser.load_state_dict(select_prefix(tensors, _DISCRIMINATOR_PREFIX))
 
     def _step(self, batches: Sequence[Batch], lr_factor: float) -> dict[str, float] | None:
+        self._pending_inputs = []  # A step that ran out of memory may have left some.
         self.discriminators.requires_grad_(False)
         losses = super()._step(batches, lr_factor)
         self.discriminators.requires_grad_(True)
@@ -133,16 +135,6 @@ class AdversarialUpdate(SupervisedUpdate):
 def build_update(network: Network, plan: Plan, device: torch.device, world: World | None = None) -> SupervisedUpdate:
     update_class = AdversarialUpdate if plan.train.adversarial else SupervisedUpdate
     return update_class(network, plan, device, world or World())
-
-
-def _to_device(value: Any, device: torch.device) -> Any:
-    """Move the tensors in nested lists and tuples, named or not."""
-    if isinstance(value, Tensor):
-        return value.to(device, non_blocking=device.type == "cuda")
-    if not isinstance(value, list | tuple):
-        return value
-    moved = [_to_device(item, device) for item in value]
-    return type(value)(*moved) if hasattr(value, "_fields") else type(value)(moved)
 
 
 class _WinogradConv2d(nn.Conv2d):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from anysize.geometry import Size
+from anysize.ops.devices import make_constant
 
 MAX_CHUNK_VALUES = 2**24
 """Attention biases and hidden layers are computed in chunks of at most this many values, or 64 MB in float32."""
@@ -78,7 +79,9 @@ def resample_relative(table: Tensor, old: Size, new: Size) -> Tensor:
     """Resize relative position biases (offsets + CLASS_ROWS, C) to the grid `new`. Small offsets keep their values."""
     if old == new:
         return table
-    row_weights, column_weights = (table.new_tensor(_offset_weights(*sides)) for sides in zip(old, new, strict=True))
+    row_weights, column_weights = (
+        make_constant(_offset_weights(*sides), table) for sides in zip(old, new, strict=True)
+    )
     maps = row_weights @ table[:-CLASS_ROWS].T.reshape(-1, *count_offsets(old)) @ column_weights.T
     return torch.cat([maps.flatten(1).T.to(table.dtype), table[-CLASS_ROWS:]])
 

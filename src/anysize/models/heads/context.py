@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
+from typing import cast
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
@@ -33,8 +34,25 @@ def _select_level(features: list[Tensor], level: Level, align_corners: bool) -> 
     return torch.cat([resize_like(features[index], features[level[0]], align_corners) for index in level], dim=1)
 
 
+class _AdaptiveAveragePool(nn.AdaptiveAvgPool2d):
+    """Pools by two matrix products, because `mps` refuses sizes that are no multiple of the number of cells."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.output_size == 1:
+            return input.mean((2, 3), keepdim=True)
+        rows, columns = (self._make_weights(side, input) for side in input.shape[2:])
+        return rows @ input @ columns.T
+
+    def _make_weights(self, side: int, like: Tensor) -> Tensor:
+        """Return (cells, side), in which each row averages the positions that its cell touches."""
+        cells = cast(int, self.output_size)
+        cell, position = torch.arange(cells, device=like.device)[:, None], torch.arange(side, device=like.device)
+        touches = (position * cells < (cell + 1) * side) & ((position + 1) * cells > cell * side)
+        return (touches / touches.sum(1, keepdim=True)).to(like.dtype)
+
+
 def _make_pooling_branch(inputs: int, width: int, cells: int) -> nn.Sequential:
-    return nn.Sequential(nn.AdaptiveAvgPool2d(cells), ConvNormAct(inputs, width, 1))
+    return nn.Sequential(_AdaptiveAveragePool(cells), ConvNormAct(inputs, width, 1))
 
 
 def _fuse(block: ConvNormAct, maps: Iterable[Tensor], like: Tensor, align_corners: bool) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from anysize.models.layers import resize_like
 from anysize.models.parts import Head
 from anysize.models.settings import LossSettings
+from anysize.ops.devices import make_constant
 from anysize.ops.fields import Field, ProjectedField, ResizedField, StoredField
 from anysize.structures import IGNORE
 
@@ -62,10 +63,13 @@ class DenseHead(Head):
             coarse = [StoredField(logits) for logits in self(features, images).contiguous()]
         return [ResizedField(field, (images.shape[2], images.shape[3]), self.align_corners) for field in coarse]
 
+    def dry_run(self, features: list[Tensor], images: Tensor, settings: LossSettings) -> list[Tensor]:
+        return list(self.losses(features, images, images[:, 0].new_zeros(images[:, 0].shape), settings).values())
+
     def losses(
         self, features: list[Tensor], images: Tensor, labels: Tensor, settings: LossSettings
     ) -> dict[str, Tensor]:
-        logits = self(features, images).float()
+        logits, labels = self(features, images).float(), labels.long()
         if settings.reduced and logits.shape[2:] != labels.shape[1:]:
             losses = low_resolution_losses(logits, labels, settings)
         else:
@@ -81,7 +85,7 @@ def pixel_losses(logits: Tensor, labels: Tensor, settings: LossSettings) -> dict
     log_likelihood = log_probabilities.gather(1, targets[:, None])[:, 0]
     weights = labelled.float()
     if settings.class_weights is not None:
-        weights = weights * log_likelihood.new_tensor(settings.class_weights)[targets]
+        weights = weights * make_constant(settings.class_weights, log_likelihood)[targets]
     total = weights.sum().clamp(min=1e-6) if settings.average == "labelled" else labels.numel()
     losses = {"cross_entropy": settings.cross_entropy * -(log_likelihood * weights).sum() / total}
     if settings.dice:
@@ -104,10 +108,12 @@ def low_resolution_losses(logits: Tensor, labels: Tensor, settings: LossSettings
     cells = (image_indices[:, None, None] * height + rows[:, None]) * width + columns
     # Count the pixels of each class in each cell. IGNORE goes to an extra bin, which is then dropped.
     bins = cells * (classes + 1) + labels.masked_fill(labels == IGNORE, classes)
-    histogram = torch.bincount(bins.flatten(), minlength=batch * height * width * (classes + 1))
-    counts = histogram.view(-1, classes + 1)[:, :classes].float()
+    # `bincount` would cause a host sync.
+    histogram = logits.new_zeros(batch * height * width * (classes + 1), dtype=torch.float32)
+    histogram.scatter_add_(0, bins.flatten(), histogram.new_ones(()).expand(bins.numel()))
+    counts = histogram.view(-1, classes + 1)[:, :classes]
     log_probabilities = logits.float().permute(0, 2, 3, 1).reshape(-1, classes).log_softmax(1)
-    weights = counts if settings.class_weights is None else counts * counts.new_tensor(settings.class_weights)
+    weights = counts if settings.class_weights is None else counts * make_constant(settings.class_weights, counts)
     total = weights.sum().clamp(min=1e-6) if settings.average == "labelled" else labels.numel()
     losses = {"cross_entropy": settings.cross_entropy * -(log_probabilities * weights).sum() / total}
     if settings.dice:

@@ -5,21 +5,23 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-import psutil
-import torch
-
 from anysize.data.dataset import Dataset
 from anysize.data.sampling import AugmentSettings
 from anysize.formats.settings import DataSettings
 from anysize.geometry import Size
 from anysize.models.registry import get_family
 from anysize.models.settings import ModelSettings
-from anysize.plan.hardware import measure_cpu_speed, pick_device
+from anysize.plan.hardware import DTYPES, measure_speed, measure_usable_bytes, pick_device, pick_precision
 from anysize.plan.keys import BUDGETS, Section, flatten_keys, merge_settings, nest_keys, validate_settings
 from anysize.plan.settings import TrainSettings
 
 _DEFAULT_MINUTES = 10.0
-_TWO_CORES_GFLOPS = 120
+_TWO_CORE_MINUTE = 60 * 120e9
+_SMALL_FLOPS, _MEDIUM_FLOPS = 30 * _TWO_CORE_MINUTE, 180 * _TWO_CORE_MINUTE
+_LARGE_STEP_FLOPS, _LARGE_FLOPS = 4e15, 30e15
+_LARGE_GIGABYTES = 5.0
+_GPU_EFFICIENCY, _MAX_GPU_GFLOPS = 0.4, 30_000
+"""Training is assumed to reach this share of a GPU's matrix speed, up to where launching kernels limits it."""
 
 
 class Level(IntEnum):
@@ -30,8 +32,9 @@ class Level(IntEnum):
     MODEL = 2  # a default for one kind of model
     TASK = 3  # a default that follows from the task's labels
     SPECIAL_CASE = 4  # an exception for particular data or budgets, such as thin shapes in a short run
-    CONFIG = 5  # a plan file, or another project's config
-    COMMAND_LINE = 6  # a flag or --set, or the same argument in Python
+    DEVICE = 5  # what the memory and the speed of a GPU allow
+    CONFIG = 6  # a plan file, or another project's config
+    COMMAND_LINE = 7  # a flag or --set, or the same argument in Python
 
 
 class Choice(NamedTuple):
@@ -110,45 +113,60 @@ class Draft:
 class ComputeBudget:
     """The hardware and the time that a run has."""
 
-    on_gpu: bool
+    device_type: str
     gigabytes: float
-    """The memory of the device."""
+    """The memory that training may use on the device."""
     gflops: float | None
-    """The measured speed of the CPUs. It is None on a GPU, and for a budget in steps or epochs."""
+    """The measured speed of matrix products, on all devices together. It is None for a budget in steps or epochs."""
     minutes: float | None
     steps: int | None = None
 
     @property
-    def _minutes_on_two_cores(self) -> float:
-        return (self.gflops or 0) * (self.minutes or 0) / _TWO_CORES_GFLOPS
+    def on_gpu(self) -> bool:
+        return self.device_type != "cpu"
+
+    @property
+    def flops(self) -> float | None:
+        """The operations that the run has time for, if its budget is in minutes."""
+        if self.gflops is None or self.minutes is None:
+            return None
+        gflops = min(_GPU_EFFICIENCY * self.gflops, _MAX_GPU_GFLOPS) if self.on_gpu else self.gflops
+        return 1e9 * gflops * 60 * self.minutes
 
     @property
     def is_small(self) -> bool:
-        """Whether it is a CPU run of at most 5,000 steps, or of as much work as two cores do in half an hour."""
-        return not self.on_gpu and (0 < self._minutes_on_two_cores <= 30 or 0 < (self.steps or 0) <= 5000)
+        """Whether it is as much work as two cores do in half an hour, or at most 5,000 steps on a CPU."""
+        if self.flops is None:
+            return not self.on_gpu and 0 < (self.steps or 0) <= 5000
+        return self.flops <= _SMALL_FLOPS
 
     @property
     def is_medium_or_large(self) -> bool:
-        """Whether it is enough to fine-tune a small transformer: any GPU, or three hours on two cores."""
-        return self.on_gpu or self._minutes_on_two_cores >= 180
+        """Whether it is enough to fine-tune a small transformer, as three hours on two cores are."""
+        return self.on_gpu if self.flops is None else self.flops >= _MEDIUM_FLOPS
+
+    @property
+    def has_large_steps(self) -> bool:
+        """Whether a GPU has time for the published sizes of crops and heads. Otherwise it gets a CPU's small ones."""
+        return self.on_gpu and (self.flops is None or self.flops >= _LARGE_STEP_FLOPS)
 
     @property
     def is_large(self) -> bool:
-        """Whether it is enough for a published training schedule: an hour or 10,000 steps on a GPU of 16 GB."""
-        return self.on_gpu and self.gigabytes >= 15 and ((self.minutes or 0) >= 60 or (self.steps or 0) >= 10_000)
+        """Whether a GPU has the memory for the largest default models, and time for about 25,000 of their crops."""
+        is_long = (self.steps or 0) >= 10_000 if self.flops is None else self.flops >= _LARGE_FLOPS
+        return self.on_gpu and is_long and self.gigabytes >= _LARGE_GIGABYTES
 
 
 def measure_budget(train: TrainSettings) -> ComputeBudget:
     """Measure the hardware. For a budget in steps or epochs nothing is timed, so that such a run is repeatable."""
     device = pick_device(train.device)
-    on_gpu = device.type != "cpu"
     minutes = None if train.steps or train.epochs else train.minutes or _DEFAULT_MINUTES
-    if device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory
-    else:
-        memory = psutil.virtual_memory().total
-    gflops = None if on_gpu or minutes is None else measure_cpu_speed() * train.nodes
-    return ComputeBudget(on_gpu, memory / 1e9, gflops, minutes, train.steps)
+    gflops = None
+    if minutes is not None and device.type == "cpu":
+        gflops = measure_speed(device) * train.nodes
+    elif minutes is not None:
+        gflops = measure_speed(device, DTYPES[pick_precision(train.precision, device)]) * train.processes
+    return ComputeBudget(device.type, measure_usable_bytes(device) / 1e9, gflops, minutes, train.steps)
 
 
 @dataclass(frozen=True)

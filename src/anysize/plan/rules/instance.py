@@ -51,8 +51,8 @@ _CPU_MASK2FORMER = {
     "decoder_heads": 4,
     "decoder_ffn": 256,
 }
-_NARROW_HEAD = "A narrow head lets a CPU take more steps."
-_SMALL_BATCH = Choice(2, "On a CPU, many small steps learn the fastest.")
+_NARROW_HEAD = "A narrow head allows more steps in this budget."
+_SMALL_BATCH = Choice(2, "In this budget, many small steps learn the fastest.")
 _CLIP_OUTLIERS = "Clipping limits the gradient of an outlier RoI."
 
 
@@ -155,7 +155,7 @@ def choose_settings(draft: Draft, setup: TrainingSetup) -> None:
     if setup.head == "maskrcnn":
         draft.choose(Level.TASK, _choose_anchors(objects, setup, draft.augment))
         draft.choose(Level.TASK, _choose_detection_limits(objects, setup))
-        if not setup.budget.on_gpu:
+        if not setup.budget.has_large_steps:
             _choose_roi_counts(draft, setup, per_crop)
         draft.choose(Level.TASK, _choose_maskrcnn_training(setup))
         if not setup.requests_tiling:
@@ -201,7 +201,7 @@ def _paint_classes(background: int, labels: Labels, transform: Transform) -> np.
 
 
 def _choose_crop(objects: ObjectStatistics, setup: TrainingSetup) -> Choice:
-    min_side, max_side = (640, 1024) if setup.budget.on_gpu else (_MIN_CPU_CROP, 448)
+    min_side, max_side = (640, 1024) if setup.budget.has_large_steps else (_MIN_CPU_CROP, 448)
     length = objects.long_side(90)
     side = min(max(_CROP_MARGIN * length, min_side), max_side)
     reason = f"Nine in ten objects are under {length:.0f} working pixels long."
@@ -216,7 +216,10 @@ def _choose_tiles(objects: ObjectStatistics, setup: TrainingSetup, crop: Size) -
     if setup.is_foundation:
         side, reason = max(2 * overlap, 512, *crop), "Attention would be too slow on a larger tile."
     else:
-        side, reason = max(3 * overlap, 1024 if setup.budget.on_gpu else 768, *crop), "Large tiles cut fewer objects."
+        side, reason = (
+            max(3 * overlap, 1024 if setup.budget.has_large_steps else 768, *crop),
+            "Large tiles cut fewer objects.",
+        )
     choices = {"inference.tile": Choice((side, side), reason)}
     if setup.requested.get("inference.overlap") is None:  # A stride would take precedence over the user's overlap.
         reason = f"Tiles overlap by {overlap} pixels, so most objects fit inside one tile."
@@ -268,13 +271,13 @@ def _choose_detection_limits(objects: ObjectStatistics, setup: TrainingSetup) ->
     return {
         "model.head.limits_side": Choice(side, "max_objects and proposals apply per square of this side."),
         "model.head.max_objects": Choice(max(100, 2 * count), reason),
-        "model.head.proposals": Choice(max(1000 if setup.budget.on_gpu else 200, 3 * count), reason),
+        "model.head.proposals": Choice(max(1000 if setup.budget.has_large_steps else 200, 3 * count), reason),
     }
 
 
 def _choose_roi_counts(draft: Draft, setup: TrainingSetup, objects_per_crop: float) -> None:
-    """Choose how many RoIs Mask R-CNN samples from each training crop on a CPU."""
-    reason = f"A crop has about {objects_per_crop:.0f} objects, and few RoIs let a CPU take more steps."
+    """Choose how many RoIs Mask R-CNN samples from each training crop in a small step."""
+    reason = f"A crop has about {objects_per_crop:.0f} objects, and few RoIs allow more steps in this budget."
     draft.choose(Level.TASK, {"model.head.regions": Choice(64 if objects_per_crop < 12 else 128, reason)})
     rois = draft.apply_to_model(setup.model).head["regions"]
     options = {"train_proposals": 2 * rois, "object_share": 0.5, "mask_regions": max(rois // 5, 1)}
@@ -287,7 +290,7 @@ def _choose_maskrcnn_training(setup: TrainingSetup) -> Choices:
     # This weight suits the default optimiser. With SGD, it would also enlarge the updates.
     if "train.optimizer" not in setup.requested:
         choices["model.head.mask_weight"] = Choice(4.0, "Otherwise the box loss would dominate the shared layers.")
-    if not setup.budget.on_gpu:
+    if not setup.budget.has_large_steps:
         choices |= {f"model.head.{name}": Choice(size, _NARROW_HEAD) for name, size in _CPU_MASKRCNN.items()}
         choices["train.batch"] = _SMALL_BATCH
     if setup.is_pretrained and setup.family == "conv":
@@ -323,11 +326,11 @@ def _choose_for_mask2former(objects: ObjectStatistics, setup: TrainingSetup, cro
     # Objects that are partly inside a crop need a query too, so the crop is enlarged by the length of one object.
     enlarged = np.minimum(np.add(crop, objects.long_side(50)), objects.image_sizes)
     count = math.ceil((objects.counts * (enlarged / objects.image_sizes).prod(axis=1)).max())
-    queries = max(round_up(math.ceil(1.5 * count), 8), 100 if setup.budget.on_gpu else 24)
+    queries = max(round_up(math.ceil(1.5 * count), 8), 100 if setup.budget.has_large_steps else 24)
     reason = f"Each query finds one object, and a crop has up to about {count}."
     choices = {"model.head.queries": Choice(queries, reason)}
     narrow = {f"model.head.{name}": Choice(size, _NARROW_HEAD) for name, size in _CPU_MASK2FORMER.items()}
-    if not setup.budget.on_gpu and narrow.keys().isdisjoint(setup.requested):
+    if not setup.budget.has_large_steps and narrow.keys().isdisjoint(setup.requested):
         choices |= narrow | {"train.clip": CLIP_SPIKES, "train.batch": _SMALL_BATCH}
         choices["train.lr"] = Choice(2e-3, "A narrow head tolerates a high rate.")
         if setup.is_pretrained:

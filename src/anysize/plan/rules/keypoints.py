@@ -159,15 +159,15 @@ def _paint_classes(background: int, labels: Labels, transform: Transform) -> np.
 
 
 def _choose_for_small_objects(setup: TrainingSetup, points: KeypointStatistics) -> Choices:
-    """Train a convolutional network on a CPU with small crops, if most objects fit across their diagonal."""
+    """Train a convolutional network with small crops, if most objects fit across their diagonal."""
     side = _SMALL_CROP_SIDE
     image_side = np.median(np.min(setup.working_sizes, axis=1))
     fits = points.large_span <= side * math.sqrt(2) and image_side >= side
-    if setup.budget.on_gpu or setup.family != "conv" or not fits or "augment.crop" in setup.requested:
+    if setup.budget.has_large_steps or setup.family != "conv" or not fits or "augment.crop" in setup.requested:
         return {}
     choices = {
         "augment.crop": Choice((side, side), "Most objects fit in this crop, and the background adds little."),
-        "train.batch": Choice(8, "A small batch lets a CPU take more steps."),
+        "train.batch": Choice(8, "A small batch allows more steps in this budget."),
     }
     if setup.has_resnet:
         choices["model.backbone.out_indices"] = Choice((0, 1, 2), "Three stages already cover such a small crop.")

@@ -134,7 +134,7 @@ def _choose_for_thin_shapes(setup: TrainingSetup, shares: np.ndarray) -> Choices
 
 
 def _choose_for_detail_neck(draft: Draft, setup: TrainingSetup, shares: np.ndarray) -> None:
-    width = max(64 if setup.budget.on_gpu else 32, min(round_up(len(shares), 16), 256))
+    width = max(64 if setup.budget.has_large_steps else 32, min(round_up(len(shares), 16), 256))
     reason = f"The neck is narrow for speed, but wide enough for {len(shares)} classes."
     draft.choose(Level.TASK, {"model.neck.width": Choice(width, reason)})
     neck = draft.apply_to_model(setup.model).neck
@@ -180,7 +180,7 @@ def choose_settings(draft: Draft, setup: TrainingSetup) -> None:
         choices["augment.class_centred"] = Choice(0.33, f"{rarity}, so some crops are centred on a class.")
     if not HEADS[setup.head].uses_queries:
         choices["model.loss.dice"] = Choice(1.0, "Adding Dice to cross-entropy keeps small classes from being missed.")
-    if setup.head in ("linear", "fpn") and not setup.budget.on_gpu:
+    if setup.head in ("linear", "fpn") and not setup.budget.has_large_steps:
         choices["model.loss.reduced"] = Choice(True, "At full resolution, the loss would take much of each step.")
     if setup.head in ("unet", "fpn"):
         reason = "A narrow classifier needs a higher rate to become confident."

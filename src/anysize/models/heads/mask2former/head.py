@@ -1,6 +1,6 @@
 """Mask2Former (Cheng et al., 2022): the head, and the layers of its masked-attention decoder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, NamedTuple
 
 import torch
@@ -29,6 +29,9 @@ from anysize.models.targets import InstanceTargets
 from anysize.ops.fields import Field
 from anysize.settings import Share
 from anysize.structures.objects import Objects
+
+_CROWDED_MASKS = 30
+"""The number of true masks in a crop that the memory of training is planned for."""
 
 
 class Mask2FormerHead(Head):
@@ -144,13 +147,20 @@ class Mask2FormerHead(Head):
         queries = self.query_feat.num_embeddings
         return ObjectLimit(queries, (queries + 1) // 2, can_rise=False)
 
+    def dry_run(self, features: list[Tensor], images: Tensor, settings: LossSettings) -> list[Tensor]:
+        logits, embeddings, maps = self(features, self.deep_supervision)
+        masks = torch.einsum("snmc,nchw->snmhw", embeddings[:, :, :_CROWDED_MASKS], maps)
+        # The loss keeps each mask, and a few values for each of its points, which are about as many as its cells.
+        return [logits, masks.sigmoid().square().square()]
+
     def losses(
         self, features: list[Tensor], images: Tensor, labels: Tensor | list[InstanceTargets], settings: LossSettings
     ) -> dict[str, Tensor]:
-        targets: list[MaskTargets] = [
-            ClassMaskTargets.from_labels(image) if isinstance(image, Tensor) else ObjectMaskTargets(image)
-            for image in labels
-        ]
+        targets: Sequence[MaskTargets]
+        if isinstance(labels, Tensor):
+            targets = ClassMaskTargets.from_labels(labels, self.cls_embed.out_features - 1)
+        else:
+            targets = [ObjectMaskTargets(image) for image in labels]
         return self.set_loss(self(features, self.deep_supervision), targets, settings.class_weights)
 
 

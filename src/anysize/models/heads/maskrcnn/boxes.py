@@ -12,6 +12,7 @@ from torch import Tensor
 from torchvision.ops import box_iou
 
 from anysize.geometry import Size
+from anysize.ops.devices import find_true_indices
 
 _MAX_LOG_SCALE = math.log(1000 / 16)  # detectron2's clamp, which stops `exp` from overflowing.
 _MAX_PAIRS = 1 << 24  # The IoU matrix is computed in chunks of this many entries.
@@ -77,7 +78,7 @@ def match_boxes(boxes: Tensor, objects: Tensor) -> tuple[Tensor, Tensor, Tensor]
 
 def is_labelled(boxes: Tensor, valid: Tensor) -> Tensor:
     """Return whether at least half of each box, after clipping to the input, is where `valid` (H, W) is true."""
-    if valid.all():
+    if valid.is_cpu and valid.all():  # On a GPU this shortcut would cost a host sync.
         return valid.new_ones(len(boxes))
     integral = F.pad(valid.cumsum(0).cumsum(1), (1, 0, 1, 0))
     within = clip_boxes(boxes, (valid.shape[0], valid.shape[1]))
@@ -86,10 +87,19 @@ def is_labelled(boxes: Tensor, valid: Tensor) -> Tensor:
     return 2 * count >= ((right - left) * (bottom - top)).clamp(min=1)
 
 
-def subsample(candidates: Tensor, count: int) -> Tensor:
-    """Return the indices of up to `count` true entries of `candidates`, in random order."""
-    indices = candidates.nonzero()[:, 0]
-    return indices[torch.randperm(len(indices), device=indices.device)[:count]]
+def sample_balanced(
+    positives: Sequence[Tensor], negatives: Sequence[Tensor], count: int, max_positives: int
+) -> list[tuple[Tensor, Tensor]]:
+    """Draw up to `count` indices from each image's bool masks of positives and negatives, in random order."""
+
+    def draw(indices: Tensor, limit: int) -> Tensor:
+        return indices[torch.randperm(len(indices), device=indices.device)[:limit]]
+
+    found, samples = find_true_indices([*positives, *negatives]), []
+    for positive, negative in zip(found[: len(positives)], found[len(positives) :], strict=True):
+        drawn = draw(positive, max_positives)
+        samples.append((drawn, draw(negative, count - len(drawn))))
+    return samples
 
 
 def box_loss(deltas: Tensor, targets: Tensor, count: int) -> Tensor:

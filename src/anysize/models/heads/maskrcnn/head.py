@@ -27,6 +27,7 @@ from anysize.models.heads.maskrcnn.roi_heads import (
 from anysize.models.parts import FeatureSpec, Head, ObjectLimit
 from anysize.models.settings import LossSettings
 from anysize.models.targets import InstanceTargets
+from anysize.ops.devices import make_constant
 from anysize.settings import Share
 from anysize.structures.objects import Objects
 
@@ -111,6 +112,16 @@ class MaskRCNNHead(Head):
     ) -> dict[str, Tensor]:
         return self.compute_losses_and_rois(features, images, labels, settings)[0]
 
+    def dry_run(self, features: list[Tensor], images: Tensor, settings: LossSettings) -> list[Tensor]:
+        maps = self.pyramid(features)
+
+        def pool(per_image: int, cells: int) -> Tensor:
+            return maps[0][:1, :, :1, :1].repeat(len(images) * per_image, 1, cells, cells)
+
+        pooled = pool(min(self.mask_regions, self.regions), self.mask_size // 2)
+        masks = self.mask_branch(pooled, pooled.new_zeros(len(pooled), dtype=torch.long))
+        return [*maps, *self.proposer(maps), *self.box_branch(pool(self.regions, self.box_size)), masks]
+
     def compute_losses_and_rois(
         self, features: list[Tensor], images: Tensor, targets: Sequence[InstanceTargets], settings: LossSettings
     ) -> tuple[dict[str, Tensor], RoiOutputs]:
@@ -124,22 +135,22 @@ class MaskRCNNHead(Head):
         proposals = propose(scores, size, self.train_proposals)
         rois = sample_rois(proposals, targets, self.classes, self.regions, self.object_share)
         logits, deltas = self.box_branch(pooler(rois.boxes, rois.batch_indices, self.box_size))
-        weights = logits.new_tensor([*settings.class_weights, 1.0]) if settings.class_weights else None
+        weights = make_constant([*settings.class_weights, 1.0], logits) if settings.class_weights else None
         losses["class"] = F.cross_entropy(logits, rois.labels, weights, reduction="sum") / max(len(logits), 1)
         positives = torch.arange(len(rois.matched_objects), device=images.device)
         deltas = deltas[positives, rois.labels[positives]]
-        true_deltas = encode_deltas(rois.boxes[positives], rois.true_boxes) * deltas.new_tensor(DELTA_WEIGHTS)
+        true_deltas = encode_deltas(rois.boxes[positives], rois.true_boxes) * make_constant(DELTA_WEIGHTS, deltas)
         losses["box"] = box_loss(deltas, true_deltas, len(logits))
 
         # Masks are trained on the refined boxes, because prediction also uses those.
-        per_image = [positives[rois.batch_indices[positives] == index] for index in range(len(images))]
-        chosen = torch.cat([indices[: self.mask_regions] for indices in per_image])
+        per_image = [indices[: self.mask_regions] for indices in positives.split(rois.positive_counts)]
+        chosen, counts = torch.cat(per_image), list(map(len, per_image))
         batch_indices = rois.batch_indices[chosen]
         boxes = refine_boxes(rois.boxes[chosen], deltas[chosen], size)
         mask_boxes = add_margin(boxes.detach(), self.mask_margin)
         masks = self.mask_branch(pooler(mask_boxes, batch_indices, self.mask_size // 2), rois.labels[chosen])
         true_masks, supervised = crop_true_masks(
-            targets, mask_boxes, batch_indices, rois.matched_objects[chosen], masks.shape[-1]
+            targets, mask_boxes.split(counts), rois.matched_objects[chosen].split(counts), masks.shape[-1]
         )
         errors = F.binary_cross_entropy_with_logits(masks, true_masks, supervised.float(), reduction="sum")
         losses["mask"] = self.mask_weight * errors / supervised.sum().clamp(min=1)

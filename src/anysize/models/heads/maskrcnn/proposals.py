@@ -18,11 +18,12 @@ from anysize.models.heads.maskrcnn.boxes import (
     is_labelled,
     is_nonempty,
     match_boxes,
-    subsample,
+    sample_balanced,
 )
 from anysize.models.layers import BatchNorm, init_fan_in, resize_like
 from anysize.models.parts import FeatureSpec
 from anysize.models.targets import InstanceTargets
+from anysize.ops.devices import find_true_indices, make_constant
 
 _FINEST_STRIDE = 4
 _EXTRA_LEVELS = 4  # Anchors can use this many pooled levels above the pyramid's coarsest.
@@ -110,7 +111,7 @@ class ProposalNetwork(nn.Module):
             outputs.append(output.permute(0, 2, 3, 1).reshape(len(output), -1, 5))
             rows, columns = (torch.arange(side, device=output.device) + 0.5 for side in output.shape[2:])
             centres = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=2)[:, :, None] * self.strides[level]
-            halves = centres.new_tensor(shapes) / 2
+            halves = make_constant(shapes, centres) / 2
             anchors.append(torch.cat([centres - halves, centres + halves], dim=3).view(-1, 4))
         joined = torch.cat(outputs, dim=1).float()
         return AnchorScores(torch.cat(anchors), joined[:, :, 0], joined[:, :, 1:])
@@ -119,14 +120,16 @@ class ProposalNetwork(nn.Module):
 @torch.no_grad()
 def propose(scores: AnchorScores, size: Size, count: int, factor: int = 1) -> list[Tensor]:
     """Return up to `factor * count` proposals (P, 4) for each image of `size`, after NMS, by descending score."""
-    proposals = []
+    candidate_count = cast(int, torch.sym_max(_CANDIDATES_PER_PROPOSAL * count, _MIN_CANDIDATES))
+    candidates = []
     for logits, deltas in zip(scores.logits, scores.deltas, strict=True):
-        candidate_count = cast(int, torch.sym_max(_CANDIDATES_PER_PROPOSAL * count, _MIN_CANDIDATES))
         best = _top_indices(logits, factor * candidate_count)
-        boxes = clip_boxes(apply_deltas(scores.anchors[best], deltas[best]), size)
-        kept = is_nonempty(boxes)
-        proposals.append(boxes[kept][nms(boxes[kept], logits[best][kept], _NMS_IOU)[: factor * count]])
-    return proposals
+        candidates.append((clip_boxes(apply_deltas(scores.anchors[best], deltas[best]), size), logits[best]))
+    nonempty = find_true_indices([is_nonempty(boxes) for boxes, _ in candidates])
+    return [
+        boxes[kept][nms(boxes[kept], logits[kept], _NMS_IOU)[: factor * count]]
+        for (boxes, logits), kept in zip(candidates, nonempty, strict=True)
+    ]
 
 
 def _top_indices(logits: Tensor, count: int) -> Tensor:
@@ -138,17 +141,20 @@ def _top_indices(logits: Tensor, count: int) -> Tensor:
 
 def proposal_losses(scores: AnchorScores, targets: Sequence[InstanceTargets]) -> dict[str, Tensor]:
     """Return the objectness and box losses. Anchors that mostly cover unlabelled pixels are never negatives."""
-    logits, labels, deltas, true_deltas = [], [], [], []
-    for index, target in enumerate(targets):
+    is_positive, is_negative, matches = [], [], []
+    for target in targets:
         iou, matched, is_best = match_boxes(scores.anchors, target.boxes)
-        is_positive = is_best | (iou >= _POSITIVE_IOU)
-        is_negative = ~is_positive & (iou < _NEGATIVE_IOU) & is_labelled(scores.anchors, target.valid)
-        positives = subsample(is_positive, _ANCHORS_PER_IMAGE // 2)
-        sampled = torch.cat([positives, subsample(is_negative, _ANCHORS_PER_IMAGE - len(positives))])
+        is_positive.append(is_best | (iou >= _POSITIVE_IOU))
+        is_negative.append(~is_positive[-1] & (iou < _NEGATIVE_IOU) & is_labelled(scores.anchors, target.valid))
+        matches.append(matched)
+    logits, labels, deltas, true_deltas = [], [], [], []
+    samples = sample_balanced(is_positive, is_negative, _ANCHORS_PER_IMAGE, _ANCHORS_PER_IMAGE // 2)
+    for index, (positives, negatives) in enumerate(samples):
+        sampled = torch.cat([positives, negatives])
         logits.append(scores.logits[index, sampled])
-        labels.append(is_positive[sampled].float())
+        labels.append(is_positive[index][sampled].float())
         deltas.append(scores.deltas[index, positives])
-        true_deltas.append(encode_deltas(scores.anchors[positives], target.boxes[matched[positives]]))
+        true_deltas.append(encode_deltas(scores.anchors[positives], targets[index].boxes[matches[index][positives]]))
     count = sum(map(len, logits))
     objectness = F.binary_cross_entropy_with_logits(torch.cat(logits), torch.cat(labels), reduction="sum")
     return {

@@ -20,10 +20,11 @@ from anysize.models.heads.maskrcnn.boxes import (
     is_nonempty,
     make_image_indices,
     match_boxes,
-    subsample,
+    sample_balanced,
 )
 from anysize.models.heads.maskrcnn.proposals import make_conv
 from anysize.models.targets import InstanceTargets
+from anysize.ops.devices import make_constant
 from anysize.ops.roi_align import RoiAligner, compute_bin_centres
 from anysize.structures.masks import CroppedMask
 from anysize.structures.objects import Objects
@@ -50,7 +51,7 @@ class RoiPooler:
         """Return features (R, C, size, size) for boxes (R, 4), whose images are given by `batch_indices` (R,)."""
         if self._pooling == "level":
             sides = (boxes[:, 2:] - boxes[:, :2]).detach().prod(1, keepdim=True).sqrt()
-            levels = (sides >= _MIN_ROI_CELLS * boxes.new_tensor(self.strides[1:])).sum(1)
+            levels = (sides >= _MIN_ROI_CELLS * make_constant(self.strides[1:], boxes)).sum(1)
             return self._aligner(boxes, batch_indices, levels, size, self._sampling_ratio)
         every_level = [torch.full_like(batch_indices, level) for level in range(len(self.strides))]
         pooled = [self._aligner(boxes, batch_indices, levels, size, self._sampling_ratio) for levels in every_level]
@@ -89,7 +90,7 @@ class BoxBranch(nn.Module):
 
 def refine_boxes(boxes: Tensor, deltas: Tensor, size: Size) -> Tensor:
     """Apply the box branch's deltas (R, 4) to boxes (R, 4), and clip them to an input of `size`."""
-    return clip_boxes(apply_deltas(boxes, deltas / deltas.new_tensor(DELTA_WEIGHTS)), size)
+    return clip_boxes(apply_deltas(boxes, deltas / make_constant(DELTA_WEIGHTS, deltas)), size)
 
 
 class SampledRois(NamedTuple):
@@ -104,22 +105,30 @@ class SampledRois(NamedTuple):
     """(P,) indices of the matched objects, each within its image."""
     true_boxes: Tensor
     """(P, 4)."""
+    positive_counts: list[int]
+    """How many of the positives each image has."""
 
 
 def sample_rois(
     proposals: Sequence[Tensor], targets: Sequence[InstanceTargets], classes: int, count: int, object_share: float
 ) -> SampledRois:
     """Sample up to `count` RoIs of each image, of which at most the fraction `object_share` are positives."""
-    positives, negatives, objects, labels, true_boxes = [], [], [], [], []
+    candidates, is_positive, is_negative = [], [], []
     for proposed, target in zip(proposals, targets, strict=True):
         # The true boxes and jittered copies of them train the branches from the first step, before proposals are good.
         jittered = [apply_deltas(target.boxes, jitter * torch.randn_like(target.boxes)) for jitter in _JITTERS]
         boxes = torch.cat([proposed, target.boxes, *jittered])
         iou, matched, _ = match_boxes(boxes, target.boxes)
-        positive_indices = subsample(iou >= _POSITIVE_IOU, math.ceil(count * object_share))
-        is_negative = (iou < _POSITIVE_IOU) & is_labelled(boxes, target.valid)
+        candidates.append((boxes, matched))
+        is_positive.append(iou >= _POSITIVE_IOU)
+        is_negative.append((iou < _POSITIVE_IOU) & is_labelled(boxes, target.valid))
+    samples = sample_balanced(is_positive, is_negative, count, math.ceil(count * object_share))
+    positives, negatives, objects, labels, true_boxes = [], [], [], [], []
+    for target, (boxes, matched), (positive_indices, negative_indices) in zip(
+        targets, candidates, samples, strict=True
+    ):
         positives.append(boxes[positive_indices])
-        negatives.append(boxes[subsample(is_negative, count - len(positive_indices))])
+        negatives.append(boxes[negative_indices])
         objects.append(matched[positive_indices])
         labels.append(target.classes[objects[-1]])
         true_boxes.append(target.boxes[objects[-1]])
@@ -130,6 +139,7 @@ def sample_rois(
         torch.cat([*labels, torch.full_like(background, classes)]),
         torch.cat(objects),
         torch.cat(true_boxes),
+        list(map(len, positives)),
     )
 
 
@@ -202,26 +212,24 @@ class Detections(NamedTuple):
 
 
 def crop_true_masks(
-    targets: Sequence[InstanceTargets], boxes: Tensor, batch_indices: Tensor, objects: Tensor, cells: int
+    targets: Sequence[InstanceTargets], boxes: Sequence[Tensor], objects: Sequence[Tensor], cells: int
 ) -> tuple[Tensor, Tensor]:
-    """Return each box's soft mask target and its bool loss mask, both (R, cells, cells).
+    """Return the soft mask targets and the bool loss masks of all images' boxes, both (R, cells, cells).
 
-    `batch_indices` (R,) says which of `targets` each box belongs to, and `objects` (R,) which object of that image.
+    For each image, `boxes` has its (r, 4) boxes, and `objects` the (r,) indices of their objects.
     """
-    masks = boxes.new_zeros(len(boxes), cells, cells)
-    supervised = torch.zeros_like(masks, dtype=torch.bool)
-    for index, target in enumerate(targets):
-        rows = batch_indices == index
+    masks, supervised = [], []
+    for target, image_boxes, image_objects in zip(targets, boxes, objects, strict=True):
         # Averaging four samples per cell locates an edge within the cell, which one sample could not.
-        x, y = compute_bin_centres(boxes[rows], 2 * cells)
-        fine = target.sample(objects[rows], x[:, None], y[:, :, None])
-        masks[rows] = fine.view(-1, cells, 2, cells, 2).mean((2, 4))
+        x, y = compute_bin_centres(image_boxes, 2 * cells)
+        fine = target.sample(image_objects, x[:, None], y[:, :, None])
+        masks.append(fine.view(-1, cells, 2, cells, 2).mean((2, 4)))
         height, width = target.valid.shape
-        x, y = compute_bin_centres(boxes[rows], cells)
+        x, y = compute_bin_centres(image_boxes, cells)
         x, y = x[:, None], y[:, :, None]
         inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
-        supervised[rows] = inside & target.valid[y.long().clamp(0, height - 1), x.long().clamp(0, width - 1)]
-    return masks, supervised
+        supervised.append(inside & target.valid[y.long().clamp(0, height - 1), x.long().clamp(0, width - 1)])
+    return torch.cat(masks), torch.cat(supervised)
 
 
 def paste_mask(logits: np.ndarray, box: Sequence[float], size: Size) -> CroppedMask | None:

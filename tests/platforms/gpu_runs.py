@@ -1,0 +1,58 @@
+"""Tiny runs that `emulated_gpu.call_on` starts on an emulated card. They use only the public API."""
+
+import traceback
+from pathlib import Path
+
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import anysize
+from dots import write_dots
+from drawn import write_discs
+from emulated_gpu import state
+from maskrcnn_kit import TINY as MASKRCNN
+from maskrcnn_kit import write_boxes
+
+PLAIN = {"model.backbone.widths": [8, 16, 16, 16]}
+VIT = {"model.backbone.width": 32, "model.backbone.depth": 2, "model.backbone.heads": 2}
+VIT |= {"model.backbone.out_indices": [0, 1]}
+_QUERIES = {"width": 32, "groups": 4, "queries": 6, "encoder_layers": 1, "decoder_layers": 2, "encoder_ffn": 32}
+QUERIES = PLAIN | {f"model.head.{name}": value for name, value in (_QUERIES | {"decoder_ffn": 32}).items()}
+RUNS = {
+    "unet": ("semantic", "unet-plain", PLAIN | {"model.head.width": 8, "model.loss.class_weights": [1, 2, 2]}),
+    "upernet": ("semantic", "upernet-plain", PLAIN | {"model.head.width": 8}),
+    "detail": ("semantic", "linear-dinov2-s-detail", VIT | {"model.loss.reduced": True}),
+    "frozen": ("semantic", "linear-dinov2-s-detail", VIT | {"train.backbone_lr": 0, "train.cache": {"views": 2, "size": 64}}),
+    "queries": ("semantic", "mask2former-plain", QUERIES),
+    "object queries": ("instance", "mask2former-plain", QUERIES),
+    "maskrcnn": ("instance", "maskrcnn-plain", MASKRCNN),
+    "heatmaps": ("keypoints", "unet-plain", PLAIN | {"model.head.width": 8}),
+}
+
+
+def write_data():
+    write_discs(Path("semantic"), counts=(4, 1))
+    write_boxes(Path("instance"))
+    write_dots(Path("keypoints"), [(70, 80)] * 5)
+
+
+def train(name, out, steps, settings=None, **options):
+    task, model, tiny = RUNS[name]
+    common = {"augment.crop": 64, "train.batch": 2, "train.accumulate": 1, "train.validate_every": 100, "data.scale": 1}
+    settings = common | tiny | (settings or {})
+    return anysize.train(task, model=model, out=out, steps=steps, pretrained=False, set=settings, **options)
+
+
+def train_and_predict(names):
+    """Return, for each run, its error or else the syncs of one step by source line."""
+    write_data()
+    results, at_steps = {}, []
+    register_optimizer_step_post_hook(lambda *_: at_steps.append(state.syncs.copy()))
+    for name in names:
+        try:
+            model = train(name, name, 3)
+            model.predict(next(path for path in Path(RUNS[name][0]).rglob("*") if path.suffix in (".bmp", ".png")))
+            before, after = at_steps[-2:]
+            results[name] = dict(after - before)
+        except Exception:
+            results[name] = traceback.format_exc(-12)
+    return results
