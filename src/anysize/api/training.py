@@ -36,6 +36,7 @@ from anysize.report.diagnosis import diagnose_run, missed_class_findings
 from anysize.report.html import write_run_report
 from anysize.report.text import format_findings, format_run
 from anysize.training import resuming, run
+from anysize.training.device_check import find_fallback
 from anysize.training.loop import Trainer
 from anysize.training.signals import deliver_postponed_signal
 from anysize.training.state import RunState, list_images
@@ -190,8 +191,10 @@ def _prepare_run(arguments: _Arguments, module: Wrapped | None) -> _PreparedRun:
         start_from = locate_model(arguments.start_from)
         recipe = inherit_architecture(recipe, start_from)
         overrides = merge_settings(overrides, {"train": {"start_from": str(start_from.resolve())}})
-    request = Request(recipe, overrides, arguments.model, arguments.pretrained)
-    checked = read_and_plan(add_module_to_request(request, module))
+    request = add_module_to_request(Request(recipe, overrides, arguments.model, arguments.pretrained), module)
+    checked = read_and_plan(request)
+    if fallback := find_fallback(checked.plan):
+        checked = read_and_plan(replace(request, overrides=merge_settings(request.overrides, fallback)))
     say(f"{checked}\n")
     network, state = initialise_network(checked.plan), RunState()
     plan = resuming.record_data(state, checked.plan, list_images(checked.dataset))
@@ -225,6 +228,8 @@ def _prepare_resumed_run(arguments: _Arguments, folder: Path) -> _PreparedRun | 
         say(line)
     if changes and (renewal := resuming.renew_spent_budget(state, plan, dataset)):
         say(renewal)
+    if fallback := find_fallback(plan):
+        plan = Plan.model_validate(merge_settings(plan.model_dump(), fallback))
     say(f"Resuming {folder} at step {state.step}.")
     dataset.findings.extend(changes)
     plan = resuming.with_views_for_budget(plan, stored, dataset)

@@ -5,7 +5,6 @@ import json
 import os
 import pickle
 import sqlite3
-import sys
 import time
 import zlib
 from collections import deque
@@ -20,6 +19,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from anysize.errors import InputError
+from anysize.io.cache_folder import cache_folder
 from anysize.io.memory import is_memory_tight
 from anysize.io.source import ImageRef
 from anysize.progress import bar
@@ -38,14 +38,6 @@ _MAX_DATABASE_BYTES, _MAX_ENTRY_BYTES = 1 << 30, 1 << 24
 _ENTRIES_PER_COMMIT = 256
 _SETTLED_SECONDS = 2
 """A file that was modified more recently is not cached, because it could change again and keep its timestamp."""
-
-
-def cache_folder() -> Path | None:
-    """Return the user's cache folder, which may not exist yet, or None if ANYSIZE_CACHE is `off`."""
-    if given := os.environ.get("ANYSIZE_CACHE"):
-        return None if given.casefold() == "off" else Path(given).expanduser()
-    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
-    return Path(base or Path.home() / ".cache") / "anysize"
 
 
 def scan_in_threads(items: Sequence[T], work: Callable[[T], R], title: str) -> Iterator[tuple[T, R | InputError]]:
