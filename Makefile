@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo docs test lint
+.PHONY: demo docs test test-lowest lint
 
 demo: .venv/installed
 	$(BIN)/anysize demo
@@ -11,6 +11,13 @@ docs: .venv/installed-docs
 
 test: .venv/installed-test
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# The suite on the lowest version of each dependency that pyproject.toml allows.
+test-lowest: | $(BIN)/pip
+	$(BIN)/python -m pip install uv
+	$(BIN)/uv venv --clear --python $(BIN)/python .venv-lowest
+	$(BIN)/uv pip install --python .venv-lowest --resolution lowest-direct -e ".[test]"
+	.venv-lowest/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

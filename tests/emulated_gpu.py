@@ -18,6 +18,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 from unittest.mock import patch
 
+import pytest
 import torch
 import torch._dynamo  # Its import inspects the functions that are replaced below.
 from torch.overrides import TorchFunctionMode
@@ -261,6 +262,8 @@ def emulate(card):
 
 def call_on(card, function, *arguments, cwd=None):
     """Return `function(*arguments)` from a new process that has `card`. The arguments and the result are JSON."""
+    if torch.version.cuda is None or torch.cuda.is_available() or not hasattr(torch._C, "_ensureCUDADeviceGuardSet"):
+        pytest.skip("emulation needs a CUDA build of PyTorch on a machine without a GPU")
     call = json.dumps([card, str(Path(function.__code__.co_filename)), function.__name__, arguments], default=str)
     done = subprocess.run([sys.executable, __file__, call], capture_output=True, text=True, cwd=cwd, check=False)
     assert done.returncode == 0, done.stderr[-6000:]

@@ -232,6 +232,7 @@ def spill_to_disk(raster: Raster) -> Raster:
     if raster.memory_bytes < _MIN_SPILLED_BYTES or (copy := copy_to_disk(raster, "the image")) is None:
         return raster
     copy.georeference, copy.nodata, copy.has_alpha = raster.georeference, raster.nodata, raster.has_alpha
+    copy.spacing, copy.band_names, copy.value_scale = raster.spacing, raster.band_names, raster.value_scale
     with suppress(InputError):
         copy.decode_rows(Window.of(raster.size))
         return copy

@@ -107,7 +107,7 @@ def fit_recipe(request: Request, dataset: Dataset, *, on_gpu: bool) -> tuple[dic
     if request.model is not None and "model" in settings:
         settings["model"] = {"loss": loss}
 
-    if normalisation := settings.get("input"):
+    if (normalisation := settings.get("input")) and normalisation.keys() & {"mean", "std", "dtype"}:
         mean, dtype = normalisation.get("mean", images.mean), normalisation.get("dtype", "uint8")
         bands = len(mean) if isinstance(mean, list | tuple) else 1
         if (bands, dtype) != (images.channels, images.dtype):

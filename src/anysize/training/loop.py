@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from anysize.data.dataset import Dataset
+from anysize.data.inputs import adopt_input
 from anysize.data.lost_files import LostSplitError
 from anysize.distributed.world import World
 from anysize.errors import InputError
@@ -62,6 +63,7 @@ class Trainer:
         state: RunState,
         started: float,
     ) -> None:
+        dataset = adopt_input(dataset, plan.input)
         self.plan = plan
         """The plan, with the thresholds that the best validation chose."""
         self._world, self._dataset, self._network, self._folder, self._state = world, dataset, network, folder, state

@@ -104,7 +104,7 @@ class Validator:
         """How many pixels go through the network to score `records`."""
 
     def _count_pixels(self, records: list[Record]) -> int:
-        return sum(self._predictor.count_pixels(record.size, record.region) for record in records)
+        return sum(self._predictor.count_pixels(record.size, record.region, record.rescaling) for record in records)
 
     def _score_and_time(self, records: list[Record]) -> Scores | None:
         """Score the records, and drop those that cannot be read from the split. Return None if none can be read."""
@@ -138,7 +138,7 @@ class Validator:
     def _corner_of_largest(self) -> Record:
         record = max(self.records, key=lambda record: record.region.area)
         plan, region = self._predictor.plan, record.region
-        sides = zip(plan.inference.tile, record.size, plan.data.working_size(record.size), strict=True)
+        sides = zip(plan.inference.tile, record.size, plan.data.working_size(record.rescaled_size), strict=True)
         height, width = (max(tile * side // working_side, 1) for tile, side, working_side in sides)
         if region.area <= 4 * height * width:  # An image of up to four tiles is scored whole.
             return record

@@ -207,7 +207,7 @@ class TrainingSetup:
     @property
     def working_sizes(self) -> list[Size]:
         """The (height, width) of each training image after rescaling."""
-        return [self.data.working_size(record.size) for record in self.dataset.splits["train"]]
+        return [self.data.working_size(record.rescaled_size) for record in self.dataset.splits["train"]]
 
 
 class TaskRules(NamedTuple):

@@ -44,7 +44,7 @@ def choose_enlargement(draft: Draft, dataset: Dataset) -> None:
     narrowest = widths[widths > 0].min(initial=math.inf)
     if narrowest >= _PATCH or "data.scale" not in draft.choices or draft.choices["data.scale"].value != 1:
         return
-    largest = np.max([record.size for record in dataset.splits["train"]], axis=0)
+    largest = np.max([record.rescaled_size for record in dataset.splits["train"]], axis=0)
     for scale in (2.0, 1.5, 1.333):
         if narrowest * scale <= 2 * _PATCH and _fits_one_view(largest * scale):
             reason = f"The narrowest class is {narrowest:.0f} pixels wide, less than the backbone's patch of {_PATCH}."

@@ -75,7 +75,10 @@ class ObjectStatistics:
         box_sizes, classes, image_sizes = [], [], []
         for index in np.linspace(0, len(records) - 1, min(len(records), 150)).astype(int):
             record = records[index]
-            objects, scale = dataset.annotations(record), np.divide(data.working_size(record.size), record.size)
+            objects, scale = (
+                dataset.annotations(record),
+                np.divide(data.working_size(record.rescaled_size), record.size),
+            )
             rows = objects.find_overlapping(record.region)
             rows = rows[~objects.crowd[rows]]
             box_sizes.append(objects.windows[rows, 2:] * scale)

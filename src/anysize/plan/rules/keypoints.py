@@ -55,7 +55,7 @@ class KeypointStatistics:
             points = dataset.annotations(record)
             assert isinstance(points, Keypoints)
             points = points[points.present & (points.channels >= 0)]
-            scale = math.sqrt(math.prod(data.working_size(record.size)) / math.prod(record.size))
+            scale = math.sqrt(math.prod(data.working_size(record.rescaled_size)) / math.prod(record.size))
             for index in np.unique(points.objects)[:20]:
                 objects.append(points[points.objects == index])
                 scales.append(scale)
@@ -180,7 +180,7 @@ def choose_settings(draft: Draft, setup: TrainingSetup) -> None:
     if setup.requested.get("model.loss.dice"):
         raise InputError("model.loss.dice does not apply to keypoints", "Leave it out.")
     points = KeypointStatistics.measure(dataset, setup.data)
-    sigma, size = _choose_sigma(points), dataset.splits["train"][0].size
+    sigma, size = _choose_sigma(points), dataset.splits["train"][0].rescaled_size
     # The radius ignores a user's sigma, so that runs with different sigmas are scored alike.
     radius = round(4 * sigma.value * max(size) / max(setup.data.working_size(size)), 1)
     faster_classifier = ({"match": "head.classifier", "lr": 10.0},)

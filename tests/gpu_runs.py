@@ -1,8 +1,13 @@
 """Tiny runs that `emulated_gpu.call_on` starts on an emulated card. They use only the public API."""
 
+import gc
+import io
 import traceback
+from contextlib import redirect_stderr
 from pathlib import Path
 
+import torch
+from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import anysize
@@ -21,7 +26,11 @@ RUNS = {
     "unet": ("semantic", "unet-plain", PLAIN | {"model.head.width": 8, "model.loss.class_weights": [1, 2, 2]}),
     "upernet": ("semantic", "upernet-plain", PLAIN | {"model.head.width": 8}),
     "detail": ("semantic", "linear-dinov2-s-detail", VIT | {"model.loss.reduced": True}),
-    "frozen": ("semantic", "linear-dinov2-s-detail", VIT | {"train.backbone_lr": 0, "train.cache": {"views": 2, "size": 64}}),
+    "frozen": (
+        "semantic",
+        "linear-dinov2-s-detail",
+        VIT | {"train.backbone_lr": 0, "train.cache": {"views": 2, "size": 64}},
+    ),
     "queries": ("semantic", "mask2former-plain", QUERIES),
     "object queries": ("instance", "mask2former-plain", QUERIES),
     "maskrcnn": ("instance", "maskrcnn-plain", MASKRCNN),
@@ -51,8 +60,45 @@ def train_and_predict(names):
         try:
             model = train(name, name, 3)
             model.predict(next(path for path in Path(RUNS[name][0]).rglob("*") if path.suffix in (".bmp", ".png")))
-            before, after = at_steps[-2:]
-            results[name] = dict(after - before)
+            results[name] = dict(at_steps[-1] - at_steps[-2])
         except Exception:
             results[name] = traceback.format_exc(-12)
     return results
+
+
+def train_in_little_memory():
+    """Train batches of 8 with ample memory, with 60% of what that took, and as batches of 4. Return the weights."""
+    write_data()
+    settings = {"train.batch": 8, "train.precision": "fp32", "inference.tile": 32, "augment.crop": 96}
+    results = {}
+    for name, changes in {"ample": {}, "little": {}, "by hand": {"train.batch": 4, "train.accumulate": 2}}.items():
+        gc.collect()
+        state.limit = 0.6 * state.peak if name == "little" else None
+        with redirect_stderr(io.StringIO()) as printed:
+            train("unet", name, 2, settings | changes)
+        weights = load_file(Path(name, "last/weights.safetensors")).values()
+        results[name] = printed.getvalue(), torch.cat([weight.flatten() for weight in weights]).tolist()
+    return results
+
+
+def train_with_faulty_kernel(dtype):
+    """Train on a card whose BatchNorm gradients in `dtype`, or in any for None, are wrong. Return what was used."""
+
+    def corrupt(name, results):
+        is_hit = name == "native_batch_norm_backward" and dtype in (None, str(results[0].dtype))
+        return (3 * results[0], *results[1:]) if is_hit else results
+
+    write_data()
+    state.corrupt = corrupt
+    with redirect_stderr(io.StringIO()) as printed:
+        plan = train("unet", "run", 1).plan
+    return plan.train.device, plan.train.precision, printed.getvalue()
+
+
+def train_as_planned():
+    """Leave the batch to the planner, on a card that is too small for its usual one."""
+    write_discs(Path("data"), size=(192, 192), counts=(4, 1))
+    settings = PLAIN | {"model.head.width": 16, "train.precision": "fp32", "inference.tile": 64}
+    with redirect_stderr(io.StringIO()) as printed:
+        plan = anysize.train("data", model="unet-plain", pretrained=False, steps=2, set=settings).plan
+    return plan.train.batch, plan.train.accumulate, state.peak, printed.getvalue()
