@@ -41,8 +41,8 @@ class Card(NamedTuple):
 
 MAC = Card("Apple M1", 16, kind="mps")
 state = SimpleNamespace(card=Card(), syncs=Counter(), used=0, peak=0, limit=None, storages=set(), corrupt=None)
+"""`syncs` counts by source line. `corrupt(name, results)` may alter results, as a faulty driver does."""
 state.in_backward = False
-"""`syncs` counts by source line. `corrupt(name, result)` may alter the results of operations, as a faulty driver does."""
 
 
 class DeviceTensor(torch.Tensor):
