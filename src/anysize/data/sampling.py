@@ -24,6 +24,8 @@ from anysize.errors import InputError
 from anysize.formats.settings import DataSettings
 from anysize.geometry import Resize, Size, Transform, Window, round_up
 from anysize.geometry.sizes import scale_size
+from anysize.io.intensity import Stretch
+from anysize.io.source import ImageRef
 from anysize.settings import Settings, Share, SizeSetting
 from anysize.structures import InputSpec, Labels, Sample
 
@@ -79,7 +81,7 @@ def jitter(pixels: np.ndarray, spec: InputSpec, settings: AugmentSettings, rng: 
         # Contrast is scaled about the dataset's mean, since 16-bit data may lie in a narrow range far from zero.
         offset = (1 - contrast) * np.array(spec.mean) + shift * np.array(spec.std)
         pixels = pixels * np.float32(contrast) + offset.astype(np.float32)
-    return np.clip(pixels, 0, 255) if spec.dtype == "uint8" else pixels
+    return np.clip(pixels, 0, 255) if spec.dtype == "uint8" and spec.normalisation == "fixed" else pixels
 
 
 class Placement(NamedTuple):
@@ -107,6 +109,7 @@ class Sampler:
         self._dataset, self._data, self._augment, self._spec, self._seed = dataset, data, augment, spec, seed
         self._canvas = Window.of(canvas or augment.crop)
         self._records = dataset.splits["train"]
+        self._stretches: dict[ImageRef, Stretch] = {}
         # An epoch visits each image as often as it takes crops to cover it.
         crop_area = math.prod(augment.crop)
         visits = [max(round(math.prod(self._working_size(record)) / crop_area), 1) for record in self._records]
@@ -133,7 +136,9 @@ class Sampler:
         """Warp a record's image and labels onto the transform's canvas, and jitter the colours."""
         image, labels = self._dataset.open(record)
         pixels, valid = warp_image(image, transform, antialias=self._data.resampling != "bilinear")
-        pixels = jitter(pixels, self._spec, self._augment, rng)
+        if record.ref not in self._stretches:
+            self._stretches[record.ref] = Stretch.measure(image, self._spec)
+        pixels = jitter(self._stretches[record.ref].apply(pixels), self._spec, self._augment, rng)
         labels = _warp_labels(labels, transform).restrict_to(valid)
         return Sample(self._spec.normalise(pixels, valid), valid, transform, labels)
 
@@ -179,7 +184,7 @@ class Sampler:
         rule = self._augment.resize or self._data.resize
         if short_side is not None:
             rule = rule.model_copy(update={"short_side": short_side})
-        whole_height, whole_width = scale_size(rule.apply(record.size, ratio), self._data.scale)
+        whole_height, whole_width = scale_size(rule.apply(record.rescaled_size, ratio), self._data.scale)
         height = round(record.region.height * whole_height / record.size[0])
         width = round(record.region.width * whole_width / record.size[1])
         return max(height, 1), max(width, 1)

@@ -2,24 +2,20 @@
 
 import hashlib
 import math
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import cv2
 import numpy as np
 
 from anysize.data.dataset import Dataset, Record
-from anysize.errors import InputError
-from anysize.findings import Finding, count
 from anysize.formats.rle import connected_components
 from anysize.geometry import Window
 from anysize.io.conversion import mask_fills
 from anysize.io.intensity import find_fills, mark_fills
 from anysize.io.scan_cache import ScanResult
-from anysize.io.views import conform, convert_bands
-from anysize.structures import IGNORE, InputSpec
+from anysize.structures import IGNORE
 from anysize.structures.raster import (
     ArrayRaster,
     Georeference,
@@ -169,81 +165,3 @@ def measure_object_sizes(dataset: Dataset) -> tuple[np.ndarray, int]:
             objects = dataset.annotations(record)
             areas.extend(objects.areas[~objects.crowd])
     return np.sqrt(np.array([area for area in areas if area > 0], np.float64)), len(records)
-
-
-_BAND_NAMES = {1: "grey", 2: "grey with alpha", 3: "RGB", 4: "RGBA"}
-M = TypeVar("M", bound=MeasuredImage)
-
-
-def check_convertible(image: M | InputError, spec: InputSpec) -> M | InputError:
-    """Return the image, or the error that says why it cannot be converted to the bands and depth of `spec`."""
-    if not isinstance(image, InputError):
-        try:
-            conform(image.statistics.sample, spec, image.record.image)
-        except InputError as error:
-            return error
-    return image
-
-
-def choose_input(images: Mapping[str, ImageStatistics], channels: int | None) -> InputSpec:
-    """Choose the commonest bands and depth, and normalise on the images that have them. `images` is by file name."""
-    if channels is None:
-        band_counts = Counter(image.bands for image in images.values())
-        channels = band_counts.most_common(1)[0][0]
-        if channels == 1 and 3 in band_counts:
-            channels = 3
-    dtype = Counter(image.sample.dtype.name for image in images.values()).most_common(1)[0][0]
-    usable, errors = [], []
-    for name, image in images.items():
-        if image.sample.dtype == dtype:
-            try:
-                usable.append(convert_bands(image.sample, channels, name))
-            except InputError as error:
-                errors.append(error)
-    if not usable:
-        raise errors[0]
-    return _measure_normalisation(usable, dtype)
-
-
-def fit_normalisation(images: Sequence[ImageStatistics], spec: InputSpec) -> InputSpec:
-    """Return `spec` with the mean and the standard deviation of the valid pixels of these images."""
-    return _measure_normalisation([conform(image.sample, spec, "") for image in images], spec.dtype)
-
-
-def _measure_normalisation(samples: Sequence[Raster], dtype: str) -> InputSpec:
-    bands = samples[0].channels
-    total, mean, squared_deviations = 0, np.zeros(bands), np.zeros(bands)
-    for sample in samples:
-        pixels = sample.read()
-        valid = pixels[sample.valid(pixels)] if sample.may_have_nodata else pixels[:, 0]
-        if not len(valid):
-            continue
-        # NumPy sums along a row far faster than down a narrow column.
-        values = valid.T.astype(np.float64, order="C")
-        # Chan's update of the variance stays exact for a narrow range of values far from zero.
-        shift, share = values.mean(axis=1) - mean, len(valid) / (total + len(valid))
-        squared_deviations += values.var(axis=1) * len(valid) + shift**2 * total * share
-        mean, total = mean + shift * share, total + len(valid)
-    deviation = np.sqrt(squared_deviations / max(total, 1))
-    deviation = np.where(deviation > 1e-7 * np.abs(mean), deviation, 1)
-    return InputSpec(dtype=dtype, mean=tuple(mean.tolist()), std=tuple(deviation.tolist()))
-
-
-def describe_conversions(images: Mapping[str, ImageStatistics], spec: InputSpec) -> list[Finding]:
-    """Describe what is done to the images whose bands or depth differ from `spec`."""
-    names_by_message = defaultdict(list)
-    for name, image in images.items():
-        sample = image.sample
-        if sample.channels != spec.channels and {sample.channels - sample.has_alpha, spec.channels} <= {1, 3}:
-            stored, wanted = _BAND_NAMES[sample.channels], _BAND_NAMES[spec.channels]
-            names_by_message[f"The pixels of {{}} are stored as {stored}, and are converted to {wanted}."].append(name)
-        if sample.has_alpha and sample.channels == spec.channels:
-            remedy = f"To drop it, use --set data.channels={spec.channels - 1}."
-            names_by_message[f"The last band of {{}} is marked as alpha, but is read as data. {remedy}"].append(name)
-        if sample.dtype != spec.dtype:
-            message = f"The pixels of {{}} are stored as {sample.dtype}, and are converted to {spec.dtype}."
-            names_by_message[message].append(name)
-    return [
-        Finding("note", message.format(count(len(names), "image")), tuple(names))
-        for message, names in names_by_message.items()
-    ]

@@ -3,13 +3,14 @@
 from pathlib import Path
 
 from anysize.data.dataset import Dataset
-from anysize.errors import InputError
+from anysize.data.inputs import adopt_input
 from anysize.formats.settings import DataSettings
+from anysize.io.conversion import FileOptions
 from anysize.models.settings import ModelSettings
-from anysize.plan.keys import flatten_keys, merge_settings, validate_settings
+from anysize.plan.keys import flatten_keys, validate_settings
 from anysize.plan.plan import FORMAT_VERSION, Plan
 from anysize.plan.request import Request, fit_class_names, fit_recipe
-from anysize.plan.rules import TASK_RULES, foundation, general
+from anysize.plan.rules import TASK_RULES, foundation, general, inputs
 from anysize.plan.rules.base import ComputeBudget, Draft, TrainingSetup, measure_budget
 
 
@@ -23,6 +24,8 @@ def make_plan(request: Request, dataset: Dataset) -> Plan:
     config, notes = fit_recipe(request, dataset, on_gpu=budget.on_gpu)
     draft = Draft(config, request.overrides)
 
+    data = request.get_data_settings()
+    dataset = adopt_input(dataset, inputs.choose_input(draft, dataset, FileOptions(data.bands, data.pixel_size)))
     general.choose_scale(draft, dataset, budget, task)
     model = general.choose_model(draft, request, dataset, budget, task)
     setup = _build_setup(draft, request, dataset, model, budget)
@@ -66,15 +69,11 @@ def _assemble_plan(draft: Draft, request: Request, setup: TrainingSetup, notes: 
         "history": None,
         "task": dataset.task,
         "labels": fit_class_names(request, dataset.schema),
-        "input": merge_settings(dataset.survey.input.model_dump(), settings.get("input") or {}),
+        "input": dataset.survey.input,
         "data": dict(setup.data) | {"path": str(Path(dataset.root).resolve())},
         "model": draft.apply_to_model(setup.model),
         "automatic": tuple(draft.choices),
         "reasons": {key: choice.reason for key, choice in draft.choices.items()},
         "notes": (*notes, *draft.notes),
     }
-    plan = validate_settings(Plan, settings)
-    if plan.input.channels != (bands := dataset.survey.input.channels):
-        cause = f"input.mean has {plan.input.channels} entries, and the images have {bands} bands"
-        raise InputError(cause, "Give one for each band.")
-    return plan
+    return validate_settings(Plan, settings)

@@ -122,7 +122,9 @@ def _find_data_causes(plan: Plan, dataset: Dataset) -> list[str]:
 
 def _find_size_causes(plan: Plan, dataset: Dataset, background: int | None) -> list[str]:
     unit, records = plan.get_task().unit, dataset.splits["train"]
-    scale = float(np.median([plan.data.working_size(record.size)[0] / record.size[0] for record in records]))
+    scale = float(
+        np.median([plan.data.working_size(size)[0] / size[0] for size in (record.rescaled_size for record in records)])
+    )
     if unit not in _MIN_WIDTHS:
         if scale < 0.5:
             larger = f"--set data.scale={2 * plan.data.scale:g}"

@@ -10,6 +10,7 @@ from anysize.errors import InputError
 from anysize.formats.settings import DataSettings
 from anysize.geometry import Size, round_up
 from anysize.io import hub
+from anysize.io.conversion import FileOptions
 from anysize.models.network import build_network, fill_defaults
 from anysize.models.parts import FeatureSpec
 from anysize.models.registry import BACKBONES, HEADS, list_heads, parse_model_name
@@ -17,6 +18,7 @@ from anysize.models.settings import ModelSettings
 from anysize.plan.keys import BUDGETS, merge_settings, validate_settings
 from anysize.plan.request import Request
 from anysize.plan.rules.base import Choice, Choices, ComputeBudget, Draft, Level, TaskRules, TrainingSetup
+from anysize.plan.rules.inputs import find_colour_obstacle
 from anysize.tasks import get_task
 
 UNMEASURED = "This follows the literature and was never measured with anysize."
@@ -28,8 +30,8 @@ _MAX_BATCH = 16
 
 
 def get_median_short_side(dataset: Dataset) -> float:
-    """Return the median short side of the training images, in source pixels."""
-    return float(np.median([min(record.size) for record in dataset.splits["train"]]))
+    """Return the median short side of the training images, at the model's pixel size."""
+    return float(np.median([min(record.rescaled_size) for record in dataset.splits["train"]]))
 
 
 def find_foundation_obstacle(dataset: Dataset, scale: float) -> str | None:
@@ -72,7 +74,7 @@ def _choose_default_model(
     draft: Draft, request: Request, dataset: Dataset, budget: ComputeBudget, task: TaskRules
 ) -> str:
     """Return the name of the best model whose weights can be downloaded, or else of a small one from scratch."""
-    size = dataset.splits["train"][0].size
+    size = dataset.splits["train"][0].rescaled_size
     scale = draft.validate_section("data", DataSettings).working_size(size)[0] / size[0]
     # Users who give options of a part, or a weights file, expect the convolutional default.
     has_options = any(draft.get_level(f"model.{key}") >= Level.CONFIG for key in ("backbone", "head", "pretrained"))
@@ -131,7 +133,10 @@ def choose_jitter(draft: Draft, setup: TrainingSetup) -> None:
         "augment.contrast": Choice((0.85, 1.15), mild),
     }
     if setup.dataset.survey.input.channels == 3:
-        choices |= {"augment.saturation": Choice((0.8, 1.2), mild), "augment.hue": Choice(5.0, mild)}
+        if obstacle := find_colour_obstacle(setup.dataset, FileOptions(setup.data.bands, setup.data.pixel_size)):
+            choices["augment.hue"] = Choice(0.0, f"{obstacle}, so hue and saturation are not jittered.")
+        else:
+            choices |= {"augment.saturation": Choice((0.8, 1.2), mild), "augment.hue": Choice(5.0, mild)}
     draft.choose(Level.GENERAL, choices)
 
 

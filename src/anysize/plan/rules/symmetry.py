@@ -16,6 +16,7 @@ from anysize.data.dataset import Record
 from anysize.data.warp import warp_image
 from anysize.errors import InputError
 from anysize.geometry import Transform, Window
+from anysize.io.intensity import Stretch
 from anysize.plan.rules.base import Choice, Choices, TrainingSetup
 from anysize.structures.labels import IGNORE
 
@@ -132,7 +133,7 @@ def _choose_crops(setup: TrainingSetup) -> Iterator[tuple[Record, Transform]]:
     taken: dict[Record, list[Window]] = {}
     round_robin = (location for row in zip_longest(*locations) for location in row if location)
     for record, centre in round_robin:
-        scale = np.divide(setup.data.working_size(record.size), record.size)
+        scale = np.divide(setup.data.working_size(record.rescaled_size), record.size)
         sides = np.minimum(np.ceil(_CROP_SIDE / scale), record.region.size).astype(int)
         origin = np.array(record.region[:2])
         corner = np.clip(centre - sides // 2, origin, origin + record.region.size - sides)
@@ -145,7 +146,7 @@ def _choose_crops(setup: TrainingSetup) -> Iterator[tuple[Record, Transform]]:
 
 def _read_crops(setup: TrainingSetup, paint: PaintClasses) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield a bounded sample of normalised crops (H, W, C) with up to three channels, each with its classes (H, W)."""
-    working_pixels, opened = 0, dict[Record, int]()
+    working_pixels, opened, stretches = 0, dict[Record, int](), dict[Record, Stretch]()
     for count, (record, transform) in enumerate(_choose_crops(setup)):
         if count == _MAX_CROPS or working_pixels >= _MAX_WORKING_PIXELS:
             return
@@ -154,12 +155,14 @@ def _read_crops(setup: TrainingSetup, paint: PaintClasses) -> Iterator[tuple[np.
         try:
             image, labels = setup.dataset.open(record)
             pixels, valid = warp_image(image, transform)
+            if record not in stretches:
+                stretches[record] = Stretch.measure(image, setup.dataset.survey.input)
             classes = np.where(valid, paint(labels, transform), IGNORE).astype(np.int16)
         except InputError:
             continue  # Training reports a file that has become unreadable.
         opened[record] = math.prod(record.size)
         working_pixels += valid.size
-        channels = setup.dataset.survey.input.normalise(pixels, valid)
+        channels = setup.dataset.survey.input.normalise(stretches[record].apply(pixels), valid)
         groups = np.array_split(channels, min(len(channels), 3))
         yield np.dstack([group.mean(axis=0) for group in groups]), classes
 
