@@ -218,8 +218,9 @@ def find_absolute_meaning(samples: Sequence[Raster], spec: InputSpec) -> str | N
         return "The names of the bands show that their values are physical measurements."
     if spec.dtype == "uint8":
         spans = [(levels.high - levels.low).max() for levels in _measure_each(samples)]
-        dim, bright = np.quantile(spans, (0.25, 0.75))
-        if has_dark_background(spec) and bright > 1.5 * dim:
+        dim, bright = np.quantile(spans, (0.2, 0.8))
+        # Bright things on a dark ground count as fluorescence only if their brightness is low, or varies.
+        if has_dark_background(spec) and (bright > 1.5 * dim or bright < 80):
             return None
         return "The images are 8-bit pictures, whose range is fixed."
     if any(band.low < -(band.high - band.low) / 4 for band in spec.levels):

@@ -10,7 +10,15 @@ import numpy as np
 from anysize.errors import InputError
 from anysize.findings import some
 from anysize.io.bands import RGB, drop_generic_names, make_band_key, match_bands
-from anysize.io.intensity import Levels, find_fills, find_unit_factor, is_far_from_training, mark_fills, sample_values
+from anysize.io.intensity import (
+    Levels,
+    find_fills,
+    find_unit_factor,
+    has_model_type,
+    is_far_from_training,
+    mark_fills,
+    sample_values,
+)
 from anysize.io.views import MappedRaster
 from anysize.structures import InputSpec
 from anysize.structures.pixel_size import NO_RESCALING, PixelSize, find_rescaling
@@ -269,7 +277,7 @@ def _choose_units(
     The dtype does not determine the units: uint16 may contain 12-bit values, and floats may range up to 1 or 255.
     """
     planes = [conversion.apply(plane) for plane in planes]
-    is_same_type = dtype == spec.dtype or dtype.kind == np.dtype(spec.dtype).kind == "f"
+    is_same_type = has_model_type(dtype, spec)
     if spec.levels:
         values = sample_values(planes)
     elif is_same_type and spec.dtype == "uint8":

@@ -5,6 +5,7 @@ Everything is measured on a fixed sample of the whole image, so that no tile siz
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -216,28 +217,38 @@ def find_unit_factor(levels: Levels, dtype: np.dtype, spec: InputSpec) -> float 
     typical_low, typical_high, lowest, highest, dimmest = table.mean(axis=0).tolist()
     if dimmest / 2 <= high <= 2 * highest and (low >= lowest / 4 or lowest <= 0):
         return 1.0
-    model_dtype, width = np.dtype(spec.dtype), highest - lowest
-    is_same_type = dtype == model_dtype or dtype.kind == model_dtype.kind == "f"
+    # A dark or empty image must not be brightened, and an image in other units has the usual background.
+    has_contrast = max(band.min_contrast for band in spec.levels) >= CLEAR_CONTRAST
+    is_noise = has_contrast and low < high / 4 and (levels.high - levels.low <= CLEAR_CONTRAST * levels.noise).all()
     fitting = []
-    for white in _list_whites(dtype, levels.high.max()):
-        for model_white in _list_whites(model_dtype, max(band.high for band in spec.levels)):
-            whites = {white, model_white}
-            # Within one type, other pairs would only be a guess: elevations of 200 m and of 3,000 m are both metres.
-            if is_same_type and not (1 in whites or (65535 in whites and 10_000 not in whites and dtype.kind != "i")):
-                continue
-            factor = 16.0 if model_white / white == 65535 / 4095 else model_white / white
-            factor = 1 / 16 if white / model_white == 65535 / 4095 else factor
-            fits = lowest - width / 4 <= factor * low and factor * high <= highest + width / 2
-            if is_same_type and factor > 1:
-                # A dark or empty image must not be brightened. One in smaller units has the usual background.
-                is_bright_enough = factor * high >= min(typical_high / 2.5, dimmest)
-                fits = fits and is_bright_enough and factor * low <= typical_low + (typical_high - typical_low) / 3
-                has_contrast = max(band.min_contrast for band in spec.levels) >= CLEAR_CONTRAST
-                is_empty = (levels.high - levels.low <= CLEAR_CONTRAST * levels.noise).all()
-                fits = fits and not (has_contrast and is_empty and low < high / 4)
-            if fits and factor * high >= dimmest / 8:
-                fitting.append((abs(factor * low - typical_low) + abs(factor * high - typical_high), factor))
+    for factor in _list_factors(dtype, float(levels.high.max()), spec):
+        new_low, new_high, width = factor * low, factor * high, highest - lowest
+        fits = lowest - width / 4 <= new_low and dimmest / 8 <= new_high <= highest + width / 2
+        has_background = new_low <= typical_low + (typical_high - typical_low) / 3
+        if has_model_type(dtype, spec) and factor > 1:
+            fits = fits and has_background and not is_noise and new_high >= min(typical_high / 2.5, dimmest)
+        elif has_model_type(dtype, spec) and dtype.kind != "f":
+            fits = fits and has_background
+        if fits:
+            fitting.append((abs(new_low - typical_low) + abs(new_high - typical_high), factor))
     return min(fitting)[1] if fitting else None
+
+
+def has_model_type(dtype: np.dtype, spec: InputSpec) -> bool:
+    """Return whether `dtype` is that of the training images. All floats count as one type."""
+    return dtype == spec.dtype or dtype.kind == np.dtype(spec.dtype).kind == "f"
+
+
+def _list_factors(dtype: np.dtype, high: float, spec: InputSpec) -> Iterator[float]:
+    """Yield the factors from each white that is possible for an image to each that is possible for the model."""
+    model_whites = _list_whites(np.dtype(spec.dtype), max(band.high for band in spec.levels))
+    for white, model_white in product(_list_whites(dtype, high), model_whites):
+        whites = {white, model_white}
+        is_bit_depth = whites in ({255, 65535}, {4095, 65535}) and dtype.kind != "i"
+        # Within one type, other pairs would only be a guess: elevations of 200 m and of 3,000 m are both metres.
+        if has_model_type(dtype, spec) and not (1 in whites or is_bit_depth):
+            continue
+        yield (model_white + 1) / (white + 1) if whites == {4095, 65535} else model_white / white
 
 
 def _list_whites(dtype: np.dtype, high: float) -> list[int]:
