@@ -7,6 +7,7 @@ from typing import Any
 
 from anysize.api.arguments import PathLike, as_path
 from anysize.api.json_view import JsonView
+from anysize.data.applicable_settings import refuse_unused_settings
 from anysize.data.dataset import Dataset
 from anysize.data.history import ImageHistory, count_packed
 from anysize.data.lost_files import LostFiles
@@ -16,6 +17,7 @@ from anysize.data.unusable import require_most_usable
 from anysize.distributed.world import World
 from anysize.errors import InputError
 from anysize.findings import Finding, LeftOut, count, left_out
+from anysize.formats.annotations import UnusedSetting
 from anysize.formats.masks.names import canonical_split
 from anysize.formats.settings import DataSettings
 from anysize.inference.evaluation import score_records
@@ -94,10 +96,12 @@ def evaluate_data(
             root, plan.model_copy(update={"data": plan.data.model_copy(update=stored)}), given
         )
         opened_split, dataset, history = _open_split(plan, settings, split)
+        refuse_unused_settings(dataset.findings, given)
         unscored = _left_out_of_split(dataset, history, settings, split)
         name, records, excluded, notes = select_to_score(dataset, history, split)
     world.broadcast((settings, opened_split))
-    findings = dataset.findings + notes
+    # The remaining unused settings are the model's, which were meant for its training data.
+    findings = [finding for finding in dataset.findings if not isinstance(finding, UnusedSetting)] + notes
     for line in format_findings(findings):
         say(line)
     lost = LostFiles(root, {name: records})

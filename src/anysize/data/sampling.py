@@ -18,6 +18,7 @@ from numpy.random import Generator
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from anysize.data.dataset import Dataset, Record
+from anysize.data.labelled_region import draw_labelled_point, share_labelled
 from anysize.data.lost_files import LostFiles
 from anysize.data.warp import warp_image
 from anysize.errors import InputError
@@ -112,7 +113,8 @@ class Sampler:
         self._stretches: dict[ImageRef, Stretch] = {}
         # An epoch visits each image as often as it takes crops to cover it.
         crop_area = math.prod(augment.crop)
-        visits = [max(round(math.prod(self._working_size(record)) / crop_area), 1) for record in self._records]
+        areas = (math.prod(self._working_size(record)) * share_labelled(record) for record in self._records)
+        visits = [max(round(area / crop_area), 1) for area in areas]
         self._epoch = np.repeat(np.arange(len(visits)), visits)
         self._records_by_class: dict[int, list[Record]] = {}
         for record in self._records:
@@ -154,17 +156,19 @@ class Sampler:
             # With a new generator, the replacement does not depend on how far the failed attempt came.
             attempt += 1
             rng = np.random.default_rng([self._seed, 1, counter, attempt])
-            record, point = self._records[rng.choice(self._epoch)], None
+            record = self._records[rng.choice(self._epoch)]
+            point = draw_labelled_point(record, rng)
 
     def _draw_record(self, counter: int, rng: Generator) -> tuple[Record, np.ndarray | None]:
-        """Draw a record, and for a class-centred crop also the source point (x, y) that the crop must contain."""
+        """Draw a record, and any source point (x, y) of a class or of the labelled part that the crop must contain."""
         if self._records_by_class and rng.random() < self._augment.class_centred:
             label = int(rng.choice(sorted(self._records_by_class)))
             records = self._records_by_class[label]
             record = records[rng.integers(len(records))]
             return record, rng.choice(record.class_locations[label])[::-1] + 0.5
         epoch, position = divmod(counter, self.epoch_length)
-        return self._records[self._epoch[_shuffle_epoch(self._seed, epoch, self.epoch_length)[position]]], None
+        record = self._records[self._epoch[_shuffle_epoch(self._seed, epoch, self.epoch_length)[position]]]
+        return record, draw_labelled_point(record, rng)
 
     def _draw_transform(self, record: Record, point: np.ndarray | None, rng: Generator) -> Transform:
         augment = self._augment

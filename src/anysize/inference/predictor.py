@@ -23,6 +23,8 @@ from anysize.io.conversion import IMAGES, FileOptions, Remark, find_pixel_size, 
 from anysize.io.intensity import Stretch
 from anysize.methods.base import Method
 from anysize.models.network import Network
+from anysize.ops.devices import make_contiguous_on_mps, upload
+from anysize.ops.devices import move_to_device as move_to_device
 from anysize.ops.memory import keep_freed_memory
 from anysize.ops.tuning import emulate_half_precision
 from anysize.plan.hardware import DTYPES, explain_memory_errors, is_out_of_memory, pick_precision
@@ -107,7 +109,7 @@ class Predictor:
         memory = self._planner.plan(replace(self._layout, rescaling=rescaling), image)
         stretch = Stretch.measure(image, self.plan.input)
         keep_freed_memory()
-        runner = self._make_runner(self.network, memory.batch, replay=not memory.is_measured)
+        runner = self._make_runner(self.network, memory.batch, replay=memory.fits_graph)
         thread = ThreadPoolExecutor(1, "anysize-tiles")
         views = []
         for scale in memory.layout.scales(image.size):
@@ -212,7 +214,7 @@ def _decode(method: Method, network: Network, device: torch.device, dtype: torch
     if device.type == "cuda":
         # A copy from pinned memory is asynchronous, so this thread does not wait for the device.
         inputs = inputs.pin_memory()
-    inputs = inputs.to(device, non_blocking=device.type == "cuda").permute(0, 3, 1, 2)
+    inputs = make_contiguous_on_mps(upload(inputs, device).permute(0, 3, 1, 2))
     is_half = dtype != torch.float32
     with emulate_half_precision(device, dtype), torch.no_grad(), torch.autocast(device.type, dtype, is_half):
         return method.decode(network, inputs)
@@ -227,8 +229,3 @@ def _measure_footprint(
 
     load_kernels(network)
     return Footprint.measure(network, decode_noise, aligned=plan.inference.align)
-
-
-def move_to_device(network: Network, device: torch.device) -> Network:
-    """Move the network to `device` in the channels-last layout, in which convolutions are fastest."""
-    return network.to(device=device, memory_format=torch.channels_last)  # type: ignore[call-overload]

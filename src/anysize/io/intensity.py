@@ -224,7 +224,7 @@ def find_unit_factor(levels: Levels, dtype: np.dtype, spec: InputSpec) -> float 
     for factor in _list_factors(dtype, float(levels.high.max()), spec):
         new_low, new_high, width = factor * low, factor * high, highest - lowest
         fits = lowest - width / 4 <= new_low and dimmest / 8 <= new_high <= highest + width / 2
-        has_background = new_low <= typical_low + (typical_high - typical_low) / 3
+        has_background = new_low <= typical_low + (typical_high - typical_low) / 5
         if has_model_type(dtype, spec) and factor > 1:
             fits = fits and has_background and not is_noise and new_high >= min(typical_high / 2.5, dimmest)
         elif has_model_type(dtype, spec) and dtype.kind != "f":

@@ -114,8 +114,8 @@ def choose_optimiser(draft: Draft, setup: TrainingSetup) -> None:
     if uses_queries:
         published = "Mask2Former was published with this value."
         choices["train.lr"] = Choice(1e-4, published)
-        if not setup.budget.on_gpu:
-            choices["train.lr"] = Choice(4e-4, "A CPU takes few steps, so the rate is above the published one.")
+        if not setup.budget.has_large_steps:
+            choices["train.lr"] = Choice(4e-4, "The budget allows few steps, so the rate is above the published one.")
         choices["train.warmup"] = Choice(0.1, "The attention layers of the head need a long warm-up.")
         choices["train.clip"] = Choice(0.01, published)
     if setup.is_pretrained:
@@ -142,14 +142,14 @@ def choose_jitter(draft: Draft, setup: TrainingSetup) -> None:
 
 def choose_crop_and_batch(draft: Draft, setup: TrainingSetup) -> None:
     """Choose the sizes of a training step. They depend on the model's stride, which the task's rules may change."""
-    if setup.budget.on_gpu:
-        side, batch, reason = 512, 8, "A GPU has the memory for large crops, which show more context."
+    if setup.budget.has_large_steps:
+        side, batch, reason = 512, 8, "The GPU has time for large crops, which show more context."
     elif setup.is_frozen:
         side, batch, reason = 192, 8, "The frozen features already include the context, so small crops are enough."
     elif setup.budget.minutes is not None and setup.budget.minutes < 5:
-        side, batch, reason = 160, 4, "In a few minutes on a CPU, many small steps learn more than a few large ones."
+        side, batch, reason = 160, 4, "In a few minutes, many small steps learn more than a few large ones."
     else:
-        side, batch, reason = 256, 4, "Small crops let a CPU take more steps."
+        side, batch, reason = 256, 4, "Small crops allow more steps in this budget."
     # A head with global context costs more per pixel, so it gets half as many.
     pixels_per_step = side * side * batch / (1 if HEADS[setup.head].is_local else 2)
 
@@ -163,8 +163,7 @@ def choose_crop_and_batch(draft: Draft, setup: TrainingSetup) -> None:
 
     crop_pixels = math.prod(draft.augment.crop)
     batch = min(max(round(pixels_per_step / crop_pixels), 2), _MAX_BATCH)
-    device = "GPU" if setup.budget.on_gpu else "CPU"
-    reason = f"A step then has about {batch * crop_pixels / 1e6:.2f} megapixels, which suits a {device}."
+    reason = f"A step then has about {batch * crop_pixels / 1e6:.2f} megapixels, which suits the budget."
     draft.choose(Level.GENERAL, {"train.batch": Choice(batch, reason)}, required=True)
 
 
