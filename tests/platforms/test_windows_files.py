@@ -26,8 +26,8 @@ def locks(monkeypatch):
 
     def guard(function, count):
         def guarded(*arguments, **options):
-            process = psutil.Process()
-            in_use = {file.path for file in (*process.open_files(), *process.memory_maps(grouped=True))}
+            in_use = {file.path for file in psutil.Process().open_files()}
+            in_use.update(Path("/proc/self/maps").read_text().split())
             for path in map(Path, arguments[:count]):
                 is_held = path.exists() and held.get(path.name, 0) > 0
                 if is_held:

@@ -19,8 +19,8 @@ import numpy as np
 
 from anysize.errors import InputError
 from anysize.geometry import Size, Window
+from anysize.io.cache_folder import cache_folder
 from anysize.io.memory import buffer_bytes, chunk_bytes
-from anysize.io.scan_cache import cache_folder
 from anysize.io.source import report_read_errors
 from anysize.structures.raster import Raster
 

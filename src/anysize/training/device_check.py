@@ -18,8 +18,8 @@ from anysize.errors import InputError
 from anysize.geometry import Window
 from anysize.inference.predictor import Predictor
 from anysize.io.atomic import write_text
+from anysize.io.cache_folder import cache_folder
 from anysize.io.digest import value_digest
-from anysize.io.scan_cache import cache_folder
 from anysize.models.network import Network, build_network
 from anysize.models.registry import HEADS, NECKS, PartEntry, get_family, parse_model_name
 from anysize.ops.fields import Field
