@@ -10,6 +10,7 @@ from PIL.Image import Image
 from torch import nn
 
 from anysize.api.arguments import PathLike, as_path
+from anysize.api.arrays import Arrays, collect_arrays, locate_data
 from anysize.api.evaluating import Evaluation, evaluate_data, score_on_other_rank
 from anysize.api.loading import is_onnx, open_model
 from anysize.api.probing import open_module, remember_trained_module, wrap
@@ -123,7 +124,8 @@ class Model:
 
     def evaluate(
         self,
-        data: PathLike,
+        data: PathLike | Arrays,
+        labels: Arrays | None = None,
         *,
         split: str | None = None,
         report: PathLike | None = None,
@@ -132,14 +134,24 @@ class Model:
         set: Overrides = None,
         **options: Unpack[InferenceOptions],
     ) -> Evaluation:
-        """Score one split of labelled data at full resolution; by default, the validation split."""
-        arguments = self.folder, data, split, report, set, options
+        """Score one split of labelled data at full resolution; by default, the validation split.
+
+        `data` is a folder, or a list of images with their `labels`, as `train` takes them.
+        """
+        points = self.plan.labels.keypoints
+        arrays = collect_arrays(data, labels, None, options.get("axes"), self.plan.task, points.names if points else ())
+        if arrays:
+            options["axes"] = None  # The copies of the arrays declare their axes.
+        arguments = self.folder, None if arrays else data, split, report, set, options
         with join_job(devices, nodes, _evaluate_on_other_rank, arguments) as world:
             if not world.is_main:
                 return _evaluate_on_other_rank(world, self.network)
             predictor = self._make_predictor(options, set, world.info.devices)
             _send_model(world, predictor, self.folder)
-            return evaluate_data(world, predictor, self.folder, data, split, report, set)
+            with locate_data(data, arrays) as folder:
+                return evaluate_data(
+                    world, predictor, self.folder, folder, split, report, set, trained_on=self.plan.data
+                )
 
 
 def _send_model(world: World, predictor: Predictor, source: Path) -> None:
@@ -189,7 +201,8 @@ def load(model: PathLike | Model | nn.Module, *, module: nn.Module | None = None
 
 def evaluate(
     model: PathLike | Model | nn.Module,
-    data: PathLike,
+    data: PathLike | Arrays,
+    labels: Arrays | None = None,
     *,
     split: str | None = None,
     report: PathLike | None = None,
@@ -199,7 +212,9 @@ def evaluate(
     **options: Unpack[InferenceOptions],
 ) -> Evaluation:
     """Load a model and score it on labelled data. See `Model.evaluate`."""
-    return load(model).evaluate(data, split=split, report=report, devices=devices, nodes=nodes, set=set, **options)
+    return load(model).evaluate(
+        data, labels, split=split, report=report, devices=devices, nodes=nodes, set=set, **options
+    )
 
 
 def predict(

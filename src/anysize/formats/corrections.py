@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 
@@ -10,13 +11,24 @@ from anysize.formats.annotations import IGNORED, Annotation, AnnotationFile, Cat
 from anysize.formats.base import Format, Match
 from anysize.formats.coco import decode_rle
 from anysize.formats.id_masks import Regions, read_regions
-from anysize.formats.index import Correction, FileIndex
+from anysize.formats.index import FileIndex
 from anysize.formats.masks.planes import key_of, open_plane
 from anysize.formats.rle import encode_values
 from anysize.formats.shapes import RunCounts
+from anysize.io.band_groups import group_band_files
+from anysize.io.earlier_outputs import EditedOutput
 from anysize.io.open import open_stored
-from anysize.io.output_record import open_record
+from anysize.io.output_record import Plane, open_record
+from anysize.io.source import ImageRef
 from anysize.structures import Schema
+
+
+@dataclass(frozen=True, eq=False)
+class _CorrectedPlane:
+    output: EditedOutput
+    mask: ImageRef
+    plane: Plane
+    image: ImageRef
 
 
 class Corrections(Format):
@@ -31,27 +43,35 @@ class Corrections(Format):
             yield Match(index, index.root, corrections)
 
     def read(self, match: Match) -> list[AnnotationFile]:
-        index, corrections = match.index, match.content
-        results = read_regions(corrections, lambda found: [found.output.path], _find_regions, "", index.log)
+        index = match.index
+        groups = {group.files[0]: group for group in group_band_files(index.folders.data_files(index.given))}
+        planes = []
+        for output, path in match.content:
+            # The input was a group of band files if its name has no band's mark.
+            is_group = path in groups and path.name != PurePosixPath(output.entry.name).name
+            band_files = groups[path].files if is_group else ()
+            for mask, plane in output.find_edited_planes():
+                image = ImageRef(path, plane.series or 0, plane.t, plane.z, output.entry.axes, band_files)
+                planes.append(_CorrectedPlane(output, mask, plane, image))
+        results = read_regions(planes, lambda found: [found.mask], _find_regions, "", index.log)
         files = []
-        for (output, path), regions in results.items():
+        for corrected, regions in results.items():
+            output, plane, ref = corrected.output, corrected.plane, corrected.image
             with open_record(output.folder) as record:
                 schema = Schema.model_validate(record.get(f"labels of {output.entry.model}"))
-                predicted = [json.loads(line) for line in record.lines(output.entry.name, "annotations")]
+                predicted = list(map(json.loads, record.lines(output.entry.name, plane.name_lines("annotations"))))
             shapes = {value: shape for value, _, shape in regions}
             if output.file.role == "mask":
                 annotations = _read_classes(shapes, schema, output.path, index.log)
             else:
                 annotations = _read_objects(list(shapes.values()), schema, predicted, output.path, index.log)
-            split = index.split_of(path)
-            image = ImageAnnotations(path.name, annotations, path=path, split=split, origin="corrected")
-            files.append(AnnotationFile(output.path, self.title, [image], is_predicted=True))
+            image = ImageAnnotations(ref.path.name, annotations, split=index.split_of(ref.path), origin="corrected")
+            files.append(AnnotationFile(output.path, self.title, [image.at(ref)], is_predicted=True))
         return files
 
 
-def _find_regions(correction: Correction) -> Regions:
-    path = correction.output.path
-    keys, nodata = open_plane(path, by_colour=False).keys, open_stored(path).raster.nodata
+def _find_regions(corrected: _CorrectedPlane) -> Regions:
+    keys, nodata = open_plane(corrected.mask, by_colour=False).keys, open_stored(corrected.mask).raster.nodata
     return [(value, 0, rle, keys.size) for value, rle in encode_values(keys, 0).items() if value != nodata]
 
 

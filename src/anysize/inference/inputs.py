@@ -1,6 +1,6 @@
 """One input of a prediction: the images in its source, and how they are opened for a model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from anysize.errors import InputError
 from anysize.inference.predictor import Predictor
+from anysize.io.band_groups import BandGroup, group_band_files
 from anysize.io.open import is_tiff, list_refs, open_source
 from anysize.io.output_record import files_digest
 from anysize.io.pictures import PictureSource
@@ -35,15 +36,21 @@ class Input:
     """Why it cannot be read. It then has no `refs`."""
 
     @classmethod
-    def inspect(cls, path: Path, band_files: Sequence[Path], plan: Plan) -> "Input":
-        """Read an input's header. An error is kept, so that it is reported when the input's turn comes."""
+    def inspect(cls, path: Path, plan: Plan, group: BandGroup | None = None) -> "Input":
+        """Read the header of the file `path`, or of the `group` that starts with it.
+
+        An error is kept, so that it is reported when the input's turn comes.
+        """
+        band_files = () if group is None else group.files
         try:
+            if group is not None:
+                group.check_complete()
             refs = list_planes(path, band_files, plan)
             source = open_source(path, refs[0].axes, band_files)
             files = source.list_files()
             is_picture = isinstance(open_source(path) if band_files else source, PictureSource)
             # Only other files can put a picture on the map, so most pictures need not be decoded here.
-            georeference = None if is_picture and len(files) == 1 else source.georeference
+            georeference = None if is_picture and len(files) == max(len(band_files), 1) else source.georeference
             interval = None if refs[-1].t is None else source.frame_interval
         except InputError as error:
             return cls(path, band_files or [path], [], [Series(is_picture=not is_tiff(path))], error)
@@ -60,10 +67,26 @@ class Input:
         return f".series{index:0{len(str(count - 1))}}" if count > 1 else ""
 
 
+def find_band_groups(paths: Iterable[Path], plan: Plan) -> list[BandGroup]:
+    """Find the files that are the bands of one image. Files that the model can read one by one stay apart."""
+    spec = plan.input
+    picks_bands = plan.data.bands or (spec.channels > 1 and any(spec.band_names))
+    groups = group_band_files(paths, None if picks_bands else spec.file_bands or spec.channels)
+
+    def is_whole_image(path: Path) -> bool:
+        try:
+            count = len(open_source(path, plan.data.axes).bands)
+        except InputError:
+            return False
+        return count > 1 and (count in (spec.channels, spec.file_bands) or spec.channels in (1, 3))
+
+    return [group for group in groups if group.is_declared or not is_whole_image(group.files[0])]
+
+
 def list_planes(path: Path, band_files: Sequence[Path], plan: Plan) -> Sequence[ImageRef]:
     """List the images of an input in order. Raise an InputError that names the choices if its pages are in doubt."""
     # A grey or RGB model takes both kinds of image, so only another band count shows that pages are bands.
-    bands = None if plan.input.channels in (1, 3) else plan.input.channels
+    bands = None if plan.input.channels in (1, 3) else plan.input.file_bands or plan.input.channels
     return list_refs(path, plan.data.axes, band_files, bands=bands)
 
 

@@ -8,9 +8,10 @@ from itertools import chain, count
 from pathlib import Path, PurePosixPath
 
 from anysize.errors import InputError
-from anysize.inference.inputs import Input
+from anysize.inference.inputs import Input, find_band_groups
 from anysize.io.earlier_outputs import find_earlier_outputs
-from anysize.io.open import is_image, is_tiff, list_images
+from anysize.io.ome_zarr import OmeZarrSource
+from anysize.io.open import explain_unreadable, is_image, is_tiff, list_files, list_images
 from anysize.io.output_record import Entry, is_inside
 from anysize.io.signature import predicted_from
 from anysize.plan.plan import Plan
@@ -22,9 +23,10 @@ from anysize.tasks.writer import Writer
 def find_inputs(inputs: Sequence[Path], out: Path, plan: Plan) -> dict[str, Input]:
     """Map a unique name to each input. The name is its path relative to the given folder, and is reused below `out`.
 
+    An image whose bands are separate files has their name without the band's mark, such as `a.tif` for `a_B02.tif`.
     With several folders, names start with the folder's name. Earlier outputs are skipped, unless only they were given.
     """
-    folders = [given for given in inputs if given.is_dir()]
+    folders = [given for given in inputs if given.is_dir() and not _is_one_input(given)]
     names: dict[Path, Path] = {}
     seen = set()
     for given in inputs:
@@ -39,13 +41,26 @@ def find_inputs(inputs: Sequence[Path], out: Path, plan: Plan) -> dict[str, Inpu
         raise InputError("contains only predictions that anysize wrote", "Give the images themselves.", inputs[0])
     if images and earlier:
         say(f"Earlier predictions among the inputs are not predicted: {len(earlier):,}, such as {next(iter(earlier))}.")
-    return {name: Input.inspect(path, (), plan) for name, path in _make_distinct(images or names).items()}
+    images = images or names
+    groups = {group.files[0]: group for group in find_band_groups(images, plan)}
+    for first, group in groups.items():
+        images[first] = Path(*group.path.parts[-len(images[first].parts) :])
+        for other in group.files[1:]:
+            del images[other]
+    if groups:
+        example = next(iter(groups.values()))
+        say(f"Files are read together as the bands of one image, such as {', '.join(f.name for f in example.files)}.")
+    return {name: Input.inspect(path, plan, groups.get(path)) for name, path in _make_distinct(images).items()}
+
+
+def _is_one_input(path: Path) -> bool:
+    return path.is_file() or OmeZarrSource.detect(path, b"")
 
 
 def _expand(given: Path, out: Path) -> list[tuple[Path, Path]]:
     """Return the images of one file, folder or glob pattern, each with its path relative to that folder."""
-    if given.is_file():
-        return [(given, Path(given.name))]
+    if _is_one_input(given):
+        return [(given, Path(given.name or given.resolve().name))]
     if given.is_dir():
         root, images = given, list_images(given)
     else:
@@ -62,7 +77,8 @@ def _expand(given: Path, out: Path) -> list[tuple[Path, Path]]:
     if root.resolve() in out.resolve().parents:
         images = [image for image in images if out.resolve() not in image.resolve().parents] or images
     if not images:
-        raise InputError("contains no images", "Give PNG, JPEG, BMP or TIFF files.", given)
+        unreadable = filter(None, map(explain_unreadable, list_files(given) if given.is_dir() else ()))
+        raise next(unreadable, InputError("contains no images", "Give PNG, JPEG, BMP or TIFF files.", given))
     return [(image, image.relative_to(root)) for image in images]
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from anysize.drawing.overlays import draw_objects
 from anysize.drawing.pictures import overlay_size, render_image
 from anysize.formats.coco import encode_categories, encode_objects, write_predictions
-from anysize.formats.geojson import to_map, trace_outlines
+from anysize.formats.geojson import trace_outlines
 from anysize.formats.id_masks import choose_id_dtype, paint_id_blocks, paint_ids
 from anysize.geometry import Window
 from anysize.io.output_record import OUTLINES_ENDING, Plane
@@ -130,7 +130,7 @@ class InstanceWriter(Writer):
             row |= {"score": round(float(objects.scores[index]), 4), "area": mask.area}
             row |= {"x": round(x - 0.5, 2), "y": round(y - 0.5, 2), **mask.window._asdict()}
             if georeference is not None:
-                row["map_x"], row["map_y"] = to_map(np.array([x, y]), georeference).tolist()
+                row["map_x"], row["map_y"] = georeference.to_map(np.array([x, y])).tolist()
             yield row
 
 

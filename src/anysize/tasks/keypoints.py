@@ -18,7 +18,6 @@ from anysize.formats.coco import (
     encode_points,
     write_predictions,
 )
-from anysize.formats.geojson import to_map
 from anysize.geometry import Transform, Window
 from anysize.io.output_record import OUTLINES_ENDING, Plane
 from anysize.methods.heatmaps import KeypointPrediction
@@ -136,7 +135,7 @@ class KeypointWriter(Writer):
                 for window, heatmaps in prediction.heatmaps():
                     write(window, heatmaps.transpose(1, 2, 0))
         if image.georeference is not None:
-            map_positions = to_map(result.points + 0.5, image.georeference)
+            map_positions = image.georeference.to_map(result.points + 0.5)
             features = (
                 {
                     "type": "Feature",

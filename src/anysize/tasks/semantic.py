@@ -22,7 +22,8 @@ from anysize.tasks.writer import Lines, Writer
 
 
 def get_data_settings(schema: Schema) -> dict[str, Any]:
-    return {"classes": [entry.value for entry in schema.classes], "names": schema.names, "ignore": schema.ignore}
+    listed = [(value, entry.name) for entry in schema.classes for value in (entry.value, *entry.aliases)]
+    return {"classes": [value for value, _ in listed], "names": [name for _, name in listed], "ignore": schema.ignore}
 
 
 class SemanticWriter(Writer):
