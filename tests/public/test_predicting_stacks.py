@@ -211,15 +211,15 @@ def test_only_the_corrected_planes_of_a_predicted_stack_become_labels(tmp_path, 
         ids[frame][ids[frame] != ids[frame].max()] = 0
     # An editor may save the planes without their axes.
     tifffile.imwrite(tmp_path / "predicted/a.tif", ids, photometric="minisblack", metadata=None)
-    report = anysize.check(tmp_path, pretrained=False).to_dict()
-    assert (report["task"], sum(report["splits"].values()), report["objects"]) == ("instance", 2, 2)
+    report = anysize.check(tmp_path, pretrained=False)
+    assert (report.task, sum(report.splits.values()), report.objects) == ("instance", 2, 2)
 
 
 def test_a_predicted_stack_serves_as_a_label_stack(tmp_path, predict):
     write_stack(tmp_path / "images/a.tif", draw_planes("semantic", 2, 3), "TZYX")
     assert predict("semantic", tmp_path / "images", "--out", tmp_path / "masks") == 0
-    scores = anysize.evaluate(STORED / "semantic", tmp_path, split="all", set={"data.predictions": True}).to_dict()
-    assert (scores["images"], scores["miou"]) == (6, 100)
+    scores = anysize.evaluate(STORED / "semantic", tmp_path, split="all", set={"data.predictions": True})
+    assert (scores.images, scores.miou) == (6, 100)
 
 
 def test_bands_in_separate_files_are_one_input(tmp_path, predict, models):
