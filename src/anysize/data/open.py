@@ -8,15 +8,23 @@ from pathlib import Path
 from anysize.data.builder import DatasetBuilder
 from anysize.data.dataset import Dataset
 from anysize.data.history import ImageHistory
+from anysize.data.unread import explain_unread_data
 from anysize.errors import InputError, suggest
 from anysize.findings import Finding
 from anysize.formats.annotations import AnnotationFile, FindingLog
+from anysize.formats.bands import attach_band_files
 from anysize.formats.class_masks import find_masks
 from anysize.formats.index import ANNOTATION_SUFFIXES, USE_PREDICTIONS, FileIndex, FolderListings, relative_name
 from anysize.formats.mask_layout import NoMasksError
 from anysize.formats.settings import DataSettings
 from anysize.formats.splits import assign_annotation_splits
-from anysize.formats.table import describe_annotation_formats, format_names, read_annotation_files, read_files
+from anysize.formats.table import (
+    describe_annotation_formats,
+    explain_unread_files,
+    format_names,
+    read_annotation_files,
+    read_files,
+)
 from anysize.io.text import use_encoding
 from anysize.structures import InputSpec, Schema
 from anysize.structures.traits import KEYPOINTS, SEMANTIC, TASK_TRAITS, TaskTraits
@@ -94,6 +102,7 @@ def _read_annotations(index: FileIndex, predicted: list[AnnotationFile]) -> _Fou
     if not files:
         return None
     files += predicted + read_files(index, "corrections")
+    attach_band_files(index, files)
     assign_annotation_splits(index, files)
     return index, files
 
@@ -136,6 +145,10 @@ def _explain_failure(index: FileIndex, errors: list[InputError]) -> InputError:
         cause = f"its only labels are predictions that nobody has edited, such as {example}"
         remedy = f"Correct some of them, or add {USE_PREDICTIONS} to use them as they are."
         return InputError(cause, remedy, index.given)
+    if error := explain_unread_files(index) or explain_unread_data(
+        index.all_files if index.is_whole_folder else [index.given]
+    ):
+        return error
     formats = describe_annotation_formats()
     if errors:
         return InputError(errors[0].cause, f"{errors[0].remedy} No {formats} file was found either.", errors[0].path)
@@ -159,6 +172,8 @@ def _find_data(settings: DataSettings) -> Path:
         raise InputError("no data is named", "Give a folder, with --data or data.path.")
     given = Path(settings.path or ".").expanduser().absolute()
     if not given.is_dir() and not (given.is_file() and given.suffix.lower() in ANNOTATION_SUFFIXES):
+        if given.is_file() and (error := explain_unread_data([given])):
+            raise error
         cause = "this is not an annotation file" if given.exists() else "there is no such folder or file"
         raise InputError(cause, "Give the folder that holds the images and their labels.", given)
     return given

@@ -16,6 +16,7 @@ from anysize.errors import InputError
 from anysize.formats.annotations import ImageAnnotations
 from anysize.formats.derived import find_derived
 from anysize.formats.masks.names import DERIVED_WORDS, MASK_WORDS, canonical_split, parse_folders, split_words
+from anysize.io.band_groups import BandGroup, group_band_files
 from anysize.io.earlier_outputs import find_earlier_outputs
 from anysize.io.open import is_image, list_files
 
@@ -162,8 +163,9 @@ class _FolderRating(NamedTuple):
 class ImageFinder:
     """Looks up the images among `files`, which are below `root`, by name."""
 
-    def __init__(self, root: Path, files: Iterable[Path]) -> None:
+    def __init__(self, root: Path, files: Iterable[Path], *, group_bands: bool = True) -> None:
         self.root = root
+        self._group_bands = group_bands
         self._files = list(files)
         self._is_label_folder: dict[Path, bool] = {}
 
@@ -176,9 +178,18 @@ class ImageFinder:
         return find_derived(self._all_images, self.root)
 
     @cached_property
+    def band_groups(self) -> dict[Path, BandGroup]:
+        """The group of each file that is named as a band of an image."""
+        candidates = (path for path in self._all_images if not self.is_label_folder(path.parent))
+        groups = group_band_files(candidates) if self._group_bands else []
+        return {file: group for group in groups for file in group.files}
+
+    @property
     def images(self) -> list[Path]:
-        """The images, without the masks, predictions and previews that lie beside them."""
-        return [path for path in self._all_images if path not in self._derived]
+        """The images, without the masks, predictions and previews beside them. Of band files, the first is listed."""
+        groups = self.band_groups
+        sources = (path for path in self._all_images if path not in self._derived)
+        return [path for path in sources if path not in groups or path == groups[path].files[0]]
 
     @cached_property
     def _by_name(self) -> dict[str, _Images]:
@@ -186,7 +197,10 @@ class ImageFinder:
 
     @cached_property
     def _by_stem(self) -> dict[str, _Images]:
-        return _group_by_name((path.stem, path) for path in self._all_images if not self.is_label_folder(path.parent))
+        stems = [(path.stem, path) for path in self._all_images if not self.is_label_folder(path.parent)]
+        # An annotation file may name an image without the mark of a band.
+        stems += [(group.path.stem, path) for path, group in self.band_groups.items() if path == group.files[0]]
+        return _group_by_name(stems)
 
     @cached_property
     def parent_finder(self) -> "ImageFinder":
@@ -196,7 +210,9 @@ class ImageFinder:
             with suppress(InputError):
                 files.extend(islice(list_files(self.root.parent), _MAX_FILES_IN_PARENT))
         outputs = find_earlier_outputs(files)
-        return ImageFinder(self.root.parent, (path for path in files if path not in outputs))
+        return ImageFinder(
+            self.root.parent, (path for path in files if path not in outputs), group_bands=self._group_bands
+        )
 
     def is_label_folder(self, folder: Path) -> bool:
         """Whether the folder contains masks or overlays. The innermost name with an image or label word decides."""
@@ -225,6 +241,10 @@ class ImageFinder:
 
     def add_bands(self, image: ImageAnnotations) -> None:
         """Set the `band_files` of an image whose path is known."""
+        if image.path is not None and (group := self.band_groups.get(image.path)) and len(group.files) > 1:
+            image.path, image.band_files = group.files[0], group.files
+        else:
+            image.band_files = ()
 
     def locate(self, images: Iterable[ImageAnnotations], file: Path) -> None:
         """Set the `path` of each image of an annotation file, if it can be found."""

@@ -223,16 +223,19 @@ class FileIndex:
     @cached_property
     def finder(self) -> ImageFinder:
         """The images that annotation files may name. `data.images` is their folder, or a substring of their paths."""
+        group_bands = self.settings.label_rules > 1
         folder, text = self.image_folder, self.settings.images or ""
         if folder is None and text and (self.root / Path(text).expanduser()).is_dir():
             folder = Path(os.path.normpath(self.root / Path(text).expanduser()))
         if folder is not None:
             files = self.folders.data_files(folder)
-            return ImageFinder(folder, (path for path in files if path not in self.folders.edited))
+            return ImageFinder(
+                folder, (path for path in files if path not in self.folders.edited), group_bands=group_bands
+            )
         files, text = self.all_files, text.replace("\\", "/").casefold()
         if text:
             files = [path for path in files if text in path.relative_to(self.root).as_posix().casefold()] or files
-        return ImageFinder(self.root, files)
+        return ImageFinder(self.root, files, group_bands=group_bands)
 
     @cached_property
     def project_folders(self) -> set[tuple[str, ...]]:

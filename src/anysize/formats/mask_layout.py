@@ -9,8 +9,10 @@ from typing import NamedTuple
 from anysize.errors import InputError
 from anysize.findings import Finding, count, some
 from anysize.formats.annotations import FindingLog
+from anysize.formats.bands import join_band_files, restore_path
 from anysize.formats.image_finder import sort_splits, split_of_setting
 from anysize.formats.index import FileIndex, relative_name, without_segment_ids
+from anysize.formats.masks.candidates import choose_masks
 from anysize.formats.masks.cell_tracking import find_cell_tracking_pairs
 from anysize.formats.masks.names import ImageFile, Pair, parse_folders
 from anysize.formats.masks.numbering import correct_numbering
@@ -20,7 +22,10 @@ from anysize.formats.masks.unpaired import is_in_good_folder, select_members
 from anysize.formats.settings import DataSettings, SplitPaths
 from anysize.formats.split_files import Example, ExampleLookup
 from anysize.formats.splits import assign_splits, skip_test_split
+from anysize.io.ome_zarr import list_label_images
 from anysize.io.open import is_image
+
+_NOT_LABELS = frozenset({"", ".md", ".pdf", ".py", ".ipynb", ".db", ".ini", ".html", ".prj", ".tfw", ".pgw", ".jgw"})
 
 
 class NoMasksError(InputError):
@@ -79,10 +84,16 @@ def find_mask_layout(index: FileIndex) -> MaskLayout:
         raise layout.log.lost_test_split
     else:
         _discover_layout(layout, index)
-    layout.splits = sort_splits(layout.splits)
+    layout.splits = {name: list(map(_restore_paths, pairs)) for name, pairs in sort_splits(layout.splits).items()}
+    layout.without_mask = [image._replace(file=restore_path(image.file)) for image in layout.without_mask]
     _drop_unlabelled_splits(layout)
     _report_other_candidates(layout)
     return layout
+
+
+def _restore_paths(pair: Pair) -> Pair:
+    image, mask = restore_path(pair.image), restore_path(pair.mask)
+    return pair if image is pair.image and mask is pair.mask else replace(pair, image=image, mask=mask)
 
 
 def _drop_unlabelled_splits(layout: MaskLayout) -> None:
@@ -126,7 +137,8 @@ def _describe_files(paths: Iterable[Path], root: Path, folder: Path) -> list[Ima
     """Describe paths below `folder`. Only its subfolders determine a file's split and role."""
     start, depth = "" if folder == root else f"{relative_name(folder, root)}/", len(folder.parts)
     return [
-        ImageFile(path, start + "/".join(path.parts[depth:]), parse_folders(path.parts[depth:-1])) for path in paths
+        ImageFile(path, start + "/".join(path.parts[depth:] or [path.name]), parse_folders(path.parts[depth:-1]))
+        for path in paths
     ]
 
 
@@ -144,12 +156,29 @@ def _discover_layout(layout: MaskLayout, index: FileIndex) -> None:
     if settings.label_rules > 1 and (found := find_cell_tracking_pairs(files, settings, layout.log)):
         (pairs, lone_masks), layout.are_objects = found, True
     else:
-        result = _pair_with_corrections(layout, index, files)
+        result = _pair_zarr_labels(files, settings) or _pair_with_corrections(layout, index, files)
         if not result[0]:
             raise _explain_no_masks(layout, files)
         pairs, lone_images, lone_masks = _review_pairs(layout, result, settings)
     _report_lone_masks(layout, lone_masks)
     _assign_splits(layout, index, pairs, lone_images)
+
+
+def _pair_zarr_labels(files: Sequence[ImageFile], settings: DataSettings) -> PairingResult | None:
+    """Pair OME-Zarr images with the label images inside them, if they have any."""
+    stores = [file for file in files if file.path.suffix.lower() == ".zarr" and path_contains(file, settings.images)]
+    pairs = []
+    for store in stores:
+        for path in list_label_images(store.path):
+            mask = ImageFile(
+                path, f"{store.name}/{relative_name(path, store.path)}", store.folders._replace(role="mask")
+            )
+            if path_contains(mask, settings.masks):
+                pairs.append(Pair(store, mask))
+    if not (pairs := choose_masks(pairs, settings.parts)):
+        return None
+    paired = {pair.image for pair in pairs}
+    return pairs, [store for store in stores if store not in paired], []
 
 
 def _reread_split(file: ImageFile, index: FileIndex) -> ImageFile:
@@ -187,8 +216,8 @@ def _explain_no_masks(layout: MaskLayout, files: Sequence[ImageFile]) -> NoMasks
         names = some((file.name for file in files), 4)
         cause = f"no image has a mask among its {count(len(files), 'image file')} ({names})"
     # If the labels are in a format that is not read, they are likely to be the commonest of the other files.
-    suffixes = Counter(path.suffix.lower() for path in layout.others).most_common(2)
-    if kinds := " and ".join(count(number, f"{suffix} file") for suffix, number in suffixes if suffix):
+    suffixes = Counter(path.suffix.lower() for path in layout.others if path.suffix.lower() not in _NOT_LABELS)
+    if kinds := " and ".join(count(number, f"{suffix} file") for suffix, number in suffixes.most_common(2)):
         cause += f", and the labels cannot be read from its {kinds}"
     remedy = "Put files of the same names in images/ and masks/, or mark the masks with --set data.masks=TEXT."
     return NoMasksError(cause, remedy, layout.root)
@@ -198,12 +227,16 @@ def _pair_with_corrections(layout: MaskLayout, index: FileIndex, files: Sequence
     """Pair the files by their names. A corrected prediction needs no guess, since its record names its image."""
     corrections = index.folders.corrections(layout.root)
     edited = {correction.output.path for correction in corrections}
-    pairs, lone_images, lone_masks = find_pairs([file for file in files if file.path not in edited], index.settings)
+    files = join_band_files(files, index, layout.log)
+    unedited = [file for file in files if file.ref.path not in edited]
+    pairs, lone_images, lone_masks = find_pairs(unedited, index.settings)
     labelled = {correction.image for correction in corrections}
-    lone_images = [file for file in lone_images if file.path not in labelled]
-    by_path = {file.path: file for file in files}
+    lone_images = [file for file in lone_images if file.ref.path not in labelled]
+    by_path = {path: file for file in files for path in (file.ref.path, *file.ref.band_files)}
     corrected = [
-        Pair(by_path[image], by_path[output.path]) for output, image in corrections if output.file.role == "mask"
+        Pair(by_path[image], by_path[output.path])
+        for output, image in corrections
+        if output.file.role == "mask" and image in by_path
     ]
     # Edited id rasters, and edited masks beside binary masks, are read as annotations instead.
     if not corrected or (pairs and pairs[0].parts):
@@ -238,14 +271,14 @@ def _pair_stated_folders(layout: MaskLayout, index: FileIndex, name: str, paths:
         layout.log.findings.append(Finding("warning", message))
         return []
     images, masks = list_images(image_folder, paths.image_suffix), list_images(mask_folder, paths.mask_suffix)
-    files = list((images | masks).values())
+    files = join_band_files(list((images | masks).values()), index, layout.log)
     if images.keys() == masks.keys():
         pairs, lone_images, lone_masks = find_pairs(files, index.settings)
     else:
         # If one side's files include all of the other's, the shared files belong to the smaller side.
         mask_paths = masks.keys() - images.keys() if images.keys() < masks.keys() else masks.keys()
         parts = index.settings.parts
-        pairs, lone_images, lone_masks = pair_by(files, lambda file: file.path in mask_paths, None, parts)
+        pairs, lone_images, lone_masks = pair_by(files, lambda file: file.ref.path in mask_paths, None, parts)
     if not pairs:
         cause = f"none of its {count(len(images), 'image')} has a mask in {mask_folder}"
         raise InputError(cause, f"Check data.splits.{name}; an image and its mask share a name.", image_folder)

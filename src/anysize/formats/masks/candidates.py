@@ -51,7 +51,7 @@ class AmbiguityError(InputError):
                 " The other files are then not used at all. If they are bands of one image, end their names in "
                 "_0000, _0001 and so on, and put them in one folder."
             )
-        super().__init__(cause, remedy, file.path)
+        super().__init__(cause, remedy, file.ref.path)
 
 
 def choose_images(pairs: Sequence[Pair]) -> list[Pair]:

@@ -120,6 +120,6 @@ def _is_shifted(series: Sequence[_Series], offset: int, log: FindingLog) -> bool
             f"the {numbers}, and their pixels do not show which mask belongs to which image",
             f"If {mask.name} is the mask of this image, add --set data.mask_offset={offset}. "
             "If equal numbers belong together, add --set data.mask_offset=0.",
-            image.path,
+            image.ref.path,
         )
     return False

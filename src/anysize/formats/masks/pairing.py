@@ -131,7 +131,7 @@ def _find_masks_by_content(files: _Files, allow_noise: bool) -> set[ImageFile]:
     groups: dict[Hashable, list[ImageFile]] = defaultdict(list)
     for file, parts in words.items():
         first, last = (word if counts[word] >= len(files) / 4 else "" for word in (parts[0], parts[-1]))
-        groups[file.path.parent, file.path.suffix.lower(), first, last].append(file)
+        groups[file.path.parent, file.path.suffix.lower(), first, last, bool(file.ref.band_files)].append(file)
     masks = set()
     for group in list(groups.values())[:_MAX_FILES_OPENED]:
         if looks_like_mask(group[len(group) // 2].ref, allow_noise):

@@ -1,0 +1,55 @@
+"""The true cause for data in which no labels were found: it holds videos, archives or files that are not read."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from anysize.errors import InputError
+from anysize.io.open import explain_unreadable, is_image
+from anysize.io.video import is_video
+
+_EXPORT_TIFF = "Export the images and their masks as TIFF files, for example with Fiji, Bio-Formats or SimpleITK."
+_EXPORT_LABELS = "Export the labels as masks or as a COCO file with the program that made them."
+_LABEL_KINDS = (
+    ((".slp",), "a SLEAP project", "Export the labelled frames as images, and their points as a COCO keypoints file."),
+    ((".kml", ".kmz"), "a KML file", "Convert it to GeoJSON or GeoPackage, for example with QGIS or ogr2ogr."),
+    ((".qpdata", ".qpproj"), "a QuPath project", "In QuPath, choose File > Export objects as GeoJSON."),
+    ((".ilp",), "an ilastik project", "In ilastik, export the labels as TIFF files."),
+    ((".psd", ".xcf", ".kra", ".ora"), "a layered drawing", "Export the layer of labels as a PNG mask."),
+)
+_CONTAINER_KINDS = (
+    ((".nii", ".nii.gz"), "a NIfTI volume", _EXPORT_TIFF),
+    ((".dcm", ".dicom"), "a DICOM file", _EXPORT_TIFF),
+    ((".nrrd", ".mha", ".mhd", ".mrc"), "a volume file", _EXPORT_TIFF),
+    ((".czi", ".lif", ".nd2", ".oib", ".oir", ".vsi", ".ims", ".mrxs"), "a microscope maker's file", _EXPORT_TIFF),
+    ((".heic", ".heif", ".avif", ".dng", ".cr2", ".nef", ".arw"), "a camera's file", "Export it as JPEG or PNG."),
+    ((".h5", ".hdf5", ".nc"), "an HDF5 or NetCDF file", "Save its images and masks as TIFF or .npy files."),
+    ((".parquet", ".arrow", ".tfrecord"), "a table of packed records", "Save its images and masks as files."),
+    ((".pkl", ".pickle"), "a pickle, which can run code when it is opened", _EXPORT_LABELS),
+    ((".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".rar"), "an archive", "Unpack it, and give the unpacked folder."),
+)
+_MAX_ARRAYS_OPENED = 8
+
+
+def explain_unread_data(files: Sequence[Path]) -> InputError | None:
+    """Return the error for the file that most likely holds the data or its labels, if it is of a known kind."""
+    others = [path for path in files if not is_image(path)]
+    arrays = [path for path in others if path.suffix.lower() in (".npy", ".npz", ".mat")]
+    if error := next(filter(None, map(explain_unreadable, arrays[:_MAX_ARRAYS_OPENED])), None):
+        return error
+    if error := _find_kind(others, _LABEL_KINDS):
+        return error
+    images = len(files) - len(others)
+    # One video or archive among many images is not the data.
+    if (videos := list(filter(is_video, others))) and len(videos) >= images:
+        return explain_unreadable(videos[0])
+    return _find_kind(others, _CONTAINER_KINDS, min_count=images / 4)
+
+
+def _find_kind(
+    files: Sequence[Path], kinds: Sequence[tuple[tuple[str, ...], str, str]], min_count: float = 0
+) -> InputError | None:
+    for endings, noun, remedy in kinds:
+        found = [path for path in files if path.name.lower().endswith(endings)]
+        if found and len(found) >= min_count:
+            return InputError(f"anysize does not read this file: it is {noun}", remedy, found[0])
+    return None

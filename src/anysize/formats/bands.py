@@ -1,0 +1,124 @@
+"""Reading band files as one image, unless the labels show that each file is an image of its own."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from anysize.errors import InputError
+from anysize.findings import Finding, count
+from anysize.formats.annotations import AnnotationFile, FindingLog
+from anysize.formats.index import FileIndex, relative_name
+from anysize.formats.masks.candidates import AmbiguityError
+from anysize.formats.masks.names import MASK_WORDS, ImageFile, Pair, parse_folders, split_words
+from anysize.formats.masks.pairing import find_pairs, path_contains
+from anysize.io.band_groups import BandGroup, group_band_files
+from anysize.io.source import ImageRef
+
+
+def _keep_true_groups(groups: Collection[BandGroup], labelled: Collection[Path]) -> list[BandGroup]:
+    """Leave out the groups of each folder in which most labelled groups have labels for several of their files."""
+    votes: Counter[Path] = Counter()
+    for group in groups:
+        if number := sum(file in labelled for file in group.files):
+            votes[group.path.parent] += 1 if number > 1 else -1
+    return [group for group in groups if group.is_declared or votes[group.path.parent] <= 0]
+
+
+def _is_complete(group: BandGroup, log: FindingLog) -> bool:
+    try:
+        group.check_complete()
+    except InputError as error:
+        log.failures.append(error)
+        return False
+    return True
+
+
+def _report(groups: Sequence[BandGroup], root: Path, log: FindingLog) -> None:
+    if groups := [group for group in groups if len(group.files) > 1 and not group.is_declared]:
+        names = tuple(relative_name(file, root) for file in groups[0].files)
+        message = f"Files such as {names[0]} and {names[1]} are read as the bands of one image."
+        log.findings.append(Finding("note", message, names))
+
+
+def attach_band_files(index: FileIndex, files: Sequence[AnnotationFile]) -> None:
+    """Give each annotated image all of its band files, whichever of them its annotation file names."""
+    finder = index.finder
+    if not finder.band_groups:
+        return
+    labelled = {image.path for file in files for image in file.images if image.path and not image.missing_as}
+    groups = _keep_true_groups(dict.fromkeys(finder.band_groups.values()), labelled)
+    finder.band_groups = {file: group for group in groups for file in group.files}
+    named = [group for group in groups if not labelled.isdisjoint(group.files)]
+    incomplete = {file for group in named if not _is_complete(group, index.log) for file in group.files}
+    taken = {file for group in named for file in group.files}
+    for file in files:
+        file.images = [
+            image
+            for image in file.images
+            if image.path not in incomplete and not (image.missing_as and image.path in taken)
+        ]
+        for image in file.images:
+            finder.add_bands(image)
+    _report(named, index.root, index.log)
+
+
+def join_band_files(files: Sequence[ImageFile], index: FileIndex, log: FindingLog) -> list[ImageFile]:
+    """Replace the band files of each image by one file, whose `path` lacks the band's mark, so that it pairs by name.
+
+    `restore_path` gives it the path of a real file again.
+    """
+    settings = index.settings
+    by_path = {file.path: file for file in files}
+    candidates = (file.path for file in files if not _is_named_as_mask(file, settings.masks))
+    if settings.label_rules == 1 or not (groups := group_band_files(candidates)):
+        return list(files)
+    if not all(group.is_declared for group in groups):
+        try:
+            pairs = find_pairs(files, settings)[0]
+        except AmbiguityError:
+            pairs = []
+        masks = {mask.path for pair in pairs for mask in _list_masks(pair)}
+        groups = [group for group in groups if not masks.issuperset(group.files)]
+        groups = _keep_true_groups(groups, {pair.image.path for pair in pairs})
+    chosen = {path for group in groups for path in group.files if path_contains(by_path[path], settings.images)}
+    cut = [path for group in groups if not chosen.isdisjoint(group.files) for path in group.files if path not in chosen]
+    if cut:
+        message = (
+            f"data.images leaves out {count(len(cut), 'file')} named as further bands of the images, such as "
+            f"{by_path[cut[0]].name}. Without it, all bands are read as one image."
+        )
+        log.findings.append(Finding("warning", message, tuple(by_path[path].name for path in cut)))
+    groups = [group for group in groups if chosen.issuperset(group.files)]
+    for group in groups:
+        first, *_ = [by_path.pop(path) for path in group.files]
+        if _is_complete(group, index.log):
+            by_path[first.path] = _join(first, group)
+    _report(groups, index.root, log)
+    return sorted(by_path.values(), key=lambda file: file.ref.path.parts)
+
+
+def _is_named_as_mask(file: ImageFile, text: str | None) -> bool:
+    if text is not None:
+        return path_contains(file, text)
+    return file.folders.role == "mask" and not MASK_WORDS.isdisjoint(split_words(file.path.parent.name))
+
+
+def _list_masks(pair: Pair) -> Iterable[ImageFile]:
+    yield pair.mask
+    yield from (file for file, _ in pair.parts)
+    yield from (file for _, rejected in pair.rejected for file in rejected)
+
+
+def _join(first: ImageFile, group: BandGroup) -> ImageFile:
+    folders = first.folders
+    if group.path.parent != first.path.parent:
+        # The band's mark is also cut from the folder's name.
+        start = len(first.path.parts) - first.name.count("/") - 1
+        folders = folders._replace(rest=parse_folders(group.path.parts[start:-1]).rest)
+    ref = ImageRef(first.path, band_files=group.files if len(group.files) > 1 else ())
+    return ImageFile(group.path, first.name, folders, ref)
+
+
+def restore_path(image: ImageFile) -> ImageFile:
+    return image if image.path == image.ref.path else replace(image, path=image.ref.path)
