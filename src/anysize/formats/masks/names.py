@@ -73,6 +73,11 @@ def split_words(name: str) -> list[str]:
     return words
 
 
+def list_name_starts(stem: str) -> list[str]:
+    """Return each start of a stem that ends before a separator, and the stem itself."""
+    return [stem[: separator.start()] for separator in re.finditer(r"[\W_]|$", stem)]
+
+
 class FolderInfo(NamedTuple):
     """What the names of a file's parent folders indicate."""
 

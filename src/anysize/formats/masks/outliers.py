@@ -3,14 +3,14 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 
 from anysize.errors import InputError
 from anysize.findings import Finding, count
 from anysize.formats.annotations import FindingLog
 from anysize.formats.masks.comparing import is_tile_of, read_size, sample_evenly, show_same_picture
-from anysize.formats.masks.names import ImageFile, Pair, split_words
+from anysize.formats.masks.names import ImageFile, Pair, list_name_starts, split_words
 from anysize.formats.masks.planes import have_same_aspect_ratio, looks_like_mask
 from anysize.io.open import open_stored
 
@@ -109,11 +109,6 @@ def drop_copies(pairs: Sequence[Pair], log: FindingLog) -> list[Pair]:
         )
         log.findings.append(Finding("note", message, tuple(file.name for file in copies)))
     return [pair for pair in pairs if pair.image not in copies]
-
-
-def list_name_starts(stem: str) -> Iterator[str]:
-    """Yield each start of a stem that ends before a separator, and the stem itself."""
-    return (stem[: separator.start()] for separator in re.finditer(r"[\W_]|$", stem))
 
 
 def _is_smaller(image: ImageFile, source: ImageFile) -> bool:

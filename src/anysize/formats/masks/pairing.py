@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import product
 
 from anysize.formats.masks.candidates import AmbiguityError, choose_images, choose_masks
@@ -12,6 +12,7 @@ from anysize.formats.masks.names import (
     ROLE_WORDS,
     ImageFile,
     Pair,
+    list_name_starts,
     parse_folders,
     split_words,
 )
@@ -35,6 +36,35 @@ _MAX_FILES_OPENED = 2000
 _MAX_OTHER_KINDS = 4
 _MAX_AFFIXES = 24
 _MAX_EXAMPLES = 8
+_MAX_NAMESAKES = 32
+
+
+class _FilesByName:
+    """Looks up files by a name. Of many namesakes, as in the folders of videos, only the related ones are returned."""
+
+    def __init__(self, named: Iterable[tuple[Hashable, ImageFile]]) -> None:
+        self._files: dict[Hashable, list[ImageFile]] = defaultdict(list)
+        self._by_word: dict[Hashable, list[ImageFile]] = defaultdict(list)
+        for name, file in named:
+            self._files[name].append(file)
+        for name, files in self._files.items():
+            for file in files if len(files) > _MAX_NAMESAKES else ():
+                for word in _list_folder_words(file):
+                    self._by_word[name, word].append(file)
+
+    def find(self, name: Hashable, partner: ImageFile) -> list[ImageFile]:
+        """Return the files of this name, or if they are many, those that share a rare folder word with `partner`."""
+        files = self._files.get(name, [])
+        if len(files) <= _MAX_NAMESAKES:
+            return files
+        groups = (self._by_word.get((name, word), []) for word in _list_folder_words(partner))
+        return min((group for group in groups if 0 < len(group) <= _MAX_NAMESAKES), key=len, default=[])
+
+
+def _list_folder_words(file: ImageFile) -> list[str]:
+    """Return the words of a file's folders, each whole folder name, and all of them together."""
+    rest = file.folders.rest
+    return list(dict.fromkeys([*" ".join(rest).split(), *rest, "/".join(rest), "/".join(rest[:-1])]))
 
 
 def find_pairs(files: _Files, settings: DataSettings) -> PairingResult:
@@ -153,15 +183,12 @@ def _pair_by_folder(images: _Files, masks: _Files) -> list[Pair]:
         only_image = {}
     # A folder that contains images is named after a sequence, not after an image.
     sequence_names = {folder.rpartition("/")[2].casefold() for folder in images_below}
-    by_stem = defaultdict(list)
-    for image in images:
-        if image.stem not in sequence_names:
-            by_stem[image.stem].append(image)
+    by_stem = _FilesByName((image.stem, image) for image in images if image.stem not in sequence_names)
     pairs = []
     for mask in masks:
         folders = _list_folders(mask)
         name = folders[-1].rpartition("/")[2].casefold() if folders else ""
-        matches = [image for image in by_stem.get(name, ()) if mask.folders.split in (None, image.folders.split)]
+        matches = [image for image in by_stem.find(name, mask) if mask.folders.split in (None, image.folders.split)]
         if len(matches) != 1:
             matches = [only_image[folder] for folder in folders if folder in only_image]
         if matches:
@@ -204,14 +231,12 @@ def _pair_another_kind(pairs: Sequence[Pair], leftover: _Files, may_pair: _MayPa
 def _pair_by_longer_name(pairs: Sequence[Pair], images: _Files, leftover: _Files) -> list[Pair]:
     """Pair the unpaired masks whose names start with an image's name, such as `a_mask_2` or `a_hair` with `a`."""
     mask_stems = {pair.image: pair.mask.unpadded_stem for pair in pairs}
-    by_stem = defaultdict(list)
-    for image in images:
-        by_stem[image.unpadded_stem].append(image)
+    by_stem = _FilesByName((image.unpadded_stem, image) for image in images)
     found = []
     for mask in leftover:
         stem = mask.unpadded_stem
-        starts = [stem[: separator.start()] for separator in re.finditer(r"[\W_]|$", stem)]
-        matches = next((by_stem[start] for start in reversed(starts) if start in by_stem), [])
+        starts = list_name_starts(stem)
+        matches = next(filter(None, (by_stem.find(start, mask) for start in reversed(starts))), [])
         matches = [image for image in matches if mask.folders.split in (None, image.folders.split)]
         if len(matches) > 1:
             matches = [image for image in matches if image.folders.rest == mask.folders.rest[: len(image.folders.rest)]]
@@ -309,12 +334,12 @@ def _differ_only_in_numbers(rule: _Rule) -> bool:
 def _apply_rules(images: _Files, masks: _Files, rules: Sequence[_Rule], may_pair: _MayPair | None) -> list[Pair]:
     masks_of: dict[ImageFile, list[ImageFile]] = defaultdict(list)
     for image_affix, mask_affix in rules:
-        index: dict[Hashable, list[ImageFile]] = defaultdict(list)
-        for mask in masks:
-            if (name := _strip_affix(mask, mask_affix)) is not None:
-                index[name, () if may_pair else mask.folders.rest].append(mask)
+        names = ((_strip_affix(mask, mask_affix), mask) for mask in masks)
+        index = _FilesByName(
+            ((name, () if may_pair else mask.folders.rest), mask) for name, mask in names if name is not None
+        )
         for image in images:
-            for mask in index.get((_strip_affix(image, image_affix), () if may_pair else image.folders.rest), ()):
+            for mask in index.find((_strip_affix(image, image_affix), () if may_pair else image.folders.rest), image):
                 if may_pair is None or may_pair(image, mask):
                     masks_of[image].append(mask)
     images_of: dict[ImageFile, list[ImageFile]] = defaultdict(list)

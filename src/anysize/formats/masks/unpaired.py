@@ -7,8 +7,7 @@ from pathlib import Path
 from anysize.findings import Finding, count
 from anysize.formats.annotations import FindingLog
 from anysize.formats.derived import find_derived, has_derived_word
-from anysize.formats.masks.names import ImageFile, Pair, split_words
-from anysize.formats.masks.outliers import list_name_starts
+from anysize.formats.masks.names import ImageFile, Pair, list_name_starts, split_words
 from anysize.formats.unnamed_images import says_background
 
 
