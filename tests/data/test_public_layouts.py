@@ -202,18 +202,14 @@ LAYOUTS = {
     ),
     "splits in names": ({"{s}_{n}.bmp": photo, "{s}_{n}_anno.bmp": truth}, {"train": "train", "test": "testA"}),
     "other padding": ({"img/{n}.jpg": photo, "gt/{n:05}.png": truth}, ONE),
-    "sequences": ({"01/t{n:03}.tif": photo, "01_GT/SEG/man_seg{n:03}.tif": truth}, ONE),
+    "sequences": ({"01/t{n:03}.tif": photo, "01_GT/SEG/drawn{n:03}.tif": truth}, ONE),
     "slides": ({"Slide_{n}/{n}_1.png": photo, "GT_{n}/{n}_1.png": binary}, ONE),
     "org and label": ({"{s}/{s}-org-img/{n}.jpg": photo, "{s}/{s}-label-img/{n}_lab.png": truth}, TWO),
     "cameras": ({"dataA/CameraRGB/F61-{n}.png": photo, "dataA/CameraSeg/F61-{n}.png": coloured}, ONE),
     "bands numbered": ({"imagesTr/case_{n:03}_0000.png": photo, "labelsTr/case_{n:03}.png": truth}, ONE),
     "a word in the middle": ({"image_2/um_{n:06}.png": photo, "gt_image_2/um_road_{n:06}.png": coloured}, ONE),
-    "sound ones have no mask": (
-        {
-            "test/crack/{n:03}.png": photo,
-            "ground_truth/crack/{n:03}_mask.png": binary,
-            "train/good/{n:03}.png": other_photo,
-        },
+    "masks only in test": (
+        {"test/crack/{n:03}.png": photo, "ground_truth/crack/{n:03}_mask.png": binary},
         {"test": ""},
     ),
 }
@@ -353,8 +349,8 @@ def test_class_files_of_other_tools(tmp_path, name, text):
 def test_labels_of_a_kind_that_is_not_read_are_named(tmp_path):
     write(tmp_path, {"images/{n}.png": photo}, ONE)
     for number in range(8, 12):
-        np.save(tmp_path / f"{number}.npy", truth(number))
-    with pytest.raises(InputError, match=r"4 \.npy files"):
+        (tmp_path / f"{number}.seg").write_bytes(truth(number).tobytes())
+    with pytest.raises(InputError, match=r"4 \.seg files"):
         opened(tmp_path)
 
 

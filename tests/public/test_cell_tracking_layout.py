@@ -70,5 +70,5 @@ def test_a_mask_of_one_slice_labels_that_slice(tmp_path, capsys):
 def test_a_sequence_stays_in_one_split(data, tmp_path, capsys):
     assert command(capsys, "train", data, "--out", tmp_path / "run", "--steps", 1, *tiny())[0] == 0
     scored = json.loads(command(capsys, "evaluate", tmp_path / "run", data, "--json")[1])
-    names = [entry["name"] for entry in scored["per_image"]]
+    names = list(scored["per_image"])
     assert len(names) == 6 and len({name.split("/")[0] for name in names}) == 1

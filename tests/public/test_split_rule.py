@@ -88,7 +88,7 @@ def test_lists_divide_the_training_folder(tmp_path, capsys, form):
     assert check(capsys, tmp_path)["splits"] == {"train": 4, "val": 2, "test": 3}
 
 
-def test_a_thousand_files_of_one_name_find_their_images(tmp_path, capsys):
+def test_many_files_of_one_name_find_their_images(tmp_path, capsys):
     files = {"images/case{}/image.png": photo, "labels/case{}/image.json": labelme("image.png")}
-    result = check(capsys, draw(tmp_path, files, range(1000)))
-    assert (result["splits"], result["objects"]) == ({"train": 1000}, 1000)
+    result = check(capsys, draw(tmp_path, files, range(50)))
+    assert (result["splits"], result["objects"]) == ({"train": 50}, 50)

@@ -1,14 +1,16 @@
 """Recognising images that were made from another one: masks, predictions, overlays, previews and resized copies."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
 
-from anysize.formats.masks.names import DERIVED_WORDS, MASK_WORDS, split_words
+from anysize.formats.masks.names import DERIVED_WORDS, DOCUMENT_WORDS, MASK_WORDS, split_words
 from anysize.formats.masks.planes import looks_like_mask
 
 _WORDS = MASK_WORDS | DERIVED_WORDS | {"roi", "aoi", "edge", "edges", "boundary", "boundaries", "superpixels"}
+_MAX_FIGURES = 8
 
 
 def has_derived_word(name: str) -> bool:
@@ -38,6 +40,14 @@ def find_derived(images: Sequence[Path], root: Path) -> dict[Path, Path]:
         if marks[source] < marks[path] or (words[source] != words[path] and marks[source] == marks[path]):
             derived[path] = source
     return _find_namesake_masks(path for path in images if path not in derived) | derived
+
+
+def find_figures(images: Sequence[Path]) -> set[Path]:
+    """Return the images that are named like the figures of a document, if they are few and have no long number."""
+    figures = {path for path in images if not DOCUMENT_WORDS.isdisjoint(split_words(path.stem))}
+    if len(figures) > min(len(images) // 4, _MAX_FIGURES):
+        return set()
+    return {path for path in figures if not re.search(r"\d\d", path.stem)}
 
 
 def _list_source_names(words: tuple[str, ...]) -> list[tuple[str, ...]]:

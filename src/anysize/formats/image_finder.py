@@ -14,11 +14,11 @@ from urllib.parse import unquote
 
 from anysize.errors import InputError
 from anysize.formats.annotations import ImageAnnotations
-from anysize.formats.derived import find_derived
+from anysize.formats.derived import find_derived, find_figures
 from anysize.formats.masks.names import DERIVED_WORDS, MASK_WORDS, canonical_split, parse_folders, split_words
 from anysize.io.band_groups import BandGroup, group_band_files
 from anysize.io.earlier_outputs import find_earlier_outputs
-from anysize.io.open import is_image, list_files
+from anysize.io.open import is_array_file, is_image, list_files
 
 T = TypeVar("T")
 
@@ -171,6 +171,11 @@ class ImageFinder:
 
     @cached_property
     def _all_images(self) -> list[Path]:
+        """Arrays beside pictures are features or masks, so they count only where an annotation file names them."""
+        return [path for path in self._images_and_arrays if not is_array_file(path)] or self._images_and_arrays
+
+    @cached_property
+    def _images_and_arrays(self) -> list[Path]:
         return sorted(filter(is_image, self._files), key=lambda path: path.parts)
 
     @cached_property
@@ -184,16 +189,20 @@ class ImageFinder:
         groups = group_band_files(candidates) if self._group_bands else []
         return {file: group for group in groups for file in group.files}
 
+    @cached_property
+    def _sources(self) -> list[Path]:
+        figures = find_figures(self._all_images)
+        return [path for path in self._all_images if path not in self._derived and path not in figures]
+
     @property
     def images(self) -> list[Path]:
-        """The images, without the masks, predictions and previews beside them. Of band files, the first is listed."""
+        """The images, without figures and derived files such as predictions. Of band files, the first is listed."""
         groups = self.band_groups
-        sources = (path for path in self._all_images if path not in self._derived)
-        return [path for path in sources if path not in groups or path == groups[path].files[0]]
+        return [path for path in self._sources if path not in groups or path == groups[path].files[0]]
 
     @cached_property
     def _by_name(self) -> dict[str, _Images]:
-        return _group_by_name((path.name, path) for path in self._all_images)
+        return _group_by_name((path.name, path) for path in self._images_and_arrays)
 
     @cached_property
     def _by_stem(self) -> dict[str, _Images]:

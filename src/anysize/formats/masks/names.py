@@ -2,17 +2,14 @@
 
 import re
 import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from anysize.findings import Finding, count
 from anysize.io.open import IMAGE_SUFFIXES
 from anysize.io.source import ImageRef
-from anysize.io.text import read_text
 
 SPLITS = {
     "train": "train training trainset trn",
@@ -43,6 +40,11 @@ AUXILIARY_WORDS = DERIVED_WORDS | frozenset(
     | {"instance", "instances", "inst", "ins", "object", "panoptic", "depth"}
 )
 """If an image has several masks, these words mark the ones that are not class masks, such as previews."""
+DOCUMENT_WORDS = frozenset(
+    {"doc", "docs", "fig", "figs", "figure", "figures", "assets", "readme", "overview", "teaser", "logo", "banner"}
+    | {"screenshot", "diagram", "plot", "legend", "cover", "example", "examples"}
+)
+"""A few pictures with these words in their paths describe a dataset, and are not a part of it."""
 _FILLER_WORDS = {"dir", "set", "data", "ground", "fine", "left", "bit", "class", "jpeg", "png", "list", "ids"}
 _ANY_ROLE = "|".join(sorted(ROLE_WORDS, key=len, reverse=True))
 _ANY_SPLIT = "|".join(sorted(_SPLIT_OF, key=len, reverse=True))
@@ -51,8 +53,6 @@ _SHORT_SPLIT = re.compile(r"(?<=[^\W_][-_])T[RE](?=$|[-_][^\W\d_])")
 """Matches the TR of `SET-TR-Image`, but not the TE of `scan_TE_30`."""
 _CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _WORD = re.compile(r"[^\W\d_]+|\d+")
-_LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv")
-_COLUMN_TITLES = {"id", "ids", "name", "file", "filename", "path", "image", "images", "img", "mask", "label", "split"}
 _WHOLE_FILE = ImageRef(Path())
 
 
@@ -171,68 +171,3 @@ class Pair:
             words = [word for word in words if word not in image_words]
         stem_words = Counter(split_words(self.mask.path.stem)) - image_words
         return MaskKind(tuple(words), tuple(filter(str.isalpha, stem_words)))
-
-
-def find_split_lists(files: Iterable[Path]) -> dict[str, Path]:
-    """Find the file that lists the images of each split, such as `train.txt`. All are taken from one folder."""
-    folders: dict[Path, dict[str, Path]] = defaultdict(dict)
-    for path in sorted(files, key=lambda path: (len(path.name), path)):
-        if path.suffix.lower() in _LIST_SUFFIXES:
-            split, role, rest = parse_folders((path.stem,))
-            if split and role != "mask" and set(rest) <= {"files", "names", "split", "filenames"}:
-                folders[path.parent].setdefault(split, path)
-    if not folders:
-        return {}
-    # Pascal VOC has lists for several tasks, of which ImageSets/Segmentation is the right one.
-    best = min(folders, key=lambda folder: ("segmentation" not in split_words(folder.name), len(folder.parts), folder))
-    return folders[best]
-
-
-def read_split_list(path: Path, pairs: Sequence[Pair]) -> tuple[list[Pair], list[Finding]]:
-    """Return the pairs that a list file names, and a warning about the lines that name none.
-
-    A line may contain a stem, a folder or a path from any machine, alone or beside other columns.
-    """
-    by_tail: dict[tuple[str, ...], list[Pair]] = defaultdict(list)
-    by_folder: dict[tuple[str, ...], list[Pair]] = defaultdict(list)
-    for pair in pairs:
-        image, mask = pair.image.path, pair.mask.path
-        for tail in {*_path_tails(image.as_posix()), *_path_tails(mask.as_posix()), *_shared_tails(pair)}:
-            by_tail[tail].append(pair)
-        by_folder[_path_tails(image.parent.name)[-1]].append(pair)
-    chosen: list[Pair] = []
-    unmatched = []
-    for line in filter(None, map(str.strip, read_text(path).split("\n"))):
-        cells = [line, *re.split(r"[,;\t]", line)[::-1], *line.split()]
-        if tails := [tail for cell in cells for tail in _path_tails(cell) if tail in by_tail]:
-            # The longest match wins, so that a row number counts only if nothing else matches.
-            chosen += by_tail[max(tails, key=lambda tail: (len(tail), len(tail[-1])))]
-        elif len(by_folder) > 1 and _path_tails(line)[-1] in by_folder:
-            chosen += by_folder[_path_tails(line)[-1]]
-        elif not line.startswith("#") and not _is_header(line):
-            unmatched.append(line)
-    message = f"{path.name} has {count(len(unmatched), 'line')} for which no image with a mask was found."
-    return list(dict.fromkeys(chosen)), [Finding("warning", message, tuple(unmatched))] if unmatched else []
-
-
-def _path_tails(text: str) -> list[tuple[str, ...]]:
-    """Return the last six, five, ... and one parts of a path, in lower case and without an image suffix."""
-    parts = unicodedata.normalize("NFC", text).casefold().strip(" \t\"'\u00a0").replace("\\", "/").split("/")
-    stem, dot, suffix = parts[-1].rpartition(".")
-    if dot + suffix in IMAGE_SUFFIXES:
-        parts[-1] = stem
-    return [tuple(parts[start:]) for start in range(max(len(parts) - 6, 0), len(parts))]
-
-
-def _shared_tails(pair: Pair) -> list[tuple[str, ...]]:
-    """Return the path tails of the name that an image and its mask start with, or else of their common folder."""
-    image, mask = pair.image, pair.mask
-    folder = image.path.parent.as_posix()
-    starts = [image.stem[: word.end()] for word in re.finditer(r"[^\W_]+", image.stem)]
-    if shared := [start for start in starts if mask.stem.startswith(start)]:
-        return _path_tails(f"{folder}/{shared[-1]}")
-    return _path_tails(folder) if image.path.parent == mask.path.parent else []
-
-
-def _is_header(line: str) -> bool:
-    return all(word in _COLUMN_TITLES or canonical_split(word) != word for word in split_words(line))

@@ -10,13 +10,10 @@ from anysize.errors import InputError
 from anysize.findings import Finding, count
 from anysize.formats.annotations import FindingLog
 from anysize.formats.masks.comparing import is_tile_of, read_size, sample_evenly, show_same_picture
-from anysize.formats.masks.names import ImageFile, Pair, list_name_starts, split_words
+from anysize.formats.masks.names import DOCUMENT_WORDS, ImageFile, Pair, list_name_starts, split_words
 from anysize.formats.masks.planes import have_same_aspect_ratio, looks_like_mask
 from anysize.io.open import open_stored
 
-_DOCUMENT_WORDS = frozenset(
-    {"doc", "docs", "fig", "figs", "figure", "figures", "assets", "readme", "overview", "teaser", "logo", "banner"}
-)
 _MAX_ODD_PAIRS = 8
 _MAX_NAMESAKES = 4
 """More images than this with one name are the frames of several videos, and not copies."""
@@ -56,7 +53,7 @@ def _find_odd_places(pairs: Sequence[Pair], limit: int) -> set[Pair]:
     odd_folders = {
         folder
         for folder in counts
-        if folder.count("/") + bool(folder) < usual_depth or not _DOCUMENT_WORDS.isdisjoint(split_words(folder))
+        if folder.count("/") + bool(folder) < usual_depth or not DOCUMENT_WORDS.isdisjoint(split_words(folder))
     }
     odd = {pair for pair, folder in zip(pairs, folders, strict=True) if folder in odd_folders}
     return odd if len(odd) <= limit else set()
@@ -64,7 +61,7 @@ def _find_odd_places(pairs: Sequence[Pair], limit: int) -> set[Pair]:
 
 def _find_odd_names(pairs: Sequence[Pair], limit: int) -> set[Pair]:
     """Return the pairs that are named like figures, or have no number where all others have, if there are few."""
-    document = re.compile(rf"(?<![a-z])({'|'.join(_DOCUMENT_WORDS)})(?![a-z])")
+    document = re.compile(rf"(?<![a-z])({'|'.join(DOCUMENT_WORDS)})(?![a-z])")
     unnumbered = {pair for pair in pairs if not re.search(r"\d", pair.image.stem)}
     figures = {pair for pair in pairs if document.search(pair.image.stem)}
     return {pair for odd in (unnumbered, figures) if len(odd) <= limit for pair in odd}

@@ -18,6 +18,7 @@ from anysize.formats.masks.names import (
 )
 from anysize.formats.masks.planes import looks_like_mask
 from anysize.formats.settings import DataSettings
+from anysize.io.open import is_array_file
 
 PairingResult = tuple[list[Pair], list[ImageFile], list[ImageFile]]
 """The pairs, the images without a mask, and the masks without an image."""
@@ -364,6 +365,7 @@ def _keep_closest_names(file: ImageFile, candidates: list[ImageFile], are_images
         lambda other: len(folder_words.intersection(split_words(" ".join(other.folders.rest)))),
         lambda other: are_images and other.folders.role == "image",
         lambda other: are_images and non_image_words.isdisjoint(Pair(file, other).kind.words),
+        lambda other: are_images and not is_array_file(other.path),
         lambda other: len(numbers.intersection(re.findall(r"\d+", other.stem))),
         lambda other: other.path.name.startswith(file.path.name) or file.path.name.startswith(other.path.name),
         lambda other: other.path.stem == file.path.stem,

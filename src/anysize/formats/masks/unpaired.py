@@ -9,6 +9,7 @@ from anysize.formats.annotations import FindingLog
 from anysize.formats.derived import find_derived, has_derived_word
 from anysize.formats.masks.names import ImageFile, Pair, list_name_starts, split_words
 from anysize.formats.unnamed_images import says_background
+from anysize.io.open import is_array_file
 
 
 def select_members(images: Sequence[ImageFile], pairs: Sequence[Pair], root: Path, log: FindingLog) -> list[ImageFile]:
@@ -24,7 +25,7 @@ def select_members(images: Sequence[ImageFile], pairs: Sequence[Pair], root: Pat
             derived.append(image.name)
         elif is_good or paired.resemble(image):
             members.append(image)
-        else:
+        elif not is_array_file(image.path):
             others.append(image.name)
     if derived:
         message = (
