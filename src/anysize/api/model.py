@@ -22,9 +22,10 @@ from anysize.inference.in_memory import predict_in_memory
 from anysize.inference.naming import find_inputs
 from anysize.inference.options import InferenceOptions, apply_options, forget_training_files
 from anysize.inference.output_folder import Policy
-from anysize.inference.predictor import Predictor, move_to_device
+from anysize.inference.predictor import Predictor
 from anysize.models.custom import CustomBackbone, use_module
 from anysize.models.network import Network
+from anysize.ops.devices import move_to_device
 from anysize.plan.files import build_plan_network
 from anysize.plan.hardware import pick_device
 from anysize.plan.keys import Overrides, check_keys, flatten_keys, merge_settings, nest_keys, validate_settings
