@@ -148,12 +148,13 @@ def test_labelme_shapes_groups_and_holes(tmp_path):
     ]
     dataset = opened(write_labelme(tmp_path, shapes))
     labels = labels_of(dataset)
-    parts, rectangle, diagonal, circle = whole_masks(labels)
-    assert [dataset.schema.names[own] for own in labels.classes] == ["nut", "fig", "nut", "nut"]
+    parts, rectangle, diagonal, circle, line = whole_masks(labels)
+    assert [dataset.schema.names[own] for own in labels.classes] == ["nut", "fig", "nut", "nut", "nut"]
     assert np.array_equal(parts, (block(0, 0) & ~block(2, 2, 3)) | block(0, 20))
     assert np.array_equal(rectangle, block(20, 5))
     assert np.argwhere(diagonal).tolist() == [[step, 50 + step] for step in range(4)]
     assert (circle ^ disc(45, 25, 10)).sum() <= 12
+    assert (line[5, 5], line[0, 12]) == (True, False)
     assert said(dataset, "Lines")
 
 

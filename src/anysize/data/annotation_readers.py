@@ -173,7 +173,8 @@ class AnnotationReader(LabelReader):
     def measure_widths(self, images: Sequence[SurveyedImage]) -> np.ndarray:
         if self.counts_pixels:
             return super().measure_widths(images)
-        rows = np.concatenate([self._locate_in(image.record, image.record.region) for image in images])
+        located = ((self._locate_in(image.record, image.record.region), image.record.rescaling) for image in images)
+        rows = np.concatenate([found * [1, 1, 1, np.sqrt(np.prod(factors))] for found, factors in located])
         by_class = (rows[rows[:, 0] == index, 3] for index in range(len(self.schema.classes)))
         return np.array([np.median(widths) if len(widths) else np.inf for widths in by_class])
 
@@ -345,11 +346,3 @@ class PaintedMaskReader(ObjectReader):
                 raise scanned
             counted.append(image.with_counts(ClassCounts.from_cache(scanned)))
         return counted
-
-
-def __getattr__(name: str) -> Any:
-    if name != "KeypointReader":
-        raise AttributeError(name)
-    from anysize.data.keypoint_reader import KeypointReader
-
-    return KeypointReader

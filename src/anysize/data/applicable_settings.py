@@ -18,6 +18,8 @@ class _Scope(NamedTuple):
     """It is given the title of the format, and the task."""
 
 
+_PLAIN_FORMATS = ("masks", "COCO", "Panoptic", "YOLO", "LabelStudio")
+"""The formats that have neither lines nor attributes."""
 _SCOPES = (
     _Scope(("keypoints", "flip_pairs", "visible_only"), "keypoints", lambda _, task: task.keypoints),
     _Scope(("classes", "names", "numbered", "line_width"), "masks and objects", lambda _, task: not task.keypoints),
@@ -30,13 +32,15 @@ _SCOPES = (
     _Scope(
         ("class_key",),
         "formats whose shapes have attributes",
-        lambda format, _: format not in ("masks", "COCO", "Panoptic", "YOLO", "LabelMe", "DeepLabCut"),
+        lambda format, _: format not in (*_PLAIN_FORMATS, "LabelMe", "DeepLabCut", "Supervisely"),
     ),
     _Scope(
         ("line_width",),
         "formats that have lines",
-        lambda format, _: format not in ("masks", "COCO", "Panoptic", "YOLO"),
+        lambda format, _: format not in (*_PLAIN_FORMATS, "RLE"),
     ),
+    _Scope(("rle_order",), "run-length CSV files", lambda format, _: format == "RLE"),
+    _Scope(("cell_outline",), "QuPath's cells", lambda format, _: format == "QuPath"),
 )
 
 

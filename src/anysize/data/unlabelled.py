@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
+from anysize.data.dataset import describe_plane
 from anysize.data.selection import LabelledImage, order_images
 from anysize.errors import InputError
 from anysize.findings import Finding, count
@@ -128,14 +129,17 @@ class _Rule:
                 where = f" of the {names[0]} split" if len(names) == 1 < len(labelled) else ""
                 cause = (
                     f"{len(images):,} of the {count(total, 'image')}{where} have no {self._noun}, such as "
-                    f"{relative_name(images[0].path, self._index.root)}, and nothing says whether they contain "
+                    f"{self._name(images[0])}, and nothing says whether they contain "
                     "nothing or are not labelled yet"
                 )
                 remedy = f"If they contain nothing, add {_AS_BACKGROUND}. To leave them out, add {_SKIP}."
                 raise InputError(cause, remedy, self._index.given)
 
+    def _name(self, image: LabelledImage) -> str:
+        return relative_name(image.path, self._index.root) + describe_plane(image.ref)
+
     def _record(self, image: LabelledImage, decision: UnlabelledAs, level: Level, reason: str) -> UnlabelledAs:
-        self._findings[level, decision, reason].append(relative_name(image.path, self._index.root))
+        self._findings[level, decision, reason].append(self._name(image))
         return decision
 
     def report(self) -> None:

@@ -1,7 +1,6 @@
 """LabelMe's JSON: one file for each image, with shapes that are grouped into objects by a group id."""
 
 import base64
-import io
 import math
 import tempfile
 from collections import defaultdict
@@ -11,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from anysize.formats.annotations import (
     IGNORED,
@@ -27,9 +25,7 @@ from anysize.formats.base import Format, Match
 from anysize.formats.image_finder import path_parts
 from anysize.formats.index import FileIndex
 from anysize.formats.lines import DEFAULT_LINE_WIDTH, is_closed, log_line
-from anysize.formats.rle import RLE
 from anysize.formats.shapes import Bitmap, Polygons, Shape, ShapeGroup, parse_points
-from anysize.io.source import check_fits, report_read_errors
 from anysize.structures.keypoints import VISIBLE
 
 _BACKGROUND = "_background_"
@@ -130,14 +126,8 @@ def _read_shape(kind: str, corners: np.ndarray, entry: dict[str, Any], path: Pat
     if kind == "rectangle" and len(corners) == 2:
         return Polygons.rectangle(*corners.ravel())
     if kind == "mask":
-        with (
-            report_read_errors(path),
-            Image.open(io.BytesIO(base64.b64decode(entry["mask"])), formats=["PNG"]) as picture,
-        ):
-            check_fits(4 * picture.width * picture.height, path)
-            mask = np.atleast_3d(np.asarray(picture))[:, :, 0] != 0
         left, top = corners.min(axis=0).astype(int).tolist()
-        return Bitmap(RLE.from_mask(mask, top, left))
+        return Bitmap.from_png(base64.b64decode(entry["mask"]), top, left, path)
     if kind not in ("polygon", "rectangle", "oriented_rectangle", "rotation"):
         raise ValueError(f"'{kind}' is not a kind of shape")
     return Polygons.from_rings([corners])

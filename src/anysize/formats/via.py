@@ -7,11 +7,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from anysize.formats.annotations import (
     CLASS_ATTRIBUTES,
-    UNNAMED,
     Annotation,
     AnnotationFile,
     Category,
@@ -22,10 +19,10 @@ from anysize.formats.annotations import (
     parse_name,
 )
 from anysize.formats.base import Format, Match
+from anysize.formats.drawn_objects import make_point
 from anysize.formats.index import TABLE_SUFFIXES, FileIndex
 from anysize.formats.lines import DEFAULT_LINE_WIDTH, is_closed, log_line
 from anysize.formats.shapes import Polygons, parse_points
-from anysize.structures.keypoints import VISIBLE
 
 _HEADER = re.compile("region[ _]shape[ _]attributes", re.IGNORECASE)
 _CLOSING_GAP = 0.25
@@ -100,9 +97,7 @@ def _entries_of_table(rows: list[list[str]], path: Path, log: FindingLog) -> lis
 def _read_region(shape: dict[str, Any], category: Category, line_width: float | None) -> Annotation:
     kind = parse_name(shape["name"]).lower()
     if kind == "point":
-        point = np.append(parse_points([shape["cx"], shape["cy"]]), VISIBLE)
-        name = "point" if category is UNNAMED else category.name
-        return Annotation(UNNAMED, point_names=(name,), points=point[None], is_ungrouped=True)
+        return make_point(category, parse_points([shape["cx"], shape["cy"]]))
     if kind == "rect":
         corners = parse_points([shape[field] for field in ("x", "y", "width", "height")]).cumsum(axis=0)
         return Annotation(category, Polygons.rectangle(*corners.ravel()))

@@ -36,7 +36,7 @@ def score_records(
     if world.size > 1:
         # The class locations are large, and only training needs them.
         named = world.broadcast({name: replace(record, class_locations={}) for name, record in named.items()})
-        costs = [predictor.count_pixels(record.size, record.region) for record in named.values()]
+        costs = [predictor.count_pixels(record.size, record.region, record.rescaling) for record in named.values()]
         whole, tiled = split_by_cost(list(named), costs, world.size)
     scorer = predictor.plan.get_task().scorer(predictor.plan.labels, calibrate=calibrate)
 

@@ -20,6 +20,7 @@ from anysize.models.heads.dense import DenseHead
 from anysize.models.network import Network
 from anysize.models.parts import Head
 from anysize.models.settings import LossSettings
+from anysize.ops.devices import make_constant
 from anysize.ops.fields import Field, ResizedField, StoredField, require_finite
 from anysize.structures import Labels, Schema
 from anysize.structures.keypoints import UNLABELLED
@@ -80,7 +81,8 @@ class HeatmapTargets(NamedTuple):
         heat = heat.view(channels, *size)
         supervised = torch.ones_like(heat, dtype=torch.bool)
         for channel, (left, top, right, bottom) in self.unlabelled:
-            supervised[channel, _slice_cells(top, bottom, cell_height), _slice_cells(left, right, cell_width)] = False
+            in_rows, in_columns = _slice_cells(top, bottom, cell_height), _slice_cells(left, right, cell_width)
+            supervised[channel, in_rows, in_columns].fill_(False)
         valid = F.adaptive_max_pool2d(self.valid[None].float(), size) > 0
         return heat, (supervised | (heat > _ALWAYS_SUPERVISED_ABOVE)) & valid
 
@@ -91,7 +93,7 @@ def heatmap_loss(logits: Tensor, targets: Sequence[HeatmapTargets], stride: int,
     heat, loss_mask = (torch.stack(parts) for parts in zip(*drawn, strict=True))
     weights = (1 + _PEAK_WEIGHT * heat) * loss_mask * settings.cross_entropy
     if settings.class_weights is not None:
-        weights *= heat.new_tensor(settings.class_weights)[:, None, None]
+        weights *= make_constant(settings.class_weights, heat)[:, None, None]
     entropy = torch.special.entr(heat) + torch.special.entr(1 - heat)
     excess = F.binary_cross_entropy_with_logits(logits.float(), heat, reduction="none") - entropy
     # Dividing by the area of a peak, not by the count of pixels, keeps gradients well above fp16's smallest number.
@@ -257,7 +259,7 @@ def _effective_sigma(sigma: float, stride: int) -> float:
 def _sample_gaussians(centres: Tensor, sigma: float, length: int) -> tuple[Tensor, Tensor]:
     """Return the (N, P) cells near each centre on one axis, and the Gaussian's values there. All units are cells."""
     radius = math.ceil(min(_GAUSSIAN_RADIUS_SIGMAS * sigma, length))
-    offsets = torch.arange(-radius, radius + 1).to(centres.device)
+    offsets = torch.arange(-radius, radius + 1, device=centres.device)
     cells = (centres.floor().long()[:, None] + offsets).clamp(0, length - 1)
     return cells, torch.exp(-0.5 * ((cells + 0.5 - centres[:, None]) / sigma) ** 2)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from anysize.data.dataset import Dataset
 from anysize.data.history import ImageHistory
+from anysize.data.inputs import adopt_input
 from anysize.data.open import open_dataset
 from anysize.data.sampling import Sampler
 from anysize.errors import InputError
@@ -30,6 +31,7 @@ _CHANGEABLE_KEYS = (
     *(f"train.{name}" for name in BUDGETS),
     "data.path",
     "data.skip_unusable",
+    "data.unlabelled",
     "train.start_from",
     "train.device",
     "train.devices",
@@ -77,7 +79,7 @@ def with_views_for_budget(plan: Plan, stored: Plan, dataset: Dataset) -> Plan:
     is_automatic = plan.is_automatic("train.cache.views") and is_foundation(plan.model)
     if cache is None or not is_automatic or cache != stored.train.cache or _budget(plan) == _budget(stored):
         return plan
-    sizes = [plan.data.working_size(record.size) for record in dataset.splits["train"]]
+    sizes = [plan.data.working_size(record.rescaled_size) for record in dataset.splits["train"]]
     choice = choose_view_count(plan.model, plan.train, plan.augment.crop, sizes, measure_budget(plan.train))
     if choice.value <= cache.views:
         return plan
@@ -140,6 +142,7 @@ def reopen_data(state: RunState, plan: Plan, folder: Path) -> tuple[Plan, Datase
         plan, dataset, changes = _reopen_format1(state, plan, folder)
         images = list_images(dataset)
     _require_same_classes_and_channels(plan, dataset)
+    dataset = adopt_input(dataset, plan.input)
     findings = [
         Finding("warning", f"Since the run was saved, {change}: {count(len(names), 'file')}.", tuple(sorted(names)))
         for change, names in changes.items()
@@ -245,7 +248,12 @@ def _require_same_classes_and_channels(plan: Plan, dataset: Dataset) -> None:
     values, stored_values = found.raw_values().tolist(), plan.labels.raw_values().tolist()
     if values != stored_values:
         raise InputError(f"has the mask values {values}, and the run had {stored_values}", remedy, dataset.root)
-    if (spec.channels, spec.dtype) != (plan.input.channels, plan.input.dtype):
+    kinds = {(spec.channels, spec.dtype)}
+    if not plan.input.levels:
+        # Format 1 ignored the bands' scale, and one colour image made a grey dataset RGB.
+        stored_types = {image.sample.dtype.name for image in dataset.survey.examples}
+        kinds |= {(bands, dtype) for bands in (spec.channels, 3 if spec.channels == 1 else 0) for dtype in stored_types}
+    if (plan.input.channels, plan.input.dtype) not in kinds:
         cause = (
             f"has {spec.channels} bands of {spec.dtype}, and the run had {plan.input.channels} of {plan.input.dtype}"
         )
