@@ -43,12 +43,12 @@ def write_mouse(folder):
     (folder / "labels.json").write_text(json.dumps(labels))
 
 
-def quick_train(source, *, data=None, task=None, model=None, set=None, out=None, start_from=None, **options):
-    planned = anysize.check(source, data=data, task=task, model=model, set=set).plan
+def quick_train(source, labels=None, *, data=None, task=None, model=None, set=None, out=None, start_from=None, **options):
+    planned = anysize.check(source, labels, data=data, task=task, model=model, set=set).plan
     head, tiny = ("maskrcnn", TINY_MASKRCNN) if planned.task == "instance" else ("unet", TINY)
     small = {"model": f"{head}-plain", "set": tiny} if start_from is None else {"set": {"augment.crop": 32}}
     kept = {"out": out, "start_from": start_from, "adversarial": options.get("adversarial", False)}
-    return training.train(data or source, pretrained=False, steps=1, **small, **kept)
+    return training.train(data or source, labels, pretrained=False, steps=1, **small, **kept)
 
 
 def lay_out(text, page, folder, monkeypatch):

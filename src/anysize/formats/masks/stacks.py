@@ -3,6 +3,7 @@
 A label stack also shows what undeclared pages are: they are planes if it has as many, and bands if it has one.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -26,12 +27,12 @@ _SAMPLED_STILLS = 8
 _MAX_COLOUR_BANDS = 4
 _MAX_CLASS_PAGES = 16
 
-_Evidence = Literal["declared", "matching", "doubtful", "bands", "unequal"]
+_Evidence = Literal["declared", "matching", "doubtful", "bands", "colours", "unequal"]
 """Why a pair would be read as planes.
 
 `declared`: the image file or the user says so. `matching`: its undeclared pages match those of the mask. `doubtful`:
-they match, but the mask's pages could be classes. `bands`: its declared bands match the mask's pages. `unequal`: both
-files have undeclared pages, which do not match.
+they match, but the mask's pages could be classes. `bands`: its declared bands match the mask's pages. `colours`: they
+do, but those pages look like the bands of a colour mask. `unequal`: the undeclared pages of the two do not match.
 """
 
 
@@ -110,7 +111,7 @@ def split_stacks(layout: MaskLayout, index: FileIndex) -> list[list[Pair]]:
     for pair, result in scan_with_cache(candidates, list_sources, scan, f"{axes} {rules}", "Reading axes"):
         if isinstance(result, InputError):
             errors[pair] = result
-        elif result:
+        elif result and (rules > 1 or result["evidence"] in ("declared", "matching")):
             found[pair] = _from_cache(result, pair)
     _settle_doubts(found, errors)
     raise_or_leave_out(list(errors.values()), len(layout.pairs), index)
@@ -167,15 +168,17 @@ def _settle_doubts(found: dict[Pair, _Planes], errors: dict[Pair, InputError]) -
     # Bands and classes would be equally many in all files.
     lengths = {len(planes.image) for planes in found.values() if planes.evidence in ("matching", "doubtful")}
     are_planes = len(lengths) > 1 or any(planes.evidence == "matching" for planes in found.values())
+    counts = Counter(planes.evidence for planes in found.values())
     for pair, planes in list(found.items()):
         if planes.evidence == "declared" or (are_planes and planes.evidence != "unequal"):
             continue
         del found[pair]
-        if planes.evidence != "bands":
+        if planes.evidence in ("doubtful", "unequal"):
             errors[pair] = _explain_undeclared(pair, are_planes)
-        elif len(planes.image) > _MAX_COLOUR_BANDS:
-            cause = f"the image declares {len(planes.image)} bands, and its mask has as many pages, as a stack's would"
-            remedy = "Pass --axes ZYX for slices, --axes TYX for time points, or --axes CYX for bands and class pages."
+        elif counts["bands"] > counts["colours"]:
+            cause = f"the image has {len(planes.image)} bands and its mask has as many, so they may be stacks of planes"
+            slices, times, bands = (str(planes.image[0].axes).replace("Z", letter) for letter in "ZTC")
+            remedy = f"Pass --axes {slices} for slices, --axes {times} for time points, or --axes {bands} for bands."
             errors[pair] = InputError(cause, remedy, pair.image.path)
 
 
@@ -193,11 +196,13 @@ def _explain_undeclared(pair: Pair, are_planes: bool) -> InputError:
 
 
 def _match_planes(pair: Pair, given: str | None) -> _Planes | None:
-    """Return None for a pair that is opened as it is, which includes one that cannot be read."""
+    """Return None for a pair that is opened as it is. A damaged plain image is reported when it is decoded."""
     image, masks = pair.image.ref, [file.ref for file in _list_masks(pair)]
     try:
         stored = read_axes(image)
     except InputError:
+        if len(_read_shape(masks[0])) > 2:
+            raise  # Otherwise the label stack would be blamed for having several planes.
         return None
     try:
         planes = list_refs(image.path, given or image.axes, image.band_files)
@@ -208,10 +213,23 @@ def _match_planes(pair: Pair, given: str | None) -> _Planes | None:
     if planes[0] != image:
         return _Planes("declared", planes, [[mask] for mask in masks])
     axes = stored[0].squeeze()
-    if axes.letters in ("CYX", "SYX") and not image.band_files and _read_shape(masks[0]) == axes.shape:
-        # Asked for no axes, tifffile declares three or four pages as colours, and ImageJ pages as channels.
-        return _match_declared(list_refs(image.path, "ZYX"), masks, True)._replace(evidence="bands")
-    return None
+    has_pages = axes.letters in ("CYX", "SYX") or (axes.letters == "YXC" and axes.bands > _MAX_COLOUR_BANDS)
+    if given or image.band_files or not has_pages or _read_shape(masks[0]) != axes.shape:
+        return None
+    if open_stored(image).raster.georeference is not None:
+        return None
+    # Unless it is given the axes, tifffile declares three or four pages as colours, or for ImageJ as channels.
+    matched = _match_declared(list_refs(image.path, axes.letters.replace("S", "Z").replace("C", "Z")), masks, True)
+    return matched._replace(evidence="colours" if _may_be_colours(matched.masks[0]) else "bands")
+
+
+def _may_be_colours(pages: Sequence[ImageRef]) -> bool:
+    """Return false if there are too many pages, or if they differ but share labelled pixels, as planes would."""
+    if len(pages) > _MAX_COLOUR_BANDS:
+        return False
+    values = np.stack([subsample(open_stored(page).raster) for page in pages])
+    is_grey = (values == values[0]).all(axis=0)
+    return bool(is_grey.all() or not values[0][is_grey].any() or len(np.unique(values[0])) != len(np.unique(values)))
 
 
 def _read_shape(mask: ImageRef) -> tuple[int, ...]:
