@@ -43,7 +43,9 @@ def write_mouse(folder):
     (folder / "labels.json").write_text(json.dumps(labels))
 
 
-def quick_train(source, labels=None, *, data=None, task=None, model=None, set=None, out=None, start_from=None, **options):
+def quick_train(
+    source, labels=None, *, data=None, task=None, model=None, set=None, out=None, start_from=None, **options
+):
     planned = anysize.check(source, labels, data=data, task=task, model=model, set=set).plan
     head, tiny = ("maskrcnn", TINY_MASKRCNN) if planned.task == "instance" else ("unet", TINY)
     small = {"model": f"{head}-plain", "set": tiny} if start_from is None else {"set": {"augment.crop": 32}}

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from functools import cache
+from functools import cache, lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,6 +21,8 @@ import numpy as np
 from anysize.errors import InputError
 from anysize.io.cache_folder import cache_folder
 from anysize.io.memory import is_memory_tight
+from anysize.io.open import as_ref, is_image, open_source
+from anysize.io.sidecars import find_sidecars
 from anysize.io.source import ImageRef
 from anysize.progress import bar
 
@@ -29,8 +31,10 @@ R = TypeVar("R")
 ScanResult = dict[str, Any]
 """What was measured in one item. Each value is a NumPy array or is JSON-serialisable."""
 Dependency = Path | ImageRef | bytes
-"""What a result depends on: a file, one image with all of its files, or bytes from `to_key_bytes`."""
+"""What a result depends on: a file or one of its planes, with its sidecars, or bytes from `to_key_bytes`."""
+_VersionReader = Callable[[Path, tuple[Path, ...]], bytes | None]
 
+_SINGLE_FILE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff")
 _MAX_THREADS = 8
 """Each thread needs memory for a decoded image, and more threads would only wait for the GIL."""
 _BATCHES_PER_THREAD, _MIN_BATCHES, _MAX_BATCH_SIZE = 4, 64, 16
@@ -87,10 +91,12 @@ def scan_with_cache(
         yield from scan_in_threads(items, work, title)
         return
     prefix = hashlib.sha256(_hash_reading_code() + ascii((title, context)).encode()).digest()
+    # The planes of a stack come one after another, and a Zarr store may have thousands of files.
+    read_version = lru_cache(maxsize=64)(_read_version)
     unsaved: deque[tuple[bytes, bytes]] = deque()
 
     def look_up_or_compute(item: T) -> ScanResult:
-        key = _make_key(prefix, files(item))
+        key = _make_key(prefix, files(item), read_version)
         with suppress(sqlite3.Error, zlib.error, ValueError):
             if rows := database.execute("SELECT facts FROM seen WHERE key = ?", (key,)).fetchall():
                 return _deserialise(rows[0][0])
@@ -151,25 +157,35 @@ def _hash_reading_code() -> bytes:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()
 
 
-def _make_key(prefix: bytes, dependencies: Sequence[Dependency]) -> bytes | None:
+def _make_key(prefix: bytes, dependencies: Sequence[Dependency], read_version: _VersionReader) -> bytes | None:
     """Return the key of a result, or None if one of its files is missing or has only just been modified."""
-    paths: list[Path] = []
+    parts = [prefix]
     for dependency in dependencies:
-        if isinstance(dependency, ImageRef):
-            paths += dependency.band_files or [dependency.path]
-            prefix += ascii((dependency.series, dependency.t, dependency.z, dependency.axes)).encode()
-        elif isinstance(dependency, Path):
-            paths.append(dependency)
-        else:
-            prefix += dependency
+        if isinstance(dependency, bytes):
+            parts.append(dependency)
+            continue
+        ref = as_ref(dependency)
+        if (version := read_version(ref.path, ref.band_files)) is None:
+            return None
+        parts += [version, ascii((ref.series, ref.t, ref.z, ref.axes)).encode()]
+    return hashlib.sha256(b"".join(parts)).digest()
+
+
+def _read_version(path: Path, band_files: tuple[Path, ...]) -> bytes | None:
+    """Hash the state of a file and of those that it depends on, such as a world file or the sources of a VRT."""
     try:
-        stats = [path.stat() for path in paths]
-    except OSError:
+        # Listing a source's files opens it, which ordinary pictures and TIFFs do not need.
+        if band_files or (path.suffix.lower() not in _SINGLE_FILE_SUFFIXES and (path.is_dir() or is_image(path))):
+            paths = open_source(path, band_files=band_files).list_files()
+        else:
+            paths = [path, *find_sidecars(path).list_files()]
+        stats = [file.stat() for file in paths]
+    except (OSError, InputError):
         return None
     if any(abs(time.time() - stat.st_mtime) < _SETTLED_SECONDS for stat in stats):
         return None
     versions = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for stat in stats]
-    return hashlib.sha256(prefix + ascii(([str(path.absolute()) for path in paths], versions)).encode()).digest()
+    return hashlib.sha256(ascii(([str(file.absolute()) for file in paths], versions)).encode()).digest()
 
 
 def _serialise(result: ScanResult) -> bytes:
