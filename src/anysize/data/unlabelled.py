@@ -8,8 +8,10 @@ from anysize.data.dataset import describe_plane
 from anysize.data.selection import LabelledImage, order_images
 from anysize.errors import InputError
 from anysize.findings import Finding, count
-from anysize.formats.annotations import AnnotationFile, ImageAnnotations, Level, UnlabelledAs
+from anysize.formats.annotations import AnnotationFile, FindingLog, ImageAnnotations, Level, UnlabelledAs
 from anysize.formats.index import FileIndex, relative_name
+from anysize.formats.split_files import Example
+from anysize.formats.splits import assign_splits
 from anysize.formats.unnamed_images import find_unnamed_images, folders_of, says_background, says_unlabelled
 
 _AS_BACKGROUND, _SKIP = "--set data.unlabelled=background", "--set data.unlabelled=skip"
@@ -84,13 +86,24 @@ class _Rule:
             return []
         named = [image for file in files for image in file.images]
         found = []
-        for path, split in find_unnamed_images([image.labels for image in self._labelled], named, index).items():
+        unnamed = find_unnamed_images([image.labels for image in self._labelled], named, index)
+        for path, split in self._apply_split_files(unnamed):
             labels = ImageAnnotations(relative_name(path, index.root), path=path, split=split, missing_as="skip")
             index.finder.add_bands(labels)
             found.append(LabelledImage(path, AnnotationFile(path, self._format, [labels]), labels))
         if has_list:
             self._not_in_list = set(found)
         return found
+
+    def _apply_split_files(self, unnamed: dict[Path, str | None]) -> list[tuple[Path, str | None]]:
+        """Give each image the split that a list or its name states. One that belongs to none is left out."""
+        if not unnamed:
+            return []
+        index = self._index
+        examples = [Example(path, None, index.split_of_image(path)) for path in unnamed]
+        examples += [Example(image.path, image.file.path, index.split_of_image(image.path)) for image in self._labelled]
+        stated = zip(unnamed.items(), assign_splits(index, examples, FindingLog()), strict=False)
+        return [(path, split or shared) for (path, shared), splits in stated for split in splits]
 
     def decide(self, image: LabelledImage, *, is_split_labelled: bool) -> UnlabelledAs | None:
         """Return what the settings or the folders say that an image is, if they do."""

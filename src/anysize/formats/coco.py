@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
@@ -169,13 +169,14 @@ def _set_origins(images: dict[str, ImageAnnotations], entries: list[Any], digest
 def read_images(path: Path, content: dict[str, Any], log: FindingLog) -> dict[str, ImageAnnotations]:
     """Return the images that a COCO file lists, by id, still without annotations."""
     listed = []
+    mentions = Counter(str(entry.get("file_name")) for entry in content["images"] if isinstance(entry, dict))
     for entry in content["images"]:
         with log.skip_malformed(path):
             name = parse_name(entry.get("file_name") or entry.get("filename") or entry["coco_url"])
             size = parse_size(entry.get("height"), entry.get("width"))
             image = ImageAnnotations(name, size=size)
             # Other tools give a `frame` to stills that were taken from a video.
-            if _is_from_predict(content):
+            if _is_from_predict(content) or mentions[str(entry.get("file_name"))] > 1:
                 image.series = int(entry.get("series", 0))
                 image.t, image.z = (int(entry[key]) if key in entry else None for key in ("frame", "z"))
             listed.append((parse_name(entry["id"]), image))

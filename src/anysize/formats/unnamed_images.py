@@ -53,7 +53,7 @@ def find_unnamed_images(
     for image in labelled:
         if image.path:
             splits[image.path.parent].add(image.split)
-    unnamed = [path for path in index.finder.images if path not in taken]
+    unnamed = [path for path in index.finder.images if path not in taken and path not in index.claimed]
     damaged = {Path(error.path).stem for error in index.log.failures if error.path}
     found = {}
     for path in unnamed:
