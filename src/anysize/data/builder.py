@@ -16,6 +16,7 @@ from anysize.data.history import ImageHistory
 from anysize.data.inputs import check_convertible, choose_input, describe_conversions, fit_normalisation, pick_examples
 from anysize.data.keypoint_reader import KeypointReader
 from anysize.data.mask_reader import MaskReader
+from anysize.data.mismatch import find_mismatched_labels
 from anysize.data.planes import describe_stacks, locate_planes
 from anysize.data.selection import LabelledImage, choose_task, is_useful, list_masked_images, select_labels
 from anysize.data.splits import choose_validation, split_to_score, with_training_split
@@ -151,6 +152,7 @@ class DatasetBuilder:
         )
         counted = dict(zip(usable, identify_blank_planes(self._reader.count_classes(usable)), strict=True))
         kept = {name: [counted[image] for image in part if image in counted] for name, part in splits.items()}
+        self._findings += find_mismatched_labels([image for part in kept.values() for image in part], self._reader)
         return {name: part for name, part in kept.items() if part}, spec
 
     def _check_classes(self, splits: _Splits) -> None:
