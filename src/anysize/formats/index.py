@@ -15,6 +15,7 @@ from anysize.findings import Finding, count
 from anysize.formats.annotations import FindingLog, ImageAnnotations
 from anysize.formats.image_finder import ImageFinder, find_project_folders, find_split
 from anysize.formats.settings import DataSettings
+from anysize.io.band_groups import group_band_files
 from anysize.io.earlier_outputs import EditedOutput, find_earlier_outputs, is_edited_table
 from anysize.io.memory import ByteCache
 from anysize.io.open import is_image, list_files
@@ -88,6 +89,9 @@ class FolderListings:
         for path in files:
             if is_image(path) and path not in self.edited:
                 by_name.setdefault(path.name, []).append(path)
+        # The output for an image of band files is named without the mark of a band.
+        for group in group_band_files(path for paths in list(by_name.values()) for path in paths):
+            by_name.setdefault(group.path.name, []).append(group.files[0])
         found = ((output, _find_input(output, by_name.get(Path(output.entry.name).name, []))) for output in edited)
         return [Correction(output, image) for output, image in found if image is not None]
 

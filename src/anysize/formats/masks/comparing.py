@@ -7,6 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from anysize.errors import InputError
+from anysize.formats.masks.planes import find_edges
 from anysize.geometry import Size, Window
 from anysize.io.open import open_raster
 from anysize.io.source import ImageRef
@@ -100,9 +101,26 @@ def measure_fit(labels: np.ndarray, details: np.ndarray) -> np.ndarray:
     """
     values, counts = np.unique(labels, return_counts=True)
     background, *others = values[np.argsort(-counts, kind="stable")]
-    regions = [labels == value for value in others] if len(others) <= _MAX_REGIONS else [labels != background]
+    regions = [labels == value for value in others[:_MAX_REGIONS]]
+    if len(others) > _MAX_REGIONS:
+        regions.append(labels != background)
     if not regions:
         return np.zeros(len(details))
     side = math.isqrt(details.shape[1])
     basis, _ = np.linalg.qr(describe_details(np.stack([shrink(region, side) for region in regions])).T)
     return np.square(details @ basis).sum(axis=1)
+
+
+def measure_edge_contrast(labels: np.ndarray, grey: np.ndarray) -> float:
+    """Return how much stronger the gradient of an (h, w) image is on the edges of an (h, w) mask than around them.
+
+    It is about 0 for unrelated files. Unlike `measure_fit`, it tells the neighbouring frames of a video apart.
+    """
+    import cv2
+
+    edges = find_edges(labels)
+    around = cv2.dilate(edges.astype(np.uint8), np.ones((15, 15), np.uint8)) > 0
+    gradient = np.hypot(*np.gradient(cv2.GaussianBlur(np.nan_to_num(grey.astype(np.float32)), (0, 0), 1)))
+    if not edges.any() or not gradient[around].any():
+        return 0
+    return float(gradient[edges].mean() / gradient[around].mean() - 1)

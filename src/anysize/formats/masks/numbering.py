@@ -11,7 +11,14 @@ import numpy as np
 from anysize.errors import InputError
 from anysize.findings import Finding
 from anysize.formats.annotations import FindingLog
-from anysize.formats.masks.comparing import describe_details, measure_fit, read_thumbnail, sample_evenly, shrink
+from anysize.formats.masks.comparing import (
+    describe_details,
+    measure_edge_contrast,
+    measure_fit,
+    read_thumbnail,
+    sample_evenly,
+    shrink,
+)
 from anysize.formats.masks.names import ImageFile, Pair
 from anysize.formats.masks.pairing import PairingResult
 from anysize.formats.masks.planes import open_plane
@@ -19,8 +26,8 @@ from anysize.io.open import open_raster
 
 _SAMPLED_MASKS = 16
 _SIDE = 64
-_MIN_FIT = 0.03
-"""A mask explains less than this of an image that it has nothing to do with."""
+_MIN_FITS = np.array([0.03, 0.1])
+"""The fit of regions and the contrast of edges stay below these for a mask and an unrelated image."""
 _Pattern = tuple[Path, str, str]
 """A folder, and the parts of a stem before and after a number."""
 _Series = tuple[dict[int, ImageFile], dict[int, ImageFile]]
@@ -96,30 +103,44 @@ def _is_shifted(series: Sequence[_Series], offset: int, log: FindingLog) -> bool
         for number, mask in sorted(masks.items())
         if number in images
     ]
-    fits = np.zeros((0, 2))
+    measured = []
     for mask, *candidates in sample_evenly(cases, _SAMPLED_MASKS):
         with suppress(InputError):
-            labels = read_thumbnail(open_plane(mask.ref, by_colour=False).keys)[:, :, 0]
-            planes = [shrink(read_thumbnail(open_raster(image.ref)).mean(axis=2), _SIDE) for image in candidates]
-            fits = np.vstack([fits, measure_fit(labels, describe_details(np.stack(planes)))])
-    fits = fits[fits.max(axis=1) > _MIN_FIT]
-    named_wins, shifted_wins = (int((fits[:, side] > fits[:, 1 - side]).sum()) for side in (0, 1))
-    is_clear = abs(named_wins - shifted_wins) >= max(0.6 * len(fits), min(len(cases), 4))
+            measured.append(_measure_fits(mask, candidates))
+    fits = np.reshape(measured, (-1, 2, 2))
+    # Each mask has a vote by each measure by which it fits either image.
+    can_vote = fits.max(axis=2) > _MIN_FITS
+    votes = (np.sign(fits[:, :, 1] - fits[:, :, 0]) * can_vote).sum(axis=0)
+    clear_votes = votes[np.abs(votes) >= np.maximum(0.6 * can_vote.sum(axis=0), min(len(cases), 4))]
+    is_clear = len(set(np.sign(clear_votes))) == 1
     images, masks = series[0]
     image, mask = images[min(images)], masks[min(masks)]
     numbers = f"images are numbered from {min(images)} and the masks from {min(masks)}"
-    if is_clear and shifted_wins > named_wins:
+    if is_clear and clear_votes[0] > 0:
         message = (
             f"The {numbers}. The masks fit best in that order, so {image.name} is paired with {mask.name}, and so on. "
             "--set data.mask_offset=0 pairs equal numbers."
         )
         log.findings.append(Finding("warning", message, (image.name, mask.name)))
         return True
-    if not is_clear and {min(images), min(masks)} == {0, 1}:
-        raise InputError(
-            f"the {numbers}, and their pixels do not show which mask belongs to which image",
-            f"If {mask.name} is the mask of this image, add --set data.mask_offset={offset}. "
-            "If equal numbers belong together, add --set data.mask_offset=0.",
-            image.ref.path,
-        )
+    if is_clear or {min(images), min(masks)} != {0, 1}:
+        return False
+    cause = f"the {numbers}, and their pixels do not show which mask belongs to which image"
+    remedy = (
+        f"If {mask.name} is the mask of {image.name}, add --set data.mask_offset={offset}. "
+        "If equal numbers belong together, add --set data.mask_offset=0."
+    )
+    if 2 * (fits.min(axis=2) > _MIN_FITS).any(axis=1).sum() <= len(fits):
+        raise InputError(cause, remedy, image.ref.path)
+    # The frames of a slow video are so alike that either choice gives nearly the same labels.
+    message = f"The {numbers}. The masks fit either way, and equal numbers are paired. {remedy}"
+    log.findings.append(Finding("warning", message, (image.name, mask.name)))
     return False
+
+
+def _measure_fits(mask: ImageFile, images: Sequence[ImageFile]) -> np.ndarray:
+    """Return (2, N): the fit of the mask's regions to each image, and the contrast of its edges in each."""
+    labels = read_thumbnail(open_plane(mask.ref, by_colour=False).keys)[:, :, 0]
+    planes = [read_thumbnail(open_raster(image.ref)).mean(axis=2) for image in images]
+    details = describe_details(np.stack([shrink(plane, _SIDE) for plane in planes]))
+    return np.array([measure_fit(labels, details), [measure_edge_contrast(labels, plane) for plane in planes]])
