@@ -38,6 +38,7 @@ def write_named(folder, *images):
     [
         ([["cat-0", "cat-1", "cat-2"]] * 4, ["cat"]),
         ([["cell1"], ["cell1", "cell2"], ["cell1", "cell2", "cell3"], ["cell1", "dog1"]], ["cell", "dog"]),
+        ([["cow"], ["cow", "cow2"], ["cow", "cow2", "cow3"]], ["cow"]),
         ([[f"fish_{3 * n + k}" for k in range(3)] for n in range(4)], ["fish"]),
     ],
 )
@@ -140,7 +141,7 @@ def test_a_point_that_deeplabcut_leaves_empty_is_not_reported(tmp_path, capsys):
     video = tmp_path / "data" / "labeled-data" / "mouse"
     write_table(video / "CollectedData_ann.csv", draw_frames(video, 30, seed=0))
     options = [*tiny("keypoints"), "--set", "data.group=none"]
-    assert command(capsys, "train", tmp_path / "data", "--out", tmp_path / "run", "--steps", 200, *options)[0] == 0
+    assert command(capsys, "train", tmp_path / "data", "--out", tmp_path / "run", "--steps", 120, *options)[0] == 0
     draw_frames(tmp_path / "new", 20, seed=1)
     anysize.predict(tmp_path / "run", tmp_path / "new", tmp_path / "out")
     rows = csv.DictReader((tmp_path / "out" / "keypoints.csv").read_text().splitlines())

@@ -17,6 +17,9 @@ LABELLED, NEW, CORRECTED = range(8), range(8, 38), range(10, 15)
 SQUARES = [(3, 3), (3, 25), (25, 3), (25, 25), (3, 47)]
 
 
+SKIP = {"data.unlabelled": "skip"}
+
+
 def check(data, **options):
     return anysize.check(data, pretrained=False, **options)
 
@@ -62,9 +65,9 @@ def write_coco(data, names=("part",)):
     (data / "labels.json").write_text(json.dumps(content))
 
 
-def train(data, out, task):
+def train(data, out, task, **settings):
     model, tiny = ("maskrcnn-plain", TINY_MASKRCNN) if task == "instance" else ("unet-plain", TINY)
-    return anysize.train(data, task=task, out=out, model=model, pretrained=False, steps=2, set=tiny)
+    return anysize.train(data, task=task, out=out, model=model, pretrained=False, steps=2, set=tiny | settings)
 
 
 def correct(task, folder, numbers=CORRECTED):
@@ -76,7 +79,7 @@ def correct(task, folder, numbers=CORRECTED):
 @pytest.mark.parametrize("task", ["semantic", "instance"])
 def test_label_8_predict_30_and_correct_5_trains_on_13(tmp_path, task):
     data = write_data(task, tmp_path / "data")
-    first = train(data, tmp_path / "first", task)
+    first = train(data, tmp_path / "first", task, **SKIP)
     first.predict_files(data / "images", data / "masks", ids=task == "instance", overlay=True, skip_existing=True)
     assert len(list(data.glob("masks/*.png"))) == 38
     assert labels_of(check(data, task=task)) == 8
@@ -93,7 +96,7 @@ def test_label_8_predict_30_and_correct_5_trains_on_13(tmp_path, task):
 @pytest.mark.parametrize("task", ["semantic", "instance"])
 def test_wherever_predictions_lie_only_the_corrected_count(tmp_path, task, out):
     data = write_data(task, tmp_path / "data", new=range(8, 18))
-    before = check(data, task=task)
+    before = check(data, task=task, set=SKIP)
     options = {"ids": True} if task == "instance" else {"scores": True}
     anysize.predict(STORED / task, data / "images", data / out, overlay=True, **options)
     after = check(data, task=task)

@@ -89,7 +89,10 @@ def write_map(folder, squares, labelled, area, size):
     with rasterio.open(folder / "scene.tif", "w", "GTiff", size[1], size[0], 3, "EPSG:32617", place, "uint8") as file:
         file.write(pixels)
     for name, shapes, properties in (("labels", labelled, {"class": "part"}), ("aoi", [area], {})):
-        rings = [[place * tuple(corner) for corner in [*corners, corners[0]]] for corners in shapes]
+        rings = [
+            [rasterio.transform.xy(place, corner[1], corner[0], offset="ul") for corner in [*corners, corners[0]]]
+            for corners in shapes
+        ]
         features = [
             {"type": "Feature", "properties": properties, "geometry": {"type": "Polygon", "coordinates": [ring]}}
             for ring in rings
@@ -132,7 +135,7 @@ def test_points_in_an_ignored_region_are_neither_background_nor_false(tmp_path, 
         Image.fromarray((pixels + rng.uniform(0, 20, pixels.shape)).astype(np.uint8)).save(image)
         write_labelme(image, [("dot", [points[0].tolist()], "point"), ("ignore", [[32, 0], [96, 32]], "rectangle")])
     options = [*tiny("keypoints")[2:], "--set", "keypoints.one_object=false"]
-    assert command(capsys, "train", tmp_path / "data", "--out", tmp_path / "run", "--steps", 120, *options)[0] == 0
+    assert command(capsys, "train", tmp_path / "data", "--out", tmp_path / "run", "--steps", 80, *options)[0] == 0
     scores = anysize.evaluate(tmp_path / "run", tmp_path / "data", split="all").as_json()
     assert (scores["points"], scores["missed"], scores["false"]) == (8, 0, 0)
     anysize.predict(tmp_path / "run", image, tmp_path / "out")

@@ -141,6 +141,8 @@ def _find_object_numbers(
     families: dict[str, dict[str, int]] = defaultdict(dict)
     for name, match in numbered.items():
         families[match[1]][name] = int(match[3])
+    for stem in names.intersection(families):  # The first object may have no number, as in `cat`, `cat2`.
+        families[stem][stem] = min(families[stem].values()) - 1
     families = {stem: members for stem, members in families.items() if len(members) > 1 or settings.numbered}
     if settings.numbered is None:
         # A user who lists more classes than there would be has taken the numbers for classes.
@@ -149,7 +151,8 @@ def _find_object_numbers(
         if len(listed) > remaining or (settings.classes and not settings.names):
             return {}
         by_image = [Counter(entry.category.name for entry in image) for image in images] if families else []
-        meanings = {stem: _infer_numbering(stem, members, by_image) for stem, members in families.items()}
+        is_declared = any(entry.category.id is not None for image in images for entry in image)
+        meanings = {stem: _infer_numbering(stem, members, by_image, is_declared) for stem, members in families.items()}
         doubtful = [name for stem, members in families.items() if meanings[stem] is None for name in members]
         # `cat-0` beside `dog-0` is numbered in the same way, even if there are too few dogs to show it.
         if doubtful and "objects" not in meanings.values() and not listed:
@@ -180,9 +183,12 @@ def _is_class_word(stem: str) -> bool:
 
 
 def _infer_numbering(
-    stem: str, numbers: dict[str, int], images: Sequence[Counter[str]]
+    stem: str, numbers: dict[str, int], images: Sequence[Counter[str]], is_declared: bool
 ) -> Literal["objects", "classes"] | None:
-    """Return what the `numbers` of the names with one stem tell apart, or None if the labels fit either."""
+    """Return what the `numbers` of the names with one stem tell apart, or None if the labels fit either.
+
+    `is_declared` says that the names come from a list of categories, and were not typed for each object.
+    """
     present = [sorted(numbers[name] for name in image.elements() if name in numbers) for image in images]
     present = [found for found in present if found]
     has_no_repeat = sum(len(set(found)) == len(found) for found in present) >= _MOST * len(present)
@@ -194,10 +200,11 @@ def _infer_numbering(
         return "classes"
     first = min(numbers.values())
     counted_up = sum(found == list(range(first, first + len(found))) for found in present)
-    if first > 1 or counted_up < len(present) / 2:
-        return "classes" if first > 1 else None
+    if first > 1:
+        return "classes"
     # The parts of a body are numbered from 1 too, but most images then show all of them.
     usual_count = Counter(map(len, present)).most_common(1)[0][1]
-    if counted_up >= _MOST * len(present) and (first == 0 or usual_count <= 0.6 * len(present)):
+    has_varying_count = usual_count <= 0.6 * len(present)
+    if counted_up >= _MOST * len(present) and (has_varying_count or (first < 1 and not is_declared)):
         return "objects"
     return None
