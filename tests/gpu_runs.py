@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import traceback
 from contextlib import redirect_stderr
 from pathlib import Path
@@ -66,9 +67,18 @@ def train_and_predict(names):
     return results
 
 
+def pass_device_check():
+    """Run the check of a new device now, so that later runs find its result and their peak is their own."""
+    os.environ["ANYSIZE_CACHE"] = str(Path("cache").absolute())
+    write_data()
+    train("unet", "first", 1, {"train.precision": "fp32"})
+    gc.collect()
+    state.peak = 0
+
+
 def train_in_little_memory():
     """Train batches of 8 with ample memory, with 60% of what that took, and as batches of 4. Return the weights."""
-    write_data()
+    pass_device_check()
     settings = {"train.batch": 8, "train.precision": "fp32", "inference.tile": 32, "augment.crop": 96}
     results = {}
     for name, changes in {"ample": {}, "little": {}, "by hand": {"train.batch": 4, "train.accumulate": 2}}.items():
@@ -97,6 +107,7 @@ def train_with_faulty_kernel(dtype):
 
 def train_as_planned():
     """Leave the batch to the planner, on a card that is too small for its usual one."""
+    pass_device_check()
     write_discs(Path("data"), size=(192, 192), counts=(4, 1))
     settings = PLAIN | {"model.head.width": 16, "train.precision": "fp32", "inference.tile": 64}
     with redirect_stderr(io.StringIO()) as printed:

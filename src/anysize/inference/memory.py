@@ -155,10 +155,6 @@ class MemoryPlan(NamedTuple):
     total_bytes: float = 0
     """What the process needs with the plan's tiles, apart from points or objects, if the footprint was measured."""
 
-    @property
-    def is_measured(self) -> bool:
-        return not self.fits_graph
-
 
 class MemoryPlanner:
     """Chooses a `MemoryPlan` for each image. `measure` gives the network's footprint, and is called at most once.
