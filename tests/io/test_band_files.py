@@ -31,6 +31,9 @@ def group(names, **options):
         ("r1c2_t3.tif", "r1c2_ch1_t3.tif r1c2_ch2_t3.tif", "ch1 ch2"),
         ("p_B02_s1.tif", "p_B02_s1_w1DAPI.tif p_B02_s1_w2GFP.tif", "w1DAPI w2GFP"),
         ("p_s1.tif", "p_s1_w1A1B2C3D4-11.tif p_s1_w29F8E7D6C-22.tif", "w1 w2"),
+        ("x/a.tif", "x/red/a.tif x/nir/a.tif", "red nir"),
+        ("a.tif", "B02/a.tif B03/a.tif", "B02 B03"),
+        ("a.tif", "a_t1.tif a_t1ce.tif a_t2.tif a_flair.tif", "t1 t1ce t2 flair"),
         ("cell.tif", "C1-cell.tif C2-cell.tif", "C1 C2"),
         ("train/p1.TIF", "train_red/red_p1.TIF train_nir/nir_p1.TIF", "red nir"),
     ],
@@ -49,6 +52,8 @@ def test_band_files_are_grouped_in_band_order(image, files, bands):
         "a_0000.png a_0001.png b_0000.png b_0001.png c_0000.png c_0001.png c_0002.png",
         "s_r0_c0.png s_r0_c1.png s_r1_c0.png s_r1_c1.png",
         "plate_A01.tif plate_B01.tif plate_B02.tif",
+        "A01/a.tif B01/a.tif B02/a.tif",
+        "a_t1.tif a_t2.tif a_t3.tif",
         "eye_R.png eye_L.png part_A.png part_B.png part_G.png",
         "patch1.png patch2.png batch_1.png batch_2.png",
         "a_ch1.tif b_ch1.tif c_ch2.tif",
@@ -76,6 +81,7 @@ def test_a_dataset_file_declares_and_names_the_bands(tmp_path):
     files = tuple(tmp_path / "imagesTr" / f"slice_{band:04}.png" for band in range(2))
     assert group_band_files(files) == [(tmp_path / "imagesTr" / "slice.png", files, True, ())]
     assert name_bands(files) == ["T1", "T2"]
+    assert group_band_files(files[:1])[0].missing == ()
 
 
 def write(path, pixels, step, left=0, **options):

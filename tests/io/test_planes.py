@@ -124,3 +124,35 @@ def test_an_array_in_memory_is_split_by_its_axes():
     np.testing.assert_array_equal(planes[2][2].read(), draw("CTYX")[:, 2].transpose(1, 2, 0))
     with pytest.raises(InputError, match="do not fit"):
         split_array(draw("TYX"), "TZYX")
+
+
+@pytest.mark.parametrize("options", [{"imagej": True}, {"ome": True, "compression": "zlib"}, {"compression": "zlib"}])
+def test_a_stack_that_is_cut_short_is_not_read_as_a_shorter_one(tmp_path, options):
+    path = tmp_path / "a.tif"
+    tifffile.imwrite(path, draw("ZYX"), metadata={"axes": "ZYX"}, **options, **GREY)
+    path.write_bytes(path.read_bytes()[:5500])
+    with pytest.raises(InputError, match="cut short"):
+        for ref in list_refs(path):
+            open_raster(ref)
+
+
+@pytest.mark.parametrize("axis", "CT")
+def test_each_file_of_an_ome_set_gives_only_its_planes_with_all_their_bands(tmp_path, axis):
+    stack, files = draw("TYX"), [tmp_path / f"{number}.ome.tif" for number in range(3)]
+    parts = "".join(
+        f'<TiffData First{axis}="{number}" IFD="0" PlaneCount="1"><UUID FileName="{file.name}">urn:uuid:{number}</UUID>'
+        "</TiffData>"
+        for number, file in enumerate(files)
+    )
+    sizes = " ".join(
+        f'Size{name}="{size}"' for name, size in ({"X": 56, "Y": 40, "Z": 1, "C": 1, "T": 1} | {axis: 3}).items()
+    )
+    for number, file in enumerate(files):
+        pixels = f'<Pixels DimensionOrder="XYCZT" Type="uint8" {sizes}>{parts}</Pixels>'
+        description = f'<?xml version="1.0"?><OME UUID="urn:uuid:{number}"><Image>{pixels}</Image></OME>'
+        tifffile.imwrite(file, stack[number], description=description, metadata=None)
+    if axis == "T":
+        assert_planes(list_refs(files[1]), stack[1], "YX")
+    else:
+        assert_planes(list_refs(files[1]), stack, "CYX")
+        assert_planes(list_refs(files[0], band_files=files), stack, "CYX")

@@ -6,7 +6,7 @@ import re
 import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -17,7 +17,15 @@ from anysize.geometry import Window
 from anysize.io.axes import Axes, Index, Plane, Shape, guess_axes
 from anysize.io.disk_copy import PixelLayout, RowChunks, stream_to_disk
 from anysize.io.memory import ByteCache
-from anysize.io.source import PlaneRaster, Source, StackedBands, StoredImage, check_fits, report_read_errors
+from anysize.io.source import (
+    PlaneRaster,
+    Source,
+    StackedBands,
+    StoredImage,
+    check_fits,
+    lazy_property,
+    report_read_errors,
+)
 from anysize.io.views import RasterView
 from anysize.structures.raster import ArrayRaster, Raster
 
@@ -99,7 +107,7 @@ class ArraySource(Source):
             # It is reported as damaged when it is opened.
             return True
 
-    @cached_property
+    @lazy_property
     def _all_variables(self) -> list[_Variable]:
         if self.head.startswith(b"MATLAB "):
             listed = _list_hdf5 if self.head.startswith(b"MATLAB 7.3") else _list_matlab
@@ -107,7 +115,7 @@ class ArraySource(Source):
             listed = _list_npz if self.head.startswith(b"PK") else _list_npy
         return list(listed(self.path))
 
-    @cached_property
+    @lazy_property
     def _variables(self) -> list[_Variable]:
         """The variables of the largest height and width, beginning with those whose names say that they are images."""
         variables = [variable for variable in self._all_variables if _is_large_enough(variable.axes)]

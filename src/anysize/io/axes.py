@@ -4,7 +4,6 @@ T is time, Z is depth, C is bands, Y is rows and X is columns. A file's declarat
 interleaved pixel, which are bands), P (positions, each of which is a series) and Q (an axis that is not declared).
 """
 
-import math
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -58,7 +57,11 @@ class Axes:
 
     def count(self, letters: str) -> int:
         """Return the product of the lengths of the axes that have one of these letters."""
-        return math.prod(length for letter, length in zip(self.letters, self.shape, strict=True) if letter in letters)
+        total = 1
+        for axis, letter in enumerate(self.letters):
+            if letter in letters:
+                total *= self.shape[axis]
+        return total
 
     @property
     def bands(self) -> int:
@@ -71,6 +74,8 @@ class Axes:
 
     def squeeze(self) -> "Axes":
         """Drop the axes of length 1, except rows and columns."""
+        if 1 not in self.shape:
+            return self
         kept = self._find_long_axes()
         return Axes("".join(self.letters[axis] for axis in kept), tuple(self.shape[axis] for axis in kept))
 
@@ -82,16 +87,17 @@ class Axes:
         return [Plane(*numbers) for numbers in product(range(self.count("P")), times, slices)]
 
     def has_plane(self, t: int | None, z: int | None) -> bool:
-        pairs = ((t, self.count("T")), (z, self.count("Z")))
-        return all(count == 1 if index is None else count > 1 and 0 <= index < count for index, count in pairs)
+        times, slices = self.count("T"), self.count("Z")
+        has_time = times == 1 if t is None else times > 1 and 0 <= t < times
+        return has_time and (slices == 1 if z is None else slices > 1 and 0 <= z < slices)
 
     def select(self, plane: Plane) -> Index:
         """Return the index that takes one plane, with all its bands, from the array."""
         index: list[int | slice] = [slice(None)] * len(self.shape)
         for letter, number in (("P", plane.position), ("T", plane.t or 0), ("Z", plane.z or 0)):
-            for axis in reversed(range(len(self.shape))):
-                if self.letters[axis] == letter:
-                    number, index[axis] = divmod(number, self.shape[axis])
+            axis = len(self.letters)
+            while (axis := self.letters.rfind(letter, 0, axis)) >= 0:
+                number, index[axis] = divmod(number, self.shape[axis])
         return tuple(index)
 
     def arrange(self, plane: np.ndarray) -> np.ndarray:
@@ -105,6 +111,8 @@ class Axes:
 
         An undeclared axis stays Q if it could be bands. It is read as bands, but `check_declared` refuses it.
         """
+        if override is None and "Q" not in self.letters:
+            return self
         squeezed = self.squeeze()
         if override is not None and not self.is_one_picture:
             return self._apply_override(override, path)

@@ -118,7 +118,6 @@ class _ResampledBand(RasterView):
     def __init__(self, source: Raster, to_source: np.ndarray, size: Size, is_covered: bool) -> None:
         super().__init__(source)
         self._to_source, self.size, self._is_covered = to_source, size, is_covered
-        self.value_scale = source.value_scale
         if not is_covered:
             self.dtype = np.result_type(source.dtype, np.float32)
 

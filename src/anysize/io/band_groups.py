@@ -1,5 +1,6 @@
 """Recognising by their names the files that are the bands of one image, such as `x_B02.tif` and `x_B03.tif`."""
 
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -11,11 +12,12 @@ from anysize.errors import InputError
 from anysize.io.text import parse_json, read_text
 
 _WORDS = (
-    *("red", "r", "green", "g", "blue", "b", "yellow", "coastal", "rededge", "nir", "swir", "swir1", "swir2"),
+    *("rgb", "red", "r", "green", "g", "blue", "b", "yellow", "coastal", "rededge", "nir", "swir", "swir1", "swir2"),
     *("vv", "vh", "hh", "hv", "dapi", "hoechst", "gfp", "fitc", "yfp", "cfp", "rfp", "tritc", "mcherry", "cy3", "cy5"),
     *("brightfield", "phase", "dic"),
 )
-"""In band order."""
+_MODALITIES = ("t1", "t1n", "t1w", "t1c", "t1ce", "t1gd", "t2", "t2w", "t2f", "flair", "adc", "dwi", "ct", "pet")
+_BAND_ORDER = {name: number for number, name in enumerate((*_WORDS, *_MODALITIES))}
 _START, _END = r"(?<![^\W_])", r"(?![^\W_])"
 _WAVELENGTH = rf"{_START}w\d(?:[a-z][^_]*|[0-9a-f]{{8}}-[^_]*|{_END})"
 """MetaMorph's w1, which may be followed by the channel's name or by a code."""
@@ -24,12 +26,14 @@ _MARKS = {
     for kind, pattern in {
         "channel": rf"(?<![^\W\d_])(?:channel|ch)[_-]?\d{{1,2}}(?!\d)|{_WAVELENGTH}",
         "word": rf"{_START}(?:{'|'.join(_WORDS)}){_END}",
+        "modality": rf"{_START}(?:{'|'.join(_MODALITIES)}){_END}",
         "satellite": rf"{_START}(?:band[_-]?|b)\d{{1,2}}a?(?:_[126]0m)?{_END}",
         "letter c": rf"{_START}c\d{{1,2}}{_END}",
         "number": r"(?<=_)00\d\d$",
     }.items()
 }
 """The kinds of mark that tell an image's files apart, from the most reliable to the least."""
+_ANY_MARK = re.compile(r"(?=[^\W\d_]|00)(?:" + "|".join(mark.pattern for mark in _MARKS.values()) + ")", re.IGNORECASE)
 _TILE_ROW = re.compile(rf"{_START}(?:r|row)[_-]?\d+{_END}", re.IGNORECASE)
 _OTHER_WELL = re.compile(rf"{_START}[ad-p]\d{{1,2}}{_END}", re.IGNORECASE)
 _SEQUENCE_WORD = re.compile(r"(?<![a-z])(?:frame|slice|plane|time|page|tile|patch|crop|[tzf])s?_$", re.IGNORECASE)
@@ -74,13 +78,25 @@ def group_band_files(paths: Iterable[Path], bands: int | None = None) -> list[Ba
     `bands` is the band count of the model that will read them. A grey or RGB model can read each file alone, so for it
     only groups of its band count are made. No image is opened.
     """
-    remaining, groups = list(paths), []
+    everything, groups = list(paths), []
+    remaining = [path for path in everything if _may_have_mark(path)]
     for kind in _MARKS:
-        found = [group for group in _group_by_mark(remaining, kind, bands) if _suits(group, bands)]
+        found = [group for group in _group_by_mark(remaining, everything, kind, bands) if _suits(group, bands)]
         used = {file for group in found for file in group.files}
         remaining = [path for path in remaining if path not in used] if used else remaining
         groups += found
     return sorted(groups, key=lambda group: group.files[0].parts)
+
+
+def _may_have_mark(path: Path) -> bool:
+    """A quick test that most names fail, so that a large dataset without band files is not slowed down."""
+    folder, _, name = str(path).rpartition(os.sep)
+    return _ANY_MARK.search(name.rpartition(".")[0].removesuffix(".ome")) is not None or _is_marked_folder(folder)
+
+
+@lru_cache(256)
+def _is_marked_folder(folder: str) -> bool:
+    return _ANY_MARK.search(Path(folder).name) is not None
 
 
 def _suits(group: BandGroup, bands: int | None) -> bool:
@@ -88,28 +104,36 @@ def _suits(group: BandGroup, bands: int | None) -> bool:
 
 
 def _cut_mark(path: Path, kind: str) -> tuple[_Template, str] | None:
-    stem = path.stem.removesuffix(".ome")
-    if not (matches := list(_MARKS[kind].finditer(stem))):
-        return None
-    match, folder = matches[-1], path.parent
-    # Each band may have a folder of its own, as in train_red/red_1.tif.
-    for in_folder in _MARKS[kind].finditer(folder.name):
-        if in_folder[0].lower() == match[0].lower():
-            name = (folder.name[: in_folder.start()] + folder.name[in_folder.end() :]).strip("_-. ")
-            folder = folder.parent / name
-            break
+    """Cut the mark out of a file's name, its folder's name, or both, as in train_red/red_1.tif."""
+    stem, folder = path.stem.removesuffix(".ome"), path.parent
+    suffix, matches = path.name[len(stem) :], list(_MARKS[kind].finditer(stem))
+    plain_folder, folder_mark = _cut_folder_mark(folder, kind)
+    if not matches:
+        return None if folder_mark is None else (_Template(plain_folder, stem, "", suffix), folder_mark)
+    match = matches[-1]
+    if folder_mark is not None and folder_mark.lower() == match[0].lower():
+        folder = plain_folder
     # A microscope may follow w1 with a code that differs for each file.
     mark = match[0][:2] if re.fullmatch(r"w\d[0-9a-f]{8}-.*", match[0], re.IGNORECASE) else match[0]
-    return _Template(folder, stem[: match.start()], stem[match.end() :], path.name[len(stem) :]), mark
+    return _Template(folder, stem[: match.start()], stem[match.end() :], suffix), mark
 
 
-def _group_by_mark(paths: list[Path], kind: str, bands: int | None) -> list[BandGroup]:
+@lru_cache(256)
+def _cut_folder_mark(folder: Path, kind: str) -> tuple[Path, str | None]:
+    # Folders named c1 or video_0001 are more often classes and sequences.
+    match = None if kind in ("letter c", "number") else _MARKS[kind].search(folder.name)
+    if match is None:
+        return folder, None
+    return folder.parent / (folder.name[: match.start()] + folder.name[match.end() :]).strip("_-. "), match[0]
+
+
+def _group_by_mark(paths: list[Path], neighbours: list[Path], kind: str, bands: int | None) -> list[BandGroup]:
     by_template: dict[_Template, dict[str, Path]] = defaultdict(dict)
     for path in paths:
         if (cut := _cut_mark(path, kind)) is not None:
             by_template[cut[0]][cut[1]] = path
-    if kind in ("satellite", "letter c") and by_template:
-        by_template = _drop_wells_and_tiles(by_template, paths)
+    if kind in ("satellite", "letter c") and any(len(files) > 1 for files in by_template.values()):
+        by_template = _drop_wells_and_tiles(by_template, neighbours)
     by_folder: dict[Path, dict[_Template, dict[str, Path]]] = defaultdict(dict)
     for template, files in by_template.items():
         by_folder[template.folder][template] = files
@@ -118,6 +142,9 @@ def _group_by_mark(paths: list[Path], kind: str, bands: int | None) -> list[Band
     groups = []
     for folder, images in by_folder.items():
         declared = frozenset(_read_channel_names(folder) if kind == "number" else ())
+        if declared and all(files.keys() == {"0000"} for files in images.values()):
+            # nnU-Net declares red, green and blue as three channels, but keeps them in one file.
+            declared = frozenset({"0000"})
         usual = declared or (_find_usual_marks(images, kind, bands) if len(images) > 1 else usual_overall)
         for template, files in images.items():
             if usual & files.keys():
@@ -136,10 +163,13 @@ def _drop_wells_and_tiles(
         for path in paths
         for match in _OTHER_WELL.finditer(path.stem)
     }
+    plates = {folder.parent for folder in {path.parent for path in paths} if _OTHER_WELL.fullmatch(folder.name)}
     return {
         template: files
         for template, files in by_template.items()
-        if template[:3] not in wells and not _TILE_ROW.search(f"{template.before} {template.after}")
+        if template[:3] not in wells
+        and not (template.folder in plates and len({file.parent for file in files.values()}) > 1)
+        and not _TILE_ROW.search(f"{template.before} {template.after}")
     }
 
 
@@ -149,7 +179,8 @@ def _find_usual_marks(images: dict[_Template, dict[str, Path]], kind: str, bands
     if len(marks) < 2 or 2 * count < len(images):
         return frozenset()
     letters = {mark.lower() for mark in marks if len(mark) == 1}
-    if letters and letters != set("rgb"):
+    are_time_points = {mark.lower() for mark in marks} == {"t1", "t2"}
+    if are_time_points or (letters and letters != set("rgb")):
         return frozenset()
     if kind == "number":
         # Frames are numbered in the same way, but go on for longer, or differ in number between sequences.
@@ -164,8 +195,8 @@ def _find_usual_marks(images: dict[_Template, dict[str, Path]], kind: str, bands
 
 
 def _order_mark(mark: str) -> tuple[int, str]:
-    if mark.lower() in _WORDS:
-        return _WORDS.index(mark.lower()), mark
+    if mark.lower() in _BAND_ORDER:
+        return _BAND_ORDER[mark.lower()], mark
     return int(re.findall(r"\d+", mark)[0]), mark
 
 

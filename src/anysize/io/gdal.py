@@ -4,7 +4,6 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,7 +15,7 @@ from anysize.io.axes import Axes, Plane
 from anysize.io.georeference import add_world_file, open_dataset, read_metadata
 from anysize.io.memory import ByteCache, cache_bytes
 from anysize.io.sidecars import find_sidecars
-from anysize.io.source import PlaneRaster, Source, StoredImage, report_read_errors
+from anysize.io.source import PlaneRaster, Source, StoredImage, lazy_property, report_read_errors
 
 _MAX_OPEN_DATASETS = 16
 _open_datasets: ByteCache[tuple[Any, threading.Lock]] = ByteCache(_MAX_OPEN_DATASETS, lambda _: 1)
@@ -75,7 +74,7 @@ class GdalSource(Source):
     def _get_dataset_name(self) -> str | Path:
         return self.path
 
-    @cached_property
+    @lazy_property
     def _array(self) -> _GdalArray:
         array = _GdalArray(self._get_dataset_name(), self.driver, self.options)
         if array.dtype.kind not in "uif":

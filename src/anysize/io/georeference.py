@@ -169,6 +169,8 @@ def measure_spacing(georeference: Georeference | None, size: tuple[int, int]) ->
 
 def parse_nodata(text: Any, dtype: np.dtype) -> float | None:
     """Return the declared nodata value, or None if there is none or the dtype cannot represent it."""
+    if text is None:
+        return None
     try:
         value = float(str(text).replace(",", "."))
     except ValueError:

@@ -4,13 +4,13 @@ import json
 import math
 import os
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from anysize.errors import InputError
 from anysize.io.axes import Axes, Plane, guess_axes
-from anysize.io.source import PlaneRaster, Source, StoredImage, is_slide_photograph, report_read_errors
+from anysize.io.source import PlaneRaster, Source, StoredImage, is_slide_photograph, lazy_property, report_read_errors
 from anysize.io.text import parse_json, read_text
 from anysize.structures.raster import Quantity, Spacing
 
@@ -38,7 +38,7 @@ class OmeZarrSource(Source):
     def detect(path: Path, head: bytes) -> bool:
         return not head and _find_metadata_file(path) is not None
 
-    @cached_property
+    @lazy_property
     def _images(self) -> list[_ZarrImage]:
         return _parse_store(self.path.absolute(), _read_version(self.path))
 

@@ -118,11 +118,14 @@ def list_images(folder: str | Path) -> list[Path]:
 def open_source(path: str | Path, axes: str | None = None, band_files: Sequence[Path] = ()) -> Source:
     """Return the source for a file, chosen by its content, or for all `band_files`. Only the first bytes are read."""
     if len(band_files) > 1:
-        return BandFilesSource([open_source(file, axes) for file in band_files])
-    path, head = Path(path), b""
+        members = [open_source(file, axes) for file in band_files]
+        # Each file of an OME-TIFF set already reads its other bands from the rest.
+        is_linked = ".ome." in members[0].path.name.lower() and set(band_files) <= set(members[0].list_files())
+        return members[0] if is_linked else BandFilesSource(members)
+    path, head = path if isinstance(path, Path) else Path(path), b""
     with report_read_errors(path):
         if path.is_file() or not path.exists():
-            with path.open("rb") as file:
+            with path.open("rb", buffering=0) as file:
                 head = file.read(HEAD_BYTES)
     for kind in SOURCES:
         if kind.detect(path, head):
@@ -158,7 +161,9 @@ def list_refs(
 
 def as_ref(image: ImageRef | str | Path) -> ImageRef:
     """Return a reference unchanged, and turn a path into the reference to the file's only image."""
-    return image if isinstance(image, ImageRef) else ImageRef(Path(image))
+    if isinstance(image, ImageRef):
+        return image
+    return ImageRef(image if isinstance(image, Path) else Path(image))
 
 
 def open_stored(image: ImageRef | Path) -> StoredImage:

@@ -7,8 +7,7 @@ import re
 import struct
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
 import imagecodecs
@@ -22,7 +21,7 @@ from anysize.io.disk_copy import PixelLayout, RowChunks, stream_to_disk
 from anysize.io.georeference import MapMetadata, add_world_file, open_dataset, read_metadata
 from anysize.io.memory import ByteCache, whole_image_bytes
 from anysize.io.sidecars import find_sidecars
-from anysize.io.source import PlaneRaster, Source, StoredImage, check_fits, check_shape
+from anysize.io.source import PlaneRaster, Source, StoredImage, check_fits, check_shape, lazy_property
 from anysize.io.streams import CAN_STREAM_JPEG, PNG_CHANNELS, find_png_chunks, stream_jpeg, stream_png
 from anysize.structures.raster import ArrayRaster, split_into_blocks
 
@@ -37,6 +36,8 @@ _PILLOW_PLUGINS: dict[bytes, Callable[[io.BufferedReader], Image.Image]] = {
 _GDAL_DRIVERS = {b"\x89": "PNG", b"\xff": "JPEG", b"B": "BMP", b"G": "GIF", b"R": "WEBP", b"P": "PNM"}
 """By the first byte of the file."""
 _MAX_OPEN_ANIMATIONS = 64
+_STILL_AXES = Axes("YX", (1, 1))
+_ORIENTATION_KEYS = ("exif", "xmp", "Raw profile type exif", "XML:com.adobe.xmp")
 _KEPT_MODES = {"L", "LA", "P", "RGB", "RGBA", "I", "F", "I;16", "I;16L", "I;16B", "I;16N"}
 _CONVERTED_MODES = {"1": "L", "La": "LA", "PA": "RGBA", "RGBa": "RGBA"}
 _PNM_MAGIC = re.compile(rb"P[1-6]\s")
@@ -69,7 +70,7 @@ class PictureSource(Source):
         sidecars = find_sidecars(self.path)
         return [self.path, *(sidecars.list_files() if sidecars.world or sidecars.pam else [])]
 
-    @cached_property
+    @lazy_property
     def _animation(self) -> Animation | None:
         if not may_be_animated(self.head):
             return None
@@ -81,7 +82,7 @@ class PictureSource(Source):
         return _animations.get(key, partial(Animation, self.path, plugin, from_pillow))
 
     def _read_axes(self) -> list[Axes]:
-        return [Axes("YX", (1, 1)) if self._animation is None else Axes("TYXS", self._animation.shape)]
+        return [_STILL_AXES if self._animation is None else Axes("TYXS", self._animation.shape)]
 
     def _read(self, array: int, plane: Plane) -> StoredImage:
         if (animation := self._animation) is None:
@@ -94,12 +95,14 @@ class PictureSource(Source):
             metadata.apply_to(stored.raster)
         # A world file describes the pixels as they are stored.
         orientation = stored.orientation if stored.raster.georeference is None else 1
-        return replace(stored, orientation=orientation, is_colour=stored.raster.channels >= 3)
+        is_colour = stored.raster.channels >= 3
+        return StoredImage(stored.raster, stored.palette, orientation, stored.lossy, is_colour=is_colour)
 
     def _read_sidecars(self) -> MapMetadata | None:
-        sidecars, metadata = find_sidecars(self.path), MapMetadata()
+        sidecars = find_sidecars(self.path)
         if sidecars.world is None and sidecars.pam is None:
             return None
+        metadata = MapMetadata()
         if sidecars.pam is not None:
             with open_dataset(self.path, _GDAL_DRIVERS[self.head[:1]]) as dataset:
                 metadata = read_metadata(dataset)
@@ -186,7 +189,8 @@ class _PillowFile:
             or not (self.is_png or self.is_jpeg)
         ):
             return None
-        data = self.path.read_bytes()
+        self.file.seek(0)
+        data = self.file.read()
         with suppress(RuntimeError, ValueError):
             # libjpeg would fill a truncated file with grey, so one without the end marker is left to Pillow.
             if self.is_jpeg and data.endswith(b"\xff\xd9"):
@@ -239,6 +243,8 @@ def _copy_pixels(image: Image.Image, mode: str) -> np.ndarray:
 
 
 def _read_orientation(image: Image.Image) -> int:
+    if image.format in ("PNG", "JPEG") and image.info.keys().isdisjoint(_ORIENTATION_KEYS):
+        return 1
     try:
         # The PNG plugin overrides `getexif` with a version that decodes all the pixels.
         return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _ENDINGS = ("w", ".wld", ".prj", ".aux.xml", ".msk", ".rpb", "_rpc.txt")
+_OTHER_WORLD_SUFFIXES = {".tif": (".tiffw",), ".tiff": (".tifw",), ".jpg": (".jpegw", ".jpw"), ".jpeg": (".jpgw",)}
 _CLOCK_TICK_NS = 2 * 10**9
 """A folder may change twice within this time and keep its time stamp."""
 _SMALL_FOLDER, _MAX_FOLDERS = 64, 256
@@ -59,9 +60,6 @@ def find_sidecars(path: Path) -> Sidecars:
     world = find(stem, f"{suffix[:2]}{suffix[-1:]}w", f"{suffix}w", *_OTHER_WORLD_SUFFIXES.get(suffix, ()), ".wld")
     pam = find(name, ".aux.xml")
     return Sidecars(world, pam, find(name, ".msk"), find(stem, ".prj"), find(stem, ".rpb", "_rpc.txt"))
-
-
-_OTHER_WORLD_SUFFIXES = {".tif": (".tiffw",), ".tiff": (".tifw",), ".jpg": (".jpegw", ".jpw"), ".jpeg": (".jpgw",)}
 
 
 def _list_candidates(folder: str) -> dict[str, str] | None:

@@ -5,12 +5,12 @@ A new kind of source is a subclass of `Source` in its own file, and an entry of 
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import psutil
@@ -21,6 +21,8 @@ from anysize.io.axes import Axes, Index, Plane, parse_axes
 from anysize.io.views import MappedRaster, MaskedRaster, apply_orientation, load_if_small
 from anysize.structures.raster import Georeference, Quantity, Raster, Spacing
 
+T = TypeVar("T")
+
 MAX_BANDS = 1024
 MAX_PIXELS = 1 << 40
 MAX_DECODED_BYTES = 1 << 34
@@ -28,6 +30,14 @@ MAX_DECODED_BYTES = 1 << 34
 HEAD_BYTES = 4096
 _ALWAYS_FITS_BYTES = 1 << 27
 _SLIDE_PHOTOGRAPH = re.compile(r"(^|[ _-])(label|macro|overview|thumbnail|preview)( image)?$", re.IGNORECASE)
+
+
+class lazy_property(cached_property[T]):
+    """A `cached_property` without Python 3.11's lock, which would let only one thread open a file at a time."""
+
+    def __init__(self, function: Callable[[Any], T]) -> None:
+        super().__init__(function)
+        self.lock = nullcontext()
 
 
 class ImageRef(NamedTuple):
@@ -72,7 +82,6 @@ class StoredImage:
             raster = MaskedRaster(raster, self.mask)
         raster = apply_orientation(raster, self.orientation)
         raster.band_names = raster.band_names if any(raster.band_names) else ()
-        raster.value_scale = self.raster.value_scale if self.palette is None else ()
         return raster
 
 
@@ -173,7 +182,7 @@ class Source(ABC):
         """Return whether the file holds an image. Only general-purpose formats, such as MATLAB's, may hold none."""
         return True
 
-    @cached_property
+    @lazy_property
     def arrays(self) -> list[Axes]:
         """The axes by which each array in the file is read. A still picture gives a placeholder of one pixel."""
         with report_read_errors(self.path):
@@ -197,10 +206,11 @@ class Source(ABC):
         """Open an image without applying its palette or orientation. Undeclared pages are read as its bands."""
         position = ref.series
         for array, axes in enumerate(self.arrays):
-            if 0 <= position < axes.count("P") and axes.has_plane(ref.t, ref.z):
+            positions = axes.count("P") if "P" in axes.letters else 1
+            if 0 <= position < positions and axes.has_plane(ref.t, ref.z):
                 with report_read_errors(self.path):
                     return self._read(array, Plane(position, ref.t, ref.z))
-            position -= axes.count("P")
+            position -= positions
         if (ref.series, ref.t, ref.z) == (0, None, None):
             cause = f"the file is a stack of {self.arrays[0].count('TZ')} planes, where a single image is needed"
             raise InputError(cause, "Save each plane as a separate file.", self.path)
@@ -209,16 +219,13 @@ class Source(ABC):
 
     def open(self, ref: ImageRef) -> Raster:
         """Open an image as a viewer displays it, at its stored bit depth. A large image is read by window."""
-        rendered = self.open_stored(ref).render()
-        raster = load_if_small(rendered)
-        raster.value_scale = rendered.value_scale
-        return raster
+        return load_if_small(self.open_stored(ref).render())
 
     def list_files(self) -> list[Path]:
         """List every file whose content decides the images: the file itself, and then those that it depends on."""
         return [self.path]
 
-    @cached_property
+    @lazy_property
     def _first_image(self) -> Raster:
         return self.open_stored(self._list_planes()[0]).render()
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from anysize.io.axes import Axes, Index, Plane
 from anysize.io.georeference import MapMetadata, parse_nodata
 from anysize.io.memory import ByteCache, buffer_bytes
 from anysize.io.sidecars import Sidecars, find_sidecars
-from anysize.io.source import ImageRef, Source, StoredImage, report_read_errors
+from anysize.io.source import ImageRef, Source, StoredImage, lazy_property, report_read_errors
 from anysize.io.tiff_metadata import list_ome_pixels, read_band_names, read_calibration, read_map_metadata
 from anysize.io.tiff_pixels import SegmentedTiff
 from anysize.io.tiff_series import TiffArray, find_images, read_array
@@ -72,21 +72,26 @@ class TiffSource(Source):
     def detect(path: Path, head: bytes) -> bool:
         return head.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"))
 
-    @cached_property
+    @lazy_property
     def _sidecars(self) -> Sidecars:
         return find_sidecars(self.path)
 
-    @cached_property
+    @lazy_property
     def _images(self) -> list[_TiffImage]:
         stat = self.path.stat()
         key = self.path, stat.st_ino, stat.st_mtime_ns, stat.st_size, self._sidecars
         images = _parsed_stacks.get(key, partial(_parse, self.path, self._sidecars))
-        if sum(len(image.array.layers) for image in images) < _MIN_CACHED_LAYERS:
+        if len(images) + len(images[0].array.layers) <= _MIN_CACHED_LAYERS:
             _parsed_stacks.drop(key)
         return images
 
     def list_files(self) -> list[Path]:
-        return [self.path, *self._sidecars.list_files()]
+        files = [self.path, *self._sidecars.list_files()]
+        if ".ome." in self.path.name.lower():
+            # A damaged file is reported when it is opened.
+            with suppress(InputError), report_read_errors(self.path):
+                files += [file for image in self._images for file in image.array.list_files()]
+        return list(dict.fromkeys(files))
 
     @property
     def frame_interval(self) -> Quantity | None:
@@ -183,6 +188,8 @@ def _open_pyramid_levels(image: _TiffImage, axes: Axes, index: Index, nodata: fl
 
 def _find_mask_page(tiff: Any) -> Any:
     """Return the page of GDAL's mask band, which is among the overviews that follow the image, or None."""
+    if not tiff.pages.is_multipage:
+        return None
     for page in takewhile(lambda page: page.keyframe.subfiletype, islice(tiff.pages, 1, None)):
         if page.keyframe.is_mask and not page.keyframe.is_reduced:
             _ = page.keyframe.decode

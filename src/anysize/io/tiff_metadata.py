@@ -13,8 +13,9 @@ from anysize.io.georeference import MapMetadata, add_world_file, open_dataset, p
 from anysize.io.sidecars import Sidecars
 from anysize.structures.raster import Quantity
 
-_GEOTRANSFORM_TAGS = (33550, 33922, 34264)
-_GDAL_METADATA_TAG, _GDAL_NODATA_TAG, _RPC_TAG = 42112, 42113, 50844
+_MAP_TAGS = frozenset({33550, 33922, 34264, 42112, 50844})
+"""The pixel scale, tie points, transformation, GDAL's metadata and RPCs."""
+_GDAL_NODATA_TAG = 42113
 _BIO_FORMATS_LABEL = re.compile(r"[ctz]:\d+/\d+")
 _NO_UNITS = ("", "pixel", "pixels", "px", "unit", "frame", "frames", "reference frame")
 _COMMON_DPI = (72, 96, 300)
@@ -23,7 +24,7 @@ _COMMON_DPI = (72, 96, 300)
 def read_map_metadata(path: Path, page: Any, sidecars: Sidecars, is_first: bool) -> MapMetadata:
     """Read the position, nodata value, band names and band scales of a tifffile `page`, as GDAL does."""
     metadata = MapMetadata()
-    has_tags = any(tag in page.tags for tag in (*_GEOTRANSFORM_TAGS, _RPC_TAG, _GDAL_METADATA_TAG))
+    has_tags = not _MAP_TAGS.isdisjoint(page.tags.keys())
     if has_tags or (is_first and (sidecars.pam or sidecars.rpcs)):
         name = path if is_first else f"GTIFF_DIR:off:{page.offset}:{path.absolute()}"
         with open_dataset(name, "GTiff") as dataset:
@@ -50,7 +51,6 @@ def read_band_names(tiff: Any, pixels: ElementTree.Element | None) -> tuple[str 
 def read_calibration(tiff: Any, page: Any, pixels: ElementTree.Element | None) -> dict[str, Quantity]:
     """Read the step along X, Y, Z and T, where OME, ImageJ, Zeiss or a slide scanner declares it."""
     steps: dict[str, tuple[Any, str]] = {}
-    resolution = dict(zip("XY", page.resolution, strict=True)) if "XResolution" in page.tags else {}
     if pixels is not None:
         for axis in "XYZ":
             steps[axis] = pixels.get(f"PhysicalSize{axis}"), pixels.get(f"PhysicalSize{axis}Unit", "µm")
@@ -59,7 +59,7 @@ def read_calibration(tiff: Any, page: Any, pixels: ElementTree.Element | None) -
         metadata = tiff.imagej_metadata
         unit = metadata.get("unit", "pixel")
         units = {"X": unit, "Y": metadata.get("yunit", unit)}
-        steps = {axis: (1 / count, units[axis]) for axis, count in resolution.items() if count}
+        steps = {axis: (1 / count, units[axis]) for axis, count in _read_resolution(page).items()}
         steps["Z"] = metadata.get("spacing"), metadata.get("zunit", unit)
         steps["T"] = metadata.get("finterval"), metadata.get("tunit", "s")
     elif tiff.is_lsm:
@@ -68,12 +68,18 @@ def read_calibration(tiff: Any, page: Any, pixels: ElementTree.Element | None) -
     elif tiff.is_svs and (match := re.search(r"\|\s*MPP = ([\d.]+)", page.description)):
         steps = dict.fromkeys("XY", (match[1], "µm"))
     elif (tiff.is_ndpi or tiff.is_qpi or tiff.is_scn) and page.resolutionunit == tifffile.RESUNIT.CENTIMETER:
-        steps = {axis: (1e4 / count, "µm") for axis, count in resolution.items() if count}
+        steps = {axis: (1e4 / count, "µm") for axis, count in _read_resolution(page).items()}
     quantities = {axis: _parse_quantity(*step) for axis, step in steps.items()}
     found = {axis: quantity for axis, quantity in quantities.items() if quantity is not None}
     if "X" in found and _is_print_resolution(found["X"]):
         del found["X"]
     return found
+
+
+def _read_resolution(page: Any) -> dict[str, float]:
+    """Return the number of pixels in a unit along X and Y."""
+    counts = zip("XY", page.resolution, strict=True)
+    return {axis: count for axis, count in counts if count} if "XResolution" in page.tags else {}
 
 
 def _read_ome_interval(pixels: ElementTree.Element) -> tuple[Any, str]:

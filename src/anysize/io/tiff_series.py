@@ -16,6 +16,7 @@ from anysize.structures.raster import ArrayRaster, Raster
 
 _SLIDE_KINDS = ("svs", "ndpi", "scn", "bif", "qpi", "philips")
 _UNDECLARED_KINDS = ("generic", "uniform", "shaped")
+_MANY_PAGES = 64
 _LETTERS = {letter: letter for letter in "TZCYXSQ"} | {"I": "Q", "E": "C", "H": "C"}
 """tifffile's letters: I is a sequence, E a wavelength and H a lifetime. The rest are tiles, angles and the like."""
 
@@ -42,6 +43,8 @@ class TiffArray:
         height, width, samples = self.keyframe.shaped[2:]
         size = axes.count("Y"), axes.count("X")
         check_shape(size, axes.bands, self.path)
+        if axes.letters in ("YX", "YXS") and size == (height, width):
+            return self._open_layers([0], nodata)
         # The axes before `split` count layers, and the others lie within a layer.
         split = next(axis for axis in range(len(index) + 1) if math.prod(axes.shape[:axis]) == len(self.layers))
         layers = self.layers.reshape(axes.shape[:split])[index[:split]]
@@ -56,6 +59,13 @@ class TiffArray:
         pixels = self._open_layers(layers.ravel().tolist(), nodata).read().reshape(height, width, -1, samples)
         block = np.moveaxis(pixels, 2, 0).reshape(*layers.shape, *axes.shape[split:])
         return ArrayRaster(np.ascontiguousarray(axes.arrange(block[..., *index[split:]])))
+
+    def list_files(self) -> list[Path]:
+        """List the files that hold its pages. An OME-TIFF may have one for each band."""
+        pages = [self.pages[layer // self.keyframe.shaped[0]] for layer in self.layers] if self.pages else []
+        one_per_file = {id(page.parent): page for page in pages if page is not None}
+        files = [find_page_file(page, self.path) for page in one_per_file.values()]
+        return [self.path.with_name(file.name) if file.parent.samefile(self.path.parent) else file for file in files]
 
     @property
     def _stored_dtype(self) -> np.dtype:
@@ -83,13 +93,14 @@ def find_images(tiff: Any) -> list[list[Any]]:
 
     An image has several series if a script wrote it page by page.
     """
+    # tifffile makes a series of each page that was written alone, and compares every series with every other.
+    if tiff.is_shaped and _is_written_by_page(tiff):
+        tiff.is_shaped = False
     main = tiff.series[0]
-    # tifffile falls back to the pages that it finds. A program that saves one frame may copy ImageJ's description.
-    declared = (tiff.imagej_metadata or {}).get("images", 1) if main.kind == "generic" else 1
-    if declared > len(main) and main.keyframe.is_final and tiff.filehandle.size > 4096 + 1.5 * main.nbytes:
-        raise ValueError(f"the file ends before its {declared} pages do")
+    if main.kind in ("generic", "uniform") and _is_cut_short(tiff, main):
+        raise ValueError("the file ends before its last page")
     # A Leica slide begins with a photograph of the whole slide, and some other files with a thumbnail.
-    if tiff.is_scn or main.keyframe.is_reduced or is_slide_photograph(main.name):
+    if main.kind == "scn" or main.keyframe.is_reduced or is_slide_photograph(main.name):
         main = max(tiff.series, key=lambda series: series.size)
     if len(tiff.series) == 1 or main.kind in _SLIDE_KINDS:
         return [[main]]
@@ -103,6 +114,26 @@ def find_images(tiff: Any) -> list[list[Any]]:
         else:
             images.append([series])
     return images
+
+
+def _is_written_by_page(tiff: Any) -> bool:
+    pages = tiff.pages
+    return len(pages) > _MANY_PAGES and pages[1].description == pages.first.description and tiff.is_uniform
+
+
+def _is_cut_short(tiff: Any, series: Any) -> bool:
+    """Return whether pages are missing from a stack, which tifffile would read as a shorter one.
+
+    A description that names more pages is not enough, because a program that saves a single frame may copy it.
+    """
+    if len(series) == 1 and not (tiff.is_imagej or tiff.is_ome or tiff.is_shaped):
+        return False
+    file = tiff.filehandle
+    file.seek(tiff.pages.next_page_offset)
+    has_next_page = any(file.read(tiff.tiff.offsetsize))
+    # An ImageJ stack of over 4 GB describes only its first page.
+    is_longer_stack = (tiff.imagej_metadata or {}).get("images", 1) > len(series)
+    return has_next_page or (is_longer_stack and file.size > (1 << 16) + 2 * series.nbytes)
 
 
 def _is_preview(series: Any, image: Any) -> bool:
@@ -142,6 +173,8 @@ def read_array(path: Path, all_series: list[Any]) -> TiffArray | None:
 
 def _read_axes(series: Any) -> Axes:
     axes = Axes("".join(_LETTERS.get(letter, "P") for letter in series.axes.upper()), series.shape)
+    if axes.letters in ("YX", "YXS"):
+        return axes
     letters = axes.squeeze().letters
     is_undeclared = series.kind == "shaped" and re.fullmatch("Q+YX", letters) and min(axes.squeeze().shape) > 1
     if is_undeclared or letters.count("Y") != 1 or letters.count("X") != 1:

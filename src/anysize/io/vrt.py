@@ -1,7 +1,6 @@
 """GDAL's virtual rasters. A VRT can name URLs and hold Python code, so GDAL gets only a checked copy of its text."""
 
 import re
-from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 from xml.etree import ElementTree
@@ -9,7 +8,7 @@ from xml.etree import ElementTree
 from anysize.errors import InputError
 from anysize.io.gdal import GdalSource, Jpeg2000Source
 from anysize.io.pictures import PictureSource
-from anysize.io.source import report_read_errors
+from anysize.io.source import lazy_property, report_read_errors
 from anysize.io.text import read_text
 from anysize.io.tiff import TiffSource
 
@@ -43,7 +42,7 @@ class VrtSource(GdalSource):
         text = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
         return text.startswith(b"<") and b"<VRTDataset" in text
 
-    @cached_property
+    @lazy_property
     def _checked(self) -> tuple[str, list[Path]]:
         files: dict[Path, None] = {}
         with report_read_errors(self.path):
