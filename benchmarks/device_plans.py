@@ -3,18 +3,19 @@
     python benchmarks/device_plans.py DATA [DATA ...]
 
 No GPU is needed: each card is only described. Unlike the planner, which counts the forward pass of two crops, this
-counts two whole steps of the planned batch, with the backward pass and Adam, through PyTorch's own MemTracker.
+counts two whole steps of the planned batch, with the backward pass and Adam.
 """
 
 import sys
 from contextlib import nullcontext
+from itertools import accumulate
 from unittest.mock import patch
 
 import torch
-from torch.distributed._tools.mem_tracker import MemTracker
 
 import anysize
 from anysize.models.network import build_network
+from anysize.ops.allocations import record_allocations
 from anysize.plan import hardware, planner
 from anysize.plan.plan import Plan
 from anysize.plan.request import Recipe, Request
@@ -48,17 +49,21 @@ def count_usable_gigabytes(kind: str, size: int) -> float:
 def count_peak_gigabytes(plan: Plan, kind: str) -> float:
     with torch.device("meta"):
         network = build_network(plan.model, plan.input.channels, plan.get_task().method.channels(plan.labels))
-    network.backbone.requires_grad_(plan.train.backbone_lr > 0).set_checkpointing(plan.train.checkpointing)
+    if not plan.train.backbone_lr:
+        network.backbone.requires_grad_(False)
+    network.backbone.set_checkpointing(plan.train.checkpointing)
     optimiser = torch.optim.AdamW(network.parameters(), foreach=False)
-    tracker = MemTracker()
-    tracker.track_external(network, optimiser)
-    with tracker, _FusedAttention() if kind == "cuda" else nullcontext():
+
+    def take_two_steps() -> None:
         for _ in range(2):
             images = torch.empty(plan.train.batch, plan.input.channels, *plan.augment.crop, device="meta")
             network.train().dry_run(images).backward()
             optimiser.step()  # The gradients are kept, as they are while batches accumulate.
-            tracker.reset_mod_stats()
-    return tracker.get_tracker_snapshot("peak")[torch.device("meta")]["Total"] / 1e9
+
+    with _FusedAttention() if kind == "cuda" else nullcontext():
+        recorder, _ = record_allocations(network, take_two_steps)
+    weights = sum(weight.nbytes for weight in network.parameters())
+    return (weights + max(accumulate(allocation.size for allocation in recorder.allocations))) / 1e9
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from anysize.geometry import Window
 from anysize.geometry.tiles import TileGrid
+from anysize.ops.devices import upload
 from anysize.ops.fields import Field, best_class
 
 _BLANK_CACHE_SIZE = 4096
@@ -62,7 +63,7 @@ class TiledField(Field):
             in_tile = shared.relative_to(self.grid.window(row, column))
             ys, xs = in_tile.slices
             weights = self.grid.rows.weights[row, ys], self.grid.columns.weights[column, xs]
-            y_weights, x_weights = (torch.from_numpy(part).to(total.device, non_blocking=True) for part in weights)
+            y_weights, x_weights = (upload(torch.from_numpy(part), total.device) for part in weights)
             tile.add_to(total[:, *shared.relative_to(window).slices], in_tile, y_weights[:, None] * x_weights)
         return total
 
