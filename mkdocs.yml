@@ -27,6 +27,8 @@ nav:
       - how-to/instances.md
       - how-to/keypoints.md
       - how-to/large-images.md
+      - how-to/stacks.md
+      - how-to/hardware.md
       - how-to/devices.md
       - how-to/deploying.md
       - how-to/own-network.md
@@ -36,11 +38,14 @@ nav:
       - reference/commands.md
       - reference/python.md
       - reference/settings.md
+      - reference/images.md
+      - reference/layouts.md
       - reference/masks.md
       - reference/annotations.md
       - reference/models.md
       - reference/maskrcnn.md
   - Explanation:
       - explanation/architecture.md
+      - explanation/inputs.md
       - explanation/benchmarks.md
       - explanation/speed.md

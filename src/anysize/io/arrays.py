@@ -76,7 +76,7 @@ class _Rows(RasterView):
 
 
 @dataclass(frozen=True, eq=False)
-class _ImageWithMasks(StoredImage):
+class ImageWithMasks(StoredImage):
     """A file with an image and its labels. `raster` holds the labels, which must never become bands of the image."""
 
     image: Raster | None = None
@@ -134,7 +134,7 @@ class ArraySource(Source):
         images = [variable for variable in self._variables if _IMAGE_NAME.fullmatch(variable.name)]
         others = self._variables[len(images) :]
         if images and others:
-            return _ImageWithMasks(self._open_bands(others, plane), image=self._open_bands(images, plane))
+            return ImageWithMasks(self._open_bands(others, plane), image=self._open_bands(images, plane))
         return StoredImage(self._open_bands(self._variables, plane))
 
     def _open_bands(self, variables: list[_Variable], plane: Plane) -> Raster:
