@@ -118,7 +118,8 @@ def choose_stems(inputs: Mapping[str, Input], out: Path, writer: Writer, entries
     endings = {name: list_endings(writer, source) for name, source in inputs.items()}
     plain_stems = {name: PurePosixPath(name).with_suffix("").as_posix() for name in inputs}
     output_counts = Counter(f"{plain_stems[name]}{endings[name][0]}".casefold() for name in inputs)
-    recorded, taken = {}, {}
+    recorded: dict[str, str] = {}
+    taken: dict[str, str] = {}
     for entry in entries:
         if is_inside(entry.stem):
             recorded[entry.name] = entry.stem
