@@ -96,18 +96,16 @@ def test_objects_take_their_classes_from_the_class_masks(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("values", "task", "option"),
+    ("values", "task"),
     [
-        ([[1], [1, 2], [2, 1, 3], [1, 2, 3, 4]], "instance", "--task semantic"),
-        ([[1, 2], [1, 2, 3], [1, 2, 3]], "semantic", "--task instance"),
-        ([[1, 2, 3, 4]] * 4, "semantic", None),
-        ([[1], [2, 3], [4, 1, 2], [1, 2, 3, 4]], "semantic", None),
+        ([[1], [1, 2], [2, 1, 3], [1, 2, 3, 4]], "instance"),
+        ([[1, 2], [1, 2, 3], [1, 2, 3]], "semantic"),
+        ([[1, 2, 3, 4]] * 4, "semantic"),
+        ([[1], [2, 3], [4, 1, 2], [1, 2, 3, 4]], "semantic"),
     ],
 )
-def test_values_that_may_be_objects_are_told_of_without_a_task(tmp_path, values, task, option):
-    dataset = opened(write_masks(tmp_path, values))
-    options = [own.message for own in dataset.findings if "--task" in own.message]
-    assert dataset.task == task and [option in message for message in options] == [True] * bool(option)
+def test_the_values_choose_the_task(tmp_path, values, task):
+    assert opened(write_masks(tmp_path, values)).task == task
 
 
 def write_panoptic(folder):

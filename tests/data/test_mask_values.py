@@ -42,7 +42,7 @@ def with_alpha(pixels, alpha):
         (lambda number: with_alpha(COLOURS[truth(number)], 255), "png", AS_TUPLES),
         (lambda number: indexed(truth(number), COLOURS), "png", [0, 1, 2]),
         (lambda number: indexed((truth(number) + number) % 3, np.roll(COLOURS, number, 0)), "png", AS_TUPLES),
-        (lambda number: indexed(truth(number), COLOURS) if number else COLOURS[truth(0)], "png", AS_TUPLES),
+        (lambda number: indexed(truth(number), COLOURS) if number else COLOURS[truth(0)], "png", [0, 1, 2]),
         (lambda number: spelled([0, 255 if number else 1])(number), "png", [0, 255]),
     ],
 )
@@ -91,8 +91,9 @@ def test_settings_override_the_classes(tmp_path):
     assert values_of(opened(tmp_path, names=["a", "b", "c", "d"])) == [0, 1, 2, 3]
     with pytest.raises(InputError, match=r"0\.png.*value 1.*data\.ignore"):
         opened(tmp_path, classes=[0, 2])
-    with pytest.raises(InputError, match="1 name, but the classes are 2"):
-        opened(tmp_path, names=["a"])
+    with pytest.raises(InputError, match="1 name, but the classes are 3"):
+        opened(tmp_path, names=["a"], ignore=[])
+    assert opened(tmp_path, names=["a"]).schema.names == ["background", "a"]
 
 
 def test_nan_and_a_mask_with_nothing_labelled(tmp_path):
@@ -213,4 +214,4 @@ def test_a_value_that_one_file_spells_a_little_otherwise_is_no_class(tmp_path, u
     dataset = opened(write_set(tmp_path, mask))
     assert values_of(dataset) == list(dict.fromkeys(usual))
     np.testing.assert_equal(labels_of(dataset), truths().clip(0, len(set(usual)) - 1))
-    assert finding(dataset, "both are read as").files == ("masks/2.png",)
+    assert finding(dataset, "is read as").files == ("masks/2.png",)

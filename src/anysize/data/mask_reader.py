@@ -22,10 +22,9 @@ from anysize.findings import Finding, count, none_readable
 from anysize.formats.annotations import Level
 from anysize.formats.masks.alignment import align_with_image, is_on_map
 from anysize.formats.masks.class_pixels import ClassCounts, count_pixels
-from anysize.formats.masks.classes import decide_classes, read_by_schema
 from anysize.formats.masks.names import Pair
 from anysize.formats.masks.planes import ClassIndices, have_same_aspect_ratio
-from anysize.formats.masks.values import scan_masks
+from anysize.formats.masks.semantic_classes import read_classes
 from anysize.geometry import Window, describe
 from anysize.io.digest import raster_digest
 from anysize.io.open import open_stored
@@ -61,20 +60,15 @@ class MaskReader(LabelReader):
         pairs = {image: image.labels.class_mask for image in images if image.labels.class_mask}
         masks = {image: pair.mask for image, pair in pairs.items()}
         self._pairs = {(pair.image.ref, pair.mask.path): pair for pair in pairs.values()}
-        files, others = list(dict.fromkeys(masks.values())), next(iter(pairs), images[0]).file.other_files
-        if self.model is None:
-            scan = scan_masks(files)
-            self.schema, self._table, findings = decide_classes(scan, self.settings, self.root, others)
-        else:
-            self.schema = self.model
-            scan, self._table, findings = read_by_schema(files, self.model, self.settings, self.root, others)
+        found = read_classes(list(pairs.values()), self.settings, self.root, images[0].file.other_files, self.model)
+        self.schema, self._table, scan, findings = found
         self.log.findings += findings
         classes = len(self.schema.classes)
         if len(pairs) < len(images) and self.schema.background is None:
             cause = "images without a mask are to be background, but none of the masks' classes is the background"
             remedy = "Name one class `background` with data.names, or add --set data.unlabelled=skip."
             raise InputError(cause, remedy, self.given)
-        readable = [image for image in images if image not in masks or masks[image] in scan.keys_by_mask]
+        readable = [image for image in images if image not in masks or masks[image] in scan.masks]
 
         def measure_mask(image: LabelledImage, stored: StoredImage, raster: Raster) -> ScanResult:
             known = scan.raw_value_counts.get(masks[image]) if image in masks else None
@@ -110,7 +104,7 @@ class MaskReader(LabelReader):
         unreadable: SurveyResults = {
             image: errors.get(str(image.file.path), scan.errors[0])
             for image, mask in masks.items()
-            if mask not in scan.keys_by_mask
+            if mask not in scan.masks
         }
         return unreadable | results
 

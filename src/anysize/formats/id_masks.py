@@ -1,8 +1,8 @@
 """Objects from masks: one value for each object, connected components of classes, or a binary mask for each."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,36 +19,32 @@ from anysize.formats.annotations import (
     ImageAnnotations,
 )
 from anysize.formats.base import Format, ImageResult, Match
-from anysize.formats.class_masks import (
-    CLASS_FACTOR,
-    ValueMeaning,
-    find_masks,
-    find_planes,
-    infer_value_meaning,
-    repeats_a_class,
-    sample_components,
-)
+from anysize.formats.class_masks import find_masks, find_planes, list_images_without_mask
 from anysize.formats.index import FileIndex
 from anysize.formats.mask_layout import MaskLayout
 from anysize.formats.masks.alignment import align_with_image
+from anysize.formats.masks.binary_parts import BinaryParts
+from anysize.formats.masks.class_files import read_class_file
 from anysize.formats.masks.class_table import is_background
 from anysize.formats.masks.classes import decide_classes
-from anysize.formats.masks.conventions import guess_ignored_ids
+from anysize.formats.masks.conventions import SPECIAL_KEYS, guess_ignored_ids
+from anysize.formats.masks.declared import are_classes_of_objects, read_declared_classes
+from anysize.formats.masks.meaning import CLASS_FACTOR, MaskSample, ValueMeaning
 from anysize.formats.masks.names import ImageFile, Pair
-from anysize.formats.masks.planes import NAN_KEY, ClassIndices, foreground, key_of, open_plane
-from anysize.formats.masks.values import JPEG_NOISE, scan_masks
+from anysize.formats.masks.planes import COLOUR, NAN_KEY, ClassIndices
+from anysize.formats.masks.screening import describe_false_rims
+from anysize.formats.masks.values import describe_keys
 from anysize.formats.rle import RLE, connected_components, encode_values, union
 from anysize.formats.settings import DataSettings
 from anysize.formats.shapes import RunCounts
 from anysize.geometry import Size, Window
 from anysize.io.open import is_tiff
 from anysize.io.scan_cache import Dependency, ScanResult, scan_with_cache
-from anysize.io.views import MappedRaster, ResizedRaster, load_if_small
+from anysize.io.views import ResizedRaster, load_if_small
 from anysize.io.write import TILE, fits_png, raster_writer
 from anysize.structures import IGNORE, Schema
 from anysize.structures.objects import Objects
-from anysize.structures.raster import Raster, split_into_blocks
-from anysize.structures.traits import TaskTraits
+from anysize.structures.raster import Raster
 
 T = TypeVar("T")
 Regions = Iterable[tuple[int, int, RLE, Size]]
@@ -83,17 +79,17 @@ class IdMasks(Format):
             layout = object_layout
         index.log.extend(layout.log)
         if layout.has_parts:
-            found = _read_binary_masks(layout.pairs, task, index.settings, index.log)
+            parts = BinaryParts(layout.pairs, task, index.settings)
+            regions = read_regions(layout.pairs, _list_files, parts.find_regions, parts.cache_key, index.log)
+            found = parts.annotate(regions, index.log)
         else:
             found = _read_values(layout, class_layout, index.settings, index.log)
         files = []
         for split, pairs in layout.splits.items():
             for pair in filter(found.__contains__, pairs):
-                ref = pair.image.ref
-                image = ImageAnnotations(pair.image.name, list(found[pair]), path=ref.path, split=split)
-                image.series, image.t, image.z = ref.series, ref.t, ref.z
+                image = ImageAnnotations(pair.image.name, list(found[pair]), split=split).at(pair.image.ref)
                 files.append(AnnotationFile(pair.mask.path, self.title, [image], task=task))
-        return files
+        return files + list_images_without_mask(layout)
 
     def write(self, results: Sequence[ImageResult], schema: Schema, folder: Path) -> None:
         """Write a raster of ids for each image below `masks`. It stores no classes, and objects must not overlap."""
@@ -155,15 +151,18 @@ class _ClassLookup:
     """The classes of the masks of a layout, and each image's class indices."""
 
     def __init__(self, layout: MaskLayout, settings: DataSettings) -> None:
-        self.masks = {pair.image: pair.mask for pair in layout.pairs}
         # data.classes and data.names list the objects' categories, which leave out the background.
-        settings = settings.model_copy(update={"classes": None, "names": None})
-        scan = scan_masks([pair.mask for pair in layout.pairs])
-        schema, self.table, self.findings = decide_classes(scan, settings, layout.root, layout.others)
+        settings = settings.model_copy(update={"classes": None, "names": None, "ignore_names": ()})
+        masks = [pair.mask for pair in layout.pairs]
+        schema, self.table, scan, self.findings = decide_classes(masks, settings, layout.root, layout.others, 1)
+        self.masks = {pair.image: pair.mask for pair in layout.pairs if pair.mask in scan.masks}
+        self.errors = scan.errors
         self.categories = [
             Category(entry.name, entry.value if isinstance(entry.value, int) else None) for entry in schema.classes
         ]
         self.background = _NO_CLASS if schema.background is None else schema.background
+        if self.background == 0 and len(self.categories) == 1:
+            raise InputError("the masks hold only the background", "Check the masks and data.ignore.", layout.root)
 
     def open(self, image: ImageFile) -> Raster:
         mask = self.masks[image]
@@ -174,81 +173,147 @@ def _read_values(
     layout: MaskLayout, class_layout: MaskLayout | None, settings: DataSettings, log: FindingLog
 ) -> _Annotations:
     """Read masks that contain all objects of their image. `class_layout` has masks of classes for the same images."""
-    sample = sample_components([pair.mask for pair in layout.pairs])
-    values = {value for components in sample for value in components}
-    ignored = guess_ignored_ids(values) if settings.ignore is None else set(map(key_of, settings.ignore))
-    meaning = settings.ids
+    sample = MaskSample(layout.pairs, settings, () if class_layout else layout.others)
+    meaning = settings.ids or ("objects" if layout.are_objects else None)
     if meaning is None:
-        sample = [{value: components[value] for value in components.keys() - ignored} for components in sample]
-        meaning, reason = infer_value_meaning(sample)
-        if class_layout is not None and meaning == "classes" and len(values - ignored) > 1:
+        meaning, reason, _ = sample.infer_for_instances()
+        if class_layout is not None and meaning == "classes" and len(sample.values) > 1:
             meaning, reason = "objects", "they are named so, beside masks of classes"
-        others = " or ".join(name for name in _MEANINGS if name != meaning)
-        message = f"In the masks, {_MEANINGS[meaning]}, because {reason}; --set data.ids={others} reads them otherwise."
-        log.add("note", message)
+        other = "objects" if meaning == "classes" else "classes"
+        log.add(
+            "note",
+            f"In the masks, {_MEANINGS[meaning]}, because {reason}; --set data.ids={other} reads them otherwise.",
+        )
     if meaning == "classes":
         return _read_components(class_layout if class_layout and settings.ids is None else layout, settings, log)
-    if ignored and settings.ignore is None:
-        log.add("note", "The mask value 255 is ignored; --set data.ignore=[] makes it an object.")
+    if sample.has_class_band:
+        class_layout = layout
     classes = None
     if class_layout is not None:
         try:
-            classes = _ClassLookup(class_layout, settings)
+            # data.ignore=0 concerns the pixels of no object, which the ids give.
+            ignore = None if settings.ignore is None else tuple(value for value in settings.ignore if value != 0)
+            classes = _ClassLookup(class_layout, settings.model_copy(update={"ignore": ignore}))
             example = class_layout.pairs[0].mask.name
             log.add("note", f"Each object takes its class from the mask of classes, such as {example}.")
         except InputError as error:
             log.add("warning", f"The masks of classes are not used: {error.cause}.")
-    return _read_ids(layout.pairs, meaning, ignored, classes, log)
+    if sample.scan.reading.rim_radius:
+        log.findings.append(describe_false_rims())
+    return _read_ids(layout, sample, meaning, classes, settings, log)
 
 
 def _read_ids(
-    pairs: Sequence[Pair], meaning: ValueMeaning, ignored: set[int], classes: _ClassLookup | None, log: FindingLog
+    layout: MaskLayout,
+    sample: MaskSample,
+    meaning: ValueMeaning,
+    classes: _ClassLookup | None,
+    settings: DataSettings,
+    log: FindingLog,
 ) -> _Annotations:
     """Read each value as one object. With `classes`, it takes the commonest class under its pixels."""
-    class_masks = {} if classes is None else classes.masks
+    class_masks, scan = {} if classes is None else classes.masks, sample.scan
+    given = {*scan.parse_ignore(settings.ignore), *([0] if settings.reduce_zero_label else [])}
+    ignores_zero = 0 in given and settings.label_rules > 1
+    in_colour = sum(values.keys.max(initial=0) >= COLOUR for values in scan.masks.values())
+    are_numbers = 4 * in_colour < len(scan.masks) and settings.label_rules > 1
 
     def files(pair: Pair) -> list[Dependency]:
         return [file.ref for file in (pair.image, pair.mask, class_masks.get(pair.image)) if file]
 
     def find(pair: Pair) -> Regions:
-        keys, labels = open_plane(pair.mask.ref, by_colour=False).keys, None
-        keys = align_with_image(keys, pair.mask, pair.image, NAN_KEY)
+        keys, labels = align_with_image(scan.reading.open(pair.mask.ref).keys, pair.mask, pair.image, NAN_KEY), None
         if classes is not None and pair.image in class_masks:
             labels = load_if_small(ResizedRaster(classes.open(pair.image), keys.size))
-        for value, rle in encode_values(keys, 0).items():
+        # Keys are never below NAN_KEY, so with that as the background 0 is a region too.
+        regions = encode_values(keys, NAN_KEY - 1 if ignores_zero else 0)
+        if are_numbers and max(regions, default=0) >= COLOUR:
+            raise InputError(
+                "the mask is in colour, while the other masks hold ids", "Correct or remove it.", pair.mask.path
+            )
+        for value, rle in regions.items():
             index = _NO_CLASS
-            if labels is not None:
+            if labels is not None and value != 0:
                 under = labels.read(rle.window)[:, :, 0][rle.decode(rle.window)]
                 # IGNORE is negative, so the indices are shifted for bincount.
                 index = int(np.bincount(under - IGNORE).argmax()) + IGNORE
             yield value, index, rle, keys.size
 
-    results = read_regions(pairs, files, find, f"objects {None if classes is None else classes.table.cache_key}", log)
+    class_key = None if classes is None else classes.table.cache_key
+    context = f"objects {scan.reading} {ignores_zero} {are_numbers} {class_key}"
+    results = read_regions(layout.pairs, files, find, context, log)
     values = {value for regions in results.values() for value, _, _ in regions}
     coded_classes = {value // CLASS_FACTOR for value in values if value >= CLASS_FACTOR}
+    listed = {} if classes is not None else _read_class_names(layout, meaning, settings)
 
-    def annotate(value: int, index: int, shape: RunCounts) -> Annotation | None:
+    def annotate(value: int, index: int, shape: RunCounts, names: dict[int, str]) -> Annotation | None:
         # In coded masks, a class's bare number marks a crowd of it, and other small values are not objects.
         number = value // CLASS_FACTOR or value
         is_crowd = meaning == "coded" and value < CLASS_FACTOR
-        if value in ignored or value == NAN_KEY:
+        if value == NAN_KEY or (meaning == "coded" and number in given):
             return Annotation(IGNORED, shape)
         if meaning == "coded" and number not in coded_classes:
             return None
+        if classes is None and meaning == "coded":
+            return Annotation(Category(listed.get(number, str(number)), number), shape, is_crowd)
         if classes is None:
-            return Annotation(UNNAMED if meaning == "objects" else Category(str(number), number), shape, is_crowd)
+            name = names.get(value) or listed.get(1)
+            return Annotation(Category(name) if name else UNNAMED, shape)
         if index in (IGNORE, _NO_CLASS, classes.background):
             return Annotation(IGNORED, shape)
         category = classes.categories[index]
         return Annotation(category if meaning == "objects" else replace(category, id=number), shape, is_crowd)
 
-    return {pair: [found for region in regions if (found := annotate(*region))] for pair, regions in results.items()}
+    annotations, guessed = {}, set()
+    read_names = cache(_read_classes_of_objects)
+    for pair, regions in results.items():
+        ignored, names = given, read_names(pair.mask.path)
+        if settings.ignore is None and not layout.are_objects:
+            usual = guess_ignored_ids({value for value, _, _ in regions} - {NAN_KEY}, scan.nodata, 1 in values)
+            ignored, guessed = given | usual, guessed | usual
+        found = (
+            Annotation(IGNORED, shape) if value in ignored else annotate(value, index, shape, names)
+            for value, index, shape in regions
+        )
+        annotations[pair] = [annotation for annotation in found if annotation]
+    if guessed:
+        log.add(
+            "note",
+            f"The mask value {describe_keys(sorted(guessed))} is ignored; --set 'data.ignore=[]' makes it an object.",
+        )
+    if classes is None and (absent := given - values - coded_classes - set(SPECIAL_KEYS)):
+        log.add("warning", f"data.ignore lists {describe_keys(sorted(absent))}, which no mask holds.")
+    return annotations
+
+
+def _read_classes_of_objects(mask: Path) -> dict[int, str]:
+    """Return the class of each id, if the mask declares them. Names that all differ are those of single objects."""
+    entries = read_declared_classes(mask)
+    return {entry.number or 0: entry.name for entry in entries} if are_classes_of_objects(entries) else {}
+
+
+def _read_class_names(layout: MaskLayout, meaning: ValueMeaning, settings: DataSettings) -> dict[int, str]:
+    """Return the names in `data.class_file` by their numbers. Plain ids have one class, whose number is 1."""
+    if settings.class_file is None or settings.class_file.casefold() == "none" or settings.label_rules == 1:
+        return {}
+    path = layout.root / Path(settings.class_file).expanduser()
+    entries = [entry for entry in read_class_file(path) if not is_background(entry.name)]
+    if meaning == "coded":
+        return {place if entry.number is None else entry.number: entry.name for place, entry in enumerate(entries, 1)}
+    if len(entries) != 1:
+        cause = f"it names {len(entries)} classes, but the masks hold ids, which do not say which class an object has"
+        raise InputError(
+            cause, "Leave out data.class_file, or use --set data.ids=classes if each value is a class.", path
+        )
+    return {1: entries[0].name}
 
 
 def _read_components(layout: MaskLayout, settings: DataSettings, log: FindingLog) -> _Annotations:
     """Read each connected component of each class as one object."""
     classes = _ClassLookup(layout, settings)
     log.findings += classes.findings
+    log.failures += classes.errors
+    pairs = [pair for pair in layout.pairs if pair.image in classes.masks]
 
     def find(pair: Pair) -> Regions:
         labels = classes.open(pair.image)
@@ -260,56 +325,7 @@ def _read_components(layout: MaskLayout, settings: DataSettings, log: FindingLog
     categories = dict(enumerate(classes.categories)) | {IGNORE: IGNORED}
     return {
         pair: [Annotation(categories[index], shape) for _, index, shape in regions]
-        for pair, regions in read_regions(layout.pairs, _list_files, find, context, log).items()
-    }
-
-
-def _read_binary_masks(
-    pairs: Sequence[Pair], task: TaskTraits, settings: DataSettings, log: FindingLog
-) -> _Annotations:
-    """Read images that have a binary mask for each of their objects, or for each class."""
-    are_objects = any(map(repeats_a_class, pairs))
-    by_component = task.object_masks and (settings.ids == "classes" if settings.ids else not are_objects)
-
-    def find(pair: Pair) -> Regions:
-        for number, (file, name) in enumerate(pair.parts):
-            if is_background(name):
-                continue
-            plane = open_plane(file.ref, by_colour=True)
-            highest = max(
-                int(plane.keys.read(window).max()) for window in split_into_blocks(Window.of(plane.keys.size))
-            )
-            if highest <= (JPEG_NOISE if plane.lossy else 0):
-                continue
-            mask: Raster = MappedRaster(plane.keys, lambda keys, highest=highest: foreground(keys, highest))  # type: ignore[misc]
-            mask = align_with_image(mask, file, pair.image, 0)
-            rles = (
-                connected_components(mask, 0, file.path).get(1, []) if by_component else encode_values(mask, 0).values()
-            )
-            for rle in rles:
-                yield number, highest, rle, mask.size
-
-    context = f"parts {by_component}"
-    results = read_regions(pairs, _list_files, find, context, log)
-    names = {name for pair in pairs for _, name in pair.parts if not is_background(name)}
-    category_id = None
-    if len(names) == 1 and task.class_masks:
-        # A single class keeps the value that the masks have, so that predictions look like them.
-        values = Counter(value for regions in results.values() for _, value, _ in regions)
-        category_id = next((value for value, _ in values.most_common(1) if value < 1 << 16), None)
-    example = max(pairs, key=lambda pair: len(pair.parts))
-    log.add(
-        "note",
-        f"Each mask file marks one {'object' if are_objects else 'class'}, as the {len(example.parts):,} of "
-        f"{example.image.name} do, and they are read for the task {task.name}; --task chooses another, and "
-        "--set data.masks=TEXT selects only those whose paths contain the text.",
-    )
-    return {
-        pair: [
-            Annotation(Category(pair.parts[number][1] or UNNAMED.name, category_id), shape)
-            for number, _, shape in regions
-        ]
-        for pair, regions in results.items()
+        for pair, regions in read_regions(pairs, _list_files, find, context, log).items()
     }
 
 

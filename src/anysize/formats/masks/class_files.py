@@ -96,7 +96,7 @@ def _parse_colour(value: Any) -> Colour | None:
     return (levels[0], levels[1], levels[2]) if len(levels) == len(value) >= 3 else None
 
 
-def _parse_record(record: dict[Any, Any], name: str | None = None, number: int | None = None) -> ClassEntry | None:
+def parse_record(record: dict[Any, Any], name: str | None = None, number: int | None = None) -> ClassEntry | None:
     """Parse a row of a table or a JSON object. `name` and `number` come from the key that it was listed under."""
     fields = {_normalise_title(key): value for key, value in record.items()}
     texts = [text.strip() for key in _NAMES if isinstance(text := fields.get(key), str) and text.strip()]
@@ -112,19 +112,25 @@ def _parse_document(document: Any) -> list[ClassEntry]:
     """Parse JSON or YAML: a list or a mapping of classes, either at the top or under a key such as `classes`."""
     if isinstance(document, dict):
         fields = {_normalise_title(key): value for key, value in document.items()}
+        if isinstance(order := fields.get("regionsclassorder"), list) and isinstance(fields.get("labels"), dict):
+            # nnU-Net's regions are lists of values. This key gives the value that stands for each of them.
+            regions = [name for name in fields["labels"] if name not in ("background", "ignore")]
+            fields["labels"] = fields["labels"] | dict(zip(regions, order, strict=False))
         document = next((fields[key] for key in _LISTS if isinstance(fields.get(key), list | dict)), document)
     entries = []
     if isinstance(document, dict):
         entries = [_parse_item(key, value) for key, value in document.items()]
     elif isinstance(document, list) and all(isinstance(item, str | dict) for item in document):
-        entries = [ClassEntry(item) if isinstance(item, str) else _parse_record(item) for item in document]
+        entries = [ClassEntry(item) if isinstance(item, str) else parse_record(item) for item in document]
     return [entry for entry in entries if entry] if all(entries) else []
 
 
 def _parse_item(key: str, value: Any) -> ClassEntry | None:
     """Parse an item of a mapping, which has the name on one side and a number or a colour on the other."""
     if isinstance(value, dict):
-        return _parse_record(value, key, _parse_integer(key))
+        return parse_record(value, key, _parse_integer(key))
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
     for name, other in [(value, key), (key, value)] if isinstance(value, str) else [(key, value)]:
         if (number := _parse_integer(other)) is not None:
             return ClassEntry(name, number)
@@ -162,7 +168,7 @@ def _parse_table(lines: Sequence[str], separator: str) -> list[ClassEntry]:
     except csv.Error:
         return []
     records = [dict(zip(header, row, strict=False)) for row in rows if row != header]
-    entries = [entry for entry in map(_parse_record, records) if entry]
+    entries = [entry for entry in map(parse_record, records) if entry]
     # Remarks and totals below a table have neither a number nor a colour.
     return [entry for entry in entries if entry.number is not None or entry.colour] or entries
 

@@ -98,7 +98,7 @@ def count_raw_values(plane: MaskPlane, keys: np.ndarray, name: str) -> ScanResul
     """Return what `from_cache` needs, or nothing if the mask may be noisy. `keys` are all of its values."""
     if plane.lossy or not plane.keys.memory_bytes or not 0 < len(keys) <= _MAX_RAW_VALUES:
         return {}
-    slots = ClassIndices(plane.keys, LookupTable({key: slot for slot, key in enumerate(keys.tolist())}, False, False))
+    slots = ClassIndices(plane.keys, LookupTable({key: slot for slot, key in enumerate(keys.tolist())}))
     return {"size": slots.size} | count_pixels(None, slots, Window.of(slots.size), len(keys), name).to_cache()
 
 

@@ -1,7 +1,10 @@
 """Matching the classes of a class file, or of a well-known dataset, with the values in the masks."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -10,14 +13,17 @@ from anysize.errors import InputError
 from anysize.findings import Finding, count
 from anysize.formats.masks.class_files import ClassEntry, find_class_files, is_named_as_class_file, read_class_file
 from anysize.formats.masks.conventions import SPECIAL_KEYS, UNLABELLED, drop_unlabelled, is_binary, is_mostly_zero
+from anysize.formats.masks.declared import are_classes_of_objects, read_declared_classes
 from anysize.formats.masks.names import split_words
+from anysize.formats.masks.noise import JPEG_NOISE, ClassValues, distance_to_nearest
 from anysize.formats.masks.planes import COLOUR, key_of
-from anysize.formats.masks.values import JPEG_NOISE, ClassValues, MaskScan, describe_keys, distance_to_nearest
+from anysize.formats.masks.values import MaskScan, describe_keys
 from anysize.formats.settings import DataSettings
 
 ClassTable = dict[int, ClassEntry]
 """The named classes by their keys, in class order."""
 
+_MASKS_ASKED_FOR_NAMES = 16
 _VOID_NAMES = {"void", "ignore", "ignored", "unlabeled", "unlabelled", "unannotated", "unknown", "nodata", "dontcare"}
 _BACKGROUND_NAMES = {"background", "bg", "backdrop", "nothing", "none"}
 _CITYSCAPES_CLASSES = {
@@ -43,10 +49,44 @@ def find_void_keys(table: ClassTable) -> list[int]:
     return keys if len(table) - len(keys) > 1 else [key for key in keys if key != 0]
 
 
+def count_declared_classes(scan: MaskScan, settings: DataSettings, files: Sequence[Path]) -> int:
+    """Return the most classes, apart from the background, that the masks or any class file among `files` name."""
+    if (settings.class_file or "").casefold() == "none":
+        return 0
+    declared = read_declared_classes(next(iter(scan.masks)).path)
+    lists = [] if are_classes_of_objects(declared) else [declared]
+    for path in (
+        find_class_files(files)
+        if settings.class_file is None
+        else [Path(settings.path or ".").expanduser() / settings.class_file]
+    ):
+        with suppress(InputError):
+            lists.append(read_class_file(path))
+    return max((sum(not is_background(entry.name) for entry in entries) for entries in lists), default=0)
+
+
+def _read_table_of_masks(scan: MaskScan, values: ClassValues) -> ClassTable:
+    """Return the classes that the masks declare, if they name some of their values and agree on the names."""
+    if all(scan.band_names) and scan.band_names:
+        return dict(enumerate(map(ClassEntry, map(str, scan.band_names)), scan.reading.first_band))
+    table: ClassTable = {}
+    # A file may name only the classes that it holds.
+    paths = [mask.path for mask in islice(scan.masks, _MASKS_ASKED_FOR_NAMES)]
+    if not any(map(read_declared_classes, dict.fromkeys(paths))):
+        return {}
+    for path in dict.fromkeys(mask.path for mask in scan.masks):
+        for entry in read_declared_classes(path):
+            if entry.number is not None and table.setdefault(entry.number, entry).name != entry.name:
+                other = table[entry.number].name
+                cause = f"it names the value {entry.number} '{entry.name}', and another mask names it '{other}'"
+                raise InputError(cause, "Give all masks the same values, or use --set data.class_file=none.", path)
+    return {} if table.keys().isdisjoint(values.keys) else dict(sorted(table.items()))
+
+
 def find_class_table(
     scan: MaskScan, values: ClassValues, settings: DataSettings, root: Path, files: Sequence[Path]
 ) -> tuple[ClassTable, list[Finding]]:
-    """Name the classes from the first class file among `files` that fits the masks, or from a well-known dataset."""
+    """Name the classes from the first class file among `files` that fits, the masks' metadata, or a known dataset."""
     given = settings.class_file
     if given is not None and given.casefold() == "none":
         return {}, []
@@ -62,7 +102,9 @@ def find_class_table(
             if given:
                 raise
             failures.append(Finding("warning", f"Class names are not taken from {error}", (str(path),)))
-    dataset, names = _recognise_dataset(next(iter(scan.keys_by_mask)).path, entries)
+    if not table and settings.label_rules > 1:
+        source, table = "the masks' metadata", _read_table_of_masks(scan, values)
+    dataset, names = _recognise_dataset(next(iter(scan.masks)).path, entries)
     if names and set(values.keys) - {UNLABELLED} <= names.keys():
         source, table = f"{dataset}'s conventions", names
     if not table:
@@ -87,9 +129,13 @@ def _recognise_dataset(mask: Path, entries: Sequence[ClassEntry]) -> tuple[str, 
             cause = "this is the full ADE20K release, whose colours mix classes with objects"
             raise InputError(cause, "Use the masks of ADEChallengeData2016, or --set data.class_file=none.", mask)
         # objectInfo150.txt gives each class a list of synonyms.
-        table = {
-            entry.number: entry._replace(name=re.split("[,;]", entry.name)[0]) for entry in entries if entry.number
-        }
+        # Equal names would merge, so a class keeps its whole list if another starts with the same word.
+        firsts = Counter(re.split("[,;]", entry.name)[0] for entry in entries)
+        table = {}
+        for entry in entries:
+            if entry.number:
+                first = re.split("[,;]", entry.name)[0]
+                table[entry.number] = entry._replace(name=first) if firsts[first] == 1 else entry
         table = table or {number: ClassEntry(f"class {number}") for number in range(1, 151)}
         return "ADE20K", {0: ClassEntry("void"), **table}
     if entries:
@@ -152,6 +198,7 @@ def _propose_keys(
     numbers = [entry.number for entry in entries]
     # A list of object classes that counts from 0, as YOLO's does, leaves out the background of the masks.
     omits_background = numbers == list(range(len(entries))) and len(entries) in found
+    omits_background &= not is_background(entries[0].name)
     if None not in numbers and len(set(numbers)) == len(numbers) and not omits_background:
         yield numbers
         if is_binary(found) and set(numbers) <= {0, 1}:

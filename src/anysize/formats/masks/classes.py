@@ -1,9 +1,12 @@
 """Deciding which mask value is which class, both for training and for scoring a model that is already trained."""
 
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from anysize.errors import InputError
 from anysize.findings import Finding, count, some
@@ -11,18 +14,38 @@ from anysize.formats.masks import conventions
 from anysize.formats.masks.class_files import ClassEntry
 from anysize.formats.masks.class_table import ClassTable, find_class_table, find_void_keys, is_background
 from anysize.formats.masks.names import ImageFile
-from anysize.formats.masks.planes import COLOUR, LookupTable, key_of, unpack_colours, value_of
-from anysize.formats.masks.values import MaskScan, describe_keys, scan_masks
+from anysize.formats.masks.planes import COLOUR, key_of, unpack_colours, value_of
+from anysize.formats.masks.reading import MaskTable
+from anysize.formats.masks.screening import screen_masks
+from anysize.formats.masks.values import MaskScan, describe_keys
 from anysize.formats.settings import DataSettings
 from anysize.structures import IGNORE, ClassInfo, Schema
 from anysize.structures.schema import MAX_CLASSES
 
 
+class MaskClasses(NamedTuple):
+    """The classes of a dataset's masks, and how to read each mask as class indices."""
+
+    schema: Schema
+    table: MaskTable
+    scan: MaskScan
+    findings: list[Finding]
+
+
+def list_declared_keys(scan: MaskScan, settings: DataSettings, root: Path, files: Sequence[Path]) -> set[int]:
+    """Return the keys that a setting or a class file gives a meaning."""
+    declared = {*(scan.parse_classes(settings.classes) or ()), *scan.parse_ignore(settings.ignore)}
+    with suppress(InputError):
+        declared.update(find_class_table(scan, scan.find_class_values(settings), settings, root, files)[0])
+    return declared
+
+
 def decide_classes(
-    scan: MaskScan, settings: DataSettings, root: Path, files: Sequence[Path] = ()
-) -> tuple[Schema, LookupTable, list[Finding]]:
+    masks: Sequence[ImageFile], settings: DataSettings, root: Path, files: Sequence[Path], min_classes: int = 2
+) -> MaskClasses:
     """Decide the classes of training masks: by the settings, else by a class file in `files`, else by the values."""
-    values = scan.find_class_values(settings.snap)
+    scan = screen_masks(masks, settings, lambda scan: list_declared_keys(scan, settings, root, files))
+    values = scan.find_class_values(settings)
     table, findings = find_class_table(scan, values, settings, root, files)
     listed = scan.parse_classes(settings.classes)
     if listed is not None and settings.reduce_zero_label and 0 in listed:
@@ -47,19 +70,80 @@ def decide_classes(
     keys = [key for key in keys if key not in ignored]
     if unknown := [key for key in found if key not in keys and key not in ignored]:
         raise scan.make_value_error(unknown, "data.classes does not list", "Add it to data.classes or to data.ignore.")
-    keys, names = _match_names(keys, listed, ignored, settings, scan, root)
-    _check_classes(keys, scan, root)
+    keys, names = match_names(keys, listed, ignored, settings, scan, root)
+    check_classes(keys, scan, root, min_classes)
+    schema = build_schema(keys, names, ignored, scan, table)
+    if settings.label_rules > 1:
+        schema = _merge_equal_names(schema, root, min_classes)
 
-    indices = {key: index for index, key in enumerate(keys)} | dict.fromkeys(ignored, IGNORE)
+    indices = index_keys(schema) | dict.fromkeys(ignored, IGNORE)
     for alias, key in aliases.items():
         indices[alias] = indices[key]
         rare, common = describe_keys([alias]), describe_keys([key])
         message = f"Some masks mark the object with {rare} and the others with {common}; both are read as {common}."
         findings.append(Finding("warning", message, tuple(mask.name for mask in scan.find_masks_with([alias]))))
-    if scan.by_colour:
+    if scan.reading.by_colour:
         findings.append(Finding("note", "The masks have different palettes, so classes are told apart by colour."))
-    schema = _build_schema(keys, names, ignored, scan, table)
-    return schema, LookupTable(indices, scan.by_colour, values.antialiased), findings + scan.describe_noise(indices)
+    if rare := [key for key in keys if key in scan.rare_keys]:
+        files_with_rare = tuple(mask.name for mask in scan.find_masks_with(rare))
+        where = f"{len(files_with_rare):,} of the {len(scan.masks):,} masks"
+        message = f"The value {describe_keys(rare)} is read as a class, though it occurs in only {where}."
+        findings.append(Finding("note", message, files_with_rare))
+    findings = scan.findings + findings + scan.describe_noise(indices)
+    found_classes = MaskClasses(schema, MaskTable(indices, values.antialiased, scan.reading), scan, findings)
+    return ignore_named_classes(found_classes, settings, root, None, min_classes)
+
+
+def index_keys(schema: Schema) -> dict[int, int]:
+    return {
+        key_of(value): index for index, entry in enumerate(schema.classes) for value in (entry.value, *entry.aliases)
+    }
+
+
+def _replace_classes(schema: Schema, classes: Sequence[ClassInfo], root: Path, min_classes: int) -> Schema:
+    """Return the schema with fewer classes, which keep their names."""
+    names = [entry.name for entry in classes]
+    if len(names) < min_classes:
+        cause = f"data.names and data.ignore leave too few classes to tell apart: {some(names) or 'none'}"
+        raise InputError(cause, f"Keep at least {min_classes} different names, counting the background.", root)
+    background = None if schema.background is None else schema.names[schema.background]
+    return schema.model_copy(
+        update={"classes": tuple(classes), "background": names.index(background) if background in names else None}
+    )
+
+
+def _merge_equal_names(schema: Schema, root: Path, min_classes: int) -> Schema:
+    """Make one class of those that have the same name. Outputs use the value of the first."""
+    merged: dict[str, ClassInfo] = {}
+    for entry in schema.classes:
+        first = merged.setdefault(entry.name, entry)
+        if first is not entry:
+            merged[entry.name] = first.model_copy(update={"aliases": (*first.aliases, entry.value)})
+    return _replace_classes(schema, list(merged.values()), root, min_classes)
+
+
+def ignore_named_classes(
+    found: MaskClasses, settings: DataSettings, root: Path, model: Schema | None, min_classes: int = 2
+) -> MaskClasses:
+    """Ignore the classes that `data.ignore` gives by name. A trained model keeps them, and may never have had them."""
+    schema, table = found.schema, found.table
+    names = {name.casefold() for name in settings.ignore_names}
+    if not names:
+        return found
+    is_ignored = [name.casefold() in names for name in schema.names]
+    indices = [IGNORE if ignored else index for index, ignored in enumerate(is_ignored)]
+    if model is None:
+        if unknown := names - {name.casefold() for name in schema.names}:
+            cause = f"data.ignore lists the name {some(sorted(unknown))}, which no class has"
+            raise InputError(cause, f"Give mask values, or some of these names: {some(schema.names, 100)}.", root)
+        kept = [index for index in indices if index != IGNORE]
+        values = [value for entry in compress(schema.classes, is_ignored) for value in (entry.value, *entry.aliases)]
+        schema = _replace_classes(schema, [schema.classes[index] for index in kept], root, min_classes)
+        schema = schema.model_copy(update={"ignore": (*schema.ignore, *values)})
+        indices = [IGNORE if index == IGNORE else kept.index(index) for index in indices]
+    # IGNORE is -1, so it picks the last of these.
+    by_key = dict(zip(table.keys.tolist(), np.array([*indices, IGNORE])[table.indices].tolist(), strict=True))
+    return found._replace(schema=schema, table=MaskTable(by_key, table.antialiased, table.reading))
 
 
 def _order_classes(table: ClassTable, found: list[int]) -> list[int]:
@@ -70,13 +154,16 @@ def _order_classes(table: ClassTable, found: list[int]) -> list[int]:
     return keys if 0 in table else sorted(keys, key=lambda key: key != 0)
 
 
-def _match_names(
+def match_names(
     keys: list[int], listed: list[int] | None, ignored: list[int], settings: DataSettings, scan: MaskScan, root: Path
 ) -> tuple[list[int], Sequence[str] | None]:
     """Match `data.names` with the keys. The names may also cover ignored values, or numbers that occur in no mask."""
     names = settings.names
     if names is None or len(names) == len(keys):
         return keys, names
+    # If all values get one name, the background can only have been left out.
+    if len(set(names)) == 1 and len(names) == len(keys) - 1 and keys[0] == 0 and not is_background(names[0]):
+        return keys, ["background", *names]
     with_ignored = sorted({*keys, *(key for key in ignored if key in scan.histogram.keys)})
     first = 1 if settings.reduce_zero_label else 0
     for candidates in [with_ignored, list(range(first, first + len(names)))] if listed is None else [listed]:
@@ -87,11 +174,11 @@ def _match_names(
     raise InputError(cause, "Give one name for each class, or list the values in data.classes.", root)
 
 
-def _check_classes(keys: Sequence[int], scan: MaskScan, root: Path) -> None:
+def check_classes(keys: Sequence[int], scan: MaskScan, root: Path, min_classes: int = 2) -> None:
     if len(keys) > MAX_CLASSES:
         cause = f"the masks hold {len(keys):,} values, and the limit is {MAX_CLASSES} classes"
         raise InputError(cause, "Check that these are masks of classes, not of single objects.", root)
-    if len(keys) < 2:
+    if len(keys) < min_classes:
         found = describe_keys(scan.histogram.keys.tolist()) or "NaN"
         cause = f"the masks hold only {found}, which leaves fewer than two classes to tell apart"
         raise InputError(cause, "Check the masks and data.ignore, or list the classes in data.classes.", root)
@@ -100,7 +187,7 @@ def _check_classes(keys: Sequence[int], scan: MaskScan, root: Path) -> None:
         raise scan.make_value_error(numbers, problem, "Save all masks in the same way.")
 
 
-def _build_schema(
+def build_schema(
     keys: list[int], names: Sequence[str] | None, ignored: list[int], scan: MaskScan, table: ClassTable
 ) -> Schema:
     in_colour = max(keys) >= COLOUR
@@ -129,6 +216,8 @@ def _build_schema(
 
 def _read_palette_colours(keys: list[int], scan: MaskScan) -> list[Any]:
     """Return the palette's colour for each key, or nothing if those colours are of no use for drawing."""
+    if 2 * sum(bool(values.palette) for values in scan.masks.values()) < len(scan.masks):
+        return []
     if scan.palette is None or min(keys) < 0 or max(keys) >= len(scan.palette):
         return []
     colours = scan.palette[keys]
@@ -143,136 +232,3 @@ def _find_background(keys: list[int], names: Sequence[str], scan: MaskScan) -> i
         if is_background(name):
             return index
     return keys.index(0) if 0 in keys and (len(keys) == 2 or conventions.is_mostly_zero(scan, keys)) else None
-
-
-class _Assignment(NamedTuple):
-    """One way to read masks with the classes of a trained model."""
-
-    keys: list[int]
-    """The key of each of the model's classes."""
-    ignored: Sequence[int] = ()
-    note: str = ""
-
-
-def read_by_schema(
-    masks: Sequence[ImageFile], schema: Schema, settings: DataSettings, root: Path, files: Sequence[Path]
-) -> tuple[MaskScan, LookupTable, list[Finding]]:
-    """Scan masks, and map their values to the classes of a trained model by the first assignment that covers all."""
-    scan = scan_masks(masks, by_colour=schema.encoding == "colours")
-    if settings.classes is None and _is_palette_reordered(scan, schema):
-        scan = scan_masks(masks, by_colour=True)
-    values = scan.find_class_values(settings.snap)
-    given_ignored = scan.parse_ignore(settings.ignore)
-    ignored = [*map(key_of, schema.ignore), *given_ignored]
-    aliases = conventions.find_aliases(scan, values.keys)
-    if len(schema.classes) == 2 and schema.background == 0 and not ignored and aliases and values.keys == [0, 1, 255]:
-        finding = Finding("note", "Some masks mark the object with 1 and others with 255; both are read as the object.")
-        return scan, LookupTable({0: 0, 1: 1, 255: 1}, scan.by_colour, values.antialiased), [finding]
-    # For a model with more classes, 1 is a class number and has no alias.
-    aliases = {alias: key for alias, key in aliases.items() if 1 not in (alias, key)}
-    try:
-        table, _ = find_class_table(scan, values, settings, root, files)
-    except InputError:
-        # The class file in the model's plan belongs to the training data, and is not needed here.
-        table = {}
-
-    by_name = _assign_by_name(table, schema) if settings.classes is None else []
-    failures: list[list[int]] = []
-    for assignment in chain(by_name, _assign_by_value(schema, settings, scan, values.keys, ignored)):
-        indices = dict.fromkeys([*ignored, *assignment.ignored], IGNORE)
-        indices |= {key: index for index, key in enumerate(assignment.keys)}
-        indices |= dict.fromkeys(given_ignored, IGNORE)
-        for alias, key in aliases.items():
-            indices |= {new: indices[old] for new, old in conventions.redirect_aliases({alias: key}, indices).items()}
-        unknown = [key for key in values.snap_to(list(indices)) if key not in indices]
-        if not unknown and (values.keys or not values.antialiased):
-            findings = [Finding("note", assignment.note)] if assignment.note else []
-            return (
-                scan,
-                LookupTable(indices, scan.by_colour, values.antialiased),
-                findings + scan.describe_noise(indices),
-            )
-        failures.append(unknown or scan.histogram.keys[:8].tolist())
-    problem = f"is none of the model's classes ({some(entry.value for entry in schema.classes)})"
-    remedy = (
-        "If it means unlabelled, add it to data.ignore (or, if 0 does, use --set data.reduce_zero_label=true). "
-        "Otherwise, list the masks' value for each of the model's classes in data.classes."
-    )
-    raise scan.make_value_error(min(failures, key=len), problem, remedy)
-
-
-def _list_value_keys(schema: Schema) -> list[int]:
-    return [key_of(entry.value) for entry in schema.classes]
-
-
-def _list_colour_keys(schema: Schema) -> list[int]:
-    keys = [key_of(entry.colour) for entry in schema.classes if entry.colour is not None]
-    return keys if len(keys) == len(schema.classes) else []
-
-
-def _is_palette_reordered(scan: MaskScan, schema: Schema) -> bool:
-    """Return whether palette masks have the model's colours or grey values, but at other indices than the model's."""
-    palette, used = scan.palette, scan.histogram.keys.tolist()
-    if palette is None or max(used, default=0) >= len(palette):
-        return False
-    values = _list_value_keys(schema)
-    used = [index for index in used if index not in schema.ignore]
-    for known in (_list_colour_keys(schema), values):
-        if known and all(palette[index] in known for index in used):
-            return any(values[known.index(palette[index])] != index for index in used)
-    return False
-
-
-def _assign_by_name(table: ClassTable, schema: Schema) -> list[_Assignment]:
-    """Use a class file that names all the model's classes, since another export may number them differently."""
-    key_by_name = {entry.name.strip().casefold(): key for key, entry in table.items()}
-    names = [name.strip().casefold() for name in schema.names]
-    if len(set(names)) < len(names) or not key_by_name.keys() >= set(names):
-        return []
-    keys = [key_by_name[name] for name in names]
-    note = "" if keys == _list_value_keys(schema) else "The masks' classes are matched with the model's by name."
-    return [_Assignment(keys, find_void_keys(table), note)]
-
-
-def _assign_by_value(
-    schema: Schema, settings: DataSettings, scan: MaskScan, found: list[int], ignored: list[int]
-) -> Iterator[_Assignment]:
-    """Yield assignments, the best first. `found` are the keys in the masks, including the `ignored` ones."""
-    keys, total = _list_value_keys(schema), len(schema.classes)
-    listed = scan.parse_classes(settings.classes)
-    if listed is not None:
-        given_ignored = scan.parse_ignore(settings.ignore)
-        keys = [key for key in listed if key not in given_ignored]
-        if len(keys) != total:
-            cause = f"data.classes lists {len(keys)} values, but the model has {total} classes"
-            raise InputError(cause, "List one mask value for each of the model's classes, in their order.")
-    if settings.reduce_zero_label and 0 in keys:
-        yield _Assignment([key + 1 for key in keys], [0])
-        return
-    if listed is not None:
-        yield _Assignment(keys)
-        return
-    if total == 2 and conventions.is_binary(found) and found != keys and keys[0] == 0 and not settings.ignore:
-        yield _assign_in_order(found, schema)
-    if not (scan.by_colour and schema.encoding == "palette"):
-        yield _Assignment(keys)
-    if colours := _list_colour_keys(schema):
-        yield _Assignment(colours, note="The masks are read by the colours of the model's classes.")
-    # An imported model only numbers its classes, so masks with as many other values are read in ascending order.
-    if keys == list(range(total)) and conventions.UNLABELLED in schema.ignore:
-        for candidates in ([key for key in found if key not in ignored], found):
-            are_other_values = set(candidates[1:]).isdisjoint(keys) or candidates == list(range(1, total + 1))
-            if len(candidates) == total and are_other_values and candidates[-1] < COLOUR:
-                yield _assign_in_order(candidates, schema)
-    if conventions.may_ignore_255(keys):
-        note = "The mask value 255 is none of the model's classes, so it counts as unlabelled and is ignored in scores."
-        yield _Assignment(keys, [conventions.UNLABELLED], note)
-
-
-def _assign_in_order(keys: list[int], schema: Schema) -> _Assignment:
-    pairs = some(f"{value_of(key)} as {name}" for key, name in zip(keys, schema.names, strict=True))
-    note = (
-        f"The masks hold other values than the model's, so they are read in order: {pairs}. "
-        "For another order, list the values in data.classes."
-    )
-    return _Assignment(keys, note=note)

@@ -14,13 +14,16 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from anysize.findings import Finding
+from anysize.formats.masks.noise import JPEG_NOISE
 from anysize.formats.masks.planes import COLOUR, key_distance
-from anysize.formats.masks.values import JPEG_NOISE, MaskScan, describe_keys
+from anysize.formats.masks.values import MaskScan, describe_keys
 from anysize.formats.settings import DataSettings
 
 UNLABELLED = 255
 SPECIAL_KEYS = (0, UNLABELLED)
 """These have a meaning by convention, so a class file need not name them."""
+BINARY_KEYS = (1, 255, 65535)
+"""The values with which programs mark the object of a binary mask."""
 
 _MAX_CLASS_NUMBER = 40
 """Values up to this are class numbers and not grey levels, even if few of them are used."""
@@ -33,7 +36,7 @@ def is_binary(keys: Sequence[int]) -> bool:
 
 def are_mixed_binary(keys: Sequence[int]) -> bool:
     """Return whether ascending keys may come from binary masks that mark the object with different values."""
-    return len(keys) == 3 and keys[0] == 0 and set(keys[1:]) <= {1, 255, 65535}
+    return len(keys) == 3 and keys[0] == 0 and set(keys[1:]) <= set(BINARY_KEYS)
 
 
 def drop_unlabelled(keys: Sequence[int]) -> list[int]:
@@ -52,10 +55,14 @@ def list_object_ids(keys: Collection[int]) -> list[int]:
     return sorted(set(keys) - ({0} if UNLABELLED - 1 in keys else {0, UNLABELLED}))
 
 
-def guess_ignored_ids(keys: Collection[int]) -> set[int]:
-    """Return the keys that mean unlabelled in masks of objects: 255, if the ids start at 1 and end below 254."""
-    ends_below_254 = 1 in keys and max(keys) == UNLABELLED and UNLABELLED not in list_object_ids(keys)
-    return {UNLABELLED} if ends_below_254 else set()
+def guess_ignored_ids(keys: Collection[int], nodata: Collection[float], start_at_one: bool) -> set[int]:
+    """Return the keys that mean unlabelled in masks of objects: those that usually do, unless they continue the ids.
+
+    255 is an id too if there are larger ones, or if the ids of the dataset do not `start_at_one`.
+    """
+    highest = max((key for key in keys if not is_usually_unlabelled(key, nodata)), default=0)
+    ignored = {key for key in keys if is_usually_unlabelled(key, nodata) and (key < 0 or key - 1 not in keys)}
+    return ignored if UNLABELLED in nodata or (start_at_one and highest < UNLABELLED) else ignored - {UNLABELLED}
 
 
 def is_mostly_zero(scan: MaskScan, keys: Collection[int] | None = None) -> bool:
@@ -112,12 +119,19 @@ def choose_aliases(scan: MaskScan, keys: list[int], known: list[int], settings: 
     return {} if aliases == {UNLABELLED: 1} and settings.ignore is None else aliases
 
 
+def is_usually_unlabelled(key: int, nodata: Collection[float]) -> bool:
+    return key < 0 or key in (UNLABELLED, 65535) or (key != 0 and key in nodata)
+
+
 def guess_ignored_keys(scan: MaskScan, keys: Sequence[int]) -> list[int]:
     """Return the keys that usually mean unlabelled: 255 beside class numbers, 65535, negative numbers and nodata."""
     if max(keys, default=0) >= COLOUR:
         return []
-    candidates = [key for key in keys if key < 0 or key in (UNLABELLED, 65535) or (key != 0 and key in scan.nodata)]
+    candidates = [key for key in keys if is_usually_unlabelled(key, scan.nodata)]
     ids = [key for key in keys if key not in candidates]
+    # A rare class does not change what 255 means in all the other masks.
+    if scan.rare_keys.isdisjoint(candidates):
+        ids = [key for key in ids if key not in scan.rare_keys]
     if len(ids) < 2:
         return [key for key in candidates if key < 0 and len(keys) > 2]
     are_dense = ids[-1] <= _MAX_CLASS_NUMBER or len(ids) >= ids[-1] / 4

@@ -4,15 +4,17 @@ A key stands for one mask value. The key of a number is that number, the key of 
 of any other colour is COLOUR plus its 24 bits of red, green and blue.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from anysize.errors import InputError
+from anysize.formats.masks.bands import ClassBands, are_binary_bands, find_id_and_class_bands
 from anysize.geometry import Size, Window
-from anysize.io.open import as_ref, open_stored
+from anysize.io.open import as_ref, is_tiff, open_stored
 from anysize.io.source import ImageRef
 from anysize.io.views import MappedRaster, RasterView, apply_orientation, load_if_small
 from anysize.structures import IGNORE, RawValue
@@ -24,7 +26,7 @@ NAN_KEY = -COLOUR
 
 _NEIGHBOUR_OFFSETS = np.array([(0, 1), (1, 0), (1, 1), (1, -1), (0, -1), (-1, 0), (-1, -1), (-1, 1)])
 """Neighbours `i` and `i + 4` are opposite each other."""
-_SEARCH_RADII = (1, 2, 4, 8)
+SEARCH_RADII = (1, 2, 4, 8)
 _CHUNK_PIXELS = 1 << 17
 _UNKNOWN = IGNORE - 1
 _MAX_FLAT_STEP = 16
@@ -121,6 +123,16 @@ def have_same_aspect_ratio(first: Size, second: Size) -> bool:
     return all(abs(large_side * factor - side) < 1 for large_side, side in zip(large, small, strict=True))
 
 
+class Storage(NamedTuple):
+    """How a mask file stores its pixels."""
+
+    bands: int
+    dtype: str
+    has_pages: bool
+    """Whether it is a TIFF whose bands are not declared as colours."""
+    lossy: bool
+
+
 @dataclass(frozen=True, eq=False)
 class MaskPlane:
     """An open mask file."""
@@ -132,23 +144,61 @@ class MaskPlane:
     lossy: bool
     nodata: float | None
     is_rotated: bool
+    storage: Storage
+    bands: Literal["values", "class bands", "ids and classes"] = "values"
+    """What the file's bands hold."""
+    band_names: tuple[str | None, ...] = ()
 
 
-def open_plane(mask: ImageRef | Path, by_colour: bool) -> MaskPlane:
-    """Open a mask. With `by_colour`, a palette mask is read as its colours and not as its indices."""
+def open_plane(
+    mask: ImageRef | Path, by_colour: bool, *, ids: bool = False, class_bands: bool = False, first_band: int = 1
+) -> MaskPlane:
+    """Open a mask. With `by_colour`, a palette mask is read as its colours and not as its indices.
+
+    Of a mask with both object ids and classes, `ids` chooses the former. Binary bands are classes, numbered from
+    `first_band`. Three bands are colours, unless `class_bands` is set.
+    """
     stored, path = open_stored(mask), as_ref(mask).path
     raster = load_if_small(stored.raster)
-    palette, nodata = stored.palette, raster.nodata
-    if by_colour and palette is not None:
+    has_pages = raster.channels > 1 and is_tiff(path) and not stored.is_colour
+    storage = Storage(raster.channels, raster.dtype.name, has_pages, stored.lossy)
+    plane = MaskPlane(raster, stored.palette, stored.lossy, raster.nodata, stored.orientation > 1, storage)
+    if by_colour and stored.palette is not None:
         table = np.zeros(1 << 16, np.int64)
-        table[: len(palette)] = pack_colours(palette[None]).ravel()
-        keys: Raster = MappedRaster(raster, table.take)
-        palette, nodata = None, None
-    elif raster.channels == 1 and raster.dtype.kind in "ui":
-        keys = raster
-    else:
-        keys = _merge_bands(raster, path)
-    return MaskPlane(apply_orientation(keys, stored.orientation), palette, stored.lossy, nodata, stored.orientation > 1)
+        table[: len(stored.palette)] = pack_colours(stored.palette[None]).ravel()
+        plane = replace(plane, keys=MappedRaster(raster, table.take), palette=None, nodata=None)
+    elif raster.channels > 1 or raster.dtype.kind not in "ui":
+        plane = _read_bands(plane, path, ids, class_bands, first_band)
+    return replace(plane, keys=apply_orientation(plane.keys, stored.orientation)) if plane.is_rotated else plane
+
+
+def read_centre(raster: Raster, side: int) -> np.ndarray:
+    """Return the (h, w, bands) pixels of a square at the centre of a raster, or all of them if it is smaller."""
+    height, width = raster.size
+    window = Window((height - side) // 2, (width - side) // 2, side, side)
+    return raster.read(window.intersect(Window.of(raster.size)))
+
+
+def _read_bands(plane: MaskPlane, path: Path, ids: bool, class_bands: bool, first_band: int) -> MaskPlane:
+    raster = plane.keys
+    is_picture = raster.channels == 1 or (raster.channels == 3 and not class_bands and not any(raster.band_names))
+    if not is_picture:
+        pixels = raster.read() if raster.memory_bytes else sample_pixels(raster, 1 << 22)
+        sample = pixels.reshape(-1, raster.channels)
+        if raster.has_alpha:
+            # Some programs declare any fourth band as alpha. A real alpha band covers what the others mark.
+            has_class_bands = sample.max() == 1 and sample[sample[:, -1] == 0].any() and sample[:, -1].any()
+        elif found := find_id_and_class_bands(raster, sample):
+            band = found[0] if ids else found[1]
+            keys = MappedRaster(raster, lambda pixels: _convert_to_integers(pixels[:, :, band : band + 1], path))
+            return replace(plane, keys=keys, bands="ids and classes")
+        else:
+            differ = raster.channels != 3 and (sample != sample[:, :1]).any()
+            has_class_bands = (class_bands or differ) and are_binary_bands(sample)
+        if has_class_bands:
+            keys = MappedRaster(raster, ClassBands(sample, first_band, NAN_KEY))
+            return replace(plane, keys=keys, nodata=None, bands="class bands", band_names=raster.band_names)
+    return replace(plane, keys=_merge_bands(raster, path))
 
 
 def _merge_bands(raster: Raster, path: Path) -> Raster:
@@ -168,7 +218,9 @@ def _merge_bands(raster: Raster, path: Path) -> Raster:
         values = _convert_to_integers(pixels[:, :, :bands], path)
         if bands not in (1, 3) and (values != values[:, :, :1]).any():
             cause = f"the mask has {bands} bands that differ"
-            raise InputError(cause, "Save it as one band of class numbers, or as RGB colours.", path)
+            raise InputError(
+                cause, "Save it as one band of class numbers, as a 0/1 band for each class, or as RGB colours.", path
+            )
         keys = pack_colours(values) if bands == 3 else values[:, :, :1]
         return keys * (pixels[:, :, -1:] >= min_alpha) if min_alpha else keys
 
@@ -177,7 +229,7 @@ def _merge_bands(raster: Raster, path: Path) -> Raster:
 
 def _convert_to_integers(values: np.ndarray, path: Path) -> np.ndarray:
     if values.dtype.kind != "f":
-        return values
+        return values.view(np.uint8) if values.dtype == bool else values
     is_number = np.abs(values.astype(np.float64)) < COLOUR
     numbers = np.where(is_number, values, 0)
     if len(fractions := numbers[numbers != np.rint(numbers)]):
@@ -207,26 +259,17 @@ def looks_like_mask(file: ImageRef | Path, allow_noise: bool = False) -> bool:
 class LookupTable:
     """Maps keys to class indices or IGNORE. A pixel whose key is not in the table is noise, and joins a nearby class.
 
-    `by_colour` says how to open the masks. `antialiased` says that their edges are antialiased.
+    `antialiased` says that the masks' edges are antialiased.
     """
 
-    def __init__(self, indices: Mapping[int, int], by_colour: bool, antialiased: bool) -> None:
-        self.by_colour, self.antialiased = by_colour, antialiased
+    def __init__(self, indices: Mapping[int, int], antialiased: bool = False) -> None:
+        self.antialiased = antialiased
         table = dict(sorted({NAN_KEY: IGNORE, **indices}.items()))
         self.keys = np.array(list(table), np.int64)
         self.indices = np.array(list(table.values()), np.int16)
         is_byte = (self.keys >= 0) & (self.keys < 256)
         self._byte_table = np.full(256, _UNKNOWN, np.int16)
         self._byte_table[self.keys[is_byte]] = self.indices[is_byte]
-
-    @property
-    def cache_key(self) -> str:
-        """A cache key that is equal for tables that decode masks in the same way."""
-        return repr((self.keys.tolist(), self.indices.tolist(), self.by_colour, self.antialiased))
-
-    def open_plane(self, mask: ImageRef) -> MaskPlane:
-        """Open a mask in the way that gives the keys of this table."""
-        return open_plane(mask, self.by_colour)
 
     def decode(self, keys: np.ndarray) -> np.ndarray:
         """Convert (h, w) keys to (h, w) int16 class indices."""
@@ -243,35 +286,41 @@ class LookupTable:
             return np.repeat(self.indices[entries], lengths).reshape(keys.shape)
         noise, inverse = np.unique(values[~known], return_inverse=True)
         entries[~known] = self._find_nearest_entries(noise)[inverse]
-        plane = np.repeat(entries.astype(np.int16), lengths).reshape(keys.shape)
+        plane = np.repeat(entries.astype(np.int32), lengths).reshape(keys.shape)
         uncertain = (
             _find_blended_pixels(keys, plane) if self.antialiased else np.flatnonzero(np.repeat(~known, lengths))
         )
-        self._snap_to_neighbours(keys, plane, uncertain)
+        snap_to_neighbours(keys, plane, self.keys, uncertain, SEARCH_RADII if self.antialiased else SEARCH_RADII[:2])
         return self.indices[plane]
 
     def _find_nearest_entries(self, keys: np.ndarray) -> np.ndarray:
         chunks = np.array_split(keys, len(keys) * len(self.keys) // (8 * _CHUNK_PIXELS) + 1)
         return np.concatenate([key_distance(chunk[:, None], self.keys[None]).argmin(axis=1) for chunk in chunks])
 
-    def _snap_to_neighbours(self, keys: np.ndarray, entries: np.ndarray, uncertain: np.ndarray) -> None:
-        """Give each uncertain pixel, in place, the entry of the certain neighbour with the closest key, if any."""
-        certain = entries.copy()
-        certain.ravel()[uncertain] = -1
-        for pixels in np.array_split(uncertain, len(uncertain) // _CHUNK_PIXELS + 1):
-            pixel_keys, chosen = keys.ravel()[pixels], entries.ravel()[pixels]
-            best = np.full(len(pixels), np.inf, np.float32)
-            first_entry, has_two_classes = np.full(len(pixels), -1, np.int16), np.zeros(len(pixels), bool)
-            for radius in _SEARCH_RADII if self.antialiased else _SEARCH_RADII[:2]:
-                # A blended pixel is between two classes, so its search ends once it has seen two.
-                active = np.flatnonzero(~has_two_classes)
-                for seen in gather_neighbours(certain, pixels[active], radius):
-                    distances = np.where(seen >= 0, key_distance(self.keys[seen], pixel_keys[active]), np.inf)
-                    closer = distances < best[active]
-                    best[active[closer]], chosen[active[closer]] = distances[closer], seen[closer]
-                    first_entry[active] = np.where(first_entry[active] < 0, seen, first_entry[active])
-                    has_two_classes[active] |= (seen >= 0) & (seen != first_entry[active])
-            entries.ravel()[pixels] = chosen
+
+def snap_to_neighbours(
+    keys: np.ndarray, entries: np.ndarray, table: np.ndarray, uncertain: np.ndarray, radii: Sequence[int]
+) -> None:
+    """Give each uncertain pixel, in place, the entry of the certain neighbour with the closest key, if any.
+
+    `keys` and `entries` are (h, w), an entry is a position in the keys of `table`, and `uncertain` has flat indices.
+    """
+    certain = entries.copy()
+    certain.ravel()[uncertain] = -1
+    for pixels in np.array_split(uncertain, len(uncertain) // _CHUNK_PIXELS + 1):
+        pixel_keys, chosen = keys.ravel()[pixels], entries.ravel()[pixels]
+        best = np.full(len(pixels), np.inf, np.float32)
+        first_entry, has_two_classes = np.full(len(pixels), -1, entries.dtype), np.zeros(len(pixels), bool)
+        for radius in radii:
+            # A blended pixel is between two classes, so its search ends once it has seen two.
+            active = np.flatnonzero(~has_two_classes)
+            for seen in gather_neighbours(certain, pixels[active], radius):
+                distances = np.where(seen >= 0, key_distance(table[seen], pixel_keys[active]), np.inf)
+                closer = distances < best[active]
+                best[active[closer]], chosen[active[closer]] = distances[closer], seen[closer]
+                first_entry[active] = np.where(first_entry[active] < 0, seen, first_entry[active])
+                has_two_classes[active] |= (seen >= 0) & (seen != first_entry[active])
+        entries.flat[pixels] = chosen
 
 
 def _find_blended_pixels(keys: np.ndarray, entries: np.ndarray) -> np.ndarray:
@@ -293,7 +342,7 @@ class ClassIndices(RasterView):
     def read(self, window: Window | None = None) -> np.ndarray:
         window = window or Window.of(self.size)
         # Noise takes its class from the pixels around it. With a margin, the result does not depend on the window.
-        margin = _SEARCH_RADII[-1] + 1
+        margin = SEARCH_RADII[-1] + 1
         grown = Window(window.top - margin, window.left - margin, window.height + 2 * margin, window.width + 2 * margin)
         outer = grown.intersect(Window.of(self.size))
         return self._table.decode(self.source.read(outer)[:, :, 0])[window.relative_to(outer).slices][:, :, None]
