@@ -55,6 +55,11 @@ def test_the_name_of_an_export_is_no_split(tmp_path, capsys):
     assert check(capsys, tmp_path)["splits"] == {"val": 9}
 
 
+def test_a_split_follows_the_name_of_a_project(tmp_path, capsys):
+    write(tmp_path, "masks", ("pump_validation_train", "pump_validation_test"))
+    assert check(capsys, tmp_path)["splits"] == {"train": 6, "test": 3}
+
+
 NAMES = {"train": [f"s{number}" for number in TRAIN], "val": [f"s{number}" for number in VAL]}
 DECLARATIONS = {
     "folders": {"data.yaml": "path: /elsewhere\ntrain: images/a\nval: images/b\n"},

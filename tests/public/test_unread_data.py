@@ -29,9 +29,17 @@ def test_masks_in_array_files(tmp_path, capsys, suffix):
     assert (result["splits"], values(result)) == ({"train": 8}, [0, 1])
 
 
+def test_an_image_and_its_mask_in_one_array_file(tmp_path, capsys):
+    for number in range(8):
+        np.savez(tmp_path / f"case{number}.npz", image=photo(number), label=mask(number, 1))
+    result = check(capsys, tmp_path)
+    assert (result["splits"], result["channels"], values(result)) == ({"train": 8}, 1, [0, 1])
+
+
 def test_the_pickles_of_cellpose_are_never_opened(tmp_path, capsys):
     draw(tmp_path, {"cell{}.png": photo, "cell{}_seg.npy": lambda number: np.array({"masks": mask(number, 1)})})
     message = refusal(capsys, tmp_path)
     assert "cell0_seg.npy" in message and "Cellpose" in message
-    result = check(capsys, draw(tmp_path, {"cell{}_masks.png": lambda number: mask(number, 1)}))
+    outputs = {"cell{}_cp_masks.png": lambda number: mask(number + 1, 1), "cell{}_flows.tif": photo}
+    result = check(capsys, draw(tmp_path, {"cell{}_masks.png": lambda number: mask(number, 1)} | outputs))
     assert result["splits"] == {"train": 8} and "cell0_masks.png" in result["layout"] and not warnings(result)

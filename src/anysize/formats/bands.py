@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from anysize.errors import InputError
 from anysize.findings import Finding, count
 from anysize.formats.annotations import AnnotationFile, FindingLog
@@ -12,17 +14,41 @@ from anysize.formats.index import FileIndex, relative_name
 from anysize.formats.masks.candidates import AmbiguityError
 from anysize.formats.masks.names import MASK_WORDS, ImageFile, Pair, parse_folders, split_words
 from anysize.formats.masks.pairing import find_pairs, path_contains
-from anysize.io.band_groups import BandGroup, group_band_files
+from anysize.io.band_groups import BandGroup, group_band_files, name_bands
+from anysize.io.open import open_raster
 from anysize.io.source import ImageRef
+from anysize.structures.raster import sample_pixels
 
 
-def _keep_true_groups(groups: Collection[BandGroup], labelled: Collection[Path]) -> list[BandGroup]:
-    """Leave out the groups of each folder in which most labelled groups have labels for several of their files."""
+def _keep_true_groups(groups: Collection[BandGroup], labelled: Collection[Path], total: int) -> list[BandGroup]:
+    """Return the declared groups, and those of the others that nothing contradicts.
+
+    They must hold most of the `total` images, must not be colour photographs, and in their folder most labelled groups
+    must have labels for only one of their files.
+    """
     votes: Counter[Path] = Counter()
     for group in groups:
         if number := sum(file in labelled for file in group.files):
             votes[group.path.parent] += 1 if number > 1 else -1
-    return [group for group in groups if group.is_declared or votes[group.path.parent] <= 0]
+    named = [group for group in groups if not group.is_declared and votes[group.path.parent] <= 0]
+    files = [file for group in named for file in group.files]
+    covered = sum(file in labelled for file in files) if labelled else len(files)
+    if named and (2 * covered < (len(labelled) or total) or sum(map(_is_in_colour, named[0].files[:4])) > 1):
+        named = []
+    return [group for group in groups if group.is_declared] + named
+
+
+def _is_in_colour(path: Path) -> bool:
+    """Return whether an image has three bands that are not one tinted band, as a microscope's exports are."""
+    try:
+        raster = open_raster(path)
+        if raster.channels - raster.has_alpha != 3:
+            return False
+        pixels = np.nan_to_num(sample_pixels(raster, 1 << 12)[:, 0, :3].astype(np.float64))
+    except InputError:
+        return False
+    spreads = np.linalg.svd(pixels - pixels.mean(axis=0), compute_uv=False)
+    return bool(len(spreads) > 1 and spreads[1] > 0.1 * spreads[0])
 
 
 def _is_complete(group: BandGroup, log: FindingLog) -> bool:
@@ -47,7 +73,7 @@ def attach_band_files(index: FileIndex, files: Sequence[AnnotationFile]) -> None
     if not finder.band_groups:
         return
     labelled = {image.path for file in files for image in file.images if image.path and not image.missing_as}
-    groups = _keep_true_groups(dict.fromkeys(finder.band_groups.values()), labelled)
+    groups = _keep_true_groups(dict.fromkeys(finder.band_groups.values()), labelled, len(labelled))
     finder.band_groups = {file: group for group in groups for file in group.files}
     named = [group for group in groups if not labelled.isdisjoint(group.files)]
     incomplete = {file for group in named if not _is_complete(group, index.log) for file in group.files}
@@ -70,17 +96,28 @@ def join_band_files(files: Sequence[ImageFile], index: FileIndex, log: FindingLo
     """
     settings = index.settings
     by_path = {file.path: file for file in files}
-    candidates = (file.path for file in files if not _is_named_as_mask(file, settings.masks))
-    if settings.label_rules == 1 or not (groups := group_band_files(candidates)):
+    if settings.label_rules == 1 or not (groups := group_band_files(by_path)):
         return list(files)
+    masks = _find_named_masks(files, settings.masks)
+    labelled: set[Path] = set()
     if not all(group.is_declared for group in groups):
         try:
             pairs = find_pairs(files, settings)[0]
         except AmbiguityError:
             pairs = []
-        masks = {mask.path for pair in pairs for mask in _list_masks(pair)}
-        groups = [group for group in groups if not masks.issuperset(group.files)]
-        groups = _keep_true_groups(groups, {pair.image.path for pair in pairs})
+        labelled = {pair.image.path for pair in pairs}
+        # Without names that say so, a sparse band may be mistaken for the mask of another band.
+        paired_masks = {mask.path for pair in pairs for mask in _list_masks(pair)}
+        masks |= {path for group in groups if paired_masks.issuperset(group.files) for path in group.files}
+    # If the masks are marked like the images, each file has its own.
+    mask_marks = {tuple(name_bands(group.files)) for group in groups if masks.issuperset(group.files)}
+    groups = [
+        group
+        for group in groups
+        if group.is_declared
+        or (masks.isdisjoint(group.files) and not (mask_marks and tuple(name_bands(group.files)) in mask_marks))
+    ]
+    groups = _keep_true_groups(groups, labelled, len(files) - len(masks))
     chosen = {path for group in groups for path in group.files if path_contains(by_path[path], settings.images)}
     cut = [path for group in groups if not chosen.isdisjoint(group.files) for path in group.files if path not in chosen]
     if cut:
@@ -98,10 +135,13 @@ def join_band_files(files: Sequence[ImageFile], index: FileIndex, log: FindingLo
     return sorted(by_path.values(), key=lambda file: file.ref.path.parts)
 
 
-def _is_named_as_mask(file: ImageFile, text: str | None) -> bool:
+def _find_named_masks(files: Sequence[ImageFile], text: str | None) -> set[Path]:
+    """Return the files that `data.masks`, their folders or their stems name as masks. A sign on all files is none."""
     if text is not None:
-        return path_contains(file, text)
-    return file.folders.role == "mask" and not MASK_WORDS.isdisjoint(split_words(file.path.parent.name))
+        return {file.path for file in files if path_contains(file, text)}
+    by_folder = {file.path for file in files if file.folders.role == "mask"}
+    by_stem = {file.path for file in files if not MASK_WORDS.isdisjoint(split_words(file.path.stem))}
+    return {path for found in (by_folder, by_stem) if len(found) < len(files) for path in found}
 
 
 def _list_masks(pair: Pair) -> Iterable[ImageFile]:

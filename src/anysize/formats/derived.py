@@ -6,10 +6,13 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
 
-from anysize.formats.masks.names import DERIVED_WORDS, DOCUMENT_WORDS, MASK_WORDS, split_words
+from anysize.formats.masks.names import DERIVED_WORDS, DOCUMENT_WORDS, MASK_WORDS, ImageFile, list_name_starts, split_words
 from anysize.formats.masks.planes import looks_like_mask
 
 _WORDS = MASK_WORDS | DERIVED_WORDS | {"roi", "aoi", "edge", "edges", "boundary", "boundaries", "superpixels"}
+_SURE_WORDS = DERIVED_WORDS | {"mask", "masks", "label", "labels", "gt", "groundtruth", "segmentation", "roi", "aoi"}
+"""These mark a file as derived even if its name does not say from which image."""
+_DERIVED_MARK = re.compile(rf"[\W_](?:{'|'.join(sorted(DERIVED_WORDS))})(?![a-z])")
 _MAX_FIGURES = 8
 
 
@@ -26,7 +29,7 @@ def _count_derived_folders(folders: tuple[str, ...]) -> int:
 def find_derived(images: Sequence[Path], root: Path) -> dict[Path, Path]:
     """Map each image whose path shows that it was made from another of the `images` to that source.
 
-    Examples are `a_pred.tif` and `previews/a.jpg` beside `a.tif`, and `a.png` beside `a.tif` if it looks like a mask.
+    Examples beside `a.tif` are `a_pred.tif`, `mask.tif`, `previews/a.jpg`, and `a.png` if it looks like a mask.
     """
     words = {path: tuple(split_words(path.stem)) for path in images}
     marks = {path: _count_derived_folders(path.parts[len(root.parts) : -1]) for path in images}
@@ -39,7 +42,26 @@ def find_derived(images: Sequence[Path], root: Path) -> dict[Path, Path]:
         source = next(sources, by_words[words[path]])
         if marks[source] < marks[path] or (words[source] != words[path] and marks[source] == marks[path]):
             derived[path] = source
+    unmarked = {path.parts[:-1]: path for path in images if _SURE_WORDS.isdisjoint(words[path])}
+    for path in images:
+        if path.parts[:-1] in unmarked and not _SURE_WORDS.isdisjoint(words[path]):
+            derived.setdefault(path, unmarked[path.parts[:-1]])
     return _find_namesake_masks(path for path in images if path not in derived) | derived
+
+
+def find_derived_beside(images: Sequence[ImageFile], masks: Sequence[ImageFile]) -> set[ImageFile]:
+    """Return the images such as `a_flows` that lie beside one such as `a` or `a_img`, and have no mask of their own."""
+    marked = {image: image.stem[: found.start()] for image in images if (found := _DERIVED_MARK.search(image.stem))}
+    if not marked:
+        return set()
+    sources = (image for image in images if image not in marked)
+    source_starts = {(image.path.parent, start) for image in sources for start in list_name_starts(image.stem)}
+    mask_starts = {start for mask in masks for start in list_name_starts(mask.stem)}
+    return {
+        image
+        for image, start in marked.items()
+        if (image.path.parent, start) in source_starts and image.stem not in mask_starts
+    }
 
 
 def find_figures(images: Sequence[Path]) -> set[Path]:

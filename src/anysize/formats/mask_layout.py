@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -22,8 +23,9 @@ from anysize.formats.masks.unpaired import is_in_good_folder, select_members
 from anysize.formats.settings import DataSettings, SplitPaths
 from anysize.formats.split_files import Example, ExampleLookup
 from anysize.formats.splits import assign_splits, skip_test_split
+from anysize.io.arrays import ImageWithMasks
 from anysize.io.ome_zarr import list_label_images
-from anysize.io.open import is_image
+from anysize.io.open import is_array_file, is_image, open_stored
 
 _NOT_LABELS = frozenset({"", ".md", ".pdf", ".py", ".ipynb", ".db", ".ini", ".html", ".prj", ".tfw", ".pgw", ".jgw"})
 
@@ -157,9 +159,12 @@ def _discover_layout(layout: MaskLayout, index: FileIndex) -> None:
         (pairs, lone_masks), layout.are_objects = found, True
     else:
         result = _pair_zarr_labels(files, settings) or _pair_with_corrections(layout, index, files)
-        if not result[0]:
+        if result[0]:
+            pairs, lone_images, lone_masks = _review_pairs(layout, result, settings)
+        elif pairs := _pair_array_variables(files):
+            lone_masks = []
+        else:
             raise _explain_no_masks(layout, files)
-        pairs, lone_images, lone_masks = _review_pairs(layout, result, settings)
     _report_lone_masks(layout, lone_masks)
     _assign_splits(layout, index, pairs, lone_images)
 
@@ -179,6 +184,16 @@ def _pair_zarr_labels(files: Sequence[ImageFile], settings: DataSettings) -> Pai
         return None
     paired = {pair.image for pair in pairs}
     return pairs, [store for store in stores if store not in paired], []
+
+
+def _pair_array_variables(files: Sequence[ImageFile]) -> list[Pair]:
+    """Pair each NumPy or MATLAB file that holds an image beside its mask with itself."""
+    pairs = []
+    for file in files:
+        with suppress(InputError):
+            if is_array_file(file.path) and isinstance(open_stored(file.ref), ImageWithMasks):
+                pairs.append(Pair(file, file))
+    return pairs
 
 
 def _reread_split(file: ImageFile, index: FileIndex) -> ImageFile:

@@ -48,8 +48,9 @@ def assign_annotation_splits(index: FileIndex, files: Sequence[AnnotationFile]) 
         for file in files
         for image in file.images
     ]
-    # YOLO's reader has applied its own YAML file.
-    splits = iter(assign_splits(index, examples, index.log, read_yaml=all(file.format != "YOLO" for file in files)))
+    # YOLO's reader applies its own YAML file.
+    is_split_yolo = any(file.format == "YOLO" for file in files) and len({example.split for example in examples}) > 1
+    splits = iter(assign_splits(index, examples, index.log, read_yaml=not is_split_yolo))
     for file in files:
         file.images = [
             image if split == image.split else replace(image, split=split)

@@ -37,9 +37,10 @@ DERIVED_WORDS = frozenset(
 """These words mark files that were computed from an image or from its labels."""
 AUXILIARY_WORDS = DERIVED_WORDS | frozenset(
     {"color", "colour", "colored", "colormap", "colormaps", "rgb", "vis"}
-    | {"instance", "instances", "inst", "ins", "object", "panoptic", "depth"}
+    | {"instance", "instances", "inst", "ins", "object", "panoptic", "depth", "cp"}
 )
-"""If an image has several masks, these words mark the ones that are not class masks, such as previews."""
+"""If an image has several masks, these words mark the ones that are not class masks, such as previews, or
+the `_cp_masks` that Cellpose has predicted."""
 DOCUMENT_WORDS = frozenset(
     {"doc", "docs", "fig", "figs", "figure", "figures", "assets", "readme", "overview", "teaser", "logo", "banner"}
     | {"screenshot", "diagram", "plot", "legend", "cover", "example", "examples"}
@@ -98,6 +99,11 @@ def parse_folders(folders: tuple[str, ...]) -> FolderInfo:
         others = [word for word in words if not (word in _SPLIT_OF or word in ROLE_WORDS or word in _FILLER_WORDS)]
         # A folder with extra words does not override one without: `train/test_tubes` is training data.
         is_certain = all(word.isdigit() for word in others)
+        if len(splits) > 1 and not is_certain:
+            # In `pump_validation_train`, the first word is a part of a project's name. `pump_train_val` is no split.
+            first, *_, last = (word for word in words if word in _SPLIT_OF)
+            if first in ("validation", "evaluation", "test", "testing"):
+                splits = {_SPLIT_OF[last]}
         if len(splits) == 1 and (is_certain or not split_is_certain):
             split, split_is_certain = splits.pop(), is_certain
         if ROLE_WORDS.intersection(words):

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import product
 
+from anysize.formats.derived import find_derived_beside
 from anysize.formats.masks.candidates import AmbiguityError, choose_images, choose_masks
 from anysize.formats.masks.names import (
     AUXILIARY_WORDS,
@@ -104,6 +105,9 @@ def pair_by(files: _Files, is_mask: _IsMask, text: str | None, parts: bool | Non
     images = [file for file in files if not is_mask(file) and path_contains(file, text)]
     if not masks or not images:
         return [], images, masks
+    derived = find_derived_beside(images, masks)
+    all_images = images
+    images = [image for image in images if image not in derived]
     on_both_sides = {image.folders.rest for image in images} & {mask.folders.rest for mask in masks}
 
     def may_pair(image: ImageFile, mask: ImageFile) -> bool:
@@ -120,7 +124,7 @@ def pair_by(files: _Files, is_mask: _IsMask, text: str | None, parts: bool | Non
     if leftover := _unpaired(masks, pairs):
         pairs += _pair_by_longer_name(pairs, images, leftover)
     chosen = choose_masks(pairs, parts)
-    return chosen, _unpaired(images, chosen), _unpaired(masks, pairs)
+    return chosen, _unpaired(all_images, chosen), _unpaired(masks, pairs)
 
 
 def path_contains(file: ImageFile, text: str | None) -> bool:

@@ -18,20 +18,36 @@ def select_members(images: Sequence[ImageFile], pairs: Sequence[Pair], root: Pat
         return []
     paired = _PairedImages([pair.image for pair in pairs])
     made_from_others = find_derived([file.path for file in (*paired.files, *images)], root)
-    members, derived, others = [], [], []
+    members, derived, views, others = [], [], [], []
     for image in images:
         is_good = paired.is_in_good_folder(image)
-        if has_derived_word(paired.list_new_words(image)) or (image.path in made_from_others and not is_good):
+        source = made_from_others.get(image.path)
+        is_derived = (
+            source is not None
+            and not is_good
+            and (source.parent != image.path.parent or source.stem == image.path.stem)
+        )
+        if is_derived or has_derived_word(paired.list_new_words(image)):
             derived.append(image.name)
         elif is_good or paired.resemble(image):
             members.append(image)
-        elif not is_array_file(image.path):
+        elif is_array_file(image.path):
+            continue
+        elif paired.is_other_view(image):
+            views.append(image.name)
+        else:
             others.append(image.name)
     if derived:
         message = (
             f"Left out: {count(len(derived), 'file')} named as made from an image or a mask, such as {derived[0]}."
         )
         log.findings.append(Finding("note", message, tuple(derived)))
+    if views:
+        message = (
+            f"Left out: {count(len(views), 'picture')} with no mask, named after labelled images, such as {views[0]}. "
+            "If they are further bands, end the names of each image's files in _0000, _0001 and so on, in one folder."
+        )
+        log.findings.append(Finding("warning", message, tuple(views)))
     if others:
         message = f"Left out: {count(len(others), 'picture')} with no mask, named or stored unlike the labelled images."
         log.findings.append(Finding("warning", message, tuple(others)))
@@ -66,19 +82,19 @@ class _PairedImages:
     def is_in_good_folder(self, image: ImageFile) -> bool:
         return _folder_of(image) not in self._folders and is_in_good_folder(image)
 
-    def resemble(self, image: ImageFile) -> bool:
-        """Whether an image is stored like these, and is not another view or a part of one of them."""
-        if image.path.suffix.lower() not in self._suffixes or image.name.count("/") not in self._depths:
-            return False
+    def is_other_view(self, image: ImageFile) -> bool:
+        """Whether an image is named after one of these, as `a_depth` or `a_2` after `a`, or `depth_1` after `rgb_1`."""
         scope, new_words = self._scope(image), self.list_new_words(image)
         if any((scope, start) in self._stems for start in list_name_starts(image.stem)):
-            return False
-        if not new_words or says_background(new_words):
             return True
-        # `depth_1` is another view of `rgb_1`, and `overview` is no part of a numbered set.
-        if numbers := re.findall(r"\d+", image.stem):
-            return (scope, *numbers) not in self._numbers
-        return not self._are_numbered
+        numbers = re.findall(r"\d+", image.stem)
+        return bool(new_words and numbers) and not says_background(new_words) and (scope, *numbers) in self._numbers
+
+    def resemble(self, image: ImageFile) -> bool:
+        """Whether an image is stored and named like these, and is not another view of one of them."""
+        is_stored_alike = image.path.suffix.lower() in self._suffixes and image.name.count("/") in self._depths
+        is_named_alike = not self._are_numbered or re.search(r"\d", image.stem) is not None
+        return is_stored_alike and is_named_alike and not self.is_other_view(image)
 
 
 def _folder_of(file: ImageFile) -> str:
