@@ -23,7 +23,6 @@ from anysize.formats.masks.unpaired import is_in_good_folder, select_members
 from anysize.formats.settings import DataSettings, SplitPaths
 from anysize.formats.split_files import Example, ExampleLookup
 from anysize.formats.splits import assign_splits, skip_test_split
-from anysize.io.arrays import ImageWithMasks
 from anysize.io.ome_zarr import list_label_images
 from anysize.io.open import is_array_file, is_image, open_stored
 
@@ -191,7 +190,8 @@ def _pair_array_variables(files: Sequence[ImageFile]) -> list[Pair]:
     pairs = []
     for file in files:
         with suppress(InputError):
-            if is_array_file(file.path) and isinstance(open_stored(file.ref), ImageWithMasks):
+            # Masks are read from `raster`, and images by `render`.
+            if is_array_file(file.path) and (stored := open_stored(file.ref)).render() is not stored.raster:
                 pairs.append(Pair(file, file))
     return pairs
 
