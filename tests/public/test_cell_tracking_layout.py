@@ -25,17 +25,19 @@ def frame(number, seed=0):
 
 @pytest.fixture
 def data(tmp_path):
-    for sequence in ("01", "02"):
-        files = {
-            f"{sequence}/t{{:03}}.tif": lambda number, seed=int(sequence): frame(number, seed),
-            f"{sequence}_ST/SEG/man_seg{{:03}}.tif": cells,
-            f"{sequence}_GT/TRA/man_track{{:03}}.tif": lambda number: cells(number, side=3),
-            f"{sequence}_ERR_SEG/mask{{:03}}.tif": lambda number: cells(number, (1,)),
-            f"{sequence}_RES/mask{{:03}}.tif": lambda number: cells(number, (1, 2)),
-        }
-        draw(tmp_path / "data", files, range(6))
-        draw(tmp_path / "data", {f"{sequence}_GT/SEG/man_seg{{:03}}.tif": cells}, (1, 2))
-        save(tmp_path / "data" / f"{sequence}_GT/SEG/man_seg004.tif", cells(4, (1,)))
+    files = {
+        "/t{:03}.tif": frame,
+        "_ST/SEG/man_seg{:03}.tif": cells,
+        "_GT/TRA/man_track{:03}.tif": lambda number: cells(number, side=3),
+        "_ERR_SEG/mask{:03}.tif": lambda number: cells(number, (1,)),
+        "_RES/mask{:03}.tif": lambda number: cells(number, (1, 2)),
+    }
+    for sequence, turn in (("01", np.asarray), ("02", np.rot90)):
+        for number in range(6):
+            for pattern, make in files.items():
+                save(tmp_path / "data" / (sequence + pattern.format(number)), turn(make(number)))
+        for number, labels in ((1, cells(1)), (2, cells(2)), (4, cells(4, (1,)))):
+            save(tmp_path / "data" / f"{sequence}_GT/SEG/man_seg{number:03}.tif", turn(labels))
     return tmp_path / "data"
 
 

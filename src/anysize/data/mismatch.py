@@ -13,7 +13,7 @@ from anysize.findings import Finding
 from anysize.formats.masks.comparing import MAX_READ_SIDE, describe_details, measure_fit
 from anysize.io.views import ResizedRaster
 
-_MAX_SUSPECTS = 16
+_MIN_SUSPECTS, _MAX_SUSPECTS = 4, 16
 _LABEL_SIDE = 4 * THUMBNAIL_SIDE
 _MIN_FIT = 0.45
 _FAR_BETTER = 4
@@ -80,4 +80,5 @@ def _find_suspects(images: Sequence[SurveyedImage], thumbnails: np.ndarray, back
         expected[positions] += usual**2
     scores = agreement / np.maximum(expected, 1e-9)
     order = [position for position in np.argsort(scores, kind="stable").tolist() if expected[position]]
-    return [position for position in order if scores[position] < 0.5][:_MAX_SUSPECTS]
+    # If all labels are misplaced, none is unusual. So a few are always compared.
+    return order[: np.clip(np.count_nonzero(scores[order] < 0.5), _MIN_SUSPECTS, _MAX_SUSPECTS)]

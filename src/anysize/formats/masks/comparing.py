@@ -33,9 +33,9 @@ def read_size(file: ImageRef) -> Size:
         return 0, 0
 
 
-def read_thumbnail(raster: Raster) -> np.ndarray:
-    """Return (256, 256, bands) pixels of the whole raster, or of only its middle if it is huge."""
-    side = _THUMBNAIL_SIDE
+def read_thumbnail(raster: Raster, max_side: int = _THUMBNAIL_SIDE) -> np.ndarray:
+    """Return (S, S, bands) pixels of the whole raster, or of only its middle if it is huge. S is at most 256."""
+    side = min(max_side, _THUMBNAIL_SIDE)
     zoom = math.ceil(max(raster.size) / MAX_READ_SIDE)
     corner = (zoom - 1) * side // 2
     return ResizedRaster(raster, (zoom * side, zoom * side)).read(Window(corner, corner, side, side))

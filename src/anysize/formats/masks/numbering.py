@@ -140,7 +140,10 @@ def _is_shifted(series: Sequence[_Series], offset: int, log: FindingLog) -> bool
 
 def _measure_fits(mask: ImageFile, images: Sequence[ImageFile]) -> np.ndarray:
     """Return (2, N): the fit of the mask's regions to each image, and the contrast of its edges in each."""
-    labels = read_thumbnail(open_plane(mask.ref, by_colour=False).keys)[:, :, 0]
-    planes = [read_thumbnail(open_raster(image.ref)).mean(axis=2) for image in images]
+    keys = open_plane(mask.ref, by_colour=False).keys
+    # Enlarging would put gradients on all borders of pixels, and so on all edges of the mask.
+    side = max(min(keys.size), 2)
+    labels = read_thumbnail(keys, side)[:, :, 0]
+    planes = [read_thumbnail(open_raster(image.ref), side).mean(axis=2) for image in images]
     details = describe_details(np.stack([shrink(plane, _SIDE) for plane in planes]))
     return np.array([measure_fit(labels, details), [measure_edge_contrast(labels, plane) for plane in planes]])
