@@ -21,11 +21,11 @@ from anysize.formats.annotations import (
     parse_size,
 )
 from anysize.formats.base import Format, Match
-from anysize.formats.drawn_objects import Boxes, make_point, merge_groups, rotate
+from anysize.formats.drawn_objects import Boxes, make_line, make_point, merge_groups, rotate
 from anysize.formats.image_finder import find_split
 from anysize.formats.index import FileIndex
 from anysize.formats.rle import MAX_SIDE, RLE
-from anysize.formats.shapes import DEFAULT_LINE_WIDTH, Bitmap, Polygons, Shape, parse_points
+from anysize.formats.shapes import Bitmap, Polygons, parse_points
 from anysize.geometry import Size
 from anysize.io.text import read_head, read_xml
 from anysize.structures.keypoints import OCCLUDED, UNLABELLED, VISIBLE
@@ -104,8 +104,7 @@ class _ShapeReader:
     """Reads the shapes of one file."""
 
     def __init__(self, root: Element, match: Match) -> None:
-        self._path, self._log = match.path, match.index.log
-        self._line_width = match.index.settings.line_width or DEFAULT_LINE_WIDTH
+        self._match, self._path, self._log = match, match.path, match.index.log
         self._class_key = match.index.settings.class_key
         self.boxes = Boxes()
         labels = root.findall("meta//labels/label")
@@ -156,16 +155,13 @@ class _ShapeReader:
             return [self.boxes.add(category, corners, is_rotated=False)]
         if shape.tag == "mask":
             return [_read_mask(shape, category)]
-        return [Annotation(category, self._read_area(shape, degrees))]
-
-    def _read_area(self, shape: Element, degrees: float) -> Shape:
         if shape.tag == "polygon":
-            return Polygons.from_rings([_read_points(shape)])
+            return [Annotation(category, Polygons.from_rings([_read_points(shape)]))]
         if shape.tag == "polyline":
-            return Polygons.stroke(_read_points(shape), self._line_width)
+            return [make_line(category, _read_points(shape), self._match)]
         if shape.tag == "ellipse":
             centre, radii = parse_points([shape.attrib[key] for key in ("cx", "cy", "rx", "ry")]).tolist()
-            return Polygons.ellipse(centre, radii, np.radians(degrees))
+            return [Annotation(category, Polygons.ellipse(centre, radii, np.radians(degrees)))]
         raise ValueError(f"'{shape.tag}' is not a kind of shape")
 
 

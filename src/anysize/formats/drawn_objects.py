@@ -7,6 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from anysize.formats.annotations import UNNAMED, Annotation, Category
+from anysize.formats.base import Match
+from anysize.formats.lines import DEFAULT_LINE_WIDTH, log_line
 from anysize.formats.shapes import Polygons, ShapeGroup
 from anysize.structures.keypoints import VISIBLE
 
@@ -15,6 +17,15 @@ def make_point(category: Category, position: np.ndarray, visibility: int = VISIB
     """Return a keypoint that belongs to no object. `position` is (x, y), with pixel centres at whole numbers."""
     name = "point" if category is UNNAMED else category.name
     return Annotation(UNNAMED, point_names=(name,), points=np.append(position, visibility)[None], is_ungrouped=True)
+
+
+def make_line(category: Category, points: np.ndarray, match: Match, stated_width: float = 0) -> Annotation:
+    """Return the stroke through (N, 2) points (x, y), with pixel centres at +0.5."""
+    settings = match.index.settings
+    if not stated_width:
+        log_line(settings, match.index.log, match.path)
+    width = settings.line_width or stated_width or DEFAULT_LINE_WIDTH
+    return Annotation(category, Polygons.stroke(points, width), is_line=True)
 
 
 def rotate(points: np.ndarray, centre: np.ndarray, degrees: float) -> np.ndarray:

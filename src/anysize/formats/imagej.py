@@ -12,10 +12,10 @@ import numpy as np
 from anysize.errors import InputError, suggest
 from anysize.formats.annotations import UNNAMED, Annotation, AnnotationFile, Category, parse_category
 from anysize.formats.base import Format, Match
-from anysize.formats.drawn_objects import make_point
+from anysize.formats.drawn_objects import make_line, make_point
 from anysize.formats.image_matching import ImageMatcher, choose_plane, label_plane, list_name_words
 from anysize.formats.index import FileIndex
-from anysize.formats.shapes import DEFAULT_LINE_WIDTH, Polygons, Shape, parse_points
+from anysize.formats.shapes import Polygons, Shape, parse_points
 from anysize.io.source import ImageRef, report_read_errors
 from anysize.io.text import read_head
 
@@ -69,7 +69,7 @@ class ImageJ(Format):
             if key == "name":
                 category = parse_category(_NUMBERING.sub("", roi.name or ""))
             with index.log.skip_malformed(path):
-                for annotation, position in _read_roi(roi, category, index.settings.line_width):
+                for annotation, position in _read_roi(roi, category, match):
                     by_plane[_find_plane(roi, position, planes, path)].append(annotation)
         if not rois:
             return []
@@ -158,12 +158,18 @@ def _find_plane(roi: Any, position: int, planes: Sequence[ImageRef], path: Path)
     return choose_plane(planes, *divmod(position - 1, (planes[-1].z or 0) + 1), path)
 
 
-def _read_roi(roi: Any, category: Category, line_width: float | None) -> Iterable[tuple[Annotation, int]]:
+def _read_roi(roi: Any, category: Category, match: Match) -> Iterable[tuple[Annotation, int]]:
     """Return the annotations of a ROI, each with its page. Text, pictures and arrows mark nothing."""
     if roi.subtype.name in ("TEXT", "IMAGE", "ARROW"):
         return []
+    if roi.roitype.name in ("LINE", "POLYLINE", "FREELINE", "ANGLE"):
+        # Lines run through the centres of pixels, and areas along their edges.
+        line = make_line(
+            category, parse_points(roi.coordinates()) + 0.5, match, roi.float_stroke_width or roi.stroke_width
+        )
+        return [(line, roi.position)]
     if roi.roitype.name != "POINT":
-        return [(Annotation(category, _read_shape(roi, line_width)), roi.position)]
+        return [(Annotation(category, _read_area(roi)), roi.position)]
     points = parse_points(roi.coordinates())
     counters = [0] * len(points) if roi.counters is None else roi.counters.tolist()
     pages = [0] * len(points) if roi.counter_positions is None else roi.counter_positions.tolist()
@@ -176,14 +182,10 @@ def _read_roi(roi: Any, category: Category, line_width: float | None) -> Iterabl
     ]
 
 
-def _read_shape(roi: Any, line_width: float | None) -> Shape:
-    """Areas are outlined along the edges of pixels, and lines run through their centres."""
+def _read_area(roi: Any) -> Shape:
     kind = roi.roitype.name
     if roi.composite:
         return Polygons([_read_path(roi.multi_coordinates.tolist())], by_centre=True)
-    if kind in ("LINE", "POLYLINE", "FREELINE", "ANGLE"):
-        width = line_width or roi.float_stroke_width or roi.stroke_width or DEFAULT_LINE_WIDTH
-        return Polygons.stroke(parse_points(roi.coordinates()) + 0.5, width)
     if kind in ("POLYGON", "FREEHAND", "TRACED"):
         return Polygons([[parse_points(roi.coordinates())]], by_centre=True)
     box = [roi.xd, roi.yd, roi.xd + roi.widthd, roi.yd + roi.heightd]

@@ -21,7 +21,6 @@ from anysize.formats.base import Format, Match
 from anysize.formats.geojson import GeoJson, is_geojson, list_features, parse_geometry
 from anysize.formats.image_matching import ImageMatcher, choose_plane, label_plane
 from anysize.formats.index import FileIndex
-from anysize.formats.shapes import DEFAULT_LINE_WIDTH
 from anysize.formats.vectors import Geometry, make_annotations
 from anysize.io.source import ImageRef
 
@@ -67,7 +66,7 @@ class QuPath(Format):
         index, path = match.index, match.path
         matcher = index.compute_once(ImageMatcher)
         image = matcher.find(path, [path.stem, path.stem.partition(" - ")[0]])
-        planes, line_width = matcher.list_planes(image), index.settings.line_width or DEFAULT_LINE_WIDTH
+        planes = matcher.list_planes(image)
         by_plane: dict[ImageRef | None, list[_Object]] = defaultdict(list)
         for (t, z), found in _read_objects(match):
             by_plane[choose_plane(planes, t, z, path)].append(found)
@@ -76,7 +75,7 @@ class QuPath(Format):
             annotations = [
                 annotation
                 for found in _resolve_hierarchy(objects, match)
-                for annotation in make_annotations(found.geometry, found.category, line_width)
+                for annotation in make_annotations(found.geometry, found.category, match)
             ]
             images.append(label_plane(plane, annotations, path))
         if image is None and matcher.images and len(index.files([path.suffix.lower()])) == 1:

@@ -33,7 +33,8 @@ def select_regions(files: Sequence[AnnotationFile]) -> list[VectorFile]:
 
 def _has_one_class_of_areas(file: AnnotationFile) -> bool:
     annotations = file.annotations
-    return len({entry.category for entry in annotations}) == 1 and all(entry.shape for entry in annotations)
+    are_areas = all(entry.shape and not entry.is_line for entry in annotations)
+    return are_areas and len({entry.category for entry in annotations}) == 1
 
 
 def _list_words(file: VectorFile, name: str | None = None) -> list[str]:

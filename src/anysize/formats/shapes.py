@@ -16,8 +16,6 @@ from anysize.geometry import Size, Window
 from anysize.io.source import check_fits
 
 MAX_COORDINATE = 1e9
-DEFAULT_LINE_WIDTH = 10
-"""The width in pixels of a line whose file states none. It is the one that LabelMe uses."""
 _ELLIPSE_CORNERS = 96
 _COCO_UPSAMPLING = 5
 """pycocotools traces polygons on a grid that is this much finer than the pixels."""

@@ -20,10 +20,10 @@ from anysize.formats.annotations import (
     parsing,
 )
 from anysize.formats.base import Format, Match
-from anysize.formats.drawn_objects import Boxes, make_point
+from anysize.formats.drawn_objects import Boxes, make_line, make_point
 from anysize.formats.index import FileIndex
 from anysize.formats.masks.names import canonical_split
-from anysize.formats.shapes import DEFAULT_LINE_WIDTH, Bitmap, Polygons, Shape, ShapeGroup, parse_points
+from anysize.formats.shapes import Bitmap, Polygons, Shape, ShapeGroup, parse_points
 from anysize.io.text import parse_json, read_text
 from anysize.structures.keypoints import OCCLUDED, VISIBLE
 
@@ -133,9 +133,7 @@ def _read_object(entry: dict[str, Any], declared: _Class, match: Match) -> Annot
     if kind == "rectangle":
         return Boxes().add(category, np.array([corners.min(axis=0), corners.max(axis=0) + 1]), is_rotated=False)
     if kind == "line":
-        return Annotation(
-            category, Polygons.stroke(corners + 0.5, match.index.settings.line_width or DEFAULT_LINE_WIDTH)
-        )
+        return make_line(category, corners + 0.5, match)
     if kind != "polygon":
         raise ValueError(f"'{kind}' is not a kind of shape")
     return Annotation(category, _read_polygon(entry["points"]))

@@ -21,11 +21,11 @@ from anysize.formats.annotations import (
     parse_category,
 )
 from anysize.formats.base import Match
-from anysize.formats.drawn_objects import make_point
+from anysize.formats.drawn_objects import make_line, make_point, merge_groups
 from anysize.formats.image_finder import find_split, has_label_word
 from anysize.formats.map_rasters import MapRaster, MapRasters, list_numbers, reproject, to_pixels
 from anysize.formats.masks.names import split_words
-from anysize.formats.shapes import DEFAULT_LINE_WIDTH, Polygons
+from anysize.formats.shapes import Polygons
 
 Geometry: TypeAlias = Any
 """A Shapely geometry. Shapely is imported only when a vector file is read."""
@@ -125,7 +125,7 @@ def _place(
     """Yield the features that touch each raster, in its pixels."""
     import shapely
 
-    log, line_width = match.index.log, match.index.settings.line_width or DEFAULT_LINE_WIDTH
+    log = match.index.log
     geometries = np.array(layer.geometries, object)
     if match.index.settings.label_rules == 1:
         geometries[shapely.get_dimensions(geometries) < 2] = shapely.GeometryCollection()
@@ -151,7 +151,7 @@ def _place(
         annotations = [
             annotation
             for number, geometry in zip(numbers.tolist(), found, strict=True)
-            for annotation in make_annotations(geometry, categories[number], line_width)
+            for annotation in make_annotations(geometry, categories[number], match)
         ]
         yield ImageAnnotations(raster.path.name, annotations, path=raster.path)
     log.add("note", "Features that lie outside the rasters are left out: <n>.", match.path, int((~is_placed).sum()))
@@ -171,11 +171,11 @@ def _select_in_pixels(geometries: np.ndarray, raster: MapRaster, is_geographic: 
     return numbers, geometries[numbers]
 
 
-def make_annotations(geometry: Geometry, category: Category, line_width: float) -> list[Annotation]:
+def make_annotations(geometry: Geometry, category: Category, match: Match) -> list[Annotation]:
     """Return one object for the polygons and lines of a geometry in pixels, and a keypoint for each of its points."""
     import shapely
 
-    parts, annotations, pending = [], [], [geometry]
+    parts, lines, points, pending = [], [], [], [geometry]
     while pending:
         member = pending.pop()
         if isinstance(member, shapely.geometry.base.BaseMultipartGeometry):
@@ -186,7 +186,8 @@ def make_annotations(geometry: Geometry, category: Category, line_width: float) 
             parts.append([shapely.get_coordinates(ring) for ring in shapely.get_rings(member)])
         elif isinstance(member, shapely.Point):
             # An annotation's keypoints have pixel centres at whole numbers.
-            annotations.append(make_point(category, shapely.get_coordinates(member)[0] - 0.5))
+            points.append(make_point(category, shapely.get_coordinates(member)[0] - 0.5))
         else:
-            parts += Polygons.stroke(shapely.get_coordinates(member), line_width).parts
-    return [Annotation(category, Polygons(parts, by_centre=True)), *annotations] if parts else annotations
+            lines.append(make_line(category, shapely.get_coordinates(member), match))
+    areas = [Annotation(category, Polygons(parts, by_centre=True))] if parts else []
+    return merge_groups((0, annotation) for annotation in areas + lines) + points
