@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anysize.errors import InputError
+from anysize.formats.annotations import ImageAnnotations
 from anysize.formats.derived import has_derived_word
 from anysize.formats.image_matching import ImageMatcher
 from anysize.formats.index import FileIndex
@@ -89,15 +90,23 @@ class MapRasters:
             if self._headers[path].bands == 1
             and any(other.bands >= 3 and other.path not in left_out for other in others)
         }
+        return [raster for raster in self._georeferenced if raster.path not in left_out]
+
+    def set_aside_derived(self, labelled: Collection[Path | None]) -> None:
+        """Claim the rasters that are no sources, so that they do not count as images that lack labels."""
+        if self._matcher.finder is not self._index.finder:
+            return
+        sources = {raster.path for raster in self.sources}
+        for raster in self._georeferenced:
+            if raster.path not in sources and raster.path not in labelled:
+                self._index.claimed.add(raster.path)
+                message = (
+                    "Masks, predictions and single bands that lie on the same ground as an image are not images: <n>. "
+                    "--set data.images=NAME chooses the rasters whose path contains NAME."
+                )
+                self._index.log.add("note", message, raster.path)
         for path in self._unreadable:
             self._index.log.add("warning", "Images that cannot be opened get no labels: <n>.", path)
-        for path in sorted(left_out):
-            message = (
-                "Masks, predictions and single bands that lie on the same ground as an image are not images: <n>. "
-                "--set data.images=NAME chooses the rasters whose path contains NAME."
-            )
-            self._index.log.add("note", message, path)
-        return [raster for raster in self._georeferenced if raster.path not in left_out]
 
     @cached_property
     def _candidates(self) -> list[Path]:
@@ -177,7 +186,10 @@ class MapRasters:
     def _read_header(self, path: Path) -> MapRaster:
         if path not in self._headers:
             raster = open_stored(ImageRef(path, axes=self._index.settings.axes)).raster
-            self._headers[path] = MapRaster(path, raster.georeference, raster.size, raster.channels)
+            image = ImageAnnotations(path.name, path=path)
+            self._matcher.finder.add_bands(image)
+            bands = len(image.band_files) or raster.channels
+            self._headers[path] = MapRaster(path, raster.georeference, raster.size, bands)
         return self._headers[path]
 
 

@@ -21,6 +21,7 @@ from anysize.formats.imagej import ImageJ
 from anysize.formats.index import USE_PREDICTIONS, FileIndex
 from anysize.formats.label_studio import LabelStudio
 from anysize.formats.labelme import LabelMe
+from anysize.formats.map_rasters import MapRasters
 from anysize.formats.panoptic import Panoptic
 from anysize.formats.pascal_voc import explain_pascal_voc
 from anysize.formats.qupath import QuPath
@@ -86,9 +87,12 @@ def read_annotation_files(index: FileIndex) -> list[AnnotationFile]:
 def _read_with_regions(index: FileIndex) -> list[AnnotationFile]:
     """Read the annotation files, and apply those that outline the labelled region to the others."""
     files = read_files(index, "annotations")
-    if index.settings.format is None and index.settings.label_rules > 1:
+    if index.settings.label_rules == 1 or not any(isinstance(file, VectorFile) for file in files):
+        return files
+    index.compute_once(MapRasters).set_aside_derived({image.path for file in files for image in file.images})
+    if index.settings.format is None:
         combine_layers(files)
-    regions = select_regions(files) if index.settings.label_rules > 1 else []
+    regions = select_regions(files)
     labels = [file for file in files if file not in regions]
     if not regions or not (labels or index.log.failures or has_masks(index)):
         return files  # With no other labels, `roi.geojson` is the labels.
