@@ -108,7 +108,11 @@ class _ShapeReader:
         self._class_key = match.index.settings.class_key
         self.boxes = Boxes()
         labels = root.findall("meta//labels/label")
-        categories = [_read_category(label, labels) for label in labels if not label.findtext("parent")]
+        categories = [
+            _read_category(label, labels)
+            for label in labels
+            if not label.findtext("parent") and label.findtext("type") != "tag"
+        ]
         self._categories = {category.name: category for category in categories}
         self.declared = tuple(self._categories.values())
         if self._class_key and not any(entry.get("name") == self._class_key for entry in root.iter("attribute")):

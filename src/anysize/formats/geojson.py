@@ -102,10 +102,6 @@ def _read_crs(crs: dict[str, Any] | None) -> str | None:
     raise ValueError(f"its crs '{name[:80]}' is neither an EPSG code nor WKT")
 
 
-def to_map(points: np.ndarray, georeference: Georeference) -> np.ndarray:
-    return georeference.to_map(points)
-
-
 def write_features(path: Path, features: Iterable[dict[str, Any]], georeference: Georeference | None) -> Path:
     """Write a feature collection. It names its coordinate system, unless that is longitude and latitude."""
     import rasterio

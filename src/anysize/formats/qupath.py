@@ -37,6 +37,7 @@ _OLD_TYPES = {
 _TYPES = frozenset(_OLD_TYPES.values())
 _MIN_PARENT_RATIO = 2
 """An annotation is the parent of an object only if its area is at least this many times the object's."""
+_MIN_EMPTY_RATIO = 10
 
 
 @dataclass(eq=False)
@@ -162,6 +163,11 @@ def _resolve_hierarchy(objects: list[_Object], match: Match) -> list[_Object]:
         if parent.category is UNNAMED and is_holder:
             parents.add(parent)
     inside = {child for parent in parents for child in children[parent]}
+    # Beside such parents, a much larger unclassified outline than any child is a region in which nothing was found.
+    largest = max((child.geometry.area for child in inside - parents), default=0) or np.inf
+    parents |= {
+        found for found in areas if found.category is UNNAMED and found.geometry.area > _MIN_EMPTY_RATIO * largest
+    }
     others = [found for found in objects if found not in parents and found.category is not LABELLED_REGION]
     outside = [found for found in others if found not in inside and found.geometry.area > 0]
     # An outline around a few of many objects is not where the labelling stopped.
