@@ -43,7 +43,8 @@ class GeoJson(Format):
         for name, image, labels in results:
             if labels.objects is not None:
                 rows = ({"class": schema.classes[index].name} for index in labels.objects.classes)
-                write_outlines((folder / name).with_suffix(".geojson"), labels.objects, rows, image.georeference)
+                features = trace_outlines(labels.objects, rows, image.georeference)
+                write_features((folder / name).with_suffix(".geojson"), features, image.georeference)
 
 
 def is_geojson(content: Any) -> bool:
@@ -123,12 +124,6 @@ def trace_outlines(
     """Yield each object's outline, with its row as properties. Without a georeference, coordinates are pixels."""
     for row, mask in zip(rows, objects.patches(), strict=True):
         yield {"type": "Feature", "properties": row, "geometry": _trace(mask, georeference or _PIXEL_COORDINATES)}
-
-
-def write_outlines(
-    path: Path, objects: Objects, rows: Iterable[dict[str, Any]], georeference: Georeference | None
-) -> Path:
-    return write_features(path, trace_outlines(objects, rows, georeference), georeference)
 
 
 def _trace(mask: CroppedMask, georeference: Georeference) -> dict[str, Any]:

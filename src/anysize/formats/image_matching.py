@@ -31,6 +31,7 @@ class ImageMatcher:
 
     def __init__(self, index: FileIndex) -> None:
         self._index = index
+        self._planes: dict[Path, list[ImageRef]] = {}
         self.finder: ImageFinder = index.finder if index.finder.images else index.finder.parent_finder
         self.images = [path for path in self.finder.images if not self.finder.is_label_folder(path.parent)]
 
@@ -61,19 +62,25 @@ class ImageMatcher:
         return image.path
 
     def find(self, file: Path, names: Sequence[str]) -> Path | None:
-        """Return the image whose name is in one of `names`, or else the only image in or beside the file's folder."""
+        """Return the image whose name is in one of `names`, or the only image in or beside the file's folder."""
+        if image := self.find_same_name(names[0], file) or self._find_only(file, names[0], file.parent):
+            return image
         for name in names:
             if image := self.find_same_name(name, file) or self._find_in_name(name, file):
                 return image
-        folder = next((folder for folder in file.parents[:2] if folder in self._by_folder), None)
-        nearby = self.images if folder is None else self._by_folder[folder]
-        if len(nearby) > 1:
-            nearby = [path for path in nearby if ROLE_WORDS.isdisjoint(split_words(path.stem)[1:])] or nearby
-        if len(nearby) != 1:
+        folder = next((folder for folder in file.parents[:2] if folder in self._by_folder), self.finder.root)
+        return self._find_only(file, names[0], folder)
+
+    def _find_only(self, file: Path, name: str, folder: Path) -> Path | None:
+        if len(images := self._by_folder.get(folder, ())) != 1:
             return None
-        # `slide2.zip` beside `slide1.tif` has lost its image.
-        numbers = [{word for word in list_name_words(name) if word.isdigit()} for name in (names[0], nearby[0].stem)]
-        return nearby[0] if not all(numbers) or numbers[0] & numbers[1] else None
+        words, of_image = set(list_name_words(name)), set(list_name_words(images[0].stem))
+        # `slide2.zip` beside `slide1.tif` has lost its image, and so has `b.zip` beside `a.zip` and `a.tif`.
+        numbers = [set(filter(str.isdigit, found)) for found in (words, of_image)]
+        if all(numbers) and numbers[0].isdisjoint(numbers[1]):
+            return None
+        has_labels = file.with_stem(images[0].stem).is_file()
+        return None if has_labels and words - {"aoi", "extent"} and not of_image <= words else images[0]
 
     def _find_in_name(self, name: str, file: Path) -> Path | None:
         """Return the image with the longest name that begins or ends `name`, as `a1` does in `a1_nuclei`."""
@@ -88,8 +95,17 @@ class ImageMatcher:
 
     def list_planes(self, image: Path | None) -> Sequence[ImageRef]:
         """Return the planes of the image's first series, or none if the image is missing."""
-        refs = [] if image is None else list_refs(image, self._index.settings.axes)
-        return [ref for ref in refs if ref.series == refs[0].series]
+        if image is None:
+            return []
+        if image not in self._planes:
+            refs = list_refs(image, self._index.settings.axes)
+            self._planes[image] = [ref for ref in refs if ref.series == refs[0].series]
+        return self._planes[image]
+
+
+def explain_unmatched(file: Path, tool: str) -> InputError:
+    cause = f"{tool} does not record which image was labelled, and no image has this file's name"
+    return InputError(cause, "Add its image, or give the file the name of its image.", file)
 
 
 def has_masks(index: FileIndex) -> bool:

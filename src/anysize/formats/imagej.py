@@ -13,7 +13,7 @@ from anysize.errors import InputError, suggest
 from anysize.formats.annotations import UNNAMED, Annotation, AnnotationFile, Category, parse_category
 from anysize.formats.base import Format, Match
 from anysize.formats.drawn_objects import make_line, make_point
-from anysize.formats.image_matching import ImageMatcher, choose_plane, label_plane, list_name_words
+from anysize.formats.image_matching import ImageMatcher, choose_plane, explain_unmatched, label_plane, list_name_words
 from anysize.formats.index import FileIndex
 from anysize.formats.shapes import Polygons, Shape, parse_points
 from anysize.io.source import ImageRef, report_read_errors
@@ -52,9 +52,8 @@ class ImageJ(Format):
         index, path, (image, default, seen) = match.index, match.path, match.content
         if (key := (index.settings.class_key or "group").lower()) not in _CLASS_KEYS:
             raise InputError(f"data.class_key: a ROI has no attribute '{key}'", suggest(key, _CLASS_KEYS), path)
-        if image is None and index.compute_once(ImageMatcher).images and len(index.files([".zip", ".roi"])) == 1:
-            cause = "ImageJ does not record which image was labelled, and no image has this file's name"
-            raise InputError(cause, "Give the file the name of its image, or put both in a folder of their own.", path)
+        if image is None and index.compute_once(ImageMatcher).images:
+            raise explain_unmatched(path, self.title)
         with report_read_errors(path):
             encoded = [data for data in _read_members(path) if data not in seen]
             rois = [ImagejRoi.frombytes(data) for data in encoded]

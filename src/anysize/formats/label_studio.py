@@ -200,7 +200,10 @@ def _read_region(value: _Json, size: Size | None, boxes: Boxes, path: Path) -> A
     if size is None or max(size) > MAX_SIDE:
         raise ValueError("a region lacks the size of its image")
     if "rle" in value:
-        return Annotation(category, RunCounts.from_rle(_decode_brush(bytes(value["rle"]), size), size))
+        return Annotation(
+            category,
+            RunCounts.from_rle(_decode_brush(bytes(int(float(number)) for number in value["rle"]), size), size),
+        )
     if "imageDataURL" in value:
         bitmap = Bitmap.from_png(base64.b64decode(value["imageDataURL"].partition(",")[2]), 0, 0, path)
         return Annotation(category, RunCounts.from_rle(bitmap.to_rle(size), size))

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from anysize.errors import InputError
 from anysize.formats.annotations import (
     IGNORED,
     LABELLED_REGION,
@@ -19,7 +18,7 @@ from anysize.formats.annotations import (
 )
 from anysize.formats.base import Format, Match
 from anysize.formats.geojson import GeoJson, is_geojson, list_features, parse_geometry
-from anysize.formats.image_matching import ImageMatcher, choose_plane, label_plane
+from anysize.formats.image_matching import ImageMatcher, choose_plane, explain_unmatched, label_plane
 from anysize.formats.index import FileIndex
 from anysize.formats.vectors import Geometry, make_annotations
 from anysize.io.source import ImageRef
@@ -67,6 +66,8 @@ class QuPath(Format):
         index, path = match.index, match.path
         matcher = index.compute_once(ImageMatcher)
         image = matcher.find(path, [path.stem, path.stem.partition(" - ")[0]])
+        if image is None and matcher.images:
+            raise explain_unmatched(path, self.title)
         planes = matcher.list_planes(image)
         by_plane: dict[ImageRef | None, list[_Object]] = defaultdict(list)
         for (t, z), found in _read_objects(match):
@@ -79,9 +80,6 @@ class QuPath(Format):
                 for annotation in make_annotations(found.geometry, found.category, match)
             ]
             images.append(label_plane(plane, annotations, path))
-        if image is None and matcher.images and len(index.files([path.suffix.lower()])) == 1:
-            cause = "QuPath does not record which image was labelled, and no image has this file's name"
-            raise InputError(cause, "Give the file the name of its image.", path)
         index.locate(images, path, split_in_name=False)
         return [AnnotationFile(path, self.title, images)]
 

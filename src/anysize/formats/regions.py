@@ -17,13 +17,15 @@ from anysize.io.open import open_raster
 
 def select_regions(files: Sequence[AnnotationFile]) -> list[VectorFile]:
     """Return the files whose name, or whose name and shapes, show that they outline the labelled region."""
-    named = [file for file in files if isinstance(file, VectorFile) and _has_one_class_of_areas(file)]
-    named = [file for file in named if is_region_name(file.layer) or _is_only_region_name(file.path.parent.name, file)]
-    regions = [
-        file for file in named if any(_is_only_region_name(name, file) for name in (file.layer, file.path.parent.name))
-    ]
-    # `north_aoi` may be a region, and `buildings_aoi` the buildings in one.
-    doubtful = [file for file in named if file not in set(regions) and is_region_name(" ".join(_list_words(file)))]
+    regions, doubtful = [], []
+    for file in files:
+        if not (isinstance(file, VectorFile) and is_region_name(f"{file.path.parent.name} {file.layer}")):
+            continue
+        if _has_one_class_of_areas(file):
+            if any(_is_only_region_name(name, file) for name in (file.layer, file.path.parent.name)):
+                regions.append(file)
+            elif is_region_name(" ".join(_list_words(file.layer, file))):
+                doubtful.append(file)  # `north_aoi` may be a region, and `buildings_aoi` the buildings in one.
     labels: dict[Path | None, list[Annotation]] = defaultdict(list)
     for file in set(files).difference(regions, doubtful) if doubtful else ():
         for image in file.images:
@@ -37,15 +39,15 @@ def _has_one_class_of_areas(file: AnnotationFile) -> bool:
     return are_areas and len({entry.category for entry in annotations}) == 1
 
 
-def _list_words(file: VectorFile, name: str | None = None) -> list[str]:
-    """Return the words of a name, by default the layer's, without numbers, splits and the words of the images."""
+def _list_words(name: str, file: VectorFile) -> list[str]:
+    """Return the words of a name without numbers, splits and the words of the images."""
     of_images = {word for image in file.images for word in split_words(Path(image.name).stem)}
-    words = split_words(file.layer if name is None else name)
+    words = split_words(name)
     return [word for word in words if not (word in of_images or word.isdigit() or find_split([word]))]
 
 
 def _is_only_region_name(name: str, file: VectorFile) -> bool:
-    return is_region_name(name) and bool(REGION_NAME.fullmatch(" ".join(_list_words(file, name))))
+    return is_region_name(name) and bool(REGION_NAME.fullmatch(" ".join(_list_words(name, file))))
 
 
 def _encloses_labels(file: VectorFile, labels: dict[Path | None, list[Annotation]]) -> bool:

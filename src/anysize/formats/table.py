@@ -93,7 +93,8 @@ def _read_with_regions(index: FileIndex) -> list[AnnotationFile]:
     if index.settings.format is None:
         combine_layers(files)
     regions = select_regions(files)
-    labels = [file for file in files if file not in regions]
+    outlines = set(regions)
+    labels = [file for file in files if file not in outlines]
     if not regions or not (labels or index.log.failures or has_masks(index)):
         return files  # With no other labels, `roi.geojson` is the labels.
     add_regions(labels, regions, index.log)

@@ -23,6 +23,7 @@ from anysize.formats.annotations import (
 from anysize.formats.base import Match
 from anysize.formats.drawn_objects import make_line, make_point, merge_groups
 from anysize.formats.image_finder import find_split, has_label_word
+from anysize.formats.image_matching import list_name_words
 from anysize.formats.map_rasters import MapRaster, MapRasters, list_numbers, reproject, to_pixels
 from anysize.formats.masks.names import split_words
 from anysize.formats.shapes import Polygons
@@ -58,11 +59,16 @@ def read_layers(layers: Sequence[Layer], match: Match, title: str) -> list[Annot
     index, path = match.index, match.path
     rasters = index.compute_once(MapRasters)
     paired = rasters.find_for(path)
+    is_named_for_image = paired is not None and (
+        paired.georeference is not None
+        or set(list_name_words(paired.path.stem)) <= set(list_name_words(path.stem))
+        or list_numbers(path.stem)
+    )
+    is_shared = not is_named_for_image or len(layers) > 1
     files: list[AnnotationFile] = []
     for layer in layers:
         # Where several files or layers cover the same rasters, there is commonly one for each class.
         is_class_name = not (list_numbers(layer.name) or has_label_word(layer.name) or find_split([layer.name]))
-        is_shared = paired is None or len(layers) > 1
         categories = _read_categories(layer, layer.name if is_shared and is_class_name else None, match)
         images = list(_place(layer, categories, [paired] if paired else rasters.sources, match))
         images = [image for image in images if image.annotations or paired]
