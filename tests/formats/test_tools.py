@@ -238,6 +238,21 @@ def test_imagej_sets_and_single_rois_find_their_images(tmp_path):
     assert sorted(labels_of(dataset, "images/well10.png").windows[:, 1].tolist()) == [10, 30]
 
 
+def test_the_only_image_of_a_folder_is_preferred_to_a_loose_match(tmp_path):
+    for day, number in ((1, 2), (2, 1)):
+        write_image(tmp_path / f"day{day}/{number}.png")
+        write_rois(tmp_path / f"day{day}/RoiSet.zip", [make_roi(box_ring(day, 5, 20, 15))])
+    assert labels_of(opened(tmp_path), "day1/2.png").windows[:, 1].tolist() == [1]
+
+
+def test_a_set_that_lost_its_image_is_not_given_to_another(tmp_path):
+    write_image(tmp_path / "left.png")
+    for name, left in (("left", 5), ("right", 30)):
+        write_rois(tmp_path / f"{name}.zip", [make_roi(box_ring(left, 5, left + 10, 15))])
+    dataset = opened(tmp_path, skip_unusable=True)
+    assert dataset.objects == 1 and "right.zip" in said(dataset, "no image has this file's name").message
+
+
 def test_qupath_cells_and_their_parent(folder):
     nucleus = {"type": "Polygon", "coordinates": [box_ring(8, 8, 12, 12)]}
     features = [

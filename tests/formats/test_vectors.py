@@ -76,6 +76,13 @@ def test_a_world_file_places_a_picture(tmp_path):
     assert np.array_equal(whole_masks(labels_of(opened(tmp_path), "east.png")), [block(0, 8, 5, 10)])
 
 
+def test_files_over_the_only_picture_name_their_classes(tmp_path):
+    write_image(tmp_path / "photo.png")
+    for name in ("roofs", "water", "aoi"):
+        write_layer(tmp_path / f"{name}.shp", [ROOF.buffer(40 * (name == "aoi"))], None)
+    assert opened(tmp_path).schema.names == ["roofs", "water"]
+
+
 def test_shapes_that_qgis_drew_over_a_plain_picture(tmp_path):
     write_image(tmp_path / "photo.png")
     write_layer(tmp_path / "labels.shp", [shapely.box(5, -18, 15, -8)], "EPSG:4326")

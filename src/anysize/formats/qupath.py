@@ -189,15 +189,20 @@ def _find_children(parents: list[_Object], objects: list[_Object]) -> dict[_Obje
     """As in QuPath, a parent has the centroid of a detection, or all of an annotation."""
     import shapely
 
+    objects = [found for found in objects if found.category not in (IGNORED, LABELLED_REGION)]
     geometries = np.array([found.geometry for found in objects], object)
+    outlines = np.array([parent.geometry for parent in parents], object)
     is_detection = np.array([found.is_detection for found in objects], bool)
-    tree = shapely.STRtree(np.where(is_detection, shapely.centroid(geometries), shapely.make_valid(geometries)))
-    areas = shapely.area(geometries)
-    children = {}
-    for parent in parents:
-        # Hand-drawn children often cross the parent's outline a little.
-        outline = shapely.make_valid(parent.geometry).buffer(1)
-        numbers = tree.query(outline, "covers")
-        numbers = numbers[areas[numbers] * _MIN_PARENT_RATIO <= parent.geometry.area]
-        children[parent] = [objects[n] for n in numbers if objects[n].category not in (IGNORED, LABELLED_REGION)]
+    shapes = np.where(is_detection, shapely.centroid(geometries), geometries)
+    outer, inner = shapely.STRtree(shapes).query(outlines)
+    is_smaller = shapely.area(geometries)[inner] * _MIN_PARENT_RATIO <= shapely.area(outlines)[outer]
+    outer, inner = outer[is_smaller], inner[is_smaller]
+    # Hand-drawn children often cross the parent's outline a little.
+    used = np.unique(outer)
+    outlines[used] = shapely.buffer(shapely.make_valid(outlines[used]), 1)
+    shapely.prepare(outlines[used])
+    is_child = shapely.covers(outlines[outer], shapely.make_valid(shapes[inner]))
+    children: dict[_Object, list[_Object]] = {parent: [] for parent in parents}
+    for parent, child in zip(outer[is_child].tolist(), inner[is_child].tolist(), strict=True):
+        children[parents[parent]].append(objects[child])
     return children
