@@ -118,6 +118,19 @@ def test_labels_may_have_the_word_for_a_region_in_their_name(tmp_path, names):
     assert opened(tmp_path).objects == len(names)
 
 
+def test_copies_of_a_scene_are_left_out_but_other_days_are_not(tmp_path):
+    pixels = np.random.default_rng(0).integers(1, 256, (64, 96, 3), np.uint8)
+    write_geotiff(tmp_path / "ortho.tif", pixels)
+    for left in (0, 48):
+        write_geotiff(tmp_path / f"cut/{left}.tif", pixels[:48, left : left + 48], left)
+    half = pixels.reshape(32, 2, 48, 2, 3).mean(axis=(1, 3)).astype(np.uint8)
+    with rasterio.open(write_geotiff(tmp_path / "half.tif", half), "r+") as file:
+        file.transform = rasterio.Affine(2 * PIXEL, 0, ORIGIN[0], 0, -2 * PIXEL, ORIGIN[1])
+    write_geotiff(tmp_path / "june.tif")
+    write_layer(tmp_path / "roofs.shp", [on_map(ROOF)])
+    assert records_of(opened(tmp_path)).keys() == {"ortho.tif", "june.tif"}
+
+
 def test_a_region_limits_class_masks(tmp_path):
     write_geotiff(tmp_path / "images/scene.tif")
     write_geotiff(tmp_path / "masks/scene.tif", (block(5, 8) | block(5, 28)).astype(np.uint8))

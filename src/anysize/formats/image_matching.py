@@ -37,7 +37,7 @@ class ImageMatcher:
 
     @cached_property
     def _by_words(self) -> dict[tuple[str, ...], list[Path]]:
-        groups = defaultdict(list)
+        groups: dict[tuple[str, ...], list[Path]] = defaultdict(list)
         for path in self.images:
             words = list_name_words(path.stem)
             for key in {words, tuple(word for word in words if word not in ROLE_WORDS)}:
@@ -72,7 +72,7 @@ class ImageMatcher:
         return self._find_only(file, names[0], folder)
 
     def _find_only(self, file: Path, name: str, folder: Path) -> Path | None:
-        if len(images := self._by_folder.get(folder, ())) != 1:
+        if len(images := self._by_folder.get(folder, [])) != 1:
             return None
         words, of_image = set(list_name_words(name)), set(list_name_words(images[0].stem))
         # `slide2.zip` beside `slide1.tif` has lost its image, and so has `b.zip` beside `a.zip` and `a.tif`.

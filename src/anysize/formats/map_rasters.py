@@ -14,8 +14,9 @@ from anysize.formats.annotations import ImageAnnotations
 from anysize.formats.derived import has_derived_word
 from anysize.formats.image_matching import ImageMatcher
 from anysize.formats.index import FileIndex
-from anysize.geometry import Size
-from anysize.io.open import open_stored
+from anysize.formats.masks.comparing import MAX_READ_SIDE, describe_details, shrink
+from anysize.geometry import Size, Window
+from anysize.io.open import open_raster, open_stored
 from anysize.io.pictures import PictureSource
 from anysize.io.source import ImageRef
 from anysize.structures.raster import Georeference, sample_pixels
@@ -26,6 +27,8 @@ _SAME_GROUND = 0.9
 """Two rasters show the same ground if this share of one lies on the other."""
 _MIN_FLAT_SHARE = 0.8
 """In a mask, at least this share of the sampled pixels equal the one before them. In an image, few do."""
+_COMPARED_SIDE = 128
+_MIN_CORRELATION = 0.97
 _REFINEMENTS = 6
 _EDGE_INSET = 1e-3
 """A footprint is this many pixels smaller than its raster, so that shapes which only touch it are outside."""
@@ -90,6 +93,19 @@ class MapRasters:
             if self._headers[path].bands == 1
             and any(other.bands >= 3 and other.path not in left_out for other in others)
         }
+        # Tiles that were cut from a scene, and its previews, would repeat its objects in several splits.
+        copies: dict[tuple[Path, Size, Path], bool] = {}
+        for path, others in self._overlaps.items():
+            raster = self._headers[path]
+            larger = max((other for other in others if other.path not in left_out), key=_count_pixels, default=raster)
+            if path not in left_out and _count_pixels(larger) > _count_pixels(raster):
+                key = path.parent, raster.size, larger.path
+                copies[key] = copies.get(key) or _is_cut_from(raster, larger)
+        left_out |= {
+            path
+            for path, others in self._overlaps.items()
+            if any(copies.get((path.parent, self._headers[path].size, other.path)) for other in others)
+        }
         return [raster for raster in self._georeferenced if raster.path not in left_out]
 
     def set_aside_derived(self, labelled: Collection[Path | None]) -> None:
@@ -101,7 +117,7 @@ class MapRasters:
             if raster.path not in sources and raster.path not in labelled:
                 self._index.claimed.add(raster.path)
                 message = (
-                    "Masks, predictions and single bands that lie on the same ground as an image are not images: <n>. "
+                    "Masks, predictions, copies and single bands on the same ground as an image are not images: <n>. "
                     "--set data.images=NAME chooses the rasters whose path contains NAME."
                 )
                 self._index.log.add("note", message, raster.path)
@@ -191,6 +207,33 @@ class MapRasters:
             bands = len(image.band_files) or raster.channels
             self._headers[path] = MapRaster(path, raster.georeference, raster.size, bands)
         return self._headers[path]
+
+
+def _count_pixels(raster: MapRaster) -> int:
+    return raster.size[0] * raster.size[1]
+
+
+def _is_cut_from(part: MapRaster, whole: MapRaster) -> bool:
+    """Whether the middle of `part` shows the same picture as `whole` does there. Another day's image does not."""
+    assert part.georeference and whole.georeference
+    if part.georeference.crs != whole.georeference.crs or part.bands != whole.bands:
+        return False
+    size = np.minimum(part.size, _COMPARED_SIDE)
+    start = (part.size - size) // 2
+    corners = np.array([start, start + size])
+    there = to_pixels(part.georeference.to_map(corners[:, ::-1]), whole.georeference)[:, ::-1].round().astype(int)
+    if (there[0] < 0).any() or (there[1] > whole.size).any() or (there[1] <= there[0]).any():
+        return False
+    if np.prod(there[1] - there[0]) > MAX_READ_SIDE**2:
+        return False
+    details = []
+    for raster, ends in ((part, corners), (whole, there)):
+        try:
+            pixels = open_raster(raster.path).read(Window.between(*ends.ravel().tolist()))
+        except InputError:
+            return False
+        details.append(describe_details(shrink(pixels[:, :, 0], _COMPARED_SIDE // 8)[None])[0])
+    return bool(details[0] @ details[1] > _MIN_CORRELATION)
 
 
 def list_numbers(name: str) -> tuple[str, ...]:
