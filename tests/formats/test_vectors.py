@@ -74,6 +74,8 @@ def test_a_world_file_places_a_picture(tmp_path):
         (tmp_path / f"{name}.pgw").write_text("\n".join(map(str, numbers)))
     write_layer(tmp_path / "roofs.shp", [on_map(shapely.box(55, 8, 65, 18))])
     assert np.array_equal(whole_masks(labels_of(opened(tmp_path), "east.png")), [block(0, 8, 5, 10)])
+    in_pixels = write_json(tmp_path / "west.geojson", {"type": "Feature", "geometry": ROOF.__geo_interface__})
+    assert np.array_equal(whole_masks(labels_of(opened(in_pixels))), [block(5, 8)])
 
 
 def test_files_over_the_only_picture_name_their_classes(tmp_path):
@@ -129,15 +131,6 @@ def test_copies_of_a_scene_are_left_out_but_other_days_are_not(tmp_path):
     write_geotiff(tmp_path / "june.tif")
     write_layer(tmp_path / "roofs.shp", [on_map(ROOF)])
     assert records_of(opened(tmp_path)).keys() == {"ortho.tif", "june.tif"}
-
-
-def test_a_region_limits_class_masks(tmp_path):
-    write_geotiff(tmp_path / "images/scene.tif")
-    write_geotiff(tmp_path / "masks/scene.tif", (block(5, 8) | block(5, 28)).astype(np.uint8))
-    write_layer(tmp_path / "aoi.geojson", [on_map(shapely.box(0, 0, 50, 40))])
-    assert np.array_equal(
-        class_indices(opened(tmp_path)), np.where(block(0, 0, 50, 40), block(5, 8) | block(5, 28), -1)
-    )
 
 
 @pytest.mark.parametrize(

@@ -131,6 +131,8 @@ class MapRasters:
             path for path in self._index.folders.all_files(self._matcher.finder.root) if _SIDECAR.search(path.name)
         )
         placed = {path.parent / _SIDECAR.sub("", path.name) for path in sidecars}
+        if self._index.settings.label_rules == 1:
+            placed.clear()
         return [
             path
             for path in self._matcher.images

@@ -27,6 +27,7 @@ from anysize.formats.image_matching import list_name_words
 from anysize.formats.map_rasters import MapRaster, MapRasters, list_numbers, reproject, to_pixels
 from anysize.formats.masks.names import split_words
 from anysize.formats.shapes import Polygons
+from anysize.io.pictures import PictureSource
 
 Geometry: TypeAlias = Any
 """A Shapely geometry. Shapely is imported only when a vector file is read."""
@@ -59,6 +60,8 @@ def read_layers(layers: Sequence[Layer], match: Match, title: str) -> list[Annot
     index, path = match.index, match.path
     rasters = index.compute_once(MapRasters)
     paired = rasters.find_for(path)
+    if paired is not None and _are_pixels_of_picture(layers, paired):
+        paired = paired._replace(georeference=None)
     is_named_for_image = paired is not None and (
         paired.georeference is not None
         or set(list_name_words(paired.path.stem)) <= set(list_name_words(path.stem))
@@ -79,6 +82,19 @@ def read_layers(layers: Sequence[Layer], match: Match, title: str) -> list[Annot
     if has_geometry and not any(file.annotations for file in files):
         raise _explain_misplacement(paired, bool(rasters.sources), path)
     return files
+
+
+def _are_pixels_of_picture(layers: Sequence[Layer], raster: MapRaster) -> bool:
+    """Whether shapes were drawn in a program that did not read the world file of a PNG or a JPEG."""
+    import shapely
+
+    is_picture = raster.georeference is not None and raster.path.suffix.lower() in PictureSource.suffixes
+    if not is_picture or any(layer.crs for layer in layers):
+        return False
+    corners = shapely.get_coordinates([geometry for layer in layers for geometry in layer.geometries])
+    if not len(corners) or np.ptp(corners, axis=0).max() < 2 or shapely.intersects_xy(raster.footprint, corners).any():
+        return False
+    return bool(((corners >= 0) & (corners <= raster.size[::-1])).all(axis=1).mean() > 0.5)
 
 
 def combine_layers(files: Sequence[AnnotationFile]) -> None:
