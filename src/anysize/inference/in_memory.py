@@ -62,8 +62,8 @@ def _predict_series(
 def _read_as_one_image(pixels: np.ndarray, predictor: Predictor, name: str) -> Raster:
     """Return an array without axes as one image. Raise an InputError if it could be a stack."""
     if pixels.ndim > 3:
-        example = "TYXC" if pixels.ndim == 4 and pixels.shape[-1] <= _MAX_COLOUR_BANDS else "TZCYX"[-pixels.ndim :]
-        remedy = f'Name its axes with T (time), Z (depth), C (bands), Y and X, in order, such as axes="{example}".'
+        examples = 'axes="TZYX", axes="TCYX" or axes="TYXC"' if pixels.ndim == 4 else 'axes="TZCYX" or axes="TZYXC"'
+        remedy = f"Name its axes in order with T (time), Z (depth), C (bands), Y and X, as in {examples}."
         raise InputError(f"an array of shape {pixels.shape} is not a single image", remedy, name)
     raster = as_raster(pixels)
     if pixels.ndim == 2 or raster.channels == 1:
