@@ -1,6 +1,5 @@
 """Noticing labels that fit another image far better than their own, as after a wrong renaming."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -14,13 +13,14 @@ from anysize.formats.masks.comparing import MAX_READ_SIDE, describe_details, mea
 from anysize.io.views import ResizedRaster
 
 _MIN_SUSPECTS, _MAX_SUSPECTS = 4, 16
+_MAX_CANDIDATES = 512
 _LABEL_SIDE = 4 * THUMBNAIL_SIDE
 _MIN_FIT = 0.45
 _FAR_BETTER = 4
 
 
 def find_mismatched_labels(images: Sequence[SurveyedImage], reader: LabelReader) -> list[Finding]:
-    """Compare the labels of a few suspects with the thumbnails of all images. The cost is linear."""
+    """Compare the labels of a few suspects with the thumbnails of other images. The cost is linear."""
     images = [
         image
         for image in dict.fromkeys(images)
@@ -29,9 +29,15 @@ def find_mismatched_labels(images: Sequence[SurveyedImage], reader: LabelReader)
     if len(images) < 2 or reader.schema.keypoints:
         return []
     thumbnails = np.stack([image.statistics.thumbnail for image in images if image.statistics.thumbnail is not None])
-    if not (suspects := _find_suspects(images, thumbnails, reader.schema.background)):
+    order, unusual = _rank_by_contrast(images, thumbnails, reader.schema.background)
+    # If all labels are misplaced, none is unusual. So a few are always compared.
+    if not (suspects := order[: min(max(unusual, _MIN_SUSPECTS), _MAX_SUSPECTS)]):
         return []
-    details = np.concatenate([describe_details(part) for part in np.array_split(thumbnails, len(images) // 1024 + 1)])
+    # The right image is likely to fit its own labels badly too, or to be next in the order of names.
+    neighbours = {(position + step) % len(images) for position in suspects for step in (-1, 1)}
+    candidates = sorted({*order[:_MAX_CANDIDATES], *neighbours})
+    details = dict(zip(candidates, describe_details(thumbnails[candidates]), strict=True))
+    all_details = np.stack(list(details.values()))
 
     def read_labels(position: int) -> np.ndarray:
         labels = reader.open_class_indices(images[position].record)[1]
@@ -41,13 +47,13 @@ def find_mismatched_labels(images: Sequence[SurveyedImage], reader: LabelReader)
     for position in suspects:
         with suppress(InputError):
             labels = read_labels(position)
-            fits = measure_fit(labels, details)
-            best = int(fits.argmax())
+            fits = dict(zip(candidates, measure_fit(labels, all_details).tolist(), strict=True))
+            best = max(fits, key=fits.__getitem__)
             if fits[best] < max(_MIN_FIT, _FAR_BETTER * fits[position]):
                 continue
             # Simple shapes fit some image by chance, but that image's labels then fit it at least as well.
             other = read_labels(best)
-            if np.array_equal(labels, other) or 2 * measure_fit(other, details[best : best + 1])[0] < fits[best]:
+            if np.array_equal(labels, other) or 2 * measure_fit(other, details[best][None])[0] < fits[best]:
                 found[images[position].record.name] = images[best].record.name
     if not found:
         return []
@@ -59,26 +65,33 @@ def find_mismatched_labels(images: Sequence[SurveyedImage], reader: LabelReader)
     return [Finding("warning", message, tuple(found))]
 
 
-def _find_suspects(images: Sequence[SurveyedImage], thumbnails: np.ndarray, background: int | None) -> list[int]:
-    """Return the images whose classes stand out least in the usual way, by the grey levels at their sampled pixels."""
-    contrasts: dict[int, dict[int, float]] = defaultdict(dict)
-    means = thumbnails.mean(axis=(1, 2))
-    for position, image in enumerate(images):
-        record = image.record
-        if classes := [index for index in record.class_locations if index != background]:
-            points = [record.class_locations[index] for index in classes]
-            lengths = [len(part) for part in points]
-            cells = (np.concatenate(points) * THUMBNAIL_SIDE // record.size).astype(np.intp).clip(0, THUMBNAIL_SIDE - 1)
-            sums = np.bincount(np.repeat(np.arange(len(classes)), lengths), thumbnails[position][tuple(cells.T)])
-            for index, total, length in zip(classes, sums.tolist(), lengths, strict=False):
-                contrasts[index][position] = total / max(length, 1) - means[position]
-    agreement, expected = np.zeros(len(images)), np.zeros(len(images))
-    for by_position in contrasts.values():
-        positions, values = list(by_position), np.array(list(by_position.values()))
-        usual = values.mean()
-        agreement[positions] += values * usual
-        expected[positions] += usual**2
-    scores = agreement / np.maximum(expected, 1e-9)
+def _rank_by_contrast(
+    images: Sequence[SurveyedImage], thumbnails: np.ndarray, background: int | None
+) -> tuple[list[int], int]:
+    """Order the images that have objects by how much their classes stand out in the usual way, the least first.
+
+    Also return how many of them reach less than half of the usual contrast. Only the sampled pixels are looked at.
+    """
+    # Each row is one class in one image.
+    rows = [
+        (position, index, points)
+        for position, image in enumerate(images)
+        for index, points in image.record.class_locations.items()
+        if index != background and len(points)
+    ]
+    if not rows:
+        return [], 0
+    row_positions, row_classes, row_points = zip(*rows, strict=True)
+    positions, classes = np.array(row_positions), np.array(row_classes)
+    lengths = np.fromiter(map(len, row_points), np.intp)
+    owners = np.repeat(positions, lengths)
+    scales = THUMBNAIL_SIDE / np.array([image.record.size for image in images], np.float32)
+    cells = (np.concatenate(row_points, dtype=np.float32) * scales.take(owners, axis=0)).astype(np.int16)
+    cells = cells.clip(0, THUMBNAIL_SIDE - 1)
+    sums = np.add.reduceat(thumbnails[owners, cells[:, 0], cells[:, 1]], np.cumsum(lengths) - lengths, dtype=np.int64)
+    contrasts = sums / lengths - thumbnails.mean(axis=(1, 2), dtype=np.float32)[positions]
+    usual = (np.bincount(classes, contrasts) / np.maximum(np.bincount(classes), 1))[classes]
+    expected = np.bincount(positions, usual**2, len(images))
+    scores = np.bincount(positions, contrasts * usual, len(images)) / np.maximum(expected, 1e-9)
     order = [position for position in np.argsort(scores, kind="stable").tolist() if expected[position]]
-    # If all labels are misplaced, none is unusual. So a few are always compared.
-    return order[: np.clip(np.count_nonzero(scores[order] < 0.5), _MIN_SUSPECTS, _MAX_SUSPECTS)]
+    return order, int(np.count_nonzero(scores[order] < 0.5))

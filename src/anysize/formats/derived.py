@@ -6,7 +6,14 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
 
-from anysize.formats.masks.names import DERIVED_WORDS, DOCUMENT_WORDS, MASK_WORDS, ImageFile, list_name_starts, split_words
+from anysize.formats.masks.names import (
+    DERIVED_WORDS,
+    DOCUMENT_WORDS,
+    MASK_WORDS,
+    ImageFile,
+    list_name_starts,
+    split_words,
+)
 from anysize.formats.masks.planes import looks_like_mask
 
 _WORDS = MASK_WORDS | DERIVED_WORDS | {"roi", "aoi", "edge", "edges", "boundary", "boundaries", "superpixels"}

@@ -23,6 +23,7 @@ from anysize.formats.masks.unpaired import is_in_good_folder, select_members
 from anysize.formats.settings import DataSettings, SplitPaths
 from anysize.formats.split_files import Example, ExampleLookup
 from anysize.formats.splits import assign_splits, skip_test_split
+from anysize.io.arrays import ImageWithMasks
 from anysize.io.ome_zarr import list_label_images
 from anysize.io.open import is_array_file, is_image, open_stored
 
@@ -151,7 +152,8 @@ def _discover_layout(layout: MaskLayout, index: FileIndex) -> None:
         chosen = [file.path for file in everything if path_contains(file, settings.masks)]
     paths = index.folders.data_files(root, chosen)
     layout.others = [path for path in paths if not is_image(path)]
-    files = _describe_files(filter(is_image, without_segment_ids(paths)), root, root)
+    others = set(layout.others)
+    files = _describe_files((path for path in without_segment_ids(paths) if path not in others), root, root)
     files = [_reread_split(file, index) for file in files]
     lone_images: list[ImageFile] = []
     if settings.label_rules > 1 and (found := find_cell_tracking_pairs(files, settings, layout.log)):
@@ -190,8 +192,7 @@ def _pair_array_variables(files: Sequence[ImageFile]) -> list[Pair]:
     pairs = []
     for file in files:
         with suppress(InputError):
-            # Masks are read from `raster`, and images by `render`.
-            if is_array_file(file.path) and (stored := open_stored(file.ref)).render() is not stored.raster:
+            if is_array_file(file.path) and isinstance(open_stored(file.ref), ImageWithMasks):
                 pairs.append(Pair(file, file))
     return pairs
 

@@ -81,7 +81,7 @@ def describe_details(planes: np.ndarray) -> np.ndarray:
     offsets = np.arange(side, dtype=np.float32)
     blur = np.exp(-0.5 * np.square((offsets[:, None] - offsets) / (side / 6)))
     blur /= blur.sum(axis=1, keepdims=True)
-    centred = np.nan_to_num(planes.astype(np.float32))
+    centred = np.nan_to_num(planes).astype(np.float32)
     centred -= centred.mean(axis=(1, 2), keepdims=True)
     details = (centred - blur @ centred @ blur.T).reshape(len(planes), side * side)
     return details / np.maximum(np.linalg.norm(details, axis=1, keepdims=True), 1e-6)
@@ -108,7 +108,7 @@ def measure_fit(labels: np.ndarray, details: np.ndarray) -> np.ndarray:
         return np.zeros(len(details))
     side = math.isqrt(details.shape[1])
     basis, _ = np.linalg.qr(describe_details(np.stack([shrink(region, side) for region in regions])).T)
-    return np.square(details @ basis).sum(axis=1)
+    return np.square(details @ basis.astype(np.float32)).sum(axis=1)
 
 
 def measure_edge_contrast(labels: np.ndarray, grey: np.ndarray) -> float:
