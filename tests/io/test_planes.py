@@ -156,3 +156,13 @@ def test_each_file_of_an_ome_set_gives_only_its_planes_with_all_their_bands(tmp_
     else:
         assert_planes(list_refs(files[1]), stack, "CYX")
         assert_planes(list_refs(files[0], band_files=files), stack, "CYX")
+
+
+@pytest.mark.parametrize("count", [3, 70])
+def test_pages_that_were_written_one_by_one_are_one_stack(tmp_path, count):
+    stack = np.random.default_rng(0).integers(0, 256, (count, 16, 20), np.uint8)
+    for page in stack:
+        tifffile.imwrite(tmp_path / "a.tif", page, append=True)
+    with pytest.raises(UndeclaredAxesError):
+        list_refs(tmp_path / "a.tif")
+    assert_planes(list_refs(tmp_path / "a.tif", "ZYX"), stack, "ZYX")

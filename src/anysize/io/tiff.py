@@ -139,8 +139,9 @@ def _parse(path: Path, sidecars: Sidecars) -> list[_TiffImage]:
     with path.open("rb") as file, tifffile.TiffFile(file) as tiff:
         mask_page, ome_pixels = _find_mask_page(tiff), list_ome_pixels(tiff)
         images: list[_TiffImage] = []
+        found = find_images(tiff)
         numbers = {id(series): number for number, series in enumerate(tiff.series)}
-        for all_series in find_images(tiff):
+        for all_series in found:
             series, page = all_series[0], all_series[0].keyframe
             if page.dtype is None or page.dtype.kind not in "buif":
                 raise InputError("its samples are not real numbers", "Save it with integer or float bands.", path)
