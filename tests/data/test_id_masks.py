@@ -170,3 +170,12 @@ def test_empty_masks_do_not_make_classes_look_like_object_ids(tmp_path):
         save(tmp_path / "masks" / f"{number}.png", mask.astype(np.uint8))
     dataset = opened(tmp_path)
     assert (dataset.task, [entry.value for entry in dataset.schema.classes]) == ("semantic", [0, 1, 2, 3, 4, 5])
+
+
+@pytest.mark.parametrize("settings", [{"ignore": 0}, {"reduce_zero_label": True}])
+@pytest.mark.parametrize("values", [[[1, 2, 3, 4], [1, 2], [2, 1, 3]], [[255] * 4] * 3])
+def test_zero_can_mean_unlabelled(tmp_path, values, settings):
+    dataset = opened(write_masks(tmp_path, values), "instance", **settings)
+    record = next(record for records in dataset.splits.values() for record in records if record.name.endswith("0.png"))
+    objects = dataset.open(record)[1].objects
+    assert np.array_equal(np.asarray(whole_masks(objects))[objects.crowd], [~np.any(BLOCKS, axis=0)])

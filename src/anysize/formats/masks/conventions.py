@@ -161,7 +161,9 @@ def choose_ignored_keys(
     is_default, given = settings.ignore is None, scan.parse_ignore(settings.ignore)
     ignored = usual if is_default else given
     if settings.reduce_zero_label:
-        ignored = list(dict.fromkeys([0, *ignored, *([UNLABELLED] if is_default and UNLABELLED in keys else [])]))
+        ignored = list(dict.fromkeys([0, *ignored]))
+        if is_default and UNLABELLED in keys and UNLABELLED not in ignored and not is_binary(keys):
+            ignored.append(UNLABELLED)
 
     findings = []
     if present := [key for key in ignored if key in scan.histogram.keys]:

@@ -27,7 +27,7 @@ MIN_SOLID_SHARE = 0.1
 SMALL_IDS = 16
 """Values below this are likely to be class numbers."""
 _MAX_PIXELS_EXAMINED = 20_000
-_MAX_DRIFT = 6
+MAX_DRIFT = 6
 """How far strong JPEG compression moves the value of a whole uniform area."""
 
 
@@ -117,17 +117,28 @@ def undo_drift(values: ClassValues, histogram: ValueHistogram, lossy: bool) -> C
     """Move class values back to 0, 128 or 255 if JPEG has shifted them. At quality 40, black is decoded as 1."""
     if not values.antialiased or not values.keys or COLOUR > max(values.keys) > 255:
         return values
-    levels = unpack_colours(np.array(values.keys))
+    levels = unpack_colours(np.array([key for key in values.keys if not _is_faded_edge(key, values.keys, histogram)]))
     for level, drift in (
-        (0, _MAX_DRIFT),
-        (255, _MAX_DRIFT),
-        (128, _MAX_DRIFT // 2 if max(values.keys) >= COLOUR else 0),
+        (0, MAX_DRIFT),
+        (255, MAX_DRIFT),
+        (128, MAX_DRIFT // 2 if max(values.keys) >= COLOUR else 0),
     ):
         # Blending alone gives no value beyond those of the classes, but JPEG's ringing does.
         if lossy or (level != 128 and (unpack_colours(histogram.keys) == level).any()):
             levels[np.abs(levels - level) <= drift] = level
     keys = sorted(set(pack_colours(levels.T.astype(np.uint8)[None]).ravel().tolist()))
     return ClassValues(keys, antialiased=True)
+
+
+def _is_faded_edge(key: int, classes: list[int], histogram: ValueHistogram) -> bool:
+    """Return whether a colour only lines a class of the same hue. JPEG stores colour coarsely, which fades edges."""
+    near = key_distance(histogram.keys, np.array([key])) <= JPEG_NOISE / 2
+    if key < COLOUR or (histogram.solid + histogram.smooth)[near].sum() >= 0.3 * histogram.pixels[near].sum():
+        return False
+    colours = unpack_colours(np.array([key, *classes])).T
+    chroma = colours - colours.mean(axis=1, keepdims=True)
+    lengths = np.linalg.norm(chroma, axis=1)
+    return bool(((lengths > lengths[0]) & (chroma @ chroma[0] > 0.95 * lengths * lengths[0])).any())
 
 
 def distance_to_nearest(keys: np.ndarray, targets: list[int]) -> np.ndarray:

@@ -40,7 +40,7 @@ class MaskReading:
             keys = load_if_small(MappedRaster(ClassIndices(plane.keys, table), targets.take))
             plane = replace(plane, keys=keys, palette=None, lossy=False)
         if self.rim_radius:
-            plane = replace(plane, keys=load_if_small(WithoutRims(plane.keys, self.rim_radius)))
+            plane = replace(plane, keys=load_if_small(WithoutRims(plane.keys, self.rim_radius, self.ids)))
         return plane
 
 

@@ -35,17 +35,20 @@ def _find_thick_pixels(values: np.ndarray, radius: int) -> np.ndarray:
     return _dilate(is_flat.view(np.uint8), radius).view(bool)
 
 
-def _find_rim_pixels(keys: np.ndarray, radius: int) -> np.ndarray:
+def _find_rim_pixels(keys: np.ndarray, radius: int, are_ids: bool = False) -> np.ndarray:
     values = keys.astype(np.float32)
-    is_between = (values < _dilate(values, 2 * radius)) & (-values < _dilate(-values, 2 * radius))
+    is_between = values < _dilate(values, 2 * radius)
+    # In a narrow gap between two objects, the background may be blended away. A thin class there may be real.
+    if not are_ids:
+        is_between &= -values < _dilate(-values, 2 * radius)
     return is_between & ~_find_thick_pixels(values, radius) & (keys > 0)
 
 
-def remove_rims(keys: np.ndarray, radius: int) -> np.ndarray:
+def remove_rims(keys: np.ndarray, radius: int, are_ids: bool = False) -> np.ndarray:
     """Return (h, w) keys in which each rim pixel has the value of the side that it is closest to."""
     import cv2
 
-    rims = np.flatnonzero(_find_rim_pixels(keys, radius))
+    rims = np.flatnonzero(_find_rim_pixels(keys, radius, are_ids))
     if not len(rims):
         return keys
     distinct = np.unique(keys)
@@ -58,16 +61,16 @@ def remove_rims(keys: np.ndarray, radius: int) -> np.ndarray:
 
 
 class WithoutRims(RasterView):
-    def __init__(self, keys: Raster, radius: int) -> None:
+    def __init__(self, keys: Raster, radius: int, are_ids: bool) -> None:
         super().__init__(keys)
-        self._radius = radius
+        self._radius, self._are_ids = radius, are_ids
 
     def read(self, window: Window | None = None) -> np.ndarray:
         window = window or Window.of(self.size)
         margin = SEARCH_RADII[-1] + 2 * self._radius
         grown = Window(window.top - margin, window.left - margin, window.height + 2 * margin, window.width + 2 * margin)
         outer = grown.intersect(Window.of(self.size))
-        keys = remove_rims(self.source.read(outer)[:, :, 0], self._radius)
+        keys = remove_rims(self.source.read(outer)[:, :, 0], self._radius, self._are_ids)
         return keys[window.relative_to(outer).slices][:, :, None]
 
 

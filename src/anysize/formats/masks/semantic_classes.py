@@ -16,7 +16,7 @@ from anysize.formats.masks.classes import (
 from anysize.formats.masks.meaning import CLASS_FACTOR, MaskSample, ValueMeaning
 from anysize.formats.masks.model_classes import list_value_keys, read_by_schema
 from anysize.formats.masks.names import Pair
-from anysize.formats.masks.reading import MaskReading, MaskTable
+from anysize.formats.masks.reading import MaskTable
 from anysize.formats.masks.screening import describe_false_rims
 from anysize.formats.masks.values import describe_keys, scan_masks
 from anysize.formats.settings import DataSettings
@@ -68,7 +68,7 @@ def _read_ids_as_classes(
 ) -> MaskClasses:
     """Read object ids as one class beside the background, or coded values as their classes."""
     reading = MaskSample(pairs, settings).scan.reading
-    scan = scan_masks(list(dict.fromkeys(pair.mask for pair in pairs)), MaskReading(rim_radius=reading.rim_radius))
+    scan = scan_masks(list(dict.fromkeys(pair.mask for pair in pairs)), reading)
     found = scan.histogram.keys.tolist()
     is_guessed = settings.ignore is None
     ignored = (

@@ -12,6 +12,7 @@ from anysize.formats.masks.class_pixels import RawValueCounts, count_raw_values
 from anysize.formats.masks.names import ImageFile
 from anysize.formats.masks.noise import (
     JPEG_NOISE,
+    MAX_DRIFT,
     MIN_SOLID_SHARE,
     SMALL_IDS,
     ClassValues,
@@ -133,7 +134,9 @@ class MaskScan:
         is_noise = ~np.isin(self.histogram.keys, list(class_keys))
         if not is_noise.any():
             return []
-        share = self.histogram.pixels[is_noise].sum() / self.histogram.pixels.sum()
+        # JPEG may move a whole area by a level or two, which leaves no doubt about its class.
+        is_far = distance_to_nearest(self.histogram.keys, list(class_keys)[:256]) > MAX_DRIFT if self.lossy else True
+        share = self.histogram.pixels[is_noise & is_far].sum() / self.histogram.pixels.sum()
         noise = self.histogram.keys[is_noise].tolist()
         message = (
             f"{100 * share:.2g}% of the mask pixels hold {count(len(noise), 'stray value')}, probably from smoothing "
