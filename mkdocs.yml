@@ -42,6 +42,7 @@ nav:
       - reference/layouts.md
       - reference/masks.md
       - reference/annotations.md
+      - reference/tools.md
       - reference/models.md
       - reference/maskrcnn.md
   - Explanation:

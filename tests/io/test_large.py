@@ -210,7 +210,7 @@ def test_without_room_on_disk_images_are_read_all_the_same(tmp_path, tight, monk
 
 
 def test_spilled_images_share_a_bounded_file_that_has_no_name(tmp_path, monkeypatch):
-    gc.collect()
+    monkeypatch.setattr(disk_copy, "_scratch_files", {})
     monkeypatch.setenv("ANYSIZE_CACHE", str(tmp_path))
     images = [np.random.default_rng(seed).integers(0, 9, (1100, 1000, 2), np.int16) for seed in range(3)]
     monkeypatch.setattr(disk_copy, "_MAX_SCRATCH_BYTES", 2 * images[0].nbytes)

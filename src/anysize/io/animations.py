@@ -49,7 +49,7 @@ class Animation:
         rows = stream_to_disk(layout, path, self._stream_frames)
         if rows is None:
             raise InputError("the disk is too full to hold its frames", "Free some space.", path)
-        self._rows = rows
+        self._rows, self.nbytes = rows, layout.nbytes
 
     def _decode_frame(self, image: Any, number: int) -> StoredImage:
         image.seek(number)

@@ -36,10 +36,10 @@ _MATLAB_TYPES = {"double": "f8", "single": "f4", "logical": "u1"} | {
     f"{kind}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)
 }
 
-_MAX_OPEN_STACKS = 1024
+_MAX_COPIED_BYTES = 1 << 33
 
 # A compressed stack can only be loaded whole, so its planes are copied to disk once.
-_stacks: ByteCache[Raster] = ByteCache(_MAX_OPEN_STACKS, lambda _: 1)
+_stacks: ByteCache[Raster] = ByteCache(_MAX_COPIED_BYTES, lambda copy: copy.nbytes)
 
 
 class PickleError(InputError):

@@ -35,7 +35,8 @@ _PILLOW_PLUGINS: dict[bytes, Callable[[io.BufferedReader], Image.Image]] = {
 }
 _GDAL_DRIVERS = {b"\x89": "PNG", b"\xff": "JPEG", b"B": "BMP", b"G": "GIF", b"R": "WEBP", b"P": "PNM"}
 """By the first byte of the file."""
-_MAX_OPEN_ANIMATIONS = 64
+_MAX_COPIED_BYTES = 1 << 32
+"""The disk space in which the decoded frames of animations are kept."""
 _STILL_AXES = Axes("YX", (1, 1))
 _ORIENTATION_KEYS = ("exif", "xmp", "Raw profile type exif", "XML:com.adobe.xmp")
 _KEPT_MODES = {"L", "LA", "P", "RGB", "RGBA", "I", "F", "I;16", "I;16L", "I;16B", "I;16N"}
@@ -51,7 +52,7 @@ logging.getLogger("imagecodecs").addHandler(logging.NullHandler())
 # Photo editors write colour profiles and histories that exceed Pillow's default limit of 1 MB.
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
-_animations: ByteCache[Animation] = ByteCache(_MAX_OPEN_ANIMATIONS, lambda _: 1)
+_animations: ByteCache[Animation] = ByteCache(_MAX_COPIED_BYTES, lambda animation: animation.nbytes)
 
 
 class PictureSource(Source):
