@@ -38,7 +38,7 @@ class ImageMatcher:
     @cached_property
     def _by_words(self) -> dict[tuple[str, ...], list[Path]]:
         groups: dict[tuple[str, ...], list[Path]] = defaultdict(list)
-        for path in self.images:
+        for path in dict.fromkeys([*self.images, *self.finder.band_groups]):
             words = list_name_words(path.stem)
             for key in {words, tuple(word for word in words if word not in ROLE_WORDS)}:
                 groups[key].append(path)

@@ -147,7 +147,8 @@ def _simplify_name(name: str) -> str:
 
 def _group_images(index: FileIndex) -> dict[str, set[str]]:
     names = defaultdict(set)
-    for path in index.finder.images or index.finder.parent_finder.images:
+    finder = index.finder if index.finder.images else index.finder.parent_finder
+    for path in [*finder.images, *finder.band_groups]:
         names[_simplify_name(path.name)].add(path.name)
     return names
 
