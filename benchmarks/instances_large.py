@@ -91,7 +91,7 @@ def time_joining(side: int, scratch: Path) -> None:
     from anysize.data.dataset import Record
     from anysize.geometry import Window
     from anysize.geometry.tiles import Axis, TileGrid
-    from anysize.io.output_record import Plane
+    from anysize.io.output_record import PredictedPlane
     from anysize.structures import Labels, Schema
     from anysize.structures.masks import CroppedMask
     from anysize.structures.objects import Objects
@@ -117,9 +117,9 @@ def time_joining(side: int, scratch: Path) -> None:
     prediction.objects = lambda region=None: found
     writer = task.writer(schema, Outputs())
     with OutputFiles(scratch / "out", Series()) as files:
-        lines = {kind: list(lines) for kind, lines in writer.write(prediction, Plane(size), files).items()}
+        lines = {kind: list(lines) for kind, lines in writer.write(prediction, PredictedPlane(size), files).items()}
         files.finish()
-    writer.write_tables([SpooledLines("in.tif", Plane(size), lines.__getitem__)], scratch)
+    writer.write_tables([SpooledLines("in.tif", PredictedPlane(size), lines.__getitem__)], scratch)
     written = time.process_time()
     scorer = task.scorer(schema, calibrate=False)
     scorer.add(Record("in.tif", scratch, scratch, size, Window.of(size)), prediction, Labels(objects=truth))

@@ -7,7 +7,7 @@ from anysize.data.dataset import Record
 from anysize.geometry import Window
 from anysize.geometry.tiles import Axis, TileGrid
 from anysize.io.open import is_tiff
-from anysize.io.output_record import Plane
+from anysize.io.output_record import PredictedPlane
 from anysize.methods.objects import InstancePrediction
 from anysize.methods.settings import InstanceSettings
 from anysize.structures import Schema
@@ -80,7 +80,10 @@ def prediction(image, *views, schema=SCHEMA, **settings):
 
 def write_prediction(writer, prediction, name, stem):
     """Write one still image, and return its files and its part of the tables."""
-    plane, series = Plane(prediction.image.size), Series(1, 1, not is_tiff(name), prediction.image.georeference)
+    plane, series = (
+        PredictedPlane(prediction.image.size),
+        Series(1, 1, not is_tiff(name), prediction.image.georeference),
+    )
     with OutputFiles(stem, series) as files:
         lines = {kind: list(lines) for kind, lines in writer.write(prediction, plane, files).items()}
         written = list(files.finish())

@@ -18,7 +18,7 @@ from anysize.formats.shapes import RunCounts
 from anysize.io.band_groups import group_band_files
 from anysize.io.earlier_outputs import EditedOutput
 from anysize.io.open import open_stored
-from anysize.io.output_record import Plane, open_record
+from anysize.io.output_record import PredictedPlane, open_record
 from anysize.io.source import ImageRef
 from anysize.structures import Schema
 
@@ -27,7 +27,7 @@ from anysize.structures import Schema
 class _CorrectedPlane:
     output: EditedOutput
     mask: ImageRef
-    plane: Plane
+    plane: PredictedPlane
     image: ImageRef
 
 

@@ -28,7 +28,7 @@ from anysize.io.output_record import (
     MAX_COMPARED_PIXELS,
     Entry,
     OutputFile,
-    Plane,
+    PredictedPlane,
     Role,
     location_of,
     output_digest,
@@ -82,7 +82,7 @@ class FileResult:
     job: FileJob
     files: list[OutputFile] = field(default_factory=list)
     """Their paths contain only the endings that follow `job.stem`."""
-    planes: list[Plane] = field(default_factory=list)
+    planes: list[PredictedPlane] = field(default_factory=list)
     digest: str = ""
     error: InputError | None = None
     is_fatal: bool = False
@@ -107,11 +107,11 @@ def predict_one(
 
     `predict` replaces the predictor's method of that name. `open_input` returns an input that was opened in advance.
     """
-    source, planes, staged = job.source, list[Plane](), []
+    source, planes, staged = job.source, list[PredictedPlane](), []
 
     def write_plane(ref: ImageRef, files: OutputFiles) -> None:
         image = reader.open(ref)
-        plane = Plane(image.size, ref.t, ref.z, ref.series if len(source.series) > 1 else None)
+        plane = PredictedPlane(image.size, ref.t, ref.z, ref.series if len(source.series) > 1 else None)
 
         def write() -> Lines:
             return writer.write(predict(image, ref) if predict else predictor.predict(image), plane, files)
@@ -144,7 +144,7 @@ def predict_one(
         return FileResult(job, error=InputError(error.cause, error.remedy, path), is_fatal=is_fatal)
 
 
-def _sign_output(path: Path, role: Role, input_digest: str, plane: Plane) -> OutputFile:
+def _sign_output(path: Path, role: Role, input_digest: str, plane: PredictedPlane) -> OutputFile:
     """Sign a staged file, and describe it for the record. `plane` is one of its planes."""
     with report_write_errors(path):
         sign(path, input_digest)

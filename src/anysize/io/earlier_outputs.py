@@ -9,7 +9,7 @@ from anysize.io.open import is_image
 from anysize.io.output_record import (
     Entry,
     OutputFile,
-    Plane,
+    PredictedPlane,
     digest_of,
     has_record,
     list_mask_planes,
@@ -33,7 +33,7 @@ class EditedOutput:
     def path(self) -> Path:
         return self.folder / self.file.path
 
-    def find_edited_planes(self) -> list[tuple[ImageRef, Plane]]:
+    def find_edited_planes(self) -> list[tuple[ImageRef, PredictedPlane]]:
         """Return each plane of a mask whose pixels changed, with the plane of the input that it belongs to.
 
         The other planes of a stack are still mere predictions. If the planes were too large to compare, all count.

@@ -75,7 +75,7 @@ class OutputFile:
         return self.pixel_digest is not None and pixel_digest(folder / self.path) == self.pixel_digest
 
 
-class Plane(NamedTuple):
+class PredictedPlane(NamedTuple):
     """One image of an input. An index is None if the input has no such axis."""
 
     size: Size
@@ -105,7 +105,7 @@ class Entry:
     location: str
     """Identifies the input's path, as `location_of` does."""
     digest: str
-    planes: tuple[Plane, ...]
+    planes: tuple[PredictedPlane, ...]
     axes: str | None
     """The axes by which the input was read, if they are not the ones that it declares."""
     model: str
@@ -176,7 +176,7 @@ def _parse_entry(text: str) -> Entry:
     files = tuple(OutputFile(**file) for file in fields["files"] if is_inside(file["path"]))
     if "planes" not in fields:  # Version 1 knew only still images, and stored their paths.
         fields |= {"planes": [[fields.pop("size")]], "axes": None, "location": value_digest(fields["location"])}
-    planes = tuple(Plane(tuple(size), *indices) for size, *indices in fields["planes"])
+    planes = tuple(PredictedPlane(tuple(size), *indices) for size, *indices in fields["planes"])
     return Entry(**fields | {"planes": planes, "files": files})
 
 

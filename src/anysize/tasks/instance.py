@@ -19,7 +19,7 @@ from anysize.formats.coco import encode_categories, encode_objects, write_predic
 from anysize.formats.geojson import trace_outlines
 from anysize.formats.id_masks import choose_id_dtype, paint_id_blocks, paint_ids
 from anysize.geometry import Window
-from anysize.io.output_record import OUTLINES_ENDING, Plane
+from anysize.io.output_record import OUTLINES_ENDING, PredictedPlane
 from anysize.methods.objects import InstancePrediction
 from anysize.structures import Schema
 from anysize.structures.boxes import box_areas, find_overlaps
@@ -89,7 +89,7 @@ class InstanceWriter(Writer):
     def _task_endings(self, series: Series) -> list[str]:
         return [OUTLINES_ENDING, *(series.raster_endings if self.outputs.ids else [".tif"])]
 
-    def write(self, prediction: InstancePrediction, plane: Plane, files: OutputFiles) -> Lines:
+    def write(self, prediction: InstancePrediction, plane: PredictedPlane, files: OutputFiles) -> Lines:
         image, offset = prediction.image, files.object_count
         candidates, counted = _predict_objects(prediction)
         is_for_gis = image.georeference is not None or image.size[0] * image.size[1] >= _LARGE_IMAGE_PIXELS

@@ -19,7 +19,7 @@ from anysize.formats.coco import (
     write_predictions,
 )
 from anysize.geometry import Transform, Window
-from anysize.io.output_record import OUTLINES_ENDING, Plane
+from anysize.io.output_record import OUTLINES_ENDING, PredictedPlane
 from anysize.methods.heatmaps import KeypointPrediction
 from anysize.methods.peaks import Peaks
 from anysize.progress import portion
@@ -123,7 +123,7 @@ class KeypointWriter(Writer):
     def _task_endings(self, series: Series) -> list[str]:
         return [OUTLINES_ENDING]
 
-    def write(self, prediction: KeypointPrediction, plane: Plane, files: OutputFiles) -> Lines:
+    def write(self, prediction: KeypointPrediction, plane: PredictedPlane, files: OutputFiles) -> Lines:
         image = prediction.image
         passes = 2 if self.outputs.scores else 1
         with portion(0, passes):

@@ -12,7 +12,7 @@ from anysize.drawing.overlays import draw_classes
 from anysize.drawing.pictures import LabelPreview, overlay_size, render_image
 from anysize.formats.class_masks import MaskEncoder
 from anysize.geometry import Window
-from anysize.io.output_record import Plane
+from anysize.io.output_record import PredictedPlane
 from anysize.io.write import Write
 from anysize.methods.pixels import SemanticPrediction, to_probabilities
 from anysize.structures import IGNORE, Schema
@@ -32,7 +32,7 @@ class SemanticWriter(Writer):
     def _task_endings(self, series: Series) -> list[str]:
         return series.raster_endings
 
-    def write(self, prediction: SemanticPrediction, plane: Plane, files: OutputFiles) -> Lines:
+    def write(self, prediction: SemanticPrediction, plane: PredictedPlane, files: OutputFiles) -> Lines:
         image, whole = prediction.image, Window.of(prediction.image.size)
         encoder = MaskEncoder(self.schema, image)
         preview = LabelPreview(whole, overlay_size(image.size)) if self.outputs.overlay else None

@@ -16,7 +16,7 @@ from typing import Any
 
 from anysize.formats.coco import CocoImage
 from anysize.io.atomic import atomic
-from anysize.io.output_record import PLANE_COLUMNS, SCORES_ENDING, Plane
+from anysize.io.output_record import PLANE_COLUMNS, SCORES_ENDING, PredictedPlane
 from anysize.io.write_metadata import make_sidecars
 from anysize.structures import Schema
 from anysize.tasks.output_files import OutputFiles, Series
@@ -43,9 +43,9 @@ class SpooledLines:
 
     name: str
     """The name of its input."""
-    plane: Plane
+    plane: PredictedPlane
     lines: Callable[[str], Iterable[str]]
-    """Returns the input's lines of a kind that `Plane.name_lines` gives."""
+    """Returns the input's lines of a kind that `PredictedPlane.name_lines` gives."""
 
     def read(self, kind: str) -> Iterator[Any]:
         return map(json.loads, self.lines(self.plane.name_lines(kind)))
@@ -68,7 +68,7 @@ class Writer(ABC):
         """Return the file name endings of this task's outputs (at least one), except the overlay and scores."""
 
     @abstractmethod
-    def write(self, prediction: Any, plane: Plane, files: OutputFiles) -> Lines:
+    def write(self, prediction: Any, plane: PredictedPlane, files: OutputFiles) -> Lines:
         """Write the prediction for the next plane of `files`. If memory runs out, it is called again."""
 
     def write_tables(self, planes: Sequence[SpooledLines], folder: Path) -> list[Path]:
