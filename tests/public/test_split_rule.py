@@ -65,7 +65,10 @@ DECLARATIONS = {
     "folders": {"data.yaml": "path: /elsewhere\ntrain: images/a\nval: images/b\n"},
     "names": {"split.yml": f"splits:\n  training: {NAMES['train']}\n  validation: {NAMES['val']}\n"},
     "json": {"splits_final.json": json.dumps([NAMES])},
-    "table": {"meta.csv": "id,split\n" + "".join(f"{n},{split}\n" for split in NAMES for n in NAMES[split])},
+    "table": {
+        "meta.csv": "# Exported on 3 May\nid,split\n"
+        + "".join(f"{n},{split}\n" for split in NAMES for n in NAMES[split])
+    },
     "lists": {
         "data.yaml": "train: one.txt\nval: two.txt\n",
         "one.txt": "\n".join(NAMES["train"]),

@@ -8,7 +8,13 @@ from scenes import check, draw, mask, photo, refusal, save, values, warnings
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("clip.mp4", "this is a video"), ("scan.nii.gz", "NIfTI"), ("data.tar.gz", "Unpack it")]
+    ("name", "cause"),
+    [
+        ("clip.mp4", "this is a video"),
+        ("scan.nii.gz", "NIfTI"),
+        ("data.tar.gz", "Unpack it"),
+        ("points.csv", "no rows"),
+    ],
 )
 def test_a_file_that_is_not_read_is_named(tmp_path, capsys, name, cause):
     save(tmp_path / name, "content")

@@ -171,6 +171,8 @@ def _find_data(settings: DataSettings) -> Path:
     if settings.path is None and not settings.splits:
         raise InputError("no data is named", "Give a folder, with --data or data.path.")
     given = Path(settings.path or ".").expanduser().absolute()
+    if given.suffix.lower() in (".dbf", ".shx", ".prj", ".cpg") and given.with_suffix(".shp").is_file():
+        return given.with_suffix(".shp")
     if not given.is_dir() and not (given.is_file() and given.suffix.lower() in ANNOTATION_SUFFIXES):
         if given.is_file() and (error := explain_unread_data([given])):
             raise error

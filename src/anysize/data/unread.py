@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from anysize.errors import InputError
-from anysize.io.open import explain_unreadable, is_image
+from anysize.formats.index import TABLE_SUFFIXES
+from anysize.io.open import explain_unreadable, is_array_file, is_image
+from anysize.io.text import read_head
 from anysize.io.video import is_video
 
 _EXPORT_TIFF = "Export the images and their masks as TIFF files, for example with Fiji, Bio-Formats or SimpleITK."
@@ -27,17 +29,22 @@ _CONTAINER_KINDS = (
     ((".pkl", ".pickle"), "a pickle, which can run code when it is opened", _EXPORT_LABELS),
     ((".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".rar"), "an archive", "Unpack it, and give the unpacked folder."),
 )
-_MAX_ARRAYS_OPENED = 8
+_MAX_FILES_OPENED = 8
+_HEAD_BYTES = 1 << 20
 
 
 def explain_unread_data(files: Sequence[Path]) -> InputError | None:
     """Return the error for the file that most likely holds the data or its labels, if it is of a known kind."""
     others = [path for path in files if not is_image(path)]
-    arrays = [path for path in others if path.suffix.lower() in (".npy", ".npz", ".mat")]
-    if error := next(filter(None, map(explain_unreadable, arrays[:_MAX_ARRAYS_OPENED])), None):
+    arrays = [path for path in others if is_array_file(path)]
+    if error := next(filter(None, map(explain_unreadable, arrays[:_MAX_FILES_OPENED])), None):
         return error
     if error := _find_kind(others, _LABEL_KINDS):
         return error
+    for path in [path for path in others if path.suffix.lower() in TABLE_SUFFIXES][:_MAX_FILES_OPENED]:
+        if len(read_head(path, _HEAD_BYTES).replace(b"\0", b"").strip().splitlines()) <= 1:
+            remedy = "Label some images, and save or export the labels again."
+            return InputError("the table has no rows below its header", remedy, path)
     images = len(files) - len(others)
     # One video or archive among many images is not the data.
     if (videos := list(filter(is_video, others))) and len(videos) >= images:

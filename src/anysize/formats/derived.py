@@ -10,8 +10,6 @@ from anysize.formats.masks.names import (
     DERIVED_WORDS,
     DOCUMENT_WORDS,
     MASK_WORDS,
-    ImageFile,
-    list_name_starts,
     split_words,
 )
 from anysize.formats.masks.planes import looks_like_mask
@@ -19,7 +17,6 @@ from anysize.formats.masks.planes import looks_like_mask
 _WORDS = MASK_WORDS | DERIVED_WORDS | {"roi", "aoi", "edge", "edges", "boundary", "boundaries", "superpixels"}
 _SURE_WORDS = DERIVED_WORDS | {"mask", "masks", "label", "labels", "gt", "groundtruth", "segmentation", "roi", "aoi"}
 """These mark a file as derived even if its name does not say from which image."""
-_DERIVED_MARK = re.compile(rf"[\W_](?:{'|'.join(sorted(DERIVED_WORDS))})(?![a-z])")
 _MAX_FIGURES = 8
 
 
@@ -56,21 +53,6 @@ def find_derived(images: Sequence[Path], root: Path) -> dict[Path, Path]:
     return _find_namesake_masks(path for path in images if path not in derived) | derived
 
 
-def find_derived_beside(images: Sequence[ImageFile], masks: Sequence[ImageFile]) -> set[ImageFile]:
-    """Return the images such as `a_flows` that lie beside one such as `a` or `a_img`, and have no mask of their own."""
-    marked = {image: image.stem[: found.start()] for image in images if (found := _DERIVED_MARK.search(image.stem))}
-    if not marked:
-        return set()
-    sources = (image for image in images if image not in marked)
-    source_starts = {(image.path.parent, start) for image in sources for start in list_name_starts(image.stem)}
-    mask_starts = {start for mask in masks for start in list_name_starts(mask.stem)}
-    return {
-        image
-        for image, start in marked.items()
-        if (image.path.parent, start) in source_starts and image.stem not in mask_starts
-    }
-
-
 def find_figures(images: Sequence[Path]) -> set[Path]:
     """Return the images that are named like the figures of a document, if they are few and have no long number."""
     figures = {path for path in images if not DOCUMENT_WORDS.isdisjoint(split_words(path.stem))}
@@ -99,7 +81,7 @@ def _find_namesake_masks(images: Iterable[Path]) -> dict[Path, Path]:
     for group in namesakes.values():
         if len(group) > 1:
             cases[tuple(path.suffix for path in group)].append(group)
-    derived = {}
+    derived: dict[Path, Path] = {}
     for groups in cases.values():
         is_mask = [looks_like_mask(path) for path in groups[len(groups) // 2]]
         if not all(is_mask):

@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice, takewhile
@@ -127,7 +127,7 @@ class _Images:
 
 
 def _group_by_name(named: Iterable[tuple[str, Path]]) -> dict[str, _Images]:
-    groups = defaultdict(_Images)
+    groups: dict[str, _Images] = defaultdict(_Images)
     for name, path in named:
         groups[normalise_name(name)].paths.append(path)
     return groups
@@ -193,10 +193,6 @@ class ImageFinder:
     def _sources(self) -> list[Path]:
         figures = find_figures(self._all_images)
         return [path for path in self._all_images if path not in self._derived and path not in figures]
-
-    def leave_out(self, paths: Collection[Path]) -> None:
-        """Remove files from `images` that a format has found to be derived, so that they never become background."""
-        self._sources = [path for path in self._sources if path not in paths]
 
     @property
     def images(self) -> list[Path]:

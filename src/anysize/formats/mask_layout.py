@@ -13,13 +13,13 @@ from anysize.formats.annotations import FindingLog
 from anysize.formats.bands import join_band_files, restore_path
 from anysize.formats.image_finder import sort_splits, split_of_setting
 from anysize.formats.index import FileIndex, relative_name, without_segment_ids
+from anysize.formats.layouts.cell_tracking import find_cell_tracking_pairs
+from anysize.formats.layouts.numbering import correct_numbering
+from anysize.formats.layouts.outliers import drop_copies, drop_odd_pairs
+from anysize.formats.layouts.unpaired import is_in_good_folder, select_members
 from anysize.formats.masks.candidates import choose_masks
-from anysize.formats.masks.cell_tracking import find_cell_tracking_pairs
 from anysize.formats.masks.names import ImageFile, Pair, parse_folders
-from anysize.formats.masks.numbering import correct_numbering
-from anysize.formats.masks.outliers import drop_copies, drop_odd_pairs
 from anysize.formats.masks.pairing import PairingResult, find_pairs, pair_by, path_contains
-from anysize.formats.masks.unpaired import is_in_good_folder, select_members
 from anysize.formats.settings import DataSettings, SplitPaths
 from anysize.formats.split_files import Example, ExampleLookup
 from anysize.formats.splits import assign_splits, skip_test_split

@@ -14,12 +14,13 @@ from anysize.findings import Finding, count
 from anysize.formats.index import TABLE_SUFFIXES, YAML_SUFFIXES
 from anysize.formats.masks.names import SPLITS, Pair, canonical_split, parse_folders, split_words
 from anysize.io.open import IMAGE_SUFFIXES, is_image
-from anysize.io.text import parse_json, parse_rows, read_text, read_yaml
+from anysize.io.text import parse_json, parse_rows, read_head, read_text, read_yaml
 
 _LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv")
 _COLUMN_TITLES = {"id", "ids", "name", "file", "filename", "path", "image", "images", "img", "mask", "label", "split"}
 _SPLIT_COLUMN = re.compile(r"\b(split|subset|set|partition|phase|usage)\b", re.IGNORECASE)
 _MAX_FILES_TRIED = 16
+_HEAD_BYTES = 4096
 _Tail = tuple[str, ...]
 
 
@@ -123,11 +124,13 @@ def read_split_mappings(files: Sequence[Path]) -> Iterator[tuple[Path, dict[str,
         try:
             content = parse_json(read_text(path), path) if path.suffix.lower() == ".json" else read_yaml(path)
         except InputError:
+            if "split" in path.stem.lower():
+                raise
             continue
         # nnU-Net's splits_final.json is a list of folds.
         content = content[0] if isinstance(content, list) and content else content
         for section in [content, *content.values()] if isinstance(content, dict) else ():
-            entries = defaultdict(list)
+            entries: dict[str, list[str]] = defaultdict(list)
             for key, value in section.items() if isinstance(section, dict) else ():
                 split, _, rest = parse_folders((str(key),))
                 if split and set(rest) <= {"files", "names", "split", "path", "folder", "cases"}:
@@ -162,12 +165,18 @@ def read_split_tables(files: Sequence[Path]) -> Iterator[tuple[Path, list[dict[s
     """Yield the tables that have a column of splits. Each of their other columns is given as its cells by split."""
     for path in _take_shallowest([path for path in files if path.suffix.lower() in TABLE_SUFFIXES]):
         try:
-            with path.open("rb") as file:
-                if not _SPLIT_COLUMN.search(file.readline(4096).replace(b"\0", b"").decode("latin-1")):
-                    continue
-            header, *rows = parse_rows(read_text(path), path)
-        except (InputError, OSError, ValueError):
+            if not _SPLIT_COLUMN.search(read_head(path, _HEAD_BYTES).replace(b"\0", b"").decode("latin-1")):
+                continue
+            rows = parse_rows(read_text(path), path)
+        except InputError:
             continue
+        # A title or comments may come before the header.
+        headers = (
+            number for number, row in enumerate(rows[:8]) if len(row) > 1 and any(map(_SPLIT_COLUMN.search, row))
+        )
+        if (start := next(headers, None)) is None:
+            continue
+        header, rows = rows[start], rows[start + 1 :]
         columns = list(zip(*(row for row in rows if len(row) == len(header)), strict=True))
         for title, column in zip(header, columns, strict=False):
             splits = [canonical_split(cell.strip()) for cell in column]

@@ -175,7 +175,7 @@ class _SplitChooser:
             self._log.findings += [*found.report(), Finding("note", message)]
             for position in found.members:
                 splits[position] += (split,)
-        unlisted = {}
+        unlisted: dict[str, None] = {}
         for position, example in enumerate(self._examples):
             split = (example.split or "train") if len(self._by_path) > 1 else "train"
             if not splits[position] and split not in declared:

@@ -1,6 +1,7 @@
 """Choosing among several masks for one image, or several images for one mask, by their names and then their content."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,7 +14,15 @@ import numpy as np
 from anysize.errors import InputError
 from anysize.findings import some
 from anysize.formats.masks.comparing import read_size, read_thumbnail, sample_evenly, show_same_picture
-from anysize.formats.masks.names import AUXILIARY_WORDS, ROLE_WORDS, ImageFile, MaskKind, Pair
+from anysize.formats.masks.names import (
+    AUXILIARY_WORDS,
+    DERIVED_WORDS,
+    ROLE_WORDS,
+    ImageFile,
+    MaskKind,
+    Pair,
+    list_name_starts,
+)
 from anysize.formats.masks.planes import (
     COLOUR,
     find_edges,
@@ -28,6 +37,7 @@ from anysize.io.source import ImageRef
 _SAMPLED_IMAGES = 6
 _SAMPLED_MASKS = 32
 _MAX_KINDS = 5
+_DERIVED_MARK = re.compile(rf"[\W_](?:{'|'.join(sorted(DERIVED_WORDS))})(?![a-z])")
 _MAX_OVERLAP = 0.15
 """The maximum overlap of separate objects. Two annotators' masks of one object overlap twice as much."""
 _NOT_CLASS_NAMES = (
@@ -52,6 +62,21 @@ class AmbiguityError(InputError):
                 "_0000, _0001 and so on, and put them in one folder."
             )
         super().__init__(cause, remedy, file.ref.path)
+
+
+def find_derived_beside(images: Sequence[ImageFile], masks: Sequence[ImageFile]) -> set[ImageFile]:
+    """Return the images such as `a_flows` that lie beside one such as `a` or `a_img`, and have no mask of their own."""
+    marked = {image: image.stem[: found.start()] for image in images if (found := _DERIVED_MARK.search(image.stem))}
+    if not marked:
+        return set()
+    sources = (image for image in images if image not in marked)
+    source_starts = {(image.path.parent, start) for image in sources for start in list_name_starts(image.stem)}
+    mask_starts = {start for mask in masks for start in list_name_starts(mask.stem)}
+    return {
+        image
+        for image, start in marked.items()
+        if (image.path.parent, start) in source_starts and image.stem not in mask_starts
+    }
 
 
 def choose_images(pairs: Sequence[Pair]) -> list[Pair]:

@@ -5,8 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import product
 
-from anysize.formats.derived import find_derived_beside
-from anysize.formats.masks.candidates import AmbiguityError, choose_images, choose_masks
+from anysize.formats.masks.candidates import AmbiguityError, choose_images, choose_masks, find_derived_beside
 from anysize.formats.masks.names import (
     AUXILIARY_WORDS,
     MASK_WORDS,

@@ -20,6 +20,7 @@ from anysize.formats.masks.names import ImageFile, Pair
 from anysize.formats.masks.pairing import path_contains
 from anysize.formats.settings import DataSettings
 from anysize.io.open import list_refs, open_stored
+from anysize.io.source import ImageRef
 
 _FRAME = re.compile(r"(?P<sequence>.+)/t(?P<frame>\d+)\.\w+", re.IGNORECASE)
 _LABELS = re.compile(
@@ -79,7 +80,7 @@ def find_cell_tracking_pairs(
 
 def _make_pair(image: ImageFile, mask: ImageFile, z: str | None, axes: str | None) -> Pair:
     """A file is one time point, so its pages are slices, although it does not declare that."""
-    planes = []
+    planes: Sequence[ImageRef] = []
     with suppress(InputError):
         planes = list_refs(image.path, axes or "ZYX")
     if len(planes) <= 1:

@@ -1,0 +1,1 @@
+"""Particular layouts of masks, and the checks that follow pairing by name."""
