@@ -1,6 +1,5 @@
 """YOLO's labels for segmentation and pose: a text file per image, a row per object, and coordinates from 0 to 1."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -27,6 +26,7 @@ from anysize.formats.base import Format, Match
 from anysize.formats.image_finder import find_split, normalise_name, path_parts
 from anysize.formats.index import YAML_SUFFIXES, FileIndex
 from anysize.formats.shapes import Polygons
+from anysize.formats.split_files import find_moved_path
 from anysize.formats.unnamed_images import find_unnamed_images
 from anysize.io.text import read_text, read_yaml
 from anysize.structures.keypoints import UNLABELLED, VISIBLE
@@ -309,10 +309,11 @@ def _read_description(path: Path, content: dict[str, Any], log: FindingLog) -> _
                 description.flip_indices = partners
         if content.get("flip_idx") and not description.flip_indices:
             log.add("warning", "flip_idx does not pair the keypoints, and is not used.", path)
+    base = parse_name(content.get("path") or "")
     for key in ("train", "val", "valid", "validation", "test"):
         split, entries = find_split([key]) or key, content.get(key) or []
         for stated in map(parse_name, entries if isinstance(entries, list) else [entries]):
-            if (found := _find_moved_path(path.parent, parse_name(content.get("path") or ""), stated)) is not None:
+            if (found := find_moved_path(path.parent, f"{base}/{stated}")) is not None:
                 description.files.add(found)
                 members = description.splits.setdefault(split, set())
                 if found.is_dir():
@@ -327,9 +328,3 @@ def _read_description(path: Path, content: dict[str, Any], log: FindingLog) -> _
 
 def _path_key(parts: Sequence[str]) -> str:
     return normalise_name("/".join(parts))
-
-
-def _find_moved_path(folder: Path, base: str, stated: str) -> Path | None:
-    """Return the longest end of `base/stated` that exists below the folder, since datasets get moved."""
-    parts = [part for part in (*path_parts(base), *path_parts(stated)) if part not in ("", "..") and ":" not in part]
-    return next(filter(os.path.exists, (folder.joinpath(*parts[start:]) for start in range(len(parts)))), None)
