@@ -1,5 +1,7 @@
 """A mask GeoTIFF on another grid than its image is laid on the image by its position on the map."""
 
+import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -113,6 +115,33 @@ def test_the_identity_transform_is_no_position(tmp_path):
     found, expected = score(draw(tmp_path / "mixed", mixed)), score(draw(tmp_path / "same", same))
     assert found.images == SCENES
     assert found.miou == pytest.approx(expected.miou, abs=0.5)
+
+
+def test_an_area_of_interest_limits_class_masks(tmp_path):
+    def lower_part_ignored(values, transform):
+        return np.pad(values[:36], ((0, 28), (0, 0)), constant_values=255), transform
+
+    ring = [
+        [499_000, 5_000_100],
+        [510_000, 5_000_100],
+        [510_000, 4_999_964],
+        [499_000, 4_999_964],
+        [499_000, 5_000_100],
+    ]
+    feature = {"type": "Feature", "properties": {}, "geometry": {"type": "Polygon", "coordinates": [ring]}}
+    content = {"type": "FeatureCollection", "crs": {"type": "name", "properties": {"name": UTM}}, "features": [feature]}
+    (draw(tmp_path / "aoi", shifted) / "aoi.geojson").write_text(json.dumps(content))
+    ignored = draw(tmp_path / "ignored", lambda *mask: shifted(*lower_part_ignored(*mask)))
+    assert score(tmp_path / "aoi").per_class == score(ignored, set={"data.ignore": 255}).per_class
+
+
+def test_validation_is_taken_from_the_part_of_a_scene_that_its_mask_covers(tmp_path):
+    objects = (np.indices((400, 400)) % 20 < 8).all(axis=0).astype(np.uint8)
+    transform = Affine(1, 0, 500_000, 0, -1, 5_000_000)
+    write(tmp_path / "images" / "scene.tif", 200 * objects, transform)
+    write(tmp_path / "masks" / "scene.tif", objects[160:260, 160:260], transform * Affine.translation(160, 160))
+    printed = str(anysize.check(tmp_path, pretrained=False))
+    assert re.search(r"object +1 +16% +16%", printed)
 
 
 @pytest.mark.parametrize("task", ["semantic", "instance"])

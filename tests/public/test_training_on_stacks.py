@@ -1,5 +1,6 @@
 """Time-lapses, z-stacks and multi-position files are checked, trained on and scored plane by plane."""
 
+import json
 import re
 import shutil
 import time
@@ -200,6 +201,41 @@ def test_empty_planes_that_the_images_do_not_explain_are_asked_about(tmp_path):
         check(tmp_path)
     counts = [check(tmp_path, set=[key])["splits"] for key in re.findall(r"--set (\S+?)\.?(?: |$)", str(raised.value))]
     assert counts == [{"train": 60}, {"train": 6}]
+
+
+def write_keypoints(root, frames, axes):
+    write(root / "movie.tif", draw_stack(12)[0], axes)
+    images = [{"id": number, "file_name": "movie.tif", **frame} for number, frame in enumerate(frames)]
+    points = [{"id": n, "image_id": n, "category_id": 1, "keypoints": [5 + n, 9, 2]} for n in range(len(frames))]
+    categories = [{"id": 1, "name": "mouse", "keypoints": ["snout"]}]
+    (root / "labels.json").write_text(json.dumps({"images": images, "annotations": points, "categories": categories}))
+    return root
+
+
+@pytest.mark.parametrize("axes", ["TYX", "ZYX", None])
+def test_annotations_name_their_planes(tmp_path, axes):
+    checked = check(write_keypoints(tmp_path, [{"frame": t} for t in range(10)], axes))
+    assert (checked["task"], checked["splits"], checked["objects"]) == ("keypoints", {"train": 10}, 10)
+    assert checked["channels"] == 1
+
+
+@pytest.mark.parametrize(
+    ("frames", "message"),
+    [([{}], "does not say which plane"), ([{"frame": 1}, {"frame": 12}], r"12 time points.*\[t=12\]")],
+)
+def test_annotations_that_name_no_plane_of_a_stack_are_refused(tmp_path, frames, message):
+    with pytest.raises(anysize.InputError, match=message):
+        check(write_keypoints(tmp_path, frames, "TYX"))
+
+
+def test_stacks_whose_bands_are_separate_files(tmp_path):
+    for seed in range(3):
+        image, mask = draw_stack(6, seed)
+        write(tmp_path / "images" / f"case{seed}_0000.tif", image)
+        write(tmp_path / "images" / f"case{seed}_0001.tif", 255 - image)
+        write(tmp_path / "masks" / f"case{seed}.tif", mask)
+    checked = check(tmp_path)
+    assert (checked["splits"], checked["channels"]) == ({"train": 18}, 2)
 
 
 def test_a_run_on_stacks_learns_resumes_and_scores_only_its_held_out_stack(tmp_path, capsys):

@@ -1,12 +1,14 @@
 """The reader of semantic labels that are stored as one class mask per image."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from anysize.data.dataset import Record
 from anysize.data.history import cached_digests, short_digest
+from anysize.data.labelled_region import LabelledRegion
 from anysize.data.selection import LabelledImage
 from anysize.data.statistics import read_through
 from anysize.data.survey import (
@@ -28,11 +30,16 @@ from anysize.formats.masks.semantic_classes import read_classes
 from anysize.geometry import Window, describe
 from anysize.io.digest import raster_digest
 from anysize.io.open import open_stored
+from anysize.io.overview import choose_step, subsample
 from anysize.io.scan_cache import Dependency, ScanResult
 from anysize.io.source import ImageRef, StoredImage
-from anysize.io.views import ResizedRaster, apply_orientation, load_if_small
+from anysize.io.views import RasterView, ResizedRaster, apply_orientation, load_if_small
 from anysize.structures import IGNORE
 from anysize.structures.raster import ArrayRaster, Raster
+
+_MOSTLY_LABELLED = 0.75
+"""Below this labelled share of an image, crops and the holdout are placed on the labelled part."""
+_LABELLED_LOCATIONS = 2048
 
 
 class _AlignedMask(NamedTuple):
@@ -55,12 +62,40 @@ class _ConstantRaster(ArrayRaster):
         return super().read(window).copy()
 
 
+class _PartlyLabelled(RasterView):
+    """Class indices that are IGNORE outside a region."""
+
+    def __init__(self, indices: Raster, region: Raster) -> None:
+        super().__init__(indices)
+        self._region = region
+
+    def read(self, window: Window | None = None) -> np.ndarray:
+        return np.where(self._region.read(window), self.source.read(window), np.int16(IGNORE))
+
+
+def _sample_labelled_pixels(indices: Raster, counts: ClassCounts) -> np.ndarray:
+    """Return (N, 2) evenly drawn labelled pixels as (row, column), and the four that lie furthest out."""
+    overview = subsample(indices)[:, :, 0]
+    pixels = np.argwhere(overview != IGNORE) * choose_step(indices.size)
+    if not len(pixels):
+        return np.concatenate(list(counts.class_locations.values())).astype(np.int32)
+    drawn = np.random.default_rng(0).integers(len(pixels), size=min(_LABELLED_LOCATIONS, len(pixels)))
+    return pixels[[*drawn, *pixels.argmin(axis=0), *pixels.argmax(axis=0)]].astype(np.int32)
+
+
 class MaskReader(LabelReader):
     def survey(self, images: Sequence[LabelledImage]) -> SurveyResults:
         pairs = {image: image.labels.class_mask for image in images if image.labels.class_mask}
         masks = {image: pair.mask for image, pair in pairs.items()}
         self._pairs = {(pair.image.ref, pair.mask.path): pair for pair in pairs.values()}
-        found = read_classes(list(pairs.values()), self.settings, self.root, images[0].file.other_files, self.model)
+        self._outlines = {
+            image.ref: [entry.shape for entry in image.labels.annotations if entry.shape]
+            for image in images
+            if image.labels.annotations
+        }
+        """For the images that are labelled only in part, the outlines of that part."""
+        others = next(iter(pairs), images[0]).file.other_files
+        found = read_classes(list(pairs.values()), self.settings, self.root, others, self.model)
         self.schema, self._table, scan, findings = found
         self.log.findings += findings
         classes = len(self.schema.classes)
@@ -75,14 +110,19 @@ class MaskReader(LabelReader):
             needs_no_alignment = known and known.size == raster.size and stored.orientation <= 1
             if needs_no_alignment and is_on_map(raster.georeference):
                 needs_no_alignment = open_stored(masks[image].ref).raster.georeference == raster.georeference
-            if known and needs_no_alignment and not raster.may_have_nodata:
+            if known and needs_no_alignment and not raster.may_have_nodata and image.ref not in self._outlines:
                 counts = known.by_class(self._table, classes)
                 if counts is not None:
                     read_through(raster)
                     return counts.to_cache() | {"fit": "same", "view": None}
             mask = self._align(raster, stored, pairs.get(image))
-            counts = count_pixels(raster, mask.indices, Window.of(raster.size), classes, image.labels.name)
-            return counts.to_cache() | {"fit": mask.fit, "view": mask.view}
+            indices, whole = self._limit_to_outlines(mask.indices, image.ref), Window.of(raster.size)
+            counts = count_pixels(raster, indices, whole, classes, image.labels.name)
+            result = counts.to_cache() | {"fit": mask.fit, "view": mask.view}
+            is_partial = mask.fit == "georeferenced" or image.ref in self._outlines
+            if is_partial and 0 < counts.counts.sum() < _MOSTLY_LABELLED * whole.area:
+                result["labelled_locations"] = _sample_labelled_pixels(indices, counts)
+            return result
 
         def survey_subset(chosen: Sequence[LabelledImage]) -> tuple[SurveyResults, dict[LabelledImage, ScanResult]]:
             # The names seed the class locations, so the cache must know which folder they are relative to.
@@ -117,6 +157,11 @@ class MaskReader(LabelReader):
             if result["fit"] == "georeferenced":
                 self._georeferenced.add(image.ref)
             counts = ClassCounts.from_cache(result)
+            record = surveyed.record
+            if (locations := result.get("labelled_locations")) is not None and self.settings.label_rules > 1:
+                share = counts.counts.sum() / record.region.area
+                record = replace(record, labelled_locations=locations, labelled_share=float(share))
+                surveyed = replace(surveyed, record=record)
             counted.append(surveyed.with_counts(counts))
             for message in self._describe_mask(counts, result["fit"], result["view"]):
                 names.setdefault(message, []).append(surveyed.record.name)
@@ -152,7 +197,11 @@ class MaskReader(LabelReader):
     def read_image(self, record: Record) -> tuple[Raster, Raster]:
         stored = open_stored(record.ref)
         image = load_if_small(stored.render())
-        return image, self._align(image, stored, self._find_pair(record)).indices
+        return image, self._limit_to_outlines(self._align(image, stored, self._find_pair(record)).indices, record.ref)
+
+    def _limit_to_outlines(self, indices: Raster, image: ImageRef) -> Raster:
+        region = LabelledRegion.of(self._outlines.get(image, ()), [], indices.size)
+        return indices if region is None else load_if_small(_PartlyLabelled(indices, region))
 
     def annotations(self, record: Record) -> Raster:
         return self.open_class_indices(record)[1]
@@ -175,7 +224,12 @@ class MaskReader(LabelReader):
             return [pair.mask.ref, pair.image.ref] if pair.image.ref in self._georeferenced else [pair.mask.ref]
 
         pairs = list(map(self._find_pair, records))
-        return cached_digests(pairs, list_sources, digest, table.cache_key, "Identifying labels")
+        digests = cached_digests(pairs, list_sources, digest, table.cache_key, "Identifying labels")
+        for number, record in enumerate(records):
+            if outlines := self._outlines.get(record.ref):
+                runs = [np.array(shape.to_rle(record.size)).tolist() for shape in outlines]
+                digests[number] = short_digest(digests[number], runs)
+        return digests
 
     def _align(self, image: Raster, stored: StoredImage, pair: Pair | None) -> _AlignedMask:
         """Open the mask of an upright image, and warp it, or else rotate and resize it, to fit."""

@@ -25,7 +25,7 @@ from anysize.io.conversion import Conversion, FileOptions, plan_conversion
 from anysize.io.disk_copy import spill_to_disk
 from anysize.io.memory import ByteCache, limit_cache_bytes
 from anysize.io.open import open_raster, open_stored
-from anysize.io.scan_cache import Dependency, ScanResult, scan_with_cache
+from anysize.io.scan_cache import Dependency, ScanResult, scan_with_cache, to_key_bytes
 from anysize.io.source import StoredImage
 from anysize.io.views import load_if_small
 from anysize.structures import InputSpec, Labels, Schema
@@ -84,7 +84,9 @@ def survey_images(
 
     def list_sources(image: LabelledImage) -> list[Dependency]:
         pair = image.labels.class_mask
-        return [image.ref] if measure_mask is None or pair is None else [image.ref, pair.mask.ref]
+        if measure_mask is None or pair is None:
+            return [image.ref]
+        return [image.ref, pair.mask.ref, *(to_key_bytes(entry.shape) for entry in image.labels.annotations)]
 
     results: SurveyResults = {}
     measured = {}

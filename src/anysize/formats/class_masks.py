@@ -98,7 +98,7 @@ def _contain_objects(layout: MaskLayout, index: FileIndex) -> bool:
         return True
     if layout.has_parts:
         return 2 * sum(map(repeats_a_class, pairs)) >= len(pairs)
-    return layout.are_objects or contain_objects(pairs, settings, layout.root, layout.others)
+    return contain_objects(pairs, settings, layout.root, layout.others)
 
 
 class MaskEncoder:
