@@ -152,3 +152,12 @@ def test_real_files_equal_gdal(shared, labels, image):
     with rasterio.open(path.with_name(image)) as file:
         expected = rasterize(shapely.from_wkb(pyogrio.raw.read(path)[2]), file.shape, transform=file.transform)
     assert np.array_equal(whole_masks(labels_of(opened(path)), expected.shape).any(axis=0), expected)
+
+
+def test_a_region_limits_class_masks(tmp_path):
+    write_geotiff(tmp_path / "images/scene.tif")
+    write_geotiff(tmp_path / "masks/scene.tif", (block(5, 8) | block(5, 28)).astype(np.uint8))
+    write_layer(tmp_path / "aoi.geojson", [on_map(shapely.box(0, 0, 50, 40))])
+    assert np.array_equal(
+        class_indices(opened(tmp_path)), np.where(block(0, 0, 50, 40), block(5, 8) | block(5, 28), -1)
+    )
