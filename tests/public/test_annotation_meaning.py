@@ -140,7 +140,7 @@ def draw_frames(folder, count, seed):
 def test_a_point_that_deeplabcut_leaves_empty_is_not_reported(tmp_path, capsys):
     video = tmp_path / "data" / "labeled-data" / "mouse"
     write_table(video / "CollectedData_ann.csv", draw_frames(video, 30, seed=0))
-    options = [*tiny("keypoints"), "--set", "data.group=none"]
+    options = tiny("keypoints")
     assert command(capsys, "train", tmp_path / "data", "--out", tmp_path / "run", "--steps", 120, *options)[0] == 0
     draw_frames(tmp_path / "new", 20, seed=1)
     anysize.predict(tmp_path / "run", tmp_path / "new", tmp_path / "out")
