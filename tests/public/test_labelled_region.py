@@ -105,7 +105,7 @@ def write_map(folder, squares, labelled, area, size):
 
 def test_an_object_that_the_area_cuts_is_compared_inside_it(tmp_path):
     cut = [[52, 20], [64, 20], [64, 36], [52, 36]]
-    data = write_map(tmp_path, [LEFT[0], square(52, 20), *RIGHT], [LEFT[0], cut], LEFT_HALF, SIZE)
+    data = write_map(tmp_path / "aoi", [LEFT[0], square(52, 20), *RIGHT], [LEFT[0], cut], LEFT_HALF, SIZE)
     scores = evaluate(data)
     assert (scores["found"], scores["precision"], scores["recall"]) == (2, 100, 100)
     assert scores["mask_ap75"] == pytest.approx(100)

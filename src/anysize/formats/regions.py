@@ -15,14 +15,15 @@ from anysize.formats.vectors import REGION_NAME, VectorFile, is_region_name
 from anysize.io.open import open_raster
 
 
-def select_regions(files: Sequence[AnnotationFile]) -> list[VectorFile]:
+def select_regions(files: Sequence[AnnotationFile], root: Path) -> list[VectorFile]:
     """Return the files whose name, or whose name and shapes, show that they outline the labelled region."""
     regions, doubtful = [], []
     for file in files:
-        if not (isinstance(file, VectorFile) and is_region_name(f"{file.path.parent.name} {file.layer}")):
+        folder = "" if file.path.parent == root else file.path.parent.name
+        if not (isinstance(file, VectorFile) and is_region_name(f"{folder} {file.layer}")):
             continue
         if _has_one_class_of_areas(file):
-            if any(_is_only_region_name(name, file) for name in (file.layer, file.path.parent.name)):
+            if any(_is_only_region_name(name, file) for name in (file.layer, folder)):
                 regions.append(file)
             elif is_region_name(" ".join(_list_words(file.layer, file))):
                 doubtful.append(file)  # `north_aoi` may be a region, and `buildings_aoi` the buildings in one.

@@ -92,7 +92,7 @@ def _read_with_regions(index: FileIndex) -> list[AnnotationFile]:
     index.compute_once(MapRasters).set_aside_derived({image.path for file in files for image in file.images})
     if index.settings.format is None:
         combine_layers(files)
-    regions = select_regions(files)
+    regions = select_regions(files, index.root)
     outlines = set(regions)
     labels = [file for file in files if file not in outlines]
     if not regions or not (labels or index.log.failures or has_masks(index)):
@@ -114,7 +114,8 @@ def _read_regions(index: FileIndex) -> list[VectorFile]:
     paths = index.files((".geojson", ".shp", ".gpkg"))
     if index.settings.label_rules == 1 or not any(is_region_name(f"{path.parent.name} {path.stem}") for path in paths):
         return []
-    return select_regions(_read_formats(replace(index, log=FindingLog()), (GeoJson(), Shapefile(), GeoPackage())))
+    files = _read_formats(replace(index, log=FindingLog()), (GeoJson(), Shapefile(), GeoPackage()))
+    return select_regions(files, index.root)
 
 
 def _read_formats(index: FileIndex, formats: Iterable[Format]) -> list[AnnotationFile]:
