@@ -2,7 +2,7 @@
 
     python benchmarks/public_datasets.py FOLDER [TEXT ...]
 
-FOLDER contains a clone of each repository, named OWNER+NAME. TEXT limits the run to repositories whose names contain it.
+FOLDER contains a clone of each repository, named OWNER+NAME. TEXT limits the run to the paths that contain it.
 The lists in benchmarks/public_datasets/ state each truth, which was worked out from the files before `check` ran.
 
 A set is `right` with no option, `right with options` if it stops or needs the listed ones, `stopped` if it ends with an
