@@ -5,6 +5,7 @@ import pytest
 
 from anysize.data.open import open_for_evaluation
 from anysize.errors import InputError
+from anysize.formats.masks.declared import read_declared_classes
 from anysize.formats.settings import DataSettings
 from fixtures_data import finding, indexed, labels_of, opened, picture, save, truth, truths, values_of, write_set
 
@@ -159,3 +160,10 @@ def test_yaml_that_is_indented_with_tabs_and_a_file_without_classes(tmp_path):
     assert "names no classes" in finding(opened(tmp_path), "classes.csv").message
     (tmp_path / "data.yaml").write_text("names:\n\t0: soil\n\t1:\u00a0ba\u0308r\n\t2: weed\n", "utf-8")
     assert opened(tmp_path).schema.names == ["soil", "bär", "weed"]
+
+
+def test_the_properties_of_a_zarr_label_image_name_its_values(tmp_path):
+    properties = [{"label-value": 1, "class": "nucleus"}, {"label-value": 2, "omero:roiId": 7}, "damaged"]
+    declared = {"properties": properties, "colors": [{"label-value": 1, "rgba": [9, 8, 7, 255]}]}
+    (tmp_path / ".zattrs").write_text(json.dumps({"image-label": declared}))
+    assert read_declared_classes(tmp_path) == [("nucleus", 1, (9, 8, 7))]

@@ -9,10 +9,10 @@ import pytest
 from scipy import io
 
 import anysize
-from drawn import TINY
 from mask_drawing import enlarge, photograph, save, scatter, scene, with_palette, write_pairs
 from splitting import command
 
+TINY = {"model.backbone.widths": [8, 16], "model.head.width": 8, "augment.crop": 32, "train.batch": 4}
 PALETTE = np.array([(0, 0, 0), (128, 0, 0), (0, 128, 0)], np.uint8)
 
 
