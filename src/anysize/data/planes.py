@@ -9,7 +9,7 @@ from anysize.findings import count
 from anysize.formats.annotations import AnnotationFile, ImageAnnotations
 from anysize.formats.class_masks import ClassMasks
 from anysize.formats.index import FileIndex
-from anysize.formats.masks.stacks import (
+from anysize.formats.label_stacks import (
     StackWithOneLabelError,
     describe_axes,
     find_possible_stacks,

@@ -10,12 +10,12 @@ import numpy as np
 
 from anysize.formats.annotations import AnnotationFile, ImageAnnotations
 from anysize.formats.base import Format, ImageResult, Match
+from anysize.formats.binary_parts import repeats_a_class
+from anysize.formats.empty_planes import leave_out_unlabelled_planes
 from anysize.formats.index import FileIndex
+from anysize.formats.label_stacks import split_stacks
 from anysize.formats.mask_layout import MaskLayout, find_mask_layout
-from anysize.formats.masks.binary_parts import repeats_a_class
-from anysize.formats.masks.empty_planes import leave_out_unlabelled_planes
 from anysize.formats.masks.meaning import contain_objects
-from anysize.formats.masks.stacks import split_stacks
 from anysize.geometry import Window
 from anysize.io.open import is_tiff
 from anysize.io.write import Write, fits_png, raster_writer

@@ -19,11 +19,11 @@ from anysize.formats.annotations import (
     ImageAnnotations,
 )
 from anysize.formats.base import Format, ImageResult, Match
+from anysize.formats.binary_parts import BinaryParts
 from anysize.formats.class_masks import find_masks, find_planes, list_images_without_mask
 from anysize.formats.index import FileIndex
 from anysize.formats.mask_layout import MaskLayout
 from anysize.formats.masks.alignment import align_with_image
-from anysize.formats.masks.binary_parts import BinaryParts
 from anysize.formats.masks.class_files import read_class_file
 from anysize.formats.masks.class_table import is_background
 from anysize.formats.masks.classes import decide_classes

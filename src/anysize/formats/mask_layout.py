@@ -21,7 +21,7 @@ from anysize.formats.masks.candidates import choose_masks
 from anysize.formats.masks.names import ImageFile, Pair, parse_folders
 from anysize.formats.masks.pairing import PairingResult, find_pairs, pair_by, path_contains
 from anysize.formats.settings import DataSettings, SplitPaths
-from anysize.formats.split_files import Example, ExampleLookup
+from anysize.formats.split_files import ExampleLookup, SplitExample
 from anysize.formats.splits import assign_splits, skip_test_split
 from anysize.io.arrays import ImageWithMasks
 from anysize.io.ome_zarr import list_label_images
@@ -206,14 +206,14 @@ def _reread_split(file: ImageFile, index: FileIndex) -> ImageFile:
 
 def _assign_splits(layout: MaskLayout, index: FileIndex, pairs: Sequence[Pair], images: Sequence[ImageFile]) -> None:
     """Put the pairs, and the `images` that have no mask, into splits."""
-    examples = [Example(p.image.path, p.mask.path, p.image.folders.split or p.mask.folders.split) for p in pairs]
+    examples = [SplitExample(p.image.path, p.mask.path, p.image.folders.split or p.mask.folders.split) for p in pairs]
     labelled_splits = {example.split or "train" for example in examples}
     for image in images:
         split = image.folders.split
         # Data for anomaly detection has only good parts in `train`, and all its masks in `test`.
         if len(labelled_splits) == 1 and split == "train" and is_in_good_folder(image):
             split = examples[0].split
-        examples.append(Example(image.path, None, split))
+        examples.append(SplitExample(image.path, None, split))
     splits = assign_splits(index, examples, layout.log)
     for pair, names in zip(pairs, splits, strict=False):
         for name in names:
@@ -303,8 +303,10 @@ def _pair_stated_folders(layout: MaskLayout, index: FileIndex, name: str, paths:
         _report_lone_masks(layout, lone_masks)
     else:
         list_file = index.resolve(paths.list_file)
-        examples = [Example(pair.image.path, pair.mask.path) for pair in pairs]
-        listed = ExampleLookup(examples + [Example(image.path, None) for image in lone_images]).read_list(list_file)
+        examples = [SplitExample(pair.image.path, pair.mask.path) for pair in pairs]
+        listed = ExampleLookup(examples + [SplitExample(image.path, None) for image in lone_images]).read_list(
+            list_file
+        )
         lone_images = [lone_images[position - len(pairs)] for position in listed.members if position >= len(pairs)]
         if not (pairs := [pairs[position] for position in listed.members if position < len(pairs)]):
             raise InputError(f"names none of the images in {image_folder}", "List one name per line.", list_file)

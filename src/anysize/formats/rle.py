@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from anysize.errors import InputError
-from anysize.formats.masks.planes import find_runs
 from anysize.geometry import Size, Window
 from anysize.structures.raster import Raster
 
@@ -114,6 +113,13 @@ EMPTY = RLE(*np.empty((3, 0), np.int64))
 
 Components = dict[int, list[RLE]]
 """The connected components of each value of a mask."""
+
+
+def find_runs(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the flat start index, the length and the value of each run of equal pixels, in row-major order."""
+    flat = keys.ravel()
+    starts = np.concatenate([np.zeros(min(flat.size, 1), np.intp), np.flatnonzero(flat[1:] != flat[:-1]) + 1])
+    return starts, np.diff(starts, append=flat.size), flat[starts]
 
 
 def expand_ranges(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

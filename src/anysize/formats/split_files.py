@@ -24,7 +24,7 @@ _HEAD_BYTES = 4096
 _Tail = tuple[str, ...]
 
 
-class Example(NamedTuple):
+class SplitExample(NamedTuple):
     """An image with its label file, and the split that their paths or that file give it."""
 
     image: Path
@@ -48,7 +48,7 @@ class Declaration(NamedTuple):
 class ExampleLookup:
     """Finds examples by a stem, a folder or a path from any machine."""
 
-    def __init__(self, examples: Sequence[Example]) -> None:
+    def __init__(self, examples: Sequence[SplitExample]) -> None:
         self._examples = examples
         self._by_file: dict[_Tail, list[int]] = defaultdict(list)
         self._by_folder: dict[_Tail, list[int]] = defaultdict(list)
@@ -109,7 +109,7 @@ def find_split_lists(files: Iterable[Path]) -> dict[str, Path]:
 
 def read_split_list(path: Path, pairs: Sequence[Pair]) -> tuple[list[Pair], list[Finding]]:
     """Return the pairs that a list file names, and a warning about the lines that name none."""
-    found = ExampleLookup([Example(pair.image.path, pair.mask.path) for pair in pairs]).read_list(path)
+    found = ExampleLookup([SplitExample(pair.image.path, pair.mask.path) for pair in pairs]).read_list(path)
     return [pairs[position] for position in found.members], found.report()
 
 

@@ -17,8 +17,8 @@ from anysize.formats.index import FileIndex, relative_name
 from anysize.formats.masks.names import SPLITS, canonical_split, split_words
 from anysize.formats.split_files import (
     Declaration,
-    Example,
     ExampleLookup,
+    SplitExample,
     find_split_lists,
     read_split_mappings,
     read_split_tables,
@@ -33,7 +33,9 @@ _Splits = list[tuple[str | None, ...]]
 """For each example, the splits that it is in. It is in none if it is left out, and in None if nothing names one."""
 
 
-def assign_splits(index: FileIndex, examples: Sequence[Example], log: FindingLog, *, read_yaml: bool = True) -> _Splits:
+def assign_splits(
+    index: FileIndex, examples: Sequence[SplitExample], log: FindingLog, *, read_yaml: bool = True
+) -> _Splits:
     """Return the splits of each example. Raises if the list of the training or validation images is unreadable."""
     return _SplitChooser(index, examples, log).choose(read_yaml and index.settings.label_rules > 1)
 
@@ -44,7 +46,7 @@ def assign_annotation_splits(index: FileIndex, files: Sequence[AnnotationFile]) 
         return
     _prefer_image_folders(index, files)
     examples = [
-        Example(image.path or index.root.joinpath(*path_parts(image.name)), file.path, image.split)
+        SplitExample(image.path or index.root.joinpath(*path_parts(image.name)), file.path, image.split)
         for file in files
         for image in file.images
     ]
@@ -80,7 +82,7 @@ def _prefer_image_folders(index: FileIndex, files: Sequence[AnnotationFile]) -> 
 
 
 class _SplitChooser:
-    def __init__(self, index: FileIndex, examples: Sequence[Example], log: FindingLog) -> None:
+    def __init__(self, index: FileIndex, examples: Sequence[SplitExample], log: FindingLog) -> None:
         self._root, self._examples, self._log = index.root, examples, log
         labels = {example.labels for example in examples}
         found = index.files((".yaml", ".yml", ".json", ".txt", ".lst", ".list", ".csv", ".tsv"))

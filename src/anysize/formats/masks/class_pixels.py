@@ -6,7 +6,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from anysize.formats.masks.planes import ClassIndices, LookupTable, MaskPlane, find_runs
+from anysize.formats.masks.planes import ClassIndices, LookupTable, MaskPlane
+from anysize.formats.rle import find_runs
 from anysize.geometry import Size, Window
 from anysize.io.scan_cache import ScanResult
 from anysize.structures import IGNORE

@@ -16,7 +16,7 @@ from anysize.formats.masks.class_table import count_declared_classes
 from anysize.formats.masks.conventions import list_object_ids
 from anysize.formats.masks.names import Pair, split_words
 from anysize.formats.masks.reading import MaskReading
-from anysize.formats.masks.regions import MaskRegions, RegionStatistics, measure_regions
+from anysize.formats.masks.region_statistics import MaskRegions, RegionStatistics, measure_regions
 from anysize.formats.masks.screening import find_false_rims, have_class_bands
 from anysize.formats.masks.values import scan_masks
 from anysize.formats.settings import DataSettings

@@ -17,7 +17,7 @@ from anysize.formats.masks.conventions import BINARY_KEYS, is_usually_unlabelled
 from anysize.formats.masks.names import ImageFile
 from anysize.formats.masks.noise import JPEG_NOISE, SMALL_IDS, distance_to_nearest
 from anysize.formats.masks.planes import COLOUR, key_distance, value_of
-from anysize.formats.masks.reading import Correction
+from anysize.formats.masks.reading import ValueCorrection
 from anysize.formats.masks.values import MaskScan, MaskValues, describe_keys
 
 T = TypeVar("T", bound=Hashable)
@@ -30,7 +30,7 @@ _MAX_SHIFT = 3
 
 @dataclass
 class Outliers:
-    corrections: dict[ImageFile, Correction] = field(default_factory=dict)
+    corrections: dict[ImageFile, ValueCorrection] = field(default_factory=dict)
     left_out: dict[ImageFile, InputError] = field(default_factory=dict)
     rare: dict[ImageFile, list[int]] = field(default_factory=dict)
     """The masks that are kept as they are, each with its values that hardly any other mask holds."""
@@ -84,9 +84,9 @@ def find_palette_outliers(scan: MaskScan) -> Outliers | None:
         if all(colour in key_of_colour for colour in colours) and len(set(colours)) == len(colours):
             corrected = {key: key_of_colour[colour] for key, colour in zip(keys, colours, strict=True)}
             if list(corrected.values()) != keys or not usual:
-                outliers.corrections[mask] = Correction(corrected)
+                outliers.corrections[mask] = ValueCorrection(corrected)
         elif used.issuperset(keys) and max(used) < COLOUR:
-            outliers.corrections[mask] = Correction({key: key for key in keys})
+            outliers.corrections[mask] = ValueCorrection({key: key for key in keys})
     return outliers
 
 
@@ -175,19 +175,19 @@ class _Profile:
         areas = np.array(values.areas, np.int64)
         return sorted(areas[distance_to_nearest(areas, usual[:256]) > JPEG_NOISE].tolist())
 
-    def match_values(self, values: MaskValues) -> Correction | None:
+    def match_values(self, values: MaskValues) -> ValueCorrection | None:
         """Correct a mask that marks a binary object with another value, or whose values are slightly off."""
         keys = sorted(values.keys.tolist())
         if self._is_binary and len(keys) == 2 and keys[0] == 0:
             is_spelling = keys[1] in BINARY_KEYS or (keys[1] >= COLOUR and values.storage != self._storage)
             # If a file or a model says that 1 is a class number, 255 means unlabelled.
             if is_spelling and self.keys[1] in BINARY_KEYS and not (self.keys[1] == 1 and len(self._known) > 2):
-                return Correction({0: 0, keys[1]: self.keys[1]})
+                return ValueCorrection({0: 0, keys[1]: self.keys[1]})
         if self._are_close or not values.areas:
             return None
         if values.lossy:
             is_near = distance_to_nearest(np.array(values.areas), self.keys[:256]) <= JPEG_NOISE
-            return Correction({key: key for key in self.keys}, antialiased=True) if is_near.all() else None
+            return ValueCorrection({key: key for key in self.keys}, antialiased=True) if is_near.all() else None
         targets = np.array(sorted({*self.keys, *self._known}), np.int64)
         distances = key_distance(values.keys[:, None], targets[None])
         rows = list(
@@ -198,7 +198,7 @@ class _Profile:
         # Two values that both form areas in one mask are two classes, however close they are.
         if len(set(areas)) < len(areas) or all(near.get(key, key) == key for key in values.areas):
             return None
-        return Correction({key: near.get(key, key) for key in keys if key in near or key in values.areas})
+        return ValueCorrection({key: near.get(key, key) for key in keys if key in near or key in values.areas})
 
     def explain_misfit(self, mask: ImageFile, values: MaskValues, new: Sequence[int]) -> str | None:
         """Return why a mask with the `new` keys cannot be one of the set, or None if they may be rare classes."""
@@ -239,12 +239,12 @@ class _Profile:
         are_small_numbers = self._are_close and max(self._numbers, default=0) < SMALL_IDS
         return is_mostly_new or are_small_numbers or (self._is_binary and self.keys[1] in BINARY_KEYS)
 
-    def remove_noise(self, values: MaskValues, new: Sequence[int]) -> Correction | None:
+    def remove_noise(self, values: MaskValues, new: Sequence[int]) -> ValueCorrection | None:
         """Correct a mask that alone has specks, antialiased edges or JPEG noise."""
         if values.lossy:
             areas = np.array(values.areas, np.int64)
             kept = [*self.keys, *areas[distance_to_nearest(areas, self.keys) > JPEG_NOISE].tolist()]
-            return Correction({key: key for key in kept}, antialiased=True)
+            return ValueCorrection({key: key for key in kept}, antialiased=True)
         noise = set(new).intersection(values.keys[values.is_noise].tolist())
         if len(noise) < 2:
             return None
@@ -252,4 +252,4 @@ class _Profile:
         # Beside other specks, a value of a few pixels is one too.
         dropped = set(new).difference(values.areas) if len(noise) > 4 else noise
         kept = [key for key in values.keys.tolist() if key not in dropped]
-        return Correction({key: key for key in kept or self.keys}, is_antialiased)
+        return ValueCorrection({key: key for key in kept or self.keys}, is_antialiased)

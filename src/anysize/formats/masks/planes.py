@@ -71,13 +71,6 @@ def key_distance(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.sqrt(sum(np.square((a - b).astype(np.float32)) for a, b in bands) / 3)
 
 
-def find_runs(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the flat start index, the length and the value of each run of equal pixels, in row-major order."""
-    flat = keys.ravel()
-    starts = np.concatenate([np.zeros(min(flat.size, 1), np.intp), np.flatnonzero(flat[1:] != flat[:-1]) + 1])
-    return starts, np.diff(starts, append=flat.size), flat[starts]
-
-
 def gather_neighbours(keys: np.ndarray, indices: np.ndarray, radius: int = 1) -> np.ndarray:
     """Return the (8, N) keys at `radius` around the pixels with the (N,) flat `indices`. The border is repeated."""
     rows, columns = np.divmod(indices, keys.shape[1])

@@ -12,7 +12,7 @@ from anysize.io.source import ImageRef
 from anysize.io.views import MappedRaster, load_if_small
 
 
-class Correction(NamedTuple):
+class ValueCorrection(NamedTuple):
     """Turns the keys of one mask into those that the other masks use. A key that it does not list is noise."""
 
     keys: dict[int, int]
@@ -29,7 +29,7 @@ class MaskReading:
     first_band: int = 1
     rim_radius: int = 0
     """The radius for `remove_rims`, or 0 if the masks have no false rims."""
-    corrections: Mapping[ImageRef, Correction] = field(default_factory=dict, repr=False)
+    corrections: Mapping[ImageRef, ValueCorrection] = field(default_factory=dict, repr=False)
 
     def open(self, mask: ImageRef) -> MaskPlane:
         plane = open_plane(mask, self.by_colour, ids=self.ids, class_bands=self.class_bands, first_band=self.first_band)
