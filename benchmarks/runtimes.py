@@ -19,12 +19,12 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 import anysize
-from anysize.inference.predictor import move_to_device
 from anysize.inference.tuned import tune
 from anysize.interop.onnx.export import ExportedModel, Runtime
 from anysize.interop.onnx.file import Session, read_file, rebuild_network
 from anysize.models.network import Network, fill_defaults
 from anysize.models.registry import parse_model_name
+from anysize.ops.devices import move_to_device
 from anysize.ops.memory import keep_freed_memory
 from anysize.ops.tuning import plain
 from anysize.plan.files import build_plan_network

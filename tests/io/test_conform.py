@@ -81,7 +81,8 @@ def test_the_deployment_recipe_normalises_as_the_predictor_does(contrast):
     pixels = np.random.default_rng(0).normal(900, 30, (200, 300))
     pixels[40:55, 60:75] += contrast
     pixels = pixels.astype(np.uint16)
-    typical = {"low": 10, "median": 20, "high": 210, "lowest": 0, "highest": 250, "dimmest": 99, "min_contrast": 30}
+    typical = {"low": 10, "median": 20, "high": 210, "min_contrast": 30}
+    typical |= {"lowest": 0, "highest": 250, "highest_low": 20, "lowest_high": 99}
     spec = InputSpec(mean=(30,), std=(50,), normalisation="image", levels=(typical,))
     expected = Stretch.measure(as_raster(pixels), spec).apply(pixels[:, :, None].astype(np.float32))
     np.testing.assert_allclose(recipe["normalise"](pixels, typical), expected[:, :, 0], atol=1)

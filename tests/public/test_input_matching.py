@@ -111,6 +111,9 @@ def test_a_dark_tile_is_not_brightened_and_odd_values_are_reported(model, tmp_pa
     dark = np.random.default_rng(0).normal(600, 60, PIXELS.shape).astype(np.uint16)
     assert not model.predict(geotiff(tmp_path / "dark.tif", dark)).labels.any()
     assert "dark.tif" not in capsys.readouterr().err
+    clouded = np.where(MASK, 12_000, PIXELS).astype(np.uint16)
+    model.predict(geotiff(tmp_path / "clouded.tif", clouded))
+    assert "divided" not in capsys.readouterr().err
     model.predict(geotiff(tmp_path / "odd.tif", PIXELS + 20_000))
     assert re.search(r"Warning: The values of \S*odd.tif are far from", capsys.readouterr().err)
 

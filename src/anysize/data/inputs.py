@@ -69,13 +69,13 @@ def choose_input(images: Mapping[str, ImageStatistics], channels: int | None, op
     typical = pick_examples([image for image in usable if get_value_dtype(image.sample) == dtype])
     samples = convert_samples(typical, spec, options)
     # Images in other units must not widen the range, or they would seem to fit as they are.
-    highs = [float(np.abs(levels.high).mean()) for levels in _measure_each(samples)]
+    highs = [abs(float(np.quantile(sample_values([sample]), 0.99))) for sample in samples]
     middle = sorted(highs)[len(highs) // 2] if highs else 0
     core = [sample for sample, high in zip(samples, highs, strict=True) if middle / 6 <= high <= 6 * middle]
-    spec = spec.model_copy(update={"levels": summarise_levels(core)})
+    spec = spec.model_copy(update={"levels": summarise_levels(samples if dtype == np.uint8 else core)})
     if spec.levels and find_absolute_meaning(samples, spec) is None:
         spec = spec.model_copy(update={"normalisation": "image"})
-    return fit_normalisation(pick_examples(usable), spec, options)
+    return spec if dtype == np.uint8 else fit_normalisation(pick_examples(usable), spec, options)
 
 
 def _find_commonest(values: Iterable[H]) -> H:
@@ -181,9 +181,9 @@ def summarise_levels(samples: Sequence[Raster], *, keep_brightness: bool = False
         # Empty images say nothing about how objects look, unless all images look like that.
         is_clear = contrasts >= CLEAR_CONTRAST
         chosen = np.flatnonzero(is_clear if is_clear.mean() >= 0.2 else contrasts >= 0)
-        contrast = min(float(np.median(contrasts[chosen])), 1e6)
-        # A sixteenth of the light gives a quarter of the contrast, and such an image is still stretched in full.
-        min_contrast = 0.7 * contrast if keep_brightness else np.clip(contrast / 4, min(30, contrast), 100)
+        contrast, sharp = np.quantile(np.minimum(contrasts[chosen], 1e6), (0.5, 0.75))
+        # A higher limit keeps hazy slices dim, and a lower one brightens noisy images of a short exposure.
+        min_contrast = 0.7 * contrast if keep_brightness else np.clip(sharp / 2, min(30, contrast), 150)
         middle = chosen[np.argsort(span[chosen], kind="stable")[len(chosen) // 2]]
         position = np.median((median[band] - low[band])[chosen] / np.where(span > 0, span, 1)[chosen])
         values = {
@@ -192,7 +192,8 @@ def summarise_levels(samples: Sequence[Raster], *, keep_brightness: bool = False
             "high": high[band, middle],
             "lowest": np.quantile(low[band], 0.02, method="nearest"),
             "highest": np.quantile(high[band], 0.98, method="nearest"),
-            "dimmest": np.quantile(high[band], 0.02, method="nearest"),
+            "highest_low": np.quantile(low[band], 0.98, method="nearest"),
+            "lowest_high": np.quantile(high[band], 0.02, method="nearest"),
             "min_contrast": min(min_contrast, _MAX_CONTRAST),
         }
         levels.append(BandLevels(**{key: float(f"{value:.7g}") for key, value in values.items()}))
@@ -217,11 +218,12 @@ def find_absolute_meaning(samples: Sequence[Raster], spec: InputSpec) -> str | N
     if any(_MEASURED_QUANTITY.fullmatch(make_band_key(name) or "") for name in spec.band_names):
         return "The names of the bands show that their values are physical measurements."
     if spec.dtype == "uint8":
-        spans = [(levels.high - levels.low).max() for levels in _measure_each(samples)]
-        dim, bright = np.quantile(spans, (0.2, 0.8))
         # Bright things on a dark ground count as fluorescence only if their brightness is low, or varies.
-        if has_dark_background(spec) and (bright > 1.5 * dim or bright < 80):
-            return None
+        if has_dark_background(spec):
+            spans = [(levels.high - levels.low).max() for levels in _measure_each(samples)]
+            dim, bright = np.quantile(spans, (0.2, 0.8))
+            if bright > 1.5 * dim or bright < 80:
+                return None
         return "The images are 8-bit pictures, whose range is fixed."
     if any(band.low < -(band.high - band.low) / 4 for band in spec.levels):
         return "The values are signed, as those of CT or elevation are, so they have a fixed meaning."

@@ -24,7 +24,6 @@ from anysize.io.intensity import Stretch
 from anysize.methods.base import Method
 from anysize.models.network import Network
 from anysize.ops.devices import make_contiguous_on_mps, upload
-from anysize.ops.devices import move_to_device as move_to_device
 from anysize.ops.memory import keep_freed_memory
 from anysize.ops.tuning import emulate_half_precision
 from anysize.plan.hardware import DTYPES, explain_memory_errors, is_out_of_memory, pick_precision

@@ -97,6 +97,11 @@ def plan_conversion(
     An 8-bit image for an 8-bit model is only read, to compare its values with the training range, with `check_8_bits`.
     """
     first = planes[0]
+    # This is the commonest case, and `check` meets it several times for each of many thousands of images.
+    has_metadata = first.band_names or first.spacing or first.value_scale or spec.band_names or spec.pixel_size
+    is_plain = first.dtype.char == "B" and spec.dtype == "uint8" and first.channels == spec.channels
+    if is_plain and not (has_metadata or spec.selection or any(options) or check_8_bits):
+        return Conversion(spec.channels, range(spec.channels))
     bands = match_bands(first, spec, options.bands, name)
     if fills is None:
         fills = find_fills([select_bands(plane, bands) for plane in planes]) if spec.find_nodata else ()

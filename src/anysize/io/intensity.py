@@ -213,7 +213,7 @@ def find_unit_factor(levels: Levels, dtype: np.dtype, spec: InputSpec) -> float 
     It is 1 if the image fits as it is, and None if no such factor makes it fit.
     """
     low, high = float(levels.low.mean()), float(levels.high.mean())
-    table = np.array([(band.low, band.high, band.lowest, band.highest, band.dimmest) for band in spec.levels])
+    table = np.array([(band.low, band.high, band.lowest, band.highest, band.lowest_high) for band in spec.levels])
     typical_low, typical_high, lowest, highest, dimmest = table.mean(axis=0).tolist()
     if dimmest / 2 <= high <= 2 * highest and (low >= lowest / 4 or lowest <= 0):
         return 1.0
@@ -228,7 +228,8 @@ def find_unit_factor(levels: Levels, dtype: np.dtype, spec: InputSpec) -> float 
         if has_model_type(dtype, spec) and factor > 1:
             fits = fits and has_background and not is_noise and new_high >= min(typical_high / 2.5, dimmest)
         elif has_model_type(dtype, spec) and dtype.kind != "f":
-            fits = fits and has_background
+            # Clouds and snow are several times as bright as the ground, but not 16 times in every pixel.
+            fits = fits and has_background and new_low >= lowest / 2 and new_high >= 0.75 * dimmest
         if fits:
             fitting.append((abs(new_low - typical_low) + abs(new_high - typical_high), factor))
     return min(fitting)[1] if fitting else None
@@ -265,10 +266,13 @@ def is_far_from_training(levels: Levels, spec: InputSpec) -> bool:
     """Return whether any band of an image, which is in the model's units, lies far outside the training range."""
     if not spec.levels:
         return bool((np.abs(levels.median - spec.mean) > 8 * np.array(spec.std)).any())
-    lowest, highest, dimmest = np.array([(band.lowest, band.highest, band.dimmest) for band in spec.levels]).T
+    lowest, highest, dimmest = np.array([(band.lowest, band.highest, band.lowest_high) for band in spec.levels]).T
     width = np.maximum(highest - lowest, spec.std)
     is_outside = (levels.high > highest + 2 * width) | (levels.low < lowest - 2 * width)
     is_outside |= (levels.median > highest + width / 2) | (levels.median < lowest - width / 2)
+    is_outside |= levels.low > [
+        band.highest_low + max(band.high - band.low, band.highest_low / 2) for band in spec.levels
+    ]
     # An empty image is dim too, but it shows only noise, at the usual background level.
     is_dark = (levels.high < lowest / 2) | (levels.high - levels.low > CLEAR_CONTRAST * levels.noise)
     return bool(is_outside.any() or ((levels.high < dimmest / 4) & is_dark)[dimmest > 0].sum() > spec.channels / 2)

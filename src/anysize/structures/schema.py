@@ -30,8 +30,9 @@ class BandLevels(Settings):
     """These three are the levels of a typical image."""
     lowest: float
     highest: float
-    dimmest: float
-    """The lowest low level, the highest high level, and the lowest high level."""
+    """The lowest low level and the highest high level."""
+    highest_low: float
+    lowest_high: float
     min_contrast: NonNegativeFloat
     """When an image is normalised by itself, its levels count as at least this many deviations of its noise apart."""
 

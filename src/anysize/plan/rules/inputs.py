@@ -51,7 +51,7 @@ def choose_input(draft: Draft, dataset: Dataset, options: FileOptions) -> InputS
     has_kinds = not dataset.schema.keypoints and len(dataset.schema.classes) > 1 + (dataset.task == "semantic")
 
     def fit(normalisation: str) -> InputSpec:
-        if normalisation == found.normalisation == "fixed" and not bands:
+        if normalisation == found.normalisation == "fixed":
             return spec
         images = dataset.survey.examples
         fitted = spec.model_copy(update={"normalisation": normalisation})
