@@ -13,8 +13,8 @@ from PIL import Image
 
 import anysize
 from anysize.cli import main
-from drawn import TINY
 
+TINY = {"model.backbone.widths": [8, 16], "model.head.width": 8, "augment.crop": 32, "train.batch": 4}
 SETTINGS = TINY | {"train.validate_every": 40, "train.lr": 1e-2}
 
 

@@ -8,9 +8,11 @@ import pytest
 import tifffile
 
 import anysize
-from drawn import TINY
-from maskrcnn_kit import TINY as TINY_MASKRCNN
 
+TINY = {"model.backbone.widths": [8, 16], "model.head.width": 8, "augment.crop": 32, "train.batch": 4}
+HEAD = {"width": 16, "box_width": 32, "mask_width": 16, "mask_convs": 1, "anchor_sizes": (16, 32), "proposals": 30}
+HEAD |= {"train_proposals": 16, "regions": 16, "object_share": 0.5, "mask_regions": 4}
+TINY_MASKRCNN = {"model.backbone.widths": [8, 16, 16]} | {f"model.head.{name}": value for name, value in HEAD.items()}
 SIDE, PIXEL_UM = 64, 0.5
 NAMES = ("DAPI", "GFP")
 MODELS = {
