@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import anysize
-from drawn import TINY, discs
+from drawn_discs import TINY, discs
 
 IMAGES, MASKS = map(list, zip(*(discs((40, 48), seed) for seed in range(10)), strict=True))
 OPTIONS = {"model": "unet-plain", "pretrained": False, "device": "cpu"}

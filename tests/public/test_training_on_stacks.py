@@ -12,7 +12,7 @@ import tifffile
 from PIL import Image
 
 import anysize
-from drawn import TINY, discs
+from drawn_discs import TINY, discs
 
 MODEL = Path(__file__).parents[1] / "stored" / "format1" / "semantic"
 SIZE = (40, 48)
