@@ -141,6 +141,7 @@ def test_validation_is_taken_from_the_part_of_a_scene_that_its_mask_covers(tmp_p
     write(tmp_path / "images" / "scene.tif", 200 * objects, transform)
     write(tmp_path / "masks" / "scene.tif", objects[160:260, 160:260], transform * Affine.translation(160, 160))
     printed = str(anysize.check(tmp_path, pretrained=False))
+    assert "placed by its georeference" in printed
     assert re.search(r"object +1 +16% +16%", printed)
 
 
