@@ -8,13 +8,13 @@ import numpy as np
 from anysize.formats.masks.planes import (
     COLOUR,
     find_edges,
-    find_runs,
     gather_neighbours,
     key_distance,
     measure_ramps,
     pack_colours,
     unpack_colours,
 )
+from anysize.formats.rle import find_runs
 from anysize.geometry import Window
 from anysize.structures.raster import Raster, split_into_blocks
 from anysize.structures.schema import MAX_CLASSES
