@@ -10,7 +10,7 @@ from anysize.errors import InputError
 from anysize.findings import Finding, count
 from anysize.formats.annotations import AnnotationFile, FindingLog, ImageAnnotations, Level, UnlabelledAs
 from anysize.formats.index import FileIndex, relative_name
-from anysize.formats.split_files import Example
+from anysize.formats.split_files import SplitExample
 from anysize.formats.splits import assign_splits
 from anysize.formats.unnamed_images import find_unnamed_images, folders_of, says_background, says_unlabelled
 
@@ -100,8 +100,10 @@ class _Rule:
         if not unnamed:
             return []
         index = self._index
-        examples = [Example(path, None, index.split_of_image(path)) for path in unnamed]
-        examples += [Example(image.path, image.file.path, index.split_of_image(image.path)) for image in self._labelled]
+        examples = [SplitExample(path, None, index.split_of_image(path)) for path in unnamed]
+        examples += [
+            SplitExample(image.path, image.file.path, index.split_of_image(image.path)) for image in self._labelled
+        ]
         stated = zip(unnamed.items(), assign_splits(index, examples, FindingLog()), strict=False)
         return [(path, split or shared) for (path, shared), splits in stated for split in splits]
 
