@@ -13,6 +13,7 @@ import numpy as np
 
 from anysize.errors import InputError
 from anysize.formats.masks.bands import ClassBands, are_binary_bands, find_id_and_class_bands
+from anysize.formats.rle import find_runs
 from anysize.geometry import Size, Window
 from anysize.io.open import as_ref, is_tiff, open_stored
 from anysize.io.source import ImageRef
