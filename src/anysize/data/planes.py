@@ -41,7 +41,7 @@ def locate_planes(files: Sequence[AnnotationFile], index: FileIndex) -> list[Ann
     def scan(image: ImageRef) -> ScanResult:
         return {"planes": [(ref.series, ref.t, ref.z, ref.axes) for ref in _list_planes(image, axes, named[image])]}
 
-    errors, unnamed, dropped = [], [], set()
+    errors, unnamed, dropped = [], [], set[ImageAnnotations]()
     for image, result in scan_with_cache(
         list(candidates), lambda image: [image, to_key_bytes(named[image])], scan, str(axes), "Reading axes"
     ):

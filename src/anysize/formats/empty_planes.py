@@ -131,7 +131,7 @@ def _open_masks(pair: Pair) -> list[Raster]:
 def _count_labelled(pair: Pair) -> int:
     masks = _open_masks(pair)
     blocks = ((mask, window) for mask in masks for window in split_into_blocks(Window.of(mask.size)))
-    return sum(np.count_nonzero(mask.read(window)) for mask, window in blocks)
+    return sum(int(np.count_nonzero(mask.read(window))) for mask, window in blocks)
 
 
 def _compare_images(labelled: Pair, empty: Pair) -> Verdict:

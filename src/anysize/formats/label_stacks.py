@@ -115,7 +115,8 @@ def split_stacks(layout: MaskLayout, index: FileIndex) -> list[list[Pair]]:
             found[pair] = _from_cache(result, pair)
     _settle_doubts(found, errors)
     raise_or_leave_out(list(errors.values()), len(layout.pairs), index)
-    by_pair = {pair: _pair_planes(pair, planes) for pair, planes in found.items()} | {pair: [] for pair in errors}
+    by_pair = {pair: _pair_planes(pair, planes) for pair, planes in found.items()}
+    by_pair.update((pair, []) for pair in errors)
     splits = {
         name: [plane for pair in pairs for plane in by_pair.get(pair, [pair])] for name, pairs in layout.splits.items()
     }
@@ -267,7 +268,7 @@ def _may_be_class_pages(pages: Sequence[ImageRef]) -> bool:
         return is_binary or bool((values == values[0]).all())
     # Neighbouring planes show the same objects, while classes hardly overlap.
     is_marked = values > 0
-    return is_binary and 10 * np.count_nonzero(is_marked[1:] & is_marked[:-1]) < np.count_nonzero(is_marked)
+    return bool(is_binary and 10 * np.count_nonzero(is_marked[1:] & is_marked[:-1]) < np.count_nonzero(is_marked))
 
 
 def _match_declared(planes: Sequence[ImageRef], masks: Sequence[ImageRef], overrides: bool) -> _Planes:

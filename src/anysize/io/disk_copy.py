@@ -128,7 +128,7 @@ def read_raw_window(descriptor: int, start: int, width: int, dtype: np.dtype, wi
             rows = buffer[: window.height - top]
             for index, part in enumerate([rows] if reads_whole_rows else rows):
                 file.seek(start + (window.top + top + index) * row_bytes + left * pixel_bytes)
-                if file.readinto(part) != part.nbytes:
+                if file.readinto(part.reshape(-1).view(np.uint8).data) != part.nbytes:
                     raise EOFError("the file ends before its last pixel")
             out[top : top + step] = rows[:, window.left - left :][:, : window.width]
 

@@ -121,7 +121,7 @@ def _draw_sample(schema: Schema, rng: np.random.Generator) -> tuple[np.ndarray, 
     if schema.keypoints is None:
         objects = Objects.of([CroppedMask.tight(np.ones((32, 32), bool), *corner) for corner in corners], [0, 1])
     else:
-        points = LabelledObject([0, 1], [(left + 16, top + 16) for top, left in corners], [VISIBLE] * _CLASSES)
+        points = LabelledObject([0, 1], np.array(corners)[:, ::-1] + 16.0, [VISIBLE] * _CLASSES)
         objects = Objects.of_keypoints(Keypoints.of([points], schema.keypoints, _SIZE))
     image = rng.standard_normal((3, *_SIZE), np.float32) + 2 * indices
     return image, Labels(ArrayRaster(indices), objects, ArrayRaster(np.ones(_SIZE, bool)))

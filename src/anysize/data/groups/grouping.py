@@ -83,7 +83,8 @@ def _expand_to_planes(grouping: Grouping, files: list[list[int]], images: Sequen
     equal = group_by(index if is_uniform(image) else image.statistics.fingerprint for index, image in enumerate(images))
     steps.join(equal.values())
     sources.join(equal.values())
-    ordered, key_of = [], {}
+    ordered = []
+    key_of: dict[int, str] = {}
     pairs = [(files[first][0], files[second][0]) for first, second in grouping.near_duplicates.tolist()]
     for group, key in zip(grouping.groups, grouping.keys, strict=True):
         parts = [[index for file in step for index in files[file]] for step in group]

@@ -84,10 +84,10 @@ def decide_classes(
         findings.append(Finding("warning", message, tuple(mask.name for mask in scan.find_masks_with([alias]))))
     if scan.reading.by_colour:
         findings.append(Finding("note", "The masks have different palettes, so classes are told apart by colour."))
-    if rare := [key for key in keys if key in scan.rare_keys]:
-        files_with_rare = tuple(mask.name for mask in scan.find_masks_with(rare))
+    if rare_keys := [key for key in keys if key in scan.rare_keys]:
+        files_with_rare = tuple(mask.name for mask in scan.find_masks_with(rare_keys))
         where = f"{len(files_with_rare):,} of the {len(scan.masks):,} masks"
-        message = f"The value {describe_keys(rare)} is read as a class, though it occurs in only {where}."
+        message = f"The value {describe_keys(rare_keys)} is read as a class, though it occurs in only {where}."
         findings.append(Finding("note", message, files_with_rare))
     findings = scan.findings + findings + scan.describe_noise(indices)
     found_classes = MaskClasses(schema, MaskTable(indices, values.antialiased, scan.reading), scan, findings)

@@ -93,7 +93,8 @@ def _follow_order(found: InputSpec, names: Any) -> dict[str, Any]:
 def _needs_absolute_values(dataset: Dataset, spec: InputSpec) -> bool:
     """Return whether normalising by image makes the classes of single pixels much harder to tell apart."""
     records, rng = dataset.splits["train"], np.random.default_rng(0)
-    absolute, normalised, classes, owners = [], [], [], []
+    absolute, normalised, owners = [], [], []
+    classes: list[np.ndarray] = []
     pixels_read = 0
     for number in np.unique(np.linspace(0, len(records) - 1, _MAX_IMAGES).astype(int)):
         record = records[number]
