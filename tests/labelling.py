@@ -99,5 +99,5 @@ def list_remedies(function, *arguments, **options):
     """The settings that the refusal offers, as a shell would pass them."""
     with pytest.raises(anysize.InputError) as refusal:
         function(*arguments, **options)
-    offered = re.findall(r"--set ('[^']*'|\S+)", str(refusal.value))
+    offered = re.findall(r'--set ("[^"]*"|\S+)', str(refusal.value))
     return [shlex.split(option.rstrip(".,"))[0] for option in offered]

@@ -1,24 +1,51 @@
 """Findings, which tell users about their data, and helpers for wording them."""
 
 import os
+import re
+import shlex
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from anysize.errors import InputError
 
 ERRORS_IN_FULL = 20
 """This many unusable files are reported one by one, and the rest together."""
+_LEVELS = ("error", "warning", "note")
+
+Topic = Literal["Task", "Layout", "Splits", "Class names", "Ignored"]
 
 
 @dataclass(frozen=True)
 class Finding:
-    """Something that the user should know about their data."""
+    """Something that the user should know about their data.
+
+    An error names a file that cannot be used. A warning means that something is probably wrong. A note records a guess
+    or something that is left out.
+    """
 
     level: Literal["note", "warning", "error"]
     message: str
     files: tuple[str, ...] = ()
+    topic: Topic | None = field(default=None, kw_only=True)
+    """Set if the finding is routine. `check` then shows it among its opening lines, under this label."""
+    images_left_out: int = field(default=0, kw_only=True)
+    """How many readable images are not used for this reason."""
+
+    def as_json(self) -> dict[str, Any]:
+        return {"level": self.level, "message": self.message, "files": list(self.files)}
+
+
+def sort_findings(findings: Iterable[Finding], notes: Iterable[str] = ()) -> list[Finding]:
+    """Return errors, warnings, notes and routine findings, in that order, and those of more files first.
+
+    `notes` are those of a plan.
+    """
+    return sorted(
+        [*findings, *(Finding("note", note) for note in notes)],
+        key=lambda finding: (_LEVELS.index(finding.level), finding.topic is not None, -len(finding.files)),
+    )
 
 
 class LeftOut(NamedTuple):
@@ -37,6 +64,15 @@ def some(items: Iterable[object], limit: int = 8) -> str:
     """Join the first `limit` items with commas, and say how many more there are."""
     texts = [str(list(item) if isinstance(item, tuple) else item) for item in items]
     return ", ".join(texts[:limit]) + (f" and {len(texts) - limit:,} more" if len(texts) > limit else "")
+
+
+def format_option(key: str, value: str) -> str:
+    """Return `--set KEY=VALUE` as it can be pasted. Windows' cmd knows only double quotes."""
+    text = f"{key}={value}"
+    if re.fullmatch(r"[\w.,:=/+-]+", text):
+        return f"--set {text}"
+    # A POSIX shell gives these characters a meaning even between double quotes.
+    return f"--set {shlex.quote(text)}" if re.search(r'["$`!\\]', text) else f'--set "{text}"'
 
 
 def relative_error(error: InputError, root: Path) -> InputError:

@@ -56,7 +56,7 @@ def test_one_figure_is_left_out_and_its_remedy_keeps_it(tmp_path, random, check)
     result = check(tmp_path)
     assert (values(result), result["ignore"]) == ([0, 255], [])
     (finding,) = said(result, "8.png")
-    kept = check(tmp_path, *shlex.split(re.search(r"--set '.*'", finding["message"])[0]))
+    kept = check(tmp_path, *shlex.split(re.search(r'--set ".*"', finding["message"])[0]))
     assert values(kept) == [0, 34, 255] and not said(kept, "Left out")
 
 

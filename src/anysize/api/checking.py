@@ -1,7 +1,7 @@
 """`anysize check`: reading a dataset and planning its training, without training."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from anysize.api.arguments import PathLike, as_path, make_recipe, merge_flags
@@ -14,7 +14,7 @@ from anysize.data.history import ImageHistory
 from anysize.data.inputs import adopt_input
 from anysize.data.open import open_dataset
 from anysize.errors import InputError
-from anysize.findings import Finding
+from anysize.findings import sort_findings
 from anysize.io.atomic import write_text
 from anysize.ops.memory import keep_freed_memory
 from anysize.plan.files import WEIGHTS_FILE, format_settings
@@ -39,7 +39,7 @@ class Check(JsonView):
 
     def as_json(self) -> dict[str, Any]:
         labels = self.plan.labels.model_dump(mode="json")
-        findings = [*self.dataset.findings, *(Finding("note", note) for note in self.plan.notes)]
+        findings = sort_findings(self.dataset.findings, self.plan.notes)
         return {
             "task": self.dataset.task,
             "layout": self.dataset.layout,
@@ -50,7 +50,7 @@ class Check(JsonView):
             "ignore": labels["ignore"],
             "keypoints": list(self.plan.labels.keypoints.names) if self.plan.labels.keypoints else [],
             "objects": self.dataset.objects,
-            "findings": [asdict(finding) | {"files": list(finding.files)} for finding in findings],
+            "findings": [finding.as_json() for finding in findings],
             "plan": self.plan.model_dump(mode="json", exclude={"history"}),
         }
 

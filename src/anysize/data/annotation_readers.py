@@ -1,7 +1,6 @@
 """The readers that turn annotations into objects or into class indices, and the base of all annotation readers."""
 
 import hashlib
-import shlex
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,7 +26,7 @@ from anysize.data.survey import (
     survey_images,
 )
 from anysize.errors import InputError
-from anysize.findings import some
+from anysize.findings import format_option, some
 from anysize.formats.annotations import IGNORED, LABELLED_REGION, UNNAMED, Annotation, FindingLog, UnusedSetting
 from anysize.formats.masks.class_pixels import ClassCounts, count_pixels
 from anysize.formats.shapes import RunCounts, Shape
@@ -193,7 +192,7 @@ def _align(
     if view == "either":
         view = default_view
         cause = f"Images rotated by EXIF whose labels fit either view: <n>. The {view} one is taken"
-        log.add("warning", f"{cause}; --set data.exif=upright or stored chooses.", name)
+        log.add("warning", f"{cause}; choose with --set data.exif=upright or --set data.exif=stored.", name)
     elif view:
         log.add("note", f"Images rotated by EXIF whose labels were drawn on the {view} view: <n>.", name)
     if view != "stored":
@@ -248,7 +247,7 @@ class ObjectReader(AnnotationReader):
         originals = (aligned for image, aligned in images.items() if image.labels.origin != "corrected")
         has_stuff = any(entry.annotation.is_stuff for aligned in originals for entry in aligned.objects)
         if has_stuff:
-            self.log.add("note", "Pixels of no segment are unlabelled, and ignored in loss and scores.")
+            self.log.add_routine("Ignored", "Pixels of no segment are unlabelled, and ignored in training and scores.")
         if all(image.file.format == "masks" for image in images):
             if ids.keys() == {UNNAMED.name}:  # Their format has applied `data.ignore` to the objects' ids.
                 self.settings = self.settings.model_copy(update={"ignore": None})
@@ -270,13 +269,13 @@ class ObjectReader(AnnotationReader):
             return
         if boxed:
             message = f"Categories that have only boxes are not classes, so they count as background: {some(boxed)}."
-            option = shlex.quote(f"data.ignore={','.join(boxed)}")
-            self.log.add("warning", f"{message} --set {option} leaves their boxes out.")
+            option = format_option("data.ignore", ",".join(boxed))
+            self.log.add("warning", f"{message} {option} leaves their boxes out.")
         # Many files may share one list of categories.
         declared = {id(image.file.categories): image.file.categories for image in images}.values()
         used = {*ids, *boxed, *self.settings.ignore_names}
         if unused := dict.fromkeys(entry.name for entries in declared for entry in entries if entry.name not in used):
-            self.log.add("note", f"Categories without any object are not classes: {some(unused)}.")
+            self.log.add_routine("Class names", f"Categories without any object are not classes: {some(unused)}.")
 
     def _make_objects(self, image: AlignedImage) -> Objects:
         return geometry.make_objects(image.objects, image.size, self._class_of, len(self.schema.classes))

@@ -24,7 +24,7 @@ from anysize.structures import Schema
 
 _REGIONS = dict.fromkeys(("ignore", "ignored", "ignoreregion", "unlabelled", "unlabeled", "dontcare", "void"), IGNORED)
 _REGIONS |= dict.fromkeys(("aoi", "areaofinterest", "labelledregion", "labeledregion"), LABELLED_REGION)
-_KEEP_CLASSES = "--set 'data.ignore=[]'"
+_KEEP_CLASSES = '--set "data.ignore=[]"'
 
 _NUMBERED = re.compile(r"(.*[^\W\d_])([\s_#.-]*)(\d{1,6})")
 _CLASS_WORDS = re.compile(

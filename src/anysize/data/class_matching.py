@@ -78,7 +78,9 @@ def add_background(schema: Schema, class_of: ClassOf, log: FindingLog) -> tuple[
     values = [entry.value for entry in schema.classes if isinstance(entry.value, int)]
     shift = max(1 - min(values), 0)
     if shift:
-        log.add("note", f"Predicted masks hold 0 for the background, and each category's id plus {shift}.")
+        log.add_routine(
+            "Class names", f"Predicted masks hold 0 for the background, and each category's id plus {shift}."
+        )
     classes = [
         entry.model_copy(update={"value": value + shift}) for entry, value in zip(schema.classes, values, strict=True)
     ]

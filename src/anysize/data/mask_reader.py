@@ -101,7 +101,7 @@ class MaskReader(LabelReader):
         classes = len(self.schema.classes)
         if len(pairs) < len(images) and self.schema.background is None:
             cause = "images without a mask are to be background, but none of the masks' classes is the background"
-            remedy = "Name one class `background` with data.names, or add --set data.unlabelled=skip."
+            remedy = "Name one class `background` with --set data.names=NAMES, or add --set data.unlabelled=skip."
             raise InputError(cause, remedy, self.given)
         readable = [image for image in images if image not in masks or masks[image] in scan.masks]
 
@@ -182,7 +182,7 @@ class MaskReader(LabelReader):
             messages.append(("note", "Rotated by EXIF, with the mask drawn on the stored view and turned alike"))
         elif view == "either":
             other = "upright" if self._default_view == "stored" else "stored"
-            choice = f"the {self._default_view} one is taken (see data.exif={other})"
+            choice = f"the {self._default_view} one is taken (--set data.exif={other} takes the other)"
             messages.append(("warning", f"Rotated by EXIF, with a mask that fits either view; {choice}"))
         if counts.nodata_pixels:
             messages.append(("note", "NaN or nodata pixels are left out of statistics, loss and scores"))

@@ -84,12 +84,12 @@ def choose_task(files: Sequence[AnnotationFile], asked: TaskTraits | None, log: 
         other = INSTANCE if task.keypoints else KEYPOINTS
         message = (
             f"The labels hold {with_masks:,} masks and {with_points:,} objects with keypoints. They are read for the "
-            f"task {task.name}; --task {other.name} or --task semantic settles it otherwise."
+            f"task {task.name}; --task {other.name} or --task semantic chooses another."
         )
         log.add("note", message)
     elif asked is None and with_masks:
         message = "The labels outline objects, so the task is instance; --task semantic learns them as class masks."
-        log.add("note", message)
+        log.add_routine("Task", message)
     return task
 
 
@@ -124,14 +124,14 @@ def select_labels(
     by_ref = {ref: _prefer_corrections(candidates, log) for ref, candidates in by_ref.items()}
     for ref, candidates in by_ref.items():
         unlabelled = sum(image.labels.is_unlabelled for image in candidates)
-        log.add(
+        log.add_left_out(
             "note",
             "Images that are not labelled yet, or whose labels are all broken, are left out: <n>.",
             ref.path,
             unlabelled,
         )
     for _, name in missing:
-        log.add("warning", "Labelled images that are not found are left out: <n>.", name)
+        log.add_left_out("warning", "Labelled images that are not found are left out: <n>.", name)
     splits: dict[str, list[LabelledImage]] = defaultdict(list)
     for ref in sorted(by_ref, key=_order_planes):
         candidates = [image for image in by_ref[ref] if image.labels.split] or by_ref[ref]

@@ -77,8 +77,8 @@ def choose_validation(
     if regions:
         train = [reader.limit_to_region(image, pair[0]) for image, pair in regions.items()] + train
         val = [reader.limit_to_region(image, pair[1]) for image, pair in regions.items()] + val
-        message = f"The same band as before is held out of {count(len(regions), 'image')}."
-        findings.append(Finding("note", f"There is no validation split. {message}"))
+        message = f"The same strip as before is held out of {count(len(regions), 'image')}."
+        findings.append(Finding("note", f"There is no validation split. {message}", topic="Splits"))
     if not (train and val):
         train, val, findings = split(whole, {})
     if any(known.get(image.record.name) == "train" for image in val):
@@ -146,8 +146,8 @@ def _hold_out_regions(images: Sequence[SurveyedImage], reader: LabelReader, shar
         train.append(reader.limit_to_region(image, train_region))
         val.append(reader.limit_to_region(image, val_region))
     part = sum(image.record.region.area for image in val) / sum(image.record.region.area for image in images)
-    message = f"There is no validation split, and only {count(len(images), 'image')}: a band of each, {part:.0%}"
-    return train, val, [Finding("note", f"{message} of the area, is held out (data.val_share).")]
+    message = f"The data has no validation split and only {count(len(images), 'image')}, so a strip of each, {part:.0%}"
+    return train, val, [Finding("note", f"{message} of the area, is held out.", topic="Splits")]
 
 
 def _make_overview(image: Raster, labels: Raster) -> np.ndarray:

@@ -161,4 +161,6 @@ class _Rule:
         for (level, decision, reason), names in self._findings.items():
             start = "Left out" if decision == "skip" else "Used as background"
             message = f"{start}: {count(len(names), 'image')} with no {self._noun}. {reason}"
-            self._index.log.findings.append(Finding(level, message, tuple(dict.fromkeys(names))))
+            files = tuple(dict.fromkeys(names))
+            left_out = len(files) if decision == "skip" else 0
+            self._index.log.findings.append(Finding(level, message, files, images_left_out=left_out))

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from anysize.errors import InputError, suggest
-from anysize.findings import Finding, left_out
+from anysize.findings import Finding, Topic, left_out
 from anysize.formats.masks.names import Pair as MaskPair
 from anysize.formats.shapes import Shape
 from anysize.geometry import Size
@@ -170,6 +170,8 @@ class FindingLog:
 
     def __init__(self) -> None:
         self._counted: dict[tuple[Level, str], tuple[int, dict[str, None]]] = {}
+        self._topics: dict[str, Topic] = {}
+        self._leaving_out: set[str] = set()
         self.findings: list[Finding] = []
         """The findings that are reported as they are."""
         self.failures: list[InputError] = []
@@ -192,6 +194,16 @@ class FindingLog:
                 files[str(file)] = None
             self._counted[level, message] = total + count, files
 
+    def add_routine(self, topic: Topic, message: str, file: Path | str | None = None) -> None:
+        """Count a note that belongs among the opening lines of `check`."""
+        self._topics[message] = topic
+        self.add("note", message, file)
+
+    def add_left_out(self, level: Level, message: str, file: Path | str, images: int = 1) -> None:
+        """Count a finding about images that are not used."""
+        self._leaving_out.add(message)
+        self.add(level, message, file, images)
+
     @contextmanager
     def skip_malformed(self, path: Path) -> Iterator[None]:
         """End the block, and count a finding, if the entry of the file that it reads is malformed."""
@@ -209,7 +221,13 @@ class FindingLog:
             return Path(file).relative_to(root).as_posix() if Path(file).is_relative_to(root) else file
 
         counted = [
-            Finding(level, message.replace("<n>", f"{count:,}"), tuple(map(shorten, files)))
+            Finding(
+                level,
+                message.replace("<n>", f"{count:,}"),
+                tuple(map(shorten, files)),
+                topic=self._topics.get(message),
+                images_left_out=count if message in self._leaving_out else 0,
+            )
             for (level, message), (count, files) in self._counted.items()
         ]
         return [*left_out(self.failures), *self.findings, *counted]
@@ -265,5 +283,8 @@ def choose_class_attribute(
     key = next((keys[name.lower()] for name in ([asked] if asked else usual) if name.lower() in keys), None)
     if keys and not asked:
         reading = f"Classes are read from the attribute '{key}'" if key else "No attribute is named as the class"
-        log.add("note", f"{reading}; --set data.class_key=NAME chooses one.", path)
+        if any(name != key for name in keys.values()):
+            log.add("note", f"{reading}; --set data.class_key=NAME chooses one.", path)
+        else:
+            log.add_routine("Class names", f"{reading}.", path)
     return key

@@ -47,7 +47,7 @@ def leave_out_unlabelled_planes(layout: MaskLayout, stacks: Sequence[Sequence[Pa
     if settings.unlabelled == "skip" or settings.reduce_zero_label or 0 in (settings.ignore or ()):
         left_out = dict.fromkeys(verdicts)
         message = f"The {len(left_out):,} empty planes of label stacks are left out as unlabelled."
-        finding = Finding("note", message)
+        finding = Finding("note", message, images_left_out=len(left_out))
     else:
         left_out = dict.fromkeys(pair for pair, verdict in verdicts.items() if verdict == "unlabelled")
         unknown = {pair for pair, verdict in verdicts.items() if verdict == "unknown"}
@@ -56,7 +56,8 @@ def leave_out_unlabelled_planes(layout: MaskLayout, stacks: Sequence[Sequence[Pa
             "because the labels stop while the image still shows the objects. If they contain nothing, add "
             "--set data.unlabelled=background."
         )
-        finding = Finding("warning", message, tuple(dict.fromkeys(pair.mask.name for pair in left_out)))
+        names = tuple(dict.fromkeys(pair.mask.name for pair in left_out))
+        finding = Finding("warning", message, names, images_left_out=len(left_out))
     if left_out:
         layout.log.findings.append(finding)
     for name, pairs in layout.splits.items():

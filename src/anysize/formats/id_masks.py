@@ -279,7 +279,7 @@ def _read_ids(
     if guessed:
         log.add(
             "note",
-            f"The mask value {describe_keys(sorted(guessed))} is ignored; --set 'data.ignore=[]' makes it an object.",
+            f'The mask value {describe_keys(sorted(guessed))} is ignored; --set "data.ignore=[]" makes it an object.',
         )
     if classes is None and (absent := given - values - coded_classes - set(SPECIAL_KEYS)):
         log.add("warning", f"data.ignore lists {describe_keys(sorted(absent))}, which no mask holds.")

@@ -102,7 +102,9 @@ def _drop_unlabelled_splits(layout: MaskLayout) -> None:
     for split in dict.fromkeys(image.split for image in layout.without_mask if image.split not in layout.splits):
         names = tuple(image.file.name for image in layout.without_mask if image.split == split)
         message = f"Left out: {count(len(names), 'image')} with no mask. Nothing in the {split} split is labelled."
-        layout.log.findings.append(Finding("note" if split == "test" else "warning", message, names))
+        layout.log.findings.append(
+            Finding("note" if split == "test" else "warning", message, names, images_left_out=len(names))
+        )
     layout.without_mask = [image for image in layout.without_mask if image.split in layout.splits]
 
 

@@ -96,7 +96,9 @@ class RleTable(Format):
         # Without one of its objects, an image would teach that the object is background.
         for row in rows:
             if row.is_broken:
-                index.log.add("warning", "Images with runs that are not pairs of numbers are left out: <n>.", row.name)
+                index.log.add_left_out(
+                    "warning", "Images with runs that are not pairs of numbers are left out: <n>.", row.name
+                )
                 images[row.name].is_unlabelled = True
         rows = [row for row in rows if len(row.pairs) and not images[row.name].is_unlabelled]
         sizes = _read_sizes([images[name] for name in dict.fromkeys(row.name for row in rows)])

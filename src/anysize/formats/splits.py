@@ -103,7 +103,7 @@ class _SplitChooser:
         else:
             self._report_disagreement(declared)
         if not any(example.split for example in self._examples) and (named := self._read_names()):
-            self._log.findings.append(Finding("note", "The splits are read from the images' names."))
+            self._log.findings.append(Finding("note", "The splits are read from the images' names.", topic="Splits"))
             return named
         return [(example.split,) for example in self._examples]
 
@@ -174,7 +174,7 @@ class _SplitChooser:
         for split, found in declared.items():
             images = {self._examples[position].image for position in found.members}
             message = f"The {split} split is the {count(len(images), 'image')} in {self._name(found.file)}."
-            self._log.findings += [*found.report(), Finding("note", message)]
+            self._log.findings += [*found.report(), Finding("note", message, topic="Splits")]
             for position in found.members:
                 splits[position] += (split,)
         unlisted: dict[str, None] = {}
@@ -186,7 +186,7 @@ class _SplitChooser:
                 unlisted[self._name(example.image)] = None
         if unlisted:
             message = f"Left out: {count(len(unlisted), 'image')} that no list names."
-            self._log.findings.append(Finding("warning", message, tuple(unlisted)))
+            self._log.findings.append(Finding("warning", message, tuple(unlisted), images_left_out=len(unlisted)))
         return splits
 
     def _report_disagreement(self, declared: _Declarations) -> None:

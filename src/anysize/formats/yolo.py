@@ -265,7 +265,7 @@ def _assign_splits(files: list[AnnotationFile], description: _Description, log: 
             image.split = split or image.split
             kept.append(file)
         else:
-            log.add("note", "Images that the YAML file puts in no split are left out: <n>.", image.path)
+            log.add_left_out("note", "Images that the YAML file puts in no split are left out: <n>.", image.path)
     return kept
 
 

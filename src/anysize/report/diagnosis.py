@@ -106,7 +106,7 @@ def _find_data_causes(plan: Plan, dataset: Dataset) -> list[str]:
     if may_ignore_a_class and (ignored := plan.labels.ignore or plan.data.ignore):
         causes.append(
             f"Pixels with the mask value {some(ignored)} are not learnt (data.ignore); if they belong to a class, "
-            "use --set 'data.ignore=[]'."
+            'use --set "data.ignore=[]".'
         )
     empty = sum(
         not any(len(locations) for index, locations in record.class_locations.items() if index != background)

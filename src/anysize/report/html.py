@@ -20,13 +20,14 @@ from anysize.data.statistics import centre_window, measure_object_sizes
 from anysize.drawing.overlays import draw_labels
 from anysize.drawing.pictures import EXAMPLE_SIDE, render_image, shrink_to_fit
 from anysize.errors import InputError
-from anysize.findings import Finding, LeftOut, count
+from anysize.findings import Finding, LeftOut, count, sort_findings
 from anysize.geometry import Size, Transform, Window
 from anysize.io.atomic import write_text
 from anysize.metrics.base import Scores
 from anysize.plan.plan import Plan, list_main_settings
 from anysize.progress import clock
-from anysize.report.text import describe_dataset, explain_scores
+from anysize.report.summary import describe_dataset
+from anysize.report.text import explain_scores
 from anysize.structures import Labels, Schema
 from anysize.structures.raster import ArrayRaster, Raster
 from anysize.training.state import RunState
@@ -92,7 +93,7 @@ def write_data_report(path: Path, dataset: Dataset, plan: Plan) -> None:
         "check.html",
         dataset.root.resolve().name,
         plan,
-        dataset.findings,
+        [finding for finding in dataset.findings if finding.topic is None],
         facts=describe_dataset(dataset, plan),
         samples=_draw_samples(dataset, plan.labels),
         counts={split: counts.tolist() for split, counts in dataset.survey.class_pixels.items()},
@@ -114,7 +115,7 @@ def _write_page(path: Path, template: str, title: str, plan: Plan, findings: Seq
         plan=plan,
         task=plan.get_task(),
         colours=[f"#{red:02x}{green:02x}{blue:02x}" for red, green, blue in plan.labels.colours()],
-        findings=[*findings, *(Finding("note", note) for note in plan.notes)],
+        findings=sort_findings(findings, plan.notes),
         settings=list_main_settings(plan),
         **values,
     )

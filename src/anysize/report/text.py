@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from anysize.data.dataset import Dataset
-from anysize.findings import Finding, count
-from anysize.geometry import describe
+from anysize.findings import Finding, sort_findings
 from anysize.metrics.base import Scores
 from anysize.plan.plan import Plan, list_main_settings
+from anysize.report.summary import describe_dataset
 from anysize.training.state import RunState
 
 if TYPE_CHECKING:  # Importing it loads the training libraries, which evaluation and prediction do not need.
@@ -15,6 +15,17 @@ if TYPE_CHECKING:  # Importing it loads the training libraries, which evaluation
 
 _MAX_LISTED_FILES = 5
 _MAX_LISTED_CLASSES = 40
+_MAIN_SETTINGS = (
+    "model.name",
+    "model.pretrained",
+    "train.start_from",
+    "data.scale",
+    "augment.crop",
+    "train.batch",
+    "train.minutes",
+    "train.steps",
+    "train.epochs",
+)
 
 
 def _format_table(rows: Sequence[Sequence[str]], *, numbers: bool = False) -> str:
@@ -30,37 +41,15 @@ def _join_paragraphs(*paragraphs: str) -> str:
 
 
 def format_findings(findings: Sequence[Finding]) -> list[str]:
-    """Return a line for each finding, followed by a line with the first few of its files."""
+    """Return a line for each finding, the weightiest first, followed by a line with the first few of its files."""
     lines = []
-    for finding in findings:
+    for finding in sort_findings(findings):
         lines.append(f"{finding.level.capitalize()}: {finding.message}")
         if finding.files:
             hidden = len(finding.files) - _MAX_LISTED_FILES
             more = f", and {hidden} more" if hidden > 0 else ""
             lines.append(f"  {', '.join(finding.files[:_MAX_LISTED_FILES])}{more}")
     return lines
-
-
-def describe_dataset(dataset: Dataset, plan: Plan) -> list[list[str]]:
-    """Return the main facts about a dataset, as rows of a label and a text."""
-    heights, widths = zip(*(record.size for records in dataset.splits.values() for record in records), strict=True)
-    sizes = describe((max(heights), max(widths)))
-    if min(heights) < max(heights) or min(widths) < max(widths):
-        sizes = f"{min(heights)}x{min(widths)} to {sizes}"
-    spec = dataset.survey.input
-    facts = [
-        ["Task", dataset.task],
-        ["Layout", dataset.layout],
-        ["Splits", ", ".join(f"{split} {images}" for split, images in dataset.found.items())],
-        ["Images", f"{sizes}, {count(spec.channels, 'band')} of {spec.dtype}"],
-    ]
-    if dataset.objects:
-        facts.append(["Objects", f"{dataset.objects:,}"])
-    if plan.labels.keypoints:
-        facts.append(["Keypoints", ", ".join(plan.labels.keypoints.names)])
-    if plan.labels.ignore:
-        facts.append(["Ignored", ", ".join(map(str, plan.labels.ignore))])
-    return facts
 
 
 def _format_classes(dataset: Dataset, plan: Plan) -> str:
@@ -75,12 +64,15 @@ def _format_classes(dataset: Dataset, plan: Plan) -> str:
 
 
 def format_check(dataset: Dataset, plan: Plan) -> str:
-    """Return what `check` prints: how the data was read, and the plan with its reasons."""
+    """Return what `check` prints: how the data was read, the findings, and the main settings with their reasons."""
+    findings = [finding for finding in sort_findings(dataset.findings, plan.notes) if finding.topic is None]
+    settings = [row for row in list_main_settings(plan) if row[0] in _MAIN_SETTINGS]
     return _join_paragraphs(
         f"Data: {dataset.root}\n{_format_table(describe_dataset(dataset, plan))}",
         _format_classes(dataset, plan),
-        "\n".join(format_findings([*dataset.findings, *(Finding("note", note) for note in plan.notes)])),
-        f"Plan (change any key with --set KEY=VALUE):\n{_format_table(list_main_settings(plan))}",
+        "\n".join(format_findings(findings)),
+        f"Plan (change any key with --set KEY=VALUE):\n{_format_table(settings)}\n"
+        "To see the other settings and their reasons, run `anysize check` with --report check.html or with --json.",
     )
 
 

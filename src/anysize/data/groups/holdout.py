@@ -292,10 +292,10 @@ def describe_holdout(names: Sequence[str], grouping: Grouping, holdout: Holdout,
 
     val, train = holdout.val, set(range(len(names))) - holdout.val - holdout.left_out
     message = (
-        f"The data has no validation split, so {len(val)} of its {len(names)} images are held out for validation. "
-        "data.val_share sets the share."
+        f"The data has no validation split, so {len(val):,} of its {len(names):,} training images "
+        "are held out for validation."
     )
-    findings = [Finding("note", message, list_files(val))]
+    findings = [Finding("note", message, list_files(val), topic="Splits")]
     groups = [set(_flatten(group)) for group in grouping.groups]
     divided = sum(bool(group & val and group & train) for group in groups)
     if evidence := [f"{kind} ({count(number, 'image')})" for kind, number in grouping.evidence.items() if number]:
@@ -305,11 +305,8 @@ def describe_holdout(names: Sequence[str], grouping: Grouping, holdout: Holdout,
         if not divided:
             message += " No group is in both training and validation."
         if rule == "auto":
-            message += (
-                " To group them differently, use --set data.group=folder or --set data.group=none, or set data.group "
-                "to a regular expression that finds the video, scene or patient in an image's path."
-            )
-        findings.append(Finding("note", message))
+            message += " To change that, use --set data.group=folder, --set data.group=none or --set data.group=REGEX."
+        findings.append(Finding("note", message, topic="Splits"))
     folders = group_by(name.rpartition("/")[0] for name in names).values()
     mixed = sum(0 < len(val.intersection(members)) < len(members) for members in folders)
     if rule == "auto" and not grouping.group_names and len(folders) > 1 and mixed:
@@ -329,7 +326,7 @@ def describe_holdout(names: Sequence[str], grouping: Grouping, holdout: Holdout,
             f"Not used: {count(len(holdout.left_out), 'image')} on the border between training and validation. "
             "They overlap or nearly repeat images on the other side."
         )
-        findings.append(Finding("note", message, list_files(holdout.left_out)))
+        findings.append(Finding("note", message, list_files(holdout.left_out), images_left_out=len(holdout.left_out)))
     if grouping.footprints:
         overlaps_train = grouping.footprints.find_overlapping(np.isin(np.arange(len(names)), list(train)))
         if leaking := [index for index in val if overlaps_train[index]]:

@@ -107,9 +107,12 @@ def _drop_partial(pairs: Sequence[Pair], partial: Sequence[Pair], log: FindingLo
         return pairs
     complete = [pair for pair in pairs if pair not in partial]
     message = f"The markers in TRA show that cells are missing from {count(len(partial), 'mask')}"
+    left_out = 0
     if len(complete) >= _MIN_COMPLETE:
-        message, pairs = f"{message}, which are left out.", complete
+        message, pairs, left_out = f"{message}, which are left out.", complete, len(partial)
     else:
         message += ". These cells count as background; add the complete masks of NN_ST/SEG if there are any."
-    log.findings.append(Finding("warning", message, tuple(pair.mask.name for pair in partial)))
+    log.findings.append(
+        Finding("warning", message, tuple(pair.mask.name for pair in partial), images_left_out=left_out)
+    )
     return pairs

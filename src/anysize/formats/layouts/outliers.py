@@ -40,7 +40,14 @@ def drop_odd_pairs(pairs: Sequence[Pair], log: FindingLog) -> list[Pair]:
     ]
     if odd:
         message = f"Left out: {count(len(odd), 'pair')} of files whose names and contents are unlike all the others."
-        log.findings.append(Finding("warning", message, tuple(f.name for pair in odd for f in (pair.image, pair.mask))))
+        log.findings.append(
+            Finding(
+                "warning",
+                message,
+                tuple(f.name for pair in odd for f in (pair.image, pair.mask)),
+                images_left_out=len(odd),
+            )
+        )
     return [pair for pair in pairs if pair not in odd]
 
 
@@ -104,7 +111,7 @@ def drop_copies(pairs: Sequence[Pair], log: FindingLog) -> list[Pair]:
             f"Left out: {count(len(copies), 'image')} resized or cut from other labelled images, such as {copy.name} "
             f"from {source.name}. To use the copies instead, give a folder that holds only them."
         )
-        log.findings.append(Finding("note", message, tuple(file.name for file in copies)))
+        log.findings.append(Finding("note", message, tuple(file.name for file in copies), images_left_out=len(copies)))
     return [pair for pair in pairs if pair.image not in copies]
 
 

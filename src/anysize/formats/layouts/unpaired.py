@@ -47,10 +47,10 @@ def select_members(images: Sequence[ImageFile], pairs: Sequence[Pair], root: Pat
             f"Left out: {count(len(views), 'picture')} with no mask, named after labelled images, such as {views[0]}. "
             "If they are further bands, end the names of each image's files in _0000, _0001 and so on, in one folder."
         )
-        log.findings.append(Finding("warning", message, tuple(views)))
+        log.findings.append(Finding("warning", message, tuple(views), images_left_out=len(views)))
     if others:
         message = f"Left out: {count(len(others), 'picture')} with no mask, named or stored unlike the labelled images."
-        log.findings.append(Finding("warning", message, tuple(others)))
+        log.findings.append(Finding("warning", message, tuple(others), images_left_out=len(others)))
     return members
 
 

@@ -109,11 +109,17 @@ def find_class_table(
         source, table = f"{dataset}'s conventions", names
     if not table:
         return {}, failures
-    findings = [Finding("note", f"The class names come from {source}. To do without, use --set data.class_file=none.")]
+    findings = [
+        Finding(
+            "note",
+            f"The class names come from {source}. To do without, use --set data.class_file=none.",
+            topic="Class names",
+        )
+    ]
     if unnamed := [key for key in values.snap_to(list(table)) if key not in table and key not in SPECIAL_KEYS]:
         message = (
             f"The masks also hold the value {describe_keys(unnamed)}, which has no name in {source}. "
-            "If it means unlabelled, list it in data.ignore."
+            "If it means unlabelled, add --set data.ignore=VALUES with every value that does."
         )
         findings.append(Finding("warning", message, tuple(mask.name for mask in scan.find_masks_with(unnamed))))
     return table, findings
@@ -171,7 +177,9 @@ def _match_entries(
     if not best:
         names = count(len(entries), "name")
         cause = f"its {names} cannot be matched with the masks' values ({describe_keys(values.keys)})"
-        raise InputError(cause, "Write each class's value or colour beside its name, or set data.names.", path)
+        raise InputError(
+            cause, "Write each class's value or colour beside its name, or use --set data.names=NAMES.", path
+        )
     return best if max(best) >= COLOUR else dict(sorted(best.items()))
 
 

@@ -69,7 +69,11 @@ def decide_classes(
         keys = _order_classes(table, found)
     keys = [key for key in keys if key not in ignored]
     if unknown := [key for key in found if key not in keys and key not in ignored]:
-        raise scan.make_value_error(unknown, "data.classes does not list", "Add it to data.classes or to data.ignore.")
+        raise scan.make_value_error(
+            unknown,
+            "data.classes does not list",
+            "Add it to --set data.classes=VALUES, or leave it unlabelled with --set data.ignore=VALUES.",
+        )
     keys, names = match_names(keys, listed, ignored, settings, scan, root)
     check_classes(keys, scan, root, min_classes)
     schema = build_schema(keys, names, ignored, scan, table)
@@ -171,7 +175,7 @@ def match_names(
             kept = {key: name for key, name in zip(candidates, names, strict=True) if key not in ignored}
             return list(kept), list(kept.values())
     cause = f"data.names has {count(len(names), 'name')}, but the classes are {len(keys)}: {describe_keys(keys)}"
-    raise InputError(cause, "Give one name for each class, or list the values in data.classes.", root)
+    raise InputError(cause, "Give one name for each class, or list the values with --set data.classes=VALUES.", root)
 
 
 def check_classes(keys: Sequence[int], scan: MaskScan, root: Path, min_classes: int = 2) -> None:
@@ -181,7 +185,9 @@ def check_classes(keys: Sequence[int], scan: MaskScan, root: Path, min_classes: 
     if len(keys) < min_classes:
         found = describe_keys(scan.histogram.keys.tolist()) or "NaN"
         cause = f"the masks hold only {found}, which leaves fewer than two classes to tell apart"
-        raise InputError(cause, "Check the masks and data.ignore, or list the classes in data.classes.", root)
+        raise InputError(
+            cause, "Check the masks and data.ignore, or list the classes with --set data.classes=VALUES.", root
+        )
     if max(keys) >= COLOUR and (numbers := [key for key in keys if key < 0 or 255 < key < COLOUR]):
         problem = "is no colour, though other masks are in colour"
         raise scan.make_value_error(numbers, problem, "Save all masks in the same way.")

@@ -173,8 +173,8 @@ def choose_ignored_keys(
             "are ignored in training and in scores."
         )
         if is_default and usual:
-            message += " To read them as a class, use --set data.ignore=[]."
-        findings.append(Finding("note", message))
+            message += ' To read them as a class, use --set "data.ignore=[]".'
+        findings.append(Finding("note", message, topic="Ignored"))
     if absent := [key for key in given if key not in scan.histogram.keys and key not in SPECIAL_KEYS]:
         findings.append(Finding("warning", f"data.ignore lists {describe_keys(absent)}, which no mask holds."))
     if given and (kept := [key for key in usual if key not in ignored]):

@@ -79,8 +79,9 @@ def read_by_schema(
         failures.append(unknown or scan.histogram.keys[:8].tolist())
     problem = f"is none of the model's classes ({some(entry.value for entry in schema.classes)})"
     remedy = (
-        "If it means unlabelled, add it to data.ignore (or, if 0 does, use --set data.reduce_zero_label=true). "
-        "Otherwise, list the masks' value for each of the model's classes in data.classes."
+        "If it means unlabelled, list it in --set data.ignore=VALUES "
+        "(or, if 0 does, use --set data.reduce_zero_label=true). "
+        "Otherwise, list the masks' value for each of the model's classes in --set data.classes=VALUES."
     )
     if len(schema.classes) == 2:
         remedy += " If each value is one object, use --set data.ids=objects."
@@ -161,6 +162,6 @@ def _assign_in_order(keys: list[int], schema: Schema) -> _Assignment:
     pairs = some(f"{value_of(key)} as {name}" for key, name in zip(keys, schema.names, strict=True))
     note = (
         f"The masks hold other values than the model's, so they are read in order: {pairs}. "
-        "For another order, list the values in data.classes."
+        "For another order, list the values in --set data.classes=VALUES."
     )
     return _Assignment(keys, note=note)

@@ -108,7 +108,7 @@ def find_outliers(scan: MaskScan, declared: Collection[int], model: Collection[i
             areas = [key for key in new if key in values.areas] or new
             classes = str([value_of(key) for key in sorted({*profile.keys, *areas})]).replace(" ", "")
             classes = classes.replace("(", "[").replace(")", "]")
-            remedy = f"Correct or remove it. If it is right, use --set 'data.classes={classes}'."
+            remedy = f'Correct or remove it. If it is right, use --set "data.classes={classes}".'
             cause = f"the mask holds {describe_keys(areas)}, unlike the other {len(usual):,} masks, and {cause}"
             outliers.left_out[mask] = InputError(cause, remedy, mask.path)
         elif is_clean and (correction := profile.remove_noise(values, new)):

@@ -111,7 +111,9 @@ class MaskScan:
         """Raise an error if the masks are too noisy for `values` to be trusted."""
         histogram, total = self.histogram, self.histogram.pixels.sum()
         noisiest = max(self.masks, key=lambda mask: len(self.masks[mask].keys)).path
-        remedy = "Export the masks again as PNG, without smoothing, or list the true values in data.classes."
+        remedy = (
+            "Export the masks again as PNG, without smoothing, or list the true values with --set data.classes=VALUES."
+        )
         if self.lossy:
             self._check_numbers_are_not_mixed(remedy)
         unexplained = histogram.pixels[distance_to_nearest(histogram.keys, values.keys[:256]) > JPEG_NOISE].sum()
@@ -140,8 +142,8 @@ class MaskScan:
         noise = self.histogram.keys[is_noise].tolist()
         message = (
             f"{100 * share:.2g}% of the mask pixels hold {count(len(noise), 'stray value')}, probably from smoothing "
-            "or JPEG compression. These pixels are given the class around them. To keep a value as a class, list it in "
-            "data.classes."
+            "or JPEG compression. These pixels are given the class around them. To keep a value as a class, list it "
+            "with all other classes in --set data.classes=VALUES."
         )
         return [Finding("warning", message, tuple(mask.name for mask in self.find_masks_with(noise)))]
 
