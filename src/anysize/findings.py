@@ -100,6 +100,7 @@ def explain(name: str, error: InputError) -> LeftOut:
 
 def left_out(errors: Sequence[InputError]) -> list[Finding]:
     """Make a finding for each of the first unusable files, and one more for all the rest."""
+    errors = list({str(error): error for error in errors}.values())  # The planes of a stack share their error.
     findings = [Finding("error", f"Left out: {error}", (str(error.path),)) for error in errors[:ERRORS_IN_FULL]]
     if rest := errors[ERRORS_IN_FULL:]:
         message = f"Left out: {count(len(rest), 'more unusable file')}."

@@ -18,7 +18,7 @@ PUBLIC_TESTS = Path(__file__).parents[1] / "public"
 SETTING = re.compile(r"""--set (["']?)([a-z_.]+)=((?<==)[^\s"';)]*)""")
 PLACEHOLDER = re.compile(r"[A-Z]|\{\}|^$|^a=b")
 """Matches a value that the user or the program fills in."""
-FLAGS_OF_OTHER_PROGRAMS = set()
+FLAGS_OF_OTHER_PROGRAMS = {"--force-reinstall", "--index-url", "--query-gpu", "--format"}
 NOT_PASTED = {
     "data.keypoints": "It is offered only for more than 4,096 keypoints.",
     "data.resize.short_side": "It is offered by the import of a config, and does not change how data is read.",

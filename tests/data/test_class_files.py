@@ -68,7 +68,7 @@ def test_a_void_class_is_ignored_and_an_absent_one_named(tmp_path):
     dataset = opened(tmp_path)
     assert (dataset.schema.names, dataset.schema.ignore) == (["Car", "Sky", "Tree"], ((0, 0, 0),))
     np.testing.assert_array_equal(labels_of(dataset), np.array([-1, 2, 0])[truths()])
-    assert "Sky" in finding(dataset, "No pixels in any split").message
+    assert "Sky" in finding(dataset, "occur in no split").message
     assert opened(tmp_path, ignore=[]).schema.names == ["Car", "Sky", "Tree", "Void"]
     assert opened(tmp_path, names="a,b").schema.names == ["a", "b"]
     assert values_of(opened(tmp_path, class_file="none")) == COLOURS

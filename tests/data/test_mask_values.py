@@ -86,7 +86,7 @@ def test_settings_override_the_classes(tmp_path):
     assert values_of(opened(tmp_path, ignore=[])) == [0, 1, 255]
     dataset = opened(tmp_path, classes=[1, 7, 0], names=["a", "b", "c"])
     np.testing.assert_array_equal(labels_of(dataset), np.array([2, 0, -1])[truths()])
-    assert "b (7)" in finding(dataset, "No pixels in any split").message
+    assert "b (7)" in finding(dataset, "occur in no split").message
     assert opened(tmp_path, classes=[0, 255, 1], names="a,b,c", ignore=255).schema.names == ["a", "c"]
     assert values_of(opened(tmp_path, names=["a", "b", "c", "d"])) == [0, 1, 2, 3]
     with pytest.raises(InputError, match=r"0\.png.*value 1.*data\.ignore"):

@@ -60,7 +60,7 @@ def test_findings_come_by_weight_in_the_text_the_json_and_the_report(tmp_path, c
     ]
     page = page_text(tmp_path / "check.html")
     for text in (output, page):
-        positions = [text.index(found["message"]) for found in findings]
+        positions = [text.index(found["message"][-30:]) for found in findings]
         assert positions == sorted(positions)
     assert page.index("Findings") < page.index("Samples with their labels") < page.index("augment.flip")
 

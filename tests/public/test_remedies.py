@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from labelling import outline, square, write_coco, write_picture
-from scenes import coco, corners, draw, labelme, mask, photo, save
+from labelling import outline, square, write_coco, write_labelme, write_picture
+from scenes import SIDE, coco, corners, draw, labelme, mask, photo, save
 from splitting import command
 from tool_files import encode_runs, make_roi, qupath_object, write_rois
 
@@ -87,7 +87,7 @@ def patients_in_folders(root):
 def named_rois(root):
     draw(root, {"{}.png": photo})
     for number in range(8):
-        rois = [make_roi(corners(number), name="egg"), make_roi(corners(number + 1), name="larva")]
+        rois = [make_roi(corners(number + n), name=name) for n, name in enumerate(["egg", "larva"] * 2)]
         write_rois(root / f"{number}.zip", rois)
 
 
@@ -129,8 +129,28 @@ def object_ids(root):
     )
 
 
+def class_values(root):
+    def scatter_squares(number):
+        pixels = np.zeros((SIDE, SIDE), np.uint8)
+        for place in range(8):
+            top, left = 4 + 20 * (place // 4) + number, 2 + 11 * (place % 4)
+            pixels[top : top + 7, left : left + 7] = 1 + place % 2
+        return pixels
+
+    draw(
+        root,
+        {"images/{}.png": lambda n: photo(n, contrast=0) + 60 * scatter_squares(n), "masks/{}.png": scatter_squares},
+    )
+
+
+def numbered_labels(root):
+    for number in range(8):
+        shapes = [(f"cat-{k}", square(2 + 20 * k, 2 + 3 * number)) for k in range(3)]
+        write_labelme(write_picture(root / f"{number}.png", [points for _, points in shapes]), shapes)
+
+
 class Case(NamedTuple):
-    """`results` gives what `check` must read with each offered option, and `fill` what a user types for placeholders."""
+    """`results` is what `check` must read with each offered option. `fill` is what a user types for placeholders."""
 
     draw: Callable
     results: dict[str, dict]
@@ -141,13 +161,14 @@ class Case(NamedTuple):
 EIGHT = {"images": 8, "channels": 1}
 OBJECTS = EIGHT | {"objects": 8}
 SEMANTIC = {"--task semantic": {"images": 8}}
+GROUPS = ["--set data.group=folder", "--set data.group=none", "--set data.group=anna"]
 CASES = [
     Case(
         two_label_sets,
         {"--set data.masks=_ann": EIGHT | {"values": [0, 255]}, "--set data.parts=true": EIGHT},
         fill=(("TEXT", "_ann"),),
     ),
-    Case(two_formats, {"--set data.format=labelme": OBJECTS} | SEMANTIC),
+    Case(two_formats, {"--set data.format=coco": OBJECTS} | SEMANTIC),
     Case(named_classes, {"--set data.class_file=none": EIGHT | {"values": [0, 1, 2]}}),
     Case(with_255, {'--set "data.ignore=[]"': EIGHT | {"values": [0, 1, 255]}}),
     Case(
@@ -168,13 +189,21 @@ CASES = [
         {"--set data.encoding=cp1252": OBJECTS | {"names": ["pièce cassée"]}} | SEMANTIC,
         fill=(("NAME", "cp1252"),),
     ),
-    Case(patients_in_folders, {"--set data.group=folder": {"images": 12}}),
-    Case(named_rois, {"--set data.class_key=name": EIGHT | {"objects": 16, "names": ["egg", "larva"]}} | SEMANTIC),
+    Case(patients_in_folders, dict.fromkeys(GROUPS, {"images": 12}), fill=(("REGEX", "anna"),)),
+    Case(named_rois, {"--set data.class_key=name": EIGHT | {"objects": 32, "names": ["egg", "larva"]}} | SEMANTIC),
     Case(cells_with_nuclei, {"--set data.cell_outline=nucleus": OBJECTS} | SEMANTIC),
     Case(runs_on_noise, {"--set data.rle_order=columns": EIGHT, "--set data.rle_order=rows": EIGHT}),
     Case(numbered_from_one, {"--set data.mask_offset=1": EIGHT, "--set data.mask_offset=0": {"images": 7}}),
-    Case(undeclared_stacks, {"--axes ZYX": {"images": 48}, "--axes TYX": {"images": 48}}),
+    Case(
+        undeclared_stacks,
+        {"--axes ZYX": {"images": 48}, "--axes TYX": {"images": 48}, "--axes CYX": {"images": 8, "channels": 6}},
+    ),
     Case(object_ids, {"--set data.ids=classes": EIGHT | {"objects": 16}}, start="--task instance"),
+    Case(class_values, {"--set data.ids=objects": EIGHT | {"objects": 16}}, start="--task instance"),
+    Case(
+        numbered_labels,
+        {"--set data.numbered=classes": EIGHT | {"objects": 24, "names": ["cat-0", "cat-1", "cat-2"]}} | SEMANTIC,
+    ),
 ]
 
 
@@ -201,6 +230,8 @@ def test_each_offered_option_works_when_pasted(tmp_path, capsys, case):
     for placeholder, value in case.fill:
         text = text.replace(placeholder, value)
     offered = {option.rstrip(".") for option in OPTION.findall(text)}
+    if case.draw is not patients_in_folders:
+        offered = {option for option in offered if "data.group" not in option}  # Similar drawings form groups.
     assert offered == case.results.keys(), text
     for option, expected in case.results.items():
         code, result = run_check(capsys, tmp_path, f"{case.start} {option}")

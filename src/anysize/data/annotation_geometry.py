@@ -172,7 +172,7 @@ def keep_visible(
             if not annotation.is_ungrouped and annotation.category is not IGNORED:
                 message = (
                     "Objects with no mask, only a box or points, or with a broken one: <n>. "
-                    "Their boxes are left out of training and scores."
+                    "If their category is a class, their boxes are left out of training and scores."
                 )
                 log.add("warning", message, name)
             annotation = replace(annotation, crowd=True)

@@ -166,20 +166,19 @@ class DatasetBuilder:
         elif not present["train"].any():
             cause = "no label of the train split lies on its image"
             raise InputError(cause, "Check the coordinates.", self._index.given)
-        names, start = self._reader.schema.names, "Not in"
+        names = self._reader.schema.names
         if self._reader.counts_pixels:
-            start = "No pixels in"
             for number, entry in enumerate(self._reader.schema.classes):
                 if not entry.name.startswith("class "):
                     names[number] = f"{entry.name} ({some([entry.value])})"
         anywhere = np.any(list(present.values()), axis=0)
-        for where, is_absent in (
-            ("any split", ~anywhere),
-            ("train, so it cannot be learned", anywhere & ~present["train"]),
-            ("val, so it is not scored", present["train"] & ~present["val"]),
+        for text, is_absent in (
+            ("These classes occur in no split", ~anywhere),
+            ("These classes are in no training image, so they cannot be learned", anywhere & ~present["train"]),
+            ("These classes are in no validation image, so they are not scored", present["train"] & ~present["val"]),
         ):
             if absent := some((names[number] for number in np.flatnonzero(is_absent)), 20):
-                self._findings.append(Finding("warning", f"{start} {where}: {absent}."))
+                self._findings.append(Finding("warning", f"{text}: {absent}."))
 
     def _make_dataset(self, splits: _Splits, spec: InputSpec) -> Dataset:
         reader = self._reader

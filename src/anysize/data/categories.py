@@ -174,7 +174,7 @@ def _find_object_numbers(
         classes = some(dict.fromkeys(stems.values()))
         message = f"The numbers in the labels {some(stems, 5)} count objects, so the classes are {classes}."
         if settings.numbered is None:
-            log.add("warning", f"{message} If each number is a class, add --set data.numbered=classes.")
+            log.add("note", f"{message} If each number is a class, add --set data.numbered=classes.")
     return stems
 
 

@@ -166,28 +166,28 @@ class MaskReader(LabelReader):
             for message in self._describe_mask(counts, result["fit"], result["view"]):
                 names.setdefault(message, []).append(surveyed.record.name)
         for (level, text), files in names.items():
-            self.log.findings.append(Finding(level, f"{text}: {count(len(files), 'image')}.", tuple(files)))
+            self.log.findings.append(Finding(level, text.format(images=count(len(files), "image")), tuple(files)))
         return counted
 
     def _describe_mask(self, counts: ClassCounts, fit: str, view: str | None) -> list[tuple[Level, str]]:
         messages: list[tuple[Level, str]] = []
         if fit == "resized":
-            messages.append(("warning", "The mask has another size than its image, and is scaled to it"))
+            messages.append(("warning", "For {images}, the mask has another size than the image, and is scaled to it."))
         elif fit == "georeferenced":
-            text = "The mask has another grid than its image and is placed by its georeference; ground outside it"
-            messages.append(("note", f"{text} is unlabelled"))
+            text = "For {images}, the mask has another grid than the image, and is placed by its georeference."
+            messages.append(("note", f"{text} Ground outside it is unlabelled."))
         if view == "upright":
-            messages.append(("note", "Rotated by EXIF, with the mask drawn on the upright view"))
+            messages.append(("note", "EXIF rotates {images}, and the masks fit the upright view."))
         elif view == "stored":
-            messages.append(("note", "Rotated by EXIF, with the mask drawn on the stored view and turned alike"))
+            messages.append(("note", "EXIF rotates {images}. The masks fit the stored view, so they are turned too."))
         elif view == "either":
             other = "upright" if self._default_view == "stored" else "stored"
             choice = f"the {self._default_view} one is taken (--set data.exif={other} takes the other)"
-            messages.append(("warning", f"Rotated by EXIF, with a mask that fits either view; {choice}"))
+            messages.append(("warning", f"EXIF rotates {{images}}, and the masks fit either view; {choice}."))
         if counts.nodata_pixels:
-            messages.append(("note", "NaN or nodata pixels are left out of statistics, loss and scores"))
+            messages.append(("note", "In {images}, NaN or nodata pixels are left out of training and scores."))
         if not counts.counts.any():
-            messages.append(("note", "No pixel is labelled"))
+            messages.append(("note", "No pixel is labelled in {images}."))
         return messages
 
     def _find_pair(self, record: Record) -> Pair | None:

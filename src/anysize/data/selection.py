@@ -252,8 +252,8 @@ def _merge(candidates: list[LabelledImage], task: TaskTraits, log: FindingLog) -
         best.labels.annotations = [*best.labels.annotations, *added]
         if len(added) < len(other.labels.annotations):
             message = (
-                "Images that are labelled twice: <n>. The nearest and fullest labels are used, and not these files'; "
-                "give one annotation file as DATA to choose."
+                "Images that are labelled twice: <n>. The nearest and fullest labels are used, and not those in the "
+                "files below. To choose, give one annotation file in place of the folder."
             )
             log.add("warning", message, other.file.path)
     return best

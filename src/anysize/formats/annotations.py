@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from anysize.errors import InputError, suggest
-from anysize.findings import Finding, Topic, left_out
+from anysize.findings import Finding, Topic, left_out, some
 from anysize.formats.masks.names import Pair as MaskPair
 from anysize.formats.shapes import Shape
 from anysize.geometry import Size
@@ -282,9 +282,9 @@ def choose_class_attribute(
         raise InputError(f"data.class_key: no shape has the attribute '{asked}'", suggest(asked, keys.values()), path)
     key = next((keys[name.lower()] for name in ([asked] if asked else usual) if name.lower() in keys), None)
     if keys and not asked:
-        reading = f"Classes are read from the attribute '{key}'" if key else "No attribute is named as the class"
-        if any(name != key for name in keys.values()):
-            log.add("note", f"{reading}; --set data.class_key=NAME chooses one.", path)
+        reading = f"Classes are read from the attribute '{key}'" if key else "No attribute seems to give the classes"
+        if others := some(sorted(name for name in keys.values() if name != key)):
+            log.add("note", f"{reading}; --set data.class_key=NAME takes them from another attribute ({others}).", path)
         else:
             log.add_routine("Class names", f"{reading}.", path)
     return key

@@ -43,12 +43,10 @@ def describe_dataset(dataset: Dataset, plan: Plan) -> list[tuple[str, str]]:
 
 def _describe_example(dataset: Dataset) -> str:
     """Name an image and its label file, unless the layout names them already."""
-    record = min((record for part in dataset.splits.values() for record in part), key=lambda record: record.name)
-    if record.file_name in dataset.layout and record.labels.name in dataset.layout:
+    # An image that counts as background without a label file is its own `labels`.
+    record = min(dataset.splits["train"], key=lambda record: (record.labels == record.image, record.name))
+    if dataset.layout.startswith("images with masks"):
         return ""
-    if record.labels == record.image:
-        labelled = (record for record in dataset.splits["train"] if record.labels != record.image)
-        record = next(labelled, record)
     folder = dataset.root.parent if dataset.root.is_file() else dataset.root
     is_inside = record.labels.is_relative_to(folder) and ".." not in record.labels.parts
     labels = record.labels.relative_to(folder).as_posix() if is_inside else record.labels.name

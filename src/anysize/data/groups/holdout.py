@@ -320,11 +320,11 @@ def describe_holdout(names: Sequence[str], grouping: Grouping, holdout: Holdout,
             "No whole group can be spared for validation, so validation uses consecutive images from "
             f"{count(divided, 'group')}. Scores on a new video, scene or patient may be lower."
         )
-        findings.append(Finding("note", message))
+        findings.append(Finding("note", message, topic="Splits"))
     if holdout.left_out:
         message = (
-            f"Not used: {count(len(holdout.left_out), 'image')} on the border between training and validation. "
-            "They overlap or nearly repeat images on the other side."
+            f"Left out: {count(len(holdout.left_out), 'image')} on the border between training and validation, "
+            "so that no validation image overlaps or nearly repeats a training image."
         )
         findings.append(Finding("note", message, list_files(holdout.left_out), images_left_out=len(holdout.left_out)))
     if grouping.footprints:
