@@ -14,7 +14,7 @@ ERRORS_IN_FULL = 20
 """This many unusable files are reported one by one, and the rest together."""
 _LEVELS = ("error", "warning", "note")
 
-Topic = Literal["Task", "Layout", "Splits", "Class names", "Ignored"]
+Topic = Literal["Task", "Splits", "Class names", "Ignored"]
 
 
 @dataclass(frozen=True)

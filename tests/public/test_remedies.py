@@ -189,7 +189,7 @@ CASES = [
         {"--set data.encoding=cp1252": OBJECTS | {"names": ["pièce cassée"]}} | SEMANTIC,
         fill=(("NAME", "cp1252"),),
     ),
-    Case(patients_in_folders, dict.fromkeys(GROUPS, {"images": 12}), fill=(("REGEX", "anna"),)),
+    Case(patients_in_folders, {option: {"images": 12} for option in GROUPS}, fill=(("REGEX", "anna"),)),
     Case(named_rois, {"--set data.class_key=name": EIGHT | {"objects": 32, "names": ["egg", "larva"]}} | SEMANTIC),
     Case(cells_with_nuclei, {"--set data.cell_outline=nucleus": OBJECTS} | SEMANTIC),
     Case(runs_on_noise, {"--set data.rle_order=columns": EIGHT, "--set data.rle_order=rows": EIGHT}),
@@ -202,7 +202,7 @@ CASES = [
     Case(class_values, {"--set data.ids=objects": EIGHT | {"objects": 16}}, start="--task instance"),
     Case(
         numbered_labels,
-        {"--set data.numbered=classes": EIGHT | {"objects": 24, "names": ["cat-0", "cat-1", "cat-2"]}} | SEMANTIC,
+        {"--set data.numbered=classes": {"images": 8, "objects": 24, "names": ["cat-0", "cat-1", "cat-2"]}} | SEMANTIC,
     ),
 ]
 

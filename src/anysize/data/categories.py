@@ -52,8 +52,11 @@ def mark_regions(files: Sequence[AnnotationFile], index: FileIndex, model: Schem
             regions = {}
     for name, region in sorted(regions.items()):
         effect = "are left out of training and scores" if region is IGNORED else "bound what is trained on and scored"
-        level: Literal["note", "warning"] = "warning" if normalise_name(name) == "void" else "note"
-        log.add(level, f"The shapes named '{name}' {effect}; {_KEEP_CLASSES} makes them a class.")
+        message = f"The shapes named '{name}' {effect}; {_KEEP_CLASSES} makes them a class."
+        if normalise_name(name) == "void":
+            log.add("warning", message)
+        else:
+            log.add_routine("Ignored", message)
     for name in settings.ignore_names:
         if (found := find_name(name, names)) is not None:
             regions[names[found]] = IGNORED

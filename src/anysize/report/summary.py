@@ -28,7 +28,7 @@ def describe_dataset(dataset: Dataset, plan: Plan) -> list[tuple[str, str]]:
         "Keypoints": ", ".join(plan.labels.keypoints.names) if plan.labels.keypoints else "",
         "Flip pairs": _describe_flip_pairs(plan),
         "Class names": "",
-        "Ignored": some(plan.labels.ignore, 20),
+        "Ignored": some([*(plan.labels.ignore or plan.data.ignore or ()), *plan.data.ignore_names], 20),
         "Empty": _describe_empty(records, plan),
         "Left out": _describe_left_out(dataset),
     }
