@@ -87,7 +87,7 @@ def test_exif_is_settled_by_the_masks_size_and_else_as_the_others_were(tmp_path,
         save(tmp_path / "masks" / f"{number}.png", np.rot90(truth(number), turns * (view == "stored")))
     dataset = opened(tmp_path)
     np.testing.assert_array_equal(labels_of(dataset), truths())
-    assert len(finding(dataset, f"drawn on the {view}").files) == 3
+    assert len(finding(dataset, f"fit the {view} view").files) == 3
 
 
 def test_masks_of_other_sizes_and_damaged_files(tmp_path):

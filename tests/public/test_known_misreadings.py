@@ -40,6 +40,6 @@ def test_the_drawn_inputs_are_read_as_stated(shared, tmp_path):
         assert pixels[classes == 1].min() > 120 > pixels[classes == 0].max()
 
     assert check("time_lapse/data")["splits"] == {"train": 8}
-    anysize.load(STORED / "semantic").predict(tmp_path / "time_lapse" / "new", out=tmp_path / "out", device="cpu")
+    anysize.load(STORED / "semantic").predict_files(tmp_path / "time_lapse" / "new", out=tmp_path / "out", device="cpu")
     for frames in (3, 6):
         assert tifffile.imread(tmp_path / "out" / f"movie{frames}.tif").shape == (frames, 64, 64)

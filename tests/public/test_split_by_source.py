@@ -140,7 +140,7 @@ def test_one_video_gives_a_block_with_a_gap(tmp_path, pattern):
     names = [pattern.format(frame) for frame in range(40)]
     findings = check(write(tmp_path, dict(zip(names, video(0, 40), strict=True))))
     assert listed(findings, "held out") == set(names[32:])
-    assert names[31] in listed(findings, "Not used") and listed(findings, "Not used") <= set(names[28:32])
+    assert names[31] in listed(findings, "on the border") and listed(findings, "on the border") <= set(names[28:32])
 
 
 def test_videos_under_arbitrary_names_are_found_by_their_pixels(tmp_path):
@@ -169,7 +169,7 @@ def test_parts_on_one_background_are_different_images(tmp_path):
     samples = [with_disc(landscape(number % 2), *random.integers(6, SIDE - 6, 2), radius=3) for number in range(60)]
     findings = check(write(tmp_path, dict(enumerate(samples))))
     val = listed(findings, "held out")
-    assert 11 <= len(val) <= 14 and {int(name) % 2 for name in val} == {0, 1} and not listed(findings, "Not used")
+    assert 11 <= len(val) <= 14 and {int(name) % 2 for name in val} == {0, 1} and not listed(findings, "on the border")
 
 
 def write_tiles(root, corners):
@@ -192,7 +192,7 @@ def test_overlapping_map_tiles_are_never_on_both_sides(tmp_path):
     corners = {str(number): (at // 10 * 32, at % 10 * 32) for at, number in enumerate(numbers)}
     findings = check(write_tiles(tmp_path, corners))
     val = listed(findings, "held out")
-    train = corners.keys() - val - listed(findings, "Not used")
+    train = corners.keys() - val - listed(findings, "on the border")
     assert (len(train), len(val)) == (28, 8)
     assert all(np.abs(np.subtract(corners[one], corners[other])).max() >= SIDE for one in train for other in val)
 
