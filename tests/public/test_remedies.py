@@ -207,6 +207,20 @@ CASES = [
 ]
 
 
+@pytest.mark.parametrize("form", ["coco", "labelme"])
+def test_the_folder_of_images_that_are_not_found_can_be_named(tmp_path, capsys, form):
+    photos, labels = draw(tmp_path / "camera" / "my photos", {"{}.png": photo}), tmp_path / "work" / "new" / "labels"
+    if form == "coco":
+        save(labels / "labels.json", coco({number: f"{number}.png" for number in range(8)}))
+    else:
+        draw(labels, {"{}.json": labelme("{}.png")})
+    _, refusal = run_check(capsys, labels, "")
+    (option,) = OPTION.findall(refusal["findings"][0]["message"])
+    assert option == "--set data.images=FOLDER."
+    code, result = run_check(capsys, labels, option.replace("FOLDER.", f'"{photos.as_posix()}"'))
+    assert (code, result["splits"], result["objects"]) == (0, {"train": 8}, 8)
+
+
 def run_check(capsys, root, options):
     code, output, _ = command(capsys, "check", root, "--no-pretrained", "--json", *shlex.split(options))
     return code, json.loads(output)
