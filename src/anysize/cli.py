@@ -110,7 +110,7 @@ def check(
     save: Annotated[str | None, Option(metavar="FILE.yaml", help="Write the settings, to edit and pass back.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Show how the data is read, and the plan with its reasons."""
+    """Show how the data is read, what may be wrong with it, and the main settings."""
     arguments = {name: value for name, value in locals().items() if name != "as_json"}
     _print(anysize.check(**arguments), as_json=as_json)
 

@@ -190,7 +190,7 @@ class Trainer:
         self._skipped_in_a_row += 1
         if self._skipped_in_a_row >= _MAX_SKIPPED_IN_A_ROW:
             cause = f"the loss was not finite for {self._skipped_in_a_row} steps in a row, up to step {state.step}"
-            raise _DivergedError(cause, "Lower train.lr, or use --set train.precision=fp32 or bf16.")
+            raise _DivergedError(cause, "Lower train.lr, or add --set train.precision=fp32.")
         return {}
 
     def _update_within_memory(self) -> dict[str, float] | None:

@@ -124,7 +124,7 @@ def _choose_sigma(points: KeypointStatistics) -> Choice:
 
 
 def _choose_flip(names: PointNames, points: KeypointStatistics) -> Choice:
-    off, remedy = "Horizontal flips are off, because", "To use flips, set data.flip_pairs."
+    off, remedy = "Horizontal flips are off, because", "To use flips, add --set data.flip_pairs=a=b:c=d."
     if unpaired := names.unpaired_sides():
         return Choice(0.0, f"{off} the left/right keypoint '{unpaired[0]}' has no partner. {remedy}")
     if names.flip_pairs:
