@@ -14,6 +14,7 @@ from anysize.formats.index import FileIndex, relative_name
 from anysize.formats.masks.candidates import AmbiguityError
 from anysize.formats.masks.names import MASK_WORDS, ImageFile, Pair, parse_folders, split_words
 from anysize.formats.masks.pairing import find_pairs, path_contains
+from anysize.formats.masks.planes import looks_like_mask
 from anysize.io.band_groups import BandGroup, group_band_files, name_bands
 from anysize.io.open import open_raster
 from anysize.io.source import ImageRef
@@ -31,11 +32,25 @@ def _keep_true_groups(groups: Collection[BandGroup], labelled: Collection[Path],
         if number := sum(file in labelled for file in group.files):
             votes[group.path.parent] += 1 if number > 1 else -1
     named = [group for group in groups if not group.is_declared and votes[group.path.parent] <= 0]
+    dated = [group for group in named if group.are_dates]
+    if dated and not _are_two_pictures(next((group for group in dated if not group.missing), dated[0])):
+        dated = []
+    named = [group for group in named if not group.are_dates]
     files = [file for group in named for file in group.files]
     covered = sum(file in labelled for file in files) if labelled else len(files)
     if named and (2 * covered < (len(labelled) or total) or sum(map(_is_in_colour, named[0].files[:4])) > 1):
         named = []
-    return [group for group in groups if group.is_declared] + named
+    return [group for group in groups if group.is_declared] + named + dated
+
+
+def _are_two_pictures(group: BandGroup) -> bool:
+    """Whether the files are alike in size and bands. Folders named A and B may also hold images and their masks."""
+    try:
+        rasters = [open_raster(path) for path in group.files]
+        are_alike = len({(raster.size, raster.channels) for raster in rasters}) == 1
+        return are_alike and not any(map(looks_like_mask, group.files))
+    except InputError:
+        return False
 
 
 def _is_in_colour(path: Path) -> bool:
@@ -64,6 +79,8 @@ def _report(groups: Sequence[BandGroup], root: Path, log: FindingLog) -> None:
     if groups := [group for group in groups if len(group.files) > 1 and not group.is_declared]:
         names = tuple(relative_name(file, root) for file in groups[0].files)
         message = f"Files such as {names[0]} and {names[1]} are read as the bands of one image."
+        if groups[0].are_dates:
+            message += " They are taken to show one place before and after a change."
         log.findings.append(Finding("note", message, names))
 
 

@@ -16,6 +16,7 @@ from anysize.formats.annotations import (
     Annotation,
     AnnotationFile,
     Category,
+    FindingLog,
     ImageAnnotations,
     choose_class_attribute,
     parse_category,
@@ -23,10 +24,12 @@ from anysize.formats.annotations import (
 from anysize.formats.base import Match
 from anysize.formats.drawn_objects import make_line, make_point, merge_groups
 from anysize.formats.image_finder import find_split, has_label_word
-from anysize.formats.image_matching import list_name_words
+from anysize.formats.image_matching import ImageMatcher, list_name_words
+from anysize.formats.land_cover import read_land_covers
 from anysize.formats.map_rasters import MapRaster, MapRasters, list_numbers, reproject, to_pixels
 from anysize.formats.masks.names import split_words
 from anysize.formats.shapes import Polygons
+from anysize.formats.web_tiles import find_web_tiles
 from anysize.io.pictures import PictureSource
 
 Geometry: TypeAlias = Any
@@ -35,7 +38,7 @@ Geometry: TypeAlias = Any
 LONGITUDE_LATITUDE = "EPSG:4326"
 REGION_NAME = re.compile(r"\b(aois?|rois?|extents?|(areas?|regions?) of interest|(study|labell?ed) (area|region)s?)\b")
 # A Shapefile cuts the names of its fields to ten letters, and ArcGIS calls the number of a class `Classvalue`.
-_CLASS_FIELDS = (*CLASS_ATTRIBUTES, "classifica", "category_i", "classvalue")
+_CLASS_FIELDS = (*CLASS_ATTRIBUTES, "classifica", "category_i", "classvalue", "classtype")
 
 
 class Layer(NamedTuple):
@@ -70,10 +73,19 @@ def read_layers(layers: Sequence[Layer], match: Match, title: str) -> list[Annot
     is_shared = not is_named_for_image or len(layers) > 1
     files: list[AnnotationFile] = []
     for layer in layers:
+        # A GeoPackage may have a layer for each tile.
+        if len(layers) > 1 and (tile := _find_tile(layer.name, match)):
+            images = list(_place(layer, read_categories(layer, None, match), [tile], match))
+            index.locate(images, path, split_in_name=False)
+            files.append(VectorFile(path, title, images, layer=layer.name))
+            continue
+        targets = [paired] if paired else rasters.sources
+        if not targets and index.settings.label_rules > 1 and (crs := _choose_system(layer)):
+            targets = find_web_tiles(layer.geometries, crs, path, index)
         # Where several files or layers cover the same rasters, there is commonly one for each class.
         is_class_name = not (list_numbers(layer.name) or has_label_word(layer.name) or find_split([layer.name]))
-        categories = _read_categories(layer, layer.name if is_shared and is_class_name else None, match)
-        images = list(_place(layer, categories, [paired] if paired else rasters.sources, match))
+        categories = read_categories(layer, layer.name if is_shared and is_class_name else None, match)
+        images = list(_place(layer, categories, targets, match))
         images = [image for image in images if image.annotations or paired]
         index.locate(images, path, split_in_name=False)
         has_scores = bool(layer.attributes) and all("score" in attributes for attributes in layer.attributes)
@@ -82,6 +94,13 @@ def read_layers(layers: Sequence[Layer], match: Match, title: str) -> list[Annot
     if has_geometry and not any(file.annotations for file in files):
         raise _explain_misplacement(paired, bool(rasters.sources), path)
     return files
+
+
+def _find_tile(name: str, match: Match) -> MapRaster | None:
+    """Return the raster that has exactly this numbered name."""
+    image = match.index.compute_once(ImageMatcher).find_same_name(name, match.path) if list_numbers(name) else None
+    raster = match.index.compute_once(MapRasters).find_for(match.path.with_name(image.name)) if image else None
+    return raster if raster and raster.path == image else None
 
 
 def _are_pixels_of_picture(layers: Sequence[Layer], raster: MapRaster) -> bool:
@@ -120,12 +139,17 @@ def _explain_misplacement(paired: MapRaster | None, has_rasters: bool, path: Pat
     return InputError(cause, "Check its coordinate system, or name the rasters with --set data.images=FOLDER.", path)
 
 
-def _read_categories(layer: Layer, default: str | None, match: Match) -> list[Category]:
+def read_categories(layer: Layer, default: str | None, match: Match) -> list[Category]:
     """Return each feature's class. It is `default` if no attribute holds classes."""
     rows, asked, log = layer.attributes, match.index.settings.class_key, match.index.log
     # A layer such as the outline of the labelled area has none of the attributes of the layers beside it.
     if is_region_name(layer.name) and not any((asked or "").lower() in map(str.lower, row) for row in rows):
         asked = None
+    if not asked and match.index.settings.label_rules > 1:
+        usual = choose_class_attribute(rows, _CLASS_FIELDS, None, match.path, FindingLog())
+        if found := read_land_covers(rows, usual):
+            choose_class_attribute(rows, found[:1], None, match.path, log)
+            return found[1]
     key = choose_class_attribute(rows, _CLASS_FIELDS, asked, match.path, log)
     if key is None:
         return [parse_category(default)] * len(layer.attributes)
@@ -141,6 +165,14 @@ def is_region_name(name: str) -> bool:
     return bool(REGION_NAME.search(" ".join(split_words(name))))
 
 
+def _choose_system(layer: Layer) -> str | None:
+    """Return the layer's system. One that states none is in longitude and latitude if it can be."""
+    import shapely
+
+    corners = shapely.get_coordinates(np.array(layer.geometries, object))
+    return layer.crs or (LONGITUDE_LATITUDE if (np.abs(corners) <= (360, 90)).all() else None)
+
+
 def _place(
     layer: Layer, categories: Sequence[Category], rasters: Sequence[MapRaster], match: Match
 ) -> Iterator[ImageAnnotations]:
@@ -153,8 +185,7 @@ def _place(
         geometries[shapely.get_dimensions(geometries) < 2] = shapely.GeometryCollection()
     is_empty = shapely.is_empty(geometries)
     log.add("warning", "Features that have no geometry are left out: <n>.", match.path, int(is_empty.sum()))
-    corners = shapely.get_coordinates(geometries)
-    crs = layer.crs or (LONGITUDE_LATITUDE if (np.abs(corners) <= (360, 90)).all() else None)
+    crs = _choose_system(layer)
     trees: dict[str | None, shapely.STRtree] = {}
     is_placed = is_empty.copy()
     for raster in rasters:

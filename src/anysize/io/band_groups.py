@@ -30,10 +30,17 @@ _MARKS = {
         "satellite": rf"{_START}(?:band[_-]?|b)\d{{1,2}}a?(?:_[126]0m)?{_END}",
         "letter c": rf"{_START}c\d{{1,2}}{_END}",
         "number": r"(?<=_)00\d\d$",
+        "landsat": r"(?<=_)(?:[1-8]0|6[12])$",
+        "date": rf"{_START}(?:pre|post|before|after){_END}",
     }.items()
 }
 """The kinds of mark that tell an image's files apart, from the most reliable to the least."""
 _ANY_MARK = re.compile(r"(?=[^\W\d_]|00)(?:" + "|".join(mark.pattern for mark in _MARKS.values()) + ")", re.IGNORECASE)
+_LANDSAT = re.compile(r"landsat|lsat|(?<![a-z])(?:etm|tm|l[et]?0?[457])(?![a-z])", re.IGNORECASE)
+"""Older Landsat products number their bands 10, 20 and so on. Without the sensor's name, those are tiles or frames."""
+_DATE_FOLDER = re.compile(r"[a-z]|(?:t|time|date|im|img|imgs|image|images)[_-]?\d+", re.IGNORECASE)
+_DATE_PAIRS = (("a", "b"), ("1", "2"), ("0", "1"), ("pre", "post"), ("before", "after"))
+"""The marks of the earlier and the later image in change detection."""
 _TILE_ROW = re.compile(rf"{_START}(?:r|row)[_-]?\d+{_END}", re.IGNORECASE)
 _OTHER_WELL = re.compile(rf"{_START}[ad-p]\d{{1,2}}{_END}", re.IGNORECASE)
 _SEQUENCE_WORD = re.compile(r"(?<![a-z])(?:frame|slice|plane|time|page|tile|patch|crop|[tzf])s?_$", re.IGNORECASE)
@@ -51,6 +58,8 @@ class BandGroup(NamedTuple):
     """Whether nnU-Net's `dataset.json` says so. Otherwise only the names do, and labels for each file overrule them."""
     missing: tuple[str, ...] = ()
     """The marks of the bands that most other images have, and this one lacks."""
+    are_dates: bool = False
+    """Whether the files show one place before and after a change. Each may then be a colour image."""
 
     def check_complete(self) -> None:
         """Raise InputError if the image lacks a band."""
@@ -91,12 +100,15 @@ def group_band_files(paths: Iterable[Path], bands: int | None = None) -> list[Ba
 def _may_have_mark(path: Path) -> bool:
     """A quick test that most names fail, so that a large dataset without band files is not slowed down."""
     folder, _, name = str(path).rpartition(os.sep)
-    return _ANY_MARK.search(name.rpartition(".")[0].removesuffix(".ome")) is not None or _is_marked_folder(folder)
+    stem = name.rpartition(".")[0].removesuffix(".ome")
+    if stem[-3:-2] == "_" and _LANDSAT.search(stem):
+        return True
+    return _ANY_MARK.search(stem) is not None or _is_marked_folder(folder)
 
 
 @lru_cache(256)
 def _is_marked_folder(folder: str) -> bool:
-    return _ANY_MARK.search(Path(folder).name) is not None
+    return bool(_ANY_MARK.search(Path(folder).name) or _DATE_FOLDER.fullmatch(Path(folder).name))
 
 
 def _suits(group: BandGroup, bands: int | None) -> bool:
@@ -107,6 +119,8 @@ def _cut_mark(path: Path, kind: str) -> tuple[_Template, str] | None:
     """Cut the mark out of a file's name, its folder's name, or both, as in train_red/red_1.tif."""
     stem, folder = path.stem.removesuffix(".ome"), path.parent
     suffix, matches = path.name[len(stem) :], list(_MARKS[kind].finditer(stem))
+    if kind == "landsat" and not _LANDSAT.search(stem):
+        return None
     plain_folder, folder_mark = _cut_folder_mark(folder, kind)
     if not matches:
         return None if folder_mark is None else (_Template(plain_folder, stem, "", suffix), folder_mark)
@@ -121,7 +135,9 @@ def _cut_mark(path: Path, kind: str) -> tuple[_Template, str] | None:
 @lru_cache(256)
 def _cut_folder_mark(folder: Path, kind: str) -> tuple[Path, str | None]:
     # Folders named c1 or video_0001 are more often classes and sequences.
-    match = None if kind in ("letter c", "number") else _MARKS[kind].search(folder.name)
+    match = None if kind in ("letter c", "number", "landsat") else _MARKS[kind].search(folder.name)
+    if kind == "date":
+        match = _DATE_FOLDER.fullmatch(folder.name) or match
     if match is None:
         return folder, None
     return folder.parent / (folder.name[: match.start()] + folder.name[match.end() :]).strip("_-. "), match[0]
@@ -134,6 +150,9 @@ def _group_by_mark(paths: list[Path], neighbours: list[Path], kind: str, bands: 
             by_template[cut[0]][cut[1]] = path
     if kind in ("satellite", "letter c") and any(len(files) > 1 for files in by_template.values()):
         by_template = _drop_wells_and_tiles(by_template, neighbours)
+    if kind == "landsat" and by_template:
+        counted = {(path.parent, path.stem[:-2]) for path in neighbours if re.search(r"_[1-5][1-9]$", path.stem)}
+        by_template = {key: files for key, files in by_template.items() if (key.folder, key.before) not in counted}
     by_folder: dict[Path, dict[_Template, dict[str, Path]]] = defaultdict(dict)
     for template, files in by_template.items():
         by_folder[template.folder][template] = files
@@ -148,9 +167,10 @@ def _group_by_mark(paths: list[Path], neighbours: list[Path], kind: str, bands: 
         usual = declared or (_find_usual_marks(images, kind, bands) if len(images) > 1 else usual_overall)
         for template, files in images.items():
             if usual & files.keys():
-                ordered = tuple(files[mark] for mark in sorted(files, key=_order_mark))
-                missing = tuple(sorted(usual - files.keys(), key=_order_mark))
-                groups.append(BandGroup(template.join(), ordered, bool(declared), missing))
+                order = _order_date if kind == "date" else _order_mark
+                ordered = tuple(files[mark] for mark in sorted(files, key=order))
+                missing = tuple(sorted(usual - files.keys(), key=order))
+                groups.append(BandGroup(template.join(), ordered, bool(declared), missing, kind == "date"))
     return groups
 
 
@@ -178,6 +198,10 @@ def _find_usual_marks(images: dict[_Template, dict[str, Path]], kind: str, bands
     marks, count = Counter(frozenset(files) for files in images.values()).most_common(1)[0]
     if len(marks) < 2 or 2 * count < len(images):
         return frozenset()
+    if kind == "date":
+        ends = tuple(re.sub(r"\D+(?=\d)", "", mark.lower()) for mark in sorted(marks, key=_order_date))
+        has_more = any(files.keys() - marks for files in images.values())
+        return marks if ends in _DATE_PAIRS and not has_more else frozenset()
     letters = {mark.lower() for mark in marks if len(mark) == 1}
     are_time_points = {mark.lower() for mark in marks} == {"t1", "t2"}
     if are_time_points or (letters and letters != set("rgb")):
@@ -192,6 +216,10 @@ def _find_usual_marks(images: dict[_Template, dict[str, Path]], kind: str, bands
         if is_sequence or not (is_counted and is_confirmed):
             return frozenset()
     return marks
+
+
+def _order_date(mark: str) -> tuple[int, str]:
+    return int(mark.lower() in ("post", "after")), mark.lower()
 
 
 def _order_mark(mark: str) -> tuple[int, str]:
@@ -225,6 +253,8 @@ def name_bands(files: Sequence[Path]) -> list[str | None]:
             if kind == "number":
                 names = [_read_channel_names(files[0].parent).get(mark) for mark in marks]
                 return names if len(set(names)) == len(files) > 1 else [None] * len(files)
+            if kind == "date":
+                return ["before", "after"] if len(files) == 2 else [None] * len(files)
             short = [re.sub(r"_\d0m$", "", mark) for mark in marks]
             return list(short if len(set(short)) == len(files) else marks)
     return [None] * len(files)

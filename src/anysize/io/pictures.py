@@ -23,6 +23,7 @@ from anysize.io.memory import ByteCache, whole_image_bytes
 from anysize.io.sidecars import find_sidecars
 from anysize.io.source import PlaneRaster, Source, StoredImage, check_fits, check_shape, lazy_property
 from anysize.io.streams import CAN_STREAM_JPEG, PNG_CHANNELS, find_png_chunks, stream_jpeg, stream_png
+from anysize.io.web_tiles import georeference_by_name
 from anysize.structures.raster import ArrayRaster, split_into_blocks
 
 # `Image.open` would apply Pillow's pixel limit, which can be lifted only for the whole process.
@@ -94,6 +95,8 @@ class PictureSource(Source):
             stored.raster.has_alpha = animation.has_alpha and stored.raster.channels == animation.shape[3]
         if (metadata := self._read_sidecars()) is not None:
             metadata.apply_to(stored.raster)
+        elif place := georeference_by_name(self.path, stored.raster.size):
+            MapMetadata(place).apply_to(stored.raster)
         # A world file describes the pixels as they are stored.
         orientation = stored.orientation if stored.raster.georeference is None else 1
         is_colour = stored.raster.channels >= 3
