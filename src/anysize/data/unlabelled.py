@@ -69,6 +69,9 @@ class _Rule:
         self._noun = "mask" if self._format == "masks" else "label"
         with_objects = {image.path.parent for image in labelled if image.labels.annotations or image.labels.class_mask}
         self._folders_with_objects = {parent for folder in with_objects for parent in (folder, *folder.parents)}
+        self._has_keypoints = any(
+            entry.points is not None for image in labelled[:20] for entry in image.labels.annotations
+        )
         self._not_in_list: set[LabelledImage] = set()
         """The images that a file which lists its images does not list. That says that they are no part of its data."""
         self._findings: dict[tuple[Level, UnlabelledAs, str], list[str]] = defaultdict(list)
@@ -121,6 +124,8 @@ class _Rule:
         if any(says_background(folder.name) for folder in self._without_objects(folders)):
             reason = f"The name of their folder says that they contain nothing; {_SKIP} leaves them out."
             return self._record(image, "background", "note", reason)
+        if image in self._not_in_list and self._has_keypoints:
+            return self._record(image, "skip", "note", "The file of keypoints does not list them.")
         # A user who corrects predictions has not labelled the other images yet.
         is_being_labelled = self._index.folders.unedited or self._index.folders.edited
         if image in self._not_in_list or (is_being_labelled and image.labels.missing_as == "skip"):

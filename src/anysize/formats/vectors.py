@@ -30,6 +30,7 @@ from anysize.formats.map_rasters import MapRaster, MapRasters, list_numbers, rep
 from anysize.formats.masks.names import split_words
 from anysize.formats.shapes import Polygons
 from anysize.formats.web_tiles import find_web_tiles
+from anysize.geometry import Size
 from anysize.io.pictures import PictureSource
 
 Geometry: TypeAlias = Any
@@ -80,13 +81,17 @@ def read_layers(layers: Sequence[Layer], match: Match, title: str) -> list[Annot
             files.append(VectorFile(path, title, images, layer=layer.name))
             continue
         targets = [paired] if paired else rasters.sources
-        if not targets and index.settings.label_rules > 1 and (crs := _choose_system(layer)):
+        are_web_tiles = not targets
+        if are_web_tiles and index.settings.label_rules > 1 and (crs := _choose_system(layer)):
             targets = find_web_tiles(layer.geometries, crs, path, index)
         # Where several files or layers cover the same rasters, there is commonly one for each class.
         is_class_name = not (list_numbers(layer.name) or has_label_word(layer.name) or find_split([layer.name]))
         categories = read_categories(layer, layer.name if is_shared and is_class_name else None, match)
         images = list(_place(layer, categories, targets, match))
-        images = [image for image in images if image.annotations or paired]
+        for image in images:
+            if are_web_tiles and not image.annotations:
+                image.missing_as = "background"
+        images = [image for image in images if image.annotations or paired or are_web_tiles]
         index.locate(images, path, split_in_name=False)
         has_scores = bool(layer.attributes) and all("score" in attributes for attributes in layer.attributes)
         files.append(VectorFile(path, title, images, is_partial=is_shared, is_predicted=has_scores, layer=layer.name))
@@ -201,6 +206,9 @@ def _place(
             move = partial(to_pixels, georeference=raster.georeference)
             found = shapely.transform(trees[system].geometries[numbers], move)
         is_placed[numbers] = True
+        if raster.georeference is not None and match.index.settings.label_rules > 1:
+            is_kept = ~_find_slivers(found, raster.size)
+            numbers, found = numbers[is_kept], found[is_kept]
         annotations = [
             annotation
             for number, geometry in zip(numbers.tolist(), found, strict=True)
@@ -208,6 +216,14 @@ def _place(
         ]
         yield ImageAnnotations(raster.path.name, annotations, path=raster.path)
     log.add("note", "Features that lie outside the rasters are left out: <n>.", match.path, int((~is_placed).sum()))
+
+
+def _find_slivers(geometries: np.ndarray, size: Size) -> np.ndarray:
+    """Return (N,) bools for the polygons, in pixels, that lie beside an image and reach none of its pixel centres."""
+    import shapely
+
+    centres = shapely.box(0.5, 0.5, size[1] - 0.5, size[0] - 0.5)
+    return (shapely.get_dimensions(geometries) == 2) & ~shapely.intersects(geometries, centres)
 
 
 def _select_in_pixels(geometries: np.ndarray, raster: MapRaster, is_geographic: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -21,7 +21,7 @@ _MIN_ZOOM = 8
 
 
 def find_web_tiles(geometries: Sequence[object], crs: str, file: Path, index: FileIndex) -> list[MapRaster]:
-    """Return the tiles that the geometries touch, under the numbering that puts the most tiles beneath them."""
+    """Return the tiles within the geometries' bounds, under the numbering that puts the most tiles beneath them."""
     import shapely
 
     numbers = {}
@@ -29,20 +29,23 @@ def find_web_tiles(geometries: Sequence[object], crs: str, file: Path, index: Fi
         text = "/".join((*path.parts[-3:-1], re.sub(r"@\dx$", "", path.stem)))
         if len(found := re.findall(r"\d{1,9}", text)) >= 3:
             numbers[path] = [int(number) for number in found[-3:]]
-    if not numbers:
+    if not numbers or not len(geometries):
         return []
     tree = shapely.STRtree(reproject(np.array(geometries, object), crs, WEB_MERCATOR, file))
     best: dict[Path, tuple[float, float, float, float]] = {}
+    extent, most_touched = shapely.box(*shapely.total_bounds(tree.geometries)), 0
     for order, counts_from_south in product(_ORDERS, (False, True)):
-        touched = {}
+        within, touched = {}, 0
         for path, values in numbers.items():
             zoom, column, row = (values[position] for position in order)
             if zoom >= _MIN_ZOOM and (bounds := locate_tile(zoom, column, row)):
                 if counts_from_south:
                     bounds = bounds[0], -bounds[3], bounds[2], -bounds[1]
-                if len(tree.query(shapely.box(*bounds), "intersects")):
-                    touched[path] = bounds
-        best = max(best, touched, key=len)
+                if shapely.intersects(extent, outline := shapely.box(*bounds)):
+                    within[path] = bounds
+                    touched += len(tree.query(outline, "intersects")) > 0
+        if touched > most_touched:
+            best, most_touched = within, touched
     tiles = []
     for path, bounds in best.items():
         try:

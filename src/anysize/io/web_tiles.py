@@ -15,7 +15,7 @@ _OPEN_AERIAL_MAP = re.compile(r"OAM-(\d{1,9})-(\d{1,9})-(\d\d?)\.\w+")
 
 
 def locate_tile(zoom: int, column: int, row: int) -> tuple[float, float, float, float] | None:
-    """Return (west, south, east, north) in Web Mercator, or None if there is no such tile. Rows count from the north."""
+    """Return (west, south, east, north) in Web Mercator, or None if there is no such tile. Row 0 is in the north."""
     if not (0 <= zoom <= _MAX_ZOOM and 0 <= min(column, row) <= max(column, row) < 1 << zoom):
         return None
     side = 2 * _HALF_WORLD / (1 << zoom)
