@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import pickle
 import sqlite3
@@ -202,6 +203,6 @@ def _deserialise(data: bytes) -> ScanResult:
     result, arrays = json.loads(header)
     offset = 0
     for name, dtype, shape in arrays:
-        result[name] = np.frombuffer(body, dtype, int(np.prod(shape)), offset).reshape(shape).copy()
+        result[name] = np.frombuffer(body, dtype, math.prod(shape), offset).reshape(shape).copy()
         offset += result[name].nbytes
     return result

@@ -8,6 +8,7 @@ from typing import Any, cast, get_type_hints
 import torch
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from anysize.errors import InputError, suggest
 from anysize.geometry import Size, Window, round_up
@@ -86,6 +87,21 @@ def build_network(model: ModelSettings, bands: int, classes: int) -> Network:
     head = _build_part(model.head, "head", spec, classes)
     auxiliary = [_build_part(part, "auxiliary", spec, classes) for part in model.auxiliary]
     return Network(backbone, neck, head, auxiliary, model.loss)
+
+
+class _SkipInitialisation(TorchFunctionMode):
+    """On the meta device, drawing weights does nothing but import PyTorch's compiler, which takes seconds."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in ("normal_", "uniform_", "kaiming_uniform_", "erfinv_", "trunc_normal_"):
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs or {})
+
+
+def build_meta_network(model: ModelSettings, bands: int, classes: int) -> Network:
+    """Build a network whose weights have shapes but no values. It raises if a part needs values to be built."""
+    with torch.device("meta"), _SkipInitialisation():
+        return build_network(model, bands, classes)
 
 
 def fill_defaults(model: ModelSettings) -> ModelSettings:

@@ -47,10 +47,13 @@ class ClassCounts:
         return cls(cached["class_counts"][0], cached["class_counts"][1], locations, cached["nodata_pixels"])
 
 
-def count_pixels(image: Raster | None, labels: Raster, region: Window, classes: int, name: str) -> ClassCounts:
+def count_pixels(
+    image: Raster | None, labels: Raster, region: Window, classes: int, name: str, keys: np.ndarray | None = None
+) -> ClassCounts:
     """Count the class indices of `labels` in a region. The image's `name` seeds the sampled locations.
 
-    `image` may be None if it is known to be readable and to have no nodata.
+    `image` may be None if it is known to be readable and to have no nodata. If `labels` has raw values, `keys` lists
+    all of them in ascending order, and a value's position there is its class.
     """
     random = np.random.default_rng(zlib.crc32(ascii(name).encode()))
     # The first bin is for IGNORE.
@@ -64,11 +67,15 @@ def count_pixels(image: Raster | None, labels: Raster, region: Window, classes: 
                 valid = image.valid(image_pixels)
                 plane, nodata = np.where(valid, plane, IGNORE), nodata + int((~valid).sum())
         starts, lengths, values = find_runs(plane)
+        if keys is not None:
+            values = np.searchsorted(keys, values)
         pixels += np.bincount(values + 1, lengths, classes + 1).astype(np.int64)
         flat = plane.ravel()
         across = starts[starts % window.width > 0]
         down = np.flatnonzero(flat[window.width :] != flat[: -window.width])
         at_edges = flat[np.concatenate([across, across - 1, down, down + window.width])]
+        if keys is not None:
+            at_edges = np.searchsorted(keys, at_edges)
         perimeters += np.bincount(at_edges + 1, minlength=classes + 1)
         for index, points in _sample_locations(starts, lengths, values, window, random).items():
             locations.setdefault(index, []).append(points)
@@ -99,8 +106,12 @@ def count_raw_values(plane: MaskPlane, keys: np.ndarray, name: str) -> ScanResul
     """Return what `from_cache` needs, or nothing if the mask may be noisy. `keys` are all of its values."""
     if plane.lossy or not plane.keys.memory_bytes or not 0 < len(keys) <= _MAX_RAW_VALUES:
         return {}
-    slots = ClassIndices(plane.keys, LookupTable({key: slot for slot, key in enumerate(keys.tolist())}))
-    return {"size": slots.size} | count_pixels(None, slots, Window.of(slots.size), len(keys), name).to_cache()
+    labels, size = plane.keys, plane.keys.size
+    raw_keys: np.ndarray | None = keys
+    if labels.dtype != np.uint8:  # It may have NaN, which is none of the keys.
+        slots = {key: slot for slot, key in enumerate(keys.tolist())}
+        labels, raw_keys = ClassIndices(labels, LookupTable(slots)), None
+    return {"size": size} | count_pixels(None, labels, Window.of(size), len(keys), name, raw_keys).to_cache()
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -102,7 +102,7 @@ class ViTLayer(nn.Module):
         self.attn = attention
         self.ln2 = nn.LayerNorm(width, eps)
         self.ffn = Mlp(width, mlp_ratio)
-        self.gamma_1, self.gamma_2 = (nn.Parameter(scale * torch.ones(width)) if scale else None for _ in range(2))
+        self.gamma_1, self.gamma_2 = (nn.Parameter(torch.full((width,), scale)) if scale else None for _ in range(2))
         self.drop_path = DropPath(drop_path)
 
     def forward(self, tokens: Tensor, grid: Size) -> Tensor:
@@ -145,8 +145,10 @@ class ViT(BlockBackbone):
         check_indices(out_indices, depth, "layers")
         self.grid, self.out_indices = grid, out_indices
         self.patch_embed = PatchEmbed(bands, width, patch, pad=pad)
-        self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
-        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, 1 + grid[0] * grid[1], width)) if absolute else None
+        self.cls_token = nn.Parameter(torch.empty(1, 1, width).normal_(std=0.02))
+        self.pos_embed = (
+            nn.Parameter(torch.empty(1, 1 + grid[0] * grid[1], width).normal_(std=0.02)) if absolute else None
+        )
         self.layers = nn.ModuleList()
         for rate in schedule_drop_path(drop_path, [depth])[0][: out_indices[-1] + 1]:
             attention = GridAttention(width, heads, qkv_bias, grid if relative else None)

@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-import torch
 
 from anysize.data.dataset import Dataset
 from anysize.errors import InputError
@@ -11,7 +10,7 @@ from anysize.formats.settings import DataSettings
 from anysize.geometry import Size, round_up
 from anysize.io import hub
 from anysize.io.conversion import FileOptions
-from anysize.models.network import build_network, fill_defaults
+from anysize.models.network import build_meta_network, build_network, fill_defaults
 from anysize.models.parts import FeatureSpec
 from anysize.models.registry import BACKBONES, HEADS, list_heads, parse_model_name
 from anysize.models.settings import ModelSettings
@@ -171,8 +170,7 @@ def _build_feature_spec(model: ModelSettings, dataset: Dataset) -> FeatureSpec:
     """Build the network, which also detects incompatible options. The meta device needs no memory."""
     channels = dataset.survey.input.channels, get_task(dataset.task).method.channels(dataset.schema)
     try:
-        with torch.device("meta"):
-            return build_network(model, *channels).spec
+        return build_meta_network(model, *channels).spec
     except (RuntimeError, InputError):
         # Some of timm's models need real values while they are built.
         return build_network(model, *channels).spec

@@ -2,11 +2,9 @@
 
 import math
 
-import torch
-
 from anysize.errors import InputError
 from anysize.geometry import Size, round_up
-from anysize.models.network import Network, build_network
+from anysize.models.network import Network, build_meta_network
 from anysize.plan.rules.base import Choice, Choices, Draft, Level, TrainingSetup
 from anysize.plan.settings import TrainSettings
 from anysize.plan.step_cost import StepCost, count_step_cost
@@ -33,8 +31,7 @@ def fit_step_to_gpu(draft: Draft, setup: TrainingSetup) -> None:
 def _choose_step(draft: Draft, setup: TrainingSetup) -> Choices:
     train, budget, bands = draft.validate_section("train", TrainSettings), setup.budget, setup.dataset.survey.input
     outputs = get_task(setup.dataset.task).method.channels(setup.dataset.schema)
-    with torch.device("meta"):
-        network = build_network(draft.apply_to_model(setup.model), bands.channels, outputs)
+    network = build_meta_network(draft.apply_to_model(setup.model), bands.channels, outputs)
     if not train.backbone_lr:
         network.backbone.requires_grad_(False)
     network.backbone.set_checkpointing(train.checkpointing)
