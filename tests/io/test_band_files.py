@@ -79,7 +79,7 @@ def test_an_image_that_lacks_a_band_is_refused():
 def test_a_dataset_file_declares_and_names_the_bands(tmp_path):
     (tmp_path / "dataset.json").write_text(json.dumps({"channel_names": {"0": "T1", "1": "T2"}}))
     files = tuple(tmp_path / "imagesTr" / f"slice_{band:04}.png" for band in range(2))
-    assert group_band_files(files) == [(tmp_path / "imagesTr" / "slice.png", files, True, ())]
+    assert group_band_files(files) == [(tmp_path / "imagesTr" / "slice.png", files, True, (), False)]
     assert name_bands(files) == ["T1", "T2"]
     assert group_band_files(files[:1])[0].missing == ()
 

@@ -16,7 +16,7 @@ _PIXEL_TOLERANCE, _AREA_TOLERANCE = 1.01, 0.03
 
 
 def update_from_sources(files: Sequence[AnnotationFile], log: FindingLog) -> list[AnnotationFile] | None:
-    """If some files are an outdated conversion of others, return the sources, and the conversion's other images.
+    """If some files are an outdated or a repeated conversion of others, return the sources and its other images.
 
     The sources take the conversion's splits and category ids. The result is None if there is no such conversion.
     """
@@ -35,7 +35,11 @@ def update_from_sources(files: Sequence[AnnotationFile], log: FindingLog) -> lis
     others = [file for file in others if file.images]
     # A conversion may have lost the names. Its other images cannot then be used beside the sources.
     has_same_classes = not source_names.isdisjoint(categories) or (not others and all(map(str.isdigit, categories)))
-    if not has_same_classes or not (changed := [pair for pair in pairs.items() if not _have_same_labels(*pair)]):
+    if not has_same_classes:
+        return None
+    changed = [pair for pair in pairs.items() if not _have_same_labels(*pair)]
+    is_in_two_splits = len(set(pairs.values())) < len({(source, copy.split) for copy, source in pairs.items()})
+    if not changed and (is_in_two_splits or len(set(pairs.values())) == len(pairs)):
         return None
     for copy, source in pairs.items():
         source.split = copy.split or source.split
@@ -48,6 +52,8 @@ def update_from_sources(files: Sequence[AnnotationFile], log: FindingLog) -> lis
         f"conversion, so the {source_format} labels are read; --set data.format={converted_format.lower()} reads the "
         "others."
     )
+    if not changed:
+        log.add("note", f"The {source_format} labels are read, and not their conversions to {converted_format}.")
     for _, source in changed:
         log.add("warning", message, source.path)
     return sources + others

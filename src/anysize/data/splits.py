@@ -119,11 +119,7 @@ def make_holdout(
     background = {0} if has_background else set()
     grouping = group_images(by_name, settings.group, background)
     has_given_groups = settings.group not in ("auto", "image", "none") and len(grouping.groups) > 1
-    if (
-        len({image.statistics.fingerprint for image in images}) < FEWEST_TO_HOLD_OUT
-        and not known_by_index
-        and not has_given_groups
-    ):
+    if _count_scenes(images, settings) < FEWEST_TO_HOLD_OUT and not known_by_index and not has_given_groups:
         return _hold_out_regions(images, reader, settings.val_share)
     if settings.group == "image" and STACK_EVIDENCE not in grouping.evidence:
         holdout = hold_out_images(grouping, classes, settings.val_share, known_by_index)
@@ -133,6 +129,21 @@ def make_holdout(
     train = [image for image in images if image not in chosen and image not in unused]
     val = [image for image in images if image in chosen]
     return train, val, describe_holdout(names, grouping, holdout, settings.group)
+
+
+def _count_scenes(images: Sequence[SurveyedImage], settings: DataSettings) -> int:
+    """Count the different images. Dates of one place that share their labels count once, since they would leak."""
+    different = len({image.statistics.fingerprint for image in images})
+    if settings.group != "auto" or settings.label_rules == 1:
+        return different
+    places = set()
+    for image in images:
+        place, labels = image.statistics.sample.georeference, image.record.labels
+        # With other labels, a tiling tool may have given each tile the georeference of the whole.
+        if place is None or labels is None or labels.suffix.lower() not in (".geojson", ".shp", ".gpkg"):
+            return different
+        places.add((place, image.record.size, labels))
+    return min(different, len(places))
 
 
 def _hold_out_regions(images: Sequence[SurveyedImage], reader: LabelReader, share: float) -> _Split:

@@ -48,6 +48,8 @@ def read_land_covers(rows: Sequence[dict[str, Any]], key: str | None) -> tuple[s
     if named is None:
         return None
     names = columns[named]
-    if key is not None and all(entry.id is not None for entry in columns[key]):
-        names = [Category(name.name, number.id) for name, number in zip(names, columns[key], strict=True)]
+    # With one feature for each class, any column of numbers would match the names.
+    for numbers in columns.values() if key is not None and (key != named or len(set(names)) < len(names)) else ():
+        if all(number.id is not None and 0 <= number.id < 1000 for number in numbers):
+            return named, [Category(name.name, number.id) for name, number in zip(names, numbers, strict=True)]
     return named, names

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -68,6 +69,8 @@ class MapRasters:
         image = self._matcher.find_same_name(file.stem, file)
         if image is None or self._is_derived_namesake(image):
             numbered = self._by_numbers.get(list_numbers(file.stem), []) if list_numbers(file.stem) else []
+            if len(numbered) > 1:
+                numbered = [path for path in numbered if path not in self._other_products]
             image = numbered[0] if len(numbered) == 1 else None
         if image is None and not self._georeferenced:
             image = self._matcher.find(file, [file.stem])
@@ -93,6 +96,7 @@ class MapRasters:
             if self._headers[path].bands == 1
             and any(other.bands >= 3 and other.path not in left_out for other in others)
         }
+        left_out |= self._other_products
         # Tiles that were cut from a scene, and its previews, would repeat its objects in several splits.
         copies: dict[tuple[Path, Size, Path], bool] = {}
         for path, others in self._overlaps.items():
@@ -108,6 +112,27 @@ class MapRasters:
         }
         return [raster for raster in self._georeferenced if raster.path not in left_out]
 
+    @cached_property
+    def _other_products(self) -> set[Path]:
+        """The rasters that share their extent with one of other bands, which is finer or has more of them.
+
+        A scene is often delivered as panchromatic, multispectral and sharpened files. A single band ranks last.
+        """
+
+        def rank(raster: MapRaster) -> tuple[bool, int, int]:
+            return raster.bands > 1, _count_pixels(raster), raster.bands
+
+        def is_better(other: MapRaster, raster: MapRaster) -> bool:
+            if other.bands == raster.bands or rank(other) < rank(raster) or self._is_derived(other.path):
+                return False
+            return _SAME_GROUND < other.footprint.area / raster.footprint.area < 1 / _SAME_GROUND
+
+        return {
+            path
+            for path, others in self._overlaps.items()
+            if any(is_better(other, self._headers[path]) for other in others)
+        }
+
     def set_aside_derived(self, labelled: Collection[Path | None]) -> None:
         """Claim the rasters that are no sources, so that they do not count as images that lack labels."""
         if self._matcher.finder is not self._index.finder:
@@ -117,7 +142,7 @@ class MapRasters:
             if raster.path not in sources and raster.path not in labelled:
                 self._index.claimed.add(raster.path)
                 message = (
-                    "Masks, predictions, copies and single bands on the same ground as an image are not images: <n>. "
+                    "Masks, predictions, copies and other bands on the same ground as an image are not images: <n>. "
                     "--set data.images=NAME chooses the rasters whose path contains NAME."
                 )
                 self._index.log.add("note", message, raster.path)
@@ -207,6 +232,11 @@ class MapRasters:
             image = ImageAnnotations(path.name, path=path)
             self._matcher.finder.add_bands(image)
             bands = len(image.band_files) or raster.channels
+            if image.band_files and raster.georeference is not None:
+                # The bands are read on the grid of the finest, which need not be this file's.
+                with suppress(InputError):
+                    raster = open_stored(image.ref._replace(axes=self._index.settings.axes)).raster
+                    bands = raster.channels
             self._headers[path] = MapRaster(path, raster.georeference, raster.size, bands)
         return self._headers[path]
 
