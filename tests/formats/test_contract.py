@@ -1,5 +1,6 @@
 """What every format in the table must do. A new format needs a sample writer in `SAMPLES`, and inherits the rest."""
 
+import json
 import shutil
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -158,6 +159,59 @@ def write_rle_table(folder, stems):
     return write_rows(folder / "labels.csv", [["ImageId", "ClassId", "EncodedPixels"], *rows])
 
 
+def write_each(folder, stems, suffix, text):
+    for stem in stems:
+        (path := folder / f"{stem}{suffix}").write_text(text.replace("STEM", stem))
+    return path
+
+
+def tag_corners(name, tag):
+    return "".join(f'<{tag} X="{x}" Y="{y}"/>' for x, y in ring(name))
+
+
+def join_classes(template, **more):
+    """Fill in the template for each class."""
+    return "".join(
+        template.format(name=name, x=x, y=y, **{key: value(name) for key, value in more.items()})
+        for name, (x, y) in CORNERS.items()
+    )
+
+
+APERIO = join_classes(
+    '<Annotation Name="{name}"><Regions><Region><Vertices>{ring}</Vertices></Region></Regions></Annotation>',
+    ring=partial(tag_corners, tag="Vertex"),
+)
+ASAP = join_classes(
+    '<Annotation PartOfGroup="{name}"><Coordinates>{ring}</Coordinates></Annotation>',
+    ring=partial(tag_corners, tag="Coordinate"),
+)
+PARTS = join_classes('<part name="{name}" x="{x}" y="{y}"/>')
+DLIB = f'<image file="STEM.png"><box left="0" top="0" width="40" height="30">{PARTS}</box></image>'
+MARKERS = join_classes(
+    "<Marker_Type><Name>{name}</Name><Marker><MarkerX>{x}</MarkerX><MarkerY>{y}</MarkerY></Marker></Marker_Type>"
+)
+TPS = join_classes("{x} {up}\n", up=lambda name: SIZE[0] - 1 - CORNERS[name][1])
+PTS = "".join(f"{x + 1} {y + 1}\n" for x, y in CORNERS.values())
+ROOT = '<root><geometry><polyline><point x="5" y="{0}"/><point x="30" y="{0}"/></polyline></geometry>'
+RSML = f"<rsml><scene><plant>{ROOT.format(8)}{ROOT.format(25)}</root></root></plant></scene></rsml>"
+CITYSCAPES = {"imgHeight": SIZE[0], "objects": [{"label": name, "polygon": ring(name)} for name in CORNERS]}
+DARWIN = {
+    "item": {"name": "STEM.png", "slots": [{}]},
+    "annotations": [
+        {"name": name, "polygon": {"paths": [[{"x": x, "y": y} for x, y in ring(name)]]}} for name in CORNERS
+    ],
+}
+
+
+def write_point_table(folder, stems):
+    rows = [[f"{stem}.png", name, *corner] for stem in stems for name, corner in CORNERS.items()]
+    return write_rows(folder / "points.csv", [["image", "name", "x", "y"], *rows])
+
+
+def each(suffix, text):
+    return partial(write_each, suffix=suffix, text=text)
+
+
 def write_masks(folder, stems):
     (folder.parent / "classes.txt").write_text("background\nfig\nnut\n")
     for stem in stems:
@@ -184,6 +238,8 @@ class Sample(NamedTuple):
     """Writes the labels of the images in `folder/images` with these stems, and returns the last label file."""
     task: str = "instance"
     settings: Mapping[str, str] = {}
+    names: tuple[str, ...] = tuple(CORNERS)
+    """The names of the classes, which some formats cannot store."""
 
 
 SAMPLES = {
@@ -202,6 +258,16 @@ SAMPLES = {
     "Via": Sample(write_via),
     "DeepLabCut": Sample(write_deeplabcut, "keypoints"),
     "Yolo": Sample(write_yolo),
+    "Darwin": Sample(each(".json", json.dumps(DARWIN))),
+    "Cityscapes": Sample(each("_gtFine_polygons.json", json.dumps(CITYSCAPES))),
+    "Aperio": Sample(each(".xml", f"<Annotations>{APERIO}</Annotations>")),
+    "Asap": Sample(each(".xml", f"<ASAP_Annotations><Annotations>{ASAP}</Annotations></ASAP_Annotations>")),
+    "Rsml": Sample(each(".rsml", RSML), "semantic", names=("primary", "lateral")),
+    "Tps": Sample(each(".tps", f"LM=2\n{TPS}IMAGE=STEM.png\n"), "keypoints", names=("1", "2")),
+    "Pts": Sample(each(".pts", f"n_points: 2\n{{\n{PTS}}}"), "keypoints", names=("1", "2")),
+    "Dlib": Sample(each(".xml", f"<dataset><images>{DLIB}</images></dataset>"), "keypoints"),
+    "CellCounter": Sample(each(".xml", f"<CellCounter_Marker_File>{MARKERS}</CellCounter_Marker_File>"), "keypoints"),
+    "PointTable": Sample(write_point_table, "keypoints"),
     "ClassMasks": Sample(write_masks, "semantic"),
     "IdMasks": Sample(write_masks, settings={"ids": "classes"}),
     "Corrections": Sample(write_corrections, "semantic"),
@@ -243,17 +309,21 @@ class Written(NamedTuple):
 
 @pytest.fixture(scope="module", params=FORMATS, ids=name_of)
 def written(request, tmp_path_factory):
-    write, task, settings = SAMPLES[name_of(request.param)]
+    write, task, settings, _ = SAMPLES[name_of(request.param)]
     return Written(request.param, task, settings, *write_sample(tmp_path_factory.mktemp("format") / "data", write))
 
 
-def assert_exact(dataset):
-    assert [name for name in dataset.schema.names if name != "background"] == list(CORNERS)
+def assert_exact(dataset, names=tuple(CORNERS)):
+    assert [name for name in dataset.schema.names if name != "background"] == list(names)
     for name, record in records_of(dataset).items():
         image, labels = dataset.open(record)
         assert image.size == SIZE
         if dataset.task == "keypoints":
-            assert named_points(dataset, name) == [(point, *corner) for point, corner in CORNERS.items()]
+            assert named_points(dataset, name) == [
+                (point, *corner) for point, corner in zip(names, CORNERS.values(), strict=True)
+            ]
+        elif "lateral" in names:
+            assert labels.class_indices()[[8, 16, 25], 15].tolist() == [1, 0, 2]
         elif dataset.task == "semantic":
             np.testing.assert_array_equal(labels.class_indices(), IDS)
         else:
@@ -278,7 +348,7 @@ def test_only_the_right_annotation_format_detects_its_files(written):
 def test_classes_splits_and_labels_are_exact(written):
     dataset = opened(written.root, written.task, **written.settings)
     assert {split: [record.image.stem for record in records] for split, records in dataset.splits.items()} == SPLITS
-    assert_exact(dataset)
+    assert_exact(dataset, SAMPLES[name_of(written.format)].names)
 
 
 def test_the_setting_chooses_the_format(written):

@@ -52,6 +52,8 @@ def fit_to_image(image: ImageAnnotations, file: Path, size: Size, name: str, log
     for annotation in annotations:
         if annotation.points is not None:
             points = annotation.points + np.array([0.5, 0.5, 0])
+            if image.is_y_up:
+                points[:, 1] = size[0] - points[:, 1]
             is_outside = ((points[:, :2] < 0) | (points[:, :2] > size[::-1])).any(axis=1) & (points[:, 2] > 0)
             log.add("note", "Keypoints outside their image are taken as absent: <n>.", name, int(is_outside.sum()))
             annotation = replace(annotation, points=points)

@@ -18,8 +18,10 @@ class _Scope(NamedTuple):
     """It is given the title of the format, and the task."""
 
 
-_PLAIN_FORMATS = ("masks", "COCO", "Panoptic", "YOLO", "LabelStudio")
+_PLAIN_FORMATS = ("masks", "COCO", "Panoptic", "YOLO", "LabelStudio", "Aperio", "ASAP", "Cityscapes")
 """The formats that have neither lines nor attributes."""
+_NAMED_FORMATS = ("Darwin", "RSML", "TPS", "PTS", "dlib", "CellCounter", "Points")
+"""More formats in which each shape or point has just one name."""
 _SCOPES = (
     _Scope(("keypoints", "flip_pairs", "visible_only"), "keypoints", lambda _, task: task.keypoints),
     _Scope(("classes", "names", "numbered", "line_width"), "masks and objects", lambda _, task: not task.keypoints),
@@ -32,13 +34,14 @@ _SCOPES = (
     _Scope(
         ("class_key",),
         "formats whose shapes have attributes",
-        lambda format, _: format not in (*_PLAIN_FORMATS, "LabelMe", "DeepLabCut", "Supervisely"),
+        lambda format, _: format not in (*_PLAIN_FORMATS, "LabelMe", "DeepLabCut", "Supervisely", *_NAMED_FORMATS),
     ),
     _Scope(
         ("line_width",),
         "formats that have lines",
         lambda format, _: format not in (*_PLAIN_FORMATS, "RLE"),
     ),
+    _Scope(("point_axes",), "point tables and TPS files", lambda format, _: format in ("Points", "TPS")),
     _Scope(("rle_order",), "run-length CSV files", lambda format, _: format == "RLE"),
     _Scope(("cell_outline",), "QuPath's cells", lambda format, _: format == "QuPath"),
 )

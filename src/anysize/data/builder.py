@@ -19,6 +19,7 @@ from anysize.data.mask_reader import MaskReader
 from anysize.data.mismatch import find_mismatched_labels
 from anysize.data.planes import describe_stacks, locate_planes
 from anysize.data.selection import LabelledImage, choose_task, is_useful, list_masked_images, select_labels
+from anysize.data.spellings import unify_spellings
 from anysize.data.splits import choose_validation, split_to_score, with_training_split
 from anysize.data.survey import LabelReader, SurveyedImage, identify_blank_planes, total_counts
 from anysize.data.unlabelled import apply_unlabelled_rule
@@ -53,6 +54,7 @@ class DatasetBuilder:
             self._reader: LabelReader = MaskReader(index, model)
         else:
             missing = locate_planes(files, index)
+            unify_spellings(files, index, model)
             mark_regions(files, index, model)
             self._task = choose_task(files, files[0].task or index.task, index.log)
             self._on_disk = select_labels(files, self._task, index.log, index.settings.label_rules)

@@ -8,7 +8,7 @@ from pathlib import Path
 from anysize.data.builder import DatasetBuilder
 from anysize.data.dataset import Dataset
 from anysize.data.history import ImageHistory
-from anysize.data.unread import explain_unread_data
+from anysize.data.unread import explain_unknown_labels, explain_unread_data
 from anysize.errors import InputError, suggest
 from anysize.findings import Finding
 from anysize.formats.annotations import AnnotationFile, FindingLog
@@ -19,7 +19,6 @@ from anysize.formats.mask_layout import NoMasksError
 from anysize.formats.settings import DataSettings
 from anysize.formats.splits import assign_annotation_splits
 from anysize.formats.table import (
-    describe_annotation_formats,
     explain_unread_files,
     format_names,
     read_annotation_files,
@@ -149,17 +148,21 @@ def _explain_failure(index: FileIndex, errors: list[InputError]) -> InputError:
         index.all_files if index.is_whole_folder else [index.given]
     ):
         return error
-    formats = describe_annotation_formats()
+    if not index.settings.format and (error := explain_unknown_labels(index)):
+        return error
     if errors:
-        return InputError(errors[0].cause, f"{errors[0].remedy} No {formats} file was found either.", errors[0].path)
+        return InputError(
+            errors[0].cause, f"{errors[0].remedy} No annotation file was recognised either.", errors[0].path
+        )
     wanted = "keypoints" if index.task and index.task.keypoints else "labels"
-    cause = f"it holds no {wanted} in {index.settings.format or formats} format"
+    formats = f"{index.settings.format} format" if index.settings.format else "a format that anysize reads"
+    cause = f"it holds no {wanted} in {formats}"
     remedy = "Give the folder that holds the images and their labels, or an annotation file."
     return InputError(cause, remedy, index.given)
 
 
 def _report_encodings(guessed: dict[Path, str]) -> list[Finding]:
-    remedy = "If names look wrong, save it as UTF-8, or use --set data.encoding=NAME."
+    remedy = "If names look wrong, save it as UTF-8, or name its encoding, as in --set data.encoding=cp1251."
     findings = []
     for name in dict.fromkeys(guessed.values()):
         files = tuple(str(path) for path, encoding in guessed.items() if encoding == name)
@@ -171,8 +174,11 @@ def _find_data(settings: DataSettings) -> Path:
     if settings.path is None and not settings.splits:
         raise InputError("no data is named", "Give a folder, with --data or data.path.")
     given = Path(settings.path or ".").expanduser().absolute()
-    if given.suffix.lower() in (".dbf", ".shx", ".prj", ".cpg") and given.with_suffix(".shp").is_file():
-        return given.with_suffix(".shp")
+    if given.suffix.lower() in (".dbf", ".shx", ".prj", ".cpg") and given.is_file():
+        if shapes := next(filter(Path.is_file, map(given.with_suffix, (".shp", ".SHP"))), None):
+            return shapes
+        cause = f"this is a part of a Shapefile, and {given.stem}.shp, which has the shapes, is missing"
+        raise InputError(cause, "Copy all files of the Shapefile into one folder.", given)
     if not given.is_dir() and not (given.is_file() and given.suffix.lower() in ANNOTATION_SUFFIXES):
         if given.is_file() and (error := explain_unread_data([given])):
             raise error

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from anysize.formats.annotations import (
 from anysize.formats.image_finder import rate_folder, sort_splits
 from anysize.formats.index import TABLE_SUFFIXES
 from anysize.formats.masks.names import split_words
+from anysize.io.open import open_raster
+from anysize.io.scan_cache import to_key_bytes
 from anysize.io.source import ImageRef
 from anysize.structures.traits import INSTANCE, KEYPOINTS, TaskTraits
 
@@ -229,6 +232,17 @@ def _prefer_corrections(candidates: list[LabelledImage], log: FindingLog) -> lis
     return chosen
 
 
+def _count_alike(labels: ImageAnnotations, task: TaskTraits) -> Counter[tuple[str, bool, bytes]]:
+    """Count an image's annotations by all that the task uses of them, so that copies compare equal in any order."""
+
+    def describe(entry: Annotation) -> bytes:
+        if task.keypoints and entry.points is not None:
+            return repr(entry.point_names).encode() + entry.points.tobytes()
+        return to_key_bytes(entry.shape or entry.box)
+
+    return Counter((entry.category.name, entry.crowd, describe(entry)) for entry in labels.annotations)
+
+
 def _merge(candidates: list[LabelledImage], task: TaskTraits, log: FindingLog) -> LabelledImage:
     """Merge files that label different classes. For a shared class, prefer the nearest file, then the largest."""
     candidates = [image for image in candidates if not image.labels.missing_as] or candidates[:1]
@@ -238,11 +252,21 @@ def _merge(candidates: list[LabelledImage], task: TaskTraits, log: FindingLog) -
     def folder_score(image: LabelledImage) -> tuple[int, int]:
         return rate_folder(image.labels.name, image.file.path, image.path.parent)
 
-    def rank(image: LabelledImage) -> tuple[tuple[int, int], int]:
-        return folder_score(image), sum(is_useful(annotation, task) for annotation in image.labels.annotations)
+    true_size = None
+    if len({image.labels.size for image in candidates} - {None}) > 1:
+        with suppress(InputError):
+            true_size = open_raster(candidates[0].ref).size
+
+    def rank(image: LabelledImage) -> tuple[tuple[int, int], int, bool]:
+        useful = sum(is_useful(annotation, task) for annotation in image.labels.annotations)
+        return folder_score(image), useful, true_size is not None and image.labels.size == true_size
 
     best, *others = sorted(candidates, key=rank, reverse=True)
     for other in others:
+        if not other.file.is_partial and _count_alike(other.labels, task) == _count_alike(best.labels, task):
+            if other.labels.annotations:
+                log.add("note", "These files repeat the labels of <n> images, which are counted once.", other.file.path)
+            continue
         added = []
         if other.file.is_partial:
             added = other.labels.annotations
@@ -252,8 +276,8 @@ def _merge(candidates: list[LabelledImage], task: TaskTraits, log: FindingLog) -
         best.labels.annotations = [*best.labels.annotations, *added]
         if len(added) < len(other.labels.annotations):
             message = (
-                "Images that are labelled twice: <n>. The nearest and fullest labels are used, and not those in the "
-                "files below. To choose, give one annotation file in place of the folder."
+                "Images that are labelled twice, and differently: <n>. The nearest and fullest labels are used, "
+                "and not those in the files below. To choose, give one annotation file in place of the folder."
             )
             log.add("warning", message, other.file.path)
     return best

@@ -1,10 +1,11 @@
 """The true cause for data in which no labels were found: it holds videos, archives or files that are not read."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from anysize.errors import InputError
-from anysize.formats.index import TABLE_SUFFIXES
+from anysize.formats.index import TABLE_SUFFIXES, FileIndex
 from anysize.io.open import explain_unreadable, is_array_file, is_image
 from anysize.io.text import read_head
 from anysize.io.video import is_video
@@ -50,6 +51,31 @@ def explain_unread_data(files: Sequence[Path]) -> InputError | None:
     if (videos := list(filter(is_video, others))) and len(videos) >= images:
         return explain_unreadable(videos[0])
     return _find_kind(others, _CONTAINER_KINDS, min_count=images / 4)
+
+
+def explain_unknown_labels(index: FileIndex) -> InputError | None:
+    """Return the error for files that no format has recognised, if they are named after images or name them."""
+    stems = {path.stem for path in index.finder.images}
+    paths = [path for path in index.files((".xml", ".json", ".txt", *TABLE_SUFFIXES)) if path not in index.claimed]
+    found = [
+        path for path in paths if not stems.isdisjoint((path.stem, Path(path.stem).stem, path.stem.rpartition("_")[0]))
+    ]
+    if 2 * len(found) < len(stems):
+        found = [
+            path for path in paths[:_MAX_FILES_OPENED] if path.suffix.lower() != ".txt" and _names_images(path, stems)
+        ]
+    if not found:
+        return None
+    kind = found[0].suffix[1:].upper()
+    cause = f"it seems to hold labels, but in a kind of {kind} file that anysize does not read"
+    return InputError(cause, "Convert the labels to masks, or to a COCO file.", found[0])
+
+
+def _names_images(path: Path, stems: set[str]) -> bool:
+    """Whether the file has the names of several images, and many more numbers."""
+    words = re.findall(r"[\w-]+", read_head(path, _HEAD_BYTES).decode(errors="replace"))
+    named = {word for word in stems.intersection(words) if not word.isdecimal()}
+    return len(named) > 1 and sum(map(str.isdecimal, words)) >= 6 * len(named)
 
 
 def _find_kind(

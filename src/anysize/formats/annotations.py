@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from anysize.errors import InputError, suggest
-from anysize.findings import Finding, Topic, left_out, some
+from anysize.findings import Finding, Topic, format_option, left_out, some
 from anysize.formats.masks.names import Pair as MaskPair
 from anysize.formats.shapes import Shape
 from anysize.geometry import Size
@@ -103,6 +103,8 @@ class ImageAnnotations:
     """`predicted` is an unedited output of `predict`, and `corrected` is one that a person has edited."""
     is_normalised: bool = False
     """Coordinates run from 0 to 1."""
+    is_y_up: bool = False
+    """The y of keypoints counts from the bottom row."""
     is_embedded: bool = False
     """The image was stored inside the file, and `path` is a temporary copy."""
     is_unlabelled: bool = False
@@ -283,8 +285,9 @@ def choose_class_attribute(
     key = next((keys[name.lower()] for name in ([asked] if asked else usual) if name.lower() in keys), None)
     if keys and not asked:
         reading = f"Classes are read from the attribute '{key}'" if key else "No attribute seems to give the classes"
-        if others := some(sorted(name for name in keys.values() if name != key)):
-            log.add("note", f"{reading}; --set data.class_key=NAME takes them from another attribute ({others}).", path)
+        if others := sorted(name for name in keys.values() if name != key):
+            options = some(format_option("data.class_key", name) for name in others)
+            log.add("note", f"{reading}. To take them from another attribute, add one of: {options}.", path)
         else:
             log.add_routine("Class names", f"{reading}.", path)
     return key

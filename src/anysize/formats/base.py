@@ -44,6 +44,8 @@ class Format(ABC):
     """A dataset is read from annotation files or from masks. Corrections add to either."""
     locates_images: ClassVar[bool] = False
     """Whether `read` sets the images' paths and splits. Otherwise they are found from the names that it gives."""
+    is_fallback: ClassVar[bool] = False
+    """It is read only if asked for, or if the data has no masks and no earlier format has labels for the task."""
     first_label_rules: ClassVar[int] = 1
     """The first value of `data.label_rules` under which it is read. A run must resume with the labels that it had."""
 

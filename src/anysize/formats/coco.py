@@ -26,7 +26,7 @@ from anysize.formats.base import Format, ImageResult, Match, write_json
 from anysize.formats.coco_rle import decode_rle, encode_rle
 from anysize.formats.index import FileIndex
 from anysize.formats.rle import RLE, union
-from anysize.formats.shapes import MAX_COORDINATE, Polygons, RunCounts, Shape, parse_points
+from anysize.formats.shapes import MAX_COORDINATE, Polygons, RunCounts, Shape, bound_readable, parse_points
 from anysize.geometry import Size
 from anysize.io.digest import value_digest
 from anysize.structures import Schema
@@ -74,6 +74,12 @@ class Coco(Format):
         entries = [entry for entry in content["annotations"] if not _is_uncounted(entry, info.get("score_threshold"))]
         message = "Predicted candidates that were not counted, such as those below the threshold, are not labels: <n>."
         log.add("note", message, path, len(content["annotations"]) - len(entries))
+        if len(images) < len(content["images"]) and match.index.settings.label_rules > 1:
+            # A file that was joined with itself lists its images and their objects twice.
+            unique = {repr(entry | {"id": 0} if isinstance(entry, dict) else entry): entry for entry in entries}
+            message = "Images are listed twice. Their exact copies of objects are counted once: <n>."
+            log.add("note", message, path, len(entries) - len(unique))
+            entries = list(unique.values())
         for entry in entries:
             with log.skip_malformed(path):
                 key = parse_name(entry.get("category_id", next(iter(categories)) if len(categories) == 1 else None))
@@ -210,8 +216,13 @@ def _read_annotation(
         annotation.area = area if 0 < (area := float(entry["area"])) < math.inf else None
     with suppress(*MALFORMED):
         annotation.box = parse_points(entry["bbox"]).reshape(2, 2).cumsum(axis=0)
-    with nullcontext() if annotation.box is None else log.skip_malformed(path):
+    try:
         annotation.shape = _read_segmentation(entry.get("segmentation"), size)
+    except MALFORMED:
+        if annotation.box is None:
+            annotation.box = bound_readable(entry.get("segmentation"))
+        with nullcontext() if annotation.box is None else log.skip_malformed(path):
+            raise
     with nullcontext() if annotation.box is None else log.skip_malformed(path):
         if entry.get("keypoints"):
             annotation.point_names, annotation.points = _read_keypoints(entry["keypoints"], category)

@@ -1,16 +1,28 @@
 """Turning the shapes that were drawn in a labelling tool into objects."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 
-from anysize.formats.annotations import UNNAMED, Annotation, Category
+from anysize.formats.annotations import IGNORED, MALFORMED, UNNAMED, Annotation, Category
 from anysize.formats.base import Match
 from anysize.formats.lines import DEFAULT_LINE_WIDTH, log_line
-from anysize.formats.shapes import Polygons, ShapeGroup
+from anysize.formats.shapes import Polygons, ShapeGroup, bound_readable
 from anysize.structures.keypoints import VISIBLE
+
+
+@contextmanager
+def ignore_if_malformed(corners: object, annotations: list[Annotation]) -> Iterator[None]:
+    """If the block cannot read a shape, add the box of its readable corners as a region to ignore, and raise."""
+    try:
+        yield
+    except MALFORMED:
+        if (box := bound_readable(corners)) is not None:
+            annotations.append(Annotation(IGNORED, box=box))
+        raise
 
 
 def make_point(category: Category, position: np.ndarray, visibility: int = VISIBLE) -> Annotation:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from anysize.errors import InputError
+from anysize.findings import format_option
 from anysize.formats.annotations import ImageAnnotations
 from anysize.formats.derived import find_derived, find_figures
 from anysize.formats.masks.names import DERIVED_WORDS, MASK_WORDS, canonical_split, parse_folders, split_words
@@ -22,6 +23,7 @@ from anysize.io.open import is_array_file, is_image, list_files
 
 T = TypeVar("T")
 
+_MAX_CHOICES = 6
 _MAX_FILES_IN_PARENT = 400_000
 _IMAGE_WORDS = {"image", "images", "img", "imgs", "jpegimages", "rgb", "color", "colour", "frames", "photos"}
 _LABEL_WORDS = MASK_WORDS | {"json", "jsons", "geojson", "overlay", "overlays", "visualization"}
@@ -163,8 +165,11 @@ class _FolderRating(NamedTuple):
 class ImageFinder:
     """Looks up the images among `files`, which are below `root`, by name."""
 
-    def __init__(self, root: Path, files: Iterable[Path], *, group_bands: bool = True) -> None:
+    def __init__(
+        self, root: Path, files: Iterable[Path], *, group_bands: bool = True, is_data_folder: bool = False
+    ) -> None:
         self.root = root
+        self._is_data_folder = is_data_folder
         self._group_bands = group_bands
         self._files = list(files)
         self._is_label_folder: dict[Path, bool] = {}
@@ -301,8 +306,16 @@ class ImageFinder:
                 is_tied = other.parent != best.parent and sort_keys[other.parent] == sort_keys[best.parent]
                 if is_tied and not other.samefile(best):
                     cause = f"its image '{image.name}' could be {best} or {other}"
-                    raise InputError(cause, "Name the folder with --set data.images=FOLDER.", file)
+                    tied = [path.parent for path in ranked if sort_keys[path.parent] == sort_keys[best.parent]]
+                    options = " or ".join(map(self._format_folder_option, dict.fromkeys(tied[:_MAX_CHOICES])))
+                    raise InputError(cause, f"Choose the folder of the images: add {options}.", file)
             image.path = best
+
+    def _format_folder_option(self, folder: Path) -> str:
+        """A folder below the data folder is given relative to it."""
+        return format_option(
+            "data.images", (folder.relative_to(self.root) if self._is_data_folder else folder).as_posix()
+        )
 
     def _shortlist(self, namesakes: _Images, image: ImageAnnotations, file: Path) -> list[Path]:
         """Return the namesakes that are best by the first five fields of `_FolderRating`, without rating each one."""

@@ -28,7 +28,17 @@ T = TypeVar("T")
 
 USE_PREDICTIONS = "--set data.predictions=true"
 JSON_SUFFIXES, TABLE_SUFFIXES, YAML_SUFFIXES = (".json", ".geojson"), (".csv", ".tsv"), (".yaml", ".yml")
-ANNOTATION_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, *YAML_SUFFIXES, ".xml", ".roi", ".zip", ".shp", ".gpkg")
+ANNOTATION_SUFFIXES: tuple[str, ...] = (
+    *JSON_SUFFIXES,
+    *TABLE_SUFFIXES,
+    *YAML_SUFFIXES,
+    ".xml",
+    ".roi",
+    ".zip",
+    ".shp",
+    ".gpkg",
+)
+ANNOTATION_SUFFIXES += (".tps", ".pts", ".rsml")
 PANOPTIC_KEY = "segments_info"
 _PREDICTED_TABLES = ("objects.csv", "keypoints.csv")
 _HEADER_CHARACTERS = 1 << 20
@@ -239,7 +249,7 @@ class FileIndex:
         files, text = self.all_files, text.replace("\\", "/").casefold()
         if text:
             files = [path for path in files if text in path.relative_to(self.root).as_posix().casefold()] or files
-        return ImageFinder(self.root, files, group_bands=group_bands)
+        return ImageFinder(self.root, files, group_bands=group_bands, is_data_folder=True)
 
     @cached_property
     def project_folders(self) -> set[tuple[str, ...]]:

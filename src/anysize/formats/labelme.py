@@ -22,6 +22,7 @@ from anysize.formats.annotations import (
     parse_size,
 )
 from anysize.formats.base import Format, Match
+from anysize.formats.drawn_objects import ignore_if_malformed
 from anysize.formats.image_finder import path_parts
 from anysize.formats.index import FileIndex
 from anysize.formats.lines import DEFAULT_LINE_WIDTH, is_closed, log_line
@@ -54,7 +55,8 @@ class LabelMe(Format):
         has_shapes = any(
             not isinstance(entry, dict) or entry.get("label") != _BACKGROUND for entry in content["shapes"]
         )
-        image.is_unlabelled = has_shapes and not image.annotations and index.settings.label_rules > 1
+        is_all_broken = all(entry.category is IGNORED and entry.shape is None for entry in image.annotations)
+        image.is_unlabelled = has_shapes and is_all_broken and index.settings.label_rules > 1
         index.locate([image], path, split_in_name=False)
         if image.path is None and (data := base64.b64decode(content.get("imageData") or "")):
             image.name, image.is_embedded = path.relative_to(index.root).as_posix(), True
@@ -78,9 +80,10 @@ def _read_annotations(entries: list[dict[str, Any]], path: Path, index: FileInde
     # A group is the text of a group id, or the index of a shape that has none.
     objects: dict[tuple[str, str | int], ShapeGroup] = {}
     points: dict[str | int, list[tuple[str, np.ndarray]]] = defaultdict(list)
-    areas = set()
+    areas, annotations = set(), list[Annotation]()
     for number, entry in enumerate(entries):
-        with log.skip_malformed(path):
+        outline = entry.get("points") if isinstance(entry, dict) and index.settings.label_rules > 1 else None
+        with log.skip_malformed(path), ignore_if_malformed(outline, annotations):
             label, corners = "" if entry["label"] is None else parse_name(entry["label"]), parse_points(entry["points"])
             group = number if entry.get("group_id") is None else parse_name(entry["group_id"])
             kind = parse_name(entry.get("shape_type") or "polygon").lower()
@@ -100,7 +103,7 @@ def _read_annotations(entries: list[dict[str, Any]], path: Path, index: FileInde
                     earlier.holes.append(shape)
             else:
                 objects.setdefault((label, group), ShapeGroup([])).members.append(shape)
-    annotations, by_group = [], {}
+    by_group = {}
     for (label, group), shapes in objects.items():
         category = {IGNORED.name: IGNORED, "": UNNAMED}.get(label) or Category(label)
         annotations.append(Annotation(category, shapes, is_line=(label, group) not in areas))

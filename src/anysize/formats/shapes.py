@@ -31,6 +31,23 @@ def parse_points(values: Any) -> np.ndarray:
     return array.reshape(-1, 2)
 
 
+def bound_readable(values: Any) -> np.ndarray | None:
+    """Return the (2, 2) box around the readable corners of a malformed polygon, or None if they span no area.
+
+    `values` has x and y in turn, in flat or nested lists.
+    """
+    corners, lists = [], [values] if isinstance(values, list) else []
+    while lists:
+        items = lists.pop()
+        lists += [item for item in items if isinstance(item, list)]
+        for pair in zip(items[::2], items[1::2], strict=False):
+            if all(isinstance(value, int | float) and abs(value) <= MAX_COORDINATE for value in pair):
+                corners.append(pair)
+    if not corners or not np.ptp(corners, axis=0).all():
+        return None
+    return np.array([np.min(corners, axis=0), np.max(corners, axis=0)], np.float64)
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Polygons:
     parts: list[list[np.ndarray]]

@@ -21,12 +21,18 @@ from anysize.formats.imagej import ImageJ
 from anysize.formats.index import USE_PREDICTIONS, FileIndex
 from anysize.formats.label_studio import LabelStudio
 from anysize.formats.labelme import LabelMe
+from anysize.formats.landmarks import CellCounter, Dlib, Pts, Tps
 from anysize.formats.map_rasters import MapRasters
+from anysize.formats.mask_layout import NoMasksError, find_mask_layout
 from anysize.formats.panoptic import Panoptic
 from anysize.formats.pascal_voc import explain_pascal_voc
+from anysize.formats.point_tables import PointTable
+from anysize.formats.polygon_json import Cityscapes, Darwin
 from anysize.formats.qupath import QuPath
 from anysize.formats.regions import add_regions, select_regions
 from anysize.formats.rle_table import RleTable
+from anysize.formats.rsml import Rsml
+from anysize.formats.slide_xml import Aperio, Asap
 from anysize.formats.supervisely import Supervisely
 from anysize.formats.vectors import VectorFile, combine_layers, is_region_name
 from anysize.formats.via import Via
@@ -48,6 +54,16 @@ FORMATS: tuple[Format, ...] = (
     DeepLabCut(),
     RleTable(),
     Yolo(),
+    Darwin(),
+    Cityscapes(),
+    Aperio(),
+    Asap(),
+    Rsml(),
+    Tps(),
+    Pts(),
+    Dlib(),
+    CellCounter(),
+    PointTable(),
     ClassMasks(),
     IdMasks(),
     Corrections(),
@@ -58,11 +74,6 @@ FORMATS: tuple[Format, ...] = (
 def format_names() -> set[str]:
     """Return the values that `data.format` may have."""
     return {format.title.lower() for format in FORMATS}
-
-
-def describe_annotation_formats() -> str:
-    *others, last = sorted(format.title for format in FORMATS if format.kind == "annotations")
-    return f"{', '.join(others)} or {last}"
 
 
 def explain_unread_files(index: FileIndex) -> InputError | None:
@@ -119,9 +130,14 @@ def _read_regions(index: FileIndex) -> list[VectorFile]:
 
 
 def _read_formats(index: FileIndex, formats: Iterable[Format]) -> list[AnnotationFile]:
-    from_files, from_folders = [], []
+    from_files, from_folders = list[AnnotationFile](), list[AnnotationFile]()
     for format in formats:
+        is_optional = format.is_fallback and index.settings.format != format.title.lower()
+        if is_optional and (index.settings.format or _has_labels(from_files + from_folders, index)):
+            continue
         for match in format.detect(index) if format.first_label_rules <= index.settings.label_rules else ():
+            if is_optional and index.compute_once(_may_have_masks):
+                break
             if match.path.is_dir():
                 from_folders += format.read(match)
                 continue
@@ -138,6 +154,21 @@ def _read_formats(index: FileIndex, formats: Iterable[Format]) -> list[Annotatio
                     from_files.append(file)
     index.log.failures.sort(key=lambda error: Path(error.path or "").parts)
     return sorted(from_files, key=lambda file: file.path.parts) + from_folders
+
+
+def _has_labels(files: Iterable[AnnotationFile], index: FileIndex) -> bool:
+    """Whether the files have a shape or a point, or for the keypoint task a point."""
+    wants_shapes = not (index.task and index.task.keypoints)
+    annotations = (entry for file in files for image in file.images for entry in image.annotations)
+    return any(entry.points is not None or (wants_shapes and entry.shape is not None) for entry in annotations)
+
+
+def _may_have_masks(index: FileIndex) -> bool:
+    """Whether masks are found. Those that raise a question count too, so that the question is asked."""
+    try:
+        return index.may_use_masks and bool(find_mask_layout(replace(index, log=FindingLog())).pairs)
+    except InputError as error:
+        return not isinstance(error, NoMasksError)
 
 
 def _drop_unedited_predictions(file: AnnotationFile, index: FileIndex) -> bool:

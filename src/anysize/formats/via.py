@@ -3,12 +3,14 @@
 import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from anysize.formats.annotations import (
     CLASS_ATTRIBUTES,
+    MALFORMED,
     Annotation,
     AnnotationFile,
     Category,
@@ -19,7 +21,7 @@ from anysize.formats.annotations import (
     parse_name,
 )
 from anysize.formats.base import Format, Match
-from anysize.formats.drawn_objects import make_point
+from anysize.formats.drawn_objects import ignore_if_malformed, make_point
 from anysize.formats.index import TABLE_SUFFIXES, FileIndex
 from anysize.formats.lines import DEFAULT_LINE_WIDTH, is_closed, log_line
 from anysize.formats.shapes import Polygons, parse_points
@@ -49,7 +51,8 @@ class Via(Format):
         key = choose_class_attribute(attributes, usual, index.settings.class_key, path, index.log)
         for image, regions in listed:
             for region in regions:
-                with index.log.skip_malformed(path):
+                outline = _list_corners(region) if index.settings.label_rules > 1 else None
+                with index.log.skip_malformed(path), ignore_if_malformed(outline, image.annotations):
                     category = parse_category((region.get("region_attributes") or {}).get(key))
                     annotation = _read_region(region["shape_attributes"], category, index.settings.line_width)
                     if annotation.is_line:
@@ -92,6 +95,13 @@ def _entries_of_table(rows: list[list[str]], path: Path, log: FindingLog) -> lis
             if shape:
                 regions.append({"shape_attributes": shape, "region_attributes": attributes})
     return [{"filename": name, "regions": regions} for name, regions in by_image.items()]
+
+
+def _list_corners(region: dict[str, Any]) -> list[list[Any]] | None:
+    with suppress(*MALFORMED):
+        shape = region["shape_attributes"]
+        return list(map(list, zip(shape["all_points_x"], shape["all_points_y"], strict=False)))
+    return None
 
 
 def _read_region(shape: dict[str, Any], category: Category, line_width: float | None) -> Annotation:
