@@ -246,7 +246,7 @@ def test_files_of_other_classes_add_up_and_copies_do_not(tmp_path):
     write_coco(tmp_path, [NUT], [{"id": 1, "name": "fig"}], name="b.json")
     dataset = opened(tmp_path)
     assert sorted(dataset.schema.names[own] for own in labels_of(dataset).classes) == ["fig", "nut"]
-    assert said(dataset, "labelled twice")
+    assert said(dataset, "repeat the labels")
 
 
 def test_predictions_beside_the_labels_are_not_labels(tmp_path):
