@@ -162,10 +162,10 @@ def _explain_failure(index: FileIndex, errors: list[InputError]) -> InputError:
 
 
 def _report_encodings(guessed: dict[Path, str]) -> list[Finding]:
-    remedy = "If names look wrong, save it as UTF-8, or name its encoding, as in --set data.encoding=cp1251."
     findings = []
     for name in dict.fromkeys(guessed.values()):
         files = tuple(str(path) for path, encoding in guessed.items() if encoding == name)
+        remedy = f"If names look wrong, save it as UTF-8. If they look right, add --set data.encoding={name}."
         findings.append(Finding("warning", f"Text that is not Unicode is read as {name}. {remedy}", files))
     return findings
 
