@@ -80,6 +80,11 @@ def write_labelme(folder, stems):
     return path
 
 
+def write_wkt(folder, stems):
+    rows = [[stem, name, shapely.Polygon(ring(name)).wkt] for stem in stems for name in CORNERS]
+    return write_rows(folder / "shapes.csv", [["ImageId", "class", "PolygonWKT_Pix"], *rows])
+
+
 def write_geojson(folder, stems):
     features = [
         {"type": "Feature", "properties": {"class": name}, "geometry": {"type": "Polygon", "coordinates": [ring(name)]}}
@@ -250,6 +255,7 @@ SAMPLES = {
     "QuPath": Sample(write_qupath),
     "Shapefile": Sample(partial(write_gis, suffix=".shp")),
     "GeoPackage": Sample(partial(write_gis, suffix=".gpkg")),
+    "Wkt": Sample(write_wkt),
     "Cvat": Sample(write_cvat),
     "LabelStudio": Sample(write_label_studio),
     "Supervisely": Sample(write_supervisely),

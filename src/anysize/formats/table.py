@@ -22,6 +22,7 @@ from anysize.formats.index import USE_PREDICTIONS, FileIndex
 from anysize.formats.label_studio import LabelStudio
 from anysize.formats.labelme import LabelMe
 from anysize.formats.landmarks import CellCounter, Dlib, Pts, Tps
+from anysize.formats.layer_roles import drop_predicted_layers, mark_land_cover_samples
 from anysize.formats.map_rasters import MapRasters
 from anysize.formats.mask_layout import NoMasksError, find_mask_layout
 from anysize.formats.panoptic import Panoptic
@@ -36,6 +37,7 @@ from anysize.formats.slide_xml import Aperio, Asap
 from anysize.formats.supervisely import Supervisely
 from anysize.formats.vectors import VectorFile, combine_layers, is_region_name
 from anysize.formats.via import Via
+from anysize.formats.wkt import Wkt
 from anysize.formats.yolo import Yolo
 
 FORMATS: tuple[Format, ...] = (
@@ -48,6 +50,7 @@ FORMATS: tuple[Format, ...] = (
     GeoJson(),
     Shapefile(),
     GeoPackage(),
+    Wkt(),
     Cvat(),
     ImageJ(),
     Via(),
@@ -100,6 +103,7 @@ def _read_with_regions(index: FileIndex) -> list[AnnotationFile]:
     files = read_files(index, "annotations")
     if index.settings.label_rules == 1 or not any(isinstance(file, VectorFile) for file in files):
         return files
+    files = drop_predicted_layers(files, index)
     index.compute_once(MapRasters).set_aside_derived({image.path for file in files for image in file.images})
     if index.settings.format is None:
         combine_layers(files)
@@ -107,7 +111,7 @@ def _read_with_regions(index: FileIndex) -> list[AnnotationFile]:
     outlines = set(regions)
     labels = [file for file in files if file not in outlines]
     if not regions or not (labels or index.log.failures or has_masks(index)):
-        return files  # With no other labels, `roi.geojson` is the labels.
+        return mark_land_cover_samples(files, index)  # With no other labels, `roi.geojson` is the labels.
     add_regions(labels, regions, index.log)
     return labels
 
