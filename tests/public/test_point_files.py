@@ -46,14 +46,17 @@ RECORDS = [{"img_path": f"fly{number}.png", "joints": [[*point, 1] for point in 
         ("a.csv", wide("file,a_y,a_x,a_v,b_y,b_x,b_v,c_y,c_x,c_v", lambda x, y: (y, x, 1)), "abc"),
         ("a.csv", long("image;name;x;y", "{image};{name};{0},0;{1},0"), "abc"),
         ("a.csv", long("", "{name},{0},{1},{image}.png,100,60").strip(), "abc"),
+        ("a.csv", "Wing landmarks\n\n" + wide(NUMBERED), "123"),
+        ("a.csv", long(" ,Label,X,Y", "1,{image}.png:{name},{0},{1}"), ["point"]),
         ("a.json", json.dumps(RECORDS), "123"),
     ],
-    ids=["wide", "normalised", "named", "long", "makesense", "records"],
+    ids=["wide", "normalised", "named", "long", "makesense", "title", "imagej", "records"],
 )
 def test_tables_of_points(root, capsys, name, text, keypoints):
     save(root / name, text)
     result = check(capsys, root)
-    assert (result["task"], result["objects"], result["keypoints"]) == ("keypoints", 8, list(keypoints))
+    objects = 24 if keypoints == ["point"] else 8
+    assert (result["task"], result["objects"], result["keypoints"]) == ("keypoints", objects, list(keypoints))
 
 
 @pytest.mark.parametrize(("axes", "convert"), [("y-up", lambda x, y: (x, HEIGHT - 1 - y)), ("yx", lambda x, y: (y, x))])

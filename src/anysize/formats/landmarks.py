@@ -4,6 +4,7 @@ import re
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -38,9 +39,10 @@ def parse_number(cell: Any) -> float:
     text = str(cell).strip().lower()
     if text in _EMPTY_CELLS:
         return np.nan
-    if not abs(value := float(text.replace(",", ".").replace("\u2212", "-"))) <= MAX_COORDINATE:
-        raise ValueError(f"'{text:.40}' is not a coordinate")
-    return value
+    with suppress(ValueError):
+        if abs(value := float(text.replace(",", ".").replace("\u2212", "-"))) <= MAX_COORDINATE:
+            return value
+    raise ValueError(f"'{cell!s:.40}' is not a number")
 
 
 def make_landmarks(positions: Any, names: Sequence[str] = (), flags: Any = VISIBLE) -> Annotation:

@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 
 from anysize.errors import InputError
-from anysize.formats.annotations import Annotation, AnnotationFile, parse_category, parse_name
+from anysize.formats.annotations import Annotation, AnnotationFile, Category, parse_category, parse_name
 from anysize.formats.base import Match
 from anysize.formats.drawn_objects import make_point
 from anysize.formats.image_finder import path_parts
 from anysize.formats.index import FileIndex
 from anysize.formats.landmarks import UncheckedPoints, list_images, make_landmarks, parse_number
 from anysize.formats.xml_files import label_named_image
-from anysize.io.earlier_outputs import is_edited_table
 from anysize.io.open import open_source
 from anysize.structures.keypoints import UNLABELLED, VISIBLE
 
@@ -42,6 +41,7 @@ _CLASS_COLUMNS = ("class", "classname", "category", "type", "counter")
 _OBJECT_COLUMNS = ("object", "objectid", "instance", "instanceid", "individual", "animal", "track", "trackid")
 _PLANE_COLUMNS = ("z", "slice", "frame", "t")
 _RECORD_KEYS = ("joints", "keypoints", "landmarks", "joint_self")
+_HEADER_ROWS = 10
 _ROWS_TO_TRY = 50
 
 _Columns = dict[str, dict[str, str]]
@@ -57,7 +57,7 @@ class PointTable(UncheckedPoints):
         tables = [(path, list(filter(any, rows))) for path, rows in index.claim_tables(_has_point_columns)]
         records = [(path, list(content)) for path, content in index.claim_json(_RECORD_KEYS, _is_record_list)]
         # `predict` writes its tables beside predictions.json, and corrections are read from that.
-        tables = [(path, rows) for path, rows in tables if path == index.given or not is_edited_table(path)]
+        tables = [entry for entry in tables if entry[0] == index.given or not _is_from_predict(entry[0])]
         return [Match(index, path, content) for path, content in tables + records if content]
 
     def read_file(self, match: Match) -> AnnotationFile:
@@ -68,6 +68,8 @@ class PointTable(UncheckedPoints):
             raise InputError("the table has a header, but no rows", "Label some images, and save it again.", path)
         image_key = _find_image_column(rows, index)
         names = [parse_name(row[image_key]) if image_key is not None else "" for row in rows]
+        # ImageJ adds the name of the ROI, as in `a.tif:0012-0034`.
+        names = [re.sub(r"(\.[A-Za-z]{3,4}):.*", r"\1", name) for name in names]
         objects = _read_table(rows, names, image_key, path) if is_table else _read_records(rows, names)
         images = list_images(objects)
         if image_key is not None:
@@ -86,6 +88,10 @@ class PointTable(UncheckedPoints):
             raise InputError(cause, remedy, path)
         has_scores = _find_column(rows[0], ("score", "confidence", "likelihood")) is not None
         return AnnotationFile(path, self.title, images, is_predicted=has_scores and path != index.given)
+
+
+def _is_from_predict(path: Path) -> bool:
+    return path.name in ("objects.csv", "keypoints.csv") and path.with_name("predictions.json").is_file()
 
 
 def _simplify(title: str) -> str:
@@ -107,9 +113,9 @@ def _find_point_columns(titles: Sequence[str]) -> _Columns:
 
 
 def _has_point_columns(text: str) -> bool:
-    line = text.lstrip("\n").partition("\n")[0]
-    titles = [title.strip(' "') for title in re.split(r"[,;\t|]", line)]
-    return bool(_MAKESENSE_ROW.match(line) or _find_point_columns(titles))
+    lines = text.lstrip("\n").split("\n", _HEADER_ROWS)[:_HEADER_ROWS]
+    rows = ([title.strip(' "') for title in re.split(r"[,;\t|]", line)] for line in lines)
+    return bool(_MAKESENSE_ROW.match(lines[0])) or any(map(_find_point_columns, rows))
 
 
 def _is_record_list(content: Any) -> bool:
@@ -119,7 +125,9 @@ def _is_record_list(content: Any) -> bool:
 
 def _name_cells(table: list[list[str]]) -> list[_Row]:
     """Return each row by the titles of the columns. makesense.ai writes no titles."""
-    header, *rows = [_MAKESENSE, *table] if _MAKESENSE_ROW.match(",".join(table[0])) else table
+    if _MAKESENSE_ROW.match(",".join(table[0])):
+        table = [_MAKESENSE, *table]
+    header, *rows = table[next(number for number, row in enumerate(table) if _find_point_columns(row)) :]
     if any(any(row[len(header) :]) for row in rows):
         raise ValueError("a row has more cells than the header")
     return [dict(zip(header, row + [""] * len(header), strict=False)) for row in rows if row != header]
@@ -170,6 +178,8 @@ def _read_table(rows: list[_Row], images: list[str], image_key: str | None, path
         return list(zip(images, objects, strict=True))
     name_key = _find_column(rows[0], _NAME_COLUMNS + _CLASS_COLUMNS, image_key)
     names = [parse_category(next(iter(columns)) if name_key is None else row[name_key]) for row in rows]
+    spellings: dict[str, Category] = {}
+    names = [spellings.setdefault(name.name.casefold(), name) if len(name.name) > 2 else name for name in names]
     object_key = _find_column(rows[0], _OBJECT_COLUMNS, image_key) if name_key is not None else None
     groups = defaultdict(list)
     for number, row in enumerate(rows):
