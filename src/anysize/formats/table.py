@@ -161,16 +161,17 @@ def _read_formats(index: FileIndex, formats: Iterable[Format]) -> list[Annotatio
 
 
 def _has_labels(files: Iterable[AnnotationFile], index: FileIndex) -> bool:
-    """Whether the files have a shape or a point, or for the keypoint task a point."""
+    """Whether the files that are no predictions have a shape or a point, or for the keypoint task a point."""
     wants_shapes = not (index.task and index.task.keypoints)
-    annotations = (entry for file in files for image in file.images for entry in image.annotations)
+    annotations = (entry for file in files if not file.is_predicted for entry in file.annotations)
     return any(entry.points is not None or (wants_shapes and entry.shape is not None) for entry in annotations)
 
 
 def _may_have_masks(index: FileIndex) -> bool:
     """Whether masks are found. Those that raise a question count too, so that the question is asked."""
     try:
-        return index.may_use_masks and bool(find_mask_layout(replace(index, log=FindingLog())).pairs)
+        pairs = find_mask_layout(replace(index, log=FindingLog())).pairs if index.may_use_masks else []
+        return any(pair.mask.path not in index.folders.edited for pair in pairs)
     except InputError as error:
         return not isinstance(error, NoMasksError)
 

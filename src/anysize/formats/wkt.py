@@ -25,7 +25,7 @@ from anysize.formats.vectors import (
     read_layers,
 )
 
-_SHAPE = re.compile(r"(?:MULTI)?(?:POLYGON|LINESTRING) ?(?:Z ?)?(?:\(|EMPTY)")
+_SHAPE = re.compile(r"(?:MULTI)?(?:POLYGON|LINESTRING) ?(?:Z ?)?(?:\( ?[-(\d]|EMPTY)", re.IGNORECASE)
 _IMAGE_COLUMN = re.compile(r"(image|img|file|tile|chip)[ _]?(id|name|path)?", re.IGNORECASE)
 _CATALOGUE_COLUMN = re.compile(r"footprint|bounds|bbox|extent|cloud", re.IGNORECASE)
 
@@ -59,17 +59,22 @@ class Wkt(Format):
         return [AnnotationFile(match.path, self.title, [image])]
 
     def _read_table(self, match: Match) -> list[AnnotationFile]:
-        header, *rows = match.content
-        columns = [name for row in rows[:100] for name, cell in zip(header, row, strict=False) if _SHAPE.match(cell)]
+        rows = [row for row in match.content if any(row)]
+        first = next(number for number, row in enumerate(rows) if any(map(_SHAPE.match, row)))
+        # A title may stand above the header, and rows without a shape below it.
+        header = max(rows[:first], key=lambda row: sum(map(bool, row)))
+        rows = [row for row in rows[rows.index(header) :] if row != header and len(row) >= min(len(header), 2)]
+        columns = [
+            name for row in rows[: first + 100] for name, cell in zip(header, row, strict=False) if _SHAPE.match(cell)
+        ]
         shape_column = next((name for name in columns if "pix" in name.lower()), columns[0])
         image_column = next(filter(_IMAGE_COLUMN.fullmatch, header), None)
         layer, names = Layer(match.path.stem, None, [], []), []
         for row in rows:
-            with match.index.log.skip_malformed(match.path):
-                cells = dict(zip(header, row, strict=True))
-                layer.geometries.append(_parse_shape(cells[shape_column]))
-                names.append(cells.pop(image_column, ""))
-                layer.attributes.append({name: cell for name, cell in cells.items() if name not in columns})
+            cells = dict(zip(header, row, strict=False))
+            layer.geometries.append(_parse_shape(cells.get(shape_column, "")))
+            names.append(cells.pop(image_column or "", ""))
+            layer.attributes.append({name: cell for name, cell in cells.items() if name not in columns})
         if image_column is None:
             return read_layers([layer], match, self.title)
         by_image: dict[str, list[int]] = defaultdict(list)
@@ -121,5 +126,5 @@ def _parse_shape(text: str) -> Geometry:
 
     geometry = shapely.from_wkt(text or "POLYGON EMPTY", on_invalid="ignore")
     if geometry is None or not (abs(shapely.get_coordinates(geometry)) <= MAX_COORDINATE).all():
-        raise ValueError("this is not well-known text")
+        raise ValueError(f"'{text[:40]}' is not a shape")
     return shapely.force_2d(geometry)
