@@ -2,26 +2,48 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 
 from anysize.errors import InputError
 from anysize.formats.annotations import LABELLED_REGION, UNNAMED, Annotation, Category, FindingLog
 from anysize.formats.masks.alignment import align_with_image
 from anysize.formats.masks.class_table import is_background
+from anysize.formats.masks.comparing import sample_evenly
 from anysize.formats.masks.names import Pair
-from anysize.formats.masks.noise import JPEG_NOISE
+from anysize.formats.masks.noise import JPEG_NOISE, ValueHistogram, count_values
 from anysize.formats.masks.planes import foreground, open_plane
 from anysize.formats.rle import RLE, connected_components, encode_values
 from anysize.formats.settings import DataSettings
 from anysize.formats.shapes import RunCounts
-from anysize.geometry import Size, Window
+from anysize.geometry import Size
 from anysize.io.views import MappedRaster
-from anysize.structures.raster import Raster, split_into_blocks
 from anysize.structures.traits import TaskTraits
 
 
 def repeats_a_class(pair: Pair) -> bool:
     """Whether an image has several binary masks of one class."""
     return len({name for _, name in pair.parts}) < len(pair.parts)
+
+
+def have_ids(pairs: Sequence[Pair]) -> bool:
+    """Whether the files of a few images give each object a value of its own."""
+    for pair in sample_evenly(pairs, 4):
+        for file, _ in pair.parts[:8]:
+            with suppress(InputError):
+                plane = open_plane(file.ref, by_colour=True)
+                if _holds_ids(count_values(plane.keys), plane.lossy):
+                    return True
+    return False
+
+
+def _holds_ids(histogram: ValueHistogram, lossy: bool) -> bool:
+    """Whether the values below the highest are objects, and not the antialiased edges of a binary mask."""
+    lower = (histogram.keys > 0) & (histogram.keys < histogram.keys[-1])
+    if lossy or not lower.any():
+        return False
+    in_areas = histogram.pixels[lower & histogram.forms_areas].sum()
+    return bool(histogram.keys[-1] < 128 or 2 * in_areas > histogram.pixels[lower].sum())
 
 
 class BinaryParts:
@@ -42,7 +64,9 @@ class BinaryParts:
             settings.ids == "classes" if settings.ids else not self._are_objects
         )
         self._ignores_zero = settings.label_rules > 1 and (settings.reduce_zero_label or 0 in (settings.ignore or ()))
-        self.cache_key = f"parts {self._by_component} {self._ignores_zero}"
+        self._reads_ids = settings.label_rules > 1
+        self._separates_ids = task.object_masks and settings.ids != "classes"
+        self.cache_key = f"parts {self._by_component} {self._ignores_zero} {self._reads_ids} {self._separates_ids}"
 
     def find_regions(self, pair: Pair) -> Iterator[tuple[int, int, RLE, Size]]:
         """Yield each region with the position of its file among the pair's parts, and that file's highest value."""
@@ -50,16 +74,19 @@ class BinaryParts:
             if is_background(name) and not self._ignores_zero:
                 continue
             plane = open_plane(file.ref, by_colour=True)
-            highest = max(
-                int(plane.keys.read(window).max()) for window in split_into_blocks(Window.of(plane.keys.size))
-            )
+            histogram = count_values(plane.keys)
+            highest = int(histogram.keys[-1])
             if highest <= (JPEG_NOISE if plane.lossy else 0):
                 continue
-            mask: Raster = MappedRaster(plane.keys, lambda keys, highest=highest: foreground(keys, highest))  # type: ignore[misc]
+            has_ids = self._reads_ids and _holds_ids(histogram, plane.lossy)
+            are_separate = has_ids and self._separates_ids
+            if has_ids:
+                highest = 1
+            mask = plane.keys if are_separate else MappedRaster(plane.keys, partial(foreground, top=highest))
             mask = align_with_image(mask, file, pair.image, 0)
             rles = (
                 connected_components(mask, 0, file.path).get(1, [])
-                if self._by_component
+                if self._by_component and not are_separate
                 else encode_values(mask, 0).values()
             )
             for rle in rles:

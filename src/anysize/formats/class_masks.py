@@ -10,18 +10,20 @@ import numpy as np
 
 from anysize.formats.annotations import AnnotationFile, ImageAnnotations
 from anysize.formats.base import Format, ImageResult, Match
-from anysize.formats.binary_parts import repeats_a_class
+from anysize.formats.binary_parts import have_ids, repeats_a_class
+from anysize.formats.dot_masks import are_dot_masks
 from anysize.formats.empty_planes import leave_out_unlabelled_planes
+from anysize.formats.fields_of_view import read_fields_of_view
 from anysize.formats.index import FileIndex
 from anysize.formats.label_stacks import split_stacks
-from anysize.formats.mask_layout import MaskLayout, find_mask_layout
+from anysize.formats.mask_layout import MaskLayout, NoMasksError, find_mask_layout
 from anysize.formats.masks.meaning import contain_objects
 from anysize.geometry import Window
 from anysize.io.open import is_tiff
 from anysize.io.write import Write, fits_png, raster_writer
 from anysize.structures import Schema
 from anysize.structures.raster import Raster, split_into_blocks
-from anysize.structures.traits import INSTANCE, SEMANTIC, TaskTraits
+from anysize.structures.traits import INSTANCE, KEYPOINTS, SEMANTIC, TaskTraits
 
 
 class ClassMasks(Format):
@@ -41,10 +43,12 @@ class ClassMasks(Format):
         match.index.log.extend(layout.log)
         if layout.are_objects and match.index.settings.ids is None and match.index.settings.label_rules > 1:
             match.index.settings = match.index.settings.model_copy(update={"ids": "objects"})
-        files = []
+        files, regions = [], read_fields_of_view(layout.pairs, match.index)
         for split, pairs in layout.splits.items():
             for pair in pairs:
                 image = ImageAnnotations(pair.image.name, split=split, class_mask=pair).at(pair.image.ref)
+                if regions and pair in regions:
+                    image.annotations.append(regions[pair])
                 files.append(AnnotationFile(pair.mask.path, self.title, [image], other_files=layout.others))
         return files + list_images_without_mask(layout)
 
@@ -89,7 +93,19 @@ def list_images_without_mask(layout: MaskLayout) -> list[AnnotationFile]:
 
 def find_masks(index: FileIndex) -> FoundMasks:
     layout = find_planes(index)
+    if _hold_dots(layout, index):
+        return FoundMasks(layout, KEYPOINTS)
+    if index.task and index.task.keypoints:
+        raise NoMasksError("the masks hold regions, and no keypoints", "Give --task semantic.", layout.root)
     return FoundMasks(layout, index.task or (INSTANCE if _contain_objects(layout, index) else SEMANTIC))
+
+
+def _hold_dots(layout: MaskLayout, index: FileIndex) -> bool:
+    settings, task = index.settings, index.task
+    wants_regions = task.wants_masks if task else bool(settings.ids or settings.classes or settings.names)
+    if wants_regions or layout.has_parts or layout.are_objects or settings.label_rules == 1:
+        return False
+    return are_dot_masks(layout.pairs, is_expected=task is not None)
 
 
 def _contain_objects(layout: MaskLayout, index: FileIndex) -> bool:
@@ -97,7 +113,7 @@ def _contain_objects(layout: MaskLayout, index: FileIndex) -> bool:
     if layout.are_objects or any(correction.output.file.role == "ids" for correction in index.corrections):
         return True
     if layout.has_parts:
-        return 2 * sum(map(repeats_a_class, pairs)) >= len(pairs)
+        return 2 * sum(map(repeats_a_class, pairs)) >= len(pairs) or have_ids(pairs)
     return contain_objects(pairs, settings, layout.root, layout.others)
 
 

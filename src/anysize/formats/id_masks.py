@@ -21,6 +21,7 @@ from anysize.formats.annotations import (
 from anysize.formats.base import Format, ImageResult, Match
 from anysize.formats.binary_parts import BinaryParts
 from anysize.formats.class_masks import find_masks, find_planes, list_images_without_mask
+from anysize.formats.dot_masks import read_dots
 from anysize.formats.index import FileIndex
 from anysize.formats.mask_layout import MaskLayout
 from anysize.formats.masks.alignment import align_with_image
@@ -78,7 +79,9 @@ class IdMasks(Format):
             class_layout = None if layout.has_parts else layout
             layout = object_layout
         index.log.extend(layout.log)
-        if layout.has_parts:
+        if task.keypoints:
+            found = read_dots(layout.pairs, index.log)
+        elif layout.has_parts:
             parts = BinaryParts(layout.pairs, task, index.settings)
             regions = read_regions(layout.pairs, _list_files, parts.find_regions, parts.cache_key, index.log)
             found = parts.annotate(regions, index.log)

@@ -17,6 +17,7 @@ from anysize.formats.layouts.cell_tracking import find_cell_tracking_pairs
 from anysize.formats.layouts.numbering import correct_numbering
 from anysize.formats.layouts.outliers import drop_copies, drop_odd_pairs
 from anysize.formats.layouts.unpaired import is_in_good_folder, select_members
+from anysize.formats.masks.ambiguity import find_selecting_option
 from anysize.formats.masks.candidates import choose_masks
 from anysize.formats.masks.names import ImageFile, Pair, parse_folders
 from anysize.formats.masks.pairing import PairingResult, find_pairs, pair_by, path_contains
@@ -114,10 +115,10 @@ def _report_other_candidates(layout: MaskLayout) -> None:
         for reason, rejected in pair.rejected:
             by_reason.setdefault(reason, (pair, []))[1].extend(rejected)
     for reason, (pair, masks) in by_reason.items():
-        message = (
-            f"Masks such as {pair.mask.name} are read, and not those such as {masks[0].name}, because {reason}; "
-            "--set data.masks=TEXT selects those whose paths contain the text."
-        )
+        message = f"Masks such as {pair.mask.name} are read, and not those such as {masks[0].name}, because {reason}."
+        others = [pair.image, pair.mask, *(mask for _, group in pair.rejected for mask in group if mask != masks[0])]
+        if option := find_selecting_option("masks", masks[0], others):
+            message += f" To read those instead, use {option}."
         layout.log.findings.append(Finding("note", message, tuple(mask.name for mask in masks)))
 
 
@@ -210,12 +211,17 @@ def _assign_splits(layout: MaskLayout, index: FileIndex, pairs: Sequence[Pair], 
     """Put the pairs, and the `images` that have no mask, into splits."""
     examples = [SplitExample(p.image.path, p.mask.path, p.image.folders.split or p.mask.folders.split) for p in pairs]
     labelled_splits = {example.split or "train" for example in examples}
-    for image in images:
-        split = image.folders.split
-        # Data for anomaly detection has only good parts in `train`, and all its masks in `test`.
-        if len(labelled_splits) == 1 and split == "train" and is_in_good_folder(image):
-            split = examples[0].split
-        examples.append(SplitExample(image.path, None, split))
+    examples += [SplitExample(image.path, None, image.folders.split) for image in images]
+    # Data for anomaly detection has only good parts in `train`, and all its masks in `test`.
+    good = tuple(image.name for image in images if image.folders.split == "train" and is_in_good_folder(image))
+    if good and len(labelled_splits) == 1 and "train" not in labelled_splits and index.settings.label_rules > 1:
+        (split,) = labelled_splits
+        examples = [example._replace(split="train") if example.split == split else example for example in examples]
+        message = (
+            f"The train folder has only images that contain nothing, and all masks are in the {split} split. "
+            f"So the two are used together as training data, and no {split} split is kept."
+        )
+        layout.log.findings.append(Finding("note", message, good))
     splits = assign_splits(index, examples, layout.log)
     for pair, names in zip(pairs, splits, strict=False):
         for name in names:

@@ -14,6 +14,7 @@ from anysize.findings import Finding, count
 from anysize.formats.annotations import AnnotationFile, FindingLog
 from anysize.formats.image_finder import find_split, list_other_words, path_parts
 from anysize.formats.index import FileIndex, relative_name
+from anysize.formats.layouts.split_folders import read_sibling_folders
 from anysize.formats.masks.names import SPLITS, canonical_split, split_words
 from anysize.formats.split_files import (
     Declaration,
@@ -37,6 +38,8 @@ def assign_splits(
     index: FileIndex, examples: Sequence[SplitExample], log: FindingLog, *, read_yaml: bool = True
 ) -> _Splits:
     """Return the splits of each example. Raises if the list of the training or validation images is unreadable."""
+    if index.settings.label_rules > 1:
+        examples = read_sibling_folders(examples, index.root)
     return _SplitChooser(index, examples, log).choose(read_yaml and index.settings.label_rules > 1)
 
 

@@ -128,6 +128,9 @@ def _group_files(images: Sequence[MeasuredImage], rule: str, background: Set[int
     if rule == "auto":
         thumbnails = Thumbnails(images)
         named, sequences = find_sources(images, originals, thumbnails)
+        if _show_different_places(images):
+            # Names such as `t0` and `t1` would make all images one sequence, but the map says which belong together.
+            named, sequences = ([g for g in groups if len(g.members) < len(images)] for groups in (named, sequences))
         candidates = thumbnails.find_similar_pairs()
         if _show_same_scenes([group for group in named if not group.is_certain], candidates[0], thumbnails):
             named = [group for group in named if group.is_certain]
@@ -183,6 +186,11 @@ def find_sources(
                 shots = [shot for shot in shots if thumbnails.find_shots(shot)]
             sequences += [NamedGroup(originals[shot[0]], shot, len(series) >= _MIN_CERTAIN_SERIES) for shot in shots]
     return named, sequences
+
+
+def _show_different_places(images: Sequence[MeasuredImage]) -> bool:
+    places = [image.statistics.sample.georeference for image in images]
+    return all(places) and len({tuple(place.transform) for place in places if place}) > 1
 
 
 def _group_copies(images: Sequence[MeasuredImage], originals: Sequence[str]) -> Grouping:

@@ -1,15 +1,22 @@
 """Telling the images of a dataset that have no mask from files that merely lie among them."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 
-from anysize.findings import Finding, count
+from anysize.findings import Finding, count, some
 from anysize.formats.annotations import FindingLog
 from anysize.formats.derived import find_derived, has_derived_word
+from anysize.formats.masks.ambiguity import find_selecting_option
+from anysize.formats.masks.comparing import sample_evenly
 from anysize.formats.masks.names import ImageFile, Pair, list_name_starts, split_words
+from anysize.formats.masks.planes import looks_like_mask
 from anysize.formats.unnamed_images import says_background
 from anysize.io.open import is_array_file
+
+_MAX_FOLDERS_OPENED = 32
 
 
 def select_members(images: Sequence[ImageFile], pairs: Sequence[Pair], root: Path, log: FindingLog) -> list[ImageFile]:
@@ -18,7 +25,8 @@ def select_members(images: Sequence[ImageFile], pairs: Sequence[Pair], root: Pat
         return []
     paired = _PairedImages([pair.image for pair in pairs])
     made_from_others = find_derived([file.path for file in (*paired.files, *images)], root)
-    members, derived, views, others = [], [], [], []
+    members, derived, others = [], [], []
+    other_views: list[ImageFile] = []
     for image in images:
         is_good = paired.is_in_good_folder(image)
         source = made_from_others.get(image.path)
@@ -34,7 +42,7 @@ def select_members(images: Sequence[ImageFile], pairs: Sequence[Pair], root: Pat
         elif is_array_file(image.path):
             continue
         elif paired.is_other_view(image):
-            views.append(image.name)
+            other_views.append(image)
         else:
             others.append(image.name)
     if derived:
@@ -42,6 +50,7 @@ def select_members(images: Sequence[ImageFile], pairs: Sequence[Pair], root: Pat
             f"Left out: {count(len(derived), 'file')} named as made from an image or a mask, such as {derived[0]}."
         )
         log.findings.append(Finding("note", message, tuple(derived)))
+    views = _report_other_masks(other_views, pairs[0], log)
     if views:
         message = (
             f"Left out: {count(len(views), 'picture')} with no mask, named after labelled images, such as {views[0]}. "
@@ -52,6 +61,25 @@ def select_members(images: Sequence[ImageFile], pairs: Sequence[Pair], root: Pat
         message = f"Left out: {count(len(others), 'picture')} with no mask, named or stored unlike the labelled images."
         log.findings.append(Finding("warning", message, tuple(others), images_left_out=len(others)))
     return members
+
+
+def _report_other_masks(files: Sequence[ImageFile], example: Pair, log: FindingLog) -> list[str]:
+    """Note the folders of further masks among files that are named after labelled images. Return the others' names."""
+    folders: dict[str, list[ImageFile]] = defaultdict(list)
+    for file in files:
+        folders[_folder_of(file)].append(file)
+    masks = [
+        group
+        for group in islice(folders.values(), _MAX_FOLDERS_OPENED)
+        if len(group) > 1 and all(looks_like_mask(file.ref) for file in sample_evenly(group, 3))
+    ]
+    names = dict.fromkeys(file.name for group in masks for file in group)
+    if masks:
+        message = f"Masks such as {example.mask.name} are read, and not those such as {some(g[0].name for g in masks)}."
+        if option := find_selecting_option("masks", masks[0][0], [example.image, example.mask]):
+            message += f" To read the first of those instead, use {option}."
+        log.findings.append(Finding("note", message, tuple(names)))
+    return [file.name for file in files if file.name not in names]
 
 
 def is_in_good_folder(image: ImageFile) -> bool:

@@ -38,6 +38,38 @@ def are_binary_bands(sample: np.ndarray) -> bool:
     return bool(((sample == 0) | (sample == highest)).all() and (highest == np.rint(highest)).all())
 
 
+def find_segmentation_band(raster: Raster) -> int | None:
+    """Return the first `Segmentation` band of a struct in the Berkeley style. Its `Boundaries` add nothing."""
+    fields = [(name or "").rpartition(".")[2].casefold() for name in raster.band_names]
+    return fields.index("segmentation") if set(fields) == {"segmentation", "boundaries"} else None
+
+
+def are_id_bands(sample: np.ndarray) -> bool:
+    """Return whether the bands of an (N, bands) sample hold whole numbers, and hardly overlap."""
+    marks = np.count_nonzero(sample, axis=1)
+    return bool((marks > 1).sum() < 0.05 * (marks > 0).sum() and (sample == np.rint(sample)).all())
+
+
+class IdBands:
+    """Reads a band of object ids for each class, as PanNuke has. A last or first band may mark the background.
+
+    It gives each pixel its class, counted from 1, or with `ids` a key that is unique to its object.
+    """
+
+    def __init__(self, sample: np.ndarray, ids: bool) -> None:
+        self._ids, self._bands = ids, list(range(sample.shape[1]))
+        binary = [band for band in (-1, 0) if sample[:, band].max() == 1]
+        if binary and sample.any(axis=1).mean() > 0.99:
+            del self._bands[max(binary, key=lambda band: np.count_nonzero(sample[:, band]))]
+
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        """Convert (h, w, bands) pixels to (h, w, 1) keys."""
+        bands = pixels[:, :, self._bands]
+        first = (bands != 0).argmax(axis=2)[:, :, None]
+        ids = np.take_along_axis(bands, first, axis=2).astype(np.int64)
+        return np.where(ids == 0, 0, ((first + 1) << 32) + ids if self._ids else first + 1)
+
+
 class ClassBands:
     """Gives each pixel the number of the band that marks it, counted from `first`, or 0 if none does.
 

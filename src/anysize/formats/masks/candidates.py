@@ -12,8 +12,8 @@ from itertools import permutations
 import numpy as np
 
 from anysize.errors import InputError
-from anysize.findings import some
-from anysize.formats.masks.comparing import read_size, read_thumbnail, sample_evenly, show_same_picture
+from anysize.formats.masks.ambiguity import AmbiguityError
+from anysize.formats.masks.comparing import read_size, sample_evenly, show_same_picture
 from anysize.formats.masks.names import (
     AUXILIARY_WORDS,
     DERIVED_WORDS,
@@ -25,14 +25,10 @@ from anysize.formats.masks.names import (
 )
 from anysize.formats.masks.planes import (
     COLOUR,
-    find_edges,
-    foreground,
-    has_flat_areas,
     have_same_aspect_ratio,
     looks_like_mask,
-    open_plane,
 )
-from anysize.io.source import ImageRef
+from anysize.formats.masks.thumbnails import MaskThumbnail
 
 _SAMPLED_IMAGES = 6
 _SAMPLED_MASKS = 32
@@ -40,28 +36,13 @@ _MAX_KINDS = 5
 _DERIVED_MARK = re.compile(rf"[\W_](?:{'|'.join(sorted(DERIVED_WORDS))})(?![a-z])")
 _MAX_OVERLAP = 0.15
 """The maximum overlap of separate objects. Two annotators' masks of one object overlap twice as much."""
+_MIN_SHARED_AREA = 0.75
 _NOT_CLASS_NAMES = (
     ROLE_WORDS
     | AUXILIARY_WORDS
     | {"old", "new", "final", "backup", "copy", "fixed", "corrected", "alt", "other", "obj", "objects"}
     | {"first", "second", "st", "nd", "rd", "th", "annotator", "rater", "expert", "observer"}
 )
-
-
-class AmbiguityError(InputError):
-    """Several masks fit one image, or several images fit one mask. `key` is `masks` or `images`."""
-
-    def __init__(self, file: ImageFile, candidates: Sequence[ImageFile], key: str) -> None:
-        cause = f"it pairs with several {key}: {some(candidate.name for candidate in candidates)}"
-        remedy = f"Choose the right ones with --set data.{key}=TEXT, where TEXT occurs only in their paths."
-        if key == "masks":
-            remedy += " If each mask marks one object or one class, use --set data.parts=true."
-        else:
-            remedy += (
-                " The other files are then not used at all. If they are bands of one image, end their names in "
-                "_0000, _0001 and so on, and put them in one folder."
-            )
-        super().__init__(cause, remedy, file.ref.path)
 
 
 def find_derived_beside(images: Sequence[ImageFile], masks: Sequence[ImageFile]) -> set[ImageFile]:
@@ -121,56 +102,7 @@ def _is_jpeg(file: ImageFile) -> bool:
     return file.path.suffix.lower() in (".jpg", ".jpeg", ".jpe", ".jfif")
 
 
-class _MaskThumbnail:
-    """A mask's keys at a small fixed size, so that any two masks can be compared pixel by pixel."""
-
-    def __init__(self, mask: ImageRef) -> None:
-        plane = open_plane(mask, by_colour=True).keys
-        self.keys = read_thumbnail(plane)[:, :, 0].astype(np.int64)
-        self.full_size = plane.size
-        self.has_flat_areas = has_flat_areas(plane, allow_noise=True)
-        self.max_key = int(self.keys.max())
-        self.foreground = foreground(self.keys, self.max_key)
-
-    def is_binary(self) -> bool:
-        """Return whether the mask has one value on black, apart from antialiased edges."""
-        top = self.max_key
-        if top < 128 or top >= COLOUR:
-            return bool(np.isin(self.keys, (0, top)).all())
-        _, counts = np.unique(self.keys[(self.keys > top / 8) & (self.keys < 7 * top / 8)], return_counts=True)
-        return bool(counts.max(initial=0) <= 0.02 * self.foreground.sum())
-
-    def is_derivable_from(self, other: "_MaskThumbnail") -> bool:
-        """Return whether this mask is a function of the values of `other`, and so adds no information."""
-        fine, coarse = (np.unique(mask.keys, return_inverse=True)[1].ravel() for mask in (other, self))
-        combinations, counts = np.unique(fine * (coarse.max() + 1) + coarse, return_counts=True)
-        explained = np.zeros(fine.max() + 1, np.int64)
-        np.maximum.at(explained, combinations // (coarse.max() + 1), counts)
-        # The errors are compared with the foreground area, or any two sparse masks would agree.
-        return bool(len(fine) - explained.sum() <= 0.02 * (len(fine) - np.bincount(coarse).max()))
-
-    def is_computed_from(self, other: "_MaskThumbnail") -> bool:
-        """Return whether this is the outline of the regions of `other`, or the distance to their edges."""
-        import cv2
-
-        edges = find_edges(other.keys)
-        if not edges.any() or not self.keys.any():
-            return False
-        distances = cv2.distanceTransform((~edges).astype(np.uint8), cv2.DIST_L2, 3)
-        if self.is_binary():
-            # The thumbnail of a small mask is enlarged, and so are its lines.
-            reach = 2.5 * max(len(edges) / min(self.full_size), 1)
-            to_outline = cv2.distanceTransform((~self.foreground).astype(np.uint8), cv2.DIST_L2, 3)
-            is_thick = (distances[other.keys > 0] > reach).any()
-            on_edges, covered = np.mean(distances[self.foreground] <= reach), np.mean(to_outline[edges] <= reach)
-            return bool(is_thick and on_edges > 0.95 and covered > 0.8)
-        inside = other.keys > 0
-        if len(np.unique(self.keys[inside])) < 5 or distances[inside].std() == 0:
-            return False
-        return bool(np.corrcoef(self.keys[inside], distances[inside])[0, 1] > 0.7)
-
-
-_Thumbnails = dict[Pair, _MaskThumbnail]
+_Thumbnails = dict[Pair, MaskThumbnail]
 
 
 class _MaskChooser:
@@ -179,6 +111,7 @@ class _MaskChooser:
     def __init__(self, candidates: dict[ImageFile, list[Pair]]) -> None:
         self._candidates = candidates
         self._rejected: dict[ImageFile, dict[str, tuple[ImageFile, ...]]] = defaultdict(dict)
+        self._regions: dict[ImageFile, ImageFile] = {}
 
     def choose(self, parts: bool | None) -> list[Pair]:
         self._prefer("they are named as class masks", lambda pair: AUXILIARY_WORDS.isdisjoint(pair.kind.words))
@@ -188,6 +121,7 @@ class _MaskChooser:
         self._prefer(
             "the others are pictures, or have another shape", lambda pair: pair.kind not in self._picture_kinds
         )
+        self._find_fields_of_view()
         self._prefer("the others mark the same area in every image", lambda pair: pair.kind not in self._constant_kinds)
         if not parts:
             self._prefer(
@@ -200,6 +134,7 @@ class _MaskChooser:
                 for group in self._candidates.values()
             ]
         self._prefer("the others add no information", lambda pair: pair.kind not in self._redundant_kinds)
+        self._prefer("they divide the others' area into classes", lambda pair: pair.kind not in self._coarse_kinds)
         if any({"nd", "second"}.intersection(pair.kind.words) for group in self._undecided() for pair in group):
             self._prefer("they are named as the first", lambda pair: not {"st", "first"}.isdisjoint(pair.kind.words))
         counts = Counter(kind for group in self._candidates.values() for kind in {pair.kind for pair in group})
@@ -212,7 +147,18 @@ class _MaskChooser:
         return [self._add_reasons(group[0]) for group in self._candidates.values()]
 
     def _add_reasons(self, pair: Pair) -> Pair:
-        return replace(pair, rejected=tuple(self._rejected[pair.image].items()))
+        return replace(pair, rejected=tuple(self._rejected[pair.image].items()), region=self._regions.get(pair.image))
+
+    def _find_fields_of_view(self) -> None:
+        """Note the masks that mark the same area in every image, if all that the other masks mark lies inside it."""
+        inside: dict[MaskKind, list[bool]] = defaultdict(list)
+        for masks in self._thumbnails_by_image():
+            labels = [mask.foreground for pair, mask in masks.items() if pair.kind not in self._constant_kinds]
+            for pair, mask in masks.items():
+                if pair.kind in self._constant_kinds and not mask.foreground.all():
+                    inside[pair.kind] += [mask.foreground[marked].mean() > 0.98 for marked in labels if marked.any()]
+        kinds = {kind for kind, found in inside.items() if found and all(found)}
+        self._regions = {pair.image: pair.mask for group in self._undecided() for pair in group if pair.kind in kinds}
 
     def _undecided(self) -> list[list[Pair]]:
         return [group for group in self._candidates.values() if len(group) > 1]
@@ -245,7 +191,7 @@ class _MaskChooser:
         for group in sample_evenly(self._undecided(), _SAMPLED_IMAGES):
             for pair in group[:_SAMPLED_MASKS]:
                 with suppress(InputError):
-                    thumbnails[pair] = _MaskThumbnail(pair.mask.ref)
+                    thumbnails[pair] = MaskThumbnail(pair.mask.ref)
         return thumbnails
 
     def _thumbnails_by_image(self) -> list[_Thumbnails]:
@@ -277,6 +223,17 @@ class _MaskChooser:
                 others = (other for key, other in masks.items() if key.kind != pair.kind)
                 votes[pair.kind].append(any(map(mask.is_computed_from, others)))
         return {kind for kind, found in votes.items() if 2 * sum(found) > len(found)}
+
+    @cached_property
+    def _coarse_kinds(self) -> set[MaskKind]:
+        """The binary kinds whose area another kind divides into classes, as crop and weed divide the vegetation."""
+        binary = self._find_kinds(lambda masks: all(len(mask.main_values) <= 2 for mask in masks.values()))
+        overlaps: dict[tuple[MaskKind, MaskKind], list[float]] = defaultdict(list)
+        for masks in self._thumbnails_by_image():
+            for coarse, fine in permutations(masks, 2):
+                if coarse.kind in binary and fine.kind not in binary and len(masks[fine].main_values) > 1:
+                    overlaps[coarse.kind, fine.kind].append(masks[coarse].measure_overlap(masks[fine]))
+        return {coarse for (coarse, _), found in overlaps.items() if np.median(found) >= _MIN_SHARED_AREA}
 
     def _are_disjoint(self) -> bool:
         groups = [list(group.values()) for group in self._thumbnails_by_image()]
@@ -331,7 +288,7 @@ def _name_class(words: Sequence[str]) -> str:
     return " ".join(kept) if any(len(word) > 1 or not word.isascii() for word in kept) else ""
 
 
-def _is_picture(mask: _MaskThumbnail, image: ImageFile) -> bool:
+def _is_picture(mask: MaskThumbnail, image: ImageFile) -> bool:
     if not mask.has_flat_areas:
         return True
     if not all(size := read_size(image.ref)):
@@ -340,7 +297,7 @@ def _is_picture(mask: _MaskThumbnail, image: ImageFile) -> bool:
     return not (have_same_aspect_ratio(mask.full_size, size) or have_same_aspect_ratio(mask.full_size, size[::-1]))
 
 
-def _mark_same_area(masks: Sequence[_MaskThumbnail]) -> bool:
+def _mark_same_area(masks: Sequence[MaskThumbnail]) -> bool:
     """Return whether masks of different images mark nearly the same large area, such as a lens's field of view."""
     marked = np.array([mask.foreground for mask in masks])
     agree = marked.all(axis=0).sum() >= 0.9 * marked.any(axis=0).sum()

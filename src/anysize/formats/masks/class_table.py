@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from anysize.errors import InputError
-from anysize.findings import Finding, count
+from anysize.findings import Finding, count, relative_error
 from anysize.formats.masks.class_files import ClassEntry, find_class_files, is_named_as_class_file, read_class_file
 from anysize.formats.masks.conventions import SPECIAL_KEYS, UNLABELLED, drop_unlabelled, is_binary, is_mostly_zero
 from anysize.formats.masks.declared import are_classes_of_objects, read_declared_classes
@@ -101,7 +101,9 @@ def find_class_table(
         except InputError as error:
             if given:
                 raise
-            failures.append(Finding("warning", f"Class names are not taken from {error}", (str(path),)))
+            failures.append(
+                Finding("warning", f"Class names are not taken from {relative_error(error, root)}", (str(path),))
+            )
     if not table and settings.label_rules > 1:
         source, table = "the masks' metadata", _read_table_of_masks(scan, values)
     dataset, names = _recognise_dataset(next(iter(scan.masks)).path, entries)

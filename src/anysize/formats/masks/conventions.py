@@ -4,7 +4,7 @@
 - If some binary masks use 1 and others use 255, the two values are aliases of one class.
 - Beside class numbers, 255 means unlabelled. Beside grey levels, as in 0/128/255, it is a class.
 - Among object ids, 255 means unlabelled, unless 254 is an id too.
-- 0 is the background if it covers most of the pixels.
+- 0 is the background if it covers most of the pixels. If it is only a few gaps between the classes, it is unlabelled.
 
 Training, evaluation and the matching of class files all take these rules from here.
 """
@@ -140,6 +140,26 @@ def guess_ignored_keys(scan: MaskScan, keys: Sequence[int]) -> list[int]:
     return [key for key in candidates if key != UNLABELLED or are_numbered or key in scan.nodata]
 
 
+def _is_zero_unpainted(scan: MaskScan, keys: Sequence[int]) -> bool:
+    """Return whether 0 is only what a minority of masks leave unpainted, while the classes fill all the others."""
+    histogram = scan.histogram
+    zero = histogram.select(histogram.keys == 0)
+    if len(keys) < 3 or 0 not in keys or not 0 < zero.pixels.sum() < 0.01 * histogram.pixels.sum():
+        return False
+    # Black is seldom chosen for a rare class, but the number 0 may be one, unless it is only thin lines.
+    is_gap = max(keys) >= COLOUR or not zero.forms_areas.any()
+    return is_gap and 2 * len(scan.find_masks_with([0])) < len(scan.masks)
+
+
+def _find_further_segments(scan: MaskScan, keys: Sequence[int]) -> list[int]:
+    """Return the segment numbers above 2, if most masks in the Berkeley style have just a background and an object.
+
+    Such a number means another thing in each mask: a further object, or ground that the object encloses.
+    """
+    plain = sum(values.bands == "segments" and set(values.keys.tolist()) <= {1, 2} for values in scan.masks.values())
+    return [key for key in keys if key > 2] if 3 * plain >= 2 * len(scan.masks) else []
+
+
 def choose_ignored_keys(
     scan: MaskScan, keys: list[int], listed: list[int] | None, named: dict[int, bool], settings: DataSettings
 ) -> tuple[list[int], list[Finding]]:
@@ -156,6 +176,9 @@ def choose_ignored_keys(
         usual = []
     else:
         usual = [key for key in keys if (key == UNLABELLED or key < 0) and key not in named]
+    if listed is None and settings.names is None and settings.label_rules > 1:
+        unpainted = [0] if _is_zero_unpainted(scan, keys) else []
+        usual += [key for key in unpainted + _find_further_segments(scan, keys) if key not in (*named, *usual)]
     usual = [key for key, is_unlabelled in named.items() if is_unlabelled] + usual
     usual = [key for key in usual if key not in (listed or ())]
     is_default, given = settings.ignore is None, scan.parse_ignore(settings.ignore)

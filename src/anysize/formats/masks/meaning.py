@@ -12,12 +12,13 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from anysize.errors import InputError
+from anysize.findings import Finding
 from anysize.formats.masks.class_table import count_declared_classes
 from anysize.formats.masks.conventions import list_object_ids
 from anysize.formats.masks.names import Pair, split_words
 from anysize.formats.masks.reading import MaskReading
 from anysize.formats.masks.region_statistics import MaskRegions, RegionStatistics, measure_regions
-from anysize.formats.masks.screening import find_false_rims, have_class_bands
+from anysize.formats.masks.screening import find_false_rims, have_class_bands, settle_id_bands
 from anysize.formats.masks.values import scan_masks
 from anysize.formats.settings import DataSettings
 from anysize.io.scan_cache import scan_in_threads
@@ -70,7 +71,7 @@ class MaskSample:
         chosen = list(stacks.values())[:: len(stacks) // limit + 1]
         self._stacks = [planes[:: len(planes) * len(chosen) // (_SAMPLED_MASKS + 1) + 1] for planes in chosen]
         masks = [pair.mask for planes in self._stacks for pair in planes]
-        self.scan = scan_masks(masks, MaskReading(ids=True))
+        self.scan = settle_id_bands(scan_masks(masks, MaskReading(ids=True)))
         if settings.snap and settings.label_rules > 1 and (radius := find_false_rims(self.scan, are_ids=True)):
             self.scan = scan_masks(masks, MaskReading(ids=True, rim_radius=radius))
         self._ignored = set(self.scan.parse_ignore(settings.ignore))
@@ -78,7 +79,7 @@ class MaskSample:
     @property
     def has_class_band(self) -> bool:
         """Whether the files hold the classes of their objects too."""
-        return any(values.bands == "ids and classes" for values in self.scan.masks.values())
+        return any(values.bands in ("ids and classes", "id bands") for values in self.scan.masks.values())
 
     @cached_property
     def _ids(self) -> list[list[int]]:
@@ -125,6 +126,23 @@ class MaskSample:
         # Consecutive plain ids that exceed 1000 include 256 to 999, which coded masks never use.
         has_hundreds = any(256 <= value < CLASS_FACTOR for value in present)
         return bool(coded) and are_consecutive and max(present) < 256 * CLASS_FACTOR and not has_hundreds
+
+    def describe_possible_objects(self) -> list[Finding]:
+        """For values that are read as classes, say so if they could as well number a few objects of one kind."""
+        are_numbered = len(self.values) > 1 and self.values[-1] == len(self.values) and self._are_consecutive
+        if not are_numbered or self.scan.lossy or self._are_known_classes:
+            return []
+        statistics = self._statistics
+        if statistics.scattered_share >= 0.25 or statistics.have_typical_colours or statistics.have_typical_sizes:
+            return []
+        if not statistics.masks or not statistics.stand_out_alike:
+            return []
+        message = (
+            f"The mask values 1 to {len(self.values)} are read as classes, but each forms one region, and they look "
+            "alike. If each value is one object, add --task instance --set data.ids=objects. If each is a class, "
+            "--task semantic --set data.ids=classes confirms it."
+        )
+        return [Finding("note" if statistics.have_fixed_places else "warning", message)]
 
     def infer_for_instances(self) -> Verdict:
         """Return what the values mean if the task is known to be instance segmentation."""

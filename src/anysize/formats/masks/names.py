@@ -12,9 +12,9 @@ from anysize.io.open import IMAGE_SUFFIXES
 from anysize.io.source import ImageRef
 
 SPLITS = {
-    "train": "train training trainset trn",
-    "val": "val valid validation validate valset dev eval evaluation",
-    "test": "test testing testset",
+    "train": "train training trainset trainingset trn",
+    "val": "val valid validation validate valset validset validationset dev eval evaluation",
+    "test": "test testing testset testingset",
 }
 _SPLIT_OF = {word: split for split, spellings in SPLITS.items() for word in spellings.split()}
 MASK_WORDS = frozenset(
@@ -30,6 +30,7 @@ _IMAGE_WORDS = frozenset(
 ROLE_WORDS = MASK_WORDS | _IMAGE_WORDS
 DERIVED_WORDS = frozenset(
     {"pred", "preds", "predicted", "prediction", "predictions", "prob", "probs", "probability", "probabilities"}
+    | {"predict", "predicts", "inference"}
     | {"viz", "visualization", "visualizations", "visualisation", "overlay", "overlays", "preview", "previews"}
     | {"thumb", "thumbs", "thumbnail", "thumbnails", "quicklook", "resized", "downsampled", "downscaled", "lowres"}
     | {"dist", "distance", "distances", "edt", "sdf", "flows", "weight", "weights", "weightmap", "outlines"}
@@ -49,7 +50,10 @@ DOCUMENT_WORDS = frozenset(
 _FILLER_WORDS = {"dir", "set", "data", "ground", "fine", "left", "bit", "class", "jpeg", "png", "list", "ids"}
 _ANY_ROLE = "|".join(sorted(ROLE_WORDS, key=len, reverse=True))
 _ANY_SPLIT = "|".join(sorted(_SPLIT_OF, key=len, reverse=True))
-_COMPOUND = re.compile(rf"({_ANY_SPLIT})({_ANY_ROLE})|({_ANY_ROLE})({_ANY_SPLIT}|tr|ts)")
+_ANY_COLLECTION = "data|dataset|crops?|patch|patches|tiles?|chips?|slices?|samples?|files|split|dir|folder|aug"
+_COMPOUND = re.compile(
+    rf"({_ANY_SPLIT})({_ANY_ROLE}|{_ANY_COLLECTION})|({_ANY_ROLE})({_ANY_SPLIT}|tr|ts)|({_ANY_COLLECTION})({_ANY_SPLIT})"
+)
 _SHORT_SPLIT = re.compile(r"(?<=[^\W_][-_])T[RE](?=$|[-_][^\W\d_])")
 """Matches the TR of `SET-TR-Image`, but not the TE of `scan_TE_30`."""
 _CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])")
@@ -165,6 +169,8 @@ class Pair:
     """If the image has a binary mask for each object or class, these are all of them, each with a class name or ""."""
     rejected: tuple[tuple[str, tuple[ImageFile, ...]], ...] = field(default=(), compare=False)
     """Each reason for preferring this mask, with the image's other masks that were rejected for that reason."""
+    region: ImageFile | None = field(default=None, compare=False)
+    """A binary mask of the image's field of view, outside which nothing is labelled."""
 
     @cached_property
     def kind(self) -> MaskKind:

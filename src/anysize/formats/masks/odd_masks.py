@@ -13,6 +13,7 @@ import numpy as np
 
 from anysize.errors import InputError
 from anysize.findings import Finding, count, some
+from anysize.formats.annotations import Level
 from anysize.formats.masks.conventions import BINARY_KEYS, is_usually_unlabelled
 from anysize.formats.masks.names import ImageFile
 from anysize.formats.masks.noise import JPEG_NOISE, SMALL_IDS, distance_to_nearest
@@ -34,22 +35,31 @@ class Outliers:
     left_out: dict[ImageFile, InputError] = field(default_factory=dict)
     rare: dict[ImageFile, list[int]] = field(default_factory=dict)
     """The masks that are kept as they are, each with its values that hardly any other mask holds."""
+    are_palettes: bool = False
+    """The corrected masks only store their colours in another way."""
 
     def describe_corrections(self) -> list[Finding]:
-        by_text: dict[str, list[str]] = {}
+        """Make one finding for each kind of correction. Only values that are changed by much cause a warning."""
+        groups: dict[tuple[Level, str], tuple[list[str], dict[str, None]]] = {}
         for mask, correction in self.corrections.items():
-            changes = [
-                f"{describe_keys([a])} is read as {describe_keys([b])}" for a, b in correction.keys.items() if a != b
-            ]
-            text = f"Their values are spelled differently, so {some(changes)}"
-            by_text.setdefault(text if changes else "Stray values are given the class around them", []).append(
-                mask.name
-            )
+            changes = {} if self.are_palettes else {a: b for a, b in correction.keys.items() if a != b}
+            level: Level = "note"
+            if self.are_palettes:
+                text = "They have another palette than the others, or none, and are matched with them"
+            elif changes:
+                text = "Their values are spelled differently, so "
+                if key_distance(np.array(list(changes)), np.array(list(changes.values()))).max() > _MAX_SHIFT:
+                    level = "warning"
+            else:
+                text = "Stray values are given the class around them"
+                level = "note" if correction.antialiased else "warning"
+            names, listed = groups.setdefault((level, text), ([], {}))
+            names.append(mask.name)
+            listed |= {f"{describe_keys([a])} is read as {describe_keys([b])}": None for a, b in changes.items()}
+        start = "Saved differently from the other masks"
         return [
-            Finding(
-                "warning", f"Saved differently from the other masks: {count(len(names), 'mask')}. {text}.", tuple(names)
-            )
-            for text, names in by_text.items()
+            Finding(level, f"{start}: {count(len(names), 'mask')}. {text}{some(listed)}.", tuple(names))
+            for (level, text), (names, listed) in groups.items()
         ]
 
 
@@ -66,7 +76,7 @@ def find_palette_outliers(scan: MaskScan) -> Outliers | None:
     usual = _find_majority((values.palette for values in scan.masks.values()), 0.75)
     if usual is None:
         return None
-    outliers = Outliers()
+    outliers = Outliers(are_palettes=True)
     others = {mask: values for mask, values in scan.masks.items() if values.palette != usual}
     if not others:
         return outliers

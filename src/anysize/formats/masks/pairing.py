@@ -5,7 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import product
 
-from anysize.formats.masks.candidates import AmbiguityError, choose_images, choose_masks, find_derived_beside
+from anysize.formats.masks.ambiguity import AmbiguityError
+from anysize.formats.masks.candidates import choose_images, choose_masks, find_derived_beside
+from anysize.formats.masks.inner_words import pair_without_inner_word
 from anysize.formats.masks.names import (
     AUXILIARY_WORDS,
     MASK_WORDS,
@@ -122,6 +124,8 @@ def pair_by(files: _Files, is_mask: _IsMask, text: str | None, parts: bool | Non
         pairs += additional
     if leftover := _unpaired(masks, pairs):
         pairs += _pair_by_longer_name(pairs, images, leftover)
+        if 2 * len(leftover := _unpaired(masks, pairs)) >= len(images):
+            pairs += pair_without_inner_word(images, leftover)
     chosen = choose_masks(pairs, parts)
     return chosen, _unpaired(all_images, chosen), _unpaired(masks, pairs)
 
@@ -159,13 +163,14 @@ def _propose_mask_tests(files: _Files, image_text: str | None) -> Iterator[tuple
 
 
 def _find_masks_by_content(files: _Files, allow_noise: bool) -> set[ImageFile]:
-    """Group the files by folder, file type, and common first and last words, and open one file of each group."""
+    """Group the files by folder, file type, and common words, and open one file of each group."""
     words = {file: [word if word.isalpha() else "" for word in split_words(file.stem) or [""]] for file in files}
-    counts = Counter(word for parts in words.values() for word in {parts[0], parts[-1]})
+    counts = Counter(word for parts in words.values() for word in set(parts))
     groups: dict[Hashable, list[ImageFile]] = defaultdict(list)
     for file, parts in words.items():
         first, last = (word if counts[word] >= len(files) / 4 else "" for word in (parts[0], parts[-1]))
-        groups[file.path.parent, file.path.suffix.lower(), first, last, bool(file.ref.band_files)].append(file)
+        inner = frozenset(word for word in parts if counts[word] >= len(files) / 4)
+        groups[file.path.parent, file.path.suffix.lower(), first, last, inner, bool(file.ref.band_files)].append(file)
     masks = set()
     for group in list(groups.values())[:_MAX_FILES_OPENED]:
         if looks_like_mask(group[len(group) // 2].ref, allow_noise):

@@ -12,7 +12,14 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from anysize.errors import InputError
-from anysize.formats.masks.bands import ClassBands, are_binary_bands, find_id_and_class_bands
+from anysize.formats.masks.bands import (
+    ClassBands,
+    IdBands,
+    are_binary_bands,
+    are_id_bands,
+    find_id_and_class_bands,
+    find_segmentation_band,
+)
 from anysize.formats.rle import find_runs
 from anysize.geometry import Size, Window
 from anysize.io.open import as_ref, is_tiff, open_stored
@@ -139,18 +146,24 @@ class MaskPlane:
     nodata: float | None
     is_rotated: bool
     storage: Storage
-    bands: Literal["values", "class bands", "ids and classes"] = "values"
+    bands: Literal["values", "class bands", "ids and classes", "id bands", "segments"] = "values"
     """What the file's bands hold."""
     band_names: tuple[str | None, ...] = ()
 
 
 def open_plane(
-    mask: ImageRef | Path, by_colour: bool, *, ids: bool = False, class_bands: bool = False, first_band: int = 1
+    mask: ImageRef | Path,
+    by_colour: bool,
+    *,
+    ids: bool = False,
+    class_bands: bool = False,
+    first_band: int = 1,
+    id_bands: bool = False,
 ) -> MaskPlane:
     """Open a mask. With `by_colour`, a palette mask is read as its colours and not as its indices.
 
     Of a mask with both object ids and classes, `ids` chooses the former. Binary bands are classes, numbered from
-    `first_band`. Three bands are colours, unless `class_bands` is set.
+    `first_band`. Three bands are colours, unless `class_bands` is set. With `id_bands`, even binary bands hold ids.
     """
     stored, path = open_stored(mask), as_ref(mask).path
     raster = load_if_small(stored.raster)
@@ -162,7 +175,7 @@ def open_plane(
         table[: len(stored.palette)] = pack_colours(stored.palette[None]).ravel()
         plane = replace(plane, keys=MappedRaster(raster, table.take), palette=None, nodata=None)
     elif raster.channels > 1 or raster.dtype.kind not in "ui":
-        plane = _read_bands(plane, path, ids, class_bands, first_band)
+        plane = _read_bands(plane, path, ids, class_bands, first_band, id_bands)
     return replace(plane, keys=apply_orientation(plane.keys, stored.orientation)) if plane.is_rotated else plane
 
 
@@ -173,8 +186,16 @@ def read_centre(raster: Raster, side: int) -> np.ndarray:
     return raster.read(window.intersect(Window.of(raster.size)))
 
 
-def _read_bands(plane: MaskPlane, path: Path, ids: bool, class_bands: bool, first_band: int) -> MaskPlane:
+def _read_bands(
+    plane: MaskPlane, path: Path, ids: bool, class_bands: bool, first_band: int, id_bands: bool
+) -> MaskPlane:
     raster = plane.keys
+
+    def select_band(band: int) -> Raster:
+        return MappedRaster(raster, lambda pixels: _convert_to_integers(pixels[:, :, band : band + 1], path))
+
+    if (band := find_segmentation_band(raster)) is not None:
+        return replace(plane, keys=select_band(band), bands="segments")
     is_picture = raster.channels == 1 or (raster.channels == 3 and not class_bands and not any(raster.band_names))
     if not is_picture:
         pixels = raster.read() if raster.memory_bytes else sample_pixels(raster, 1 << 22)
@@ -183,12 +204,12 @@ def _read_bands(plane: MaskPlane, path: Path, ids: bool, class_bands: bool, firs
             # Some programs declare any fourth band as alpha. A real alpha band covers what the others mark.
             has_class_bands = sample.max() == 1 and sample[sample[:, -1] == 0].any() and sample[:, -1].any()
         elif found := find_id_and_class_bands(raster, sample):
-            band = found[0] if ids else found[1]
-            keys = MappedRaster(raster, lambda pixels: _convert_to_integers(pixels[:, :, band : band + 1], path))
-            return replace(plane, keys=keys, bands="ids and classes")
+            return replace(plane, keys=select_band(found[0] if ids else found[1]), bands="ids and classes")
         else:
             differ = raster.channels != 3 and (sample != sample[:, :1]).any()
             has_class_bands = (class_bands or differ) and are_binary_bands(sample)
+            if id_bands or (differ and not has_class_bands and are_id_bands(sample)):
+                return replace(plane, keys=MappedRaster(raster, IdBands(sample, ids)), nodata=None, bands="id bands")
         if has_class_bands:
             keys = MappedRaster(raster, ClassBands(sample, first_band, NAN_KEY))
             return replace(plane, keys=keys, nodata=None, bands="class bands", band_names=raster.band_names)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anysize.formats.masks.planes import NAN_KEY, ClassIndices, LookupTable, MaskPlane, open_plane
+from anysize.formats.masks.planes import COLOUR, NAN_KEY, ClassIndices, LookupTable, MaskPlane, open_plane
 from anysize.formats.masks.rims import WithoutRims
 from anysize.io.source import ImageRef
 from anysize.io.views import MappedRaster, load_if_small
@@ -21,18 +21,32 @@ class ValueCorrection(NamedTuple):
 
 @dataclass(frozen=True)
 class MaskReading:
-    """`by_colour`, `ids`, `class_bands` and `first_band` are the arguments of `open_plane`."""
+    """`by_colour`, `ids`, `class_bands`, `first_band` and `id_bands` are the arguments of `open_plane`."""
 
     by_colour: bool = False
     ids: bool = False
     class_bands: bool = False
     first_band: int = 1
+    id_bands: bool = False
+    over_picture: bool = False
+    """The classes are painted in colour over a grey picture, so every grey is read as 0."""
     rim_radius: int = 0
     """The radius for `remove_rims`, or 0 if the masks have no false rims."""
     corrections: Mapping[ImageRef, ValueCorrection] = field(default_factory=dict, repr=False)
 
     def open(self, mask: ImageRef) -> MaskPlane:
-        plane = open_plane(mask, self.by_colour, ids=self.ids, class_bands=self.class_bands, first_band=self.first_band)
+        plane = open_plane(
+            mask,
+            self.by_colour,
+            ids=self.ids,
+            class_bands=self.class_bands,
+            first_band=self.first_band,
+            id_bands=self.id_bands,
+        )
+        if self.over_picture:
+            plane = replace(
+                plane, keys=MappedRaster(plane.keys, lambda keys: np.where(keys.astype(np.int64) < COLOUR, 0, keys))
+            )
         if correction := self.corrections.get(mask):
             table = LookupTable({key: slot for slot, key in enumerate(correction.keys)}, correction.antialiased)
             # IGNORE is -1, so it picks the last of these.

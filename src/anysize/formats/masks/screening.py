@@ -39,6 +39,10 @@ def screen_masks(
     scan = _settle_bands(scan, model)
     if not settings.snap:
         return _settle_palettes(scan)
+    if _are_painted_over_pictures(scan):
+        scan = _rescan(scan, over_picture=True)
+        message = "The classes are painted in colour over the grey images, so every grey pixel is read as background."
+        scan.findings.append(Finding("note", message))
     if scan.palettes:
         outliers = find_palette_outliers(scan)
         scan = _settle_palettes(scan) if outliers is None else _apply(outliers, scan)
@@ -87,7 +91,27 @@ def have_class_bands(scan: MaskScan) -> bool:
     return levels <= {0, 1} or (levels <= {0, 255} and all(values.storage.has_pages for values in scan.masks.values()))
 
 
+def _are_painted_over_pictures(scan: MaskScan) -> bool:
+    """Return whether the coloured pixels form uniform areas, while the grey ones are many and do not."""
+    histogram = scan.histogram
+    is_grey = histogram.keys < COLOUR
+    grey, coloured = histogram.select(is_grey), histogram.select(~is_grey)
+    return bool(
+        not scan.lossy
+        and len(grey.keys) >= 32
+        and grey.pixels[~grey.forms_areas].sum() > max(0.1 * histogram.pixels.sum(), 0.3 * grey.pixels.sum())
+        and coloured.pixels[coloured.forms_areas].sum() > 0.7 * coloured.pixels.sum()
+    )
+
+
+def settle_id_bands(scan: MaskScan) -> MaskScan:
+    """If some masks have a band of ids for each class, read all so. One object in each band looks like binary bands."""
+    kinds = {values.bands for values in scan.masks.values()}
+    return _rescan(scan, id_bands=True) if "id bands" in kinds else scan
+
+
 def _settle_bands(scan: MaskScan, model: Collection[int]) -> MaskScan:
+    scan = settle_id_bands(scan)
     if have_class_bands(scan):
         scan = _rescan(scan, class_bands=True)
     bands = max(values.storage.bands for values in scan.masks.values())

@@ -55,7 +55,7 @@ def _choose_meaning(
     meaning, reason, is_sure = sample.infer()
     # A model of two classes settles a doubt, since it has no class for each value.
     if meaning != "objects" or not (is_sure or total == 2):
-        return "classes", []
+        return "classes", [] if total else sample.describe_possible_objects()
     message = (
         f"Each mask value is one object, because {reason}. All objects are read as one class; "
         "--set data.ids=classes makes each value a class."

@@ -8,6 +8,7 @@ import numpy as np
 
 from anysize.errors import InputError
 from anysize.findings import Finding, count, none_readable, some
+from anysize.formats.annotations import Level
 from anysize.formats.masks.class_pixels import RawValueCounts, count_raw_values
 from anysize.formats.masks.names import ImageFile
 from anysize.formats.masks.noise import (
@@ -31,6 +32,7 @@ from anysize.io.scan_cache import Dependency, ScanResult, scan_with_cache, to_ke
 from anysize.structures import RawValue
 
 _MAX_KEYS_PER_MASK = 512
+_MAX_ROUTINE_NOISE = 0.1
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -145,7 +147,15 @@ class MaskScan:
             "or JPEG compression. These pixels are given the class around them. To keep a value as a class, list it "
             "with all other classes in --set data.classes=VALUES."
         )
-        return [Finding("warning", message, tuple(mask.name for mask in self.find_masks_with(noise)))]
+        level: Level = "warning" if share > _MAX_ROUTINE_NOISE or self._may_be_a_class(class_keys) else "note"
+        return [Finding(level, message, tuple(mask.name for mask in self.find_masks_with(noise)))]
+
+    def _may_be_a_class(self, class_keys: Collection[int]) -> bool:
+        """Return whether a common stray value is neither a blend of its neighbours nor very near a class's value."""
+        noise = self.histogram.select(~np.isin(self.histogram.keys, list(class_keys)))
+        reach = JPEG_NOISE if self.lossy else MAX_DRIFT if len(noise.keys) > 8 else 0
+        noise = noise.select(distance_to_nearest(noise.keys, list(class_keys)[:256]) > reach)
+        return bool(((noise.pixels >= 0.05 * noise.pixels.sum()) & (noise.blended < 0.3 * noise.pixels)).any())
 
     def parse_classes(self, values: Sequence[RawValue] | None) -> list[int] | None:
         """Return the keys of the setting `data.classes`, or None if it is not set."""

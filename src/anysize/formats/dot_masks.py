@@ -1,0 +1,93 @@
+"""Masks that mark each object with one pixel or a small dot, as in data for counting. They are read as keypoints."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from anysize.errors import InputError
+from anysize.findings import some
+from anysize.formats.annotations import UNNAMED, Annotation, FindingLog
+from anysize.formats.masks.alignment import align_with_image
+from anysize.formats.masks.comparing import read_size, sample_evenly
+from anysize.formats.masks.names import Pair
+from anysize.formats.masks.planes import have_same_aspect_ratio, open_plane, read_centre, value_of
+from anysize.formats.rle import connected_components
+from anysize.io.scan_cache import ScanResult, scan_with_cache
+from anysize.structures.keypoints import VISIBLE
+
+_SAMPLED_MASKS, _SAMPLED_SIDE = 16, 4096
+_MAX_SIDE = 7
+_MAX_COVERED_SHARE = 0.05
+_MIN_DOTS = 10
+
+
+def are_dot_masks(pairs: Sequence[Pair], *, is_expected: bool) -> bool:
+    """Return whether the masks hold only dots. Unless dots are expected, they must be many and of one size.
+
+    Small objects differ in size, while dots are all drawn with one brush.
+    """
+    import cv2
+
+    areas: Counter[int] = Counter()
+    for pair in sample_evenly(pairs, _SAMPLED_MASKS):
+        try:
+            marked = read_centre(open_plane(pair.mask.ref, by_colour=False).keys, _SAMPLED_SIDE)[:, :, 0] != 0
+        except InputError:
+            continue
+        if marked.mean() > _MAX_COVERED_SHARE:
+            return False
+        boxes = cv2.connectedComponentsWithStats(np.ascontiguousarray(marked).view(np.uint8))[2][1:]
+        # Two dots may touch.
+        if (boxes[:, 2:4].max(axis=1) > _MAX_SIDE).sum() > 0.2 * len(boxes):
+            return False
+        areas.update(boxes[:, 4].tolist())
+    if is_expected:
+        return bool(areas)
+    return areas.total() >= _MIN_DOTS and max(areas.values()) >= 0.75 * areas.total()
+
+
+def _find_dots(pair: Pair) -> ScanResult:
+    """Return each dot's value, and its centre as (x, y) in the pixels of the image."""
+    keys = align_with_image(open_plane(pair.mask.ref, by_colour=False).keys, pair.mask, pair.image, 0)
+    size = read_size(pair.image.ref)
+    if all(size) and not have_same_aspect_ratio(keys.size, size):
+        remedy = "Export the mask at the image's size, or check that they belong together."
+        raise InputError(f"the mask has another shape than its image {pair.image.name}", remedy, pair.mask.path)
+    values, centres = [], []
+    for value, dots in connected_components(keys, 0, pair.mask.path).items():
+        for columns, tops, bottoms in dots:
+            values.append(value)
+            centres.append(np.average([columns + 0.5, (tops + bottoms) / 2], axis=1, weights=bottoms - tops))
+    scale = np.divide(size, keys.size)[::-1] if all(size) else 1
+    return {"values": np.array(values, np.int64), "centres": np.reshape(centres, (-1, 2)) * scale}
+
+
+def read_dots(pairs: Sequence[Pair], log: FindingLog) -> dict[Pair, list[Annotation]]:
+    """Return a keypoint for each dot. Its value gives its name, unless the values number the objects."""
+    results = {}
+    for pair, result in scan_with_cache(
+        pairs, lambda pair: [pair.image.ref, pair.mask.ref], _find_dots, "dots", "Finding dots"
+    ):
+        if isinstance(result, InputError):
+            log.failures.append(result)
+        else:
+            results[pair] = list(zip(result["values"].tolist(), result["centres"], strict=True))
+    if not results:
+        raise log.failures[0]
+    values = [{value for value, _ in dots} for dots in results.values()]
+    are_unique = all(len(found) == len(dots) for found, dots in zip(values, results.values(), strict=True))
+    has_one_name = len(set.union(*values)) == 1 or (are_unique and len(set(map(len, values))) > 3)
+    log.add("note", "The masks hold only dots, so each dot is read as a keypoint; --task semantic reads them as areas.")
+    return {
+        pair: [
+            Annotation(
+                UNNAMED,
+                point_names=("point" if has_one_name else f"point {some([value_of(value)])}",),
+                points=np.array([(*centre, VISIBLE)]),
+                is_ungrouped=True,
+            )
+            for value, centre in dots
+        ]
+        for pair, dots in results.items()
+    }
