@@ -65,7 +65,8 @@ def test_a_file_that_is_off_by_one_adds_no_class(tmp_path, seed, spelling):
     for row, column in random.integers(0, 96, (random.integers(0, 30), 2)):
         masks[2][row, column] += np.uint8(random.integers(1, 3 if spelling == "numbers" else 20))
     dataset = opened(write_scenes(tmp_path, random, truths, masks))
-    assert len(values_of(dataset)) == len(table) and names_file(dataset, "masks/2.png")
+    assert len(values_of(dataset)) == len(table)
+    assert any(file.endswith("masks/2.png") for found in dataset.findings for file in found.files)
     labels = read_labels(dataset)
     assert (2 in labels) == (spelling != "numbers")
     assert spelling == "colours" or all((labels[number] == truths[number]).mean() > 0.998 for number in labels)

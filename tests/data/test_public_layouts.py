@@ -225,9 +225,11 @@ def test_the_right_masks_are_read(tmp_path, name):
     for record in (record for own in dataset.splits.values() for record in own):
         number = numbers[record.name]
         assert record.labels in [tmp_path / pattern.format(s=word, n=number) for word in splits.values()]
-        read = np.array(values_of(dataset))[dataset.open(record)[1].semantic.read()[:, :, 0]]
+        indices = dataset.open(record)[1].semantic.read()[:, :, 0]
+        read, labelled = np.array(values_of(dataset))[indices], indices >= 0
         stored = Image.open(record.labels) if pattern.endswith(".gif") else make(number)
-        assert np.mean(read != np.asarray(stored)) <= 0.002 * pattern.endswith(".jpg")
+        assert labelled.mean() > 0.6 and labelled.all() != ("field of view" in name)
+        assert np.mean((read != np.asarray(stored))[labelled]) <= 0.002 * pattern.endswith(".jpg")
     assert not [own for own in dataset.findings if own.level == "error"]
 
 
@@ -259,7 +261,7 @@ def test_rival_masks_that_nothing_tells_apart_stop(tmp_path, first, second):
 
 
 def test_two_different_pictures_for_a_mask_stop(tmp_path):
-    write(tmp_path, {"before/{n}.png": photo, "after/{n}.png": other_photo, "label/{n}.png": binary}, ONE)
+    write(tmp_path, {"sunny/{n}.png": photo, "cloudy/{n}.png": other_photo, "label/{n}.png": binary}, ONE)
     with pytest.raises(InputError, match=r"several images.*data\.images"):
         opened(tmp_path)
 

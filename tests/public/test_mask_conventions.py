@@ -65,8 +65,10 @@ def test_thin_vessels_of_two_observers_inside_a_field_of_view(tmp_path, random, 
         first = cv2.polylines(np.zeros_like(field), lines, False, 255, 2)
         second = cv2.circle(first.copy(), lines[0, 0].tolist(), 6, 255, -1)
         save(tmp_path / f"images/{number}_eye.png", photograph(first, random))
-        for name, mask in (("1st_manual/{}_manual1", first), ("2nd_manual/{}_manual2", second), ("mask/{}_eye", field)):
+        for name, mask in (("1st_manual/{}_manual1", first), ("mask/{}_eye", field)):
             save(tmp_path / f"{name.format(number)}.png", mask)
+        tinted = with_palette(second > 0, [(4, 2, 4), (252, 254, 252)])
+        save(tmp_path / f"2nd_manual/{number}_manual2.png", tinted)
     notes = " ".join(messages(check(tmp_path), "note"))
     assert "Masks such as 1st_manual/" in notes
     assert "inside these masks of the field of view" in notes

@@ -108,10 +108,16 @@ def _read_annotations(index: FileIndex, predicted: list[AnnotationFile]) -> _Fou
 
 def _read_masks(index: FileIndex, predicted: list[AnnotationFile], *, need_unedited: bool = True) -> _Found | None:
     """Read the masks. With `need_unedited`, they do not count if all of them are corrected predictions."""
-    if not index.may_use_masks or index.settings.format not in (None, "masks"):
+    if not index.given.is_dir() or index.settings.format not in (None, "masks"):
         return None
     index = replace(index, log=FindingLog())
-    masks = index.compute_once(find_masks)
+    try:
+        masks = index.compute_once(find_masks)
+    except InputError:
+        # Only masks of dots give keypoints, so other masks are no concern of that task.
+        if index.may_use_masks:
+            raise
+        return None
     if need_unedited and all(pair.mask.path in index.folders.edited for pair in masks.layout.pairs):
         return None
     files = read_files(index, "masks")

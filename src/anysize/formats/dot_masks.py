@@ -55,10 +55,19 @@ def _find_dots(pair: Pair) -> ScanResult:
         remedy = "Export the mask at the image's size, or check that they belong together."
         raise InputError(f"the mask has another shape than its image {pair.image.name}", remedy, pair.mask.path)
     values, centres = [], []
-    for value, dots in connected_components(keys, 0, pair.mask.path).items():
+    components = connected_components(keys, 0, pair.mask.path)
+    areas = [dot.area for dots in components.values() for dot in dots]
+    # Where a dot is one pixel, two pixels that touch are two objects.
+    are_pixels = 2 * areas.count(1) > len(areas)
+    for value, dots in components.items():
         for columns, tops, bottoms in dots:
-            values.append(value)
-            centres.append(np.average([columns + 0.5, (tops + bottoms) / 2], axis=1, weights=bottoms - tops))
+            if are_pixels:
+                runs = zip(columns, tops, bottoms, strict=True)
+                found = [(x + 0.5, y + 0.5) for x, top, bottom in runs for y in range(top, bottom)]
+            else:
+                found = [np.average([columns + 0.5, (tops + bottoms) / 2], axis=1, weights=bottoms - tops)]
+            values += [value] * len(found)
+            centres += found
     scale = np.divide(size, keys.size)[::-1] if all(size) else 1
     return {"values": np.array(values, np.int64), "centres": np.reshape(centres, (-1, 2)) * scale}
 
@@ -67,7 +76,7 @@ def read_dots(pairs: Sequence[Pair], log: FindingLog) -> dict[Pair, list[Annotat
     """Return a keypoint for each dot. Its value gives its name, unless the values number the objects."""
     results = {}
     for pair, result in scan_with_cache(
-        pairs, lambda pair: [pair.image.ref, pair.mask.ref], _find_dots, "dots", "Finding dots"
+        pairs, lambda pair: [pair.image.ref, pair.mask.ref], _find_dots, "dot centres", "Finding dots"
     ):
         if isinstance(result, InputError):
             log.failures.append(result)

@@ -71,7 +71,9 @@ def _report_other_masks(files: Sequence[ImageFile], example: Pair, log: FindingL
     masks = [
         group
         for group in islice(folders.values(), _MAX_FOLDERS_OPENED)
-        if len(group) > 1 and all(looks_like_mask(file.ref) for file in sample_evenly(group, 3))
+        if len(group) > 1
+        and group[0].folders.role != "image"
+        and all(looks_like_mask(file.ref) for file in sample_evenly(group, 3))
     ]
     names = dict.fromkeys(file.name for group in masks for file in group)
     if masks:
@@ -97,6 +99,7 @@ class _PairedImages:
         self._words = {word for file in files for word in split_words(file.path.stem)}
         # Where stems are unique, a namesake in any folder is the same scene. Otherwise it must be in the same folder.
         self._has_unique_stems = len({file.stem for file in files}) == len(files)
+        self._all_stems = {file.stem for file in files}
         self._stems = {(self._scope(file), file.stem) for file in files}
         self._numbers = {(self._scope(file), *re.findall(r"\d+", file.stem)) for file in files}
         self._are_numbered = all(re.search(r"\d", file.stem) for file in files)
@@ -113,6 +116,8 @@ class _PairedImages:
     def is_other_view(self, image: ImageFile) -> bool:
         """Whether an image is named after one of these, as `a_depth` or `a_2` after `a`, or `depth_1` after `rgb_1`."""
         scope, new_words = self._scope(image), self.list_new_words(image)
+        if _is_sibling(_folder_of(image), self._folders) and image.stem in self._all_stems:
+            return False
         if any((scope, start) in self._stems for start in list_name_starts(image.stem)):
             return True
         numbers = re.findall(r"\d+", image.stem)
@@ -123,6 +128,13 @@ class _PairedImages:
         is_stored_alike = image.path.suffix.lower() in self._suffixes and image.name.count("/") in self._depths
         is_named_alike = not self._are_numbered or re.search(r"\d", image.stem) is not None
         return is_stored_alike and is_named_alike and not self.is_other_view(image)
+
+
+def _is_sibling(folder: str, labelled: set[str]) -> bool:
+    """Whether a folder is another source's, as `stack2/raw` is beside `stack1/raw`."""
+    source, _, name = folder.rpartition("/")
+    pattern = re.compile(r"\d+".join(map(re.escape, re.split(r"\d+", source))) + "/" + re.escape(name))
+    return folder not in labelled and any(map(pattern.fullmatch, islice(labelled, _MAX_FOLDERS_OPENED)))
 
 
 def _folder_of(file: ImageFile) -> str:

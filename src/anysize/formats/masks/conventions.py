@@ -198,6 +198,12 @@ def choose_ignored_keys(
         if is_default and usual:
             message += ' To read them as a class, use --set "data.ignore=[]".'
         findings.append(Finding("note", message, topic="Ignored"))
+    if is_default and is_guessed and 0 in scan.nodata and 0 not in ignored and len(keys) > 3 and is_mostly_zero(scan):
+        message = (
+            "The masks declare 0 as nodata, but it is read as the background. If only the marked areas are labelled, "
+            'add --set data.ignore=0. If 0 is the background, --set "data.ignore=[]" confirms it.'
+        )
+        findings.append(Finding("warning", message))
     if absent := [key for key in given if key not in scan.histogram.keys and key not in SPECIAL_KEYS]:
         findings.append(Finding("warning", f"data.ignore lists {describe_keys(absent)}, which no mask holds."))
     if given and (kept := [key for key in usual if key not in ignored]):

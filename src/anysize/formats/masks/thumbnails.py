@@ -5,8 +5,10 @@ from functools import cached_property
 import numpy as np
 
 from anysize.formats.masks.comparing import read_thumbnail
-from anysize.formats.masks.planes import COLOUR, find_edges, foreground, has_flat_areas, open_plane
+from anysize.formats.masks.planes import COLOUR, find_edges, foreground, has_flat_areas, open_plane, unpack_colours
 from anysize.io.source import ImageRef
+
+_MAX_TINT = 8
 
 
 class MaskThumbnail:
@@ -15,6 +17,10 @@ class MaskThumbnail:
     def __init__(self, mask: ImageRef) -> None:
         plane = open_plane(mask, by_colour=True).keys
         self.keys = read_thumbnail(plane)[:, :, 0].astype(np.int64)
+        levels = unpack_colours(self.keys)
+        if self.keys.max() >= COLOUR and np.ptp(levels, axis=0).max() <= _MAX_TINT:
+            # A GIF's palette may hold black and white that are slightly tinted.
+            self.keys = np.where(levels[1] <= _MAX_TINT, 0, levels[1])
         self.full_size = plane.size
         self.has_flat_areas = has_flat_areas(plane, allow_noise=True)
         self.max_key = int(self.keys.max())
