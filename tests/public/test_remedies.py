@@ -165,8 +165,11 @@ GROUPS = ["--set data.group=folder", "--set data.group=none", "--set data.group=
 CASES = [
     Case(
         two_label_sets,
-        {"--set data.masks=_ann": EIGHT | {"values": [0, 255]}, "--set data.parts=true": EIGHT},
-        fill=(("TEXT", "_ann"),),
+        {
+            "--set data.masks=_ann": EIGHT | {"values": [0, 255]},
+            "--set data.masks=_bob": EIGHT | {"values": [0, 255]},
+            "--set data.parts=true": EIGHT,
+        },
     ),
     Case(two_formats, {"--set data.format=coco": OBJECTS} | SEMANTIC),
     Case(named_classes, {"--set data.class_file=none": EIGHT | {"values": [0, 1, 2]}}),

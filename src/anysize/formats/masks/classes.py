@@ -237,4 +237,5 @@ def _find_background(keys: list[int], names: Sequence[str], scan: MaskScan) -> i
     for index, name in enumerate(names):
         if is_background(name):
             return index
-    return keys.index(0) if 0 in keys and (len(keys) == 2 or conventions.is_mostly_zero(scan, keys)) else None
+    is_zero = len(keys) == 2 or scan.reading.over_picture or conventions.is_mostly_zero(scan, keys)
+    return keys.index(0) if 0 in keys and is_zero else None

@@ -7,13 +7,12 @@ only spells the usual values differently is corrected, and one that differs in s
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 
 from anysize.errors import InputError
 from anysize.findings import Finding, count, some
-from anysize.formats.annotations import Level
 from anysize.formats.masks.conventions import BINARY_KEYS, is_usually_unlabelled
 from anysize.formats.masks.names import ImageFile
 from anysize.formats.masks.noise import JPEG_NOISE, SMALL_IDS, distance_to_nearest
@@ -40,10 +39,10 @@ class Outliers:
 
     def describe_corrections(self) -> list[Finding]:
         """Make one finding for each kind of correction. Only values that are changed by much cause a warning."""
-        groups: dict[tuple[Level, str], tuple[list[str], dict[str, None]]] = {}
+        groups: dict[tuple[Literal["note", "warning"], str], tuple[list[str], dict[str, None]]] = {}
         for mask, correction in self.corrections.items():
             changes = {} if self.are_palettes else {a: b for a, b in correction.keys.items() if a != b}
-            level: Level = "note"
+            level: Literal["note", "warning"] = "note"
             if self.are_palettes:
                 text = "They have another palette than the others, or none, and are matched with them"
             elif changes:

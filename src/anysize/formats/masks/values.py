@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
 from anysize.errors import InputError
 from anysize.findings import Finding, count, none_readable, some
-from anysize.formats.annotations import Level
 from anysize.formats.masks.class_pixels import RawValueCounts, count_raw_values
 from anysize.formats.masks.names import ImageFile
 from anysize.formats.masks.noise import (
@@ -147,7 +147,9 @@ class MaskScan:
             "or JPEG compression. These pixels are given the class around them. To keep a value as a class, list it "
             "with all other classes in --set data.classes=VALUES."
         )
-        level: Level = "warning" if share > _MAX_ROUTINE_NOISE or self._may_be_a_class(class_keys) else "note"
+        level: Literal["note", "warning"] = (
+            "warning" if share > _MAX_ROUTINE_NOISE or self._may_be_a_class(class_keys) else "note"
+        )
         return [Finding(level, message, tuple(mask.name for mask in self.find_masks_with(noise)))]
 
     def _may_be_a_class(self, class_keys: Collection[int]) -> bool:
