@@ -6,6 +6,7 @@ import os
 import traceback
 from contextlib import redirect_stderr
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file
@@ -56,6 +57,8 @@ def train_and_predict(names):
     """Return, for each run, its error or else the syncs of one step by source line."""
     write_data()
     results, at_steps = {}, []
+    # The check of a new device has its own tests, and would double the time.
+    patch("anysize.api.training.find_fallback", return_value={}, create=True).start()
     register_optimizer_step_post_hook(lambda *_: at_steps.append(state.syncs.copy()))
     for name in names:
         try:

@@ -3,27 +3,26 @@ import pytest
 
 import annotating
 from annotating import square, write_coco
-from anysize.io.source import Source
+from anysize.formats.masks import values
 from fixtures_data import opened, picture, save, truth, values_of, write_set
 
 
 @pytest.fixture
 def read(tmp_path, monkeypatch):
-    """Turns the cache on, and lists the masks that are decoded."""
+    """Turns the cache on, and lists the masks that are scanned. Some checks read a bounded sample in every command."""
     monkeypatch.setenv("ANYSIZE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("anysize.io.scan_cache._SETTLED_SECONDS", 0)
-    names, real = [], Source.open_stored
+    names, real = [], values.count_raw_values
 
-    def open_stored(source, ref):
-        if ref.path.parent.name == "masks":
-            names.append(ref.path.name)
-        return real(source, ref)
+    def count_raw_values(plane, keys, name):
+        names.append(name)
+        return real(plane, keys, name)
 
-    monkeypatch.setattr(Source, "open_stored", open_stored)
+    monkeypatch.setattr(values, "count_raw_values", count_raw_values)
     return names
 
 
-def test_a_second_survey_decodes_nothing_and_gives_the_same(tmp_path, read):
+def test_a_second_survey_scans_nothing_and_gives_the_same(tmp_path, read):
     root = write_set(tmp_path / "data")
     files, first = sorted(root.rglob("*")), opened(root)
     assert read
@@ -63,6 +62,7 @@ def test_annotated_images_are_not_decoded_or_measured_again(tmp_path, read, monk
     first = surveyed(10)
     with monkeypatch.context() as patched:
         patched.setattr("anysize.data.survey.open_stored", None)
+        patched.setattr("anysize.data.builder.find_mismatched_labels", lambda *_: [])
         patched.setattr("anysize.formats.shapes._fill", None)
         second = annotating.opened(tmp_path / "data", task)
     assert (second.splits, second.findings, second.survey.input) == (first.splits, first.findings, first.survey.input)

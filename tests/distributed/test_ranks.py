@@ -61,6 +61,7 @@ def test_counts_that_cannot_be_met_are_refused_at_once(monkeypatch, variables, c
 def test_each_process_takes_its_own_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr("anysize.plan.hardware.find_missing_kernels", lambda _: None)
     assert RankInfo(1, 1, 2).pick_device("cuda:2") == torch.device("cuda:3")
     with pytest.raises(InputError, match="fewer --devices"):
         RankInfo(0, 0, 2).pick_device("cuda:3")

@@ -41,6 +41,7 @@ def find_mismatched_labels(images: Sequence[SurveyedImage], reader: LabelReader)
 
     def read_labels(position: int) -> np.ndarray:
         labels = reader.open_class_indices(images[position].record)[1]
+        reader.unload(images[position].record)
         return ResizedRaster(labels, (_LABEL_SIDE, _LABEL_SIDE)).read()[:, :, 0]
 
     found = {}

@@ -212,6 +212,10 @@ class LabelReader(ABC):
     def make_labels(self, record: Record, semantic: Raster | None) -> Labels:
         return Labels(semantic=semantic)
 
+    def unload(self, record: Record) -> None:
+        """Free the memory of an image, so that it is read again when it is next opened."""
+        self._loaded.drop((record.ref, record.labels))
+
     def open_class_indices(self, record: Record) -> tuple[Raster, Raster]:
         """Return the image and its labels as class indices, from which regions are chosen if it must be split."""
         loaded = self._load(record)
@@ -237,7 +241,7 @@ class LabelReader(ABC):
         loaded = self._load(record)
         if any(_read_file_stamp(path) != stamp for path, stamp in loaded.stamps.items()):
             # Reading a replaced file at the old one's offsets would give wrong pixels, and no error.
-            self._loaded.drop((record.ref, record.labels))
+            self.unload(record)
             self._conversions.pop(record.ref, None)
             loaded = self._load(record)
         image = loaded.image

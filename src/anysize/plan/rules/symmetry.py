@@ -247,7 +247,7 @@ class _Patches:
         clear = np.isfinite(other) & (other > _CLEAR_RATIO * same)
         if clear.mean() < _CONFUSED_SHARE:
             return
-        close = (same + _CLOSE_SHARE * (other - same))[clear]
+        close = same[clear] + _CLOSE_SHARE * (other[clear] - same[clear])
         for transform in transforms:
             matrix = np.reshape(transform.matrix, (2, 2))
             expected = partner if np.linalg.det(matrix) < 0 else label
