@@ -38,7 +38,7 @@ def fit_to_image(image: ImageAnnotations, file: Path, size: Size, name: str, log
     stated, annotations = image.size, image.annotations
     factors = np.array(size[::-1], np.float64) if image.is_normalised else np.ones(2)
     if stated is not None and stated != size:
-        corners = np.concatenate([np.zeros((1, 2)), *(ring for entry in annotations for ring in _list_corners(entry))])
+        corners = np.concatenate([np.zeros((1, 2)), *(ring for entry in annotations for ring in list_corners(entry))])
         extent = corners.max(axis=0)[::-1] - _BORDER_TOLERANCE
         if have_same_aspect_ratio(stated, size) and (extent > size).any() and (extent <= stated).all():
             factors = np.divide(size, stated)[::-1]
@@ -63,7 +63,8 @@ def fit_to_image(image: ImageAnnotations, file: Path, size: Size, name: str, log
     return fitted
 
 
-def _list_corners(annotation: Annotation) -> list[np.ndarray]:
+def list_corners(annotation: Annotation) -> list[np.ndarray]:
+    """Return the (N, 2) rings of its polygons, and its labelled keypoints."""
     shapes = annotation.shape.members if isinstance(annotation.shape, ShapeGroup) else [annotation.shape]
     rings = [ring for shape in shapes if isinstance(shape, Polygons) for part in shape.parts for ring in part]
     points = annotation.points

@@ -10,8 +10,9 @@ from anysize.data import class_matching
 from anysize.data.annotation_readers import AlignedImage, AnnotationReader
 from anysize.data.dataset import Record
 from anysize.data.history import short_digest
+from anysize.data.point_groups import group_points
 from anysize.data.selection import LabelledImage
-from anysize.formats.annotations import IGNORED, UNNAMED, Annotation, Category, FindingLog
+from anysize.formats.annotations import IGNORED, Annotation, Category, FindingLog
 from anysize.formats.rle import RLE
 from anysize.formats.shapes import Bitmap
 from anysize.structures import IGNORE
@@ -34,7 +35,7 @@ class KeypointReader(AnnotationReader):
             image.outside = list(filter(None, geometry.list_shapes(ignored)))
             image.annotations = [entry for entry in image.annotations if not self._is_ignored(entry)]
         by_image = [image.annotations for image in images.values()]
-        _group_single_points(by_image, self.log)
+        group_points(dict(zip(images, by_image, strict=True)), self.settings.label_rules, self.log)
         all_annotations = (annotation for annotations in by_image for annotation in annotations)
         categories, pairs = class_matching.collect_point_categories(all_annotations, self.given, self.log)
         category_names = {category.name for category in categories}
@@ -135,17 +136,3 @@ class KeypointReader(AnnotationReader):
 def _find_pixels(points: Keypoints, image: AlignedImage) -> np.ndarray:
     """Return the (P, 2) pixels, as (row, column), of points that are in the image."""
     return np.minimum(np.floor(points.positions[:, ::-1]), np.subtract(image.size, 1))
-
-
-def _group_single_points(images: Sequence[list[Annotation]], log: FindingLog) -> None:
-    """Make each image's ungrouped points one object, if some image has several and no image has a name twice."""
-    ungrouped = [[annotation for annotation in annotations if annotation.is_ungrouped] for annotations in images]
-    repeats_a_name = any(len({point.point_names for point in points}) < len(points) for points in ungrouped)
-    if repeats_a_name or all(len(points) < 2 for points in ungrouped):
-        return
-    log.add("note", "No image has two ungrouped points of one name, so the points of an image are taken as one object.")
-    for annotations, points in zip(images, ungrouped, strict=True):
-        if points:
-            rows = np.concatenate([point.points for point in points if point.points is not None])
-            whole = Annotation(UNNAMED, point_names=tuple(point.point_names[0] for point in points), points=rows)
-            annotations[:] = [*(annotation for annotation in annotations if not annotation.is_ungrouped), whole]

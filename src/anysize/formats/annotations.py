@@ -71,6 +71,8 @@ class Annotation:
     """(len(point_names), 3): x, y and COCO's visibility flag."""
     is_ungrouped: bool = False
     """It is a single point that its file does not tie to an object."""
+    shape_number: int | None = None
+    """Single points of an image that were drawn as one shape share this number."""
     is_stuff: bool = False
     """It is a region such as sky, which has a class but is not an object."""
     is_line: bool = False

@@ -122,12 +122,12 @@ class _ShapeReader:
     def read_all(self, shapes: Iterable[_Drawn]) -> list[tuple[object, Annotation]]:
         """Return the annotations of one image, each with its group."""
         members: list[tuple[object, Annotation]] = []
-        for shape, owner in shapes:
+        for number, (shape, owner) in enumerate(shapes):
             if shape.tag != "tag" and not _is_outside(shape):
                 with self._log.skip_malformed(self._path):
                     group = int(owner.get("group_id") or 0) or None
                     for annotation in self._read(shape, self._choose_category(shape, owner)):
-                        annotation.layer = int(shape.get("z_order") or 0)
+                        annotation.layer, annotation.shape_number = int(shape.get("z_order") or 0), number
                         members.append((group, annotation))
         return members
 

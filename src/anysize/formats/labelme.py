@@ -5,6 +5,7 @@ import math
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 
 from anysize.formats.annotations import (
     IGNORED,
+    MALFORMED,
     UNNAMED,
     Annotation,
     AnnotationFile,
@@ -33,6 +35,7 @@ _BACKGROUND = "_background_"
 """A shape with this label cuts a hole into the shapes before it."""
 _LINES = ("line", "linestrip", "polyline")
 _CLOSING_GAP = 0.125
+_MIN_BOX_IOU = 0.6
 
 
 class LabelMe(Format):
@@ -81,7 +84,11 @@ def _read_annotations(entries: list[dict[str, Any]], path: Path, index: FileInde
     objects: dict[tuple[str, str | int], ShapeGroup] = {}
     points: dict[str | int, list[tuple[str, np.ndarray]]] = defaultdict(list)
     areas, annotations = set(), list[Annotation]()
+    boxes = _find_bounding_boxes(entries) if index.settings.label_rules > 1 else set()
+    log.add("note", "Rectangles that only bound a polygon are not objects: <n>.", path, len(boxes))
     for number, entry in enumerate(entries):
+        if number in boxes:
+            continue
         outline = entry.get("points") if isinstance(entry, dict) and index.settings.label_rules > 1 else None
         with log.skip_malformed(path), ignore_if_malformed(outline, annotations):
             label, corners = "" if entry["label"] is None else parse_name(entry["label"]), parse_points(entry["points"])
@@ -109,17 +116,46 @@ def _read_annotations(entries: list[dict[str, Any]], path: Path, index: FileInde
         annotations.append(Annotation(category, shapes, is_line=(label, group) not in areas))
         if label != IGNORED.name and (label, group) in areas:
             by_group[group] = annotations[-1]
+    all_names = [name for members in points.values() for name, _ in members]
+    # Some people store a point's visibility as its group id. The points of a single object then have several ids.
+    is_one_object = len(by_group) == 1 and len(set(all_names)) == len(all_names) and index.settings.label_rules > 1
+    ids_are_flags = is_one_object and all(isinstance(group, int) for group in by_group)
     for group, members in points.items():
         names = tuple(name for name, _ in members)
         rows = np.array([(*corner, VISIBLE) for _, corner in members])
-        if isinstance(group, int) or len(set(names)) < len(names):
+        if isinstance(group, int) or ids_are_flags or len(set(names)) < len(names):
             for name, row in zip(names, rows, strict=True):
                 annotations.append(Annotation(UNNAMED, point_names=(name,), points=row[None], is_ungrouped=True))
+                if len(names) > len(set(names)) == 1:
+                    annotations[-1].shape_number = list(points).index(group)
         elif group in by_group:
             by_group[group].point_names, by_group[group].points = names, rows
         else:
             annotations.append(Annotation(UNNAMED, point_names=names, points=rows))
     return annotations
+
+
+def _find_bounding_boxes(entries: list[dict[str, Any]]) -> set[int]:
+    """Return the indices of the rectangles that closely surround a polygon of the same label and group."""
+    if not any(isinstance(entry, dict) and entry.get("shape_type") == "rectangle" for entry in entries):
+        return set()
+    rectangles, outlines = {}, defaultdict(list)
+    for number, entry in enumerate(entries):
+        with suppress(*MALFORMED):
+            corners, key = parse_points(entry["points"]), (parse_name(entry["label"]), str(entry.get("group_id")))
+            box = np.array([corners.min(axis=0), corners.max(axis=0)])
+            if entry["shape_type"] == "rectangle":
+                rectangles[number] = key, box
+            elif entry["shape_type"] == "polygon":
+                outlines[key].append(box)
+    found = set()
+    for number, (key, box) in rectangles.items():
+        others = np.reshape(outlines[key], (-1, 2, 2))
+        shared = (np.minimum(others[:, 1], box[1]) - np.maximum(others[:, 0], box[0])).clip(0).prod(axis=1)
+        union = np.ptp(others, axis=1).prod(axis=1) + np.ptp(box, axis=0).prod() - shared
+        if (shared > _MIN_BOX_IOU * union).any():
+            found.add(number)
+    return found
 
 
 def _read_shape(kind: str, corners: np.ndarray, entry: dict[str, Any], path: Path) -> Shape:

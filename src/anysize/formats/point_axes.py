@@ -16,6 +16,8 @@ _MAX_PIXELS = 1 << 25
 _MAX_OUTSIDE = 0.1
 _CORNER = 0.15
 """Points that all lie within this share of the width and the height from the origin are probably not in pixels."""
+_QUARTER = 0.5
+"""The same for many images, whose points were probably placed on smaller copies."""
 _CLEARLY_MORE = 1.2
 _CHOICES = {
     "xy": "x counts pixels from the left and y from the top",
@@ -37,6 +39,9 @@ def settle_axes(files: Sequence[AnnotationFile], index: FileIndex, usual: str) -
         found = [image for image in images if image.path]
         _check_axes(found[:: max(len(found) // _SAMPLED_IMAGES, 1)], usual, is_normalised, files[0])
         axes = usual
+        if not is_normalised:
+            message = f"The files do not state their axes. It is assumed that {_CHOICES[axes]}, starting at 0."
+            index.log.add("note", f"{message} The report of check shows the points on the images.")
     for image in images:
         image.is_normalised, image.is_y_up = is_normalised, axes == "y-up"
         for entry in image.annotations:
@@ -77,8 +82,10 @@ def _check_axes(images: Sequence[ImageAnnotations], usual: str, is_normalised: b
 
     if usual not in fitting:
         raise ask(f"{outside[usual]:.0%} of the points that were tried lie outside their images", fitting)
-    if len(joined["xy"]) >= 20 and (joined["xy"] < _CORNER).all():
-        raise ask("all points lie in one corner of their images, so they do not seem to be in pixels", [])
+    if len(joined["xy"]) >= 20 and (joined["xy"] < (_QUARTER if len(images) >= 8 else _CORNER)).all():
+        raise ask(
+            "all points lie in one corner of their images, so they do not seem to be in pixels of these images", []
+        )
     if len(contrasts) >= 3 or (contrasts and len(joined["xy"]) >= 20):
         by_axes = dict(zip(_CHOICES, np.transpose(contrasts), strict=True))
         better = [axes for axes in fitting if (by_axes[axes] > _CLEARLY_MORE * by_axes[usual]).mean() >= 0.75]

@@ -3,16 +3,25 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from anysize.errors import InputError
-from anysize.formats.annotations import Annotation, AnnotationFile, Category, parse_category, parse_name
+from anysize.formats.annotations import (
+    Annotation,
+    AnnotationFile,
+    Category,
+    ImageAnnotations,
+    parse_category,
+    parse_name,
+    parse_size,
+)
 from anysize.formats.base import Match
 from anysize.formats.drawn_objects import make_point
-from anysize.formats.image_finder import path_parts
+from anysize.formats.image_finder import find_split, path_parts
 from anysize.formats.index import FileIndex
 from anysize.formats.landmarks import UncheckedPoints, list_images, make_landmarks, parse_number
 from anysize.formats.xml_files import label_named_image
@@ -41,6 +50,11 @@ _CLASS_COLUMNS = ("class", "classname", "category", "type", "counter")
 _OBJECT_COLUMNS = ("object", "objectid", "instance", "instanceid", "individual", "animal", "track", "trackid")
 _PLANE_COLUMNS = ("z", "slice", "frame", "t")
 _RECORD_KEYS = ("joints", "keypoints", "landmarks", "joint_self")
+_MEASUREMENT = re.compile(r"(areashape)?(area|perim(eter)?|eccentricity|solidity|feret|m(aj|in)or(axis(length)?)?)")
+_CORNER = re.compile(r"\d+|tl|br|(top|upper)left|(bottom|lower)right")
+_SIDES = (("w", "width"), ("h", "height"))
+_SCORE = re.compile(r".*(score|conf|confidence|likelihood|probability)\d*")
+_PREDICTED = re.compile(r"(?i)(?<![a-z])(preds?|predict(ed|ions?)|submission)(?![a-z])")
 _HEADER_ROWS = 10
 _ROWS_TO_TRY = 50
 
@@ -55,7 +69,8 @@ class PointTable(UncheckedPoints):
     def find_files(self, index: FileIndex) -> list[Match]:
         # The index empties what it has parsed when the next file is asked for, so the rows are copied.
         tables = [(path, list(filter(any, rows))) for path, rows in index.claim_tables(_has_point_columns)]
-        records = [(path, list(content)) for path, content in index.claim_json(_RECORD_KEYS, _is_record_list)]
+        found = index.claim_json(_RECORD_KEYS, lambda content: bool(_list_records(content)))
+        records = [(path, _list_records(content)) for path, content in found]
         # `predict` writes its tables beside predictions.json, and corrections are read from that.
         tables = [entry for entry in tables if entry[0] == index.given or not _is_from_predict(entry[0])]
         return [Match(index, path, content) for path, content in tables + records if content]
@@ -70,9 +85,10 @@ class PointTable(UncheckedPoints):
         names = [parse_name(row[image_key]) if image_key is not None else "" for row in rows]
         # ImageJ adds the name of the ROI, as in `a.tif:0012-0034`.
         names = [re.sub(r"(\.[A-Za-z]{3,4}):.*", r"\1", name) for name in names]
-        objects = _read_table(rows, names, image_key, path) if is_table else _read_records(rows, names)
+        objects = _read_table(rows, names, image_key, match) if is_table else _read_records(rows, names, match)
         images = list_images(objects)
         if image_key is not None:
+            _read_image_columns(rows, names, images)
             index.locate(images, path)
         else:
             images = [label_named_image(match, images[0].annotations)]
@@ -86,7 +102,7 @@ class PointTable(UncheckedPoints):
             cause = f"ImageJ measures in the unit of the image, and {first.name} is calibrated"
             remedy = "Save the points as a ROI set. If they are in pixels, add --set data.point_axes=xy."
             raise InputError(cause, remedy, path)
-        has_scores = _find_column(rows[0], ("score", "confidence", "likelihood")) is not None
+        has_scores = any(_SCORE.fullmatch(_simplify(key)) for key in rows[0]) or bool(_PREDICTED.search(path.stem))
         return AnnotationFile(path, self.title, images, is_predicted=has_scores and path != index.given)
 
 
@@ -104,12 +120,16 @@ def _find_column(row: _Row, titles: Sequence[str], taken: str | None = None) -> 
 
 
 def _find_point_columns(titles: Sequence[str]) -> _Columns:
+    return {name: axes for name, axes in _group_columns(titles).items() if {"x", "y"} <= axes.keys()}
+
+
+def _group_columns(titles: Sequence[str]) -> _Columns:
     columns: _Columns = defaultdict(dict)
     for title in titles if "axis-2" not in titles else ():
         matches = (pattern.fullmatch(_NAPARI.get(title, title)) for pattern in _POINT_COLUMNS)
         if (found := next(filter(None, matches), None)) and not _NOT_A_POINT.fullmatch(found["name"] or ""):
             columns[found["name"] or ""][found["axis"][0].lower()] = title
-    return {name: axes for name, axes in columns.items() if {"x", "y"} <= axes.keys()}
+    return columns
 
 
 def _has_point_columns(text: str) -> bool:
@@ -118,9 +138,32 @@ def _has_point_columns(text: str) -> bool:
     return bool(_MAKESENSE_ROW.match(lines[0])) or any(map(_find_point_columns, rows))
 
 
-def _is_record_list(content: Any) -> bool:
+def _list_records(content: Any) -> list[Any]:
+    """Return the records of a list, of a list under a key such as `root`, or of a mapping from images to records."""
+    if isinstance(content, dict):
+        lists = [content[key] for key in ("root", "data", "annotations") if isinstance(content.get(key), list)]
+        by_image = ({"image": name, **record} for name, record in content.items() if isinstance(record, dict))
+        content = lists[0] if lists else [record for record in by_image if "." in str(record["image"])]
     first = content[0] if isinstance(content, list) and content else None
-    return isinstance(first, dict) and any(isinstance(first.get(key), list) for key in _RECORD_KEYS)
+    has_points = isinstance(first, dict) and any(isinstance(first.get(key), list | dict) for key in _RECORD_KEYS)
+    return list(content) if has_points else []
+
+
+def _read_image_columns(rows: list[_Row], names: list[str], images: list[ImageAnnotations]) -> None:
+    """Give the images the split and the size that their rows state."""
+    split_key = _find_column(rows[0], ("split", "set", "subset", "partition"))
+    starts = ("image", "img", "")
+    size_keys = [_find_column(rows[0], [start + side for start in starts]) for side in ("height", "width")]
+    stated: dict[str, list[_Row]] = defaultdict(list)
+    for name, row in zip(names, rows, strict=True):
+        stated[name].append(row)
+    for image in images:
+        image.split = find_split([str(stated[image.name][0].get(split_key or "\0", ""))])
+        sizes = {parse_size(*(row.get(key or "\0") for key in size_keys)) for row in stated[image.name]}
+        # A width and a height that do not enclose the points are those of a box.
+        points = (entry.points[:, 1::-1] for entry in image.annotations if entry.points is not None)
+        if len(sizes) == 1 and (size := sizes.pop()) and all((entry <= size).all() for entry in points):
+            image.size = size
 
 
 def _name_cells(table: list[list[str]]) -> list[_Row]:
@@ -138,6 +181,8 @@ def _find_image_column(rows: list[_Row], index: FileIndex) -> str | None:
     ratings = {}
     for key in rows[0]:
         has_title = bool(_simplify(key)) and bool(_IMAGE_COLUMN.fullmatch(_simplify(key)))
+        if isinstance(rows[0][key], list | dict):
+            continue
         cells = [str(row.get(key)) for row in rows[:: max(len(rows) // _ROWS_TO_TRY, 1)]]
         names = [path_parts(cell)[-1] for cell in cells if has_title or re.search(r"[A-Za-z]", cell)]
         with_suffix = sum(bool(re.search(r"(?i)\.(jpe?g|png|tiff?|bmp)$", name)) for name in names)
@@ -158,8 +203,15 @@ def _parse_flag(cell: Any) -> float:
     return parse_number({"true": 1, "yes": 1, "false": 0, "no": 0}.get(str(cell).lower(), cell))
 
 
-def _read_table(rows: list[_Row], images: list[str], image_key: str | None, path: Path) -> list[tuple[str, Annotation]]:
-    columns = _find_point_columns(list(rows[0]))
+def _read_table(
+    rows: list[_Row], images: list[str], image_key: str | None, match: Match
+) -> list[tuple[str, Annotation]]:
+    path, columns = match.path, _find_point_columns(list(rows[0]))
+    for name, axes in _group_columns(list(rows[0])).items():
+        # R calls its column of row numbers X.
+        if name and name not in columns and (title := axes.get("x") or axes.get("y")):
+            message = f"The column '{title}' is not read, because a point needs both an x and a y column."
+            match.index.log.add("warning", message, path)
     if len(columns) > 1:
         columns.pop("", None)
     points = np.array([[[parse_number(row[axes[a]]) for a in "xy"] for axes in columns.values()] for row in rows])
@@ -169,6 +221,9 @@ def _read_table(rows: list[_Row], images: list[str], image_key: str | None, path
     if _are_boxes(rows, columns, points):
         cause = "this is a boxes-only table: its rows have boxes, but no masks or keypoints"
         raise InputError(cause, "Export the labels with polygons, masks or points.", path)
+    if (title := _find_measurement(rows)) and not match.index.settings.format:
+        cause = f"its column '{title}' suggests that it has measurements of objects, and not labelled points"
+        raise InputError(cause, "To train on its positions as keypoints, add --set data.format=points.", path)
     for key in filter(None, (_find_column(rows[0], [title], image_key) for title in _PLANE_COLUMNS)):
         if len({(image, row[key]) for image, row in zip(images, rows, strict=True)}) > len(set(images)):
             cause = f"its column '{key}' puts points on several planes, and tables are read only for single images"
@@ -193,28 +248,76 @@ def _read_table(rows: list[_Row], images: list[str], image_key: str | None, path
     return found
 
 
+def _find_measurement(rows: list[_Row]) -> str | None:
+    """Return a column that describes the extent of objects. ImageJ gives points an area of 0."""
+    for key in filter(lambda key: _MEASUREMENT.fullmatch(_simplify(key)), rows[0]):
+        with suppress(ValueError):
+            if all(parse_number(row[key]) > 0 for row in rows[:_ROWS_TO_TRY]):
+                return key
+    return None
+
+
 def _are_boxes(rows: list[_Row], columns: _Columns, points: np.ndarray) -> bool:
     """Whether the (rows, names, 2) points are two corners, or one with a width and a height that are no image's."""
-    if len(columns) == 2 and all(name.isdecimal() for name in columns):
-        return bool((points[:, 1] >= points[:, 0]).all())
-    keys = _find_column(rows[0], ("w", "width")), _find_column(rows[0], ("h", "height"))
+    if len(columns) == 2 and all(_CORNER.fullmatch(_simplify(name)) for name in columns):
+        return bool((points[:, 1] < points[:, 0]).any(axis=1).mean() <= 0.02)
+    keys = [
+        _find_column(rows[0], [start + side for start in ("bbox", "box", "") for side in sides]) for sides in _SIDES
+    ]
     if len(columns) > 1 or None in keys:
         return False
     sizes = np.array([[parse_number(row[key or ""]) for key in keys] for row in rows])
-    return bool((points[:, 0] > sizes).any() or (sizes <= 1).all())
+    return bool((points[:, 0] > sizes).any(axis=1).mean() > 0.1 or (sizes <= 1).all())
 
 
-def _read_records(records: list[_Row], images: list[str]) -> list[tuple[str, Annotation]]:
-    """A record has its points as (x, y) or (x, y, flag), and perhaps its flags in a list of their own."""
+def _list_record_points(points: Any, width: int) -> dict[str, list[Any]]:
+    """Return [x, y] or [x, y, flag] by name. A flat list has `width` numbers for each point."""
+    if _is_flat(points):
+        points = np.reshape(points, (-1, width)).tolist()
+    named = {}
+    for key, point in points.items() if isinstance(points, dict) else enumerate(points, 1):
+        name, values = key, point or [None, None]
+        if isinstance(point, dict) and point:
+            name = key if isinstance(points, dict) else point.get(_find_column(point, _NAME_COLUMNS), key)
+            values = [point["x"], point["y"], point.get(_find_column(point, ("v", "vis", "visible", "visibility")))]
+        if not isinstance(values, list) or len(values) not in (2, 3) or parse_name(name) in named:
+            raise ValueError("each point must be [x, y] or [x, y, visibility], and no name may repeat in a record")
+        named[parse_name(name)] = values
+    return named
+
+
+def _is_flat(points: Any) -> bool:
+    return isinstance(points, list) and bool(points) and isinstance(points[0], int | float)
+
+
+def _read_records(records: list[_Row], images: list[str], match: Match) -> list[tuple[str, Annotation]]:
+    """A record has its points in a list or by name, and perhaps its flags in a second list."""
     key = next(key for key in _RECORD_KEYS if key in records[0])
+    flat = [record[key] for record in records if _is_flat(record.get(key))]
+    has_flags = all(len(values) % 3 == 0 and all(-1 <= flag <= 2 for flag in values[2::3]) for values in flat)
+    named = [_list_record_points(record.get(key) or [], 3 if has_flags else 2) for record in records]
     arrays = []
-    for record in records:
-        values = np.array(record.get(key) or np.zeros((0, 2)), np.float64)
-        if values.ndim != 2 or values.shape[1] not in (2, 3):
-            raise ValueError(f"'{key}' must be a list of [x, y] or [x, y, visibility]")
-        flags = values[:, 2] if values.shape[1] == 3 else record.get(f"{key}_vis", np.full(len(values), np.nan))
-        arrays.append(np.column_stack([values[:, :2], flags]))
-    ends = np.cumsum([len(array) for array in arrays])[:-1]
-    all_flags = np.split(_convert_flags(np.concatenate(arrays)[:, 2]), ends)
-    objects = [make_landmarks(array[:, :2], flags=flags) for array, flags in zip(arrays, all_flags, strict=True)]
-    return list(zip(images, objects, strict=True))
+    for record, points in zip(records, named, strict=True):
+        rows = [[parse_number(x), parse_number(y), _parse_flag([*rest, None][0])] for x, y, *rest in points.values()]
+        arrays.append(np.reshape(rows, (-1, 3)))
+        if rows and f"{key}_vis" in record:
+            arrays[-1][:, 2] = np.reshape(record[f"{key}_vis"], (len(rows), -1))[:, 0]
+    flags = np.concatenate(arrays)[:, 2]
+    if not np.isin(flags[~np.isnan(flags)], (-1, 0, 1, 2)).all():
+        message = "The third number of each point is no visibility flag, and is not used. If it is a model's score"
+        match.index.log.add("warning", f"{message}, these points are predictions and not labels.", match.path)
+        flags[:] = np.nan
+    lists = (record[key] for record in records if isinstance(record.get(key), list) and record[key])
+    if len(lengths := {len(points) for points in lists if not isinstance(points[0], dict)}) > 1:
+        message = (
+            f"The lists of points have {min(lengths)} to {max(lengths)} entries, and each place in them is read as"
+        )
+        match.index.log.add("warning", f"{message} one keypoint. Write [-1, -1] for a missing point.", match.path)
+    all_flags = np.split(_convert_flags(flags), np.cumsum([len(array) for array in arrays])[:-1])
+    objects = []
+    for image, points, array, object_flags in zip(images, named, arrays, all_flags, strict=True):
+        names = list(points)
+        order = np.argsort(list(map(int, names))) if all(map(str.isdecimal, names)) else np.arange(len(names))
+        order = order.astype(int)
+        objects.append((image, make_landmarks(array[order, :2], [names[at] for at in order], object_flags[order])))
+    return objects

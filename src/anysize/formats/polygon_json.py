@@ -1,4 +1,4 @@
-"""Two kinds of JSON with one file for each image: Cityscapes' polygons, and V7's Darwin JSON 1 and 2."""
+"""JSON with one file for each image: Cityscapes' polygons, ISAT, and V7's Darwin JSON 1 and 2."""
 
 import re
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ from anysize.formats.annotations import (
 from anysize.formats.base import Format, Match
 from anysize.formats.drawn_objects import make_line, make_point
 from anysize.formats.index import FileIndex
-from anysize.formats.shapes import Polygons, parse_points
+from anysize.formats.shapes import Polygons, ShapeGroup, parse_points
 from anysize.formats.xml_files import label_named_image
 from anysize.structures.keypoints import OCCLUDED, VISIBLE
 
@@ -47,6 +47,35 @@ class Cityscapes(Format):
         image = label_named_image(match, annotations, stem if index.finder.find(stem) else f"{stem}_leftImg8bit")
         image.size = parse_size(content["imgHeight"], content.get("imgWidth"))
         return [AnnotationFile(path, self.title, [image])]
+
+
+class Isat(Format):
+    title = "ISAT"
+    locates_images = is_fallback = True
+    first_label_rules = 2
+
+    def detect(self, index: FileIndex) -> Iterable[Match]:
+        found = index.claim_json(
+            "ISAT", lambda content: isinstance(content, dict) and {"info", "objects"} <= {*content}
+        )
+        return (Match(index, path, content) for path, content in found)
+
+    def read(self, match: Match) -> list[AnnotationFile]:
+        info, objects = match.content["info"], dict[object, tuple[Annotation, ShapeGroup]]()
+        for number, entry in enumerate(sorted(match.content["objects"], key=lambda entry: entry.get("layer", 0))):
+            with match.index.log.skip_malformed(match.path):
+                shape = Polygons.from_rings([parse_points(entry["segmentation"])])
+                category = parse_category(entry["category"])
+                if category.name == "__background__":
+                    for _, earlier in objects.values():
+                        earlier.holes.append(shape)
+                    continue
+                key, parts = (category, entry["group"]) if entry.get("group") else number, ShapeGroup([])
+                annotation = Annotation(category, parts, crowd=bool(entry.get("iscrowd")), layer=number)
+                objects.setdefault(key, (annotation, parts))[1].members.append(shape)
+        image = label_named_image(match, [annotation for annotation, _ in objects.values()])
+        image.size = parse_size(info.get("height"), info.get("width"))
+        return [AnnotationFile(match.path, self.title, [image])]
 
 
 class Darwin(Format):

@@ -28,7 +28,7 @@ from anysize.formats.mask_layout import NoMasksError, find_mask_layout
 from anysize.formats.panoptic import Panoptic
 from anysize.formats.pascal_voc import explain_pascal_voc
 from anysize.formats.point_tables import PointTable
-from anysize.formats.polygon_json import Cityscapes, Darwin
+from anysize.formats.polygon_json import Cityscapes, Darwin, Isat
 from anysize.formats.qupath import QuPath
 from anysize.formats.regions import add_regions, select_regions
 from anysize.formats.rle_table import RleTable
@@ -59,6 +59,7 @@ FORMATS: tuple[Format, ...] = (
     Yolo(),
     Darwin(),
     Cityscapes(),
+    Isat(),
     Aperio(),
     Asap(),
     Rsml(),

@@ -113,7 +113,7 @@ class Yolo(Format):
                 splits = {description.split_of(image) for image in index.finder.find(f"{path.stem}.*")}
                 split = splits.pop() if len(splits) == 1 else None
                 log.failures.append(SplitFileError(error.cause, error.remedy, error.path, split) if split else error)
-        shape = description.keypoint_shape or _infer_keypoint_shape([row for rows in tables.values() for row in rows])
+        shape = description.keypoint_shape or _infer_keypoint_shape(_list_usual_rows(tables, index))
         if description.keypoint_shape:
             _check_keypoint_shape(description, [row for rows in tables.values() for row in rows])
         elif shape:
@@ -177,6 +177,16 @@ def _read_rows(path: Path) -> list[np.ndarray]:
             raise InputError(cause, "Fix the line, or export the labels again.", path) from error
         rows.append(row)
     return rows
+
+
+def _list_usual_rows(tables: dict[Path, list[np.ndarray]], index: FileIndex) -> list[np.ndarray]:
+    """Return the rows without mere boxes, and without the few that differ if nearly all have one length."""
+    rows = [row for rows in tables.values() for row in rows]
+    lengths = Counter(len(row) for row in rows if len(row) > _BOX_ROW_LENGTH)
+    if not lengths or index.settings.label_rules == 1:
+        return rows
+    ((length, frequency),) = lengths.most_common(1)
+    return [row for row in rows if len(row) == length] if frequency >= 0.8 * lengths.total() else rows
 
 
 def _infer_keypoint_shape(rows: Sequence[np.ndarray]) -> _KeypointShape | None:
