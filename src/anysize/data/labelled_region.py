@@ -88,5 +88,5 @@ def split_labelled_part(overview: np.ndarray, record: Record, share: float) -> t
     scale = np.divide(overview.shape, record.size)
     (top, left), (bottom, right) = np.floor(low * scale).astype(int), np.ceil(high * scale).astype(int)
     bounds = Window.between(*low.tolist(), *high.tolist())
-    train, val = split_by_region(overview[top:bottom, left:right], bounds.size, share)
+    train, val = split_by_region(overview[top:bottom, left:right], bounds.size, share, is_sparse=True)
     return train.shift(bounds.top, bounds.left), val.shift(bounds.top, bounds.left)

@@ -24,6 +24,7 @@ from anysize.formats.table import (
     read_annotation_files,
     read_files,
 )
+from anysize.formats.vectors import MasksPreferredError
 from anysize.io.text import use_encoding
 from anysize.structures import InputSpec, Schema
 from anysize.structures.traits import KEYPOINTS, SEMANTIC, TASK_TRAITS, TaskTraits
@@ -81,7 +82,10 @@ def _open(settings: DataSettings, task: TaskTraits | None, build: Callable[[_Fou
                 errors.append(error)
                 continue
             skipped = [error for error in errors if not isinstance(error, NoMasksError)]
-            findings = [Finding("warning", f"Not used: {error}") for error in skipped]
+            findings = [
+                Finding("note" if isinstance(error, MasksPreferredError) else "warning", f"Not used: {error}")
+                for error in skipped
+            ]
             findings += _report_encodings(guessed) + index.folders.report(index.root)
             return replace(dataset, findings=findings + dataset.findings)
     raise _explain_failure(index, errors)
@@ -143,7 +147,7 @@ def _read_only_predictions(index: FileIndex, predicted: list[AnnotationFile]) ->
 
 def _explain_failure(index: FileIndex, errors: list[InputError]) -> InputError:
     """Return the most useful error for data in which no attempt found usable labels."""
-    if specific := [error for error in errors if not isinstance(error, NoMasksError)]:
+    if specific := [error for error in errors if not isinstance(error, NoMasksError | MasksPreferredError)]:
         return specific[0]
     if index.folders.unedited:
         example = relative_name(next(iter(index.folders.unedited)), index.root)

@@ -30,6 +30,7 @@ _CONTAINER_KINDS = (
     ((".pkl", ".pickle"), "a pickle, which can run code when it is opened", _EXPORT_LABELS),
     ((".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".rar"), "an archive", "Unpack it, and give the unpacked folder."),
 )
+_BOX_HEADER = re.compile(rb"(?=.*x_?min)(?=.*y_?min)(?=.*x_?max)(?=.*y_?max)", re.IGNORECASE)
 _MAX_FILES_OPENED = 8
 _HEAD_BYTES = 1 << 20
 
@@ -66,6 +67,9 @@ def explain_unknown_labels(index: FileIndex) -> InputError | None:
         ]
     if not found:
         return None
+    if found[0].suffix.lower() in TABLE_SUFFIXES and _BOX_HEADER.search(read_head(found[0], 4096).partition(b"\n")[0]):
+        cause = "this is a boxes-only table: its objects have boxes, but no masks or keypoints"
+        return InputError(cause, "Export the labels as a segmentation, with polygons or masks.", found[0])
     kind = found[0].suffix[1:].upper()
     cause = f"it seems to hold labels, but in a kind of {kind} file that anysize does not read"
     return InputError(cause, "Convert the labels to masks, or to a COCO file.", found[0])

@@ -1,5 +1,6 @@
 """Tracking the unusable images of each split, and raising if a split is missing or mostly unusable."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -18,6 +19,7 @@ from anysize.formats.settings import DataSettings
 from anysize.formats.split_files import find_split_lists, read_split_list
 from anysize.io.open import is_image
 from anysize.io.source import ImageRef
+from anysize.io.text import read_head
 
 _SKIP_UNUSABLE = "--set data.skip_unusable=true"
 _RESTORE_IMAGES = "Put the images in the data folder."
@@ -252,6 +254,13 @@ class UnusableFiles:
         elsewhere = self._unused_by_split[split] or self._unused_by_split[None]
         return beside or [image for image in elsewhere if parse_folders(self._folders(image)).role != "mask"]
 
+    def _names_tiles(self, path: Path) -> bool:
+        """Whether a list names tiles that a script is yet to cut from the images, as `a_17` is from `a`."""
+        stems = {file.stem for file in self._used}
+        lines = read_head(path, 4096).decode(errors="replace").split()[:8]
+        sources = {re.sub(r"_\d+(\.\w+)?$", "", line) for line in lines}
+        return bool(lines) and stems.isdisjoint(lines) and sources <= stems
+
     def _find_evidence_of(self, split: str) -> InputError | None:
         """Return what shows that the data was meant to have a split of which no pair was found."""
         stated = [path for name, path in self._stated_paths if name == split]
@@ -261,6 +270,8 @@ class UnusableFiles:
             cause = "there is no such folder or file" if missing else "it holds no usable labels"
             return InputError(cause, f"Restore it, or correct data.splits.{split}.", (missing or stated)[0])
         if split in self._lists and any(name in self._found for name in self._lists):
+            if self._names_tiles(self._lists[split]):
+                return None
             return InputError("it names no image that has a mask", "Restore the list.", self._lists[split])
         has_split_folders = any(self._split_of(path) for path in self._used)
         if not has_split_folders or self._settings.images or any(self._split_of(path) == split for path in self._used):

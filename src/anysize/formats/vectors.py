@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -22,9 +22,11 @@ from anysize.formats.annotations import (
     parse_category,
 )
 from anysize.formats.base import Match
+from anysize.formats.class_attributes import NO_ATTRIBUTE, classify_by_attributes
 from anysize.formats.drawn_objects import make_line, make_point, merge_groups
 from anysize.formats.image_finder import find_split, has_label_word
-from anysize.formats.image_matching import ImageMatcher, list_name_words
+from anysize.formats.image_matching import ImageMatcher, has_masks, list_name_words
+from anysize.formats.index import FileIndex
 from anysize.formats.land_cover import read_land_covers
 from anysize.formats.map_rasters import MapRaster, MapRasters, list_numbers, reproject, to_pixels
 from anysize.formats.masks.names import split_words
@@ -57,6 +59,12 @@ class VectorFile(AnnotationFile):
     """The annotations of one layer."""
 
     layer: str = ""
+    features: list[tuple[Annotation, dict[str, Any]]] = field(default_factory=list)
+    """Each annotation with the attributes of its feature."""
+
+
+class MasksPreferredError(InputError):
+    """A vector file is not read, because the images have masks."""
 
 
 def read_layers(layers: Sequence[Layer], match: Match, title: str) -> list[AnnotationFile]:
@@ -72,22 +80,27 @@ def read_layers(layers: Sequence[Layer], match: Match, title: str) -> list[Annot
         or list_numbers(path.stem)
     )
     is_shared = not is_named_for_image or len(layers) > 1
-    files: list[AnnotationFile] = []
+    files: list[VectorFile] = []
     for layer in layers:
+        features: list[tuple[Annotation, dict[str, Any]]] = []
         # A GeoPackage may have a layer for each tile.
         if len(layers) > 1 and (tile := _find_tile(layer.name, match)):
-            images = list(_place(layer, read_categories(layer, None, match), [tile], match))
+            images = list(_place(layer, read_categories(layer, None, match, is_final=False), [tile], match, features))
             index.locate(images, path, split_in_name=False)
-            files.append(VectorFile(path, title, images, layer=layer.name))
+            files.append(VectorFile(path, title, images, layer=layer.name, features=features))
             continue
         targets = [paired] if paired else rasters.sources
         are_web_tiles = not targets
         if are_web_tiles and index.settings.label_rules > 1 and (crs := _choose_system(layer)):
             targets = find_web_tiles(layer.geometries, crs, path, index)
+            # Nothing says which tiles a vector file labels in full, while a mask does.
+            if targets and index.task is None and index.compute_once(has_masks):
+                cause = "the tiles of the web map have masks, which are read in place of this file"
+                raise MasksPreferredError(cause, f"To read it, add --set data.format={title.lower()}.", path)
         # Where several files or layers cover the same rasters, there is commonly one for each class.
         is_class_name = not (list_numbers(layer.name) or has_label_word(layer.name) or find_split([layer.name]))
-        categories = read_categories(layer, layer.name if is_shared and is_class_name else None, match)
-        images = list(_place(layer, categories, targets, match))
+        categories = read_categories(layer, layer.name if is_shared and is_class_name else None, match, is_final=False)
+        images = list(_place(layer, categories, targets, match, features))
         for image in images:
             if are_web_tiles and not image.annotations:
                 image.missing_as = "background"
@@ -95,10 +108,11 @@ def read_layers(layers: Sequence[Layer], match: Match, title: str) -> list[Annot
         index.locate(images, path, split_in_name=False)
         has_scores = bool(layer.attributes) and all("score" in attributes for attributes in layer.attributes)
         files.append(VectorFile(path, title, images, is_partial=is_shared, is_predicted=has_scores, layer=layer.name))
+        files[-1].features = features
     has_geometry = any(not geometry.is_empty for layer in layers for geometry in layer.geometries)
     if has_geometry and not any(file.annotations for file in files):
         raise _explain_misplacement(paired, bool(rasters.sources), path)
-    return files
+    return list(files)
 
 
 def _find_tile(name: str, match: Match) -> MapRaster | None:
@@ -119,6 +133,22 @@ def _are_pixels_of_picture(layers: Sequence[Layer], raster: MapRaster) -> bool:
     if not len(corners) or np.ptp(corners, axis=0).max() < 2 or shapely.intersects_xy(raster.footprint, corners).any():
         return False
     return bool(((corners >= 0) & (corners <= raster.size[::-1])).all(axis=1).mean() > 0.5)
+
+
+def classify_features(files: Sequence[AnnotationFile], index: FileIndex) -> None:
+    """If the layers have given only one class, look for classes in the attributes of all their features together."""
+    layers = [file for file in files if isinstance(file, VectorFile) and not is_region_name(file.layer)]
+    layers = [file for file in layers if file.features and not file.is_predicted]
+    features = [feature for file in layers for feature in file.features]
+    if index.settings.class_key is not None or not features:
+        return
+    rows = [row for _, row in features]
+    if choose_class_attribute(rows, _CLASS_FIELDS, None, layers[0].path, FindingLog()) is not None:
+        return
+    if len({annotation.category for annotation, _ in features}) == 1:
+        classify_by_attributes(features, layers[0].path, index.log)
+    elif all(annotation.category.name == file.layer for file in layers for annotation, _ in file.features):
+        choose_class_attribute(rows, (), None, layers[0].path, index.log)
 
 
 def combine_layers(files: Sequence[AnnotationFile]) -> None:
@@ -144,9 +174,14 @@ def _explain_misplacement(paired: MapRaster | None, has_rasters: bool, path: Pat
     return InputError(cause, "Check its coordinate system, or name the rasters with --set data.images=FOLDER.", path)
 
 
-def read_categories(layer: Layer, default: str | None, match: Match) -> list[Category]:
-    """Return each feature's class. It is `default` if no attribute holds classes."""
+def read_categories(layer: Layer, default: str | None, match: Match, is_final: bool = True) -> list[Category]:
+    """Return each feature's class, or `default` if no attribute holds classes.
+
+    Without `is_final`, the latter is not reported, since `classify_features` follows.
+    """
     rows, asked, log = layer.attributes, match.index.settings.class_key, match.index.log
+    if asked == NO_ATTRIBUTE:
+        return [parse_category(default)] * len(rows)
     # A layer such as the outline of the labelled area has none of the attributes of the layers beside it.
     if is_region_name(layer.name) and not any((asked or "").lower() in map(str.lower, row) for row in rows):
         asked = None
@@ -155,6 +190,8 @@ def read_categories(layer: Layer, default: str | None, match: Match) -> list[Cat
         if found := read_land_covers(rows, usual):
             choose_class_attribute(rows, found[:1], None, match.path, log)
             return found[1]
+        if usual is None and not is_final:
+            return [parse_category(default)] * len(rows)
     key = choose_class_attribute(rows, _CLASS_FIELDS, asked, match.path, log)
     if key is None:
         return [parse_category(default)] * len(layer.attributes)
@@ -179,9 +216,13 @@ def _choose_system(layer: Layer) -> str | None:
 
 
 def _place(
-    layer: Layer, categories: Sequence[Category], rasters: Sequence[MapRaster], match: Match
+    layer: Layer,
+    categories: Sequence[Category],
+    rasters: Sequence[MapRaster],
+    match: Match,
+    features: list[tuple[Annotation, dict[str, Any]]],
 ) -> Iterator[ImageAnnotations]:
-    """Yield the features that touch each raster, in its pixels."""
+    """Yield the features that touch each raster, in its pixels. Each is also appended to `features`."""
     import shapely
 
     log = match.index.log
@@ -209,12 +250,13 @@ def _place(
         if raster.georeference is not None and match.index.settings.label_rules > 1:
             is_kept = ~_find_slivers(found, raster.size)
             numbers, found = numbers[is_kept], found[is_kept]
-        annotations = [
-            annotation
+        placed = [
+            (annotation, layer.attributes[number])
             for number, geometry in zip(numbers.tolist(), found, strict=True)
             for annotation in make_annotations(geometry, categories[number], match)
         ]
-        yield ImageAnnotations(raster.path.name, annotations, path=raster.path)
+        features += placed
+        yield ImageAnnotations(raster.path.name, [annotation for annotation, _ in placed], path=raster.path)
     log.add("note", "Features that lie outside the rasters are left out: <n>.", match.path, int((~is_placed).sum()))
 
 

@@ -256,16 +256,22 @@ def _extend_known_split(group: Group, known: Mapping[int, str]) -> Iterator[int]
         yield from (index for index in step if known.get(index, default) == "val")
 
 
-def split_by_region(overview: np.ndarray, size: Size, share: float) -> tuple[Window, Window]:
+def split_by_region(overview: np.ndarray, size: Size, share: float, is_sparse: bool = False) -> tuple[Window, Window]:
     """Split an image of size `size` into training and validation windows, so that both contain most of its classes.
 
     The validation window is a strip along one side. `overview` is a small (h, w) map of the class indices of the whole
-    image, and is negative where the image is unlabelled.
+    image, and is negative where the image is unlabelled. If the labels are sparse, the strip may have any width that
+    leaves half of the labelled pixels for training.
     """
     totals = np.bincount(overview[overview >= 0], minlength=1)
-    best, best_score = (Window.of(size), Window.of(size)), (-1, -1, 0.0, 0.0)
+    best, best_score = (Window.of(size), Window.of(size)), (-1, -1, 0, 0.0, 0.0)
+    classes = np.count_nonzero(totals)
     shares = [share, *(wider for wider in (1.5 * share, 2 * share, 0.5) if share < wider <= 0.5)]
-    for strip_share, axis in product(shares, [axis for axis in (0, 1) if size[axis] > 1]):
+    further = [step / 40 for step in range(1, 40)] if is_sparse else []
+    for position, (strip_share, axis) in enumerate(product(shares + further, (0, 1))):
+        is_further = position >= 2 * len(shares)
+        if size[axis] == 1 or (is_further and best_score[:3] == (classes, classes, 0)):
+            continue
         length = min(max(round(strip_share * size[axis]), 1), size[axis] - 1)
         for start in (size[axis] - length, 0):
             ends = (round(edge * overview.shape[axis] / size[axis]) for edge in (start, start + length))
@@ -273,7 +279,12 @@ def split_by_region(overview: np.ndarray, size: Size, share: float) -> tuple[Win
             in_val = np.bincount(strip[strip >= 0], minlength=len(totals))[totals > 0] / totals[totals > 0]
             # A window counts as containing a class only if it has enough of the class's pixels.
             trained, scored = int((in_val <= _MAX_VAL_SHARE_OF_CLASS).sum()), int((in_val >= share / 4).sum())
-            score = trained, scored, -strip_share, -float(np.abs(in_val - strip_share).sum())
+            if is_further and 2 * np.count_nonzero(strip >= 0) > totals.sum():
+                continue
+            if is_further:
+                score = trained, scored, -1, 0.0, -float(np.abs(in_val - share).sum())
+            else:
+                score = trained, scored, 0, -strip_share, -float(np.abs(in_val - strip_share).sum())
             if score > best_score:
                 train = _make_strip(size, axis, 0 if start else length, size[axis] - length)
                 best, best_score = (train, _make_strip(size, axis, start, length)), score

@@ -13,6 +13,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from anysize.errors import InputError
 from anysize.findings import Finding
 from anysize.formats.masks.noise import JPEG_NOISE
 from anysize.formats.masks.planes import COLOUR, key_distance
@@ -151,6 +152,29 @@ def _is_zero_unpainted(scan: MaskScan, keys: Sequence[int]) -> bool:
     return is_gap and 2 * len(scan.find_masks_with([0])) < len(scan.masks)
 
 
+def _is_zero_nodata(scan: MaskScan, classes: Sequence[int]) -> bool:
+    """Return whether the masks declare 0 as nodata and mean it. Raises if it may as well be the background.
+
+    Programs that rasterise objects set it by habit, and a single class cannot be learned without a background.
+    """
+    if 0 not in scan.nodata or len(classes) < 2:
+        return False
+    if is_mostly_zero(scan):
+        cause = "the masks declare 0 as nodata, but most of their pixels are 0, as a background would be"
+        remedy = (
+            "If only the marked areas are labelled, add --set data.ignore=0. "
+            'If 0 is the background, add --set "data.ignore=[]".'
+        )
+        raise InputError(cause, remedy, scan.find_masks_with([0])[0].path)
+    return True
+
+
+def _is_zero_rare(scan: MaskScan, keys: Sequence[int]) -> bool:
+    pixels = scan.histogram.pixels
+    is_small = 0 < pixels[scan.histogram.keys == 0].sum() < 0.05 * pixels.sum()
+    return bool(len(keys) > 3 and is_small and 2 * len(scan.find_masks_with([0])) < len(scan.masks))
+
+
 def _find_further_segments(scan: MaskScan, keys: Sequence[int]) -> list[int]:
     """Return the segment numbers above 2, if most masks in the Berkeley style have just a background and an object.
 
@@ -177,7 +201,10 @@ def choose_ignored_keys(
     else:
         usual = [key for key in keys if (key == UNLABELLED or key < 0) and key not in named]
     if listed is None and settings.names is None and settings.label_rules > 1:
-        unpainted = [0] if _is_zero_unpainted(scan, keys) else []
+        is_open = settings.ignore is None and not settings.reduce_zero_label and 0 not in named
+        classes = [key for key in keys if key not in (0, *usual)]
+        is_nodata = is_open and not in_colour and 0 in keys and _is_zero_nodata(scan, classes)
+        unpainted = [0] if is_nodata or _is_zero_unpainted(scan, keys) else []
         usual += [key for key in unpainted + _find_further_segments(scan, keys) if key not in (*named, *usual)]
     usual = [key for key, is_unlabelled in named.items() if is_unlabelled] + usual
     usual = [key for key in usual if key not in (listed or ())]
@@ -198,12 +225,9 @@ def choose_ignored_keys(
         if is_default and usual:
             message += ' To read them as a class, use --set "data.ignore=[]".'
         findings.append(Finding("note", message, topic="Ignored"))
-    if is_default and is_guessed and 0 in scan.nodata and 0 not in ignored and len(keys) > 3 and is_mostly_zero(scan):
-        message = (
-            "The masks declare 0 as nodata, but it is read as the background. If only the marked areas are labelled, "
-            'add --set data.ignore=0. If 0 is the background, --set "data.ignore=[]" confirms it.'
-        )
-        findings.append(Finding("warning", message))
+    if is_default and is_guessed and not in_colour and 0 not in ignored and _is_zero_rare(scan, keys):
+        message = "The rare mask value 0 is read as a class. If it marks missing data, use --set data.ignore=0."
+        findings.append(Finding("note", message))
     if absent := [key for key in given if key not in scan.histogram.keys and key not in SPECIAL_KEYS]:
         findings.append(Finding("warning", f"data.ignore lists {describe_keys(absent)}, which no mask holds."))
     if given and (kept := [key for key in usual if key not in ignored]):
