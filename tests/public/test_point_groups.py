@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from scenes import SIDE, check, corners, draw, options_in, photo, refusal, save, warnings
+from scenes import SIDE, check, coco, corners, draw, options_in, photo, refusal, save, warnings
 
 IMAGES = range(8)
 
@@ -139,3 +139,42 @@ def test_isat_groups_are_objects(root, capsys):
         return {"info": {"description": "ISAT", "width": SIDE, "height": SIDE}, "objects": parts}
 
     assert check(capsys, draw(root, {"images/im{}.json": make}))["objects"] == 16
+
+
+def test_via_points_are_named_and_grouped_by_attributes(root, capsys):
+    def make(number):
+        shapes = ({"name": "point", "cx": x, "cy": y} for x, y in corners(number))
+        attributes = ({"keypoint": name, "object_id": group} for name, group in ("a0", "a1", "b0", "b1"))
+        pairs = zip(shapes, attributes, strict=True)
+        regions = [{"shape_attributes": shape, "region_attributes": values} for shape, values in pairs]
+        return {"filename": f"im{number}.png", "regions": regions}
+
+    save(root / "via.json", {number: make(number) for number in IMAGES})
+    assert read(capsys, root) == (16, ["a", "b"])
+
+
+def test_a_file_of_keypoints_for_each_image(root, capsys):
+    draw(root, {"annotations/im{}.json": lambda number: {"keypoints": [corners(number)[:2], corners(number)[2:]]}})
+    assert read(capsys, root) == (16, ["1", "2"])
+
+
+def test_animal_pose(root, capsys):
+    entries = [{"image_id": n, "bbox": [1, 1, 47, 47], "keypoints": [[*corners(n)[0], 1]]} for n in IMAGES]
+    categories = [{"id": 1, "name": "dog", "keypoints": ["nose"]}]
+    images = {number: f"im{number}.png" for number in IMAGES}
+    save(root / "keypoints.json", {"images": images, "annotations": entries, "categories": categories})
+    assert read(capsys, root) == (8, ["nose"])
+
+
+def test_only_the_first_fold_is_used(root, capsys):
+    for fold, held_out in ((1, {0, 1}), (2, {2, 3})):
+        for split, numbers in (("train", set(IMAGES) - held_out), ("val", held_out)):
+            save(root / f"annotations/{split}-split{fold}.json", coco({n: f"im{n}.png" for n in numbers}))
+    result = check(capsys, root)
+    assert (result["splits"], warnings(result)) == ({"train": 6, "val": 2}, [])
+
+
+@pytest.mark.parametrize(("points", "names"), [(".4 .4", ["0"]), (".4 .4 .6 .6", ["0", "1"])])
+def test_short_yolo_poses_are_not_polygons(root, capsys, points, names):
+    draw(root, {"labels/im{}.txt": lambda _: f"0 .5 .5 .3 .3 {points}\n"})
+    assert read(capsys, root) == (8, names)

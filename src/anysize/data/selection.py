@@ -1,5 +1,6 @@
 """Choosing the task, and from all annotation files of a dataset one set of labels for each image."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -26,6 +27,7 @@ from anysize.io.source import ImageRef
 from anysize.structures.traits import INSTANCE, KEYPOINTS, TaskTraits
 
 _REGIONS = (IGNORED, LABELLED_REGION)
+_FOLD = re.compile(r"(?:split|fold)[ _-]?(\d+)", re.IGNORECASE)
 
 
 @dataclass(eq=False)
@@ -114,7 +116,7 @@ def select_labels(
     """Return the annotated images by split, sorted by path, each once in a split. Raises if none is found."""
     by_ref: dict[ImageRef, list[LabelledImage]] = defaultdict(list)
     missing = []
-    for file in _select_files(files, task, log, label_rules):
+    for file in _select_files(_keep_first_fold(files, log) if label_rules > 1 else files, task, log, label_rules):
         for labels in file.images:
             if labels.path is None:
                 missing.append((file.path, labels.name))
@@ -149,6 +151,19 @@ def order_images(images: Sequence[LabelledImage]) -> list[LabelledImage]:
 
 def _order_planes(ref: ImageRef) -> tuple[Path, int, int, int]:
     return ref.path, ref.series, ref.t or 0, ref.z or 0
+
+
+def _keep_first_fold(files: Sequence[AnnotationFile], log: FindingLog) -> Sequence[AnnotationFile]:
+    """Of lists that split the same images in several ways, as `train-split1` and `train-split2` do, keep the first."""
+    names = ((file, f"{file.path.parent.name}/{file.path.stem}") for file in files if len(file.images) > 1)
+    folds = {file: int(found[1]) for file, name in names if (found := _FOLD.search(name))}
+    placed = {(image.path, image.split) for file in folds for image in file.images if image.path}
+    if len(set(folds.values())) < 2 or len(placed) == len({path for path, _ in placed}):
+        return files
+    first = min(folds.values())
+    for file in (file for file, fold in folds.items() if fold != first):
+        log.add("note", f"The images are split in several ways. Number {first} is used, and not <n> files.", file.path)
+    return [file for file in files if folds.get(file, first) == first]
 
 
 def _select_files(

@@ -68,6 +68,8 @@ class Coco(Format):
 
     def read(self, match: Match) -> list[AnnotationFile]:
         path, content, log = match.path, match.content, match.index.log
+        if isinstance(content["images"], dict) and all(isinstance(name, str) for name in content["images"].values()):
+            content = _convert_animal_pose(content)
         categories = {parse_name(entry["id"]): read_category(entry) for entry in content.get("categories") or []}
         images = read_images(path, content, log)
         info = content["info"] if isinstance(content.get("info"), dict) else {}
@@ -119,6 +121,17 @@ class Coco(Format):
             if labels.objects is not None
         ]
         _write_file(folder / "annotations.json", {}, encode_categories(schema), images)
+
+
+def _convert_animal_pose(content: dict[str, Any]) -> dict[str, Any]:
+    """Animal-Pose maps ids to file names, gives boxes by their corners, and flags visible points with 1."""
+    entries = []
+    for entry in content["annotations"]:
+        left, top, right, bottom = entry["bbox"]
+        points = [[x, y, VISIBLE if flag else UNLABELLED] for x, y, flag in entry["keypoints"]]
+        entries.append(entry | {"bbox": [left, top, right - left, bottom - top], "keypoints": points})
+    images = [{"id": key, "file_name": name} for key, name in content["images"].items()]
+    return content | {"images": images, "annotations": entries}
 
 
 def _is_coco(content: Any) -> bool:

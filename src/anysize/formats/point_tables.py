@@ -11,6 +11,7 @@ import numpy as np
 
 from anysize.errors import InputError
 from anysize.formats.annotations import (
+    MALFORMED,
     Annotation,
     AnnotationFile,
     Category,
@@ -141,6 +142,12 @@ def _has_point_columns(text: str) -> bool:
 def _list_records(content: Any) -> list[Any]:
     """Return the records of a list, of a list under a key such as `root`, or of a mapping from images to records."""
     if isinstance(content, dict):
+        # The file of one image has the points of one object, or a list of such objects.
+        for key in content.keys() & _RECORD_KEYS:
+            with suppress(*MALFORMED):
+                points = np.array(content[key], np.float64)
+                if points.ndim in (2, 3) and points.shape[-1] in (2, 3):
+                    return [content | {key: entry} for entry in points.reshape(-1, *points.shape[-2:]).tolist()]
         lists = [content[key] for key in ("root", "data", "annotations") if isinstance(content.get(key), list)]
         by_image = ({"image": name, **record} for name, record in content.items() if isinstance(record, dict))
         content = lists[0] if lists else [record for record in by_image if "." in str(record["image"])]
@@ -159,6 +166,8 @@ def _read_image_columns(rows: list[_Row], names: list[str], images: list[ImageAn
         stated[name].append(row)
     for image in images:
         image.split = find_split([str(stated[image.name][0].get(split_key or "\0", ""))])
+        if "isValidation" in rows[0]:  # MPII
+            image.split = "val" if _parse_flag(stated[image.name][0]["isValidation"]) > 0 else "train"
         sizes = {parse_size(*(row.get(key or "\0") for key in size_keys)) for row in stated[image.name]}
         # A width and a height that do not enclose the points are those of a box.
         points = (entry.points[:, 1::-1] for entry in image.annotations if entry.points is not None)

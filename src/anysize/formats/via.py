@@ -21,12 +21,14 @@ from anysize.formats.annotations import (
     parse_name,
 )
 from anysize.formats.base import Format, Match
-from anysize.formats.drawn_objects import ignore_if_malformed, make_point
+from anysize.formats.drawn_objects import ignore_if_malformed, make_point, merge_groups
 from anysize.formats.index import TABLE_SUFFIXES, FileIndex
 from anysize.formats.lines import DEFAULT_LINE_WIDTH, is_closed, log_line
 from anysize.formats.shapes import Polygons, parse_points
 
 _HEADER = re.compile("region[ _]shape[ _]attributes", re.IGNORECASE)
+_POINT_ATTRIBUTES = ("keypoint", "keypoints", "landmark", "landmarks", "bodypart", "part", "joint")
+_GROUP = re.compile(r"(object|instance|group|individual|animal|person)[ _]?id|id|instance|group", re.IGNORECASE)
 _CLOSING_GAP = 0.25
 """A polyline is read as a polygon if its ends are no further apart than this fraction of its length."""
 
@@ -48,7 +50,11 @@ class Via(Format):
         attributes = [region.get("region_attributes") or {} for _, regions in listed for region in regions]
         names = {name.strip() for region in attributes for name in region}
         usual = [*CLASS_ATTRIBUTES, "type", "name", "names", *(names if len(names) == 1 else ())]
+        groups_points = index.settings.label_rules > 1 and all(_is_point(entry) for _, some in listed for entry in some)
+        if groups_points:
+            usual = [*_POINT_ATTRIBUTES, *usual]
         key = choose_class_attribute(attributes, usual, index.settings.class_key, path, index.log)
+        group_key = next((name for name in sorted(names) if name != key and _GROUP.fullmatch(name)), None)
         for image, regions in listed:
             for region in regions:
                 outline = _list_corners(region) if index.settings.label_rules > 1 else None
@@ -60,8 +66,15 @@ class Via(Format):
                             continue
                         log_line(index.settings, index.log, path)
                     image.annotations.append(annotation)
+            if groups_points and group_key and len(regions) == len(image.annotations):
+                groups = (str((region.get("region_attributes") or {}).get(group_key, "")) or None for region in regions)
+                image.annotations = merge_groups(zip(groups, image.annotations, strict=True))
             image.missing_as = None if regions else "background"
         return [AnnotationFile(path, self.title, [image for image, _ in listed])]
+
+
+def _is_point(region: dict[str, Any]) -> bool:
+    return isinstance(shape := region.get("shape_attributes"), dict) and shape.get("name") == "point"
 
 
 def _is_via(content: Any) -> bool:

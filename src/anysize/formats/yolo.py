@@ -113,7 +113,9 @@ class Yolo(Format):
                 splits = {description.split_of(image) for image in index.finder.find(f"{path.stem}.*")}
                 split = splits.pop() if len(splits) == 1 else None
                 log.failures.append(SplitFileError(error.cause, error.remedy, error.path, split) if split else error)
-        shape = description.keypoint_shape or _infer_keypoint_shape(_list_usual_rows(tables, index))
+        shape = description.keypoint_shape or _infer_keypoint_shape(
+            _list_usual_rows(tables, index), index.settings.label_rules
+        )
         if description.keypoint_shape:
             _check_keypoint_shape(description, [row for rows in tables.values() for row in rows])
         elif shape:
@@ -189,15 +191,14 @@ def _list_usual_rows(tables: dict[Path, list[np.ndarray]], index: FileIndex) -> 
     return [row for row in rows if len(row) == length] if frequency >= 0.8 * lengths.total() else rows
 
 
-def _infer_keypoint_shape(rows: Sequence[np.ndarray]) -> _KeypointShape | None:
+def _infer_keypoint_shape(rows: Sequence[np.ndarray], label_rules: int) -> _KeypointShape | None:
     """Distinguish keypoints from polygons: keypoints have visibility flags, or are inside the box."""
     if len({len(row) for row in rows}) != 1 or len(rows[0]) <= _BOX_ROW_LENGTH:
         return None
     table, numbers = np.array(rows), len(rows[0]) - _BOX_ROW_LENGTH
     if numbers % 3 == 0 and np.isin(table[:, _BOX_ROW_LENGTH + 2 :: 3], (0, 1, 2)).all():
         return numbers // 3, 3
-    # Four corners are a rectangle or an oriented box.
-    if numbers % 2 or numbers <= 4 or len(rows) <= 3:
+    if numbers % 2 or (numbers <= 4 and label_rules == 1) or len(rows) <= 3:
         return None
     points, centres, sides = (
         table[:, _BOX_ROW_LENGTH:].reshape(len(rows), -1, 2),
@@ -209,6 +210,11 @@ def _infer_keypoint_shape(rows: Sequence[np.ndarray]) -> _KeypointShape | None:
     # A polygon's second corner is near its first, and read as a size it gives a box far too large for the rest.
     fills_box = np.ptp(points, axis=1).max(axis=1) >= 0.5 * sides[:, 0].max(axis=1)
     size_differs = np.abs(centres - sides).max(axis=(1, 2)) > 0.1
+    if numbers <= 4:
+        # Three or four corners are a polygon or an oriented box, unless every box that they would give is plausible.
+        if (np.abs(centres - 0.5) + sides / 2 > 0.51).any() or not is_inside.all():
+            return None
+        fills_box |= numbers == 2
     are_keypoints = is_inside.mean() >= 0.95 and (fills_box & size_differs).mean() >= 0.5
     return (numbers // 2, 2) if are_keypoints else None
 
