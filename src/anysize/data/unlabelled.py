@@ -121,11 +121,11 @@ class _Rule:
             return self._record(image, "skip", "note", "The name of their folder says that they are unlabelled.")
         if self._settings.unlabelled:
             return self._record(image, self._settings.unlabelled, "note", "data.unlabelled says so.")
+        if image in self._not_in_list and self._has_keypoints:
+            return self._record(image, "skip", "note", "The file of keypoints does not list them.")
         if any(says_background(folder.name) for folder in self._without_objects(folders)):
             reason = f"The name of their folder says that they contain nothing; {_SKIP} leaves them out."
             return self._record(image, "background", "note", reason)
-        if image in self._not_in_list and self._has_keypoints:
-            return self._record(image, "skip", "note", "The file of keypoints does not list them.")
         # A user who corrects predictions has not labelled the other images yet.
         is_being_labelled = self._index.folders.unedited or self._index.folders.edited
         if image in self._not_in_list or (is_being_labelled and image.labels.missing_as == "skip"):

@@ -35,7 +35,7 @@ from anysize.formats.rle_table import RleTable
 from anysize.formats.rsml import Rsml
 from anysize.formats.slide_xml import Aperio, Asap
 from anysize.formats.supervisely import Supervisely
-from anysize.formats.vectors import VectorFile, combine_layers, is_region_name
+from anysize.formats.vectors import VectorFile, classify_features, combine_layers, is_region_name
 from anysize.formats.via import Via
 from anysize.formats.wkt import Wkt
 from anysize.formats.yolo import Yolo
@@ -105,6 +105,7 @@ def _read_with_regions(index: FileIndex) -> list[AnnotationFile]:
     if index.settings.label_rules == 1 or not any(isinstance(file, VectorFile) for file in files):
         return files
     files = drop_predicted_layers(files, index)
+    classify_features(files, index)
     index.compute_once(MapRasters).set_aside_derived({image.path for file in files for image in file.images})
     if index.settings.format is None:
         combine_layers(files)
