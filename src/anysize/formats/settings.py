@@ -91,7 +91,7 @@ class DataSettings(Settings):
     encoding: str | None = None
     """Of text files that are not Unicode, such as `gbk`. None: guessed."""
     class_key: str | None = None
-    """The attribute of VIA regions or GeoJSON features that contains the class. None: found by its name."""
+    """The attribute of VIA regions or GeoJSON features with the class, or `none`. None: found by its name."""
     numbered: Literal["objects", "classes"] | None = None
     """What the numbers in labels such as `cat-1` and `cat-2` tell apart. None: decided from the data."""
     line_width: PositiveFloat | None = None
