@@ -14,6 +14,7 @@ _EXPORT_TIFF = "Export the images and their masks as TIFF files, for example wit
 _EXPORT_LABELS = "Export the labels as masks or as a COCO file with the program that made them."
 _LABEL_KINDS = (
     ((".slp",), "a SLEAP project", "Export the labelled frames as images, and their points as a COCO keypoints file."),
+    ((".ndjson",), "an export from Labelbox or a like tool", _EXPORT_LABELS),
     ((".kml", ".kmz"), "a KML file", "Convert it to GeoJSON or GeoPackage, for example with QGIS or ogr2ogr."),
     ((".qpdata", ".qpproj"), "a QuPath project", "In QuPath, choose File > Export objects as GeoJSON."),
     ((".ilp",), "an ilastik project", "In ilastik, export the labels as TIFF files."),
