@@ -21,6 +21,7 @@ from anysize.formats.annotations import (
     parse_name,
 )
 from anysize.formats.base import Format, Match
+from anysize.formats.class_attributes import NO_ATTRIBUTE, classify_by_attributes
 from anysize.formats.drawn_objects import ignore_if_malformed, make_point, merge_groups
 from anysize.formats.index import TABLE_SUFFIXES, FileIndex
 from anysize.formats.lines import DEFAULT_LINE_WIDTH, is_closed, log_line
@@ -53,7 +54,12 @@ class Via(Format):
         groups_points = index.settings.label_rules > 1 and all(_is_point(entry) for _, some in listed for entry in some)
         if groups_points:
             usual = [*_POINT_ATTRIBUTES, *usual]
-        key = choose_class_attribute(attributes, usual, index.settings.class_key, path, index.log)
+        asked = index.settings.class_key
+        is_open = index.settings.label_rules > 1 and not asked and not groups_points
+        is_open = is_open and choose_class_attribute(attributes, usual, None, path, FindingLog()) is None
+        key, shapes = None, []
+        if asked != NO_ATTRIBUTE and not is_open:
+            key = choose_class_attribute(attributes, usual, asked, path, index.log)
         group_key = next((name for name in sorted(names) if name != key and _GROUP.fullmatch(name)), None)
         for image, regions in listed:
             for region in regions:
@@ -66,10 +72,13 @@ class Via(Format):
                             continue
                         log_line(index.settings, index.log, path)
                     image.annotations.append(annotation)
+                    shapes.append((annotation, region.get("region_attributes") or {}))
             if groups_points and group_key and len(regions) == len(image.annotations):
                 groups = (str((region.get("region_attributes") or {}).get(group_key, "")) or None for region in regions)
                 image.annotations = merge_groups(zip(groups, image.annotations, strict=True))
             image.missing_as = None if regions else "background"
+        if is_open:
+            classify_by_attributes(shapes, path, index.log)
         return [AnnotationFile(path, self.title, [image for image, _ in listed])]
 
 

@@ -24,7 +24,7 @@ from anysize.formats.annotations import (
 )
 from anysize.formats.base import Format, Match
 from anysize.formats.image_finder import find_split, normalise_name, path_parts
-from anysize.formats.index import YAML_SUFFIXES, FileIndex
+from anysize.formats.index import YAML_SUFFIXES, FileIndex, relative_name
 from anysize.formats.shapes import Polygons
 from anysize.formats.split_files import find_moved_path
 from anysize.formats.unnamed_images import find_unnamed_images
@@ -97,6 +97,11 @@ class Yolo(Format):
             and path not in description.files
             and path.name.lower() not in _NAME_LISTS
         ]
+        folders = {path.parent for path in texts}
+        predicted = {folder for folder in folders if "predict" in relative_name(folder, index.root).lower()}
+        if predicted and index.settings.label_rules > 1 and not index.settings.predictions:
+            # Ultralytics writes its predictions to runs/segment/predict/labels.
+            texts = [path for path in texts if path.parent not in predicted] or texts
         if not texts and not description.missing:
             return
         if description.names or any(map(_has_rows, texts[:: len(texts) // _SAMPLED_FILES + 1])):
