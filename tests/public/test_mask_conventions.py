@@ -176,3 +176,49 @@ def test_distant_map_tiles_are_not_a_sequence(tmp_path, random, check):
             ) as file:
                 file.write(pixels, 1)
     assert not re.search("sequence|contiguous|folders and names", json.dumps(check(tmp_path)["findings"]))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "task"),
+    [([(3, 3)], "keypoints"), ([(2, 3), (3, 2)], "semantic"), ([(3, 3)] * 11 + [(2, 2)], "semantic")],
+)
+def test_only_identical_dots_are_keypoints(tmp_path, random, check, shapes, task):
+    truths = np.zeros((6, 96, 96), np.uint8)
+    for truth in truths:
+        for number, place in enumerate(random.permutation(64)[:12]):
+            (top, left), (height, width) = 5 + 11 * np.array(divmod(place, 8)), shapes[number % len(shapes)]
+            truth[top : top + height, left : left + width] = 255
+    write(tmp_path, random, list(truths))
+    assert check(tmp_path)["task"] == task
+    assert values(check(tmp_path, "--task", "semantic")) == [0, 255]
+
+
+def test_dated_masks_whose_values_keep_neighbours_apart(tmp_path, random, check):
+    for number in range(6):
+        truth = np.zeros((160, 160), np.uint8)
+        for cluster, place in enumerate(random.permutation(16)[:12]):
+            top, left = 4 + 40 * np.array(divmod(place, 4))
+            for cell in range((1, 1, 2, 3)[cluster % 4]):
+                centre = int(left + 5 + 11 * (cell % 2)), int(top + 5 + 11 * (cell // 2))
+                cv2.circle(truth, centre, 5, 25 * (cell + 1), -1)
+        save(tmp_path / f"img_{number}.tif", photograph(truth, random))
+        save(tmp_path / f"img_{number}_res_23_Mar_15_{10 + 7 * number}_{59 - 3 * number}.png", truth)
+    result = check(tmp_path)
+    assert result["splits"] == {"train": 6} and len(result["classes"]) == 2
+    assert values(check(tmp_path, "--task", "semantic", "--set", "data.ids=classes")) == [0, 25, 50, 75]
+
+
+def test_withheld_masks_are_routine(tmp_path, random, check):
+    write(tmp_path / "train", random, [scene(random, 2) for _ in range(6)])
+    for name in ("valid/images/7.png", "test_set/test_1.png"):
+        save(tmp_path / name, photograph(scene(random, 2), random))
+    result = check(tmp_path)
+    assert result["splits"] == {"train": 6} and not messages(result, "warning")
+
+
+@pytest.mark.parametrize("folders", [("traincrop", "valcrop"), ("trainingset", "validationset")])
+def test_the_first_rules_know_no_later_split_names(tmp_path, random, check, folders):
+    for folder in folders:
+        write(tmp_path / folder, random, [scene(random, 2) for _ in range(4)])
+    assert check(tmp_path)["splits"] == {"train": 4, "val": 4}
+    assert check(tmp_path, "--set", "data.label_rules=1")["splits"] == {"train": 8}

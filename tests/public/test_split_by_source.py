@@ -243,3 +243,17 @@ def test_a_flipped_export_in_the_users_validation_split_is_named(tmp_path):
     write_photos(tmp_path / "train", [f"{number}_jpg.rf.a" for number in range(8)])
     write(tmp_path / "val", {"3_jpg.rf.b": [part[:, ::-1] for part in photo(3)], "4_jpg.rf.b": photo(99)})
     assert list(leaks(tmp_path).values()) == [["val/images/3_jpg.rf.b.png", "train/images/3_jpg.rf.a.png"]]
+
+
+def test_all_leaks_between_two_splits_are_one_warning(tmp_path):
+    first, second = video(0, 2)
+    write(tmp_path / "train", {"x": first} | {number: photo(number) for number in range(8)})
+    write(tmp_path / "val", {"y": second, "z": photo(3), "w": photo(9)})
+    (message,) = leaks(tmp_path)
+    assert "2 val images (the same image: 1; near-duplicates: 1)" in message
+
+
+def test_many_photos_saved_under_one_name_are_no_copies(tmp_path):
+    write_photos(tmp_path / "train", ["upload", *(f"upload ({number})" for number in range(1, 9))])
+    write(tmp_path / "val", {f"upload ({number})": photo(number) for number in range(9, 12)})
+    assert not leaks(tmp_path)

@@ -17,19 +17,21 @@ from anysize.io.scan_cache import ScanResult, scan_with_cache
 from anysize.structures.keypoints import VISIBLE
 
 _SAMPLED_MASKS, _SAMPLED_SIDE = 16, 4096
+_SAMPLED_DOTS = 200
 _MAX_SIDE = 7
 _MAX_COVERED_SHARE = 0.05
 _MIN_DOTS = 10
 
 
 def are_dot_masks(pairs: Sequence[Pair], *, is_expected: bool) -> bool:
-    """Return whether the masks hold only dots. Unless dots are expected, they must be many and of one size.
+    """Return whether the masks hold only dots. Unless dots are expected, they must be many and identical.
 
-    Small objects differ in size, while dots are all drawn with one brush.
+    Small objects differ in size or in shape, while dots are all stamped with one symmetric brush.
     """
     import cv2
 
-    areas: Counter[int] = Counter()
+    shapes: Counter[tuple[tuple[int, ...], ...]] = Counter()
+    has_dots = False
     for pair in sample_evenly(pairs, _SAMPLED_MASKS):
         try:
             marked = read_centre(open_plane(pair.mask.ref, by_colour=False).keys, _SAMPLED_SIDE)[:, :, 0] != 0
@@ -38,13 +40,21 @@ def are_dot_masks(pairs: Sequence[Pair], *, is_expected: bool) -> bool:
         if marked.mean() > _MAX_COVERED_SHARE:
             return False
         boxes = cv2.connectedComponentsWithStats(np.ascontiguousarray(marked).view(np.uint8))[2][1:]
+        has_dots |= len(boxes) > 0
         # Two dots may touch.
         if (boxes[:, 2:4].max(axis=1) > _MAX_SIDE).sum() > 0.2 * len(boxes):
             return False
-        areas.update(boxes[:, 4].tolist())
-    if is_expected:
-        return bool(areas)
-    return areas.total() >= _MIN_DOTS and max(areas.values()) >= 0.75 * areas.total()
+        for left, top, width, height, _ in sample_evenly(boxes.tolist(), _SAMPLED_DOTS):
+            # The image's border may cut a dot.
+            if left and top and left + width < marked.shape[1] and top + height < marked.shape[0]:
+                patch = marked[top : top + height, left : left + width][: 2 * _MAX_SIDE, : 2 * _MAX_SIDE]
+                shapes[tuple(map(tuple, patch.tolist()))] += 1
+    if is_expected or shapes.total() < _MIN_DOTS:
+        return is_expected and has_dots
+    ((stamp, number),) = shapes.most_common(1)
+    # Dots that touch form a larger shape, but none can be smaller than the stamp or another shape of its size.
+    has_others = any(np.sum(shape) <= np.sum(stamp) for shape in shapes if shape != stamp)
+    return number >= 0.9 * shapes.total() and not has_others and np.array_equal(stamp, np.transpose(stamp))
 
 
 def _find_dots(pair: Pair) -> ScanResult:

@@ -254,6 +254,8 @@ class FileIndex:
     @cached_property
     def project_folders(self) -> set[tuple[str, ...]]:
         """The folders, as their parts below the root, whose names hold the word of a split only by chance."""
+        if self.settings.label_rules == 1:
+            return set()
         return find_project_folders(self.folders.all_files(self.root), self.root)
 
     def split_of(self, path: Path, *, by_name: bool = False) -> str | None:

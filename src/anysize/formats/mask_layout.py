@@ -100,11 +100,14 @@ def _restore_paths(pair: Pair) -> Pair:
 
 
 def _drop_unlabelled_splits(layout: MaskLayout) -> None:
+    has_unlabelled_test = "test" not in layout.splits and any(image.split == "test" for image in layout.without_mask)
     for split in dict.fromkeys(image.split for image in layout.without_mask if image.split not in layout.splits):
         names = tuple(image.file.name for image in layout.without_mask if image.split == split)
         message = f"Left out: {count(len(names), 'image')} with no mask. Nothing in the {split} split is labelled."
+        # Competitions withhold the masks of both `val` and `test`.
+        is_withheld = split == "test" or (split == "val" and has_unlabelled_test)
         layout.log.findings.append(
-            Finding("note" if split == "test" else "warning", message, names, images_left_out=len(names))
+            Finding("note" if is_withheld else "warning", message, names, images_left_out=len(names))
         )
     layout.without_mask = [image for image in layout.without_mask if image.split in layout.splits]
 

@@ -15,7 +15,7 @@ from anysize.formats.annotations import AnnotationFile, FindingLog
 from anysize.formats.image_finder import find_split, list_other_words, path_parts
 from anysize.formats.index import FileIndex, relative_name
 from anysize.formats.layouts.split_folders import read_sibling_folders
-from anysize.formats.masks.names import SPLITS, canonical_split, split_words
+from anysize.formats.masks.names import SPLITS, canonical_split, follows_first_rules, split_words
 from anysize.formats.split_files import (
     Declaration,
     ExampleLookup,
@@ -99,7 +99,10 @@ class _SplitChooser:
     def choose(self, read_yaml: bool) -> _Splits:
         if read_yaml and (declared := self._read_mapping()):
             return self._apply(declared)
-        declared = self._read_lists() or self._read_table()
+        if follows_first_rules():
+            declared = self._read_lists() if len(self._by_path) == 1 else {}
+        else:
+            declared = self._read_lists() or self._read_table()
         if len(self._by_path) == 1 or declared.keys() - self._by_path:
             if declared:
                 return self._apply(declared)

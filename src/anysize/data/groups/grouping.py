@@ -281,14 +281,19 @@ def _find_near_duplicates(
 
 
 def _share_fixed_background(members: list[int], neighbours: dict[int, list[int]], thumbnails: Thumbnails) -> bool:
-    """Return whether many images are linked only because an object takes every position on one background.
+    """Return whether many images are linked only because an object takes every position on one background, or
+    because different objects of one kind look alike.
 
     The links between the frames of a video form a long chain instead, and copies are all alike.
     """
     depths = _measure_depths_from_end(members[0], neighbours)
     start, end = next(iter(depths)), next(reversed(depths))
+    if 3 * depths[end] >= len(members) or thumbnails.are_near_duplicates(start, end):
+        return False
+    sample = [index for index in members[:: len(members) // 16 + 1] if neighbours[index]]
+    look_alike = sum(thumbnails.are_look_alikes(index, neighbours[index][0]) for index in sample)
     is_chain = 6 * depths[end] >= len(members)
-    return not is_chain and thumbnails.has_common_background(start) and not thumbnails.are_near_duplicates(start, end)
+    return (not is_chain and thumbnails.has_common_background(start)) or look_alike > 0.8 * len(sample)
 
 
 def _list_neighbours(pairs: np.ndarray) -> dict[int, list[int]]:

@@ -2,7 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,12 +20,36 @@ from anysize.findings import Finding, count, some
 from anysize.formats.masks.names import parse_folders
 
 
+class _Leak(NamedTuple):
+    """Something that two splits share. The scores of the second one are flattered."""
+
+    splits: tuple[str, str]
+    shared: str
+    scored: Sequence[str]
+    others: Sequence[str]
+
+
 def find_leaks(splits: Mapping[str, Sequence[MeasuredImage]], rule: str) -> list[Finding]:
-    """Warn of images that are in two splits, and of what `train` shares with another. `rule` is `data.group`."""
-    findings = _find_equal_images(splits)
-    if len(splits) < 2 or "train" not in splits or rule in ("image", "none"):
-        return findings
-    findings += _find_divided_stacks(splits)
+    """Return one warning for each two splits that share something. `rule` is `data.group`."""
+    leaks = list(_find_equal_images(splits))
+    if len(splits) > 1 and "train" in splits and rule not in ("image", "none"):
+        leaks += [*_find_divided_stacks(splits), *_find_related_images(splits, rule)]
+    findings = []
+    for first, second in dict.fromkeys(leak.splits for leak in leaks if leak.scored):
+        found = [leak for leak in leaks if leak.splits == (first, second) and leak.scored]
+        scored = dict.fromkeys(name for leak in found for name in leak.scored)
+        others = dict.fromkeys(name for leak in found for name in leak.others)
+        details = "; ".join(f"{leak.shared}: {len(leak.scored):,}" for leak in found)
+        message = (
+            f"The {first} and {second} splits hold related images, which flatters the scores of "
+            f"{count(len(scored), f'{second} image')} ({details})."
+        )
+        # The scored images come first, since only the first few files are printed.
+        findings.append(Finding("warning", message, tuple(scored | others)))
+    return findings
+
+
+def _find_related_images(splits: Mapping[str, Sequence[MeasuredImage]], rule: str) -> Iterator[_Leak]:
     files = (
         (pick_representative(part, planes), name) for name, part in splits.items() for planes in group_planes(part)
     )
@@ -47,53 +73,41 @@ def find_leaks(splits: Mapping[str, Sequence[MeasuredImage]], rule: str) -> list
         shared = [group for group in sources if is_train[group.members].any() and is_scored[group.members].any()]
         labels = some(sorted((group.label for group in shared), key=natural_key), 4)
         leaks = {
-            f"The same source ({labels}) is in both train and {split}": [i for group in shared for i in group.members],
-            f"Near-duplicates are in both train and {split}": pairs[is_scored[pairs].any(axis=1)].ravel().tolist(),
+            "near-duplicates": pairs[is_scored[pairs].any(axis=1)].ravel().tolist(),
+            f"the same source, named {labels}": [index for group in shared for index in group.members],
         }
         if footprints:
             overlaps = is_scored & footprints.find_overlapping(is_train)
             overlaps |= is_train & footprints.find_overlapping(is_scored)
-            leaks[f"Map tiles of train and {split} overlap"] = np.flatnonzero(overlaps).tolist()
+            leaks["map tiles that overlap"] = np.flatnonzero(overlaps).tolist()
         for problem, members in leaks.items():
             scored = [names[index] for index in sorted(set(members)) if is_scored[index]]
             trained = [names[index] for index in sorted(set(members)) if is_train[index]]
-            if scored:
-                message = f"{problem}, which flatters the scores of {count(len(scored), f'{split} image')}."
-                # The scored images come first, since only the first few files are printed.
-                findings.append(Finding("warning", message, (*scored, *trained)))
-    return findings
+            yield _Leak(("train", split), problem, scored, trained)
 
 
-def _find_equal_images(splits: Mapping[str, Sequence[MeasuredImage]]) -> list[Finding]:
-    name_in_split: dict[bytes, dict[str, str]] = defaultdict(dict)
-    for split, images in splits.items():
-        for image in images:
-            # Stacks are often padded with blank planes.
-            if not (describe_plane(image.record.ref) and is_uniform(image)):
-                name_in_split[image.statistics.fingerprint].setdefault(split, image.record.name)
-    repeats: dict[str, list[dict[str, str]]] = defaultdict(list)
-    for names in name_in_split.values():
-        if len(names) > 1:
-            repeats[" and ".join(names)].append(names)
-    findings = []
-    for both, cases in repeats.items():
-        message = f"The same image is in both {both} in {count(len(cases), 'case')}, which flatters the scores."
-        files = dict.fromkeys(name for names in cases for name in names.values())
-        findings.append(Finding("warning", message, tuple(files)))
-    return findings
-
-
-def _find_divided_stacks(splits: Mapping[str, Sequence[MeasuredImage]]) -> list[Finding]:
-    stacks = {
-        split: {image.record.file_name for image in images if describe_plane(image.record.ref)}
+def _find_equal_images(splits: Mapping[str, Sequence[MeasuredImage]]) -> Iterator[_Leak]:
+    # Stacks are often padded with blank planes.
+    names = {
+        split: {
+            image.statistics.fingerprint: image.record.name
+            for image in images
+            if not (describe_plane(image.record.ref) and is_uniform(image))
+        }
         for split, images in splits.items()
     }
-    findings = []
-    for split, names in stacks.items():
-        if split != "train" and (shared := sorted(names & stacks["train"])):
-            message = f"Planes of {count(len(shared), 'stack')} are in both train and {split}"
-            findings.append(Finding("warning", f"{message}, which flatters the scores.", tuple(shared)))
-    return findings
+    for first, second in combinations(names, 2):
+        shared = [fingerprint for fingerprint in names[second] if fingerprint in names[first]]
+        scored, others = ([names[split][fingerprint] for fingerprint in shared] for split in (second, first))
+        yield _Leak((first, second), "the same image", scored, others)
+
+
+def _find_divided_stacks(splits: Mapping[str, Sequence[MeasuredImage]]) -> Iterator[_Leak]:
+    trained = {image.record.file_name for image in splits["train"] if describe_plane(image.record.ref)}
+    for split, images in splits.items():
+        if split != "train" and trained:
+            scored = [image.record.name for image in images if image.record.file_name in trained]
+            yield _Leak(("train", split), "planes of the same stack", scored, ())
 
 
 def _find_leaking_pairs(images: Sequence[MeasuredImage], is_train: np.ndarray, thumbnails: Thumbnails) -> np.ndarray:
@@ -108,7 +122,7 @@ def _find_leaking_pairs(images: Sequence[MeasuredImage], is_train: np.ndarray, t
             continue
         # If most images share a background, they can be similar by chance, so only a copy with objects counts.
         is_copy = thumbnails.are_same(first, second) and len(images[scored].record.class_locations) > 1
-        if is_copy or not thumbnails.has_common_background(scored):
+        if is_copy or not (thumbnails.has_common_background(scored) or thumbnails.are_look_alikes(scored, trained)):
             nearest[scored] = trained
     return np.array(list(nearest.items()), int).reshape(-1, 2)
 

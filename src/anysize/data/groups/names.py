@@ -16,6 +16,7 @@ K = TypeVar("K", bound=Hashable)
 _MANY_GROUPS = 10
 """With this many groups, holding out whole ones costs little, even if they turn out not to be sources."""
 _MANY_FOLDERS = 3
+_MAX_NUMBERED_COPIES = 4
 
 # The marks that Roboflow, file managers, and augmenting and tiling tools add to the name of an image.
 _EXPORTED = r"(_(jpe?g|png|bmp|tiff?))?\.rf\.\w+$"
@@ -90,6 +91,10 @@ def find_originals(names: Sequence[str], of_tiles: bool = False) -> list[str]:
     marks = _COPY_AND_TILE_MARKS if of_tiles else _COPY_MARKS
     paths = [strip_suffix(name) for name in names]
     present, originals = set(paths), []
+    if not of_tiles:
+        # Many files that are numbered in this way were saved under one name, and are not copies.
+        numbered = Counter(path.rpartition("(")[0].rstrip() for path in paths if path.endswith(")"))
+        present -= {path for path, number in numbered.items() if number > _MAX_NUMBERED_COPIES}
     for path in paths:
         folder, slash, stem = path.rpartition("/")
         stem = marks.sub("", stem) or stem

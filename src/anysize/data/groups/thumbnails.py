@@ -92,6 +92,20 @@ class Thumbnails:
         agreeing, _ = _compare_details(self._thumbnails[index], self._thumbnails[self._typical[index]])
         return 4 * agreeing >= _BLOCKS**2
 
+    def are_look_alikes(self, first: int, second: int) -> bool:
+        """Return whether `first` resembles many images in detail, and `second` hardly more than those.
+
+        Parts of one design and specimens of one species do so, although each is another object.
+        """
+        sample = _sample_evenly(self._non_uniform, 255)
+        distances = self._distance_matrix(np.array([first]), sample)[0]
+        start = max(len(sample) // 25, 8)
+        others = np.argsort(distances, kind="stable")[start : start + 3]
+        if len(others) < 3 or self._measure_distances([first], [second])[0] < 0.1 * distances[others[0]]:
+            return False
+        agreeing = (_compare_details(self._thumbnails[first], self._thumbnails[other])[0] for other in sample[others])
+        return 2 * max(agreeing) >= _BLOCKS**2
+
     def share_only_background(self, first: int, second: int) -> bool:
         """Return whether two images are hardly closer than those with the same background and an object elsewhere."""
         typical = self._typical[first]

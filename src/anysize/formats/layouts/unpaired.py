@@ -25,6 +25,7 @@ def select_members(images: Sequence[ImageFile], pairs: Sequence[Pair], root: Pat
         return []
     paired = _PairedImages([pair.image for pair in pairs])
     made_from_others = find_derived([file.path for file in (*paired.files, *images)], root)
+    labelled_splits = {pair.image.folders.split or pair.mask.folders.split for pair in pairs}
     members, derived, others = [], [], []
     other_views: list[ImageFile] = []
     for image in images:
@@ -43,6 +44,8 @@ def select_members(images: Sequence[ImageFile], pairs: Sequence[Pair], root: Pat
             continue
         elif paired.is_other_view(image):
             other_views.append(image)
+        elif image.folders.split == "test" and "test" not in labelled_splits:
+            members.append(image)
         else:
             others.append(image.name)
     if derived:
@@ -59,7 +62,11 @@ def select_members(images: Sequence[ImageFile], pairs: Sequence[Pair], root: Pat
         log.findings.append(Finding("warning", message, tuple(views), images_left_out=len(views)))
     if others:
         message = f"Left out: {count(len(others), 'picture')} with no mask, named or stored unlike the labelled images."
-        log.findings.append(Finding("warning", message, tuple(others), images_left_out=len(others)))
+        # A few pictures in other folders are usually figures or samples.
+        are_strays = 10 * len(others) < len(pairs) and not any(map(paired.shares_folder, others))
+        log.findings.append(
+            Finding("note" if are_strays else "warning", message, tuple(others), images_left_out=len(others))
+        )
     return members
 
 
@@ -94,6 +101,7 @@ class _PairedImages:
     def __init__(self, files: Sequence[ImageFile]) -> None:
         self.files = files
         self._folders = {_folder_of(file) for file in files}
+        self._is_one_folder = len(self._folders) == 1
         self._suffixes = {file.path.suffix.lower() for file in files}
         self._depths = {file.name.count("/") for file in files}
         self._words = {word for file in files for word in split_words(file.path.stem)}
@@ -110,6 +118,9 @@ class _PairedImages:
     def list_new_words(self, image: ImageFile) -> str:
         return " ".join(word for word in split_words(image.path.stem) if word.isalpha() and word not in self._words)
 
+    def shares_folder(self, name: str) -> bool:
+        return name.rpartition("/")[0] in self._folders
+
     def is_in_good_folder(self, image: ImageFile) -> bool:
         return _folder_of(image) not in self._folders and is_in_good_folder(image)
 
@@ -118,6 +129,8 @@ class _PairedImages:
         scope, new_words = self._scope(image), self.list_new_words(image)
         if _is_sibling(_folder_of(image), self._folders) and image.stem in self._all_stems:
             return False
+        if self._is_one_folder and image.folders.split is None and image.stem in self._all_stems:
+            return True
         if any((scope, start) in self._stems for start in list_name_starts(image.stem)):
             return True
         numbers = re.findall(r"\d+", image.stem)

@@ -15,12 +15,13 @@ from anysize.errors import InputError
 from anysize.formats.masks.ambiguity import AmbiguityError
 from anysize.formats.masks.comparing import read_size, sample_evenly, show_same_picture
 from anysize.formats.masks.names import (
-    AUXILIARY_WORDS,
     DERIVED_WORDS,
     ROLE_WORDS,
     ImageFile,
     MaskKind,
     Pair,
+    follows_first_rules,
+    get_auxiliary_words,
     list_name_starts,
 )
 from anysize.formats.masks.planes import (
@@ -37,9 +38,9 @@ _DERIVED_MARK = re.compile(rf"[\W_](?:{'|'.join(sorted(DERIVED_WORDS))})(?![a-z]
 _MAX_OVERLAP = 0.15
 """The maximum overlap of separate objects. Two annotators' masks of one object overlap twice as much."""
 _MIN_SHARED_AREA = 0.75
+_ERODED = re.compile(r"no ?boundar|eroded")
 _NOT_CLASS_NAMES = (
     ROLE_WORDS
-    | AUXILIARY_WORDS
     | {"old", "new", "final", "backup", "copy", "fixed", "corrected", "alt", "other", "obj", "objects"}
     | {"first", "second", "st", "nd", "rd", "th", "annotator", "rater", "expert", "observer"}
 )
@@ -74,7 +75,10 @@ def choose_images(pairs: Sequence[Pair]) -> list[Pair]:
     for masks in cases.values():
         examples = [[image.ref for image in images[mask]] for mask in sample_evenly(masks, 3)]
         photos = [i for i in range(len(examples[0])) if not all(looks_like_mask(refs[i]) for refs in examples)]
-        if len(photos) > 1:
+        if len(photos) > 1 and follows_first_rules():
+            if all(show_same_picture([refs[i] for i in photos]) for refs in examples):
+                photos = photos[:1]
+        elif len(photos) > 1:
             sizes = [read_size(ref) for ref in examples[0]]
             # Bands can look alike too. So files of one size are copies only if they are equal or one is a JPEG.
             is_lossy = len({sizes[i] for i in photos}) > 1 or any(map(_is_jpeg, images[masks[0]]))
@@ -114,7 +118,7 @@ class _MaskChooser:
         self._regions: dict[ImageFile, ImageFile] = {}
 
     def choose(self, parts: bool | None) -> list[Pair]:
-        self._prefer("they are named as class masks", lambda pair: AUXILIARY_WORDS.isdisjoint(pair.kind.words))
+        self._prefer("they are named as class masks", lambda pair: get_auxiliary_words().isdisjoint(pair.kind.words))
         self._prefer("they hold the training ids", lambda pair: "trainids" in pair.mask.stem)
         self._prefer("they lie in a folder of masks", lambda pair: pair.mask.folders.role == "mask")
         self._prefer("the others are JPEG files", lambda pair: not _is_jpeg(pair.mask))
@@ -123,7 +127,7 @@ class _MaskChooser:
         )
         self._find_fields_of_view()
         self._prefer("the others mark the same area in every image", lambda pair: pair.kind not in self._constant_kinds)
-        if not parts:
+        if not parts and not follows_first_rules():
             self._prefer(
                 "the others are their outlines or distances", lambda pair: pair.kind not in self._computed_kinds
             )
@@ -134,7 +138,9 @@ class _MaskChooser:
                 for group in self._candidates.values()
             ]
         self._prefer("the others add no information", lambda pair: pair.kind not in self._redundant_kinds)
-        self._prefer("they divide the others' area into classes", lambda pair: pair.kind not in self._coarse_kinds)
+        if not follows_first_rules():
+            self._prefer("they divide the others' area into classes", lambda pair: pair.kind not in self._coarse_kinds)
+            self._prefer("the others are eroded", lambda pair: not _ERODED.search(" ".join(pair.kind.words)))
         if any({"nd", "second"}.intersection(pair.kind.words) for group in self._undecided() for pair in group):
             self._prefer("they are named as the first", lambda pair: not {"st", "first"}.isdisjoint(pair.kind.words))
         counts = Counter(kind for group in self._candidates.values() for kind in {pair.kind for pair in group})
@@ -284,7 +290,7 @@ def _name_parts(pairs: Sequence[Pair], is_certain: bool) -> dict[MaskKind, str]:
 
 
 def _name_class(words: Sequence[str]) -> str:
-    kept = [word for word in words if word not in _NOT_CLASS_NAMES]
+    kept = [word for word in words if word not in _NOT_CLASS_NAMES and word not in get_auxiliary_words()]
     return " ".join(kept) if any(len(word) > 1 or not word.isascii() for word in kept) else ""
 
 

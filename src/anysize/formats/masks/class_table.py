@@ -32,6 +32,7 @@ _CITYSCAPES_CLASSES = {
     **{27: "truck", 28: "bus", 31: "train", 32: "motorcycle", 33: "bicycle"},
 }
 """The 19 of its 34 ids that the benchmark scores. `labelTrainIds` masks number them from 0."""
+_LOVEDA_CLASSES = ("void", "background", "building", "road", "water", "barren", "forest", "agriculture")
 _VOC_CLASSES = (
     *("background", "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
     *("diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train", "tvmonitor"),
@@ -107,6 +108,8 @@ def find_class_table(
     if not table and settings.label_rules > 1:
         source, table = "the masks' metadata", _read_table_of_masks(scan, values)
     dataset, names = _recognise_dataset(next(iter(scan.masks)).path, entries)
+    if dataset == "LoveDA" and settings.label_rules == 1:
+        names = {}
     if names and set(values.keys) - {UNLABELLED} <= names.keys():
         source, table = f"{dataset}'s conventions", names
     if not table:
@@ -130,7 +133,7 @@ def find_class_table(
 def _recognise_dataset(mask: Path, entries: Sequence[ClassEntry]) -> tuple[str, ClassTable]:
     """Return the name and the classes of the well-known dataset that a mask's file name belongs to, if any.
 
-    Folders and palettes are no evidence, since annotation tools use those of Pascal VOC for other classes.
+    Pascal VOC's folders and palette are no evidence, since annotation tools use them for other classes.
     """
     if match := re.fullmatch(r"ADE_(?:train|val)_\d{8}(_seg)?", mask.stem):
         if match[1]:
@@ -154,6 +157,8 @@ def _recognise_dataset(mask: Path, entries: Sequence[ClassEntry]) -> tuple[str, 
         return "Cityscapes", {number: ClassEntry(_CITYSCAPES_CLASSES.get(number, "void")) for number in range(34)}
     if mask.parent.name.startswith("SegmentationClass") and re.fullmatch(r"20\d\d_\d{6}", mask.stem):
         return "Pascal VOC", dict(enumerate(map(ClassEntry, _VOC_CLASSES))) | {UNLABELLED: ClassEntry("void")}
+    if mask.parent.name == "masks_png" and mask.parent.parent.name in ("Rural", "Urban") and mask.stem.isdecimal():
+        return "LoveDA", dict(enumerate(map(ClassEntry, _LOVEDA_CLASSES)))
     return "", {}
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from anysize.errors import InputError
 from anysize.findings import Finding
 from anysize.formats.masks.class_table import count_declared_classes
+from anysize.formats.masks.colouring import are_map_colours
 from anysize.formats.masks.conventions import list_object_ids
 from anysize.formats.masks.names import Pair, split_words
 from anysize.formats.masks.reading import MaskReading
@@ -126,6 +127,17 @@ class MaskSample:
         # Consecutive plain ids that exceed 1000 include 256 to 999, which coded masks never use.
         has_hundreds = any(256 <= value < CLASS_FACTOR for value in present)
         return bool(coded) and are_consecutive and max(present) < 256 * CLASS_FACTOR and not has_hundreds
+
+    @property
+    def are_map_colours(self) -> bool:
+        """Whether the values recur only to keep neighbouring objects of one kind apart."""
+        if self.scan.lossy or len(self.values) < 3 or self._are_known_classes:
+            return False
+        statistics = self._statistics
+        if not statistics.masks or statistics.scattered_share < 0.5 or statistics.have_typical_colours:
+            return False
+        pairs = [planes[0] for planes in self._stacks]
+        return statistics.stand_out_alike and are_map_colours(pairs, self.values, self.scan.reading)
 
     def describe_possible_objects(self) -> list[Finding]:
         """For values that are read as classes, say so if they could as well number a few objects of one kind."""

@@ -3,6 +3,9 @@
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -54,6 +57,14 @@ _ANY_COLLECTION = "data|dataset|crops?|patch|patches|tiles?|chips?|slices?|sampl
 _COMPOUND = re.compile(
     rf"({_ANY_SPLIT})({_ANY_ROLE}|{_ANY_COLLECTION})|({_ANY_ROLE})({_ANY_SPLIT}|tr|ts)|({_ANY_COLLECTION})({_ANY_SPLIT})"
 )
+_LATER_SPLIT_WORDS = frozenset({"trainingset", "validset", "validationset", "testingset"})
+_FIRST_SPLITS = "|".join(word for word in _ANY_SPLIT.split("|") if word not in _LATER_SPLIT_WORDS)
+_FIRST_COMPOUND = re.compile(rf"({_FIRST_SPLITS})({_ANY_ROLE})|({_ANY_ROLE})({_FIRST_SPLITS}|tr|ts)")
+_FIRST_AUXILIARY_WORDS = frozenset(
+    {"color", "colour", "colored", "colormap", "colormaps", "rgb", "vis", "viz", "visualization", "overlay", "overlays"}
+    | {"preview", "instance", "instances", "inst", "ins", "object", "panoptic", "pred", "preds", "predictions", "depth"}
+)
+_LABEL_RULES = ContextVar("label_rules", default=2)
 _SHORT_SPLIT = re.compile(r"(?<=[^\W_][-_])T[RE](?=$|[-_][^\W\d_])")
 """Matches the TR of `SET-TR-Image`, but not the TE of `scan_TE_30`."""
 _CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])")
@@ -61,17 +72,38 @@ _WORD = re.compile(r"[^\W\d_]+|\d+")
 _WHOLE_FILE = ImageRef(Path())
 
 
+@contextmanager
+def use_label_rules(version: int) -> Iterator[None]:
+    """Read names, pair files and choose among masks by this version of `data.label_rules`."""
+    token = _LABEL_RULES.set(version)
+    try:
+        yield
+    finally:
+        _LABEL_RULES.reset(token)
+
+
+def follows_first_rules() -> bool:
+    """Return whether the data is read for a run of format 1, which must resume with the same splits and masks."""
+    return _LABEL_RULES.get() == 1
+
+
+def get_auxiliary_words() -> frozenset[str]:
+    return _FIRST_AUXILIARY_WORDS if follows_first_rules() else AUXILIARY_WORDS
+
+
 def canonical_split(name: str) -> str:
     """Return `train`, `val` or `test` for their usual spellings, and any other name unchanged."""
+    if name.casefold() in _LATER_SPLIT_WORDS and follows_first_rules():
+        return name
     return _SPLIT_OF.get(name.casefold(), name)
 
 
 def split_words(name: str) -> list[str]:
     """Split a name into lower-case words and numbers. `trainannot`, `imagesTr` and `gtFine` are two words each."""
-    words = []
+    words, compounds = [], _FIRST_COMPOUND if follows_first_rules() else _COMPOUND
     name = _SHORT_SPLIT.sub(lambda match: {"TR": "train", "TE": "test"}[match[0]], name)
     for word in _WORD.findall(_CAMEL_CASE.sub(" ", name).casefold()):
-        compound = _COMPOUND.fullmatch(word)
+        compound = compounds.fullmatch(word)
         words += [part for part in compound.groups() if part] if compound else [word]
     if len(words) == 2 and words[0] in ROLE_WORDS:
         words[1] = {"tr": "train", "ts": "test"}.get(words[1], words[1])
@@ -92,18 +124,23 @@ class FolderInfo(NamedTuple):
     """The other words of each folder, such as the name of a video. An image and its mask usually share them."""
 
 
-@lru_cache(maxsize=4096)
 def parse_folders(folders: tuple[str, ...]) -> FolderInfo:
     """Read the names of the folders between a dataset's root and a file. A deeper folder overrides a higher one."""
+    return _parse_folders(folders, follows_first_rules())
+
+
+@lru_cache(maxsize=4096)
+def _parse_folders(folders: tuple[str, ...], by_first_rules: bool) -> FolderInfo:
+    split_of = {word: split for word, split in _SPLIT_OF.items() if not (by_first_rules and word in _LATER_SPLIT_WORDS)}
     split, split_is_certain, rest = None, False, []
     role: Literal["image", "mask"] | None = None
     for folder in folders:
         words = split_words(folder)
-        splits = {_SPLIT_OF[word] for word in words if word in _SPLIT_OF}
-        others = [word for word in words if not (word in _SPLIT_OF or word in ROLE_WORDS or word in _FILLER_WORDS)]
+        splits = {split_of[word] for word in words if word in split_of}
+        others = [word for word in words if not (word in split_of or word in ROLE_WORDS or word in _FILLER_WORDS)]
         # A folder with extra words does not override one without: `train/test_tubes` is training data.
         is_certain = all(word.isdigit() for word in others)
-        if len(splits) > 1 and not is_certain:
+        if len(splits) > 1 and not is_certain and not by_first_rules:
             # In `pump_validation_train`, the first word is a part of a project's name. `pump_train_val` is no split.
             first, *_, last = (word for word in words if word in _SPLIT_OF)
             if first in ("validation", "evaluation", "test", "testing"):

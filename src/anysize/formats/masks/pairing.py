@@ -1,5 +1,6 @@
 """Distinguishing masks from images, and pairing them by their folders and names."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -9,11 +10,12 @@ from anysize.formats.masks.ambiguity import AmbiguityError
 from anysize.formats.masks.candidates import choose_images, choose_masks, find_derived_beside
 from anysize.formats.masks.inner_words import pair_without_inner_word
 from anysize.formats.masks.names import (
-    AUXILIARY_WORDS,
     MASK_WORDS,
     ROLE_WORDS,
     ImageFile,
     Pair,
+    follows_first_rules,
+    get_auxiliary_words,
     list_name_starts,
     parse_folders,
     split_words,
@@ -50,15 +52,16 @@ class _FilesByName:
         self._by_word: dict[Hashable, list[ImageFile]] = defaultdict(list)
         for name, file in named:
             self._files[name].append(file)
+        self._limit = math.inf if follows_first_rules() else _MAX_NAMESAKES
         for name, files in self._files.items():
-            for file in files if len(files) > _MAX_NAMESAKES else ():
+            for file in files if len(files) > self._limit else ():
                 for word in _list_folder_words(file):
                     self._by_word[name, word].append(file)
 
     def find(self, name: Hashable, partner: ImageFile) -> list[ImageFile]:
         """Return the files of this name, or if they are many, those that share a rare folder word with `partner`."""
         files = self._files.get(name, [])
-        if len(files) <= _MAX_NAMESAKES:
+        if len(files) <= self._limit:
             return files
         groups = (self._by_word.get((name, word), []) for word in _list_folder_words(partner))
         return min((group for group in groups if 0 < len(group) <= _MAX_NAMESAKES), key=len, default=[])
@@ -106,7 +109,7 @@ def pair_by(files: _Files, is_mask: _IsMask, text: str | None, parts: bool | Non
     images = [file for file in files if not is_mask(file) and path_contains(file, text)]
     if not masks or not images:
         return [], images, masks
-    derived = find_derived_beside(images, masks)
+    derived = set() if follows_first_rules() else find_derived_beside(images, masks)
     all_images = images
     images = [image for image in images if image not in derived]
     on_both_sides = {image.folders.rest for image in images} & {mask.folders.rest for mask in masks}
@@ -124,7 +127,7 @@ def pair_by(files: _Files, is_mask: _IsMask, text: str | None, parts: bool | Non
         pairs += additional
     if leftover := _unpaired(masks, pairs):
         pairs += _pair_by_longer_name(pairs, images, leftover)
-        if 2 * len(leftover := _unpaired(masks, pairs)) >= len(images):
+        if 2 * len(leftover := _unpaired(masks, pairs)) >= len(images) and not follows_first_rules():
             pairs += pair_without_inner_word(images, leftover)
     chosen = choose_masks(pairs, parts)
     return chosen, _unpaired(all_images, chosen), _unpaired(masks, pairs)
@@ -165,6 +168,8 @@ def _propose_mask_tests(files: _Files, image_text: str | None) -> Iterator[tuple
 def _find_masks_by_content(files: _Files, allow_noise: bool) -> set[ImageFile]:
     """Group the files by folder, file type, and common words, and open one file of each group."""
     words = {file: [word if word.isalpha() else "" for word in split_words(file.stem) or [""]] for file in files}
+    if follows_first_rules():
+        words = {file: [parts[0], parts[-1]] for file, parts in words.items()}
     counts = Counter(word for parts in words.values() for word in set(parts))
     groups: dict[Hashable, list[ImageFile]] = defaultdict(list)
     for file, parts in words.items():
@@ -254,6 +259,9 @@ def _pair_by_longer_name(pairs: Sequence[Pair], images: _Files, leftover: _Files
             numbered = re.compile(re.escape(matches[0].unpadded_stem) + r"[\W_]*\d")
             if not numbered.match(stem) or numbered.match(mask_stems.get(matches[0], "")):
                 found.append(Pair(matches[0], mask))
+    # Each mask's name may go on in another way, such as with the time at which it was drawn.
+    if not pairs and len(images) < 2 * len(found) == 2 * len({pair.image for pair in found}):
+        return [] if follows_first_rules() else found
     # An image that has no mask so far only accepts a kind of mask that other images have.
     kinds = {pair.kind for pair in (*pairs, *found) if pair.image in mask_stems}
     return [pair for pair in found if pair.kind in kinds]
@@ -362,14 +370,22 @@ def _apply_rules(images: _Files, masks: _Files, rules: Sequence[_Rule], may_pair
     ]
 
 
+def _lies_among_masks(image: ImageFile, mask: ImageFile) -> bool:
+    """Return whether an image lies deep inside a folder of masks, as the working files of a tool do."""
+    top = mask.name.partition("/")[0]
+    is_deeper = image.name.startswith(f"{top}/") and image.name.count("/") > mask.name.count("/")
+    return is_deeper and parse_folders((top,)).role == "mask"
+
+
 def _keep_closest_names(file: ImageFile, candidates: list[ImageFile], are_images: bool) -> list[ImageFile]:
     if len(candidates) == 1:
         return candidates
     folder_words = set(split_words(" ".join(file.folders.rest)))
     numbers = set(re.findall(r"\d+", file.stem))
-    non_image_words = AUXILIARY_WORDS - {"rgb", "color", "colour"}
+    non_image_words = get_auxiliary_words() - {"rgb", "color", "colour"}
     # Each score breaks the ties of the one before it.
     scores: tuple[Callable[[ImageFile], int], ...] = (
+        lambda other: are_images and other.folders.role == "image" and not _lies_among_masks(other, file),
         lambda other: len(folder_words.intersection(split_words(" ".join(other.folders.rest)))),
         lambda other: are_images and other.folders.role == "image",
         lambda other: are_images and non_image_words.isdisjoint(Pair(file, other).kind.words),
@@ -379,7 +395,8 @@ def _keep_closest_names(file: ImageFile, candidates: list[ImageFile], are_images
         lambda other: other.path.stem == file.path.stem,
         lambda other: other.stem == file.stem,
     )
-    for score in scores:
+    has_nested = are_images and not follows_first_rules() and any(_lies_among_masks(c, file) for c in candidates)
+    for score in scores if has_nested else scores[1:]:
         best = max(map(score, candidates))
         candidates = [other for other in candidates if score(other) == best]
     return candidates

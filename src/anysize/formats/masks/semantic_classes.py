@@ -53,6 +53,12 @@ def _choose_meaning(
     if settings.ids is not None:
         return settings.ids, []
     meaning, reason, is_sure = sample.infer()
+    if meaning == "classes" and sample.are_map_colours:
+        message = (
+            f"The mask values {describe_keys(sample.values)} seem only to keep neighbouring objects apart, so they are "
+            "read as one class. If each value is a class, add --task semantic --set data.ids=classes."
+        )
+        return "objects", [Finding("warning", message)]
     # A model of two classes settles a doubt, since it has no class for each value.
     if meaning != "objects" or not (is_sure or total == 2):
         return "classes", [] if total else sample.describe_possible_objects()

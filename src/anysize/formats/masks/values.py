@@ -157,7 +157,8 @@ class MaskScan:
         noise = self.histogram.select(~np.isin(self.histogram.keys, list(class_keys)))
         reach = JPEG_NOISE if self.lossy else MAX_DRIFT if len(noise.keys) > 8 else 0
         noise = noise.select(distance_to_nearest(noise.keys, list(class_keys)[:256]) > reach)
-        return bool(((noise.pixels >= 0.05 * noise.pixels.sum()) & (noise.blended < 0.3 * noise.pixels)).any())
+        is_common = noise.pixels >= max(0.05 * noise.pixels.sum(), 64 if self.lossy else 0)
+        return bool((is_common & (noise.blended < 0.3 * noise.pixels)).any())
 
     def parse_classes(self, values: Sequence[RawValue] | None) -> list[int] | None:
         """Return the keys of the setting `data.classes`, or None if it is not set."""
