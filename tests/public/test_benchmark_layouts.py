@@ -112,22 +112,26 @@ ALL_THREE = WITH_VAL | WITH_TEST
 # The files, the splits, and the number of classes with the background, or else the task.
 LAYOUTS = {
     "Pascal VOC": (
-        in_splits(
-            {
-                "JPEGImages/2007_{n:06}.jpg": photo,
-                "SegmentationClass/2007_{n:06}.png": voc,
-                "SegmentationObject/2007_{n:06}.png": voc,
-            },
-            "",
-            "",
-        )
-        + [("", range(50, 90), {"JPEGImages/2008_{n:06}.jpg": photo})],
+        [
+            *in_splits(
+                {
+                    "JPEGImages/2007_{n:06}.jpg": photo,
+                    "SegmentationClass/2007_{n:06}.png": voc,
+                    "SegmentationObject/2007_{n:06}.png": voc,
+                },
+                "",
+                "",
+            ),
+            ("", range(50, 90), {"JPEGImages/2008_{n:06}.jpg": photo}),
+        ],
         WITH_VAL,
         21,
     ),
     "Cityscapes": (
-        in_splits(CITYSCAPES, "train", "val")
-        + [("test", range(90, 94), CITYSCAPES | {f"gtFine/{STREET}_gtFine_labelIds.png": regions(0, 1, 3)})],
+        [
+            *in_splits(CITYSCAPES, "train", "val"),
+            ("test", range(90, 94), CITYSCAPES | {f"gtFine/{STREET}_gtFine_labelIds.png": regions(0, 1, 3)}),
+        ],
         ALL_THREE,
         19,
     ),
@@ -173,23 +177,29 @@ LAYOUTS = {
         2,
     ),
     "DAGM": (
-        in_splits(DAGM, "Train", "Test")
-        + [("Train", range(100, 130), {"Class1/{s}/{n:04}.PNG": grey})]
-        + [("Test", range(130, 150), {"Class1/{s}/{n:04}.PNG": grey})],
+        [
+            *in_splits(DAGM, "Train", "Test"),
+            ("Train", range(100, 130), {"Class1/{s}/{n:04}.PNG": grey}),
+            ("Test", range(130, 150), {"Class1/{s}/{n:04}.PNG": grey}),
+        ],
         {"train": 38, "test": 24},
         2,
     ),
     "AITEX": (
-        in_splits(AITEX | {"Mask_images/{n:04}_002_00_mask.png": binary}, "")
-        + [("", [9], AITEX | {"Mask_images/{n:04}_002_00_mask1.png": binary})]
-        + [("", [9], {"Mask_images/{n:04}_002_00_mask2.png": elsewhere})]
-        + [("", range(30, 36), {"NODefect_images/2306881-210020u/{n:04}_000_05.png": grey})],
+        [
+            *in_splits(AITEX | {"Mask_images/{n:04}_002_00_mask.png": binary}, ""),
+            ("", [9], AITEX | {"Mask_images/{n:04}_002_00_mask1.png": binary}),
+            ("", [9], {"Mask_images/{n:04}_002_00_mask2.png": elsewhere}),
+            ("", range(30, 36), {"NODefect_images/2306881-210020u/{n:04}_000_05.png": grey}),
+        ],
         {"train": 15},
         2,
     ),
     "VisA": (
-        in_splits({"Data/Images/Anomaly/{n:03}.JPG": photo, "Data/Masks/Anomaly/{n:03}.png": binary}, "")
-        + [("", range(20), {"Data/Images/Normal/{n:04}.JPG": lambda number: photo(number + 100)})],
+        [
+            *in_splits({"Data/Images/Anomaly/{n:03}.JPG": photo, "Data/Masks/Anomaly/{n:03}.png": binary}, ""),
+            ("", range(20), {"Data/Images/Normal/{n:04}.JPG": lambda number: photo(number + 100)}),
+        ],
         {"train": 28},
         2,
     ),
@@ -254,8 +264,10 @@ LAYOUTS = {
         3,
     ),
     "SUIM": (
-        in_splits(SUIM, "train_val", "TEST")
-        + [("TEST", range(20, 24), {"{s}/masks/FV/d_r_{n}_.bmp": binary, "{s}/masks/HD/d_r_{n}_.bmp": elsewhere})],
+        [
+            *in_splits(SUIM, "train_val", "TEST"),
+            ("TEST", range(20, 24), {"{s}/masks/FV/d_r_{n}_.bmp": binary, "{s}/masks/HD/d_r_{n}_.bmp": elsewhere}),
+        ],
         WITH_TEST,
         4,
     ),

@@ -1,7 +1,6 @@
 """Warning of leaks between the user's splits: equal images, near-duplicates, shared sources and overlapping tiles."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import NamedTuple
