@@ -16,6 +16,7 @@ from anysize.formats.bands import attach_band_files
 from anysize.formats.class_masks import find_masks
 from anysize.formats.index import ANNOTATION_SUFFIXES, USE_PREDICTIONS, FileIndex, FolderListings, relative_name
 from anysize.formats.mask_layout import NoMasksError
+from anysize.formats.masks.names import use_label_rules
 from anysize.formats.settings import DataSettings
 from anysize.formats.splits import assign_annotation_splits
 from anysize.formats.table import (
@@ -72,7 +73,7 @@ def _open(settings: DataSettings, task: TaskTraits | None, build: Callable[[_Fou
     predicted: list[AnnotationFile] = []
     attempts = [_read_masks, _read_annotations] if task and task.class_masks else [_read_annotations, _read_masks]
     errors: list[InputError] = []
-    with use_encoding(settings.encoding) as guessed:
+    with use_encoding(settings.encoding) as guessed, use_label_rules(settings.label_rules):
         for attempt in (*attempts, _read_only_predictions):
             try:
                 if (found := attempt(index, predicted)) is None:

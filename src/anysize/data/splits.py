@@ -36,7 +36,9 @@ def with_training_split(on_disk: Mapping[str, list[T]]) -> tuple[dict[str, list[
     if "train" in on_disk:
         return dict(on_disk), []
     (name, items), *others = on_disk.items()
-    return {"train": items, **dict(others)}, [Finding("warning", f"There is no train split, so {name} is trained on.")]
+    # A folder that holds all labelled images is no split, whatever its name.
+    finding = Finding("warning" if others else "note", f"There is no train split, so {name} is trained on.")
+    return {"train": items, **dict(others)}, [finding]
 
 
 def choose_validation(

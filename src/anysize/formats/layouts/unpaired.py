@@ -17,6 +17,8 @@ from anysize.formats.unnamed_images import says_background
 from anysize.io.open import is_array_file
 
 _MAX_FOLDERS_OPENED = 32
+_MAP_LAYERS = frozenset({"dsm", "ndsm", "dtm", "dem", "chm", "udm", "qa", "scl"})
+"""Height models and quality masks, which are delivered beside map images."""
 
 
 def select_members(images: Sequence[ImageFile], pairs: Sequence[Pair], root: Path, log: FindingLog) -> list[ImageFile]:
@@ -28,6 +30,8 @@ def select_members(images: Sequence[ImageFile], pairs: Sequence[Pair], root: Pat
     labelled_splits = {pair.image.folders.split or pair.mask.folders.split for pair in pairs}
     members, derived, others = [], [], []
     other_views: list[ImageFile] = []
+    layers = []
+    usual_layers = _MAP_LAYERS.intersection(split_words(pairs[0].image.name))
     for image in images:
         is_good = paired.is_in_good_folder(image)
         source = made_from_others.get(image.path)
@@ -38,6 +42,8 @@ def select_members(images: Sequence[ImageFile], pairs: Sequence[Pair], root: Pat
         )
         if is_derived or has_derived_word(paired.list_new_words(image)):
             derived.append(image.name)
+        elif not usual_layers and not _MAP_LAYERS.isdisjoint(split_words(image.name)):
+            layers.append(image.name)
         elif is_good or paired.resemble(image):
             members.append(image)
         elif is_array_file(image.path):
@@ -53,6 +59,12 @@ def select_members(images: Sequence[ImageFile], pairs: Sequence[Pair], root: Pat
             f"Left out: {count(len(derived), 'file')} named as made from an image or a mask, such as {derived[0]}."
         )
         log.findings.append(Finding("note", message, tuple(derived)))
+    if layers:
+        message = (
+            f"Left out: {count(len(layers), 'file')} named as heights or quality masks, such as {layers[0]}. To use "
+            "them as further bands, end the names of each image's files in _0000, _0001 and so on, in one folder."
+        )
+        log.findings.append(Finding("note", message, tuple(layers)))
     views = _report_other_masks(other_views, pairs[0], log)
     if views:
         message = (

@@ -23,6 +23,7 @@ from anysize.formats.masks.names import (
     follows_first_rules,
     get_auxiliary_words,
     list_name_starts,
+    parse_folders,
 )
 from anysize.formats.masks.planes import (
     COLOUR,
@@ -58,6 +59,17 @@ def find_derived_beside(images: Sequence[ImageFile], masks: Sequence[ImageFile])
         image
         for image, start in marked.items()
         if (image.path.parent, start) in source_starts and image.stem not in mask_starts
+    }
+
+
+def find_among_masks(images: Sequence[ImageFile], masks: Sequence[ImageFile]) -> set[ImageFile]:
+    """Return the images deep inside the folder of the masks, such as working files, if images have a folder too."""
+    top, _, rest = masks[0].name.partition("/")
+    roles = {folder: parse_folders((folder,)).role for folder in {image.name.partition("/")[0] for image in images}}
+    if roles.get(top) != "mask" or "image" not in roles.values():
+        return set()
+    return {
+        image for image in images if image.name.startswith(f"{top}/") and image.name.count("/") > rest.count("/") + 2
     }
 
 

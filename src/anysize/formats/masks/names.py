@@ -41,7 +41,7 @@ DERIVED_WORDS = frozenset(
 """These words mark files that were computed from an image or from its labels."""
 AUXILIARY_WORDS = DERIVED_WORDS | frozenset(
     {"color", "colour", "colored", "colormap", "colormaps", "rgb", "vis"}
-    | {"instance", "instances", "inst", "ins", "object", "panoptic", "depth", "cp"}
+    | {"instance", "instances", "inst", "ins", "object", "panoptic", "depth", "cp", "otsu"}
 )
 """If an image has several masks, these words mark the ones that are not class masks, such as previews, or
 the `_cp_masks` that Cellpose has predicted."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import product
 
 from anysize.formats.masks.ambiguity import AmbiguityError
-from anysize.formats.masks.candidates import choose_images, choose_masks, find_derived_beside
+from anysize.formats.masks.candidates import choose_images, choose_masks, find_among_masks, find_derived_beside
 from anysize.formats.masks.inner_words import pair_without_inner_word
 from anysize.formats.masks.names import (
     MASK_WORDS,
@@ -109,7 +109,7 @@ def pair_by(files: _Files, is_mask: _IsMask, text: str | None, parts: bool | Non
     images = [file for file in files if not is_mask(file) and path_contains(file, text)]
     if not masks or not images:
         return [], images, masks
-    derived = set() if follows_first_rules() else find_derived_beside(images, masks)
+    derived = set() if follows_first_rules() else find_derived_beside(images, masks) | find_among_masks(images, masks)
     all_images = images
     images = [image for image in images if image not in derived]
     on_both_sides = {image.folders.rest for image in images} & {mask.folders.rest for mask in masks}
@@ -370,13 +370,6 @@ def _apply_rules(images: _Files, masks: _Files, rules: Sequence[_Rule], may_pair
     ]
 
 
-def _lies_among_masks(image: ImageFile, mask: ImageFile) -> bool:
-    """Return whether an image lies deep inside a folder of masks, as the working files of a tool do."""
-    top = mask.name.partition("/")[0]
-    is_deeper = image.name.startswith(f"{top}/") and image.name.count("/") > mask.name.count("/")
-    return is_deeper and parse_folders((top,)).role == "mask"
-
-
 def _keep_closest_names(file: ImageFile, candidates: list[ImageFile], are_images: bool) -> list[ImageFile]:
     if len(candidates) == 1:
         return candidates
@@ -385,7 +378,8 @@ def _keep_closest_names(file: ImageFile, candidates: list[ImageFile], are_images
     non_image_words = get_auxiliary_words() - {"rgb", "color", "colour"}
     # Each score breaks the ties of the one before it.
     scores: tuple[Callable[[ImageFile], int], ...] = (
-        lambda other: are_images and other.folders.role == "image" and not _lies_among_masks(other, file),
+        # A mask that was thresholded from an image is named after it more closely than a drawn one.
+        lambda other: are_images or follows_first_rules() or "otsu" not in split_words(other.name),
         lambda other: len(folder_words.intersection(split_words(" ".join(other.folders.rest)))),
         lambda other: are_images and other.folders.role == "image",
         lambda other: are_images and non_image_words.isdisjoint(Pair(file, other).kind.words),
@@ -395,8 +389,7 @@ def _keep_closest_names(file: ImageFile, candidates: list[ImageFile], are_images
         lambda other: other.path.stem == file.path.stem,
         lambda other: other.stem == file.stem,
     )
-    has_nested = are_images and not follows_first_rules() and any(_lies_among_masks(c, file) for c in candidates)
-    for score in scores if has_nested else scores[1:]:
+    for score in scores:
         best = max(map(score, candidates))
         candidates = [other for other in candidates if score(other) == best]
     return candidates
