@@ -96,6 +96,9 @@ def find_pairs(files: _Files, settings: DataSettings) -> PairingResult:
         if len(result[0]) > len(best[0]) * (1 if by_name else 2):
             best = result
         pairs, unpaired_images, unpaired_masks = best
+        if pairs and unpaired_images and not follows_first_rules():
+            working_files = find_among_masks([pairs[0].image, *unpaired_images], [pairs[0].mask])
+            unpaired_images = [image for image in unpaired_images if image not in working_files]
         if ambiguity is None and 2 * len(pairs) > len(unpaired_images) + len(unpaired_masks):
             break
     if ambiguity is not None:
