@@ -209,8 +209,10 @@ def test_dated_masks_whose_values_keep_neighbours_apart(tmp_path, random, check)
 
 
 def test_withheld_masks_are_routine(tmp_path, random, check):
-    write(tmp_path / "train", random, [scene(random, 2) for _ in range(6)])
-    for name in ("valid/images/7.png", "test_set/test_1.png"):
+    for number, truth in enumerate(scene(random, 2) for _ in range(6)):
+        save(tmp_path / f"train/{number}_sat.png", photograph(truth, random))
+        save(tmp_path / f"train/{number}_mask.png", truth)
+    for name in ("valid/7_sat.png", "test_set/all/test_1.png"):
         save(tmp_path / name, photograph(scene(random, 2), random))
     result = check(tmp_path)
     assert result["splits"] == {"train": 6} and not messages(result, "warning")

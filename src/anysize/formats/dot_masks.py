@@ -103,7 +103,8 @@ def read_dots(pairs: Sequence[Pair], log: FindingLog) -> dict[Pair, list[Annotat
             Annotation(
                 UNNAMED,
                 point_names=("point" if has_one_name else f"point {some([value_of(value)])}",),
-                points=np.array([(*centre, VISIBLE)]),
+                # In an annotation, the centre of the first pixel is (0, 0).
+                points=np.array([(*(centre - 0.5), VISIBLE)]),
                 is_ungrouped=True,
             )
             for value, centre in dots
