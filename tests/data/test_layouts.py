@@ -172,5 +172,5 @@ def test_repeats_and_classes_of_one_split_are_warned_of(tmp_path):
     shutil.copy(tmp_path / "train/images/a1.png", tmp_path / "val/images/d4.png")
     save(tmp_path / "val/masks/e5.png", truth("e5", 4))
     dataset = opened(tmp_path)
-    assert finding(dataset, "same image").files == ("train/images/a1.png", "val/images/d4.png")
+    assert finding(dataset, "same image").files == ("val/images/d4.png", "train/images/a1.png")
     assert "class 3" in finding(dataset, "cannot be learned").message

@@ -108,7 +108,7 @@ def find_class_table(
     if not table and settings.label_rules > 1:
         source, table = "the masks' metadata", _read_table_of_masks(scan, values)
     dataset, names = _recognise_dataset(next(iter(scan.masks)).path, entries)
-    if dataset == "LoveDA" and settings.label_rules == 1:
+    if dataset == "LoveDA" and (settings.label_rules == 1 or is_mostly_zero(scan)):
         names = {}
     if names and set(values.keys) - {UNLABELLED} <= names.keys():
         source, table = f"{dataset}'s conventions", names
