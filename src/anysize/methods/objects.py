@@ -95,7 +95,7 @@ class InstancePrediction(Prediction):
         if limit := max(detector.reached_limit for detector in detectors):
             self._warn_of_limit(limit)
         found = crop_to_valid(stitch(views, settings.min_score), self.image, region)
-        found = _sort_by_score(found)
+        found = sort_by_score(found)
         found = found[~find_duplicates(found, settings.duplicate_iou, across_classes=False)]
         return found[~find_covered(found, settings.duplicate_cover)]
 
@@ -236,7 +236,7 @@ class _TileDetector:
 
     def _count_distinct(self, objects: Objects) -> int:
         """Count the confident objects that remain after duplicates are removed."""
-        confident = _sort_by_score(objects[_reaches(objects, self._confident_score)])
+        confident = sort_by_score(objects[_reaches(objects, self._confident_score)])
         confident = confident[~find_duplicates(confident, self._settings.duplicate_iou, across_classes=True)]
         return int(np.count_nonzero(~find_covered(confident, self._settings.duplicate_cover)))
 
@@ -274,6 +274,6 @@ def _reaches(objects: Objects, score: float) -> np.ndarray:
     return objects.scores >= score
 
 
-def _sort_by_score(objects: Objects) -> Objects:
+def sort_by_score(objects: Objects) -> Objects:
     assert objects.scores is not None
     return objects[np.argsort(-objects.scores, kind="stable")]

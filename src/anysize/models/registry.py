@@ -43,6 +43,8 @@ class HeadEntry(PartEntry):
     """The preset that `--model HEAD` uses, or None if `--model` cannot name this head."""
     is_local: bool = False
     """Whether it has no global pooling or attention, so that the tile size does not change its result."""
+    detects_objects: bool = False
+    """Whether it returns objects itself. For instances, the other heads predict flows."""
     uses_queries: bool = False
     """Whether it is a transformer decoder that predicts a mask for each of a fixed number of queries."""
     scales_with_backbone: bool = False
@@ -86,7 +88,7 @@ HEADS = {
     "unet": HeadEntry(
         "heads.light:UNetHead",
         "decodes to full resolution; for thin structures",
-        tasks=("semantic", "keypoints"),
+        tasks=("semantic", "instance", "keypoints"),
         default_backbone="resnet18",
         is_local=True,
         reads_stem=True,
@@ -94,14 +96,14 @@ HEADS = {
     "fpn": HeadEntry(
         "heads.light:FPNHead",
         "a light feature pyramid at stride 4",
-        tasks=("semantic", "keypoints"),
+        tasks=("semantic", "instance", "keypoints"),
         default_backbone="resnet18",
         is_local=True,
     ),
     "linear": HeadEntry(
         "heads.light:LinearHead",
         "a linear classifier on the finest map; best for runs of a few minutes",
-        tasks=("semantic", "keypoints"),
+        tasks=("semantic", "instance", "keypoints"),
         default_backbone="dinov2-s-detail",
         is_local=True,
     ),
@@ -156,6 +158,7 @@ HEADS = {
         "heads.maskrcnn.head:MaskRCNNHead",
         "Mask R-CNN: a box and a mask for each object",
         tasks=("instance",),
+        detects_objects=True,
         default_backbone="resnet18",
     ),
     "mask2former": HeadEntry(
@@ -163,6 +166,7 @@ HEADS = {
         "predicts whole masks from queries; slow without a GPU",
         tasks=("semantic", "instance"),
         default_backbone="swin-t",
+        detects_objects=True,
         uses_queries=True,
     ),
     "own": HeadEntry(

@@ -69,7 +69,7 @@ class Plan(Settings):
 
     def get_task(self) -> Task:
         """Return the plan's task, configured by the section that has the task's name."""
-        return get_task(self.task, getattr(self, self.task, None))
+        return get_task(self.task, getattr(self, self.task, None), self.model.head.get("kind"))
 
     @model_validator(mode="after")
     def _check_task_sections(self) -> Self:

@@ -28,6 +28,8 @@ def make_plan(request: Request, dataset: Dataset) -> Plan:
     dataset = adopt_input(dataset, inputs.choose_input(draft, dataset, FileOptions(data.bands, data.pixel_size)))
     general.choose_scale(draft, dataset, budget, task)
     model = general.choose_model(draft, request, dataset, budget, task)
+    if "data.scale" in draft.choices and (scale := task.choose_scale_for_head(dataset, model.head["kind"])):
+        draft.choices["data.scale"] = scale
     setup = _build_setup(draft, request, dataset, model, budget)
     general.choose_optimiser(draft, setup)
     foundation.choose_optimiser(draft, setup)

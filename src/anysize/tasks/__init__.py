@@ -6,6 +6,7 @@ from typing import Any
 
 from anysize.errors import InputError, suggest
 from anysize.methods.base import Method
+from anysize.methods.flows import Flows
 from anysize.methods.heatmaps import Heatmaps
 from anysize.methods.objects import ObjectDetection
 from anysize.methods.pixels import PixelClasses
@@ -14,6 +15,7 @@ from anysize.metrics.base import Scorer
 from anysize.metrics.instance import InstanceScorer
 from anysize.metrics.keypoints import KeypointScorer
 from anysize.metrics.semantic import SemanticScorer
+from anysize.models.registry import HEADS
 from anysize.structures import Schema
 from anysize.structures.traits import INSTANCE, KEYPOINTS, SEMANTIC
 from anysize.tasks import instance, keypoints, semantic
@@ -32,6 +34,8 @@ class Task:
     settings: Any = None
     """The task's section of the plan, if it has one."""
     method_class: Callable[..., Method]
+    dense_method_class: Callable[..., Method] | None = None
+    """The method for a head that gives values at each pixel, if `method_class` needs one that detects objects."""
     scorer_class: type[Scorer]
     writer_class: type[Writer]
     collect: Callable[..., Any]
@@ -67,6 +71,7 @@ TASKS = {
         unit="objects",
         settings=InstanceSettings(),
         method_class=ObjectDetection,
+        dense_method_class=Flows,
         scorer_class=InstanceScorer,
         writer_class=instance.InstanceWriter,
         collect=instance.InstanceResult.from_prediction,
@@ -86,8 +91,11 @@ TASKS = {
 }
 
 
-def get_task(name: str, settings: Any = None) -> Task:
-    """Return the task of this name, with the given section of a plan or else with its default settings."""
+def get_task(name: str, settings: Any = None, head: str | None = None) -> Task:
+    """Return the task of this name, with the given section of a plan, and the method for the given kind of head."""
     if name not in TASKS:
         raise InputError(f"there is no task '{name}'", suggest(name, TASKS))
-    return TASKS[name] if settings is None else replace(TASKS[name], settings=settings)
+    task = TASKS[name] if settings is None else replace(TASKS[name], settings=settings)
+    if task.dense_method_class is not None and head in HEADS and not HEADS[head].detects_objects:
+        return replace(task, method_class=task.dense_method_class)
+    return task

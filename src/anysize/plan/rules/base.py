@@ -218,3 +218,5 @@ class TaskRules(NamedTuple):
     """Chooses a pretrained model. The float is the images' scale, and the bool allows a large backbone."""
     model_from_scratch: str
     choose_settings: Callable[[Draft, TrainingSetup], None]
+    choose_scale_for_head: Callable[[Dataset, str], Choice | None] = lambda dataset, head: None
+    """Replaces the first choice of the scale, which was made before the kind of head was known."""

@@ -168,7 +168,10 @@ def choose_crop_and_batch(draft: Draft, setup: TrainingSetup) -> None:
 
 def _build_feature_spec(model: ModelSettings, dataset: Dataset) -> FeatureSpec:
     """Build the network, which also detects incompatible options. The meta device needs no memory."""
-    channels = dataset.survey.input.channels, get_task(dataset.task).method.channels(dataset.schema)
+    channels = (
+        dataset.survey.input.channels,
+        get_task(dataset.task, head=model.head["kind"]).method.channels(dataset.schema),
+    )
     try:
         return build_meta_network(model, *channels).spec
     except (RuntimeError, InputError):

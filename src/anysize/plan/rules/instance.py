@@ -1,9 +1,7 @@
 """Rules for instance masks, which follow from the sizes and the numbers of the labelled objects."""
 
 import math
-from dataclasses import dataclass
 from functools import partial
-from typing import Self
 
 import numpy as np
 
@@ -13,6 +11,8 @@ from anysize.formats.masks.names import split_words
 from anysize.formats.settings import DataSettings
 from anysize.geometry import Size, Transform, round_up
 from anysize.methods.settings import InstanceSettings
+from anysize.models.registry import HEADS
+from anysize.plan.rules import flows
 from anysize.plan.rules.base import Choice, Choices, ComputeBudget, Draft, Level, TaskRules, TrainingSetup
 from anysize.plan.rules.general import (
     CLIP_SPIKES,
@@ -21,6 +21,7 @@ from anysize.plan.rules.general import (
     UNMEASURED,
     find_foundation_obstacle,
 )
+from anysize.plan.rules.object_statistics import NETWORK_STRIDE, ObjectStatistics
 from anysize.plan.rules.semantic import choose_horizontal_flip
 from anysize.plan.rules.symmetry import disable_confusing_transforms
 from anysize.structures.labels import IGNORE, Labels
@@ -38,7 +39,6 @@ _MIN_SHORT_SIDE = 16
 _MIN_IMAGE_SIDE = 192
 _THREE_STAGE_RECEPTIVE_FIELD = 211
 """The receptive field of ResNet-18's third stage, in pixels."""
-_NETWORK_STRIDE = 32
 _ORIENTATION_WORDS = {"up", "down", "upper", "lower", "top", "bottom", "horizontal", "vertical"}
 _CPU_MASKRCNN = {"width": 64, "box_width": 256, "mask_width": 64}
 _CPU_MASK2FORMER = {
@@ -54,60 +54,6 @@ _CPU_MASK2FORMER = {
 _NARROW_HEAD = "A narrow head allows more steps in this budget."
 _SMALL_BATCH = Choice(2, "In this budget, many small steps learn the fastest.")
 _CLIP_OUTLIERS = "Clipping limits the gradient of an outlier RoI."
-
-
-@dataclass(frozen=True)
-class ObjectStatistics:
-    """Box sizes of the N non-crowd objects in R sampled training images, after rescaling."""
-
-    box_sizes: np.ndarray
-    """(N, 2) heights and widths. If no object was found, there is one placeholder."""
-    classes: np.ndarray
-    """(N,) class indices."""
-    image_sizes: np.ndarray
-    """(R, 2) heights and widths."""
-    counts: np.ndarray
-    """(R,) numbers of objects."""
-
-    @classmethod
-    def measure(cls, dataset: Dataset, data: DataSettings) -> Self:
-        records = dataset.splits["train"]
-        box_sizes, classes, image_sizes = [], [], []
-        for index in np.linspace(0, len(records) - 1, min(len(records), 150)).astype(int):
-            record = records[index]
-            objects, scale = (
-                dataset.annotations(record),
-                np.divide(data.working_size(record.rescaled_size), record.size),
-            )
-            rows = objects.find_overlapping(record.region)
-            rows = rows[~objects.crowd[rows]]
-            box_sizes.append(objects.windows[rows, 2:] * scale)
-            classes.append(objects.classes[rows])
-            image_sizes.append(record.region.size * scale)
-        counts = np.array(list(map(len, classes)))
-        if not counts.any():
-            box_sizes, classes = [np.full((1, 2), 64.0)], [np.zeros(1, np.int64)]
-        return cls(np.concatenate(box_sizes), np.concatenate(classes), np.array(image_sizes), counts)
-
-    def short_side(self, percentile: float) -> float:
-        return float(np.percentile(self.box_sizes.min(axis=1), percentile))
-
-    def long_side(self, percentile: float) -> float:
-        return float(np.percentile(self.box_sizes.max(axis=1), percentile))
-
-    @property
-    def log_aspects(self) -> np.ndarray:
-        """(N,) base 2 logarithms of height over width."""
-        return np.log2(self.box_sizes[:, 0] / self.box_sizes[:, 1])
-
-    def count_in_area(self, area: float) -> np.ndarray:
-        """Return (R,) the number of objects in `area` pixels, at the density of each image."""
-        return self.counts * area / self.image_sizes.prod(axis=1)
-
-    def limit_to_images(self, size: tuple[float, float]) -> Size:
-        """Clip a (height, width) to the largest image, and round it up to the network's stride."""
-        height, width = np.minimum(size, self.image_sizes.max(axis=0))
-        return round_up(math.ceil(height), _NETWORK_STRIDE), round_up(math.ceil(width), _NETWORK_STRIDE)
 
 
 def choose_scale(dataset: Dataset, budget: ComputeBudget) -> Choice:
@@ -129,6 +75,11 @@ def choose_scale(dataset: Dataset, budget: ComputeBudget) -> Choice:
 
 
 def choose_model(draft: Draft, dataset: Dataset, scale: float, budget: ComputeBudget, allow_large: bool) -> Choice:
+    has_options = any(draft.get_level(key) >= Level.CONFIG for key in ("model.head", "train.adversarial"))
+    if not has_options and (
+        choice := flows.choose_model(dataset, ObjectStatistics.measure(dataset, DataSettings()), budget)
+    ):
+        return choice
     if allow_large and budget.is_large:
         return Choice("maskrcnn-convnext-t", f"This budget can train a stronger backbone than a ResNet. {UNMEASURED}")
     if allow_large and budget.is_medium_or_large:
@@ -145,7 +96,11 @@ def choose_settings(draft: Draft, setup: TrainingSetup) -> None:
     objects = ObjectStatistics.measure(setup.dataset, setup.data)
     paint = partial(_paint_classes, len(setup.dataset.schema.classes))
     flips = disable_confusing_transforms(_choose_flips(draft, setup.dataset, objects), setup, paint)
-    draft.choose(Level.TASK, flips | {"augment.crop": _choose_crop(objects, setup)})
+    draft.choose(Level.TASK, flips)
+    if not HEADS[setup.head].detects_objects:
+        flows.choose_settings(draft, setup, objects)
+        return
+    draft.choose(Level.TASK, {"augment.crop": _choose_crop(objects, setup)})
     crop = draft.augment.crop
     per_crop = float(np.median(objects.count_in_area(math.prod(objects.limit_to_images(crop)))))
     if per_crop < 1:
@@ -215,7 +170,7 @@ def _choose_crop(objects: ObjectStatistics, setup: TrainingSetup) -> Choice:
 
 def _choose_tiles(objects: ObjectStatistics, setup: TrainingSetup, crop: Size) -> Choices:
     length = objects.long_side(95)
-    overlap = round_up(math.ceil(min(max(1.1 * length, 96), 448)), _NETWORK_STRIDE)
+    overlap = round_up(math.ceil(min(max(1.1 * length, 96), 448)), NETWORK_STRIDE)
     if setup.is_foundation:
         side, reason = max(2 * overlap, 512, *crop), "Attention would be too slow on a larger tile."
     else:
@@ -341,4 +296,10 @@ def _choose_for_mask2former(objects: ObjectStatistics, setup: TrainingSetup, cro
     return choices
 
 
-RULES = TaskRules(choose_scale, choose_model, "maskrcnn-plain", choose_settings)
+def choose_scale_for_head(dataset: Dataset, head: str) -> Choice | None:
+    return (
+        None if HEADS[head].detects_objects else flows.choose_scale(ObjectStatistics.measure(dataset, DataSettings()))
+    )
+
+
+RULES = TaskRules(choose_scale, choose_model, "maskrcnn-plain", choose_settings, choose_scale_for_head)

@@ -30,7 +30,7 @@ def fit_step_to_gpu(draft: Draft, setup: TrainingSetup) -> None:
 
 def _choose_step(draft: Draft, setup: TrainingSetup) -> Choices:
     train, budget, bands = draft.validate_section("train", TrainSettings), setup.budget, setup.dataset.survey.input
-    outputs = get_task(setup.dataset.task).method.channels(setup.dataset.schema)
+    outputs = get_task(setup.dataset.task, head=setup.head).method.channels(setup.dataset.schema)
     network = build_meta_network(draft.apply_to_model(setup.model), bands.channels, outputs)
     if not train.backbone_lr:
         network.backbone.requires_grad_(False)
