@@ -36,6 +36,7 @@ RUNS = {
     "queries": ("semantic", "mask2former-plain", QUERIES),
     "object queries": ("instance", "mask2former-plain", QUERIES),
     "maskrcnn": ("instance", "maskrcnn-plain", MASKRCNN),
+    "flows": ("instance", "unet-plain", PLAIN | {"model.head.width": 8}),
     "heatmaps": ("keypoints", "unet-plain", PLAIN | {"model.head.width": 8}),
 }
 

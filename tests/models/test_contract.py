@@ -10,6 +10,7 @@ import torch
 
 import anysize
 from anysize.geometry import Window
+from anysize.methods.flows import Flows
 from anysize.methods.heatmaps import Heatmaps
 from anysize.methods.objects import ObjectDetection
 from anysize.methods.pixels import PixelClasses
@@ -30,6 +31,7 @@ METHODS = {
     "semantic": PixelClasses(),
     "instance": ObjectDetection(InstanceSettings()),
     "keypoints": Heatmaps(KeypointSettings()),
+    "flows": Flows(InstanceSettings()),
 }
 SMALL_HEAD = SMALL_MASKRCNN | {
     "min_score": 0,
@@ -54,7 +56,14 @@ SMALL_BACKBONE = {
 }
 SMALL_BY_KIND = {"swin": {"heads": (1, 1, 1, 1)}, "vit": {"heads": 1, "depth": 4, "out_indices": (0, 1, 2, 3)}}
 
-every_head = pytest.mark.parametrize(("task", "head"), [(task, head) for task in METHODS for head in list_heads(task)])
+every_head = pytest.mark.parametrize(
+    ("task", "head"),
+    [
+        ("flows" if task == "instance" and not HEADS[head].detects_objects else task, head)
+        for task in METHODS
+        for head in list_heads(task)
+    ],
+)
 
 
 def make_part(table, kind, small):
@@ -97,7 +106,7 @@ def make_labels(task, indices, labelled=True):
     masks = [indices == index for index in classes]
     if task == "semantic":
         labels = Labels.of_indices(indices)
-    elif task == "instance":
+    elif task in ("instance", "flows"):
         labels = Labels(objects=from_masks(masks, classes))
     else:
         centres = [np.argwhere(mask).mean(axis=0)[::-1] + 0.5 for mask in masks]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from anysize.api.json_view import JsonView
+from anysize.ops.flows import SINK_KERNELS
 from anysize.ops.transformer import (
     ADD_SCORES_KERNELS,
     BEST_SCORES_KERNELS,
@@ -17,7 +18,7 @@ from anysize.ops.transformer import (
     MLP_KERNELS,
     WINDOW_KERNELS,
 )
-from anysize.ops.tuning import describe_error
+from anysize.ops.tuning import Kernels, describe_error
 from anysize.ops.winograd import WINOGRAD_KERNELS
 from anysize.plan.hardware import (
     DTYPES,
@@ -51,9 +52,18 @@ _CASES = (
     Case("semantic", "mask2former", True),
     Case("instance", "maskrcnn", False),
     Case("instance", "mask2former", False),
+    Case("instance", "unet", False),
     Case("keypoints", "fpn", False),
 )
-_KERNELS = (WINOGRAD_KERNELS, WINDOW_KERNELS, MLP_KERNELS, DEFORMABLE_KERNELS, ADD_SCORES_KERNELS, BEST_SCORES_KERNELS)
+_KERNELS: tuple[Kernels, ...] = (
+    WINOGRAD_KERNELS,
+    WINDOW_KERNELS,
+    MLP_KERNELS,
+    DEFORMABLE_KERNELS,
+    ADD_SCORES_KERNELS,
+    BEST_SCORES_KERNELS,
+)
+_KERNELS += (SINK_KERNELS,)
 _PATH = re.compile(r"""(?:(?<![\w:/])/|\b[A-Za-z]:[\\/]|\\\\|~[\\/])(?:[^\\/'"\n]+[\\/])+""")
 """The folders of an absolute path, which may have spaces in their names."""
 

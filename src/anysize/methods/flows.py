@@ -141,10 +141,9 @@ class _Found(NamedTuple):
     class_index: int
     score: float
 
-    @property
-    def first_pixel(self) -> Window:
-        window, mask = self.mask
-        return Window(window.top, window.left + int(mask[0].argmax()), 1, 1)
+
+def _find_first_pixel(cropped: CroppedMask) -> Window:
+    return Window(cropped.window.top, cropped.window.left + int(cropped.mask[0].argmax()), 1, 1)
 
 
 class FlowPrediction(InstancePrediction):
@@ -178,38 +177,46 @@ class FlowPrediction(InstancePrediction):
 
     def _search_blocks(self, transform: Transform, region: Window) -> Iterator[_Found]:
         sweep, margin = Sweep(self._views, transform.canvas), self.settings.margin
-        # An object may begin outside the region that it reaches into.
+        # Objects are followed a little beyond the region, where their parts may join.
         searched = _grow(transform.inverse().crop(region).source_window(), margin).intersect(Window.of(sweep.size))
         area_scale = max(math.prod(self.image.size) / math.prod(sweep.size), 1)
         result_bytes, done = 0.0, 0
         for block in (block for panel in sweep.panels(searched, margin=margin) for block in panel.blocks):
-            window = _grow(block, margin).intersect(Window.of(sweep.size))
-            for found in self._decode(sweep, transform, window, block):
-                whole = self._complete(sweep, transform, found, window)
-                if whole is not None and whole.score >= self.settings.min_score:
-                    result_bytes += _OBJECT_BYTES + area_scale * whole.mask.window.area / 8
-                    yield whole
+            window = _grow(block, margin).intersect(searched)
+            kept = {}
+            for part in self._decode(sweep, transform, window, block):
+                found = self._complete(sweep, transform, part, window, block, searched)
+                if found is not None and (first := _find_first_pixel(found.mask)).intersect(block).area:
+                    kept[first] = found  # Parts that the window separated may be one object.
+            for found in kept.values():
+                if found.score >= self.settings.min_score:
+                    result_bytes += _OBJECT_BYTES + area_scale * found.mask.window.area / 8
+                    yield found
             done += block.area
             self._views[0].check_results(int(result_bytes), done / searched.area)
 
-    def _complete(self, sweep: Sweep, transform: Transform, found: _Found, window: Window) -> _Found | None:
-        """Return the whole of an object that `window` may cut, or None if the whole has another first pixel."""
-        image, first_pixel = Window.of(sweep.size), found.first_pixel
-        while (needed := _grow(found.mask.window, 1).intersect(image)).intersect(window) != needed:
+    def _complete(
+        self, sweep: Sweep, transform: Transform, found: _Found, window: Window, block: Window, searched: Window
+    ) -> _Found | None:
+        """Return the whole of an object that `window` may cut. If it is too long, return its part in `block`."""
+        in_block = None
+        while (needed := _grow(found.mask.window, 1).intersect(searched)).intersect(window) != needed:
+            in_block = in_block or found.mask.clip(block)
+            assert in_block is not None
             side = max(found.mask.window.size)
             margin = min(max(side // 2, self.settings.margin), (_MAX_OBJECT_SIDE - side) // 2)
             if margin < 2:
                 remedy = "Train with a lower data.scale, or with --model maskrcnn."
-                self._views[0].warn(f"An object of over {_MAX_OBJECT_SIDE} working pixels is cut off. {remedy}")
-                break
-            window = _grow(found.mask.window, margin).intersect(image)
-            if (larger := next(self._decode(sweep, transform, window, first_pixel), None)) is None:
+                self._views[0].warn(f"An object of over {_MAX_OBJECT_SIDE} working pixels is cut into parts. {remedy}")
+                return found._replace(mask=in_block)
+            window = _grow(found.mask.window, margin).intersect(searched)
+            if (larger := next(self._decode(sweep, transform, window, _find_first_pixel(in_block)), None)) is None:
                 return None
             found = larger
         return found
 
     def _decode(self, sweep: Sweep, transform: Transform, window: Window, block: Window) -> Iterator[_Found]:
-        """Yield the objects of `window` whose first pixel is in `block`."""
+        """Yield the objects of `window` that have a pixel in `block`."""
         from scipy import ndimage
 
         planes = self._average_views(sweep, window)
@@ -225,11 +232,11 @@ class FlowPrediction(InstancePrediction):
         if len(values) > 3:
             classes = np.argmax([np.bincount(pixel_ids, logits) for logits in values[3:]], axis=0)
         for number, (rows, columns) in enumerate(ndimage.find_objects(ids), 1):
-            if block.top <= window.top + rows.start < block.bottom:
-                box = Window.between(rows.start, columns.start, rows.stop, columns.stop).shift(window.top, window.left)
-                found = _Found(CroppedMask(box, ids[rows, columns] == number), classes[number], scores[number])
-                if block.left <= found.first_pixel.left < block.right:
-                    yield found
+            box = Window.between(rows.start, columns.start, rows.stop, columns.stop).shift(window.top, window.left)
+            if (shared := box.intersect(block)).area:
+                mask = CroppedMask(box, ids[rows, columns] == number)
+                if shared == box or mask.part(shared).any():
+                    yield _Found(mask, classes[number], scores[number])
 
     def _average_views(self, sweep: Sweep, window: Window) -> np.ndarray:
         with torch.no_grad():

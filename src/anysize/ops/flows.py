@@ -11,6 +11,8 @@ from torch import Tensor
 
 from anysize.ops.tuning import Kernels
 
+_MIN_AREA = 5
+"""A smaller basin that touches another is a saddle between flows, and no object."""
 _REACH = 2
 """The divergence across a boundary is measured between pixels this far from it, since a network blurs the flows."""
 
@@ -70,7 +72,8 @@ def label_objects(foreground: np.ndarray, flows: np.ndarray, min_divergence: flo
     sinks = (SINK_KERNELS.choose(successors) or find_sinks_by_doubling)(successors).numpy()
     ids[rows, columns] = basins = np.cumsum(sinks == itself)[sinks]
 
-    merged = _merge_basins(np.bincount(basins), *_measure_boundaries(ids, flows), min_divergence)[basins]
+    areas = np.bincount(basins, np.hypot(*vectors))  # Pixels on a saddle have no flow, and do not count.
+    merged = _merge_basins(areas, *_measure_boundaries(ids, flows), min_divergence)[basins]
     _, firsts, inverse = np.unique(merged, return_index=True, return_inverse=True)
     ids[rows, columns] = np.argsort(np.argsort(firsts))[inverse] + 1
     return ids
@@ -103,7 +106,7 @@ def _merge_basins(areas: np.ndarray, pairs: np.ndarray, divergences: np.ndarray,
         keys = np.where(sizes[low] <= sizes[high], low * len(areas) + high, high * len(areas) + low)
         keys, edges = np.unique(keys, return_inverse=True)
         means = np.bincount(edges, divergences) / np.bincount(edges)
-        weak = np.flatnonzero(means < min_divergence)
+        weak = np.flatnonzero((means < min_divergence) | (sizes[keys // len(areas)] < _MIN_AREA))
         if not len(weak):
             break
         smaller, larger = np.divmod(keys[weak[np.argsort(means[weak], kind="stable")]], len(areas))

@@ -78,7 +78,8 @@ class DenseAdapter(HeadAdapter):
         logits = head.classifier(tensors[0])
         if task == "keypoints":
             return {"heatmaps": F.interpolate(logits.sigmoid(), size, mode="bilinear")}
-        return {"scores": F.interpolate(logits, size, mode="bilinear", align_corners=head.align_corners)}
+        name = "flows" if task == "instance" else "scores"
+        return {name: F.interpolate(logits, size, mode="bilinear", align_corners=head.align_corners)}
 
 
 class Mask2FormerAdapter(HeadAdapter):

@@ -75,7 +75,9 @@ def choose_scale(dataset: Dataset, budget: ComputeBudget) -> Choice:
 
 
 def choose_model(draft: Draft, dataset: Dataset, scale: float, budget: ComputeBudget, allow_large: bool) -> Choice:
-    has_options = any(draft.get_level(key) >= Level.CONFIG for key in ("model.head", "train.adversarial"))
+    has_options = any(
+        draft.get_level(key) >= Level.CONFIG for key in ("model.head", "train.adversarial", "model.backbone")
+    )
     if not has_options and (
         choice := flows.choose_model(dataset, ObjectStatistics.measure(dataset, DataSettings()), budget)
     ):
