@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anysize.ops.tuning import Kernels
 
-_MIN_AREA = 5
+_MIN_AREA = 8
 """A smaller basin that touches another is a saddle between flows, and no object."""
 _REACH = 2
 """The divergence across a boundary is measured between pixels this far from it, since a network blurs the flows."""
