@@ -19,7 +19,7 @@ class InstanceSettings(Settings):
     """A mask is also a duplicate if better ones of its class cover more than this share. At 1, objects may nest."""
     redo_crowded: bool | None = None
     """Whether to redo a tile that reaches the network's limit on objects. None means yes, unless duplicate_iou is 1."""
-    min_divergence: Annotated[float, Field(ge=0, le=2)] = 0.3
+    min_divergence: Annotated[float, Field(ge=0, le=2)] = 0.2
     """With flows, two touching regions are separate objects if the flows across their boundary diverge this much."""
     margin: Annotated[int, Field(ge=4, le=512)] = 48
     """With flows, blocks are decoded with this margin in working pixels. A longer object takes more time."""
