@@ -3,6 +3,7 @@
     python benchmarks/public_datasets.py FOLDER [TEXT ...]
 
 FOLDER contains a clone of each repository, named OWNER+NAME. TEXT limits the run to the paths that contain it.
+DRAW=draw3 limits it to one list.
 The lists in benchmarks/public_datasets/ state each truth, which was worked out from the files before `check` ran.
 
 A set is `right` with no option, `right with options` if it stops or needs the listed ones, `stopped` if it ends with an
@@ -12,6 +13,7 @@ A warning may be about something else, so read the findings of a set that is `wa
 
 import contextlib
 import io
+import os
 import sys
 import tomllib
 from collections import Counter
@@ -56,7 +58,7 @@ def judge(truth: dict[str, Any], folder: Path, options: dict[str, Any]) -> tuple
 
 
 def main(root: str, *texts: str) -> None:
-    for path in sorted(LISTS.glob("*.toml")):
+    for path in sorted(LISTS.glob(os.environ.get("DRAW", "*") + ".toml")):
         verdicts: Counter[str] = Counter()
         for truth in tomllib.loads(path.read_text("utf-8"))["dataset"]:
             folder = Path(root, truth["repository"].replace("/", "+"), truth["folder"])
