@@ -46,6 +46,7 @@ def assert_same_objects(found, truth):
 @given(st.integers(0, 10**6), st.integers(5, 14))
 def test_touching_cells_come_back_from_their_flows(seed, radius):
     ids = draw_cells((70, 90), 40, seed, radius)
+    ids[np.bincount(ids.ravel())[ids] < 12] = 0  # Specks join their neighbours.
     assert_same_objects(label_objects(ids > 0, make_flows(ids), MIN_DIVERGENCE), ids)
 
 

@@ -75,7 +75,7 @@ def _find_dots(pair: Pair) -> ScanResult:
                 runs = zip(columns, tops, bottoms, strict=True)
                 found = [(x + 0.5, y + 0.5) for x, top, bottom in runs for y in range(top, bottom)]
             else:
-                found = [np.average([columns + 0.5, (tops + bottoms) / 2], axis=1, weights=bottoms - tops)]
+                found = [tuple(np.average([columns + 0.5, (tops + bottoms) / 2], axis=1, weights=bottoms - tops))]
             values += [value] * len(found)
             centres += found
     scale = np.divide(size, keys.size)[::-1] if all(size) else 1

@@ -82,12 +82,12 @@ def mark_land_cover_samples(files: Sequence[AnnotationFile], index: FileIndex) -
             index.claimed.add(raster.path)
             index.log.add_left_out("note", "Rasters on which no polygon lies are left out: <n>.", raster.path)
     kept = []
-    for file in files:
-        if isinstance(file, VectorFile) and file not in layers:
-            index.log.add("note", "Layers without polygons are not used beside the samples: <n>.", file.path)
+    for candidate in files:
+        if isinstance(candidate, VectorFile) and candidate not in layers:
+            index.log.add("note", "Layers without polygons are not used beside the samples: <n>.", candidate.path)
         else:
-            file.task = SEMANTIC
-            kept.append(file)
+            candidate.task = SEMANTIC
+            kept.append(candidate)
     return kept
 
 

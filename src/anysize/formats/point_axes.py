@@ -35,10 +35,10 @@ def settle_axes(files: Sequence[AnnotationFile], index: FileIndex, usual: str) -
     is_normalised = bool(np.quantile(np.abs(values), 0.9) <= 1 and (values % 1).any())
     if is_normalised:
         index.log.add("note", "The coordinates lie between 0 and 1, so they are shares of the width and the height.")
-    if (axes := index.settings.point_axes) is None:
+    axes = index.settings.point_axes or usual
+    if index.settings.point_axes is None:
         found = [image for image in images if image.path]
         _check_axes(found[:: max(len(found) // _SAMPLED_IMAGES, 1)], usual, is_normalised, files[0])
-        axes = usual
         if not is_normalised:
             message = f"The files do not state their axes. It is assumed that {_CHOICES[axes]}, starting at 0."
             index.log.add("note", f"{message} The report of check shows the points on the images.")

@@ -104,7 +104,7 @@ class Flows(Method):
     ) -> dict[str, Tensor]:
         features = network.features(images, cached)
         heads = {"": network.head} | {f"auxiliary{index}.": head for index, head in enumerate(network.auxiliary)}
-        losses = {}
+        losses: dict[str, Tensor] = {}
         for prefix, head in heads.items():
             assert isinstance(head, DenseHead)
             outputs = resize_like(head(features, images).float(), images, head.align_corners)
