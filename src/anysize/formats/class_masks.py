@@ -1,5 +1,6 @@
 """Masks whose values are classes, and the choice of the task for a folder of masks."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
@@ -17,13 +18,18 @@ from anysize.formats.fields_of_view import read_fields_of_view
 from anysize.formats.index import FileIndex
 from anysize.formats.label_stacks import split_stacks
 from anysize.formats.mask_layout import MaskLayout, NoMasksError, find_mask_layout
+from anysize.formats.masks.comparing import sample_evenly
 from anysize.formats.masks.meaning import contain_objects
+from anysize.formats.masks.names import MASK_WORDS, split_words
 from anysize.geometry import Window
 from anysize.io.open import is_tiff
 from anysize.io.write import Write, fits_png, raster_writer
 from anysize.structures import Schema
 from anysize.structures.raster import Raster, split_into_blocks
 from anysize.structures.traits import INSTANCE, KEYPOINTS, SEMANTIC, TaskTraits
+
+_QUALITY_WORDS = frozenset({"udm", "scl"})
+"""Planet's unusable data mask, and the scene classification of Sentinel-2."""
 
 
 class ClassMasks(Format):
@@ -93,6 +99,7 @@ def list_images_without_mask(layout: MaskLayout) -> list[AnnotationFile]:
 
 def find_masks(index: FileIndex) -> FoundMasks:
     layout = find_planes(index)
+    _refuse_quality_masks(layout, index)
     if _hold_dots(layout, index):
         return FoundMasks(layout, KEYPOINTS)
     if index.task and index.task.keypoints:
@@ -105,7 +112,32 @@ def _hold_dots(layout: MaskLayout, index: FileIndex) -> bool:
     wants_regions = task.wants_masks if task else bool(settings.ids or settings.classes or settings.names)
     if wants_regions or layout.has_parts or layout.are_objects or settings.label_rules == 1:
         return False
-    return are_dot_masks(layout.pairs, is_expected=task is not None)
+    if not are_dot_masks(layout.pairs, is_expected=True):
+        return False
+    if task is not None or are_dot_masks(layout.pairs, is_expected=False):
+        return True
+    message = (
+        "The masks hold only specks of a few pixels, which are read as areas. If each marks the position of an "
+        "object, add --task keypoints. If they are areas, --task semantic or --task instance confirms it."
+    )
+    index.log.add("warning", message)
+    return False
+
+
+def _refuse_quality_masks(layout: MaskLayout, index: FileIndex) -> None:
+    """Raise if the masks are those that come with satellite images to mark clouds and gaps, and nobody chose them."""
+    if index.settings.masks or index.settings.label_rules == 1 or not layout.pairs:
+        return
+    words: set[str] = set()
+    for pair in sample_evenly(layout.pairs, 8):
+        added = set(split_words(pair.mask.name)).difference(split_words(pair.image.name))
+        words = added & _QUALITY_WORDS
+        if not words or added & MASK_WORDS:
+            return
+    example = layout.pairs[0].mask.name
+    cause = f"its only masks, such as {example}, are the quality masks that are delivered with satellite images"
+    remedy = f"Add your labels to the folder. To learn the quality masks, add --set data.masks={min(words)}."
+    raise NoMasksError(cause, remedy, layout.root)
 
 
 def _contain_objects(layout: MaskLayout, index: FileIndex) -> bool:
@@ -113,7 +145,17 @@ def _contain_objects(layout: MaskLayout, index: FileIndex) -> bool:
     if layout.are_objects or any(correction.output.file.role == "ids" for correction in index.corrections):
         return True
     if layout.has_parts:
-        return 2 * sum(map(repeats_a_class, pairs)) >= len(pairs) or have_ids(pairs)
+        if 2 * sum(map(repeats_a_class, pairs)) < len(pairs):
+            return have_ids(pairs)
+        repeats = [Counter(name for _, name in pair.parts) for pair in pairs]
+        if len(set().union(*repeats)) > 1 and all(len(counts) >= counts.total() - 1 for counts in repeats):
+            message = (
+                "Each mask file is read as one object, though no image has more than one extra file for a class. "
+                "If the files mark classes, and the extra one is another version or part, add --task semantic. "
+                "If they are objects, --task instance confirms it."
+            )
+            index.log.add("warning", message)
+        return True
     return contain_objects(pairs, settings, layout.root, layout.others)
 
 

@@ -11,16 +11,36 @@ from anysize.formats.annotations import UNNAMED, Annotation, FindingLog
 from anysize.formats.masks.alignment import align_with_image
 from anysize.formats.masks.comparing import read_size, sample_evenly
 from anysize.formats.masks.names import Pair
-from anysize.formats.masks.planes import have_same_aspect_ratio, open_plane, read_centre, value_of
+from anysize.formats.masks.planes import (
+    have_same_aspect_ratio,
+    open_plane,
+    pack_colours,
+    read_centre,
+    unpack_colours,
+    value_of,
+)
 from anysize.formats.rle import connected_components
 from anysize.io.scan_cache import ScanResult, scan_with_cache
+from anysize.io.views import MappedRaster
 from anysize.structures.keypoints import VISIBLE
+from anysize.structures.raster import Raster
 
 _SAMPLED_MASKS, _SAMPLED_SIDE = 16, 4096
 _SAMPLED_DOTS = 200
 _MAX_SIDE = 7
 _MAX_COVERED_SHARE = 0.05
 _MIN_DOTS = 10
+
+
+def _open_dots(pair: Pair) -> Raster:
+    """Open the keys of a mask. In a JPEG file, each band is cut halfway, which removes the noise around the dots."""
+
+    def remove_noise(keys: np.ndarray) -> np.ndarray:
+        is_set = np.moveaxis(unpack_colours(keys[:, :, 0]) > 127, 0, -1)
+        return pack_colours(is_set * np.uint8(255)).astype(np.int64)
+
+    plane = open_plane(pair.mask.ref, by_colour=False)
+    return MappedRaster(plane.keys, remove_noise) if plane.lossy else plane.keys
 
 
 def are_dot_masks(pairs: Sequence[Pair], *, is_expected: bool) -> bool:
@@ -34,7 +54,7 @@ def are_dot_masks(pairs: Sequence[Pair], *, is_expected: bool) -> bool:
     has_dots = False
     for pair in sample_evenly(pairs, _SAMPLED_MASKS):
         try:
-            marked = read_centre(open_plane(pair.mask.ref, by_colour=False).keys, _SAMPLED_SIDE)[:, :, 0] != 0
+            marked = read_centre(_open_dots(pair), _SAMPLED_SIDE)[:, :, 0] != 0
         except InputError:
             continue
         if marked.mean() > _MAX_COVERED_SHARE:
@@ -59,7 +79,7 @@ def are_dot_masks(pairs: Sequence[Pair], *, is_expected: bool) -> bool:
 
 def _find_dots(pair: Pair) -> ScanResult:
     """Return each dot's value, and its centre as (x, y) in the pixels of the image."""
-    keys = align_with_image(open_plane(pair.mask.ref, by_colour=False).keys, pair.mask, pair.image, 0)
+    keys = align_with_image(_open_dots(pair), pair.mask, pair.image, 0)
     size = read_size(pair.image.ref)
     if all(size) and not have_same_aspect_ratio(keys.size, size):
         remedy = "Export the mask at the image's size, or check that they belong together."
@@ -86,7 +106,7 @@ def read_dots(pairs: Sequence[Pair], log: FindingLog) -> dict[Pair, list[Annotat
     """Return a keypoint for each dot. Its value gives its name, unless the values number the objects."""
     results = {}
     for pair, result in scan_with_cache(
-        pairs, lambda pair: [pair.image.ref, pair.mask.ref], _find_dots, "dot centres", "Finding dots"
+        pairs, lambda pair: [pair.image.ref, pair.mask.ref], _find_dots, "centres of dots", "Finding dots"
     ):
         if isinstance(result, InputError):
             log.failures.append(result)

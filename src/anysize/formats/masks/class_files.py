@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from anysize.errors import InputError
 from anysize.formats.masks.names import parse_folders, split_words
+from anysize.io.open import IMAGE_SUFFIXES
 from anysize.io.text import parse_json, read_text, read_yaml
 from anysize.structures.schema import MAX_CLASSES, Colour
 
@@ -68,6 +69,8 @@ def read_class_file(path: Path) -> list[ClassEntry]:
         entries = _parse_document(parse_json(read_text(path, _MAX_BYTES), path))
     else:
         entries = _parse_text(read_text(path, _MAX_BYTES))
+    if 2 * sum(Path(entry.name).suffix.lower() in IMAGE_SUFFIXES for entry in entries) > len(entries):
+        return []
     if len(entries) > MAX_CLASSES:
         raise InputError(f"it names {len(entries):,} classes, and the limit is {MAX_CLASSES}", "Shorten it.", path)
     return [entry._replace(name=unicodedata.normalize("NFC", entry.name).replace("\u00a0", " ")) for entry in entries]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anysize.errors import InputError
-from anysize.findings import Finding, count, some
+from anysize.findings import Finding, count, format_option, some
 from anysize.formats.masks import conventions
 from anysize.formats.masks.class_files import ClassEntry
 from anysize.formats.masks.class_table import ClassTable, find_class_table, find_void_keys, is_background
@@ -85,6 +85,9 @@ def decide_classes(
         indices[alias] = indices[key]
         rare, common = describe_keys([alias]), describe_keys([key])
         message = f"Some masks mark the object with {rare} and the others with {common}; both are read as {common}."
+        if max(alias, *keys) < COLOUR:
+            both = ",".join(map(str, sorted({*keys, alias})))
+            message += f" If they are two classes, add {format_option('data.classes', f'[{both}]')}."
         findings.append(Finding("warning", message, tuple(mask.name for mask in scan.find_masks_with([alias]))))
     if scan.reading.by_colour:
         findings.append(Finding("note", "The masks have different palettes, so classes are told apart by colour."))

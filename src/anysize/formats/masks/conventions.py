@@ -15,6 +15,7 @@ import numpy as np
 
 from anysize.errors import InputError
 from anysize.findings import Finding
+from anysize.formats.masks.names import follows_first_rules
 from anysize.formats.masks.noise import JPEG_NOISE
 from anysize.formats.masks.planes import COLOUR, key_distance
 from anysize.formats.masks.values import MaskScan, describe_keys
@@ -79,7 +80,9 @@ def find_aliases(scan: MaskScan, keys: Sequence[int]) -> dict[int, int]:
     Examples are 1 and 255 in binary masks, and 254 and 255 among values that are otherwise far apart. Two keys that
     occur in the same mask are never aliases.
     """
-    binary = are_mixed_binary(keys)
+    # Nobody numbers two classes 1 and 128: one is a number and the other a grey level.
+    is_one_and_grey = len(keys) == 3 and list(keys[:2]) == [0, 1] and 100 <= keys[2] < UNLABELLED
+    binary = are_mixed_binary(keys) or (is_one_and_grey and not follows_first_rules())
     pairs = []
     if binary:
         pairs = [(keys[1], keys[2])]

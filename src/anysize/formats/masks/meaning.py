@@ -33,6 +33,8 @@ CLASS_FACTOR = 1000
 _SAMPLED_MASKS, _SAMPLED_STACKS, _FIRST_MASKS = 64, 4, 6
 _MAX_LIKELY_CLASSES = 32
 _MAX_CLASSES_IN_A_MASK = 48
+MANY_CLASSES = 24
+"""So many unnamed classes in one mask, each of them one region, are never accepted in silence."""
 _OBJECT_WORDS = {"instance", "instances", "inst", "instanceids", "segmentationobject"}
 _CLASS_WORDS = {"class", "classes", "semantic", "type", "types"}
 
@@ -227,7 +229,22 @@ class MaskSample:
         are_random = distinct[-1] > 255 and (statistics.have_similar_sizes or len(distinct) > 255)
         if never_recur and (run_on or are_random):
             return Verdict("objects", "hardly any value recurs in another mask, and most form one connected region")
-        return self._infer_from_regions(counts) if statistics.scattered_share < 0.25 else None
+        verdict = self._infer_from_regions(counts) if statistics.scattered_share < 0.25 else None
+        if verdict is None and self.may_be_many_objects and self._has_background:
+            # Objects keep their ids, sizes and places from one section or frame to the next, as classes do.
+            return Verdict("objects", f"a mask holds up to {counts[-1]:,} values, and most form one region", False)
+        return verdict
+
+    @cached_property
+    def may_be_many_objects(self) -> bool:
+        """Whether a mask holds dozens of unnamed values, most of which form one region."""
+        has_many = max(map(len, self._ids), default=0) >= MANY_CLASSES
+        return has_many and not self._are_known_classes and self._statistics.scattered_share < 0.5
+
+    @cached_property
+    def _has_background(self) -> bool:
+        histogram = self.scan.histogram
+        return bool(histogram.pixels[histogram.keys == 0].sum() >= 0.1 * histogram.pixels.sum())
 
     @cached_property
     def _is_wide(self) -> bool:
@@ -239,8 +256,7 @@ class MaskSample:
     def _infer_from_regions(self, counts: list[int]) -> Verdict | None:
         """Judge values that each form one region. `counts` are the ascending numbers of values in the masks."""
         statistics, most, is_wide = self._statistics, counts[-1], self._is_wide
-        histogram = self.scan.histogram
-        has_background = histogram.pixels[histogram.keys == 0].sum() >= 0.1 * histogram.pixels.sum()
+        has_background = self._has_background
         is_fixed, has_colours = statistics.have_fixed_places, statistics.have_typical_colours
         reason = f"a mask holds up to {most:,} values, and nearly each forms one connected region"
         may_be_layers = (is_fixed or has_colours) and (most <= _MAX_CLASSES_IN_A_MASK or not has_background)

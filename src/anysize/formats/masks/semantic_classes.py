@@ -13,7 +13,7 @@ from anysize.formats.masks.classes import (
     ignore_named_classes,
     match_names,
 )
-from anysize.formats.masks.meaning import CLASS_FACTOR, MaskSample, ValueMeaning
+from anysize.formats.masks.meaning import CLASS_FACTOR, MANY_CLASSES, MaskSample, ValueMeaning
 from anysize.formats.masks.model_classes import list_value_keys, read_by_schema
 from anysize.formats.masks.names import Pair
 from anysize.formats.masks.reading import MaskTable
@@ -33,9 +33,27 @@ def read_classes(
         found = _read_ids_as_classes(pairs, meaning, settings, root, model)
     elif model is None:
         found = decide_classes(masks, settings, root, files)
+        if len(found.schema.classes) >= MANY_CLASSES and all(finding.level == "note" for finding in findings):
+            findings = _question_many_classes(pairs, settings, files, found.schema) or findings
     else:
         found = read_by_schema(masks, model, settings, root, files)
     return found._replace(findings=findings + found.findings)
+
+
+def _question_many_classes(
+    pairs: Sequence[Pair], settings: DataSettings, files: Sequence[Path], schema: Schema
+) -> list[Finding]:
+    """Warn if dozens of classes that nothing names or confirms each form one region, as objects do."""
+    is_confirmed = settings.ids or settings.classes or settings.names or settings.class_file
+    are_unnamed = 2 * sum(name.startswith("class ") for name in schema.names) > len(schema.names)
+    if is_confirmed or not are_unnamed or not MaskSample(pairs, settings, files).may_be_many_objects:
+        return []
+    message = (
+        f"The masks' {len(schema.classes):,} values are read as classes, but most form one region in a mask. If each "
+        "value is one object, add --task instance --set data.ids=objects. If each is a class, "
+        "--task semantic --set data.ids=classes confirms it."
+    )
+    return [Finding("warning", message)]
 
 
 def _choose_meaning(
