@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,9 @@ from anysize.errors import InputError
 
 ERRORS_IN_FULL = 20
 """This many unusable files are reported one by one, and the rest together."""
+_MAX_ALIKE = 3
+_PARTICULARS = re.compile(r"\S*[/\\].*?\.\w{2,4}(?![\w/\\])|\S+\.\w{2,4}\b|\d+(, \d+)*")
+"""Paths, file names and numbers, which differ between errors of the same cause."""
 _LEVELS = ("error", "warning", "note")
 
 Topic = Literal["Task", "Splits", "Class names", "Ignored"]
@@ -99,10 +103,21 @@ def explain(name: str, error: InputError) -> LeftOut:
 
 
 def left_out(errors: Sequence[InputError]) -> list[Finding]:
-    """Make a finding for each of the first unusable files, and one more for all the rest."""
-    errors = list({str(error): error for error in errors}.values())  # The planes of a stack share their error.
-    findings = [Finding("error", f"Left out: {error}", (str(error.path),)) for error in errors[:ERRORS_IN_FULL]]
-    if rest := errors[ERRORS_IN_FULL:]:
+    """Make a finding for each of the first unusable files, and one more for all the rest.
+
+    Many files that are unusable for the same cause share one finding.
+    """
+    by_cause: dict[tuple[str, str], list[InputError]] = defaultdict(list)
+    for error in {str(error): error for error in errors}.values():  # The planes of a stack share their error.
+        by_cause[_PARTICULARS.sub("", error.cause), _PARTICULARS.sub("", error.remedy)].append(error)
+    groups: list[list[InputError]] = []
+    for group in by_cause.values():
+        groups += [group] if len(group) > _MAX_ALIKE else [[error] for error in group]
+    findings = []
+    for group in groups[:ERRORS_IN_FULL]:
+        number = f"{len(group):,} files for the same cause, such as " if len(group) > 1 else ""
+        findings.append(Finding("error", f"Left out: {number}{group[0]}", tuple(str(error.path) for error in group)))
+    if rest := [error for group in groups[ERRORS_IN_FULL:] for error in group]:
         message = f"Left out: {count(len(rest), 'more unusable file')}."
         findings.append(Finding("error", message, tuple(str(error.path) for error in rest)))
     return findings

@@ -200,6 +200,10 @@ PTS = "".join(f"{x + 1} {y + 1}\n" for x, y in CORNERS.values())
 ROOT = '<root><geometry><polyline><point x="5" y="{0}"/><point x="30" y="{0}"/></polyline></geometry>'
 RSML = f"<rsml><scene><plant>{ROOT.format(8)}{ROOT.format(25)}</root></root></plant></scene></rsml>"
 CITYSCAPES = {"imgHeight": SIZE[0], "objects": [{"label": name, "polygon": ring(name)} for name in CORNERS]}
+ISAT = {
+    "info": {"description": "ISAT", "name": "STEM.png"},
+    "objects": [{"category": name, "segmentation": ring(name)} for name in CORNERS],
+}
 DARWIN = {
     "item": {"name": "STEM.png", "slots": [{}]},
     "annotations": [
@@ -264,6 +268,7 @@ SAMPLES = {
     "Via": Sample(write_via),
     "DeepLabCut": Sample(write_deeplabcut, "keypoints"),
     "Yolo": Sample(write_yolo),
+    "Isat": Sample(each(".json", json.dumps(ISAT))),
     "Darwin": Sample(each(".json", json.dumps(DARWIN))),
     "Cityscapes": Sample(each("_gtFine_polygons.json", json.dumps(CITYSCAPES))),
     "Aperio": Sample(each(".xml", f"<Annotations>{APERIO}</Annotations>")),

@@ -25,7 +25,7 @@ from anysize.data.survey import LabelReader, SurveyedImage, identify_blank_plane
 from anysize.data.unlabelled import apply_unlabelled_rule
 from anysize.data.unusable import UnusableFiles
 from anysize.errors import InputError
-from anysize.findings import Finding, left_out, some
+from anysize.findings import Finding, left_out, relative_error, some
 from anysize.formats.annotations import AnnotationFile
 from anysize.formats.index import FileIndex
 from anysize.formats.masks.names import canonical_split
@@ -148,7 +148,7 @@ class DatasetBuilder:
         if spec is None or usable.keys().isdisjoint(next(iter(splits.values()))):
             unlabelled = InputError("no image of the split is labelled", "Label some.", self._index.given)
             raise errors[0] if errors else unlabelled
-        self._findings += left_out(errors)
+        self._findings += left_out([relative_error(error, self._index.given) for error in errors])
         self._findings += describe_conversions(
             {found.record.name: found.statistics for found in usable.values()}, spec, self._reader.options
         )

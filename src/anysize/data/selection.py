@@ -277,17 +277,28 @@ def _merge(candidates: list[LabelledImage], task: TaskTraits, log: FindingLog) -
         return folder_score(image), useful, true_size is not None and image.labels.size == true_size
 
     best, *others = sorted(candidates, key=rank, reverse=True)
+    seen = [_count_alike(best.labels, task)]
     for other in others:
-        if not other.file.is_partial and _count_alike(other.labels, task) == _count_alike(best.labels, task):
+        alike = _count_alike(other.labels, task)
+        if not other.file.is_partial and alike in seen:
             if other.labels.annotations:
                 log.add("note", "These files repeat the labels of <n> images, which are counted once.", other.file.path)
             continue
+        seen.append(alike)
         added = []
         if other.file.is_partial:
             added = other.labels.annotations
         elif folder_score(other) == folder_score(best) and other.labels.is_normalised == best.labels.is_normalised:
             taken = {annotation.category.name for annotation in best.labels.annotations}
             added = [annotation for annotation in other.labels.annotations if annotation.category.name not in taken]
+            # A file for each class is ordinary. A file with several is more likely a set of labels for another purpose.
+            if added and taken and max(len(taken), len({annotation.category.name for annotation in added})) > 1:
+                message = (
+                    "These files label the same images with different classes, and are read together. "
+                    "If they serve different purposes, give one annotation file in place of the folder."
+                )
+                log.add("warning", message, best.file.path)
+                log.add("warning", message, other.file.path)
         best.labels.annotations = [*best.labels.annotations, *added]
         if len(added) < len(other.labels.annotations):
             message = (

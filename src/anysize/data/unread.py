@@ -52,7 +52,12 @@ def explain_unread_data(files: Sequence[Path]) -> InputError | None:
     # One video or archive among many images is not the data.
     if (videos := list(filter(is_video, others))) and len(videos) >= images:
         return explain_unreadable(videos[0])
-    return _find_kind(others, _CONTAINER_KINDS, min_count=images / 4)
+    if error := _find_kind(others, _CONTAINER_KINDS, min_count=images / 4):
+        return error
+    if tables := [path for path in others if path.suffix.lower() == ".parquet"]:
+        cause = "no image has a mask, and anysize does not read labels from a Parquet table"
+        return InputError(cause, "Convert the labels to masks, or to a COCO file.", tables[0])
+    return None
 
 
 def explain_unknown_labels(index: FileIndex) -> InputError | None:

@@ -18,15 +18,17 @@ from anysize.formats.layouts.numbering import correct_numbering
 from anysize.formats.layouts.outliers import drop_copies, drop_odd_pairs
 from anysize.formats.layouts.unpaired import is_in_good_folder, select_members
 from anysize.formats.masks.ambiguity import find_selecting_option
-from anysize.formats.masks.candidates import choose_masks
+from anysize.formats.masks.candidates import choose_masks, mark_labelled_folders
+from anysize.formats.masks.comparing import read_size, sample_evenly
 from anysize.formats.masks.names import ImageFile, Pair, parse_folders
 from anysize.formats.masks.pairing import PairingResult, find_pairs, pair_by, path_contains
 from anysize.formats.settings import DataSettings, SplitPaths
 from anysize.formats.split_files import ExampleLookup, SplitExample
 from anysize.formats.splits import assign_splits, skip_test_split
-from anysize.io.arrays import ImageWithMasks
+from anysize.io.arrays import TEXT_SUFFIXES, ImageWithMasks, is_text_matrix
 from anysize.io.ome_zarr import list_label_images
 from anysize.io.open import is_array_file, is_image, open_stored
+from anysize.io.source import ImageRef
 
 _NOT_LABELS = frozenset({"", ".md", ".pdf", ".py", ".ipynb", ".db", ".ini", ".html", ".prj", ".tfw", ".pgw", ".jgw"})
 
@@ -131,6 +133,11 @@ def _review_pairs(layout: MaskLayout, result: PairingResult, settings: DataSetti
     if settings.label_rules > 1:
         pairs, lone_images, lone_masks = correct_numbering(result, settings.mask_offset, layout.log)
         pairs = drop_copies(drop_odd_pairs(pairs, layout.log), layout.log)
+        if lone_masks:
+            # A folder of masks that is not read lacks no images.
+            unread = {mask.path.parent for pair in pairs for _, group in pair.rejected for mask in group}
+            unread -= {pair.mask.path.parent for pair in pairs}
+            lone_masks = [mask for mask in lone_masks if mask.path.parent not in unread]
     return pairs, select_members(lone_images, pairs, layout.root, layout.log), lone_masks
 
 
@@ -161,11 +168,15 @@ def _discover_layout(layout: MaskLayout, index: FileIndex) -> None:
     others = set(layout.others)
     files = _describe_files((path for path in without_segment_ids(paths) if path not in others), root, root)
     files = [_reread_split(file, index) for file in files]
+    if settings.masks is None and settings.images is None:
+        files = list(mark_labelled_folders(files))
     lone_images: list[ImageFile] = []
     if settings.label_rules > 1 and (found := find_cell_tracking_pairs(files, settings, layout.log)):
         (pairs, lone_masks), layout.are_objects = found, True
     else:
         result = _pair_zarr_labels(files, settings) or _pair_with_corrections(layout, index, files)
+        if not result[0]:
+            result = _pair_text_masks(layout, files, settings)
         if result[0]:
             pairs, lone_images, lone_masks = _review_pairs(layout, result, settings)
         elif pairs := _pair_array_variables(files):
@@ -191,6 +202,22 @@ def _pair_zarr_labels(files: Sequence[ImageFile], settings: DataSettings) -> Pai
         return None
     paired = {pair.image for pair in pairs}
     return pairs, [store for store in stores if store not in paired], []
+
+
+def _pair_text_masks(layout: MaskLayout, images: Sequence[ImageFile], settings: DataSettings) -> PairingResult:
+    """Pair images with matrices of numbers in text files, if those have the images' sizes."""
+    paths = [path for path in layout.others if path.suffix.lower() in TEXT_SUFFIXES]
+    if not any(all(read_size(ImageRef(path))) for path in sample_evenly(paths, 3)):
+        return [], [], []
+    files = _describe_files(paths, layout.root, layout.root)
+    masks = {file for file in files if path_contains(file, settings.masks) and is_text_matrix(file.path)}
+    files = [*images, *(file for file in files if file in masks)]
+    result = pair_by(files, masks.__contains__, settings.images, settings.parts)
+    if not any(read_size(pair.image.ref) == read_size(pair.mask.ref) for pair in sample_evenly(result[0], 4)):
+        return [], [], []
+    used = {mask.path for mask in masks}
+    layout.others = [path for path in layout.others if path not in used]
+    return result
 
 
 def _pair_array_variables(files: Sequence[ImageFile]) -> list[Pair]:

@@ -135,6 +135,8 @@ def _group_columns(titles: Sequence[str]) -> _Columns:
 
 def _has_point_columns(text: str) -> bool:
     lines = text.lstrip("\n").split("\n", _HEADER_ROWS)[:_HEADER_ROWS]
+    if {"bodyparts", "coords"} <= set(re.findall(r"\w+", text.lower())):
+        return False  # The table is DeepLabCut's.
     rows = ([title.strip(' "') for title in re.split(r"[,;\t|]", line)] for line in lines)
     return bool(_MAKESENSE_ROW.match(lines[0])) or any(map(_find_point_columns, rows))
 

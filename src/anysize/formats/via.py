@@ -30,6 +30,8 @@ from anysize.formats.shapes import Polygons, parse_points
 _HEADER = re.compile("region[ _]shape[ _]attributes", re.IGNORECASE)
 _POINT_ATTRIBUTES = ("keypoint", "keypoints", "landmark", "landmarks", "bodypart", "part", "joint")
 _GROUP = re.compile(r"(object|instance|group|individual|animal|person)[ _]?id|id|instance|group", re.IGNORECASE)
+_UNDEFINED = re.compile(r'(?<=":)undefined(?=[,}])')
+"""VIA writes this word, which is not JSON, into a CSV file for an attribute that was never set."""
 _CLOSING_GAP = 0.25
 """A polyline is read as a polygon if its ends are no further apart than this fraction of its length."""
 
@@ -45,7 +47,8 @@ class Via(Format):
         index, path, content = match.index, match.path, match.content
         is_table = path.suffix.lower() in TABLE_SUFFIXES
         listed = []
-        for entry in _entries_of_table(content, path, index.log) if is_table else _entries(content):
+        label_rules = index.settings.label_rules
+        for entry in _entries_of_table(content, path, index.log, label_rules) if is_table else _entries(content):
             with index.log.skip_malformed(path):
                 listed.append((ImageAnnotations(parse_name(entry["filename"])), _as_list(entry["regions"])))
         attributes = [region.get("region_attributes") or {} for _, regions in listed for region in regions]
@@ -101,7 +104,7 @@ def _as_list(values: Any) -> list[Any]:
     return values if isinstance(values, list) else []
 
 
-def _entries_of_table(rows: list[list[str]], path: Path, log: FindingLog) -> list[dict[str, Any]]:
+def _entries_of_table(rows: list[list[str]], path: Path, log: FindingLog, label_rules: int) -> list[dict[str, Any]]:
     """Turn a CSV export, which has a row for each region, into the entries of a JSON export."""
     start = next(number for number, row in enumerate(rows) if any(map(_HEADER.search, row)))
     header = [cell.lstrip("# ").lower().replace(" ", "_").replace("file_name", "filename") for cell in rows[start]]
@@ -112,7 +115,9 @@ def _entries_of_table(rows: list[list[str]], path: Path, log: FindingLog) -> lis
         cells = dict(zip(header, row, strict=False))
         with log.skip_malformed(path):
             shape = json.loads(cells["region_shape_attributes"] or "{}")
-            attributes = json.loads(cells.get("region_attributes") or "{}")
+            text = cells.get("region_attributes") or "{}"
+            attributes = json.loads(_UNDEFINED.sub("null", text) if label_rules > 1 else text)
+            attributes = {name: value for name, value in attributes.items() if value is not None}
             regions = by_image.setdefault(cells["filename"], [])
             if shape:
                 regions.append({"shape_attributes": shape, "region_attributes": attributes})

@@ -1,4 +1,4 @@
-"""Arrays saved by NumPy (`.npy`, `.npz`) and MATLAB (`.mat`, versions 5 to 7.3). Nothing is ever unpickled."""
+"""Arrays saved by NumPy (`.npy`, `.npz`) and MATLAB (`.mat`, versions 5 to 7.3), or as text. Nothing is unpickled."""
 
 import math
 import os
@@ -18,6 +18,7 @@ from anysize.io.axes import Axes, Index, Plane, Shape, guess_axes
 from anysize.io.disk_copy import PixelLayout, RowChunks, stream_to_disk
 from anysize.io.memory import ByteCache
 from anysize.io.source import (
+    HEAD_BYTES,
     PlaneRaster,
     Source,
     StackedBands,
@@ -26,6 +27,7 @@ from anysize.io.source import (
     lazy_property,
     report_read_errors,
 )
+from anysize.io.text import read_head, read_text
 from anysize.io.views import RasterView
 from anysize.structures.raster import ArrayRaster, Raster
 
@@ -35,6 +37,10 @@ _IMAGE_NAME = re.compile(r"(.*[._])?(image|img|im|raw|volume|vol)s?", re.IGNOREC
 _MATLAB_TYPES = {"double": "f8", "single": "f4", "logical": "u1"} | {
     f"{kind}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)
 }
+
+TEXT_SUFFIXES = frozenset({".txt", ".csv", ".tsv"})
+"""Such files are seldom matrices, so they are not listed as images. They are opened only as the masks of images."""
+_NUMBERS = re.compile(rb"(\xef\xbb\xbf)?(#.*\n)*\s*-?\d[-+\d.eE,;\s]{100,}")
 
 _MAX_COPIED_BYTES = 1 << 33
 
@@ -94,7 +100,7 @@ class ArraySource(Source):
     @staticmethod
     def detect(path: Path, head: bytes) -> bool:
         is_npz = head.startswith(b"PK\3\4") and (path.suffix.lower() == ".npz" or b".npy" in head)
-        return is_npz or head.startswith((b"\x93NUMPY", b"MATLAB "))
+        return is_npz or _starts_matrix(path, head) or head.startswith((b"\x93NUMPY", b"MATLAB "))
 
     def has_image(self) -> bool:
         """Return whether the file holds an image, and not only tables, settings or pickles."""
@@ -109,6 +115,8 @@ class ArraySource(Source):
 
     @lazy_property
     def _all_variables(self) -> list[_Variable]:
+        if _starts_matrix(self.path, self.head):
+            return list(_list_text(self.path))
         if self.head.startswith(b"MATLAB "):
             listed = _list_hdf5 if self.head.startswith(b"MATLAB 7.3") else _list_matlab
         else:
@@ -201,6 +209,32 @@ def _refuse_pickle(path: Path) -> PickleError:
     else:
         remedy = "Where the file was made, save the image or mask alone as an array of numbers, with numpy.save."
     return PickleError(cause, remedy, path)
+
+
+def _starts_matrix(path: Path, head: bytes) -> bool:
+    return path.suffix.lower() in TEXT_SUFFIXES and _NUMBERS.fullmatch(head) is not None
+
+
+def is_text_matrix(path: Path) -> bool:
+    """Return whether a text file starts with numbers and nothing else."""
+    return _starts_matrix(path, read_head(path, HEAD_BYTES))
+
+
+def _list_text(path: Path) -> Iterator[_Variable]:
+    """Read a line for each row, or else a line with the width and the height and then all values, row by row."""
+    text = read_text(path).replace(",", " ").replace(";", " ")
+    lines = [line for line in text.splitlines() if line.strip() and not line.startswith("#")]
+    try:
+        if len(first := lines[0].split()) == 2:
+            matrix = np.loadtxt(lines[1:]).reshape(int(first[1]), int(first[0]))
+        else:
+            matrix = np.loadtxt(lines, ndmin=2)
+    except ValueError as error:
+        cause = "its numbers do not form a matrix with rows of equal length"
+        raise InputError(cause, "Save the mask again, with a line for each row of pixels.", path) from error
+    if np.abs(matrix).max() < 2**31 and (matrix == matrix.round()).all():
+        matrix = matrix.astype(np.int32 if matrix.min() < 0 else np.min_scalar_type(int(matrix.max())))
+    yield _Variable("", guess_axes(matrix.shape), matrix.dtype, matrix.__getitem__, is_windowed=False)
 
 
 def _list_npy(path: Path) -> Iterator[_Variable]:

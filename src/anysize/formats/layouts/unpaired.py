@@ -19,6 +19,12 @@ from anysize.io.open import is_array_file
 _MAX_FOLDERS_OPENED = 32
 _MAP_LAYERS = frozenset({"dsm", "ndsm", "dtm", "dem", "chm", "udm", "qa", "scl"})
 """Height models and quality masks, which are delivered beside map images."""
+_PROCESSED_WORDS = frozenset(
+    {"filter", "filtered", "blur", "blurred", "smoothed", "denoised", "sharpened", "enhanced", "equalized", "clahe"}
+    | {"normalized", "normalised", "processed", "preprocessed", "threshold", "thresholded", "edges", "canny", "sobel"}
+    | {"annotated", "marked", "drawn", "poly", "contour", "contours", "outline", "overlaid", "blended", "rendered"}
+)
+"""These words mark a filtered copy of an image, or one with its labels drawn on it."""
 
 
 def select_members(images: Sequence[ImageFile], pairs: Sequence[Pair], root: Path, log: FindingLog) -> list[ImageFile]:
@@ -66,11 +72,22 @@ def select_members(images: Sequence[ImageFile], pairs: Sequence[Pair], root: Pat
         )
         log.findings.append(Finding("note", message, tuple(layers)))
     views = _report_other_masks(other_views, pairs[0], log)
-    if views:
+    processed_words = _PROCESSED_WORDS.difference(split_words(pairs[0].image.name))
+    if copies := dict.fromkeys(name for name in views if not processed_words.isdisjoint(split_words(name))):
+        message = f"Left out: {count(len(copies), 'picture')} named as processed copies, such as {next(iter(copies))}."
+        log.findings.append(Finding("note", message, tuple(copies)))
+    if views := [name for name in views if name not in copies]:
         message = (
-            f"Left out: {count(len(views), 'picture')} with no mask, named after labelled images, such as {views[0]}. "
-            "If they are further bands, end the names of each image's files in _0000, _0001 and so on, in one folder."
+            f"Left out: {count(len(views), 'picture')} with no mask, named after labelled images, such as {views[0]}."
         )
+        names = sample_evenly(views, 3)
+        examples = [file for file in other_views if file.name in names]
+        # A band exists for most images, and does not look like a mask.
+        if 2 * len(views) >= len(pairs) and not all(looks_like_mask(file.ref) for file in examples):
+            message += (
+                " If they are further bands, end the names of each image's files in _0000, _0001 and so on, "
+                "in one folder."
+            )
         log.findings.append(Finding("warning", message, tuple(views), images_left_out=len(views)))
     if others:
         message = f"Left out: {count(len(others), 'picture')} with no mask, named or stored unlike the labelled images."

@@ -24,6 +24,7 @@ from anysize.formats.masks.names import (
     get_auxiliary_words,
     list_name_starts,
     parse_folders,
+    split_words,
 )
 from anysize.formats.masks.planes import (
     COLOUR,
@@ -45,6 +46,28 @@ _NOT_CLASS_NAMES = (
     | {"old", "new", "final", "backup", "copy", "fixed", "corrected", "alt", "other", "obj", "objects"}
     | {"first", "second", "st", "nd", "rd", "th", "annotator", "rater", "expert", "observer"}
 )
+_LABELLED_WORDS = frozenset({"annotated", "labeled", "labelled"})
+"""A folder with one of these words may hold masks, or the images that have masks, or overlays."""
+_MAX_CLASS_IOU = 0.3
+"""Classes in separate folders may overlap up to this IoU. Two annotators' masks agree better."""
+
+
+def mark_labelled_folders(files: Sequence[ImageFile]) -> Sequence[ImageFile]:
+    """Give the role of masks to the files of folders such as `annotated`, if they look like masks."""
+    names = {file.folders.rest[-1] for file in files if file.folders.rest}
+    names = {name for name in names if not _LABELLED_WORDS.isdisjoint(name.split())}
+    if not names or follows_first_rules():
+        return files
+    folders: dict[str, list[ImageFile]] = defaultdict(list)
+    for file in files:
+        folder = file.name.rpartition("/")[0]
+        if file.folders.role != "mask" and not _LABELLED_WORDS.isdisjoint(split_words(folder.rpartition("/")[2])):
+            folders[folder].append(file)
+    masks: set[ImageFile] = set()
+    for group in folders.values():
+        if all(looks_like_mask(file.ref) for file in sample_evenly(group, 4)):
+            masks.update(group)
+    return [replace(file, folders=file.folders._replace(role="mask")) if file in masks else file for file in files]
 
 
 def find_derived_beside(images: Sequence[ImageFile], masks: Sequence[ImageFile]) -> set[ImageFile]:
@@ -149,6 +172,8 @@ class _MaskChooser:
                 self._add_reasons(replace(group[0], parts=tuple((pair.mask, names[pair.kind]) for pair in group)))
                 for group in self._candidates.values()
             ]
+        if self._undecided() and not follows_first_rules():
+            self._prefer("they hold class numbers, and the others are black and white", self._has_class_numbers)
         self._prefer("the others add no information", lambda pair: pair.kind not in self._redundant_kinds)
         if not follows_first_rules():
             self._prefer("they divide the others' area into classes", lambda pair: pair.kind not in self._coarse_kinds)
@@ -205,11 +230,21 @@ class _MaskChooser:
 
     @cached_property
     def _thumbnails(self) -> _Thumbnails:
-        thumbnails = {}
-        for group in sample_evenly(self._undecided(), _SAMPLED_IMAGES):
+        thumbnails: _Thumbnails = {}
+
+        def read(group: Sequence[Pair]) -> None:
             for pair in group[:_SAMPLED_MASKS]:
                 with suppress(InputError):
                     thumbnails[pair] = MaskThumbnail(pair.mask.ref)
+
+        for group in sample_evenly(self._undecided(), _SAMPLED_IMAGES):
+            read(group)
+        # Blank masks say nothing about their kind. Its largest file is the least likely to be blank.
+        blank = {pair.kind for pair in thumbnails} - {pair.kind for pair, mask in thumbnails.items() if mask.max_key}
+        for kind in [] if follows_first_rules() else sorted(blank)[:_SAMPLED_IMAGES]:
+            of_kind = {pair: group for group in self._undecided() for pair in group if pair.kind == kind}
+            with suppress(OSError):
+                read(of_kind[max(of_kind, key=lambda pair: pair.mask.path.stat().st_size)])
         return thumbnails
 
     def _thumbnails_by_image(self) -> list[_Thumbnails]:
@@ -253,12 +288,40 @@ class _MaskChooser:
                     overlaps[coarse.kind, fine.kind].append(masks[coarse].measure_overlap(masks[fine]))
         return {coarse for (coarse, _), found in overlaps.items() if np.median(found) >= _MIN_SHARED_AREA}
 
+    def _has_class_numbers(self, pair: Pair) -> bool:
+        return pair.kind in self._numbered_kinds
+
+    @cached_property
+    def _numbered_kinds(self) -> set[MaskKind]:
+        """The kinds whose one small value differs from image to image, if all other kinds are black and white."""
+
+        def is_numbered(masks: _Thumbnails) -> bool:
+            values = {mask.max_key for mask in masks.values()} - {0}
+            return len(values) > 1 and max(values) < 128 and all(mask.is_binary() for mask in masks.values())
+
+        numbered = self._find_kinds(is_numbered)
+        others = [mask for masks in self._thumbnails_by_image() for p, mask in masks.items() if p.kind not in numbered]
+        return numbered if all(mask.max_key in (0, 255) and len(mask.main_values) <= 2 for mask in others) else set()
+
     def _are_disjoint(self) -> bool:
         groups = [list(group.values()) for group in self._thumbnails_by_image()]
         if not groups or not all(mask.is_binary() for group in groups for mask in group):
             return False
         coverage = np.array([np.sum([mask.foreground for mask in group], axis=0) for group in groups])
-        return bool(coverage.sum() - np.count_nonzero(coverage) < _MAX_OVERLAP * coverage.sum())
+        if coverage.sum() - np.count_nonzero(coverage) < _MAX_OVERLAP * coverage.sum():
+            return True
+        return not follows_first_rules() and self._are_class_folders()
+
+    def _are_class_folders(self) -> bool:
+        """Whether each kind of mask has a folder, and no two kinds mark much the same areas."""
+        areas: dict[tuple[MaskKind, MaskKind], np.ndarray] = defaultdict(lambda: np.zeros(2))
+        for masks in self._thumbnails_by_image():
+            for first, second in permutations(masks, 2):
+                if first.kind.folders == second.kind.folders:
+                    return False
+                one, other = masks[first].foreground, masks[second].foreground
+                areas[first.kind, second.kind] += (one & other).sum(), (one | other).sum()
+        return all(shared < _MAX_CLASS_IOU * union for shared, union in areas.values())
 
     @cached_property
     def _redundant_kinds(self) -> set[MaskKind]:
@@ -303,6 +366,8 @@ def _name_parts(pairs: Sequence[Pair], is_certain: bool) -> dict[MaskKind, str]:
 
 def _name_class(words: Sequence[str]) -> str:
     kept = [word for word in words if word not in _NOT_CLASS_NAMES and word not in get_auxiliary_words()]
+    if _LABELLED_WORDS.issuperset(kept) and not follows_first_rules():
+        return ""
     return " ".join(kept) if any(len(word) > 1 or not word.isascii() for word in kept) else ""
 
 
