@@ -82,3 +82,11 @@ def test_files_with_one_cause_share_a_finding_and_filtered_copies_are_no_bands(t
     result = anysize.check(tmp_path)
     (error,) = list_messages(result, "error")
     assert "5 files" in error and str(tmp_path) not in error and "further bands" not in str(result)
+
+
+def test_class_numbers_in_an_annotated_folder_win_over_binary_masks(tmp_path):
+    save_images(tmp_path / "images", 9)
+    for n in range(9):
+        save(tmp_path / f"annotated/s{n}.png", draw(n, 3 * n, 1 + n % 3))
+        save(tmp_path / f"masks/s{n}.png", draw(n, 3 * n))
+    assert len(anysize.check(tmp_path).plan.labels.classes) == 4

@@ -301,7 +301,9 @@ class _MaskChooser:
 
         numbered = self._find_kinds(is_numbered)
         others = [mask for masks in self._thumbnails_by_image() for p, mask in masks.items() if p.kind not in numbered]
-        return numbered if all(mask.max_key in (0, 255) and len(mask.main_values) <= 2 for mask in others) else set()
+        # Compression leaves greys, so only the commonest bright value must be white.
+        bright = [values[0] for mask in others if len(values := mask.main_values[mask.main_values > 100])]
+        return numbered if bright and all(240 < value < 256 for value in bright) else set()
 
     def _are_disjoint(self) -> bool:
         groups = [list(group.values()) for group in self._thumbnails_by_image()]
