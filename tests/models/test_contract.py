@@ -216,7 +216,7 @@ def test_one_batch_is_learnt_and_survives_reloading(task, head):
     [(kind, None) for kind in BACKBONES if kind not in ("own", "vit")] + [("vit", kind) for kind in NECKS],
 )
 def test_every_backbone_and_neck_trains_at_an_odd_size(task, backbone, neck):
-    network = make_network(list_heads(task)[0], 5, backbone, neck)
+    network = make_network("maskrcnn" if task == "instance" else "unet", 5, backbone, neck)
     size = network.input_size((37, 53), aligned=False)
     images = torch.randn(1, 5, *size)
     backpropagate(task, network, images, [make_labels(task, draw_corner(size))])

@@ -158,3 +158,16 @@ def test_well_known_text_is_read(tmp_path, form):
         rows = [f'img1,"{shape.wkt}"' for shape in (BOXES if form == "pixels" else SHAPES)]
         (tmp_path / "labels.csv").write_text("\n".join([header, *rows]))
     assert check(tmp_path)["objects"] == 12
+
+
+def test_grades_of_damage_become_classes_when_asked(tmp_path):
+    write_geotiff(tmp_path / "images/RGB_img1.tif")
+    features = [
+        {"properties": {"feature_type": "building", "subtype": ("destroyed", "no-damage")[index % 2]}, "wkt": box.wkt}
+        for index, box in enumerate(BOXES)
+    ]
+    content = {"features": {"xy": features}, "metadata": {"img_name": "RGB_img1.png"}}
+    (tmp_path / "a.json").write_text(json.dumps(content))
+    assert "--set data.class_key=subtype" in str(check(tmp_path))
+    checked = check(tmp_path, set=["data.class_key=subtype"])
+    assert (list_names(checked), checked["objects"]) == (["destroyed", "no-damage"], 12)

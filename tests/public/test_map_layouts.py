@@ -85,6 +85,7 @@ def test_nodata_zero_around_sparse_classes_is_asked_about(tmp_path):
     write_maps(tmp_path, [1, 2, 3], 8)
     with pytest.raises(anysize.InputError, match=r"data\.ignore=0.*data\.ignore=\[\]"):
         check(tmp_path)
+    assert anysize.check(tmp_path, pretrained=False, set=["data.ignore=0"])["ignore"] == [0]
     assert [len(check(tmp_path, ignore=ignore)["classes"]) for ignore in (0, [])] == [3, 4]
 
 

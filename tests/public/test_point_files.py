@@ -4,6 +4,8 @@ import json
 
 import numpy as np
 import pytest
+import tifffile
+from PIL import Image
 
 from scenes import check, draw, mask, photo, refusal, save, warnings
 
@@ -82,3 +84,19 @@ def test_an_unknown_kind_of_label_file_is_named(root, capsys):
     for number in IMAGES:
         save(root / "outlines" / f"fly{number}_data.xml", "<Document><Shape/></Document>")
     assert "a kind of XML file that anysize does not read" in refusal(capsys, root)
+
+
+def test_a_table_of_measurements_is_read_as_points_when_asked(root, capsys):
+    (root / "a.csv").write_text(long("image,name,x,y,area", "{image},{name},{0},{1},25"))
+    assert "--set data.format=points" in refusal(capsys, root)
+    assert check(capsys, root, "--set", "data.format=points")["keypoints"] == list("abc")
+
+
+def test_imagejs_table_on_calibrated_images_is_read_in_pixels_when_asked(root, capsys):
+    for path in sorted((root / "images").iterdir()):
+        calibration = {"imagej": True, "resolution": (2, 2), "metadata": {"unit": "um"}}
+        tifffile.imwrite(path.with_suffix(".tif"), np.array(Image.open(path)), **calibration)
+        path.unlink()
+    (root / "a.csv").write_text(long(" ,Label,X,Y", "1,{image}.tif:{name},{0},{1}"))
+    assert "--set data.point_axes=xy" in refusal(capsys, root)
+    assert check(capsys, root, "--set", "data.point_axes=xy")["splits"] == {"train": 8}

@@ -27,7 +27,7 @@ from anysize.structures.raster import Raster
 
 _SAMPLED_MASKS, _SAMPLED_SIDE = 16, 4096
 _SAMPLED_DOTS = 200
-_MAX_SIDE = 7
+_MAX_SIDE = 5
 _MAX_COVERED_SHARE = 0.05
 _MIN_DOTS = 10
 

@@ -119,7 +119,7 @@ def find_runs(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the flat start index, the length and the value of each run of equal pixels, in row-major order."""
     flat = keys.ravel()
     starts = np.concatenate([np.zeros(min(flat.size, 1), np.intp), np.flatnonzero(flat[1:] != flat[:-1]) + 1])
-    return starts, np.diff(starts, append=flat.size), flat[starts]
+    return starts, np.append(starts[1:], flat.size)[: len(starts)] - starts, flat[starts]
 
 
 def expand_ranges(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

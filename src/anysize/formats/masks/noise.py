@@ -75,7 +75,8 @@ def _count_block(block: np.ndarray) -> ValueHistogram:
     keys, run_bins = np.unique(values, return_inverse=True)
     counts = np.zeros((6, len(keys)))
     counts[0] = np.bincount(run_bins, lengths)
-    counts[1] = counts[0] - np.bincount(np.searchsorted(keys, block[find_edges(block)]), minlength=len(keys))
+    at_edges = block.ravel()[np.flatnonzero(find_edges(block))]  # Indexing by the mask itself is several times slower.
+    counts[1] = counts[0] - np.bincount(np.searchsorted(keys, at_edges), minlength=len(keys))
     is_thin = counts[1] < MIN_SOLID_SHARE * counts[0]
     if is_thin.any():
         pixels = np.flatnonzero(np.repeat(is_thin[run_bins], lengths))
