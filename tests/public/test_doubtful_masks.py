@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from scenes import check, draw, mask, options_in, photo, refusal, save, values, warnings
+from scenes import check, corners, draw, mask, options_in, photo, refusal, save, values, warnings
 
 
 def sections(number):
@@ -83,3 +83,33 @@ def test_quality_masks_are_labels_only_on_request(tmp_path, capsys):
     message = refusal(capsys, tmp_path)
     assert "quality masks" in message
     assert values(check(capsys, tmp_path, *options_in(message)[0])) == [0, 1]
+
+
+def test_prose_and_discarded_pairs_are_not_data(tmp_path, capsys):
+    files = {"images/{}.png": photo, "masks/{}.png": partial(mask, value=1)}
+    draw(tmp_path, files)
+    draw(tmp_path / "discards", files, range(8, 11))
+    save(tmp_path / "dataset.txt", "1. images: This folder has the images.\n2. masks: This folder has the masks.\n")
+    result = check(capsys, tmp_path)
+    assert [entry["name"] for entry in result["classes"]] == ["background", "object"]
+    assert sum(result["splits"].values()) == 8
+
+
+def test_outlines_in_many_greys_are_asked_about(tmp_path, capsys):
+    def outline(number):
+        pixels = mask(number, 31 + 10 * number)
+        (left, top), _, (right, bottom), _ = corners(number)
+        pixels[top + 1 : bottom - 1, left + 1 : right - 1] = 0
+        return pixels
+
+    draw(tmp_path, {"images/{}.png": photo, "masks/{}.png": outline}, range(10))
+    assert "thin lines" in refusal(capsys, tmp_path)
+    assert len(values(check(capsys, tmp_path, "--task", "semantic", "--set", "data.ids=objects"))) == 2
+
+
+def test_hundreds_of_folders_with_a_mask_for_each_class(tmp_path, capsys):
+    files = {"s{n}/s{n}_RAW.jpg": photo, "s{n}/s{n}_CRACK.png": mask}
+    files |= {"s{n}/s{n}_LANE.png": lambda n: mask(n + 1), "s{n}/s{n}_HOLE.png": lambda n: mask(n + 2)}
+    result = check(capsys, draw(tmp_path, files, range(260)))
+    assert [entry["name"] for entry in result["classes"]] == ["background", "crack", "hole", "lane"]
+    assert sum(result["splits"].values()) == 260

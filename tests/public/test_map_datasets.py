@@ -171,3 +171,19 @@ def test_grades_of_damage_become_classes_when_asked(tmp_path):
     assert "--set data.class_key=subtype" in str(check(tmp_path))
     checked = check(tmp_path, set=["data.class_key=subtype"])
     assert (list_names(checked), checked["objects"]) == (["destroyed", "no-damage"], 12)
+
+
+def test_points_of_land_covers_are_samples(tmp_path):
+    write_geotiff(tmp_path / "scene.tif")
+    write_layer(tmp_path / "points.shp", [shape.centroid for shape in SHAPES], label=COVERS)
+    checked = check(tmp_path)
+    assert checked["task"] == "semantic" and list_names(checked) == ["forest", "urban", "water"]
+    assert check(tmp_path, task="keypoints")["objects"] == 12
+
+
+def test_points_that_may_be_trees_are_asked_about(tmp_path):
+    write_geotiff(tmp_path / "scene.tif")
+    write_layer(tmp_path / "points.shp", [shape.centroid for shape in SHAPES], label=["conifer", "deciduous"] * 6)
+    with pytest.raises(anysize.InputError, match=r"--task semantic.*--task keypoints"):
+        check(tmp_path)
+    assert list_names(check(tmp_path, task="semantic")) == ["conifer", "deciduous"]

@@ -14,6 +14,10 @@ _LAND_COVER = re.compile(
     r"|urban|built\w*|developed|impervious|settlements?|residential|snow|bosques?|floresta|for[eê]t|wald|urbano|cultivos?)\b"
 )
 """Water, buildings and roads are not listed, since they are commonly outlined in full against a background."""
+_COUNTABLE = re.compile(
+    r"\b(conifer\w*|deciduous|evergreen|mangroves?|shrubs?|grass|crops?|wheat|maize|corn|rice|soy\w*|barley|cotton"
+    r"|settlements?|residential|trees?|plants?)\b"
+)
 _MAX_CLASSES = 64
 
 
@@ -21,6 +25,11 @@ def are_land_covers(names: Collection[str]) -> bool:
     """Whether at least two of these class names, and a third of them, are kinds of ground such as forest or soil."""
     found = sum(bool(_LAND_COVER.search(" ".join(split_words(name)))) for name in names)
     return found >= 2 and 3 * found >= len(names)
+
+
+def is_countable(name: str) -> bool:
+    """Whether a point of this class may mark one thing, such as a tree or a plant."""
+    return bool(_COUNTABLE.search(" ".join(split_words(name))))
 
 
 def read_land_covers(rows: Sequence[dict[str, Any]], key: str | None) -> tuple[str, list[Category]] | None:

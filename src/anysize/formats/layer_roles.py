@@ -9,9 +9,9 @@ import numpy as np
 
 from anysize.errors import InputError
 from anysize.findings import some
-from anysize.formats.annotations import LABELLED_REGION, UNNAMED, Annotation, AnnotationFile
+from anysize.formats.annotations import LABELLED_REGION, UNNAMED, Annotation, AnnotationFile, parse_category
 from anysize.formats.index import USE_PREDICTIONS, FileIndex, relative_name
-from anysize.formats.land_cover import are_land_covers
+from anysize.formats.land_cover import are_land_covers, is_countable
 from anysize.formats.map_rasters import MapRasters
 from anysize.formats.masks.class_table import is_background
 from anysize.formats.masks.names import split_words
@@ -28,6 +28,7 @@ _SPARSE_SHARE, _FULL_SHARE = 0.25, 0.9
 _COARSE_METRES = 5
 """At this pixel size, polygons of several classes mark kinds of ground more often than objects."""
 _AS_BACKGROUND, _SKIP = "--set data.unlabelled=background", "--set data.unlabelled=skip"
+_AS_KEYPOINTS = "If the points mark things to be located, add --task keypoints."
 
 
 def drop_predicted_layers(files: Sequence[AnnotationFile], index: FileIndex) -> list[AnnotationFile]:
@@ -50,12 +51,20 @@ def drop_predicted_layers(files: Sequence[AnnotationFile], index: FileIndex) -> 
 
 
 def mark_land_cover_samples(files: Sequence[AnnotationFile], index: FileIndex) -> list[AnnotationFile]:
-    """If the polygons are samples of land cover, make the task semantic, and leave all other ground unlabelled.
+    """If the polygons or points are samples of land cover, make the task semantic and other ground unlabelled.
 
     Returns the files to use. Raises if the polygons may as well be all the objects that there are.
     """
     layers = [file for file in files if isinstance(file, VectorFile) and any(map(_is_area, file.annotations))]
-    if not layers or (index.task and index.task.keypoints) or not _are_samples(layers, index):
+    if index.task and index.task.keypoints:
+        return list(files)
+    if layers and _are_samples(layers, index):
+        shapes, remedy = "polygons", f"If it is background, add {_AS_BACKGROUND}."
+    elif not layers and (layers := _find_point_samples(files, index)):
+        shapes, remedy = "points", _AS_KEYPOINTS
+        for image in (image for file in layers for image in file.images):
+            image.annotations = list(map(_label_pixel, image.annotations))
+    else:
         return list(files)
     if index.task and not index.task.class_masks:
         message = (
@@ -65,8 +74,8 @@ def mark_land_cover_samples(files: Sequence[AnnotationFile], index: FileIndex) -
         index.log.add("warning", message, layers[0].path)
         return list(files)
     message = (
-        "The polygons are taken to be samples of land cover, so the task is semantic, and the ground between them is "
-        f"unlabelled. If it is background, add {_AS_BACKGROUND}."
+        f"The {shapes} are taken to be samples of land cover, so the task is semantic, and the ground between them is "
+        f"unlabelled. {remedy}"
     )
     index.log.add_routine("Task", message, layers[0].path)
     for file in layers:
@@ -80,7 +89,7 @@ def mark_land_cover_samples(files: Sequence[AnnotationFile], index: FileIndex) -
     for raster in index.compute_once(MapRasters).sources:
         if raster.path not in sampled:
             index.claimed.add(raster.path)
-            index.log.add_left_out("note", "Rasters on which no polygon lies are left out: <n>.", raster.path)
+            index.log.add_left_out("note", "Rasters on which no sample lies are left out: <n>.", raster.path)
     kept = []
     for candidate in files:
         if isinstance(candidate, VectorFile) and candidate not in layers:
@@ -93,6 +102,38 @@ def mark_land_cover_samples(files: Sequence[AnnotationFile], index: FileIndex) -
 
 def _is_area(annotation: Annotation) -> bool:
     return isinstance(annotation.shape, Polygons) and not annotation.is_line
+
+
+def _find_point_samples(files: Sequence[AnnotationFile], index: FileIndex) -> list[VectorFile]:
+    """Return the layers if all labels are map points that sample land cover. Raises if they may be keypoints too."""
+    layers = [file for file in files if isinstance(file, VectorFile) and file.annotations]
+    if len(layers) < sum(bool(file.annotations) for file in files) or (index.task and not index.task.class_masks):
+        return []
+    points = [entry for file in layers for entry in file.annotations]
+    if not all(entry.is_ungrouped for entry in points) or index.settings.unlabelled == "background":
+        return []
+    names = sorted({entry.point_names[0] for entry in points})
+    if len(names) < 2:
+        return []
+    raster = open_raster(next(image.ref for file in layers for image in file.images if image.annotations))
+    if raster.georeference is None:
+        return []
+    if index.task or are_land_covers([name for name in names if not is_countable(name)]):
+        return layers
+    is_coarse = raster.spacing is not None and (raster.spacing.x.convert("metre") or 0) >= _COARSE_METRES
+    says_samples = all(_SAMPLES.search(" ".join(split_words(file.layer))) for file in layers)
+    if not (are_land_covers(names) or is_coarse or says_samples):
+        return []
+    cause = f"its points of the classes {some(names)} may be samples of land cover, or things to be located"
+    raise InputError(cause, f"If they are samples, add --task semantic. {_AS_KEYPOINTS}", layers[0].path)
+
+
+def _label_pixel(point: Annotation) -> Annotation:
+    """Return the pixel under a keypoint as an area, whose class is the keypoint's name."""
+    assert point.points is not None
+    left, top = np.floor(point.points[0, :2] + 0.5)
+    pixel = Polygons(Polygons.rectangle(left, top, left + 1, top + 1).parts, by_centre=True)
+    return Annotation(parse_category(point.point_names[0]), pixel)
 
 
 def _are_samples(layers: Sequence[VectorFile], index: FileIndex) -> bool:

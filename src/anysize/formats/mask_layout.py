@@ -15,7 +15,7 @@ from anysize.formats.image_finder import sort_splits, split_of_setting
 from anysize.formats.index import FileIndex, relative_name, without_segment_ids
 from anysize.formats.layouts.cell_tracking import find_cell_tracking_pairs
 from anysize.formats.layouts.numbering import correct_numbering
-from anysize.formats.layouts.outliers import drop_copies, drop_odd_pairs
+from anysize.formats.layouts.outliers import drop_copies, drop_discarded, drop_odd_pairs
 from anysize.formats.layouts.unpaired import is_in_good_folder, select_members
 from anysize.formats.masks.ambiguity import find_selecting_option
 from anysize.formats.masks.candidates import choose_masks, mark_labelled_folders
@@ -169,6 +169,8 @@ def _discover_layout(layout: MaskLayout, index: FileIndex) -> None:
     files = _describe_files((path for path in without_segment_ids(paths) if path not in others), root, root)
     files = [_reread_split(file, index) for file in files]
     if settings.masks is None and settings.images is None:
+        if settings.label_rules > 1:
+            files = drop_discarded(files, layout.log)
         files = list(mark_labelled_folders(files))
     lone_images: list[ImageFile] = []
     if settings.label_rules > 1 and (found := find_cell_tracking_pairs(files, settings, layout.log)):

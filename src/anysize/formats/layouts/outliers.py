@@ -18,6 +18,22 @@ _MAX_ODD_PAIRS = 8
 _MAX_NAMESAKES = 4
 """More images than this with one name are the frames of several videos, and not copies."""
 _MAX_KINDS_OF_COPY = 32
+_DISCARDED = re.compile(r"(?:^|/)[_.]?(discards?|discarded|excluded|unused|do[ _-]?not[ _-]?use)/", re.IGNORECASE)
+"""`rejected` and `trash` are not listed, since they are classes in inspection and in waste sorting."""
+
+
+def drop_discarded(files: Sequence[ImageFile], log: FindingLog) -> list[ImageFile]:
+    """Leave out the files in folders such as `discarded`, if they are the smaller part of the data."""
+    folders = {folder for folder in {file.name.rpartition("/")[0] for file in files} if _DISCARDED.search(f"{folder}/")}
+    dropped = dict.fromkeys(file for file in files if file.name.rpartition("/")[0] in folders) if folders else {}
+    if not dropped or 2 * len(dropped) >= len(files):
+        return list(files)
+    message = (
+        f"Left out: {count(len(dropped), 'file')} in folders that are named as discarded, such as {min(folders)}. "
+        "To use them, rename the folder."
+    )
+    log.findings.append(Finding("note", message, tuple(file.name for file in dropped)))
+    return [file for file in files if file not in dropped]
 
 
 def drop_odd_pairs(pairs: Sequence[Pair], log: FindingLog) -> list[Pair]:

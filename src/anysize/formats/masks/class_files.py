@@ -71,9 +71,17 @@ def read_class_file(path: Path) -> list[ClassEntry]:
         entries = _parse_text(read_text(path, _MAX_BYTES))
     if 2 * sum(Path(entry.name).suffix.lower() in IMAGE_SUFFIXES for entry in entries) > len(entries):
         return []
+    if 2 * sum(_is_sentence(entry.name) for entry in entries) > len(entries) and not is_named_as_class_file(path):
+        return []
     if len(entries) > MAX_CLASSES:
         raise InputError(f"it names {len(entries):,} classes, and the limit is {MAX_CLASSES}", "Shorten it.", path)
     return [entry._replace(name=unicodedata.normalize("NFC", entry.name).replace("\u00a0", " ")) for entry in entries]
+
+
+def _is_sentence(text: str) -> bool:
+    """Whether this is prose. A list of synonyms, as ADE20K has, is long too, but has few words between its commas."""
+    words = max(len(part.split()) for part in re.split("[,;/]", text))
+    return words >= 8 or (words >= 4 and text.endswith((".", "!", "?")))
 
 
 def _normalise_title(text: object) -> str:

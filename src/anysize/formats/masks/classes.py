@@ -52,6 +52,8 @@ def decide_classes(
         listed = [key + 1 for key in listed]
     if values.antialiased and listed is None and not table:
         scan.check_recoverable(values)
+    if settings.label_rules > 1 and settings.snap and listed is None and not table:
+        scan.check_explained(values, asks_about_lines=min_classes > 1 and not (settings.ids or settings.names))
 
     known = list(table) if listed is None else listed + scan.parse_ignore(settings.ignore)
     found = values.snap_to(known)

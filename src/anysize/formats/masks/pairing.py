@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import product
 
 from anysize.formats.masks.ambiguity import AmbiguityError
+from anysize.formats.masks.by_content import find_masks_by_content
 from anysize.formats.masks.candidates import choose_images, choose_masks, find_among_masks, find_derived_beside
 from anysize.formats.masks.inner_words import pair_without_inner_word
 from anysize.formats.masks.names import (
@@ -37,7 +38,6 @@ _Rule = tuple[_Affix, _Affix]
 
 _MASK_LETTERS = frozenset({"l", "m"})
 """A stem that ends in one of these, such as `a_L`, may be a mask's."""
-_MAX_FILES_OPENED = 2000
 _MAX_OTHER_KINDS = 4
 _MAX_AFFIXES = 24
 _MAX_EXAMPLES = 8
@@ -165,25 +165,7 @@ def _propose_mask_tests(files: _Files, image_text: str | None) -> Iterator[tuple
         yield (lambda file: not path_contains(file, image_text)), False
     else:
         for allow_noise in (False, True):
-            yield _find_masks_by_content(files, allow_noise).__contains__, False
-
-
-def _find_masks_by_content(files: _Files, allow_noise: bool) -> set[ImageFile]:
-    """Group the files by folder, file type, and common words, and open one file of each group."""
-    words = {file: [word if word.isalpha() else "" for word in split_words(file.stem) or [""]] for file in files}
-    if follows_first_rules():
-        words = {file: [parts[0], parts[-1]] for file, parts in words.items()}
-    counts = Counter(word for parts in words.values() for word in set(parts))
-    groups: dict[Hashable, list[ImageFile]] = defaultdict(list)
-    for file, parts in words.items():
-        first, last = (word if counts[word] >= len(files) / 4 else "" for word in (parts[0], parts[-1]))
-        inner = frozenset(word for word in parts if counts[word] >= len(files) / 4)
-        groups[file.path.parent, file.path.suffix.lower(), first, last, inner, bool(file.ref.band_files)].append(file)
-    masks = set()
-    for group in list(groups.values())[:_MAX_FILES_OPENED]:
-        if looks_like_mask(group[len(group) // 2].ref, allow_noise):
-            masks.update(group)
-    return masks
+            yield find_masks_by_content(files, allow_noise).__contains__, False
 
 
 def _pair_by_folder(images: _Files, masks: _Files) -> list[Pair]:

@@ -33,6 +33,8 @@ from anysize.structures import RawValue
 
 _MAX_KEYS_PER_MASK = 512
 _MAX_ROUTINE_NOISE = 0.1
+_MAX_UNEXPLAINED = 0.4
+_MANY_LINE_VALUES = 8
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -122,6 +124,28 @@ class MaskScan:
         if len(values.keys) < 2 or unexplained / total > 0.35 or histogram.solid.sum() < 0.05 * total:
             cause = f"the masks hold {len(histogram.keys):,} different values, and none of them stand out as classes"
             raise InputError(cause, f"Check that these files are masks. {remedy}", noisiest)
+
+    def check_explained(self, values: ClassValues, asks_about_lines: bool) -> None:
+        """Raise an error if classes that nothing declares explain little of the masks, or are many thin lines."""
+        histogram, path = self.histogram, max(self.masks, key=lambda mask: len(self.masks[mask].keys)).path
+        if values.antialiased and not self.lossy:
+            is_far = distance_to_nearest(histogram.keys, values.keys[:256]) > MAX_DRIFT
+            if (share := histogram.pixels[is_far].sum() / histogram.pixels.sum()) > _MAX_UNEXPLAINED:
+                cause = f"{share:.0%} of the mask pixels hold none of the likely classes {describe_keys(values.keys)}"
+                remedy = (
+                    "If the classes were painted over the image, save the paint alone on a plain background. "
+                    "If the other values are noise, list the true ones with --set data.classes=VALUES."
+                )
+                raise InputError(cause, remedy, path)
+        is_line = (histogram.solid == 0) & (histogram.pixels >= 32) & (histogram.isolated < histogram.pixels / 2)
+        lines = np.intersect1d(histogram.keys[is_line & (histogram.keys >= SMALL_IDS)], values.keys).tolist()
+        if asks_about_lines and len(lines) >= max(_MANY_LINE_VALUES, 0.75 * len(values.keys)):
+            cause = f"{len(lines)} values of the masks ({describe_keys(lines)}) form only thin lines, as outlines do"
+            remedy = (
+                "If they outline objects, fill them first. If the lines are all one class, add --task semantic "
+                "--set data.ids=objects. If each value is a class, add --task semantic --set data.ids=classes."
+            )
+            raise InputError(cause, remedy, path)
 
     def _check_numbers_are_not_mixed(self, remedy: str) -> None:
         """Raise an error if JPEG masks hold small class numbers. Two qualities also give 0 and 1, but in two files."""
