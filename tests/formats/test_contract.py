@@ -378,7 +378,7 @@ def test_a_damaged_file_is_named(written, tmp_path):
         assert "the val split is lost" in error.cause and error.path == damaged
     else:
         (finding,) = (finding for finding in dataset.findings if finding.level == "error")
-        assert finding.files == (str(damaged),)
+        assert [root / file for file in finding.files] == [damaged]
         assert damaged not in {record.labels for record in records_of(dataset).values()}
         assert len(dataset.splits["val"]) == (3 if written.format.kind == "corrections" else 2)
 

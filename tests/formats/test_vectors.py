@@ -151,7 +151,9 @@ def test_real_files_equal_gdal(shared, labels, image):
     path = shared / "data/exports" / labels
     with rasterio.open(path.with_name(image)) as file:
         expected = rasterize(shapely.from_wkb(pyogrio.raw.read(path)[2]), file.shape, transform=file.transform)
-    assert np.array_equal(whole_masks(labels_of(opened(path)), expected.shape).any(axis=0), expected)
+    assert np.array_equal(
+        whole_masks(labels_of(opened(path, unlabelled="background")), expected.shape).any(axis=0), expected
+    )
 
 
 def test_a_region_limits_class_masks(tmp_path):

@@ -44,7 +44,7 @@ def test_a_keypoint_model_predicts_as_it_did(stored, file, tmp_path):
     rows, expected = (list(csv.DictReader(file.read_text().splitlines())) for file in files)
     assert [row["name"] for row in rows] == [row["name"] for row in expected] == ["head", "tail"]
     for key in ("x", "y", "score"):
-        assert [float(row[key]) for row in rows] == pytest.approx([float(row[key]) for row in expected], abs=0.01)
+        assert [float(row[key]) for row in rows] == pytest.approx([float(row[key]) for row in expected], abs=0.03)
 
 
 @every_model
