@@ -269,7 +269,7 @@ def test_what_is_damaged_is_listed_and_the_rest_used(tmp_path):
     dataset = opened(tmp_path)
     assert sorted(records_of(dataset)) == ["train/0.png", "train/1.png", "train/2.png"]
     listed = {file for finding in dataset.findings for file in finding.files}
-    assert {str(damaged), str(tmp_path / "train/3.png")} <= listed
+    assert {damaged, tmp_path / "train/3.png"} <= {tmp_path / file for file in listed}
 
 
 def test_an_image_without_objects_is_kept(tmp_path):

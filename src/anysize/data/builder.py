@@ -19,6 +19,7 @@ from anysize.data.mask_reader import MaskReader
 from anysize.data.mismatch import find_mismatched_labels
 from anysize.data.planes import describe_stacks, locate_planes
 from anysize.data.selection import LabelledImage, choose_task, is_useful, list_masked_images, select_labels
+from anysize.data.similar_values import find_similar_values
 from anysize.data.spellings import unify_spellings
 from anysize.data.splits import choose_validation, split_to_score, with_training_split
 from anysize.data.survey import LabelReader, SurveyedImage, identify_blank_planes, total_counts
@@ -106,6 +107,8 @@ class DatasetBuilder:
         )
         self._findings += findings
         self._check_classes(splits)
+        if isinstance(self._reader, MaskReader) and self._index.settings.classes is None:
+            self._findings += find_similar_values(self._reader.schema)
         spec = fit_normalisation([image.statistics for image in splits["train"]], spec, self._reader.options)
         test, findings = self._unusable.choose_test_records([image.record for image in splits.get("test", ())])
         self._findings += findings
