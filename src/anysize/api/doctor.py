@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from anysize.api.json_view import JsonView
+from anysize.io.scan_cache import count_cores
 from anysize.ops.flows import SINK_KERNELS
 from anysize.ops.transformer import (
     ADD_SCORES_KERNELS,
@@ -22,7 +23,6 @@ from anysize.ops.tuning import Kernels, describe_error
 from anysize.ops.winograd import WINOGRAD_KERNELS
 from anysize.plan.hardware import (
     DTYPES,
-    count_cores,
     get_device_name,
     measure_speed,
     measure_usable_bytes,

@@ -82,6 +82,10 @@ class Window(NamedTuple):
             for column in range(self.left // cell[1], math.ceil(self.right / cell[1])):
                 yield row, column, Window(row * cell[0], column * cell[1], *cell)
 
+    def grow(self, margin: int) -> "Window":
+        """Return the window with `margin` more pixels on every side."""
+        return Window(self.top - margin, self.left - margin, self.height + 2 * margin, self.width + 2 * margin)
+
     def shift(self, down: int, right: int) -> "Window":
         return Window(self.top + down, self.left + right, self.height, self.width)
 

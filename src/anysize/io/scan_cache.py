@@ -45,6 +45,11 @@ _SETTLED_SECONDS = 2
 """A file that was modified more recently is not cached, because it could change again and keep its timestamp."""
 
 
+def count_cores() -> int:
+    """Return the number of logical cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def scan_in_threads(items: Sequence[T], work: Callable[[T], R], title: str) -> Iterator[tuple[T, R | InputError]]:
     """Run `work` in threads under a progress bar. Yield each item in order, with its result or its InputError."""
 
@@ -55,8 +60,7 @@ def scan_in_threads(items: Sequence[T], work: Callable[[T], R], title: str) -> I
             # The copy has no traceback, which would keep the decoded pixels alive.
             return InputError(error.cause, error.remedy, error.path)
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = 1 if is_memory_tight() else min(cores, _MAX_THREADS)
+    threads = 1 if is_memory_tight() else min(count_cores(), _MAX_THREADS)
     # Items are submitted in batches, because submitting one small file costs a tenth as much as reading it.
     size = min(len(items) // _MIN_BATCHES + 1, _MAX_BATCH_SIZE)
     pool = ThreadPoolExecutor(threads)

@@ -132,10 +132,6 @@ def _get_decoding_size(views: Sequence[ViewGrid]) -> Size:
     return sorted(view.size for view in views)[len(views) // 2]
 
 
-def _grow(window: Window, margin: int) -> Window:
-    return Window(window.top - margin, window.left - margin, window.height + 2 * margin, window.width + 2 * margin)
-
-
 class _Found(NamedTuple):
     mask: CroppedMask
     class_index: int
@@ -178,11 +174,11 @@ class FlowPrediction(InstancePrediction):
     def _search_blocks(self, transform: Transform, region: Window) -> Iterator[_Found]:
         sweep, margin = Sweep(self._views, transform.canvas), self.settings.margin
         # Objects are followed a little beyond the region, where their parts may join.
-        searched = _grow(transform.inverse().crop(region).source_window(), margin).intersect(Window.of(sweep.size))
+        searched = transform.inverse().crop(region).source_window().grow(margin).intersect(Window.of(sweep.size))
         area_scale = max(math.prod(self.image.size) / math.prod(sweep.size), 1)
         result_bytes, done = 0.0, 0
         for block in (block for panel in sweep.panels(searched, margin=margin) for block in panel.blocks):
-            window = _grow(block, margin).intersect(searched)
+            window = block.grow(margin).intersect(searched)
             kept = {}
             for part in self._decode(sweep, transform, window, block):
                 found = self._complete(sweep, transform, part, window, block, searched)
@@ -200,7 +196,7 @@ class FlowPrediction(InstancePrediction):
     ) -> _Found | None:
         """Return the whole of an object that `window` may cut. If it is too long, return its part in `block`."""
         in_block = None
-        while (needed := _grow(found.mask.window, 1).intersect(searched)).intersect(window) != needed:
+        while (needed := found.mask.window.grow(1).intersect(searched)).intersect(window) != needed:
             in_block = in_block or found.mask.clip(block)
             assert in_block is not None
             side = max(found.mask.window.size)
@@ -209,7 +205,7 @@ class FlowPrediction(InstancePrediction):
                 remedy = "Train with a lower data.scale, or with --model maskrcnn."
                 self._views[0].warn(f"An object of over {_MAX_OBJECT_SIDE} working pixels is cut into parts. {remedy}")
                 return found._replace(mask=in_block)
-            window = _grow(found.mask.window, margin).intersect(searched)
+            window = found.mask.window.grow(margin).intersect(searched)
             if (larger := next(self._decode(sweep, transform, window, _find_first_pixel(in_block)), None)) is None:
                 return None
             found = larger

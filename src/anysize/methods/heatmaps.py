@@ -212,8 +212,7 @@ class KeypointPrediction(Prediction):
         searched = transform.inverse().crop(region).source_window()
         result_bytes = done = 0
         for block in (block for panel in sweep.panels(searched, margin=margin) for block in panel.blocks):
-            window = Window(block.top, block.left, block.height + 2 * margin, block.width + 2 * margin)
-            window = window.shift(-margin, -margin).intersect(Window.of(sweep.size))
+            window = block.grow(margin).intersect(Window.of(sweep.size))
             heat = self._average_views(sweep, window)
             if self.image.may_have_nodata:
                 heat = heat * warp_image(self.image, transform.crop(window))[1]

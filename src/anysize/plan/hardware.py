@@ -1,6 +1,5 @@
 """The hardware of this machine: its devices and their precisions, its speed and its free memory."""
 
-import os
 import re
 import time
 from collections.abc import Iterator
@@ -77,11 +76,6 @@ def get_device_name(device: torch.device) -> str:
     return torch.backends.mps.get_name() if device.type == "mps" else torch.backends.cpu.get_cpu_capability()
 
 
-def count_cores() -> int:
-    """Return the number of logical cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 @cache
 def measure_speed(device: torch.device, dtype: torch.dtype = torch.float32) -> float:
     """Return the GFLOP/s of the fastest matrix product in about 0.15 seconds, to two significant digits."""
@@ -95,11 +89,15 @@ def measure_speed(device: torch.device, dtype: torch.dtype = torch.float32) -> f
     return float(f"{2e-9 * side**3 / min(late - early for early, late in pairwise(times)):.2g}")
 
 
+def _measure_allocatable_bytes(device: torch.device) -> int:
+    """Return how much of a CUDA device PyTorch's allocator can have, including what it has already."""
+    return max(torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - _GPU_LIBRARY_BYTES, 0)
+
+
 def measure_usable_bytes(device: torch.device) -> int:
     """Return how much memory the tensors of a training run may take on `device`."""
     if device.type == "cuda":
-        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-        return int(_USABLE_SHARE_OF_GPU * max(free - _GPU_LIBRARY_BYTES, 0))
+        return int(_USABLE_SHARE_OF_GPU * _measure_allocatable_bytes(device))
     return int(_USABLE_SHARE_OF_HOST * psutil.virtual_memory().total)
 
 
@@ -113,9 +111,8 @@ def keep_within_gpu_memory(device: torch.device) -> Iterator[None]:
         yield
         return
     before = torch.cuda.get_per_process_memory_fraction(device)
-    free, total = torch.cuda.mem_get_info(device)
-    usable = max(free + torch.cuda.memory_reserved(device) - _GPU_LIBRARY_BYTES, 0)
-    torch.cuda.set_per_process_memory_fraction(min(usable / total, before), device)
+    share = _measure_allocatable_bytes(device) / torch.cuda.mem_get_info(device)[1]
+    torch.cuda.set_per_process_memory_fraction(min(share, before), device)
     try:
         yield
     finally:

@@ -17,7 +17,7 @@ from anysize.structures import InputSpec, Schema
 from anysize.tasks import Task, get_task
 
 FORMAT_VERSION = 2
-_MAIN_KEYS = (
+SUMMARY_KEYS = (
     "model.name",
     "model.pretrained",
     "train.start_from",
@@ -27,9 +27,9 @@ _MAIN_KEYS = (
     "train.minutes",
     "train.steps",
     "train.epochs",
-    "train.lr",
-    "inference.tile",
 )
+"""The settings that a terminal shows. Reports show all of `list_main_settings`."""
+_MAIN_KEYS = (*SUMMARY_KEYS, "train.lr", "inference.tile")
 _SIZE_KEYS = ("augment.crop", "inference.tile", "train.cache.size")
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from anysize.data.dataset import Dataset
 from anysize.findings import Finding, sort_findings
 from anysize.metrics.base import Scores
-from anysize.plan.plan import Plan, list_main_settings
+from anysize.plan.plan import SUMMARY_KEYS, Plan, list_main_settings
 from anysize.report.summary import describe_dataset
 from anysize.training.state import RunState
 
@@ -15,17 +15,6 @@ if TYPE_CHECKING:  # Importing it loads the training libraries, which evaluation
 
 _MAX_LISTED_FILES = 5
 _MAX_LISTED_CLASSES = 40
-_MAIN_SETTINGS = (
-    "model.name",
-    "model.pretrained",
-    "train.start_from",
-    "data.scale",
-    "augment.crop",
-    "train.batch",
-    "train.minutes",
-    "train.steps",
-    "train.epochs",
-)
 
 
 def _format_table(rows: Sequence[Sequence[str]], *, numbers: bool = False) -> str:
@@ -66,7 +55,7 @@ def _format_classes(dataset: Dataset, plan: Plan) -> str:
 def format_check(dataset: Dataset, plan: Plan) -> str:
     """Return what `check` prints: how the data was read, the findings, and the main settings with their reasons."""
     findings = [finding for finding in sort_findings(dataset.findings, plan.notes) if finding.topic is None]
-    settings = [row for row in list_main_settings(plan) if row[0] in _MAIN_SETTINGS]
+    settings = [row for row in list_main_settings(plan) if row[0] in SUMMARY_KEYS]
     return _join_paragraphs(
         f"Data: {dataset.root}\n{_format_table(describe_dataset(dataset, plan))}",
         _format_classes(dataset, plan),

@@ -18,10 +18,10 @@ from anysize.data.lost_files import LostFiles
 from anysize.data.sampling import RESTORE_AND_RESUME, Sampler, ViewCrop, ViewSampler
 from anysize.distributed.world import World
 from anysize.io.atomic import atomic
+from anysize.io.scan_cache import count_cores
 from anysize.models.network import Network
 from anysize.models.parts import Backbone
 from anysize.ops.devices import get_memory_format
-from anysize.plan.hardware import count_cores
 from anysize.plan.plan import Plan
 from anysize.progress import bar, say
 

@@ -23,7 +23,7 @@ def fit_step_to_gpu(draft: Draft, setup: TrainingSetup) -> None:
         return
     try:
         choices = _choose_step(draft, setup)
-    except (RuntimeError, NotImplementedError, InputError):
+    except (RuntimeError, InputError):
         return  # Users' modules and some of timm's models need real values, so they cannot be counted.
     draft.choose(Level.DEVICE, choices, required=True)
 
