@@ -50,6 +50,10 @@ Bands = Annotated[str | None, Option(metavar="NAME|INDEX,...", help="The bands t
 PixelSize = Annotated[
     str | None, Option(metavar="SIZE", help="Such as 0.65um or 0.5m, in place of what the files declare.")
 ]
+Threshold = Annotated[
+    float | None, Option(metavar="T", help="The lowest score that counts. Default: the one that validation chose.")
+]
+MinArea = Annotated[str | None, Option(metavar="A", help="Drop smaller objects. In pixels, or as 20um2 or 5m2.")]
 Precision = Annotated[str | None, Option(metavar="P", help="fp32, fp16 or bf16. Default: half on a GPU.")]
 
 
@@ -67,7 +71,7 @@ def _is_main_process() -> bool:
 def _inference_options(arguments: dict[str, Any]) -> dict[str, Any]:
     """Pick the inference options from a command's arguments. A flag that is off keeps the model's setting."""
     names = ["tile", "stride", "whole", "scale", "tta", "memory", "device", "devices", "nodes", "precision"]
-    names += ["axes", "bands", "pixel_size", "set"]
+    names += ["axes", "bands", "pixel_size", "threshold", "min_area", "set"]
     return {name: arguments[name] for name in names if arguments[name] is not False and arguments[name] is not None}
 
 
@@ -162,6 +166,8 @@ def evaluate(
     axes: Axes = None,
     bands: Bands = None,
     pixel_size: PixelSize = None,
+    threshold: Threshold = None,
+    min_area: MinArea = None,
     set: Set = None,
 ) -> None:
     """Score a model on labelled data, at full resolution."""
@@ -173,11 +179,20 @@ def evaluate(
 @app.command()
 def predict(
     model: ModelFolder,
-    inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Images, folders or glob patterns.")],
+    inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Images, stacks, videos, folders or globs.")],
     out: Annotated[str, Option(metavar="DIR", help="Folders keep their structure under it.")],
     overlay: Annotated[bool, Option("--overlay", help="Also draw each prediction over its image.")] = False,
     scores: Annotated[bool, Option("--scores", "--heatmaps", help="Also write probabilities or heatmaps.")] = False,
     ids: Annotated[bool, Option("--ids", help="Also write a raster of object ids.")] = False,
+    track: Annotated[bool, Option("--track", help="Follow objects through time. A folder is one sequence.")] = False,
+    animals: Annotated[int | None, Option(metavar="N", help="With --track, how many animals there are.")] = None,
+    format: Annotated[
+        list[str] | None,
+        Option(
+            metavar="F",
+            help="Also write coco, yolo, labelme, cvat, geojson, gpkg, qupath, imagej, dlc, sleap or ctc. Repeatable.",
+        ),
+    ] = None,
     resume: Annotated[bool, Option("--resume", help="Skip the inputs that an interrupted call finished.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace your own files too; a backup is kept.")] = False,
     skip_existing: Annotated[bool, Option("--skip-existing", help="Skip the inputs whose outputs exist.")] = False,
@@ -194,12 +209,15 @@ def predict(
     axes: Axes = None,
     bands: Bands = None,
     pixel_size: PixelSize = None,
+    threshold: Threshold = None,
+    min_area: MinArea = None,
     set: Set = None,
 ) -> None:
     """Write masks, objects or keypoints at each image's own size."""
     existing: dict[str, Any] = {"resume": resume, "overwrite": overwrite, "skip_existing": skip_existing}
+    outputs: dict[str, Any] = {"overlay": overlay, "scores": scores, "ids": ids, "format": format or ()}
     written = anysize.predict(
-        model, inputs, out, overlay=overlay, scores=scores, ids=ids, **existing, **_inference_options(locals())
+        model, inputs, out, track=track, animals=animals, **outputs, **existing, **_inference_options(locals())
     )
     if _is_main_process():
         print(f"Wrote {written[0]}" if len(written) == 1 else f"Wrote {len(written)} files to {out}")

@@ -21,7 +21,7 @@ from anysize.structures.masks import CroppedMask
 from anysize.structures.objects import Objects
 from anysize.structures.raster import ArrayRaster, Georeference
 from anysize.tasks import get_task
-from anysize.tasks.instance import remove_overlaps
+from anysize.tasks.instance_result import remove_overlaps
 from anysize.tasks.writer import Outputs
 from objects import SCHEMA, box, disc, from_masks, full_masks, prediction, view, write_prediction
 

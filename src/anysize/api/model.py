@@ -96,6 +96,9 @@ class Model:
         overlay: bool = False,
         scores: bool = False,
         ids: bool = False,
+        track: bool = False,
+        animals: int | None = None,
+        format: str | Sequence[str] = (),
         resume: bool = False,
         overwrite: bool = False,
         skip_existing: bool = False,
@@ -110,6 +113,8 @@ class Model:
         If an output would replace a file that a person made or edited, nothing is predicted. `skip_existing`
         keeps such files and predicts the other inputs, and `overwrite` moves them to `out/.anysize/replaced`.
         """
+        formats = tuple(dict.fromkeys(name.lower() for name in ([format] if isinstance(format, str) else format)))
+        outputs = Outputs(overlay, scores, ids, track, animals, formats)
         with join_job(devices, nodes, _predict_on_other_rank, (self.folder, inputs, out, set, options)) as world:
             if not world.is_main:
                 return _predict_on_other_rank(world, self.network)
@@ -120,8 +125,7 @@ class Model:
             given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
             found = find_inputs([as_path(entry) for entry in given], folder, predictor.plan)
             _send_model(world, predictor, self.folder)
-            outputs, policy = Outputs(overlay, scores, ids), Policy(resume, overwrite, skip_existing)
-            return predict_files(world, predictor, found, folder, outputs, policy)
+            return predict_files(world, predictor, found, folder, outputs, Policy(resume, overwrite, skip_existing))
 
     def evaluate(
         self,
@@ -226,6 +230,9 @@ def predict(
     overlay: bool = False,
     scores: bool = False,
     ids: bool = False,
+    track: bool = False,
+    animals: int | None = None,
+    format: str | Sequence[str] = (),
     resume: bool = False,
     overwrite: bool = False,
     skip_existing: bool = False,
@@ -241,6 +248,9 @@ def predict(
         overlay=overlay,
         scores=scores,
         ids=ids,
+        track=track,
+        animals=animals,
+        format=format,
         resume=resume,
         overwrite=overwrite,
         skip_existing=skip_existing,

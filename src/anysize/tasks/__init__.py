@@ -19,6 +19,7 @@ from anysize.models.registry import HEADS
 from anysize.structures import Schema
 from anysize.structures.traits import INSTANCE, KEYPOINTS, SEMANTIC
 from anysize.tasks import instance, keypoints, semantic
+from anysize.tasks.instance_result import InstanceResult
 from anysize.tasks.writer import Outputs, Writer
 
 
@@ -74,7 +75,7 @@ TASKS = {
         dense_method_class=Flows,
         scorer_class=InstanceScorer,
         writer_class=instance.InstanceWriter,
-        collect=instance.InstanceResult.from_prediction,
+        collect=InstanceResult.from_prediction,
         get_data_settings=instance.get_data_settings,
     ),
     KEYPOINTS.name: Task(

@@ -1,13 +1,7 @@
-"""Predicted objects, as files and in memory.
-
-The *candidates* are all predicted objects, which AP needs. The *counted* objects are the candidates that reach the
-score threshold, with their overlaps removed. `predictions.json` contains the former, and every other output the latter.
-"""
+"""Writing predicted objects to files."""
 
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,69 +11,28 @@ from anysize.drawing.overlays import draw_objects
 from anysize.drawing.pictures import overlay_size, render_image
 from anysize.formats.coco import encode_categories, encode_objects, write_predictions
 from anysize.formats.geojson import trace_outlines
-from anysize.formats.id_masks import choose_id_dtype, paint_id_blocks, paint_ids
+from anysize.formats.id_masks import choose_id_dtype, paint_id_blocks
 from anysize.geometry import Window
 from anysize.io.output_record import OUTLINES_ENDING, PredictedPlane
 from anysize.methods.objects import InstancePrediction
 from anysize.structures import Schema
-from anysize.structures.boxes import box_areas, find_overlaps
-from anysize.structures.masks import CroppedMask
-from anysize.structures.objects import Objects
-from anysize.structures.raster import Georeference, Raster
+from anysize.tasks.instance_result import predict_objects
+from anysize.tasks.object_table import OBJECTS_FILE, make_rows, write_object_tables
 from anysize.tasks.output_files import OutputFiles, Series
-from anysize.tasks.writer import COCO_FILE, Lines, SpooledLines, Writer, list_plane_columns, write_csv
+from anysize.tasks.writer import COCO_FILE, Lines, SpooledLines, Writer
 
 _LARGE_IMAGE_PIXELS = 25_000_000
 """An image of this size gets an id raster and GeoJSON even without --ids."""
-_CSV_FILE = "objects.csv"
-_COLUMNS = ("id", "class", "score", "area", "x", "y", "left", "top", "width", "height", "map_x", "map_y")
 
 
 def get_data_settings(schema: Schema) -> dict[str, Any]:
     return {"classes": [entry.value for entry in schema.classes], "names": schema.names}
 
 
-def remove_overlaps(objects: Objects) -> tuple[Objects, np.ndarray]:
-    """Give each shared pixel to the object with the smaller box, or to the earlier of two with equal box areas.
-
-    Returns the objects that keep a pixel, and (N,) bool for which of `objects` those are.
-    """
-    boxes = objects.boxes
-    areas = box_areas(boxes)
-    behind, in_front = find_overlaps(boxes, boxes)
-    is_hidden = (areas[in_front] < areas[behind]) | ((areas[in_front] == areas[behind]) & (in_front < behind))
-    behind, in_front = behind[is_hidden], in_front[is_hidden]
-    is_visible = np.ones(len(objects), bool)
-    if not len(behind):
-        return objects, is_visible
-    starts = np.searchsorted(behind, np.arange(len(objects) + 1))
-
-    def visible_parts() -> Iterator[CroppedMask | None]:
-        for index, (window, mask) in enumerate(objects.patches()):
-            remaining = mask.copy()
-            for other in map(objects.patch, in_front[starts[index] : starts[index + 1]].tolist()):
-                shared = window.intersect(other.window)
-                remaining[shared.relative_to(window).slices] &= ~other.part(shared)
-            is_visible[index] = remaining.any()
-            yield CroppedMask.tight(remaining, window.top, window.left)
-
-    return Objects.of(visible_parts(), objects.classes, scores=objects.scores), is_visible
-
-
-def _predict_objects(prediction: InstancePrediction) -> tuple[Objects, Objects]:
-    """Return the candidates and the counted objects. An object that others hide entirely is not counted."""
-    candidates = prediction.to_labels().objects
-    assert candidates is not None
-    is_counted = candidates.columns["counted"]
-    counted, is_visible = remove_overlaps(candidates[is_counted])
-    is_counted[is_counted] = is_visible
-    return candidates, counted
-
-
 class InstanceWriter(Writer):
     """An object's `id` counts from 1 within its image or stack, and is the same in the CSV, id raster and GeoJSON."""
 
-    tables = (COCO_FILE, _CSV_FILE)
+    tables = (COCO_FILE, OBJECTS_FILE)
 
     def notes(self) -> list[str]:
         if not self.outputs.scores:
@@ -91,7 +44,8 @@ class InstanceWriter(Writer):
 
     def write(self, prediction: InstancePrediction, plane: PredictedPlane, files: OutputFiles) -> Lines:
         image, offset = prediction.image, files.object_count
-        candidates, counted = _predict_objects(prediction)
+        candidates, counted = predict_objects(prediction)
+        numbers = offset + 1 + np.arange(len(counted))
         is_for_gis = image.georeference is not None or image.size[0] * image.size[1] >= _LARGE_IMAGE_PIXELS
         if is_for_gis or self.outputs.ids or files.series.is_stack:
             dtype = choose_id_dtype(offset + len(counted) + image.may_have_nodata)
@@ -103,103 +57,16 @@ class InstanceWriter(Writer):
             picture = render_image(image, Window.of(image.size), overlay_size(image.size))
             files.write_overlay(image, draw_objects(picture, counted, image.size, self.schema))
         if is_for_gis:
-            properties = (row | plane.columns for row in self._make_rows(counted, image.georeference, offset))
+            properties = (row | plane.columns for row in make_rows(counted, numbers, image, self.schema))
             files.add_features("outlines", image, trace_outlines(counted, properties, image.georeference))
         files.object_count += len(counted)
         annotations = encode_objects(candidates, self.schema, image.size, candidates.columns["counted"])
-        rows = self._make_rows(counted, image.georeference, offset)
+        rows = make_rows(counted, numbers, image, self.schema)
         return {"annotations": map(json.dumps, annotations), "rows": map(json.dumps, rows)}
 
     def write_tables(self, planes: Sequence[SpooledLines], folder: Path) -> list[Path]:
         categories, images = encode_categories(self.schema), [part.to_coco() for part in planes]
-        columns = [*_COLUMNS, *list_plane_columns(planes)]
-        rows = (
-            [part.name, *map((row | part.plane.columns).get, columns)] for part in planes for row in part.read("rows")
-        )
         return [
             write_predictions(folder / COCO_FILE, "Objects", categories, images, self.settings.score_threshold),
-            write_csv(folder / _CSV_FILE, ["image", *columns], rows),
+            *write_object_tables(planes, folder),
         ]
-
-    def _make_rows(self, objects: Objects, georeference: Georeference | None, offset: int) -> Iterator[dict[str, Any]]:
-        """Yield each object's measurements. In `x` and `y`, the centre of the top left pixel is (0, 0)."""
-        assert objects.scores is not None
-        for index, mask in enumerate(objects.patches()):
-            x, y = mask.centre()
-            row = {"id": offset + index + 1, "class": self.schema.classes[objects.classes[index]].name}
-            row |= {"score": round(float(objects.scores[index]), 4), "area": mask.area}
-            row |= {"x": round(x - 0.5, 2), "y": round(y - 0.5, 2), **mask.window._asdict()}
-            if georeference is not None:
-                row["map_x"], row["map_y"] = georeference.to_map(np.array([x, y])).tolist()
-            yield row
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class InstanceResult:
-    """One image's N objects that reach the score threshold, by descending score, in original image pixels."""
-
-    objects: Objects
-    """Their masks are cropped: `objects.masks[i]` covers `objects.windows[i]`. No two share a pixel."""
-    candidates: Objects
-    """All predicted objects, including those below the threshold, as `predictions.json` stores them."""
-    schema: Schema
-    _image: Raster
-
-    @classmethod
-    def from_prediction(cls, prediction: InstancePrediction, *, scores: bool) -> "InstanceResult":
-        """Collect a prediction. `scores` has no effect, because an instance model has no map of scores."""
-        candidates, counted = _predict_objects(prediction)
-        return cls(counted, candidates, prediction.schema, prediction.image)
-
-    def __len__(self) -> int:
-        return len(self.objects)
-
-    def __repr__(self) -> str:
-        return f"InstanceResult({len(self)} objects)"
-
-    @property
-    def boxes(self) -> np.ndarray:
-        """(N, 4) as (left, top, right, bottom). The right and bottom are exclusive."""
-        return self.objects.boxes
-
-    @property
-    def classes(self) -> np.ndarray:
-        """(N,) the dataset's category ids."""
-        return self.schema.raw_values()[self.objects.classes]
-
-    @property
-    def names(self) -> list[str]:
-        return [self.schema.classes[index].name for index in self.objects.classes]
-
-    @property
-    def scores(self) -> np.ndarray:
-        assert self.objects.scores is not None
-        return self.objects.scores
-
-    @property
-    def areas(self) -> np.ndarray:
-        """(N,) pixel counts."""
-        return self.objects.pixel_counts()
-
-    @property
-    def centres(self) -> np.ndarray:
-        """(N, 2) centres of mass as (x, y). The centre of the top left pixel is (0, 0)."""
-        return np.array([mask.centre() for mask in self.objects.patches()]).reshape(-1, 2) - 0.5
-
-    @cached_property
-    def masks(self) -> np.ndarray:
-        """(N, H, W) bool. Each object uses a full-size plane, so use `objects` or `ids` on large images."""
-        masks = np.zeros((len(self), *self._image.size), bool)
-        for plane, (window, mask) in zip(masks, self.objects.patches(), strict=True):
-            plane[window.slices] = mask
-        return masks
-
-    @cached_property
-    def ids(self) -> np.ndarray:
-        """(H, W) with 1 + the index of the object at each pixel, or 0 where there is none."""
-        return paint_ids(self.objects, Window.of(self._image.size), choose_id_dtype(len(self)))
-
-    def overlay(self) -> np.ndarray:
-        """Return the objects drawn over the image, as (H, W, 3) uint8 RGB."""
-        size = self._image.size
-        return draw_objects(render_image(self._image, Window.of(size), size), self.objects, size, self.schema)

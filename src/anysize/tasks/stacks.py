@@ -9,7 +9,7 @@ import numpy as np
 
 from anysize.formats.id_masks import choose_id_dtype
 from anysize.structures.raster import Spacing
-from anysize.tasks.instance import InstanceResult
+from anysize.tasks.instance_result import InstanceResult
 
 
 @dataclass(frozen=True, eq=False, repr=False)

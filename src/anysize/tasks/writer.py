@@ -31,6 +31,11 @@ class Outputs:
     overlay: bool = False
     scores: bool = False
     ids: bool = False
+    track: bool = False
+    animals: int | None = None
+    """The number of objects that there are to track, if it is known."""
+    formats: tuple[str, ...] = ()
+    """The names of further formats to write."""
 
 
 Lines = dict[str, Iterable[str]]
