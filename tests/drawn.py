@@ -41,8 +41,9 @@ def random_model(folder, values=(0, 100, 200), bands=3, head="unet", **overrides
     for module in network.modules():
         if isinstance(module, torch.nn.Conv2d):
             torch.nn.init.kaiming_normal_(module.weight)
+    example = torch.randn(1, plan.input.network_channels, 32, 32)
     with torch.no_grad():
-        network.head.classifier.bias -= network.eval()(torch.randn(1, bands, 32, 32)).mean(dim=(0, 2, 3))
+        network.head.classifier.bias -= network.eval()(example).mean(dim=(0, 2, 3))
     return Model(plan, network, folder)
 
 

@@ -26,6 +26,7 @@ from anysize.formats.settings import DataSettings
 from anysize.geometry import Resize, Size, Transform, Window, round_up
 from anysize.geometry.sizes import scale_size
 from anysize.io.intensity import Stretch
+from anysize.io.slices import add_context, measure_stretch
 from anysize.io.source import ImageRef
 from anysize.settings import Settings, Share, SizeSetting
 from anysize.structures import InputSpec, Labels, Sample
@@ -34,6 +35,8 @@ T = TypeVar("T")
 
 RESTORE_AND_RESUME = "Restore the files, or reconnect their disk. Then continue with the same command and --resume."
 _MAX_CROP_TRIES = 10
+_SHARE_WITHOUT_CONTEXT = 0.05
+"""Some slices are shown without their neighbours, so that the model also works on a single plane."""
 _PROJECT_ON_GREY = np.full((3, 3), 1 / 3)
 _CROSS_WITH_GREY = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / math.sqrt(3)
 
@@ -137,10 +140,12 @@ class Sampler:
     def render(self, record: Record, transform: Transform, rng: Generator) -> Sample:
         """Warp a record's image and labels onto the transform's canvas, and jitter the colours."""
         image, labels = self._dataset.open(record)
-        pixels, valid = warp_image(image, transform, antialias=self._data.resampling != "bilinear")
         if record.ref not in self._stretches:
-            self._stretches[record.ref] = Stretch.measure(image, self._spec)
-        pixels = jitter(self._stretches[record.ref].apply(pixels), self._spec, self._augment, rng)
+            self._stretches[record.ref] = measure_stretch(image, self._spec)
+        image = add_context(image, self._spec, alone=self._spec.context > 0 and rng.random() < _SHARE_WITHOUT_CONTEXT)
+        pixels, valid = warp_image(image, transform, antialias=self._data.resampling != "bilinear")
+        by_slice = self._stretches[record.ref].apply(pixels).reshape(len(pixels), -1, self._spec.channels)
+        pixels = jitter(by_slice, self._spec, self._augment, rng).reshape(pixels.shape)
         labels = _warp_labels(labels, transform).restrict_to(valid)
         return Sample(self._spec.normalise(pixels, valid), valid, transform, labels)
 

@@ -24,9 +24,10 @@ from anysize.geometry import Size, Window, describe
 from anysize.io.conversion import Conversion, FileOptions, plan_conversion
 from anysize.io.disk_copy import spill_to_disk
 from anysize.io.memory import ByteCache, limit_cache_bytes
-from anysize.io.open import open_raster, open_stored
+from anysize.io.open import open_raster, open_source, open_stored
 from anysize.io.scan_cache import Dependency, ScanResult, scan_with_cache, to_key_bytes
-from anysize.io.source import StoredImage
+from anysize.io.slices import Slice, ZStack
+from anysize.io.source import ImageRef, StoredImage
 from anysize.io.views import load_if_small
 from anysize.structures import InputSpec, Labels, Schema
 from anysize.structures.raster import ArrayRaster, Raster
@@ -188,6 +189,7 @@ class LabelReader(ABC):
         self._loaded = ByteCache[_LoadedImage](self._budget, lambda loaded: loaded.memory_bytes + _ENTRY_OVERHEAD_BYTES)
         self.options = FileOptions(self.settings.bands, self.settings.pixel_size)
         self._conversions: dict[Hashable, tuple[InputSpec, Conversion]] = {}
+        self._stacks: dict[tuple[ImageRef, InputSpec], ZStack] = {}
 
     @abstractmethod
     def survey(self, images: Sequence[LabelledImage]) -> SurveyResults:
@@ -251,7 +253,23 @@ class LabelReader(ABC):
         known = self._conversions.get(record.ref)
         if known is None or known[0] is not spec:
             known = self._conversions[record.ref] = spec, plan_conversion([image], spec, record.image, self.options)
-        return known[1].apply(image), self.make_labels(record, loaded.semantic)
+        image = known[1].apply(image)
+        if spec.context and record.ref.z is not None:
+            image = Slice(image, self._get_stack(record.ref, spec, known[1]), record.ref.z)
+        return image, self.make_labels(record, loaded.semantic)
+
+    def _get_stack(self, ref: ImageRef, spec: InputSpec, conversion: Conversion) -> ZStack:
+        """Return the stack of a slice. It includes the slices that have no labels."""
+
+        def open_slice(z: int) -> Raster:
+            other = ref._replace(z=z)
+            return conversion.apply(self._loaded.get(other, lambda: _LoadedImage(open_raster(other), None, {})).image)
+
+        if (key := (ref._replace(z=0), spec)) not in self._stacks:
+            planes = open_source(ref.path, ref.axes, ref.band_files).refs()
+            depth = sum((plane.series, plane.t) == (ref.series, ref.t) for plane in planes)
+            self._stacks[key] = ZStack(open_slice, depth, spec)
+        return self._stacks[key]
 
     def _load(self, record: Record) -> _LoadedImage:
         def load() -> _LoadedImage:

@@ -13,6 +13,7 @@ from anysize.inference.inputs import PlaneReader, count_planes, group_by_series,
 from anysize.inference.predictor import Predictor
 from anysize.io.axes import parse_axes
 from anysize.io.open import as_raster, split_array
+from anysize.io.slices import join_slices
 from anysize.structures.raster import Raster
 from anysize.tasks.stacks import StackResult
 
@@ -45,7 +46,10 @@ def predict_in_memory(predictor: Predictor, image: Path | np.ndarray | Image, na
     prepare = predictor.make_preparer(sample_planes(planes), name)
     shape = dict(zip(parse_axes(axes), pixels.shape, strict=True))
     lengths = {axis: shape[axis] for axis in "TZ" if axis in shape}
-    return _predict_series(predict, [partial(prepare, plane) for plane in planes], lengths)
+    openers: list[Callable[[], Raster]] = [partial(prepare, plane) for plane in planes]
+    if "Z" in lengths:
+        openers = join_slices(openers, lengths["Z"], predictor.plan.input)
+    return _predict_series(predict, openers, lengths)
 
 
 def _predict_series(

@@ -13,6 +13,7 @@ from anysize.io.band_groups import BandGroup, group_band_files
 from anysize.io.open import is_tiff, list_refs, open_source
 from anysize.io.output_record import files_digest
 from anysize.io.pictures import PictureSource
+from anysize.io.slices import ZStack
 from anysize.io.source import ImageRef
 from anysize.plan.plan import Plan
 from anysize.structures.raster import Raster
@@ -113,6 +114,7 @@ class PlaneReader:
         self._source, self._predictor = open_source(first.path, first.axes, first.band_files), predictor
         self._series = {planes[0].series: planes for planes in group_by_series(refs)}
         self._preparers: dict[int, Callable[[Raster], Raster]] = {}
+        self._stacks: dict[ImageRef, ZStack] = {}
         self._waiting: dict[ImageRef, Raster] = {}
         self._waiting[first] = self.open(first)
         self.memory_bytes = self._waiting[first].memory_bytes
@@ -120,6 +122,15 @@ class PlaneReader:
     def open(self, ref: ImageRef) -> Raster:
         if ref in self._waiting:
             return self._waiting.pop(ref)
+        spec, first = self._predictor.plan.input, ref._replace(z=0)
+        if ref.z is None or not spec.context:
+            return self._open_plane(ref)
+        if first not in self._stacks:
+            depth = count_planes(self._series[ref.series])[1]
+            self._stacks = {first: ZStack(lambda z: self._open_plane(ref._replace(z=z)), depth, spec, spec.slices)}
+        return self._stacks[first].open(ref.z)
+
+    def _open_plane(self, ref: ImageRef) -> Raster:
         planes = self._series[ref.series]
         if len(planes) == 1:
             return self._predictor.prepare(self._source.open(ref), ref.path)

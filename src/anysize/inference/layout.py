@@ -160,7 +160,7 @@ class TileReader:
 
     def _read_tile(self, window: Window) -> np.ndarray:
         antialias = self._plan.data.resampling != "bilinear"
-        tile = np.zeros((*self._input_size(window.size), self._plan.input.channels), np.float32)
+        tile = np.zeros((*self._input_size(window.size), self._plan.input.network_channels), np.float32)
         # Small blocks stay in the CPU's cache. A resized tile is read whole, since rounding depends on a block's start.
         for part in [window] if self._resizes else split_into_blocks(window, _BLOCK_SIDE):
             pixels, valid = warp_image(self._image, self._transform.crop(part), antialias=antialias)

@@ -20,7 +20,7 @@ from anysize.inference.layout import TileLayout, TileReader
 from anysize.inference.memory import MemoryLimit, MemoryPlanner, ResultsOverflowError, out_of_memory_remedy
 from anysize.inference.tuned import GraphReplay, is_tunable, load_kernels, shallow_copy, tune
 from anysize.io.conversion import IMAGES, FileOptions, Remark, find_pixel_size, plan_conversion
-from anysize.io.intensity import Stretch
+from anysize.io.slices import Slice, add_context, measure_stretch
 from anysize.methods.base import Method
 from anysize.models.network import Network
 from anysize.ops.devices import make_contiguous_on_mps, upload
@@ -37,6 +37,10 @@ T = TypeVar("T")
 
 _MAX_OOM_RETRIES = 4
 _MAX_IMAGES_WARNED_OF = 10
+_NO_CONTEXT = (
+    "Warning: This model learned from z-stacks, and is less accurate on an image that has no neighbouring slices. "
+    "If the input is a z-stack, give it as one file, with --axes if it does not declare them."
+)
 
 
 class Predictor:
@@ -105,8 +109,10 @@ class Predictor:
     def views(self, image: Raster) -> list[View]:
         """Return the views of an image, with tiles that fit the memory limit. Raise an InputError if none do."""
         rescaling = find_rescaling(find_pixel_size(image, self.plan.data.pixel_size), self.plan.input.pixel_size)
+        if self.plan.input.context and not isinstance(image, Slice):
+            self._warn_once(_NO_CONTEXT)
+        stretch, image = measure_stretch(image, self.plan.input), add_context(image, self.plan.input)
         memory = self._planner.plan(replace(self._layout, rescaling=rescaling), image)
-        stretch = Stretch.measure(image, self.plan.input)
         keep_freed_memory()
         runner = self._make_runner(self.network, memory.batch, replay=memory.fits_graph)
         thread = ThreadPoolExecutor(1, "anysize-tiles")
@@ -223,7 +229,7 @@ def _measure_footprint(
     method: Method, network: Network, plan: Plan, device: torch.device, dtype: torch.dtype
 ) -> Footprint:
     def decode_noise(size: Size) -> Any:
-        noise = np.random.default_rng(0).standard_normal((1, *size, plan.input.channels), np.float32)
+        noise = np.random.default_rng(0).standard_normal((1, *size, plan.input.network_channels), np.float32)
         return _decode(method, network, device, dtype, noise)[0]
 
     load_kernels(network)

@@ -111,9 +111,10 @@ class Stretch(NamedTuple):
     offset: np.ndarray | None = None
 
     @classmethod
-    def measure(cls, image: Raster, spec: InputSpec) -> "Stretch":
-        """Return what the normalisation of `spec` does to a whole image before the mean and the deviation apply."""
-        if spec.normalisation == "fixed" or not len(values := sample_values([image])):
+    def measure(cls, image: Raster | Sequence[Raster], spec: InputSpec) -> "Stretch":
+        """Return what `spec` does to a whole image, or to some slices together, before its mean and deviation apply."""
+        planes = [image] if isinstance(image, Raster) else image
+        if spec.normalisation == "fixed" or not len(values := sample_values(planes)):
             return cls()
         low, _, high, noise = Levels.measure(values, [band.min_contrast >= CLEAR_CONTRAST for band in spec.levels])
         typical = np.array([(band.low, band.median, band.high, band.min_contrast) for band in spec.levels])
@@ -128,8 +129,10 @@ class Stretch(NamedTuple):
         return cls(gain.astype(np.float32), offset.astype(np.float32))
 
     def apply(self, pixels: np.ndarray) -> np.ndarray:
-        """Stretch (..., C) float32 pixels."""
-        return pixels if self.gain is None else pixels * self.gain + self.offset
+        """Stretch (..., C) float32 pixels, which may have the bands of several slices in turn."""
+        if self.gain is None:
+            return pixels
+        return (pixels.reshape(-1, len(self.gain)) * self.gain + self.offset).reshape(pixels.shape)
 
 
 def mark_fills(pixels: np.ndarray, fills: Sequence[float]) -> np.ndarray:

@@ -208,7 +208,7 @@ def write_model(folder: Path, plan: Plan, weights: Mapping[str, Tensor]) -> None
 def build_plan_network(plan: Plan) -> Network:
     """Build the plan's network, with random weights."""
     output_channels = plan.get_task().method.channels(plan.labels)
-    return attach_module(build_network(plan.model, plan.input.channels, output_channels))
+    return attach_module(build_network(plan.model, plan.input.network_channels, output_channels))
 
 
 def load_weights(network: Network, weights: Mapping[str, Tensor], path: Path) -> None:

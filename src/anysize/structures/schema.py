@@ -60,6 +60,10 @@ class InputSpec(Settings):
     """If bands were selected: how many the training files had, and the numbers of the selected ones, from 1."""
     pixel_size: str | None = None
     """Images are rescaled to this pixel size, such as `0.65um`, before `data.resize` and `data.scale`."""
+    context: Annotated[int, Field(ge=0, le=8)] = 0
+    """In a z-stack, the network also sees this many slices on each side, and the stack is normalised as a whole."""
+    slice_step: PositiveFloat | None = None
+    """The distance between those slices in micrometres. In a stack that declares a finer one, slices are skipped."""
 
     @field_validator("pixel_size")
     @classmethod
@@ -84,13 +88,23 @@ class InputSpec(Settings):
     def channels(self) -> int:
         return len(self.mean)
 
+    @property
+    def slices(self) -> int:
+        return 2 * self.context + 1
+
+    @property
+    def network_channels(self) -> int:
+        """The network's input has the bands of each slice in turn, from the lowest z."""
+        return self.channels * self.slices
+
     def normalise(self, pixels: np.ndarray, valid: np.ndarray) -> np.ndarray:
         """Convert (H, W, C) pixels to normalised (C, H, W) float32, which is 0 where `valid` (H, W) is false."""
         planes = np.array(pixels.transpose(2, 0, 1), dtype=np.float32, order="C")
+        mean, std = (np.array(values * (len(planes) // self.channels), np.float32) for values in (self.mean, self.std))
         if not valid.all():
-            planes[:, ~valid] = np.array(self.mean, np.float32)[:, None]
-        planes -= np.array(self.mean, np.float32)[:, None, None]
-        planes /= np.array(self.std, np.float32)[:, None, None]
+            planes[:, ~valid] = mean[:, None]
+        planes -= mean[:, None, None]
+        planes /= std[:, None, None]
         if self.levels and self.dtype != "uint8":
             # One extreme pixel would otherwise dominate the statistics of a normalisation layer.
             planes.clip(-_MAX_DEVIATIONS, _MAX_DEVIATIONS, out=planes)

@@ -61,14 +61,15 @@ def transfer_weights(network: Network, plan: Plan, folder: Path) -> str:
         old_names = new_names  # Only the names differ, as when masks come without a list of names.
     state = network.state_dict()
     # The tensors that depend on the classes are those whose shape changes with their count.
-    with_extra_class = build_network(plan.model, plan.input.channels, len(new_names) + 1).state_dict()
+    old_channels, new_channels = source.input.network_channels, plan.input.network_channels
+    with_extra_class = build_network(plan.model, new_channels, len(new_names) + 1).state_dict()
     loaded = {}
     for name in state.keys() & weights.keys():
         weight: Tensor | None = weights[name]
         if with_extra_class[name].shape != state[name].shape:
             weight = _adapt_classes(weights[name], state[name], old_names, new_names)
         elif weights[name].shape != state[name].shape:
-            weight = _adapt_input_channels(weights[name], state[name], source.input.channels, plan.input.channels)
+            weight = _adapt_input_channels(weights[name], state[name], old_channels, new_channels)
         if weight is not None:
             loaded[name] = weight
     if missing := sorted(name for name in state.keys() - loaded.keys() if name.startswith("backbone.")):
@@ -77,6 +78,6 @@ def transfer_weights(network: Network, plan: Plan, folder: Path) -> str:
     network.load_state_dict(state | loaded)
     shared = len({*old_names} & {*new_names})
     parts = [f"{len(loaded)} of {len(state)} tensors", f"the outputs of {shared} of {len(new_names)} classes"]
-    if source.input.channels != plan.input.channels:
-        parts.append(f"its stem adapted from {source.input.channels} bands to {plan.input.channels}")
+    if old_channels != new_channels:
+        parts.append(f"its stem adapted from {old_channels} bands to {new_channels}")
     return f"Starting from {folder}: {', '.join(parts)}."

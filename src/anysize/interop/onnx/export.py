@@ -59,8 +59,8 @@ class ExportedModel(nn.Module):
     def __init__(self, plan: Plan, network: Network) -> None:
         super().__init__()
         self.network, self._task = network, plan.task
-        self.register_buffer("mean", to_band_tensor(plan.input.mean))
-        self.register_buffer("std", to_band_tensor(plan.input.std))
+        self.register_buffer("mean", to_band_tensor(plan.input.mean * plan.input.slices))
+        self.register_buffer("std", to_band_tensor(plan.input.std * plan.input.slices))
 
     def forward(self, image: Tensor) -> dict[str, Tensor]:
         head, normalised = self.network.head, (image - self.mean) / self.std
@@ -201,9 +201,9 @@ def make_test_images(spec: InputSpec, sizes: Sequence[Size]) -> dict[str, Tensor
     generator = torch.Generator().manual_seed(0)
 
     def make_noise(height: int, width: int) -> Tensor:
-        return torch.randn(1, spec.channels, height, width, generator=generator)
+        return torch.randn(1, spec.network_channels, height, width, generator=generator)
 
-    images = {"a blank image": torch.zeros(1, spec.channels, *sizes[0]), "noise": make_noise(*sizes[0])}
+    images = {"a blank image": torch.zeros(1, spec.network_channels, *sizes[0]), "noise": make_noise(*sizes[0])}
     for size in sizes:
         patches = F.interpolate(make_noise(size[0] // 20 + 1, size[1] // 20 + 1), size)
         images[f"patches of {describe(size)}"] = patches + 0.1 * make_noise(*size)

@@ -171,7 +171,8 @@ class OnnxNetwork(Network):
                 say(f"{self._path.name}: {unsupported} run in PyTorch, on the file's weights.")
             return super().features(images)
         # The graph normalises its input, so it needs the raw pixel values.
-        pixels = images.detach() * to_band_tensor(self._input_spec.std) + to_band_tensor(self._input_spec.mean)
+        spec = self._input_spec
+        pixels = images.detach() * to_band_tensor(spec.std * spec.slices) + to_band_tensor(spec.mean * spec.slices)
         return GraphOutputs([list(self._session(image).values()) for image in pixels.split(1)])
 
     def _find_unsupported(self, images: Tensor) -> str | None:

@@ -35,7 +35,7 @@ def get_median_short_side(dataset: Dataset) -> float:
 
 def find_foundation_obstacle(dataset: Dataset, scale: float) -> str | None:
     """Return a clause that says why a foundation model does not suit the images, or None if it does."""
-    channels, side = dataset.survey.input.channels, scale * get_median_short_side(dataset)
+    channels, side = dataset.survey.input.network_channels, scale * get_median_short_side(dataset)
     if channels not in (1, 3):
         return f"Foundation models were not trained on images with {channels} bands"
     if side < _MIN_TRANSFORMER_SIDE:
@@ -169,7 +169,7 @@ def choose_crop_and_batch(draft: Draft, setup: TrainingSetup) -> None:
 def _build_feature_spec(model: ModelSettings, dataset: Dataset) -> FeatureSpec:
     """Build the network, which also detects incompatible options. The meta device needs no memory."""
     channels = (
-        dataset.survey.input.channels,
+        dataset.survey.input.network_channels,
         get_task(dataset.task, head=model.head["kind"]).method.channels(dataset.schema),
     )
     try:

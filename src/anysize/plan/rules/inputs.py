@@ -1,6 +1,7 @@
 """Rules for what the network is given: how values are normalised, and whether colours may be jittered."""
 
 from collections.abc import Sequence
+from statistics import median_high
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from anysize.errors import InputError
 from anysize.io.bands import make_band_key
 from anysize.io.conversion import FileOptions
 from anysize.io.intensity import Stretch, sample_values
+from anysize.io.slices import get_slice_step
 from anysize.plan.keys import validate_settings
 from anysize.plan.rules.base import Choice, Draft, Level
 from anysize.structures import InputSpec
@@ -27,6 +29,7 @@ from anysize.structures.raster import Raster
 _MAX_IMAGES, _MAX_PIXELS, _WINDOW_SIDE = 16, 1 << 25, 2048
 _POINTS_PER_CLASS, _MAX_POINTS, _NEIGHBOURS = 24, 2000, 5
 _MIN_CORRELATION = 0.5
+_CONTEXT = 1
 _BAND_KEYS = ("band_names", "file_bands", "selection")
 
 
@@ -45,7 +48,8 @@ def choose_input(draft: Draft, dataset: Dataset, options: FileOptions) -> InputS
     if found.pixel_size is not None:
         reason = "This is the typical pixel size of the training images. Every image is rescaled to it."
         draft.choose(Level.GENERAL, {"input.pixel_size": Choice(found.pixel_size, reason)})
-    spec = validate_settings(InputSpec, found.model_dump() | bands | requested, "input")
+    context = _choose_context(draft, dataset, requested)
+    spec = validate_settings(InputSpec, found.model_dump() | bands | context | requested, "input")
 
     # Where there are several kinds of region or object, their brightness may be what tells them apart.
     has_kinds = not dataset.schema.keypoints and len(dataset.schema.classes) > 1 + (dataset.task == "semantic")
@@ -75,6 +79,21 @@ def choose_input(draft: Draft, dataset: Dataset, options: FileOptions) -> InputS
         return by_image
     draft.choose(Level.GENERAL, {"input.normalisation": Choice("fixed", reason)})
     return fit("fixed")
+
+
+def _choose_context(draft: Draft, dataset: Dataset, requested: dict[str, Any]) -> dict[str, Any]:
+    """Return the keys of `input` that show the network the neighbouring slices of z-stacks."""
+    records = dataset.splits["train"]
+    slices = [record for record in records if record.ref.z is not None]
+    # A given mean comes with a network or a config, whose channels are settled.
+    is_chosen = dataset.task == "instance" and 2 * len(slices) > len(records) and not {"mean", "context"} & {*requested}
+    if is_chosen:
+        reason = "The neighbouring slices show where an object ends in Z."
+        draft.choose(Level.GENERAL, {"input.context": Choice(_CONTEXT, reason)})
+    if not (slices and (is_chosen or requested.get("context"))):
+        return {}
+    steps = [get_slice_step(dataset.open(record)[0]) for record in slices[:: max(len(slices) // _MAX_IMAGES, 1)]]
+    return {"context": _CONTEXT, "slice_step": median_high(filter(None, steps)) if any(steps) else None}
 
 
 def _follow_order(found: InputSpec, names: Any) -> dict[str, Any]:

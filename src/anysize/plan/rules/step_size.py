@@ -31,14 +31,14 @@ def fit_step_to_gpu(draft: Draft, setup: TrainingSetup) -> None:
 def _choose_step(draft: Draft, setup: TrainingSetup) -> Choices:
     train, budget, bands = draft.validate_section("train", TrainSettings), setup.budget, setup.dataset.survey.input
     outputs = get_task(setup.dataset.task, head=setup.head).method.channels(setup.dataset.schema)
-    network = build_meta_network(draft.apply_to_model(setup.model), bands.channels, outputs)
+    network = build_meta_network(draft.apply_to_model(setup.model), bands.network_channels, outputs)
     if not train.backbone_lr:
         network.backbone.requires_grad_(False)
     network.backbone.set_checkpointing(train.checkpointing)
     crop, choices = draft.augment.crop, Choices()
 
     def count() -> tuple[StepCost, int]:
-        cost = count_step_cost(network, bands.channels, crop, budget.device_type)
+        cost = count_step_cost(network, bands.network_channels, crop, budget.device_type)
         return cost, cost.count_fitting_crops(1e9 * budget.gigabytes)
 
     cost, fitting = count()
