@@ -26,11 +26,10 @@ from annotating import (
     write_rows,
 )
 from anysize.errors import InputError
-from anysize.formats.base import Format, ImageResult
+from anysize.formats.base import Format
 from anysize.formats.index import FileIndex, FolderListings
 from anysize.formats.settings import DataSettings
 from anysize.formats.table import FORMATS, format_names
-from anysize.io.open import open_raster
 from anysize.structures.traits import TASK_TRAITS
 from fixtures_data import save
 from tool_files import (
@@ -283,14 +282,6 @@ SAMPLES = {
     "IdMasks": Sample(write_masks, settings={"ids": "classes"}),
     "Corrections": Sample(write_corrections, "semantic"),
 }
-WRITERS = {type(format).__name__: format for format in FORMATS if type(format).write is not Format.write}
-ROUND_TRIPS = [
-    ("Coco", "instance"),
-    ("Coco", "keypoints"),
-    ("GeoJson", "instance"),
-    ("ClassMasks", "semantic"),
-    ("IdMasks", "instance"),
-]
 
 
 def name_of(format):
@@ -381,27 +372,6 @@ def test_a_damaged_file_is_named(written, tmp_path):
         assert [root / file for file in finding.files] == [damaged]
         assert damaged not in {record.labels for record in records_of(dataset).values()}
         assert len(dataset.splits["val"]) == (3 if written.format.kind == "corrections" else 2)
-
-
-def test_every_format_that_writes_has_a_round_trip():
-    assert WRITERS.keys() == {name for name, _ in ROUND_TRIPS}
-
-
-@pytest.mark.parametrize(("name", "task"), ROUND_TRIPS)
-def test_what_is_written_reads_back(name, task, tmp_path):
-    write = {"semantic": write_masks, "instance": write_coco, "keypoints": write_deeplabcut}[task]
-    source, format = opened(write_sample(tmp_path / "source", write)[0], task), WRITERS[name]
-    for split, records in source.splits.items():
-        folder = tmp_path / "copy" / split
-        write_images(folder, SPLITS[split])
-        results = [ImageResult(item.image.name, open_raster(item.ref), source.open(item)[1]) for item in records]
-        format.write(results, source.schema, folder)
-    if format.kind == "masks":
-        # Masks hold no names. The sample's two objects are numbered as their classes are.
-        (tmp_path / "copy" / "classes.txt").write_text("background\nfig\nnut\n")
-    dataset = opened(tmp_path / "copy", **SAMPLES[name].settings)
-    assert format.title in dataset.layout and (dataset.task, dataset.found) == (task, source.found)
-    assert_exact(dataset)
 
 
 def test_an_unknown_format_is_refused_with_the_choices(tmp_path):

@@ -14,7 +14,7 @@ from pycocotools.coco import COCO
 from rasterio.features import rasterize
 
 from anysize.formats.coco import encode_rle
-from anysize.formats.id_masks import write_ids
+from anysize.formats.id_masks import choose_id_dtype, paint_id_blocks
 from anysize.geometry import Window
 from anysize.structures import Schema
 from anysize.structures.masks import CroppedMask
@@ -124,15 +124,12 @@ def test_a_large_image_needs_less_memory_than_one_mask_of_its_size(tmp_path):
     assert np.min(feature["geometry"]["coordinates"][0], axis=0).tolist() == [4090, 1020]
 
 
-@pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
-def test_ids_widen_past_65535(tmp_path):
+def test_ids_widen_past_65535():
     count, size = 257 * 256, (257, 256)
     windows = np.column_stack([*np.divmod(np.arange(count), 256), np.ones((count, 2), np.int64)])
     dots = Objects(windows, [np.ones((1, 1), bool)] * count, np.zeros(count, np.int64), np.zeros(count, bool))
-    path = write_ids(dots, ArrayRaster(np.zeros(size, np.uint8)), tmp_path / "a", tiff=False)
-    with rasterio.open(path) as raster:
-        assert (path.name, raster.dtypes) == ("a.tif", ("uint32",))
-        assert np.array_equal(raster.read(1).ravel(), np.arange(count) + 1)
+    ((_, ids),) = paint_id_blocks(dots, ArrayRaster(np.zeros(size, np.uint8)), choose_id_dtype(count))
+    assert np.array_equal(ids.ravel(), np.arange(count) + 1)
 
 
 def test_the_result_in_memory():

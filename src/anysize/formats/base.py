@@ -2,16 +2,15 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
 from anysize.formats.annotations import AnnotationFile
+from anysize.formats.export import Exporter
 from anysize.formats.index import FileIndex
 from anysize.io.atomic import atomic
-from anysize.structures import Labels, Schema
-from anysize.structures.raster import Raster
 
 FormatKind = Literal["annotations", "masks", "corrections"]
 
@@ -24,15 +23,6 @@ class Match:
     path: Path
     content: Any
     """What `detect` has parsed or worked out already, so that `read` need not do it again."""
-
-
-class ImageResult(NamedTuple):
-    """The labels of one image, to be written."""
-
-    name: str
-    """The image's path below its folder."""
-    image: Raster
-    labels: Labels
 
 
 class Format(ABC):
@@ -48,6 +38,8 @@ class Format(ABC):
     """It is read only if asked for, or if the data has no masks and no earlier format has labels for the task."""
     first_label_rules: ClassVar[int] = 1
     """The first value of `data.label_rules` under which it is read. A run must resume with the labels that it had."""
+    exporter: ClassVar[type[Exporter] | None] = None
+    """Writes predictions in this format, so that `read` gives them back."""
 
     @abstractmethod
     def detect(self, index: FileIndex) -> Iterable[Match]:
@@ -56,10 +48,6 @@ class Format(ABC):
     @abstractmethod
     def read(self, match: Match) -> list[AnnotationFile]:
         """Read a match. Raises InputError, or one of `MALFORMED`, for a damaged file."""
-
-    def write(self, results: Sequence[ImageResult], schema: Schema, folder: Path) -> None:
-        """Write labels into `folder`, so that `read` gives them back."""
-        raise NotImplementedError(f"anysize does not write {self.title} files")
 
 
 def write_json(path: Path, members: dict[str, Any], key: str, entries: Iterable[Any]) -> Path:

@@ -1,16 +1,14 @@
 """Masks whose values are classes, and the choice of the task for a folder of masks."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
 from itertools import chain
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from anysize.formats.annotations import AnnotationFile, ImageAnnotations
-from anysize.formats.base import Format, ImageResult, Match
+from anysize.formats.base import Format, Match
 from anysize.formats.binary_parts import have_ids, repeats_a_class
 from anysize.formats.dot_masks import are_dot_masks
 from anysize.formats.empty_planes import leave_out_unlabelled_planes
@@ -21,11 +19,8 @@ from anysize.formats.mask_layout import MaskLayout, NoMasksError, find_mask_layo
 from anysize.formats.masks.comparing import sample_evenly
 from anysize.formats.masks.meaning import contain_objects
 from anysize.formats.masks.names import MASK_WORDS, split_words
-from anysize.geometry import Window
-from anysize.io.open import is_tiff
-from anysize.io.write import Write, fits_png, raster_writer
 from anysize.structures import Schema
-from anysize.structures.raster import Raster, split_into_blocks
+from anysize.structures.raster import Raster
 from anysize.structures.traits import INSTANCE, KEYPOINTS, SEMANTIC, TaskTraits
 
 _QUALITY_WORDS = frozenset({"udm", "scl"})
@@ -57,16 +52,6 @@ class ClassMasks(Format):
                     image.annotations.append(regions[pair])
                 files.append(AnnotationFile(pair.mask.path, self.title, [image], other_files=layout.others))
         return files + list_images_without_mask(layout)
-
-    def write(self, results: Sequence[ImageResult], schema: Schema, folder: Path) -> None:
-        """Write a mask for each image below `masks`. Class names are not written."""
-        for name, image, labels in results:
-            if labels.semantic is not None:
-                encoder = MaskEncoder(schema, image)
-                path = encoder.choose_path((folder / "masks" / name).with_suffix(""), tiff=is_tiff(Path(name)))
-                with encoder.open_file(path) as write:
-                    for window in split_into_blocks(Window.of(image.size)):
-                        write(window, labels.semantic.read(window)[:, :, 0])
 
 
 class FoundMasks(NamedTuple):
@@ -163,7 +148,7 @@ class MaskEncoder:
     """Turns class indices into the values of the user's masks. Nodata gets a value that no class uses."""
 
     def __init__(self, schema: Schema, image: Raster) -> None:
-        self._image, values = image, schema.raw_values()
+        values = schema.raw_values()
         self.nodata = _choose_nodata(schema, image.nodata) if image.may_have_nodata else None
         fill = self.nodata or 0
         self.dtype = np.promote_types(values.dtype, np.min_scalar_type(fill))
@@ -178,25 +163,6 @@ class MaskEncoder:
     def encode(self, indices: np.ndarray) -> np.ndarray:
         """Map class indices (h, w) to values (h, w) or to colours (h, w, 3)."""
         return self._table[indices]
-
-    @contextmanager
-    def open_file(self, path: Path) -> Iterator[Write]:
-        """Open a PNG or a TIFF at the image's size, and yield a function that writes a window's class indices."""
-        size, georeference = self._image.size, self._image.georeference
-        with raster_writer(
-            path,
-            size,
-            self.channels,
-            self.dtype,
-            palette=self.palette,
-            georeference=georeference,
-            nodata=self.nodata,
-        ) as write:
-            yield lambda window, indices: write(window, self.encode(indices))
-
-    def choose_path(self, stem: Path, *, tiff: bool) -> Path:
-        """Return the mask's path: that of a PNG, unless `tiff` is set or it does not fit a PNG."""
-        return Path(f"{stem}.png" if not tiff and fits_png(self._image.size, self.dtype) else f"{stem}.tif")
 
 
 def _choose_nodata(schema: Schema, image_nodata: float | None) -> int:

@@ -5,7 +5,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,8 +21,9 @@ from anysize.formats.annotations import (
     parse_name,
     parse_size,
 )
-from anysize.formats.base import Format, ImageResult, Match, write_json
+from anysize.formats.base import Format, Match, write_json
 from anysize.formats.coco_rle import decode_rle, encode_rle
+from anysize.formats.export import EncodedPlane, Exporter, ImageResult
 from anysize.formats.index import FileIndex
 from anysize.formats.rle import RLE, union
 from anysize.formats.shapes import MAX_COORDINATE, Polygons, RunCounts, Shape, bound_readable, parse_points
@@ -32,6 +32,7 @@ from anysize.io.digest import value_digest
 from anysize.structures import Schema
 from anysize.structures.keypoints import UNLABELLED, VISIBLE, PointNames
 from anysize.structures.objects import Objects
+from anysize.structures.traits import INSTANCE, KEYPOINTS
 
 POSITION_DECIMALS, SCORE_DECIMALS = 3, 6
 _PREDICTED_BY_ANYSIZE = "predicted by anysize"
@@ -60,8 +61,26 @@ class CocoPoint(NamedTuple):
     visibility: int = VISIBLE
 
 
+class CocoExporter(Exporter):
+    name = "coco"
+    tasks = INSTANCE, KEYPOINTS
+    tables = ("annotations.json",)
+
+    def encode(self, result: ImageResult) -> Iterable[Any]:
+        objects = result.labels.objects
+        assert objects is not None
+        if self.schema.keypoints is not None:
+            return _encode_keypoints(objects, self.schema.keypoints)
+        return encode_objects(objects, self.schema, result.image.size)
+
+    def write_tables(self, planes: Sequence[EncodedPlane], folder: Path) -> None:
+        images = [CocoImage(name, plane.size, entries, plane.columns) for name, plane, entries in planes]
+        write_predictions(folder / self.tables[0], "Labels", encode_categories(self.schema), images, 0)
+
+
 class Coco(Format):
     title = "COCO"
+    exporter = CocoExporter
 
     def detect(self, index: FileIndex) -> Iterable[Match]:
         return (Match(index, *found) for found in index.claim_json("annotations", _is_coco))
@@ -108,19 +127,6 @@ class Coco(Format):
             for image in file.images:
                 image.missing_as = None if image.annotations else "background"
         return [file]
-
-    def write(self, results: Sequence[ImageResult], schema: Schema, folder: Path) -> None:
-        def encode(objects: Objects, size: Size) -> Iterator[dict[str, Any]]:
-            if schema.keypoints is None:
-                return encode_objects(objects, schema, size)
-            return _encode_keypoints(objects, schema.keypoints)
-
-        images = [
-            CocoImage(name, image.size, partial(encode, labels.objects, image.size))
-            for name, image, labels in results
-            if labels.objects is not None
-        ]
-        _write_file(folder / "annotations.json", {}, encode_categories(schema), images)
 
 
 def _convert_animal_pose(content: dict[str, Any]) -> dict[str, Any]:
@@ -352,7 +358,7 @@ def _fill_slots(points: list[CocoPoint], keys: list[int]) -> list[CocoPoint | No
 def write_predictions(
     path: Path, what: str, categories: list[dict[str, Any]], images: Sequence[CocoImage], threshold: float
 ) -> Path:
-    """Write the COCO file of `predict`. `what` is `Objects` or `Keypoints`."""
+    """Write the COCO file of `predict`. `what` is `Objects`, `Keypoints` or `Labels`."""
     info = {
         "description": f"{what} {_PREDICTED_BY_ANYSIZE}",
         "score_threshold": threshold,
@@ -362,12 +368,6 @@ def write_predictions(
             for image in images
         ],
     }
-    return _write_file(path, info, categories, images)
-
-
-def _write_file(
-    path: Path, info: dict[str, Any], categories: list[dict[str, Any]], images: Sequence[CocoImage]
-) -> Path:
     listed = [
         {"id": number, "file_name": image.name, "height": image.size[0], "width": image.size[1], **image.plane}
         for number, image in enumerate(images, 1)

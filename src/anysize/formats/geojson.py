@@ -1,18 +1,17 @@
 """GeoJSON. Its features are read into the pixels of the rasters that they cover, and written in map coordinates."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from anysize.formats.annotations import AnnotationFile
-from anysize.formats.base import Format, ImageResult, Match, write_json
+from anysize.formats.base import Format, Match, write_json
 from anysize.formats.index import FileIndex
 from anysize.formats.shapes import parse_points
 from anysize.formats.vectors import LONGITUDE_LATITUDE, Geometry, Layer, read_layers
-from anysize.structures import Schema
 from anysize.structures.masks import CroppedMask
 from anysize.structures.objects import Objects
 from anysize.structures.raster import Georeference
@@ -38,13 +37,6 @@ class GeoJson(Format):
                 layer.geometries.append(geometry)
                 layer.attributes.append(attributes)
         return read_layers([layer], match, self.title)
-
-    def write(self, results: Sequence[ImageResult], schema: Schema, folder: Path) -> None:
-        for name, image, labels in results:
-            if labels.objects is not None:
-                rows = ({"class": schema.classes[index].name} for index in labels.objects.classes)
-                features = trace_outlines(labels.objects, rows, image.georeference)
-                write_features((folder / name).with_suffix(".geojson"), features, image.georeference)
 
 
 def is_geojson(content: Any) -> bool:

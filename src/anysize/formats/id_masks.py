@@ -18,7 +18,7 @@ from anysize.formats.annotations import (
     FindingLog,
     ImageAnnotations,
 )
-from anysize.formats.base import Format, ImageResult, Match
+from anysize.formats.base import Format, Match
 from anysize.formats.binary_parts import BinaryParts
 from anysize.formats.class_masks import find_masks, find_planes, list_images_without_mask
 from anysize.formats.dot_masks import read_dots
@@ -39,11 +39,10 @@ from anysize.formats.rle import RLE, connected_components, encode_values, union
 from anysize.formats.settings import DataSettings
 from anysize.formats.shapes import RunCounts
 from anysize.geometry import Size, Window
-from anysize.io.open import is_tiff
 from anysize.io.scan_cache import Dependency, ScanResult, scan_with_cache
 from anysize.io.views import ResizedRaster, load_if_small
-from anysize.io.write import TILE, fits_png, raster_writer
-from anysize.structures import IGNORE, Schema
+from anysize.io.write import TILE
+from anysize.structures import IGNORE
 from anysize.structures.objects import Objects
 from anysize.structures.raster import Raster
 
@@ -93,12 +92,6 @@ class IdMasks(Format):
                 image = ImageAnnotations(pair.image.name, list(found[pair]), split=split).at(pair.image.ref)
                 files.append(AnnotationFile(pair.mask.path, self.title, [image], task=task))
         return files + list_images_without_mask(layout)
-
-    def write(self, results: Sequence[ImageResult], schema: Schema, folder: Path) -> None:
-        """Write a raster of ids for each image below `masks`. It stores no classes, and objects must not overlap."""
-        for name, image, labels in results:
-            if labels.objects is not None:
-                write_ids(labels.objects, image, (folder / "masks" / name).with_suffix(""), tiff=is_tiff(Path(name)))
 
 
 def read_regions(
@@ -359,14 +352,3 @@ def paint_id_blocks(
             if image.may_have_nodata:
                 ids[~image.valid(image.read(window))] = np.iinfo(dtype).max
             yield window, ids
-
-
-def write_ids(objects: Objects, image: Raster, stem: Path, *, tiff: bool) -> Path:
-    """Write a raster of object ids."""
-    dtype = choose_id_dtype(len(objects) + image.may_have_nodata)
-    nodata = np.iinfo(dtype).max if image.may_have_nodata else None
-    path = Path(f"{stem}.png" if not tiff and fits_png(image.size, dtype) else f"{stem}.tif")
-    with raster_writer(path, image.size, 1, dtype, georeference=image.georeference, nodata=nodata) as write:
-        for window, ids in paint_id_blocks(objects, image, dtype):
-            write(window, ids[:, :, None])
-    return path

@@ -38,7 +38,7 @@ ANNOTATION_SUFFIXES: tuple[str, ...] = (
     ".shp",
     ".gpkg",
 )
-ANNOTATION_SUFFIXES += (".tps", ".pts", ".rsml")
+ANNOTATION_SUFFIXES += (".tps", ".pts", ".rsml", ".slp")
 PANOPTIC_KEY = "segments_info"
 _PREDICTED_TABLES = ("objects.csv", "keypoints.csv")
 _HEADER_CHARACTERS = 1 << 20

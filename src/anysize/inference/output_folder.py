@@ -84,6 +84,9 @@ class OutputFolder:
     def plan(self, inputs: Mapping[str, Input]) -> list[str]:
         """Return the names of the inputs to predict. Raise an InputError if that would overwrite a user's file."""
         self._inputs, self._sources = inputs, {file.resolve() for source in inputs.values() for file in source.files}
+        for source in inputs.values():
+            for series in source.series if source.error is None else ():
+                self._writer.check_input(source.path, series)
         with open_record(self.path) as record:
             self._remove_deleted_entries(record)
             entries = {entry.name: entry for entry in record.entries()}
@@ -143,7 +146,8 @@ class OutputFolder:
                 for entry in ordered
                 for plane in entry.planes
             ]
-            tables = [self._place_table(record, table) for table in self._writer.write_tables(parts, staging)]
+            staged = [*self._writer.write_tables(parts, staging), *self._writer.export_tables(parts, staging)]
+            tables = [self._place_table(record, table) for table in staged]
             record.set_order(entry.name for entry in ordered)
             record.commit()
         files = [file for entry in job_entries if entry.name in names for file in entry.files]
@@ -191,9 +195,9 @@ class OutputFolder:
         """Return whether a file is an unedited prediction of this input."""
         source = predicted_from(path)
         if source is None:
-            # A sidecar has no place for a signature, so only the record can vouch for it.
-            sidecars = [file for file in entry.files if file.role == "sidecar"] if entry else []
-            return any(self.path / file.path == path and file.is_unchanged(self.path) for file in sidecars)
+            # Sidecars and some formats have no place for a signature, so only the record can vouch for them.
+            unsigned = [file for file in entry.files if file.role in ("sidecar", "export")] if entry else []
+            return any(self.path / file.path == path and file.is_unchanged(self.path) for file in unsigned)
         return (entry is not None and source == entry.digest) or source == self._inputs[name].digest
 
     def _remove_old_files(self, new: Entry, old: Entry | None) -> None:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,14 @@ import numpy as np
 from anysize.drawing.overlays import draw_objects
 from anysize.drawing.pictures import overlay_size, render_image
 from anysize.formats.coco import encode_categories, encode_objects, write_predictions
+from anysize.formats.export import ImageResult
 from anysize.formats.geojson import trace_outlines
 from anysize.formats.id_masks import choose_id_dtype, paint_id_blocks
 from anysize.geometry import Window
 from anysize.io.output_record import OUTLINES_ENDING, PredictedPlane
 from anysize.methods.objects import InstancePrediction
-from anysize.structures import Schema
+from anysize.structures import Labels, Schema
+from anysize.structures.traits import INSTANCE
 from anysize.tasks.instance_result import predict_objects
 from anysize.tasks.object_table import OBJECTS_FILE, make_rows, write_object_tables
 from anysize.tasks.output_files import OutputFiles, Series
@@ -32,6 +35,7 @@ def get_data_settings(schema: Schema) -> dict[str, Any]:
 class InstanceWriter(Writer):
     """An object's `id` counts from 1 within its image or stack, and is the same in the CSV, id raster and GeoJSON."""
 
+    traits = INSTANCE
     tables = (COCO_FILE, OBJECTS_FILE)
 
     def notes(self) -> list[str]:
@@ -56,13 +60,16 @@ class InstanceWriter(Writer):
         if self.outputs.overlay:
             picture = render_image(image, Window.of(image.size), overlay_size(image.size))
             files.write_overlay(image, draw_objects(picture, counted, image.size, self.schema))
+        rows_of = partial(make_rows, counted, numbers, image, self.schema)
+        result = ImageResult(image, Labels(objects=counted), plane, numbers, rows_of)
         if is_for_gis:
             properties = (row | plane.columns for row in make_rows(counted, numbers, image, self.schema))
             files.add_features("outlines", image, trace_outlines(counted, properties, image.georeference))
         files.object_count += len(counted)
         annotations = encode_objects(candidates, self.schema, image.size, candidates.columns["counted"])
         rows = make_rows(counted, numbers, image, self.schema)
-        return {"annotations": map(json.dumps, annotations), "rows": map(json.dumps, rows)}
+        lines: Lines = {"annotations": map(json.dumps, annotations), "rows": map(json.dumps, rows)}
+        return lines | self.export(result, files)
 
     def write_tables(self, planes: Sequence[SpooledLines], folder: Path) -> list[Path]:
         categories, images = encode_categories(self.schema), [part.to_coco() for part in planes]

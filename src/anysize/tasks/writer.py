@@ -11,14 +11,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
+from anysize.errors import InputError
+from anysize.findings import count
 from anysize.formats.coco import CocoImage
+from anysize.formats.export import EncodedPlane, ImageResult
 from anysize.io.atomic import atomic
 from anysize.io.output_record import PLANE_COLUMNS, SCORES_ENDING, PredictedPlane
 from anysize.io.write_metadata import make_sidecars
+from anysize.progress import say
 from anysize.structures import Schema
+from anysize.structures.traits import TaskTraits
+from anysize.tasks.exports import list_formats, make_exporters, spool_plane, write_series
 from anysize.tasks.output_files import OutputFiles, Series
 
 COCO_FILE = "predictions.json"
@@ -55,6 +62,12 @@ class SpooledLines:
     def read(self, kind: str) -> Iterator[Any]:
         return map(json.loads, self.lines(self.plane.name_lines(kind)))
 
+    def to_encoded(self, format: str) -> EncodedPlane | None:
+        """Return the entries of a format, or None if the plane was predicted without it."""
+        if not any(True for _ in self.read(format)):
+            return None
+        return EncodedPlane(self.name, self.plane, lambda: islice(self.read(format), 1, None))
+
     def to_coco(self) -> CocoImage:
         return CocoImage(self.name, self.plane.size, partial(self.read, "annotations"), self.plane.columns)
 
@@ -62,11 +75,14 @@ class SpooledLines:
 class Writer(ABC):
     """Writes a task's predictions. It keeps no state, so inputs can be skipped or divided among ranks."""
 
+    traits: ClassVar[TaskTraits | None] = None
     tables: tuple[str, ...] = ()
     """The names of the files that all inputs share."""
 
     def __init__(self, schema: Schema, settings: Any, outputs: Outputs) -> None:
         self.schema, self.settings, self.outputs = schema, settings, outputs
+        self._exporters = make_exporters(outputs.formats, schema, self.traits)
+        self.tables = (*self.tables, *(name for exporter in self._exporters for name in exporter.tables))
 
     @abstractmethod
     def _task_endings(self, series: Series) -> list[str]:
@@ -76,8 +92,46 @@ class Writer(ABC):
     def write(self, prediction: Any, plane: PredictedPlane, files: OutputFiles) -> Lines:
         """Write the prediction for the next plane of `files`. If memory runs out, it is called again."""
 
+    def finish(self, files: OutputFiles) -> Lines:
+        """Called once after the last plane of a series, or of a sequence of files. An override must call this too."""
+        for exporter in self._exporters:
+            write_series(exporter, files)
+        return {}
+
     def write_tables(self, planes: Sequence[SpooledLines], folder: Path) -> list[Path]:
         return []
+
+    def check_input(self, path: Path, series: Series) -> None:
+        """Raise an InputError if one of the formats cannot describe this input."""
+        for exporter in self._exporters:
+            if reason := exporter.explain_refusal(series):
+                others = make_exporters(list_formats(self.traits), self.schema, self.traits)
+                names = ", ".join(other.name for other in others if not other.explain_refusal(series))
+                remedy = f"These formats can be written for it: {names}." if names else "Leave --format out."
+                raise InputError(f"--format {exporter.name} cannot be written, because {reason}", remedy, path)
+
+    def export(self, result: ImageResult, files: OutputFiles) -> Lines:
+        """Encode a plane in each format of `--format`. `write` returns these lines with its own."""
+        lines: Lines = {}
+        for exporter in self._exporters:
+            encoded = spool_plane(exporter, result, files)
+            if exporter.tables:
+                # The first line tells a plane without objects from one that was predicted without this format.
+                lines[exporter.name] = chain(["null"], encoded)
+        return lines
+
+    def export_tables(self, planes: Sequence[SpooledLines], folder: Path) -> list[Path]:
+        """Write the tables of `--format`, for the planes that were predicted with each format."""
+        for exporter in (exporter for exporter in self._exporters if exporter.tables):
+            encoded = [plane.to_encoded(exporter.name) for plane in planes]
+            if missing := {plane.name for plane, found in zip(planes, encoded, strict=True) if found is None}:
+                say(
+                    f"{exporter.tables[0]} leaves out {count(len(missing), 'input')} that an earlier job predicted "
+                    f"without --format {exporter.name}, such as {min(missing)}."
+                )
+            exporter.write_tables([plane for plane in encoded if plane is not None], folder)
+        paths = (folder / name for exporter in self._exporters for name in exporter.tables)
+        return [path for path in paths if path.exists()]
 
     def endings(self, series: Series) -> list[str]:
         """Return every file name ending that `write` may use for an image or stack, with the likeliest first."""
@@ -86,7 +140,8 @@ class Writer(ABC):
             endings.append(series.overlay_ending)
         if self.outputs.scores:
             endings.append(SCORES_ENDING)
-        return endings + [sidecar for ending in endings for sidecar in make_sidecars(ending, series.georeference)]
+        endings += [sidecar for ending in endings for sidecar in make_sidecars(ending, series.georeference)]
+        return endings + [ending for exporter in self._exporters for ending in exporter.endings(series)]
 
     def notes(self) -> list[str]:
         """Return a message for each option that was given but does not apply to the task."""
