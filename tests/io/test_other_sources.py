@@ -213,7 +213,7 @@ def test_files_without_an_image_are_not_listed_and_a_pickle_is_explained(tmp_pat
 
 
 @pytest.mark.parametrize("head", [b"\0\0\0\x20ftypisom", b"RIFF\0\0\0\0AVI LIST", b"\x1a\x45\xdf\xa3"])
-def test_a_video_is_called_a_video(tmp_path, head):
+def test_a_damaged_video_is_called_a_video(tmp_path, head):
     (tmp_path / "a.png").write_bytes(head + bytes(99))
-    with pytest.raises(InputError, match=r"is a video.*ffmpeg"):
+    with pytest.raises(InputError, match="the video is damaged"):
         open_raster(tmp_path / "a.png")

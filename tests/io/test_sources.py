@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,9 +21,11 @@ from anysize.io.open import SOURCES, as_raster, is_image, list_files, open_raste
 from anysize.io.pictures import PictureSource
 from anysize.io.source import HEAD_BYTES, ImageRef, Spacing, report_read_errors
 from anysize.io.tiff import TiffSource
+from anysize.io.video import VideoSource, is_video
 from anysize.io.vrt import VrtSource
 from anysize.io.write import raster_writer
 from anysize.structures.raster import Georeference
+from videos import write_video
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (40, 56, 3), np.uint8)
 BANDS = PIXELS.transpose(2, 0, 1)[:2]
@@ -63,6 +66,7 @@ WRITERS = {
     VrtSource: lambda folder: write_with_gdal(folder / "a.vrt", "VRT"),
     OmeZarrSource: write_zarr,
     ArraySource: write_array,
+    VideoSource: lambda folder: (write_video(folder / "a.mkv", [PIXELS, ~PIXELS], "ffv1", "bgr0"), [PIXELS, ~PIXELS]),
 }
 """Each writes a file with no physical calibration, and returns its path and the pixels of its images, in order."""
 
@@ -80,10 +84,11 @@ def written(kind, tmp_path):
 def test_a_file_is_listed_by_its_suffix_and_opened_by_its_content(kind, written):
     path, _ = written
     assert path.suffix in kind.suffixes
-    assert all(is_image(f"a{suffix.upper()}") for suffix in kind.suffixes)
+    is_listed = is_video if kind is VideoSource else is_image
+    assert all(is_listed(Path(f"a{suffix.upper()}")) for suffix in kind.suffixes)
     head = path.read_bytes()[:HEAD_BYTES] if path.is_file() else b""
     assert [other for other in SOURCES if other.detect(path, head)] == [kind]
-    assert path in list_files(path.parent) and is_image(path)
+    assert path in list_files(path.parent) and is_listed(path)
     assert all(file.is_file() for file in open_source(path).list_files())
     assert type(open_source(path.rename(path.with_suffix(".jpg")))) is kind
 

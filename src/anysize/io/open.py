@@ -17,14 +17,23 @@ from anysize.io.ome_zarr import OmeZarrSource
 from anysize.io.pictures import PictureSource, from_pillow
 from anysize.io.source import HEAD_BYTES, ImageRef, PlaneRaster, Source, StoredImage, check_shape, report_read_errors
 from anysize.io.tiff import TiffSource
-from anysize.io.video import explain_video, is_video
+from anysize.io.video import VideoSource, is_video
 from anysize.io.views import load_if_small
 from anysize.io.vrt import VrtSource
 from anysize.structures.raster import ArrayRaster, Raster
 
-SOURCES: tuple[type[Source], ...] = (TiffSource, PictureSource, Jpeg2000Source, VrtSource, OmeZarrSource, ArraySource)
+SOURCES: tuple[type[Source], ...] = (
+    TiffSource,
+    PictureSource,
+    Jpeg2000Source,
+    VrtSource,
+    OmeZarrSource,
+    ArraySource,
+    VideoSource,
+)
 """A file is opened by the first of these that detects its content, regardless of its suffix."""
-IMAGE_SUFFIXES = frozenset(suffix for kind in SOURCES for suffix in kind.suffixes)
+IMAGE_SUFFIXES = frozenset(suffix for kind in SOURCES for suffix in kind.suffixes) - VideoSource.suffixes
+"""Videos are left out, since one that lies beside training images is not part of the data unless labels name it."""
 
 _SYSTEM_FOLDERS = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"})
 
@@ -65,7 +74,8 @@ def _has_image(path: Path, *version: int) -> bool:
 def explain_unreadable(path: Path) -> InputError | None:
     """Return the reason why a video or a pickled array is not among the images, or None for any other file."""
     if is_video(path):
-        return explain_video(path)
+        remedy = "Label it in SLEAP, or save some of its frames as images and label those."
+        return InputError("this is a video, and no labels for its frames were found", remedy, path)
     if is_array_file(path):
         try:
             open_source(path).refs()
@@ -134,10 +144,8 @@ def open_source(path: str | Path, axes: str | None = None, band_files: Sequence[
         raise InputError("this is not a file", "Give an image file.", path)
     if not head:
         raise InputError("the file is empty", "Copy or export it again, or remove it.", path)
-    if is_video(path, head):
-        raise explain_video(path)
     *names, last = (name for kind in SOURCES for name in kind.format_names)
-    cause = f"this is not a {', '.join(names)} or {last} image"
+    cause = f"this is not a {', '.join(names)} or {last} file"
     raise InputError(cause, "Export it in one of those formats, or remove it.", path)
 
 

@@ -279,7 +279,7 @@ def check_fits(decoded_bytes: int, path: Path) -> None:
 
 
 @contextmanager
-def report_read_errors(path: str | Path) -> Iterator[None]:
+def report_read_errors(path: str | Path, kind: str = "image") -> Iterator[None]:
     """Turn any exception into an InputError, because decoders raise all kinds of exceptions on damaged files."""
     try:
         yield
@@ -290,5 +290,5 @@ def report_read_errors(path: str | Path) -> Iterator[None]:
     except (PermissionError, IsADirectoryError) as error:
         raise InputError(f"cannot be opened ({error.strerror})", "Give a file that you can read.", path) from error
     except Exception as error:
-        cause = f"the image is damaged, cut short or of an unsupported kind ({str(error) or type(error).__name__})"
+        cause = f"the {kind} is damaged, cut short or of an unsupported kind ({str(error) or type(error).__name__})"
         raise InputError(cause, "Copy or export it again, or remove it.", path) from error
