@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anysize.errors import InputError
-from anysize.formats.annotations import IGNORED, Annotation, FindingLog, ImageAnnotations
+from anysize.formats.annotations import IGNORED, Annotation, FindingLog, ImageAnnotations, list_track_ids
 from anysize.formats.masks.planes import have_same_aspect_ratio
 from anysize.formats.rle import RLE
 from anysize.formats.shapes import Bitmap, Polygons, RunCounts, Shape, ShapeGroup
@@ -205,6 +205,7 @@ def make_objects(objects: Sequence[MeasuredObject], size: Size, class_of: Mappin
         np.array(crowd, bool),
         areas=np.array([entry.annotation.area or entry.pixels for entry in kept], np.float64),
         given_boxes=np.array([_choose_box(entry) for entry in kept], np.float64).reshape(-1, 4),
+        track_ids=list_track_ids([entry.annotation for entry in kept]),
     )
 
 

@@ -81,6 +81,14 @@ class Annotation:
     """The keypoints that the file marks as not visible. Any other point without a position is merely unlabelled."""
     layer: int = 0
     """In a mask of classes, a higher layer covers a lower one."""
+    track: int | None = None
+    """The number, from 0, that the same object has in the other frames or slices of its file."""
+
+
+def list_track_ids(annotations: Sequence[Annotation]) -> np.ndarray | None:
+    """Return `Objects.track_ids` for these annotations, with -1 for one without a track, or None if all lack it."""
+    ids = np.array([-1 if annotation.track is None else annotation.track for annotation in annotations], np.int64)
+    return ids if (ids >= 0).any() else None
 
 
 @dataclass(slots=True, eq=False)

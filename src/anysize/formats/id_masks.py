@@ -267,11 +267,11 @@ def _read_ids(
         if settings.ignore is None and not layout.are_objects:
             usual = guess_ignored_ids({value for value, _, _ in regions} - {NAN_KEY}, scan.nodata, 1 in values)
             ignored, guessed = given | usual, guessed | usual
-        found = (
-            Annotation(IGNORED, shape) if value in ignored else annotate(value, index, shape, names)
-            for value, index, shape in regions
-        )
-        annotations[pair] = [annotation for annotation in found if annotation]
+        annotations[pair], is_in_stack = [], pair.image.ref.t is not None or pair.image.ref.z is not None
+        for value, index, shape in regions:
+            if annotation := Annotation(IGNORED, shape) if value in ignored else annotate(value, index, shape, names):
+                annotation.track = value if is_in_stack and annotation.category is not IGNORED else None
+                annotations[pair].append(annotation)
     if guessed:
         log.add(
             "note",
@@ -329,13 +329,17 @@ def choose_id_dtype(count: int) -> np.dtype:
     return np.dtype(np.uint16 if count <= np.iinfo(np.uint16).max else np.uint32)
 
 
+def find_highest_id(objects: Objects) -> int:
+    return len(objects) if objects.track_ids is None else int(objects.track_ids.max(initial=0))
+
+
 def paint_ids(objects: Objects, window: Window, dtype: np.dtype) -> np.ndarray:
-    """Return (h, w) ids for a window: 1 + the index of the object at each pixel, or 0. Objects must not overlap."""
-    ids = np.zeros(window.size, dtype)
+    """Return (h, w) ids for a window: each object's track id or else 1 + its index, or 0. Objects must not overlap."""
+    ids, tracks = np.zeros(window.size, dtype), objects.track_ids
     for index in objects.find_overlapping(window).tolist():
         mask = objects.patch(index)
         shared = mask.window.intersect(window)
-        ids[shared.relative_to(window).slices][mask.part(shared)] = index + 1
+        ids[shared.relative_to(window).slices][mask.part(shared)] = index + 1 if tracks is None else tracks[index]
     return ids
 
 

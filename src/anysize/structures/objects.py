@@ -42,7 +42,7 @@ class Objects:
     keypoints: Keypoints | None = None
     """The points of all objects. `keypoints.objects` gives each point's row in this table."""
     track_ids: np.ndarray | None = None
-    """(N,) int64 ids that identify an object across video frames or slices."""
+    """(N,) int64 ids that identify an object across video frames or slices. In labels, -1 is no id."""
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)
     """Further (N, ...) columns by name. Crops and warps do not change their values."""
 
