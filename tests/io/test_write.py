@@ -1,5 +1,4 @@
 import tracemalloc
-from contextlib import closing
 from itertools import product
 
 import numpy as np
@@ -16,6 +15,7 @@ from anysize.geometry import Window
 from anysize.io.memory import MIN_IO_BYTES, limit_io_memory
 from anysize.io.open import open_raster
 from anysize.io.source import ImageRef
+from anysize.io.spools import Spools
 from anysize.io.write import RasterSpec, fits_png, raster_writer
 from anysize.io.write_stack import StackWriter
 from anysize.structures.raster import Georeference
@@ -153,7 +153,8 @@ def test_a_full_disk_is_told_and_leaves_the_earlier_file(tmp_path, name, room):
 def test_a_stack_gets_the_widest_type_of_its_planes_and_the_last_attempt_at_each(tmp_path):
     expected = np.zeros((2, 300, 5), np.uint32)
     expected[0, 0], expected[1, 299], expected[:, 7] = 3, 70_000, np.iinfo(np.uint32).max
-    with closing(StackWriter(tmp_path / "a.tif", 2, 1)) as stack:
+    with Spools(tmp_path / "a") as spools:
+        stack = StackWriter(tmp_path / "a.tif", spools, 2, 1)
         for index, dtype, pixels in ((0, "u2", expected[1]), (0, "u2", expected[0]), (1, "u4", expected[1])):
             with stack.open_plane(index, RasterSpec((300, 5), 1, dtype, nodata=np.iinfo(dtype).max)) as write:
                 write(Window.of((300, 5)), pixels.astype(dtype))
@@ -165,7 +166,8 @@ def test_a_stack_gets_the_widest_type_of_its_planes_and_the_last_attempt_at_each
 @pytest.mark.parametrize(("channels", "palette"), [(3, None), (1, [[0, 0, 0], [9, 8, 7]])])
 def test_a_stack_keeps_colours_and_palettes(tmp_path, channels, palette):
     pixels = np.random.default_rng(0).integers(2, size=(2, 6, 7, channels), dtype=np.uint8)
-    with closing(StackWriter(tmp_path / "a.tif", 1, 2)) as stack:
+    with Spools(tmp_path / "a") as spools:
+        stack = StackWriter(tmp_path / "a.tif", spools, 1, 2)
         for index, plane in enumerate(pixels):
             with stack.open_plane(index, RasterSpec((6, 7), channels, "u1", palette=palette)) as write:
                 write(Window.of((6, 7)), plane)

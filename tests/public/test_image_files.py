@@ -90,8 +90,8 @@ def test_a_pickled_mask_is_explained(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("given", ["videos/a.mp4", "videos"])
-def test_a_video_is_called_a_video(tmp_path, capsys, given):
+def test_a_damaged_video_is_called_a_video(tmp_path, capsys, given):
     (tmp_path / "videos").mkdir()
     (tmp_path / "videos/a.mp4").write_bytes(b"\0\0\0\x20ftypisom" + bytes(99))
     code, _, message = command(capsys, "predict", MODEL, tmp_path / given, "--out", tmp_path / "out")
-    assert code == 2 and "is a video" in " ".join(message.split()) and "ffmpeg" in message
+    assert code == 2 and "the video is damaged" in " ".join(message.split())

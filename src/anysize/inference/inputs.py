@@ -1,6 +1,7 @@
 """One input of a prediction: the images in its source, and how they are opened for a model."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -15,6 +16,7 @@ from anysize.io.output_record import files_digest
 from anysize.io.pictures import PictureSource
 from anysize.io.slices import ZStack
 from anysize.io.source import ImageRef
+from anysize.io.video import DamagedFrameError, VideoSource
 from anysize.plan.plan import Plan
 from anysize.structures.raster import Raster
 from anysize.tasks.output_files import Series
@@ -26,7 +28,7 @@ _SAMPLED_PLANES = 5
 
 @dataclass(frozen=True)
 class Input:
-    """A still image, a stack, a file with several positions, or the files of one image's bands."""
+    """A still image, a stack, a video, a file with several positions, or the files of one image's bands."""
 
     path: Path
     files: Sequence[Path]
@@ -35,6 +37,8 @@ class Input:
     series: Sequence[Series]
     error: InputError | None = None
     """Why it cannot be read. It then has no `refs`."""
+    sequence: str | None = None
+    """If it is one frame of a sequence of files, the name of the first."""
 
     @classmethod
     def inspect(cls, path: Path, plan: Plan, group: BandGroup | None = None) -> "Input":
@@ -49,6 +53,8 @@ class Input:
             refs = list_planes(path, band_files, plan)
             source = open_source(path, refs[0].axes, band_files)
             files = source.list_files()
+            if isinstance(source, VideoSource):
+                return cls(path, files, refs, [Series(len(refs), frame_interval=source.frame_interval, video=path)])
             is_picture = isinstance(open_source(path) if band_files else source, PictureSource)
             # Only other files can put a picture on the map, so most pictures need not be decoded here.
             georeference = None if is_picture and len(files) == max(len(band_files), 1) else source.georeference
@@ -91,7 +97,9 @@ def list_planes(path: Path, band_files: Sequence[Path], plan: Plan) -> Sequence[
     return list_refs(path, plan.data.axes, band_files, bands=bands)
 
 
-def group_by_series(refs: Sequence[ImageRef]) -> list[list[ImageRef]]:
+def group_by_series(refs: Sequence[ImageRef]) -> list[Sequence[ImageRef]]:
+    if refs and refs[0].series == refs[-1].series:
+        return [refs]
     return [list(planes) for _, planes in groupby(refs, lambda ref: ref.series)]
 
 
@@ -107,7 +115,7 @@ def sample_planes(planes: Sequence[T]) -> list[T]:
 
 
 class PlaneReader:
-    """Opens the planes of one source with the model's bands and units. The first is opened at once."""
+    """Opens the planes of one source with the model's bands and units."""
 
     def __init__(self, refs: Sequence[ImageRef], predictor: Predictor) -> None:
         first = refs[0]
@@ -115,13 +123,8 @@ class PlaneReader:
         self._series = {planes[0].series: planes for planes in group_by_series(refs)}
         self._preparers: dict[int, Callable[[Raster], Raster]] = {}
         self._stacks: dict[ImageRef, ZStack] = {}
-        self._waiting: dict[ImageRef, Raster] = {}
-        self._waiting[first] = self.open(first)
-        self.memory_bytes = self._waiting[first].memory_bytes
 
     def open(self, ref: ImageRef) -> Raster:
-        if ref in self._waiting:
-            return self._waiting.pop(ref)
         spec, first = self._predictor.plan.input, ref._replace(z=0)
         if ref.z is None or not spec.context:
             return self._open_plane(ref)
@@ -134,7 +137,21 @@ class PlaneReader:
         planes = self._series[ref.series]
         if len(planes) == 1:
             return self._predictor.prepare(self._source.open(ref), ref.path)
-        if ref.series not in self._preparers:
-            sample = [self._source.open_stored(plane).render() for plane in sample_planes(planes)]
-            self._preparers = {ref.series: self._predictor.make_preparer(sample, ref.path)}
-        return self._preparers[ref.series](self._source.open(ref))
+        if (prepare := self._preparers.get(ref.series)) is None:
+            prepare = self._predictor.make_preparer(self._open_sample(planes), ref.path)
+            self._preparers = {ref.series: prepare}
+        return prepare(self._source.open(ref))
+
+    def _open_sample(self, planes: Sequence[ImageRef]) -> list[Raster]:
+        if not isinstance(self._source, VideoSource):
+            return [self._source.open_stored(plane).render() for plane in sample_planes(planes)]
+        # Keyframes need no other frames to be decoded. Further ones are tried only if the first few are damaged.
+        keyframes, sample = self._source.index.first_frames.tolist(), list[Raster]()
+        for number, frame in enumerate([*sample_planes(keyframes), *keyframes]):
+            if sample and number >= min(len(keyframes), _SAMPLED_PLANES):
+                return sample
+            with suppress(DamagedFrameError):
+                sample.append(self._source.open(planes[min(frame, len(planes) - 1)]))
+        if not sample:
+            raise InputError("all frames are damaged", "Copy or export the video again.", self._source.path)
+        return sample

@@ -11,9 +11,10 @@ from anysize.errors import InputError
 from anysize.inference.inputs import Input, find_band_groups
 from anysize.io.earlier_outputs import find_earlier_outputs
 from anysize.io.ome_zarr import OmeZarrSource
-from anysize.io.open import explain_unreadable, is_image, is_tiff, list_files, list_images
-from anysize.io.output_record import Entry, is_inside
+from anysize.io.open import explain_unreadable, is_array_file, is_image, is_tiff, list_files, list_images
+from anysize.io.output_record import FRAMES_ENDING, Entry, is_inside
 from anysize.io.signature import predicted_from
+from anysize.io.video import is_video
 from anysize.plan.plan import Plan
 from anysize.progress import say
 from anysize.tasks.output_files import Series
@@ -57,12 +58,19 @@ def _is_one_input(path: Path) -> bool:
     return path.is_file() or OmeZarrSource.detect(path, b"")
 
 
+def _list_inputs(folder: Path) -> list[Path]:
+    """List the images and videos below a folder, sorted. NumPy and MATLAB files count only if there is no other."""
+    videos = list(filter(is_video, list_files(folder)))
+    images = [image for image in list_images(folder) if not (videos and is_array_file(image))]
+    return sorted(images + videos, key=lambda path: path.parts)
+
+
 def _expand(given: Path, out: Path) -> list[tuple[Path, Path]]:
     """Return the images of one file, folder or glob pattern, each with its path relative to that folder."""
     if _is_one_input(given):
         return [(given, Path(given.name or given.resolve().name))]
     if given.is_dir():
-        root, images = given, list_images(given)
+        root, images = given, _list_inputs(given)
     else:
         first_wildcard = next((index for index, part in enumerate(given.parts) if glob.has_magic(part)), None)
         if first_wildcard is None:
@@ -70,15 +78,15 @@ def _expand(given: Path, out: Path) -> list[tuple[Path, Path]]:
         root, images = Path(*given.parts[:first_wildcard]), []
         for match in sorted(map(Path, glob.glob(str(given), recursive=True))):  # noqa: PTH207
             if match.is_dir():
-                images += list_images(match)
-            elif is_image(match):
+                images += _list_inputs(match)
+            elif is_image(match) or is_video(match):
                 images.append(match)
     # Skip an output folder that is inside the input folder.
     if root.resolve() in out.resolve().parents:
         images = [image for image in images if out.resolve() not in image.resolve().parents] or images
     if not images:
         unreadable = filter(None, map(explain_unreadable, list_files(given) if given.is_dir() else ()))
-        raise next(unreadable, InputError("contains no images", "Give PNG, JPEG, BMP or TIFF files.", given))
+        raise next(unreadable, InputError("contains no images", "Give PNG, JPEG, BMP, TIFF or video files.", given))
     return [(image, image.relative_to(root)) for image in images]
 
 
@@ -102,7 +110,8 @@ def _make_distinct(names: Mapping[Path, Path]) -> dict[str, Path]:
 def list_endings(writer: Writer, source: Input) -> list[str]:
     """Return every ending that an input's outputs may get, with the likeliest first."""
     numbered = enumerate(source.series)
-    return [source.name_series(index) + ending for index, series in numbered for ending in writer.endings(series)]
+    endings = [source.name_series(index) + ending for index, series in numbered for ending in writer.endings(series)]
+    return [*endings, FRAMES_ENDING] if source.series[0].video else endings
 
 
 def choose_stems(inputs: Mapping[str, Input], out: Path, writer: Writer, entries: Iterable[Entry]) -> dict[str, str]:
@@ -119,7 +128,7 @@ def choose_stems(inputs: Mapping[str, Input], out: Path, writer: Writer, entries
     plain_stems = {name: PurePosixPath(name).with_suffix("").as_posix() for name in inputs}
     output_counts = Counter(f"{plain_stems[name]}{endings[name][0]}".casefold() for name in inputs)
     recorded: dict[str, str] = {}
-    taken: dict[str, str] = {}
+    taken = {table.casefold(): "" for table in writer.tables}
     for entry in entries:
         if is_inside(entry.stem):
             recorded[entry.name] = entry.stem

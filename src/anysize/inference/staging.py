@@ -6,18 +6,20 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from anysize.inference.checkpoints import CHECKPOINT_FILE
 from anysize.io.atomic import report_write_errors
 from anysize.io.locks import hold_lock
 from anysize.io.output_record import RECORD_FOLDER
 
 _PREFIX = "staging-"
+_UNFINISHED = "unfinished-"
 
 
 @contextmanager
 def staging_folder(out: Path) -> Iterator[Path]:
     """Yield a new folder below `out`, and delete it afterwards, along with any folder created for it that is empty.
 
-    Staging folders that killed jobs left behind are deleted first.
+    Staging folders that killed jobs left behind are deleted first. Only what has a checkpoint is kept.
     """
     parent = out / RECORD_FOLDER
     created = [folder for folder in (parent, out) if not folder.exists()]
@@ -46,7 +48,24 @@ def _remove_abandoned(parent: Path) -> None:
             _remove(staging)
 
 
+def adopt_unfinished(staging: Path, name: str) -> Path:
+    """Return a path in `staging` for work that has checkpoints. What an earlier job left as `name` is moved there."""
+    folder = staging / f"{_UNFINISHED}{name}"
+    with suppress(OSError):
+        (staging.parent / folder.name).rename(folder)
+    return folder
+
+
+def remove_folder(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):
+        folder.unlink()  # It was a link.
+
+
 def _remove(staging: Path) -> None:
+    for checkpoint in list(staging.glob(f"{_UNFINISHED}*/{CHECKPOINT_FILE}")):
+        with suppress(OSError):
+            checkpoint.parent.rename(staging.parent / checkpoint.parent.name)
     shutil.rmtree(staging, ignore_errors=True)
     with suppress(OSError):
         staging.with_suffix(".lock").unlink()

@@ -26,8 +26,10 @@ RECORD_FOLDER = ".anysize"
 OUTLINES_ENDING = ".geojson"
 OVERLAY_ENDING = ".overlay.jpg"
 STACK_OVERLAY_ENDING = ".overlay.tif"
+VIDEO_OVERLAY_ENDING = ".overlay.mp4"
+FRAMES_ENDING = ".frames.csv"
 SCORES_ENDING = ".scores.tif"
-PLANE_COLUMNS = ("frame", "z", "series")
+PLANE_COLUMNS = ("frame", "z", "series", "time")
 _DATABASE = "outputs.sqlite"
 _VERSION = 2
 _SCHEMA = f"""
@@ -49,9 +51,9 @@ _STATISTICS = re.compile(
 )
 """What a GIS adds to an `.aux.xml` when it merely displays the raster."""
 
-Role = Literal["mask", "ids", "outlines", "view", "sidecar"]
-"""The kind of an output: class mask, instance id mask, GeoJSON, "view" for an overlay or a score map, or "sidecar" for
-the world file or `.aux.xml` of another output."""
+Role = Literal["mask", "ids", "outlines", "view", "export", "sidecar"]
+"""The kind of an output: class mask, instance id mask, GeoJSON, "view" for an overlay or a score map, "export" for a
+file of `--format`, or "sidecar" for the world file or `.aux.xml` of another output, or a video's list of frames."""
 
 
 @dataclass(frozen=True)
@@ -80,18 +82,21 @@ class PredictedPlane(NamedTuple):
 
     size: Size
     t: int | None = None
+    """The time point, the frame of a video, or the position of a file in a sequence."""
     z: int | None = None
     series: int | None = None
+    time: float | None = None
+    """The seconds since the first frame of a video."""
 
     @property
-    def columns(self) -> dict[str, int]:
-        """The plane's indices, under the names that they have in tables, COCO and GeoJSON."""
-        indices = zip(PLANE_COLUMNS, (self.t, self.z, self.series), strict=True)
+    def columns(self) -> dict[str, Any]:
+        """The plane's indices and time, under the names that they have in tables, COCO and GeoJSON."""
+        indices = zip(PLANE_COLUMNS, (self.t, self.z, self.series, self.time), strict=True)
         return {name: index for name, index in indices if index is not None}
 
     def name_lines(self, kind: str) -> str:
         """Return the kind under which the record stores this plane's lines of `kind`."""
-        return kind + "".join(f":{name}={index}" for name, index in self.columns.items())
+        return kind + "".join(f":{name}={index}" for name, index in self.columns.items() if name != "time")
 
 
 @dataclass(frozen=True)
@@ -115,6 +120,8 @@ class Entry:
     files: tuple[OutputFile, ...]
     has_rows: bool
     """Whether the folder's tables list it."""
+    is_in_sequence: bool = False
+    """Whether `t` of its planes is its position in a sequence of files, and not an index within it."""
 
 
 class OutputRecord:
@@ -151,7 +158,9 @@ class OutputRecord:
         self.remove(entry.name)
         name = os.fsencode(entry.name)
         self._database.execute(f"PRAGMA user_version = {_VERSION}")
-        self._database.execute("INSERT INTO entries VALUES (?, NULL, ?)", (name, json.dumps(asdict(entry))))
+        self._database.execute(
+            "INSERT INTO entries VALUES (?, NULL, ?)", (name, json.dumps(vars(entry), default=asdict))
+        )
         self._database.executemany("INSERT INTO lines VALUES (?, ?, ?)", ((name, *line) for line in lines))
 
     def remove(self, name: str) -> None:

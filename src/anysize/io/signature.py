@@ -27,6 +27,9 @@ _EMBEDDINGS = {
     ".png": _Embedding(png_chunk(b"IEND", b""), lambda text: png_chunk(b"tEXt", b"anysize\0" + text)),
     ".jpg": _Embedding(b"\xff\xd9", lambda text: b"\xff\xfe" + struct.pack(">H", len(text) + 2) + text),
     ".tif": _Embedding(b"", lambda text: text),
+    ".mp4": _Embedding(b"", lambda text: struct.pack(">I4s", len(text) + 8, b"free") + text),
+    ".zip": _Embedding(b"\0\0", lambda text: struct.pack("<H", len(text) + 2) + text),
+    ".xml": _Embedding(b"\n", lambda text: b"<!-- %s -->" % text),
     ".json": _JSON,
     ".geojson": _JSON,
 }

@@ -194,7 +194,7 @@ class Source(ABC):
             axes.check_declared(self.path)
         return self._list_planes()
 
-    def _list_planes(self) -> list[ImageRef]:
+    def _list_planes(self) -> Sequence[ImageRef]:
         refs, first_series = [], 0
         for axes in self.arrays:
             override = None if axes.is_one_picture else self.axes

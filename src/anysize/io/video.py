@@ -1,14 +1,15 @@
 """Videos, as a source with a time axis. `ImageRef(path, t=n)` is frame n in the order of display."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from anysize.errors import InputError
 from anysize.io.axes import Axes, Plane
+from anysize.io.memory import ByteCache
 from anysize.io.source import ImageRef, Source, StoredImage, lazy_property, report_read_errors
 from anysize.io.video_decoder import decode_frame
 from anysize.io.video_index import VideoIndex, build_index
@@ -33,10 +34,26 @@ _ORIENTATIONS = {
     (0, -1, 1, 0): 8,
 }
 """The EXIF orientation for the upper left 2x2 entries of a display matrix."""
+_indices = ByteCache[VideoIndex](1 << 25, lambda index: 4 * index.packets.nbytes + 2 * index.keyframes.nbytes)
 
 
 class DamagedFrameError(InputError):
     """One frame of a video cannot be decoded. Others may be intact."""
+
+
+@dataclass(frozen=True)
+class _FrameRefs(Sequence[ImageRef]):
+    """A reference to each frame, which takes no memory."""
+
+    path: Path
+    frames: range
+
+    def __len__(self) -> int:
+        return len(self.frames)
+
+    def __getitem__(self, index: Any) -> Any:
+        frames = self.frames[index]
+        return _FrameRefs(self.path, frames) if isinstance(frames, range) else ImageRef(self.path, t=frames)
 
 
 class VideoSource(Source):
@@ -60,7 +77,8 @@ class VideoSource(Source):
     def index(self) -> VideoIndex:
         with report_read_errors(self.path, "video"):
             stat = self.path.stat()
-            return _load_index(self.path, stat.st_dev, stat.st_ino, stat.st_mtime_ns, stat.st_size)
+            version = self.path.absolute(), stat.st_ino, stat.st_mtime_ns, stat.st_size
+            return _indices.get(version, lambda: build_index(self.path.absolute()))
 
     @property
     def frame_interval(self) -> Quantity:
@@ -70,6 +88,9 @@ class VideoSource(Source):
     def _read_axes(self) -> Sequence[Axes]:
         return [Axes("TYX", (len(self.index), 1, 1))]
 
+    def _list_planes(self) -> Sequence[ImageRef]:
+        return _FrameRefs(self.path, range(len(self.index))) if len(self.index) > 1 else [ImageRef(self.path)]
+
     def open_stored(self, ref: ImageRef) -> StoredImage:
         return super().open_stored(ref._replace(t=None) if ref.t == 0 and len(self.index) == 1 else ref)
 
@@ -78,13 +99,10 @@ class VideoSource(Source):
         frame = decode_frame(self.index, number)
         if frame is None:
             raise DamagedFrameError(f"frame {number} is damaged", "Copy or export the video again.", self.path)
-        pixels = _convert_frame(frame)
+        height, width = self.index.size
+        # Where a stream changes its resolution, players scale the frames to the size that it began with.
+        pixels = _convert_frame(frame.reformat(width or None, height or None))
         return StoredImage(ArrayRaster(pixels), None, _read_orientation(frame), lossy=True, is_colour=pixels.ndim == 3)
-
-
-@lru_cache(256)
-def _load_index(path: Path, *version: int) -> VideoIndex:
-    return build_index(path)
 
 
 def _convert_frame(frame: "VideoFrame") -> np.ndarray:

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from anysize.errors import InputError
+from anysize.geometry import Size
 
 if TYPE_CHECKING:
     from av import Packet, VideoFrame, VideoStream
@@ -46,6 +47,8 @@ class VideoIndex:
     """(K, 4) for each packet at which decoding can start: its index, byte position, byte size and decoding time."""
     first_frames: np.ndarray
     """(K,) the first frame that decoding from each of `keyframes` gives."""
+    size: Size
+    """The size of a frame before it is rotated, or (0, 0) if that is unknown."""
     pixel_aspect: Fraction
     """The width of a stored pixel over its height."""
     missing_seconds: float
@@ -138,7 +141,7 @@ def build_index(path: Path) -> VideoIndex:
         may_differ = (codec.has_b_frames and container in ("avi", "asf")) or codec.name == "vp8"
         step = float(1 / (stream.guessed_rate or stream.average_rate or _DEFAULT_RATE) / time_base)
         pixel_aspect = stream.sample_aspect_ratio or Fraction(1)
-        declared = stream.duration or 0
+        size, declared = (codec.height, codec.width), stream.duration or 0
     shown, starts = np.flatnonzero(np.equal(hidden, 0)), np.reshape(keyframes, (-1, 4))
     packets = shown[np.argsort(np.take(times, shown), kind="stable")]
     unordered = packets[:0]
@@ -149,7 +152,16 @@ def build_index(path: Path) -> VideoIndex:
     ticks = _make_ticks(np.take(times, packets), step, last_duration)
     missing = float((declared - int(ticks[-1])) * time_base) if declared - ticks[-1] > 3 * step else 0.0
     return VideoIndex(
-        path, packets, unordered, ticks, time_base, starts, _find_first_frames(packets, starts), pixel_aspect, missing
+        path,
+        packets,
+        unordered,
+        ticks,
+        time_base,
+        starts,
+        _find_first_frames(packets, starts),
+        size,
+        pixel_aspect,
+        missing,
     )
 
 

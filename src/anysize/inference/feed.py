@@ -1,0 +1,168 @@
+"""The planes of a job's inputs in order. They are decoded ahead on another thread, and small ones are batched."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache, partial
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from anysize.errors import InputError
+from anysize.geometry import Size
+from anysize.inference.inputs import PlaneReader
+from anysize.inference.jobs import FileJob
+from anysize.inference.predictor import Predictor
+from anysize.io.memory import whole_image_bytes
+from anysize.io.source import ImageRef
+from anysize.io.video import DamagedFrameError
+from anysize.structures.raster import Raster
+from anysize.tasks.output_files import OutputFiles, SeriesState
+
+_MAX_PLANES_AHEAD = 4
+
+Predict = Callable[[], Any]
+"""Returns the prediction for a plane. It is called again if memory runs out."""
+
+
+class Plane(NamedTuple):
+    """A plane of an input, or the error that opening it caused."""
+
+    job: FileJob
+    ref: ImageRef
+    size: Size = (0, 0)
+    error: InputError | None = None
+
+
+class PlaneFeed:
+    """Gives the planes of `jobs`, which must be asked for in order. `predict` replaces the predictor's method."""
+
+    def __init__(
+        self, predictor: Predictor, jobs: Sequence[FileJob], predict: Callable[[Raster, ImageRef], Any] | None = None
+    ) -> None:
+        self._predictor, self._predict = predictor, predict
+        self._abandoned: set[str] = set()
+        self._opened = _read_ahead(self._open_planes(jobs))
+        self._groups = groupby(self._attach_predictions(), lambda item: _get_series_key(item[0].job, item[0].ref))
+        self._key: object = None
+        self._state = SeriesState()
+        self._linked: Iterator[tuple[Plane, Predict | None]] | None = None
+
+    def close(self) -> None:
+        self._opened.close()
+
+    def abandon(self, job: FileJob) -> None:
+        """Open no more planes of a job that has failed."""
+        self._abandoned.add(job.name)
+
+    def get_state(self, job: FileJob, first: ImageRef) -> SeriesState:
+        """Return the state of the series or the sequence to which a job's next plane belongs."""
+        if (key := _get_series_key(job, first)) != self._key:
+            self._key, self._linked = key, None
+            self._state = SeriesState(job.checkpoint.state if job.checkpoint else None)
+        return self._state
+
+    def take(self, job: FileJob, files: OutputFiles) -> tuple[Plane, Predict | None]:
+        """Return the job's next plane, and its prediction unless it has an error."""
+        if self._linked is None:
+            self._linked = self._link(next(group for key, group in self._groups if key == self._key), files)
+        for plane, predict in self._linked:
+            if plane.job is job:
+                return plane, predict
+        cause = "an earlier frame of its sequence failed while it was being tracked"
+        raise InputError(cause, "Mend or remove that frame, and add --resume.", job.source.path)
+
+    def _link(
+        self, items: Iterator[tuple[Plane, Predict | None]], files: OutputFiles
+    ) -> Iterator[tuple[Plane, Predict | None]]:
+        """Link the objects of a series, which may predict several planes before it returns the first."""
+        waiting: deque[Plane] = deque()
+        slices: list[Plane] = []
+        open_reader = lru_cache(1)(lambda index: PlaneReader(slices[index].job.source.refs, self._predictor))
+
+        def list_predictions() -> Iterator[Predict]:
+            for plane, predict in items:
+                waiting.append(plane)
+                if predict is not None:
+                    if files.series.slices > 1:
+                        slices.append(plane)
+                    yield predict
+
+        def reopen(index: int) -> Raster:
+            first = next(other for other in range(len(slices)) if slices[other].job is slices[index].job)
+            return open_reader(first).open(slices[index].ref)
+
+        for predict in _link_planes(self._predictor, list_predictions(), reopen, files):
+            while (plane := waiting.popleft()).error is not None:
+                yield plane, None
+            yield plane, predict
+        yield from ((plane, None) for plane in waiting)
+
+    def _open_planes(self, jobs: Sequence[FileJob]) -> Iterator[tuple[Plane, Raster | None]]:
+        for job in jobs:
+            source, reader = job.source, None
+            for ref in source.refs[job.first_plane :]:
+                if job.name in self._abandoned:
+                    break
+                try:
+                    if reader is None:
+                        # The digest is taken first, so that an input which changes meanwhile does not count as done.
+                        _, reader = source.digest, PlaneReader(source.refs, self._predictor)
+                    image = reader.open(ref)
+                except InputError as error:
+                    # The traceback would keep the locals of its frames alive for as long as the error waits.
+                    yield Plane(job, ref, error=error.with_traceback(None)), None
+                    if not isinstance(error, DamagedFrameError):
+                        break
+                else:
+                    yield Plane(job, ref, image.size), image
+                    del image
+
+    def _attach_predictions(self) -> Iterator[tuple[Plane, Predict | None]]:
+        for plane, image in self._opened:
+            if image is None:
+                yield plane, None
+            elif self._predict is not None:
+                yield plane, partial(self._predict, image, plane.ref)
+            else:
+                yield plane, partial(self._predictor.predict, image)
+
+
+def _link_planes(
+    predictor: Predictor, predictions: Iterator[Predict], reopen: Callable[[int], Raster], files: OutputFiles
+) -> Iterator[Predict]:
+    return predictions
+
+
+def _get_series_key(job: FileJob, ref: ImageRef) -> tuple[str, int]:
+    return job.source.sequence or job.name, ref.series
+
+
+def _read_ahead(items: Iterator[tuple[Plane, Raster | None]]) -> Generator[tuple[Plane, Raster | None]]:
+    """Yield the items, and meanwhile open further ones for as long as all open images are small and in memory."""
+    held: deque[float] = deque()
+    started: deque[Future[list[tuple[Plane, Raster | None]]]] = deque()
+
+    def open_next() -> list[tuple[Plane, Raster | None]]:
+        for plane, image in items:
+            held.append(0 if image is None else image.memory_bytes or math.inf)
+            return [(plane, image)]
+        return []
+
+    def open_if_there_is_room() -> list[tuple[Plane, Raster | None]]:
+        return open_next() if sum(held.copy()) <= whole_image_bytes() // 2 else []
+
+    with ThreadPoolExecutor(1, "anysize-opener") as opener:
+        try:
+            while True:
+                opened = []
+                while started and not opened:
+                    opened = started.popleft().result()
+                if not (opened := opened or open_next()):
+                    return
+                while len(started) < _MAX_PLANES_AHEAD:
+                    started.append(opener.submit(open_if_there_is_room))
+                yield opened.pop()
+                held.popleft()
+        finally:
+            opener.shutdown(cancel_futures=True)
