@@ -111,6 +111,15 @@ def write_deeplabcut(folder, stems):
     return write_rows(folder / "CollectedData_me.csv", header + rows)
 
 
+def write_sleap(folder, stems):
+    sio = pytest.importorskip("sleap_io")
+    skeleton, points = sio.Skeleton(["fig", "nut"]), np.array([CORNERS["fig"], CORNERS["nut"]], float)
+    video = sio.Video.from_filename([str(folder / "images" / f"{stem}.png") for stem in stems])
+    frames = [sio.LabeledFrame(video, n, [sio.Instance.from_numpy(points, skeleton)]) for n in range(len(stems))]
+    sio.save_slp(sio.Labels(frames), str(folder / "labels.slp"), verbose=False)
+    return folder / "labels.slp"
+
+
 def write_yolo(folder, stems):
     (folder.parent / "classes.txt").write_text("fig\nnut\n")
     rows = [[number, *np.divide(ring(name), SIZE[::-1]).ravel()] for number, name in enumerate(CORNERS)]
@@ -266,6 +275,7 @@ SAMPLES = {
     "RleTable": Sample(write_rle_table),
     "Via": Sample(write_via),
     "DeepLabCut": Sample(write_deeplabcut, "keypoints"),
+    "Sleap": Sample(write_sleap, "keypoints"),
     "Yolo": Sample(write_yolo),
     "Isat": Sample(each(".json", json.dumps(ISAT))),
     "Darwin": Sample(each(".json", json.dumps(DARWIN))),

@@ -12,7 +12,7 @@ from anysize.data.dataset import Record
 from anysize.data.history import short_digest
 from anysize.data.point_groups import group_points
 from anysize.data.selection import LabelledImage
-from anysize.formats.annotations import IGNORED, Annotation, Category, FindingLog
+from anysize.formats.annotations import IGNORED, Annotation, Category, FindingLog, list_track_ids
 from anysize.formats.rle import RLE
 from anysize.formats.shapes import Bitmap
 from anysize.structures import IGNORE
@@ -61,17 +61,18 @@ class KeypointReader(AnnotationReader):
 
     def _make_objects(self, image: AlignedImage) -> Objects:
         known = [category.name for category in self._names.categories]
-        objects, classes = [], []
+        objects, classes, kept = [], [], []
         for annotation in image.annotations:
             if annotation.category.name in self._expected and len((entry := self._complete(annotation)).names):
                 objects.append(entry)
+                kept.append(annotation)
                 classes.append(class_matching.find_name(annotation.category.name, known) or 0)
         points = Keypoints.of(objects, self._names, image.size, visible_only=self.settings.visible_only)
         if image.labelled is not None:
             present, visibility = np.flatnonzero(points.present), points.visibility.copy()
             visibility[present[~image.labelled.contains(_find_pixels(points[present], image))]] = OUTSIDE
             points = replace(points, visibility=visibility)
-        return Objects.of_keypoints(points, classes)
+        return replace(Objects.of_keypoints(points, classes), track_ids=list_track_ids(kept))
 
     def _complete(self, annotation: Annotation) -> LabelledObject:
         """Return the object with its category's keypoints, less the absent ones. Those not given are unlabelled."""

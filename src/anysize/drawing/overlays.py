@@ -5,7 +5,8 @@ picture's coordinates, unless the function says otherwise.
 """
 
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import cv2
 import numpy as np
@@ -23,6 +24,7 @@ _BLOCK_SIDE = 512
 _CLASS_OPACITY, _CLASS_EDGE_OPACITY = 115, 210
 """These are out of 256."""
 _OBJECT_OPACITY = 0.35
+_WHITE = (255, 255, 255)
 _CROWD_COLOUR = (160, 160, 160)
 _OUTLINE_WIDTH_PER_PIXEL = 1 / 700
 _FONT = cv2.FONT_HERSHEY_SIMPLEX
@@ -78,7 +80,8 @@ def draw_objects(picture: np.ndarray, objects: Objects, size: Size, schema: Sche
     thickness = max(round(min(picture.shape[:2]) * _OUTLINE_WIDTH_PER_PIXEL), 1)
     for index in np.argsort(-objects.pixel_counts(), kind="stable").tolist():
         window, mask = objects.patch(index)
-        colour = _CROWD_COLOUR if objects.crowd[index] else distinct_colour(index)
+        identity = index if objects.track_ids is None else int(objects.track_ids[index])
+        colour = _CROWD_COLOUR if objects.crowd[index] else distinct_colour(identity)
         pixels = picture[window.slices]
         # A (256, 3) lookup table blends each 8-bit value with the colour.
         tint = np.arange(256)[:, None] * (1 - _OBJECT_OPACITY) + np.array(colour) * _OBJECT_OPACITY
@@ -117,21 +120,37 @@ def draw_keypoints(picture: np.ndarray, points: Keypoints, schema: Schema) -> np
     poses: dict[int, dict[int, np.ndarray]] = {}
     for object_id, name, position in zip(points.objects.tolist(), points.names.tolist(), points.positions, strict=True):
         poses.setdefault(object_id, {})[name] = position
-    bones = [bone for pose in poses.values() for bone in _find_bones(pose, schema)]
+    bones = [(*bone, _WHITE) for pose in poses.values() for bone in _find_bones(pose, schema)]
     return _draw_points(picture, points.positions, schema.colours()[points.channels], bones)
 
 
-def draw_peaks(picture: np.ndarray, peaks: Peaks, schema: Schema) -> np.ndarray:
-    """Draw predicted keypoints. They are not grouped by object, so the skeleton joins only names that occur once."""
+def draw_peaks(picture: np.ndarray, peaks: Peaks, schema: Schema, tracks: np.ndarray | None = None) -> np.ndarray:
+    """Draw predicted keypoints. If they are not grouped, the skeleton joins only names that occur once.
+
+    Each object's skeleton has a colour of its own, which follows the `tracks` (N,) of the peaks if they are given.
+    """
     assert schema.keypoints is not None
     channels, names = schema.keypoints.channels, schema.keypoints.names
-    unique = peaks[np.bincount(peaks.channels)[peaks.channels] == 1]
-    pose = {
-        names.index(channels[channel][0]): position
-        for channel, position in zip(unique.channels.tolist(), unique.positions, strict=True)
-        if len(channels[channel]) == 1
-    }
-    return _draw_points(picture, peaks.positions, schema.colours()[peaks.channels], list(_find_bones(pose, schema)))
+    owners = peaks.objects if tracks is None else tracks
+    if peaks.objects is None or owners is None:
+        owners, is_joined = np.full(len(peaks), -1), np.bincount(peaks.channels)[peaks.channels] == 1
+    else:
+        is_joined = np.ones(len(peaks), bool)
+    poses: dict[int, dict[int, np.ndarray]] = {}
+    for owner, channel, position in zip(
+        owners[is_joined].tolist(), peaks.channels[is_joined], peaks.positions[is_joined], strict=True
+    ):
+        if len(channels[channel]) == 1:
+            poses.setdefault(owner, {})[names.index(channels[channel][0])] = position
+    bones = [
+        (*bone, _WHITE if owner < 0 else distinct_colour(owner))
+        for owner, pose in poses.items()
+        for bone in _find_bones(pose, schema)
+    ]
+    colours = schema.colours()[peaks.channels]
+    if tracks is not None and not bones:
+        colours = np.array([distinct_colour(track) for track in tracks.tolist()])
+    return _draw_points(picture, peaks.positions, colours, bones)
 
 
 def _find_bones(pose: dict[int, np.ndarray], schema: Schema) -> Iterator[list[np.ndarray]]:
@@ -146,8 +165,9 @@ def _find_bones(pose: dict[int, np.ndarray], schema: Schema) -> Iterator[list[np
 
 
 def _draw_points(
-    picture: np.ndarray, positions: np.ndarray, colours: np.ndarray, bones: list[list[np.ndarray]]
+    picture: np.ndarray, positions: np.ndarray, colours: np.ndarray, bones: Sequence[tuple[Any, ...]]
 ) -> np.ndarray:
+    """Each of `bones` is its two ends and its colour."""
     unit = 1 << _FRACTION_BITS
 
     def to_opencv(position: np.ndarray) -> list[int]:
@@ -156,8 +176,8 @@ def _draw_points(
 
     radius = min(max(max(picture.shape) / 250, 1), 8)
     line_width = max(round(radius / 3), 1)
-    for start, end in bones:
-        cv2.line(picture, to_opencv(start), to_opencv(end), (255, 255, 255), line_width, cv2.LINE_AA, _FRACTION_BITS)
+    for start, end, colour in bones:
+        cv2.line(picture, to_opencv(start), to_opencv(end), colour, line_width, cv2.LINE_AA, _FRACTION_BITS)
     for centre, colour in zip(map(to_opencv, positions), colours.tolist(), strict=True):
         cv2.circle(picture, centre, round(1.3 * radius * unit), (0, 0, 0), -1, cv2.LINE_AA, _FRACTION_BITS)
         cv2.circle(picture, centre, round(radius * unit), colour, -1, cv2.LINE_AA, _FRACTION_BITS)

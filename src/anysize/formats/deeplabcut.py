@@ -15,6 +15,7 @@ from anysize.formats.annotations import MALFORMED, Annotation, AnnotationFile, C
 from anysize.formats.base import Format, Match
 from anysize.formats.image_finder import path_parts
 from anysize.formats.index import FileIndex
+from anysize.formats.pose_exports import NO_ANIMAL, DeepLabCutExporter
 from anysize.formats.shapes import MAX_COORDINATE
 from anysize.io.text import read_yaml
 from anysize.structures.keypoints import UNLABELLED, VISIBLE, Pair
@@ -24,12 +25,11 @@ _HEADER_TITLES = ("scorer", "individuals", "bodyparts", "coords")
 _EMPTY_CELLS = {"", "nan", "na", "n/a", "#n/a", "none", "null", "-"}
 _MERGED_FOLDER = "training-datasets"
 """Here DeepLabCut keeps a copy of all tables, as they were when a training set was last made."""
-_NO_ANIMAL = "single"
-"""The individual under which DeepLabCut lists the points that belong to no animal."""
 
 
 class DeepLabCut(Format):
     title = "DeepLabCut"
+    exporter = DeepLabCutExporter
 
     def detect(self, index: FileIndex) -> Iterator[Match]:
         for path, rows in index.claim_tables(_is_deeplabcut):
@@ -52,7 +52,7 @@ class DeepLabCut(Format):
         skeleton = _read_skeleton(path)
         categories = {}
         for name, parts in individuals.items():
-            category_name, category_id = (_NO_ANIMAL, 2) if name == _NO_ANIMAL else ("animal", 1)
+            category_name, category_id = (NO_ANIMAL, 2) if name == NO_ANIMAL else ("animal", 1)
             categories[name] = Category(category_name, category_id, tuple(parts), skeleton)
         columns = {
             name: [part[axis] for part in parts.values() for axis in "xy"] for name, parts in individuals.items()

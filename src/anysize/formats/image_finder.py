@@ -20,6 +20,7 @@ from anysize.formats.masks.names import DERIVED_WORDS, MASK_WORDS, canonical_spl
 from anysize.io.band_groups import BandGroup, group_band_files
 from anysize.io.earlier_outputs import find_earlier_outputs
 from anysize.io.open import is_array_file, is_image, list_files
+from anysize.io.video import is_video
 
 T = TypeVar("T")
 
@@ -166,9 +167,15 @@ class ImageFinder:
     """Looks up the images among `files`, which are below `root`, by name."""
 
     def __init__(
-        self, root: Path, files: Iterable[Path], *, group_bands: bool = True, is_data_folder: bool = False
+        self,
+        root: Path,
+        files: Iterable[Path],
+        *,
+        group_bands: bool = True,
+        is_data_folder: bool = False,
+        accepts: Callable[[Path], bool] = is_image,
     ) -> None:
-        self.root = root
+        self.root, self._accepts = root, accepts
         self._is_data_folder = is_data_folder
         self._group_bands = group_bands
         self._files = list(files)
@@ -181,7 +188,14 @@ class ImageFinder:
 
     @cached_property
     def _images_and_arrays(self) -> list[Path]:
-        return sorted(filter(is_image, self._files), key=lambda path: path.parts)
+        return sorted(filter(self._accepts, self._files), key=lambda path: path.parts)
+
+    @cached_property
+    def video_finder(self) -> "ImageFinder":
+        """A finder for the videos among the same files."""
+        return ImageFinder(
+            self.root, self._files, group_bands=False, is_data_folder=self._is_data_folder, accepts=is_video
+        )
 
     @cached_property
     def _derived(self) -> dict[Path, Path]:
@@ -225,7 +239,10 @@ class ImageFinder:
                 files.extend(islice(list_files(self.root.parent), _MAX_FILES_IN_PARENT))
         outputs = find_earlier_outputs(files)
         return ImageFinder(
-            self.root.parent, (path for path in files if path not in outputs), group_bands=self._group_bands
+            self.root.parent,
+            (path for path in files if path not in outputs),
+            group_bands=self._group_bands,
+            accepts=self._accepts,
         )
 
     def is_label_folder(self, folder: Path) -> bool:

@@ -33,6 +33,7 @@ from anysize.formats.qupath import QuPath
 from anysize.formats.regions import add_regions, select_regions
 from anysize.formats.rle_table import RleTable
 from anysize.formats.rsml import Rsml
+from anysize.formats.sleap import Sleap
 from anysize.formats.slide_xml import Aperio, Asap
 from anysize.formats.supervisely import Supervisely
 from anysize.formats.vectors import VectorFile, classify_features, combine_layers, is_region_name
@@ -55,6 +56,7 @@ FORMATS: tuple[Format, ...] = (
     ImageJ(),
     Via(),
     DeepLabCut(),
+    Sleap(),
     RleTable(),
     Yolo(),
     Darwin(),

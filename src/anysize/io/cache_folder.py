@@ -2,6 +2,8 @@
 
 import os
 import sys
+import tempfile
+from functools import cache
 from pathlib import Path
 
 
@@ -11,3 +13,13 @@ def cache_folder() -> Path | None:
         return None if given.casefold() == "off" else Path(given).expanduser()
     base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
     return Path(base or Path.home() / ".cache") / "anysize"
+
+
+@cache
+def _open_temporary_root() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="anysize-")
+
+
+def make_temporary_folder() -> Path:
+    """Return a new folder for images that exist only inside their label files. It is removed when the program ends."""
+    return Path(tempfile.mkdtemp(dir=_open_temporary_root().name))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anysize.data.warp import warp_image
+from anysize.errors import InputError
 from anysize.geometry import Size, Transform, Window
 from anysize.methods.base import Method, Prediction
 from anysize.methods.peaks import Peaks, find_local_maxima, fit_radius, refine_peaks
@@ -30,6 +31,10 @@ from anysize.tiling.view import View, ViewGrid
 
 V = TypeVar("V", bound=ViewGrid)
 
+INITIAL_LOGIT = -5.0
+"""The heatmaps start near zero, as nearly all target pixels are."""
+MIN_SCORE = 0.03
+"""Lower peaks are not scored or grouped, unless the threshold is lower still."""
 _GAUSSIAN_RADIUS_SIGMAS = 4
 _ALWAYS_SUPERVISED_ABOVE = 0.02
 """A cell with a higher target is near a labelled point, so it is supervised even if an unlabelled one may be there."""
@@ -70,9 +75,9 @@ class HeatmapTargets(NamedTuple):
     def draw(self, channels: int, size: Size, stride: int) -> tuple[Tensor, Tensor]:
         """Return target heatmaps (channels, *size) that span the input, and a bool loss mask of the same shape."""
         cell_height, cell_width = (full / side for full, side in zip(self.valid.shape, size, strict=True))
-        sigma = _effective_sigma(self.sigma, stride)
-        rows, y_values = _sample_gaussians(self.positions[:, 1] / cell_height, sigma / cell_height, size[0])
-        columns, x_values = _sample_gaussians(self.positions[:, 0] / cell_width, sigma / cell_width, size[1])
+        sigma = effective_sigma(self.sigma, stride)
+        rows, y_values = sample_gaussians(self.positions[:, 1] / cell_height, sigma / cell_height, size[0])
+        columns, x_values = sample_gaussians(self.positions[:, 0] / cell_width, sigma / cell_width, size[1])
         # Flat indices (N, P, P) of the cells around each point. Where Gaussians overlap, the higher value is kept.
         cells = (self.channels[:, None, None] * size[0] + rows[:, :, None]) * size[1] + columns[:, None, :]
         heat = self.positions.new_zeros(channels * size[0] * size[1])
@@ -97,7 +102,7 @@ def heatmap_loss(logits: Tensor, targets: Sequence[HeatmapTargets], stride: int,
     entropy = torch.special.entr(heat) + torch.special.entr(1 - heat)
     excess = F.binary_cross_entropy_with_logits(logits.float(), heat, reduction="none") - entropy
     # Dividing by the area of a peak, not by the count of pixels, keeps gradients well above fp16's smallest number.
-    peak_area = 2 * math.pi * (_effective_sigma(targets[0].sigma, stride) / stride) ** 2
+    peak_area = 2 * math.pi * (effective_sigma(targets[0].sigma, stride) / stride) ** 2
     return (excess * weights).sum() / (_PEAK_WEIGHT * peak_area * len(targets) * logits.shape[1])
 
 
@@ -111,20 +116,25 @@ class Heatmaps(Method):
         assert schema.keypoints is not None
         return len(schema.keypoints.channels)
 
-    def targets(self, labels: Sequence[Labels]) -> list[HeatmapTargets]:
+    def targets(self, labels: Sequence[Labels]) -> list[Any]:
         return [HeatmapTargets.of(sample, self.settings.sigma) for sample in labels]
 
     def losses(
-        self, network: Network, images: Tensor, targets: list[HeatmapTargets], cached: list[Tensor] | None = None
+        self, network: Network, images: Tensor, targets: list[Any], cached: list[Tensor] | None = None
     ) -> dict[str, Tensor]:
         features = network.features(images, cached)
         heads = {"": network.head} | {f"auxiliary{index}.": head for index, head in enumerate(network.auxiliary)}
         losses = {}
         for prefix, head in heads.items():
             assert isinstance(head, DenseHead)
-            loss = heatmap_loss(head(features, images), targets, head.stride, network.loss)
-            losses[f"{prefix}heatmaps"] = head.loss_weight * loss
+            terms = self._compute_losses(head(features, images), targets, head.stride, network.loss)
+            losses |= {prefix + name: head.loss_weight * loss for name, loss in terms.items()}
         return losses
+
+    def _compute_losses(
+        self, outputs: Tensor, targets: list[Any], stride: int, settings: LossSettings
+    ) -> dict[str, Tensor]:
+        return {"heatmaps": heatmap_loss(outputs, targets, stride, settings)}
 
     def decode(self, network: Network, tiles: Tensor) -> list[Field]:
         # The sigmoid comes before upsampling, because upsampled logits would always peak at the centre of a cell.
@@ -132,7 +142,14 @@ class Heatmaps(Method):
         return [ResizedField(StoredField(tile), (tiles.shape[2], tiles.shape[3])) for tile in heatmaps]
 
     def merge(self, image: Raster, views: Sequence[View], head: Head, schema: Schema) -> "KeypointPrediction":
-        return KeypointPrediction(image, _select_usable(views, schema), head, schema, self.settings)
+        assert isinstance(head, DenseHead)
+        if head.classifier.out_channels != self.channels(schema):
+            raise InputError("keypoints.grouped cannot be changed after training", "Leave that setting out.")
+        return self._prediction_class(image, _select_usable(views, schema), head, schema, self.settings)
+
+    @property
+    def _prediction_class(self) -> type["KeypointPrediction"]:
+        return KeypointPrediction
 
     def merge_bytes(
         self, size: Size, views: Sequence[ViewGrid], head: Head, schema: Schema, tile: TileCost | None, scores: bool
@@ -158,7 +175,7 @@ class _PeakSearch(NamedTuple):
         assert isinstance(head, DenseHead)
         # At the size of the median view, peaks have the width that the network was trained on.
         size = sorted(view.size for view in views)[len(views) // 2]
-        sigma = _effective_sigma(settings.sigma, head.stride)
+        sigma = effective_sigma(settings.sigma, head.stride)
         separation = settings.separation or max(round(sigma), 1)
         return cls(size, sigma, separation, max(separation + fit_radius(sigma), _MAX_PLATEAU_RADIUS))
 
@@ -178,6 +195,8 @@ class KeypointPrediction(Prediction):
         self._max_peaks = np.full(len(self.names.channels), settings.max_points or np.inf)
         if self.one_object:
             self._max_peaks = np.minimum(self._max_peaks, self.names.count_per_channel().max(axis=0))
+        self.is_unique = settings.find_unique_channels(self.names)
+        self._max_peaks[self.is_unique] = 1
 
     def to_labels(self) -> Labels:
         """Return the points that reach the score threshold, in the order of `peaks`."""
@@ -222,7 +241,11 @@ class KeypointPrediction(Prediction):
             result_bytes, done = result_bytes + found.nbytes, done + block.area
             self._views[0].check_results(result_bytes, done / searched.area)
             if len(found):
-                yield found
+                yield self._complete_peaks(found, sweep, window)
+
+    def _complete_peaks(self, peaks: Peaks, sweep: Sweep, window: Window) -> Peaks:
+        """Add what else a method reads at the peaks of `window`, while its tiles are in memory."""
+        return peaks
 
     def _average_views(self, sweep: Sweep, window: Window) -> np.ndarray:
         # In a mirrored view, the left ear is found in the right ear's heatmap.
@@ -250,12 +273,12 @@ def _select_usable(views: Sequence[V], schema: Schema) -> list[V]:
     return [view for view in views if can_mirror or not view.mirrored]
 
 
-def _effective_sigma(sigma: float, stride: int) -> float:
+def effective_sigma(sigma: float, stride: int) -> float:
     """A narrower Gaussian would fall between the cells of the heatmap, and its centre could not be recovered."""
     return max(sigma, 0.75 * stride)
 
 
-def _sample_gaussians(centres: Tensor, sigma: float, length: int) -> tuple[Tensor, Tensor]:
+def sample_gaussians(centres: Tensor, sigma: float, length: int) -> tuple[Tensor, Tensor]:
     """Return the (N, P) cells near each centre on one axis, and the Gaussian's values there. All units are cells."""
     radius = math.ceil(min(_GAUSSIAN_RADIUS_SIGMAS * sigma, length))
     offsets = torch.arange(-radius, radius + 1, device=centres.device)

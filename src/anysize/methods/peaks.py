@@ -27,27 +27,46 @@ class Peaks:
     """(N,) int64."""
     scores: np.ndarray
     """(N,) float64: the height of each peak."""
+    offsets: np.ndarray | None = None
+    """(N, 2) from each peak to its object's centre, in working pixels. They are None after grouping."""
+    objects: np.ndarray | None = None
+    """(N,) int64: the number of each peak's object, if the peaks are grouped."""
 
     def __len__(self) -> int:
         return len(self.scores)
 
     @property
     def nbytes(self) -> int:
-        return self.positions.nbytes + self.channels.nbytes + self.scores.nbytes
+        return sum(column.nbytes for column in self._columns.values())
 
     def __getitem__(self, which: np.ndarray | slice) -> "Peaks":
-        return Peaks(self.positions[which], self.channels[which], self.scores[which])
+        return Peaks(**{name: column[which] for name, column in self._columns.items()})
+
+    @property
+    def _columns(self) -> dict[str, np.ndarray]:
+        return {name: column for name, column in vars(self).items() if column is not None}
 
     @classmethod
     def concatenate(cls, parts: "list[Peaks]") -> "Peaks":
         """Concatenate the parts, sorted by channel and then by descending score."""
-        positions = np.concatenate([np.empty((0, 2)), *(part.positions for part in parts)])
-        channels = np.concatenate([np.empty(0, np.int64), *(part.channels for part in parts)])
-        scores = np.concatenate([np.empty(0), *(part.scores for part in parts)])
-        return cls(positions, channels, scores)[np.lexsort((*positions.T, -scores, channels))]
+        parts = parts or [cls(np.empty((0, 2)), np.empty(0, np.int64), np.empty(0))]
+        peaks = cls(**{name: np.concatenate([getattr(part, name) for part in parts]) for name in parts[0]._columns})
+        return peaks[np.lexsort((*peaks.positions.T, -peaks.scores, peaks.channels))]
 
     def filter_by_score(self, score: float) -> "Peaks":
         return self[self.scores >= score]
+
+    def renumber_objects(self) -> "Peaks":
+        """Number the objects from 0, by descending sum of their peaks' scores."""
+        assert self.objects is not None
+        _, rows = np.unique(self.objects, return_inverse=True)
+        return replace(self, objects=np.argsort(np.argsort(-np.bincount(rows, self.scores), kind="stable"))[rows])
+
+    def number_objects(self, one_object: bool) -> np.ndarray:
+        """Return each peak's object (N,). Peaks that are not grouped are all one object, or else an object each."""
+        if self.objects is not None:
+            return self.objects
+        return np.zeros(len(self), np.int64) if one_object else np.arange(len(self))
 
     def warp(self, transform: Transform) -> "Peaks":
         return replace(self, positions=transform.to_canvas(self.positions))
@@ -69,7 +88,7 @@ class Peaks:
         return self[kept]
 
     def to_objects(self, names: PointNames, one_object: bool) -> Objects:
-        """Return one object with all the points, or else an object for each point.
+        """Return the objects of `number_objects`, whose numbers must have no gaps.
 
         A point takes the first name of its heatmap. An object's score is the mean of its points' scores, and its
         category is the first whose heatmaps contribute the most to that score.
@@ -77,10 +96,9 @@ class Peaks:
         count = len(self)
         first_names = np.array([names.names.index(channel[0]) for channel in names.channels])
         has_channel = names.count_per_channel() > 0
-        rows, scores, classes = np.arange(count), self.scores, has_channel.argmax(axis=0)[self.channels]
-        if one_object and count:
-            rows, scores = np.zeros(count, np.int64), self.scores.mean(keepdims=True)
-            classes = (has_channel[:, self.channels] @ self.scores).argmax(keepdims=True)
+        rows = self.number_objects(one_object)
+        scores = np.bincount(rows, self.scores) / np.bincount(rows)
+        classes = np.argmax([np.bincount(rows, has[self.channels] * self.scores) for has in has_channel], axis=0)
         # Regions and areas describe ground truth only, so they take no memory here.
         unused = np.broadcast_to(0.0, (count, 4)), np.broadcast_to(0.0, count)
         columns = self.positions, first_names[self.channels], rows, np.full(count, VISIBLE), *unused

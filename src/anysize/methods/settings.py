@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any
 
+import numpy as np
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from anysize.settings import Settings, Share
@@ -52,6 +53,14 @@ class KeypointSettings(Settings):
     """The maximum number of points for each heatmap in an image."""
     one_object: bool | None = None
     """Whether to report each name's best point only, as one object. None means yes if the data had one per image."""
+    grouped: bool = False
+    """Whether the network also predicts which object each point belongs to. It cannot be changed after training."""
+    object_size: PositiveFloat = 64.0
+    """With grouping, the span of a typical object in pixels of the rescaled image. Offsets are in units of it."""
+    unique_categories: tuple[str, ...] = ()
+    """With grouping, the categories that occur at most once in an image, such as the corners of an arena."""
+    min_object_score: Share = 0.15
+    """With grouping, an object is dropped if the mean score of its keypoints is lower. A missing one counts as 0."""
     distances: _Numbers = (2.0, 4.0)
     """The distances, in pixels of the original image, at which AP and PCK are measured."""
     match_radius: PositiveFloat = 8.0
@@ -62,6 +71,11 @@ class KeypointSettings(Settings):
     @property
     def effective_threshold(self) -> float:
         return self.calibrated_threshold if self.threshold is None else self.threshold
+
+    def find_unique_channels(self, names: PointNames) -> np.ndarray:
+        """Return (channels,) bools for the heatmaps that only `unique_categories` use."""
+        may_repeat = [category.name not in self.unique_categories for category in names.categories]
+        return ~names.count_per_channel()[may_repeat].any(axis=0)
 
     def has_one_object(self, names: PointNames) -> bool:
         return names.one_object if self.one_object is None else self.one_object

@@ -4,6 +4,7 @@ import numpy as np
 
 COCO_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 """COCO averages AP over these thresholds of IoU or OKS."""
+TRUE_POSITIVE, FALSE_POSITIVE, IGNORED = 1, 0, -1
 _COCO_RECALLS = np.linspace(0, 1, 101)
 _MIN_USEFUL_F1 = 0.05
 """An untrained network matches a few labels by chance."""
@@ -54,3 +55,38 @@ def describe_failure(noun: str, true_positives: int, predicted: int, labelled: i
         f"finds {found} of the {labelled:,} labelled {noun} at the score threshold {threshold:g}, "
         f"and reports {predicted - true_positives:,} that match no label"
     )
+
+
+def match_pairs(
+    rows: np.ndarray,
+    columns: np.ndarray,
+    similarities: np.ndarray,
+    is_counted: np.ndarray,
+    is_target: np.ndarray,
+    is_crowd: np.ndarray,
+) -> np.ndarray:
+    """Match D predictions, sorted by descending score, with G labelled objects, as COCO does for S size ranges.
+
+    The first three arguments are the cells of a sparse (D, G) matrix of IoU or OKS, in row order. Each prediction in
+    turn takes the most similar object that is unmatched. It takes one that is no target, by `is_target` (G, S), only
+    if there is no other, and is then ignored. An unmatched prediction is false if `is_counted` (D, S).
+
+    Returns (D, S, T) int8 labels for the T thresholds: TRUE_POSITIVE, FALSE_POSITIVE or IGNORED.
+    """
+    if_unmatched = np.where(is_counted, FALSE_POSITIVE, IGNORED).astype(np.int8)
+    match_labels = np.repeat(if_unmatched[:, :, None], len(COCO_THRESHOLDS), axis=2)
+    is_available = np.ones((*is_target.shape, len(COCO_THRESHOLDS)), bool)
+    close = np.flatnonzero(similarities >= COCO_THRESHOLDS[0])
+    pairs_by_prediction = np.split(close, np.flatnonzero(np.diff(rows[close])) + 1) if len(close) else []
+    for pairs in pairs_by_prediction:
+        pairs = pairs[::-1]  # Among equal similarities, COCO takes the last.
+        candidates, similarity = columns[pairs], similarities[pairs, None, None]
+        can_match = is_available[candidates] & (similarity >= COCO_THRESHOLDS)
+        # Adding 1 for a target ranks it above any crowd or out-of-range object.
+        priority = np.where(can_match, similarity + is_target[candidates, :, None], 0)
+        sizes, thresholds = np.nonzero(can_match.any(axis=0))
+        taken = candidates[priority.argmax(axis=0)[sizes, thresholds]]
+        # A crowd can be matched any number of times.
+        is_available[taken, sizes, thresholds] = is_crowd[taken]
+        match_labels[rows[pairs[0]], sizes, thresholds] = np.where(is_target[taken, sizes], TRUE_POSITIVE, IGNORED)
+    return match_labels

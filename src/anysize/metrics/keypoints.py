@@ -13,27 +13,19 @@ import numpy as np
 from anysize.data.dataset import Record
 from anysize.drawing.overlays import draw_keypoints, draw_peaks
 from anysize.drawing.pictures import EXAMPLE_SIDE, DrawPictures, Example, render_image, shrink_to_fit
-from anysize.errors import InputError
 from anysize.geometry import Transform, Window
-from anysize.methods.heatmaps import KeypointPrediction
+from anysize.methods.heatmaps import MIN_SCORE, KeypointPrediction
 from anysize.methods.peaks import Peaks
 from anysize.methods.settings import KeypointSettings
 from anysize.metrics.base import Scorer, Scores, mean_score
-from anysize.metrics.detection import COCO_THRESHOLDS, average_precision, best_threshold, describe_failure
+from anysize.metrics.detection import average_precision, best_threshold, describe_failure
+from anysize.metrics.oks import choose_sigmas, compute_oks_ap
 from anysize.structures import Labels, Schema
 from anysize.structures.keypoints import OUTSIDE, UNLABELLED, Keypoints
 from anysize.structures.raster import Raster
 
-_MIN_SCORE = 0.03
-_SCORE_THRESHOLDS = (np.linspace(math.sqrt(_MIN_SCORE), math.sqrt(0.9), 80) ** 2).round(3)
+_SCORE_THRESHOLDS = (np.linspace(math.sqrt(MIN_SCORE), math.sqrt(0.9), 80) ** 2).round(3)
 """The candidates for calibration, spaced more finely at low scores."""
-_DEFAULT_OKS_SIGMA = 0.1
-_PAIRED_PARTS = ("eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle")
-_COCO_PERSON_SIGMAS = {"nose": 0.026} | {
-    f"{side}_{part}": sigma
-    for part, sigma in zip(_PAIRED_PARTS, (0.025, 0.035, 0.079, 0.072, 0.062, 0.107, 0.087, 0.089), strict=True)
-    for side in ("left", "right")
-}
 
 
 class PointMatches(NamedTuple):
@@ -118,42 +110,6 @@ def _distance_ap(images: Sequence[PointMatches], *, weighted: bool = False) -> f
     distances = np.concatenate([image.distances() / image.radius for image in images])[order]
     weights = 1 - distances if weighted else np.ones_like(distances)
     return 100 * average_precision(np.isfinite(distances), labelled, weights)
-
-
-def _choose_oks_sigmas(names: Sequence[str], given: Sequence[float] | None) -> np.ndarray:
-    """Return each keypoint's tolerance, as a fraction of the object's size."""
-    if given is None:
-        is_person = set(names) == set(_COCO_PERSON_SIGMAS)
-        given = [_COCO_PERSON_SIGMAS[name] for name in names] if is_person else [_DEFAULT_OKS_SIGMA]
-    if len(given) not in (1, len(names)):
-        cause = f"keypoints.oks_sigmas has {len(given)} entries for {len(names)} keypoints"
-        raise InputError(cause, "Give one value for all keypoints, or one for each.")
-    return np.broadcast_to(given, len(names))
-
-
-def _oks_ap(images: Sequence[tuple[Keypoints, Peaks]], sigmas: np.ndarray) -> float | None:
-    """Return COCO's keypoint AP, or None if an image has several objects or an object has no area."""
-    scores, similarities, labelled = [], [], 0
-    for labels, detections in images:
-        truth = labels[labels.present & (labels.channels >= 0)]
-        if len(np.unique(labels.objects)) > 1 or not truth.areas.all():
-            return None
-        if len(truth):
-            labelled += 1
-        is_unlabelled_object = len(labels) > 0 and len(truth) == 0
-        if len(detections) and not is_unlabelled_object:
-            squared_distances = ((truth.positions[:, None] - detections.positions) ** 2).sum(axis=2)
-            squared_distances = np.where(truth.channels[:, None] == detections.channels, squared_distances, np.inf).min(
-                axis=1
-            )
-            # COCO's OKS is exp(-d^2 / (2 * area * k^2)), with k = 2 * sigma.
-            per_point = np.exp(-squared_distances / (8 * sigmas[truth.names] ** 2 * truth.areas))
-            similarities.append(per_point.sum() / max(len(truth), 1))
-            scores.append(detections.scores.mean())
-    if not labelled:
-        return None
-    ranked = np.array(similarities)[np.argsort(-np.array(scores), kind="stable")]
-    return 100 * float(np.mean([average_precision(ranked >= oks, labelled) for oks in COCO_THRESHOLDS]))
 
 
 class ChannelScores(NamedTuple):
@@ -275,7 +231,7 @@ class KeypointScorer(Scorer):
     def __init__(self, schema: Schema, settings: KeypointSettings, *, calibrate: bool) -> None:
         super().__init__(schema, settings, calibrate=calibrate and settings.threshold is None)
         assert schema.keypoints is not None
-        self._sigmas = _choose_oks_sigmas(schema.keypoints.names, settings.oks_sigmas)
+        self._sigmas = choose_sigmas(schema.keypoints.names, settings.oks_sigmas)
         self._radius = max(settings.match_radius, *settings.distances)
         self._one_object = settings.has_one_object(schema.keypoints)
         self._has_merged_names = any(len(channel) > 1 for channel in schema.keypoints.channels)
@@ -285,7 +241,7 @@ class KeypointScorer(Scorer):
     ) -> tuple[_ImagePoints, float | None, DrawPictures]:
         assert labels.keypoints is not None
         region = record.region
-        peaks = prediction.peaks(0 if self._one_object else min(_MIN_SCORE, self._settings.effective_threshold), region)
+        peaks = prediction.peaks(0 if self._one_object else min(MIN_SCORE, self._settings.effective_threshold), region)
         if labels.labelled is not None:
             peaks = peaks[_may_be_scored(peaks, labels.keypoints, labels.labelled, self._radius)]
         peaks = replace(peaks, positions=peaks.positions - np.array([region.left, region.top]))
@@ -303,20 +259,36 @@ class KeypointScorer(Scorer):
         return _ImagePoints(truth, peaks, matches, to_picture), score, draw
 
     def result(self) -> KeypointScores:
-        threshold, oks_ap = self._choose_threshold(), None
-        if self._one_object and not self._has_merged_names:
-            poses = [(image.labels, image.detections.filter_by_score(threshold)) for image in self._statistics.values()]
-            oks_ap = _oks_ap(poses, self._sigmas)
+        threshold = self._choose_threshold()
         return KeypointScores(
             channels={name: self._score_channel(index, threshold) for index, name in enumerate(self._schema.names)},
             radius=self._radius,
             threshold=threshold,
             is_calibrated=self._calibrate,
             one_object=self._one_object,
-            oks_ap=oks_ap,
+            oks_ap=self._compute_oks_ap(threshold),
             per_image=self._per_image,
             worst_and_best=[self._draw_example(example, threshold) for example in self._examples],
         )
+
+    def _compute_oks_ap(self, threshold: float) -> float | None:
+        """Return None if the points are not grouped. With one object an image, that must hold for the labels too."""
+        assert self._schema.keypoints is not None
+        images = [(image.labels, image.detections.filter_by_score(threshold)) for image in self._statistics.values()]
+        kinds = [channels for channels, _ in self._schema.keypoints.list_kinds()]
+        if self._has_merged_names or not (self._one_object or self._settings.grouped):
+            return None
+        if self._one_object:
+            poses = [(labels, peaks, labels[labels.present & (labels.channels >= 0)]) for labels, peaks in images]
+            if any(len(np.unique(labels.objects)) > 1 or not truth.areas.all() for labels, _, truth in poses):
+                return None
+            images = [
+                (truth, replace(peaks, objects=peaks.number_objects(one_object=True)))
+                for labels, peaks, truth in poses
+                if len(truth) or not len(labels)
+            ]
+            kinds = [list(range(len(self._schema.classes)))]
+        return compute_oks_ap(images, kinds, self._sigmas, default_area=self._radius**2)
 
     def _choose_threshold(self) -> float:
         if not self._calibrate:

@@ -71,6 +71,16 @@ class PointNames(Settings):
         categories = [set(category.keypoints) for category in self.categories]
         return np.array([[len(names.intersection(channel)) for channel in self.channels] for names in categories])
 
+    def list_kinds(self) -> list[tuple[list[int], int]]:
+        """Return the channels of each set of categories that share some, and the fewest that one of them has."""
+        kinds: list[tuple[set[int], int]] = []
+        for counts in self.count_per_channel():
+            if channels := set(np.flatnonzero(counts).tolist()):
+                shared = [(channels, len(channels)), *(kind for kind in kinds if kind[0] & channels)]
+                kinds = [kind for kind in kinds if not kind[0] & channels]
+                kinds.append((set().union(*(kind[0] for kind in shared)), min(kind[1] for kind in shared)))
+        return [(sorted(channels), fewest) for channels, fewest in kinds]
+
     def mirror(self) -> np.ndarray:
         """Return the index of each name's flip partner, or of the name itself if it has none, as (names,) int64."""
         indices = {name: index for index, name in enumerate(self.names)}

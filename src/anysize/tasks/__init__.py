@@ -10,6 +10,7 @@ from anysize.methods.flows import Flows
 from anysize.methods.heatmaps import Heatmaps
 from anysize.methods.objects import ObjectDetection
 from anysize.methods.pixels import PixelClasses
+from anysize.methods.poses import Poses
 from anysize.methods.settings import InstanceSettings, KeypointSettings
 from anysize.metrics.base import Scorer
 from anysize.metrics.instance import InstanceScorer
@@ -83,7 +84,7 @@ TASKS = {
         score_name="weighted AP",
         unit="points",
         settings=KeypointSettings(),
-        method_class=Heatmaps,
+        method_class=lambda settings: Poses(settings) if settings.grouped else Heatmaps(settings),
         scorer_class=KeypointScorer,
         writer_class=keypoints.KeypointWriter,
         collect=keypoints.KeypointResult.from_prediction,

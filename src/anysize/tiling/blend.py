@@ -50,7 +50,7 @@ class TiledField(Field):
         return self._tiles[cell][0]
 
     def read(self, window: Window) -> Tensor:
-        tiles = self._load_window(window)
+        tiles = self.load_tiles(window)
         if len(tiles) == 1 and len(self.grid.contributing(window)) == 1:
             ((cell, tile),) = tiles.items()
             return tile.read(window.relative_to(self.grid.window(*cell)))
@@ -69,7 +69,7 @@ class TiledField(Field):
 
     def best(self, window: Window) -> tuple[Tensor, Tensor]:
         """Split the window where the contributing tiles change, since pixels in a single tile need no blending."""
-        tiles = self._load_window(window)
+        tiles = self.load_tiles(window)
         scores = classes = None
         for top, bottom in self.grid.rows.split_by_tiles(window.top, window.bottom):
             for left, right in self.grid.columns.split_by_tiles(window.left, window.right):
@@ -87,7 +87,8 @@ class TiledField(Field):
         assert scores is not None and classes is not None
         return scores, classes
 
-    def _load_window(self, window: Window) -> dict[Cell, Field]:
+    def load_tiles(self, window: Window) -> dict[Cell, Field]:
+        """Return the tiles that have weight in `window`, and run those that are not in memory."""
         cells = [cell for cell in self.grid.contributing(window) if not self._is_blank(self.grid.window(*cell))]
         self._load(cells, window)
         return {cell: self._tiles[cell][0] for cell in cells}

@@ -79,14 +79,14 @@ class Panel(NamedTuple):
 class Sweep:
     """One pass over an image's views, which are its test-time augmentations (scale, flip).
 
-    `fields` contains each view's blended tiles, unflipped and resized to `size`.
+    `fields` contains each view's blended tiles, unflipped and resized to `size`. `tiled` has them on its grid.
     """
 
     def __init__(self, views: Sequence[View], size: Size, align_corners: bool = False) -> None:
         self.size, self._views = size, views
-        self._tiled = [TiledField(view.grid, view.run, view.is_blank) for view in views]
+        self.tiled = [TiledField(view.grid, view.run, view.is_blank) for view in views]
         self.fields: list[Field] = []
-        for view, tiled in zip(views, self._tiled, strict=True):
+        for view, tiled in zip(views, self.tiled, strict=True):
             unpadded = CroppedField(tiled, view.size)
             unflipped = MirroredField(unpadded) if view.mirrored else unpadded
             self.fields.append(ResizedField(unflipped, size, align_corners))
@@ -110,7 +110,7 @@ class Sweep:
                     rest_of_section = Window.between(section.top, window.left, section.bottom, section.right)
                     rest_of_stripe = Window.between(section.bottom, stripe.left, stripe.bottom, stripe.right)
                     unread = [part for part in (rest_of_section, rest_of_stripe) if part.area]
-                    for view, tiled in zip(self._views, self._tiled, strict=True):
+                    for view, tiled in zip(self._views, self.tiled, strict=True):
                         tiled.set_unread(*(self._map_to_grid(view, part, margin) for part in unread))
                     yield Panel(window, section, schedule.blocks(window))
                     done += window.area
@@ -120,7 +120,7 @@ class Sweep:
         """Return the schedule and its stripe width. This runs the first tile, to measure its memory."""
         view = self._views[0]
         with torch.no_grad():
-            tile = self._tiled[0].run_first_tile(self._map_to_grid(view, region, margin))
+            tile = self.tiled[0].run_first_tile(self._map_to_grid(view, region, margin))
             schedule = SweepSchedule(self._views, self.size, TileCost.of(tile), margin, full_width)
             on_cpu = tile.read(Window(0, 0, 1, 1)).is_cpu
         max_bytes = math.inf if view.max_bytes is None else view.max_bytes

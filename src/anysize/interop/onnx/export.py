@@ -58,7 +58,7 @@ class ExportedModel(nn.Module):
 
     def __init__(self, plan: Plan, network: Network) -> None:
         super().__init__()
-        self.network, self._task = network, plan.task
+        self.network, self._plan = network, plan
         self.register_buffer("mean", to_band_tensor(plan.input.mean * plan.input.slices))
         self.register_buffer("std", to_band_tensor(plan.input.std * plan.input.slices))
 
@@ -68,7 +68,7 @@ class ExportedModel(nn.Module):
         tensors = adapter.compute_raw_outputs(head, features, normalised)
         # The feature map is copied because it may also be a raw output, and a tensor in a graph has only one name.
         raw = dict(zip(get_raw_output_names(head), [*tensors, features[-1].clone()], strict=True))
-        return adapter.compute_file_outputs(head, tensors, (image.shape[2], image.shape[3]), self._task) | raw
+        return adapter.compute_file_outputs(head, tensors, (image.shape[2], image.shape[3]), self._plan) | raw
 
 
 def write_onnx(plan: Plan, network: Network, path: Path, *, fixed: bool) -> Size | None:

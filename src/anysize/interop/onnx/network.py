@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from anysize.errors import InputError
 from anysize.geometry import Size, describe
 from anysize.interop.onnx.file import Session, get_fixed_size, read_file, rebuild_network, to_band_tensor
+from anysize.methods.poses import split_outputs
 from anysize.models.heads.dense import DenseHead
 from anysize.models.heads.mask2former.head import Mask2FormerHead
 from anysize.models.heads.mask2former.predictions import MIN_PROBABILITY, QueryOutputs
@@ -56,7 +57,7 @@ class HeadAdapter(Head):
 
     @staticmethod
     @abstractmethod
-    def compute_file_outputs(head: Any, tensors: Sequence[Tensor], size: Size, task: str) -> dict[str, Tensor]:
+    def compute_file_outputs(head: Any, tensors: Sequence[Tensor], size: Size, plan: Plan) -> dict[str, Tensor]:
         """Turn the raw outputs into the file's named outputs, which docs/how-to/deploying.md describes."""
 
 
@@ -74,11 +75,15 @@ class DenseAdapter(HeadAdapter):
         return [head.embed(features, images)]
 
     @staticmethod
-    def compute_file_outputs(head: DenseHead, tensors: Sequence[Tensor], size: Size, task: str) -> dict[str, Tensor]:
+    def compute_file_outputs(head: DenseHead, tensors: Sequence[Tensor], size: Size, plan: Plan) -> dict[str, Tensor]:
         logits = head.classifier(tensors[0])
-        if task == "keypoints":
+        if plan.keypoints is not None and plan.keypoints.grouped:
+            logits, offsets = split_outputs(logits, plan.keypoints)
+            outputs = {"heatmaps": logits.sigmoid(), "offsets": offsets}
+            return {name: F.interpolate(planes, size, mode="bilinear") for name, planes in outputs.items()}
+        if plan.task == "keypoints":
             return {"heatmaps": F.interpolate(logits.sigmoid(), size, mode="bilinear")}
-        name = "flows" if task == "instance" else "scores"
+        name = "flows" if plan.task == "instance" else "scores"
         return {name: F.interpolate(logits, size, mode="bilinear", align_corners=head.align_corners)}
 
 
@@ -98,11 +103,11 @@ class Mask2FormerAdapter(HeadAdapter):
 
     @staticmethod
     def compute_file_outputs(
-        head: Mask2FormerHead, tensors: Sequence[Tensor], size: Size, task: str
+        head: Mask2FormerHead, tensors: Sequence[Tensor], size: Size, plan: Plan
     ) -> dict[str, Tensor]:
         ((probabilities, masks),) = QueryOutputs(*tensors).split_by_image()
         query_count, class_count = probabilities.shape
-        if task == "semantic":
+        if plan.task == "semantic":
             upsampled = F.interpolate(masks[None], size, mode="bilinear").sigmoid()
             return {"scores": (probabilities.T @ upsampled.flatten(2)).unflatten(2, size)}
         # Keep the best (query, class) pairs. Each mask spans the whole image, so its box does too.
@@ -125,7 +130,9 @@ class MaskRCNNAdapter(HeadAdapter):
         return head.detections(features, images)[0]
 
     @staticmethod
-    def compute_file_outputs(head: MaskRCNNHead, tensors: Sequence[Tensor], size: Size, task: str) -> dict[str, Tensor]:
+    def compute_file_outputs(
+        head: MaskRCNNHead, tensors: Sequence[Tensor], size: Size, plan: Plan
+    ) -> dict[str, Tensor]:
         return Detections(*tensors).filter_and_rescore(head.min_score)._asdict()
 
 

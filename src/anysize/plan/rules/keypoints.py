@@ -12,9 +12,11 @@ from anysize.data.dataset import Dataset
 from anysize.errors import InputError
 from anysize.formats.settings import DataSettings
 from anysize.geometry import Transform
+from anysize.methods.heatmaps import INITIAL_LOGIT
 from anysize.methods.settings import KeypointSettings
 from anysize.plan.rules.base import Choice, Choices, ComputeBudget, Draft, Level, TaskRules, TrainingSetup
 from anysize.plan.rules.general import UNMEASURED, find_foundation_obstacle
+from anysize.plan.rules.poses import choose_video_scale, find_unique_categories
 from anysize.plan.rules.symmetry import disable_confusing_transforms
 from anysize.structures import Labels
 from anysize.structures.keypoints import Keypoints, PointNames
@@ -26,6 +28,8 @@ _SPAN_IN_SIGMAS = 30
 _MIN_SPACING_IN_SIGMAS = 4
 _MIN_SIGMA, _USUAL_SIGMA, _MAX_SIGMA = 1.0, 2.0, 8.0
 _MIN_SIGMA_AT_STRIDE_4 = 3.5
+_MIN_GROUPED_SPAN_AT_STRIDE_4, _MIN_GROUPED_SPACING_AT_STRIDE_4 = 32, 8
+_GROUPED_UNET_WIDTH = 32
 _SMALL_CROP_SIDE = 128
 
 
@@ -41,6 +45,8 @@ class KeypointStatistics:
     """Nine in ten points are at least this far from the nearest one in their heatmap. It is inf if each is alone."""
     direction_spread: float
     """Nine in ten objects face within this many degrees of the mean direction."""
+    unique_categories: tuple[str, ...] | None
+    """None unless the points suit grouping. The objects of these categories are not measured."""
 
     @classmethod
     def measure(cls, dataset: Dataset, data: DataSettings) -> Self:
@@ -48,13 +54,16 @@ class KeypointStatistics:
         from scipy.spatial import KDTree
 
         records = dataset.splits["train"]
+        unique = find_unique_categories(dataset)
+        assert dataset.schema.keypoints is not None
+        is_unique = KeypointSettings(unique_categories=unique or ()).find_unique_channels(dataset.schema.keypoints)
         objects: list[Keypoints] = []
         scales: list[float] = []
         spacings: list[float] = []
         for record in records[:: math.ceil(len(records) / 200)]:
             points = dataset.annotations(record)
             assert isinstance(points, Keypoints)
-            points = points[points.present & (points.channels >= 0)]
+            points = points[points.present & (points.channels >= 0) & ~is_unique[points.channels]]
             scale = math.sqrt(math.prod(data.working_size(record.rescaled_size)) / math.prod(record.size))
             for index in np.unique(points.objects)[:20]:
                 objects.append(points[points.objects == index])
@@ -67,7 +76,7 @@ class KeypointStatistics:
         span, large_span = np.quantile(spans[spans > 0] if spans.any() else [0.0], (0.5, 0.9)).tolist()
         spacing = float(np.quantile(spacings, 0.1, method="lower")) if spacings else math.inf
         spread = _measure_direction_spread([objects[index] for index in np.flatnonzero(spans)])
-        return cls(span, large_span, spacing, spread)
+        return cls(span, large_span, spacing, spread, unique)
 
 
 def _find_furthest_pair(points: Keypoints) -> tuple[float, int, int]:
@@ -95,6 +104,9 @@ def choose_scale(dataset: Dataset, budget: ComputeBudget) -> Choice:
     halvings = math.ceil(math.log2(max(points.span / _MAX_SPAN, 1)))
     while halvings and points.spacing / 2**halvings < _MIN_SPACING_IN_SIGMAS * _USUAL_SIGMA:
         halvings -= 1
+    is_grouped = points.unique_categories is not None
+    if is_grouped and (fast := choose_video_scale(dataset, budget, points.span)) and fast.value < 0.5**halvings:
+        return fast
     if not halvings:
         return Choice(1.0, "A smaller size would lose precision.")
     return Choice(0.5**halvings, f"Objects span about {points.span:.0f} pixels, and a crop should show most of one.")
@@ -102,10 +114,14 @@ def choose_scale(dataset: Dataset, budget: ComputeBudget) -> Choice:
 
 def choose_model(draft: Draft, dataset: Dataset, scale: float, budget: ComputeBudget, allow_large: bool) -> Choice:
     if draft.get_level("keypoints.sigma") is Level.UNSET:
-        sigma = _choose_sigma(KeypointStatistics.measure(dataset, DataSettings(scale=scale))).value
+        points = KeypointStatistics.measure(dataset, DataSettings(scale=scale))
+        is_narrow = _choose_sigma(points).value < _MIN_SIGMA_AT_STRIDE_4
+        if points.unique_categories is not None:
+            # Offsets need a wide head, which is too slow at full resolution for all but the smallest objects.
+            is_narrow = points.span < _MIN_GROUPED_SPAN_AT_STRIDE_4 or points.spacing < _MIN_GROUPED_SPACING_AT_STRIDE_4
     else:
-        sigma = draft.validate_section("keypoints", KeypointSettings).sigma
-    if sigma < _MIN_SIGMA_AT_STRIDE_4:
+        is_narrow = draft.validate_section("keypoints", KeypointSettings).sigma < _MIN_SIGMA_AT_STRIDE_4
+    if is_narrow:
         return Choice("unet", "The peaks are narrow, so the heatmaps must have full resolution.")
     if allow_large and budget.is_medium_or_large and not find_foundation_obstacle(dataset, scale):
         name = "linear-dinov2-b-detail" if budget.is_large else "linear"
@@ -174,6 +190,25 @@ def _choose_for_small_objects(setup: TrainingSetup, points: KeypointStatistics) 
     return choices
 
 
+def _choose_grouping(draft: Draft, setup: TrainingSetup, points: KeypointStatistics, names: PointNames) -> Choices:
+    choices = {}
+    # A user's own module has one output for each heatmap, unless the user asks for grouping.
+    suits_grouping = points.unique_categories is not None and setup.head != "own"
+    if suits_grouping and draft.get_level("keypoints.grouped") is Level.UNSET:
+        choices["keypoints.grouped"] = Choice(True, "Images show several objects that each have several points.")
+    elif not draft.validate_section("keypoints", KeypointSettings).grouped:
+        return {}
+    if any(len(channel) > 1 for channel in names.channels):
+        cause = "keypoints.grouped needs a heatmap for each name, but data.keypoints merges some"
+        raise InputError(cause, "Add --set keypoints.grouped=false.")
+    choices["keypoints.object_size"] = Choice(round(max(points.span, 4), 1), "This is a typical object's span.")
+    if points.unique_categories:
+        choices["keypoints.unique_categories"] = Choice(points.unique_categories, "No image has two of these.")
+    if setup.head == "unet":
+        choices["model.head.width"] = Choice(_GROUPED_UNET_WIDTH, "The head predicts offsets as well as heatmaps.")
+    return choices
+
+
 def choose_settings(draft: Draft, setup: TrainingSetup) -> None:
     dataset, names = setup.dataset, setup.dataset.schema.keypoints
     assert names is not None
@@ -195,9 +230,10 @@ def choose_settings(draft: Draft, setup: TrainingSetup) -> None:
         "train.betas": Choice((0.9, 0.99), "The gradients shrink quickly, so Adam should forget old ones sooner."),
     }
     if "bias" in setup.model.head:
-        choices["model.head.bias"] = Choice(-5.0, "The heatmaps start near zero, as nearly all target pixels are.")
+        choices["model.head.bias"] = Choice(INITIAL_LOGIT, "Heatmaps start near zero, as nearly all targets are.")
     if setup.family == "conv":
         choices["train.lr"] = Choice(2e-3, "Locating points differs much from pretraining, so the rate is high.")
+    choices |= _choose_grouping(draft, setup, points, names)
     paint = partial(_paint_classes, len(dataset.schema.classes))
     draft.choose(Level.TASK, disable_confusing_transforms(choices, setup, paint, names.mirrored_channels()))
     draft.choose(Level.SPECIAL_CASE, _choose_for_small_objects(setup, points))

@@ -1,0 +1,89 @@
+"""Grouping peaks into objects, given where each peak says that its object's centre is.
+
+Shapes: N peaks and M objects.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+_REACH = 0.25
+"""Two votes within this share of the object's size of each other may start one object. A peak may join an object
+from twice as far."""
+_TOLERANCE = 0.15
+"""A vote that is this share of the object's size from a centre supports it half as much as an exact one."""
+_ROUNDS = 3
+_COST_STEPS = 1 << 20
+
+
+class Votes(NamedTuple):
+    centres: np.ndarray
+    """(N, 2) as (x, y): where each peak puts its object's centre."""
+    sizes: np.ndarray
+    """(N,) the size of each peak's object, in the same units."""
+    channels: np.ndarray
+    """(N,) int64. An object has at most one peak of each channel."""
+    scores: np.ndarray
+
+
+def group_votes(votes: Votes) -> np.ndarray:
+    """Return the object (N,) of each peak, or -1 for one that has none. Some numbers may be unused.
+
+    As in k-means, this alternates between assigning peaks to centres and moving the centres. Time and memory grow
+    with the number of peaks, and not with its square.
+    """
+    objects = _start_objects(votes)
+    for _ in range(_ROUNDS if len(objects) else 0):
+        objects, previous = _assign(votes, objects), objects
+        if (objects == previous).all():
+            break
+    return objects
+
+
+def _start_objects(votes: Votes) -> np.ndarray:
+    """From the highest score down, each peak joins the object of the nearest vote that has room, or starts one."""
+    from scipy.spatial import KDTree
+
+    objects, channels = np.full(len(votes.scores), -1), votes.channels.tolist()
+    neighbours = KDTree(votes.centres).query_ball_point(votes.centres, _REACH * votes.sizes)
+    members: list[set[int]] = []
+    for peak in np.argsort(-votes.scores, kind="stable").tolist():
+        near = np.array(neighbours[peak], np.intp)
+        near = near[objects[near] >= 0]
+        nearest_first = objects[near[np.argsort(np.square(votes.centres[near] - votes.centres[peak]).sum(axis=1))]]
+        with_room = (number for number in nearest_first.tolist() if channels[peak] not in members[number])
+        objects[peak] = number = next(with_room, len(members))
+        if number == len(members):
+            members.append(set())
+        members[number].add(channels[peak])
+    return objects
+
+
+def _assign(votes: Votes, objects: np.ndarray) -> np.ndarray:
+    """Assign the peaks to the centres of `objects`, so that their total support is the highest."""
+    from scipy.sparse import csr_matrix
+    from scipy.sparse.csgraph import min_weight_full_bipartite_matching
+    from scipy.spatial import KDTree
+
+    is_member = objects >= 0
+    numbers, rows = np.unique(objects[is_member], return_inverse=True)
+    weights = votes.scores[is_member]
+    strengths = np.bincount(rows, weights)
+    centres = np.column_stack([np.bincount(rows, weights * axis) for axis in votes.centres[is_member].T])
+    centres /= strengths[:, None]
+
+    in_reach = KDTree(centres).query_ball_point(votes.centres, 2 * _REACH * votes.sizes)
+    peaks = np.repeat(np.arange(len(objects)), [len(found) for found in in_reach])
+    owners = np.concatenate(list(in_reach)).astype(np.intp)
+    errors = np.linalg.norm(votes.centres[peaks] - centres[owners], axis=1) / (_TOLERANCE * votes.sizes[peaks])
+    # Weighting by the object's strength keeps a few false peaks from taking the points of a real object.
+    support = votes.scores[peaks] * strengths[owners] / strengths.max() / (1 + errors**2)
+
+    # A column is one channel of one object. Each peak also has a column of its own, which stands for no object.
+    slots, columns = np.unique(np.column_stack([owners, votes.channels[peaks]]), axis=0, return_inverse=True)
+    unassigned = np.arange(len(objects))
+    # The costs are whole numbers, since rounding errors can keep the solver from ending.
+    costs = np.append(_COST_STEPS + 1 - np.ceil(_COST_STEPS * support), np.full(len(objects), _COST_STEPS + 1))
+    graph = csr_matrix((costs, (np.append(peaks, unassigned), np.append(columns, len(slots) + unassigned))))
+    _, matched = min_weight_full_bipartite_matching(graph)
+    return np.append(numbers[slots[:, 0]], np.full(len(objects), -1))[matched]
