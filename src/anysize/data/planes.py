@@ -16,10 +16,12 @@ from anysize.formats.label_stacks import (
     raise_or_leave_out,
     read_axes,
 )
+from anysize.formats.sleap import Sleap
 from anysize.io.axes import UndeclaredAxesError
 from anysize.io.open import list_refs
 from anysize.io.scan_cache import ScanResult, scan_with_cache, to_key_bytes
 from anysize.io.source import ImageRef
+from anysize.io.video import is_video
 
 _Entry = tuple[AnnotationFile, ImageAnnotations]
 
@@ -60,7 +62,8 @@ def locate_planes(files: Sequence[AnnotationFile], index: FileIndex) -> list[Ann
         dropped.update(labels for _, labels in entries if labels not in labelled)
         for labels, plane in labelled.items():
             labels.at(plane)
-        if used := set(labelled.values()):
+        # People label a few frames of a video, so the others are not worth a question or a record.
+        if (used := set(labelled.values())) and not is_video(image.path) and entries[0][0].format != Sleap.title:
             file, first = entries[0]
             for plane in planes:
                 if plane not in used:

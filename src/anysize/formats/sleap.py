@@ -1,5 +1,6 @@
 """SLEAP's .slp files, through sleap-io. Their points have pixel centres at whole numbers, as anysize's files do."""
 
+import re
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import compress, groupby
@@ -18,6 +19,9 @@ from anysize.io.cache_folder import make_temporary_folder
 from anysize.io.video import is_video
 from anysize.structures.keypoints import UNLABELLED, VISIBLE, Pair
 
+_VERSION = re.compile(r"(?<=\.v)\d{3}(?=\.)")
+"""SLEAP numbers the saved versions of a project, as in labels.v002.slp."""
+
 
 class Sleap(Format):
     title = "SLEAP"
@@ -25,7 +29,16 @@ class Sleap(Format):
     first_label_rules = 2
 
     def detect(self, index: FileIndex) -> Iterator[Match]:
-        return (Match(index, path, None) for path in index.files([".slp"]))
+        paths = index.files([".slp"])
+        # SLEAP saves the labels that a model was trained on beside its training_config.
+        models = {path.parent for path in index.files([".json", ".yaml"]) if path.stem == "training_config"}
+        originals = [path for path in paths if path.parent not in models] or paths
+        latest = {(path.parent, _VERSION.sub("", path.name)): path for path in originals}
+        for path in paths:
+            if path in latest.values():
+                yield Match(index, path, None)
+            else:
+                index.log.add("note", "Earlier versions of SLEAP files, and models' copies, are not read: <n>.", path)
 
     def read(self, match: Match) -> list[AnnotationFile]:
         index, path = match.index, match.path
@@ -55,6 +68,7 @@ class Sleap(Format):
                 for instance in frame.instances if is_predicted else frame.user_instances:
                     image.annotations += _read_instance(instance, categories[id(instance.skeleton)], tracks)
                 image.is_unlabelled = not (image.annotations or frame.is_negative)
+                image.origin = "predicted" if is_predicted else "labelled"
                 images.append(image)
         return [AnnotationFile(path, self.title, images, tuple(categories.values()), is_predicted=is_predicted)]
 
