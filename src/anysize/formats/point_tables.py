@@ -108,7 +108,8 @@ class PointTable(UncheckedPoints):
 
 
 def _is_from_predict(path: Path) -> bool:
-    return path.name in ("objects.csv", "keypoints.csv") and path.with_name("predictions.json").is_file()
+    companions = (path.with_name(name) for name in ("predictions.json", "summary.csv"))
+    return path.name in ("objects.csv", "keypoints.csv") and any(map(Path.is_file, companions))
 
 
 def _simplify(title: str) -> str:

@@ -1,14 +1,17 @@
 """The options of `evaluate` and `predict`, as changes to a model's plan."""
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any, TypedDict
 
 from anysize.errors import InputError, suggest
 from anysize.geometry import Resize, Size
 from anysize.io.conversion import parse_pixel_size
+from anysize.methods.settings import SemanticSettings
 from anysize.plan.keys import validate_settings
 from anysize.plan.plan import Plan
 from anysize.progress import say
+from anysize.structures.min_area import MinArea
 
 
 class InferenceOptions(TypedDict, total=False):
@@ -31,6 +34,10 @@ class InferenceOptions(TypedDict, total=False):
     """The bands to use, by name or by number, counting from 1."""
     pixel_size: str | None
     """The size of a pixel, such as `0.65um` or `0.5m`, in place of the one that the inputs declare."""
+    threshold: float | None
+    """The lowest score of an object or a point that counts, or the lowest probability of a foreground pixel."""
+    min_area: float | str | None
+    """The size of the smallest object or connected region: pixels, or text such as `20um2`, `5m2` or `100um3`."""
 
 
 _PRECISIONS = {"32": "fp32", "float32": "fp32", "16": "fp16", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
@@ -46,11 +53,12 @@ def forget_training_files(plan: Plan) -> Plan:
 
 
 def apply_options(plan: Plan, options: InferenceOptions) -> Plan:
-    """Return the plan with `options` in its `data` and `inference` sections."""
+    """Return the plan with `options` in its `data` and `inference` sections, and in that of its task."""
     known = InferenceOptions.__annotations__
     if unknown := [name for name in options if name not in known]:
         raise InputError(f"'{unknown[0]}' is not an inference option", suggest(unknown[0], known))
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None and name != "device"}
+    plan = _apply_task_options(plan, given.pop("threshold", None), given.pop("min_area", None))
     if "tile" in given or "stride" in given:
         if given.get("whole"):
             raise InputError("--whole uses no tiles", "Leave out either --whole, or --tile and --stride.")
@@ -70,6 +78,32 @@ def apply_options(plan: Plan, options: InferenceOptions) -> Plan:
     # Only an automatic tile may shrink to fit the memory.
     plan = plan.mark_as_user_set([f"inference.{name}" for name in given])
     return plan.model_copy(update={"data": data, "inference": inference})
+
+
+def _apply_task_options(plan: Plan, threshold: Any, min_area: Any) -> Plan:
+    settings, changes = plan.get_task().settings, {}
+    keys = type(settings).model_fields
+    if threshold is not None:
+        if not isinstance(threshold, Real) or not 0 <= float(threshold) <= 1:
+            raise InputError(f"--threshold {threshold} is not a number from 0 to 1", "Give one such as 0.5.")
+        if isinstance(settings, SemanticSettings) and plan.labels.background is None:
+            cause = "--threshold separates the foreground from the background, but this model has no background class"
+            raise InputError(cause, "Leave it out. --scores writes each class's probability.")
+        changes["score_threshold" if "score_threshold" in keys else "threshold"] = float(threshold)
+        if "min_score" in keys:
+            changes["min_score"] = min(settings.min_score, float(threshold))
+    if min_area is not None:
+        if "min_area" not in keys:
+            raise InputError("--min-area does not apply to keypoints, which have no area", "Leave it out.")
+        try:
+            MinArea.parse(str(min_area))
+        except ValueError as error:
+            raise InputError(f"--min-area {min_area} cannot be used: {error}", "Correct it.") from None
+        changes["min_area"] = min_area
+    if not changes:
+        return plan
+    settings = validate_settings(type(settings), dict(settings) | changes, plan.task)
+    return plan.mark_as_user_set([f"{plan.task}.{key}" for key in changes]).model_copy(update={plan.task: settings})
 
 
 def _check_pixel_size(given: str, stored: str | None) -> None:

@@ -73,6 +73,8 @@ class Conversion:
         if self.pixel_size is not None and self.is_pixel_size_given:
             result = _map_bands(result, lambda pixels: pixels, result.nodata)
             result.spacing = self.pixel_size.replace_in(image.spacing)
+        if result is not image:
+            result.original = image
         return result
 
 

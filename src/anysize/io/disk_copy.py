@@ -12,6 +12,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ import numpy as np
 from anysize.errors import InputError
 from anysize.geometry import Size, Window
 from anysize.io.cache_folder import cache_folder
-from anysize.io.memory import buffer_bytes, chunk_bytes
+from anysize.io.memory import buffer_bytes, chunk_bytes, whole_image_bytes
 from anysize.io.source import report_read_errors
 from anysize.structures.raster import Raster
 
@@ -89,6 +90,13 @@ class _Allocation:
             raise InputError(cause, remedy, self.scratch.folder) from error
         self.written += data.nbytes
 
+    def read(self, raster: Raster, window: Window) -> np.ndarray:
+        """Return a window of the raster whose rows are stored here."""
+        pixels = np.empty((*window.size, raster.channels), raster.dtype)
+        with self.scratch.lock:
+            read_raw_window(self.scratch.file.fileno(), self.start, raster.size[1], raster.dtype, window, pixels)
+        return pixels
+
 
 # The key is the process id, because a forked child must not write into its parent's file.
 _scratch_files: weakref.WeakValueDictionary[int, _ScratchFile] = weakref.WeakValueDictionary()
@@ -133,6 +141,40 @@ def read_raw_window(descriptor: int, start: int, width: int, dtype: np.dtype, wi
             out[top : top + step] = rows[:, window.left - left :][:, : window.width]
 
 
+class ScratchRaster(Raster):
+    """A raster of one band that is written and read by window. Unless it is small, its pixels are on disk."""
+
+    def __init__(self, size: Size, dtype: type[np.generic]) -> None:
+        self.size, self.channels, self.dtype = size, 1, np.dtype(dtype)
+        self._allocation = None if self.nbytes <= buffer_bytes() else _allocate(self.nbytes)
+        if self._allocation is None and self.nbytes > whole_image_bytes():
+            cause = f"there is no room on disk for {self.nbytes / 1e9:.1f} GB of temporary results"
+            remedy = "Free some space, or set ANYSIZE_CACHE to a folder on another disk."
+            raise InputError(cause, remedy, cache_folder() or tempfile.gettempdir())
+        self._pixels = np.empty((*size, 1) if self._allocation is None else 0, dtype)
+
+    def write(self, window: Window, values: np.ndarray) -> None:
+        """Store the (h, w) values of a window."""
+        self.write_rows(np.arange(window.top, window.bottom), values, window.left)
+
+    def write_rows(self, rows: np.ndarray, values: np.ndarray, left: int = 0) -> None:
+        """Store values (N, w) in the rows with the given (N,) indices, from the column `left` on."""
+        if self._allocation is None:
+            self._pixels[rows, left : left + values.shape[1], 0] = values
+            return
+        positions = (rows * self.size[1] + left) * self.dtype.itemsize
+        values = np.ascontiguousarray(values, self.dtype)
+        # Rows that follow each other in the file are written in one call.
+        starts = np.flatnonzero(np.diff(positions, prepend=-np.inf) != values[:1].nbytes).tolist()
+        for start, stop in pairwise([*starts, len(rows)]):
+            self._allocation.write(int(positions[start]), values[start:stop].data)
+
+    def read(self, window: Window | None = None) -> np.ndarray:
+        """Return a copy of a window, all of which must have been written."""
+        window = window or Window.of(self.size)
+        return self._pixels[window.slices].copy() if self._allocation is None else self._allocation.read(self, window)
+
+
 class DiskCopy(Raster, ABC):
     """A raster whose rows are decoded to disk when first read. `decode_bytes` is the memory that decoding needs."""
 
@@ -149,11 +191,7 @@ class DiskCopy(Raster, ABC):
     def read(self, window: Window | None = None) -> np.ndarray:
         window = window or Window.of(self.size)
         self.decode_rows(window)
-        pixels = np.empty((*window.size, self.channels), self.dtype)
-        scratch = self._allocation.scratch
-        with scratch.lock:
-            read_raw_window(scratch.file.fileno(), self._allocation.start, self.size[1], self.dtype, window, pixels)
-        return pixels
+        return self._allocation.read(self, window)
 
     def decode_rows(self, window: Window) -> None:
         """Decode those rows of a window that are not on disk yet."""

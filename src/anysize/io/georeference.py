@@ -152,19 +152,29 @@ def measure_spacing(georeference: Georeference | None, size: tuple[int, int]) ->
     """Return the size on the ground, in metres, of the pixel in the middle of an image. None if it has no CRS."""
     if georeference is None or not georeference.crs or georeference.transform == (1, 0, 0, 0, 1, 0):
         return None
+    width, height = map(math.hypot, *measure_ground_steps(georeference, np.array(size[::-1]) / 2).tolist())
+    return Spacing(Quantity(width, "metre"), Quantity(height, "metre")) if width > 0 and height > 0 else None
+
+
+def measure_ground_steps(georeference: Georeference, points: np.ndarray) -> np.ndarray:
+    """Return (..., 2, 2) matrices from a step (x, y) in pixels to metres (east, north), at (..., 2) points (x, y).
+
+    If the CRS's units are the same everywhere, there is only one matrix (2, 2).
+    """
     units = _describe_crs(georeference.crs)
     a, b, _, d, e, f = georeference.transform
-    middle = (d * size[1] / 2 + e * size[0] / 2 + f) * units.factor
-    east = north = units.factor
+    steps = np.array([[a, b], [d, e]]) * units.factor
+    if not (units.is_geographic or units.is_web_mercator):
+        return steps
+    northing = (d * points[..., 0] + e * points[..., 1] + f) * units.factor
     if units.is_geographic:
-        flattening = 1 - _ECCENTRICITY_SQUARED * math.sin(middle) ** 2
-        east *= _EARTH_RADIUS * math.cos(middle) / flattening**0.5
-        north *= _EARTH_RADIUS * (1 - _ECCENTRICITY_SQUARED) / flattening**1.5
-    elif units.is_web_mercator and abs(middle) < 4 * _EARTH_RADIUS:
+        flattening = 1 - _ECCENTRICITY_SQUARED * np.sin(northing) ** 2
+        east = _EARTH_RADIUS * np.cos(northing) / flattening**0.5
+        north = _EARTH_RADIUS * (1 - _ECCENTRICITY_SQUARED) / flattening**1.5
+    else:
         # Its metres are true only at the equator: at 60 degrees, one covers half a metre of ground.
-        east = north = units.factor / math.cosh(middle / _EARTH_RADIUS)
-    width, height = math.hypot(a * east, d * north), math.hypot(b * east, e * north)
-    return Spacing(Quantity(width, "metre"), Quantity(height, "metre")) if width > 0 and height > 0 else None
+        east = north = 1 / np.cosh(np.where(abs(northing) < 4 * _EARTH_RADIUS, northing / _EARTH_RADIUS, 0))
+    return steps * np.stack([east, north], axis=-1)[..., None]
 
 
 def parse_nodata(text: Any, dtype: np.dtype) -> float | None:

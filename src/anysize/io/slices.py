@@ -47,7 +47,7 @@ class Slice(RasterView):
 
     def __init__(self, source: Raster, stack: ZStack, z: int) -> None:
         super().__init__(source)
-        self.stack, self.z = stack, z
+        self.stack, self.z, self.original = stack, z, source.original
 
     def read(self, window: Window | None = None) -> np.ndarray:
         return self.source.read(window)

@@ -148,8 +148,8 @@ class FlowPrediction(InstancePrediction):
     An object that reaches beyond the margin is decoded again in a larger window, so blocks do not change the result.
     """
 
-    def objects(self, region: Window | None = None) -> Objects:
-        region, size = region or Window.of(self.image.size), _get_decoding_size(self._views)
+    def _find_objects(self, region: Window) -> Objects:
+        size = _get_decoding_size(self._views)
         transform = Transform.identity(self.image.size).resize(size)
         classes: list[int] = []
         scores: list[float] = []

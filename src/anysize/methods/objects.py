@@ -10,6 +10,7 @@ from torch import Tensor
 
 from anysize.geometry import Size, Window
 from anysize.geometry.tiles import Axis, TileGrid
+from anysize.io.calibration import Calibration
 from anysize.methods.base import Method, Prediction
 from anysize.methods.settings import InstanceSettings
 from anysize.models.network import Network
@@ -19,6 +20,7 @@ from anysize.ops.fields import require_finite
 from anysize.progress import bar, portion
 from anysize.structures import Labels, Schema
 from anysize.structures.masks import CroppedMask
+from anysize.structures.min_area import MinArea
 from anysize.structures.objects import Objects, find_covered, find_duplicates
 from anysize.structures.raster import Raster, split_into_blocks
 from anysize.tiling.stitching import EDGE_MARGIN, TileDetections, stitch, stitch_lines
@@ -74,6 +76,8 @@ class InstancePrediction(Prediction):
     def __init__(self, image: Raster, views: Sequence[View], schema: Schema, settings: InstanceSettings) -> None:
         super().__init__(image, views, schema)
         self.settings = settings
+        self.min_area = None if settings.min_area is None else MinArea.parse(settings.min_area)
+        """It is set to None for a slice of a volume, since the limit then applies to whole objects."""
         self._result_bytes = 0.0
 
     def to_labels(self) -> Labels:
@@ -82,9 +86,23 @@ class InstancePrediction(Prediction):
         return Labels(objects=replace(objects, columns={"counted": self.find_counted(objects)}))
 
     def objects(self, region: Window | None = None) -> Objects:
-        """Return the objects that reach `min_score`, by descending score, cropped to `region` if it is given."""
+        """Return the objects that reach `min_score` and `min_area`, by descending score, cropped to any `region`."""
+        region = region or Window.of(self.image.size)
+        if self.min_area is None:
+            return self._find_objects(region)
+        Calibration.of(self.image).check(self.min_area)
+        objects = self._find_objects(region)
+        return objects[self.find_large(objects.shift(region.top, region.left))]
+
+    def find_large(self, objects: Objects) -> np.ndarray:
+        """Return (N,) bools for the objects that reach `min_area`. They are in the image's coordinates."""
+        if self.min_area is None:
+            return np.ones(len(objects), bool)
+        centres = objects.boxes.reshape(-1, 2, 2).mean(axis=1)
+        return objects.pixel_counts() >= Calibration.of(self.image).count_pixels(self.min_area, centres)
+
+    def _find_objects(self, region: Window) -> Objects:
         whole, settings = Window.of(self.image.size), self.settings
-        region = region or whole
         self._result_bytes = 0.0
         detectors = [_TileDetector(view, settings) for view in self._views]
         # The views of test-time augmentation are stitched as if each were one tile over the whole image.

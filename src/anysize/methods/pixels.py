@@ -1,6 +1,6 @@
 """Semantic segmentation by a score for each class at each pixel, blended across tiles and read block by block."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,12 +9,15 @@ from torch import Tensor
 
 from anysize.geometry import Size, Window
 from anysize.methods.base import Method, Prediction
+from anysize.methods.settings import SemanticSettings
 from anysize.models.network import Network
 from anysize.models.parts import Head
 from anysize.ops.fields import Field, best_class, require_finite
 from anysize.structures import IGNORE, Labels, Schema
+from anysize.structures.min_area import MinArea
 from anysize.structures.raster import Raster, split_into_blocks
 from anysize.tiling.blend import MeanSoftmaxField
+from anysize.tiling.regions import remove_small_regions
 from anysize.tiling.sweep import Sweep, SweepSchedule, TileCost
 from anysize.tiling.view import View, ViewGrid
 
@@ -28,6 +31,9 @@ class PixelClasses(Method):
 
     result_bytes = 6
 
+    def __init__(self, settings: SemanticSettings = SemanticSettings()) -> None:  # noqa: B008
+        self.settings = settings
+
     def channels(self, schema: Schema) -> int:
         return len(schema.classes)
 
@@ -38,13 +44,13 @@ class PixelClasses(Method):
         return network.fields(tiles)
 
     def merge(self, image: Raster, views: Sequence[View], head: Head, schema: Schema) -> "SemanticPrediction":
-        return SemanticPrediction(image, views, head, schema)
+        return SemanticPrediction(image, views, head, schema, self.settings)
 
     def merge_bytes(
         self, size: Size, views: Sequence[ViewGrid], head: Head, schema: Schema, tile: TileCost | None, scores: bool
     ) -> int:
         assert tile is not None
-        return SweepSchedule(views, size, tile, full_width=scores).min_bytes()
+        return SweepSchedule(views, size, tile, full_width=scores or self.settings.threshold is not None).min_bytes()
 
 
 class ScoreBlock(NamedTuple):
@@ -58,8 +64,11 @@ class ScoreBlock(NamedTuple):
 class SemanticPrediction(Prediction):
     """An image's blended class scores, which are computed as the blocks are iterated."""
 
-    def __init__(self, image: Raster, views: Sequence[View], head: Head, schema: Schema) -> None:
+    def __init__(
+        self, image: Raster, views: Sequence[View], head: Head, schema: Schema, settings: SemanticSettings
+    ) -> None:
         super().__init__(image, views, schema)
+        self.settings = settings
         self._sweep = Sweep(views, image.size, head.align_corners)
         fields = self._sweep.fields
         self._field = fields[0] if len(fields) == 1 else MeanSoftmaxField(fields)
@@ -71,18 +80,40 @@ class SemanticPrediction(Prediction):
             indices[window.slices] = labels
         return Labels.of_indices(indices)
 
-    def blocks(self, region: Window | None = None) -> Iterator[ScoreBlock]:
-        """Cover `region`, or the image, with blocks from top to bottom, in stripes from left to right."""
-        for window in self._sweep.windows(region or Window.of(self.image.size)):
-            with torch.no_grad():
-                scores = self._field.read(window)
-            labels = _to_indices(*best_class(scores))
-            self._ignore_nodata(labels, window)
-            yield ScoreBlock(window, scores, labels)
+    def label_blocks(
+        self, region: Window | None = None, on_scores: Callable[[ScoreBlock], None] | None = None
+    ) -> Iterator[tuple[Window, np.ndarray]]:
+        """Cover `region`, or the image, with blocks of class indices from top to bottom, in stripes from the left.
 
-    def label_blocks(self, region: Window | None = None) -> Iterator[tuple[Window, np.ndarray]]:
-        """Yield windows with their class indices. This is faster than `blocks`, and needs less memory."""
-        for window, section, parts in self._sweep.panels(region or Window.of(self.image.size)):
+        `on_scores` is called with each block's scores. Without it, prediction is faster and needs less memory.
+        """
+        region, settings = region or Window.of(self.image.size), self.settings
+        needs_scores = on_scores is not None or settings.threshold is not None
+        blocks = self._label_by_scores(region, on_scores) if needs_scores else self._label_by_best_class(region)
+        if settings.min_area is None:
+            return blocks
+        return remove_small_regions(blocks, self.image, region, self.schema, MinArea.parse(settings.min_area))
+
+    def _label_by_scores(
+        self, region: Window, on_scores: Callable[[ScoreBlock], None] | None
+    ) -> Iterator[tuple[Window, np.ndarray]]:
+        background, threshold = self.schema.background, self.settings.threshold
+        for window in self._sweep.windows(region):
+            with torch.no_grad():
+                ranked = scores = self._field.read(window)
+            if threshold is not None:
+                require_finite(scores)
+                is_foreground = 1 - self.probabilities(scores)[background] >= threshold
+                ranked = scores.clone()
+                ranked[background] = torch.where(is_foreground, scores.min() - 1, scores.max() + 1)
+            labels = _to_indices(*best_class(ranked))
+            self._ignore_nodata(labels, window)
+            if on_scores is not None:
+                on_scores(ScoreBlock(window, scores, labels))
+            yield window, labels
+
+    def _label_by_best_class(self, region: Window) -> Iterator[tuple[Window, np.ndarray]]:
+        for window, section, parts in self._sweep.panels(region):
             if window.left == section.left:
                 labels = np.empty(section.size, np.int16)
             with torch.no_grad():

@@ -1,4 +1,4 @@
-"""The `instance` and `keypoints` sections of a plan."""
+"""The `semantic`, `instance` and `keypoints` sections of a plan."""
 
 from typing import Annotated, Any
 
@@ -7,6 +7,18 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from anysize.settings import Settings, Share
 from anysize.structures.keypoints import PointNames
+from anysize.structures.min_area import MinArea
+
+_MinAreaText = Annotated[
+    str | None, BeforeValidator(lambda value: None if value is None else MinArea.parse(str(value)).text)
+]
+
+
+class SemanticSettings(Settings):
+    threshold: Share | None = None
+    """A pixel is background unless the other classes together have this probability. None means the likeliest class."""
+    min_area: _MinAreaText = None
+    """A smaller connected region gets the class around it. It is in pixels, or has a unit, as in `20um2`."""
 
 
 class InstanceSettings(Settings):
@@ -14,6 +26,8 @@ class InstanceSettings(Settings):
     """Objects below this score are dropped. It is low because AP rewards low-confidence detections."""
     score_threshold: Share = 0.5
     """Objects with at least this score are counted, listed and drawn. Validation chooses it."""
+    min_area: _MinAreaText = None
+    """Smaller objects are dropped. It is in pixels or voxels, or has a unit, as in `20um2` and `100um3`."""
     duplicate_iou: Share = 0.7
     """If two masks have a higher IoU than this, the one with the lower score is a duplicate."""
     duplicate_cover: Share = 0.7

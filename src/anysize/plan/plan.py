@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from anysize.data.history import ImageHistory
 from anysize.data.sampling import AugmentSettings
 from anysize.formats.settings import DataSettings
-from anysize.methods.settings import InstanceSettings, KeypointSettings
+from anysize.methods.settings import InstanceSettings, KeypointSettings, SemanticSettings
 from anysize.models.settings import ModelSettings
 from anysize.plan.keys import flatten_keys
 from anysize.plan.settings import InferenceSettings, TrainSettings
@@ -45,6 +45,7 @@ class Plan(Settings):
     augment: AugmentSettings = AugmentSettings()
     train: TrainSettings = TrainSettings()
     inference: InferenceSettings = InferenceSettings()
+    semantic: SemanticSettings | None = None
     instance: InstanceSettings | None = None
     keypoints: KeypointSettings | None = None
     """Only the section of the plan's task may be present."""
@@ -73,9 +74,15 @@ class Plan(Settings):
 
     @model_validator(mode="after")
     def _check_task_sections(self) -> Self:
-        for name in ("instance", "keypoints"):
+        for name in ("semantic", "instance", "keypoints"):
             if name != self.task and getattr(self, name) is not None:
                 raise ValueError(f"{name}.* does not apply to the task '{self.task}'")
+        return self
+
+    @model_validator(mode="after")
+    def _check_threshold_has_background(self) -> Self:
+        if self.semantic is not None and self.semantic.threshold is not None and self.labels.background is None:
+            raise ValueError("semantic.threshold separates the background from the rest, but no class is background")
         return self
 
     @model_validator(mode="after")

@@ -93,7 +93,8 @@ class Objects:
 
     def __getitem__(self, which: np.ndarray | Sequence[int] | slice) -> "Objects":
         """Select rows by indices, a slice or (N,) bools."""
-        rows, masks = np.arange(len(self))[which], self.masks
+        is_listed = isinstance(which, np.ndarray) and which.dtype.kind == "i" and which.min(initial=0) >= 0
+        rows, masks = np.asarray(which) if is_listed else np.arange(len(self))[which], self.masks
         if masks is not None:
             masks = masks.take(rows) if isinstance(masks, PackedMasks) else [masks[row] for row in rows.tolist()]
         return Objects(

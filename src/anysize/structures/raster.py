@@ -135,6 +135,8 @@ class Raster(ABC):
     """Whether the last band is declared as alpha. Some programs wrongly declare a fourth data band as alpha."""
     levels: Sequence["Raster"] = ()
     """The downsampled pyramid levels in the file."""
+    original: "Raster | None" = None
+    """If this raster was converted for a model, the image with all its bands and their stored values."""
 
     @abstractmethod
     def read(self, window: Window | None = None) -> np.ndarray:

@@ -11,7 +11,7 @@ from anysize.methods.heatmaps import Heatmaps
 from anysize.methods.objects import ObjectDetection
 from anysize.methods.pixels import PixelClasses
 from anysize.methods.poses import Poses
-from anysize.methods.settings import InstanceSettings, KeypointSettings
+from anysize.methods.settings import InstanceSettings, KeypointSettings, SemanticSettings
 from anysize.metrics.base import Scorer
 from anysize.metrics.instance import InstanceScorer
 from anysize.metrics.keypoints import KeypointScorer
@@ -61,6 +61,7 @@ TASKS = {
         name=SEMANTIC.name,
         score_name="mIoU",
         unit="pixels",
+        settings=SemanticSettings(),
         method_class=PixelClasses,
         scorer_class=SemanticScorer,
         writer_class=semantic.SemanticWriter,

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from anysize.methods.objects import InstancePrediction
 from anysize.structures import Labels, Schema
 from anysize.structures.traits import INSTANCE
 from anysize.tasks.instance_result import predict_objects
-from anysize.tasks.object_table import OBJECTS_FILE, make_rows, write_object_tables
+from anysize.tasks.object_table import OBJECT_TABLES, measure_plane, write_object_tables
 from anysize.tasks.output_files import OutputFiles, Series
 from anysize.tasks.writer import COCO_FILE, Lines, SpooledLines, Writer
 
@@ -36,7 +35,7 @@ class InstanceWriter(Writer):
     """An object's `id` counts from 1 within its image or stack, and is the same in the CSV, id raster and GeoJSON."""
 
     traits = INSTANCE
-    tables = (COCO_FILE, OBJECTS_FILE)
+    tables = (COCO_FILE, *OBJECT_TABLES)
 
     def notes(self) -> list[str]:
         if not self.outputs.scores:
@@ -60,15 +59,14 @@ class InstanceWriter(Writer):
         if self.outputs.overlay:
             picture = render_image(image, Window.of(image.size), overlay_size(image.size))
             files.write_overlay(image, draw_objects(picture, counted, image.size, self.schema))
-        rows_of = partial(make_rows, counted, numbers, image, self.schema)
-        result = ImageResult(image, Labels(objects=counted), plane, numbers, rows_of)
+        table = measure_plane(counted, numbers, image, self.schema)
+        result = ImageResult(image, Labels(objects=counted), plane, numbers, table.rows)
         if is_for_gis:
-            properties = (row | plane.columns for row in make_rows(counted, numbers, image, self.schema))
+            properties = (row | plane.columns for row in table.rows())
             files.add_features("outlines", image, trace_outlines(counted, properties, image.georeference))
         files.object_count += len(counted)
         annotations = encode_objects(candidates, self.schema, image.size, candidates.columns["counted"])
-        rows = make_rows(counted, numbers, image, self.schema)
-        lines: Lines = {"annotations": map(json.dumps, annotations), "rows": map(json.dumps, rows)}
+        lines = table.lines() | {"annotations": map(json.dumps, annotations)}
         return lines | self.export(result, files)
 
     def write_tables(self, planes: Sequence[SpooledLines], folder: Path) -> list[Path]:

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from anysize.drawing.overlays import draw_objects
-from anysize.drawing.pictures import render_image
+from anysize.drawing.pictures import render_image, shrink_to_fit
 from anysize.formats.id_masks import choose_id_dtype, paint_ids
 from anysize.geometry import Window
 from anysize.methods.objects import InstancePrediction
@@ -20,6 +20,8 @@ from anysize.structures.boxes import box_areas, find_overlaps
 from anysize.structures.masks import CroppedMask
 from anysize.structures.objects import Objects
 from anysize.structures.raster import Raster
+from anysize.tasks.object_table import ObjectTable, measure_plane
+from anysize.tasks.result import MeasuredResult
 
 
 def remove_overlaps(objects: Objects) -> tuple[Objects, np.ndarray]:
@@ -50,18 +52,23 @@ def remove_overlaps(objects: Objects) -> tuple[Objects, np.ndarray]:
 
 
 def predict_objects(prediction: InstancePrediction) -> tuple[Objects, Objects]:
-    """Return the candidates and the counted objects. An object that others hide entirely is not counted."""
+    """Return the candidates and the counted objects. One that others hide, or leave too small, is not counted."""
     candidates = prediction.to_labels().objects
     assert candidates is not None
     is_counted = candidates.columns["counted"]
     counted, is_visible = remove_overlaps(candidates[is_counted])
     is_counted[is_counted] = is_visible
+    if prediction.min_area is not None:
+        is_large = prediction.find_large(counted)
+        counted, is_counted[is_counted] = counted[is_large], is_large
     return candidates, counted
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class InstanceResult:
+class InstanceResult(MeasuredResult):
     """One image's N objects that reach the score threshold, by descending score, in original image pixels."""
+
+    _kind = "an instance"
 
     objects: Objects
     """Their masks are cropped: `objects.masks[i]` covers `objects.windows[i]`. No two share a pixel."""
@@ -124,7 +131,12 @@ class InstanceResult:
         """(H, W) with 1 + the index of the object at each pixel, or 0 where there is none."""
         return paint_ids(self.objects, Window.of(self._image.size), choose_id_dtype(len(self)))
 
-    def overlay(self) -> np.ndarray:
-        """Return the objects drawn over the image, as (H, W, 3) uint8 RGB."""
+    def overlay(self, longest: int | None = None) -> np.ndarray:
+        """Return the objects drawn over the image as (H, W, 3) uint8 RGB, shrunk so that no side exceeds `longest`."""
         size = self._image.size
-        return draw_objects(render_image(self._image, Window.of(size), size), self.objects, size, self.schema)
+        picture = render_image(self._image, Window.of(size), shrink_to_fit(size, longest or max(size)))
+        return draw_objects(picture, self.objects, size, self.schema)
+
+    def _measure(self) -> ObjectTable:
+        ids = self.objects.track_ids
+        return measure_plane(self.objects, 1 + np.arange(len(self)) if ids is None else ids, self._image, self.schema)
