@@ -12,7 +12,9 @@ import psutil
 import torch
 
 from anysize.errors import InputError
+from anysize.plan.bfloat16 import is_bf16_faster
 from anysize.plan.installation import explain_unused_gpu, find_missing_kernels
+from anysize.plan.plan import Plan
 from anysize.plan.settings import Precision
 from anysize.progress import say
 
@@ -68,6 +70,14 @@ def pick_precision(precision: Precision, device: torch.device) -> str:
         return "fp32"
     # Older GPUs emulate bf16, slowly.
     return "bf16" if major >= 8 else "fp16"
+
+
+def pick_inference_precision(plan: Plan, device: torch.device) -> str:
+    """A model that the planner had trained and validated in bf16 on a CPU also predicts in it, where that is faster."""
+    is_validated = plan.is_automatic("train.precision") and plan.train.precision == "bf16"
+    if is_validated and plan.inference.precision == "auto" and device.type == "cpu" and is_bf16_faster():
+        return "bf16"
+    return pick_precision(plan.inference.precision, device)
 
 
 def get_device_name(device: torch.device) -> str:

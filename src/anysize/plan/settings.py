@@ -96,7 +96,7 @@ class TrainSettings(Settings):
     """Train Mask R-CNN against a mask and a box discriminator."""
     discriminators: DiscriminatorSettings = DiscriminatorSettings()
     precision: Precision = "auto"
-    """`auto` is mixed precision on a GPU (bf16 where it has it) and fp32 elsewhere."""
+    """`auto` is mixed precision on a GPU (bf16 where it has it) and fp32 elsewhere. The planner may choose bf16."""
     device: str = "auto"
     devices: Annotated[int, Field(ge=1, le=64)] = 1
     """The number of processes on this machine. Each has one device and one `batch`. Their gradients are averaged."""

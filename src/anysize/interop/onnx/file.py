@@ -90,6 +90,9 @@ def read_file(path: Path) -> tuple[Plan, onnx.ModelProto]:
         raise InputError("is damaged, or was changed after it was exported", _REMEDY, path)
     if [len(value.type.tensor_type.shape.dim) for value in model.graph.input] != [4]:
         raise InputError("does not have exactly one image input", _REMEDY, path)
+    if plan.is_automatic("train.precision"):
+        # The graph is float32, so a CPU's bf16 must not carry over from training to prediction.
+        plan = plan.model_copy(update={"train": plan.train.model_copy(update={"precision": "auto"})})
     return attach_history(plan, metadata, path), model
 
 
