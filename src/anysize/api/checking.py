@@ -9,6 +9,7 @@ from anysize.api.arrays import Arrays, collect_arrays, locate_data
 from anysize.api.json_view import JsonView
 from anysize.api.loading import open_plan
 from anysize.data.applicable_settings import refuse_unused_settings
+from anysize.data.coverage import find_coverage_doubt
 from anysize.data.dataset import Dataset
 from anysize.data.history import ImageHistory
 from anysize.data.inputs import adopt_input
@@ -77,6 +78,8 @@ def read_and_plan(request: Request) -> Check:
     history = _inherited_history(request)
     dataset = open_dataset(request.get_data_settings(), task=request.task, history=history)
     refuse_unused_settings(dataset.findings, request.overrides.get("data") or {})
+    if doubt := find_coverage_doubt(dataset, request.get_data_settings()):
+        raise InputError(*doubt, dataset.root)
     plan = make_plan(request, dataset).model_copy(update={"history": history})
     return Check(adopt_input(dataset, plan.input), plan)
 

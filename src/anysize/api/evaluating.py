@@ -8,6 +8,7 @@ from typing import Any
 from anysize.api.arguments import PathLike, as_path
 from anysize.api.json_view import JsonView
 from anysize.data.applicable_settings import refuse_unused_settings
+from anysize.data.coverage import find_coverage_doubt
 from anysize.data.dataset import Dataset
 from anysize.data.history import ImageHistory, count_packed
 from anysize.data.lost_files import LostFiles
@@ -35,7 +36,7 @@ from anysize.training import format1
 
 _LAYOUT_KEYS = frozenset(
     {"images", "masks", "splits", "format", "class_key", "class_file", "unlabelled", *FILE_KEYS}
-    | {"numbered", "label_rules", "rle_order", "mask_offset"}
+    | {"numbered", "label_rules", "rle_order", "mask_offset", "coverage"}
 )
 """The `data` keys that describe the files of one dataset, and so do not apply to another dataset."""
 
@@ -99,6 +100,8 @@ def evaluate_data(
         refuse_unused_settings(dataset.findings, given)
         unscored = _left_out_of_split(dataset, history, settings, split)
         name, records, excluded, notes = select_to_score(dataset, history, split)
+        if doubt := find_coverage_doubt(dataset, settings, may_change_task=False):
+            notes.append(Finding("warning", f"The scores may be too low, because {doubt.cause}. {doubt.remedy}"))
     world.broadcast((settings, opened_split))
     # The remaining unused settings are the model's, which were meant for its training data.
     findings = [finding for finding in dataset.findings if not isinstance(finding, UnusedSetting)] + notes

@@ -16,6 +16,7 @@ from anysize.data.categories import ignore_unclassified, merge_numbered
 from anysize.data.dataset import Record
 from anysize.data.history import cached_digests, short_digest
 from anysize.data.labelled_region import LabelledRegion
+from anysize.data.scribbles import grow_strokes
 from anysize.data.selection import LabelledImage
 from anysize.data.survey import (
     LabelReader,
@@ -29,6 +30,7 @@ from anysize.errors import InputError
 from anysize.findings import format_option, some
 from anysize.formats.annotations import IGNORED, LABELLED_REGION, UNNAMED, Annotation, FindingLog, UnusedSetting
 from anysize.formats.masks.class_pixels import ClassCounts, count_pixels
+from anysize.formats.masks.class_table import is_background
 from anysize.formats.shapes import RunCounts, Shape
 from anysize.geometry import Size, Window
 from anysize.io.memory import ByteCache
@@ -58,10 +60,17 @@ class AlignedImage:
     """The shapes that bound the labelled region, if any do."""
     outside: list[Shape] = field(default_factory=list)
     """The shapes that are cut out of it."""
+    is_complete: bool = False
+    """Whether all of the image is labelled, whatever `data.coverage` says."""
 
     @cached_property
     def labelled(self) -> LabelledRegion | None:
         return LabelledRegion.of(self.inside, self.outside, self.size)
+
+    @cached_property
+    def drawn_background(self) -> LabelledRegion | None:
+        shapes = [entry.shape for entry in self.objects if is_background(entry.annotation.category.name)]
+        return LabelledRegion.of(shapes, [], self.size)
 
 
 class AnnotationReader(LabelReader):
@@ -96,7 +105,10 @@ class AnnotationReader(LabelReader):
                 regions = geometry.list_shapes([entry for entry in annotations if entry.category is LABELLED_REGION])
                 annotations = [entry for entry in annotations if entry.category is not LABELLED_REGION]
                 inside = list(filter(None, regions))
-                self._aligned[image] = AlignedImage(readable[image].record.size, annotations, inside=inside)
+                size = readable[image].record.size
+                self._aligned[image] = AlignedImage(
+                    size, annotations, inside=inside, is_complete=image.labels.is_complete
+                )
             except InputError as error:
                 results[image] = error
         return results
@@ -150,6 +162,9 @@ class AnnotationReader(LabelReader):
 
     def annotations(self, record: Record) -> Any:
         return self._get_objects(self._find(record))
+
+    def find_drawn_background(self, record: Record) -> Raster | None:
+        return self._find(record).drawn_background
 
     def make_labels(self, record: Record, semantic: Raster | None) -> Labels:
         if self.counts_pixels:
@@ -208,11 +223,14 @@ class ObjectReader(AnnotationReader):
     def survey(self, images: Sequence[LabelledImage]) -> SurveyResults:
         results = super().survey(images)
         if not self.counts_pixels:
-            for aligned in self._aligned.values():
+            for image, aligned in self._aligned.items():
                 aligned.annotations = [annotation for annotation in aligned.annotations if not annotation.is_stuff]
+                if self.settings.coverage == "scribbles" and not aligned.is_complete:
+                    aligned.annotations = grow_strokes(aligned.annotations, open_raster(image.ref))
         # The classes of masks are decided from their values.
         drawn = [aligned.annotations for image, aligned in self._aligned.items() if image.file.format != "masks"]
         everything = [annotation for annotations in drawn for annotation in annotations]
+        everything = [annotation for annotation in everything if not self._marks_background(annotation)]
         ignore_unclassified(everything, self.settings, self.model, self.given, self.log)
         merge_numbered(drawn, self.settings, self.model, self.given, self.log)
 
@@ -240,8 +258,13 @@ class ObjectReader(AnnotationReader):
                 aligned.annotations = []
         return results
 
+    def _marks_background(self, annotation: Annotation) -> bool:
+        return self.settings.is_sparse and is_background(annotation.category.name)
+
     def _build_schema(self, images: Mapping[LabelledImage, AlignedImage]) -> None:
         annotations = [entry.annotation for image in images.values() for entry in image.objects]
+        backgrounds = {entry.category.name for entry in annotations if self._marks_background(entry)}
+        annotations = [entry for entry in annotations if entry.category.name not in backgrounds]
         ids = class_matching.number_categories((entry.category for entry in annotations if entry.shape), self.log)
         # Panoptic labels have no background. The regions of a corrected mask are not objects either, but it has one.
         originals = (aligned for image, aligned in images.items() if image.labels.origin != "corrected")
@@ -256,12 +279,17 @@ class ObjectReader(AnnotationReader):
         if self.model is not None:
             self.schema = self.model
             self._class_of = class_matching.match_classes(ids, self.model, self.settings, self.given, self.log)
-        elif self.counts_pixels and not has_stuff:
+        elif self.counts_pixels and not has_stuff and (backgrounds or self.settings.coverage != "scribbles"):
             settings = class_matching.remove_background(self.settings, {entry.category for entry in annotations})
             schema, class_of = class_matching.make_object_schema(ids, settings, self.given)
             self.schema, self._class_of = class_matching.add_background(schema, class_of, self.log)
         else:
             self.schema, self._class_of = class_matching.make_object_schema(ids, self.settings, self.given)
+        if self.schema.background is not None:
+            self._class_of |= dict.fromkeys(backgrounds, self.schema.background)
+        if self.counts_pixels and self.settings.coverage == "scribbles" and len(self.schema.classes) < 2:
+            cause = f"all strokes have the class '{self.schema.names[0]}', so nothing shows what it is not"
+            raise InputError(cause, "Draw strokes of the class `background` too.", self.given)
         boxed = dict.fromkeys(entry.category.name for entry in annotations if entry.category.name not in ids)
         boxed.pop(IGNORED.name, None)
         if self.model is not None:
@@ -273,7 +301,7 @@ class ObjectReader(AnnotationReader):
             self.log.add("warning", f"{message} {option} leaves their boxes out.")
         # Many files may share one list of categories.
         declared = {id(image.file.categories): image.file.categories for image in images}.values()
-        used = {*ids, *boxed, *self.settings.ignore_names}
+        used = {*ids, *boxed, *backgrounds, *self.settings.ignore_names}
         if unused := dict.fromkeys(entry.name for entries in declared for entry in entries if entry.name not in used):
             self.log.add_routine("Class names", f"Categories without any object are not classes: {some(unused)}.")
 
@@ -290,8 +318,12 @@ class ObjectReader(AnnotationReader):
         return located if image.labelled is None else located[image.labelled.contains(located[:, 1:3])]
 
     def _paint(self, image: AlignedImage) -> Raster:
-        background = IGNORE if self.schema.background is None else self.schema.background
-        return geometry.PaintedObjects(image.objects, image.size, self._class_of, background, image.labelled)
+        return geometry.PaintedObjects(image.objects, image.size, self._class_of, self._fill(image), image.labelled)
+
+    def _fill(self, image: AlignedImage) -> int:
+        """Return the class index of unmarked pixels."""
+        is_scribbled = self.settings.coverage == "scribbles" and not image.is_complete
+        return IGNORE if is_scribbled or self.schema.background is None else self.schema.background
 
     def label_digests(self, records: Sequence[Record]) -> list[str]:
         def describe(image: AlignedImage) -> list[tuple[str, bool, Any]]:
@@ -331,7 +363,7 @@ class PaintedMaskReader(ObjectReader):
             ]
             return [
                 image.record.ref,
-                to_key_bytes((image.record.name, painted, aligned.inside, aligned.outside, self.schema.background)),
+                to_key_bytes((image.record.name, painted, aligned.inside, aligned.outside, self._fill(aligned))),
             ]
 
         def count(image: SurveyedImage) -> ScanResult:

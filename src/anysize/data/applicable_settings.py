@@ -20,11 +20,15 @@ class _Scope(NamedTuple):
 
 _PLAIN_FORMATS = ("masks", "COCO", "Panoptic", "YOLO", "LabelStudio", "Aperio", "ASAP", "Cityscapes")
 """The formats that have neither lines nor attributes."""
-_NAMED_FORMATS = ("Darwin", "RSML", "TPS", "PTS", "dlib", "CellCounter", "Points")
+_NAMED_FORMATS = ("Darwin", "RSML", "TPS", "PTS", "dlib", "CellCounter", "Points", "SLEAP")
 """More formats in which each shape or point has just one name."""
 _SCOPES = (
     _Scope(("keypoints", "flip_pairs", "visible_only"), "keypoints", lambda _, task: task.keypoints),
-    _Scope(("classes", "names", "numbered", "line_width"), "masks and objects", lambda _, task: not task.keypoints),
+    _Scope(
+        ("classes", "names", "numbered", "line_width", "coverage"),
+        "masks and objects",
+        lambda _, task: not task.keypoints,
+    ),
     _Scope(
         ("masks", "parts", "mask_offset", "ids", "snap", "class_file", "reduce_zero_label"),
         "mask files",

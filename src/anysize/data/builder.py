@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from anysize.data.annotation_readers import ObjectReader, PaintedMaskReader
+from anysize.data.annotation_readers import AnnotationReader, ObjectReader, PaintedMaskReader
 from anysize.data.applicable_settings import report_unused_settings
 from anysize.data.categories import mark_regions
 from anysize.data.dataset import Dataset, Survey, hide_outside_paths
@@ -15,8 +15,10 @@ from anysize.data.groups.leaks import find_leaks
 from anysize.data.history import ImageHistory
 from anysize.data.inputs import check_convertible, choose_input, describe_conversions, fit_normalisation, pick_examples
 from anysize.data.keypoint_reader import KeypointReader
+from anysize.data.labelled_region import focus_on_marks
 from anysize.data.mask_reader import MaskReader
 from anysize.data.mismatch import find_mismatched_labels
+from anysize.data.partial import infer_background, list_object_locations
 from anysize.data.planes import describe_stacks, locate_planes
 from anysize.data.selection import LabelledImage, choose_task, is_useful, list_masked_images, select_labels
 from anysize.data.similar_values import find_similar_values
@@ -39,6 +41,9 @@ _READERS: dict[TaskTraits, type[LabelReader]] = {
     KEYPOINTS: KeypointReader,
 }
 """The annotation reader of each task."""
+
+_SURROUNDINGS_SHARE = 0.25
+"""Where only some objects are outlined, this share of the crops need not show one, so that all background is seen."""
 
 _Splits = dict[str, list[SurveyedImage]]
 
@@ -115,7 +120,7 @@ class DatasetBuilder:
         used = {image.record.ref for image in splits["train"] + splits["val"]}
         buffer = [image.record for image in pool if image.record.ref not in used]
         dataset = self._make_dataset({"train": splits["train"], "val": splits["val"]}, spec)
-        return replace(dataset, buffer=buffer, test=test)
+        return self._add_background(replace(dataset, buffer=buffer, test=test))
 
     def build_for_evaluation(self, spec: InputSpec, split: str | None) -> Dataset:
         """The dataset has one split, and its images are converted to the channels and dtype of `spec`."""
@@ -128,7 +133,43 @@ class DatasetBuilder:
         if needs_holdout:
             _, splits[name], findings = choose_validation(splits[name], None, self._reader)
             self._findings += findings
-        return replace(self._make_dataset(splits, spec), left_out=self._unusable.left_out(name_on_disk))
+        dataset = replace(self._make_dataset(splits, spec), left_out=self._unusable.left_out(name_on_disk))
+        return self._add_background(dataset)
+
+    @property
+    def _infers_background(self) -> bool:
+        """Strokes in objects are grown to outlines, so they need a background as outlines do."""
+        coverage = self._index.settings.coverage
+        return self._task.wants_masks and (
+            coverage == "partial" or (coverage == "scribbles" and self._task.object_masks)
+        )
+
+    def _is_complete(self, image: LabelledImage) -> bool:
+        return image.labels.is_complete or image.file.path in self._index.folders.edited
+
+    def _add_background(self, dataset: Dataset) -> Dataset:
+        if not self._infers_background:
+            return dataset
+        complete = {image.ref for image in self._images if self._is_complete(image)}
+        if isinstance(self._reader, AnnotationReader):
+            return infer_background(dataset, complete, self._reader.find_drawn_background)
+        return infer_background(dataset, complete, lambda _: None)
+
+    def _focus_on_marks(self, images: Mapping[LabelledImage, SurveyedImage]) -> dict[LabelledImage, SurveyedImage]:
+        """Leave out the images in which nothing is marked, and make the crops of the others follow their marks."""
+        kept = {}
+        background = self._reader.schema.background if self._infers_background else None
+        for image, found in images.items():
+            if self._is_complete(image):
+                kept[image] = found
+            elif len(marks := list_object_locations(found.record, background)):
+                share = _SURROUNDINGS_SHARE if self._infers_background else 0
+                kept[image] = replace(found, record=focus_on_marks(found.record, marks, share))
+            elif isinstance(self._reader, AnnotationReader) and self._reader.find_drawn_background(found.record):
+                kept[image] = found
+            else:
+                self._index.log.add_left_out("note", "Images in which nothing is marked are left out: <n>.", image.path)
+        return kept
 
     def _survey(
         self, splits: Mapping[str, list[LabelledImage]], spec: InputSpec | None, require_enough: Callable[[], object]
@@ -156,6 +197,10 @@ class DatasetBuilder:
             {found.record.name: found.statistics for found in usable.values()}, spec, self._reader.options
         )
         counted = dict(zip(usable, identify_blank_planes(self._reader.count_classes(usable)), strict=True))
+        if self._index.settings.is_sparse and self._task.wants_masks:
+            counted = self._focus_on_marks(counted)
+            if counted.keys().isdisjoint(next(iter(splits.values()))):
+                raise InputError("nothing is marked in any image of the split", "Label some.", self._index.given)
         kept = {name: [counted[image] for image in part if image in counted] for name, part in splits.items()}
         self._findings += find_mismatched_labels([image for part in kept.values() for image in part], self._reader)
         return {name: part for name, part in kept.items() if part}, spec
@@ -189,6 +234,8 @@ class DatasetBuilder:
         reader = self._reader
         counts = {name: total_counts(images) for name, images in splits.items()}
         widths = reader.measure_widths([image for images in splits.values() for image in images])
+        if reader.counts_pixels and self._index.settings.coverage == "scribbles":
+            widths = np.full_like(widths, np.inf)  # A stroke's width says nothing about its region's.
         return Dataset(
             root=self._index.given,
             task=self._task.name,
@@ -202,6 +249,7 @@ class DatasetBuilder:
             label_digests=reader.label_digests,
             annotations=reader.annotations,
             objects=reader.object_count,
+            is_sparse=self._index.settings.is_sparse and self._task.wants_masks,
         )
 
     def _describe_layout(self) -> str:

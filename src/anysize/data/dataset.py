@@ -133,5 +133,7 @@ class Dataset:
     """The test split of data opened for training. It is scored once, at the end, and never affects training."""
     left_out: list[LeftOut] = field(default_factory=list)
     """The images that cannot be scored, in data that was opened for evaluation."""
+    is_sparse: bool = False
+    """Whether the labels are scribbles or outline only some objects, so that they do not show how many there are."""
     buffer: Sequence[Record] = ()
     """Images that the holdout gave to neither split, because they adjoin or overlap images of both."""

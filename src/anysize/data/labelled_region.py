@@ -1,6 +1,7 @@
 """The labelled part of a partly labelled image: its pixels, and how crops and the holdout stay inside it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from anysize.geometry import Size, Window
 from anysize.structures.raster import Raster
 
 _LOCATIONS = 2048
+_SURROUNDINGS = 512
+"""Sparse labels are trained on with the pixels this far beyond their bounding box."""
 
 
 class LabelledRegion(Raster):
@@ -58,6 +61,16 @@ class LabelledRegion(Raster):
         offsets = np.concatenate([drawn, extremes])
         runs = np.searchsorted(ends, offsets, side="right")
         return np.column_stack([bottoms[runs] - (ends[runs] - offsets), columns[runs]]).astype(np.int32)
+
+
+def focus_on_marks(record: Record, marks: np.ndarray, surroundings_share: float) -> Record:
+    """Make crops and the holdout stay near (N, 2) marked pixels. A share of crops is placed anywhere between them."""
+    low = np.maximum(marks.min(axis=0) - _SURROUNDINGS, 0)
+    high = np.minimum(marks.max(axis=0) + _SURROUNDINGS + 1, record.size)
+    rng, count = np.random.default_rng(0), round(surroundings_share * _LOCATIONS)
+    locations = [rng.choice(marks, _LOCATIONS - count), rng.integers(low, high, (count, 2)), [low, high - 1]]
+    share = float(np.prod((high - low) / record.size))
+    return replace(record, labelled_locations=np.concatenate(locations).astype(np.int32), labelled_share=share)
 
 
 def _list_locations_in_region(record: Record) -> np.ndarray:

@@ -24,8 +24,9 @@ from anysize.findings import Finding, count, none_readable
 from anysize.formats.annotations import Level
 from anysize.formats.masks.alignment import align_with_image, is_on_map
 from anysize.formats.masks.class_pixels import ClassCounts, count_pixels
+from anysize.formats.masks.classes import MaskClasses
 from anysize.formats.masks.names import Pair
-from anysize.formats.masks.planes import ClassIndices, have_same_aspect_ratio
+from anysize.formats.masks.planes import ClassIndices, have_same_aspect_ratio, value_of
 from anysize.formats.masks.semantic_classes import read_classes
 from anysize.geometry import Window, describe
 from anysize.io.digest import raster_digest
@@ -34,7 +35,7 @@ from anysize.io.overview import choose_step, subsample
 from anysize.io.scan_cache import Dependency, ScanResult
 from anysize.io.source import ImageRef, StoredImage
 from anysize.io.views import RasterView, ResizedRaster, apply_orientation, load_if_small
-from anysize.structures import IGNORE
+from anysize.structures import IGNORE, RawValue
 from anysize.structures.raster import ArrayRaster, Raster
 
 _MOSTLY_LABELLED = 0.75
@@ -83,6 +84,15 @@ def _sample_labelled_pixels(indices: Raster, counts: ClassCounts) -> np.ndarray:
     return pixels[[*drawn, *pixels.argmin(axis=0), *pixels.argmax(axis=0)]].astype(np.int32)
 
 
+def _find_unmarked_value(found: MaskClasses) -> RawValue | None:
+    """Return the value that masks of scribbles have between the strokes, unless it is ignored already."""
+    keys, pixels, table = found.scan.histogram.keys, found.scan.histogram.pixels, found.table
+    if 10 * pixels[np.isin(keys, table.keys[table.indices == IGNORE])].sum() > pixels.sum():
+        return None
+    # Beside many corrected masks, 0 need not be the commonest value.
+    return 0 if 20 * pixels[keys == 0].sum() > pixels.sum() else value_of(int(keys[pixels.argmax()]))
+
+
 class MaskReader(LabelReader):
     def survey(self, images: Sequence[LabelledImage]) -> SurveyResults:
         pairs = {image: image.labels.class_mask for image in images if image.labels.class_mask}
@@ -96,6 +106,9 @@ class MaskReader(LabelReader):
         """For the images that are labelled only in part, the outlines of that part."""
         others = next(iter(pairs), images[0]).file.other_files
         found = read_classes(list(pairs.values()), self.settings, self.root, others, self.model)
+        if self.settings.coverage == "scribbles" and (unmarked := _find_unmarked_value(found)) is not None:
+            settings = self.settings.model_copy(update={"ignore": (*(self.settings.ignore or ()), unmarked)})
+            found = read_classes(list(pairs.values()), settings, self.root, others, self.model)
         self.schema, self._table, scan, findings = found
         self.log.findings += findings
         classes = len(self.schema.classes)

@@ -126,6 +126,8 @@ class _Rule:
         if any(says_background(folder.name) for folder in self._without_objects(folders)):
             reason = f"The name of their folder says that they contain nothing; {_SKIP} leaves them out."
             return self._record(image, "background", "note", reason)
+        if self._settings.is_sparse:
+            return self._record(image, "skip", "note", "data.coverage says that only some things are labelled.")
         # A user who corrects predictions has not labelled the other images yet.
         is_being_labelled = self._index.folders.unedited or self._index.folders.edited
         if image in self._not_in_list or (is_being_labelled and image.labels.missing_as == "skip"):

@@ -125,6 +125,11 @@ class ImageAnnotations:
     """The image with its mask of classes. Such a mask is read by window, and gives no annotations."""
 
     @property
+    def is_complete(self) -> bool:
+        """Whether all of the image is labelled, whatever `data.coverage` says: it is empty, or it was predicted."""
+        return self.missing_as is not None or self.origin != "labelled"
+
+    @property
     def ref(self) -> ImageRef:
         """The labelled plane. The image must have been found."""
         assert self.path is not None

@@ -84,6 +84,8 @@ class DataSettings(Settings):
     """The size of a pixel with its unit, such as `0.65um`, in place of the one that the image files declare."""
     unlabelled: Literal["background", "skip"] | None = None
     """Whether an image without a label contains nothing, or was not labelled. None: decided from the data."""
+    coverage: Literal["complete", "partial", "scribbles"] | None = None
+    """Whether all objects of an image are outlined, only some, or labels are strokes. None: all, unless in doubt."""
     format: str | None = None
     """Which format to read, such as `coco` or `masks`, where a folder has several. None: found from the files."""
     predictions: bool = False
@@ -152,6 +154,11 @@ class DataSettings(Settings):
         if not names:
             return settings
         return settings | {"ignore": [item for item in given if item not in names] or None, "ignore_names": names}
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether unmarked pixels may belong to an object."""
+        return self.coverage in ("partial", "scribbles")
 
     def working_size(self, source: Size) -> Size:
         """The size at which the network sees an image of size `source`."""

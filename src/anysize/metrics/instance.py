@@ -26,7 +26,6 @@ from anysize.structures import Labels, Schema
 from anysize.structures.boxes import box_areas, find_overlaps, shared_box_areas
 from anysize.structures.masks import CroppedMask
 from anysize.structures.objects import Objects, find_duplicates, shared_mask_areas
-from anysize.structures.raster import Raster
 
 _TRUE_POSITIVE, _FALSE_POSITIVE, _IGNORED = 1, 0, -1
 _AREA_RANGES = {"all": (0, np.inf), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, np.inf)}
@@ -119,13 +118,19 @@ def _match_objects(predicted: Objects, truth: Objects, *, by_box: bool = False) 
     return ObjectMatches(predicted.classes, predicted.scores, match_labels, truth.classes, is_target)
 
 
-def _cut_to_labelled(objects: Objects, labelled: Raster, region: Window) -> Objects:
+def _cut_to_labelled(objects: Objects, labels: Labels, region: Window) -> Objects:
     """Remove the unlabelled pixels from objects whose coordinates are relative to `region`."""
+    labelled = labels.labelled
+    assert labelled is not None
 
     def trim(cropped: CroppedMask) -> CroppedMask | None:
         inside = labelled.read(cropped.window.shift(region.top, region.left))[:, :, 0]
         return CroppedMask.tight(cropped.mask & inside, *cropped.window[:2])
 
+    if labels.has_whole_objects:
+        # Cut to the outline, a prediction that merges an object with its unlabelled neighbour would be perfect.
+        inside = np.array([part.area if part else 0 for part in map(trim, objects.patches())], np.int64)
+        return replace(objects, columns={_MOSTLY_UNLABELLED: 2 * inside <= objects.pixel_counts()})
     cut = replace(objects, columns={"pixels": objects.pixel_counts()}).cut(trim)
     return replace(cut, columns={_MOSTLY_UNLABELLED: 2 * cut.pixel_counts() <= cut.columns["pixels"]})
 
@@ -231,7 +236,7 @@ class InstanceScorer(Scorer):
         truth = crop_to_valid(labels.objects, prediction.image, region).pack_masks()
         if labels.labelled is not None:
             # An object that lies mostly outside may or may not have been labelled, so it is neither missed nor false.
-            predicted, truth = (_cut_to_labelled(objects, labels.labelled, region) for objects in (predicted, truth))
+            predicted, truth = (_cut_to_labelled(objects, labels, region) for objects in (predicted, truth))
             truth = replace(truth, crowd=truth.crowd | truth.columns[_MOSTLY_UNLABELLED])
         distinct = predicted[~find_duplicates(predicted, self._settings.duplicate_iou, across_classes=True)]
         masks, boxes = _match_objects(predicted, truth), _match_objects(predicted, truth, by_box=True)

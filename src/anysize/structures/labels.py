@@ -22,6 +22,8 @@ class Labels:
     objects: Objects | None = None
     labelled: Raster | None = None
     """One bool band at the size of the image. No loss applies where it is false. None means the whole image."""
+    has_whole_objects: bool = False
+    """Whether `labelled` follows the objects' outlines and cuts none, so that a prediction beyond one is too large."""
 
     @classmethod
     def of_indices(cls, indices: np.ndarray) -> "Labels":

@@ -1,0 +1,205 @@
+"""Scribbles, and images in which only some objects are outlined."""
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+import anysize
+from annotating import opened, records_of, said, write_json
+from anysize.data.open import open_for_evaluation
+from anysize.data.sampling import AugmentSettings, Sampler
+from anysize.formats.settings import DataSettings
+from anysize.geometry import Window
+from anysize.methods.settings import InstanceSettings
+from anysize.metrics.instance import InstanceScorer
+from anysize.structures import IGNORE
+from fixtures_data import save
+from labelling import check, list_remedies, write_coco, write_labelme
+from objects import box, from_masks, full_masks, prediction, view
+from tool_files import make_roi, qupath_object, write_rois
+
+SIZE = 128, 160
+CENTRES = [(20 + 30 * column, 19 + 30 * row) for row in range(4) for column in range(5)]
+CENTRES[8] = CENTRES[7][0] + 15, CENTRES[7][1]  # It touches an outlined one.
+OUTLINED = 0, 7, 11, 14, 18
+RINGS = [cv2.ellipse2Poly(centre, (8, 8), 0, 0, 359, 20)[:-1] for centre in CENTRES]
+DISCS = np.array([cv2.fillPoly(np.zeros(SIZE, np.uint8), [ring], 1) for ring in RINGS], bool)
+IS_OUTLINED, IS_DISC = DISCS[list(OUTLINED)].any(axis=0), DISCS.any(axis=0)
+FORMS = "ids", "classes", "imagej", "qupath", "labelme", "coco"
+STROKES = [("cell", [[x - 5, y], [x + 5, y]]) for x, y in np.take(CENTRES, OUTLINED, axis=0).tolist()]
+STROKES += [("background", [[10, 34], [70, 34]]), ("background", [[90, 94], [150, 94]])]
+
+
+def write_tissue(path, seed):
+    """Purple discs on uneven pink, which is darker in places than the discs are in others."""
+    rng = np.random.default_rng(seed)
+    shading = cv2.resize(rng.uniform(-25, 25, (4, 5)), SIZE[::-1], interpolation=cv2.INTER_CUBIC)[:, :, None]
+    pixels = np.where(IS_DISC[:, :, None], [130, 100, 190], [200, 130, 160]) + shading + rng.normal(0, 6, (*SIZE, 3))
+    save(path, pixels.clip(0, 255).astype(np.uint8))
+    return path
+
+
+def write_labels(folder, form, shapes, kind="polygon", images=2):
+    """`shapes` are names with their corners. They are polygons, or lines that are three pixels wide."""
+    entries = {}
+    for number in range(images):
+        image = write_tissue(folder / "images" / f"{'abcd'[number]}.png", number)
+        if form in ("ids", "classes"):
+            mask = np.zeros(SIZE, np.uint8)
+            for index, (name, points) in enumerate(shapes, 1):
+                value = index if form == "ids" else 1 + (name == "background")
+                if kind == "polygon":
+                    cv2.fillPoly(mask, [np.array(points)], value)
+                elif form == "classes" or name != "background":
+                    cv2.polylines(mask, [np.array(points)], False, value, 2)
+            save(folder / "masks" / image.name, mask)
+        elif form == "imagej":
+            rois = [make_roi(points, "POLYGON" if kind == "polygon" else "POLYLINE") for _, points in shapes]
+            write_rois(image.with_suffix(".zip"), rois)
+        elif form == "qupath":
+            features = [qupath_object(points, name) for name, points in shapes]
+            for feature, (_, points) in zip(features, shapes, strict=True):
+                if kind != "polygon":
+                    feature["geometry"] = {"type": "LineString", "coordinates": points}
+            write_json(image.with_suffix(".geojson"), {"type": "FeatureCollection", "features": features})
+        elif form == "labelme":
+            write_labelme(image, [(name, points, kind) for name, points in shapes])
+        entries[f"images/{image.name}"] = [{"segmentation": [np.ravel(points).tolist()]} for _, points in shapes]
+    if form == "coco":
+        write_coco(folder / "labels.json", entries, size=SIZE)
+    return folder
+
+
+def outlines(which=OUTLINED):
+    return [("cell", RINGS[index].tolist()) for index in which]
+
+
+def read_background(dataset, name="images/a.png"):
+    labels = dataset.open(records_of(dataset)[name])[1]
+    if labels.semantic is not None:
+        return labels.class_indices() == dataset.schema.background
+    return labels.labelled_mask() & ~full_masks(labels.objects, SIZE).any(axis=0)
+
+
+@pytest.mark.parametrize("task", ["instance", "semantic"])
+@pytest.mark.parametrize("form", FORMS)
+def test_the_background_is_found_and_leaves_out_the_unlabelled_objects(tmp_path, form, task):
+    dataset = opened(write_labels(tmp_path, form, outlines()), task, coverage="partial")
+    background = read_background(dataset)
+    assert background[~IS_DISC].mean() > 0.8
+    assert background[IS_DISC & ~IS_OUTLINED].mean() < 0.01
+    assert background[DISCS[8]].mean() < 0.03
+    rims = cv2.dilate(IS_OUTLINED.astype(np.uint8), np.ones((5, 5))).astype(bool) & ~IS_DISC
+    assert background[rims].mean() > 0.75
+    assert said(dataset, "count as background")
+
+
+def test_any_window_has_the_labels_of_the_whole_image(tmp_path):
+    dataset = opened(write_labels(tmp_path, "ids", outlines()), "instance", coverage="partial")
+    region = dataset.open(dataset.splits["train"][0])[1].labelled
+    for window in (Window(3, 101, 70, 45), Window(127, 0, 1, 160), Window(5, 5, 0, 0)):
+        assert np.array_equal(region.read(window), region.read()[window.slices])
+
+
+@pytest.mark.parametrize("task", ["instance", "semantic"])
+def test_a_shape_named_background_overrules_the_looks_and_is_no_class_of_objects(tmp_path, task):
+    shapes = [*outlines(), ("background", RINGS[3].tolist())]
+    dataset = opened(write_labels(tmp_path, "labelme", shapes), task, coverage="partial")
+    assert dataset.schema.names == (["background", "cell"] if task == "semantic" else ["cell"])
+    assert read_background(dataset)[DISCS[3]].mean() > 0.85
+
+
+def test_images_without_marks_are_left_out_unless_their_folder_says_that_they_are_empty(tmp_path):
+    write_labels(tmp_path, "labelme", outlines())
+    write_labelme(write_tissue(tmp_path / "images/c.png", 5), [])
+    for number in range(4):
+        write_tissue(tmp_path / f"images/new{number}.png", 6 + number)
+    write_tissue(tmp_path / "images/good/e.png", 4)
+    dataset = opened(tmp_path, "semantic", coverage="partial")
+    assert sorted(records_of(dataset)) == ["images/a.png", "images/b.png", "images/good/e.png"]
+    assert read_background(dataset, "images/good/e.png").all()
+
+
+@pytest.mark.parametrize("form", ["classes", "qupath", "labelme"])
+def test_scribbles_label_only_their_own_pixels(tmp_path, form):
+    width = {} if form == "classes" else {"line_width": 3}
+    dataset = opened(write_labels(tmp_path, form, STROKES, "linestrip"), "semantic", coverage="scribbles", **width)
+    indices = dataset.open(records_of(dataset)["images/a.png"])[1].class_indices()
+    assert len(dataset.schema.classes) == 2
+    assert {indices[19, 20], indices[34, 40]} == {0, 1}
+    assert (indices == IGNORE).mean() > 0.95
+
+
+def test_scribbles_of_one_class_are_refused(tmp_path):
+    with pytest.raises(anysize.InputError, match="strokes of the class `background`"):
+        opened(write_labels(tmp_path, "labelme", STROKES[:5], "linestrip"), "semantic", coverage="scribbles")
+
+
+@pytest.mark.parametrize("form", ["ids", "imagej", "qupath", "labelme"])
+def test_strokes_in_objects_grow_to_their_outlines(tmp_path, form):
+    strokes = STROKES[:5] if form == "imagej" else STROKES
+    dataset = opened(write_labels(tmp_path, form, strokes, "linestrip"), "instance", coverage="scribbles")
+    masks = full_masks(dataset.annotations(records_of(dataset)["images/a.png"]), SIZE)
+    assert len(masks) == len(OUTLINED)
+    for mask, disc in zip(masks, DISCS[list(OUTLINED)], strict=True):
+        assert (mask & disc).sum() / (mask | disc).sum() > 0.6
+    assert read_background(dataset)[~IS_DISC].mean() > 0.7
+
+
+def test_crops_of_a_large_image_contain_its_strokes(tmp_path):
+    mask = np.zeros((1500, 1500), np.uint8)
+    for top in range(1300, 1480, 20):
+        mask[top : top + 3, 1300:1340], mask[top : top + 3, 1400:1440] = 1, 2
+    save(tmp_path / "images/a.png", mask * 50 + 20)
+    save(tmp_path / "masks/a.png", mask)
+    dataset = opened(tmp_path, "semantic", coverage="scribbles")
+    sampler = Sampler(dataset, DataSettings(), AugmentSettings(crop=64), dataset.survey.input, 0)
+    assert all((sampler.sample(number).labels.class_indices() != IGNORE).any() for number in range(30))
+
+
+@pytest.mark.parametrize(
+    ("form", "task", "shapes", "kind", "answer"),
+    [
+        ("ids", "instance", outlines(), "polygon", "partial"),
+        ("classes", "semantic", outlines(), "polygon", "partial"),
+        ("classes", "semantic", STROKES, "linestrip", "scribbles"),
+        ("ids", "instance", STROKES, "linestrip", "scribbles"),
+        ("qupath", "semantic", STROKES, "linestrip", "scribbles"),
+    ],
+)
+def test_check_asks_and_each_answer_works(tmp_path, form, task, shapes, kind, answer):
+    write_labels(tmp_path, form, shapes, kind)
+    remedies = list_remedies(check, tmp_path, task=task)
+    assert remedies == [f"data.coverage={answer}", "data.coverage=complete"]
+    for remedy in remedies:
+        assert check(tmp_path, remedy, task=task)["task"] == task
+
+
+def test_complete_outlines_and_thin_structures_are_not_asked_about(tmp_path):
+    write_labels(tmp_path / "discs", "ids", outlines(range(len(RINGS))))
+    assert check(tmp_path / "discs", task="instance")["objects"] == 2 * len(RINGS)
+    write_labels(tmp_path / "cracks", "classes", STROKES, "linestrip")
+    for path in (tmp_path / "cracks/images").iterdir():
+        mask = np.asarray(Image.open(tmp_path / "cracks/masks" / path.name))
+        save(path, np.asarray(Image.open(path)) // (1 + mask[:, :, None]))
+    assert len(check(tmp_path / "cracks", task="semantic")["classes"]) == 3
+
+
+def test_scores_ignore_unlabelled_objects_and_count_every_other_mistake(tmp_path):
+    trained = opened(write_labels(tmp_path, "ids", outlines()), "instance", coverage="partial")
+    settings = DataSettings(path=str(tmp_path), coverage="partial")
+    dataset = open_for_evaluation(settings, trained.schema, trained.survey.input, "all", task="instance")
+    record = dataset.splits["all"][0]
+
+    def score(masks):
+        found = from_masks(masks, scores=np.full(len(masks), 0.9))
+        scorer = InstanceScorer(dataset.schema, InstanceSettings(), calibrate=False)
+        scorer.add(record, prediction(SIZE, view(SIZE, found.crop), schema=dataset.schema), dataset.open(record)[1])
+        scores = scorer.result().as_json()
+        return scores["precision"], scores["recall"]
+
+    assert score(DISCS) == (100, 100)
+    assert score([*DISCS, box(SIZE, 60, 2, 8, 8)]) == pytest.approx((100 * 5 / 6, 100))
+    assert score([np.ones(SIZE, bool)]) == (0, 0)
+    assert score([*DISCS[:7], DISCS[7] | DISCS[8] | DISCS[9], *DISCS[10:]])[1] == 80
