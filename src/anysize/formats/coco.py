@@ -152,7 +152,7 @@ def _is_from_predict(content: dict[str, Any]) -> bool:
     return isinstance(info, dict) and str(info.get("description")).endswith(_PREDICTED_BY_ANYSIZE)
 
 
-def _name_plane(name: str, series: int = 0, frame: int | None = None, z: int | None = None) -> str:
+def _name_plane(name: str, series: int = 0, frame: int | None = None, z: int | None = None, **_: float) -> str:
     """Return a name that tells the planes of a stack apart."""
     return name if (series, frame, z) == (0, None, None) else f"{name} {frame} {z} {series}"
 

@@ -51,7 +51,8 @@ class Corrections(Format):
             is_group = path in groups and path.name != PurePosixPath(output.entry.name).name
             band_files = groups[path].files if is_group else ()
             for mask, plane in output.find_edited_planes():
-                ref = ImageRef(path, plane.series or 0, plane.t, plane.z, output.entry.axes, band_files)
+                t = None if output.entry.is_in_sequence else plane.t
+                ref = ImageRef(path, plane.series or 0, t, plane.z, output.entry.axes, band_files)
                 planes.append(_CorrectedPlane(output, mask, plane, ref))
         results = read_regions(planes, lambda found: [found.mask], _find_regions, "", index.log)
         files = []

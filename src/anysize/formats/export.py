@@ -12,10 +12,29 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
+from anysize.geometry import Window
 from anysize.io.output_record import PredictedPlane
 from anysize.structures import Labels, Schema
 from anysize.structures.raster import Georeference, Raster
 from anysize.structures.traits import TaskTraits
+
+
+class RegionBlock(Protocol):
+    """The N parts of regions in one window. `labels` (h, w) is 1 + the index of the part at each pixel, or 0."""
+
+    @property
+    def window(self) -> Window: ...
+    @property
+    def labels(self) -> np.ndarray: ...
+    @property
+    def classes(self) -> np.ndarray: ...
+    @property
+    def ids(self) -> np.ndarray:
+        """(N,) the number of each part's region, from 1."""
+
+    @property
+    def is_last(self) -> np.ndarray:
+        """(N,) bool, true if no later block has a part of the region."""
 
 
 class ImageResult(NamedTuple):
@@ -27,7 +46,9 @@ class ImageResult(NamedTuple):
     ids: np.ndarray | None = None
     """(N,) the number of each object in the other outputs. By default they count from 1."""
     rows: Callable[[], Iterable[dict[str, Any]]] | None = None
-    """Gives the measurements of each object, in their order."""
+    """Gives the measurements of each object, in their order, or of each region."""
+    regions: Callable[[], Iterable[RegionBlock]] | None = None
+    """Gives the connected regions of `labels.semantic`."""
 
 
 class EncodedPlane(NamedTuple):

@@ -2,11 +2,9 @@
 
 import base64
 import math
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +27,7 @@ from anysize.formats.image_finder import path_parts
 from anysize.formats.index import FileIndex
 from anysize.formats.lines import DEFAULT_LINE_WIDTH, is_closed, log_line
 from anysize.formats.shapes import Bitmap, Polygons, Shape, ShapeGroup, parse_points
+from anysize.io.cache_folder import make_temporary_folder
 from anysize.structures.keypoints import VISIBLE
 
 _BACKGROUND = "_background_"
@@ -63,19 +62,13 @@ class LabelMe(Format):
         index.locate([image], path, split_in_name=False)
         if image.path is None and (data := base64.b64decode(content.get("imageData") or "")):
             image.name, image.is_embedded = path.relative_to(index.root).as_posix(), True
-            image.path = Path(tempfile.mkdtemp(dir=_embedded_images_folder().name)) / f"{path.stem}.png"
+            image.path = make_temporary_folder() / f"{path.stem}.png"
             image.path.write_bytes(data)
         return [AnnotationFile(path, self.title, [image])]
 
 
 def _is_labelme(content: Any) -> bool:
     return isinstance(content, dict) and "shapes" in content and bool(content.keys() & {"imagePath", "imageData"})
-
-
-@cache
-def _embedded_images_folder() -> tempfile.TemporaryDirectory[str]:
-    """Return the folder for images that exist only inside their files. It is removed when the program ends."""
-    return tempfile.TemporaryDirectory(prefix="anysize-")
 
 
 def _read_annotations(entries: list[dict[str, Any]], path: Path, index: FileIndex) -> list[Annotation]:

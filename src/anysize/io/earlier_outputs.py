@@ -19,6 +19,8 @@ from anysize.io.output_record import (
 from anysize.io.signature import predicted_from
 from anysize.io.source import ImageRef
 
+_SIGNED_SUFFIXES = (".json", ".geojson", ".mp4", ".xml", ".zip")
+
 
 @dataclass(frozen=True)
 class EditedOutput:
@@ -58,8 +60,9 @@ def find_earlier_outputs(files: Sequence[Path]) -> dict[Path, EditedOutput | Non
     Unedited outputs are recognised anywhere, by their signature. Edited ones are known only from the record of the
     folder that they were written to; elsewhere they are ordinary files.
     """
-    candidates = {path.absolute(): path for path in files if is_image(path) or path.suffix in (".json", ".geojson")}
-    found: dict[Path, EditedOutput | None] = {path: None for path in candidates.values() if predicted_from(path)}
+    candidates = {path.absolute(): path for path in files}
+    signable = (path for path in files if is_image(path) or path.suffix in _SIGNED_SUFFIXES)
+    found: dict[Path, EditedOutput | None] = {path: None for path in signable if predicted_from(path)}
     parents = {path.parent for path in candidates}
     ancestors = parents.union(*(parent.parents for parent in parents))
     # An outer folder comes first, so that the record nearest to a file takes precedence.
@@ -70,7 +73,7 @@ def find_earlier_outputs(files: Sequence[Path]) -> dict[Path, EditedOutput | Non
             for file in entry.files:
                 path = candidates.get(folder / file.path)
                 is_known_unedited = path in found and found[path] is None
-                if path is not None and not is_known_unedited:
+                if path is not None and not is_known_unedited and file.role != "sidecar":
                     found[path] = None if file.has_same_content(folder) else EditedOutput(folder, entry, file)
     return found
 

@@ -5,7 +5,6 @@ lines of JSON, which are spooled to disk. At the end, the tables that all inputs
 built from them.
 """
 
-import csv
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,8 +18,8 @@ from anysize.errors import InputError
 from anysize.findings import count
 from anysize.formats.coco import CocoImage
 from anysize.formats.export import EncodedPlane, ImageResult
-from anysize.io.atomic import atomic
 from anysize.io.output_record import PLANE_COLUMNS, SCORES_ENDING, PredictedPlane
+from anysize.io.tables import write_csv as write_csv
 from anysize.io.write_metadata import make_sidecars
 from anysize.progress import say
 from anysize.structures import Schema
@@ -152,17 +151,3 @@ def list_plane_columns(planes: Sequence[SpooledLines]) -> list[str]:
     """Return the columns that say which plane a row is from. A table has those that any of its inputs needs."""
     used = {name for part in planes for name in part.plane.columns}
     return [name for name in PLANE_COLUMNS if name in used]
-
-
-def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Iterable[Any]]) -> Path:
-    """Write a table. Text that a spreadsheet would run as a formula gets an apostrophe before it."""
-    # Bad characters are replaced, so that one file name that is not valid UTF-8 does not lose the whole table.
-    with atomic(path, suffix="") as temporary, temporary.open("w", encoding="utf-8", errors="replace") as file:
-        table = csv.writer(file, lineterminator="\n")
-        table.writerow(columns)
-        table.writerows(map(_escape_formula, row) for row in rows)
-    return path
-
-
-def _escape_formula(cell: Any) -> Any:
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
