@@ -40,7 +40,8 @@ def test_tables_have_all_bands_in_the_values_of_the_file(models, task, tmp_path)
     for ours, theirs in (names | {"mean_2": "intensity_mean-1"}).items():
         assert table[ours].to_numpy() == pytest.approx(expected[theirs])
     (summary,) = read_rows(tmp_path / "out" / "summary.csv")
-    assert summary == {"image": "a.tif"} | {name: str(value) for name, value in result.summary().items()}
+    assert 0 <= float(summary.pop("uncertainty")) < 1
+    assert summary == {"image": "a.tif", "rank": "1"} | {name: str(value) for name, value in result.summary().items()}
     assert (int(summary["count"]), float(summary["area_share"])) == (ids.max(), pytest.approx((ids > 0).mean()))
 
 

@@ -24,6 +24,7 @@ from anysize.tiling.view import View, ViewGrid
 _MAX_LABEL_BLOCK_PIXELS = 1 << 19
 """Blocks of labels are small because scorers and writers make several copies of them in wider types."""
 _NODATA_BLOCK_SIDE = 512
+_SAMPLED_ROWS, _MAX_SAMPLED_VALUES = 32, 1 << 19
 
 
 class PixelClasses(Method):
@@ -73,6 +74,34 @@ class SemanticPrediction(Prediction):
         fields = self._sweep.fields
         self._field = fields[0] if len(fields) == 1 else MeanSoftmaxField(fields)
         self.are_logits = head.gives_logits and len(fields) == 1
+        self._doubts: list[int] | None = None
+
+    def start_measuring_uncertainty(self) -> None:
+        """Make `label_blocks` sample the probabilities on some rows of the image, which `uncertainty` then averages."""
+        self._doubts = [0, 0]
+
+    @property
+    def uncertainty(self) -> float:
+        """The share of the pixels that the probabilities expect to be wrong."""
+        assert self._doubts is not None
+        return self._doubts[0] / 1000 / max(self._doubts[1], 1)
+
+    def _sample_doubts(self, block: Window) -> None:
+        step = -(-self.image.size[0] // _SAMPLED_ROWS)
+        rows = range(block.top + (step // 2 - block.top) % step, block.bottom, step)
+        if self._doubts is None or not rows:
+            return
+        # One read is quicker than many, unless there are many classes.
+        is_small = len(self.schema.classes) * block.area <= _MAX_SAMPLED_VALUES
+        for top, bottom in [(rows[0], rows[-1])] if is_small else zip(rows, rows, strict=True):
+            window = block._replace(top=top, height=bottom + 1 - top)
+            with torch.no_grad():
+                doubts = (1 - self.probabilities(self._field.read(window)[:, ::step]).amax(0)).cpu().numpy()
+            if self.image.may_have_nodata:
+                doubts = doubts[self.image.valid(self.image.read(window)[::step])]
+            # Whole thousandths have the same sum however the image is divided into blocks.
+            self._doubts[0] += int(np.rint(1000 * np.nan_to_num(doubts)).sum(dtype=np.float64))
+            self._doubts[1] += doubts.size
 
     def to_labels(self) -> Labels:
         indices = np.empty(self.image.size, np.int16)
@@ -101,6 +130,7 @@ class SemanticPrediction(Prediction):
         for window in self._sweep.windows(region):
             with torch.no_grad():
                 ranked = scores = self._field.read(window)
+            self._sample_doubts(window)
             if threshold is not None:
                 require_finite(scores)
                 is_foreground = 1 - self.probabilities(scores)[background] >= threshold
@@ -119,6 +149,7 @@ class SemanticPrediction(Prediction):
             with torch.no_grad():
                 for part in parts:
                     labels[part.relative_to(section).slices] = _to_indices(*self._field.best(part))
+                    self._sample_doubts(part)
             self._ignore_nodata(labels[window.relative_to(section).slices], window)
             if window.right == section.right:
                 rows = max(_MAX_LABEL_BLOCK_PIXELS // section.width, 1)

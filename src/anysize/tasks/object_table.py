@@ -17,6 +17,7 @@ from anysize.io.disk_copy import ScratchRaster
 from anysize.structures import Schema
 from anysize.structures.objects import Objects
 from anysize.structures.raster import Raster
+from anysize.tasks.ranking import RANKING_COLUMNS, rank_summary_rows
 from anysize.tasks.writer import Lines, SpooledLines, list_plane_columns, write_csv
 from anysize.tiling.regions import Regions
 
@@ -213,7 +214,8 @@ def _write_summary(planes: Sequence[SpooledLines], path: Path) -> Path:
                 yield {"image": part.name} | position | row
 
     columns = _join_names([["image"], list_plane_columns(planes)], list_rows())
-    return write_csv(path, columns, (map(row.get, columns) for row in list_rows()))
+    pairs = zip(list_rows(), rank_summary_rows(planes), strict=True)
+    return write_csv(path, [*columns, *RANKING_COLUMNS], ([*map(row.get, columns), *rank] for row, rank in pairs))
 
 
 def _join_names(*groups: Iterable[Iterable[str]]) -> list[str]:

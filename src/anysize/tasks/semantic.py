@@ -24,6 +24,7 @@ from anysize.structures.raster import ArrayRaster, Raster
 from anysize.structures.traits import SEMANTIC
 from anysize.tasks.object_table import OBJECT_TABLES, ObjectTable, measure_regions, write_object_tables
 from anysize.tasks.output_files import OutputFiles, Series
+from anysize.tasks.ranking import ranking_lines
 from anysize.tasks.result import MeasuredResult
 from anysize.tasks.writer import Lines, SpooledLines, Writer
 from anysize.tiling.regions import Regions, make_class_raster
@@ -48,6 +49,7 @@ class SemanticWriter(Writer):
         encoder = MaskEncoder(self.schema, image)
         preview = LabelPreview(whole, overlay_size(image.size)) if self.outputs.overlay else None
         classes = make_class_raster(image.size, self.schema)
+        prediction.start_measuring_uncertainty()
         with ExitStack() as stack:
             mask = files.open_labels(
                 "mask", image, encoder.channels, encoder.dtype, nodata=encoder.nodata, palette=encoder.palette
@@ -69,7 +71,7 @@ class SemanticWriter(Writer):
         table = measure_regions(regions, image, self.schema)
         indices_raster = MappedRaster(classes, lambda values: values.astype(np.int16))
         result = ImageResult(image, Labels(semantic=indices_raster), plane, rows=table.rows)
-        return table.lines() | self.export(result, files)
+        return table.lines() | ranking_lines(image, prediction.uncertainty) | self.export(result, files)
 
     def write_tables(self, planes: Sequence[SpooledLines], folder: Path) -> list[Path]:
         return write_object_tables(planes, folder)
