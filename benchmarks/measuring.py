@@ -1,5 +1,6 @@
 """Running the command line as a user would, and measuring it. Linux or macOS."""
 
+import argparse
 import json
 import os
 import subprocess
@@ -34,6 +35,15 @@ def python(*arguments: str | Path | float) -> Measured:
         output.seek(0)
         peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         return Measured(time.perf_counter() - started, peak / 1e9, output.read())
+
+
+def add_budget(parser: argparse.ArgumentParser, minutes: float) -> None:
+    parser.add_argument("--minutes", type=float, default=minutes)
+    parser.add_argument("--steps", type=int, help="in place of minutes, where other work shares the machine")
+
+
+def get_budget(options: argparse.Namespace) -> tuple[str, float]:
+    return ("--minutes", options.minutes) if options.steps is None else ("--steps", options.steps)
 
 
 def evaluation(*arguments: str | Path) -> dict[str, Any]:

@@ -64,7 +64,7 @@ def score_records(
     scores = None
     if scored:
         scorer.merge(parts[1:], [name for name in named if name in scored])
-        scores = scorer.result()
+        scores = replace(scorer.result(), tracks=scorer.score_tracks())
     return world.broadcast(scores)
 
 

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache, partial
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -17,7 +17,10 @@ from anysize.io.memory import whole_image_bytes
 from anysize.io.source import ImageRef
 from anysize.io.video import DamagedFrameError
 from anysize.structures.raster import Raster
+from anysize.tasks.instance import InstanceWriter
+from anysize.tasks.instance_links import PendingPlane
 from anysize.tasks.output_files import OutputFiles, SeriesState
+from anysize.tasks.writer import Writer
 
 _MAX_PLANES_AHEAD = 4
 
@@ -62,10 +65,10 @@ class PlaneFeed:
             self._state = SeriesState(job.checkpoint.state if job.checkpoint else None)
         return self._state
 
-    def take(self, job: FileJob, files: OutputFiles) -> tuple[Plane, Predict | None]:
+    def take(self, job: FileJob, writer: Writer, files: OutputFiles) -> tuple[Plane, Predict | None]:
         """Return the job's next plane, and its prediction unless it has an error."""
         if self._linked is None:
-            self._linked = self._link(next(group for key, group in self._groups if key == self._key), files)
+            self._linked = self._link(next(group for key, group in self._groups if key == self._key), writer, files)
         for plane, predict in self._linked:
             if plane.job is job:
                 return plane, predict
@@ -73,29 +76,33 @@ class PlaneFeed:
         raise InputError(cause, "Mend or remove that frame, and add --resume.", job.source.path)
 
     def _link(
-        self, items: Iterator[tuple[Plane, Predict | None]], files: OutputFiles
+        self, items: Iterator[tuple[Plane, Predict | None]], writer: Writer, files: OutputFiles
     ) -> Iterator[tuple[Plane, Predict | None]]:
         """Link the objects of a series, which may predict several planes before it returns the first."""
+        if not (isinstance(writer, InstanceWriter) and writer.is_linking(files.series)):
+            yield from items
+            return
         waiting: deque[Plane] = deque()
-        slices: list[Plane] = []
-        open_reader = lru_cache(1)(lambda index: PlaneReader(slices[index].job.source.refs, self._predictor))
+        reader: dict[str, PlaneReader] = {}
 
-        def list_predictions() -> Iterator[Predict]:
+        def reopen(plane: Plane) -> Raster:
+            if plane.job.name not in reader:
+                reader.clear()
+                reader[plane.job.name] = PlaneReader(plane.job.source.refs, self._predictor)
+            return reader[plane.job.name].open(plane.ref)
+
+        def list_pending() -> Iterator[PendingPlane]:
             for plane, predict in items:
                 waiting.append(plane)
                 if predict is not None:
-                    if files.series.slices > 1:
-                        slices.append(plane)
-                    yield predict
+                    position = plane.job.source.series[0].position
+                    frame = plane.ref.t or 0 if position is None else position
+                    yield PendingPlane(frame, predict, self._predictor.call_with_retries, partial(reopen, plane))
 
-        def reopen(index: int) -> Raster:
-            first = next(other for other in range(len(slices)) if slices[other].job is slices[index].job)
-            return open_reader(first).open(slices[index].ref)
-
-        for predict in _link_planes(self._predictor, list_predictions(), reopen, files):
+        for result in writer.link(list_pending(), files):
             while (plane := waiting.popleft()).error is not None:
                 yield plane, None
-            yield plane, predict
+            yield plane, partial(_keep, result)
         yield from ((plane, None) for plane in waiting)
 
     def _open_planes(self, jobs: Sequence[FileJob]) -> Iterator[tuple[Plane, Raster | None]]:
@@ -128,10 +135,8 @@ class PlaneFeed:
                 yield plane, partial(self._predictor.predict, image)
 
 
-def _link_planes(
-    predictor: Predictor, predictions: Iterator[Predict], reopen: Callable[[int], Raster], files: OutputFiles
-) -> Iterator[Predict]:
-    return predictions
+def _keep(result: Any) -> Any:
+    return result
 
 
 def _get_series_key(job: FileJob, ref: ImageRef) -> tuple[str, int]:

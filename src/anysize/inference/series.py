@@ -87,7 +87,7 @@ def _predict_series(
                 files.sync()
                 unsaved = encode_checkpoint(job.checkpoints, job.key, checkpoint)
             with portion(number - first, len(refs) - first):
-                (_, ref, size, error), predict = feed.take(job, files)
+                (_, ref, size, error), predict = feed.take(job, writer, files)
                 if error is not None and not isinstance(error, DamagedFrameError):
                     raise error
                 if predict is not None:

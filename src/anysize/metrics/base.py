@@ -9,7 +9,10 @@ import numpy as np
 
 from anysize.data.dataset import Record
 from anysize.drawing.pictures import DrawPictures, Example, keep_worst_and_best
+from anysize.metrics.sequences import KeptPlane
+from anysize.metrics.tracks import TRACK_DEFINITION, TRACK_LABELS, is_frame, score_tracks
 from anysize.structures import Labels, Schema
+from anysize.structures.objects import Objects
 
 
 def mean_score(scores: np.ndarray | Sequence[float | None]) -> float | None:
@@ -47,6 +50,8 @@ class Scores(ABC):
     """The primary metric of each image."""
     worst_and_best: list[Example] = field(default_factory=list)
     """A few images, sorted by score."""
+    tracks: dict[str, Any] = field(default_factory=dict)
+    """The metrics of tracks by JSON key, if the labels have tracks."""
 
     @abstractmethod
     def _compute_metrics(self) -> dict[str, Any]:
@@ -86,12 +91,17 @@ class Scores(ABC):
         return None
 
     def as_json(self) -> dict[str, Any]:
-        return self._compute_metrics() | {"images": len(self.per_image), "per_image": self.per_image}
+        return self._compute_metrics() | self.tracks | {"images": len(self.per_image), "per_image": self.per_image}
 
     def summary(self) -> list[tuple[str, str]]:
         """Return the main metrics as pairs of a label and a formatted value."""
-        metrics, labels = self.as_json(), self._summary_labels() | {"images": "Images"}
+        metrics = self.as_json()
+        labels = self._summary_labels() | (TRACK_LABELS if self.tracks else {}) | {"images": "Images"}
         return [(label, _format_metric(key, metrics[key])) for key, label in labels.items()]
+
+    def explain(self) -> str:
+        """Return `definition`, followed by that of the metrics of tracks if there are any."""
+        return f"{self.definition()} {TRACK_DEFINITION}" if self.tracks else self.definition()
 
     def table(self) -> list[list[str]]:
         """Return a row of headings, then a row of formatted metrics for each class."""
@@ -123,6 +133,7 @@ class PartialScores(NamedTuple):
     statistics: dict[str, Any]
     per_image: dict[str, float | None]
     examples: list[Example]
+    planes: dict[str, KeptPlane]
 
 
 class Scorer(ABC):
@@ -137,6 +148,8 @@ class Scorer(ABC):
         self._statistics: dict[str, Any] = {}
         self._per_image: dict[str, float | None] = {}
         self._examples: list[Example] = []
+        self._planes: dict[str, KeptPlane] = {}
+        self._kept: KeptPlane | None = None
 
     @abstractmethod
     def _score_image(self, record: Record, prediction: Any, labels: Labels) -> tuple[Any, float | None, DrawPictures]:
@@ -146,25 +159,43 @@ class Scorer(ABC):
     def result(self) -> Scores:
         """Compute the metrics over all images that were added."""
 
+    def scores_tracks_of(self, record: Record) -> bool:
+        return not self._calibrate and is_frame(record.ref)
+
+    def keep_frame(self, record: Record, predicted: Objects, truth: Objects, radius: float = 0.0) -> None:
+        """Keep an image's counted objects if it is a frame, to score their tracks. `_score_image` calls this."""
+        if self.scores_tracks_of(record):
+            self._kept = KeptPlane(record.ref, record.region, predicted, truth, radius=radius)
+
+    def score_tracks(self) -> dict[str, Any]:
+        """Return the metrics of tracks. Validation has none, since it chooses the threshold that they depend on."""
+        threshold = getattr(self._settings, "score_threshold", 0.0)
+        return {} if self._calibrate else score_tracks(self._planes.values(), threshold)
+
     def add(self, record: Record, prediction: Any, labels: Labels, name: str | None = None) -> None:
         """Score the record's region of an image, given the prediction from `Method.merge`."""
         name = name or unused_name(record, self._statistics)
+        self._kept = None
         statistics, score, draw = self._score_image(record, prediction, labels)
         if score is not None:
             keep_worst_and_best(self._examples, name, score, draw)
         # This comes last because drawing reads the image again, and an image that fails must not be counted.
         self._statistics[name], self._per_image[name] = statistics, score
+        if self._kept is not None:
+            self._planes[name] = self._kept
 
     def partial_scores(self) -> PartialScores:
         """Return what this rank has scored, to be sent to the rank that computes the result."""
-        return PartialScores(self._statistics, self._per_image, self._examples)
+        return PartialScores(self._statistics, self._per_image, self._examples, self._planes)
 
     def merge(self, parts: Sequence[PartialScores], names: Sequence[str]) -> None:
         """Add the other ranks' statistics, and put the images in the order of `names`."""
-        for statistics, per_image, examples in parts:
+        for statistics, per_image, examples, planes in parts:
+            self._planes |= planes
             self._statistics |= statistics
             self._per_image |= per_image
             for example in list(examples):
                 keep_worst_and_best(self._examples, example.name, example.score, example.pictures.copy)
         self._statistics = {name: self._statistics[name] for name in names}
         self._per_image = {name: self._per_image[name] for name in names}
+        self._planes = {name: self._planes[name] for name in names if name in self._planes}

@@ -7,13 +7,15 @@ Shapes: D predicted objects, G labelled objects, K classes, S size ranges and T 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from anysize.analysis.linking import separate
+from anysize.analysis.linking.slices import take_min_voxels
 from anysize.data.dataset import Record
 from anysize.drawing.overlays import draw_objects
 from anysize.drawing.pictures import EXAMPLE_SIDE, DrawPictures, render_image, shrink_to_fit
@@ -21,13 +23,22 @@ from anysize.geometry import Size, Window, scale_size
 from anysize.methods.objects import InstancePrediction, crop_to_valid
 from anysize.methods.settings import InstanceSettings
 from anysize.metrics.base import Scorer, Scores, key_by_class_name, mean_score
-from anysize.metrics.detection import COCO_THRESHOLDS, average_precision, best_threshold, describe_failure
+from anysize.metrics.detection import (
+    COCO_THRESHOLDS,
+    IGNORED,
+    TRUE_POSITIVE,
+    average_precision,
+    best_threshold,
+    describe_failure,
+    match_pairs,
+)
+from anysize.metrics.sequences import KeptPlane, list_volumes
+from anysize.metrics.volumes import VolumePairs, compare_volume
 from anysize.structures import Labels, Schema
 from anysize.structures.boxes import box_areas, find_overlaps, shared_box_areas
 from anysize.structures.masks import CroppedMask
 from anysize.structures.objects import Objects, find_duplicates, shared_mask_areas
 
-_TRUE_POSITIVE, _FALSE_POSITIVE, _IGNORED = 1, 0, -1
 _AREA_RANGES = {"all": (0, np.inf), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, np.inf)}
 _SCORE_THRESHOLDS = np.arange(1, 20) / 20
 _F1_TOLERANCE = 0.01
@@ -62,26 +73,22 @@ class ObjectMatches(NamedTuple):
             labelled = self.is_target[self.true_classes == class_index].sum(axis=0)
             for size in np.flatnonzero(labelled):
                 for iou_index, column in enumerate(ranked[:, size].T):
-                    is_match = column[column != _IGNORED] == _TRUE_POSITIVE
+                    is_match = column[column != IGNORED] == TRUE_POSITIVE
                     aps[class_index, size, iou_index] = average_precision(is_match, labelled[size])
         return 100 * aps
 
     def count_by_class(self, classes: int, threshold: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the counts (K,) of true positives, predictions and labels, at a score threshold and IoU 0.5."""
-        match_labels = np.where(self.scores >= threshold, self.match_labels[:, 0, 0], _IGNORED)
+        match_labels = np.where(self.scores >= threshold, self.match_labels[:, 0, 0], IGNORED)
         return (
-            np.bincount(self.classes[match_labels == _TRUE_POSITIVE], minlength=classes),
-            np.bincount(self.classes[match_labels != _IGNORED], minlength=classes),
+            np.bincount(self.classes[match_labels == TRUE_POSITIVE], minlength=classes),
+            np.bincount(self.classes[match_labels != IGNORED], minlength=classes),
             np.bincount(self.true_classes[self.is_target[:, 0]], minlength=classes),
         )
 
 
 def _match_objects(predicted: Objects, truth: Objects, *, by_box: bool = False) -> ObjectMatches:
-    """Match by mask IoU or box IoU, as COCO does. `predicted` is sorted by descending score.
-
-    Each prediction in turn takes the unmatched labelled object of its class that it overlaps most. It takes a crowd
-    or an object outside the size range only if there is no other, and is then ignored.
-    """
+    """Match by mask IoU or box IoU, as COCO does. `predicted` is sorted by descending score."""
     true_boxes = truth.given_boxes if by_box and truth.given_boxes is not None else truth.boxes
     # Each pair that overlaps is a cell of the sparse (D, G) matrix of IoUs, in row order.
     rows, columns = find_overlaps(predicted.boxes, true_boxes)
@@ -98,24 +105,25 @@ def _match_objects(predicted: Objects, truth: Objects, *, by_box: bool = False) 
 
     is_target = _is_in_area_ranges(truth.pixel_counts() if truth.areas is None else truth.areas) & ~truth.crowd[:, None]
     is_counted = ~predicted.columns.get(_MOSTLY_UNLABELLED, np.zeros(len(predicted), bool))
-    if_unmatched = np.where(_is_in_area_ranges(areas) & is_counted[:, None], _FALSE_POSITIVE, _IGNORED).astype(np.int8)
-    match_labels = np.repeat(if_unmatched[:, :, None], len(COCO_THRESHOLDS), axis=2)
-    is_available = np.ones((len(truth), len(_AREA_RANGES), len(COCO_THRESHOLDS)), bool)
-    close = np.flatnonzero(ious >= COCO_THRESHOLDS[0])
-    pairs_by_prediction = np.split(close, np.flatnonzero(np.diff(rows[close])) + 1) if len(close) else []
-    for pairs in pairs_by_prediction:
-        pairs = pairs[::-1]  # Among equal IoUs, COCO takes the last.
-        candidates, iou = columns[pairs], ious[pairs, None, None]
-        can_match = is_available[candidates] & (iou >= COCO_THRESHOLDS)
-        # Adding 1 for a target ranks it above any crowd or out-of-range object.
-        priority = np.where(can_match, iou + is_target[candidates, :, None], 0)
-        sizes, thresholds = np.nonzero(can_match.any(axis=0))
-        taken = candidates[priority.argmax(axis=0)[sizes, thresholds]]
-        # A crowd can be matched any number of times.
-        is_available[taken, sizes, thresholds] = truth.crowd[taken]
-        match_labels[rows[pairs[0]], sizes, thresholds] = np.where(is_target[taken, sizes], _TRUE_POSITIVE, _IGNORED)
+    match_labels = match_pairs(
+        rows, columns, ious, _is_in_area_ranges(areas) & is_counted[:, None], is_target, truth.crowd
+    )
     assert predicted.scores is not None
     return ObjectMatches(predicted.classes, predicted.scores, match_labels, truth.classes, is_target)
+
+
+def _match_volume(slices: Sequence[KeptPlane]) -> tuple[ObjectMatches, ...]:
+    """Return an image's three statistics for consecutive slices. An object's size range is that of its largest mask."""
+    predicted, scores, truth, mask_pairs, box_pairs = compare_volume(slices)
+    is_counted = _is_in_area_ranges(predicted.areas) & ~predicted.crowd[:, None]
+    is_target = _is_in_area_ranges(truth.areas) & ~truth.crowd[:, None]
+
+    def match(pairs: VolumePairs) -> ObjectMatches:
+        match_labels = match_pairs(*pairs, is_counted, is_target, truth.crowd)
+        return ObjectMatches(predicted.classes, scores, match_labels, truth.classes, is_target)
+
+    masks = match(mask_pairs)
+    return masks, match(box_pairs), masks
 
 
 def _cut_to_labelled(objects: Objects, labels: Labels, region: Window) -> Objects:
@@ -158,6 +166,10 @@ class InstanceScores(Scores):
     distinct_masks: ObjectMatches
     """The same as `masks`, but a mask that was predicted with several classes keeps only its best. Counts use this."""
     threshold: float
+    volumes: int = 0
+    """The number of z-stacks that were scored in 3D."""
+    single_slices: int = 0
+    """The number of slices that were not."""
 
     @cached_property
     def _aps(self) -> dict[str, np.ndarray]:
@@ -183,11 +195,19 @@ class InstanceScores(Scores):
         return {"instance.score_threshold": self.threshold}
 
     def definition(self) -> str:
-        return (
+        text = (
             "AP is COCO's, over IoU 0.5 to 0.95, at full resolution and with no limit on the objects in an image. "
             "A class with no labelled object is shown as - and is left out of the means. "
             "Objects found, precision and recall are counted at the score threshold and IoU 0.5."
         )
+        if self.volumes:
+            text += " The objects of z-stacks are counted and matched in 3D, but each slice's own score is in 2D."
+        if self.single_slices:
+            text += (
+                " Slices without labelled neighbours, or whose labels do not keep their ids from slice to slice, "
+                "are scored in 2D and without --min-area."
+            )
+        return text
 
     def _summarise_aps(self, classes: slice) -> dict[str, float | None]:
         """Return COCO's six AP figures for masks and for boxes, as means over some classes."""
@@ -213,17 +233,25 @@ class InstanceScores(Scores):
             "found": sum(predicted),
             "precision": 100 * sum(true_positives) / sum(predicted) if any(predicted) else None,
             "recall": 100 * sum(true_positives) / sum(labelled) if any(labelled) else None,
+            "volumes": self.volumes,
+            "single_slices": self.single_slices,
             "per_class": key_by_class_name(self.schema, per_class),
         }
 
     def _summary_labels(self) -> dict[str, str]:
         labels = _AP_LABELS | {f"mask_ap_{size}": f"Mask AP, {size}" for size in list(_AREA_RANGES)[1:]}
         labels |= {"score_threshold": "Score threshold", "precision": "Precision", "recall": "Recall"}
-        return labels | {"objects": "Objects labelled", "found": "Objects found"}
+        labels |= {"objects": "Objects labelled", "found": "Objects found"}
+        if self.volumes:
+            labels["volumes"] = "Stacks scored in 3D"
+        return labels | ({"single_slices": "Slices scored in 2D"} if self.single_slices else {})
 
 
 class InstanceScorer(Scorer):
-    """An image's statistics are three `ObjectMatches`, in the order that `InstanceScores` takes. No mask is kept."""
+    """An image's statistics are three `ObjectMatches`, in the order that `InstanceScores` takes.
+
+    Masks are kept only for slices and frames, which are scored together at the end.
+    """
 
     _settings: InstanceSettings
 
@@ -232,6 +260,7 @@ class InstanceScorer(Scorer):
     ) -> tuple[tuple[ObjectMatches, ...], float | None, DrawPictures]:
         assert labels.objects is not None
         region = record.region
+        min_voxels = 0.0 if record.ref.z is None else take_min_voxels(prediction)
         predicted = prediction.objects(region)
         truth = crop_to_valid(labels.objects, prediction.image, region).pack_masks()
         if labels.labelled is not None:
@@ -241,12 +270,17 @@ class InstanceScorer(Scorer):
         distinct = predicted[~find_duplicates(predicted, self._settings.duplicate_iou, across_classes=True)]
         masks, boxes = _match_objects(predicted, truth), _match_objects(predicted, truth, by_box=True)
         distinct_masks = masks if len(distinct) == len(predicted) else _match_objects(distinct, truth)
+        if record.ref.z is not None:
+            outside = predicted.columns.get(_MOSTLY_UNLABELLED, predicted.crowd)
+            self._kept = KeptPlane(record.ref, region, separate(replace(predicted, crowd=outside)), truth, min_voxels)
+        elif self.scores_tracks_of(record):
+            self.keep_frame(record, separate(predicted[prediction.find_counted(predicted)]), truth)
 
         def draw() -> dict[str, np.ndarray]:
             window = _choose_example_window(truth, region.size)
             size = shrink_to_fit(window.size, EXAMPLE_SIDE)
             picture = render_image(prediction.image, window.shift(region.top, region.left), size)
-            confident = distinct[distinct_masks.scores >= self._choose_threshold()]
+            confident = distinct[distinct_masks.scores >= self._choose_threshold(self._statistics.values())]
             return {
                 "Labels": draw_objects(picture.copy(), truth.crop(window), window.size, self._schema),
                 "Prediction": draw_objects(picture, confident.crop(window), window.size, self._schema),
@@ -254,21 +288,35 @@ class InstanceScorer(Scorer):
 
         return (masks, boxes, distinct_masks), mean_score(masks.compute_aps(len(self._schema.classes))[:, 0]), draw
 
-    def _choose_threshold(self) -> float:
+    def _choose_threshold(self, statistics: Collection[tuple[ObjectMatches, ...]]) -> float:
         best = None
-        if self._calibrate and self._statistics:
-            matches = ObjectMatches.concatenate([distinct for _, _, distinct in self._statistics.values()])
-            is_counted = matches.match_labels[:, 0, 0] != _IGNORED
-            is_match = matches.match_labels[is_counted, 0, 0] == _TRUE_POSITIVE
+        if self._calibrate and statistics:
+            matches = ObjectMatches.concatenate([distinct for _, _, distinct in statistics])
+            is_counted = matches.match_labels[:, 0, 0] != IGNORED
+            is_match = matches.match_labels[is_counted, 0, 0] == TRUE_POSITIVE
             labelled = int(matches.is_target[:, 0].sum())
             best = best_threshold(matches.scores[is_counted], is_match, labelled, _SCORE_THRESHOLDS, _F1_TOLERANCE)
         return best or self._settings.score_threshold
 
     def result(self) -> InstanceScores:
-        masks, boxes, distinct = map(ObjectMatches.concatenate, zip(*self._statistics.values(), strict=True))
-        threshold = self._choose_threshold()
+        statistics, volumes = dict(self._statistics), list_volumes(self._planes)
+        for names in volumes:
+            for name in names[1:]:
+                del statistics[name]
+            statistics[names[0]] = _match_volume([self._planes[name] for name in names])
+        masks, boxes, distinct = map(ObjectMatches.concatenate, zip(*statistics.values(), strict=True))
+        threshold = self._choose_threshold(statistics.values())
+        single_slices = sum(plane.ref.z is not None for plane in self._planes.values()) - sum(map(len, volumes))
         return InstanceScores(
-            self._schema, masks, boxes, distinct, threshold, per_image=self._per_image, worst_and_best=self._examples
+            self._schema,
+            masks,
+            boxes,
+            distinct,
+            threshold,
+            len(volumes),
+            single_slices,
+            per_image=self._per_image,
+            worst_and_best=self._examples,
         )
 
 

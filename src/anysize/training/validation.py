@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 import torch
 
@@ -78,15 +79,21 @@ class Validator:
         """Choose evenly spread images, or their centres, that can be scored in `seconds`. None means that all can."""
         if self.expected_seconds <= seconds:
             return None
-        chosen, share, total = self.records, 1.0, len(self.records)
+        # The slices of a stack stay together, since its objects are scored in 3D.
+        stacks = [list(slices) for _, slices in groupby(self.records, _identify_stack)]
+        chosen, share, total = self.records, 1.0, len(stacks)
+        count = total
         for _ in range(_MAX_SHRINK_STEPS):
             share *= _SHRINK_FACTOR
-            count = max(round(share * total), min(_MIN_IMAGES, total))
+            last_count, count = count, max(round(share * total), min(_MIN_IMAGES, total))
             min_pixels = self._count_pixels([_crop_centre(record, _ONE_PIXEL_SHARE) for record in chosen])
             if share * self.pixels < min_pixels:
-                count = min(count, max(len(chosen) - 1, 1))  # Even one tile of each image is too much.
-            indices = nearest_indices(total, count)
-            chosen = [_crop_centre(self.records[index], min(share * total / count, 1)) for index in indices]
+                count = min(count, max(last_count - 1, 1))  # Even one tile of each image is too much.
+            kept = [stacks[index] for index in nearest_indices(total, count)]
+            if last_count == 1 and share * self.pixels < min_pixels:
+                depth = max(math.floor(len(chosen) * _SHRINK_FACTOR), 1)
+                kept = [kept[0][(len(kept[0]) - depth) // 2 :][:depth]]
+            chosen = [_crop_centre(record, min(share * total / count, 1)) for slices in kept for record in slices]
             if self._count_pixels(chosen) * self.seconds_per_pixel <= seconds:
                 break
         if self._count_pixels(chosen) >= self.pixels:
@@ -143,6 +150,10 @@ class Validator:
         if region.area <= 4 * height * width:  # An image of up to four tiles is scored whole.
             return record
         return replace(record, region=region._replace(height=height, width=width).intersect(region))
+
+
+def _identify_stack(record: Record) -> object:
+    return record.name if record.ref.z is None else record.ref._replace(z=None), record.region
 
 
 def _crop_centre(record: Record, share: float) -> Record:

@@ -90,9 +90,14 @@ class Detection:
     def from_json(cls, entry: list[Any]) -> "Detection":
         points, class_index, mask, amount, z_range = entry
         if mask is not None:
-            window, bits = Window(*mask[0]), np.frombuffer(base64.b64decode(mask[1]), np.uint8)
-            mask = CroppedMask(window, np.unpackbits(bits, count=window.area).view(bool).reshape(window.size))
+            mask = unpack_mask(Window(*mask[0]), base64.b64decode(mask[1]))
         return cls(np.array(points), class_index, mask, amount, tuple(z_range))
+
+
+def unpack_mask(window: Window, bits: bytes) -> CroppedMask:
+    """Undo `np.packbits` for a mask of the window's size."""
+    mask = np.unpackbits(np.frombuffer(bits, np.uint8), count=window.area)
+    return CroppedMask(window, mask.view(bool).reshape(window.size))
 
 
 def list_detections(objects: Objects) -> list[Detection]:

@@ -7,12 +7,14 @@ and shape. How far an object may move follows from its size and from the motion 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
+from statistics import median_low
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from anysize.analysis.linking.detections import Detection, list_detections
 from anysize.analysis.linking.matching import assign
+from anysize.errors import InputError
 from anysize.structures.objects import Objects
 
 PARENT_TRACK = "parent_track"
@@ -26,12 +28,15 @@ _MAX_COVERED_GAP = 50
 """The same, while another object's mask covers its place."""
 _NEIGHBOURS = 8
 """A track is compared with this many of the nearest objects, for each keypoint name if points are ungrouped."""
+_MIN_CROWD = 5
 _REACH_IN_STEPS = 4
+_RECENT_FRAMES = 15
 _MOTION_MEMORY = 0.9
 """The weight that the motion statistics of one frame keep in the next."""
 _GAP_COST, _CLASS_COST, _AMOUNT_COST = 0.3, 0.3, 0.5
 _MAX_COST = 3.0
 """The cost of leaving a track and an object unpaired. A distance of a track's whole reach costs 1."""
+_DOUBTFUL_GAP = 3
 _DOUBT_MARGIN = 0.3
 """Two identities are in doubt if exchanging them would add less than this to the cost."""
 _MAX_DAUGHTER_SHARE, _MIN_DAUGHTER_RATIO, _MIN_DAUGHTERS_SHARE = 0.9, 0.35, 0.4
@@ -66,14 +71,16 @@ class _Track(NamedTuple):
 class _State:
     tracks: tuple[_Track, ...] = ()
     last_id: int = 0
-    motion: tuple[float, ...] = (0.0, 0.0, 0.0, 0.0)
-    """Fading sums: of each frame's median step, of the frames, of step times velocity, and of squared velocity."""
+    steps: tuple[float, ...] = ()
+    """The median step of each recent frame, in pixels."""
+    momentum: tuple[float, ...] = (0.0, 0.0)
+    """Fading sums of each step times the velocity before it, and of that velocity squared."""
     frame: int = -1
 
     @property
     def persistence(self) -> float:
         """The share of its velocity that an object keeps: near 1 for running animals, and 0 for a random walk."""
-        return float(np.clip(self.motion[2] / self.motion[3], 0, 1)) if self.motion[3] else 0.0
+        return float(np.clip(self.momentum[0] / self.momentum[1], 0, 1)) if self.momentum[1] else 0.0
 
 
 class Tracker:
@@ -83,6 +90,10 @@ class Tracker:
     """
 
     def __init__(self, animals: int | None = None) -> None:
+        if animals is not None and animals < 1:
+            raise InputError(
+                f"--animals {animals} leaves nothing to track", "Give the number of animals, or leave it out."
+            )
         self.animals = animals
         self.doubts: list[Doubt] = []
         """Those of the frame that was linked last."""
@@ -123,7 +134,9 @@ class Tracker:
             _Track(number, parent, Detection.from_json(last), np.array(velocity), age, gap)
             for number, parent, last, velocity, age, gap in state["tracks"]
         )
-        self._state = self._previous = _State(tracks, state["last_id"], tuple(state["motion"]), state["frame"])
+        self._state = self._previous = _State(
+            tracks, state["last_id"], tuple(state["steps"]), tuple(state["momentum"]), state["frame"]
+        )
 
 
 def _list_centres(detections: Sequence[Detection]) -> np.ndarray:
@@ -137,6 +150,12 @@ def _find_nearest(points: np.ndarray, others: np.ndarray, count: int) -> np.ndar
     if not len(points) or not len(others):
         return np.empty((len(points), 0), np.intp)
     return KDTree(others).query(points, list(range(1, min(count, len(others)) + 1)))[1]
+
+
+def _measure_reach(track: _Track, typical_step: float) -> float:
+    """Return how far from its expected place a track's object may be."""
+    motion = max(_REACH_IN_STEPS * typical_step, float(np.hypot(*track.velocity)))
+    return track.last.size + motion * min(track.gap + 1, _MAX_GAP) ** 0.5
 
 
 class _Frame:
@@ -160,6 +179,11 @@ class _Frame:
             self._places, self._centres, _NEIGHBOURS * (len(self._found[0].points) if are_lone else 1)
         )
         self._step = self._measure_typical_step()
+        typical = median_low(state.steps) if state.steps else 0.0
+        # One object that leaves while another comes is no evidence of motion, but many that move at once are.
+        if not state.steps or min(len(self._tracks), len(self._found)) >= _MIN_CROWD:
+            typical = max(typical, self._step or 0.0)
+        self._reaches = [_measure_reach(track, typical) for track in self._tracks]
 
     def _measure_typical_step(self) -> float | None:
         """Return the median distance between the tracks and objects that are each other's nearest, if there are any."""
@@ -168,22 +192,14 @@ class _Frame:
             return None
         places, rows = _list_centres([self._tracks[index].last for index in recent]), self._nearest[recent, 0]
         are_mutual = _find_nearest(self._centres, self._places[recent], 1)[rows, 0] == np.arange(len(recent))
-        return float(np.median(np.hypot(*(self._centres[rows] - places)[are_mutual].T))) if are_mutual.any() else None
-
-    def _get_reach(self, index: int) -> float:
-        """Return how far from its expected place a track's object may be."""
-        track, (steps, frames, _, _) = self._tracks[index], self._state.motion
-        typical = steps / frames if frames else 0.0
-        # One object that leaves while another comes is no evidence of motion, but many that move at once are.
-        if not frames or min(len(self._tracks), len(self._found)) > 4:
-            typical = max(typical, self._step or 0.0)
-        motion = max(_REACH_IN_STEPS * typical, float(np.hypot(*track.velocity)))
-        return track.last.size + motion * min(track.gap + 1, _MAX_GAP) ** 0.5
+        return (
+            median_low(np.hypot(*(self._centres[rows] - places)[are_mutual].T).tolist()) if are_mutual.any() else None
+        )
 
     def _compare(self, index: int, row: int) -> tuple[float, float]:
         """Return the distance of an object from a track, as a share of the track's reach, and the cost of the pair."""
         track, found, step = self._tracks[index], self._found[row], self._steps[index]
-        distance = track.last.measure_distance(found, step) / self._get_reach(index)
+        distance = track.last.measure_distance(found, step) / self._reaches[index]
         cost = distance + _GAP_COST * bool(track.gap) + _CLASS_COST * (found.class_index != track.last.class_index)
         if found.mask is None:
             return distance, cost + distance
@@ -194,7 +210,7 @@ class _Frame:
     def continue_tracks(self) -> None:
         costs = {}
         for index, rows in enumerate(self._nearest):
-            reach = self._get_reach(index) + self._tracks[index].last.size
+            reach = self._reaches[index] + self._tracks[index].last.size
             for row in rows[np.hypot(*(self._centres[rows] - self._places[index]).T) <= reach].tolist():
                 distance, cost = self._compare(index, row)
                 if distance <= 1 and cost < _MAX_COST:
@@ -253,7 +269,7 @@ class _Frame:
 
     def _cost_division(self, index: int, pair: tuple[int, int]) -> float:
         """Return a cost that is below 1 if two objects can be the daughters of a track."""
-        mother, step, reach = self._tracks[index].last, self._steps[index], self._get_reach(index)
+        mother, step, reach = self._tracks[index].last, self._steps[index], self._reaches[index]
         daughters = [self._found[row] for row in pair]
         small, large = sorted(daughter.amount / mother.amount for daughter in daughters)
         if large > _MAX_DAUGHTER_SHARE or small < _MIN_DAUGHTER_RATIO * large or small + large < _MIN_DAUGHTERS_SHARE:
@@ -265,13 +281,13 @@ class _Frame:
     def finish(self) -> tuple[_State, dict[int, _Track]]:
         """Return the state after this frame, and the track of each row that has one, in the order of the rows."""
         state, by_row = self._state, {}
-        steps, frames, products, squares = (_MOTION_MEMORY * total for total in state.motion)
+        products, squares = (_MOTION_MEMORY * total for total in state.momentum)
         for index, row in self._row_of.items():
             track, found = self._tracks[index], self._found[row]
             velocity = track.last.measure_step(found) / (track.gap + 1)
-            if track.gap:
+            if track.gap >= _DOUBTFUL_GAP:
                 self._doubt(track.id, 0, "found again", found.centre)
-            else:
+            if not track.gap:
                 products += float(velocity @ track.velocity)
                 squares += float(track.velocity @ track.velocity)
             velocity = (velocity + track.velocity) / 2 if track.age > 1 else velocity
@@ -288,12 +304,13 @@ class _Frame:
             by_row[row] = _Track(last_id, parent, self._found[row], np.zeros(2))
             if missing and not parent:
                 distances = np.hypot(*(self._places[missing] - self._centres[row]).T)
-                if distances.min() < _REACH_IN_STEPS * self._get_reach(index := missing[distances.argmin()]):
+                if distances.min() < _REACH_IN_STEPS * self._reaches[index := missing[distances.argmin()]]:
                     self._doubt(last_id, self._tracks[index].id, "new while another is missing", self._centres[row])
         waiting = [self._tracks[index] for index in missing if self._may_return(index, by_row)]
         tracks = [*by_row.values(), *(track._replace(gap=track.gap + 1) for track in waiting)]
-        motion = steps + (self._step or 0.0), frames + (self._step is not None), products, squares
-        return _State(tuple(sorted(tracks, key=lambda track: track.id)), last_id, motion), dict(sorted(by_row.items()))
+        steps = state.steps if self._step is None else (*state.steps, self._step)[-_RECENT_FRAMES:]
+        tracks.sort(key=lambda track: track.id)
+        return _State(tuple(tracks), last_id, steps, (products, squares)), dict(sorted(by_row.items()))
 
     def _may_return(self, index: int, by_row: dict[int, _Track]) -> bool:
         """Return whether to keep a track that has no object in this frame."""

@@ -10,17 +10,22 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from anysize.errors import InputError
 from anysize.findings import Finding, count
-from anysize.formats.annotations import FindingLog
+from anysize.formats.annotations import FindingLog, parsing
 from anysize.formats.masks.names import ImageFile, Pair
 from anysize.formats.masks.pairing import path_contains
+from anysize.formats.rle import encode_values
 from anysize.formats.settings import DataSettings
 from anysize.io.open import list_refs, open_stored
 from anysize.io.source import ImageRef
+from anysize.io.text import read_text
+from anysize.structures.masks import CroppedMask
+from anysize.structures.objects import Objects
 
 _FRAME = re.compile(r"(?P<sequence>.+)/t(?P<frame>\d+)\.\w+", re.IGNORECASE)
 _LABELS = re.compile(
@@ -76,6 +81,37 @@ def find_cell_tracking_pairs(
             if frame not in silver and frame in markers and _lacks_cells(pairs[-1], markers[frame][0][0]):
                 partial.append(pairs[-1])
     return sorted(_drop_partial(pairs, partial, log), key=lambda pair: pair.image.name), lone_masks
+
+
+def locate_frame(image: Path) -> tuple[Path, int] | None:
+    """If an image is a frame that has tracking markers, return their folder and the frame's number."""
+    match = _FRAME.fullmatch(image.as_posix())
+    if match is None or not _get_marker_file(image).is_file():
+        return None
+    return _get_marker_file(image).parent, int(match["frame"])
+
+
+def _get_marker_file(image: Path) -> Path:
+    return image.parent.parent / f"{image.parent.name}_GT" / "TRA" / f"man_track{image.name[1:]}"
+
+
+def read_markers(frame: ImageRef) -> Objects:
+    """Return the markers of a frame for which `locate_frame` finds some, with their track ids."""
+    path = _get_marker_file(frame.path)
+    plane = open_stored(ImageRef(path) if frame.z is None else ImageRef(path, z=frame.z, axes="ZYX"))
+    regions = encode_values(plane.raster, 0)
+    masks = (CroppedMask(rle.window, rle.decode(rle.window)) for rle in regions.values())
+    return replace(Objects.of(masks, np.zeros(len(regions))), track_ids=np.array(list(regions), np.int64))
+
+
+def read_lineage(image: Path) -> dict[int, int] | None:
+    """Return the parent of each track in a frame's sequence that has one, or None if there is no `man_track.txt`."""
+    path = _get_marker_file(image).with_name("man_track.txt")
+    if not path.is_file():
+        return None
+    with parsing(path, "Cell Tracking Challenge"):
+        rows = [list(map(int, line.split())) for line in read_text(path).splitlines() if line.strip()]
+        return {track: parent for track, _, _, parent in rows if parent}
 
 
 def _make_pair(image: ImageFile, mask: ImageFile, z: str | None, axes: str | None) -> Pair:
