@@ -66,6 +66,8 @@ class Model:
         image: ImageLike | Sequence[ImageLike],
         *,
         scores: bool = False,
+        track: bool = False,
+        animals: int | None = None,
         set: Overrides = None,
         **options: Unpack[InferenceOptions],
     ) -> Any:
@@ -76,17 +78,18 @@ class Model:
 
         A stack is a file with time points or slices, or an array with `axes` such as `"TYX"`. Its result indexes to
         those of its planes, and its `labels` start with the axes T and Z. A file with several positions gives a list.
+        With `track`, objects keep their ids through time, and a list of images is one sequence. `animals` is the
+        number of objects, if it is known.
         """
         predictor = self._make_predictor(options, set, scores=scores, kept=True)
 
-        def predict_item(item: Any, name: str) -> Any:
-            source = as_path(item) if isinstance(item, str | os.PathLike) else item
-            return predict_in_memory(predictor, source, name, scores=scores)
+        def convert(item: Any) -> Any:
+            return as_path(item) if isinstance(item, str | os.PathLike) else item
 
+        given = list(map(convert, image)) if isinstance(image, list | tuple) else convert(image)
         with predictor.limit_memory():
-            if isinstance(image, list | tuple):
-                return [predict_item(item, f"image {index} of the list") for index, item in enumerate(image)]
-            return predict_item(image, "the image")
+            track = track or animals is not None
+            return predict_in_memory(predictor, given, scores=scores, track=track, animals=animals)
 
     def predict_files(
         self,
@@ -114,7 +117,7 @@ class Model:
         keeps such files and predicts the other inputs, and `overwrite` moves them to `out/.anysize/replaced`.
         """
         formats = tuple(dict.fromkeys(name.lower() for name in ([format] if isinstance(format, str) else format)))
-        outputs = Outputs(overlay, scores, ids, track, animals, formats)
+        outputs = Outputs(overlay, scores, ids, track or animals is not None, animals, formats)
         with join_job(devices, nodes, _predict_on_other_rank, (self.folder, inputs, out, set, options)) as world:
             if not world.is_main:
                 return _predict_on_other_rank(world, self.network)
