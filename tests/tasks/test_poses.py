@@ -6,7 +6,6 @@ import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from animals import FLIES, FLY, assert_same_poses, draw, fly, list_poses, pose_model
 from anysize.errors import InputError
 from anysize.geometry import Transform
 from anysize.methods.grouping import Votes, group_votes
@@ -19,6 +18,7 @@ from anysize.structures.keypoints import Keypoints, LabelledObject, PointCategor
 from anysize.structures.objects import Objects
 from anysize.structures.raster import ArrayRaster
 from anysize.tiling import sweep
+from flies import FLIES, FLY, assert_same_poses, draw, fly, list_poses, pose_model
 
 SIZE = (120, 136)
 

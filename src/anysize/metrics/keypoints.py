@@ -246,6 +246,8 @@ class KeypointScorer(Scorer):
             peaks = peaks[_may_be_scored(peaks, labels.keypoints, labels.labelled, self._radius)]
         peaks = replace(peaks, positions=peaks.positions - np.array([region.left, region.top]))
         truth = labels.keypoints.crop(region)
+        if self.scores_tracks_of(record):
+            self._keep_animals(record, prediction, peaks, labels)
         channels = [(truth[truth.channels == k], peaks[peaks.channels == k]) for k in range(len(self._schema.classes))]
         radii = {self._radius, *self._settings.distances}
         matches = {radius: [_match_points(*channel, radius) for channel in channels] for radius in radii}
@@ -257,6 +259,17 @@ class KeypointScorer(Scorer):
             return {"Image": render_image(prediction.image, region, to_picture.canvas)}
 
         return _ImagePoints(truth, peaks, matches, to_picture), score, draw
+
+    def _keep_animals(self, record: Record, prediction: KeypointPrediction, peaks: Peaks, labels: Labels) -> None:
+        """Keep the objects that `predict --track` would link, and the labelled ones, in the region's coordinates."""
+        assert labels.objects is not None
+        peaks = peaks[~prediction.is_unique[peaks.channels]].filter_by_score(self._settings.effective_threshold)
+        peaks = peaks if peaks.objects is None else peaks.renumber_objects()
+        truth = labels.objects.crop(record.region)
+        assert truth.keypoints is not None
+        points = truth.keypoints[truth.keypoints.present & (truth.keypoints.channels >= 0)]
+        truth = truth[np.unique(points.objects[~prediction.is_unique[points.channels]])]
+        self.keep_frame(record, peaks.to_objects(prediction.names, self._one_object), truth, radius=self._radius)
 
     def result(self) -> KeypointScores:
         threshold = self._choose_threshold()

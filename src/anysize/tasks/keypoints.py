@@ -32,6 +32,7 @@ from anysize.structures.objects import Objects
 from anysize.structures.raster import Raster
 from anysize.structures.traits import KEYPOINTS
 from anysize.tasks.output_files import OutputFiles, Series
+from anysize.tasks.result import Result
 from anysize.tasks.track_table import DOUBTS_FILE, doubt_lines, write_doubts
 from anysize.tasks.writer import COCO_FILE, Lines, Outputs, SpooledLines, Writer, list_plane_columns
 
@@ -66,8 +67,10 @@ def encode_peaks(peaks: Peaks, names: PointNames, *, one_object: bool) -> Iterat
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class KeypointResult:
+class KeypointResult(Result):
     """One image's N points that reach the score threshold, sorted by heatmap and then by descending score."""
+
+    _kind = "a keypoint"
 
     schema: Schema
     heatmaps: np.ndarray | None

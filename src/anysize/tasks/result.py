@@ -18,7 +18,7 @@ PICTURE_SIDE = 1024
 _ATTRIBUTES = {
     "a semantic": ("labels", "indices", "probabilities", "table"),
     "an instance": ("ids", "masks", "boxes", "classes", "names", "areas", "centres", "objects", "candidates", "table"),
-    "a keypoint": ("points", "names", "heatmaps", "annotations"),
+    "a keypoint": ("points", "names", "heatmaps", "annotations", "object_ids"),
 }
 _EQUIVALENTS = (
     ("labels", "ids", "points"),

@@ -53,21 +53,28 @@ def _adapt_classes(weight: Tensor, target: Tensor, old_names: list[str], new_nam
     return result
 
 
+def _name_outputs(plan: Plan, names: list[str]) -> list[str]:
+    """Grouped keypoints have two offsets for each heatmap."""
+    axes = "xy" if plan.keypoints and plan.keypoints.grouped else ""
+    return [*names, *(f"{name}, offset in {axis}" for axis in axes for name in names)]
+
+
 def transfer_weights(network: Network, plan: Plan, folder: Path) -> str:
     """Load the compatible weights of a model folder into `network`, and return a sentence that summarises them."""
     source, weights = read_plan(folder), read_tensors(folder / WEIGHTS_FILE)
     old_names, new_names = source.labels.names, plan.labels.names
     if source.labels.raw_values().tolist() == plan.labels.raw_values().tolist() and not {*old_names} & {*new_names}:
         old_names = new_names  # Only the names differ, as when masks come without a list of names.
+    old_outputs, new_outputs = _name_outputs(source, old_names), _name_outputs(plan, new_names)
     state = network.state_dict()
     # The tensors that depend on the classes are those whose shape changes with their count.
     old_channels, new_channels = source.input.network_channels, plan.input.network_channels
-    with_extra_class = build_network(plan.model, new_channels, len(new_names) + 1).state_dict()
+    with_extra_class = build_network(plan.model, new_channels, len(new_outputs) + 1).state_dict()
     loaded = {}
     for name in state.keys() & weights.keys():
         weight: Tensor | None = weights[name]
         if with_extra_class[name].shape != state[name].shape:
-            weight = _adapt_classes(weights[name], state[name], old_names, new_names)
+            weight = _adapt_classes(weights[name], state[name], old_outputs, new_outputs)
         elif weights[name].shape != state[name].shape:
             weight = _adapt_input_channels(weights[name], state[name], old_channels, new_channels)
         if weight is not None:

@@ -17,6 +17,7 @@ from anysize.methods.settings import KeypointSettings
 from anysize.plan.rules.base import Choice, Choices, ComputeBudget, Draft, Level, TaskRules, TrainingSetup
 from anysize.plan.rules.general import UNMEASURED, find_foundation_obstacle
 from anysize.plan.rules.poses import choose_video_scale, find_unique_categories
+from anysize.plan.rules.precision import choose_cpu_precision
 from anysize.plan.rules.symmetry import disable_confusing_transforms
 from anysize.structures import Labels
 from anysize.structures.keypoints import Keypoints, PointNames
@@ -201,6 +202,7 @@ def _choose_grouping(draft: Draft, setup: TrainingSetup, points: KeypointStatist
     if any(len(channel) > 1 for channel in names.channels):
         cause = "keypoints.grouped needs a heatmap for each name, but data.keypoints merges some"
         raise InputError(cause, "Add --set keypoints.grouped=false.")
+    choose_cpu_precision(draft, setup)
     choices["keypoints.object_size"] = Choice(round(max(points.span, 4), 1), "This is a typical object's span.")
     if points.unique_categories:
         choices["keypoints.unique_categories"] = Choice(points.unique_categories, "No image has two of these.")

@@ -4,6 +4,7 @@ import math
 
 from anysize.errors import InputError
 from anysize.geometry import Size, round_up
+from anysize.methods.settings import KeypointSettings
 from anysize.models.network import Network, build_meta_network
 from anysize.plan.rules.base import Choice, Choices, Draft, Level, TrainingSetup
 from anysize.plan.settings import TrainSettings
@@ -30,7 +31,8 @@ def fit_step_to_gpu(draft: Draft, setup: TrainingSetup) -> None:
 
 def _choose_step(draft: Draft, setup: TrainingSetup) -> Choices:
     train, budget, bands = draft.validate_section("train", TrainSettings), setup.budget, setup.dataset.survey.input
-    outputs = get_task(setup.dataset.task, head=setup.head).method.channels(setup.dataset.schema)
+    keypoints = draft.validate_section("keypoints", KeypointSettings) if setup.dataset.schema.keypoints else None
+    outputs = get_task(setup.dataset.task, keypoints, setup.head).method.channels(setup.dataset.schema)
     network = build_meta_network(draft.apply_to_model(setup.model), bands.network_channels, outputs)
     if not train.backbone_lr:
         network.backbone.requires_grad_(False)
