@@ -188,3 +188,19 @@ def test_traccuracy_loads_the_ctc_export_and_agrees_on_tra(tmp_path, model, seed
 
     graphs = (loaders.load_ctc_data(str(folder)) for folder in (tmp_path / "data" / "01_GT" / "TRA", results))
     assert scores.tra == pytest.approx(100 * CTCMetrics().compute(CTCMatcher().compute_mapping(*graphs)).results["TRA"])
+
+
+def test_the_ctc_export_of_volumes_has_a_new_label_after_a_gap_and_leaves_no_old_frames(tmp_path, model):
+    truth = np.array([draw_volume()] * 5)
+    truth[1][truth[1] == 1] = 0
+    with pytest.raises(anysize.InputError, match="Add --track"):
+        model.predict_files(write(tmp_path / "a.tif", truth, "TZYX"), tmp_path / "out", format="ctc")
+    for frames in (5, 3):
+        model.predict_files(
+            write(tmp_path / "a.tif", truth[:frames], "TZYX"), tmp_path / "out", track=True, format="ctc"
+        )
+    results = tmp_path / "out" / "ctc" / "a_RES"
+    masks = np.array([tifffile.imread(path) for path in sorted(results.glob("*.tif"))])
+    assert (results / "res_track.txt").read_text() == "1 0 0 0\n2 0 2 0\n3 0 2 0\n4 2 2 1\n"
+    truth[2][truth[2] == 1] = 4
+    assert is_same_partition(truth[:3], masks)

@@ -94,7 +94,8 @@ class Exporter(ABC):
     """The value of `--format`."""
     tasks: ClassVar[tuple[TaskTraits, ...]]
     tables: ClassVar[tuple[str, ...]] = ()
-    """The names of the files that all inputs share."""
+    """The names of the files that all inputs share. One that ends in a slash is a folder of such files."""
+    needs_tracks: ClassVar[bool] = False
 
     def __init__(self, schema: Schema, task: TaskTraits) -> None:
         self.schema, self.task = schema, task

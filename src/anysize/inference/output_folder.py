@@ -31,7 +31,7 @@ from anysize.io.output_record import (
 )
 from anysize.io.signature import predicted_from, sign
 from anysize.progress import say
-from anysize.tasks.writer import SpooledLines, Writer
+from anysize.tasks.writer import SpooledLines, Writer, list_table_files
 
 _REPLACED_FOLDER = "replaced"
 REMEDY = (
@@ -92,7 +92,9 @@ class OutputFolder:
             entries = {entry.name: entry for entry in record.entries()}
             self.stems = choose_stems(inputs, self.path, self._writer, entries.values())
             self._replaceable_model = record.get("model")
-            table_conflicts = [self._find_table_conflict(record, name) for name in self._writer.tables]
+            tables = self._tables(record)
+            existing = list_table_files(self._writer.tables, self.path)
+            table_conflicts = [self._find_table_conflict(tables, path) for path in existing]
         conflicts = {name: found for name in inputs if (found := self._find_conflict(name, entries.get(name)))}
         self._skipped = {name for name, conflict in conflicts.items() if self._should_skip(conflict)}
         refused = list(filter(self._should_refuse, [*conflicts.values(), *filter(None, table_conflicts)]))
@@ -147,7 +149,7 @@ class OutputFolder:
                 for plane in entry.planes
             ]
             staged = [*self._writer.write_tables(parts, staging), *self._writer.export_tables(parts, staging)]
-            tables = [self._place_table(record, table) for table in staged]
+            tables = self._place_tables(record, staging, staged)
             record.set_order(entry.name for entry in ordered)
             record.commit()
         files = [file for entry in job_entries if entry.name in names for file in entry.files]
@@ -301,28 +303,36 @@ class OutputFolder:
         """Return each table's name, with the digests that it may have if it is unedited."""
         return {name: digests for name, digests in record.get("tables", {}).items() if is_inside(name)}
 
-    def _find_table_conflict(self, record: OutputRecord, name: str) -> Conflict | None:
-        path, tables = self.path / name, self._tables(record)
+    def _find_table_conflict(self, tables: Mapping[str, list[str]], path: Path) -> Conflict | None:
+        name = path.relative_to(self.path).as_posix()
         if not os.path.lexists(path) or digest_of(path) in tables.get(name, ()):
             return None
         return Conflict("edited" if name in tables else "foreign", path)
 
-    def _place_table(self, record: OutputRecord, staged: Path) -> Path:
-        """Move a table into place. If a user's file has its name and is not to be overwritten, use a numbered name."""
-        wanted = self.path / staged.name
-        if self._policy.overwrite and self._find_table_conflict(record, wanted.name):
-            self._back_up(wanted)
-        path = next(path for path in _numbered(wanted) if not self._find_table_conflict(record, path.name))
-        if path != wanted:
-            say(f"{wanted} is kept, because it was edited or anysize did not write it. The new table is {path.name}.")
-        sign(staged)
-        tables = self._tables(record)
-        # The old digest stays valid too, in case this process is killed before the move.
-        digests = [digest for digest in (digest_of(path), digest_of(staged)) if digest]
-        record.put("tables", tables | {path.name: digests})
+    def _place_tables(self, record: OutputRecord, staging: Path, staged: Sequence[Path]) -> list[Path]:
+        """Move the tables into place. One whose name a user's file has, and is to keep, gets a numbered name."""
+        tables, moves = self._tables(record), {}
+        for table in staged:
+            wanted = self.path / table.relative_to(staging)
+            if self._policy.overwrite and self._find_table_conflict(tables, wanted):
+                self._back_up(wanted)
+            path = next(path for path in _numbered(wanted) if not self._find_table_conflict(tables, path))
+            if path != wanted:
+                cause = "it was edited or anysize did not write it"
+                say(f"{wanted} is kept, because {cause}. The new table is {path.name}.")
+            sign(table)
+            # The old digest stays valid too, in case this process is killed before the move.
+            moves[path] = table, [digest for digest in (digest_of(path), digest_of(table)) if digest]
+        # A file that is left over in a folder of tables would be read with the new ones.
+        for path in list_table_files([name for name in self._writer.tables if name.endswith("/")], self.path):
+            if path not in moves and not self._find_table_conflict(tables, path):
+                path.unlink()
+        placed = {path.relative_to(self.path).as_posix(): digests for path, (_, digests) in moves.items()}
+        record.put("tables", tables | placed)
         record.commit()
-        self._move(staged, path, digests)
-        return path
+        for path, (table, digests) in moves.items():
+            self._move(table, path, digests)
+        return list(moves)
 
 
 def _numbered(path: Path) -> Iterable[Path]:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import IO, Any
 
 from anysize.errors import InputError
+from anysize.formats.ctc import CtcExporter
 from anysize.formats.export import Destination, EncodedPlane, Exporter, ImageResult
 from anysize.formats.table import FORMATS
 from anysize.io.atomic import report_write_errors
@@ -15,7 +16,7 @@ from anysize.structures import Schema
 from anysize.structures.traits import TaskTraits
 from anysize.tasks.output_files import OutputFiles
 
-EXPORTERS = {format.exporter.name: format.exporter for format in FORMATS if format.exporter}
+EXPORTERS = {entry.name: entry for entry in (*(format.exporter for format in FORMATS), CtcExporter) if entry}
 _PLANE_MARK = b"plane "
 
 

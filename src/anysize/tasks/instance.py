@@ -26,6 +26,7 @@ from anysize.tasks.instance_links import PendingPlane, link_planes
 from anysize.tasks.instance_result import InstanceResult
 from anysize.tasks.object_table import OBJECT_TABLES, VolumeTable, measure_plane, write_object_tables
 from anysize.tasks.output_files import OutputFiles, Series
+from anysize.tasks.ranking import ranking_lines_of_objects
 from anysize.tasks.track_table import DOUBTS_FILE, doubt_lines, list_track_columns, write_doubts
 from anysize.tasks.writer import COCO_FILE, Lines, Outputs, SpooledLines, Writer
 
@@ -111,6 +112,7 @@ class InstanceWriter(Writer):
             volume.table.add(counted, numbers, image, z, tracks)
             if z == files.series.slices - 1:
                 lines |= volume.table.finish().lines()
+        lines |= ranking_lines_of_objects(image, candidates)
         if self.outputs.track and not plane.z:
             lines["doubts"] = doubt_lines(self._get_tracker(files))
         lines |= self.export(

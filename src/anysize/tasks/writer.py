@@ -6,6 +6,7 @@ built from them.
 """
 
 import json
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -81,6 +82,8 @@ class Writer(ABC):
     def __init__(self, schema: Schema, settings: Any, outputs: Outputs) -> None:
         self.schema, self.settings, self.outputs = schema, settings, outputs
         self._exporters = make_exporters(outputs.formats, schema, self.traits)
+        if not outputs.track and (names := [exporter.name for exporter in self._exporters if exporter.needs_tracks]):
+            raise InputError(f"--format {names[0]} describes tracks", "Add --track.")
         self.tables = (*self.tables, *(name for exporter in self._exporters for name in exporter.tables))
 
     @abstractmethod
@@ -129,8 +132,7 @@ class Writer(ABC):
                     f"without --format {exporter.name}, such as {min(missing)}."
                 )
             exporter.write_tables([plane for plane in encoded if plane is not None], folder)
-        paths = (folder / name for exporter in self._exporters for name in exporter.tables)
-        return [path for path in paths if path.exists()]
+        return list_table_files([name for exporter in self._exporters for name in exporter.tables], folder)
 
     def endings(self, series: Series) -> list[str]:
         """Return every file name ending that `write` may use for an image or stack, with the likeliest first."""
@@ -145,6 +147,14 @@ class Writer(ABC):
     def notes(self) -> list[str]:
         """Return a message for each option that was given but does not apply to the task."""
         return ["--ids is left out, because only an instance model numbers objects."] if self.outputs.ids else []
+
+
+def list_table_files(names: Iterable[str], folder: Path) -> list[Path]:
+    """Return the tables that exist in `folder`. A name that ends in a slash stands for all files below that folder."""
+    found: list[Path] = []
+    for name in names:
+        found += sorted(filter(Path.is_file, (folder / name).rglob("[!.]*"))) if name.endswith("/") else [folder / name]
+    return list(filter(os.path.lexists, found))
 
 
 def list_plane_columns(planes: Sequence[SpooledLines]) -> list[str]:
