@@ -1,5 +1,7 @@
 """Drawn objects, and a task that finds them without a network."""
 
+from pathlib import Path
+
 import cv2
 import numpy as np
 
@@ -8,6 +10,7 @@ from anysize.geometry import Window
 from anysize.geometry.tiles import Axis, TileGrid
 from anysize.io.open import is_tiff
 from anysize.io.output_record import PredictedPlane
+from anysize.io.source import ImageRef
 from anysize.methods.objects import InstancePrediction
 from anysize.methods.settings import InstanceSettings
 from anysize.structures import Schema
@@ -92,4 +95,4 @@ def write_prediction(writer, prediction, name, stem):
 
 
 def record(name, size, region=None):
-    return Record(name, name, name, size, region or Window.of(size))
+    return Record(name, ImageRef(Path(name)), name, size, region or Window.of(size))
