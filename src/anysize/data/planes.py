@@ -104,6 +104,8 @@ def _assign_planes(entries: Sequence[_Entry], planes: Sequence[ImageRef]) -> dic
     assigned = {}
     for file, labels in entries:
         t, z = labels.t, labels.z
+        if file.is_predicted and not has_times and (z is not None or not has_slices):
+            t = None  # With --track, it is the position of the file in its folder.
         if has_times != has_slices and not (t and z) and (t, z) != (None, None):
             # Tools call the planes of a plain stack slices or frames, whatever the file calls them.
             t, z = (t or z or 0, None) if has_times else (None, t or z or 0)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 
 from anysize.data.warp import warp_image
@@ -42,6 +43,9 @@ def render_image(image: Raster, region: Window, size: Size) -> np.ndarray:
     An image that is not 8-bit is stretched between its 1st and 99th percentiles.
     """
     height, width = image.size
+    if image.dtype == np.uint8 and size == region.size == image.size and not image.may_have_nodata and image.memory_bytes:
+        pixels = image.read(region)
+        return pixels[:, :, :3].copy() if image.channels >= 3 else cv2.cvtColor(pixels[:, :, 0], cv2.COLOR_GRAY2RGB)
     image = image.pick_level((math.ceil(height * size[0] / region.height), math.ceil(width * size[1] / region.width)))
     to_region = Transform.identity(image.size).resize((height, width)).crop(region)
     bands = [0, 1, 2] if image.channels >= 3 else [0, 0, 0]

@@ -17,6 +17,7 @@ from anysize.io.pictures import PictureSource
 from anysize.io.slices import ZStack
 from anysize.io.source import ImageRef
 from anysize.io.video import DamagedFrameError, VideoSource
+from anysize.io.views import load_if_small
 from anysize.plan.plan import Plan
 from anysize.structures.raster import Raster
 from anysize.tasks.output_files import Series
@@ -140,7 +141,9 @@ class PlaneReader:
         if (prepare := self._preparers.get(ref.series)) is None:
             prepare = self._predictor.make_preparer(self._open_sample(planes), ref.path)
             self._preparers = {ref.series: prepare}
-        return prepare(self._source.open(ref))
+        image = prepare(self._source.open(ref))
+        # A frame is converted once, and on the thread that decodes it.
+        return load_if_small(image) if isinstance(self._source, VideoSource) else image
 
     def _open_sample(self, planes: Sequence[ImageRef]) -> list[Raster]:
         if not isinstance(self._source, VideoSource):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 
 from anysize.data.warp import warp_image
@@ -24,6 +25,7 @@ _TILE_SHRINK_FACTORS = (3 / 4, 1 / 2, 3 / 8, 1 / 4)
 _MIN_SHRUNK_TILE = 128
 _MAX_PIXELS_RESIZED_WHOLE = 1 << 28
 _BLOCK_SIDE = 512
+_MAX_LOOKUP_BANDS = 4
 
 
 class ViewScale(NamedTuple):
@@ -128,6 +130,7 @@ class TileReader:
         self._plan, self._image, self._transform, self._input_size = plan, image, transform, input_size
         self._stretch, self._thread, self._prefetch_count = stretch, thread, prefetch_count
         self._resizes = transform.source != transform.canvas
+        self._is_copy = np.array_equal(transform.matrix, np.eye(3)) and not image.may_have_nodata
         self._queue: deque[Window] = deque()
         self._started: dict[Window, Future[np.ndarray]] = {}
 
@@ -161,9 +164,21 @@ class TileReader:
     def _read_tile(self, window: Window) -> np.ndarray:
         antialias = self._plan.data.resampling != "bilinear"
         tile = np.zeros((*self._input_size(window.size), self._plan.input.network_channels), np.float32)
+        if self._image.dtype == np.uint8 and self._is_copy:
+            inside = window.intersect(Window.of(self._image.size))
+            if inside.area and tile.shape[2] <= _MAX_LOOKUP_BANDS:
+                pixels = cv2.LUT(self._image.read(inside), self._make_lookup_table())
+                tile[inside.relative_to(window).slices] = np.atleast_3d(pixels)
+                return tile
         # Small blocks stay in the CPU's cache. A resized tile is read whole, since rounding depends on a block's start.
         for part in [window] if self._resizes else split_into_blocks(window, _BLOCK_SIDE):
             pixels, valid = warp_image(self._image, self._transform.crop(part), antialias=antialias)
             for channel, plane in enumerate(self._plan.input.normalise(self._stretch.apply(pixels), valid)):
                 tile[*part.relative_to(window).slices, channel] = plane
         return tile
+
+    def _make_lookup_table(self) -> np.ndarray:
+        """Return the network's input for each 8-bit value, as (1, 256, C) float32. It is many times quicker to use."""
+        values = np.arange(256, dtype=np.float32)[None, :, None].repeat(self._image.channels, axis=2)
+        planes = self._plan.input.normalise(self._stretch.apply(values), np.ones((1, 256), bool))
+        return np.ascontiguousarray(planes.transpose(1, 2, 0))

@@ -36,6 +36,8 @@ _CUDA_CONTEXT_BYTES = 600 << 20
 _RERUN_MARGIN = 1.04
 """Memory use varies from run to run, and a limit or tile that a message suggests must fit in the next run."""
 _GPU_BATCH_PIXELS = 1 << 21
+_CPU_BATCH_PIXELS, _MAX_BATCHED_IMAGES = 1 << 19, 16
+"""On a CPU, only small images gain from a batch."""
 _FRAGMENTATION = 1.1
 _FIXED_BYTES = 110 << 20
 """For libraries that load on first use, their threads' buffers, and transformed convolution filters."""
@@ -181,10 +183,22 @@ class MemoryPlanner:
         self.oom_retries = 0
         """How often memory has run out despite the plan. Each retry makes later plans smaller."""
 
-    def plan(self, layout: TileLayout, image: Raster) -> MemoryPlan:
-        """Return the plan for an image, or raise an InputError that states the minimum memory."""
+    @property
+    def retries(self) -> tuple[int, bool]:
+        """Changes whenever earlier plans no longer hold."""
+        return self.oom_retries, self._prioritise_results
+
+    def plan(self, layout: TileLayout, image: Raster, shares_batch: bool = False) -> MemoryPlan:
+        """Return the plan for an image, or raise an InputError that states the minimum memory.
+
+        An image that `shares_batch` is one tile, and is run together with other images.
+        """
         limit, pixels = self._limit, math.prod(self._input_size(layout, image))
         batch = max(_GPU_BATCH_PIXELS // pixels, 1) if self._allow_batches else 1
+        if shares_batch:
+            # Each image of a batch stays in memory, and may be far larger than its tile.
+            fitting = whole_image_bytes() // max(image.memory_bytes, 1)
+            batch = max(min(max(batch, _CPU_BATCH_PIXELS // pixels), _MAX_BATCHED_IMAGES, fitting), 1)
         safe_bytes = _SAFE_BYTES + _SAFE_BYTES_PER_PIXEL * pixels * batch + self._image_bytes(layout, image)
         merge_bytes = limit.spare_bytes(limit.used_bytes() + safe_bytes)
         spare = merge_bytes - sweep.MAX_BYTES_PER_VIEW * len(layout.views(image.size))

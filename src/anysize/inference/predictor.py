@@ -1,13 +1,13 @@
 """The one path from an image to a prediction, shared by validation, `evaluate` and `predict`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from anysize.errors import InputError
 from anysize.geometry import Size, Transform, Window, describe
 from anysize.inference.footprint import Footprint
 from anysize.inference.layout import TileLayout, TileReader
-from anysize.inference.memory import MemoryLimit, MemoryPlanner, ResultsOverflowError, out_of_memory_remedy
+from anysize.inference.memory import MemoryLimit, MemoryPlan, MemoryPlanner, ResultsOverflowError, out_of_memory_remedy
 from anysize.inference.tuned import GraphReplay, is_tunable, load_kernels, shallow_copy, tune
 from anysize.io.conversion import IMAGES, FileOptions, Remark, find_pixel_size, plan_conversion
 from anysize.io.slices import Slice, add_context, measure_stretch
@@ -26,7 +26,7 @@ from anysize.models.network import Network
 from anysize.ops.devices import make_contiguous_on_mps, upload
 from anysize.ops.memory import keep_freed_memory
 from anysize.ops.tuning import emulate_half_precision
-from anysize.plan.hardware import DTYPES, explain_memory_errors, is_out_of_memory, pick_precision
+from anysize.plan.hardware import DTYPES, explain_memory_errors, is_out_of_memory, pick_inference_precision
 from anysize.plan.plan import Plan
 from anysize.progress import say
 from anysize.structures.pixel_size import NO_RESCALING, Factors, find_rescaling
@@ -61,7 +61,7 @@ class Predictor:
         processes: int = 1,
     ) -> None:
         self.plan, self.method, self.network, self.device = plan, plan.get_task().method, network, device
-        self._dtype = DTYPES[pick_precision(plan.inference.precision, device)]
+        self._dtype = DTYPES[pick_inference_precision(plan, device)]
         self._input_size = partial(network.input_size, aligned=plan.inference.align)
         self._layout = TileLayout(plan, network.spec.multiple if plan.inference.align else 1)
         self._limit = MemoryLimit(plan.inference.memory, device, processes)
@@ -108,14 +108,35 @@ class Predictor:
 
     def views(self, image: Raster) -> list[View]:
         """Return the views of an image, with tiles that fit the memory limit. Raise an InputError if none do."""
+        return [view for view, _ in self.read_views(image, self.set_up(image))]
+
+    def set_up(self, image: Raster, *, with_others: bool = False) -> "Setup":
+        """Plan the memory for an image. `with_others`, an image that is one tile may share its batch with others."""
+        shares_batch = with_others and self.is_one_tile(image)
+        memory = self._planner.plan(self._get_layout(image), add_context(image, self.plan.input), shares_batch)
+        keep_freed_memory()
+        runner = self._make_runner(self.network, memory.batch, replay=memory.fits_graph)
+        return Setup(memory, runner, ThreadPoolExecutor(1, "anysize-tiles"))
+
+    def describe_needs(self, image: Raster) -> Hashable:
+        """Return a value that is equal for images that can use the same `Setup`."""
+        pixels = image.size, image.channels, image.dtype, image.may_have_nodata, image.memory_bytes, image.decode_bytes
+        return pixels, self._get_layout(image).rescaling, self._planner.retries
+
+    def is_one_tile(self, image: Raster) -> bool:
+        first, *others = self._get_layout(image).views(image.size)
+        return not others and first.grid.tile == first.grid.size
+
+    def _get_layout(self, image: Raster) -> TileLayout:
         rescaling = find_rescaling(find_pixel_size(image, self.plan.data.pixel_size), self.plan.input.pixel_size)
+        return replace(self._layout, rescaling=rescaling)
+
+    def read_views(self, image: Raster, setup: "Setup") -> list[tuple[View, TileReader]]:
+        """Return each view of an image with the reader of its tiles."""
         if self.plan.input.context and not isinstance(image, Slice):
             self._warn_once(_NO_CONTEXT)
         stretch, image = measure_stretch(image, self.plan.input), add_context(image, self.plan.input)
-        memory = self._planner.plan(replace(self._layout, rescaling=rescaling), image)
-        keep_freed_memory()
-        runner = self._make_runner(self.network, memory.batch, replay=memory.fits_graph)
-        thread = ThreadPoolExecutor(1, "anysize-tiles")
+        memory, runner, thread = setup
         views = []
         for scale in memory.layout.scales(image.size):
             source = image
@@ -139,7 +160,7 @@ class Predictor:
                     rerun=partial(self._rerun, reader),
                     warn=self._warn_once,
                 )
-                views.append(view)
+                views.append((view, reader))
         return views
 
     def call_with_retries(self, work: Callable[[], T]) -> T:
@@ -174,8 +195,16 @@ class Predictor:
         return self._make_runner(network, 1, replay=False).run(reader, [window])[0]
 
 
+class Setup(NamedTuple):
+    """What an image is predicted with. Images that are alike can use the same."""
+
+    memory: MemoryPlan
+    runner: "TileRunner"
+    thread: ThreadPoolExecutor
+
+
 class TileRunner:
-    """Runs the tiles of one image, `batch` at a time. It halves the batch whenever memory runs out.
+    """Runs tiles, `batch` at a time. It halves the batch whenever memory runs out.
 
     With `replay`, the backbone may run as a CUDA graph, which uses as much memory as a second pass.
     """
@@ -198,13 +227,17 @@ class TileRunner:
 
     def run(self, reader: TileReader, windows: Sequence[Window]) -> list[Any]:
         """Return what `Method.decode` gives for each window."""
+        return self.run_batches(reader.read, windows, windows[0].size) if windows else []
+
+    def run_batches(self, read: Callable[[Sequence[T]], np.ndarray], tiles: Sequence[T], size: Size) -> list[Any]:
+        """Decode tiles of `size`. `read` gives the (N, H, W, C) inputs of some."""
         self._limit.trim_heap_if_nearly_full()
         decoded: list[Any] = []
-        while len(decoded) < len(windows):
-            batch = windows[len(decoded) : len(decoded) + self._batch]
-            with explain_memory_errors(f"a tile of {describe(batch[0].size)}", out_of_memory_remedy(batch[0].size)):
+        while len(decoded) < len(tiles):
+            batch = tiles[len(decoded) : len(decoded) + self._batch]
+            with explain_memory_errors(f"a tile of {describe(size)}", out_of_memory_remedy(size)):
                 try:
-                    decoded += self._decode(reader.read(batch))
+                    decoded += self._decode(read(batch))
                 except RuntimeError as error:
                     if len(batch) == 1 or not is_out_of_memory(error):
                         raise
