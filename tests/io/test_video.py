@@ -71,7 +71,7 @@ def test_reading_in_order_decodes_each_packet_once(tmp_path, monkeypatch):
     assert decoded == list(range(COUNT + 1))
 
 
-@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.flv"])
 def test_a_variable_frame_rate_keeps_numbers_and_times(tmp_path, name):
     times = np.cumsum(np.random.default_rng(0).integers(5, 400, COUNT))
     path = write_video(tmp_path / name, draw_frames(), times=times.tolist(), **KINDS[name])
@@ -92,6 +92,28 @@ def test_frames_are_right_or_called_damaged_and_later_ones_keep_their_numbers(tm
         assert lost and packet - (13 if "avi" in name else 4) <= min(lost) and max(lost) < packet + 13
         for number in frames.keys() - lost:
             np.testing.assert_array_equal(frames[number], expected[number])
+
+
+@pytest.mark.parametrize("name", ["a.mkv", "a.mts", "a.flv", "jpeg.avi", "a.webm", "a.mpg"])
+def test_frames_that_the_container_has_lost_are_counted(tmp_path, name):
+    noise = np.random.default_rng(0).integers(0, 40, (COUNT, 48, 64, 3), np.uint8) * (np.arange(48) > 15)[:, None, None]
+    quality = {"qmax": 4} if "codec" in KINDS[name] else {"crf": 8}
+    path = write_video(tmp_path / name, draw_frames() + noise, **KINDS[name] | quality)
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2 : len(content) * 6 // 10] = bytes(len(content) * 6 // 10 - len(content) // 2)
+    path.write_bytes(content)
+    frames = [read_or_none(path, ref.t) for ref in open_source(path).refs()]
+    numbers = {number: read_number(pixels) for number, pixels in enumerate(frames) if pixels is not None}
+    assert all(number == drawn for number, drawn in numbers.items())
+    assert len(frames) == COUNT > len(numbers) > COUNT / 2 and COUNT - 1 in numbers
+
+
+@pytest.mark.parametrize("name", ["a.mkv", "jpeg.avi"])
+def test_a_video_that_is_cut_short_says_by_how_much(tmp_path, name):
+    path = write_video(tmp_path / name, draw_frames(), **KINDS[name])
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 4])
+    index = open_source(path).index
+    assert index.missing_seconds == pytest.approx((COUNT - len(index)) / 25) and len(index) < COUNT
 
 
 @pytest.mark.parametrize("degrees", [90, 180, 270])

@@ -101,10 +101,11 @@ def _assign_planes(entries: Sequence[_Entry], planes: Sequence[ImageRef]) -> dic
     """An entry that only lists a stack, with no plane and no annotation, gets no plane."""
     by_index = {(plane.series, plane.t or 0, plane.z or 0): plane for plane in planes}
     has_times, has_slices = any(plane.t for plane in planes), any(plane.z for plane in planes)
+    is_one_frame = not has_times and len({labels.t for file, labels in entries if file.is_predicted}) == 1
     assigned = {}
     for file, labels in entries:
         t, z = labels.t, labels.z
-        if file.is_predicted and not has_times and (z is not None or not has_slices):
+        if file.is_predicted and is_one_frame and (z is not None or not has_slices):
             t = None  # With --track, it is the position of the file in its folder.
         if has_times != has_slices and not (t and z) and (t, z) != (None, None):
             # Tools call the planes of a plain stack slices or frames, whatever the file calls them.

@@ -43,7 +43,12 @@ def render_image(image: Raster, region: Window, size: Size) -> np.ndarray:
     An image that is not 8-bit is stretched between its 1st and 99th percentiles.
     """
     height, width = image.size
-    if image.dtype == np.uint8 and size == region.size == image.size and not image.may_have_nodata and image.memory_bytes:
+    if (
+        image.dtype == np.uint8
+        and size == region.size == image.size
+        and not image.may_have_nodata
+        and image.memory_bytes
+    ):
         pixels = image.read(region)
         return pixels[:, :, :3].copy() if image.channels >= 3 else cv2.cvtColor(pixels[:, :, 0], cv2.COLOR_GRAY2RGB)
     image = image.pick_level((math.ceil(height * size[0] / region.height), math.ceil(width * size[1] / region.width)))

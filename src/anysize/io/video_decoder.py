@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from anysize.io.video_gaps import MAX_REORDERED_FRAMES
 from anysize.io.video_index import VideoIndex, decode_packet, open_stream, read_packets
 
 if TYPE_CHECKING:
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
 
 _MAX_IDLE_DECODERS = 4
 _SEEK_ATTEMPTS = 3
-_MAX_REORDERED_FRAMES = 16
 
 _Numbered = tuple[int, "VideoFrame | None"]
 
@@ -58,7 +58,7 @@ class _Decoder(ExitStack):
             if (target := wanted - attempt**2) <= 0:
                 break
             if self._number is None and attempt == 0:
-                self._open()
+                self._open(is_primed=True)
             try:
                 self._stream.container.seek(int(keyframes[target, 3]), stream=self._stream)  # type: ignore[attr-defined]
             except av.FFmpegError:
@@ -69,15 +69,19 @@ class _Decoder(ExitStack):
                     break
                 if packet.is_keyframe and (packet.pos, packet.size) == tuple(keyframes[wanted, 1:3]):
                     return chain([packet], packets)
-        self._open()
+        self._open(is_primed=wanted > 0)
         packets = read_packets(self._stream)
-        for _ in range(keyframes[wanted, 0]):
+        for _ in range(1, keyframes[wanted, 0]):
             next(packets, None)
         return packets
 
-    def _open(self) -> None:
+    def _open(self, *, is_primed: bool) -> None:
         self.close()
         self._stream = self.enter_context(open_stream(self.index.path))
+        if is_primed:
+            # Only the first packet may have the stream's headers, or name an encoder whose faults must be allowed for.
+            decode_packet(self._stream, next(read_packets(self._stream), None), 0)
+            self._stream.codec_context.flush_buffers()
 
     def _decode(self, keyframe: int, packets: Iterator["Packet"]) -> Iterator[_Numbered]:
         """Yield every frame from a keyframe on, with None for one that the decoder drops or finds damaged."""
@@ -105,7 +109,7 @@ def _drop_dependants(index: VideoIndex, frames: Iterator[_Numbered]) -> Iterator
             keyframe, packet = index.find_keyframe(number), index.packets[number]
             first_damaged[keyframe] = min(first_damaged.get(keyframe, packet), packet)
         # A frame waits for those that are stored before it but shown after it.
-        to_come = index.packets[number + 1 : number + 1 + _MAX_REORDERED_FRAMES].min(initial=np.iinfo(np.int64).max)
+        to_come = index.packets[number + 1 : number + 1 + MAX_REORDERED_FRAMES].min(initial=np.iinfo(np.int64).max)
         while waiting and index.packets[waiting[0][0]] < to_come:
             ready, picture = waiting.popleft()
             is_intact = index.packets[ready] < first_damaged.get(index.find_keyframe(ready), np.inf)

@@ -12,12 +12,13 @@ from fractions import Fraction
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from anysize.errors import InputError
 from anysize.geometry import Size
+from anysize.io.video_gaps import MAX_REORDERED_FRAMES, count_missing, find_holes, insert_lost_frames
 
 if TYPE_CHECKING:
     from av import Packet, VideoFrame, VideoStream
@@ -26,6 +27,8 @@ _OPEN_OPTIONS = {
     # Playlists and lists to concatenate name other files or URLs, so only containers with their own frames are read.
     "format_whitelist": "mov,matroska,avi,mpeg,mpegts,mpegvideo,asf,flv,ogg",
     "protocol_whitelist": "none",
+    # This makes FFmpeg read an AVI file by its index. It would otherwise number the frames after damage too low.
+    "fflags": "+sortdts",
 }
 _PROBED_PACKETS = 24
 _DEFAULT_RATE = 25
@@ -38,8 +41,8 @@ class VideoIndex:
     path: Path
     packets: np.ndarray
     """(frames,) the packet of each frame."""
-    unordered: np.ndarray
-    """The packets near damage in a file without display times, which may hold other frames than `packets` says."""
+    unusable: np.ndarray
+    """The packets that border on lost ones, and those near damage in a file without display times."""
     ticks: np.ndarray
     """(frames + 1,) when each frame is shown and when the last one ends, in `time_base` since the first."""
     time_base: Fraction
@@ -69,7 +72,7 @@ class VideoIndex:
     def _frames(self) -> np.ndarray:
         frames = np.full(self.packets.max() + 1, -1)
         frames[self.packets] = np.arange(len(self))
-        frames[self.unordered] = -1
+        frames[self.unusable[self.unusable < len(frames)]] = -1
         return frames
 
     def find_keyframe(self, frame: int) -> int:
@@ -86,9 +89,8 @@ def open_stream(path: Path) -> Iterator["VideoStream"]:
         path.open("rb") as file,
         av.open(file, "r", container_options=_OPEN_OPTIONS, metadata_errors="ignore") as media,
     ):
-        cover = av.stream.Disposition.attached_pic
-        stream = next((stream for stream in media.streams.video if not stream.disposition & cover), None)
-        if stream is None or stream.codec_context is None:
+        stream = media.streams.best("video")
+        if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
             raise InputError("the file has no video that can be decoded", "Export it as an H.264 MP4 file.", path)
         # Decoders otherwise paint over damage without saying so. That of H.264 marks such frames, and with this option
         # it would fail on intact ones after a seek.
@@ -99,12 +101,13 @@ def open_stream(path: Path) -> Iterator["VideoStream"]:
         yield stream
 
 
-def read_packets(stream: "VideoStream") -> Iterator["Packet"]:
+def read_packets(stream: "VideoStream", *, all_streams: bool = False) -> Iterator["Packet"]:
     """Yield the stream's packets that have data, from the present position to the end or to what cannot be read."""
     import av
 
+    media: Any = stream.container
     try:
-        yield from (packet for packet in stream.container.demux(stream) if packet.size)  # type: ignore[attr-defined]
+        yield from (packet for packet in (media.demux() if all_streams else media.demux(stream)) if packet.size)
     except (av.InvalidDataError, av.EOFError):
         return
 
@@ -126,43 +129,60 @@ def decode_packet(stream: "VideoStream", packet: "Packet | None", index: int) ->
 
 def build_index(path: Path) -> VideoIndex:
     """List the packets of a video, and work out the order and the times of its frames."""
-    times, hidden, keyframes = array("d"), array("b"), array("q")
+    rows, payload, last_duration = array("d"), 0, 0
     with open_stream(path) as stream:
-        time_base, last_duration = stream.time_base or Fraction(1, _DEFAULT_RATE), 0
-        for index, packet in enumerate(read_packets(stream)):
-            times.append(np.nan if packet.pts is None else packet.pts)
-            hidden.append(packet.is_discard)  # An edit list has cut it, but later frames may depend on it.
-            last_duration = packet.duration or 0
-            if packet.is_keyframe or index == 0:
-                time = packet.pts if packet.dts is None else packet.dts
-                keyframes.extend((index, packet.pos or -1, packet.size, time or 0))
+        for packet in read_packets(stream, all_streams=True):
+            if packet.stream_index == stream.index:
+                pts, dts, position = (
+                    np.nan if value is None else value for value in (packet.pts, packet.dts, packet.pos)
+                )
+                rows.extend((pts, dts, position, packet.size, payload, packet.is_keyframe, packet.is_discard))
+                last_duration = packet.duration or 0
+            payload += packet.size
         codec, container = stream.codec_context, stream.container.format.name
         # AVI and ASF store no display times, and VP8 has packets that are never shown.
         may_differ = (codec.has_b_frames and container in ("avi", "asf")) or codec.name == "vp8"
+        time_base = stream.time_base or Fraction(1, _DEFAULT_RATE)
         step = float(1 / (stream.guessed_rate or stream.average_rate or _DEFAULT_RATE) / time_base)
-        pixel_aspect = stream.sample_aspect_ratio or Fraction(1)
-        size, declared = (codec.height, codec.width), stream.duration or 0
-    shown, starts = np.flatnonzero(np.equal(hidden, 0)), np.reshape(keyframes, (-1, 4))
-    packets = shown[np.argsort(np.take(times, shown), kind="stable")]
-    unordered = packets[:0]
-    if may_differ or not (np.diff(np.take(times, packets)) > 0).all() or not _is_decoded_in_order(path, packets):
-        packets, unordered = _find_order_by_decoding(path, shown, starts[:, 0])
+        size, pixel_aspect = (codec.height, codec.width), stream.sample_aspect_ratio or Fraction(1)
+        declared = _read_duration(stream, time_base)
+    times, decoding_times, positions, sizes, payloads, is_keyframe, is_cut = np.reshape(rows, (-1, 7)).T
+    # Packets that an edit list has cut are not shown, but later frames may depend on them.
+    shown, starts = np.flatnonzero(is_cut == 0), np.union1d(np.flatnonzero(is_keyframe), [0])
+    packets = shown[np.argsort(times[shown], kind="stable")]
+    unusable = packets[:0]
+    if may_differ or not (np.diff(times[packets]) > 0).all() or not _is_decoded_in_order(path, packets):
+        packets, unusable = _find_order_by_decoding(path, shown, starts)
     if not len(packets):
         raise InputError("the video has no frames that can be decoded", "Copy or export it again, or remove it.", path)
-    ticks = _make_ticks(np.take(times, packets), step, last_duration)
-    missing = float((declared - int(ticks[-1])) * time_base) if declared - ticks[-1] > 3 * step else 0.0
-    return VideoIndex(
-        path,
-        packets,
-        unordered,
-        ticks,
-        time_base,
-        starts,
-        _find_first_frames(packets, starts),
-        size,
-        pixel_aspect,
-        missing,
+    ticks, positions = _make_ticks(times[packets], step, last_duration), np.nan_to_num(positions, nan=-1)
+    missing = declared - ticks[-1] - (np.nanmin(times) if container.startswith("matroska") else 0)
+    missing_seconds = float(missing * time_base) if missing > 3 * step else 0.0
+    if container.startswith(("mov", "avi")):
+        holes = packets[:0]  # They are read by their tables of packets, which damage among the packets does not affect.
+    elif container == "mpeg":
+        holes = packets[1:][count_missing(ticks)[:-1] > 0]  # Its positions are too coarse, but its rate never varies.
+    else:
+        holes = find_holes(positions, payloads)
+    packets, ticks, cut_short = insert_lost_frames(
+        packets, ticks, np.r_[holes, len(times)] if missing_seconds else holes
     )
+    seek_times = np.nan_to_num(np.where(np.isnan(decoding_times), times, decoding_times))
+    keyframes = np.column_stack([starts, positions[starts], sizes[starts], seek_times[starts]]).astype(np.int64)
+    first_frames, unusable = _find_first_frames(packets, starts), np.union1d(unusable, cut_short)
+    return VideoIndex(
+        path, packets, unusable, ticks, time_base, keyframes, first_frames, size, pixel_aspect, missing_seconds
+    )
+
+
+def _read_duration(stream: "VideoStream", time_base: Fraction) -> float:
+    """Return the length that the header declares for the stream, in `time_base`, or 0."""
+    media: Any = stream.container
+    if media.format.name == "avi":
+        return stream.frames
+    if media.format.name.startswith("matroska") and len(media.streams) == 1:
+        return float(Fraction(media.duration or 0, 1_000_000) / time_base)
+    return stream.duration or 0
 
 
 def _decode_from_start(path: Path, limit: int | None = None) -> Iterator[tuple[int, bool]]:
@@ -203,7 +223,9 @@ def _make_ticks(times: np.ndarray, step: float, last_duration: int) -> np.ndarra
     if not (steps > 0).all():
         ordered = np.diff(np.sort(times))
         # The times are those of decoding, or else some are missing or the clock was reset.
-        is_shuffled = (ordered > 0).all() and np.abs(times - np.sort(times)).max() <= 16 * ordered.max()
+        is_shuffled = (ordered > 0).all() and np.abs(
+            times - np.sort(times)
+        ).max() <= MAX_REORDERED_FRAMES * ordered.max()
         steps = ordered if is_shuffled else np.where(steps > 0, steps, step) if (steps > 0).mean() > 0.9 else None
     steps = np.full(len(times) - 1, step) if steps is None else steps
     last = last_duration if last_duration > 1 else steps[-1] if len(steps) else step
@@ -212,6 +234,6 @@ def _make_ticks(times: np.ndarray, step: float, last_duration: int) -> np.ndarra
 
 def _find_first_frames(packets: np.ndarray, keyframes: np.ndarray) -> np.ndarray:
     # The frames that are stored after a keyframe but shown before it need the previous keyframe.
-    order = np.argsort(packets)
-    following = np.searchsorted(packets[order], keyframes[:, 0])
+    order = np.argsort(packets, kind="stable")
+    following = np.searchsorted(packets[order], keyframes)
     return np.maximum.accumulate(np.append(order, len(packets))[following])
