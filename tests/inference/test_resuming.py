@@ -131,7 +131,7 @@ def test_outputs_beside_their_inputs_are_not_taken_for_inputs(tmp_path, run):
     model = prepared("semantic", tmp_path)
     run(model, "in", stop=2)
     assert run(model, "in", resume=True) == NAMES[2:]
-    assert len(contents(tmp_path / "in")) == 2 * len(NAMES)
+    assert len([name for name in contents(tmp_path / "in") if not name.endswith(".csv")]) == 2 * len(NAMES)
 
 
 def test_a_mended_input_is_added_to_the_shared_files(tmp_path, run):

@@ -1,7 +1,9 @@
-"""Predicting many images in turn. Alike ones share a memory plan, and small ones go through the network together."""
+"""Predicting many images in turn. They are opened ahead, and small ones go through the network together."""
 
+import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,6 +15,7 @@ from anysize.errors import InputError
 from anysize.geometry import Size, Window
 from anysize.inference.layout import TileReader
 from anysize.inference.predictor import Predictor, Setup
+from anysize.io.memory import whole_image_bytes
 from anysize.structures.raster import Raster
 from anysize.tiling.view import View
 
@@ -23,6 +26,7 @@ Predict = Callable[[], Any]
 
 MIN_BATCHED_IMAGES = 32
 """Batches would gain little in a smaller job."""
+_MAX_IMAGES_AHEAD = 4
 
 
 @dataclass(eq=False)
@@ -135,3 +139,33 @@ class _SetupCache:
             self._setup = None
             self._setup, self._key = self._predictor.set_up(image, with_others=self._batched), key
         return self._setup
+
+
+def read_ahead(items: Iterator[tuple[T, Raster | None]]) -> Generator[tuple[T, Raster | None]]:
+    """Yield the items, and meanwhile open further ones for as long as all open images are small and in memory."""
+    held: deque[float] = deque()
+    started: deque[Future[list[tuple[T, Raster | None]]]] = deque()
+
+    def open_next() -> list[tuple[T, Raster | None]]:
+        for item, image in items:
+            held.append(0 if image is None else image.memory_bytes or math.inf)
+            return [(item, image)]
+        return []
+
+    def open_if_there_is_room() -> list[tuple[T, Raster | None]]:
+        return open_next() if sum(held.copy()) <= whole_image_bytes() // 2 else []
+
+    with ThreadPoolExecutor(1, "anysize-opener") as opener:
+        try:
+            while True:
+                opened = []
+                while started and not opened:
+                    opened = started.popleft().result()
+                if not (opened := opened or open_next()):
+                    return
+                while len(started) < _MAX_IMAGES_AHEAD:
+                    started.append(opener.submit(open_if_there_is_room))
+                yield opened.pop()
+                held.popleft()
+        finally:
+            opener.shutdown(cancel_futures=True)

@@ -1,19 +1,17 @@
-"""The planes of a job's inputs in order. They are decoded ahead on another thread, and small ones are batched."""
+"""The planes of a job's inputs in order, each with its prediction, linked where the writer asks for that."""
 
-import math
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from anysize.errors import InputError
 from anysize.geometry import Size
+from anysize.inference.batching import Predict, predict_in_turn, read_ahead
 from anysize.inference.inputs import PlaneReader
 from anysize.inference.jobs import FileJob
 from anysize.inference.predictor import Predictor
-from anysize.io.memory import whole_image_bytes
 from anysize.io.source import ImageRef
 from anysize.io.video import DamagedFrameError
 from anysize.structures.raster import Raster
@@ -21,11 +19,6 @@ from anysize.tasks.instance import InstanceWriter
 from anysize.tasks.instance_links import PendingPlane
 from anysize.tasks.output_files import OutputFiles, SeriesState
 from anysize.tasks.writer import Writer
-
-_MAX_PLANES_AHEAD = 4
-
-Predict = Callable[[], Any]
-"""Returns the prediction for a plane. It is called again if memory runs out."""
 
 
 class Plane(NamedTuple):
@@ -43,10 +36,16 @@ class PlaneFeed:
     def __init__(
         self, predictor: Predictor, jobs: Sequence[FileJob], predict: Callable[[Raster, ImageRef], Any] | None = None
     ) -> None:
-        self._predictor, self._predict = predictor, predict
+        self._predictor = predictor
         self._abandoned: set[str] = set()
-        self._opened = _read_ahead(self._open_planes(jobs))
-        self._groups = groupby(self._attach_predictions(), lambda item: _get_series_key(item[0].job, item[0].ref))
+        self._opened = read_ahead(self._open_planes(jobs))
+        if predict is None:
+            items = predict_in_turn(predictor, self._opened, batched=any(job.is_batched for job in jobs))
+        else:
+            items = (
+                (plane, None if image is None else partial(predict, image, plane.ref)) for plane, image in self._opened
+            )
+        self._groups = groupby(items, lambda item: _get_series_key(item[0].job, item[0].ref))
         self._key: object = None
         self._state = SeriesState()
         self._linked: Iterator[tuple[Plane, Predict | None]] | None = None
@@ -125,15 +124,6 @@ class PlaneFeed:
                     yield Plane(job, ref, image.size), image
                     del image
 
-    def _attach_predictions(self) -> Iterator[tuple[Plane, Predict | None]]:
-        for plane, image in self._opened:
-            if image is None:
-                yield plane, None
-            elif self._predict is not None:
-                yield plane, partial(self._predict, image, plane.ref)
-            else:
-                yield plane, partial(self._predictor.predict, image)
-
 
 def _keep(result: Any) -> Any:
     return result
@@ -141,33 +131,3 @@ def _keep(result: Any) -> Any:
 
 def _get_series_key(job: FileJob, ref: ImageRef) -> tuple[str, int]:
     return job.source.sequence or job.name, ref.series
-
-
-def _read_ahead(items: Iterator[tuple[Plane, Raster | None]]) -> Generator[tuple[Plane, Raster | None]]:
-    """Yield the items, and meanwhile open further ones for as long as all open images are small and in memory."""
-    held: deque[float] = deque()
-    started: deque[Future[list[tuple[Plane, Raster | None]]]] = deque()
-
-    def open_next() -> list[tuple[Plane, Raster | None]]:
-        for plane, image in items:
-            held.append(0 if image is None else image.memory_bytes or math.inf)
-            return [(plane, image)]
-        return []
-
-    def open_if_there_is_room() -> list[tuple[Plane, Raster | None]]:
-        return open_next() if sum(held.copy()) <= whole_image_bytes() // 2 else []
-
-    with ThreadPoolExecutor(1, "anysize-opener") as opener:
-        try:
-            while True:
-                opened = []
-                while started and not opened:
-                    opened = started.popleft().result()
-                if not (opened := opened or open_next()):
-                    return
-                while len(started) < _MAX_PLANES_AHEAD:
-                    started.append(opener.submit(open_if_there_is_room))
-                yield opened.pop()
-                held.popleft()
-        finally:
-            opener.shutdown(cancel_futures=True)

@@ -12,9 +12,11 @@ from anysize.analysis.linking import Tracker
 from anysize.errors import InputError
 from anysize.inference.inputs import PlaneReader, count_planes, group_by_series, list_planes, sample_planes
 from anysize.inference.predictor import Predictor
+from anysize.inference.video_result import VideoResult
 from anysize.io.axes import parse_axes
-from anysize.io.open import as_raster, split_array
+from anysize.io.open import as_raster, open_source, split_array
 from anysize.io.slices import join_slices
+from anysize.io.video import VideoSource
 from anysize.structures.raster import Raster
 from anysize.tasks.instance_links import PendingPlane
 from anysize.tasks.stacks import StackResult, collect_planes
@@ -29,17 +31,21 @@ class _Series(NamedTuple):
     """A function for each plane in order, which opens it."""
     lengths: dict[str, int]
     """The length of the axes `T` and `Z`. It is empty for a single image."""
+    video: Path | None = None
 
 
 def predict_in_memory(predictor: Predictor, given: Item | list[Item], name: str = "the image", **options: Any) -> Any:
     """Return the result for an image, a `StackResult` for a stack, or a list of these for several positions.
 
+    A video gives a `VideoResult`.
     A list gives a list, unless it is tracked and its items have no time axis: they are then the frames of one stack.
     """
 
     outputs = Outputs(**options)
 
     def predict(found: list[_Series]) -> Any:
+        if found[0].video is not None:
+            return VideoResult(predictor, found[0].video, outputs)
         results = [_predict_series(predictor, series, outputs) for series in found]
         return results if len(results) > 1 else results[0]
 
@@ -62,6 +68,8 @@ def _list_series(predictor: Predictor, image: Item, name: str) -> list[_Series]:
     """`name` is the name of an array or a PIL image in messages."""
     axes = predictor.plan.data.axes
     if isinstance(image, Path):
+        if isinstance(source := open_source(image), VideoSource):
+            return [_Series((), {"T": len(source.index)}, image)]
         refs = list_planes(image, (), predictor.plan)
         reader, found = PlaneReader(refs, predictor), []
         for series in group_by_series(refs):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from anysize.data.groups.names import natural_key
 from anysize.errors import InputError
+from anysize.inference.batching import MIN_BATCHED_IMAGES
 from anysize.inference.checkpoints import PLANES_BETWEEN_CHECKPOINTS, Checkpoint, restore_checkpoint
 from anysize.inference.inputs import Input
 from anysize.inference.output_folder import OutputFolder
@@ -34,6 +35,7 @@ class FileJob:
     """The path of its outputs in the staging folder, without their endings. No other job has files in that folder."""
     input_path: str = ""
     """The path of the input, relative to the folder in which its outputs end up."""
+    is_batched: bool = False
     checkpoints: Path | None = None
     """The folder for the checkpoints of the input or of its sequence, if it is long enough to have any."""
     key: str = ""
@@ -98,10 +100,11 @@ def make_jobs(
     inputs: Mapping[str, Input], folder: OutputFolder, staging: Path, pending: set[str], *, resume: bool
 ) -> list[FileJob]:
     """Return the jobs for the `pending` inputs, and for the other frames of their sequences, which tracking needs."""
-    jobs = []
+    # All inputs count, so that a resumed job decides in the same way.
+    jobs, is_batched = [], sum(len(source.refs) for source in inputs.values()) >= MIN_BATCHED_IMAGES
     for index, (name, source) in enumerate(inputs.items()):
         input_path = _find_relative_path(source.path, (folder.path / folder.stems[name]).parent)
-        jobs.append(FileJob(source, name, staging / str(index) / _STEM, input_path))
+        jobs.append(FileJob(source, name, staging / str(index) / _STEM, input_path, is_batched))
     chosen = []
     for group in group_by_sequence(jobs):
         if not pending.isdisjoint(job.name for job in group):

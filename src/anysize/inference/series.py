@@ -9,8 +9,9 @@ from itertools import chain, pairwise
 from pathlib import Path
 
 from anysize.errors import InputError
+from anysize.inference.batching import Predict
 from anysize.inference.checkpoints import PLANES_BETWEEN_CHECKPOINTS, Checkpoint, encode_checkpoint, save_checkpoint
-from anysize.inference.feed import PlaneFeed, Predict
+from anysize.inference.feed import PlaneFeed
 from anysize.inference.inputs import group_by_series
 from anysize.inference.jobs import FileJob, FileResult
 from anysize.inference.memory import MemoryLimitTooLowError
@@ -125,7 +126,8 @@ def _is_checkpoint_due(job: FileJob, number: int, last: PredictedPlane | None) -
     interval = max(PLANES_BETWEEN_CHECKPOINTS // series.slices, 1)
     if series.position is not None:
         return number == 0 and series.position > 0 and series.position % interval == 0
-    return z == 0 and frame % interval == 0 and last is not None
+    # After a damaged frame, the linker has already taken the next intact one.
+    return z == 0 and frame % interval == 0 and last is not None and last.t == frame - 1
 
 
 def _get_stem(job: FileJob, series: int) -> Path:
@@ -186,7 +188,10 @@ def report_lost_frames(job: FileJob, planes: Iterable[PredictedPlane]) -> None:
         more = ", ..." if len(gaps) > _MAX_STRETCHES_NAMED else ""
         say(
             f"Warning: {path} is damaged, so {sum(map(len, gaps)):,} of its {len(video):,} frames have no prediction: "
-            f"{', '.join(named)}{more}. The others keep their numbers, and the {FRAMES_ENDING} file lists them all."
+            f"{', '.join(named)}{more}. The {FRAMES_ENDING} file lists them all."
         )
     if video.missing_seconds:
-        say(f"Warning: {path} is cut short or damaged. It has {video.missing_seconds:.1f} s less than it declares.")
+        say(
+            f"Warning: {path} has {video.missing_seconds:.1f} s less than it declares. Its end is missing, or else "
+            "frames were lost earlier and the later ones are numbered too low."
+        )

@@ -8,7 +8,7 @@ import tifffile
 from PIL import Image
 
 import anysize
-from anysize.inference import jobs, series
+from anysize.inference import jobs, memory, predictor, series
 from predicting import STORED, contents, read_json, read_rows, save
 from videos import damage_packet, read_video, write_video
 
@@ -42,12 +42,11 @@ def write_clip(model, folder):
 
 def interrupt(monkeypatch, model, after, *arguments, **options):
     """Run a job that stops once it has written `after` planes. Return the frames that it wrote."""
-    frames, spool = [], series._spool_lines
+    frames, spool = {}, series._spool_lines
 
     def count(files, plane, lines):
         spool(files, plane, lines)
-        if plane.t not in frames:
-            frames.append(plane.t)
+        frames[files.name, plane.t] = None
         if len(frames) == after:
             raise KeyboardInterrupt
 
@@ -57,7 +56,7 @@ def interrupt(monkeypatch, model, after, *arguments, **options):
             model.predict_files(*arguments, **options)
         except KeyboardInterrupt:
             assert after is not None
-    return frames
+    return [frame for _, frame in frames]
 
 
 def test_a_video_gives_what_its_intact_frames_give_as_images(tmp_path, model, capsys):
@@ -137,4 +136,47 @@ def test_an_overlay_beside_its_video_is_not_taken_for_an_input(tmp_path):
     write_clip(model, tmp_path)
     for _ in range(2):
         written = model.predict_files(tmp_path, tmp_path, overlay=True)
-        assert sorted(path.name for path in written) == ["clip.overlay.mp4", "clip.tif"]
+        assert sorted(path.name for path in written if path.suffix != ".csv") == ["clip.overlay.mp4", "clip.tif"]
+
+
+def describe(result):
+    return result.points if hasattr(result, "points") else result.ids if hasattr(result, "ids") else result.labels
+
+
+def test_in_python_frames_are_predicted_as_they_are_read(tmp_path, model):
+    clip = write_clip(model, tmp_path)
+    expected = [describe(model.predict(pixels)) for pixels in read_video(clip)[0]]
+    damage_packet(clip, 5)
+    video = model.predict(clip)
+    assert len(video) == COUNT and video.times == pytest.approx(TIMES / 1000)
+    results = list(video)
+    assert [frame for frame, result in enumerate(results) if result is None] == [5, 6, 7]
+    for frame, result in [*enumerate(results), (-1, video[-1]), (10, video[8:12:2][1])]:
+        if result is not None:
+            np.testing.assert_array_equal(describe(result), expected[frame])
+    with pytest.raises(anysize.InputError, match="frame 5 is damaged"):
+        video[3:6]
+
+
+def test_small_images_are_batched_and_a_resumed_job_gives_the_same_bytes(tmp_path, model, monkeypatch):
+    for frame, pixels in enumerate(draw_frames(model)):
+        save(tmp_path / f"in/{frame:02}.png", pixels if frame < COUNT - 1 else pixels[:20, :20])
+    arguments = {"inputs": tmp_path / "in", "scores": True, "whole": True}
+    model.predict_files(out=tmp_path / "single", **arguments)
+    monkeypatch.setattr(jobs, "MIN_BATCHED_IMAGES", COUNT)
+    monkeypatch.setattr(memory, "_MAX_BATCHED_IMAGES", 4)
+    sizes, decode = [], predictor._decode
+    monkeypatch.setattr(predictor, "_decode", lambda *args: sizes.append(len(args[-1])) or decode(*args))
+    model.predict_files(out=tmp_path / "whole", **arguments)
+    assert sizes.count(4) == 4
+    for single in (tmp_path / "single").glob("*.scores.tif"):
+        np.testing.assert_allclose(
+            tifffile.imread(tmp_path / "whole" / single.name), tifffile.imread(single), atol=1e-5
+        )
+    if table := TABLES.get(model.plan.task):
+        found, expected = (read_rows(tmp_path / out / table) for out in ("whole", "single"))
+        assert [row["image"] for row in found] == [row["image"] for row in expected]
+        assert [float(row["x"]) for row in found] == pytest.approx([float(row["x"]) for row in expected], abs=0.011)
+    interrupt(monkeypatch, model, 6, out=tmp_path / "out", **arguments)
+    model.predict_files(out=tmp_path / "out", resume=True, **arguments)
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
