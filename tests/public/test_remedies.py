@@ -176,9 +176,11 @@ CASES = [
     Case(with_255, {'--set "data.ignore=[]"': EIGHT | {"values": [0, 1, 255]}}),
     Case(
         named_classes,
-        {"--set data.classes=0,1,2": EIGHT | {"values": [0, 1, 2]}, "--set data.ignore=2": EIGHT | {"values": [0, 1]}},
+        {
+            '--set "data.classes=[0,1,2]"': EIGHT | {"values": [0, 1, 2]},
+            '--set "data.ignore=[2]"': EIGHT | {"values": [0, 1]},
+        },
         start="--set data.class_file=none --set data.classes=0,1",
-        fill=(("classes=VALUES", "classes=0,1,2"), ("ignore=VALUES", "ignore=2")),
     ),
     Case(rotated_squares, {"--set data.exif=stored": EIGHT}),
     Case(
@@ -190,7 +192,6 @@ CASES = [
     Case(
         legacy_encoding,
         {"--set data.encoding=cp1252": OBJECTS | {"names": ["pièce cassée"]}} | SEMANTIC,
-        fill=(("NAME", "cp1252"),),
     ),
     Case(patients_in_folders, {option: {"images": 12} for option in GROUPS}, fill=(("REGEX", "anna"),)),
     Case(named_rois, {"--set data.class_key=name": EIGHT | {"objects": 32, "names": ["egg", "larva"]}} | SEMANTIC),

@@ -30,7 +30,7 @@ _SCOPES = (
         lambda _, task: not task.keypoints,
     ),
     _Scope(
-        ("masks", "parts", "mask_offset", "ids", "snap", "class_file", "reduce_zero_label"),
+        ("mask_offset", "ids", "snap", "class_file", "reduce_zero_label"),
         "mask files",
         lambda format, _: format == "masks",
     ),

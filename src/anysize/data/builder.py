@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -21,14 +22,13 @@ from anysize.data.mismatch import find_mismatched_labels
 from anysize.data.partial import infer_background, list_object_locations
 from anysize.data.planes import describe_stacks, locate_planes
 from anysize.data.selection import LabelledImage, choose_task, is_useful, list_masked_images, select_labels
-from anysize.data.similar_values import find_similar_values
 from anysize.data.spellings import unify_spellings
 from anysize.data.splits import choose_validation, split_to_score, with_training_split
 from anysize.data.survey import LabelReader, SurveyedImage, identify_blank_planes, total_counts
 from anysize.data.unlabelled import apply_unlabelled_rule
 from anysize.data.unusable import UnusableFiles
 from anysize.errors import InputError
-from anysize.findings import Finding, left_out, relative_error, some
+from anysize.findings import Finding, count, format_option, left_out, relative_error, some
 from anysize.formats.annotations import AnnotationFile
 from anysize.formats.index import FileIndex
 from anysize.formats.masks.names import canonical_split
@@ -63,7 +63,7 @@ class DatasetBuilder:
             unify_spellings(files, index, model)
             mark_regions(files, index, model)
             self._task = choose_task(files, files[0].task or index.task, index.log)
-            self._on_disk = select_labels(files, self._task, index.log, index.settings.label_rules)
+            self._on_disk = select_labels(files, self._task, index)
             self._reader = _READERS[self._task](index, model)
             stacks = {image.path for images in self._on_disk.values() for image in images}
             missing = [file for file in missing if file.path in stacks]
@@ -105,6 +105,7 @@ class DatasetBuilder:
         self._unusable.require_training_splits()
         images, self._findings = with_training_split(self._on_disk)
         splits, spec = self._survey(images, None, self._unusable.require_training_splits)
+        self._drop_withheld_test(splits)
         self._findings += find_leaks(splits, self._index.settings.group)
         pool = splits["train"]
         splits["train"], splits["val"], findings = choose_validation(
@@ -112,8 +113,6 @@ class DatasetBuilder:
         )
         self._findings += findings
         self._check_classes(splits)
-        if isinstance(self._reader, MaskReader) and self._index.settings.classes is None:
-            self._findings += find_similar_values(self._reader.schema)
         spec = fit_normalisation([image.statistics for image in splits["train"]], spec, self._reader.options)
         test, findings = self._unusable.choose_test_records([image.record for image in splits.get("test", ())])
         self._findings += findings
@@ -205,6 +204,14 @@ class DatasetBuilder:
         self._findings += find_mismatched_labels([image for part in kept.values() for image in part], self._reader)
         return {name: part for name, part in kept.items() if part}, spec
 
+    def _drop_withheld_test(self, splits: _Splits) -> None:
+        """Leave out a test split whose labels are only placeholders, as those of Cityscapes are."""
+        if "test" in splits and not total_counts(splits["test"]).any():
+            names = tuple(image.record.name for image in splits.pop("test"))
+            self._on_disk.pop("test", None)
+            message = f"Left out: {count(len(names), 'image')} of the test split, whose labels mark no class."
+            self._findings.append(Finding("note", message, names, images_left_out=len(names)))
+
     def _check_classes(self, splits: _Splits) -> None:
         """Raise if there is nothing to learn or to score, and warn of each class that a split lacks."""
         present = {name: total_counts(images) > 0 for name, images in splits.items()}
@@ -221,6 +228,9 @@ class DatasetBuilder:
             for number, entry in enumerate(self._reader.schema.classes):
                 if not entry.name.startswith("class "):
                     names[number] = f"{entry.name} ({some([entry.value])})"
+        is_unrelated = present["val"].any() and not (present["train"] & present["val"]).any()
+        if is_unrelated and "val" in self._on_disk and self._index.settings.label_rules > 1:
+            raise self._explain_unrelated_splits(present)
         anywhere = np.any(list(present.values()), axis=0)
         for text, is_absent in (
             ("These classes occur in no split", ~anywhere),
@@ -229,6 +239,15 @@ class DatasetBuilder:
         ):
             if absent := some((names[number] for number in np.flatnonzero(is_absent)), 20):
                 self._findings.append(Finding("warning", f"{text}: {absent}."))
+
+    def _explain_unrelated_splits(self, present: Mapping[str, np.ndarray]) -> InputError:
+        train, val = (some(compress(self._reader.schema.names, present[name])) for name in ("train", "val"))
+        cause = f"the train split has {train}, and the val split has only {val}, so no score could be measured"
+        names = ",".join(["object"] * len(self._reader.schema.classes))
+        remedy = "Label the same classes in both, or move the validation data out of the folder to have some held out."
+        if not self._reader.counts_pixels and not self._task.keypoints:
+            remedy += f" If they are all one class, add {format_option('data.names', f'[{names}]')}."
+        return InputError(cause, remedy, self._index.given)
 
     def _make_dataset(self, splits: _Splits, spec: InputSpec) -> Dataset:
         reader = self._reader

@@ -20,7 +20,7 @@ from anysize.data.survey import (
     survey_images,
 )
 from anysize.errors import InputError
-from anysize.findings import Finding, count, none_readable
+from anysize.findings import Finding, count, format_option, none_readable, some
 from anysize.formats.annotations import Level
 from anysize.formats.masks.alignment import align_with_image, is_on_map
 from anysize.formats.masks.class_pixels import ClassCounts, count_pixels
@@ -114,7 +114,11 @@ class MaskReader(LabelReader):
         classes = len(self.schema.classes)
         if len(pairs) < len(images) and self.schema.background is None:
             cause = "images without a mask are to be background, but none of the masks' classes is the background"
-            remedy = "Name one class `background` with --set data.names=NAMES, or add --set data.unlabelled=skip."
+            names = ",".join(["background", *(f"class{index}" for index in range(1, classes))])
+            remedy = (
+                f"If {some([self.schema.classes[0].value])} is the background, add "
+                f"{format_option('data.names', f'[{names}]')}. To leave them out, add --set data.unlabelled=skip."
+            )
             raise InputError(cause, remedy, self.given)
         readable = [image for image in images if image not in masks or masks[image] in scan.masks]
 

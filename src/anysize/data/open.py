@@ -1,5 +1,6 @@
 """Opening a dataset, whatever its layout, its format and its task."""
 
+import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -88,8 +89,15 @@ def _open(settings: DataSettings, task: TaskTraits | None, build: Callable[[_Fou
                 for error in skipped
             ]
             findings += _report_encodings(guessed) + index.folders.report(index.root)
-            return replace(dataset, findings=findings + dataset.findings)
+            return replace(dataset, findings=[_shorten(each, index) for each in findings + dataset.findings])
     raise _explain_failure(index, errors)
+
+
+def _shorten(finding: Finding, index: FileIndex) -> Finding:
+    """Return the finding with its paths relative to the data folder."""
+    start = f"{index.root}{os.sep}"
+    files = tuple(relative_name(Path(file), index.root) if file.startswith(start) else file for file in finding.files)
+    return replace(finding, message=finding.message.replace(start, ""), files=files)
 
 
 def _read_annotations(index: FileIndex, predicted: list[AnnotationFile]) -> _Found | None:
@@ -98,7 +106,10 @@ def _read_annotations(index: FileIndex, predicted: list[AnnotationFile]) -> _Fou
     if requested == "masks" or (index.settings.masks and not requested):
         return None
     files: list[AnnotationFile] = []
+    text = (index.settings.masks or "").replace("\\", "/").casefold() if index.settings.label_rules > 1 else ""
     for file in read_annotation_files(index):
+        if text not in f"/{relative_name(file.path, index.root)}".casefold():
+            continue
         if requested in (None, file.format.lower()) or any(image.origin == "corrected" for image in file.images):
             (predicted if file.is_predicted else files).append(file)
     if not files and index.log.failures:

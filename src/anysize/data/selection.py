@@ -9,7 +9,7 @@ from pathlib import Path
 
 from anysize.data.converted import update_from_sources
 from anysize.errors import InputError
-from anysize.findings import count
+from anysize.findings import count, some
 from anysize.formats.annotations import (
     IGNORED,
     LABELLED_REGION,
@@ -19,8 +19,9 @@ from anysize.formats.annotations import (
     ImageAnnotations,
 )
 from anysize.formats.image_finder import rate_folder, sort_splits
-from anysize.formats.index import TABLE_SUFFIXES
-from anysize.formats.masks.names import split_words
+from anysize.formats.index import TABLE_SUFFIXES, FileIndex, relative_name
+from anysize.formats.masks.ambiguity import find_selecting_option
+from anysize.formats.masks.names import ImageFile, parse_folders, split_words
 from anysize.io.open import open_raster
 from anysize.io.scan_cache import to_key_bytes
 from anysize.io.source import ImageRef
@@ -111,11 +112,11 @@ def list_masked_images(files: Sequence[AnnotationFile]) -> dict[str, list[Labell
 
 
 def select_labels(
-    files: Sequence[AnnotationFile], task: TaskTraits, log: FindingLog, label_rules: int = 2
+    files: Sequence[AnnotationFile], task: TaskTraits, index: FileIndex
 ) -> dict[str, list[LabelledImage]]:
     """Return the annotated images by split, sorted by path, each once in a split. Raises if none is found."""
     by_ref: dict[ImageRef, list[LabelledImage]] = defaultdict(list)
-    missing = []
+    log, label_rules, missing = index.log, index.settings.label_rules, []
     for file in _select_files(_keep_first_fold(files, log) if label_rules > 1 else files, task, log, label_rules):
         for labels in file.images:
             if labels.path is None:
@@ -141,7 +142,7 @@ def select_labels(
     for ref in sorted(by_ref, key=_order_planes):
         candidates = [image for image in by_ref[ref] if image.labels.split] or by_ref[ref]
         for split in dict.fromkeys(image.split for image in candidates):
-            splits[split].append(_merge([image for image in candidates if image.split == split], task, log))
+            splits[split].append(_merge([image for image in candidates if image.split == split], task, index))
     return sort_splits(splits)
 
 
@@ -258,8 +259,25 @@ def _count_alike(labels: ImageAnnotations, task: TaskTraits) -> Counter[tuple[st
     return Counter((entry.category.name, entry.crowd, describe(entry)) for entry in labels.annotations)
 
 
-def _merge(candidates: list[LabelledImage], task: TaskTraits, log: FindingLog) -> LabelledImage:
+def _list_classes(labels: ImageAnnotations) -> list[str]:
+    return sorted({entry.category.name for entry in labels.annotations if entry.category not in _REGIONS})
+
+
+def _ask_for_label_set(first: LabelledImage, second: LabelledImage, index: FileIndex) -> InputError:
+    images = first, second
+    files = [ImageFile(i.file.path, relative_name(i.file.path, index.root), parse_folders(())) for i in images]
+    choices = []
+    for image, file, other in zip(images, files, files[::-1], strict=True):
+        if option := find_selecting_option("masks", file, [other]):
+            option = f"--set data.format={image.file.format.lower()} {option}"
+            choices.append(f"For {some(_list_classes(image.labels))}, add {option}.")
+    cause = f"{files[0].name} and {files[1].name} label the same images with different classes"
+    return InputError(cause, " ".join([*choices, "To read both together, add --set data.parts=true."]), index.given)
+
+
+def _merge(candidates: list[LabelledImage], task: TaskTraits, index: FileIndex) -> LabelledImage:
     """Merge files that label different classes. For a shared class, prefer the nearest file, then the largest."""
+    log = index.log
     candidates = [image for image in candidates if not image.labels.missing_as] or candidates[:1]
     if len(candidates) == 1:
         return candidates[0]
@@ -277,7 +295,7 @@ def _merge(candidates: list[LabelledImage], task: TaskTraits, log: FindingLog) -
         return folder_score(image), useful, true_size is not None and image.labels.size == true_size
 
     best, *others = sorted(candidates, key=rank, reverse=True)
-    seen = [_count_alike(best.labels, task)]
+    first, seen = replace(best, labels=replace(best.labels)), [_count_alike(best.labels, task)]
     for other in others:
         alike = _count_alike(other.labels, task)
         if not other.file.is_partial and alike in seen:
@@ -292,13 +310,9 @@ def _merge(candidates: list[LabelledImage], task: TaskTraits, log: FindingLog) -
             taken = {annotation.category.name for annotation in best.labels.annotations}
             added = [annotation for annotation in other.labels.annotations if annotation.category.name not in taken]
             # A file for each class is ordinary. A file with several is more likely a set of labels for another purpose.
-            if added and taken and max(len(taken), len({annotation.category.name for annotation in added})) > 1:
-                message = (
-                    "These files label the same images with different classes, and are read together. "
-                    "If they serve different purposes, give one annotation file in place of the folder."
-                )
-                log.add("warning", message, best.file.path)
-                log.add("warning", message, other.file.path)
+            largest = max(len(_list_classes(image.labels)) for image in (other, first))
+            if added and taken and largest > 1 and index.settings.label_rules > 1 and not index.settings.parts:
+                raise _ask_for_label_set(first, other, index)
         best.labels.annotations = [*best.labels.annotations, *added]
         if len(added) < len(other.labels.annotations):
             message = (

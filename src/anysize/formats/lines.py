@@ -19,5 +19,5 @@ def is_closed(points: np.ndarray, max_gap: float) -> bool:
 
 def log_line(settings: DataSettings, log: FindingLog, path: Path) -> None:
     if settings.line_width is None:
-        remedy = "--set data.line_width=PIXELS gives another width."
+        remedy = f"For half that width, add --set data.line_width={DEFAULT_LINE_WIDTH / 2:g}."
         log.add("note", f"Lines that are drawn as strokes {DEFAULT_LINE_WIDTH} pixels wide: <n>. {remedy}", path)

@@ -15,7 +15,7 @@ from anysize.formats.image_finder import sort_splits, split_of_setting
 from anysize.formats.index import FileIndex, relative_name, without_segment_ids
 from anysize.formats.layouts.cell_tracking import find_cell_tracking_pairs
 from anysize.formats.layouts.numbering import correct_numbering
-from anysize.formats.layouts.outliers import drop_copies, drop_discarded, drop_odd_pairs
+from anysize.formats.layouts.outliers import drop_copies, drop_discarded, drop_odd_pairs, undo_stand_ins
 from anysize.formats.layouts.unpaired import is_in_good_folder, select_members
 from anysize.formats.masks.ambiguity import find_selecting_option
 from anysize.formats.masks.candidates import choose_masks, mark_labelled_folders
@@ -131,6 +131,8 @@ def _review_pairs(layout: MaskLayout, result: PairingResult, settings: DataSetti
     """Correct what pairing by name got wrong. Of the images without a mask, only those of the dataset are returned."""
     pairs, lone_images, lone_masks = result
     if settings.label_rules > 1:
+        pairs, undone = undo_stand_ins(pairs, lone_images)
+        result = pairs, lone_images + [pair.image for pair in undone], lone_masks + [pair.mask for pair in undone]
         pairs, lone_images, lone_masks = correct_numbering(result, settings.mask_offset, layout.log)
         pairs = drop_copies(drop_odd_pairs(pairs, layout.log), layout.log)
         if lone_masks:

@@ -24,6 +24,9 @@ _CHOICES = {
     "y-up": "y counts from the bottom",
     "yx": "x is the row and y is the column",
 }
+_FROM_ONE = "If the first pixel is (1, 1), as in MATLAB and R, add --set data.point_axes=xy-from-1."
+_MIN_AT_BORDER = 2
+_MIN_IMAGES_FOR_DETAIL, _FAR_MORE = 6, 2.0
 
 
 def settle_axes(files: Sequence[AnnotationFile], index: FileIndex, usual: str) -> None:
@@ -41,12 +44,16 @@ def settle_axes(files: Sequence[AnnotationFile], index: FileIndex, usual: str) -
         _check_axes(found[:: max(len(found) // _SAMPLED_IMAGES, 1)], usual, is_normalised, files[0])
         if not is_normalised:
             message = f"The files do not state their axes. It is assumed that {_CHOICES[axes]}, starting at 0."
+            if axes == "xy" and values.min() >= 1:
+                message += f" {_FROM_ONE}"
             index.log.add("note", f"{message} The report of check shows the points on the images.")
     for image in images:
         image.is_normalised, image.is_y_up = is_normalised, axes == "y-up"
         for entry in image.annotations:
             if axes == "yx" and entry.points is not None:
                 entry.points = entry.points[:, [1, 0, 2]]
+            elif axes == "xy-from-1" and entry.points is not None and not is_normalised:
+                entry.points = entry.points - (1, 1, 0)
 
 
 def _list_points(image: ImageAnnotations) -> np.ndarray:
@@ -59,7 +66,7 @@ def _list_points(image: ImageAnnotations) -> np.ndarray:
 
 def _check_axes(images: Sequence[ImageAnnotations], usual: str, is_normalised: bool, file: AnnotationFile) -> None:
     shares: dict[str, list[np.ndarray]] = {axes: [] for axes in _CHOICES}
-    contrasts = []
+    contrasts, lowest = [], min((_list_points(image).min() for image in images), default=0)
     for image in images:
         with suppress(InputError):  # The survey reports an unreadable image.
             raster, points = open_raster(image.ref), _list_points(image)
@@ -87,14 +94,21 @@ def _check_axes(images: Sequence[ImageAnnotations], usual: str, is_normalised: b
             "all points lie in one corner of their images, so they do not seem to be in pixels of these images", []
         )
     if len(contrasts) >= 3 or (contrasts and len(joined["xy"]) >= 20):
-        by_axes = dict(zip(_CHOICES, np.transpose(contrasts), strict=True))
-        better = [axes for axes in fitting if (by_axes[axes] > _CLEARLY_MORE * by_axes[usual]).mean() >= 0.75]
+        by_axes = dict(zip(_CHOICES, np.transpose(contrasts, (1, 2, 0)), strict=True))
+        margins = np.array([[_CLEARLY_MORE], [_FAR_MORE if len(contrasts) >= _MIN_IMAGES_FOR_DETAIL else np.inf]])
+        better = [axes for axes in fitting if (by_axes[axes] / margins > by_axes[usual]).mean(axis=1).max() >= 0.75]
         if better:
             raise ask(f"the points fit the images better if {_CHOICES[better[0]]}", better)
+    if usual == "xy" and lowest >= 1 and joined["xy"].max() == 1 and (joined["xy"] == 1).sum() >= _MIN_AT_BORDER:
+        cause = "no coordinate is 0, and some equal the width or the height of their image"
+        raise InputError(cause, f"{_FROM_ONE} If it is (0, 0), add --set data.point_axes=xy.", file.path)
 
 
-def _measure_contrasts(raster: Raster, readings: Sequence[np.ndarray]) -> list[float]:
-    """Return how far the pixels near each set of points differ from the image's median. Points are (N, 2) shares."""
+def _measure_contrasts(raster: Raster, readings: Sequence[np.ndarray]) -> list[tuple[float, float]]:
+    """Return how far the pixels near each set of points differ from the image's median, and from each other.
+
+    Points are (N, 2) shares. The second figure tells landmarks, which lie on edges and corners, in unevenly lit scenes.
+    """
     step = max(max(raster.size) // 512, 1)
     pixels = np.nan_to_num(raster.read()[::step, ::step].astype(np.float32))
     deviation = np.abs(pixels - np.median(pixels, axis=(0, 1))).mean(axis=2)
@@ -102,5 +116,6 @@ def _measure_contrasts(raster: Raster, readings: Sequence[np.ndarray]) -> list[f
     contrasts = []
     for points in readings:
         near = ((points[:, None, ::-1] * limits).astype(np.int64) + offsets).clip(0, limits - 1)
-        contrasts.append(float(deviation[near[..., 0], near[..., 1]].mean()))
+        around = near[..., 0], near[..., 1]
+        contrasts.append((float(deviation[around].mean()), float(pixels[around].std(axis=1).mean())))
     return contrasts

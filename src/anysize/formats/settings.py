@@ -110,7 +110,7 @@ class DataSettings(Settings):
     """The heatmap channels, as in `a=b:c`, where a and b share one. None: one for each name."""
     flip_pairs: Annotated[str | None, BeforeValidator(_as_groups)] = None
     """Keypoints that a horizontal flip swaps, as in `a=b:c=d`. None: from the data's table, or from the names."""
-    point_axes: Literal["xy", "yx", "y-up"] | None = None
+    point_axes: Literal["xy", "yx", "y-up", "xy-from-1"] | None = None
     """How the coordinates of a point table or a TPS file lie on the image. None: as usual, if the images agree."""
     visible_only: bool = False
     """Treat occluded keypoints as background."""

@@ -36,6 +36,28 @@ def drop_discarded(files: Sequence[ImageFile], log: FindingLog) -> list[ImageFil
     return [file for file in files if file not in dropped]
 
 
+def undo_stand_ins(pairs: Sequence[Pair], lone_images: Sequence[ImageFile]) -> tuple[list[Pair], list[Pair]]:
+    """Return the pairs to keep, and those whose mask has lost its image and took a namesake from another folder.
+
+    Such a folder, with infrared views for example, holds more namesakes of other labelled images than it has pairs.
+    """
+    if not lone_images:
+        return list(pairs), []
+    folders = [(pair.image.name.rpartition("/")[0], pair.mask.name.rpartition("/")[0]) for pair in pairs]
+    paired = {(pair.image.stem, masks) for pair, (_, masks) in zip(pairs, folders, strict=True)}
+    lone_stems = defaultdict(list)
+    for image in lone_images:
+        lone_stems[image.name.rpartition("/")[0]].append(image.stem)
+    counts, totals = Counter(folders), Counter(masks for _, masks in folders)
+    wrong = {
+        (images, masks)
+        for (images, masks), number in counts.items()
+        if 2 * number < totals[masks] and sum((stem, masks) in paired for stem in lone_stems[images]) >= number
+    }
+    undone = dict.fromkeys(pair for pair, both in zip(pairs, folders, strict=True) if both in wrong)
+    return [pair for pair in pairs if pair not in undone] if undone else list(pairs), list(undone)
+
+
 def drop_odd_pairs(pairs: Sequence[Pair], log: FindingLog) -> list[Pair]:
     """Leave out the few pairs that differ from all others both in their paths and in their content."""
     limit = min(len(pairs) // 4, _MAX_ODD_PAIRS)

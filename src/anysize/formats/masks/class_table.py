@@ -17,7 +17,7 @@ from anysize.formats.masks.declared import are_classes_of_objects, read_declared
 from anysize.formats.masks.names import split_words
 from anysize.formats.masks.noise import JPEG_NOISE, ClassValues, distance_to_nearest
 from anysize.formats.masks.planes import COLOUR, key_of
-from anysize.formats.masks.values import MaskScan, describe_keys
+from anysize.formats.masks.values import MaskScan, describe_keys, format_keys
 from anysize.formats.settings import DataSettings
 
 ClassTable = dict[int, ClassEntry]
@@ -122,9 +122,10 @@ def find_class_table(
         )
     ]
     if unnamed := [key for key in values.snap_to(list(table)) if key not in table and key not in SPECIAL_KEYS]:
+        usual = [key for key in values.keys if key == UNLABELLED and key not in table]
         message = (
             f"The masks also hold the value {describe_keys(unnamed)}, which has no name in {source}. "
-            "If it means unlabelled, add --set data.ignore=VALUES with every value that does."
+            f"If it means unlabelled, add {format_keys('ignore', [*find_void_keys(table), *usual, *unnamed])}."
         )
         findings.append(Finding("warning", message, tuple(mask.name for mask in scan.find_masks_with(unnamed))))
     return table, findings
@@ -185,7 +186,7 @@ def _match_entries(
         names = count(len(entries), "name")
         cause = f"its {names} cannot be matched with the masks' values ({describe_keys(values.keys)})"
         raise InputError(
-            cause, "Write each class's value or colour beside its name, or use --set data.names=NAMES.", path
+            cause, "Write each class's value or colour beside its name, or add --set data.class_file=none.", path
         )
     return best if max(best) >= COLOUR else dict(sorted(best.items()))
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anysize.errors import InputError
-from anysize.findings import Finding, count, format_option, some
+from anysize.findings import Finding, count, some
 from anysize.formats.masks import conventions
 from anysize.formats.masks.class_files import ClassEntry
 from anysize.formats.masks.class_table import ClassTable, find_class_table, find_void_keys, is_background
@@ -17,7 +17,8 @@ from anysize.formats.masks.names import ImageFile
 from anysize.formats.masks.planes import COLOUR, key_of, unpack_colours, value_of
 from anysize.formats.masks.reading import MaskTable
 from anysize.formats.masks.screening import screen_masks
-from anysize.formats.masks.values import MaskScan, describe_keys
+from anysize.formats.masks.similar_values import check_distinct
+from anysize.formats.masks.values import MaskScan, describe_keys, format_keys
 from anysize.formats.settings import DataSettings
 from anysize.structures import IGNORE, ClassInfo, Schema
 from anysize.structures.schema import MAX_CLASSES
@@ -74,8 +75,12 @@ def decide_classes(
         raise scan.make_value_error(
             unknown,
             "data.classes does not list",
-            "Add it to --set data.classes=VALUES, or leave it unlabelled with --set data.ignore=VALUES.",
+            f"If it is a class, use {format_keys('classes', keys + unknown)}. "
+            f"If it means unlabelled, add {format_keys('ignore', ignored + unknown)}.",
         )
+    is_declared = listed or table or settings.names or settings.ids == "classes"
+    if settings.label_rules > 1 and settings.snap and min_classes > 1 and not is_declared:
+        check_distinct(keys, scan, may_be_shaded=values.antialiased and not scan.lossy)
     keys, names = match_names(keys, listed, ignored, settings, scan, root)
     check_classes(keys, scan, root, min_classes)
     schema = build_schema(keys, names, ignored, scan, table)
@@ -86,10 +91,8 @@ def decide_classes(
     for alias, key in aliases.items():
         indices[alias] = indices[key]
         rare, common = describe_keys([alias]), describe_keys([key])
-        message = f"Some masks mark the object with {rare} and the others with {common}; both are read as {common}."
-        if max(alias, *keys) < COLOUR:
-            both = ",".join(map(str, sorted({*keys, alias})))
-            message += f" If they are two classes, add {format_option('data.classes', f'[{both}]')}."
+        message = f"The masks mark one class with both {rare} and {common}; both are read as {common}."
+        message += f" If they are two classes, add {format_keys('classes', sorted({*keys, alias}))}."
         findings.append(Finding("warning", message, tuple(mask.name for mask in scan.find_masks_with([alias]))))
     if scan.reading.by_colour:
         findings.append(Finding("note", "The masks have different palettes, so classes are told apart by colour."))
@@ -98,7 +101,7 @@ def decide_classes(
         where = f"{len(files_with_rare):,} of the {len(scan.masks):,} masks"
         message = f"The value {describe_keys(rare_keys)} is read as a class, though it occurs in only {where}."
         findings.append(Finding("note", message, files_with_rare))
-    findings = scan.findings + findings + scan.describe_noise(indices)
+    findings = scan.findings + findings + scan.describe_noise(indices, keys)
     found_classes = MaskClasses(schema, MaskTable(indices, values.antialiased, scan.reading), scan, findings)
     return ignore_named_classes(found_classes, settings, root, None, min_classes)
 
@@ -180,7 +183,7 @@ def match_names(
             kept = {key: name for key, name in zip(candidates, names, strict=True) if key not in ignored}
             return list(kept), list(kept.values())
     cause = f"data.names has {count(len(names), 'name')}, but the classes are {len(keys)}: {describe_keys(keys)}"
-    raise InputError(cause, "Give one name for each class, or list the values with --set data.classes=VALUES.", root)
+    raise InputError(cause, f"Give {len(keys)} names, in the order of those values.", root)
 
 
 def check_classes(keys: Sequence[int], scan: MaskScan, root: Path, min_classes: int = 2) -> None:
@@ -190,9 +193,7 @@ def check_classes(keys: Sequence[int], scan: MaskScan, root: Path, min_classes: 
     if len(keys) < min_classes:
         found = describe_keys(scan.histogram.keys.tolist()) or "NaN"
         cause = f"the masks hold only {found}, which leaves fewer than two classes to tell apart"
-        raise InputError(
-            cause, "Check the masks and data.ignore, or list the classes with --set data.classes=VALUES.", root
-        )
+        raise InputError(cause, "Check that the masks mark something, and that data.ignore leaves two values.", root)
     if max(keys) >= COLOUR and (numbers := [key for key in keys if key < 0 or 255 < key < COLOUR]):
         problem = "is no colour, though other masks are in colour"
         raise scan.make_value_error(numbers, problem, "Save all masks in the same way.")

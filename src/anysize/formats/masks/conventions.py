@@ -17,7 +17,7 @@ from anysize.errors import InputError
 from anysize.findings import Finding
 from anysize.formats.masks.names import follows_first_rules
 from anysize.formats.masks.noise import JPEG_NOISE
-from anysize.formats.masks.planes import COLOUR, key_distance
+from anysize.formats.masks.planes import COLOUR, key_distance, unpack_colours
 from anysize.formats.masks.values import MaskScan, describe_keys
 from anysize.formats.settings import DataSettings
 
@@ -78,7 +78,7 @@ def find_aliases(scan: MaskScan, keys: Sequence[int]) -> dict[int, int]:
     """Map each key that another program wrote for a class to the commoner key of that class.
 
     Examples are 1 and 255 in binary masks, and 254 and 255 among values that are otherwise far apart. Two keys that
-    occur in the same mask are never aliases.
+    occur in the same mask are aliases only if they look alike, and the masks are binary apart from that.
     """
     # Nobody numbers two classes 1 and 128: one is a number and the other a grey level.
     is_one_and_grey = len(keys) == 3 and list(keys[:2]) == [0, 1] and 100 <= keys[2] < UNLABELLED
@@ -92,11 +92,13 @@ def find_aliases(scan: MaskScan, keys: Sequence[int]) -> dict[int, int]:
         if not ((distances > 3) & (distances < JPEG_NOISE)).any() and 2 * len(close) <= len(keys):
             # Other neighbouring numbers may well be two classes.
             pairs = [(first, second) for first, second in close if second in (128, 255) or first >= COLOUR]
-    aliases = {}
+    aliases, may_share_masks = {}, len(keys) == 3 and not binary and not follows_first_rules()
     for first, second in pairs:
         with_first, with_second = set(scan.find_masks_with([first])), set(scan.find_masks_with([second]))
+        if with_first & with_second and not (may_share_masks and unpack_colours(np.array([first])).max() >= 100):
+            continue
         # If 255 only ever fills whole masks, those are unlabelled images.
-        if with_first & with_second or (binary and with_second.isdisjoint(scan.find_masks_with([0]))):
+        if binary and with_second.isdisjoint(scan.find_masks_with([0])):
             continue
         if len(with_second) >= len(with_first):
             aliases[first] = second

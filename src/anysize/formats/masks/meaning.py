@@ -20,6 +20,7 @@ from anysize.formats.masks.names import Pair, split_words
 from anysize.formats.masks.reading import MaskReading
 from anysize.formats.masks.region_statistics import MaskRegions, RegionStatistics, measure_regions
 from anysize.formats.masks.screening import find_false_rims, have_class_bands, settle_id_bands
+from anysize.formats.masks.similar_values import are_numbered_in_one_band
 from anysize.formats.masks.values import scan_masks
 from anysize.formats.settings import DataSettings
 from anysize.io.scan_cache import scan_in_threads
@@ -215,6 +216,9 @@ class MaskSample:
             has_numbers = any(value > CLASS_FACTOR and value % CLASS_FACTOR for value in distinct)
             reason = f"the values are consecutive from multiples of {CLASS_FACTOR}"
             return Verdict("coded", reason) if has_numbers and not statistics.have_typical_colours else None
+        if are_numbered_in_one_band(distinct):
+            reason = "one band of a colour counts up, and most values form one connected region"
+            return Verdict("objects", reason, not statistics.have_typical_colours)
         if is_named_so and self._are_consecutive:
             return Verdict("objects", "the masks are named so, and most values form one connected region")
         if self._are_consecutive and len(set(counts)) > 3:

@@ -14,7 +14,7 @@ from anysize.formats.masks.names import ImageFile
 from anysize.formats.masks.planes import COLOUR, key_of, value_of
 from anysize.formats.masks.reading import MaskTable
 from anysize.formats.masks.screening import screen_masks
-from anysize.formats.masks.values import MaskScan
+from anysize.formats.masks.values import MaskScan, format_keys
 from anysize.formats.settings import DataSettings
 from anysize.structures import IGNORE, Schema
 
@@ -78,14 +78,15 @@ def read_by_schema(
             return make_result(indices, findings + scan.describe_noise(indices))
         failures.append(unknown or scan.histogram.keys[:8].tolist())
     problem = f"is none of the model's classes ({some(entry.value for entry in schema.classes)})"
+    unknown = min(failures, key=len)
     remedy = (
-        "If it means unlabelled, list it in --set data.ignore=VALUES "
+        f"If it means unlabelled, add {format_keys('ignore', [*given_ignored, *unknown])} "
         "(or, if 0 does, use --set data.reduce_zero_label=true). "
-        "Otherwise, list the masks' value for each of the model's classes in --set data.classes=VALUES."
+        f"Otherwise, set data.classes to the masks' values for {some(schema.names)}, in that order."
     )
     if len(schema.classes) == 2:
         remedy += " If each value is one object, use --set data.ids=objects."
-    raise scan.make_value_error(min(failures, key=len), problem, remedy)
+    raise scan.make_value_error(unknown, problem, remedy)
 
 
 def list_value_keys(schema: Schema) -> list[int]:
@@ -162,6 +163,6 @@ def _assign_in_order(keys: list[int], schema: Schema) -> _Assignment:
     pairs = some(f"{value_of(key)} as {name}" for key, name in zip(keys, schema.names, strict=True))
     note = (
         f"The masks hold other values than the model's, so they are read in order: {pairs}. "
-        "For another order, list the values in --set data.classes=VALUES."
+        f"For another order, rearrange the values in {format_keys('classes', keys)}."
     )
     return _Assignment(keys, note=note)

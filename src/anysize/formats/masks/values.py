@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from anysize.errors import InputError
-from anysize.findings import Finding, count, none_readable, some
+from anysize.findings import Finding, count, format_option, none_readable, some
 from anysize.formats.masks.class_pixels import RawValueCounts, count_raw_values
 from anysize.formats.masks.names import ImageFile
 from anysize.formats.masks.noise import (
@@ -34,6 +34,7 @@ from anysize.structures import RawValue
 _MAX_KEYS_PER_MASK = 512
 _MAX_ROUTINE_NOISE = 0.1
 _MAX_UNEXPLAINED = 0.4
+_MAX_SHADED = 0.3
 _MANY_LINE_VALUES = 8
 
 
@@ -115,14 +116,14 @@ class MaskScan:
         """Raise an error if the masks are too noisy for `values` to be trusted."""
         histogram, total = self.histogram, self.histogram.pixels.sum()
         noisiest = max(self.masks, key=lambda mask: len(self.masks[mask].keys)).path
-        remedy = (
-            "Export the masks again as PNG, without smoothing, or list the true values with --set data.classes=VALUES."
-        )
+        remedy = "Export the masks again as PNG, without smoothing."
         if self.lossy:
             self._check_numbers_are_not_mixed(remedy)
         unexplained = histogram.pixels[distance_to_nearest(histogram.keys, values.keys[:256]) > JPEG_NOISE].sum()
         if len(values.keys) < 2 or unexplained / total > 0.35 or histogram.solid.sum() < 0.05 * total:
             cause = f"the masks hold {len(histogram.keys):,} different values, and none of them stand out as classes"
+            if histogram.keys[-1] <= 255:
+                remedy += f" If they are white on black, add {format_keys('classes', [0, 255])}."
             raise InputError(cause, f"Check that these files are masks. {remedy}", noisiest)
 
     def check_explained(self, values: ClassValues, asks_about_lines: bool) -> None:
@@ -134,7 +135,18 @@ class MaskScan:
                 cause = f"{share:.0%} of the mask pixels hold none of the likely classes {describe_keys(values.keys)}"
                 remedy = (
                     "If the classes were painted over the image, save the paint alone on a plain background. "
-                    "If the other values are noise, list the true ones with --set data.classes=VALUES."
+                    f"If the other values are noise, add {format_keys('classes', values.keys)}."
+                )
+                raise InputError(cause, remedy, path)
+            # A blend at an edge differs much from some neighbour, and a pixel of a lit surface from none.
+            marked = histogram.pixels.sum() - histogram.pixels.max()
+            if histogram.keys[-1] >= COLOUR and histogram.smooth[is_far].sum() > _MAX_SHADED * marked:
+                cause = "the colours of the masks change gradually within their regions, as in a shaded rendering"
+                remedy = (
+                    "Render or paint each class in one flat colour. "
+                    "If all that is not black is one class, add --task semantic --set data.ids=objects. "
+                    f"If the colours nearest to {describe_keys(values.keys)} are the classes, add "
+                    f"{format_keys('classes', values.keys)}."
                 )
                 raise InputError(cause, remedy, path)
         is_line = (histogram.solid == 0) & (histogram.pixels >= 32) & (histogram.isolated < histogram.pixels / 2)
@@ -158,7 +170,8 @@ class MaskScan:
             if (are_all_dark and len(values.keys) > 1) or np.diff(found).min(initial=SMALL_IDS) <= 4:
                 raise InputError("JPEG has mixed class numbers that lie too close to be told apart", remedy, mask.path)
 
-    def describe_noise(self, class_keys: Collection[int]) -> list[Finding]:
+    def describe_noise(self, class_keys: Collection[int], classes: Sequence[int] = ()) -> list[Finding]:
+        """`class_keys` are all keys that have a meaning, and `classes` those that `data.classes` would list."""
         is_noise = ~np.isin(self.histogram.keys, list(class_keys))
         if not is_noise.any():
             return []
@@ -166,11 +179,14 @@ class MaskScan:
         is_far = distance_to_nearest(self.histogram.keys, list(class_keys)[:256]) > MAX_DRIFT if self.lossy else True
         share = self.histogram.pixels[is_noise & is_far].sum() / self.histogram.pixels.sum()
         noise = self.histogram.keys[is_noise].tolist()
+        commonest = noise[int(self.histogram.pixels[is_noise].argmax())]
         message = (
             f"{100 * share:.2g}% of the mask pixels hold {count(len(noise), 'stray value')}, probably from smoothing "
-            "or JPEG compression. These pixels are given the class around them. To keep a value as a class, list it "
-            "with all other classes in --set data.classes=VALUES."
+            "or JPEG compression. These pixels are given the class around them."
         )
+        if classes:
+            option = format_keys("classes", sorted({*classes, commonest}))
+            message += f" If the commonest, {describe_keys([commonest])}, is a class, add {option}."
         level: Literal["note", "warning"] = (
             "warning" if share > _MAX_ROUTINE_NOISE or self._may_be_a_class(class_keys) else "note"
         )
@@ -222,6 +238,12 @@ class MaskScan:
 
 def describe_keys(keys: Iterable[int]) -> str:
     return some(map(value_of, keys))
+
+
+def format_keys(setting: str, keys: Iterable[int]) -> str:
+    """Return the option that sets `data.classes` or `data.ignore` to the keys."""
+    values = ",".join(some([value_of(key)]).replace(" ", "") for key in keys)
+    return format_option(f"data.{setting}", f"[{values}]")
 
 
 def scan_masks(masks: Sequence[ImageFile], reading: MaskReading) -> MaskScan:
