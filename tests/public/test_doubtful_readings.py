@@ -177,6 +177,7 @@ def write_points(root, points, draw):
 def test_points_that_count_from_one_are_asked_about(tmp_path, check):
     points = [[(100, 9 + number), (1 + number, 60)] for number in range(8)]
     write_points(tmp_path, points, lambda number: np.full((60, 100), number))
+    assert "--set data.point_axes=xy-from-1" in list_messages(check())[0]
     from_one, _ = paste_each(check, "no coordinate is 0")
     assert from_one["objects"] == 8 and not any("outside" in text for text in list_messages(from_one))
 
