@@ -1,7 +1,5 @@
 """The command line. It only parses and prints: each command is the function of the same name in `anysize`."""
 
-import atexit
-import gc
 import io
 import json
 import sys
@@ -276,9 +274,6 @@ def doctor(device: Device = None, as_json: Json = False) -> None:
 
 
 def main() -> None:
-    # A full collection takes a third of a second once torch is imported, and Python makes several when it exits.
-    gc.set_threshold(*gc.get_threshold()[:2], 200)
-    atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # A file's name may not fit the terminal's encoding.

@@ -79,7 +79,7 @@ class Model:
         A stack is a file with time points or slices, or an array with `axes` such as `"TYX"`. Its result indexes to
         those of its planes, and its `labels` start with the axes T and Z. A file with several positions gives a list.
         With `track`, objects keep their ids through time, and a list of images is one sequence. `animals` is the
-        number of objects, if it is known.
+        number of objects, if it is known. A video's result predicts each frame when it is asked for, and keeps none.
         """
         predictor = self._make_predictor(options, set, scores=scores, kept=True)
 
