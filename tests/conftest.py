@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -8,9 +9,37 @@ from hypothesis import settings
 os.environ["ANYSIZE_CACHE"] = "off"
 # Sums round differently with each thread count, and a tiny training amplifies that.
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+os.environ["OPENCV_FOR_THREADS_NUM"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+SLOWEST_FIRST = ("distributed", "platforms", "commands", "training", "tasks", "inference", "models", "public")
+"""The files of the other folders are quick and come last, so that all workers end at about the same time."""
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would start with the files that have the most tests.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imported libraries are a million lasting objects, which the garbage collector need not search."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    ranks = {folder: rank for rank, folder in enumerate(SLOWEST_FIRST)}
+    items.sort(key=lambda item: ranks.get(item.path.parent.name, len(ranks)))
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Some libraries report the objects that are never freed.
 
 
 @pytest.fixture(scope="session")
@@ -32,3 +61,10 @@ def _ctrl_c_is_heard():
 def _weights_seem_reachable(monkeypatch):
     """Else the default model would depend on the network, and on what this machine has downloaded."""
     monkeypatch.setattr("anysize.io.hub.is_reachable", lambda _: True)
+
+
+@pytest.fixture(autouse=True)
+def _few_patches_choose_the_flips(monkeypatch):
+    """The usual number takes longer than the rest of a tiny `check`. The tests of that choice override this."""
+    monkeypatch.setattr("anysize.plan.rules.symmetry._REFERENCES", 800)
+    monkeypatch.setattr("anysize.plan.rules.symmetry._PYRAMID_LEVELS", 2)

@@ -6,13 +6,14 @@ devices, `.numpy()`, and exceeding the memory. Host syncs are counted. For `mps`
 """
 
 import contextlib
-import json
+import gc
+import multiprocessing
+import os
 import pkgutil
-import subprocess
-import sys
 import traceback
 import weakref
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -260,19 +261,20 @@ def emulate(card):
     Functions().__enter__()
 
 
+def _emulate_and_call(card, name, arguments, cwd):
+    gc.freeze()
+    os.chdir(cwd or ".")
+    emulate(card)
+    return pkgutil.resolve_name(name)(*arguments)
+
+
 def call_on(card, function, *arguments, cwd=None):
-    """Return `function(*arguments)` from a new process that has `card`. The arguments and the result are JSON."""
+    """Return `function(*arguments)` from a new process that has `card`."""
     if torch.version.cuda is None or torch.cuda.is_available() or not hasattr(torch._C, "_ensureCUDADeviceGuardSet"):
         pytest.skip("emulation needs a CUDA build of PyTorch on a machine without a GPU")
-    call = json.dumps([card, str(Path(function.__code__.co_filename)), function.__name__, arguments], default=str)
-    done = subprocess.run([sys.executable, __file__, call], capture_output=True, text=True, cwd=cwd, check=False)
-    assert done.returncode == 0, done.stderr[-6000:]
-    return json.loads(done.stdout.splitlines()[-1])
-
-
-if __name__ == "__main__":
-    card, file, name, arguments = json.loads(sys.argv[1])
-    sys.path.append(str(Path(file).parent))
-    sys.modules["emulated_gpu"] = sys.modules["__main__"]
-    emulate(Card(*card[:2], tuple(card[2]), card[3]))
-    print("\n" + json.dumps(pkgutil.resolve_name(f"{Path(file).stem}:{name}")(*arguments)))
+    context = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
+    context.set_forkserver_preload(["pytest", "torch._dynamo"])  # They are then imported once for all calls.
+    # The function goes by name, so that its module is imported only once the card is in place.
+    name = f"{function.__module__}:{function.__name__}"
+    with ProcessPoolExecutor(1, context) as process:
+        return process.submit(_emulate_and_call, card, name, arguments, cwd).result()

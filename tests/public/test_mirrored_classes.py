@@ -12,6 +12,11 @@ import anysize
 SIDE, CELL = 96, 32
 
 
+@pytest.fixture(autouse=True)
+def _few_patches_choose_the_flips():
+    """These tests use as many as a user's run does."""
+
+
 def stripes(degrees):
     def draw(side):
         y, x = np.indices((side, side))
