@@ -180,6 +180,12 @@ class UnusableFiles:
             return self._index.split_of(path, by_name=by_name)
         return find_split([path.stem]) if by_name else None
 
+    @cached_property
+    def _used_splits(self) -> set[str | None]:
+        """The splits in which the used files lie. Unless `data.splits` names a file, its folder decides."""
+        paths = self._used if self._stated_paths else {path.parts[:-1]: path for path in self._used}.values()
+        return set(map(self._split_of, paths))
+
     def _splits_of_masks(self, masks: Sequence[Path]) -> list[str]:
         """Return the split of each label file of a single image: from a list that names it, or from its folders."""
         splits = {mask: self._split_of(mask) or "train" for mask in masks}
@@ -207,7 +213,7 @@ class UnusableFiles:
     def _lists(self) -> dict[str, Path]:
         """The list files of masks' splits, if the splits do not come from folders."""
         has_masks = all(is_image(path) for path in self._used)
-        is_in_one_place = len({self._split_of(path) for path in self._used}) == 1
+        is_in_one_place = len(self._used_splits) == 1
         return (
             find_split_lists(path for path in self._files if not is_image(path))
             if has_masks and is_in_one_place
@@ -273,8 +279,7 @@ class UnusableFiles:
             if self._names_tiles(self._lists[split]):
                 return None
             return InputError("it names no image that has a mask", "Restore the list.", self._lists[split])
-        has_split_folders = any(self._split_of(path) for path in self._used)
-        if not has_split_folders or self._settings.images or any(self._split_of(path) == split for path in self._used):
+        if not any(self._used_splits) or self._settings.images or split in self._used_splits:
             return None
         if not (unused := self._unused_by_split[split]):
             return None

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -50,12 +50,21 @@ def count_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def scan_in_threads(items: Sequence[T], work: Callable[[T], R], title: str) -> Iterator[tuple[T, R | InputError]]:
-    """Run `work` in threads under a progress bar. Yield each item in order, with its result or its InputError."""
+def scan_in_threads(
+    items: Sequence[T],
+    work: Callable[[T], R],
+    title: str,
+    look_up: Callable[[Sequence[T]], Sequence[R | None]] = lambda batch: [None] * len(batch),
+) -> Iterator[tuple[T, R | InputError]]:
+    """Run `work` in threads under a progress bar. Yield each item in order, with its result or its InputError.
 
-    def attempt(item: T) -> R | InputError:
+    `look_up` gives the results of a batch that are already known, and None for the others. It runs in the calling
+    thread, since threads that do so little between system calls would mostly wait for the GIL.
+    """
+
+    def attempt(item: T, known: R | None) -> R | InputError:
         try:
-            return work(item)
+            return work(item) if known is None else known
         except InputError as error:
             # The copy has no traceback, which would keep the decoded pixels alive.
             return InputError(error.cause, error.remedy, error.path)
@@ -64,14 +73,20 @@ def scan_in_threads(items: Sequence[T], work: Callable[[T], R], title: str) -> I
     # Items are submitted in batches, because submitting one small file costs a tenth as much as reading it.
     size = min(len(items) // _MIN_BATCHES + 1, _MAX_BATCH_SIZE)
     pool = ThreadPoolExecutor(threads)
+
+    def submit(batch: Sequence[T]) -> Callable[[], list[R | InputError]]:
+        known = look_up(batch)
+        run = partial(list, map(attempt, batch, known))
+        return pool.submit(run).result if any(result is None for result in known) else run
+
     starts = range(0, len(items), size)
-    futures = (pool.submit(lambda batch: list(map(attempt, batch)), items[start : start + size]) for start in starts)
+    futures = (submit(items[start : start + size]) for start in starts)
     try:
         with bar(title) as show:
             # Only a few batches are submitted ahead, so that results cannot pile up if the caller is slow.
             pending = deque(islice(futures, _BATCHES_PER_THREAD * threads))
             for start in starts:
-                results = pending.popleft().result()
+                results = pending.popleft()()
                 pending.extend(islice(futures, 1))
                 show((start + len(results)) / len(items), f"{start + len(results)}/{len(items)}")
                 yield from zip(items[start : start + size], results, strict=True)
@@ -99,13 +114,19 @@ def scan_with_cache(
     # The planes of a stack come one after another, and a Zarr store may have thousands of files.
     read_version = lru_cache(maxsize=64)(_read_version)
     unsaved: deque[tuple[bytes, bytes]] = deque()
+    keys: list[bytes | None] = []
 
-    def look_up_or_compute(item: T) -> ScanResult:
-        key = _make_key(prefix, files(item), read_version)
+    def look_up(numbers: Sequence[int]) -> list[ScanResult | None]:
+        wanted = [_make_key(prefix, files(items[number]), read_version) for number in numbers]
+        keys.extend(wanted)
         with suppress(sqlite3.Error, zlib.error, ValueError):
-            if rows := database.execute("SELECT facts FROM seen WHERE key = ?", (key,)).fetchall():
-                return _deserialise(rows[0][0])
-        result = work(item)
+            query = f"SELECT key, facts FROM seen WHERE key IN ({','.join('?' * len(wanted))})"
+            found = dict(database.execute(query, wanted).fetchall())
+            return [_deserialise(found[key]) if key in found else None for key in wanted]
+        return [None] * len(wanted)
+
+    def compute(number: int) -> ScanResult:
+        result, key = work(items[number]), keys[number]
         if key is not None and len(data := _serialise(result)) <= _MAX_ENTRY_BYTES:
             unsaved.append((key, data))
         return result
@@ -116,10 +137,10 @@ def scan_with_cache(
             database.executemany("INSERT OR REPLACE INTO seen VALUES (?, ?)", entries)
 
     with closing(database):
-        for item_and_result in scan_in_threads(items, look_up_or_compute, title):
+        for number, result in scan_in_threads(range(len(items)), compute, title, look_up):
             if len(unsaved) >= _ENTRIES_PER_COMMIT:
                 commit()
-            yield item_and_result
+            yield items[number], result
         commit()
 
 
@@ -131,14 +152,13 @@ def to_key_bytes(value: object) -> bytes:
 def _open_database() -> sqlite3.Connection | None:
     try:
         folder = cache_folder()
-        # The threads share one connection, which SQLite allows only in its serialised mode.
-        if folder is None or sqlite3.threadsafety < 3:
+        if folder is None:
             return None
         folder.mkdir(parents=True, exist_ok=True)
         path = folder / "survey.sqlite"
         if path.exists() and path.stat().st_size > _MAX_DATABASE_BYTES:
             path.unlink()
-        database = sqlite3.connect(path, timeout=1, check_same_thread=False, cached_statements=0)
+        database = sqlite3.connect(path, timeout=1)
     except (OSError, RuntimeError, sqlite3.Error):
         return None
     try:

@@ -11,7 +11,6 @@ import cv2
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from anysize.data.dataset import Record
 from anysize.data.statistics import THUMBNAIL_SIDE, MeasuredImage
 
 _DESCRIPTOR_NORM = 250
@@ -37,6 +36,7 @@ class Thumbnails:
             blank if image.statistics.thumbnail is None else image.statistics.thumbnail for image in images
         ]
         self._records = [image.record for image in images]
+        self._bounds: dict[int, dict[int, list[float]]] = {}
         batches = (self._thumbnails[start : start + 1024] for start in range(0, len(images), 1024))
         self._descriptors = np.concatenate([_compute_descriptors(np.stack(batch)) for batch in batches])
         self._non_uniform = np.flatnonzero(self._descriptors.any(axis=1))
@@ -73,7 +73,7 @@ class Thumbnails:
 
     def are_near_duplicates(self, first: int, second: int, min_area: float = 0.5) -> bool:
         """Return whether a similar pair has labels in the same places, and equal details on `min_area` of its area."""
-        if not _have_similar_labels(self._records[first], self._records[second]):
+        if not self._have_similar_labels(first, second):
             return False
         agreeing, detailed = _compare_details(self._thumbnails[first], self._thumbnails[second])
         return agreeing >= min_area * _BLOCKS**2 or (agreeing >= min_area * detailed and self.are_same(first, second))
@@ -110,7 +110,7 @@ class Thumbnails:
         """Return whether two images are hardly closer than those with the same background and an object elsewhere."""
         typical = self._typical[first]
         near, usual = self._measure_distances([first, first], [second, typical])
-        is_elsewhere = not _have_similar_labels(self._records[first], self._records[typical])
+        is_elsewhere = not self._have_similar_labels(first, typical)
         return near > 0.1 * usual and is_elsewhere and self.has_common_background(first)
 
     def find_shots(self, series: list[int]) -> list[list[int]]:
@@ -140,6 +140,26 @@ class Thumbnails:
         within = np.concatenate([self._measure_distances(members[:-1], members[1:]) for members in (first, second)])
         table = self._distance_matrix(_sample_evenly(first, 512), _sample_evenly(second, 512))
         return len(within) > 0 and table.min() > 2 * np.median(within)
+
+    def _have_similar_labels(self, first: int, second: int) -> bool:
+        """Return False if only one of two images has objects, or if their classes lie in different places."""
+        one, other = self._measure_bounds(first), self._measure_bounds(second)
+        if one.keys() != other.keys() and min(len(one), len(other)) <= 1:
+            return False
+        shared = [(one[label], other[label]) for label in one.keys() & other.keys()]
+        apart = sum(max(a[0] - b[2], a[1] - b[3], b[0] - a[2], b[1] - a[3]) > 0.1 for a, b in shared)
+        return 4 * apart <= len(shared)
+
+    def _measure_bounds(self, index: int) -> dict[int, list[float]]:
+        """Return the top, left, bottom and right of each class's locations, as shares of the image's size."""
+        if index not in self._bounds:
+            record, self._bounds[index] = self._records[index], {}
+            height, width = record.size
+            for label, locations in record.class_locations.items():
+                rows, columns = locations.T.tolist() if len(locations) else ([0, height], [0, width])
+                bounds = [min(rows) / height, min(columns) / width, max(rows) / height, max(columns) / width]
+                self._bounds[index][label] = bounds
+        return self._bounds[index]
 
     def _divide_by_typical(self, distances: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         return distances / np.maximum(np.minimum(self._typical_distance[first], self._typical_distance[second]), 1)
@@ -214,16 +234,3 @@ def _extract_details(thumbnail: np.ndarray) -> np.ndarray:
     """Remove gradients and the finest grain, which a shift changes. The result is int64, in 256ths of a grey level."""
     scaled = thumbnail.astype(np.uint16) << 8
     return cv2.GaussianBlur(scaled, (3, 3), 0).astype(np.int64) - cv2.GaussianBlur(scaled, (7, 7), 0)
-
-
-def _have_similar_labels(first: Record, second: Record) -> bool:
-    """Return False if only one of two images has objects, or if their classes lie in different places."""
-    first_classes, second_classes = first.class_locations.keys(), second.class_locations.keys()
-    if first_classes != second_classes and min(len(first_classes), len(second_classes)) <= 1:
-        return False
-    shared = first_classes & second_classes
-    apart = 0
-    for label in shared:
-        one, other = first.class_locations[label] / first.size, second.class_locations[label] / second.size
-        apart += max((one.min(axis=0) - other.max(axis=0)).max(), (other.min(axis=0) - one.max(axis=0)).max()) > 0.1
-    return 4 * apart <= len(shared)

@@ -6,6 +6,7 @@ from itertools import accumulate
 
 import numpy as np
 
+from anysize.formats.masks.noise import count_keys
 from anysize.formats.masks.planes import ClassIndices, LookupTable, MaskPlane
 from anysize.formats.rle import find_runs
 from anysize.geometry import Size, Window
@@ -55,8 +56,14 @@ def count_pixels(
     `image` may be None if it is known to be readable and to have no nodata. If `labels` has raw values, `keys` lists
     all of them in ascending order, and a value's position there is its class.
     """
+
+    def count(values: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
+        """The first bin is for IGNORE."""
+        if keys is None:
+            return np.bincount(values + 1, weights, classes + 1)
+        return np.concatenate([[0], count_keys(values, keys, weights)])
+
     random = np.random.default_rng(zlib.crc32(ascii(name).encode()))
-    # The first bin is for IGNORE.
     pixels, perimeters, nodata = np.zeros(classes + 1, np.int64), np.zeros(classes + 1, np.int64), 0
     locations: dict[int, list[np.ndarray]] = {}
     for window in split_into_blocks(region):
@@ -67,39 +74,43 @@ def count_pixels(
                 valid = image.valid(image_pixels)
                 plane, nodata = np.where(valid, plane, IGNORE), nodata + int((~valid).sum())
         starts, lengths, values = find_runs(plane)
-        if keys is not None:
-            values = np.searchsorted(keys, values)
-        pixels += np.bincount(values + 1, lengths, classes + 1).astype(np.int64)
+        areas = count(values, lengths).astype(np.int64)
+        pixels += areas
         flat = plane.ravel()
         across = starts[starts % window.width > 0]
         down = np.flatnonzero(flat[window.width :] != flat[: -window.width])
-        at_edges = flat[np.concatenate([across, across - 1, down, down + window.width])]
-        if keys is not None:
-            at_edges = np.searchsorted(keys, at_edges)
-        perimeters += np.bincount(at_edges + 1, minlength=classes + 1)
-        for index, points in _sample_locations(starts, lengths, values, window, random).items():
+        perimeters += count(flat.take(np.concatenate([across, across - 1, down, down + window.width])))
+        for index, points in _sample_locations(starts, lengths, values, areas, window, random).items():
             locations.setdefault(index, []).append(points)
     joined = {index: np.concatenate(locations[index]) for index in sorted(locations)}
     return ClassCounts(pixels[1:], perimeters[1:], joined, nodata)
 
 
 def _sample_locations(
-    starts: np.ndarray, lengths: np.ndarray, values: np.ndarray, window: Window, random: np.random.Generator
+    starts: np.ndarray,
+    lengths: np.ndarray,
+    values: np.ndarray,
+    areas: np.ndarray,
+    window: Window,
+    random: np.random.Generator,
 ) -> dict[int, np.ndarray]:
-    """Draw a stratified sample of (row, column) locations for each class from a window's runs."""
+    """Draw a stratified sample of (row, column) locations for each class from a window's runs.
+
+    `areas` has the pixels of IGNORE and then of each class, which is also the order of the `values`.
+    """
     order = np.argsort(values, kind="stable")
     ends = np.cumsum(lengths[order])
-    indices, firsts = np.unique(values[order], return_index=True)
-    bounds = np.append(ends[firsts] - lengths[order][firsts], ends[-1])
-    offsets = random.random((len(indices), _LOCATIONS_PER_BLOCK))
+    bins = np.flatnonzero(areas)
+    offsets = random.random((len(bins), _LOCATIONS_PER_BLOCK))
     quantiles = (np.arange(_LOCATIONS_PER_BLOCK) + offsets) / _LOCATIONS_PER_BLOCK
-    ranks = bounds[:-1, None] + (quantiles * np.diff(bounds)[:, None]).astype(np.int64)
+    ranks = (areas.cumsum() - areas)[bins, None] + (quantiles * areas[bins, None]).astype(np.int64)
     run = np.searchsorted(ends, ranks, side="right")
-    positions = (starts + lengths)[order][run] - (ends[run] - ranks)
+    positions = starts[order[run]] + lengths[order[run]] - (ends[run] - ranks)
     points = np.stack(np.divmod(positions, window.width), axis=2) + window[:2]
     # A class with fewer pixels than strata has some of them drawn twice.
-    is_new = np.diff(ranks, axis=1, prepend=-1) > 0
-    return {index: points[row, is_new[row]] for row, index in enumerate(indices.tolist()) if index != IGNORE}
+    is_new = np.ones(ranks.shape, bool)
+    is_new[:, 1:] = ranks[:, 1:] > ranks[:, :-1]
+    return {index - 1: points[row][is_new[row]] for row, index in enumerate(bins.tolist()) if index}
 
 
 def count_raw_values(plane: MaskPlane, keys: np.ndarray, name: str) -> ScanResult:

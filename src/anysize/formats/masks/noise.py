@@ -70,15 +70,23 @@ def count_values(plane: Raster) -> ValueHistogram:
     )
 
 
+def count_keys(values: np.ndarray, keys: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
+    """Return how often each of the ascending `keys` occurs in (N,) `values`, which hold no other."""
+    if values.dtype == np.uint8:
+        return np.bincount(values, weights, 256)[keys]
+    return np.bincount(np.searchsorted(keys, values), weights, len(keys))
+
+
 def _count_block(block: np.ndarray) -> ValueHistogram:
     starts, lengths, values = find_runs(block)
-    keys, run_bins = np.unique(values, return_inverse=True)
+    keys = np.flatnonzero(np.bincount(values)) if values.dtype == np.uint8 else np.unique(values)
     counts = np.zeros((6, len(keys)))
-    counts[0] = np.bincount(run_bins, lengths)
-    at_edges = block.ravel()[np.flatnonzero(find_edges(block))]  # Indexing by the mask itself is several times slower.
-    counts[1] = counts[0] - np.bincount(np.searchsorted(keys, at_edges), minlength=len(keys))
+    counts[0] = count_keys(values, keys, lengths)
+    at_edges = block.take(np.flatnonzero(find_edges(block)))  # Indexing by the mask itself is several times slower.
+    counts[1] = counts[0] - count_keys(at_edges, keys)
     is_thin = counts[1] < MIN_SOLID_SHARE * counts[0]
     if is_thin.any():
+        run_bins = np.searchsorted(keys, values)
         pixels = np.flatnonzero(np.repeat(is_thin[run_bins], lengths))
         if len(pixels) > _MAX_PIXELS_EXAMINED:
             # The first pixel of every value is kept, so that rare values are examined too.

@@ -1,5 +1,6 @@
 """Measuring the region of each value in a sample of masks, and whether a value is the same thing in all of them."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -7,7 +8,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import gammaln
 
 from anysize.errors import InputError
 from anysize.formats.masks.conventions import list_object_ids
@@ -66,7 +66,8 @@ def _read_normalised_image(pair: Pair, size: Size) -> np.ndarray | None:
     with suppress(InputError):
         if (image := open_raster(pair.image.ref)).size == size:
             pixels = read_centre(image, _MAX_SIDE)[:, :, : 3 if image.channels >= 3 else 1]
-            pixels = np.nan_to_num(pixels.astype(np.float32), posinf=0, neginf=0)
+            pixels = pixels.astype(np.float32)
+            pixels[~np.isfinite(pixels)] = 0
             step = max(pixels.shape) // 256 + 1
             sample = pixels[::step, ::step].reshape(-1, pixels.shape[2])
             pixels -= np.median(sample, axis=0)
@@ -99,7 +100,7 @@ class RegionStatistics:
         """Whether the regions are numbered as a labelling program meets them, in too many masks to be chance."""
         several = [mask for mask in self.masks if len(mask.values) > 1]
         ordered = [len(mask.values) for mask in several if mask.is_in_scan_order]
-        return len(ordered) >= 0.9 * len(several) and gammaln(np.add(ordered, 1)).sum() - 0.7 * len(ordered) > 9
+        return len(ordered) >= 0.9 * len(several) and sum(math.lgamma(count + 1) - 0.7 for count in ordered) > 9
 
     @property
     def have_fixed_places(self) -> bool:

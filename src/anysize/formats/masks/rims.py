@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from anysize.formats.masks.planes import SEARCH_RADII, snap_to_neighbours
+from anysize.formats.rle import find_runs
 from anysize.geometry import Window
 from anysize.io.views import RasterView
 from anysize.structures.raster import Raster
@@ -51,8 +52,10 @@ def remove_rims(keys: np.ndarray, radius: int, are_ids: bool = False) -> np.ndar
     rims = np.flatnonzero(_find_rim_pixels(keys, radius, are_ids))
     if not len(rims):
         return keys
-    distinct = np.unique(keys)
-    entries, values = np.searchsorted(distinct, keys), keys.astype(np.float32)
+    _, lengths, run_values = find_runs(keys)
+    distinct = np.unique(run_values)
+    entries = np.repeat(np.searchsorted(distinct, run_values), lengths).reshape(keys.shape)
+    values = keys.astype(np.float32)
     # A rim's value may be exactly halfway, so its surroundings count too. Halves were rounded up, so a tie goes down.
     surroundings = cv2.blur(values, (2 * radius + 1, 2 * radius + 1), borderType=cv2.BORDER_REPLICATE)
     estimates = np.rint(_PRECISION * (values + surroundings) / 2).astype(np.int64) - 1
@@ -87,11 +90,12 @@ def _measure_lined_edges(masks: Sequence[np.ndarray], radius: int) -> float:
     """Return the share of the edges that a rim lines. Edges between 0 and 1 can have none, and are not counted."""
     lined = total = 0
     for keys in masks:
-        cleaned = remove_rims(keys, radius).astype(np.int64)
-        for values, changed in ((cleaned, cleaned != keys), (cleaned.T, (cleaned != keys).T)):
+        cleaned = remove_rims(keys, radius)
+        is_changed = cleaned != keys
+        for values, changed in ((cleaned, is_changed), (cleaned.T, is_changed.T)):
             is_edge = (values[1:] != values[:-1]) & (np.maximum(values[1:], values[:-1]) > 1)
-            total += int(is_edge.sum())
-            lined += int((is_edge & (changed[1:] | changed[:-1])).sum())
+            total += np.count_nonzero(is_edge)
+            lined += np.count_nonzero(is_edge & (changed[1:] | changed[:-1]))
     return lined / max(total, 1)
 
 

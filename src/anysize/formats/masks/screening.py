@@ -17,6 +17,7 @@ from anysize.formats.masks.reading import MaskReading
 from anysize.formats.masks.rims import find_rim_radius
 from anysize.formats.masks.values import MaskScan, describe_keys, palettes_agree, scan_masks
 from anysize.formats.settings import DataSettings
+from anysize.io.scan_cache import ScanResult, scan_with_cache
 
 _MASKS_FOR_RIMS, _SIDE_FOR_RIMS = 8, 1024
 
@@ -145,11 +146,18 @@ def find_false_rims(scan: MaskScan, *, are_ids: bool = False) -> int:
     if not are_ids and np.diff(scan.histogram.keys[scan.histogram.forms_areas]).min(initial=SMALL_IDS) >= SMALL_IDS:
         return 0
     masks = [mask for mask, values in scan.masks.items() if len(values.keys) > 1]
-    sample = []
-    for mask in masks[:: len(masks) // _MASKS_FOR_RIMS + 1]:
-        with suppress(InputError):
-            sample.append(read_centre(scan.reading.open(mask.ref).keys, _SIDE_FOR_RIMS)[:, :, 0])
-    return find_rim_radius(sample)
+    refs = [mask.ref for mask in masks[:: len(masks) // _MASKS_FOR_RIMS + 1]]
+
+    def measure(_: object) -> ScanResult:
+        sample = []
+        for ref in refs:
+            with suppress(InputError):
+                sample.append(read_centre(scan.reading.open(ref).keys, _SIDE_FOR_RIMS)[:, :, 0])
+        return {"radius": find_rim_radius(sample)}
+
+    context = repr((scan.reading, list(map(scan.reading.corrections.get, refs))))
+    ((_, result),) = scan_with_cache([refs], list, measure, context, "Looking at the edges of masks")
+    return 0 if isinstance(result, InputError) else result["radius"]
 
 
 def describe_false_rims() -> Finding:

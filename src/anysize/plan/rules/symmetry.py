@@ -197,8 +197,9 @@ def _compute_feature_maps(pixels: np.ndarray) -> np.ndarray:
     channels = pixels.shape[2]
     energy = np.zeros((*pixels.shape[:2], len(_DIRECTIONS)), np.float32)
     for channel in range(channels):
-        gradients = np.dstack([np.atleast_3d(dx)[:, :, channel], np.atleast_3d(dy)[:, :, channel]])
-        energy += np.maximum(gradients @ _DIRECTIONS.T, 0) ** 2
+        gradients = cv2.merge([np.atleast_3d(dx)[:, :, channel], np.atleast_3d(dy)[:, :, channel]])
+        along = gradients.reshape(-1, 2) @ _DIRECTIONS.T
+        energy += np.square(np.maximum(along, 0, out=along), out=along).reshape(energy.shape)
     maps = cv2.GaussianBlur(np.dstack([energy / channels, pixels]), (9, 9), _CELL_SIGMA)
     maps[:, :, : len(_DIRECTIONS)] = np.sqrt(maps[:, :, : len(_DIRECTIONS)])
     return maps
@@ -228,6 +229,7 @@ class _Patches:
             drawn.append(pixels[smallest[np.argsort(keys[smallest])]])
         self._points = np.column_stack(np.unravel_index(np.concatenate(drawn), self._classes.shape)[::-1])
         self._references = self._describe(self._points, np.eye(2))
+        self._squared_norms = np.einsum("ij,ij->i", self._references, self._references)
         self._centre_classes = self._classes[self._points[:, 1], self._points[:, 0]]
         offsets = np.array([(x, y) for y in (-2, 0, 2) for x in (-2, 0, 2)])
         around = self._points[:, None] + offsets
@@ -242,35 +244,43 @@ class _Patches:
         if len(points) < _MIN_QUERIES:
             return
         # A patch must not match references that share its pixels.
-        overlapping = (np.abs(points[:, None] - self._points) < _PATCH_SIDE).all(axis=2)
-        same, other, _ = self._match(points, np.eye(2), label, overlapping)
+        in_x, in_y = (np.abs(points[:, None, axis] - self._points[:, axis]) < _PATCH_SIDE for axis in (0, 1))
+        norms = np.where(in_x & in_y, np.inf, self._squared_norms)
+        (same,), (other,), _ = self._match(points, [np.eye(2)], label, norms)
         clear = np.isfinite(other) & (other > _CLEAR_RATIO * same)
         if clear.mean() < _CONFUSED_SHARE:
             return
         close = same[clear] + _CLOSE_SHARE * (other[clear] - same[clear])
-        for transform in transforms:
-            matrix = np.reshape(transform.matrix, (2, 2))
-            expected = partner if np.linalg.det(matrix) < 0 else label
-            same, other, found = self._match(points[clear], matrix, expected, overlapping[clear])
+        matrices = [np.reshape(transform.matrix, (2, 2)) for transform in transforms]
+        expected = [partner if np.linalg.det(matrix) < 0 else label for matrix in matrices]
+        for target in set(expected):
+            chosen = [index for index, value in enumerate(expected) if value == target]
+            same, other, found = self._match(points[clear], [matrices[index] for index in chosen], target, norms[clear])
             # A transformed patch that is like nothing in the data does no harm, so it must also come close.
-            changed = (same > _CLEAR_RATIO * other) & (other < close)
-            if changed.any():
-                yield transform, int(np.bincount(found[changed]).argmax()), changed.sum() / len(points)
+            for index, classes, changed in zip(
+                chosen, found, (same > _CLEAR_RATIO * other) & (other < close), strict=True
+            ):
+                if changed.any():
+                    yield transforms[index], int(np.bincount(classes[changed]).argmax()), changed.sum() / len(points)
 
     def _match(
-        self, points: np.ndarray, matrix: np.ndarray, label: int, excluded: np.ndarray
+        self, points: np.ndarray, matrices: list[np.ndarray], label: int, norms: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the distances (N,) to the nearest reference with `label` and without it, and the latter's class."""
-        queries, references = self._describe(points, matrix), self._references
-        squared_distances = np.einsum("ij,ij->i", references, references) - 2 * queries @ references.T
-        squared_distances += np.einsum("ij,ij->i", queries, queries)[:, None]
-        squared_distances[excluded] = np.inf
+        """Return the distances (M, N) to the nearest reference with `label` and without it, and the latter's class.
+
+        `norms` (N, R) are the squared norms of the references, and infinite for one that a patch may not match.
+        """
+        queries = np.stack([self._describe(points, matrix) for matrix in matrices])
         has_label = (self._nearby_classes == label).any(axis=1)
-        same = np.where(has_label, squared_distances, np.inf).min(axis=1)
-        others = np.where(has_label, np.inf, squared_distances)
-        # Without a floor, rounding would decide between patches that are equal.
-        distances = np.sqrt(np.maximum([same, others.min(axis=1)], 1e-4))
-        return distances[0], distances[1], self._centre_classes[others.argmin(axis=1)]
+        distances, classes = [], np.zeros(queries.shape[:2], np.int16)
+        for rows in (np.flatnonzero(has_label), np.flatnonzero(~has_label)):
+            squares = np.tensordot(-2 * queries, self._references.take(rows, axis=0), (2, 1))
+            squares += norms.take(rows, axis=1)
+            # Without a floor, rounding would decide between patches that are equal.
+            distances.append(np.sqrt(np.maximum(squares.min(axis=2, initial=np.inf) + (queries**2).sum(axis=2), 1e-4)))
+        if len(rows):
+            classes = self._centre_classes[rows[squares.argmin(axis=2)]]
+        return distances[0], distances[1], classes
 
     def _describe(self, points: np.ndarray, matrix: np.ndarray) -> np.ndarray:
         """Return (N, D) descriptors of the patches at `points` (N, 2) as (x, y), as `matrix` would transform them."""
