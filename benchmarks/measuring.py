@@ -17,6 +17,7 @@ class Measured:
     seconds: float
     peak_gb: float
     output: str
+    cpu_seconds: float
 
 
 def command(*arguments: str | Path | float) -> Measured:
@@ -34,7 +35,7 @@ def python(*arguments: str | Path | float) -> Measured:
             sys.exit(f"failed: python {' '.join(map(str, arguments))}")
         output.seek(0)
         peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        return Measured(time.perf_counter() - started, peak / 1e9, output.read())
+        return Measured(time.perf_counter() - started, peak / 1e9, output.read(), usage.ru_utime + usage.ru_stime)
 
 
 def add_budget(parser: argparse.ArgumentParser, minutes: float) -> None:

@@ -1,6 +1,8 @@
 """Time `anysize check` on drawn pairs of 512x512: JPEG images and PNG masks of eight classes.
 
 python benchmarks/survey.py FOLDER [PAIRS]
+
+To time another revision, put its `src` on PYTHONPATH.
 """
 
 import os
@@ -41,7 +43,8 @@ def main() -> None:
         os.environ["ANYSIZE_CACHE"] = cache
         for state in ("first", "cached"):
             measured = command("check", folder, "--json")
-            print(f"{pairs} pairs, {state}: {measured.seconds:.1f} s, {measured.peak_gb:.2f} GB")
+            times = f"{measured.seconds:.1f} s, {measured.cpu_seconds:.1f} s of CPU"
+            print(f"{pairs} pairs, {state}: {times}, {measured.peak_gb:.2f} GB")
 
 
 if __name__ == "__main__":

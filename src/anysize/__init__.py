@@ -5,7 +5,10 @@ model = anysize.train("data/", minutes=10)
 labels = model.predict("scan.tif").labels
 """
 
+import gc
+import sys
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from anysize import models
@@ -55,12 +58,26 @@ _MODULES = {
 }
 
 
+def _import_without_collecting(module: str) -> ModuleType:
+    """Importing torch makes some 300,000 lasting objects, which the garbage collector would search again and again."""
+    if "torch" in sys.modules or not gc.isenabled():
+        return import_module(module)
+    gc.disable()
+    try:
+        return import_module(module)
+    finally:
+        # The pair moves every object to the oldest generation without a search.
+        gc.freeze()
+        gc.unfreeze()
+        gc.enable()
+
+
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version("anysize")
     for module, names in _MODULES.items():
         if name in names:
-            return getattr(import_module(f"anysize.{module}"), name)
+            return getattr(_import_without_collecting(f"anysize.{module}"), name)
     raise AttributeError(f"module 'anysize' has no attribute '{name}'")
 
 

@@ -1,5 +1,35 @@
-"""`python -m anysize`."""
+"""The process of the `anysize` command, and of `python -m anysize`."""
 
-from anysize.cli import main
+import atexit
+import gc
+import os
+import sys
 
-main()
+_YOUNG_COLLECTIONS_PER_FULL = 200
+"""Python's default is 10, but once torch is imported a full garbage collection takes a third of a second."""
+
+
+def run() -> None:
+    """Run the command line, and end without freeing each of torch's objects, which takes up to a second."""
+    status = None
+
+    # This is registered first, so it runs after the exit handlers of all libraries.
+    @atexit.register
+    def end_at_once() -> None:
+        if isinstance(status, int):
+            for stream in filter(None, (sys.stdout, sys.stderr)):
+                stream.flush()
+            os._exit(status)
+
+    gc.set_threshold(*gc.get_threshold()[:2], _YOUNG_COLLECTIONS_PER_FULL)
+    from anysize.cli import main
+
+    try:
+        main()
+    except SystemExit as ending:
+        status = ending.code
+        raise
+
+
+if __name__ == "__main__":
+    run()

@@ -3,6 +3,7 @@
 import inspect
 import pkgutil
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, cast, get_type_hints
 
 import torch
@@ -129,6 +130,16 @@ def _build_part(part: PartSettings, role: str, *arguments: Any) -> Any:
         raise InputError(f"model.{role} cannot be built: {error}", remedy) from error
 
 
+@cache
+def _list_options(part_class: Any) -> dict[str, tuple[inspect.Parameter, TypeAdapter]]:
+    hints = get_type_hints(part_class.__init__, include_extras=True)
+    return {
+        name: (parameter, TypeAdapter(hints[name]))
+        for name, parameter in inspect.signature(part_class).parameters.items()
+        if parameter.kind is parameter.KEYWORD_ONLY
+    }
+
+
 def resolve_part(part: PartSettings, role: str) -> tuple[Any, dict[str, Any]]:
     """Import a part's class, and check its options against the constructor's keyword-only parameters."""
     table, key = _TABLES[role], f"model.{role}"
@@ -137,17 +148,15 @@ def resolve_part(part: PartSettings, role: str) -> tuple[Any, dict[str, Any]]:
     if kind not in table:
         raise InputError(f"{key}.kind: '{kind}' is not known", suggest(kind, table))
     part_class = pkgutil.resolve_name(f"anysize.models.{table[kind].class_path}")
-    hints = get_type_hints(part_class.__init__, include_extras=True)
-    parameters = inspect.signature(part_class).parameters
-    known = {name: parameter for name, parameter in parameters.items() if parameter.kind is parameter.KEYWORD_ONLY}
+    known = _list_options(part_class)
     if unknown := [name for name in given if name not in known]:
         raise InputError(f"{key}.{unknown[0]} is not an option of '{kind}'", suggest(unknown[0], known))
     options = {}
-    for name, parameter in known.items():
+    for name, (parameter, adapter) in known.items():
         if name not in given and parameter.default is parameter.empty:
             raise InputError(f"{key}.{name} is missing", f"Give it with --set {key}.{name}=VALUE.")
         try:
-            options[name] = TypeAdapter(hints[name]).validate_python(given.get(name, parameter.default))
+            options[name] = adapter.validate_python(given.get(name, parameter.default))
         except ValidationError as error:
             raise InputError(f"{key}.{name} cannot be {given[name]!r}", f"{error.errors()[0]['msg']}.") from None
     return part_class, options

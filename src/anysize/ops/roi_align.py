@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torchvision.ops import roi_align
 
 from anysize.ops.devices import find_true_indices, make_constant
 
@@ -37,6 +36,8 @@ class RoiAligner:
         self, boxes: Tensor, batch_indices: Tensor, levels: Tensor, size: int, sampling_ratio: int
     ) -> Tensor:
         """Reference implementation, which pools one level at a time."""
+        from torchvision.ops import roi_align
+
         pooled = boxes.new_zeros(boxes.shape[0], self.maps[0].shape[1], size, size)
         rois = torch.cat([batch_indices[:, None].float(), boxes], dim=1)
         rows = find_true_indices([levels == index for index in range(len(self.maps))])

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils.flop_counter import FlopCounterMode
 
 from anysize.geometry import Size
 from anysize.models.network import Network
@@ -41,6 +40,8 @@ class _FusedAttention(TorchFunctionMode):
 
 def count_step_cost(network: Network, bands: int, crop: Size, device_type: str) -> StepCost:
     """Count a step of a network that is on the meta device, as a device of `device_type` would run it."""
+    from torch.utils.flop_counter import FlopCounterMode  # It imports Triton.
+
     images = torch.empty(_CROPS, bands, *network.input_size(crop), device="meta")
     with _FusedAttention() if device_type == "cuda" else nullcontext(), FlopCounterMode(display=False) as counter:
         recorder, _ = record_allocations(network, lambda: network.train().dry_run(images))

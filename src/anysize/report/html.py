@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 from anysize.data.dataset import Dataset
@@ -106,6 +105,8 @@ def write_data_report(path: Path, dataset: Dataset, plan: Plan) -> None:
 
 
 def _write_page(path: Path, template: str, title: str, plan: Plan, findings: Sequence[Finding], **values: Any) -> None:
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
     templates = Environment(
         loader=PackageLoader("anysize.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )

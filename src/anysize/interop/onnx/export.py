@@ -11,6 +11,7 @@ from pathlib import Path
 import onnx
 import torch
 import torch.nn.functional as F
+import torchvision  # noqa: F401 (it must register how its operators are traced before tracing begins)
 from onnxscript import ir, optimizer
 from torch import Tensor, nn
 

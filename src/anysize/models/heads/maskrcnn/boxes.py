@@ -9,7 +9,6 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torchvision.ops import box_iou
 
 from anysize.geometry import Size
 from anysize.ops.devices import find_true_indices
@@ -62,6 +61,8 @@ def make_image_indices(groups: Sequence[Tensor]) -> Tensor:
 
 def match_boxes(boxes: Tensor, objects: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return each box's highest IoU with an object, that object's index, and whether it is some object's best box."""
+    from torchvision.ops import box_iou
+
     iou, matched = boxes.new_zeros(len(boxes)), boxes.new_zeros(len(boxes), dtype=torch.long)
     is_best = torch.zeros_like(matched, dtype=torch.bool)
     if not len(boxes):

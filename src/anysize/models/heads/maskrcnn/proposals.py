@@ -7,7 +7,6 @@ from typing import NamedTuple, cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchvision.ops import nms
 
 from anysize.geometry import Size
 from anysize.models.heads.maskrcnn.boxes import (
@@ -24,6 +23,7 @@ from anysize.models.layers import BatchNorm, init_fan_in, resize_like
 from anysize.models.parts import FeatureSpec
 from anysize.models.targets import InstanceTargets
 from anysize.ops.devices import find_true_indices, make_constant
+from anysize.ops.nms import nms
 
 _FINEST_STRIDE = 4
 _EXTRA_LEVELS = 4  # Anchors can use this many pooled levels above the pyramid's coarsest.

@@ -10,7 +10,6 @@ from typing import Literal, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torchvision.ops import batched_nms, nms
 
 from anysize.geometry import Size
 from anysize.models.heads.maskrcnn.boxes import (
@@ -25,6 +24,7 @@ from anysize.models.heads.maskrcnn.boxes import (
 from anysize.models.heads.maskrcnn.proposals import make_conv
 from anysize.models.targets import InstanceTargets
 from anysize.ops.devices import make_constant
+from anysize.ops.nms import nms_by_class
 from anysize.ops.roi_align import RoiAligner, compute_bin_centres
 from anysize.structures.masks import CroppedMask
 from anysize.structures.objects import Objects
@@ -152,11 +152,7 @@ def select_detections(
     boxes = refine_boxes(boxes[rois], deltas[rois, classes], size)
     kept = is_nonempty(boxes)
     boxes, classes, scores = boxes[kept], classes[kept], scores[rois, classes][kept]
-    if torch.compiler.is_exporting():
-        # batched_nms branches on the number of boxes, so it cannot be exported. Shift each class's boxes apart instead.
-        kept = nms(boxes + classes[:, None] * (size[0] + size[1]), scores, duplicate_iou)
-    else:
-        kept = batched_nms(boxes, scores, classes, duplicate_iou)
+    kept = nms_by_class(boxes, scores, classes, duplicate_iou, size[0] + size[1])
     return boxes[kept], classes[kept], scores[kept]
 
 
