@@ -24,7 +24,7 @@ from measuring import command, evaluation
 
 def write_coco(folder: Path, images: list[tuple[np.ndarray, list]], categories: list[dict]) -> None:
     """Each image with its objects, as (patch, category id, crowd)."""
-    from anysize.formats.coco import encode_rle
+    from anysize.formats.coco_rle import encode_rles
 
     folder.mkdir(parents=True)
     content: dict[str, list] = {"images": [], "categories": categories, "annotations": []}
@@ -34,7 +34,8 @@ def write_coco(folder: Path, images: list[tuple[np.ndarray, list]], categories: 
         content["images"].append({"id": number, "file_name": f"{number}.png", "height": height, "width": width})
         for patch, category, crowd in objects:
             entry = {"id": len(content["annotations"]) + 1, "image_id": number, "category_id": category}
-            mask = {"segmentation": encode_rle(patch, (height, width)), "area": patch.area, "iscrowd": crowd}
+            ((_, segmentation),) = encode_rles([patch], (height, width))
+            mask = {"segmentation": segmentation, "area": patch.area, "iscrowd": crowd}
             content["annotations"].append(entry | mask)
     (folder / "annotations.json").write_text(json.dumps(content))
 
@@ -119,7 +120,7 @@ def time_joining(side: int, scratch: Path) -> None:
     with OutputFiles(scratch / "out", Series()) as files:
         lines = {kind: list(lines) for kind, lines in writer.write(prediction, PredictedPlane(size), files).items()}
         files.finish()
-    writer.write_tables([SpooledLines("in.tif", PredictedPlane(size), lines.__getitem__)], scratch)
+    writer.write_tables([SpooledLines("in.tif", PredictedPlane(size), lambda kind: lines.get(kind, ()))], scratch)
     written = time.process_time()
     scorer = task.scorer(schema, calibrate=False)
     scorer.add(Record("in.tif", scratch, scratch, size, Window.of(size)), prediction, Labels(objects=truth))

@@ -91,7 +91,7 @@ def write_prediction(writer, prediction, name, stem):
         lines = {kind: list(lines) for kind, lines in writer.write(prediction, plane, files).items()}
         written = list(files.finish())
     assert {path.name.removeprefix(stem.name) for path in written} <= set(writer.endings(series))
-    return written, SpooledLines(name, plane, lines.__getitem__)
+    return written, SpooledLines(name, plane, lambda kind: lines.get(kind, ()))
 
 
 def record(name, size, region=None):

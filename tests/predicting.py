@@ -10,6 +10,7 @@ from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 STORED = Path(__file__).parent / "stored" / "format1"
+MEASURED = ("objects.csv", "summary.csv")
 
 
 def save(path, pixels):

@@ -15,7 +15,7 @@ def save(path, seed=0):
 
 def names(folder):
     files = (path for path in folder.rglob("*") if path.is_file() and ".anysize" not in path.parts)
-    return sorted(path.relative_to(folder).as_posix() for path in files)
+    return sorted(path.relative_to(folder).as_posix() for path in files if path.suffix != ".csv")
 
 
 def test_folders_keep_their_structure_and_no_output_replaces_another(tmp_path):

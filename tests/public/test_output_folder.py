@@ -15,7 +15,7 @@ from rasterio.features import rasterize
 
 import anysize
 from anysize.cli import main
-from predicting import STORED, contents, other_model, paint, read_json, read_rows, save, write_input
+from predicting import MEASURED, STORED, contents, other_model, paint, read_json, read_rows, save, write_input
 
 SEMANTIC, INSTANCE = STORED / "semantic", STORED / "instance"
 TABLES = {"instance": "objects.csv", "keypoints": "keypoints.csv"}
@@ -55,7 +55,7 @@ def test_a_hand_drawn_mask_stops_the_job_before_the_first_image(tmp_path, comman
     assert [path.name for path in masks.iterdir()] == ["c.png"]
 
     assert command("predict", SEMANTIC, images, "--out", masks, "--skip-existing")[0] == 0
-    assert list(contents(masks)) == ["a.png", "b.png", "c.png"] and contents(masks)["c.png"] == drawn
+    assert list(contents(masks)) == ["a.png", "b.png", "c.png", *MEASURED] and contents(masks)["c.png"] == drawn
 
     code, message = command("predict", SEMANTIC, images, "--out", masks, "--overwrite")
     (backup,) = masks.glob(".anysize/replaced/*/c.png")
@@ -80,7 +80,7 @@ def test_inputs_survive_even_overwrite(tmp_path):
     before = contents(write_inputs("semantic", tmp_path))
     for _ in range(2):
         anysize.predict(SEMANTIC, tmp_path, tmp_path, overlay=True, overwrite=True)
-    assert contents(tmp_path).items() >= before.items() and len(contents(tmp_path)) == 9
+    assert contents(tmp_path).items() >= before.items() and len(contents(tmp_path)) == 9 + len(MEASURED)
 
 
 def test_a_corrected_mask_is_kept(tmp_path):
@@ -93,7 +93,7 @@ def test_a_corrected_mask_is_kept(tmp_path):
     write_input("semantic", images / "d.png", 3)
     for model in (SEMANTIC, other_model("semantic", tmp_path / "other")):
         anysize.predict(model, images, out, resume=True)
-        assert contents(out)["b.png"] == corrected and len(contents(out)) == 4
+        assert contents(out)["b.png"] == corrected and len(contents(out)) == 4 + len(MEASURED)
 
 
 def test_an_edited_table_is_kept_and_the_new_one_goes_beside_it(tmp_path):
@@ -151,7 +151,7 @@ def test_another_model_leaves_nothing_of_the_first(tmp_path):
     (images / "a.png").write_bytes(b"damaged")
     with pytest.raises(anysize.InputError, match="1 of 3 inputs"):
         anysize.predict(other_model("semantic", tmp_path / "other"), images, out)
-    assert list(contents(out)) == ["b.png", "c.png"]
+    assert list(contents(out)) == ["b.png", "c.png", *MEASURED]
 
 
 @pytest.mark.parametrize("other", ["weights", "threshold"])
@@ -173,7 +173,7 @@ def test_another_model_may_not_add_to_a_folder(tmp_path, other):
 def test_outputs_are_recognised_where_they_were_copied(tmp_path):
     images = write_inputs("semantic", tmp_path / "images")
     anysize.predict(SEMANTIC, images, tmp_path / "out", overlay=True, scores=True)
-    copy = shutil.copytree(tmp_path / "out", tmp_path / "copy", ignore=shutil.ignore_patterns(".*"))
+    copy = shutil.copytree(tmp_path / "out", tmp_path / "copy", ignore=shutil.ignore_patterns(".*", *MEASURED))
     anysize.predict(SEMANTIC, images, copy, overlay=True, scores=True)
     assert contents(copy) == contents(tmp_path / "out")
     shutil.copytree(copy, images / "results", ignore=shutil.ignore_patterns(".*"))

@@ -13,7 +13,7 @@ from PIL import Image
 from rasterio.control import GroundControlPoint
 from rasterio.rpc import RPC
 
-from predicting import STORED, contents, read_rows, save
+from predicting import MEASURED, STORED, contents, read_rows, save
 from splitting import command
 
 pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
@@ -152,7 +152,7 @@ def test_world_files_follow_the_rules_of_the_output_folder(tmp_path, predict):
     assert predict("semantic", image, "--out", out) == 0
     for name in ("a.pgw", "a.prj"):
         (tmp_path / "in" / name).unlink()
-    assert predict("semantic", image, "--out", out, "--resume") == 0 and set(contents(out)) == {"a.png"}
+    assert predict("semantic", image, "--out", out, "--resume") == 0 and set(contents(out)) == {"a.png", *MEASURED}
 
 
 def test_predicting_beside_a_picture_keeps_its_world_file(tmp_path, predict):

@@ -9,7 +9,7 @@ import zarr
 from PIL import Image
 
 import anysize
-from predicting import STORED, contents, read_json, read_rows, save
+from predicting import MEASURED, STORED, contents, read_json, read_rows, save
 from splitting import command
 
 TASKS = ["semantic", "instance", "keypoints"]
@@ -55,7 +55,7 @@ def test_a_stack_gets_a_stack_of_the_masks_of_its_planes(tmp_path, predict, mode
     pixels = draw_planes("semantic", *lengths)
     stack = write_stack(tmp_path / "a.tif", pixels, axes)
     assert predict("semantic", stack, "--out", tmp_path / "out", "--scores", "--overlay") == 0
-    assert set(contents(tmp_path / "out")) == {"a.tif", "a.scores.tif", "a.overlay.tif"}
+    assert set(contents(tmp_path / "out")) == {"a.tif", "a.scores.tif", "a.overlay.tif", *MEASURED}
     written = [read_stack(tmp_path / "out" / name) for name in ("a.tif", "a.scores.tif", "a.overlay.tif")]
     assert [letters for letters, _ in written] == [axes, axes.replace("YX", "CYX"), axes + "S"]
     masks, scores, overlays = (array for _, array in written)
@@ -113,7 +113,7 @@ def test_ids_are_unique_in_a_stack_and_the_tables_say_which_plane(tmp_path, pred
     assert predict("instance", tmp_path / "in", "--out", tmp_path / "out") == 0
     axes, ids = read_stack(tmp_path / "out/b.tif")
     lines = (tmp_path / "out/objects.csv").read_text().splitlines()
-    assert axes == "TZYX" and lines[0].endswith(",map_y,frame,z") and len({line.count(",") for line in lines}) == 1
+    assert axes == "TZYX" and ",map_y,frame,z," in lines[0] and len({line.count(",") for line in lines}) == 1
     rows = read_rows(tmp_path / "out/objects.csv")
     assert {(row["frame"], row["z"]) for row in rows if row["image"] == "a.png"} == {("", "")}
     rows = [row for row in rows if row["image"] == "b.tif"]
@@ -228,7 +228,7 @@ def test_bands_in_separate_files_are_one_input(tmp_path, predict, models):
         for band, name in enumerate(("red", "green", "blue")):
             save(tmp_path / f"in/scene{index}_{name}.png", image[:, :, band])
     assert predict("instance", tmp_path / "in", "--out", tmp_path / "out", "--ids") == 0
-    assert set(contents(tmp_path / "out")) == {"scene0.png", "scene1.png", "objects.csv", "predictions.json"}
+    assert set(contents(tmp_path / "out")) == {"scene0.png", "scene1.png", "predictions.json", *MEASURED}
     assert np.array_equal(Image.open(tmp_path / "out/scene1.png"), models["instance"].predict(pixels[1]).ids)
     save(tmp_path / "in/scene1_blue.png", pixels[0, :, :, 2])
     assert predict("instance", tmp_path / "in", "--out", tmp_path / "out", "--ids", "--resume") == 0
@@ -253,7 +253,7 @@ def test_a_zarr_store_is_one_input(tmp_path, predict, models, given):
     for planes in (pixels, pixels[::-1]):
         array[:] = planes
         assert predict("semantic", tmp_path / given, "--out", tmp_path / "out", "--resume") == 0
-        assert list(contents(tmp_path / "out")) == ["a.tif"]
+        assert list(contents(tmp_path / "out")) == ["a.tif", *MEASURED]
         with tifffile.TiffFile(tmp_path / "out/a.tif") as tiff:
             assert (tiff.series[0].axes, tiff.imagej_metadata["spacing"]) == ("ZYX", 2)
             assert np.array_equal(tiff.asarray(), models["semantic"].predict(planes, axes="ZYX").labels)

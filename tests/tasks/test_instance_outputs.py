@@ -13,7 +13,7 @@ from pycocotools import mask as coco_masks
 from pycocotools.coco import COCO
 from rasterio.features import rasterize
 
-from anysize.formats.coco import encode_rle
+from anysize.formats.coco_rle import encode_rles
 from anysize.formats.id_masks import choose_id_dtype, paint_id_blocks
 from anysize.geometry import Window
 from anysize.structures import Schema
@@ -54,13 +54,14 @@ def rows(folder):
 )
 def test_run_length_codes_equal_pycocotools(mask, margins):
     mask = np.pad(mask, (margins[:2], margins[2:]))
-    if patch := CroppedMask.tight(mask):
+    masks = [mask for mask in (mask, mask[::-1, ::-1], ~mask, mask) if mask.any()]
+    for mask, (_, found) in zip(masks, encode_rles(map(CroppedMask.tight, masks), masks[0].shape), strict=True):
         wanted = coco_masks.encode(np.asfortranarray(mask, np.uint8))
-        assert encode_rle(patch, mask.shape) == {"size": wanted["size"], "counts": wanted["counts"].decode()}
+        assert found == {"size": wanted["size"], "counts": wanted["counts"].decode()}
 
 
 def test_the_coco_file_holds_doubtful_objects_too_with_the_datas_own_ids(tmp_path):
-    assert write(tmp_path, SIZE, "süd/a.png") == ["objects.csv", "predictions.json"]
+    assert write(tmp_path, SIZE, "süd/a.png") == ["objects.csv", "predictions.json", "summary.csv"]
     coco = COCO(str(tmp_path / "predictions.json"))
     assert coco.dataset["images"] == [{"id": 1, "file_name": "süd/a.png", "height": 60, "width": 80}]
     assert {key: entry["name"] for key, entry in coco.cats.items()} == {0: "nut", 7: "bolt", 3: "washer"}
@@ -75,7 +76,7 @@ def test_the_coco_file_holds_doubtful_objects_too_with_the_datas_own_ids(tmp_pat
 def test_the_table_and_the_id_raster_hold_the_confident_objects(tmp_path):
     schema = Schema(classes=[{"name": name, "value": value} for value, name in enumerate(["=1+1", 'Nuß, "big"', "c"])])
     names = write(tmp_path, SIZE, "@a.png", schema=schema, ids=True, overlay=True)
-    assert names == ["a.overlay.jpg", "a.png", "objects.csv", "predictions.json"]
+    assert names == ["a.overlay.jpg", "a.png", "objects.csv", "predictions.json", "summary.csv"]
     table = rows(tmp_path)
     assert [(row["id"], row["class"]) for row in table] == [("1", 'Nuß, "big"'), ("2", "'=1+1"), ("3", "c")]
     assert [table[2][key] for key in ("image", "score", "area", "x", "y")] == ["'@a.png", "0.7", "16", "29.5", "15.5"]
@@ -94,7 +95,7 @@ def test_a_georeferenced_image_gets_ids_and_outlines_on_the_map(tmp_path):
     pixels = np.ones(SIZE, np.uint16)
     pixels[58:, :20] = 0
     image = ArrayRaster(pixels, Georeference(crs.to_wkt(), transform[:6]), nodata=0)
-    assert write(tmp_path, image, "a.tif") == ["a.geojson", "a.tif", "objects.csv", "predictions.json"]
+    assert write(tmp_path, image, "a.tif") == ["a.geojson", "a.tif", "objects.csv", "predictions.json", "summary.csv"]
     with rasterio.open(tmp_path / "a.tif") as raster:
         assert (raster.crs, raster.transform, raster.nodata) == (crs, transform, 65535)
         assert np.array_equal(raster.read(1), np.where(pixels, IDS, 65535))
@@ -117,7 +118,7 @@ def test_a_large_image_needs_less_memory_than_one_mask_of_its_size(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < size[0] * size[1]
-    assert names == ["a.geojson", "a.tif", "objects.csv", "predictions.json"]
+    assert names == ["a.geojson", "a.tif", "objects.csv", "predictions.json", "summary.csv"]
     with rasterio.open(tmp_path / "a.tif") as raster:
         assert raster.read(1, window=((1000, 1100), (4000, 4200))).sum() == 100
     (feature,) = json.loads((tmp_path / "a.geojson").read_text())["features"]

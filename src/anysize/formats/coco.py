@@ -22,7 +22,7 @@ from anysize.formats.annotations import (
     parse_size,
 )
 from anysize.formats.base import Format, Match, write_json
-from anysize.formats.coco_rle import decode_rle, encode_rle
+from anysize.formats.coco_rle import decode_rle, encode_rles
 from anysize.formats.export import EncodedPlane, Exporter, ImageResult
 from anysize.formats.index import FileIndex
 from anysize.formats.rle import RLE, union
@@ -299,7 +299,7 @@ def encode_objects(
     objects: Objects, schema: Schema, size: Size, is_counted: np.ndarray | None = None
 ) -> Iterator[dict[str, Any]]:
     """Yield the annotations of an image of `size`. `is_counted` (N,) marks the predictions that count as detections."""
-    for index, mask in enumerate(objects.patches()):
+    for index, (mask, segmentation) in enumerate(encode_rles(objects.patches(), size)):
         entry: dict[str, Any] = {"category_id": schema.classes[objects.classes[index]].value}
         if objects.scores is not None:
             entry["score"] = float(objects.scores[index])
@@ -309,7 +309,7 @@ def encode_objects(
             "bbox": [mask.window.left, mask.window.top, mask.window.width, mask.window.height],
             "area": mask.area,
             "iscrowd": int(objects.crowd[index]),
-            "segmentation": encode_rle(mask, size),
+            "segmentation": segmentation,
         }
 
 

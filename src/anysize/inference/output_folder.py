@@ -153,6 +153,8 @@ class OutputFolder:
             record.set_order(entry.name for entry in ordered)
             record.commit()
         files = [file for entry in job_entries if entry.name in names for file in entry.files]
+        unlisted = self._writer.unlisted_tables
+        tables = [path for path, table in zip(tables, staged, strict=True) if table.name not in unlisted]
         return [self.path / file.path for file in files if file.role != "sidecar"] + tables
 
     def _should_skip(self, conflict: Conflict) -> bool:

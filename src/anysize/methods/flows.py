@@ -5,6 +5,7 @@ are blended across tiles before objects are decoded, so tiles leave no seams and
 """
 
 import math
+from array import array
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -151,8 +152,7 @@ class FlowPrediction(InstancePrediction):
     def _find_objects(self, region: Window) -> Objects:
         size = _get_decoding_size(self._views)
         transform = Transform.identity(self.image.size).resize(size)
-        classes: list[int] = []
-        scores: list[float] = []
+        classes, scores = array("q"), array("d")
 
         def find_masks() -> Iterator[CroppedMask]:
             for found in self._search_blocks(transform, region):

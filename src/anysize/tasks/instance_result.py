@@ -12,7 +12,7 @@ import numpy as np
 
 from anysize.drawing.overlays import draw_objects
 from anysize.drawing.pictures import render_image, shrink_to_fit
-from anysize.formats.id_masks import choose_id_dtype, paint_ids
+from anysize.formats.id_masks import choose_id_dtype, find_highest_id, paint_ids
 from anysize.geometry import Window
 from anysize.methods.objects import InstancePrediction
 from anysize.structures import Schema
@@ -128,8 +128,8 @@ class InstanceResult(MeasuredResult):
 
     @cached_property
     def ids(self) -> np.ndarray:
-        """(H, W) with 1 + the index of the object at each pixel, or 0 where there is none."""
-        return paint_ids(self.objects, Window.of(self._image.size), choose_id_dtype(len(self)))
+        """(H, W) with 1 + each object's index, or its id in a volume or a track, and 0 where there is none."""
+        return paint_ids(self.objects, Window.of(self._image.size), choose_id_dtype(find_highest_id(self.objects)))
 
     def overlay(self, longest: int | None = None) -> np.ndarray:
         """Return the objects drawn over the image as (H, W, 3) uint8 RGB, shrunk so that no side exceeds `longest`."""

@@ -39,7 +39,7 @@ class SemanticWriter(Writer):
     """Writes a mask for each input, block by block, and measures its connected regions."""
 
     traits = SEMANTIC
-    tables = OBJECT_TABLES
+    tables = unlisted_tables = OBJECT_TABLES
 
     def _task_endings(self, series: Series) -> list[str]:
         return series.raster_endings

@@ -78,6 +78,8 @@ class Writer(ABC):
     traits: ClassVar[TaskTraits | None] = None
     tables: tuple[str, ...] = ()
     """The names of the files that all inputs share."""
+    unlisted_tables: tuple[str, ...] = ("summary.csv",)
+    """Those that `predict` does not return, so that a script can take all that it returns for masks, for example."""
 
     def __init__(self, schema: Schema, settings: Any, outputs: Outputs) -> None:
         self.schema, self.settings, self.outputs = schema, settings, outputs
