@@ -37,7 +37,9 @@ PIXEL_SIZE = 0.65
 COMPARED = {
     "area": "num_pixels",
     "calibrated_area": "area",
-    **{name: name for name in ("perimeter", "axis_major_length", "axis_minor_length", "feret_diameter_max", "solidity")},
+    **{
+        name: name for name in ("perimeter", "axis_major_length", "axis_minor_length", "feret_diameter_max", "solidity")
+    },
     **{f"{name}_1": f"intensity_{name}" for name in ("mean", "std", "min", "max")},
 }
 
@@ -56,9 +58,9 @@ def make_fields(source: Path) -> list[np.ndarray]:
     for _, name, top, left in sorted(squares, reverse=True)[:SQUARES]:
         square = np.s_[top : top + SIDE, left : left + SIDE]
         pixels = np.asarray(Image.open(source / "images" / name))[square]
-        framed = np.pad(pixels, FRAME, constant_values=np.percentile(pixels, 2))
-        low, high = framed[0, 0], np.percentile(framed, 99)
-        framed = framed.clip(low).astype(float)
+        low = np.percentile(pixels, 2)
+        framed = np.pad(pixels.clip(low), FRAME, constant_values=low)
+        high = np.percentile(framed, 99)
         framed[0, 0] = -np.inf  # A frame at the very lowest value would be taken for clipped pixels, not background.
         framed = (LEVELS[0] + (framed - low) * np.ptp(LEVELS) / (high - low)).round().clip(0, 255).astype(np.uint8)
         fields += [np.rot90(side, turns) for side in (framed, framed.T) for turns in range(4)]

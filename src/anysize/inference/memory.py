@@ -50,6 +50,7 @@ _RESULT_COPIES = 5
 """Sorting the points or objects of an image, removing duplicates and writing take this many times their bytes."""
 _MIN_RESULT_BYTES = 8 << 20
 """This much of _FIXED_BYTES is always available for points or objects."""
+_MIN_FORECAST_SHARE = 1 / 4
 _RESULT_SHARE = 1 / 4
 """The share of spare memory for points or objects, until an image needs more."""
 
@@ -209,7 +210,9 @@ class MemoryPlanner:
 
     def check_results(self, plan: MemoryPlan, result_bytes: int, fraction_done: float) -> None:
         """Raise an error if the points or objects that were found so far in an image do not fit."""
-        if result_bytes <= plan.result_bytes:
+        # An image that is heading for too many results starts again early, while little work is lost.
+        expected = 1 if self._prioritise_results else max(fraction_done, _MIN_FORECAST_SHARE)
+        if result_bytes <= expected * plan.result_bytes:
             return
         if not self._prioritise_results:
             self._prioritise_results = True

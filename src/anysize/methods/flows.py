@@ -38,7 +38,8 @@ FLOW_GAIN = 3.0
 """The head predicts unit flows times this, which is about the size of a confident logit."""
 _FLOW_WEIGHT = 4.0
 _WEIGHT_RANGE = 0.7, 3.0
-_OBJECT_BYTES = 200
+_OBJECT_BYTES = 80
+"""The memory for an object's columns. Its mask is counted separately."""
 _DECODING_BYTES_PER_PIXEL = 80
 _MAX_OBJECT_SIDE = 1536
 """A longer object, in working pixels, is cut, since it must be decoded in one piece."""

@@ -18,7 +18,7 @@ from anysize.methods.objects import InstancePrediction
 from anysize.structures import Schema
 from anysize.structures.boxes import box_areas, find_overlaps
 from anysize.structures.masks import CroppedMask
-from anysize.structures.objects import Objects
+from anysize.structures.objects import Objects, shared_mask_areas
 from anysize.structures.raster import Raster
 from anysize.tasks.object_table import ObjectTable, measure_plane
 from anysize.tasks.result import MeasuredResult
@@ -33,6 +33,7 @@ def remove_overlaps(objects: Objects) -> tuple[Objects, np.ndarray]:
     areas = box_areas(boxes)
     behind, in_front = find_overlaps(boxes, boxes)
     is_hidden = (areas[in_front] < areas[behind]) | ((areas[in_front] == areas[behind]) & (in_front < behind))
+    is_hidden[is_hidden] = shared_mask_areas(objects, objects, behind[is_hidden], in_front[is_hidden]) > 0
     behind, in_front = behind[is_hidden], in_front[is_hidden]
     is_visible = np.ones(len(objects), bool)
     if not len(behind):
