@@ -67,6 +67,13 @@ def test_hidden_points_and_short_gaps_do_not_break_a_track():
     assert [(t, doubt.reason) for t, doubt in doubts] == [(10, "found again")]
 
 
+def test_an_animal_that_is_found_as_two_parts_keeps_its_track():
+    poses = [{1: place(t, 0)} for t in range(8)]
+    poses[4] = {1: place(4, 1), 2: place(4, 0)}
+    poses[4][1][0], poses[4][2][1:] = np.nan, np.nan
+    assert follow(list(map(to_animals, poses)))[0] == {(1, 1, 0), (2, 2, 0)}
+
+
 def test_lone_points_continue_only_points_of_their_name():
     def lone(name, x):
         return np.where(np.arange(3)[:, None] == name, [x, 0.0], np.nan)

@@ -55,7 +55,8 @@ def quick_train(
 
 def lay_out(text, page, folder, monkeypatch):
     """Make the files that the page's examples take for granted."""
-    writer = {"keypoints": write_mouse, "instances": write_boxes, "maskrcnn": write_boxes}.get(page.stem, write_discs)
+    writers = {"keypoints": write_mouse} | dict.fromkeys(("instances", "maskrcnn", "tracking"), write_boxes)
+    writer = writers.get(page.stem, write_discs)
     for name in ("data", "my-data", "new-data", "my-coco-data"):
         writer(folder / name)
     for name in PICTURES.split():

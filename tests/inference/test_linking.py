@@ -21,13 +21,13 @@ WEAK = 9
 
 @pytest.fixture
 def model(monkeypatch):
-    def predict(self, image):
+    def merge(self, image, views):
         objects = to_objects(image.read()[:, :, 0])
         objects = replace(objects, scores=np.where(objects.track_ids == WEAK, 0.1, 0.9), track_ids=None)
         settings = self.plan.instance.model_dump()
         return prediction(image, view(image.size, lambda _: objects), schema=self.plan.labels, **settings)
 
-    monkeypatch.setattr(Predictor, "predict", predict)
+    monkeypatch.setattr(Predictor, "merge", merge)
     model = anysize.load(STORED / "instance")
     settings = model.plan.instance.model_copy(update={"score_threshold": 0.5})
     model.plan = model.plan.model_copy(update={"instance": settings})
@@ -103,7 +103,14 @@ def test_a_folder_a_time_stack_and_a_list_give_the_same_tracks(tmp_path, model):
         assert doubts[["frame", "track", "reason"]].values.tolist() == [[9, ids[truth == 2][0], "found again"]]
 
 
-def test_one_time_point_cannot_be_tracked(model):
+def test_inputs_that_cannot_be_tracked_are_refused(tmp_path, model):
+    with pytest.raises(anysize.InputError, match="--axes TYX"):
+        model.predict_files(write(tmp_path / "in" / "0.tif", draw_volume(), "ZYX"), tmp_path / "out", track=True)
+    write(tmp_path / "in" / "1.tif", draw_volume()[:5], "ZYX")
+    with pytest.raises(anysize.InputError, match="5 slices"):
+        model.predict_files(tmp_path / "in", tmp_path / "out", track=True)
+    with pytest.raises(anysize.InputError, match="not joined through Z"):
+        anysize.predict(STORED / "keypoints", tmp_path / "in", tmp_path / "out", track=True)
     with pytest.raises(anysize.InputError, match="several time points"):
         model.predict(draw_volume().astype(np.uint8), axes="ZYX", track=True)
 
@@ -115,15 +122,15 @@ def test_a_resumed_job_continues_the_tracks(tmp_path, model, monkeypatch, axes):
     monkeypatch.setattr(series, "PLANES_BETWEEN_CHECKPOINTS", 2)
     monkeypatch.setattr("anysize.inference.jobs.PLANES_BETWEEN_CHECKPOINTS", 2)
     model.predict_files(stack, tmp_path / "whole", track=True)
-    calls, oracle = [], Predictor.predict
+    calls, oracle = [], Predictor.merge
 
-    def predict(self, image):
+    def merge(self, image, views):
         calls.append(image)
         if len(calls) == 12:
             raise KeyboardInterrupt
-        return oracle(self, image)
+        return oracle(self, image, views)
 
-    monkeypatch.setattr(Predictor, "predict", predict)
+    monkeypatch.setattr(Predictor, "merge", merge)
     with pytest.raises(KeyboardInterrupt):
         model.predict_files(stack, tmp_path / "out", track=True)
     model.predict_files(stack, tmp_path / "out", track=True, resume=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from itertools import chain, islice
+from itertools import groupby, islice
 from pathlib import Path
 from tempfile import SpooledTemporaryFile, gettempdir
 from typing import Any, NamedTuple, TypeVar
@@ -52,15 +52,15 @@ def link_planes(
     A time point has `slices` planes. Without a tracker, its ids follow `last_id` or those of the time point before.
     The tracker never gets ahead of the results. The masks of large volumes wait in unnamed files in `folder`.
     """
-    remaining, waiting = iter(planes), deque[_Plane | _Stack]()
+    remaining, waiting = groupby(planes, lambda plane: plane.frame), deque[_Plane | _Stack]()
     try:
         while True:
-            while len(waiting) <= (FRAMES_AHEAD if tracker else 0) and (first := next(remaining, None)):
+            for frame, group in islice(remaining, 1 + (FRAMES_AHEAD if tracker else 0) - len(waiting)):
                 if slices == 1:
-                    waiting.append(_Plane(first))
+                    waiting.append(_Plane(next(group)))
                 else:
-                    waiting.append(stack := _Stack(folder))
-                    stack.predict(first, islice(remaining, slices - 1), is_tracked=tracker is not None)
+                    waiting.append(stack := _Stack(frame, folder))
+                    stack.predict(group, is_tracked=tracker is not None)
             if not waiting:
                 return
             point, objects = waiting[0], waiting[0].objects
@@ -107,19 +107,19 @@ class _Plane(ExitStack):
 class _Stack(ExitStack):
     """A time point with several slices."""
 
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, frame: int, folder: Path | None) -> None:
         super().__init__()
+        self.frame = frame
         self._slices = _SpooledObjects(self.enter_context(SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY, dir=folder)))  # noqa: SIM115
         self._folder, self._openers = folder or Path(gettempdir()), list[Callable[[], Raster]]()
 
-    def predict(self, first: PendingPlane, others: Iterable[PendingPlane], *, is_tracked: bool) -> None:
+    def predict(self, planes: Iterable[PendingPlane], *, is_tracked: bool) -> None:
         def collect(prediction: InstancePrediction) -> tuple[Objects, float, float, Schema]:
             # Masks below the score threshold are kept, since they may be the faint ends of an object that counts.
             min_voxels = take_min_voxels(prediction)
             return separate(prediction.objects()), min_voxels, prediction.settings.score_threshold, prediction.schema
 
-        self.frame = first.frame
-        for plane in chain([first], others):
+        for plane in planes:
             objects, min_voxels, threshold, self._schema = plane.collect(collect)
             with report_write_errors(self._folder):
                 self._slices.append(objects)

@@ -33,10 +33,12 @@ _REACH_IN_STEPS = 4
 _RECENT_FRAMES = 15
 _MOTION_MEMORY = 0.9
 """The weight that the motion statistics of one frame keep in the next."""
-_GAP_COST, _CLASS_COST, _AMOUNT_COST = 0.3, 0.3, 0.5
-_MAX_COST = 3.0
+_GAP_COST, _CLASS_COST, _YOUTH_COST, _AMOUNT_COST = 0.3, 0.3, 0.5, 0.5
+_MAX_COST = 3.5
 """The cost of leaving a track and an object unpaired. A distance of a track's whole reach costs 1."""
 _DOUBTFUL_GAP = 3
+_DOUBTFUL_REACHES = 4
+"""A new track may be a missing one if it starts within this multiple of that one's reach."""
 _DOUBT_MARGIN = 0.3
 """Two identities are in doubt if exchanging them would add less than this to the cost."""
 _MAX_DAUGHTER_SHARE, _MIN_DAUGHTER_RATIO, _MIN_DAUGHTERS_SHARE = 0.9, 0.35, 0.4
@@ -201,8 +203,11 @@ class _Frame:
         track, found, step = self._tracks[index], self._found[row], self._steps[index]
         distance = track.last.measure_distance(found, step) / self._reaches[index]
         cost = distance + _GAP_COST * bool(track.gap) + _CLASS_COST * (found.class_index != track.last.class_index)
+        # A fragment of an object may have started a track, which must not take the whole object from its old one.
+        cost += _YOUTH_COST / track.age
         if found.mask is None:
-            return distance, cost + distance
+            missed = np.count_nonzero(track.last.is_seen & ~found.is_seen) / np.count_nonzero(track.last.is_seen)
+            return distance, cost + distance + _AMOUNT_COST * missed
         shared = track.last.measure_overlap(found, step) if distance < 1 else 0.0
         cost += 1 - shared / (track.last.amount + found.amount - shared)
         return distance, cost + _AMOUNT_COST * abs(float(np.log(found.amount / track.last.amount)))
@@ -258,11 +263,13 @@ class _Frame:
             pairs = combinations(rows, 2) if own is None else [(own, row) for row in rows]
             if track.gap <= 1:
                 candidates += [(cost, index, pair) for pair in pairs if (cost := self._cost_division(index, pair)) < 1]
-        later = [list_detections(objects) for objects in ahead] if candidates else []
+        later = [_list_centres(list_detections(objects)) for objects in ahead if candidates and len(objects)]
+        successors = [_find_nearest(self._centres, centres, 1)[:, 0] for centres in later]
         divided = set()
         for _, index, pair in sorted(candidates):
-            daughters = [self._found[row] for row in pair]
-            if index not in divided and self._mother_of.keys().isdisjoint(pair) and _stay_apart(daughters, later):
+            # The two parts of a mask that was split by mistake soon have the same nearest object.
+            stay_apart = all(nearest[pair[0]] != nearest[pair[1]] for nearest in successors)
+            if stay_apart and index not in divided and self._mother_of.keys().isdisjoint(pair):
                 divided.add(index)
                 self._row_of.pop(index, None)
                 self._mother_of |= dict.fromkeys(pair, index)
@@ -295,7 +302,10 @@ class _Frame:
         ended = {*self._row_of, *self._mother_of.values()}
         missing = [index for index in range(len(self._tracks)) if index not in ended]
         last_id = state.last_id
-        for row in [*self._mother_of, *self._list_free_rows()]:
+        new_rows = [*self._mother_of, *self._list_free_rows()]
+        for row, nearest in zip(
+            new_rows, _find_nearest(self._centres[new_rows], self._places[missing], 1), strict=True
+        ):
             if last_id == self._animals:
                 self._doubt(0, 0, "surplus object left out", self._centres[row])
                 continue
@@ -303,8 +313,8 @@ class _Frame:
             parent = self._tracks[self._mother_of[row]].id if row in self._mother_of else 0
             by_row[row] = _Track(last_id, parent, self._found[row], np.zeros(2))
             if missing and not parent:
-                distances = np.hypot(*(self._places[missing] - self._centres[row]).T)
-                if distances.min() < _REACH_IN_STEPS * self._reaches[index := missing[distances.argmin()]]:
+                index = missing[nearest[0]]
+                if np.hypot(*(self._places[index] - self._centres[row])) < _DOUBTFUL_REACHES * self._reaches[index]:
                     self._doubt(last_id, self._tracks[index].id, "new while another is missing", self._centres[row])
         waiting = [self._tracks[index] for index in missing if self._may_return(index, by_row)]
         tracks = [*by_row.values(), *(track._replace(gap=track.gap + 1) for track in waiting)]
@@ -325,9 +335,3 @@ class _Frame:
     def _doubt(self, track: int, other_track: int, reason: str, place: np.ndarray) -> None:
         x, y = (place - 0.5).round(1).tolist()
         self.doubts.append(Doubt(track, other_track, reason, x, y))
-
-
-def _stay_apart(daughters: Sequence[Detection], later: Sequence[Sequence[Detection]]) -> bool:
-    """Return whether two objects have different nearest objects in the later frames, unlike two parts of one mask."""
-    nearest = (_find_nearest(_list_centres(daughters), _list_centres(found), 1) for found in later if found)
-    return all(first != second for (first,), (second,) in nearest)
