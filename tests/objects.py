@@ -89,6 +89,7 @@ def write_prediction(writer, prediction, name, stem):
     )
     with OutputFiles(stem, series) as files:
         lines = {kind: list(lines) for kind, lines in writer.write(prediction, plane, files).items()}
+        writer.finish(files)
         written = list(files.finish())
     assert {path.name.removeprefix(stem.name) for path in written} <= set(writer.endings(series))
     return written, SpooledLines(name, plane, lambda kind: lines.get(kind, ()))

@@ -25,6 +25,7 @@ from anysize.formats.base import Format, Match, write_json
 from anysize.formats.coco_rle import decode_rle, encode_rles
 from anysize.formats.export import EncodedPlane, Exporter, ImageResult
 from anysize.formats.index import FileIndex
+from anysize.formats.outlines import list_masks
 from anysize.formats.rle import RLE, union
 from anysize.formats.shapes import MAX_COORDINATE, Polygons, RunCounts, Shape, bound_readable, parse_points
 from anysize.geometry import Size
@@ -32,7 +33,6 @@ from anysize.io.digest import value_digest
 from anysize.structures import Schema
 from anysize.structures.keypoints import UNLABELLED, VISIBLE, PointNames
 from anysize.structures.objects import Objects
-from anysize.structures.traits import INSTANCE, KEYPOINTS
 
 POSITION_DECIMALS, SCORE_DECIMALS = 3, 6
 _PREDICTED_BY_ANYSIZE = "predicted by anysize"
@@ -63,14 +63,14 @@ class CocoPoint(NamedTuple):
 
 class CocoExporter(Exporter):
     name = "coco"
-    tasks = INSTANCE, KEYPOINTS
     tables = ("annotations.json",)
 
     def encode(self, result: ImageResult) -> Iterable[Any]:
         objects = result.labels.objects
-        assert objects is not None
+        if objects is None:
+            return _encode_regions(result, self.schema)
         if self.schema.keypoints is not None:
-            return _encode_keypoints(objects, self.schema.keypoints)
+            return encode_keypoints(objects, self.schema.keypoints)
         return encode_objects(objects, self.schema, result.image.size)
 
     def write_tables(self, planes: Sequence[EncodedPlane], folder: Path) -> None:
@@ -281,7 +281,8 @@ def _read_segmentation(segmentation: Any, size: Size | None) -> Shape | None:
 def encode_categories(schema: Schema) -> list[dict[str, Any]]:
     """Return the dataset's categories for COCO. Keypoints that share a heatmap are all given that heatmap's name."""
     if schema.keypoints is None:
-        return [{"id": entry.value, "name": entry.name} for entry in schema.classes]
+        listed = enumerate(schema.classes)
+        return [{"id": _choose_id(schema, i), "name": entry.name} for i, entry in listed if i != schema.background]
     heatmaps = zip(schema.keypoints.channels, schema.names, strict=True)
     heatmap_names = {name: heatmap_name for channel, heatmap_name in heatmaps for name in channel}
     return [
@@ -293,6 +294,20 @@ def encode_categories(schema: Schema) -> list[dict[str, Any]]:
         }
         for category in schema.keypoints.categories
     ]
+
+
+def _choose_id(schema: Schema, index: int) -> int:
+    value = schema.classes[index].value
+    return value if isinstance(value, int) else index + 1
+
+
+def _encode_regions(result: ImageResult, schema: Schema) -> Iterator[dict[str, Any]]:
+    for class_index, rle in list_masks(result):
+        (top, left, height, width), size = rle.window, result.image.size
+        entry = {"category_id": _choose_id(schema, class_index), "bbox": [left, top, width, height], "area": rle.area}
+        counts = rle.to_counts(size[0]).tolist()
+        counts.append(size[0] * size[1] - sum(counts))
+        yield entry | {"iscrowd": 0, "segmentation": {"size": list(size), "counts": counts}}
 
 
 def encode_objects(
@@ -313,7 +328,7 @@ def encode_objects(
         }
 
 
-def _encode_keypoints(objects: Objects, names: PointNames) -> Iterator[dict[str, Any]]:
+def encode_keypoints(objects: Objects, names: PointNames) -> Iterator[dict[str, Any]]:
     """Yield an annotation for each object that has a labelled point."""
     assert objects.keypoints is not None
     points = objects.keypoints[objects.keypoints.visibility != UNLABELLED]

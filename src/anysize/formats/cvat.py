@@ -21,6 +21,7 @@ from anysize.formats.annotations import (
     parse_size,
 )
 from anysize.formats.base import Format, Match
+from anysize.formats.cvat_export import UNEDITED_ATTRIBUTE, CvatExporter, shapes_digest
 from anysize.formats.drawn_objects import Boxes, make_line, make_point, merge_groups, rotate
 from anysize.formats.image_finder import find_split
 from anysize.formats.index import FileIndex
@@ -31,6 +32,7 @@ from anysize.io.text import read_head, read_xml
 from anysize.structures.keypoints import OCCLUDED, UNLABELLED, VISIBLE
 
 _HEAD_BYTES = 4096
+_NOT_DRAWN = {"auto", "file"}
 _START = re.compile(rb"<annotations[\s>].*<(version|meta|image|track)[\s>]|<!DOCTYPE\s+annotations", re.DOTALL)
 
 _Drawn = tuple[Element, Element]
@@ -39,6 +41,7 @@ _Drawn = tuple[Element, Element]
 
 class Cvat(Format):
     title = "CVAT"
+    exporter = CvatExporter
     locates_images = True
     first_label_rules = 2
 
@@ -64,6 +67,7 @@ class Cvat(Format):
             listed.append((image, reader.read_all(shapes)))
         reader.boxes.outline_rotated()
         images = [image for image, _ in listed]
+        is_predicted = _set_origins(root, images, match)
         index.locate(images, path)
         for image, members in listed:
             image.annotations = merge_groups(members)
@@ -71,7 +75,25 @@ class Cvat(Format):
             source = root.findtext("meta//source") or "a video"
             cause = f"it labels the frames of {source}, and no frame is found, such as {Path(images[0].name).name}.png"
             raise InputError(cause, "Export it from CVAT with 'Save images' switched on.", path)
-        return [AnnotationFile(path, self.title, images, reader.declared)]
+        return [AnnotationFile(path, self.title, images, reader.declared, is_predicted=is_predicted)]
+
+
+def _set_origins(root: Element, images: list[ImageAnnotations], match: Match) -> bool:
+    """Mark each image of a file from `predict` as unedited or corrected, and return whether the file is such."""
+    elements = root.findall("image")
+    if not any(UNEDITED_ATTRIBUTE in element.attrib for element in elements):
+        # An export from CVAT has lost the digests, but states where each shape came from.
+        sources = ({shape.get("source") for shape in element} for element in elements)
+        message = (
+            "Images whose shapes were all imported into CVAT or made by a model are labels too: <n>. "
+            "If nobody has checked them, export only the finished jobs."
+        )
+        match.index.log.add("note", message, match.path, sum(bool(found) and found <= _NOT_DRAWN for found in sources))
+        return False
+    for element, image in zip(elements, images, strict=False):
+        image.origin = "predicted" if element.get(UNEDITED_ATTRIBUTE) == shapes_digest(element) else "corrected"
+        image.missing_as = None
+    return True
 
 
 def _list_images(root: Element) -> Iterator[tuple[str, str, Size | None, list[_Drawn]]]:

@@ -16,7 +16,7 @@ from anysize.geometry import Window
 from anysize.io.output_record import PredictedPlane
 from anysize.structures import Labels, Schema
 from anysize.structures.raster import Georeference, Raster
-from anysize.structures.traits import TaskTraits
+from anysize.structures.traits import INSTANCE, KEYPOINTS, SEMANTIC, TaskTraits
 
 
 class RegionBlock(Protocol):
@@ -92,7 +92,7 @@ class Exporter(ABC):
 
     name: ClassVar[str]
     """The value of `--format`."""
-    tasks: ClassVar[tuple[TaskTraits, ...]]
+    tasks: ClassVar[tuple[TaskTraits, ...]] = SEMANTIC, INSTANCE, KEYPOINTS
     tables: ClassVar[tuple[str, ...]] = ()
     """The names of the files that all inputs share. One that ends in a slash is a folder of such files."""
     needs_tracks: ClassVar[bool] = False
@@ -117,3 +117,10 @@ class Exporter(ABC):
 
     def write_tables(self, planes: Sequence[EncodedPlane], folder: Path) -> None:  # noqa: B027
         """Write the files that `tables` names, or some of them, for all planes in the output folder."""
+
+
+class StillImageExporter(Exporter):
+    """Writes a format that cannot say which plane of a file is labelled."""
+
+    def explain_refusal(self, series: SeriesShape) -> str | None:
+        return "it describes single images, and not the planes of a stack or a video" if series.is_stack else None

@@ -1,28 +1,59 @@
 """GeoJSON. Its features are read into the pixels of the rasters that they cover, and written in map coordinates."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from anysize.formats.annotations import AnnotationFile
 from anysize.formats.base import Format, Match, write_json
+from anysize.formats.export import Destination, EncodedPlane, Exporter, ImageResult, SeriesShape
+from anysize.formats.features import make_features
 from anysize.formats.index import FileIndex
 from anysize.formats.shapes import parse_points
 from anysize.formats.vectors import LONGITUDE_LATITUDE, Geometry, Layer, read_layers
+from anysize.io.output_record import OUTLINES_ENDING
 from anysize.structures.masks import CroppedMask
 from anysize.structures.objects import Objects
 from anysize.structures.raster import Georeference
 
-_PIXEL_COORDINATES = Georeference(None, (1, 0, 0, 0, 1, 0))
 _UNKNOWN_SYSTEM = 'LOCAL_CS["Undefined Cartesian SRS",UNIT["unknown",1]]'
 """The system of a raster that names none. Without it, GIS programs take any GeoJSON for longitude and latitude."""
 
 
+class GeoJsonExporter(Exporter):
+    name = "geojson"
+    clearance: ClassVar[float | None] = 0.01
+    """It is wide enough for the rounding of map coordinates."""
+
+    def endings(self, series: SeriesShape) -> list[str]:
+        return [OUTLINES_ENDING]
+
+    def encode(self, result: ImageResult) -> Iterable[Any]:
+        georeference = result.image.georeference
+        for _, geometry, properties in make_features(result, self.schema, georeference, self.clearance):
+            if georeference is not None and properties.get("unit") == "m" and "calibrated_area" in properties:
+                properties["area_m2"] = properties["calibrated_area"]
+            yield {"type": "Feature", "properties": properties | result.plane.columns, "geometry": geometry}
+
+    def write_series(self, planes: Sequence[EncodedPlane], destination: Destination) -> None:
+        members = {"type": "FeatureCollection", **_name_system(destination.series.georeference)}
+        features = (feature for plane in planes for feature in plane.entries())
+        write_json(destination.path(OUTLINES_ENDING), members, "features", features)
+
+
+class PixelOutlinesExporter(GeoJsonExporter):
+    """Writes the GeoJSON that a large or georeferenced image gets unasked. Its outlines follow the pixels' edges."""
+
+    name = "outlines"
+    clearance = None
+
+
 class GeoJson(Format):
     title = "GeoJSON"
+    exporter = GeoJsonExporter
     locates_images = True
 
     def detect(self, index: FileIndex) -> Iterable[Match]:
@@ -95,6 +126,20 @@ def _read_crs(crs: dict[str, Any] | None) -> str | None:
     raise ValueError(f"its crs '{name[:80]}' is neither an EPSG code nor WKT")
 
 
+def _name_system(georeference: Georeference | None) -> dict[str, Any]:
+    """Return the member that names a file's coordinate system. Longitude and latitude need none."""
+    if georeference is None:
+        return {}
+    import rasterio
+
+    name = georeference.crs or _UNKNOWN_SYSTEM
+    with rasterio.Env():  # Otherwise GDAL prints its messages.
+        code = rasterio.CRS.from_wkt(name).to_epsg(confidence_threshold=100)
+    if f"EPSG:{code}" == LONGITUDE_LATITUDE:
+        return {}
+    return {"crs": {"type": "name", "properties": {"name": name if code is None else f"urn:ogc:def:crs:EPSG::{code}"}}}
+
+
 def write_features(path: Path, features: Iterable[dict[str, Any]], georeference: Georeference | None) -> Path:
     """Write a feature collection. It names its coordinate system, unless that is longitude and latitude."""
     import rasterio
@@ -115,7 +160,11 @@ def trace_outlines(
 ) -> Iterator[dict[str, Any]]:
     """Yield each object's outline, with its row as properties. Without a georeference, coordinates are pixels."""
     for row, mask in zip(rows, objects.patches(), strict=True):
-        yield {"type": "Feature", "properties": row, "geometry": _trace(mask, georeference or _PIXEL_COORDINATES)}
+        yield {
+            "type": "Feature",
+            "properties": row,
+            "geometry": _trace(mask, georeference or Georeference(None, (1, 0, 0, 0, 1, 0))),
+        }
 
 
 def _trace(mask: CroppedMask, georeference: Georeference) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """Shapefiles and GeoPackages, which GDAL reads through pyogrio."""
 
+import json
 import math
 import warnings
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,10 +13,15 @@ import numpy as np
 from anysize.errors import InputError
 from anysize.formats.annotations import AnnotationFile
 from anysize.formats.base import Format, Match
+from anysize.formats.export import Destination, EncodedPlane, SeriesShape
+from anysize.formats.geojson import GeoJsonExporter
 from anysize.formats.index import FileIndex
 from anysize.formats.shapes import MAX_COORDINATE
 from anysize.formats.vectors import Layer, read_layers
+from anysize.io.atomic import atomic
 from anysize.io.text import read_head
+
+_BATCH_CHARACTERS, _CHARACTERS_PER_FIELD = 1 << 23, 40
 
 
 class _GisFormat(Format):
@@ -44,8 +51,72 @@ class _GisFormat(Format):
         return read_layers(layers, match, self.title)
 
 
+class GeoPackageExporter(GeoJsonExporter):
+    name = "gpkg"
+
+    def endings(self, series: SeriesShape) -> list[str]:
+        return [GeoPackage.suffix]
+
+    def write_series(self, planes: Sequence[EncodedPlane], destination: Destination) -> None:
+        import pyogrio.raw
+        import shapely
+
+        georeference, kind = destination.series.georeference, "Point" if self.task.keypoints else "MultiPolygon"
+        fields = _list_fields(feature["properties"] for plane in planes for feature in plane.entries())
+        with atomic(destination.path(GeoPackage.suffix)) as path, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # pyogrio warns of a layer in pixels, which has no system.
+            for number, batch in enumerate(_split_features(feature for plane in planes for feature in plane.entries())):
+                columns = [[properties.get(name) for _, properties in batch] for name in fields]
+                pairs = zip(columns, fields.values(), strict=True)
+                try:
+                    pyogrio.raw.write(
+                        path,
+                        shapely.to_wkb(shapely.from_geojson(np.array([text for text, _ in batch], object))),
+                        [np.array([0 if v is None and t is not object else v for v in c], t) for c, t in pairs],
+                        list(fields),
+                        field_mask=[np.array([value is None for value in column], bool) for column in columns],
+                        layer="features",
+                        driver="GPKG",
+                        geometry_type=kind,
+                        crs=georeference and georeference.crs,
+                        promote_to_multi=not self.task.keypoints,
+                        append=number > 0,
+                        dataset_options={"VERSION": "1.2"},  # Older versions of GDAL warn of any later one.
+                    )
+                except RuntimeError as error:
+                    raise OSError(str(error)) from error
+
+
+def _list_fields(rows: Iterable[dict[str, Any]]) -> dict[str, type]:
+    """Return the NumPy type of each attribute that has a value. GeoPackage takes names in any case for the same."""
+    kinds: dict[str, set[type]] = defaultdict(set, {"id": {int}, "class": {str}})
+    for row in rows:
+        for name, value in row.items():
+            if value is not None:
+                kinds[name].add(type(value))
+    names = {name.lower(): name for name in reversed(kinds)}.values()
+    return {
+        name: object if str in found else float if float in found else int if int in found else bool
+        for name, found in kinds.items()
+        if name in names
+    }
+
+
+def _split_features(features: Iterable[dict[str, Any]]) -> Iterator[list[tuple[str, dict[str, Any]]]]:
+    """Yield at least one batch of features, each as the text of its geometry and its properties."""
+    batch, length = [], 0
+    for feature in features:
+        batch.append((json.dumps(feature["geometry"]), feature["properties"]))
+        length += len(batch[-1][0]) + _CHARACTERS_PER_FIELD * len(feature["properties"])
+        if length > _BATCH_CHARACTERS:
+            yield batch
+            batch, length = [], 0
+    yield batch
+
+
 class GeoPackage(_GisFormat):
     title = "GeoPackage"
+    exporter = GeoPackageExporter
     suffix = ".gpkg"
     signature = b"SQLite format 3\0"
 

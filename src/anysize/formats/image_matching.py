@@ -1,5 +1,6 @@
 """Finding the image, and the plane of a stack, for a label file that does not name its image."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -93,14 +94,20 @@ class ImageMatcher:
                     return self.find_same_name(stems.pop(), file) if len(stems) == 1 else None
         return None
 
-    def list_planes(self, image: Path | None) -> Sequence[ImageRef]:
-        """Return the planes of the image's first series, or none if the image is missing."""
+    def list_planes(self, image: Path | None, series: int = 0) -> Sequence[ImageRef]:
+        """Return the planes of one series of the image, or none if the image is missing."""
         if image is None:
             return []
         if image not in self._planes:
-            refs = list_refs(image, self._index.settings.axes)
-            self._planes[image] = [ref for ref in refs if ref.series == refs[0].series]
-        return self._planes[image]
+            self._planes[image] = list(list_refs(image, self._index.settings.axes))
+        refs = self._planes[image]
+        return [ref for ref in refs if ref.series == refs[0].series + series]
+
+
+def split_output_name(file: Path, ending: str) -> tuple[str, int]:
+    """Return the stem and the series of a file that `predict` names with this ending, or else its stem and 0."""
+    match = re.fullmatch(rf"(.+?)(?:\.series(\d{{1,9}}))?{re.escape(ending)}", file.name)
+    return (match[1], int(match[2] or 0)) if match else (file.stem, 0)
 
 
 def explain_unmatched(file: Path, tool: str) -> InputError:

@@ -13,7 +13,15 @@ from anysize.errors import InputError, suggest
 from anysize.formats.annotations import UNNAMED, Annotation, AnnotationFile, Category, parse_category
 from anysize.formats.base import Format, Match
 from anysize.formats.drawn_objects import make_line, make_point
-from anysize.formats.image_matching import ImageMatcher, choose_plane, explain_unmatched, label_plane, list_name_words
+from anysize.formats.image_matching import (
+    ImageMatcher,
+    choose_plane,
+    explain_unmatched,
+    label_plane,
+    list_name_words,
+    split_output_name,
+)
+from anysize.formats.imagej_export import ROIS_ENDING, ImageJExporter, read_group_names
 from anysize.formats.index import FileIndex
 from anysize.formats.shapes import Polygons, Shape, parse_points
 from anysize.io.source import ImageRef, report_read_errors
@@ -29,6 +37,7 @@ _NUMBERING = re.compile(r"^[\d\s_:-]+|[\d\s_:-]+$")
 
 class _Pairing(NamedTuple):
     image: Path | None
+    series: int
     category: Category
     """The class of the ROIs that are in no group."""
     seen: set[bytes]
@@ -37,6 +46,7 @@ class _Pairing(NamedTuple):
 
 class ImageJ(Format):
     title = "ImageJ"
+    exporter = ImageJExporter
     locates_images = True
     first_label_rules = 2
 
@@ -49,7 +59,7 @@ class ImageJ(Format):
     def read(self, match: Match) -> list[AnnotationFile]:
         from roifile import ImagejRoi
 
-        index, path, (image, default, seen) = match.index, match.path, match.content
+        index, path, (image, series, default, seen) = match.index, match.path, match.content
         if (key := (index.settings.class_key or "group").lower()) not in _CLASS_KEYS:
             raise InputError(f"data.class_key: a ROI has no attribute '{key}'", suggest(key, _CLASS_KEYS), path)
         if image is None and index.compute_once(ImageMatcher).images:
@@ -61,17 +71,22 @@ class ImageJ(Format):
         names = Counter(_NUMBERING.sub("", roi.name or "") for roi in rois)
         if key == "group" and 1 < len(names) <= len(rois) / 2 and not any(roi.group for roi in rois):
             index.log.add("note", "The names of ROIs are not classes; --set data.class_key=name makes them so.", path)
-        planes = index.compute_once(ImageMatcher).list_planes(image)
+        planes = index.compute_once(ImageMatcher).list_planes(image, series)
+        groups = {group: Category(name, group) for group, name in read_group_names(rois).items()}
+        if len(groups) == 1 and default is UNNAMED:
+            (default,) = groups.values()  # A ROI that was added to the predictions of one class is in no group.
         by_plane: dict[ImageRef | None, list[Annotation]] = defaultdict(list)
         for roi in rois:
-            category = Category(f"group {roi.group}", roi.group) if roi.group else default
+            category = groups.get(roi.group, Category(f"group {roi.group}", roi.group)) if roi.group else default
             if key == "name":
                 category = parse_category(_NUMBERING.sub("", roi.name or ""))
             with index.log.skip_malformed(path):
                 for annotation, position in _read_roi(roi, category, match):
                     by_plane[_find_plane(roi, position, planes, path)].append(annotation)
-        if not rois:
+        if not rois and not path.name.endswith(ROIS_ENDING):
             return []
+        if not rois:
+            by_plane = {plane: [] for plane in planes}
         images = [label_plane(plane, annotations, path) for plane, annotations in by_plane.items()]
         if image is not None:
             index.locate(images, path, split_in_name=False)
@@ -85,6 +100,8 @@ def _list_members(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
 def _is_roi_set(path: Path) -> bool:
     # The name of the first member is near the start, so the index of a large archive need not be read.
     head = read_head(path, 1024)
+    if path.name.endswith(ROIS_ENDING):
+        return True  # `predict` writes an empty set for an image without objects.
     if not (head.startswith(b"PK") and b".roi" in head.lower()):
         return False
     try:
@@ -126,20 +143,23 @@ def _pair_with_images(paths: Sequence[Path], index: FileIndex) -> dict[Path, _Pa
         folder = path.parent.name if path.parent != index.root else ""
         # A single ROI is named after its position, such as 0141-0091, and so says nothing about its image.
         is_numbered = path.suffix.lower() == ".roi" and re.fullmatch(r"\d{4,5}(-\d{4,5}){1,2}(-\d+)?", path.stem)
-        images[path] = image = matcher.find(path, [folder] if is_numbered else [path.stem, folder])
+        stem, _ = split_output_name(path, ROIS_ENDING)
+        images[path] = image = matcher.find(path, [folder] if is_numbered else [stem, folder])
         if image is not None and path.suffix.lower() == ".zip":
             of_image = list_name_words(image.stem)
-            words = [word for word in list_name_words(path.stem) if word not in of_image] or list_name_words(folder)
+            words = [word for word in list_name_words(stem) if word not in of_image] or list_name_words(folder)
             kinds[path] = " ".join(word for word in words if word not in of_image and not word.isdigit())
     kinds_by_image = defaultdict(set)
     for path, kind in kinds.items():
         kinds_by_image[images[path]].add(kind)
     if not any(len(found - {""}) > 1 for found in kinds_by_image.values()):
         kinds = {}
-    seen: dict[Path, set[bytes]] = defaultdict(set)
-    return {
-        path: _Pairing(image, parse_category(kinds.get(path)), seen[image or path]) for path, image in images.items()
-    }
+    seen: dict[tuple[Path, int], set[bytes]] = defaultdict(set)
+    pairings = {}
+    for path, image in images.items():
+        _, series = split_output_name(path, ROIS_ENDING)
+        pairings[path] = _Pairing(image, series, parse_category(kinds.get(path)), seen[image or path, series])
+    return pairings
 
 
 def _find_plane(roi: Any, position: int, planes: Sequence[ImageRef], path: Path) -> ImageRef | None:

@@ -3,7 +3,7 @@
 import base64
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,11 +21,14 @@ from anysize.formats.annotations import (
     parse_name,
     parse_size,
 )
-from anysize.formats.base import Format, Match
+from anysize.formats.base import Format, Match, write_json
+from anysize.formats.coco import encode_keypoints
 from anysize.formats.drawn_objects import ignore_if_malformed
+from anysize.formats.export import Destination, EncodedPlane, ImageResult, SeriesShape, StillImageExporter
 from anysize.formats.image_finder import path_parts
 from anysize.formats.index import FileIndex
 from anysize.formats.lines import DEFAULT_LINE_WIDTH, is_closed, log_line
+from anysize.formats.outlines import COCO_CLEARANCE, join_rings, trace_outlines
 from anysize.formats.shapes import Bitmap, Polygons, Shape, ShapeGroup, parse_points
 from anysize.io.cache_folder import make_temporary_folder
 from anysize.structures.keypoints import VISIBLE
@@ -35,10 +38,44 @@ _BACKGROUND = "_background_"
 _LINES = ("line", "linestrip", "polyline")
 _CLOSING_GAP = 0.125
 _MIN_BOX_IOU = 0.6
+_VERSION = "5.0.1"
+
+
+class LabelMeExporter(StillImageExporter):
+    name = "labelme"
+
+    def endings(self, series: SeriesShape) -> list[str]:
+        return [".json"]
+
+    def encode(self, result: ImageResult) -> Iterable[Any]:
+        for group, shapes in enumerate(self._list_objects(result), 1):
+            for label, kind, points in shapes:
+                group_id = group if len(shapes) > 1 else None
+                yield {"label": label, "points": points, "group_id": group_id, "shape_type": kind, "flags": {}}
+
+    def _list_objects(self, result: ImageResult) -> Iterator[list[tuple[str, str, Any]]]:
+        """Yield the label, the kind and the points of each of an object's shapes."""
+        if (names := self.schema.keypoints) is None:
+            for outline in trace_outlines(result, COCO_CLEARANCE):
+                label = self.schema.classes[outline.class_index].name
+                yield [(label, "polygon", join_rings(rings).astype(float).tolist()) for rings in outline.parts]
+            return
+        assert result.labels.objects is not None
+        slots = {category.id: category.keypoints for category in names.categories}
+        for entry in encode_keypoints(result.labels.objects, names):
+            points = zip(slots[entry["category_id"]], np.reshape(entry["keypoints"], (-1, 3)).tolist(), strict=True)
+            yield [(name, "point", [[x, y]]) for name, (x, y, flag) in points if flag]
+
+    def write_series(self, planes: Sequence[EncodedPlane], destination: Destination) -> None:
+        ((_, plane, entries),) = planes
+        members: dict[str, Any] = {"version": _VERSION, "flags": {}, "imagePath": destination.input_path}
+        members |= {"imageData": None, "imageHeight": plane.size[0], "imageWidth": plane.size[1]}
+        write_json(destination.path(".json"), members, "shapes", entries())
 
 
 class LabelMe(Format):
     title = "LabelMe"
+    exporter = LabelMeExporter
     locates_images = True
 
     def detect(self, index: FileIndex) -> Iterable[Match]:

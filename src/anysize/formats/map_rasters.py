@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
@@ -17,7 +17,7 @@ from anysize.formats.image_matching import ImageMatcher
 from anysize.formats.index import FileIndex
 from anysize.formats.masks.comparing import MAX_READ_SIDE, describe_details, shrink
 from anysize.geometry import Size, Window
-from anysize.io.open import open_raster, open_stored
+from anysize.io.open import list_refs, open_raster, open_stored
 from anysize.io.pictures import PictureSource
 from anysize.io.source import ImageRef
 from anysize.structures.raster import Georeference, sample_pixels
@@ -74,11 +74,18 @@ class MapRasters:
             image = numbered[0] if len(numbered) == 1 else None
         if image is None and not self._georeferenced:
             image = self._matcher.find(file, [file.stem])
-        return None if image is None else self._read_header(image)
+        return None if image is None else self._read_header(image, self.list_stack(image))
+
+    def list_stack(self, image: Path) -> Sequence[ImageRef]:
+        """Return the planes of an image that declares several. Undeclared pages are bands."""
+        with suppress(InputError):
+            if len(planes := list_refs(image, self._index.settings.axes)) > 1:
+                return planes
+        return ()
 
     def _is_derived_namesake(self, image: Path) -> bool:
         """Whether the raster with a label file's name was made from that file, as `roofs.tif` from `roofs.shp`."""
-        raster = self._read_header(image)
+        raster = self._read_header(image, self.list_stack(image))
         if raster.georeference is None or self._index.settings.label_rules == 1:
             return False
         if image not in self._images:
@@ -226,9 +233,9 @@ class MapRasters:
         is_rest = pixels[1:, 0, 0] != values[counts.argmax()]
         return len(values) <= 32 or bool(is_flat[is_rest].mean() >= _MIN_FLAT_SHARE)
 
-    def _read_header(self, path: Path) -> MapRaster:
+    def _read_header(self, path: Path, planes: Sequence[ImageRef] = ()) -> MapRaster:
         if path not in self._headers:
-            raster = open_stored(ImageRef(path, axes=self._index.settings.axes)).raster
+            raster = open_stored(next(iter(planes), ImageRef(path, axes=self._index.settings.axes))).raster
             image = ImageAnnotations(path.name, path=path)
             self._matcher.finder.add_bands(image)
             bands = len(image.band_files) or raster.channels

@@ -5,6 +5,7 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import pairwise
 from tempfile import SpooledTemporaryFile
 from typing import Any, NamedTuple
@@ -17,7 +18,6 @@ from anysize.formats.rle import RLE
 from anysize.formats.shapes import Polygons
 from anysize.formats.simplifying import find_junctions, simplify_rings
 from anysize.geometry import Window
-from anysize.structures.objects import Objects
 from anysize.structures.raster import split_into_blocks
 
 Parts = list[list[np.ndarray]]
@@ -26,6 +26,8 @@ The shoelace formula gives an outer ring a positive area, and a hole a negative 
 
 MAX_CORNERS = 250_000
 """A region with more corners is cut into pieces along the sides of blocks, which bounds the memory."""
+COCO_CLEARANCE = 0.11
+"""The clearance for polygons that are filled as pycocotools does it, on a grid of a fifth of a pixel."""
 _BLOCK_SIDE = 1024
 _ROWS_IN_MEMORY = 1 << 22
 
@@ -128,7 +130,7 @@ def _paint_blocks(result: ImageResult) -> Iterator[RegionBlock]:
     assert objects is not None
     for window in split_into_blocks(Window.of(result.image.size), _BLOCK_SIDE):
         if len(indices := objects.find_overlapping(window)):
-            inside: Objects = objects[indices]
+            inside = replace(objects[indices], track_ids=None)
             is_last = (inside.boxes[:, 2:] <= (window.right, window.bottom)).all(axis=1)
             labels = paint_ids(inside, window, np.dtype(np.int32))
             yield _ObjectBlock(window, labels, inside.classes, indices + 1, is_last)

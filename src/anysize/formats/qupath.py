@@ -1,8 +1,9 @@
 """QuPath's GeoJSON: annotations, detections and cells, in the pixels of one image."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,11 @@ from anysize.formats.annotations import (
     choose_class_attribute,
     parse_category,
 )
-from anysize.formats.base import Format, Match
+from anysize.formats.base import Format, Match, write_json
+from anysize.formats.export import Destination, EncodedPlane, Exporter, ImageResult, SeriesShape
+from anysize.formats.features import make_features
 from anysize.formats.geojson import GeoJson, is_geojson, list_features, parse_geometry
-from anysize.formats.image_matching import ImageMatcher, choose_plane, explain_unmatched, label_plane
+from anysize.formats.image_matching import ImageMatcher, choose_plane, explain_unmatched, label_plane, split_output_name
 from anysize.formats.index import FileIndex
 from anysize.formats.vectors import Geometry, make_annotations
 from anysize.io.source import ImageRef
@@ -37,6 +40,9 @@ _TYPES = frozenset(_OLD_TYPES.values())
 _MIN_PARENT_RATIO = 2
 """An annotation is the parent of an object only if its area is at least this many times the object's."""
 _MIN_EMPTY_RATIO = 10
+_ENDING = ".qupath.geojson"
+_MAX_ANNOTATIONS = 10_000
+"""More objects are written as detections, which QuPath cannot edit but can handle by the million."""
 
 
 @dataclass(eq=False)
@@ -46,8 +52,38 @@ class _Object:
     is_detection: bool
 
 
+class QuPathExporter(Exporter):
+    name = "qupath"
+
+    def endings(self, series: SeriesShape) -> list[str]:
+        return [_ENDING]
+
+    def encode(self, result: ImageResult) -> Iterable[Any]:
+        colours = self.schema.colours().tolist()
+        for class_index, geometry, row in make_features(result, self.schema):
+            properties = {
+                "classification": {"name": row["class"], "color": colours[class_index]},
+                "measurements": {name: float(value) for name, value in row.items() if isinstance(value, int | float)},
+            }
+            yield geometry, properties
+
+    def write_series(self, planes: Sequence[EncodedPlane], destination: Destination) -> None:
+        beyond_limit = islice((entry for plane in planes for entry in plane.entries()), _MAX_ANNOTATIONS, None)
+        kind = {"objectType": "annotation" if next(beyond_limit, None) is None else "detection"}
+
+        def list_objects() -> Iterator[dict[str, Any]]:
+            for _, plane, entries in planes:
+                position = {"plane": {"c": -1, "z": plane.z or 0, "t": plane.t or 0}}
+                for geometry, properties in entries():
+                    geometry |= position if destination.series.is_stack else {}
+                    yield {"type": "Feature", "geometry": geometry, "properties": kind | properties}
+
+        write_json(destination.path(_ENDING), {"type": "FeatureCollection"}, "features", list_objects())
+
+
 class QuPath(Format):
     title = "QuPath"
+    exporter = QuPathExporter
     locates_images = True
     first_label_rules = 2
 
@@ -59,16 +95,17 @@ class QuPath(Format):
             has_files = True
             yield Match(index, path, content)
         # The export of an image without objects does not show which program wrote it.
-        if has_files:
+        if has_files or any(path.name.endswith(_ENDING) for path in index.files([".geojson"])):
             yield from (Match(index, *found) for found in index.claim_json("FeatureCollection", _is_empty))
 
     def read(self, match: Match) -> list[AnnotationFile]:
         index, path = match.index, match.path
         matcher = index.compute_once(ImageMatcher)
-        image = matcher.find(path, [path.stem, path.stem.partition(" - ")[0]])
+        stem, series = split_output_name(path, _ENDING)
+        image = matcher.find(path, [stem, stem.partition(" - ")[0]])
         if image is None and matcher.images:
             raise explain_unmatched(path, self.title)
-        planes = matcher.list_planes(image)
+        planes = matcher.list_planes(image, series)
         by_plane: dict[ImageRef | None, list[_Object]] = defaultdict(list)
         for (t, z), found in _read_objects(match):
             by_plane[choose_plane(planes, t, z, path)].append(found)

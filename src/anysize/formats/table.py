@@ -147,7 +147,10 @@ def _read_formats(index: FileIndex, formats: Iterable[Format]) -> list[Annotatio
             if is_optional and index.compute_once(_may_have_masks):
                 break
             if match.path.is_dir():
-                from_folders += format.read(match)
+                files = format.read(match)
+                from_folders += [
+                    file for file in files if not file.is_predicted or _drop_unedited_predictions(file, index)
+                ]
                 continue
             try:
                 with parsing(match.path, format.title):

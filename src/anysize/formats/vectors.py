@@ -1,6 +1,7 @@
 """Placing the features of a vector file on the rasters that they cover. GeoJSON, Shapefile and GeoPackage share it."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -256,8 +257,24 @@ def _place(
             for annotation in make_annotations(geometry, categories[number], match)
         ]
         features += placed
-        yield ImageAnnotations(raster.path.name, [annotation for annotation, _ in placed], path=raster.path)
+        yield from _split_by_plane(placed, raster.path, match)
     log.add("note", "Features that lie outside the rasters are left out: <n>.", match.path, int((~is_placed).sum()))
+
+
+def _split_by_plane(
+    placed: Sequence[tuple[Annotation, dict[str, Any]]], image: Path, match: Match
+) -> Iterator[ImageAnnotations]:
+    """In a stack, the attributes `series`, `frame` and `z` say which plane a feature labels, as `predict` writes."""
+    by_plane: dict[tuple[Any, ...], list[Annotation]] = defaultdict(list)
+    for annotation, attributes in placed:
+        indices = (attributes.get(name) for name in ("series", "frame", "z"))
+        by_plane[tuple(index if isinstance(index, int) else None for index in indices)].append(annotation)
+    names_planes = any(index is not None for indices in by_plane for index in indices)
+    if not names_planes or not match.index.compute_once(MapRasters).list_stack(image):
+        yield ImageAnnotations(image.name, [annotation for annotation, _ in placed], path=image)
+        return
+    for (series, t, z), annotations in by_plane.items():
+        yield ImageAnnotations(image.name, annotations, path=image, series=series or 0, t=t, z=z)
 
 
 def _find_slivers(geometries: np.ndarray, size: Size) -> np.ndarray:

@@ -28,6 +28,7 @@ from anysize.formats.index import YAML_SUFFIXES, FileIndex, relative_name
 from anysize.formats.shapes import Polygons
 from anysize.formats.split_files import find_moved_path
 from anysize.formats.unnamed_images import find_unnamed_images
+from anysize.formats.yolo_export import UNEDITED_KEY, YoloExporter, labels_digest
 from anysize.io.text import read_text, read_yaml
 from anysize.structures.keypoints import UNLABELLED, VISIBLE
 from anysize.structures.schema import MAX_CLASSES
@@ -60,6 +61,8 @@ class _Description:
     """Each split's folders, and the last parts of the paths in its list files."""
     missing: dict[str, Path] = field(default_factory=dict)
     """For each split whose list or folder does not exist, where it should be."""
+    unedited: set[str] | None = None
+    """If `predict` wrote the labels, their digests."""
 
     def make_category(self, number: int, shape: _KeypointShape | None) -> Category:
         name = self.names.get(number, str(number))
@@ -79,6 +82,7 @@ class _Description:
 
 class Yolo(Format):
     title = "YOLO"
+    exporter = YoloExporter
     locates_images = True
 
     def detect(self, index: FileIndex) -> Iterator[Match]:
@@ -86,6 +90,12 @@ class Yolo(Format):
         if not texts:
             return
         files = index.files([*YAML_SUFFIXES, ".txt", ".names"]) if index.given.is_dir() else [index.given]
+        for output in _find_outputs(files, index.log):
+            assert output.path is not None
+            below = [path for path in texts if path.is_relative_to(output.path.parent)]
+            files, texts = [path for path in files if path != output.path], sorted(set(texts) - set(below))
+            if below := [path for path in below if index.finder.find(f"{path.stem}.*")]:
+                yield Match(index, index.root, (below, output))
         description = _find_description(files, index.log)
         texts = [
             path
@@ -146,11 +156,18 @@ class Yolo(Format):
             image.is_unlabelled = bool(rows) and not image.annotations and index.settings.label_rules > 1
             index.finder.locate([image], path)
             files.append(AnnotationFile(path, self.title, [image], declared))
+        if description.unedited is not None:
+            for file in files:
+                is_unedited = labels_digest(file.path.name, read_text(file.path).splitlines()) in description.unedited
+                file.is_predicted, file.images[0].origin = True, "predicted" if is_unedited else "corrected"
+            return files
         labelled = [file.images[0] for file in files]
         folders_with_labels = {image.path.parent for image in labelled if image.path}
+        predicted = {path.stem for path in index.folders.unedited if path.suffix == ".txt"}
         for path, split in find_unnamed_images(labelled, labelled, index).items():
             image = ImageAnnotations(path.name, path=path, split=split)
-            image.missing_as = "background" if path.parent in folders_with_labels else "skip"
+            is_empty = path.parent in folders_with_labels and predicted.isdisjoint((path.stem, path.name))
+            image.missing_as = "background" if is_empty else "skip"
             index.finder.add_bands(image)
             files.append(AnnotationFile(path, self.title, [image]))
         files = _assign_splits(files, description, log)
@@ -288,6 +305,17 @@ def _assign_splits(files: list[AnnotationFile], description: _Description, log: 
         else:
             log.add_left_out("note", "Images that the YAML file puts in no split are left out: <n>.", image.path)
     return kept
+
+
+def _find_outputs(files: Sequence[Path], log: FindingLog) -> Iterator[_Description]:
+    """Yield the descriptions that `predict` wrote, the deepest first. Each applies to the labels below it."""
+    for path in sorted(files, key=lambda path: -len(path.parts)):
+        if path.match("data*.yaml") and f"{UNEDITED_KEY}:" in read_text(path):
+            content = read_yaml(path)
+            with parsing(path, "YOLO dataset"):
+                description = _read_description(path, content, log)
+                description.unedited = set(str(content[UNEDITED_KEY]).split())
+            yield description
 
 
 def _find_description(files: Sequence[Path], log: FindingLog) -> _Description:

@@ -20,15 +20,15 @@ EXPORTERS = {entry.name: entry for entry in (*(format.exporter for format in FOR
 _PLANE_MARK = b"plane "
 
 
-def list_formats(task: TaskTraits | None) -> list[str]:
+def list_formats(task: TaskTraits) -> list[str]:
     return sorted(name for name, exporter in EXPORTERS.items() if task in exporter.tasks)
 
 
-def make_exporters(names: Iterable[str], schema: Schema, task: TaskTraits | None) -> list[Exporter]:
+def make_exporters(names: Iterable[str], schema: Schema, task: TaskTraits) -> list[Exporter]:
     """Raise an InputError for a format that does not exist, or that cannot hold the task's predictions."""
     exporters = []
     for name in names:
-        if task is None or name not in list_formats(task):
+        if name not in list_formats(task):
             cause = f"--format: there is no format '{name}'"
             if name in EXPORTERS:
                 cause = f"--format {name} is only for {' and '.join(t.name for t in EXPORTERS[name].tasks)} models"
@@ -51,9 +51,9 @@ def spool_plane(exporter: Exporter, result: ImageResult, files: OutputFiles) -> 
 def write_series(exporter: Exporter, files: OutputFiles) -> None:
     """Write a format's files for one image, stack or video, from its spool."""
     destination = Destination(files.stem, files.series, files.input_path)
-    if endings := exporter.endings(files.series):
+    if (endings := exporter.endings(files.series)) and (planes := _list_planes(files.name, files.spool(exporter.name))):
         with report_write_errors(files.stem):
-            exporter.write_series(_list_planes(files.name, files.spool(exporter.name)), destination)
+            exporter.write_series(planes, destination)
         for ending in endings:
             if destination.path(ending).exists():
                 files.add_file(ending, "export")

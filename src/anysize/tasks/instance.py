@@ -14,7 +14,6 @@ from anysize.drawing.overlays import draw_objects
 from anysize.drawing.pictures import overlay_size, render_image
 from anysize.formats.coco import encode_categories, encode_objects, write_predictions
 from anysize.formats.export import ImageResult
-from anysize.formats.geojson import trace_outlines
 from anysize.formats.id_masks import choose_id_dtype, paint_id_blocks
 from anysize.geometry import Size, Window
 from anysize.io.output_record import OUTLINES_ENDING, PredictedPlane
@@ -115,12 +114,8 @@ class InstanceWriter(Writer):
         lines |= ranking_lines_of_objects(image, candidates)
         if self.outputs.track and not plane.z:
             lines["doubts"] = doubt_lines(self._get_tracker(files))
-        lines |= self.export(
-            ImageResult(image, Labels(objects=counted), plane, numbers, lambda: measure().rows()), files
-        )
-        if is_for_gis:
-            properties = (row | plane.columns for row in measure().rows())
-            files.add_features("outlines", image, trace_outlines(counted, properties, image.georeference))
+        result = ImageResult(image, Labels(objects=counted), plane, numbers, lambda: measure().rows())
+        lines |= self.export(result, files, outlines=is_for_gis)
         files.object_count = highest
         return lines
 

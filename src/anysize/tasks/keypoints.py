@@ -212,19 +212,10 @@ class KeypointWriter(Writer):
             with portion(1, passes), files.open_scores(image, self.schema.names) as write:
                 for window, heatmaps in prediction.heatmaps():
                     write(window, heatmaps.transpose(1, 2, 0))
-        if image.georeference is not None:
-            map_positions = image.georeference.to_map(result.points + 0.5)
-            features = (
-                {
-                    "type": "Feature",
-                    "properties": dict(zip(_COLUMNS, row, strict=False)) | plane.columns,
-                    "geometry": {"type": "Point", "coordinates": position.tolist()},
-                }
-                for row, position in zip(result.iter_rows(), map_positions, strict=True)
-            )
-            files.add_features("view", image, features)
-        if self.outputs.formats:
-            lines |= self.export(ImageResult(image, Labels(objects=result.to_objects()), plane), files)
+        is_on_map = image.georeference is not None
+        if self.outputs.formats or is_on_map:
+            labels = Labels(objects=result.to_objects())
+            lines |= self.export(ImageResult(image, labels, plane), files, outlines=is_on_map)
         annotations, rows = result.iter_annotations(), result.iter_rows()
         return lines | {"annotations": map(json.dumps, annotations), "rows": map(json.dumps, rows)}
 

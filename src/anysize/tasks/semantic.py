@@ -70,7 +70,7 @@ class SemanticWriter(Writer):
         regions = Regions(classes, self.schema.background)
         table = measure_regions(regions, image, self.schema)
         indices_raster = MappedRaster(classes, lambda values: values.astype(np.int16))
-        result = ImageResult(image, Labels(semantic=indices_raster), plane, rows=table.rows)
+        result = ImageResult(image, Labels(semantic=indices_raster), plane, rows=table.rows, regions=regions.blocks)
         return table.lines() | ranking_lines(image, prediction.uncertainty) | self.export(result, files)
 
     def write_tables(self, planes: Sequence[SpooledLines], folder: Path) -> list[Path]:

@@ -19,6 +19,7 @@ from anysize.errors import InputError
 from anysize.findings import count
 from anysize.formats.coco import CocoImage
 from anysize.formats.export import EncodedPlane, ImageResult
+from anysize.formats.geojson import GeoJsonExporter, PixelOutlinesExporter
 from anysize.io.output_record import PLANE_COLUMNS, SCORES_ENDING, PredictedPlane
 from anysize.io.tables import write_csv as write_csv
 from anysize.io.write_metadata import make_sidecars
@@ -75,7 +76,7 @@ class SpooledLines:
 class Writer(ABC):
     """Writes a task's predictions. It keeps no state, so inputs can be skipped or divided among ranks."""
 
-    traits: ClassVar[TaskTraits | None] = None
+    traits: ClassVar[TaskTraits]
     tables: tuple[str, ...] = ()
     """The names of the files that all inputs share."""
     unlisted_tables: tuple[str, ...] = ("summary.csv",)
@@ -84,6 +85,7 @@ class Writer(ABC):
     def __init__(self, schema: Schema, settings: Any, outputs: Outputs) -> None:
         self.schema, self.settings, self.outputs = schema, settings, outputs
         self._exporters = make_exporters(outputs.formats, schema, self.traits)
+        self._outlines = PixelOutlinesExporter(schema, self.traits)
         if not outputs.track and (names := [exporter.name for exporter in self._exporters if exporter.needs_tracks]):
             raise InputError(f"--format {names[0]} describes tracks", "Add --track.")
         self.tables = (*self.tables, *(name for exporter in self._exporters for name in exporter.tables))
@@ -98,7 +100,7 @@ class Writer(ABC):
 
     def finish(self, files: OutputFiles) -> Lines:
         """Called once after the last plane of a series, or of a sequence of files. An override must call this too."""
-        for exporter in self._exporters:
+        for exporter in (*self._exporters, self._outlines):
             write_series(exporter, files)
         return {}
 
@@ -110,12 +112,17 @@ class Writer(ABC):
         for exporter in self._exporters:
             if reason := exporter.explain_refusal(series):
                 others = make_exporters(list_formats(self.traits), self.schema, self.traits)
-                names = ", ".join(other.name for other in others if not other.explain_refusal(series))
+                names = ", ".join(o.name for o in others if not (o.needs_tracks or o.explain_refusal(series)))
                 remedy = f"These formats can be written for it: {names}." if names else "Leave --format out."
                 raise InputError(f"--format {exporter.name} cannot be written, because {reason}", remedy, path)
 
-    def export(self, result: ImageResult, files: OutputFiles) -> Lines:
-        """Encode a plane in each format of `--format`. `write` returns these lines with its own."""
+    def export(self, result: ImageResult, files: OutputFiles, *, outlines: bool = False) -> Lines:
+        """Encode a plane in each format of `--format`. `write` returns these lines with its own.
+
+        With `outlines`, the input gets a GeoJSON file even if that format was not asked for.
+        """
+        if outlines and GeoJsonExporter.name not in self.outputs.formats:
+            spool_plane(self._outlines, result, files)
         lines: Lines = {}
         for exporter in self._exporters:
             encoded = spool_plane(exporter, result, files)
