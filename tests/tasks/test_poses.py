@@ -6,8 +6,11 @@ import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from anysize.data.dataset import Record
 from anysize.errors import InputError
-from anysize.geometry import Transform
+from anysize.geometry import Transform, Window
+from anysize.inference.predictor import Predictor
+from anysize.io.source import ImageRef
 from anysize.methods.grouping import Votes, group_votes
 from anysize.methods.peaks import Peaks
 from anysize.methods.poses import PoseTargets
@@ -135,6 +138,23 @@ def test_oks_ap_equals_that_of_pycocotools(seed):
     oracle.evaluate(), oracle.accumulate(), oracle.summarize()
     assert 0.02 < oracle.stats[0] < 0.9
     assert compute_oks_ap(images, [range(4)], sigmas, 1.0) == pytest.approx(100 * oracle.stats[0])
+
+
+@pytest.mark.parametrize(("shift", "noise"), [((-1.0, 0.75), 0.2), ((0.0, 0.0), 1.0)])
+def test_validation_finds_a_shift_that_all_labels_share(tmp_path, shift, noise):
+    model, rng, size = pose_model(tmp_path), np.random.default_rng(0), (48, 64)
+    predictor = Predictor(model.plan, model.network, torch.device("cpu"))
+    scorer = model.plan.get_task().scorer(FLIES, calibrate=True)
+    for number in range(6):
+        pose = fly(30, 24, 60 * number)
+        labels = make_keypoints([pose + 0.5 + shift + rng.normal(0, noise, (4, 2))], size)
+        record = Record(str(number), ImageRef(tmp_path), tmp_path, size, Window.of(size))
+        prediction = predictor.predict(ArrayRaster(draw(size, [pose])))
+        scorer.add(record, prediction, Labels(objects=Objects.of_keypoints(labels)))
+    scores = scorer.result()
+    np.testing.assert_allclose(scores.calibration()["keypoints.calibrated_shift"], shift, atol=0.15)
+    assert scores.as_json()["median_error"] < 2 * noise
+    assert_same_poses(list_poses(model.predict(draw(size, [pose]), set=scores.calibration())), [pose + shift], 0.15)
 
 
 def test_a_prediction_on_an_animal_without_labelled_points_is_not_false():

@@ -211,8 +211,9 @@ class KeypointPrediction(Prediction):
         tolerance, ends = max(search.sigma / 2, 1), np.array(search.size[::-1])
         found = found[((found.positions > -tolerance) & (found.positions < ends + tolerance)).all(axis=1)]
         found = found.suppress_neighbours(search.separation)
+        positions = transform.to_source(found.positions) + self.settings.calibrated_shift
         # Within these limits, coordinates are not negative once 0.5 is subtracted, and round to a pixel of the image.
-        positions = np.clip(transform.to_source(found.positions), 0.5, np.array(self.image.size[::-1]) - 0.01)
+        positions = np.clip(positions, 0.5, np.array(self.image.size[::-1]) - 0.01)
         found = replace(found, positions=positions)[_is_inside(positions, region)]
         return found[found.ranks() < self._max_peaks[found.channels]]
 

@@ -63,6 +63,8 @@ class KeypointSettings(Settings):
     """The lowest score of a point that is reported. None means `calibrated_threshold`."""
     calibrated_threshold: Share = 0.2
     """The threshold that validation chose."""
+    calibrated_shift: tuple[float, float] = (0.0, 0.0)
+    """The (x, y) that is added to every point, in original pixels. With grouping, validation chooses it."""
     max_points: PositiveInt | None = None
     """The maximum number of points for each heatmap in an image."""
     one_object: bool | None = None

@@ -26,6 +26,7 @@ from anysize.structures.raster import Raster
 
 _SCORE_THRESHOLDS = (np.linspace(math.sqrt(MIN_SCORE), math.sqrt(0.9), 80) ** 2).round(3)
 """The candidates for calibration, spaced more finely at low scores."""
+_MIN_IMAGES_FOR_SHIFT, _SHIFT_STANDARD_ERRORS = 4, 3
 
 
 class PointMatches(NamedTuple):
@@ -112,6 +113,26 @@ def _distance_ap(images: Sequence[PointMatches], *, weighted: bool = False) -> f
     return 100 * average_precision(np.isfinite(distances), labelled, weights)
 
 
+def _estimate_shift(images: Sequence[Sequence[PointMatches]]) -> np.ndarray:
+    """Return the (x, y) by which labels lie beside their detections in all images, or 0 if that may be chance.
+
+    A labelling tool or a person can place every point a little to one side. Flips and rotations in training average
+    such a shift away, so the network cannot learn it.
+    """
+    medians = []
+    for channels in images:
+        offsets = [
+            match.truth[match.matched_points[match.is_match]] - match.detections.positions[match.is_match]
+            for match in channels
+        ]
+        if sum(map(len, offsets)):
+            medians.append(np.median(np.concatenate(offsets), axis=0))
+    if len(medians) < _MIN_IMAGES_FOR_SHIFT:
+        return np.zeros(2)
+    shift, variance = np.mean(medians, axis=0), np.var(medians, axis=0, ddof=1).sum() / len(medians)
+    return shift.round(2) if shift @ shift > _SHIFT_STANDARD_ERRORS**2 * variance else np.zeros(2)
+
+
 class ChannelScores(NamedTuple):
     """The metrics of one heatmap over all images. The counts are at the score threshold and the match radius."""
 
@@ -165,6 +186,8 @@ class KeypointScores(Scores):
     is_calibrated: bool
     one_object: bool
     oks_ap: float | None
+    shift: tuple[float, ...] | None
+    """The value for `keypoints.calibrated_shift`, if it was chosen on these images."""
 
     def foreground_score(self) -> float | None:
         return mean_score([channel.weighted_ap for channel in self.channels.values()])
@@ -182,7 +205,8 @@ class KeypointScores(Scores):
         ]
 
     def calibration(self) -> dict[str, Any]:
-        return {"keypoints.calibrated_threshold": self.threshold} if self.is_calibrated else {}
+        shift = {} if self.shift is None else {"keypoints.calibrated_shift": list(self.shift)}
+        return shift | ({"keypoints.calibrated_threshold": self.threshold} if self.is_calibrated else {})
 
     def definition(self) -> str:
         errors = f"A missed point's error is its distance to the nearest detection, and at least {self.radius:g} px."
@@ -231,6 +255,7 @@ class KeypointScorer(Scorer):
     def __init__(self, schema: Schema, settings: KeypointSettings, *, calibrate: bool) -> None:
         super().__init__(schema, settings, calibrate=calibrate and settings.threshold is None)
         assert schema.keypoints is not None
+        self._calibrates_shift, self._shift = calibrate and settings.grouped, np.array(settings.calibrated_shift)
         self._sigmas = choose_sigmas(schema.keypoints.names, settings.oks_sigmas)
         self._radius = max(settings.match_radius, *settings.distances)
         self._one_object = settings.has_one_object(schema.keypoints)
@@ -248,9 +273,7 @@ class KeypointScorer(Scorer):
         truth = labels.keypoints.crop(region)
         if self.scores_tracks_of(record):
             self._keep_animals(record, prediction, peaks, labels)
-        channels = [(truth[truth.channels == k], peaks[peaks.channels == k]) for k in range(len(self._schema.classes))]
-        radii = {self._radius, *self._settings.distances}
-        matches = {radius: [_match_points(*channel, radius) for channel in channels] for radius in radii}
+        matches = self._match(truth, peaks)
         score = mean_score([_distance_ap([channel], weighted=True) for channel in matches[self._radius]])
         to_picture = Transform.identity(region.size).resize(shrink_to_fit(region.size, EXAMPLE_SIDE))
 
@@ -259,6 +282,20 @@ class KeypointScorer(Scorer):
             return {"Image": render_image(prediction.image, region, to_picture.canvas)}
 
         return _ImagePoints(truth, peaks, matches, to_picture), score, draw
+
+    def _match(self, truth: Keypoints, peaks: Peaks) -> dict[float, list[PointMatches]]:
+        channels = [(truth[truth.channels == k], peaks[peaks.channels == k]) for k in range(len(self._schema.classes))]
+        radii = {self._radius, *self._settings.distances}
+        return {radius: [_match_points(*channel, radius) for channel in channels] for radius in radii}
+
+    def _calibrate_shift(self) -> tuple[float, ...]:
+        """Move all detections by the shift that the labels show, and return the total shift."""
+        shift = _estimate_shift([image.matches[self._radius] for image in self._statistics.values()])
+        for name, image in self._statistics.items() if shift.any() else ():
+            peaks = replace(image.detections, positions=image.detections.positions + shift)
+            self._statistics[name] = image._replace(detections=peaks, matches=self._match(image.labels, peaks))
+        self._shift += shift
+        return tuple(self._shift.round(2).tolist())
 
     def _keep_animals(self, record: Record, prediction: KeypointPrediction, peaks: Peaks, labels: Labels) -> None:
         """Keep the objects that `predict --track` would link, and the labelled ones, in the region's coordinates."""
@@ -272,6 +309,7 @@ class KeypointScorer(Scorer):
         self.keep_frame(record, peaks.to_objects(prediction.names, self._one_object), truth, radius=self._radius)
 
     def result(self) -> KeypointScores:
+        shift = self._calibrate_shift() if self._calibrates_shift else None
         threshold = self._choose_threshold()
         return KeypointScores(
             channels={name: self._score_channel(index, threshold) for index, name in enumerate(self._schema.names)},
@@ -280,6 +318,7 @@ class KeypointScorer(Scorer):
             is_calibrated=self._calibrate,
             one_object=self._one_object,
             oks_ap=self._compute_oks_ap(threshold),
+            shift=shift,
             per_image=self._per_image,
             worst_and_best=[self._draw_example(example, threshold) for example in self._examples],
         )
