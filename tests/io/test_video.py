@@ -97,7 +97,7 @@ def test_frames_are_right_or_called_damaged_and_later_ones_keep_their_numbers(tm
 @pytest.mark.parametrize("name", ["a.mkv", "a.mts", "a.flv", "jpeg.avi", "a.webm", "a.mpg"])
 def test_frames_that_the_container_has_lost_are_counted(tmp_path, name):
     noise = np.random.default_rng(0).integers(0, 40, (COUNT, 48, 64, 3), np.uint8) * (np.arange(48) > 15)[:, None, None]
-    quality = {"qmin": 2, "qmax": 4} if "codec" in KINDS[name] else {"crf": 8}
+    quality = {"b": 4_000_000} if "codec" in KINDS[name] else {"crf": 8}
     path = write_video(tmp_path / name, draw_frames() + noise, **KINDS[name] | quality)
     content = bytearray(path.read_bytes())
     content[len(content) // 2 : len(content) * 6 // 10] = bytes(len(content) * 6 // 10 - len(content) // 2)

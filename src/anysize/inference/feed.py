@@ -21,7 +21,7 @@ from anysize.tasks.output_files import OutputFiles, SeriesState
 from anysize.tasks.writer import Writer
 
 
-class Plane(NamedTuple):
+class OpenedPlane(NamedTuple):
     """A plane of an input, or the error that opening it caused."""
 
     job: FileJob
@@ -48,7 +48,7 @@ class PlaneFeed:
         self._groups = groupby(items, lambda item: _get_series_key(item[0].job, item[0].ref))
         self._key: object = None
         self._state = SeriesState()
-        self._linked: Iterator[tuple[Plane, Predict | None]] | None = None
+        self._linked: Iterator[tuple[OpenedPlane, Predict | None]] | None = None
 
     def close(self) -> None:
         self._opened.close()
@@ -64,7 +64,7 @@ class PlaneFeed:
             self._state = SeriesState(job.checkpoint.state if job.checkpoint else None)
         return self._state
 
-    def take(self, job: FileJob, writer: Writer, files: OutputFiles) -> tuple[Plane, Predict | None]:
+    def take(self, job: FileJob, writer: Writer, files: OutputFiles) -> tuple[OpenedPlane, Predict | None]:
         """Return the job's next plane, and its prediction unless it has an error."""
         if self._linked is None:
             self._linked = self._link(next(group for key, group in self._groups if key == self._key), writer, files)
@@ -75,16 +75,16 @@ class PlaneFeed:
         raise InputError(cause, "Mend or remove that frame, and add --resume.", job.source.path)
 
     def _link(
-        self, items: Iterator[tuple[Plane, Predict | None]], writer: Writer, files: OutputFiles
-    ) -> Iterator[tuple[Plane, Predict | None]]:
+        self, items: Iterator[tuple[OpenedPlane, Predict | None]], writer: Writer, files: OutputFiles
+    ) -> Iterator[tuple[OpenedPlane, Predict | None]]:
         """Link the objects of a series, which may predict several planes before it returns the first."""
         if not (isinstance(writer, InstanceWriter) and writer.is_linking(files.series)):
             yield from items
             return
-        waiting: deque[Plane] = deque()
+        waiting: deque[OpenedPlane] = deque()
         reader: dict[str, PlaneReader] = {}
 
-        def reopen(plane: Plane) -> Raster:
+        def reopen(plane: OpenedPlane) -> Raster:
             if plane.job.name not in reader:
                 reader.clear()
                 reader[plane.job.name] = PlaneReader(plane.job.source.refs, self._predictor)
@@ -104,7 +104,7 @@ class PlaneFeed:
             yield plane, partial(_keep, result)
         yield from ((plane, None) for plane in waiting)
 
-    def _open_planes(self, jobs: Sequence[FileJob]) -> Iterator[tuple[Plane, Raster | None]]:
+    def _open_planes(self, jobs: Sequence[FileJob]) -> Iterator[tuple[OpenedPlane, Raster | None]]:
         for job in jobs:
             source, reader = job.source, None
             for ref in source.refs[job.first_plane :]:
@@ -117,11 +117,11 @@ class PlaneFeed:
                     image = reader.open(ref)
                 except InputError as error:
                     # The traceback would keep the locals of its frames alive for as long as the error waits.
-                    yield Plane(job, ref, error=error.with_traceback(None)), None
+                    yield OpenedPlane(job, ref, error=error.with_traceback(None)), None
                     if not isinstance(error, DamagedFrameError):
                         break
                 else:
-                    yield Plane(job, ref, image.size), image
+                    yield OpenedPlane(job, ref, image.size), image
                     del image
 
 

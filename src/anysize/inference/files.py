@@ -17,6 +17,7 @@ from anysize.errors import InputError
 from anysize.inference.feed import PlaneFeed
 from anysize.inference.inputs import Input, PlaneReader
 from anysize.inference.jobs import FileJob, FileResult, group_by_sequence, join_sequences, make_jobs
+from anysize.inference.link_checks import check_linking
 from anysize.inference.output_folder import REMEDY, OutputFolder, Policy
 from anysize.inference.predictor import Predictor
 from anysize.inference.series import predict_one, read_lines, read_planes, report_lost_frames
@@ -47,6 +48,7 @@ def predict_files(
         say(note)
     if outputs.track and not (writer.traits is None or writer.traits.class_masks):
         inputs = join_sequences(inputs)
+    check_linking(inputs, writer)
     folder = OutputFolder(out, writer, _model_digest(predictor), _settings_digest(predictor, outputs, inputs), policy)
     pending = set(folder.plan(inputs))
     failures: dict[str, InputError] = {}
@@ -66,7 +68,6 @@ def predict_files(
                     raise error
                 failures[result.job.name] = error
                 say(f"Skipped {error}")
-        close_decoders()
         written = folder.finish(staging, failures)
     if failures:
         raise _summarise_failures([failures[name] for name in inputs if name in failures], len(inputs))
@@ -157,9 +158,12 @@ def _clear_away(job: FileJob) -> None:
 
 
 def _run_in_order(predictor: Predictor, writer: Writer, jobs: Sequence[FileJob]) -> Generator[FileResult]:
-    with predictor.limit_memory(), closing(PlaneFeed(predictor, jobs)) as feed:
-        for job in jobs:
-            yield predict_one(predictor, writer, job, feed)
+    try:
+        with predictor.limit_memory(), closing(PlaneFeed(predictor, jobs)) as feed:
+            for job in jobs:
+                yield predict_one(predictor, writer, job, feed)
+    finally:
+        close_decoders()
 
 
 def _show_progress(jobs: list[FileJob], results: Generator[FileResult]) -> Generator[FileResult]:

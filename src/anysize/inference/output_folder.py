@@ -143,11 +143,8 @@ class OutputFolder:
             entries = {entry.name: entry for entry in record.entries() if entry.model == self.model}
             job_entries = [entries[name] for name in self._inputs if name in entries]
             ordered = [*(entry for entry in entries.values() if entry.name not in self._inputs), *job_entries]
-            parts = [
-                SpooledLines(entry.name, plane, partial(record.lines, entry.name))
-                for entry in ordered
-                for plane in entry.planes
-            ]
+            readers = [(entry, partial(record.lines, entry.name)) for entry in ordered]
+            parts = [SpooledLines(entry.name, plane, lines) for entry, lines in readers for plane in entry.planes]
             staged = [*self._writer.write_tables(parts, staging), *self._writer.export_tables(parts, staging)]
             tables = self._place_tables(record, staging, staged)
             record.set_order(entry.name for entry in ordered)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from anysize.io.digest import DIGITS, prefix_digest
 from anysize.io.write import png_chunk
+from anysize.io.write_metadata import AUXILIARY_ENDING
 
 _SIGNATURE = re.compile(rb"unedited prediction of input ([0-9a-f]{%d}), sha256 ([0-9a-f]{%d})" % (DIGITS, DIGITS))
 _TAIL_BYTES = 160
@@ -27,6 +28,7 @@ _EMBEDDINGS = {
     ".png": _Embedding(png_chunk(b"IEND", b""), lambda text: png_chunk(b"tEXt", b"anysize\0" + text)),
     ".jpg": _Embedding(b"\xff\xd9", lambda text: b"\xff\xfe" + struct.pack(">H", len(text) + 2) + text),
     ".tif": _Embedding(b"", lambda text: text),
+    ".gpkg": _Embedding(b"", lambda text: text),
     ".mp4": _Embedding(b"", lambda text: struct.pack(">I4s", len(text) + 8, b"free") + text),
     ".zip": _Embedding(b"\0\0", lambda text: struct.pack("<H", len(text) + 2) + text),
     ".xml": _Embedding(b"\n", lambda text: b"<!-- %s -->" % text),
@@ -38,7 +40,7 @@ _EMBEDDINGS = {
 def sign(path: Path, input_digest: str = "0" * DIGITS) -> None:
     """Add the signature to a file that anysize has just written. A CSV file has no place for one."""
     embedding = _EMBEDDINGS.get(path.suffix)
-    if embedding is None:
+    if embedding is None or path.name.endswith(AUXILIARY_ENDING):  # GDAL rewrites that file unasked.
         return
     with path.open("rb+") as file:
         length = file.seek(0, os.SEEK_END) - len(embedding.terminator)

@@ -87,12 +87,10 @@ class VideoWriter:
 
         buffer = io.BytesIO()
         stream = av.open(buffer, "w", "mp4").add_stream("h264", 25, dict(_ENCODER_OPTIONS), width=width, height=height)
-        codec = stream.codec_context
-        codec.pix_fmt, codec.sample_aspect_ratio, codec.color_range = (
-            "yuv420p",
-            self._index.pixel_aspect,
-            _LIMITED_RANGE,
-        )
+        codec, (stored_height, stored_width) = stream.codec_context, self._index.size
+        is_rotated = (height - width) * (stored_height - stored_width) < 0
+        codec.sample_aspect_ratio = 1 / self._index.pixel_aspect if is_rotated else self._index.pixel_aspect
+        codec.pix_fmt, codec.color_range = "yuv420p", _LIMITED_RANGE
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
         return buffer, stream
 

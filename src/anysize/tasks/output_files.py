@@ -1,18 +1,15 @@
 """The files that one image or one stack is written to. A task's writer fills them plane by plane."""
 
-import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from anysize.formats.geojson import write_features
 from anysize.geometry import Size, Window
 from anysize.io.atomic import report_write_errors
 from anysize.io.output_record import (
-    OUTLINES_ENDING,
     OVERLAY_ENDING,
     SCORES_ENDING,
     STACK_OVERLAY_ENDING,
@@ -26,8 +23,6 @@ from anysize.io.write_metadata import make_sidecars, resize_georeference, resize
 from anysize.io.write_stack import StackWriter
 from anysize.io.write_video import VideoWriter
 from anysize.structures.raster import Georeference, Quantity, Raster
-
-_FEATURES = "features"
 
 
 class Series(NamedTuple):
@@ -162,7 +157,8 @@ class OutputFiles(Spools):
         """Open the mask or the id raster of a plane, with its image's size, position and calibration."""
         ending = self.series.raster_endings[0] if not tiff and fits_png(image.size, dtype) else ".tif"
         spec = RasterSpec(image.size, channels, dtype, image.georeference, image.spacing, **metadata)
-        return self._open_raster(ending, role, spec)
+        # ImageJ cannot read tiles, so ids are stored as a stack is, unless they are for a GIS.
+        return self._open_raster(ending, role, spec, in_strips=role == "ids" and ending == ".tif" and not tiff)
 
     def open_scores(self, image: Raster, names: Sequence[str]) -> AbstractContextManager[Write]:
         """Open the scores of a plane, with a float32 band for each name and NaN as nodata."""
@@ -188,12 +184,6 @@ class OutputFiles(Spools):
         with self._open_raster(STACK_OVERLAY_ENDING, "view", spec) as write:
             write(Window.of(size), picture)
 
-    def add_features(self, role: Role, image: Raster, features: Iterable[dict[str, Any]]) -> None:
-        """Add a plane's features to the GeoJSON file. Do this last, since it cannot be repeated."""
-        path = self._add_file(OUTLINES_ENDING, role, image.georeference)
-        with report_write_errors(path):
-            self.spool(_FEATURES).writelines(f"{json.dumps(feature)}\n".encode() for feature in features)
-
     def finish(self) -> dict[Path, Role]:
         """Complete the files, and return them with their roles."""
         self.next_plane()
@@ -202,9 +192,6 @@ class OutputFiles(Spools):
         for stack in self._stacks.values():
             stack.finish()
         for path, georeference in self._georeferences.items():
-            if path == Path(f"{self.stem}{OUTLINES_ENDING}"):
-                (features := self.spool(_FEATURES)).seek(0)
-                write_features(path, map(json.loads, features), georeference)
             for name, content in make_sidecars(path.name, georeference).items():
                 with report_write_errors(path):
                     path.with_name(name).write_bytes(content)
@@ -222,9 +209,11 @@ class OutputFiles(Spools):
         self._georeferences[path] = georeference
         return path
 
-    def _open_raster(self, ending: str, role: Role, spec: RasterSpec) -> AbstractContextManager[Write]:
+    def _open_raster(
+        self, ending: str, role: Role, spec: RasterSpec, *, in_strips: bool = False
+    ) -> AbstractContextManager[Write]:
         path = self._add_file(ending, role, spec.georeference)
-        if not self.series.is_stack:
+        if not (self.series.is_stack or in_strips):
             return raster_writer(path, **spec._asdict())
         if path not in self._stacks:
             self._stacks[path] = StackWriter(
