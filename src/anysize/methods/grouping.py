@@ -12,6 +12,8 @@ _REACH = 0.25
 from twice as far."""
 _TOLERANCE = 0.15
 """A vote that is this share of the object's size from a centre supports it half as much as an exact one."""
+_NEAREST_VOTES, _NEAREST_CENTRES = 32, 8
+"""Only this many are considered for a peak, since a barely trained network has peaks everywhere."""
 _ROUNDS = 3
 _COST_STEPS = 1 << 20
 
@@ -40,18 +42,26 @@ def group_votes(votes: Votes) -> np.ndarray:
     return objects
 
 
-def _start_objects(votes: Votes) -> np.ndarray:
-    """From the highest score down, each peak joins the object of the nearest vote that has room, or starts one."""
+def _find_nearest(votes: Votes, places: np.ndarray, count: int, reach: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distances (N, count) to the nearest places in units of the object's size, and their indices.
+
+    The index is -1 beyond `reach`.
+    """
     from scipy.spatial import KDTree
 
+    distances, indices = KDTree(places).query(votes.centres, count)
+    distances /= votes.sizes[:, None]
+    return distances, np.where(distances <= reach, indices, -1)
+
+
+def _start_objects(votes: Votes) -> np.ndarray:
+    """From the highest score down, each peak joins the object of the nearest vote that has room, or starts one."""
     objects, channels = np.full(len(votes.scores), -1), votes.channels.tolist()
-    neighbours = KDTree(votes.centres).query_ball_point(votes.centres, _REACH * votes.sizes)
+    _, neighbours = _find_nearest(votes, votes.centres, _NEAREST_VOTES, _REACH)
     members: list[set[int]] = []
     for peak in np.argsort(-votes.scores, kind="stable").tolist():
-        near = np.array(neighbours[peak], np.intp)
-        near = near[objects[near] >= 0]
-        nearest_first = objects[near[np.argsort(np.square(votes.centres[near] - votes.centres[peak]).sum(axis=1))]]
-        with_room = (number for number in nearest_first.tolist() if channels[peak] not in members[number])
+        nearby = objects[neighbours[peak][neighbours[peak] >= 0]].tolist()
+        with_room = (number for number in nearby if number >= 0 and channels[peak] not in members[number])
         objects[peak] = number = next(with_room, len(members))
         if number == len(members):
             members.append(set())
@@ -63,7 +73,6 @@ def _assign(votes: Votes, objects: np.ndarray) -> np.ndarray:
     """Assign the peaks to the centres of `objects`, so that their total support is the highest."""
     from scipy.sparse import csr_matrix
     from scipy.sparse.csgraph import min_weight_full_bipartite_matching
-    from scipy.spatial import KDTree
 
     is_member = objects >= 0
     numbers, rows = np.unique(objects[is_member], return_inverse=True)
@@ -72,18 +81,17 @@ def _assign(votes: Votes, objects: np.ndarray) -> np.ndarray:
     centres = np.column_stack([np.bincount(rows, weights * axis) for axis in votes.centres[is_member].T])
     centres /= strengths[:, None]
 
-    in_reach = KDTree(centres).query_ball_point(votes.centres, 2 * _REACH * votes.sizes)
-    peaks = np.repeat(np.arange(len(objects)), [len(found) for found in in_reach])
-    owners = np.concatenate(list(in_reach)).astype(np.intp)
-    errors = np.linalg.norm(votes.centres[peaks] - centres[owners], axis=1) / (_TOLERANCE * votes.sizes[peaks])
+    distances, nearest = _find_nearest(votes, centres, _NEAREST_CENTRES, 2 * _REACH)
+    peaks, owners, errors = np.nonzero(nearest >= 0)[0], nearest[nearest >= 0], distances[nearest >= 0] / _TOLERANCE
     # Weighting by the object's strength keeps a few false peaks from taking the points of a real object.
     support = votes.scores[peaks] * strengths[owners] / strengths.max() / (1 + errors**2)
 
     # A column is one channel of one object. Each peak also has a column of its own, which stands for no object.
-    slots, columns = np.unique(np.column_stack([owners, votes.channels[peaks]]), axis=0, return_inverse=True)
+    channel_count = votes.channels.max() + 1
+    slots, columns = np.unique(owners * channel_count + votes.channels[peaks], return_inverse=True)
     unassigned = np.arange(len(objects))
     # The costs are whole numbers, since rounding errors can keep the solver from ending.
     costs = np.append(_COST_STEPS + 1 - np.ceil(_COST_STEPS * support), np.full(len(objects), _COST_STEPS + 1))
     graph = csr_matrix((costs, (np.append(peaks, unassigned), np.append(columns, len(slots) + unassigned))))
     _, matched = min_weight_full_bipartite_matching(graph)
-    return np.append(numbers[slots[:, 0]], np.full(len(objects), -1))[matched]
+    return np.append(numbers[slots // channel_count], np.full(len(objects), -1))[matched]

@@ -237,8 +237,10 @@ class KeypointPrediction(Prediction):
             if self.image.may_have_nodata:
                 heat = heat * warp_image(self.image, transform.crop(window))[1]
             found = Peaks.concatenate(
-                [self._find_peaks(plane, k, min_score, window, block) for k, plane in enumerate(heat)]
+                [self._find_maxima(plane, k, min_score, window, block) for k, plane in enumerate(heat)]
             )
+            positions = refine_peaks(heat, found.channels, found.positions, self._search.sigma)
+            found = replace(found, positions=positions + np.array([window.left, window.top]))
             result_bytes, done = result_bytes + found.nbytes, done + block.area
             self._views[0].check_results(result_bytes, done / searched.area)
             if len(found):
@@ -255,16 +257,15 @@ class KeypointPrediction(Prediction):
         with torch.no_grad():
             total = reduce(torch.add, heatmaps)
         require_finite(total)
-        return (total / len(self._views)).contiguous().cpu().numpy()
+        return (total if len(self._views) == 1 else total / len(self._views)).contiguous().cpu().numpy()
 
-    def _find_peaks(self, plane: np.ndarray, channel: int, min_score: float, window: Window, block: Window) -> Peaks:
-        """Return the peaks of `plane`, which covers `window`, whose maxima are in `block`."""
+    def _find_maxima(self, plane: np.ndarray, channel: int, min_score: float, window: Window, block: Window) -> Peaks:
+        """Return the maxima of `plane` that are in `block`, relative to `window`, which the plane covers."""
         maxima, scores = find_local_maxima(plane, self._search.separation, min_score)
         kept = np.flatnonzero(_is_inside(maxima, block.relative_to(window)))
         count = int(min(self._max_peaks[channel] + _EXTRA_PEAKS, len(kept)))
         kept = kept[np.argsort(-scores[kept], kind="stable")][:count]
-        positions = refine_peaks(plane, maxima[kept], self._search.sigma) + np.array([window.left, window.top])
-        return Peaks(positions, np.full(count, channel), scores[kept])
+        return Peaks(maxima[kept], np.full(count, channel), scores[kept])
 
 
 def _select_usable(views: Sequence[V], schema: Schema) -> list[V]:

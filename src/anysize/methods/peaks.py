@@ -108,18 +108,28 @@ class Peaks:
 
 def find_local_maxima(heat: np.ndarray, radius: int, min_score: float) -> tuple[np.ndarray, np.ndarray]:
     """Return the positions (N, 2) and heights (N,) of the maxima within `radius`. A flat maximum gives its centre."""
-    if heat.max() < max(min_score, np.finfo(np.float32).tiny):
+    floor = max(min_score * (1 - 2 * _FLAT_TOLERANCE), np.finfo(np.float32).tiny)
+    # Most of a heatmap is empty, so only the rows and the columns near a high value are searched.
+    if not len(kept_rows := _find_near(heat.max(axis=1) >= floor, radius)):
         return np.empty((0, 2)), np.empty(0)
+    heat = heat[kept_rows]
+    kept_columns = _find_near(heat.max(axis=0) >= floor, radius)
+    heat = heat.take(kept_columns, axis=1)
     highest = cv2.dilate(heat, np.ones((2 * radius + 1,) * 2, np.uint8))
     is_maximum = (heat >= highest * (1 - _FLAT_TOLERANCE)) & (highest >= min_score) & (heat > 0)
     count, labels = cv2.connectedComponents(is_maximum.view(np.uint8))
     rows, columns = np.nonzero(is_maximum)
     components = labels[rows, columns].astype(np.intp) - 1
     areas = np.bincount(components, minlength=count - 1)
-    x, y = (np.bincount(components, axis, count - 1) / areas + 0.5 for axis in (columns, rows))
+    x, y = (np.bincount(components, axis, count - 1) / areas + 0.5 for axis in (kept_columns[columns], kept_rows[rows]))
     heights = np.zeros(count - 1)
     np.maximum.at(heights, components, highest[rows, columns])
     return np.column_stack([x, y]), heights
+
+
+def _find_near(is_high: np.ndarray, radius: int) -> np.ndarray:
+    """Return the indices that are within `radius` of a true entry."""
+    return np.flatnonzero(np.convolve(is_high, np.ones(2 * radius + 1))[radius:-radius])
 
 
 def fit_radius(sigma: float) -> int:
@@ -127,38 +137,44 @@ def fit_radius(sigma: float) -> int:
     return math.ceil(3 * sigma)
 
 
-def refine_peaks(heat: np.ndarray, starts: np.ndarray, sigma: float) -> np.ndarray:
-    """Return the centres (N, 2) of Gaussians fitted near `starts`. Pixels that are 0 or outside the plane are ignored.
+def refine_peaks(heat: np.ndarray, channels: np.ndarray, starts: np.ndarray, sigma: float) -> np.ndarray:
+    """Return the centres (N, 2) of Gaussians fitted near `starts`, in the `channels` (N,) of `heat` (K, h, w).
 
+    Pixels that are 0 or outside the plane are ignored.
     A centroid would be biased away from a border, and three-point interpolation towards the pixel's centre.
     A fit to the logarithm is exact for a Gaussian, even a truncated one. Its weights follow the estimate, so it
     also converges to the centre of any other symmetric shape.
     """
     radius = fit_radius(sigma)
     chunk = max(_PATCH_PIXELS // (2 * radius + 1) ** 2, 1)
-    chunks = (starts[first : first + chunk] for first in range(0, len(starts), chunk))
-    return np.concatenate([np.empty((0, 2)), *(_fit_gaussians(heat, part, sigma, radius) for part in chunks)])
+    parts = (slice(first, first + chunk) for first in range(0, len(starts), chunk))
+    fitted = (_fit_gaussians(heat, channels[part], starts[part], sigma, radius) for part in parts)
+    return np.concatenate([np.empty((0, 2)), *fitted])
 
 
-def _fit_gaussians(heat: np.ndarray, starts: np.ndarray, sigma: float, radius: int) -> np.ndarray:
+def _fit_gaussians(heat: np.ndarray, channels: np.ndarray, starts: np.ndarray, sigma: float, radius: int) -> np.ndarray:
     """Fit log(value) = a + b x + c y + d (x^2 + y^2) by weighted least squares, and step towards its maximum."""
     steps = np.arange(-radius, radius + 1)
-    offsets = np.stack(np.meshgrid(steps, steps), axis=-1).reshape(-1, 2)
-    pixels = starts.astype(np.intp)[:, None] + offsets
-    clipped = np.clip(pixels, 0, np.array(heat.shape[::-1]) - 1)
-    values = heat[clipped[..., 1], clipped[..., 0]].astype(np.float64) * (clipped == pixels).all(axis=2)
-    values /= np.maximum(values.max(axis=1, keepdims=True), 1e-300)
-    logarithms = np.log(np.maximum(values, 1e-12))
-    centres = starts.copy()
+    columns, rows = (starts[:, axis, None].astype(np.intp) + steps for axis in (0, 1))
+    in_columns, in_rows = np.clip(columns, 0, heat.shape[2] - 1), np.clip(rows, 0, heat.shape[1] - 1)
+    values = heat[channels[:, None, None], in_rows[:, :, None], in_columns[:, None]].astype(np.float64)
+    values *= (in_rows == rows)[:, :, None] & (in_columns == columns)[:, None]
+    values /= np.maximum(values.max(axis=(1, 2), keepdims=True), 1e-300)
+    logarithms = np.log(np.maximum(values, 1e-12)).reshape(len(starts), -1, 1)
+    centres, terms = starts.copy(), np.ones((len(starts), 4, len(steps), len(steps)))
+    flat_terms = terms.reshape(len(starts), 4, -1)
     for _ in range(_ITERATIONS):
-        deltas = (pixels + 0.5 - centres[:, None]) / sigma
-        squares = (deltas**2).sum(axis=2, keepdims=True)
-        terms = np.concatenate([np.ones_like(squares), deltas, squares], axis=2)
+        # These are (N, 1, P) and (N, P, 1), so that exponentials are taken of one row and one column only.
+        x = ((columns + 0.5 - centres[:, :1]) / sigma)[:, None]
+        y = ((rows + 0.5 - centres[:, 1:]) / sigma)[:, :, None]
+        terms[:, 1], terms[:, 2], terms[:, 3] = x, y, x**2 + y**2
         # Values far above this peak's expected slope belong to a neighbouring peak, so their weight is capped.
-        capped = np.minimum(values[..., None], np.exp(-squares / 2.5))
-        weighted = (terms * capped**2 * np.exp(-squares / 2)).transpose(0, 2, 1)
+        capped = np.minimum(values, np.exp(-(x**2) / 2.5) * np.exp(-(y**2) / 2.5))
+        weights = capped**2 * np.exp(-(x**2) / 2) * np.exp(-(y**2) / 2)
+        weighted = flat_terms * weights.reshape(len(starts), 1, -1)
         # The ridge term matters only if the pixels leave the fit undetermined, as in an image one pixel high.
-        fit = np.linalg.solve(weighted @ terms + np.diag([1e-12, 1e-6, 1e-6, 1e-6]), weighted @ logarithms[..., None])
+        normal_matrix = weighted @ flat_terms.transpose(0, 2, 1) + np.diag([1e-12, 1e-6, 1e-6, 1e-6])
+        fit = np.linalg.solve(normal_matrix, weighted @ logarithms)
         # The maximum is at (b, c) / -2d. The bounds keep the step small where the fit is flat or convex.
         step = fit[:, 1:3, 0] / np.maximum(-2 * fit[:, 3], 0.1)
         centres += sigma * np.clip(step, -0.5, 0.5)

@@ -31,7 +31,7 @@ _MIN_SIGMA, _USUAL_SIGMA, _MAX_SIGMA = 1.0, 2.0, 8.0
 _MIN_SIGMA_AT_STRIDE_4 = 3.5
 _MIN_GROUPED_SPAN_AT_STRIDE_4, _MIN_GROUPED_SPACING_AT_STRIDE_4 = 32, 8
 _GROUPED_UNET_WIDTH = 32
-_SMALL_CROP_SIDE = 128
+_SMALL_CROP_SIDE, _TINY_CROP_SIDE = 128, 96
 
 
 @dataclass(frozen=True)
@@ -177,7 +177,8 @@ def _paint_classes(background: int, labels: Labels, transform: Transform) -> np.
 
 def _choose_for_small_objects(setup: TrainingSetup, points: KeypointStatistics) -> Choices:
     """Train a convolutional network with small crops, if most objects fit across their diagonal."""
-    side = _SMALL_CROP_SIDE
+    fits_twice = points.unique_categories is not None and 2 * points.large_span <= _TINY_CROP_SIDE
+    side = _TINY_CROP_SIDE if fits_twice else _SMALL_CROP_SIDE
     image_side = np.median(np.min(setup.working_sizes, axis=1))
     fits = points.large_span <= side * math.sqrt(2) and image_side >= side
     if setup.budget.has_large_steps or setup.family != "conv" or not fits or "augment.crop" in setup.requested:

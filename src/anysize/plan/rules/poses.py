@@ -11,7 +11,7 @@ from anysize.structures.keypoints import Keypoints
 
 _FAST_FRAME_SIDE = 384
 """Two cores predict frames of about this size at a video's speed."""
-_MIN_FAST_SPAN = 40
+_MIN_FAST_SPAN = 36
 _SCALE_STEP = 1 / 16
 
 
