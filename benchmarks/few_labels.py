@@ -8,6 +8,7 @@ of the nuclei has a stroke in place of its outline. The only option besides the 
 """
 
 import argparse
+import csv
 import shutil
 from pathlib import Path
 
@@ -15,7 +16,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from crowded import describe_scores, list_names, predict_with_anysize
+from crowded import describe_scores, list_names
 from measuring import command
 
 IMAGES, OBJECTS = 3, 10
@@ -70,9 +71,23 @@ def main() -> None:
     flags = [word for setting in settings for word in ("--set", setting)]
     trained = command("train", options.out / "fit", *budget, *flags, "--out", options.out / "run")
     scored = tuning if options.tune else test
-    found, _ = predict_with_anysize(options.out / "run", [options.data / "images" / name for name in scored])
-    truths = [np.asarray(Image.open(options.data / "masks" / name)) for name in scored]
-    print(f"anysize ({trained.seconds:.0f} s): {describe_scores(zip(truths, found, strict=True))}")
+    predicted = options.out / "predicted"
+    command(
+        "predict",
+        options.out / "run",
+        *(options.data / "images" / name for name in scored),
+        "--ids",
+        "--out",
+        predicted,
+    )
+    with (predicted / "summary.csv").open(newline="") as file:
+        ranked = [row["image"] for row in sorted(csv.DictReader(file), key=lambda row: int(row["rank"]))]
+    pairs = [
+        (np.asarray(Image.open(options.data / "masks" / name)), np.asarray(Image.open(predicted / name)))
+        for name in ranked
+    ]
+    print(f"anysize ({trained.seconds:.0f} s): {describe_scores(pairs)}")
+    print(f"The ten images that are ranked first: {describe_scores(pairs[:10])}")
 
 
 if __name__ == "__main__":

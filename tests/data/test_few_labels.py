@@ -14,6 +14,7 @@ from anysize.geometry import Window
 from anysize.methods.settings import InstanceSettings
 from anysize.metrics.instance import InstanceScorer
 from anysize.structures import IGNORE
+from drawn import TINY
 from fixtures_data import save
 from labelling import check, list_remedies, write_coco, write_labelme
 from objects import box, from_masks, full_masks, prediction, view
@@ -203,3 +204,22 @@ def test_scores_ignore_unlabelled_objects_and_count_every_other_mistake(tmp_path
     assert score([*DISCS, box(SIZE, 60, 2, 8, 8)]) == pytest.approx((100 * 5 / 6, 100))
     assert score([np.ones(SIZE, bool)]) == (0, 0)
     assert score([*DISCS[:7], DISCS[7] | DISCS[8] | DISCS[9], *DISCS[10:]])[1] == 80
+
+
+def test_a_run_on_partial_labels_keeps_its_threshold_and_is_evaluated_as_it_was_validated(tmp_path):
+    data = write_labels(tmp_path / "data", "ids", outlines())
+    settings = TINY | {"task": "instance", "data.coverage": "partial", "instance.score_threshold": 0.123}
+    model = anysize.train(data, model="unet-plain", steps=2, out=tmp_path / "run", set=settings, pretrained=False)
+    assert model.plan.instance.score_threshold == 0.123
+    assert said(anysize.evaluate(model, data), "count as background")
+    other = write_labels(tmp_path / "other", "ids", outlines(OUTLINED[1:]), images=1)
+    write_tissue(other / "images/a.png", 9)
+    assert said(anysize.evaluate(model, other), "only some objects seem to be labelled")
+
+
+@pytest.mark.parametrize("form", ["classes", "labelme"])
+def test_saved_settings_read_scribbles_in_the_same_way(tmp_path, form):
+    data = write_labels(tmp_path / "data", form, STROKES, "linestrip")
+    options = {"pretrained": False, "task": "semantic"}
+    first = anysize.check(data, set={"data.coverage": "scribbles"}, save=tmp_path / "saved.yaml", **options)
+    assert anysize.check(tmp_path / "saved.yaml", **options).plan.labels == first.plan.labels

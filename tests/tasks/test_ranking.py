@@ -7,6 +7,9 @@ from PIL import Image
 import anysize
 from anysize.analysis.ranking import describe_image, estimate_object_errors, rank_images
 from anysize.structures.raster import ArrayRaster
+from anysize.tasks import get_task
+from anysize.tasks.writer import Outputs
+from objects import SCHEMA, box, from_masks, prediction, view, write_prediction
 from predicting import STORED, read_rows, save
 
 
@@ -30,20 +33,27 @@ def test_doubtful_objects_count_more_than_sure_ones_and_than_unlikely_candidates
     assert errors[0] == errors[1] < errors[2] < errors[3]
 
 
-@pytest.mark.parametrize("task", ["semantic"])
-def test_the_images_that_the_model_gets_wrong_come_first(task, tmp_path):
-    model = anysize.load(STORED / task)
-    clean = np.asarray(Image.open(STORED / task / "input.png"))
+def test_images_with_doubtful_objects_come_first(tmp_path):
+    writer, parts, rng = get_task("instance").writer(SCHEMA, Outputs()), [], np.random.default_rng(0)
+    masks = [box((40, 60), 5, left, 9, 9) for left in (5, 25, 45)]
+    for name, scores in {"sure": [0.99, 0.98, 0.97], "poor": [0.6, 0.45, 0.3], "fair": [0.99, 0.9, 0.6]}.items():
+        image, found = ArrayRaster(rng.integers(0, 256, (40, 60), np.uint8)), from_masks(masks, scores=scores)
+        predicted = prediction(image, view(image.size, found.crop))
+        parts.append(write_prediction(writer, predicted, f"{name}.png", tmp_path / name)[1])
+    writer.write_tables(parts, tmp_path)
+    assert [row["rank"] for row in read_rows(tmp_path / "summary.csv")] == ["3", "1", "2"]
+
+
+def test_the_images_that_the_model_gets_wrong_come_first(tmp_path):
+    model = anysize.load(STORED / "semantic")
+    clean = np.asarray(Image.open(STORED / "semantic/input.png"))
     rng, errors = np.random.default_rng(0), {}
     views = [clean, clean[::-1], clean[:, ::-1], clean[::-1, ::-1]]
-    for number, view in enumerate(views):
-        noisy = (view + rng.normal(0, 45 * (number % 2), view.shape)).clip(0, 255).astype(np.uint8)
+    for number, pixels in enumerate(views):
+        noisy = (pixels + rng.normal(0, 45 * (number % 2), pixels.shape)).clip(0, 255).astype(np.uint8)
         path = save(tmp_path / "in" / f"{number}.png", noisy)
-        found, truth = (model.predict(image) for image in (path, np.ascontiguousarray(view)))
-        if task == "semantic":
-            errors[path.name] = (found.labels != truth.labels).mean()
-        else:
-            errors[path.name] = ((found.ids > 0) != (truth.ids > 0)).mean()
+        found, truth = (model.predict(image) for image in (path, np.ascontiguousarray(pixels)))
+        errors[path.name] = (found.labels != truth.labels).mean()
     anysize.predict(model, tmp_path / "in", tmp_path / "out")
     rows = sorted(read_rows(tmp_path / "out/summary.csv"), key=lambda row: int(row["rank"]))
     assert [errors[row["image"]] > 0 for row in rows] == [True, True, False, False]

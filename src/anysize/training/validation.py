@@ -122,7 +122,8 @@ class Validator:
             buffers = list(self._network.buffers())
             for buffer, value in zip(buffers, world.broadcast([buffer.cpu() for buffer in buffers]), strict=True):
                 buffer.copy_(value)
-        calibrate = self._split == "val"
+        # With sparse labels, all false objects count but only a few true ones, which would give too high a threshold.
+        calibrate = self._split == "val" and not self._dataset.is_sparse
         scores = score_records(world, self._predictor, self._dataset, records, self._lost, calibrate=calibrate)
         self._lost.require_most_of(self._split, RESTORE_AND_RESUME)
         # The threads that load batches may find more lost files at any moment, so all ranks use rank 0's list.
