@@ -30,7 +30,7 @@ _MAX_THRESHOLD = -1.0
 """A look that is over a third as common among objects as among unmarked pixels never counts as background."""
 
 
-class Example(NamedTuple):
+class MarkedPixels(NamedTuple):
     """A part of an image, with its labels."""
 
     pixels: np.ndarray
@@ -67,7 +67,7 @@ def compute_features(pixels: np.ndarray) -> np.ndarray:
     return np.stack([*features, *slopes, *detail], axis=2)
 
 
-def _sample_pixels(examples: Sequence[Example], count: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+def _sample_pixels(examples: Sequence[MarkedPixels], count: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
     """Return the features (N, F) of about `count` pixels of each kind, their kinds (N,) and their objects' numbers."""
     samples, kinds, numbers, total = [], [], [], 0
     for pixels, is_object, is_unmarked, is_background in examples:
@@ -112,7 +112,7 @@ class Appearance:
 
     @classmethod
     def fit(
-        cls, examples: Sequence[Example], *, samples: int = 3000, units: int = 128, folds: int = 3
+        cls, examples: Sequence[MarkedPixels], *, samples: int = 3000, units: int = 128, folds: int = 3
     ) -> "Appearance | None":
         """Return None if the examples have no object, or no unmarked pixel beside one.
 
@@ -150,7 +150,7 @@ class Appearance:
         strips = np.array_split(compute_features(pixels), len(pixels) // 16 + 1)
         return np.concatenate([_activate(strip, self.hidden) @ self.weights for strip in strips])
 
-    def find_possible_objects(self, example: Example) -> np.ndarray:
+    def find_possible_objects(self, example: MarkedPixels) -> np.ndarray:
         """Return (H, W) bools for the unmarked pixels that may belong to an unlabelled object."""
         thresholds = np.where(dilate(example.is_object, _RIM_WIDTH), self.rim_threshold, self.threshold)
         is_similar = (self.score(example.pixels) > thresholds) & ~example.is_object

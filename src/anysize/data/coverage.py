@@ -8,7 +8,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from anysize.data.appearance import Appearance, Example, dilate, erode
+from anysize.data.appearance import Appearance, MarkedPixels, dilate, erode
 from anysize.data.dataset import Dataset, Record
 from anysize.data.partial import choose_step, list_object_locations, place_windows, read_example
 from anysize.errors import InputError
@@ -28,12 +28,14 @@ _STROKE_SHAPE = 7
 _COMPLETE = "--set data.coverage=complete"
 
 
-class Doubt(NamedTuple):
+class CoverageDoubt(NamedTuple):
     cause: str
     remedy: str
 
 
-def find_coverage_doubt(dataset: Dataset, settings: DataSettings, *, may_change_task: bool = True) -> Doubt | None:
+def find_coverage_doubt(
+    dataset: Dataset, settings: DataSettings, *, may_change_task: bool = True
+) -> CoverageDoubt | None:
     """Say why the unmarked pixels are probably not all background, unless `data.coverage` has settled that."""
     traits, background, names = TASK_TRAITS[dataset.task], dataset.schema.background, dataset.schema.names
     if settings.coverage or settings.label_rules == 1 or not traits.wants_masks:
@@ -52,11 +54,11 @@ def find_coverage_doubt(dataset: Dataset, settings: DataSettings, *, may_change_
     step, voters = choose_step(dataset), records[:: max(len(records) // _VOTERS, 1)][:_VOTERS]
 
     @cache
-    def read(record: Record) -> Example:
+    def read(record: Record) -> MarkedPixels:
         window = next(place_windows(record, background, step, _SIDE))
         return read_example(*dataset.open(record), window, step, background)
 
-    def vote(test: Callable[[Example], int]) -> tuple[Record, int] | None:
+    def vote(test: Callable[[MarkedPixels], int]) -> tuple[Record, int] | None:
         """Return the first image that passes, with its result, if most do."""
         passed = []
         for seen, record in enumerate(voters, 1):
@@ -82,7 +84,7 @@ def find_coverage_doubt(dataset: Dataset, settings: DataSettings, *, may_change_
                 f"If they are scribbles on regions, add --task semantic {option}. "
                 f"If each runs along one object, add --task instance {option}."
             )
-        return Doubt(cause, f"{remedy} If the unmarked pixels are background, add {_COMPLETE}.")
+        return CoverageDoubt(cause, f"{remedy} If the unmarked pixels are background, add {_COMPLETE}.")
     if found := vote(_count_lookalikes):
         cause = (
             f"only some objects seem to be labelled: {found[0].name} has at least {found[1]} unmarked regions that "
@@ -91,7 +93,7 @@ def find_coverage_doubt(dataset: Dataset, settings: DataSettings, *, may_change_
         remedy = (
             f"If they are unlabelled objects, add --set data.coverage=partial. If they are background, add {_COMPLETE}."
         )
-        return Doubt(cause, remedy)
+        return CoverageDoubt(cause, remedy)
     return None
 
 
@@ -115,7 +117,7 @@ def _list_regions(mask: np.ndarray) -> Iterator[_Region]:
         yield _Region(len(part), half_width, part, bool(is_stroke))
 
 
-def _are_scribbles(example: Example, has_drawn_background: bool, classes: int) -> bool:
+def _are_scribbles(example: MarkedPixels, has_drawn_background: bool, classes: int) -> bool:
     """Whether the labels are thin, and yet follow no edge of the image, as the labels of vessels or cracks would."""
     marks, regions = example.is_object, list(_list_regions(example.is_object))
     if not regions or marks.mean() > _MAX_MARKED_SHARE:
@@ -133,7 +135,7 @@ def _are_scribbles(example: Example, has_drawn_background: bool, classes: int) -
     return around.any() and slopes[near].mean() < (1.1 if classes > 1 else 0.95) * slopes[around].mean()
 
 
-def _count_lookalikes(example: Example) -> int:
+def _count_lookalikes(example: MarkedPixels) -> int:
     """Count the unmarked regions with the look and the size of the labelled ones. Return 0 if they are few."""
     labelled = [region for region in _list_regions(example.is_object) if region.half_width >= 2]
     if not labelled or example.is_object.mean() > _MAX_MARKED_SHARE:

@@ -7,7 +7,7 @@ from itertools import product
 import cv2
 import numpy as np
 
-from anysize.data.appearance import MARGIN, RADIUS, Appearance, Example
+from anysize.data.appearance import MARGIN, RADIUS, Appearance, MarkedPixels
 from anysize.data.dataset import Dataset, Record
 from anysize.data.warp import warp_image
 from anysize.errors import InputError
@@ -87,7 +87,7 @@ def read_example(
     background: int | None,
     levels: Levels | None = None,
     drawn_background: Raster | None = None,
-) -> Example:
+) -> MarkedPixels:
     """Read a window, shrunk by `step`. Without `levels`, its values are normalised by its own."""
     size = round_up(window.height, step) // step, round_up(window.width, step) // step
     pixels, valid = warp_image(image, Transform.identity(image.size).crop(window).resize(size))
@@ -98,7 +98,7 @@ def read_example(
 
     is_object, is_unmarked = map(shrink, _paint_marks(labels, window, background))
     is_drawn = is_unmarked & (drawn_background is not None and shrink(drawn_background.read(window)[:, :, 0]))
-    return Example(np.where(valid[:, :, None], (pixels - median) / span, 0), is_object, is_unmarked, is_drawn)
+    return MarkedPixels(np.where(valid[:, :, None], (pixels - median) / span, 0), is_object, is_unmarked, is_drawn)
 
 
 class _BackgroundFinder:
@@ -124,7 +124,7 @@ class _BackgroundFinder:
         self.share = float(np.concatenate(found).mean())
         """The share of the unmarked pixels near the objects that are background."""
 
-    def _read(self, record: Record, window: Window) -> Example:
+    def _read(self, record: Record, window: Window) -> MarkedPixels:
         image, labels = self._open(record)
         if record.ref not in self._levels:
             self._levels[record.ref] = measure_levels(sample_values([image]))
