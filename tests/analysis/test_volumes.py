@@ -5,9 +5,9 @@ import pytest
 from scipy.optimize import linear_sum_assignment
 
 from anysize.analysis.linking import Volume, separate
-from anysize.analysis.linking.matching import assign
 from anysize.formats.id_masks import paint_ids
 from anysize.geometry import Window
+from anysize.ops.assignment import assign
 from moving import draw_balls, is_same_partition, to_objects
 from objects import box, from_masks
 

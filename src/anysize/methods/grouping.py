@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from anysize.ops.assignment import assign
+
 _REACH = 0.25
 """Two votes within this share of the object's size of each other may start one object. A peak may join an object
 from twice as far."""
@@ -15,7 +17,6 @@ _TOLERANCE = 0.15
 _NEAREST_VOTES, _NEAREST_CENTRES = 32, 8
 """Only this many are considered for a peak, since a barely trained network has peaks everywhere."""
 _ROUNDS = 3
-_COST_STEPS = 1 << 20
 
 
 class Votes(NamedTuple):
@@ -36,7 +37,7 @@ def group_votes(votes: Votes) -> np.ndarray:
     """
     objects = _start_objects(votes)
     for _ in range(_ROUNDS if len(objects) else 0):
-        objects, previous = _assign(votes, objects), objects
+        objects, previous = _assign_to_centres(votes, objects), objects
         if (objects == previous).all():
             break
     return objects
@@ -69,11 +70,8 @@ def _start_objects(votes: Votes) -> np.ndarray:
     return objects
 
 
-def _assign(votes: Votes, objects: np.ndarray) -> np.ndarray:
+def _assign_to_centres(votes: Votes, objects: np.ndarray) -> np.ndarray:
     """Assign the peaks to the centres of `objects`, so that their total support is the highest."""
-    from scipy.sparse import csr_matrix
-    from scipy.sparse.csgraph import min_weight_full_bipartite_matching
-
     is_member = objects >= 0
     numbers, rows = np.unique(objects[is_member], return_inverse=True)
     weights = votes.scores[is_member]
@@ -86,12 +84,7 @@ def _assign(votes: Votes, objects: np.ndarray) -> np.ndarray:
     # Weighting by the object's strength keeps a few false peaks from taking the points of a real object.
     support = votes.scores[peaks] * strengths[owners] / strengths.max() / (1 + errors**2)
 
-    # A column is one channel of one object. Each peak also has a column of its own, which stands for no object.
-    channel_count = votes.channels.max() + 1
-    slots, columns = np.unique(owners * channel_count + votes.channels[peaks], return_inverse=True)
-    unassigned = np.arange(len(objects))
-    # The costs are whole numbers, since rounding errors can keep the solver from ending.
-    costs = np.append(_COST_STEPS + 1 - np.ceil(_COST_STEPS * support), np.full(len(objects), _COST_STEPS + 1))
-    graph = csr_matrix((costs, (np.append(peaks, unassigned), np.append(columns, len(slots) + unassigned))))
-    _, matched = min_weight_full_bipartite_matching(graph)
-    return np.append(numbers[slots // channel_count], np.full(len(objects), -1))[matched]
+    chosen = assign(peaks, owners * (votes.channels.max() + 1) + votes.channels[peaks], support)
+    assigned = np.full(len(objects), -1)
+    assigned[peaks[chosen]] = numbers[owners[chosen]]
+    return assigned

@@ -12,10 +12,10 @@ import numpy as np
 
 from anysize.analysis.linking import FRAMES_AHEAD, PARENT_TRACK, Tracker, Volume
 from anysize.analysis.linking.detections import list_detections
-from anysize.analysis.linking.matching import assign
 from anysize.formats.layouts.cell_tracking import locate_frame, read_lineage, read_markers
 from anysize.io.source import ImageRef
 from anysize.metrics.sequences import Extents, KeptPlane, get_ids, keeps_ids, list_runs, sum_overlaps
+from anysize.ops.assignment import assign
 from anysize.structures.boxes import find_overlaps
 from anysize.structures.objects import Objects
 

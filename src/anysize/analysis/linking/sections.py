@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from anysize.analysis.linking.matching import assign
+from anysize.ops.assignment import assign
 
 _MIN_COVER = 0.5
 """Sections of neighbouring slices may be one object if they share this much of the smaller."""

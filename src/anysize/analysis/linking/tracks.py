@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anysize.analysis.linking.detections import Detection, list_detections
-from anysize.analysis.linking.matching import assign
 from anysize.errors import InputError
+from anysize.ops.assignment import assign
 from anysize.structures.objects import Objects
 
 PARENT_TRACK = "parent_track"
