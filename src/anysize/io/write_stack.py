@@ -35,7 +35,7 @@ _PAGE_BYTES = 512
 """More than the tags of one page need."""
 
 
-class _Plane(NamedTuple):
+class _SpooledPlane(NamedTuple):
     index: int
     dtype: str
     nodata: float | None
@@ -76,14 +76,16 @@ class StackWriter:
             strips = [[self._append(page) for page in _split_pages(plane.read(rows), spec)] for rows in _cut(spec)]
             byte_ranges = [strip for page in zip(*strips, strict=True) for strip in page]
             nodata = None if spec.nodata is None else float(spec.nodata)
-            self._planes.write(f"{json.dumps(_Plane(index, np.dtype(spec.dtype).str, nodata, byte_ranges))}\n".encode())
+            self._planes.write(
+                f"{json.dumps(_SpooledPlane(index, np.dtype(spec.dtype).str, nodata, byte_ranges))}\n".encode()
+            )
 
     def _append(self, pixels: np.ndarray) -> list[int]:
         return [self._strips.seek(0, io.SEEK_END), self._strips.write(compress(pixels))]
 
-    def _read_planes(self) -> Iterator[_Plane]:
+    def _read_planes(self) -> Iterator[_SpooledPlane]:
         self._planes.seek(0)
-        planes = (_Plane(*json.loads(line)) for line in self._planes)
+        planes = (_SpooledPlane(*json.loads(line)) for line in self._planes)
         return (list(attempts)[-1] for _, attempts in groupby(planes, lambda plane: plane.index))
 
     def finish(self) -> None:
