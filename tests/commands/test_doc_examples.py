@@ -25,6 +25,7 @@ from drawn import TINY, discs, write_discs
 from maskrcnn_kit import CONFIG, write_boxes
 from maskrcnn_kit import TINY as TINY_MASKRCNN
 from transformers_kit import SWIN, random_peer
+from videos import write_video
 
 ROOT = Path(__file__).parents[2]
 BLOCKS = re.compile(r"^```(sh|python|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -62,6 +63,7 @@ def lay_out(text, page, folder, monkeypatch):
     for name in PICTURES.split():
         (folder / name).parent.mkdir(exist_ok=True)
         Image.fromarray(discs((70, 90), 0)[0]).save(folder / name)
+    write_video(folder / "clip.mp4", [discs((70, 90), seed)[0] for seed in range(3)])
     (folder / "config.yaml").write_text(CONFIG)
     if "CHECKPOINT.pth" in text:
         shutil.copyfile(ROOT / "tests/interop/mmseg_cases/old_mae/checkpoint.pth", folder / "CHECKPOINT.pth")
