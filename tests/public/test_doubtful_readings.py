@@ -3,9 +3,11 @@
 import json
 import re
 import shlex
+import shutil
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from labelling import class_names, fill, square, write_picture, write_squares
 from scenes import save
@@ -190,3 +192,41 @@ def test_mirrored_points_are_noticed_in_unevenly_lit_images(tmp_path, check):
 
     write_points(tmp_path, [[(10, 49 - number), (90, 49 - number)] for number in range(8)], draw)
     assert "counts from the bottom" in list_messages(check())[0]
+
+
+def test_via_regions_without_a_class_belong_to_the_only_one(tmp_path, check):
+    write_via(tmp_path / "train/labels.json", ["crater", "crater", ""])
+    result = check()
+    assert (class_names(result), result["objects"]) == (["crater"], 9)
+    (option,) = OPTIONS.findall(next(text for text in list_messages(result) if "the only class" in text))
+    assert len(check(option)["classes"]) == 2
+
+
+def test_cut_outs_beside_the_masks_are_not_the_labels(tmp_path, check):
+    write_squares(tmp_path, "masks", {str(number): [square(4 * number, 9, 30)] for number in range(6)})
+    for number in range(6):
+        pixels = np.array(Image.open(tmp_path / f"images/{number}.png").resize((640, 480), Image.Resampling.BICUBIC))
+        inside = fill([square(4 * number, 9, 30)]).repeat(10, 0).repeat(10, 1)
+        texture = np.random.default_rng(number).integers(0, 60, pixels.shape, np.uint8)
+        save(tmp_path / f"masks_raw/{number}.png", (pixels + texture) * inside[:, :, None])
+    result = check()
+    assert class_names(result) == ["background", "object"] and "masks/0.png" in result["layout"]
+
+
+def test_a_soft_brush_leaves_no_classes(tmp_path, check):
+    write_squares(tmp_path, "masks", {str(number): [square(4 * number, 9)] for number in range(6)})
+    for number in range(6):
+        edge = (np.arange(480)[:, None] + 0.37 * np.arange(640) - 300 - number) * 40
+        mask = np.uint8(edge.clip(0, 255))
+        mask[400:406, 20:26] = 150 + 9 * number
+        save(tmp_path / f"masks/{number}.png", mask)
+    assert class_names(check()) == ["background", "object"]
+
+
+def test_the_folder_from_which_the_splits_were_copied_is_left_out(tmp_path, check):
+    write_squares(tmp_path / "tiles", "masks", {str(number): [square(4 * number, 9)] for number in range(8)})
+    for path in sorted(tmp_path.glob("tiles/*/*.png")):
+        folder = tmp_path / ("train" if int(path.stem) < 6 else "val") / path.parent.name
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, folder)
+    assert check()["splits"] == {"train": 6, "val": 2}

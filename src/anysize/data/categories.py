@@ -62,6 +62,14 @@ def mark_regions(files: Sequence[AnnotationFile], index: FileIndex, model: Schem
             regions[names[found]] = IGNORED
         elif model is None and find_name(name, [IGNORED.name]) is None:
             raise InputError(f"data.ignore: no label is named '{name}'", suggest(name, names), index.given)
+    named = [category for category in used if category is not UNNAMED and category.name not in regions]
+    is_open = UNNAMED in used and not (regions or settings.class_key or settings.names or _keeps_all_classes(settings))
+    # In VIA the class is typed for each region, which people spare themselves if there is only one.
+    is_typed = settings.label_rules > 1 and all(file.format == "VIA" for file in files)
+    if is_open and is_typed and len(named) == 1 and not _is_chosen(UNNAMED, settings, model):
+        regions[UNNAMED.name] = named[0]
+        message = f"Regions without a class are read as '{named[0].name}', the only class."
+        log.add("warning", f"{message} To make them a class of their own, add {_KEEP_CLASSES}.")
     for file in files if regions else ():
         for annotation in file.annotations:
             annotation.category = regions.get(annotation.category.name, annotation.category)

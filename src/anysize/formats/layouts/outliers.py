@@ -143,7 +143,7 @@ def drop_copies(pairs: Sequence[Pair], log: FindingLog) -> list[Pair]:
         examples = sample_evenly(found, 3)
         if _is_smaller(*found[0]) and 2 * sum(_is_copy(*example) for example in examples) > len(examples):
             copies.update(found)
-        elif _is_converted(*found[0]):
+        elif _may_be_equal(*found[0]):
             masks = {pair.image: pair.mask for pair in pairs}
             both = [*examples, *((masks[image], masks[source]) for image, source in examples)]
             if all(show_same_picture([first.ref, second.ref], 0) for first, second in both):
@@ -151,17 +151,18 @@ def drop_copies(pairs: Sequence[Pair], log: FindingLog) -> list[Pair]:
     if copies:
         copy, source = next(iter(copies.items()))
         message = (
-            f"Left out: {count(len(copies), 'image')} resized, converted or cut from other labelled images, such as "
+            f"Left out: {count(len(copies), 'image')} copied, resized or cut from other labelled images, such as "
             f"{copy.name} from {source.name}. To use the copies instead, give a folder that holds only them."
         )
         log.findings.append(Finding("note", message, tuple(file.name for file in copies), images_left_out=len(copies)))
     return [pair for pair in pairs if pair.image not in copies]
 
 
-def _is_converted(image: ImageFile, source: ImageFile) -> bool:
-    """Whether the paths suit a PNG that was saved from a TIFF."""
+def _may_be_equal(image: ImageFile, source: ImageFile) -> bool:
+    """Whether the paths suit a PNG that was saved from a TIFF, or a file that was copied into a split's folder."""
     suffixes = image.path.suffix.lower(), source.path.suffix.lower()
-    return image.stem == source.stem and suffixes in ((".png", ".tif"), (".png", ".tiff"))
+    is_in_split = image.folders.split is None and source.folders.split is not None
+    return image.stem == source.stem and (is_in_split or suffixes in ((".png", ".tif"), (".png", ".tiff")))
 
 
 def _is_smaller(image: ImageFile, source: ImageFile) -> bool:

@@ -139,6 +139,19 @@ def undo_drift(values: ClassValues, histogram: ValueHistogram, lossy: bool) -> C
     return ClassValues(keys, antialiased=True)
 
 
+def drop_soft_edges(values: ClassValues, histogram: ValueHistogram) -> ClassValues:
+    """Of black and white masks with every grey between, drop the greys that are hardly commoner than the others.
+
+    A soft brush, or enlarging a mask, leaves small uniform areas of any grey.
+    """
+    is_grey = (histogram.keys > 0) & (histogram.keys < 255)
+    if not values.antialiased or not {0, 255} < set(values.keys) or is_grey.sum() < 128:
+        return values
+    pixels = histogram.pixels[np.isin(histogram.keys, values.keys) & (histogram.keys != 0) & (histogram.keys != 255)]
+    is_binary = max(values.keys) == 255 and pixels.max(initial=0) < 8 * np.median(histogram.pixels[is_grey])
+    return ClassValues([0, 255], antialiased=True) if is_binary else values
+
+
 def _is_faded_edge(key: int, classes: list[int], histogram: ValueHistogram) -> bool:
     """Return whether a colour only lines a class of the same hue. JPEG stores colour coarsely, which fades edges."""
     near = key_distance(histogram.keys, np.array([key])) <= JPEG_NOISE / 2

@@ -50,7 +50,7 @@ def screen_masks(
     outliers = find_outliers(scan, find_declared(scan), model)
     scan = _settle_palettes(_apply(outliers, scan))
     scan.rare_keys = {key for keys in outliers.rare.values() for key in keys}
-    if radius := find_false_rims(scan):
+    if scan.find_class_values(settings).keys != [0, 255] and (radius := find_false_rims(scan)):
         scan = _rescan(scan, rim_radius=radius)
         scan.findings.append(describe_false_rims())
     return scan

@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from anysize.formats.masks.comparing import read_thumbnail
+from anysize.formats.masks.names import follows_first_rules
 from anysize.formats.masks.planes import COLOUR, find_edges, foreground, has_flat_areas, open_plane, unpack_colours
 from anysize.io.source import ImageRef
 
@@ -22,7 +23,10 @@ class MaskThumbnail:
             # A GIF's palette may hold black and white that are slightly tinted.
             self.keys = np.where(levels[1] <= _MAX_TINT, 0, levels[1])
         self.full_size = plane.size
-        self.has_flat_areas = has_flat_areas(plane, allow_noise=True)
+        counts = np.unique(self.keys, return_counts=True)[1]
+        # A cut-out of the image on black is flat only in its background.
+        is_cut_out = self.keys.max() >= COLOUR and len(counts) > max(256, 0.3 * (counts.sum() - counts.max()))
+        self.has_flat_areas = has_flat_areas(plane, allow_noise=True) and (follows_first_rules() or not is_cut_out)
         self.max_key = int(self.keys.max())
         self.foreground = foreground(self.keys, self.max_key)
 

@@ -20,6 +20,7 @@ from anysize.formats.masks.noise import (
     ValueHistogram,
     count_values,
     distance_to_nearest,
+    drop_soft_edges,
     find_class_values,
     sum_histograms,
     undo_drift,
@@ -110,7 +111,10 @@ class MaskScan:
         if not settings.snap or not len(self.histogram.keys):
             return ClassValues(self.histogram.keys.tolist(), antialiased=False)
         values = find_class_values(self.histogram, self.lossy)
-        return values if settings.label_rules == 1 else undo_drift(values, self.histogram, self.lossy)
+        if settings.label_rules == 1:
+            return values
+        values = undo_drift(values, self.histogram, self.lossy)
+        return values if self.lossy else drop_soft_edges(values, self.histogram)
 
     def check_recoverable(self, values: ClassValues) -> None:
         """Raise an error if the masks are too noisy for `values` to be trusted."""
