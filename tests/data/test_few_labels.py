@@ -7,7 +7,8 @@ from PIL import Image
 
 import anysize
 from annotating import opened, records_of, said, write_json
-from anysize.data.open import open_for_evaluation
+from anysize.data.coverage import find_coverage_doubt
+from anysize.data.open import open_dataset, open_for_evaluation
 from anysize.data.sampling import AugmentSettings, Sampler
 from anysize.formats.settings import DataSettings
 from anysize.geometry import Window
@@ -146,6 +147,20 @@ def test_strokes_in_objects_grow_to_their_outlines(tmp_path, form):
     for mask, disc in zip(masks, DISCS[list(OUTLINED)], strict=True):
         assert (mask & disc).sum() / (mask | disc).sum() > 0.6
     assert read_background(dataset)[~IS_DISC].mean() > 0.7
+
+
+def test_an_outline_beside_strokes_stays_as_it_is(tmp_path):
+    for number, name in enumerate("ab"):
+        square = [[100, 100], [130, 100], [130, 120], [100, 120]]
+        write_labelme(write_tissue(tmp_path / f"{name}.png", number), [(*STROKES[0], "linestrip"), ("cell", square)])
+    dataset = opened(tmp_path, "instance", coverage="scribbles")
+    assert dataset.annotations(dataset.splits["train"][0]).pixel_counts().max() == 30 * 20
+
+
+@pytest.mark.parametrize("name", ["buildings", "coco", "labelme", "nuts", "potholes", "tiles"])
+def test_fully_labelled_public_data_is_not_asked_about(shared, name):
+    settings = DataSettings(path=str(shared / "data" / name), unlabelled="skip")
+    assert find_coverage_doubt(open_dataset(settings, task="instance"), settings) is None
 
 
 def test_crops_of_a_large_image_contain_its_strokes(tmp_path):

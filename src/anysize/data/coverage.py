@@ -21,7 +21,8 @@ _MAX_LABELLED_IMAGES = 200
 _MAX_MARKED_SHARE = 0.3
 _VOTERS = 3
 _SIDE = 192
-_MIN_LOOKALIKES = 4
+_MIN_LOOKALIKES, _MANY_LOOKALIKES = 4, 10
+_FEW_IMAGES = 10
 _MIN_RECALL = 0.7
 _STROKE_SHAPE = 7
 """A stroke's area is at least this many times the square of its half width. For a disc, the factor is pi."""
@@ -59,12 +60,14 @@ def find_coverage_doubt(
         return read_example(*dataset.open(record), window, step, background)
 
     def vote(test: Callable[[MarkedPixels], int]) -> tuple[Record, int] | None:
-        """Return the first image that passes, with its result, if most do."""
+        """Return the first image that passes, with its result, if most do, or if one of a few has many lookalikes."""
         passed = []
         for seen, record in enumerate(voters, 1):
             with suppress(InputError):  # Training reports a file that has become unreadable.
                 if result := test(read(record)):
                     passed.append((record, result))
+                if result >= _MANY_LOOKALIKES and len(records) <= _FEW_IMAGES:
+                    return record, result
             if 2 * len(passed) > len(voters) or 2 * (seen - len(passed)) >= len(voters):
                 break
         return passed[0] if 2 * len(passed) > len(voters) else None

@@ -30,9 +30,11 @@ def grow_strokes(annotations: Sequence[Annotation], image: Raster) -> list[Annot
     grown = {}
     if strokes:
         all_strokes = union(list(strokes.values()))
+        # Beside lines, a polygon is an outline. Where there are none, it is a stroke of a brush.
+        has_lines = any(entry.is_line and not is_background(entry.category.name) for entry in strokes)
         for entry, rle in strokes.items():
             is_object = not (entry.crowd or entry.category is IGNORED or is_background(entry.category.name))
-            if is_object and max(rle.window.size) <= _MAX_LENGTH:
+            if is_object and (entry.is_line or not has_lines) and max(rle.window.size) <= _MAX_LENGTH:
                 grown[entry] = replace(entry, shape=Bitmap(_grow(rle, all_strokes, image)), area=None, box=None)
     return [grown.get(entry, entry) for entry in annotations]
 
