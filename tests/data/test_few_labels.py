@@ -153,7 +153,7 @@ def test_an_outline_beside_strokes_stays_as_it_is(tmp_path):
     for number, name in enumerate("ab"):
         square = [[100, 100], [130, 100], [130, 120], [100, 120]]
         write_labelme(write_tissue(tmp_path / f"{name}.png", number), [(*STROKES[0], "linestrip"), ("cell", square)])
-    dataset = opened(tmp_path, "instance", coverage="scribbles")
+    dataset = opened(tmp_path, "instance", coverage="scribbles", bands="1,2")
     assert dataset.annotations(dataset.splits["train"][0]).pixel_counts().max() == 30 * 20
 
 

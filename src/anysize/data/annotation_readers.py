@@ -226,7 +226,7 @@ class ObjectReader(AnnotationReader):
             for image, aligned in self._aligned.items():
                 aligned.annotations = [annotation for annotation in aligned.annotations if not annotation.is_stuff]
                 if self.settings.coverage == "scribbles" and not aligned.is_complete:
-                    aligned.annotations = grow_strokes(aligned.annotations, open_raster(image.ref))
+                    aligned.annotations = grow_strokes(aligned.annotations, open_raster(image.ref), self.settings.bands)
         # The classes of masks are decided from their values.
         drawn = [aligned.annotations for image, aligned in self._aligned.items() if image.file.format != "masks"]
         everything = [annotation for annotations in drawn for annotation in annotations]

@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import cv2
 import numpy as np
 
 from anysize.data.warp import warp_image
+from anysize.errors import InputError
 from anysize.formats.annotations import IGNORED, Annotation
 from anysize.formats.masks.class_table import is_background
 from anysize.formats.rle import RLE, union
 from anysize.formats.shapes import Bitmap
 from anysize.geometry import Transform, Window, scale_size
+from anysize.io.bands import find_requested_bands
+from anysize.io.conversion import select_bands
 from anysize.structures.raster import Raster
 
 _LENGTH = 24
@@ -24,8 +28,11 @@ _MAX_LENGTH = 2048
 """A longer stroke is kept as it is, since its object would be decoded whole."""
 
 
-def grow_strokes(annotations: Sequence[Annotation], image: Raster) -> list[Annotation]:
+def grow_strokes(annotations: Sequence[Annotation], image: Raster, bands: Sequence[str] | None) -> list[Annotation]:
     """Replace each object's stroke by the region around it that the image's edges enclose (a seeded watershed)."""
+    if bands:
+        with suppress(InputError):  # An image that lacks one is left out later, with the reason.
+            image = select_bands(image, find_requested_bands(image, bands, ""))
     strokes = {entry: rle for entry in annotations if entry.shape and (rle := entry.shape.to_rle(image.size)).area}
     grown = {}
     if strokes:
