@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from scipy.optimize import linear_sum_assignment
 
-from anysize.analysis.linking import Volume, separate
+from anysize.analysis.linking import Volume
+from anysize.analysis.linking.volumes import separate
 from anysize.formats.id_masks import paint_ids
 from anysize.geometry import Window
 from anysize.ops.assignment import assign
@@ -99,6 +100,6 @@ def test_an_object_has_the_mean_score_and_the_main_class_of_its_voxels():
     assert (volume.classes.tolist(), volume.voxels.tolist()) == ([1], [68])
 
 
-def test_shared_pixels_go_to_the_earlier_mask_and_duplicates_are_dropped():
+def test_shared_pixels_go_to_the_earlier_mask_and_weak_duplicates_are_dropped():
     masks = [box((9, 20), 0, left, 8, 8) for left in (0, 1, 6)]
-    assert separate(from_masks(masks)).windows.tolist() == [[0, 0, 8, 8], [0, 8, 8, 6]]
+    assert separate(from_masks(masks), np.ones(3, bool)).windows.tolist() == [[0, 0, 8, 8], [0, 8, 8, 6]]

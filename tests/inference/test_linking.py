@@ -23,7 +23,7 @@ WEAK = 9
 def model(monkeypatch):
     def merge(self, image, views):
         objects = to_objects(image.read()[:, :, 0])
-        objects = replace(objects, scores=np.where(objects.track_ids == WEAK, 0.1, 0.9), track_ids=None)
+        objects = replace(objects, scores=np.where(objects.track_ids == WEAK, 0.3, 0.9), track_ids=None)
         settings = self.plan.instance.model_dump()
         return prediction(image, view(image.size, lambda _: objects), schema=self.plan.labels, **settings)
 
@@ -101,6 +101,16 @@ def test_a_folder_a_time_stack_and_a_list_give_the_same_tracks(tmp_path, model):
         assert set(daughters["track"]) == set(ids[truth > 2]) and rows["id"].equals(rows["track"])
         doubts = pd.read_csv(tmp_path / out / "track_doubts.csv") if out else result.doubts()
         assert doubts[["frame", "track", "reason"]].values.tolist() == [[9, ids[truth == 2][0], "found again"]]
+
+
+def test_a_weak_mask_continues_a_track_but_starts_none(model):
+    truth = draw_division()
+    image = truth.astype(np.uint8)
+    image[2:6][truth[2:6] == 2] = WEAK
+    image[6:, :5, :5] = WEAK
+    result = model.predict(image, axes="TYX", track=True)
+    assert is_same_partition(truth, result.ids)
+    assert [plane.candidates.columns["counted"].tolist() for plane in result[5:7]] == [[True] * 3, [True] * 3 + [False]]
 
 
 def test_inputs_that_cannot_be_tracked_are_refused(tmp_path, model):

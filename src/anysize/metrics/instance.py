@@ -14,8 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from anysize.analysis.linking import separate
-from anysize.analysis.linking.slices import take_min_voxels
+from anysize.analysis.linking.candidates import list_linkable, list_trackable, take_min_voxels
 from anysize.data.dataset import Record
 from anysize.drawing.overlays import draw_objects
 from anysize.drawing.pictures import EXAMPLE_SIDE, DrawPictures, render_image, shrink_to_fit
@@ -272,9 +271,10 @@ class InstanceScorer(Scorer):
         distinct_masks = masks if len(distinct) == len(predicted) else _match_objects(distinct, truth)
         if record.ref.z is not None:
             outside = predicted.columns.get(_MOSTLY_UNLABELLED, predicted.crowd)
-            self._kept = KeptPlane(record.ref, region, separate(replace(predicted, crowd=outside)), truth, min_voxels)
+            linkable = list_linkable(prediction, replace(predicted, crowd=outside))
+            self._kept = KeptPlane(record.ref, region, linkable, truth, min_voxels)
         elif self.scores_tracks_of(record):
-            self.keep_frame(record, separate(predicted[prediction.find_counted(predicted)]), truth)
+            self.keep_frame(record, list_trackable(prediction, predicted), truth)
 
         def draw() -> dict[str, np.ndarray]:
             window = _choose_example_window(truth, region.size)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anysize.analysis.linking import FRAMES_AHEAD, PARENT_TRACK, Tracker, Volume
+from anysize.analysis.linking import FRAMES_AHEAD, PARENT_TRACK, WEAK_SHARE, Tracker, Volume
 from anysize.analysis.linking.detections import list_detections
 from anysize.formats.layouts.cell_tracking import locate_frame, read_lineage, read_markers
 from anysize.io.source import ImageRef
@@ -109,7 +109,7 @@ def is_frame(ref: ImageRef) -> bool:
 def score_tracks(planes: Iterable[KeptPlane], threshold: float) -> dict[str, Any]:
     """Track each run of consecutive frames whose labels have tracks, and return the metrics, if there is such a run.
 
-    `threshold` is the score at which an object of a volume counts.
+    `threshold` is the score at which a mask or a volume counts.
     """
     counts = Counter[str]()
     for frames in _list_sequences(planes):
@@ -158,12 +158,14 @@ def _track_and_match(
         for slices in frames
     ]
     found = [
-        slices[0].predicted if volume is None else volume.project(volume.find_counted(threshold, slices[0].min_voxels))
+        slices[0].predicted
+        if volume is None
+        else volume.project(volume.find_counted(WEAK_SHARE * threshold, slices[0].min_voxels))
         for slices, volume in zip(frames, volumes, strict=True)
     ]
     tracker, matches, parents = Tracker(), [], {}
     for index, (slices, volume, truth) in enumerate(zip(frames, volumes, truths, strict=True)):
-        tracked = tracker.link(found[index], index, found[index + 1 : index + 1 + FRAMES_AHEAD])
+        tracked = tracker.link(found[index], index, found[index + 1 : index + 1 + FRAMES_AHEAD], threshold)
         tracks = get_ids(tracked).tolist()
         parents |= {
             track: parent

@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
 from tempfile import SpooledTemporaryFile, gettempdir
@@ -13,9 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from anysize.analysis.linking import FRAMES_AHEAD, PARENT_TRACK, Tracker, Volume, separate
+from anysize.analysis.linking import FRAMES_AHEAD, PARENT_TRACK, WEAK_SHARE, Tracker, Volume
+from anysize.analysis.linking.candidates import ROW, list_linkable, list_trackable, take_min_voxels
 from anysize.analysis.linking.detections import unpack_mask
-from anysize.analysis.linking.slices import take_min_voxels
 from anysize.geometry import Window
 from anysize.io.atomic import report_write_errors
 from anysize.methods.objects import InstancePrediction
@@ -26,7 +25,6 @@ from anysize.tasks.instance_result import InstanceResult
 
 T = TypeVar("T")
 _MAX_BYTES_IN_MEMORY = 1 << 22
-_ROW = "row"
 
 
 class PendingPlane(NamedTuple):
@@ -52,14 +50,14 @@ def link_planes(
     A time point has `slices` planes. Without a tracker, its ids follow `last_id` or those of the time point before.
     The tracker never gets ahead of the results. The masks of large volumes wait in unnamed files in `folder`.
     """
-    remaining, waiting = groupby(planes, lambda plane: plane.frame), deque[_Plane | _Stack]()
+    remaining, waiting = groupby(planes, lambda plane: plane.frame), deque[_FlatTimePoint | _DeepTimePoint]()
     try:
         while True:
             for frame, group in islice(remaining, 1 + (FRAMES_AHEAD if tracker else 0) - len(waiting)):
                 if slices == 1:
-                    waiting.append(_Plane(next(group)))
+                    waiting.append(_FlatTimePoint(next(group)))
                 else:
-                    waiting.append(stack := _Stack(frame, folder))
+                    waiting.append(stack := _DeepTimePoint(frame, folder))
                     stack.predict(group, is_tracked=tracker is not None)
             if not waiting:
                 return
@@ -68,7 +66,8 @@ def link_planes(
                 objects = replace(objects, track_ids=last_id + 1 + np.arange(len(objects)))
                 last_id += len(objects)
             else:
-                objects = tracker.link(objects, point.frame, [later.objects for later in islice(waiting, 1, None)])
+                ahead = [later.objects for later in islice(waiting, 1, None)]
+                objects = tracker.link(objects, point.frame, ahead, point.threshold)
             yield from point.list_results(objects)
             waiting.popleft().close()
     finally:
@@ -77,11 +76,11 @@ def link_planes(
 
 
 def _mark_counted(candidates: Objects, linked: Objects) -> Objects:
-    """Give the candidates the columns of `linked`, whose column `_ROW` indexes them. The others get the id 0."""
+    """Give the candidates the columns of `linked`, whose column `ROW` indexes them. The others get the id 0."""
 
     def spread(values: Any) -> np.ndarray:
         column = np.zeros(len(candidates), np.int64)
-        column[linked.columns[_ROW]] = values
+        column[linked.columns[ROW]] = values
         return column
 
     columns = {**candidates.columns, "counted": spread(1) > 0}
@@ -90,21 +89,24 @@ def _mark_counted(candidates: Objects, linked: Objects) -> Objects:
     return replace(candidates, track_ids=spread(linked.track_ids), columns=columns)
 
 
-class _Plane(ExitStack):
+class _FlatTimePoint(ExitStack):
     """A time point with a single plane."""
 
     def __init__(self, plane: PendingPlane) -> None:
         super().__init__()
         self.frame = plane.frame
-        self._result = plane.collect(partial(InstanceResult.from_prediction, scores=False))
-        rows = np.flatnonzero(self._result.candidates.columns["counted"])
-        self.objects = replace(self._result.objects, columns={_ROW: rows})
+        plane.collect(self._collect)
+
+    def _collect(self, prediction: InstancePrediction) -> None:
+        self._image, self._schema = prediction.image, prediction.schema
+        self._candidates, self.threshold = prediction.objects(), prediction.settings.score_threshold
+        self.objects = list_trackable(prediction, self._candidates)
 
     def list_results(self, linked: Objects) -> Iterator[InstanceResult]:
-        yield replace(self._result, objects=linked, candidates=_mark_counted(self._result.candidates, linked))
+        yield InstanceResult(linked, _mark_counted(self._candidates, linked), self._schema, self._image)
 
 
-class _Stack(ExitStack):
+class _DeepTimePoint(ExitStack):
     """A time point with several slices."""
 
     def __init__(self, frame: int, folder: Path | None) -> None:
@@ -115,19 +117,23 @@ class _Stack(ExitStack):
 
     def predict(self, planes: Iterable[PendingPlane], *, is_tracked: bool) -> None:
         def collect(prediction: InstancePrediction) -> tuple[Objects, float, float, Schema]:
-            # Masks below the score threshold are kept, since they may be the faint ends of an object that counts.
             min_voxels = take_min_voxels(prediction)
-            return separate(prediction.objects()), min_voxels, prediction.settings.score_threshold, prediction.schema
+            return (
+                list_linkable(prediction, prediction.objects()),
+                min_voxels,
+                prediction.settings.score_threshold,
+                prediction.schema,
+            )
 
         for plane in planes:
-            objects, min_voxels, threshold, self._schema = plane.collect(collect)
+            objects, min_voxels, self.threshold, self._schema = plane.collect(collect)
             with report_write_errors(self._folder):
                 self._slices.append(objects)
             self._openers.append(plane.reopen)
         self._volume = Volume(self._slices)
-        counted = self._volume.find_counted(threshold, min_voxels)
+        counted = self._volume.find_counted(self.threshold * (WEAK_SHARE if is_tracked else 1), min_voxels)
         objects = self._volume.project(counted) if is_tracked else self._volume.list_objects(counted)
-        self.objects = replace(objects, columns={**objects.columns, _ROW: counted})
+        self.objects = replace(objects, columns={**objects.columns, ROW: counted})
 
     def list_results(self, linked: Objects) -> Iterator[InstanceResult]:
         everything = _mark_counted(self._volume.list_objects(np.arange(len(self._volume))), linked)

@@ -21,6 +21,8 @@ PARENT_TRACK = "parent_track"
 """The int64 column of the track that divided into an object's track, or 0."""
 FRAMES_AHEAD = 2
 """A division is recorded only if the daughters are still apart in this many later frames."""
+WEAK_SHARE = 0.5
+"""A mask may continue a track if it reaches this share of the score threshold."""
 
 _MAX_GAP = 5
 """A track ends after this many frames without its object."""
@@ -36,6 +38,8 @@ _MOTION_MEMORY = 0.9
 _GAP_COST, _CLASS_COST, _YOUTH_COST, _AMOUNT_COST = 0.3, 0.3, 0.5, 0.5
 _MAX_COST = 3.5
 """The cost of leaving a track and an object unpaired. A distance of a track's whole reach costs 1."""
+_WEAK_COST = 1.5
+"""So a weak mask continues only a track that it fits well, and that no other object fits about as well."""
 _DOUBTFUL_GAP = 3
 _DOUBTFUL_REACHES = 4
 """A new track may be a missing one if it starts within this multiple of that one's reach."""
@@ -43,6 +47,8 @@ _DOUBT_MARGIN = 0.3
 """Two identities are in doubt if exchanging them would add less than this to the cost."""
 _MAX_DAUGHTER_SHARE, _MIN_DAUGHTER_RATIO, _MIN_DAUGHTERS_SHARE = 0.9, 0.35, 0.4
 """Of the mother's size, of the sister's, and of the mother's for both daughters together."""
+_WEAK_DAUGHTER_SHARES = 0.4, 0.75
+"""If a daughter is weak, both must be closer to half of the mother."""
 
 
 class Doubt(NamedTuple):
@@ -101,11 +107,13 @@ class Tracker:
         """Those of the frame that was linked last."""
         self._state = self._previous = _State()
 
-    def link(self, objects: Objects, frame: int | None = None, ahead: Sequence[Objects] = ()) -> Objects:
+    def link(
+        self, objects: Objects, frame: int | None = None, ahead: Sequence[Objects] = (), threshold: float = 0.0
+    ) -> Objects:
         """Return the next frame's objects with `track_ids`, which count from 1, and the column `PARENT_TRACK`.
 
         Frame numbers may skip, and a call with the same number as the last one replaces it. `ahead` has the objects of
-        up to `FRAMES_AHEAD` later frames.
+        up to `FRAMES_AHEAD` later frames. A mask whose score is below `threshold` is kept only if it continues a track.
         """
         if frame != self._state.frame:
             self._previous = self._state
@@ -113,7 +121,7 @@ class Tracker:
         frame = state.frame + 1 if frame is None else frame
         if skipped := frame - state.frame - 1:
             state = replace(state, tracks=tuple(track._replace(gap=track.gap + skipped) for track in state.tracks))
-        linking = _Frame(state, objects, self.animals)
+        linking = _Frame(state, objects, self.animals, threshold)
         linking.continue_tracks()
         if self.animals is None and objects.masks is not None:
             linking.find_divisions(ahead)
@@ -163,9 +171,10 @@ def _measure_reach(track: _Track, typical_step: float) -> float:
 class _Frame:
     """The linking of one frame. Tracks are named by their index in the state, and objects by their row."""
 
-    def __init__(self, state: _State, objects: Objects, animals: int | None) -> None:
+    def __init__(self, state: _State, objects: Objects, animals: int | None, threshold: float) -> None:
         self._state, self._tracks, self._animals = state, state.tracks, animals
         self._found, self._scores = list_detections(objects), objects.scores
+        self._is_weak = np.zeros(len(objects), bool) if objects.scores is None else objects.scores < threshold
         self._centres = _list_centres(self._found)
         self._row_of: dict[int, int] = {}
         self._mother_of: dict[int, int] = {}
@@ -218,6 +227,8 @@ class _Frame:
             reach = self._reaches[index] + self._tracks[index].last.size
             for row in rows[np.hypot(*(self._centres[rows] - self._places[index]).T) <= reach].tolist():
                 distance, cost = self._compare(index, row)
+                if self._is_weak[row]:
+                    cost += _WEAK_COST if self._tracks[index].age > 1 else np.inf
                 if distance <= 1 and cost < _MAX_COST:
                     costs[index, row] = cost
         self._pair({pair: _MAX_COST - cost for pair, cost in costs.items()})
@@ -238,10 +249,10 @@ class _Frame:
         return chosen
 
     def _list_free_rows(self) -> list[int]:
-        """Return the objects that have no track, the most confident first."""
+        """Return the objects that have no track and may start one, the most confident first."""
         taken = {*self._row_of.values(), *self._mother_of}
         order = range(len(self._found)) if self._scores is None else np.argsort(-self._scores, kind="stable").tolist()
-        return [row for row in order if row not in taken]
+        return [row for row in order if row not in taken and not self._is_weak[row]]
 
     def _continue_at_any_distance(self) -> None:
         """Give the missing animals the objects that are left, once every animal has a track."""
@@ -256,10 +267,14 @@ class _Frame:
 
     def find_divisions(self, ahead: Sequence[Objects]) -> None:
         """Find the tracks whose object has become two smaller ones, on either side of its place."""
-        free, candidates = set(self._list_free_rows()), []
+        free, candidates = set(range(len(self._found))) - set(self._row_of.values()), []
         for index, track in enumerate(self._tracks):
             own = self._row_of.get(index)
-            rows = [row for row in self._nearest[index].tolist() if row in free]
+            rows = [
+                row
+                for row in self._nearest[index].tolist()
+                if row in free and (track.age > 1 or not self._is_weak[row])
+            ]
             pairs = combinations(rows, 2) if own is None else [(own, row) for row in rows]
             if track.gap <= 1:
                 candidates += [(cost, index, pair) for pair in pairs if (cost := self._cost_division(index, pair)) < 1]
@@ -280,6 +295,8 @@ class _Frame:
         daughters = [self._found[row] for row in pair]
         small, large = sorted(daughter.amount / mother.amount for daughter in daughters)
         if large > _MAX_DAUGHTER_SHARE or small < _MIN_DAUGHTER_RATIO * large or small + large < _MIN_DAUGHTERS_SHARE:
+            return np.inf
+        if self._is_weak[list(pair)].any() and not _WEAK_DAUGHTER_SHARES[0] < small <= large < _WEAK_DAUGHTER_SHARES[1]:
             return np.inf
         offset = float(np.hypot(*(self._centres[list(pair)].mean(axis=0) - self._places[index])))
         farthest = max(mother.measure_distance(daughter, step) for daughter in daughters)

@@ -25,7 +25,7 @@ class Volume:
     """M objects, numbered from 0 by their first slice. It keeps a few numbers for each mask, and reads three slices at
     a time, so `slices` may be on disk.
 
-    The masks of a slice must have scores and must not overlap; see `separate`.
+    The masks of a slice must have scores and must not overlap.
     """
 
     def __init__(self, slices: Sequence[Objects]) -> None:
@@ -123,10 +123,15 @@ class Volume:
         return {label: reduce(_unite, masks) for label, masks in parts.items()}
 
 
-def separate(objects: Objects) -> Objects:
-    """Give each shared pixel to the earlier object. An object that loses most of its pixels is dropped."""
+def separate(objects: Objects, is_weak: np.ndarray | None = None) -> Objects:
+    """Give each shared pixel to the earlier object, and drop those that keep none.
+
+    One that `is_weak` (N,) is dropped if it loses half of its pixels, and then takes none from others.
+    """
     later, earlier = find_overlaps(objects.boxes, objects.boxes)
     later, earlier = later[earlier < later], earlier[earlier < later]
+    if not len(later):
+        return objects
     starts, is_kept = np.searchsorted(later, np.arange(len(objects) + 1)), np.ones(len(objects), bool)
 
     def trim_masks() -> Iterator[CroppedMask | None]:
@@ -135,11 +140,13 @@ def separate(objects: Objects) -> Objects:
             for other in (objects.patch(index) for index in earlier[starts[row] : starts[row + 1]] if is_kept[index]):
                 shared = cropped.window.intersect(other.window)
                 remaining[shared.relative_to(cropped.window).slices] &= ~other.part(shared)
-            is_kept[row] = 2 * np.count_nonzero(remaining) > cropped.area
+            is_kept[row] = np.count_nonzero(remaining) > (
+                cropped.area / 2 if is_weak is not None and is_weak[row] else 0
+            )
             yield CroppedMask.tight(remaining, *cropped.window[:2]) if is_kept[row] else None
 
-    masks = trim_masks()
-    return objects.cut(lambda _: next(masks))
+    trimmed = Objects.of(trim_masks(), objects.classes)
+    return replace(objects[is_kept], windows=trimmed.windows, masks=trimmed.masks)
 
 
 def _find_ranges(labels: np.ndarray, depths: np.ndarray) -> np.ndarray:
