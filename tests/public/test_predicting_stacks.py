@@ -106,7 +106,7 @@ def test_each_position_gets_its_own_output(tmp_path, predict, models):
     assert np.array_equal(in_memory[0].ids, first) and np.array_equal(in_memory[1].ids, second)
 
 
-def test_ids_are_unique_in_a_stack_and_the_tables_say_which_plane(tmp_path, predict, models):
+def test_ids_are_unique_in_a_stack_and_the_tables_say_which_plane(tmp_path, predict):
     pixels = draw_planes("instance", 2, 2)
     write_stack(tmp_path / "in/b.tif", pixels, "TZYX")
     save(tmp_path / "in/a.png", pixels[0, 0])
@@ -120,14 +120,16 @@ def test_ids_are_unique_in_a_stack_and_the_tables_say_which_plane(tmp_path, pred
     assert [int(row["id"]) for row in rows] == np.unique(ids)[1:].tolist()
     for row in rows:
         is_object = ids == int(row["id"])
-        assert is_object.sum() == is_object[int(row["frame"]), int(row["z"])].sum() == int(row["area"])
+        assert is_object.sum() == is_object[int(row["frame"])].sum() == int(row["area"])
+        assert float(row["z"]) == pytest.approx(np.nonzero(is_object)[1].mean(), abs=0.01)
+    assert any(row["depth"] == "2" for row in rows)
     coco = read_json(tmp_path / "out/predictions.json")
     planes = [(image["file_name"], image.get("frame"), image.get("z")) for image in coco["images"]]
     assert planes == [("a.png", None, None), *(("b.tif", t, z) for t, z in np.ndindex(2, 2))]
     for image in coco["images"][1:]:
         found = [entry for entry in coco["annotations"] if entry["image_id"] == image["id"] and entry["counted"]]
-        alone = models["instance"].predict(pixels[image["frame"], image["z"]])
-        assert len(alone) > 0 and [entry["score"] for entry in found] == pytest.approx(alone.scores)
+        present = np.unique(ids[image["frame"], image["z"]])[1:].tolist()
+        assert present and sorted(entry["track_id"] for entry in found) == present
 
 
 def test_keypoints_of_a_time_lapse_have_their_frame(tmp_path, predict, models):
