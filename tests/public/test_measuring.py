@@ -84,6 +84,13 @@ def test_evaluate_applies_both_options(models):
         assert model.evaluate([pixels], labels, **options).miou < 60
 
 
+def test_evaluate_misses_the_objects_under_min_area(models):
+    model, pixels = models["instance"], read_input("instance")
+    labels = [model.predict(pixels).ids]
+    assert model.evaluate([pixels], labels).found > 0
+    assert model.evaluate([pixels], labels, min_area=10**6).found == 0
+
+
 @pytest.mark.parametrize(
     ("task", "options", "message"),
     [
@@ -100,7 +107,10 @@ def test_options_without_a_meaning_are_refused(models, task, options, message):
         models[task].predict(read_input(task), **options)
 
 
-@pytest.mark.parametrize(("task", "wrong", "right"), [("semantic", "masks", "labels"), ("instance", "labels", "ids")])
+@pytest.mark.parametrize(
+    ("task", "wrong", "right"),
+    [("semantic", "masks", "labels"), ("instance", "labels", "ids"), ("keypoints", "centres", "points")],
+)
 def test_a_result_shows_itself_and_names_the_right_attribute(models, task, wrong, right):
     result = models[task].predict(read_input(task))
     assert np.array_equal(Image.open(io.BytesIO(result._repr_png_())), result.overlay())
