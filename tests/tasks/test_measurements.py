@@ -15,7 +15,7 @@ from anysize.structures import IGNORE, Schema
 from anysize.structures.min_area import MinArea
 from anysize.structures.raster import ArrayRaster, Georeference, Quantity, Spacing
 from anysize.tasks.object_table import VolumeTable, measure_plane, measure_regions
-from anysize.tiling.regions import Regions, make_class_raster, remove_small_regions
+from anysize.tiling.regions import Regions, find_background, make_class_raster, remove_small_regions
 from objects import from_masks
 
 CLASSES = [{"name": name, "value": value} for value, name in enumerate(["background", "pore", "grain"])]
@@ -166,13 +166,15 @@ def test_exactly_the_small_regions_are_removed(seed, limit):
     assert (result[~is_kept] != IGNORE).all()
 
 
-@pytest.mark.parametrize("background", [0, None])
-def test_a_small_region_gets_the_class_around_it(background):
+@pytest.mark.parametrize(("name", "background"), [("background", 0), ("water", None)])
+def test_a_small_region_gets_the_class_around_it(name, background):
+    schema = Schema.model_validate({"classes": [{"name": name, "value": 0}, *CLASSES[1:]]})
+    assert find_background(schema) == background
     classes = np.zeros((30, 30), np.int16)
     classes[:, 10:] = 2
     expected = classes.copy()
     classes[11:15, 10:15], classes[20:22, 2:4] = 1, 2
-    assert np.array_equal(sieve(classes, "21px", SCHEMA.model_copy(update={"background": background})), expected)
+    assert np.array_equal(sieve(classes, "21px", schema), expected)
 
 
 def test_a_large_raster_of_classes_is_kept_on_disk():

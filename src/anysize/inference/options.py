@@ -12,6 +12,7 @@ from anysize.plan.keys import validate_settings
 from anysize.plan.plan import Plan
 from anysize.progress import say
 from anysize.structures.min_area import MinArea
+from anysize.tiling.regions import find_background
 
 
 class InferenceOptions(TypedDict, total=False):
@@ -86,7 +87,7 @@ def _apply_task_options(plan: Plan, threshold: Any, min_area: Any) -> Plan:
     if threshold is not None:
         if not isinstance(threshold, Real) or not 0 <= float(threshold) <= 1:
             raise InputError(f"--threshold {threshold} is not a number from 0 to 1", "Give one such as 0.5.")
-        if isinstance(settings, SemanticSettings) and plan.labels.background is None:
+        if isinstance(settings, SemanticSettings) and find_background(plan.labels) is None:
             cause = "--threshold separates the foreground from the background, but this model has no background class"
             raise InputError(cause, "Leave it out. --scores writes each class's probability.")
         changes["score_threshold" if "score_threshold" in keys else "threshold"] = float(threshold)

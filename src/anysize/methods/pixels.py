@@ -17,7 +17,7 @@ from anysize.structures import IGNORE, Labels, Schema
 from anysize.structures.min_area import MinArea
 from anysize.structures.raster import Raster, split_into_blocks
 from anysize.tiling.blend import MeanSoftmaxField
-from anysize.tiling.regions import remove_small_regions
+from anysize.tiling.regions import find_background, remove_small_regions
 from anysize.tiling.sweep import Sweep, SweepSchedule, TileCost
 from anysize.tiling.view import View, ViewGrid
 
@@ -126,7 +126,7 @@ class SemanticPrediction(Prediction):
     def _label_by_scores(
         self, region: Window, on_scores: Callable[[ScoreBlock], None] | None
     ) -> Iterator[tuple[Window, np.ndarray]]:
-        background, threshold = self.schema.background, self.settings.threshold
+        background, threshold = find_background(self.schema), self.settings.threshold
         for window in self._sweep.windows(region):
             with torch.no_grad():
                 ranked = scores = self._field.read(window)

@@ -15,6 +15,7 @@ from anysize.plan.settings import InferenceSettings, TrainSettings
 from anysize.settings import Settings
 from anysize.structures import InputSpec, Schema
 from anysize.tasks import Task, get_task
+from anysize.tiling.regions import find_background
 
 FORMAT_VERSION = 2
 SUMMARY_KEYS = (
@@ -81,7 +82,7 @@ class Plan(Settings):
 
     @model_validator(mode="after")
     def _check_threshold_has_background(self) -> Self:
-        if self.semantic is not None and self.semantic.threshold is not None and self.labels.background is None:
+        if self.semantic is not None and self.semantic.threshold is not None and find_background(self.labels) is None:
             raise ValueError("semantic.threshold separates the background from the rest, but no class is background")
         return self
 

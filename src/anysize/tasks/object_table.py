@@ -19,7 +19,7 @@ from anysize.structures.objects import Objects
 from anysize.structures.raster import Raster
 from anysize.tasks.ranking import RANKING_COLUMNS, rank_summary_rows
 from anysize.tasks.writer import Lines, SpooledLines, list_plane_columns, write_csv
-from anysize.tiling.regions import Regions
+from anysize.tiling.regions import Regions, find_background
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -101,8 +101,8 @@ class ObjectTable:
         pixels, calibrated = self.valid_area
         row: dict[str, Any] = {"unit": self.calibration.unit, "image_area": pixels}
         row[f"image_{self._size_name}"] = float(_round(np.array(calibrated)))
-        names = np.array(self._schema.names, object)
-        groups = {f"_{name}": names == name for index, name in enumerate(names) if index != self._schema.background}
+        names, background = np.array(self._schema.names, object), find_background(self._schema)
+        groups = {f"_{name}": names == name for index, name in enumerate(names) if index != background}
         for ending, chosen in ({"": np.ones(len(names), bool)} | groups).items():
             count, area, size = self._by_class[:, chosen].sum(axis=1)
             size, share = _round(np.array([size, size / calibrated if calibrated else 0])).tolist()

@@ -27,7 +27,7 @@ from anysize.tasks.output_files import OutputFiles, Series
 from anysize.tasks.ranking import ranking_lines
 from anysize.tasks.result import MeasuredResult
 from anysize.tasks.writer import Lines, SpooledLines, Writer
-from anysize.tiling.regions import Regions, make_class_raster
+from anysize.tiling.regions import Regions, find_background, make_class_raster
 
 
 def get_data_settings(schema: Schema) -> dict[str, Any]:
@@ -67,7 +67,7 @@ class SemanticWriter(Writer):
         if preview:
             picture = render_image(image, whole, overlay_size(image.size))
             files.write_overlay(image, draw_classes(picture, preview.indices, self.schema))
-        regions = Regions(classes, self.schema.background)
+        regions = Regions(classes, find_background(self.schema))
         table = measure_regions(regions, image, self.schema)
         indices_raster = MappedRaster(classes, lambda values: values.astype(np.int16))
         result = ImageResult(image, Labels(semantic=indices_raster), plane, rows=table.rows, regions=regions.blocks)
@@ -135,4 +135,6 @@ class SemanticResult(MeasuredResult):
         return draw_classes(render_image(self._image, whole, size), preview.indices, self.schema)
 
     def _measure(self) -> ObjectTable:
-        return measure_regions(Regions(ArrayRaster(self.indices), self.schema.background), self._image, self.schema)
+        return measure_regions(
+            Regions(ArrayRaster(self.indices), find_background(self.schema)), self._image, self.schema
+        )

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from anysize.formats.masks.class_table import is_background
 from anysize.formats.rle import expand_ranges
 from anysize.geometry import Size, Window
 from anysize.io.calibration import Calibration
@@ -31,6 +32,12 @@ class RegionBlock(NamedTuple):
     """(N,) bool, true if no later block has a part of the region."""
     totals: np.ndarray
     """(N, k) the sums that `Regions.measure` gives, over each part's whole region."""
+
+
+def find_background(schema: Schema) -> int | None:
+    """Return the index of the background class. An imported model declares none, but may name one."""
+    named = (index for index, name in enumerate(schema.names) if is_background(name))
+    return next(named, None) if schema.background is None else schema.background
 
 
 def make_class_raster(size: Size, schema: Schema) -> ScratchRaster:
@@ -167,7 +174,7 @@ def remove_small_regions(
     Small regions that touch each other get the class that they share the longest boundary with. If they have no
     neighbour, they become background, where there is one. Regions of the background are never removed.
     """
-    calibration, background = Calibration.of(image), schema.background
+    calibration, background = Calibration.of(image), find_background(schema)
     calibration.check(limit)
     classes, marked = (make_class_raster(image.size, schema) for _ in range(2))
     windows, is_present = [], np.zeros(len(schema.classes) + 1, bool)
