@@ -9,6 +9,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -38,7 +39,11 @@ FLOW_GAIN = 3.0
 """The head predicts unit flows times this, which is about the size of a confident logit."""
 _FLOW_WEIGHT = 4.0
 _WEIGHT_RANGE = 0.7, 3.0
-_OBJECT_BYTES = 80
+_CONTACT_RADIUS, _CONTACT_WEIGHT = 3, 3.0
+"""Few pixels lie where objects touch, but they decide the count."""
+_SPECK_PIXELS = 4
+"""An object of this many working pixels gets half its score. The planner scales typical ones to far more."""
+_OBJECT_BYTES = 48
 """The memory for an object's columns. Its mask is counted separately."""
 _DECODING_BYTES_PER_PIXEL = 80
 _MAX_OBJECT_SIDE = 1536
@@ -51,11 +56,18 @@ class FlowTargets(NamedTuple):
     flows: Tensor
     """(N, 2, H, W) float32."""
     weights: Tensor
-    """(N, H, W) float32. A pixel of a small object counts more than one of a large object."""
+    """(N, H, W) float32. A pixel of a small object counts more than one of a large object, and so does a contact."""
 
 
-def _paint_targets(labels: Labels) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return one sample's `FlowTargets`, with objects' areas in place of weights. Small objects are on top."""
+def _find_contacts(ids: np.ndarray) -> np.ndarray:
+    """Return (H, W) bool for the pixels that have two different objects nearby."""
+    nearby = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * _CONTACT_RADIUS + 1,) * 2)
+    values = ids.astype(np.float32)
+    return cv2.dilate(values, nearby) > cv2.erode(np.where(ids > 0, values, np.float32("inf")), nearby)
+
+
+def _paint_targets(labels: Labels) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Return one sample's classes and flows, each pixel's object area, and the contacts. Small objects are on top."""
     objects, labelled = labels.objects, labels.labelled_mask()
     assert objects is not None
     classes = np.where(labelled, 0, IGNORE).astype(np.int16)
@@ -64,7 +76,7 @@ def _paint_targets(labels: Labels) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         window, mask = objects.patch(index)
         classes[window.slices][mask] = IGNORE if objects.crowd[index] else 1 + objects.classes[index]
         ids[window.slices][mask] = 0 if objects.crowd[index] else 1 + index
-    return classes, make_flows(ids), np.append(0, areas).astype(np.float32)[ids]
+    return classes, make_flows(ids), np.append(0, areas).astype(np.float32)[ids], _find_contacts(ids)
 
 
 def flow_losses(outputs: Tensor, targets: FlowTargets, settings: LossSettings) -> dict[str, Tensor]:
@@ -94,11 +106,12 @@ class Flows(Method):
         return 3 if len(schema.classes) == 1 else 3 + len(schema.classes)
 
     def targets(self, labels: Sequence[Labels]) -> FlowTargets:
-        classes, flows, areas = map(np.stack, zip(*map(_paint_targets, labels), strict=True))
+        classes, flows, areas, contacts = map(np.stack, zip(*map(_paint_targets, labels), strict=True))
         weights, is_object = np.ones_like(areas), areas > 0
         if is_object.any():
             inverse_sides = areas[is_object] ** -0.5
             weights[is_object] = np.clip(inverse_sides / inverse_sides.mean(), *_WEIGHT_RANGE)
+        weights[contacts] *= _CONTACT_WEIGHT
         return FlowTargets(*map(torch.from_numpy, (classes, flows, weights)))
 
     def losses(
@@ -224,7 +237,7 @@ class FlowPrediction(InstancePrediction):
         pixel_ids, values = ids[foreground], planes[:, foreground]
         # The network predicts the mean of the flows that it thinks possible, so a short one is a doubtful one.
         confidence = np.minimum(np.hypot(values[1], values[2]) / FLOW_GAIN, 1) / (1 + np.exp(-values[0]))
-        scores = np.bincount(pixel_ids, confidence) / np.bincount(pixel_ids).clip(1)
+        scores = np.bincount(pixel_ids, confidence) / (np.bincount(pixel_ids) + _SPECK_PIXELS)
         classes = np.zeros(len(scores), np.int64)
         if len(values) > 3:
             classes = np.argmax([np.bincount(pixel_ids, logits) for logits in values[3:]], axis=0)

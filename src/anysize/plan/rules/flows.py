@@ -66,17 +66,20 @@ def choose_scale(objects: ObjectStatistics) -> Choice:
 def choose_settings(draft: Draft, setup: TrainingSetup, objects: ObjectStatistics) -> None:
     length = objects.long_side(95)
     reason = f"Nineteen in twenty objects are under {length:.0f} working pixels long."
-    side = min(max(2 * length, 256 if setup.budget.has_large_steps else 96), 512)
+    side = min(max(1.5 * length, 256 if setup.budget.has_large_steps else 96), 512)
     choices = {
         "augment.crop": Choice(objects.limit_to_images((side, side)), reason),
         "instance.margin": Choice(min(max(round_up(math.ceil(length), 16), 32), 256), reason),
-        "augment.class_centred": Choice(0.5, "Half of the crops are centred on an object, so that few are empty."),
+        "augment.class_centred": Choice(0.75, "Most crops are centred on an object, so that few are empty."),
         "augment.scale_range": Choice((0.7, 1.4), "Objects of one kind vary in size."),
         "train.rules": Choice([{"match": "head.classifier", "lr": 10}], "The last layer needs large weights."),
         "train.clip": CLIP_SPIKES,
     }
+    if len(setup.dataset.schema.classes) == 1:
+        reason = "There is one kind of object, which must be found however bright it is."
+        choices |= {"augment.brightness": Choice(0.4, reason), "augment.contrast": Choice((0.6, 1.4), reason)}
     if not setup.budget.has_large_steps:
-        batch = min(max(round(8 * 96**2 / side**2), 2), 8)
+        batch = max(round(9 * 96**2 / side**2), 2)
         choices["train.batch"] = Choice(batch, "In this budget, many small steps learn the fastest.")
     draft.choose(Level.TASK, choices)
     choose_cpu_precision(draft, setup)
