@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from labelling import class_names, fill, square, write_picture, write_squares
+from labelling import class_names, fill, outline, square, write_coco, write_picture, write_squares
 from scenes import save
 from splitting import command
 
@@ -230,3 +230,17 @@ def test_the_folder_from_which_the_splits_were_copied_is_left_out(tmp_path, chec
         folder.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, folder)
     assert check()["splits"] == {"train": 6, "val": 2}
+
+
+def test_a_void_that_may_be_the_background_is_asked_about(tmp_path, check):
+    write_stripes(tmp_path, [(0, 0, 0), (0, 0, 0), (128, 0, 0), (0, 128, 0)])
+    save(tmp_path / "class_dict.csv", "name,r,g,b\ncloud,128,0,0\nshadow,0,128,0\nvoid,0,0,0\n")
+    assert [len(result["classes"]) for result in paste_each(check, "named void")] == [3, 2]
+
+
+def test_each_offered_version_of_the_images_has_all_splits(tmp_path, check):
+    for version in ("true", "false"):
+        for number in range(6):
+            write_picture(tmp_path / f"images_{version}/{'train' if number < 4 else 'valid'}/{number}.png")
+    write_coco(tmp_path / "labels.json", {f"{number}.png": [outline(square(4 * number, 9))] for number in range(6)})
+    assert [result["splits"] for result in paste_each(check, "could be")] == [{"train": 4, "val": 2}] * 2

@@ -329,7 +329,9 @@ class ImageFinder:
             image.path = best
 
     def _format_folder_option(self, folder: Path) -> str:
-        """A folder below the data folder is given relative to it."""
+        """A folder below the data folder is given relative to it, and with the other splits beside it."""
+        if self._is_data_folder and canonical_split(folder.name) in ("train", "val", "test"):
+            folder = folder if folder.parent == self.root else folder.parent
         return format_option(
             "data.images", (folder.relative_to(self.root) if self._is_data_folder else folder).as_posix()
         )

@@ -61,6 +61,8 @@ def decide_classes(
     aliases = conventions.choose_aliases(scan, found, known, settings)
     found = [key for key in found if key not in aliases]
     named = dict.fromkeys(table, False) | dict.fromkeys(find_void_keys(table), True)
+    if settings.label_rules > 1 and settings.ignore is None and listed is None and settings.names is None:
+        _check_void(table, scan)
     ignored, notes = conventions.choose_ignored_keys(scan, found, listed, named, settings)
     findings += notes
 
@@ -104,6 +106,18 @@ def decide_classes(
     findings = scan.findings + findings + scan.describe_noise(indices, keys)
     found_classes = MaskClasses(schema, MaskTable(indices, values.antialiased, scan.reading), scan, findings)
     return ignore_named_classes(found_classes, settings, root, None, min_classes)
+
+
+def _check_void(table: ClassTable, scan: MaskScan) -> None:
+    """Raise if `void` may be the background. People copy that name from CamVid for all that a few classes leave."""
+    share = scan.histogram.pixels[scan.histogram.keys == 0].sum() / scan.histogram.pixels.sum()
+    if 0 in find_void_keys(table) and table[0].name.casefold() == "void" and len(table) < 8 and share > 1 / 3:
+        cause = f"the class named void covers {share:.0%} of the masks, as a background would"
+        remedy = (
+            'If it is the background, add --set "data.ignore=[]". '
+            "If only the marked areas are labelled, add --set data.ignore=0."
+        )
+        raise InputError(cause, remedy, scan.find_masks_with([0])[0].path)
 
 
 def index_keys(schema: Schema) -> dict[int, int]:
