@@ -101,7 +101,8 @@ def _describe_pixel_size(records: Sequence[Record], plan: Plan) -> str:
 
 def _describe_normalisation(spec: InputSpec) -> str:
     if spec.normalisation == "image":
-        return "each image is normalised by its own 1st and 99th percentile, so its overall brightness does not count"
+        unit = "z-stack" if spec.context else "image"
+        return f"each {unit} is normalised by its own 1st and 99th percentile, so its overall brightness does not count"
     return "all images are normalised alike, so brightness counts"
 
 

@@ -39,7 +39,8 @@ def choose_model(dataset: Dataset, objects: ObjectStatistics, budget: ComputeBud
     """Choose flows for objects that do not overlap and are in one piece. In colour images, there must be many."""
     count, images = np.median(objects.counts[objects.counts > 0]) if objects.counts.any() else 0, dataset.survey.input
     is_colour = (images.channels, images.dtype) == (3, "uint8")
-    are_many = dataset.is_sparse or count >= (_MANY_OBJECTS if is_colour else 3)
+    # A slice shows only a few of a stack's objects.
+    are_many = dataset.is_sparse or images.context or count >= (_MANY_OBJECTS if is_colour else 3)
     if not are_many or _measure_unfit_share(dataset) > _MAX_UNFIT_SHARE:
         return None
     reason = f"An image has about {count:.0f} objects that do not overlap, and flows separate those that touch."
