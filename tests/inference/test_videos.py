@@ -139,6 +139,18 @@ def test_an_overlay_beside_its_video_is_not_taken_for_an_input(tmp_path):
         assert sorted(path.name for path in written if path.suffix != ".csv") == ["clip.overlay.mp4", "clip.tif"]
 
 
+def test_batches_shrink_to_fit_the_memory_limit(tmp_path, monkeypatch):
+    model = anysize.load(STORED / "semantic")
+    clip = write_clip(model, tmp_path)
+    monkeypatch.setattr(jobs, "MIN_BATCHED_IMAGES", COUNT)
+    monkeypatch.setattr(memory, "resident_bytes", lambda: 500 << 20)
+    monkeypatch.setattr(memory.MemoryPlanner, "_pass_bytes", lambda *_: 100 << 20)
+    sizes, decode = [], predictor._decode
+    monkeypatch.setattr(predictor, "_decode", lambda *args: sizes.append(len(args[-1])) or decode(*args))
+    model.predict_files(clip, tmp_path / "out", whole=True, memory="1500MiB")
+    assert 1 < max(sizes) <= (1500 - 500) / 100
+
+
 def describe(result):
     return result.points if hasattr(result, "points") else result.ids if hasattr(result, "ids") else result.labels
 

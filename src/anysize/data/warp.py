@@ -41,7 +41,8 @@ def _read_reduced(raster: Raster, window: Window, box: Size) -> np.ndarray:
         return _read_weighted(raster, window)
 
     def reduce(part: np.ndarray) -> np.ndarray:
-        part = cv2.copyMakeBorder(part, 0, -len(part) % box[0], 0, -part.shape[1] % box[1], cv2.BORDER_REPLICATE)
+        if len(part) % box[0] or part.shape[1] % box[1]:
+            part = cv2.copyMakeBorder(part, 0, -len(part) % box[0], 0, -part.shape[1] % box[1], cv2.BORDER_REPLICATE)
         return cv2.resize(part, (part.shape[1] // box[1], len(part) // box[0]), interpolation=cv2.INTER_AREA)
 
     max_pixels = buffer_bytes() // (4 * (raster.channels + 1))

@@ -13,7 +13,6 @@ import numpy as np
 
 from anysize.errors import InputError
 from anysize.geometry import Size, Window
-from anysize.inference.layout import TileReader
 from anysize.inference.predictor import Predictor, Setup
 from anysize.io.memory import whole_image_bytes
 from anysize.structures.raster import Raster
@@ -36,7 +35,8 @@ class _Member:
     image: Raster
     setup: Setup
     view: View
-    reader: TileReader
+    pixels: Future[np.ndarray]
+    """The network's (1, H, W, C) input, which is read while the batch fills."""
 
 
 class _Batch:
@@ -69,7 +69,7 @@ class _Batch:
 
     def _run(self, members: list[_Member]) -> list[Any]:
         def read(part: Sequence[_Member]) -> np.ndarray:
-            return np.concatenate([member.reader.read([Window.of(self.tile)]) for member in part])
+            return np.concatenate([member.pixels.result() for member in part])
 
         copies = self.capacity - len(members) if self._is_filled else 0
         return self._runner.run_batches(read, [*members, *members[-1:] * copies], self.tile)
@@ -127,9 +127,10 @@ class _SetupCache:
         with suppress(InputError):  # It is raised again in the image's own turn.
             if image.memory_bytes and self._predictor.is_one_tile(image):
                 setup = self._get(image)
-                if setup.memory.batch > 1 and len(views := self._predictor.read_views(image, setup)) == 1:
-                    view, reader = views[0]
-                    return _Member(image, setup, view, reader) if view.grid.tile == view.grid.size else None
+                if setup.memory.batch > 1:
+                    ((view, reader),) = self._predictor.read_views(image, setup)
+                    if view.grid.tile == view.grid.size:  # The tile may have shrunk to fit the memory.
+                        return _Member(image, setup, view, setup.thread.submit(reader.read, [view.grid.window(0, 0)]))
         return None
 
     def _get(self, image: Raster) -> Setup:
