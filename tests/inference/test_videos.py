@@ -127,6 +127,8 @@ def test_with_tracking_a_folder_is_one_sequence_in_natural_order(tmp_path, monke
     interrupt(monkeypatch, model, 11, frames, out, track=True)
     assert interrupt(monkeypatch, model, None, frames, out, track=True, resume=True) == list(range(8, COUNT))
     assert contents(out) == contents(tmp_path / "whole")
+    shutil.copy(out / "predictions.json", frames)
+    assert sum(anysize.check(frames, set={"data.predictions": True}).as_json()["splits"].values()) == COUNT
     (frames / "t0.png").unlink()
     assert interrupt(monkeypatch, model, 1, frames, out, track=True, resume=True) == [0]
 

@@ -37,7 +37,8 @@ def locate_planes(files: Sequence[AnnotationFile], index: FileIndex) -> list[Ann
             if labels.path is not None:
                 by_image[labels.ref._replace(series=0, t=None, z=None)].append((file, labels))
     named = {image: "".join(sorted(_find_named_axes(entries))) for image, entries in by_image.items()}
-    candidates = dict.fromkeys([*find_possible_stacks(list(by_image)), *filter(named.get, by_image)])
+    numbered = (image for image, entries in by_image.items() if named[image] or entries[0][1].t is not None)
+    candidates = dict.fromkeys([*find_possible_stacks(list(by_image)), *numbered])
     axes = index.settings.axes
 
     def scan(image: ImageRef) -> ScanResult:

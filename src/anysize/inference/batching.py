@@ -159,7 +159,7 @@ def read_ahead(items: Iterator[tuple[T, Raster | None]]) -> Generator[tuple[T, R
     with ThreadPoolExecutor(1, "anysize-opener") as opener:
         try:
             while True:
-                opened = []
+                opened: list[tuple[T, Raster | None]] = []
                 while started and not opened:
                     opened = started.popleft().result()
                 if not (opened := opened or open_next()):

@@ -205,7 +205,8 @@ def _model_digest(predictor: Predictor) -> str:
         if isinstance(tensor, torch.Tensor):
             weights.update(tensor.cpu().float().numpy().tobytes())
     plan = predictor.plan
-    return value_digest(weights.hexdigest(), plan.model_dump(mode="json", include={"task", "labels", plan.task}))
+    sections = {"task", "labels"} if getattr(plan, plan.task, None) is None else {"task", "labels", plan.task}
+    return value_digest(weights.hexdigest(), plan.model_dump(mode="json", include=sections))
 
 
 def _settings_digest(predictor: Predictor, outputs: Outputs, inputs: Mapping[str, Input]) -> str:

@@ -50,7 +50,7 @@ _RESULT_COPIES = 5
 """Sorting the points or objects of an image, removing duplicates and writing take this many times their bytes."""
 _MIN_RESULT_BYTES = 8 << 20
 """This much of _FIXED_BYTES is always available for points or objects."""
-_MIN_FORECAST_SHARE = 1 / 4
+_MIN_FORECAST_SHARE = 1 / 16
 _RESULT_SHARE = 1 / 4
 """The share of spare memory for points or objects, until an image needs more."""
 

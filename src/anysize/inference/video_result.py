@@ -51,7 +51,7 @@ class VideoResult:
     def __getitem__(self, index: int | slice) -> Any:
         chosen = range(len(self))[index]
         frames = chosen if isinstance(chosen, range) else range(chosen, chosen + 1)
-        found = {}
+        found: dict[int, tuple[Any, Sequence[Doubt]]] = {}
         # Tracks depend on all earlier frames, and on a few later ones.
         with closing(self._predict(range(len(self)) if self._outputs.track else sorted(frames))) as results:
             while len(found) < len(frames):

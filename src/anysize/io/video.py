@@ -110,7 +110,7 @@ def _convert_frame(frame: "VideoFrame") -> np.ndarray:
     layout = frame.format
     if layout.name.startswith("gray") and layout.components[0].bits <= 16 and "f" not in layout.name:
         dtype = np.dtype("u1" if layout.name == "gray" else ">u2" if layout.is_big_endian else "<u2")
-        rows = np.frombuffer(frame.planes[0], dtype).reshape(frame.height, -1)[:, : frame.width]
+        rows = np.frombuffer(bytes(frame.planes[0]), dtype).reshape(frame.height, -1)[:, : frame.width]
         return rows.astype(dtype.newbyteorder("="))
     return np.ascontiguousarray(frame.to_ndarray(format="rgb24", src_color_range=frame.color_range, threads=1))
 

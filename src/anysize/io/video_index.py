@@ -222,12 +222,12 @@ def _make_ticks(times: np.ndarray, step: float, last_duration: int) -> np.ndarra
     steps = np.diff(times)
     if not (steps > 0).all():
         ordered = np.diff(np.sort(times))
-        # The times are those of decoding, or else some are missing or the clock was reset.
-        is_shuffled = (ordered > 0).all() and np.abs(
-            times - np.sort(times)
-        ).max() <= MAX_REORDERED_FRAMES * ordered.max()
-        steps = ordered if is_shuffled else np.where(steps > 0, steps, step) if (steps > 0).mean() > 0.9 else None
-    steps = np.full(len(times) - 1, step) if steps is None else steps
+        if (ordered > 0).all() and np.abs(times - np.sort(times)).max() <= MAX_REORDERED_FRAMES * ordered.max():
+            steps = ordered  # The times are those of decoding.
+        elif (steps > 0).mean() > 0.9:
+            steps = np.where(steps > 0, steps, step)  # A few are missing, or the clock was reset.
+        else:
+            steps = np.full(len(steps), step)
     last = last_duration if last_duration > 1 else steps[-1] if len(steps) else step
     return np.cumsum(np.maximum(np.r_[1, steps, last], 1)).round().astype(np.int64) - 1
 

@@ -36,7 +36,7 @@ _PAGE_BYTES = 512
 
 
 class _SpooledPlane(NamedTuple):
-    index: int
+    number: int
     dtype: str
     nodata: float | None
     byte_ranges: list[list[int]]
@@ -86,7 +86,7 @@ class StackWriter:
     def _read_planes(self) -> Iterator[_SpooledPlane]:
         self._planes.seek(0)
         planes = (_SpooledPlane(*json.loads(line)) for line in self._planes)
-        return (list(attempts)[-1] for _, attempts in groupby(planes, lambda plane: plane.index))
+        return (list(attempts)[-1] for _, attempts in groupby(planes, lambda plane: plane.number))
 
     def finish(self) -> None:
         """Write the file. It has the position and calibration of the first plane that this object was given."""
@@ -128,7 +128,7 @@ class StackWriter:
         planes = self._read_planes()
         plane = next(planes, None)
         for index in range(self._frames * self._slices):
-            if plane is None or plane.index != index:
+            if plane is None or plane.number != index:
                 yield from _make_blank_strips(wanted)
                 continue
             for offset, length in plane.byte_ranges:

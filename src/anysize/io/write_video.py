@@ -76,7 +76,7 @@ class VideoWriter:
         picture = cv2.copyMakeBorder(picture, 0, picture.shape[0] % 2, 0, picture.shape[1] % 2, cv2.BORDER_REPLICATE)
         if self._segment is None:
             self._segment = self._start_segment(picture.shape[0], picture.shape[1])
-        frame = av.VideoFrame.from_numpy_buffer(picture, "rgb24")
+        frame = av.VideoFrame.from_numpy_buffer(np.asarray(picture, np.uint8), "rgb24")
         frame = frame.reformat(format="yuv420p", dst_colorspace="itu709", threads=1)
         frame.pts, stream = self._count, self._segment[1]
         stream.container.mux(stream.encode(frame))
