@@ -119,9 +119,16 @@ def measure_tracking(data: Path, out: Path, budget: list[str], options: argparse
     video, frames = data / "clip.mp4", read_frames(data / "clip.slp")
     third = len(frames) // 3
     command("train", write_project(frames[:third:5], video, out / "fit"), *budget, "--out", out / "run")
-    outputs = "--out", out / "points", "--format", "sleap", "--overwrite"
-    tracked = command("predict", out / "run" / "last", video, "--track", *outputs)
-    truth, predicted = frames[third:], read_frames(out / "points" / "clip.slp")[third:]
+    for name, flags in (("any-number", ["--track"]), ("two", ["--track", "--animals", "2"])):
+        outputs = "--out", out / name, "--format", "sleap", "--overwrite"
+        tracked = command("predict", out / "run" / "last", video, *flags, *outputs)
+        identities = describe_identities(frames[third:], read_frames(out / name / "clip.slp")[third:])
+        speed = f"{len(frames) / tracked.seconds:.1f} frames a second ({tracked.peak_gb:.1f} GB)"
+        print(f"flies-tracked, {' '.join(flags)}: {identities}; {speed}", flush=True)
+
+
+def describe_identities(truth: list[sio.LabeledFrame], predicted: list[sio.LabeledFrame]) -> str:
+    """A switch is any change of an animal's track, whether to another animal's or to a new one."""
     tracks: dict[str, list[str]] = {}
     for labelled, found in zip(truth, predicted, strict=True):
         for row, column in pair_animals(labelled, found)[0].items():
@@ -129,10 +136,7 @@ def measure_tracking(data: Path, out: Path, budget: list[str], options: argparse
     switches = sum(np.count_nonzero(np.array(names[1:]) != names[:-1]) for names in tracks.values())
     matched = sum(map(len, tracks.values()))
     missed, false = (sum(map(len, part)) - matched for part in (truth, predicted))
-    print(
-        f"flies-tracked: {switches} identity switches, {missed} animals missed and {false} false in {len(truth)} "
-        f"frames; {len(frames) / tracked.seconds:.1f} frames a second ({tracked.peak_gb:.1f} GB)"
-    )
+    return f"{switches} identity switches, {missed} animals missed and {false} false in {len(truth)} frames"
 
 
 def main() -> None:

@@ -128,6 +128,16 @@ def test_deeplabcuts_individuals_are_grouped_and_its_unique_parts_are_not_measur
     assert not anysize.check(write_deeplabcut(tmp_path, ["ann"])).plan.keypoints.grouped
 
 
+def test_animals_that_rest_in_the_labelled_frames_are_rotated_by_any_angle(project):
+    folder, video = project
+    labels = make_labels(video)
+    for frame in labels:
+        for instance, y in zip(frame, (18, 44), strict=True):
+            instance.points["xy"], instance.points["visible"] = fly(40, y), True
+    save(labels, folder / "labels.slp")
+    assert anysize.check(folder).plan.augment.degrees == (-180, 180)
+
+
 def read_rows(path):
     with path.open(newline="") as file:
         return list(csv.reader(file))

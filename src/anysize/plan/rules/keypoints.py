@@ -31,6 +31,8 @@ _MIN_SIGMA, _USUAL_SIGMA, _MAX_SIGMA = 1.0, 2.0, 8.0
 _MIN_SIGMA_AT_STRIDE_4 = 3.5
 _MIN_GROUPED_SPAN_AT_STRIDE_4, _MIN_GROUPED_SPACING_AT_STRIDE_4 = 32, 8
 _GROUPED_UNET_WIDTH = 32
+_MIN_PLACES_FOR_DIRECTION = 20
+"""Animals that were labelled in fewer places may face one way only because they have not moved yet."""
 _SMALL_CROP_SIDE, _TINY_CROP_SIDE = 128, 96
 
 
@@ -45,7 +47,7 @@ class KeypointStatistics:
     spacing: float
     """Nine in ten points are at least this far from the nearest one in their heatmap. It is inf if each is alone."""
     direction_spread: float
-    """Nine in ten objects face within this many degrees of the mean direction."""
+    """Nine in ten objects face within this many degrees of the mean direction. It is inf if the labels cannot tell."""
     unique_categories: tuple[str, ...] | None
     """None unless the points suit grouping. The objects of these categories are not measured."""
 
@@ -77,6 +79,12 @@ class KeypointStatistics:
         span, large_span = np.quantile(spans[spans > 0] if spans.any() else [0.0], (0.5, 0.9)).tolist()
         spacing = float(np.quantile(spacings, 0.1, method="lower")) if spacings else math.inf
         spread = _measure_direction_spread([objects[index] for index in np.flatnonzero(spans)])
+        if (
+            unique is not None
+            and objects
+            and _count_places(objects, span / float(np.median(scales))) < _MIN_PLACES_FOR_DIRECTION
+        ):
+            spread = math.inf
         return cls(span, large_span, spacing, spread, unique)
 
 
@@ -85,6 +93,12 @@ def _find_furthest_pair(points: Keypoints) -> tuple[float, int, int]:
     distances = np.linalg.norm(points.positions[:, None] - points.positions, axis=2)
     first, second = sorted(points.names[list(np.unravel_index(distances.argmax(), distances.shape))].tolist())
     return float(distances.max()), first, second
+
+
+def _count_places(objects: list[Keypoints], span: float) -> int:
+    """Count the squares of a quarter span that contain an object's centre. An animal that rests stays in a few."""
+    centres = np.array([points.positions.mean(axis=0) for points in objects])
+    return len(np.unique(centres // max(span / 4, 1), axis=0))
 
 
 def _measure_direction_spread(objects: list[Keypoints]) -> float:
@@ -158,6 +172,8 @@ def _choose_rotation_range(points: KeypointStatistics) -> Choice:
 
     The range grows gradually between the two, so that a few more labels or another split cannot change it much.
     """
+    if math.isinf(points.direction_spread):
+        return Choice((-180.0, 180.0), "The objects are labelled in too few places to show that they stay upright.")
     degrees = 5.0 * round(np.interp(points.direction_spread, (40, 70), (25, 180)) / 5)
     spread = f"Nine in ten objects face within {points.direction_spread:.0f} degrees of their mean direction"
     if degrees == 180:
