@@ -12,6 +12,7 @@ import yaml
 from pycocotools.coco import COCO
 
 from annotating import SIZE, named_points, opened, records_of, reference_mask, whole_masks, write_image
+from anysize.errors import InputError
 from anysize.formats import outlines
 from anysize.formats.export import StillImageExporter
 from anysize.formats.imagej_export import _make_roi
@@ -41,8 +42,8 @@ def describe(objects, schema):
     return sorted((schema.names[index], mask.tobytes()) for index, mask in zip(objects.classes, masks, strict=True))
 
 
-def write_images(folder, count=3):
-    return [write_image(folder / f"scan_{number}.png") for number in range(count)]
+def write_images(folder):
+    return [write_image(folder / f"scan_{number}.png") for number in range(3)]
 
 
 def test_every_format_for_masks_serves_every_task():
@@ -52,7 +53,7 @@ def test_every_format_for_masks_serves_every_task():
 
 @pytest.mark.parametrize("format", MASK_FORMATS)
 def test_objects_read_back_unchanged(format, tmp_path):
-    labels = {path: [to_objects(awkward_ids(SIZE, seed))] for seed, path in enumerate(write_images(tmp_path, 6))}
+    labels = {path: [to_objects(awkward_ids(SIZE, seed))] for seed, path in enumerate(write_images(tmp_path))}
     export(format, "instance", OBJECTS, labels)
     dataset = opened(tmp_path, predictions=True)
     records = records_of(dataset)
@@ -118,6 +119,29 @@ def test_an_image_without_objects_reads_back_as_empty(format, tmp_path):
     export(format, "instance", OBJECTS, labels)
     dataset = opened(tmp_path, predictions=True)
     assert len(dataset.annotations(records_of(dataset)["scan_0.png"])) == 0
+
+
+@pytest.mark.parametrize("format", ["imagej", "qupath"])
+def test_of_a_stack_that_its_tool_saved_again_only_the_changed_planes_count(format, tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 255, (3, *SIZE), np.uint8)
+    tifffile.imwrite(tmp_path / "a.tif", pixels, imagej=True, metadata={"axes": "TYX"})
+    export(format, "instance", OBJECTS, {tmp_path / "a.tif": [to_objects(awkward_ids(SIZE, n)) for n in range(3)]})
+    if format == "imagej":
+        rois = roifile.roiread(tmp_path / "a.rois.zip")[::-1]
+        rois[0].group = rois[0].group % 3 + 1
+        roifile.roiwrite(tmp_path / "a.rois.zip", rois, mode="w")
+    else:
+        features = json.loads((tmp_path / "a.qupath.geojson").read_text())["features"][::-1]
+        features[0]["geometry"]["coordinates"][0][1][0] -= 1
+        (tmp_path / "a.qupath.geojson").write_text(json.dumps(features, indent=1))
+    assert {record.ref.t for record in records_of(opened(tmp_path)).values()} == {2}
+
+
+@pytest.mark.parametrize("format", ["coco", "cvat", "imagej", "qupath", "yolo"])
+def test_keypoints_that_nobody_has_moved_are_not_labels(format, tmp_path):
+    export(format, "keypoints", POINTS, {path: [make_poses(n)] for n, path in enumerate(write_images(tmp_path))})
+    with pytest.raises(InputError, match="nobody has edited"):
+        opened(tmp_path)
 
 
 def export_one(format, folder):

@@ -11,7 +11,7 @@ from rasterio.features import rasterize
 from rasterio.warp import transform_geom
 from scipy import ndimage
 
-from annotating import reference_mask
+from annotating import opened, records_of, reference_mask
 from anysize.formats import gis, outlines
 from anysize.formats.outlines import COCO_CLEARANCE, join_rings, trace_outlines
 from anysize.structures import Schema
@@ -102,6 +102,20 @@ def test_gdal_finds_the_polygons_in_place_with_their_square_metres(format, crs, 
     assert np.array_equal(rasterize(zip(polygons, classes, strict=True), SIZE, transform=transform), indices)
     equal_area = [shapely.geometry.shape(transform_geom(crs, "EPSG:6933", polygon)) for polygon in polygons]
     assert fields["area_m2"] == pytest.approx(shapely.area(equal_area), rel=2e-3)
+
+
+@pytest.mark.parametrize("format", ["geojson", "gpkg"])
+def test_predicted_land_covers_are_not_taken_for_samples(format, tmp_path):
+    names = ["background", "water", "forest"]
+    schema = Schema(classes=[{"name": name, "value": value} for value, name in enumerate(names)], background=0)
+    indices, transform = np.zeros(SIZE, int), rasterio.Affine(1e-4, 0, 15, 0, -1e-4, 62)
+    indices[:20, :20] = awkward_ids((20, 20), 1) % 3
+    with rasterio.open(tmp_path / "a.tif", "w", "GTiff", *SIZE[::-1], 3, "EPSG:4326", transform, "uint8") as file:
+        file.write(np.random.default_rng(0).integers(0, 255, (3, *SIZE), np.uint8))
+    export(format, "semantic", schema, {tmp_path / "a.tif": [indices]})
+    dataset = opened(tmp_path, "semantic")
+    found = dataset.open(records_of(dataset)["a.tif"])[1].class_indices()
+    assert found.min() >= 0 and np.array_equal(np.array(dataset.schema.names)[found], np.array(names)[indices])
 
 
 def test_a_map_without_objects_is_an_empty_layer(tmp_path):

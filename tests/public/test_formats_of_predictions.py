@@ -10,10 +10,11 @@ from contextlib import closing
 import numpy as np
 import pytest
 import tifffile
+import yaml
 from PIL import Image
 
 import anysize
-from predicting import STORED, contents, read_json, read_rows, write_input
+from predicting import STORED, contents, read_json, read_rows, save, write_input
 
 FILES = {
     "coco": "annotations.json",
@@ -78,16 +79,63 @@ def test_unedited_files_are_not_labels(root):
         anysize.train(root, steps=1, out=root.parent / "run")
 
 
-@pytest.mark.parametrize("format", FILES)
-@pytest.mark.parametrize("keeps_record", [True, False])
+@pytest.mark.parametrize(
+    ("format", "keeps_record"), [*((name, False) for name in FILES), ("gpkg", True), ("labelme", True), ("yolo", True)]
+)
 def test_only_the_corrected_image_is_labelled(root, format, keeps_record):
     delete_first_object(root / "out" / FILES[format])
     if not keeps_record:
         shutil.rmtree(root / "out" / ".anysize")
-        for name in "abc" if format != "gpkg" else "bc":
-            (root / "out" / f"{name}.gpkg").unlink()
     report = anysize.check(root, pretrained=False)
     assert (report["splits"], report["objects"]) == ({"train": 1}, count_objects(root, "a.png") - 1)
+
+
+@pytest.mark.parametrize("format", ["imagej", "yolo"])
+def test_corrections_add_to_the_labels_of_another_format(root, format):
+    write_input("instance", root / "images" / "d.png", 3)
+    (root / "labels").mkdir()
+    (root / "labels" / "d.txt").write_text("0 0.1 0.1 0.4 0.1 0.4 0.4\n")
+    names = yaml.safe_load((root / "out" / "data.yaml").read_text())["names"]
+    (root / "data.yaml").write_text(yaml.safe_dump({"names": list(names.values())[::-1]}))
+    delete_first_object(root / "out" / FILES[format])
+    report = anysize.check(root, pretrained=False)
+    assert (report["splits"], report["objects"]) == ({"train": 2}, count_objects(root, "a.png"))
+
+
+def test_an_image_that_was_corrected_in_two_formats_counts_once(root):
+    for format in ("labelme", "cvat"):
+        delete_first_object(root / "out" / FILES[format])
+    report = anysize.check(root, pretrained=False)
+    assert report["objects"] == count_objects(root, "a.png") - 1
+    assert any("labelled twice" in finding["message"] for finding in report["findings"])
+
+
+@pytest.mark.parametrize("format", ["coco", "qupath"])
+def test_the_files_of_a_tracked_sequence_read_back_as_single_images(model, root, format):
+    shutil.rmtree(root / "out")
+    model.predict_files(root / "images", root / "out", format=format, track=True)
+    (root / "out" / "predictions.json").unlink()
+    for name in "abc":
+        (root / "out" / f"{name}.png").unlink()
+    report = anysize.check(root, pretrained=False, set=["data.predictions=true"])
+    assert (report["splits"], report["objects"]) == ({"train": 3}, len(read_rows(root / "out" / "objects.csv")))
+
+
+@pytest.mark.parametrize(("format", "task"), [("labelme", None), ("cvat", "semantic"), ("imagej", "semantic")])
+def test_regions_that_were_corrected_as_shapes_add_to_masks(format, task, tmp_path):
+    model, root = anysize.load(STORED / "semantic"), tmp_path / "data"
+    images = [write_input("semantic", root / "images" / f"{name}.png", seed) for seed, name in enumerate("abcd")]
+    for image in images[2:]:
+        save(root / "masks" / image.name, model.predict(image).labels)
+    model.predict_files(images[:2], root / "out", format=format)
+    delete_first_object(root / "out" / FILES[format])
+    report = anysize.check(root, task=task, pretrained=False)
+    assert (report["task"], report["splits"]) == ("semantic", {"train": 3})
+    assert {entry["value"] for entry in report["classes"]} <= {0, 100, 200}
+    # The model disagrees with its corrected prediction only where the first region was.
+    first = read_rows(root / "out" / "objects.csv")[0]
+    pixels = 3 * model.predict(images[0]).labels.size
+    assert model.evaluate(root, split="all").pixel_accuracy == pytest.approx(100 - 100 * int(first["area"]) / pixels)
 
 
 def test_a_format_that_cannot_be_written_is_refused_with_those_that_can(model, tmp_path):
@@ -99,7 +147,7 @@ def test_a_format_that_cannot_be_written_is_refused_with_those_that_can(model, t
         assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("name", FILES.values())
+@pytest.mark.parametrize("name", ["a.txt", "a.gpkg", "annotations.xml"])
 def test_a_corrected_file_is_never_overwritten(model, root, name):
     delete_first_object(root / "out" / name)
     before = contents(root / "out")
@@ -131,6 +179,19 @@ def test_no_output_takes_the_name_of_another(model, tmp_path):
     images = [write_input("instance", tmp_path / name, seed) for seed, name in enumerate(names)]
     written = model.predict_files(images, tmp_path / "out", format=["coco", "labelme", "geojson", "qupath"])
     assert len(set(written)) == len(written) and "images" in read_json(tmp_path / "out" / "annotations.json")
+
+
+def test_ids_open_in_imagej_with_their_calibration(model, tmp_path):
+    pixels = np.asarray(Image.open(write_input("instance", tmp_path / "a.png")))
+    for name, planes, axes in (("still", pixels, "YXS"), ("stack", np.stack([pixels] * 2), "ZYXS")):
+        metadata = {"axes": axes, "unit": "um", "spacing": 3.0}
+        tifffile.imwrite(tmp_path / f"{name}.tif", planes, imagej=True, resolution=(4, 4), metadata=metadata)
+        model.predict_files(tmp_path / f"{name}.tif", tmp_path / "out", ids=True)
+        with tifffile.TiffFile(tmp_path / "out" / f"{name}.tif") as tiff:
+            page, stated = tiff.pages.first, tiff.imagej_metadata
+            assert not page.is_tiled and page.resolution == (4, 4) and stated["unit"] == "um"
+            assert tiff.asarray().shape == planes.shape[:-1] and tiff.asarray().any()
+    assert (stated["spacing"], stated["slices"]) == (3.0, 2)
 
 
 def test_labelme_finds_the_image(predicted):

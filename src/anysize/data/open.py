@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from anysize.data.builder import DatasetBuilder
+from anysize.data.corrected_shapes import add_corrected_shapes
 from anysize.data.dataset import Dataset
 from anysize.data.history import ImageHistory
 from anysize.data.unread import explain_unknown_labels, explain_unread_data
@@ -140,8 +141,9 @@ def _read_masks(index: FileIndex, predicted: list[AnnotationFile], *, need_unedi
     if not masks.are_class_masks:
         index.claimed.update(file.path for file in files)
         return index, files + predicted + read_files(index, "corrections")
+    files, used = add_corrected_shapes(files, index)
     id_rasters = [found.output.path for found in index.corrections if found.output.file.role == "ids"]
-    if unused := id_rasters + [file.path for file in predicted]:
+    if unused := id_rasters + [file.path for file in predicted if file.path not in used]:
         message = "Predicted objects are not used beside masks of classes; --task instance uses them."
         index.log.findings.append(
             Finding("warning", message, tuple(relative_name(path, index.root) for path in unused))

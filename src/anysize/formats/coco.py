@@ -22,7 +22,7 @@ from anysize.formats.annotations import (
     parse_size,
 )
 from anysize.formats.base import Format, Match, write_json
-from anysize.formats.coco_rle import decode_rle, encode_rles
+from anysize.formats.coco_rle import decode_rle, encode_rles, encode_runs
 from anysize.formats.export import EncodedPlane, Exporter, ImageResult
 from anysize.formats.index import FileIndex
 from anysize.formats.outlines import list_masks
@@ -305,9 +305,7 @@ def _encode_regions(result: ImageResult, schema: Schema) -> Iterator[dict[str, A
     for class_index, rle in list_masks(result):
         (top, left, height, width), size = rle.window, result.image.size
         entry = {"category_id": _choose_id(schema, class_index), "bbox": [left, top, width, height], "area": rle.area}
-        counts = rle.to_counts(size[0]).tolist()
-        counts.append(size[0] * size[1] - sum(counts))
-        yield entry | {"iscrowd": 0, "segmentation": {"size": list(size), "counts": counts}}
+        yield entry | {"iscrowd": 0, "segmentation": encode_runs(rle, size)}
 
 
 def encode_objects(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from anysize.formats.annotations import parse_size
-from anysize.formats.rle import expand_ranges
+from anysize.formats.rle import RLE, expand_ranges
 from anysize.formats.shapes import RunCounts
 from anysize.geometry import Size
 from anysize.io.source import MAX_PIXELS
@@ -64,6 +64,14 @@ def encode_rles(masks: Iterable[CroppedMask], size: Size) -> Iterator[tuple[Crop
             return
         for mask, text in zip(batch, _compress(*_count_runs(batch, size)), strict=True):
             yield mask, {"size": list(size), "counts": text}
+
+
+def encode_runs(rle: RLE, size: Size) -> dict[str, Any]:
+    """Return the compressed RLE of a mask that may be too large to decode."""
+    counts = rle.to_counts(size[0])
+    if rest := size[0] * size[1] - counts.sum():
+        counts = np.append(counts, rest)
+    return {"size": list(size), "counts": _compress(counts, np.zeros_like(counts))[0]}
 
 
 def _count_runs(masks: Sequence[CroppedMask], size: Size) -> tuple[np.ndarray, np.ndarray]:

@@ -19,7 +19,7 @@ from anysize.structures.raster import Georeference, Raster
 from anysize.structures.traits import INSTANCE, KEYPOINTS, SEMANTIC, TaskTraits
 
 
-class RegionBlock(Protocol):
+class LabelBlock(Protocol):
     """The N parts of regions in one window. `labels` (h, w) is 1 + the index of the part at each pixel, or 0."""
 
     @property
@@ -47,7 +47,7 @@ class ImageResult(NamedTuple):
     """(N,) the number of each object in the other outputs. By default they count from 1."""
     rows: Callable[[], Iterable[dict[str, Any]]] | None = None
     """Gives the measurements of each object, in their order, or of each region."""
-    regions: Callable[[], Iterable[RegionBlock]] | None = None
+    regions: Callable[[], Iterable[LabelBlock]] | None = None
     """Gives the connected regions of `labels.semantic`."""
 
 

@@ -1,14 +1,23 @@
 """A prediction as GeoJSON's features, from which the formats for maps, for QuPath and for ImageJ are written."""
 
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from anysize.formats.annotations import Annotation, ImageAnnotations, parse_name
 from anysize.formats.coco import POSITION_DECIMALS, SCORE_DECIMALS
 from anysize.formats.export import ImageResult
 from anysize.formats.outlines import Parts, trace_outlines
+from anysize.formats.shapes import Polygons
 from anysize.structures import Schema
 from anysize.structures.objects import Objects
 from anysize.structures.raster import Georeference
+
+CHECKSUM_NAME = "anysize checksum"
+_CHECKSUMS = 1 << 24
+"""QuPath may store a measurement as float32, which holds whole numbers up to this one."""
 
 
 class Feature(NamedTuple):
@@ -33,6 +42,41 @@ def make_features(
         polygons = _convert_parts(outline.parts, georeference)
         kind, coordinates = ("Polygon", polygons[0]) if len(polygons) == 1 else ("MultiPolygon", polygons)
         yield Feature(outline.class_index, {"type": kind, "coordinates": coordinates}, properties)
+
+
+def list_rings(geometry: dict[str, Any]) -> list[Any]:
+    """Return the rings of all parts of a feature's geometry. A point is a ring of one corner."""
+    kind, coordinates = geometry["type"], geometry["coordinates"]
+    if kind == "Point":
+        return [[coordinates]]
+    return coordinates if kind == "Polygon" else [ring for rings in coordinates for ring in rings]
+
+
+def plane_checksum(shapes: Iterable[tuple[str, Sequence[Any]]]) -> int:
+    """Return a checksum of a plane's shapes, each a class name and rings in pixels.
+
+    Every predicted shape carries it. It survives a tool that saves the shapes again, in any order and direction.
+    """
+    total = 0
+    for name, rings in shapes:
+        pixels = np.rint(np.concatenate(rings) * 100).astype(np.int64) // 100
+        total += zlib.crc32(
+            np.unique(pixels[:, 0] << 32 | pixels[:, 1]).tobytes(), zlib.crc32(parse_name(name).encode())
+        )
+    return total % _CHECKSUMS
+
+
+def mark_unedited(images: Iterable[ImageAnnotations], checksums: set[float]) -> None:
+    """Mark each plane of a file whose shapes carry these checksums as predicted or as corrected."""
+
+    def describe(entry: Annotation) -> tuple[str, Sequence[Any]]:
+        if entry.points is not None:
+            return entry.point_names[0], [entry.points[:, :2] + 0.5]
+        parts = entry.shape.parts if isinstance(entry.shape, Polygons) else []
+        return entry.category.name, [ring for rings in parts for ring in rings] or [np.zeros((1, 2))]
+
+    for image in images if checksums else ():
+        image.origin = "predicted" if plane_checksum(map(describe, image.annotations)) in checksums else "corrected"
 
 
 def _convert_parts(parts: Parts, georeference: Georeference | None) -> list[Any]:

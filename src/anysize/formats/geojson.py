@@ -1,8 +1,7 @@
 """GeoJSON. Its features are read into the pixels of the rasters that they cover, and written in map coordinates."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,8 +14,6 @@ from anysize.formats.index import FileIndex
 from anysize.formats.shapes import parse_points
 from anysize.formats.vectors import LONGITUDE_LATITUDE, Geometry, Layer, read_layers
 from anysize.io.output_record import OUTLINES_ENDING
-from anysize.structures.masks import CroppedMask
-from anysize.structures.objects import Objects
 from anysize.structures.raster import Georeference
 
 _UNKNOWN_SYSTEM = 'LOCAL_CS["Undefined Cartesian SRS",UNIT["unknown",1]]'
@@ -138,49 +135,3 @@ def _name_system(georeference: Georeference | None) -> dict[str, Any]:
     if f"EPSG:{code}" == LONGITUDE_LATITUDE:
         return {}
     return {"crs": {"type": "name", "properties": {"name": name if code is None else f"urn:ogc:def:crs:EPSG::{code}"}}}
-
-
-def write_features(path: Path, features: Iterable[dict[str, Any]], georeference: Georeference | None) -> Path:
-    """Write a feature collection. It names its coordinate system, unless that is longitude and latitude."""
-    import rasterio
-
-    members: dict[str, Any] = {"type": "FeatureCollection"}
-    with rasterio.Env():  # Otherwise GDAL is set up anew for each feature.
-        if georeference is not None:
-            name = georeference.crs or _UNKNOWN_SYSTEM
-            code = rasterio.CRS.from_wkt(name).to_epsg(confidence_threshold=100)
-            if f"EPSG:{code}" != LONGITUDE_LATITUDE:
-                name = name if code is None else f"urn:ogc:def:crs:EPSG::{code}"
-                members["crs"] = {"type": "name", "properties": {"name": name}}
-        return write_json(path, members, "features", features)
-
-
-def trace_outlines(
-    objects: Objects, rows: Iterable[dict[str, Any]], georeference: Georeference | None
-) -> Iterator[dict[str, Any]]:
-    """Yield each object's outline, with its row as properties. Without a georeference, coordinates are pixels."""
-    for row, mask in zip(rows, objects.patches(), strict=True):
-        yield {
-            "type": "Feature",
-            "properties": row,
-            "geometry": _trace(mask, georeference or Georeference(None, (1, 0, 0, 0, 1, 0))),
-        }
-
-
-def _trace(mask: CroppedMask, georeference: Georeference) -> dict[str, Any]:
-    """Return the outline along the pixels' edges. Outer rings run anticlockwise, and those of holes clockwise."""
-    from rasterio.features import shapes
-
-    a, b, _, d, e, _ = georeference.transform
-    determinant = a * e - b * d  # It is negative if the transform reverses the direction of a ring.
-    polygons = []
-    for shape, _ in shapes(mask.mask.astype(np.uint8), mask=mask.mask):
-        rings = []
-        for index, ring in enumerate(map(np.array, shape["coordinates"])):
-            signed_area = (ring[:-1, 0] @ ring[1:, 1] - ring[1:, 0] @ ring[:-1, 1]) * determinant
-            points = georeference.to_map(ring + np.array([mask.window.left, mask.window.top]))
-            rings.append((points if (signed_area > 0) == (index == 0) else points[::-1]).tolist())
-        polygons.append(rings)
-    if len(polygons) == 1:
-        return {"type": "Polygon", "coordinates": polygons[0]}
-    return {"type": "MultiPolygon", "coordinates": polygons}

@@ -13,6 +13,7 @@ from anysize.errors import InputError, suggest
 from anysize.formats.annotations import UNNAMED, Annotation, AnnotationFile, Category, parse_category
 from anysize.formats.base import Format, Match
 from anysize.formats.drawn_objects import make_line, make_point
+from anysize.formats.features import mark_unedited
 from anysize.formats.image_matching import (
     ImageMatcher,
     choose_plane,
@@ -21,7 +22,7 @@ from anysize.formats.image_matching import (
     list_name_words,
     split_output_name,
 )
-from anysize.formats.imagej_export import ROIS_ENDING, ImageJExporter, read_group_names
+from anysize.formats.imagej_export import ROIS_ENDING, ImageJExporter, read_checksums, read_group_names
 from anysize.formats.index import FileIndex
 from anysize.formats.shapes import Polygons, Shape, parse_points
 from anysize.io.source import ImageRef, report_read_errors
@@ -90,7 +91,9 @@ class ImageJ(Format):
         images = [label_plane(plane, annotations, path) for plane, annotations in by_plane.items()]
         if image is not None:
             index.locate(images, path, split_in_name=False)
-        return [AnnotationFile(path, self.title, images, is_partial=path.suffix.lower() == ".roi")]
+        is_single = path.suffix.lower() == ".roi"
+        mark_unedited(images, checksums := set() if is_single else read_checksums(rois))
+        return [AnnotationFile(path, self.title, images, is_partial=is_single, is_predicted=bool(checksums))]
 
 
 def _list_members(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:

@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote
 import numpy as np
 
 from anysize.formats.export import Destination, EncodedPlane, Exporter, ImageResult, SeriesShape
-from anysize.formats.features import make_features
+from anysize.formats.features import list_rings, make_features, plane_checksum
 from anysize.io.atomic import atomic_file
 
 ROIS_ENDING = ".rois.zip"
@@ -45,13 +45,14 @@ class ImageJExporter(Exporter):
         with atomic_file(destination.path(ROIS_ENDING)) as file, zipfile.ZipFile(file, "w") as archive:
             for _, plane, entries in planes:
                 seen = Counter[str]()
+                checksum = plane_checksum((names[index], list_rings(geometry)) for _, index, geometry in entries())
                 for number, class_index, geometry in entries():
                     roi = _make_roi(geometry)
                     # The name is also that of a file. roifile cannot store letters that take two UTF-16 units.
                     roi.name = re.sub(r"[^\w .+-]|[^\0-\uffff]", "_", f"{names[class_index]} {number}")
                     seen[roi.name] += 1
                     roi.name += f" {seen[roi.name]}" if seen[roi.name] > 1 else ""
-                    roi.group, roi.props = groups[class_index], listed
+                    roi.group, roi.props = groups[class_index], f"{listed}checksum: {checksum}\n"
                     roi.stroke_color = bytes([255, *colours[class_index]])
                     if series.is_stack:
                         roi.position = (plane.t or 0) * series.slices + (plane.z or 0) + 1
@@ -71,15 +72,19 @@ def read_group_names(rois: Iterable[Any]) -> dict[int, str]:
     return {int(group): unquote(name) for group, name in sorted(lines)}
 
 
+def read_checksums(rois: Iterable[Any]) -> set[float]:
+    return {
+        float(found) for text in {roi.props for roi in rois} for found in re.findall(r"(?m)^checksum: ?(\d+)", text)
+    }
+
+
 def _make_roi(geometry: dict[str, Any]) -> Any:
     """Return a point, a traced outline, or for an object with holes or several parts a composite ROI."""
     from roifile import ROI_OPTIONS, ROI_TYPE, ImagejRoi
 
-    kind, coordinates = geometry["type"], geometry["coordinates"]
-    if kind == "Point":
-        rings = [np.array([coordinates]) - 0.5]  # ImageJ's points have pixel centres at whole numbers.
-    else:
-        rings = [np.array(ring[:-1]) for part in ([coordinates] if kind == "Polygon" else coordinates) for ring in part]
+    kind = geometry["type"]
+    # ImageJ's points have pixel centres at whole numbers, and its rings do not repeat their first corner.
+    rings = [np.array(ring) - 0.5 if kind == "Point" else np.array(ring[:-1]) for ring in list_rings(geometry)]
     corners = np.concatenate(rings)
     roi, start = ImagejRoi(version=228), np.floor(corners.min(axis=0)).astype(np.int32)
     (roi.left, roi.top), (roi.right, roi.bottom) = start.tolist(), np.ceil(corners.max(axis=0)).astype(int).tolist()

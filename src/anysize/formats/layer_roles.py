@@ -56,7 +56,8 @@ def mark_land_cover_samples(files: Sequence[AnnotationFile], index: FileIndex) -
     Returns the files to use. Raises if the polygons may as well be all the objects that there are.
     """
     layers = [file for file in files if isinstance(file, VectorFile) and any(map(_is_area, file.annotations))]
-    if index.task and index.task.keypoints:
+    # A model has classified all the ground, so what lies between its polygons is background.
+    if (index.task and index.task.keypoints) or (layers and all(file.is_predicted for file in layers)):
         return list(files)
     if layers and _are_samples(layers, index):
         shapes, remedy = "polygons", f"If it is background, add {_AS_BACKGROUND}."

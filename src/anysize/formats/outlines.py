@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anysize.formats.export import ImageResult, RegionBlock
+from anysize.formats.export import ImageResult, LabelBlock
 from anysize.formats.id_masks import paint_ids
 from anysize.formats.rle import RLE
 from anysize.formats.shapes import Polygons
@@ -94,7 +94,7 @@ def join_rings(rings: list[np.ndarray]) -> np.ndarray:
     first = rings[0][:-1]
     if len(rings) == 1:
         return first
-    tree, detours = KDTree(first), defaultdict(list)
+    tree, detours = KDTree(first), defaultdict[int, list[np.ndarray]](list)
     for ring in rings[1:]:
         distances, nearest = tree.query(ring[:-1])
         start = int(distances.argmin())
@@ -125,18 +125,18 @@ def _index_rows(rows: Iterable[dict[str, Any]] | None) -> Iterator[Callable[[int
         yield get_row
 
 
-def _paint_blocks(result: ImageResult) -> Iterator[RegionBlock]:
+def _paint_blocks(result: ImageResult) -> Iterator[LabelBlock]:
     objects = result.labels.objects
     assert objects is not None
     for window in split_into_blocks(Window.of(result.image.size), _BLOCK_SIDE):
         if len(indices := objects.find_overlapping(window)):
             inside = replace(objects[indices], track_ids=None)
-            is_last = (inside.boxes[:, 2:] <= (window.right, window.bottom)).all(axis=1)
+            is_last = (inside.boxes[:, 2] <= window.right) & (inside.boxes[:, 3] <= window.bottom)
             labels = paint_ids(inside, window, np.dtype(np.int32))
             yield _ObjectBlock(window, labels, inside.classes, indices + 1, is_last)
 
 
-def _trace_block(block: RegionBlock, result: ImageResult, clearance: float | None) -> dict[int, Parts]:
+def _trace_block(block: LabelBlock, result: ImageResult, clearance: float | None) -> dict[int, Parts]:
     """Return the polygons in a block, by the number of their region."""
     from rasterio.features import shapes
 

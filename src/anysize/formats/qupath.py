@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from anysize.formats.annotations import (
     IGNORED,
     LABELLED_REGION,
+    MALFORMED,
     UNNAMED,
     AnnotationFile,
     Category,
@@ -19,7 +21,7 @@ from anysize.formats.annotations import (
 )
 from anysize.formats.base import Format, Match, write_json
 from anysize.formats.export import Destination, EncodedPlane, Exporter, ImageResult, SeriesShape
-from anysize.formats.features import make_features
+from anysize.formats.features import CHECKSUM_NAME, list_rings, make_features, mark_unedited, plane_checksum
 from anysize.formats.geojson import GeoJson, is_geojson, list_features, parse_geometry
 from anysize.formats.image_matching import ImageMatcher, choose_plane, explain_unmatched, label_plane, split_output_name
 from anysize.formats.index import FileIndex
@@ -74,7 +76,11 @@ class QuPathExporter(Exporter):
         def list_objects() -> Iterator[dict[str, Any]]:
             for _, plane, entries in planes:
                 position = {"plane": {"c": -1, "z": plane.z or 0, "t": plane.t or 0}}
+                checksum = plane_checksum(
+                    (row["classification"]["name"], list_rings(shape)) for shape, row in entries()
+                )
                 for geometry, properties in entries():
+                    properties["measurements"][CHECKSUM_NAME] = float(checksum)
                     geometry |= position if destination.series.is_stack else {}
                     yield {"type": "Feature", "geometry": geometry, "properties": kind | properties}
 
@@ -118,7 +124,16 @@ class QuPath(Format):
             ]
             images.append(label_plane(plane, annotations, path))
         index.locate(images, path, split_in_name=False)
-        return [AnnotationFile(path, self.title, images)]
+        mark_unedited(images, checksums := _read_checksums(match.content))
+        return [AnnotationFile(path, self.title, images, is_predicted=bool(checksums))]
+
+
+def _read_checksums(content: Any) -> set[float]:
+    checksums = set()
+    for feature in _flatten(list_features(content)):
+        with suppress(*MALFORMED):
+            checksums.add(float(feature["properties"]["measurements"][CHECKSUM_NAME]))
+    return checksums
 
 
 def _read_type(feature: dict[str, Any]) -> str | None:

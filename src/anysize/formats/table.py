@@ -187,14 +187,20 @@ def _drop_unedited_predictions(file: AnnotationFile, index: FileIndex) -> bool:
     """Drop the images of a file from `predict` that nobody has corrected. Returns whether the file is still needed."""
     if file.path in index.folders.edited:
         file.is_predicted = True
-        file.images = [replace(image, origin="corrected") for image in file.images]
+        file.images = [
+            replace(image, origin="corrected") if image.origin == "labelled" else image for image in file.images
+        ]
     unedited = sum(image.origin == "predicted" for image in file.images)
     # A wholly unedited file that was given as the data is what the user asked for.
     if not unedited or index.settings.predictions or (file.path == index.given and unedited == len(file.images)):
         return True
     message = f"Images whose predictions nobody has edited are left out: <n>. {USE_PREDICTIONS} uses them."
     index.log.add("note", message, file.path, unedited)
-    file.images = [image for image in file.images if image.origin != "predicted"]
-    if not file.images:
+    corrected = [image for image in file.images if image.origin != "predicted"]
+    if not corrected:
         index.folders.unedited[file.path] = None
-    return bool(file.images)
+    # The other planes of a corrected stack stay listed, so that nobody is asked whether they are empty.
+    stacks = {image.name for image in corrected}
+    planes = [image for image in file.images if image.origin == "predicted" and image.name in stacks]
+    file.images = corrected + [replace(image, annotations=[], is_unlabelled=True) for image in planes]
+    return bool(corrected)

@@ -43,6 +43,7 @@ LONGITUDE_LATITUDE = "EPSG:4326"
 REGION_NAME = re.compile(r"\b(aois?|rois?|extents?|(areas?|regions?) of interest|(study|labell?ed) (area|region)s?)\b")
 # A Shapefile cuts the names of its fields to ten letters, and ArcGIS calls the number of a class `Classvalue`.
 _CLASS_FIELDS = (*CLASS_ATTRIBUTES, "classifica", "category_i", "classvalue", "classtype")
+_PREDICTED_FIELDS = {"calibrated_area", "touches_border"}
 
 
 class Layer(NamedTuple):
@@ -108,6 +109,8 @@ def read_layers(layers: Sequence[Layer], match: Match, title: str) -> list[Annot
         images = [image for image in images if image.annotations or paired or are_web_tiles]
         index.locate(images, path, split_in_name=False)
         has_scores = bool(layer.attributes) and all("score" in attributes for attributes in layer.attributes)
+        # The regions of a semantic model have no scores, but they have its measurements.
+        has_scores |= any(attributes.keys() >= _PREDICTED_FIELDS for attributes in layer.attributes[:20])
         files.append(VectorFile(path, title, images, is_partial=is_shared, is_predicted=has_scores, layer=layer.name))
         files[-1].features = features
     has_geometry = any(not geometry.is_empty for layer in layers for geometry in layer.geometries)

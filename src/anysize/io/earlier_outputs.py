@@ -19,7 +19,7 @@ from anysize.io.output_record import (
 from anysize.io.signature import predicted_from
 from anysize.io.source import ImageRef
 
-_SIGNED_SUFFIXES = (".json", ".geojson", ".mp4", ".xml", ".zip")
+_SIGNED_SUFFIXES = (".json", ".geojson", ".gpkg", ".mp4", ".xml", ".zip")
 
 
 @dataclass(frozen=True)
