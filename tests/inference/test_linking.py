@@ -221,3 +221,11 @@ def test_the_ctc_export_of_volumes_has_a_new_label_after_a_gap_and_leaves_no_old
     assert (results / "res_track.txt").read_text() == "1 0 0 0\n2 0 2 0\n3 0 2 0\n4 2 2 1\n"
     truth[2][truth[2] == 1] = 4
     assert is_same_partition(truth[:3], masks)
+
+
+def test_a_cell_that_has_a_marker_but_no_mask_is_not_background(tmp_path, model):
+    truth = draw_division()
+    write_challenge(tmp_path, truth, truth, "")
+    write(tmp_path / "01_ST" / "SEG" / "man_seg002.tif", truth[2] == 1)
+    scores = model.evaluate(tmp_path, split="all")
+    assert (scores.objects, scores.found, scores.precision) == (19, 19, 100)

@@ -23,6 +23,7 @@ from anysize.formats.binary_parts import BinaryParts
 from anysize.formats.class_masks import find_masks, find_planes, list_images_without_mask
 from anysize.formats.dot_masks import read_dots
 from anysize.formats.index import FileIndex
+from anysize.formats.layouts.cell_tracking import find_missing_cells, list_marker_files
 from anysize.formats.mask_layout import MaskLayout
 from anysize.formats.masks.alignment import align_with_image
 from anysize.formats.masks.class_files import read_class_file
@@ -215,7 +216,8 @@ def _read_ids(
     are_numbers = 4 * in_colour < len(scan.masks) and settings.label_rules > 1
 
     def files(pair: Pair) -> list[Dependency]:
-        return [file.ref for file in (pair.image, pair.mask, class_masks.get(pair.image)) if file]
+        refs = [file.ref for file in (pair.image, pair.mask, class_masks.get(pair.image)) if file]
+        return [*refs, *list_marker_files(pair.image.ref)]
 
     def find(pair: Pair) -> Regions:
         keys, labels = align_with_image(scan.reading.open(pair.mask.ref).keys, pair.mask, pair.image, NAN_KEY), None
@@ -234,6 +236,8 @@ def _read_ids(
                 # IGNORE is negative, so the indices are shifted for bincount.
                 index = int(np.bincount(under - IGNORE).argmax()) + IGNORE
             yield value, index, rle, keys.size
+        if settings.label_rules > 1 and (missing := find_missing_cells(pair.image.ref, [*regions.values()], keys.size)):
+            yield NAN_KEY, _NO_CLASS, missing, keys.size
 
     class_key = None if classes is None else classes.table.cache_key
     context = f"objects {scan.reading} {ignores_zero} {are_numbers} {class_key}"

@@ -1,6 +1,6 @@
 """The layout of the Cell Tracking Challenge.
 
-The frame `01/t000.tif` has a computed mask of all cells in `01_ST/SEG/man_seg000.tif` (silver truth). A few frames have
+The frame `01/t000.tif` has a computed mask of most cells in `01_ST/SEG/man_seg000.tif` (silver truth). A few frames have
 one that people drew in `01_GT/SEG` (gold truth), often of only some cells, or of one slice: `man_seg_000_012.tif`.
 `01_GT/TRA` has a small marker in each cell. Results and erroneous masks lie in `01_RES` and `01_ERR_SEG`.
 """
@@ -19,8 +19,9 @@ from anysize.findings import Finding, count
 from anysize.formats.annotations import FindingLog, parsing
 from anysize.formats.masks.names import ImageFile, Pair
 from anysize.formats.masks.pairing import path_contains
-from anysize.formats.rle import encode_values
+from anysize.formats.rle import RLE, difference, encode_values, union
 from anysize.formats.settings import DataSettings
+from anysize.geometry import Size, Window
 from anysize.io.open import list_refs, open_stored
 from anysize.io.source import ImageRef
 from anysize.io.text import read_text
@@ -36,6 +37,8 @@ _MIN_COMPLETE = 4
 """Partly labelled frames are left out if at least this many are complete."""
 _MAX_UNLABELLED_SHARE = 0.1
 """Complete masks also lack a few marked cells, at the border of the frame."""
+_MISSING_CELL_RADII = 1.5
+"""How far a cell that has only a marker may reach from it, in radii of the frame's typical cell."""
 _Frame = tuple[str, int]
 
 
@@ -66,8 +69,8 @@ def find_cell_tracking_pairs(
     unused_gold = [mask.name for frame, masks in gold.items() for mask, _ in masks if frame[0] in with_silver]
     if unused_gold:
         message = (
-            "The masks in ST/SEG are read, because they outline all cells. Those in GT/SEG are more exact, but cover "
-            "few frames and often only some cells; --set data.masks=_GT/SEG reads them."
+            "The masks in ST/SEG are read, because they outline nearly all cells. Those in GT/SEG are more exact, but "
+            "cover few frames and often only some cells; --set data.masks=_GT/SEG reads them."
         )
         log.findings.append(Finding("note", message, tuple(unused_gold)))
     pairs, partial, lone_masks = [], [], []
@@ -102,6 +105,31 @@ def read_markers(frame: ImageRef) -> Objects:
     regions = encode_values(plane.raster, 0)
     masks = (CroppedMask(rle.window, rle.decode(rle.window)) for rle in regions.values())
     return replace(Objects.of(masks, np.zeros(len(regions))), track_ids=np.array(list(regions), np.int64))
+
+
+def list_marker_files(frame: ImageRef) -> list[Path]:
+    return [_get_marker_file(frame.path)] if frame.z is None and locate_frame(frame.path) else []
+
+
+def find_missing_cells(frame: ImageRef, outlined: Sequence[RLE], size: Size) -> RLE | None:
+    """Return the background around the markers of a flat frame that lie in no mask, if there are any.
+
+    Even silver masks lack some cells, which a model would otherwise learn to miss.
+    """
+    if not outlined or not list_marker_files(frame):
+        return None
+    radius = _MISSING_CELL_RADII * float(np.median([cell.area for cell in outlined]) / np.pi) ** 0.5
+    cells, discs = union(list(outlined)), []
+    for marker in read_markers(frame).patches():
+        if not (cells.decode(marker.window) & marker.mask).any():
+            x, y = marker.centre()
+            window = Window.between(*(round(edge) for edge in (y - radius, x - radius, y + radius, x + radius)))
+            window = window.intersect(Window.of(size))
+            rows, columns = np.indices(window.size) + 0.5
+            is_inside = np.hypot(columns + window.left - x, rows + window.top - y) < radius
+            discs.append(RLE.from_mask(is_inside, window.top, window.left))
+    missing = difference(union(discs), cells) if discs else None
+    return missing if missing is not None and missing.area else None
 
 
 def read_lineage(image: Path) -> dict[int, int] | None:
