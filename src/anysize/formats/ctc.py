@@ -58,7 +58,7 @@ def _write_sequence(planes: Sequence[EncodedPlane], folder: Path) -> None:
         frames[part.plane.t or 0].append(part)
     spans = _list_spans(frames)
     dtype, digits = choose_id_dtype(max(spans, default=0)), max(len(str(max(frames))), _MIN_DIGITS)
-    starting = defaultdict(dict[int, int])
+    starting: dict[int, dict[int, int]] = defaultdict(dict)
     for label, (track, first, _, _) in spans.items():
         starting[first][track] = label
     label_of: dict[int, int] = {}
@@ -76,7 +76,7 @@ def _write_sequence(planes: Sequence[EncodedPlane], folder: Path) -> None:
     # A damaged frame gets an empty mask, since readers number the files in their order.
     for frame in range(max(frames) + 1):
         label_of |= starting.get(frame, {})
-        parts = frames.get(frame) or [None] * len(example)
+        parts: Sequence[EncodedPlane | None] = frames.get(frame) or [None] * len(example)
         with atomic_file(folder / f"mask{frame:0{digits}}.tif") as file, tifffile.TiffWriter(file) as tiff:
             for part in parts:
                 tiff.write(paint(part), compression="zlib", photometric="minisblack", metadata=None)

@@ -264,7 +264,7 @@ def _read_ids(
         category = classes.categories[index]
         return Annotation(category if meaning == "objects" else replace(category, id=number), shape, is_crowd)
 
-    annotations, guessed = {}, set[int]()
+    annotations, guessed = _Annotations(), set[int]()
     read_names = cache(_read_classes_of_objects)
     for pair, regions in results.items():
         ignored, names = given, read_names(pair.mask.path)

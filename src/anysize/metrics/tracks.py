@@ -29,8 +29,8 @@ TRACK_DEFINITION = (
     "have the right identity, and TRA is the Cell Tracking Challenge's measure."
 )
 _MIN_FRAMES = 3
-_SPLIT, _ADD_NODE, _DELETE_NODE, _DELETE_EDGE, _ADD_EDGE, _CHANGE_EDGE = 5, 10, 1, 1, 1.5, 1
-"""The challenge's cost of each correction that turns the predicted graph into the labelled one."""
+_SPLIT, _ADD_NODE, _DELETE_NODE, _DELETE_EDGE, _ADD_EDGE, _CHANGE_EDGE = 10, 20, 2, 2, 3, 2
+"""Twice the challenge's cost of each correction that turns the predicted graph into the labelled one."""
 
 
 class FrameMatches(NamedTuple):
@@ -163,7 +163,7 @@ def _track_and_match(
         else volume.project(volume.find_counted(WEAK_SHARE * threshold, slices[0].min_voxels))
         for slices, volume in zip(frames, volumes, strict=True)
     ]
-    tracker, matches, parents = Tracker(), [], {}
+    tracker, matches, parents = Tracker(), [], dict[int, int]()
     for index, (slices, volume, truth) in enumerate(zip(frames, volumes, truths, strict=True)):
         tracked = tracker.link(found[index], index, found[index + 1 : index + 1 + FRAMES_AHEAD], threshold)
         tracks = get_ids(tracked).tolist()

@@ -112,8 +112,9 @@ class _DeepTimePoint(ExitStack):
     def __init__(self, frame: int, folder: Path | None) -> None:
         super().__init__()
         self.frame = frame
-        self._slices = _SpooledObjects(self.enter_context(SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY, dir=folder)))  # noqa: SIM115
         self._folder, self._openers = folder or Path(gettempdir()), list[Callable[[], Raster]]()
+        file = SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY, dir=str(self._folder))  # noqa: SIM115
+        self._slices = _SpooledObjects(self.enter_context(file))
 
     def predict(self, planes: Iterable[PendingPlane], *, is_tracked: bool) -> None:
         def collect(prediction: InstancePrediction) -> tuple[Objects, float, float, Schema]:

@@ -4,21 +4,19 @@ The *candidates* are all predicted objects, which AP needs. The *counted* object
 score threshold, with their overlaps removed. `predictions.json` contains the former, and every other output the latter.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from anysize.analysis.linking.candidates import ROW, divide_pixels
 from anysize.drawing.overlays import draw_objects
 from anysize.drawing.pictures import render_image, shrink_to_fit
 from anysize.formats.id_masks import choose_id_dtype, find_highest_id, paint_ids
 from anysize.geometry import Window
 from anysize.methods.objects import InstancePrediction
 from anysize.structures import Schema
-from anysize.structures.boxes import box_areas, find_overlaps
-from anysize.structures.masks import CroppedMask
-from anysize.structures.objects import Objects, shared_mask_areas
+from anysize.structures.objects import Objects
 from anysize.structures.raster import Raster
 from anysize.tasks.object_table import ObjectTable, measure_plane
 from anysize.tasks.result import MeasuredResult
@@ -29,27 +27,8 @@ def remove_overlaps(objects: Objects) -> tuple[Objects, np.ndarray]:
 
     Returns the objects that keep a pixel, and (N,) bool for which of `objects` those are.
     """
-    boxes = objects.boxes
-    areas = box_areas(boxes)
-    behind, in_front = find_overlaps(boxes, boxes)
-    is_hidden = (areas[in_front] < areas[behind]) | ((areas[in_front] == areas[behind]) & (in_front < behind))
-    is_hidden[is_hidden] = shared_mask_areas(objects, objects, behind[is_hidden], in_front[is_hidden]) > 0
-    behind, in_front = behind[is_hidden], in_front[is_hidden]
-    is_visible = np.ones(len(objects), bool)
-    if not len(behind):
-        return objects, is_visible
-    starts = np.searchsorted(behind, np.arange(len(objects) + 1))
-
-    def visible_parts() -> Iterator[CroppedMask | None]:
-        for index, (window, mask) in enumerate(objects.patches()):
-            remaining = mask.copy()
-            for other in map(objects.patch, in_front[starts[index] : starts[index + 1]].tolist()):
-                shared = window.intersect(other.window)
-                remaining[shared.relative_to(window).slices] &= ~other.part(shared)
-            is_visible[index] = remaining.any()
-            yield CroppedMask.tight(remaining, window.top, window.left)
-
-    return Objects.of(visible_parts(), objects.classes, scores=objects.scores), is_visible
+    visible = divide_pixels(objects, np.zeros(len(objects), bool))
+    return replace(visible, columns={}), np.isin(np.arange(len(objects)), visible.columns[ROW])
 
 
 def predict_objects(prediction: InstancePrediction) -> tuple[Objects, Objects]:

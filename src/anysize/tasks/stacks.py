@@ -134,7 +134,7 @@ class StackResult(Result):
                     )
                 yield position, plane, volume.finish()
             else:
-                plane = self.planes[index]
+                plane = self.planes.item(index)
                 table = plane._measure()
                 if isinstance(plane, InstanceResult):
                     table.given |= list_track_columns(plane.objects)

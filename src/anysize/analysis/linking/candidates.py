@@ -20,12 +20,19 @@ def list_linkable(prediction: InstancePrediction, candidates: Objects) -> Object
     Those that count get the masks that they have in a single image. The others get the pixels that are left, since
     they may be the faint end of a 3D object, or a poor view of a tracked one.
     """
-    is_weak = ~prediction.find_counted(candidates)
-    order = np.lexsort((np.where(is_weak, 0, box_areas(candidates.boxes)), is_weak))
-    numbered = replace(candidates, columns={**candidates.columns, ROW: np.arange(len(candidates))})
-    separated = separate(numbered[order], is_weak[order])
-    separated = separated[np.argsort(separated.columns[ROW])]
+    separated = divide_pixels(candidates, ~prediction.find_counted(candidates))
     return separated[prediction.find_large(separated)]
+
+
+def divide_pixels(objects: Objects, is_weak: np.ndarray) -> Objects:
+    """Give each shared pixel to the object with the smaller box, or to the earlier of two with equal box areas.
+
+    Those that are weak, by (N,) bools, come after all others. The rows that remain keep their order, and are in `ROW`.
+    """
+    order = np.lexsort((np.where(is_weak, 0, box_areas(objects.boxes)), is_weak))
+    numbered = replace(objects, columns={**objects.columns, ROW: np.arange(len(objects))})
+    separated = separate(numbered[order], is_weak[order])
+    return separated[np.argsort(separated.columns[ROW])]
 
 
 def list_trackable(prediction: InstancePrediction, candidates: Objects) -> Objects:

@@ -13,7 +13,7 @@ from anysize.analysis.linking.sections import label_sections
 from anysize.geometry import Window
 from anysize.structures.boxes import find_overlaps
 from anysize.structures.masks import CroppedMask
-from anysize.structures.objects import Objects
+from anysize.structures.objects import Objects, shared_mask_areas
 
 NUMBER = "number"
 """The column of an object's number in its `Volume`."""
@@ -129,7 +129,9 @@ def separate(objects: Objects, is_weak: np.ndarray | None = None) -> Objects:
     One that `is_weak` (N,) is dropped if it loses half of its pixels, and then takes none from others.
     """
     later, earlier = find_overlaps(objects.boxes, objects.boxes)
-    later, earlier = later[earlier < later], earlier[earlier < later]
+    is_hidden = earlier < later
+    is_hidden[is_hidden] = shared_mask_areas(objects, objects, later[is_hidden], earlier[is_hidden]) > 0
+    later, earlier = later[is_hidden], earlier[is_hidden]
     if not len(later):
         return objects
     starts, is_kept = np.searchsorted(later, np.arange(len(objects) + 1)), np.ones(len(objects), bool)
@@ -183,7 +185,7 @@ def _align(first: CroppedMask, second: CroppedMask) -> tuple[Window, np.ndarray]
 
 def _unite(first: CroppedMask, second: CroppedMask) -> CroppedMask:
     window, planes = _align(first, second)
-    return CroppedMask(window, planes.any(axis=0))
+    return CroppedMask(window, planes[0] | planes[1])
 
 
 def _interpolate(first: CroppedMask, second: CroppedMask) -> CroppedMask:

@@ -1,6 +1,6 @@
 """The layout of the Cell Tracking Challenge.
 
-The frame `01/t000.tif` has a computed mask of most cells in `01_ST/SEG/man_seg000.tif` (silver truth). A few frames have
+The frame `01/t000.tif` has a computed mask of the cells in `01_ST/SEG/man_seg000.tif` (silver truth). A few frames have
 one that people drew in `01_GT/SEG` (gold truth), often of only some cells, or of one slice: `man_seg_000_012.tif`.
 `01_GT/TRA` has a small marker in each cell. Results and erroneous masks lie in `01_RES` and `01_ERR_SEG`.
 """
