@@ -62,6 +62,8 @@ def choose_model(draft: Draft, dataset: Dataset, scale: float, budget: ComputeBu
             return Choice("unet-resnet50", f"{reason} {UNMEASURED}")
         return Choice("unet", reason)
     wide = f"Most classes are over {_THIN_WIDTH} pixels wide"
+    if dataset.is_sparse and not len(widths):
+        wide = "The classes are marked only by scribbles"
     if (obstacle := find_foundation_obstacle(dataset, scale)) or not allow_large:
         return Choice("fpn", f"{obstacle or wide}, so a convolutional network with a light head is fine-tuned.")
     if budget.is_large:
