@@ -42,8 +42,8 @@ def rank_images(uncertainties: np.ndarray, descriptions: list[bytes | None]) -> 
     """
     missing = bytes(_THUMBNAIL_SIDE**2)
     is_described = np.array([item is not None for item in descriptions], bool)
-    points = np.frombuffer(b"".join(item or missing for item in descriptions), np.int8).reshape(-1, len(missing))
-    points = points.astype(np.float32) / 100
+    stored = np.frombuffer(b"".join(item or missing for item in descriptions), np.int8).reshape(-1, len(missing))
+    points = stored.astype(np.float32) / 100
     lengths = np.einsum("ij,ij->i", points, points)
     values, order = uncertainties.astype(np.float64), []
     for _ in range(min(len(values), _VARIED_RANKS)):

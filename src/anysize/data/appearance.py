@@ -124,7 +124,8 @@ class Appearance:
             return None
         is_object, hidden = kinds == _OBJECT, _draw_units(features, units, rng)
         # Unlabelled objects may be brighter or fainter than any of the few that were outlined.
-        contrast = np.where(is_object, np.exp(rng.uniform(*np.log(_CONTRAST_RANGE), len(kinds))), 1)
+        low, high = np.log(_CONTRAST_RANGE)
+        contrast = np.where(is_object, np.exp(rng.uniform(low, high, len(kinds))), 1)
         varied, inputs = _activate(features * contrast[:, None].astype(np.float32), hidden), _activate(features, hidden)
         _, places = np.unique(numbers[is_object], return_inverse=True)
         folds = min(folds, places.max() + 1)

@@ -68,9 +68,9 @@ def focus_on_marks(record: Record, marks: np.ndarray, surroundings_share: float)
     low = np.maximum(marks.min(axis=0) - _SURROUNDINGS, 0)
     high = np.minimum(marks.max(axis=0) + _SURROUNDINGS + 1, record.size)
     rng, count = np.random.default_rng(0), round(surroundings_share * _LOCATIONS)
-    locations = [rng.choice(marks, _LOCATIONS - count), rng.integers(low, high, (count, 2)), [low, high - 1]]
+    locations = np.vstack([rng.choice(marks, _LOCATIONS - count), rng.integers(low, high, (count, 2)), low, high - 1])
     share = float(np.prod((high - low) / record.size))
-    return replace(record, labelled_locations=np.concatenate(locations).astype(np.int32), labelled_share=share)
+    return replace(record, labelled_locations=locations.astype(np.int32), labelled_share=share)
 
 
 def _list_locations_in_region(record: Record) -> np.ndarray:

@@ -75,8 +75,8 @@ def _paint_marks(labels: Labels, window: Window, background: int | None) -> tupl
     objects, painted = labels.objects.crop(window), np.zeros((2, *window.size), bool)
     for is_crowd, (part, mask) in zip(objects.crowd, objects.patches(), strict=True):
         painted[int(is_crowd)][part.slices] |= mask
-    is_labelled = True if labels.labelled is None else labels.labelled.read(window)[:, :, 0]
-    return painted[0] & is_labelled, ~painted.any(axis=0) & is_labelled
+    is_labelled = np.ones(window.size, bool) if labels.labelled is None else labels.labelled.read(window)[:, :, 0]
+    return painted[0] & is_labelled, ~(painted[0] | painted[1]) & is_labelled
 
 
 def read_example(

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,7 @@ def ranking_lines_of_objects(image: Raster, candidates: Objects) -> Lines:
 
 def rank_summary_rows(planes: Sequence[SpooledLines]) -> list[tuple[float, int]]:
     """Return the `RANKING_COLUMNS` of each summary row. A volume is as uncertain as its slices are on average."""
-    uncertainties, descriptions, slices = [], [], []
+    uncertainties, descriptions, slices = [], [], list[Any]()
     for part in planes:
         slices += part.read("ranking")
         for _ in part.read("summary"):
