@@ -124,7 +124,7 @@ class Heatmaps(Method):
     ) -> dict[str, Tensor]:
         features = network.features(images, cached)
         heads = {"": network.head} | {f"auxiliary{index}.": head for index, head in enumerate(network.auxiliary)}
-        losses = {}
+        losses: dict[str, Tensor] = {}
         for prefix, head in heads.items():
             assert isinstance(head, DenseHead)
             terms = self._compute_losses(head(features, images), targets, head.stride, network.loss)

@@ -91,7 +91,7 @@ class KeypointSettings(Settings):
     def find_unique_channels(self, names: PointNames) -> np.ndarray:
         """Return (channels,) bools for the heatmaps that only `unique_categories` use."""
         may_repeat = [category.name not in self.unique_categories for category in names.categories]
-        return ~names.count_per_channel()[may_repeat].any(axis=0)
+        return np.asarray(names.count_per_channel()[may_repeat].sum(axis=0) == 0)
 
     def has_one_object(self, names: PointNames) -> bool:
         return names.one_object if self.one_object is None else self.one_object
