@@ -25,9 +25,13 @@ nav:
       - how-to/training.md
       - how-to/predicting.md
       - how-to/instances.md
+      - how-to/measuring.md
+      - how-to/few-labels.md
       - how-to/keypoints.md
       - how-to/large-images.md
       - how-to/stacks.md
+      - how-to/video.md
+      - how-to/tracking.md
       - how-to/hardware.md
       - how-to/devices.md
       - how-to/deploying.md
@@ -43,6 +47,7 @@ nav:
       - reference/masks.md
       - reference/annotations.md
       - reference/tools.md
+      - reference/outputs.md
       - reference/models.md
       - reference/maskrcnn.md
   - Explanation:
