@@ -2,11 +2,16 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from anysize.analysis.linking import FRAMES_AHEAD, Tracker
+from anysize.geometry import Window
+from anysize.io.source import ImageRef
+from anysize.metrics.sequences import KeptPlane
+from anysize.metrics.tracks import score_tracks
 from anysize.structures.keypoints import Keypoints, LabelledObject, PointNames
 from anysize.structures.objects import Objects
 from anysize.tasks.track_table import join_doubts
@@ -100,6 +105,16 @@ def test_identities_that_could_be_exchanged_are_in_doubt():
     poses = [{1: place(0, 3), 2: BODY - (0, 3)}] * 3 + [{1: place(3, 0.1), 2: BODY - (3, 0.1)}]
     ((t, doubt),) = follow(list(map(to_animals, poses)))[1]
     assert (t, doubt.reason, {doubt.track, doubt.other_track}) == (3, "close to another", {1, 2})
+
+
+def test_the_tracks_of_keypoints_are_scored_on_runs_of_consecutive_frames():
+    planes = []
+    for t in (*range(8), 20):
+        found = to_animals({0: place(t, 1), 1: place(t, 31)})
+        truth = to_animals({int(t >= 6): place(t, 0), int(t < 6): place(t, 30)})
+        planes.append(KeptPlane(ImageRef(Path("a.mp4"), t=t), Window.of((9, 9)), found, truth))
+    scores = score_tracks(planes, 0)
+    assert (scores["tracked_frames"], scores["id_switches"], scores["idf1"]) == (8, 2, 75)
 
 
 def test_a_division_gives_two_new_tracks_with_a_parent():

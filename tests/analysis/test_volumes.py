@@ -71,6 +71,12 @@ def test_a_fault_in_one_slice_leaves_the_objects_whole(fault, z):
     assert is_same_partition(truth, found) if fault == "split" else find_worst_iou(truth, found) > 0.9
 
 
+def test_objects_without_a_waist_are_cut_where_their_centre_steps_sideways():
+    centres = [8] * 7 + [9.5, 11, 12.5] + [14] * 7
+    found = link(np.array([draw_balls((18, 24), [(9, x, 7)]) for x in centres]))
+    assert found.max(axis=(1, 2))[[0, 7, 9, 16]].tolist() == [1, 1, 2, 2]
+
+
 def test_a_slanted_tube_is_one_object():
     truth = np.array([draw_balls((16, 70), [(8, 6 + 3 * z, 5)]) for z in range(18)])
     assert is_same_partition(truth, link(truth))

@@ -1,4 +1,4 @@
-"""Deciding which of the masks in a volume's slices are one object, from their areas and overlaps alone.
+"""Deciding which of the masks in a volume's slices are one object, from their areas, centres and overlaps.
 
 A *section* is one mask in one slice. Sections are numbered through the volume, slice by slice.
 """
@@ -15,20 +15,23 @@ _MIN_COVER = 0.5
 """Sections of neighbouring slices may be one object if they share this much of the smaller."""
 _MIN_BRIDGE_IOU = 0.4
 """The same across a slice in which the object was missed, as a share of their union."""
-_MAX_WAIST = 0.65
+_MAX_WAIST = 0.7
 """Two objects touch along Z where the cross-section is below this share of its peaks on both sides."""
+_MIN_STEP = 0.7
+"""They also touch where the centre moves sideways by this many radii, if a step fits its path better than a line."""
 
 
-def label_sections(areas: np.ndarray, near: Any, far: Any) -> np.ndarray:
+def label_sections(areas: np.ndarray, centres: np.ndarray, near: Any, far: Any) -> np.ndarray:
     """Return each section's object as (S,) numbers from 0, or -1 for a section that is several objects merged.
 
-    `near` and `far` are sparse (S, S) arrays of the pixels that a section shares with one in the next slice, and with
-    one in the slice after that.
+    `centres` is (S, 2). `near` and `far` are sparse (S, S) arrays of the pixels that a section shares with one in the
+    next slice, and with one in the slice after that.
     """
     from scipy.sparse import csr_array
 
     groups = _join_split_sections(areas, near)
     members = csr_array((np.ones(len(areas)), (groups, np.arange(len(areas)))), shape=(groups.max() + 1, len(areas)))
+    centres = members @ (centres * areas[:, None]) / (members @ areas)[:, None]
     areas, near, far = members @ areas, members @ near @ members.T, members @ far @ members.T
     below, above = _find_partners(areas, near), _find_partners(areas, near.T)
     # The sections on both sides of a merged one are bridged instead, which divides it between them.
@@ -54,7 +57,8 @@ def label_sections(areas: np.ndarray, near: Any, far: Any) -> np.ndarray:
         while following[chain[-1]] >= 0:
             chain.append(following[chain[-1]])
         for part in _cut_at_waists(np.array(chain), areas, to_next, to_second):
-            labels[part], count = count, count + 1
+            for piece in _cut_at_steps(part, areas, centres):
+                labels[piece], count = count, count + 1
     return labels[groups]
 
 
@@ -112,6 +116,28 @@ def _cut_at_waists(
         else:
             ends.append(end)
     return (chain[start:end] for start, end in pairwise(ends))
+
+
+def _cut_at_steps(chain: np.ndarray, areas: np.ndarray, centres: np.ndarray) -> list[np.ndarray]:
+    """Return the parts of a chain between the places where it steps sideways.
+
+    Two objects that lie diagonally above one another are often one mask where both are in a slice, and have no waist.
+    """
+    if len(chain) < 6:
+        return [chain]
+    weights = areas[chain] / areas[chain].sum()
+    offsets = centres[chain] - weights @ centres[chain]
+    depths = np.arange(len(chain)) - weights @ np.arange(len(chain))
+    total = weights @ (offsets**2).sum(axis=1)
+    line_error = total - (((weights * depths) @ offsets) ** 2).sum() / (weights @ depths**2)
+    # Each part has at least three sections.
+    before, sums = weights.cumsum()[2:-3], (weights[:, None] * offsets).cumsum(axis=0)[2:-3]
+    steps = np.hypot(*sums.T) / (before * (1 - before))
+    step_errors = total - steps**2 * before * (1 - before)
+    best, radius = int(step_errors.argmin()), (weights @ areas[chain] / np.pi) ** 0.5
+    if steps[best] < _MIN_STEP * radius or step_errors[best] > line_error:
+        return [chain]
+    return [piece for part in np.split(chain, [best + 3]) for piece in _cut_at_steps(part, areas, centres)]
 
 
 def _find_lower_peaks(values: np.ndarray) -> np.ndarray:

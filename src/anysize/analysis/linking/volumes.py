@@ -32,12 +32,15 @@ class Volume:
         from scipy.sparse import csr_array
 
         self._slices, self._starts = slices, [0]
-        rows, recent = [np.empty((0, 4))], list[Objects]()
+        rows, recent = [np.empty((0, 6))], list[Objects]()
         edges = [[np.empty((3, 0), np.int64)] for _ in range(2)]
         for z, objects in enumerate(slices):
             assert objects.scores is not None
+            centres = np.reshape([mask.centre() for mask in objects.patches()], (-1, 2))
             rows.append(
-                np.column_stack([np.full(len(objects), z), objects.pixel_counts(), objects.classes, objects.scores])
+                np.column_stack(
+                    [np.full(len(objects), z), objects.pixel_counts(), objects.classes, objects.scores, centres]
+                )
             )
             for back, earlier in enumerate(recent):
                 first, second, shared = measure_overlaps(earlier, objects)
@@ -50,7 +53,7 @@ class Volume:
             csr_array((shared, (first, second)), shape=(len(table), len(table)))
             for first, second, shared in (np.concatenate(parts, axis=1) for parts in edges)
         )
-        labels = label_sections(areas, near, far) if len(table) else np.empty(0, np.int64)
+        labels = label_sections(areas, table[:, 4:], near, far) if len(table) else np.empty(0, np.int64)
         self._labels = _drop_specks(labels, depths, areas * table[:, 3], len(slices))
         kept = self._labels >= 0
         labels, areas, weights = self._labels[kept], areas[kept], (areas * table[:, 3])[kept]
