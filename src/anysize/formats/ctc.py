@@ -76,10 +76,10 @@ def _write_sequence(planes: Sequence[EncodedPlane], folder: Path) -> None:
     # A damaged frame gets an empty mask, since readers number the files in their order.
     for frame in range(max(frames) + 1):
         label_of |= starting.get(frame, {})
-        parts: Sequence[EncodedPlane | None] = frames.get(frame) or [None] * len(example)
+        pages = map(paint, frames[frame]) if frame in frames else (paint(None) for _ in example)
         with atomic_file(folder / f"mask{frame:0{digits}}.tif") as file, tifffile.TiffWriter(file) as tiff:
-            for part in parts:
-                tiff.write(paint(part), compression="zlib", photometric="minisblack", metadata=None)
+            for page in pages:
+                tiff.write(page, compression="zlib", photometric="minisblack", metadata=None)
     lines = (f"{label} {first} {last} {parent}\n" for label, (_, first, last, parent) in sorted(spans.items()))
     write_text(folder / "res_track.txt", "".join(lines))
 
