@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 import annotating
+import anysize
 from annotating import square, write_coco
+from anysize.data.history import image_digests
 from anysize.formats.masks import values
 from fixtures_data import opened, picture, save, truth, values_of, write_set
 
@@ -68,3 +70,11 @@ def test_annotated_images_are_not_decoded_or_measured_again(tmp_path, read, monk
     assert (second.splits, second.findings, second.survey.input) == (first.splits, first.findings, first.survey.input)
     np.testing.assert_equal(second.survey.class_pixels, first.survey.class_pixels)
     assert surveyed(20).survey.class_widths[-1] > 1.2 * first.survey.class_widths[-1]
+
+
+def test_images_are_identified_alike_after_a_check_that_did_not_identify_them(tmp_path, read, monkeypatch):
+    root = write_set(tmp_path / "data")
+    assert {record.digest for record in anysize.check(root).dataset.splits["train"]} == {None}
+    after_check = image_digests(opened(root).splits["train"])
+    monkeypatch.setenv("ANYSIZE_CACHE", "off")
+    assert after_check == [record.digest for record in opened(root).splits["train"]]

@@ -11,7 +11,7 @@ from anysize.api.loading import open_plan
 from anysize.data.applicable_settings import refuse_unused_settings
 from anysize.data.coverage import find_coverage_doubt
 from anysize.data.dataset import Dataset
-from anysize.data.history import ImageHistory
+from anysize.data.history import ImageHistory, postpone_digests
 from anysize.data.inputs import adopt_input
 from anysize.data.open import open_dataset
 from anysize.errors import InputError
@@ -127,7 +127,7 @@ def check(
         raise InputError("`save` and `data` are for data in files", "Leave them out when you pass arrays.")
     flags = {"task": task, "data.axes": None if arrays else axes, "data.bands": bands, "data.pixel_size": pixel_size}
     overrides = merge_flags(flags, set)
-    with locate_data(source, arrays) as path:
+    with locate_data(source, arrays) as path, postpone_digests():
         checked = read_and_plan(Request(make_recipe(path, data, overrides), overrides, model, pretrained))
         if report is not None:
             shareable_plan, _ = remove_local_paths(checked.plan)

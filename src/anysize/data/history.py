@@ -6,7 +6,9 @@ in which they are computed must never change.
 
 import base64
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Annotated, NamedTuple, TypeVar
 
@@ -27,6 +29,7 @@ _DIGEST_BYTES = 8
 _MAX_IMAGE_BLOCKS = 64
 _CHECKSUM_CHUNK_BYTES = 1 << 12
 _CHECKSUM_IMAGE_CHUNKS, _CHECKSUM_LABEL_CHUNKS = 4, 1 << 14
+_are_postponed = ContextVar("are_postponed", default=False)
 
 
 def short_digest(*values: object) -> str:
@@ -35,6 +38,20 @@ def short_digest(*values: object) -> str:
 
 def image_digest(image: Raster) -> str:
     return raster_digest(image, _MAX_IMAGE_BLOCKS)
+
+
+@contextmanager
+def postpone_digests() -> Iterator[None]:
+    """Within the block, the survey does not identify still pictures. `image_digests` reads them again if need be."""
+    token = _are_postponed.set(True)
+    try:
+        yield
+    finally:
+        _are_postponed.reset(token)
+
+
+def are_digests_postponed() -> bool:
+    return _are_postponed.get()
 
 
 def image_digests(records: Sequence[Record]) -> list[str]:

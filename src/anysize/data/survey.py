@@ -13,7 +13,7 @@ import psutil
 
 from anysize.data.dataset import Record, describe_plane
 from anysize.data.groups.stacks import group_planes, is_uniform
-from anysize.data.history import image_digest, short_digest
+from anysize.data.history import are_digests_postponed, image_digest, short_digest
 from anysize.data.selection import LabelledImage
 from anysize.data.statistics import ImageStatistics, read_through, sample_size
 from anysize.errors import InputError
@@ -25,6 +25,7 @@ from anysize.io.conversion import Conversion, FileOptions, plan_conversion
 from anysize.io.disk_copy import spill_to_disk
 from anysize.io.memory import ByteCache, limit_cache_bytes
 from anysize.io.open import open_raster, open_source, open_stored
+from anysize.io.pictures import PictureSource
 from anysize.io.scan_cache import Dependency, ScanResult, scan_with_cache, to_key_bytes
 from anysize.io.slices import Slice, ZStack
 from anysize.io.source import ImageRef, StoredImage
@@ -70,6 +71,7 @@ def survey_images(
     `measure_mask` is called with each decoded image and must read all of it. Its results, which may depend only on
     the image, its label file and `context`, are returned too.
     """
+    postponed = PictureSource.suffixes if are_digests_postponed() else ()
 
     def decode(image: LabelledImage) -> ScanResult:
         stored = open_stored(image.ref)
@@ -78,8 +80,9 @@ def survey_images(
             read_through(raster)
         else:
             result = measure_mask(image, stored, raster)
-        # An image that is read by window would be decoded again for its digest, which `check` does not need.
-        digest = image_digest(raster) if isinstance(raster, ArrayRaster) else None
+        # An image that is read by window would be decoded again for its digest. A stack's blank planes need them all.
+        can_wait = image.ref.t is None and image.ref.z is None and image.ref.path.suffix.lower() in postponed
+        digest = image_digest(raster) if isinstance(raster, ArrayRaster) and not can_wait else None
         header = raster.size, stored.raster.size, stored.orientation, digest
         return result | ImageStatistics.measure(raster, total).to_facts() | {"file": header}
 

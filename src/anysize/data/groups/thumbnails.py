@@ -9,7 +9,6 @@ from itertools import pairwise
 
 import cv2
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from anysize.data.statistics import THUMBNAIL_SIDE, MeasuredImage
 
@@ -219,18 +218,20 @@ def _compute_descriptors(thumbnails: np.ndarray) -> np.ndarray:
 def _compare_details(first: np.ndarray, second: np.ndarray) -> tuple[int, int]:
     """Align two thumbnails, and count the blocks that show the same details and the blocks that show any details."""
     one, other = _extract_details(first)[_MAX_SHIFT:-_MAX_SHIFT, _MAX_SHIFT:-_MAX_SHIFT], _extract_details(second)
-    shifted = sliding_window_view(other, one.shape)
     # Only signs are matched, so that one bright object does not outweigh the whole background.
-    scores = cv2.matchTemplate(np.sign(other).astype(np.float32), np.sign(one).astype(np.float32), cv2.TM_CCORR)
-    other = shifted[np.unravel_index(np.rint(scores).argmax(), scores.shape)]
+    scores = cv2.matchTemplate(np.sign(other), np.sign(one), cv2.TM_CCORR)
+    top, left = divmod(int(np.rint(scores).argmax()), scores.shape[1])
     side = len(one) // _BLOCKS
-    products = np.stack([one * one, other * other, one * other]).reshape(3, _BLOCKS, side, _BLOCKS, side)
-    first_energy, second_energy, shared = products.sum(axis=(2, 4)).astype(np.float64)
+    pair = np.array([one, other[top : top + len(one), left : left + len(one)]], np.float64)
+    blocks = pair.reshape(2, _BLOCKS, side, _BLOCKS, side).transpose(1, 3, 0, 2, 4).reshape(_BLOCKS**2, 2, side**2)
+    # These are sums of whole numbers below 2 ** 53, so they are exact.
+    first_energy, shared, _, second_energy = (blocks @ blocks.mT).reshape(-1, 4).T
     detailed = np.minimum(first_energy, second_energy) > side**2 * 128**2
-    return int((detailed & (shared > 0.7 * np.sqrt(first_energy * second_energy))).sum()), int(detailed.sum())
+    agrees = detailed & (shared > 0.7 * np.sqrt(first_energy * second_energy))
+    return int(np.count_nonzero(agrees)), int(np.count_nonzero(detailed))
 
 
 def _extract_details(thumbnail: np.ndarray) -> np.ndarray:
-    """Remove gradients and the finest grain, which a shift changes. The result is int64, in 256ths of a grey level."""
+    """Remove gradients and the finest grain, which a shift changes. It is float32, in 256ths of a grey level."""
     scaled = thumbnail.astype(np.uint16) << 8
-    return cv2.GaussianBlur(scaled, (3, 3), 0).astype(np.int64) - cv2.GaussianBlur(scaled, (7, 7), 0)
+    return np.subtract(cv2.GaussianBlur(scaled, (3, 3), 0), cv2.GaussianBlur(scaled, (7, 7), 0), dtype=np.float32)

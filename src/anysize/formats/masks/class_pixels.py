@@ -34,7 +34,7 @@ class ClassCounts:
 
     def to_cache(self) -> ScanResult:
         return {
-            "class_counts": np.stack([self.counts, self.perimeters]),
+            "class_counts": np.array([self.counts, self.perimeters]),
             "nodata_pixels": self.nodata_pixels,
             "location_counts": [(index, len(points)) for index, points in self.class_locations.items()],
             "class_locations": np.concatenate([np.zeros((0, 2), np.int64), *self.class_locations.values()]),
@@ -82,7 +82,7 @@ def count_pixels(
         perimeters += count(flat.take(np.concatenate([across, across - 1, down, down + window.width])))
         for index, points in _sample_locations(starts, lengths, values, areas, window, random).items():
             locations.setdefault(index, []).append(points)
-    joined = {index: np.concatenate(locations[index]) for index in sorted(locations)}
+    joined = {index: np.concatenate(parts) if parts[1:] else parts[0] for index, parts in sorted(locations.items())}
     return ClassCounts(pixels[1:], perimeters[1:], joined, nodata)
 
 
@@ -110,7 +110,8 @@ def _sample_locations(
     # A class with fewer pixels than strata has some of them drawn twice.
     is_new = np.ones(ranks.shape, bool)
     is_new[:, 1:] = ranks[:, 1:] > ranks[:, :-1]
-    return {index - 1: points[row][is_new[row]] for row, index in enumerate(bins.tolist()) if index}
+    points, bounds = points[is_new], [0, *accumulate(is_new.sum(axis=1).tolist())]
+    return {index - 1: points[bounds[row] : bounds[row + 1]] for row, index in enumerate(bins.tolist()) if index}
 
 
 def count_raw_values(plane: MaskPlane, keys: np.ndarray, name: str) -> ScanResult:
@@ -131,12 +132,13 @@ class RawValueCounts:
 
     size: Size
     keys: np.ndarray
-    by_key: ClassCounts
+    cached: ScanResult
+    """The `ClassCounts` by key. They are not needed if those by class are cached too."""
 
     @classmethod
     def from_cache(cls, cached: ScanResult, keys: np.ndarray) -> "RawValueCounts":
         height, width = cached["size"]
-        return cls((height, width), keys, ClassCounts.from_cache(cached))
+        return cls((height, width), keys, cached)
 
     def by_class(self, table: LookupTable, classes: int) -> ClassCounts | None:
         """Return the counts by class, or None unless each raw value is ignored or is a class by itself."""
@@ -147,7 +149,7 @@ class RawValueCounts:
         merges_values = len(kept) + indices.count(IGNORE) < len(slots)
         if has_noise or merges_values:
             return None
-        counts = np.zeros((2, classes), np.int64)
-        counts[:, list(kept)] = np.stack([self.by_key.counts, self.by_key.perimeters])[:, list(kept.values())]
-        locations = {index: self.by_key.class_locations[kept[index]] for index in sorted(kept)}
+        counts, by_key = np.zeros((2, classes), np.int64), ClassCounts.from_cache(self.cached).class_locations
+        counts[:, list(kept)] = self.cached["class_counts"][:, list(kept.values())]
+        locations = {index: by_key[kept[index]] for index in sorted(kept)}
         return ClassCounts(counts[0], counts[1], locations)

@@ -77,10 +77,12 @@ def _find_one_sided_class(dataset: Dataset, axis: int) -> str | None:
     """Return the name of a class that is nearly always on the same side of the image along `axis`, if any does."""
     for index, name in enumerate(dataset.schema.names):
         records = [record for record in dataset.splits["train"] if len(record.class_locations.get(index, ()))]
-        centres = np.array([record.class_locations[index][:, axis].mean() / record.size[axis] for record in records])
-        offsets = centres - 0.5
-        if len(offsets) < 4:
+        if len(records) < 4:
             continue
+        locations = [record.class_locations[index] for record in records]
+        lengths = np.fromiter(map(len, locations), np.intp)
+        sums = np.add.reduceat(np.concatenate(locations)[:, axis], lengths.cumsum() - lengths, dtype=np.float64)
+        offsets = sums / lengths / [record.size[axis] for record in records] - 0.5
         is_on_usual_side = offsets * offsets.mean() > 0
         if abs(offsets.mean()) > 0.2 and is_on_usual_side.mean() > 0.9:
             return name
