@@ -76,7 +76,7 @@ def scan_in_threads(
 
     def submit(batch: Sequence[T]) -> Callable[[], list[R | InputError]]:
         known = look_up(batch)
-        run = partial(list, map(attempt, batch, known))
+        run: Callable[[], list[R | InputError]] = partial(list, map(attempt, batch, known))
         return pool.submit(run).result if any(result is None for result in known) else run
 
     starts = range(0, len(items), size)

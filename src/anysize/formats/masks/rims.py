@@ -94,8 +94,8 @@ def _measure_lined_edges(masks: Sequence[np.ndarray], radius: int) -> float:
         is_changed = cleaned != keys
         for values, changed in ((cleaned, is_changed), (cleaned.T, is_changed.T)):
             is_edge = (values[1:] != values[:-1]) & (np.maximum(values[1:], values[:-1]) > 1)
-            total += np.count_nonzero(is_edge)
-            lined += np.count_nonzero(is_edge & (changed[1:] | changed[:-1]))
+            total += int(np.count_nonzero(is_edge))
+            lined += int(np.count_nonzero(is_edge & (changed[1:] | changed[:-1])))
     return lined / max(total, 1)
 
 
