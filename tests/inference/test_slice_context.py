@@ -62,13 +62,13 @@ def write_balls(root, axes):
 def test_objects_in_z_stacks_get_context_and_time_lapses_do_not(tmp_path):
     checked = anysize.check(write_balls(tmp_path / "z", "ZYX"), task="instance", pretrained=False)
     plan, dataset = checked.plan, checked.dataset
-    assert (plan.input.context, plan.input.slice_step, plan.input.normalisation) == (1, 2, "image")
+    assert (plan.input.context, plan.input.slice_step, plan.input.normalisation) == (3, 2, "image")
     sampler = Sampler(dataset, plan.data, AugmentSettings(crop=(48, 48), flip=0), plan.input, seed=0)
     record = next(record for record in dataset.splits["train"] if record.ref.z == 1)
     image, _ = dataset.open(record)
     stack = tifffile.imread(record.image)
-    assert np.array_equal(add_context(image, plan.input).read(), stack[:3].transpose(1, 2, 0))
-    assert sampler.sample(0).image.shape == (3, 48, 48)
+    assert np.array_equal(add_context(image, plan.input).read(), stack[[0, 0, 0, 1, 2, 3, 4]].transpose(1, 2, 0))
+    assert sampler.sample(0).image.shape == (7, 48, 48)
 
     # The empty first slice is as dark as the background of the others.
     first = dataset.open(next(other for other in dataset.splits["train"] if other.ref == record.ref._replace(z=0)))[0]

@@ -67,7 +67,7 @@ def choose_scale(objects: ObjectStatistics) -> Choice:
 def choose_settings(draft: Draft, setup: TrainingSetup, objects: ObjectStatistics) -> None:
     length = objects.long_side(95)
     reason = f"Nineteen in twenty objects are under {length:.0f} working pixels long."
-    side = min(max(1.5 * length, 256 if setup.budget.has_large_steps else 96), 512)
+    side = min(max(1.5 * length, 256 if setup.budget.has_large_steps else 64), 512)
     choices = {
         "augment.crop": Choice(objects.limit_to_images((side, side)), reason),
         "instance.margin": Choice(min(max(round_up(math.ceil(length), 16), 32), 256), reason),

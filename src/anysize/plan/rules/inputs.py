@@ -29,7 +29,7 @@ from anysize.structures.raster import Raster
 _MAX_IMAGES, _MAX_PIXELS, _WINDOW_SIDE = 16, 1 << 25, 2048
 _POINTS_PER_CLASS, _MAX_POINTS, _NEIGHBOURS = 24, 2000, 5
 _MIN_CORRELATION = 0.5
-_CONTEXT = 1
+_CONTEXT = 3
 _BAND_KEYS = ("band_names", "file_bands", "selection")
 
 
