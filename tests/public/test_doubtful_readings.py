@@ -244,3 +244,14 @@ def test_each_offered_version_of_the_images_has_all_splits(tmp_path, check):
             write_picture(tmp_path / f"images_{version}/{'train' if number < 4 else 'valid'}/{number}.png")
     write_coco(tmp_path / "labels.json", {f"{number}.png": [outline(square(4 * number, 9))] for number in range(6)})
     assert [result["splits"] for result in paste_each(check, "could be")] == [{"train": 4, "val": 2}] * 2
+
+
+def test_annotated_originals_of_the_splits_are_left_out(tmp_path, check):
+    write_squares(tmp_path / "raw", "labelme", {str(number): [square(4 * number, 9)] for number in range(8)})
+    for path in sorted(tmp_path.glob("raw/images/*")):
+        folder = tmp_path / ("train" if int(path.stem) < 6 else "val")
+        folder.mkdir(exist_ok=True)
+        shutil.copy(path, folder)
+    result = check()
+    assert (result["splits"], result["objects"]) == ({"train": 6, "val": 2}, 8)
+    assert all(finding["level"] == "note" for finding in result["findings"] if "left out" in finding["message"].lower())

@@ -1,5 +1,6 @@
 """Choosing the task, and from all annotation files of a dataset one set of labels for each image."""
 
+import filecmp
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -127,6 +128,8 @@ def select_labels(
         path, name = missing[0]
         cause = f"none of the images that it names is found, such as '{name}'"
         raise InputError(cause, "Put them in its folder, or name their folder with --set data.images=FOLDER.", path)
+    if label_rules > 1:
+        by_ref = _drop_originals(by_ref, log)
     by_ref = {ref: _prefer_corrections(candidates, log) for ref, candidates in by_ref.items()}
     for ref, candidates in by_ref.items():
         unlabelled = sum(image.labels.is_unlabelled for image in candidates)
@@ -144,6 +147,21 @@ def select_labels(
         for split in dict.fromkeys(image.split for image in candidates):
             splits[split].append(_merge([image for image in candidates if image.split == split], task, index))
     return sort_splits(splits)
+
+
+def _drop_originals(
+    by_ref: dict[ImageRef, list[LabelledImage]], log: FindingLog
+) -> dict[ImageRef, list[LabelledImage]]:
+    """Leave out the images outside the splits that were copied into one. They would put `val` into training."""
+    placed = {ref.path.name: ref.path for ref, images in by_ref.items() if any(i.labels.split for i in images)}
+    kept = {}
+    for ref, images in by_ref.items():
+        copy = placed.get(ref.path.name, ref.path)
+        if copy != ref.path and not any(i.labels.split for i in images) and filecmp.cmp(copy, ref.path, shallow=False):
+            log.add_left_out("note", "Images outside the splits that a split also holds are left out: <n>.", ref.path)
+        else:
+            kept[ref] = images
+    return kept
 
 
 def order_images(images: Sequence[LabelledImage]) -> list[LabelledImage]:

@@ -26,7 +26,7 @@ _RESTORE_IMAGES = "Put the images in the data folder."
 
 
 def require_most_usable(
-    split: str, left_out: Sequence[LeftOut], usable: int, settings: DataSettings, root: Path
+    split: str, left_out: Sequence[LeftOut], usable: int, settings: DataSettings, root: Path, remedy: str = ""
 ) -> None:
     """Raise if more images of a split, or of `all`, are left out than are usable."""
     if len(left_out) <= usable or (usable and settings.skip_unusable):
@@ -37,7 +37,8 @@ def require_most_usable(
         f"such as {left_out[0].file}: {left_out[0].reason}"
     )
     other = f" To go on with the other {usable:,}, add {_SKIP_UNUSABLE}." if usable else ""
-    raise LostSplitError(cause, f"Restore these files, or export them again.{other}", root)
+    remedy = remedy if "--set" in remedy else "Restore these files, or export them again."
+    raise LostSplitError(cause, remedy + other, root)
 
 
 class UnusableFiles:
@@ -106,7 +107,8 @@ class UnusableFiles:
         """Return what is left out of one split, or of `all`. Raise if that is more than half of it."""
         splits = list(self._found) if split == "all" else [split]
         usable = sum(len(self._found[part]) - len(self._failed_pairs[part]) for part in splits)
-        require_most_usable(split, self.left_out(split), usable, self._settings, self._index.given)
+        remedy = self._causes[split].remedy if split in self._causes else ""
+        require_most_usable(split, self.left_out(split), usable, self._settings, self._index.given, remedy)
         return self.left_out(split)
 
     def require_training_splits(self) -> None:
