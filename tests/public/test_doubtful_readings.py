@@ -99,6 +99,8 @@ def test_one_band_of_a_colour_may_number_objects(tmp_path, check):
 
 def test_shades_of_a_colour_are_asked_about(tmp_path, check):
     write_stripes(tmp_path, [(0, 0, 0), (0, 0, 78), (0, 0, 152), (255, 29, 29)], blend=True)
+    for number in range(6):
+        save(tmp_path / f"labels/{number}.txt", "0 0.5 0.5 0.2 0.2\n")
     assert [len(result["classes"]) for result in paste_each(check, "shades of one colour")] == [3, 4]
 
 

@@ -162,7 +162,8 @@ def _read_only_predictions(index: FileIndex, predicted: list[AnnotationFile]) ->
 def _explain_failure(index: FileIndex, errors: list[InputError]) -> InputError:
     """Return the most useful error for data in which no attempt found usable labels."""
     if specific := [error for error in errors if not isinstance(error, NoMasksError | MasksPreferredError)]:
-        return specific[0]
+        # Boxes beside masks are for another task, so the question about the masks comes first.
+        return min(specific, key=lambda error: "boxes-only" in error.cause)
     if index.folders.unedited:
         example = relative_name(next(iter(index.folders.unedited)), index.root)
         cause = f"its only labels are predictions that nobody has edited, such as {example}"
