@@ -65,7 +65,9 @@ def test_names_come_from_a_file_however_it_was_saved(tmp_path, name, text, value
 def test_a_void_class_is_ignored_and_an_absent_one_named(tmp_path):
     spelled(tmp_path, COLOURS)
     (tmp_path / "class_dict.csv").write_text("name,r,g,b\nCar,200,30,30\nSky,9,9,200\nTree,0,128,0\nVoid,0,0,0\n")
-    dataset = opened(tmp_path)
+    with pytest.raises(InputError, match="as a background would"):
+        opened(tmp_path)
+    dataset = opened(tmp_path, ignore=[0])
     assert (dataset.schema.names, dataset.schema.ignore) == (["Car", "Sky", "Tree"], ((0, 0, 0),))
     np.testing.assert_array_equal(labels_of(dataset), np.array([-1, 2, 0])[truths()])
     assert "Sky" in finding(dataset, "occur in no split").message

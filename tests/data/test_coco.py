@@ -358,7 +358,7 @@ def test_the_encoding_of_text_is_guessed(tmp_path, encoding, name):
     path.write_bytes(path.read_text("utf-8").encode(encoding))
     dataset = opened(tmp_path)
     assert dataset.schema.names == [name]
-    assert encoding == "cp1252" or said(dataset, "data.encoding").files == (str(path),)
+    assert encoding == "cp1252" or said(dataset, "data.encoding").files == (path.name,)
 
 
 @pytest.mark.parametrize(
@@ -374,7 +374,7 @@ def test_an_encoding_that_cannot_be_guessed_never_gives_wrong_names_silently(tmp
     else:
         if dataset.schema.names != [name]:
             finding = said(dataset, "data.encoding")
-            assert (finding.level, finding.files) == ("warning", (str(path),))
+            assert (finding.level, finding.files) == ("warning", (path.name,))
 
 
 def test_an_image_without_a_name_does_not_spoil_the_file(tmp_path):

@@ -111,7 +111,8 @@ def decide_classes(
 def _check_void(table: ClassTable, scan: MaskScan) -> None:
     """Raise if `void` may be the background. People copy that name from CamVid for all that a few classes leave."""
     share = scan.histogram.pixels[scan.histogram.keys == 0].sum() / scan.histogram.pixels.sum()
-    if 0 in find_void_keys(table) and table[0].name.casefold() == "void" and len(table) < 8 and share > 1 / 3:
+    # What labellers leave undecided is a few percent of a scene, and many classes leave no background.
+    if 0 in find_void_keys(table) and table[0].name.casefold() == "void" and len(table) < 8 and share > 0.2:
         cause = f"the class named void covers {share:.0%} of the masks, as a background would"
         remedy = (
             'If it is the background, add --set "data.ignore=[]". '

@@ -13,7 +13,8 @@ from anysize.formats.masks.values import MaskScan, describe_keys
 _MAX_COLOUR_STEP, _MAX_GREY_STEP = 8, 2
 _MIN_LEVEL = 32
 """Lower values are class numbers, which differ by one as a rule."""
-_MAX_KEYS = 64
+_MAX_KEYS, _MAX_GREYS = 64, 12
+"""More greys than this are class numbers, of which some lie close together by chance."""
 _SAME_HUE = 0.995
 """The cosine between two colours of which one is the other in less light."""
 
@@ -32,7 +33,7 @@ def check_distinct(keys: Sequence[int], scan: MaskScan, may_be_shaded: bool) -> 
     """Raise an error if some of the keys, which nothing names, may be one class. The options settle it."""
     from scipy.sparse.csgraph import connected_components
 
-    if not 2 < len(keys) <= _MAX_KEYS:
+    if not 2 < len(keys) <= (_MAX_KEYS if max(keys) >= COLOUR else _MAX_GREYS):
         return
     colours = unpack_colours(np.array(keys)).T
     are_shades = _find_shades(colours) & may_be_shaded
