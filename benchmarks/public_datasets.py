@@ -9,8 +9,8 @@ The lists in benchmarks/public_datasets/ state each truth, which was worked out 
 A set is `right` with no option, `right with options` if it stops or needs the listed ones, `stopped` if it ends with an
 error, `warned` if its reading differs from the truth with a warning or an error among the findings, and else `MISREAD`.
 A warning may be about something else, so read the findings of a set that is `warned`. From the sixth draw on,
-`first_reading` records the verdict of the first run, after the findings were read; there, a difference that no warning is
-about counts as `misread`.
+`first_reading` records the verdict of the first run, after the findings were read; there, a difference that no warning
+is about counts as `misread`.
 """
 
 import contextlib
