@@ -138,6 +138,16 @@ def test_animals_that_rest_in_the_labelled_frames_are_rotated_by_any_angle(proje
     assert anysize.check(folder).plan.augment.degrees == (-180, 180)
 
 
+def test_a_large_video_is_shrunk_for_a_cpu_unless_precision_is_asked_for(tmp_path):
+    frames = [np.kron(paint(frame), np.ones((8, 8), np.uint8)) for frame in range(FRAMES)]
+    labels = make_labels(sio.Video(str(write_video(tmp_path / "a.avi", frames, "ffv1", "gray")), open_backend=False))
+    for instance in labels.instances:
+        instance.points["xy"] *= 8
+    save(labels, tmp_path / "labels.slp")
+    assert anysize.check(tmp_path, set=["train.device=cpu"]).plan.data.scale == 0.625
+    assert anysize.check(tmp_path, set=["train.device=cpu", "data.scale=1"]).plan.data.scale == 1
+
+
 def read_rows(path):
     with path.open(newline="") as file:
         return list(csv.reader(file))

@@ -76,8 +76,8 @@ def _assign_to_centres(votes: Votes, objects: np.ndarray) -> np.ndarray:
     numbers, rows = np.unique(objects[is_member], return_inverse=True)
     weights = votes.scores[is_member]
     strengths = np.bincount(rows, weights)
-    centres = np.column_stack([np.bincount(rows, weights * axis) for axis in votes.centres[is_member].T])
-    centres = centres / strengths[:, None]
+    sums = np.column_stack([np.bincount(rows, weights * axis) for axis in votes.centres[is_member].T])
+    centres = sums / strengths[:, None]
 
     distances, nearest = _find_nearest(votes, centres, _NEAREST_CENTRES, 2 * _REACH)
     peaks, owners, errors = np.nonzero(nearest >= 0)[0], nearest[nearest >= 0], distances[nearest >= 0] / _TOLERANCE

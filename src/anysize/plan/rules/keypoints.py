@@ -220,8 +220,8 @@ def _choose_grouping(draft: Draft, setup: TrainingSetup, points: KeypointStatist
         cause = "keypoints.grouped needs a heatmap for each name, but data.keypoints merges some"
         raise InputError(cause, "Add --set keypoints.grouped=false.")
     choose_cpu_precision(draft, setup)
-    if _choose_rotation_range(points).value[1] == 180:
-        choices["augment.rotate"] = Choice(0.9, "No direction is special, and rotated crops are harder to memorise.")
+    if math.isinf(points.direction_spread):
+        choices["augment.rotate"] = Choice(0.9, "The objects hardly move, so unrotated crops would all be alike.")
     choices["keypoints.object_size"] = Choice(round(max(points.span, 4), 1), "This is a typical object's span.")
     if points.unique_categories:
         choices["keypoints.unique_categories"] = Choice(points.unique_categories, "No image has two of these.")
