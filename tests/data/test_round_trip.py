@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from annotating import records_of, whole_masks
+from anysize.errors import InputError
 from fixtures_data import indexed, opened, picture, save, values_of
 
 LAYOUTS = [
@@ -58,7 +59,11 @@ def test_a_random_dataset_reads_back_equal(tmp_path_factory, layout, encoding, n
             with (root / f"ImageSets/{splits[number == 0]}.txt").open("a", encoding="utf-8") as listed:
                 listed.write(f"{name}\n")
         written["val" if number == 0 else "train", f"{image}.{image_suffix}"] = np.array(values)[labels]
-    dataset = opened(root)
+    try:
+        dataset = opened(root)
+    except InputError as error:
+        assert "can hardly be told apart" in error.cause and np.diff(sorted(values)).min() <= 2
+        dataset = opened(root, ids="classes")
     read = {
         (split, record.name): np.array(values_of(dataset))[dataset.open(record)[1].semantic.read()[:, :, 0]]
         for split, records in dataset.splits.items()

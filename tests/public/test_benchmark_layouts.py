@@ -132,7 +132,7 @@ LAYOUTS = {
             *in_splits(CITYSCAPES, "train", "val"),
             ("test", range(90, 94), CITYSCAPES | {f"gtFine/{STREET}_gtFine_labelIds.png": regions(0, 1, 3)}),
         ],
-        ALL_THREE,
+        {"train": 8, "val": 4},  # The masks of the test split are placeholders.
         19,
     ),
     "ADE20K": (

@@ -17,11 +17,12 @@ import splitting
 from splitting import command, page_text, truncate, write_squares
 
 NO_FLIPS = {f"augment.{key}": 0 for key in ("flip", "vertical_flip", "transpose", "rotate")}
-"""To choose flips the planner reads the training images, and a run then keeps using its copies of them."""
+"""Training images are read to choose flips and to notice partial labels, and a run then keeps using those copies."""
 
 
 def tiny(task="semantic", **settings):
-    return splitting.tiny(task, **NO_FLIPS, **settings)
+    coverage = {} if task == "keypoints" else {"data.coverage": "complete"}
+    return splitting.tiny(task, **NO_FLIPS, **coverage, **settings)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from pycocotools.cocoeval import COCOeval
 
 from anysize.data.dataset import Record
 from anysize.geometry import Window
+from anysize.io.source import ImageRef
 from anysize.methods.peaks import Peaks
 from anysize.methods.settings import KeypointSettings
 from anysize.metrics.keypoints import KeypointScorer
@@ -41,7 +42,7 @@ class Given:
 def scores(schema, images, calibrate=False, **settings):
     scorer = KeypointScorer(schema, KeypointSettings(**settings), calibrate=calibrate)
     for number, (objects, rows) in enumerate(images):
-        record = Record(str(number), Path(), Path(), SIZE, Window.of(SIZE))
+        record = Record(str(number), ImageRef(Path()), Path(), SIZE, Window.of(SIZE))
         truth = Objects.of_keypoints(Keypoints.of(objects, schema.keypoints, SIZE))
         scorer.add(record, Given(rows), Labels(objects=truth))
     return scorer.result()

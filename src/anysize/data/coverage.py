@@ -39,7 +39,8 @@ def find_coverage_doubt(
 ) -> CoverageDoubt | None:
     """Say why the unmarked pixels are probably not all background, unless `data.coverage` has settled that."""
     traits, background, names = TASK_TRAITS[dataset.task], dataset.schema.background, dataset.schema.names
-    if settings.coverage or settings.label_rules == 1 or not traits.wants_masks:
+    # An empty `data.ignore` is the answer to a question of whether the unmarked pixels are unlabelled.
+    if settings.coverage or settings.ignore == () or settings.label_rules == 1 or not traits.wants_masks:
         return None
     all_records = [record for records in dataset.splits.values() for record in records]
     if traits.class_masks:

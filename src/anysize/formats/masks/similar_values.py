@@ -35,6 +35,8 @@ def check_distinct(keys: Sequence[int], scan: MaskScan, may_be_shaded: bool) -> 
 
     if not 2 < len(keys) <= (_MAX_KEYS if max(keys) >= COLOUR else _MAX_GREYS):
         return
+    if sum(0 < key < _MIN_LEVEL for key in keys) > 1:  # Class numbers such as 7, 26, 32 and 33.
+        return
     colours = unpack_colours(np.array(keys)).T
     are_shades = _find_shades(colours) & may_be_shaded
     groups = connected_components(_find_similar(colours, max(keys) >= COLOUR) | are_shades)[1]

@@ -32,7 +32,7 @@ _MIN_SIGMA_AT_STRIDE_4 = 3.5
 _MIN_GROUPED_SPAN_AT_STRIDE_4, _MIN_GROUPED_SPACING_AT_STRIDE_4 = 32, 8
 _GROUPED_UNET_WIDTH = 32
 _MIN_PLACES_FOR_DIRECTION = 20
-"""Animals that were labelled in fewer places may face one way only because they have not moved yet."""
+"""Animals that were labelled in fewer places of a video may face one way only because they have not moved yet."""
 _SMALL_CROP_SIDE, _TINY_CROP_SIDE = 128, 96
 
 
@@ -79,11 +79,8 @@ class KeypointStatistics:
         span, large_span = np.quantile(spans[spans > 0] if spans.any() else [0.0], (0.5, 0.9)).tolist()
         spacing = float(np.quantile(spacings, 0.1, method="lower")) if spacings else math.inf
         spread = _measure_direction_spread([objects[index] for index in np.flatnonzero(spans)])
-        if (
-            unique is not None
-            and objects
-            and _count_places(objects, span / float(np.median(scales))) < _MIN_PLACES_FOR_DIRECTION
-        ):
+        is_filmed_group = unique is not None and objects and records[0].ref.t is not None
+        if is_filmed_group and _count_places(objects, span / float(np.median(scales))) < _MIN_PLACES_FOR_DIRECTION:
             spread = math.inf
         return cls(span, large_span, spacing, spread, unique)
 
