@@ -37,6 +37,7 @@ class SupervisedUpdate:
         self._replacements: dict[nn.Module, nn.Module] = {}
         if device.type == "cpu" and is_tunable(network):
             self._replacements = {conv: _WinogradConv2d(conv) for conv in network.modules() if is_3x3(conv)}
+            self._replacements |= {conv: _SubsampledConv2d(conv) for conv in network.modules() if _is_narrow(conv)}
         has_enough_values = plan.train.batch * world.size >= _MIN_SYNCED_BATCH
         if device.type == "cuda" and world.size > 1 and plan.train.sync_norms and has_enough_values:
             self._replacements = make_sync_batch_norms(network, world.tensor_group(device))
@@ -146,6 +147,24 @@ class _WinogradConv2d(nn.Conv2d):
 
     def forward(self, input: Tensor) -> Tensor:
         return conv3x3(input, self.weight, self.bias)
+
+
+def _is_narrow(conv: nn.Module) -> bool:
+    """Return whether a layer is a strided 1x1 convolution whose inputs do not fill whole AVX-512 registers."""
+    if type(conv) is not nn.Conv2d or conv.groups != 1 or conv.padding != (0, 0):
+        return False
+    return conv.kernel_size == (1, 1) and conv.stride != (1, 1) and conv.in_channels % 16 != 0
+
+
+class _SubsampledConv2d(nn.Conv2d):
+    """Shares a narrow convolution's parameters. With AVX-512, torch 2.14 corrupts the heap in the strided form."""
+
+    def __init__(self, conv: Any) -> None:
+        super().__init__(conv.in_channels, conv.out_channels, 1, conv.stride, device="meta")
+        self.weight, self.bias = conv.weight, conv.bias
+
+    def forward(self, input: Tensor) -> Tensor:
+        return nn.functional.conv2d(input[:, :, :: self.stride[0], :: self.stride[1]], self.weight, self.bias)
 
 
 def make_sync_batch_norms(network: Network, process_group: Any) -> dict[nn.Module, nn.Module]:
