@@ -3,7 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from annotating import records_of, whole_masks
+from anysize.data.open import open_dataset
 from anysize.errors import InputError
+from anysize.formats.settings import DataSettings
 from fixtures_data import indexed, opened, picture, save, values_of
 
 LAYOUTS = [
@@ -63,7 +65,7 @@ def test_a_random_dataset_reads_back_equal(tmp_path_factory, layout, encoding, n
         dataset = opened(root)
     except InputError as error:
         assert "can hardly be told apart" in error.cause and np.diff(sorted(values)).min() <= 2
-        dataset = opened(root, ids="classes")
+        dataset = open_dataset(DataSettings(path=str(root), ids="classes"), task="semantic")
     read = {
         (split, record.name): np.array(values_of(dataset))[dataset.open(record)[1].semantic.read()[:, :, 0]]
         for split, records in dataset.splits.items()
