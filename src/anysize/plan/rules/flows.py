@@ -68,8 +68,9 @@ def choose_settings(draft: Draft, setup: TrainingSetup, objects: ObjectStatistic
     length = objects.long_side(95)
     reason = f"Nineteen in twenty objects are under {length:.0f} working pixels long."
     side = min(max(1.5 * length, 256 if setup.budget.has_large_steps else 64), 512)
+    crop = objects.limit_to_images((side, side))
     choices = {
-        "augment.crop": Choice(objects.limit_to_images((side, side)), reason),
+        "augment.crop": Choice(crop, reason),
         "instance.margin": Choice(min(max(round_up(math.ceil(length), 16), 32), 256), reason),
         "augment.class_centred": Choice(0.75, "Most crops are centred on an object, so that few are empty."),
         "augment.scale_range": Choice((0.7, 1.4), "Objects of one kind vary in size."),
@@ -80,7 +81,7 @@ def choose_settings(draft: Draft, setup: TrainingSetup, objects: ObjectStatistic
         reason = "There is one kind of object, which must be found however bright it is."
         choices |= {"augment.brightness": Choice(0.4, reason), "augment.contrast": Choice((0.6, 1.4), reason)}
     if not setup.budget.has_large_steps:
-        batch = max(round(9 * 96**2 / side**2), 2)
+        batch = min(max(round(10 * 96**2 / math.prod(crop)), 2), 20)
         choices["train.batch"] = Choice(batch, "In this budget, many small steps learn the fastest.")
     draft.choose(Level.TASK, choices)
     choose_cpu_precision(draft, setup)
