@@ -36,6 +36,8 @@ Pretrained = Annotated[bool, Option(help="Start the backbone from downloaded wei
 Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a key of the plan. Repeatable.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
 ModelFolder = Annotated[str, Argument(metavar="MODEL", help="A run, an imported model, FILE.onnx or hf:REPO.")]
+Split = Annotated[str | None, Option(metavar="NAME", help="train, val, test or all. Default: val.")]
+Report = Annotated[str | None, Option(metavar="FILE.html", help="Also write a report.")]
 Tile = Annotated[str | None, Option(metavar="SIZE", help="The tile: N or HxW, height first.")]
 Stride = Annotated[str | None, Option(metavar="SIZE", help="The step between tiles: N or HxW.")]
 Whole = Annotated[bool, Option("--whole", help="One pass over each whole image, with no tiles.")]
@@ -73,6 +75,10 @@ def _inference_options(arguments: dict[str, Any]) -> dict[str, Any]:
     names = ["tile", "stride", "whole", "scale", "tta", "memory", "device", "devices", "nodes", "precision"]
     names += ["axes", "bands", "pixel_size", "threshold", "min_area", "set"]
     return {name: arguments[name] for name in names if arguments[name] is not False and arguments[name] is not None}
+
+
+def _given(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if value is not None}
 
 
 def _print_version(given: bool) -> None:
@@ -134,6 +140,7 @@ def train(
     adversarial: Annotated[bool, Option("--adversarial", help="Train Mask R-CNN against discriminators.")] = False,
     resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
     seed: Annotated[int | None, Option(metavar="N", help="Default: 0.")] = None,
+    folds: Annotated[int | None, Option(metavar="K", help="Cross-validate by source, within the one budget.")] = None,
     device: Device = None,
     devices: Devices = None,
     nodes: Nodes = None,
@@ -143,15 +150,21 @@ def train(
     set: Set = None,
 ) -> None:
     """Train a model, and write its run folder and report."""
-    anysize.train(**locals(), started=_STARTED)
+    anysize.train(**_given(locals()), started=_STARTED)
 
 
 @app.command()
 def evaluate(
     model: ModelFolder,
     data: Annotated[str, Argument(metavar="DATA", help="Labelled data.")],
-    split: Annotated[str | None, Option(metavar="NAME", help="train, val, test or all. Default: val.")] = None,
-    report: Annotated[str | None, Option(metavar="FILE.html", help="Also write a report.")] = None,
+    split: Split = None,
+    target_recall: Annotated[
+        float | None, Option(metavar="R", help="Choose the threshold that reaches this recall, such as 0.95.")
+    ] = None,
+    save: Annotated[
+        str | None, Option(metavar="MODEL", help="Write the model with this threshold. It may be its own folder.")
+    ] = None,
+    report: Report = None,
     as_json: Json = False,
     tile: Tile = None,
     stride: Stride = None,
@@ -171,9 +184,29 @@ def evaluate(
     set: Set = None,
 ) -> None:
     """Score a model on labelled data, at full resolution."""
-    evaluation = anysize.evaluate(model, data, split=split, report=report, **_inference_options(locals()))
+    options = _given({"target_recall": target_recall, "save": save}) | _inference_options(locals())
+    evaluation = anysize.evaluate(model, data, split=split, report=report, **options)
     if _is_main_process():
         _print(evaluation, as_json=as_json)
+
+
+@app.command()
+def compare(
+    models: Annotated[list[str], Argument(metavar="MODEL MODEL...", help="Two or more models of one task.")],
+    data: Annotated[str, Option("--data", metavar="DATA", help="Labelled data.")],
+    split: Split = None,
+    report: Report = None,
+    as_json: Json = False,
+    memory: Memory = None,
+    device: Device = None,
+    axes: Axes = None,
+    bands: Bands = None,
+    pixel_size: PixelSize = None,
+    set: Set = None,
+) -> None:
+    """Score models on the same images, and say whether they differ by more than chance."""
+    arguments = {name: value for name, value in locals().items() if name not in ("models", "as_json")}
+    _print(anysize.compare(models, **_given(arguments)), as_json=as_json)
 
 
 @app.command()
@@ -240,9 +273,15 @@ def export(
     model: ModelFolder,
     out: Annotated[str, Option(metavar="FILE.onnx", help="The file to write.")],
     tile: Annotated[str | None, Option(metavar="SIZE", help="Fix the graph's input size: N or HxW.")] = None,
+    int8: Annotated[
+        bool, Option("--int8", help="Quantise to 8-bit integers, and print the score and the speed before and after.")
+    ] = False,
+    data: Annotated[
+        str | None, Option("--data", metavar="DATA", help="With --int8, labelled data to calibrate and score on.")
+    ] = None,
 ) -> None:
     """Write a model as ONNX, checked against PyTorch."""
-    print(f"Wrote {anysize.export(model, out, tile=tile)}")
+    print(f"Wrote {anysize.export(model, out, tile=tile, int8=int8, data=data)}")
 
 
 @app.command()
