@@ -45,7 +45,14 @@ def convert(source: PathLike, checkpoint: PathLike | None = None, *, out: PathLi
     return Model(plan, network, folder)
 
 
-def export(model: PathLike | Model, out: PathLike, *, tile: int | str | Size | None = None) -> Path:
+def export(
+    model: PathLike | Model,
+    out: PathLike,
+    *,
+    tile: int | str | Size | None = None,
+    int8: bool = False,
+    data: PathLike | None = None,
+) -> Path:
     """Write a model as one ONNX file, check it against PyTorch, and return its path.
 
     Args:
@@ -53,6 +60,8 @@ def export(model: PathLike | Model, out: PathLike, *, tile: int | str | Size | N
         out: `FILE.onnx`. An existing file is replaced, once the new one has passed its check.
         tile: A fixed input size for the graph, which is also stored as the file's tile size. By default a
             convolutional network accepts any size, and any other network is fixed to the model's tile size.
+        int8: Quantise the graph to 8-bit integers, and print the score and the speed before and after.
+        data: With `int8`, labelled data. Its training images calibrate the graph, and its held-out images are scored.
     """
     path = as_path(out)
     if not is_onnx(path):
