@@ -53,22 +53,27 @@ class AugmentSettings(Settings):
     short_sides: tuple[Annotated[int, Field(gt=0)], ...] = ()
     """If given, one of these is drawn to replace the `short_side` of the resize rule."""
     flip: Share = 0.5
+    """The probability of a left-right flip."""
     vertical_flip: Share = 0.0
+    """The probability of a top-bottom flip."""
     transpose: Share = 0.0
-    """These three are probabilities. With all at 0.5, the eight flips and quarter turns are equally likely."""
+    """The probability of exchanging x and y. With all three at 0.5, all flips and quarter turns are equally likely."""
     rotate: Share = 0.0
+    """The probability of a rotation."""
     degrees: tuple[float, float] = (-15.0, 15.0)
-    """The probability of a rotation, and the range of its angle."""
+    """The range of its angle."""
     class_centred: Share = 0.0
     """The share of crops that are placed on a pixel of a uniformly drawn class, so that rare classes are seen."""
     max_class_share: Share = 1.0
     """A crop is drawn again, up to ten times, while one class fills more of it than this."""
     brightness: NonNegativeFloat = 0.0
-    """The largest shift, in standard deviations of the data."""
+    """The largest shift in brightness, in standard deviations of the data. Each jitter applies to half the crops."""
     contrast: tuple[NonNegativeFloat, NonNegativeFloat] = (1.0, 1.0)
+    """The range of a factor on the contrast."""
     saturation: tuple[NonNegativeFloat, NonNegativeFloat] = (1.0, 1.0)
+    """The range of a factor on the saturation of three bands."""
     hue: Annotated[float, Field(ge=0, le=180)] = 0.0
-    """The largest rotation, in degrees. Saturation and hue need three bands. Each jitter applies to half the crops."""
+    """The largest rotation of the hue of three bands, in degrees."""
 
 
 def jitter(pixels: np.ndarray, spec: InputSpec, settings: AugmentSettings, rng: Generator) -> np.ndarray:

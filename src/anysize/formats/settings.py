@@ -65,11 +65,14 @@ class SplitPaths(Settings):
 
 class DataSettings(Settings):
     path: str | None = None
+    """The data's folder or annotation file. The plan in a model folder leaves it out."""
     splits: dict[str, SplitPaths] = Field(default_factory=dict)
-    """Explicit folders for `train`, `val` and others. Empty: found from the layout."""
+    """For each split, its `images` and `masks` (a folder or an annotation file), and perhaps `image_suffix`,
+    `mask_suffix` and `list_file`. An entry `train+2` adds to `train`. Empty: found from the layout."""
     images: str | None = None
+    """The images' folder, or text that only their paths contain. None: found from names."""
     masks: str | None = None
-    """Text that only the images' or the masks' paths contain, such as `gt/` or `_labelIds`. None: found from names."""
+    """Text that only the wanted label files' paths contain, such as `gt/` or `_labelIds`. None: found from names."""
     parts: bool | None = None
     """Whether an image's several mask files each mark one object or class. None: true if they hardly overlap."""
     mask_offset: int | None = None
@@ -93,7 +96,7 @@ class DataSettings(Settings):
     encoding: str | None = None
     """Of text files that are not Unicode, such as `gbk`. None: guessed."""
     class_key: str | None = None
-    """The attribute of VIA regions or GeoJSON features with the class, or `none`. None: found by its name."""
+    """The attribute of shapes that holds the class, or `none`. None: found by its name."""
     numbered: Literal["objects", "classes"] | None = None
     """What the numbers in labels such as `cat-1` and `cat-2` tell apart. None: decided from the data."""
     line_width: PositiveFloat | None = None
@@ -107,7 +110,7 @@ class DataSettings(Settings):
     ids: Literal["objects", "classes", "coded"] | None = None
     """What the values of masks are, for instances; `coded` is class * 1000 + object. None: decided from the data."""
     keypoints: Annotated[str | None, BeforeValidator(_as_groups)] = None
-    """The heatmap channels, as in `a=b:c`, where a and b share one. None: one for each name."""
+    """The keypoints to learn: `a=b:c` merges a and b, keeps c and drops the rest. None: each name."""
     flip_pairs: Annotated[str | None, BeforeValidator(_as_groups)] = None
     """Keypoints that a horizontal flip swaps, as in `a=b:c=d`. None: from the data's table, or from the names."""
     point_axes: Literal["xy", "yx", "y-up", "xy-from-1"] | None = None
@@ -117,15 +120,17 @@ class DataSettings(Settings):
     exif: Literal["auto", "upright", "stored"] = "auto"
     """The view of an EXIF-rotated image that its labels were drawn on. `auto` decides by the labels' size."""
     snap: bool = True
-    """Give the noise values that antialiasing or JPEG leave in masks to the classes around them."""
+    """Give the noise values that antialiasing or JPEG leave in masks to the classes around them. With false, every
+    value is a class and no mask is corrected."""
     ignore: Annotated[tuple[RawValue, ...] | None, BeforeValidator(_as_values)] = None
-    """Raw mask values that mean "unlabelled". None: decided from the data."""
+    """Mask values, category ids or class names that mean "unlabelled", such as `11`, `[0,255]`, `[[0,0,0]]`, `blur`, or
+    `[]` for none. None: decided from the data."""
     ignore_names: tuple[str, ...] = ()
     """The classes whose pixels and objects are unlabelled. Names that are given as `ignore` are moved here."""
     classes: Annotated[tuple[RawValue, ...] | None, BeforeValidator(_as_values)] = None
-    """Raw mask values in class order. None: the values found, ascending."""
+    """Mask values in class order, or the category ids to keep. None: the values found, ascending."""
     names: Annotated[tuple[str, ...] | None, BeforeValidator(_as_names)] = None
-    """Class names in class order."""
+    """Class names in class order. Equal names make one class."""
     class_file: str | None = None
     """A file of class names and colours for masks, relative to `data.path`; `none` for none. None: found by name."""
     reduce_zero_label: bool = False

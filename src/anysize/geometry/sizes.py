@@ -100,8 +100,9 @@ class Resize(Settings):
     size: SizeSetting | None = None
     """Stretch the image to exactly this size."""
     long_side: PositiveInt | None = None
+    """Keep the aspect ratio, and shrink or enlarge the image until its long side meets this limit."""
     short_side: PositiveInt | None = None
-    """Keep the aspect ratio, and shrink or enlarge the image until one side meets its limit."""
+    """The same for the short side. With both limits, the first that is met decides."""
     factor: PositiveFloat | None = None
     """Use the image's sides times this factor as the two limits."""
     min_short_side: PositiveInt | None = None

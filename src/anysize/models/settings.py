@@ -12,8 +12,9 @@ PartSettings = dict[str, Any]
 
 class LossSettings(Settings):
     cross_entropy: NonNegativeFloat = 1.0
+    """The weight of cross-entropy for per-pixel heads. Mask2Former's loss weights are options of its head."""
     dice: NonNegativeFloat = 0.0
-    """The weights of the two terms for per-pixel heads. Mask2Former's loss weights are options of its head."""
+    """The weight of the Dice loss for per-pixel heads."""
     class_weights: tuple[NonNegativeFloat, ...] | None = None
     """A weight for each class of the schema. There is none for "no object"."""
     average: Literal["labelled", "all"] = "labelled"
@@ -24,10 +25,13 @@ class LossSettings(Settings):
 
 class ModelSettings(Settings):
     name: str
-    """Only for display. The network is built from the parts below."""
+    """The name that `--model` gave. The network is built from the parts below."""
     backbone: PartSettings
+    """The `kind` of the part that computes features, and its options."""
     neck: PartSettings | None = None
+    """The same for an optional part between the backbone and the head."""
     head: PartSettings
+    """The same for the part that makes the prediction."""
     auxiliary: tuple[PartSettings, ...] = ()
     """Heads that add to the training loss and are not used for prediction."""
     pretrained: str | None = None

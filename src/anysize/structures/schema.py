@@ -43,12 +43,13 @@ class InputSpec(Settings):
     dtype: str = "uint8"
     """NumPy's name for the training images' sample type."""
     mean: Annotated[tuple[float, ...], Field(min_length=1)]
+    """The mean of each band, in the images' units. Colour images are in RGB order."""
     std: tuple[PositiveFloat, ...]
-    """`mean` and `std` have one number for each band, in the images' units. Colour images are in RGB order."""
+    """The standard deviation of each band."""
     normalisation: Literal["fixed", "image"] = "fixed"
     """With `image`, the levels of each whole image are first mapped to the typical ones of `levels`."""
     levels: tuple[BandLevels, ...] = ()
-    """One entry for each band, or none if they were not measured."""
+    """The typical and the extreme intensities of each band in the training images, if they were measured."""
     apply_scale: bool = False
     """Apply the scale and the offset that a file declares for its bands, and white-is-zero at any bit depth."""
     find_nodata: bool = False
@@ -56,8 +57,9 @@ class InputSpec(Settings):
     band_names: tuple[str | None, ...] = ()
     """A name or None for each band, or none if the training files had no meaningful names."""
     file_bands: PositiveInt | None = None
+    """If bands were selected, how many the training files had."""
     selection: tuple[PositiveInt, ...] = ()
-    """If bands were selected: how many the training files had, and the numbers of the selected ones, from 1."""
+    """The numbers of the selected bands, from 1."""
     pixel_size: str | None = None
     """Images are rescaled to this pixel size, such as `0.65um`, before `data.resize` and `data.scale`."""
     context: Annotated[int, Field(ge=0, le=8)] = 0
