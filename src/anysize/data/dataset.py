@@ -1,10 +1,10 @@
 """A dataset after it has been opened: its records by split, its classes, and its statistics."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -107,6 +107,24 @@ def hide_outside_paths(records: Sequence[Record]) -> list[Record]:
     ]
 
 
+class Fold(NamedTuple):
+    """One round of cross-validation. `test` is scored by a model that was trained on `train` and chosen on `val`."""
+
+    train: list[Record]
+    val: list[Record]
+    test: list[Record]
+
+
+class ImageGroups(Protocol):
+    """Which images of a dataset come from one video, scene or patient."""
+
+    def find_sources(self, records: Sequence[Record]) -> list[tuple[int, int]]:
+        """Return the number of each image's source, and its step: its place in the source's order in time or space."""
+
+    def make_folds(self, number: int, trained: Collection[ImageRef]) -> tuple[list[Fold], list[Finding]]:
+        """Divide the images outside the test split into `number` folds. The `trained` ones are only trained on."""
+
+
 @dataclass(frozen=True)
 class Dataset:
     root: Path
@@ -137,3 +155,8 @@ class Dataset:
     """Whether the labels are scribbles or outline only some objects, so that they do not show how many there are."""
     buffer: Sequence[Record] = ()
     """Images that the holdout gave to neither split, because they adjoin or overlap images of both."""
+    groups: ImageGroups | None = None
+
+    def find_sources(self, records: Sequence[Record]) -> list[tuple[int, int]]:
+        """See `ImageGroups.find_sources`. Without `groups`, each image is a source."""
+        return self.groups.find_sources(records) if self.groups else [(index, 0) for index in range(len(records))]

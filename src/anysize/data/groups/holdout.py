@@ -20,6 +20,8 @@ from anysize.geometry import Size, Window
 
 FEWEST_TO_HOLD_OUT = 4
 """If there are fewer different images than this, each image is split by region."""
+MAX_SHARE_OF_SOURCE = 0.8
+"""If one source has a larger share of the images, folds and confidence intervals use contiguous blocks of it."""
 
 _MAX_HELD_OUT_SHARE = 0.6
 _ENOUGH_TO_SCORE = 20
@@ -55,6 +57,15 @@ def hold_out_images(
 ) -> Holdout:
     """Hold out groups in their fixed order until there are enough. Stored runs depend on exactly this choice."""
     return _Splitter(grouping, classes, set(), share, known).split_in_order()
+
+
+def assign_folds(grouping: Grouping, classes: Sequence[Collection[int]], number: int, kept: Set[int]) -> list[Holdout]:
+    """Divide the images into `number` folds of whole groups, or fewer if there are too few. `kept` ones are in none.
+
+    A group with nearly all of the images is cut into contiguous blocks, since nothing else could be trained on.
+    """
+    splitter = _Splitter(grouping, classes, set(), 1 / number, dict.fromkeys(kept, "train"))
+    return splitter.split_into_folds(number)
 
 
 class _Splitter:
@@ -103,6 +114,31 @@ class _Splitter:
         if len(steps) == 1 and not self._known:
             steps = [[index] for index in steps[0]]
         return Holdout(set(min(steps, key=len, default=())))
+
+    def split_into_folds(self, number: int) -> list[Holdout]:
+        total = sum(len(_flatten(group)) for group in self._new_groups)
+        blocks = []
+        for group in self._new_groups:
+            members = _flatten(group)
+            if len(members) > MAX_SHARE_OF_SOURCE * total:
+                parts = np.array_split(np.arange(len(group)), min(number, len(group)))
+                blocks += [_flatten(group[part[0] : part[-1] + 1]) for part in parts]
+            else:
+                blocks.append(members)
+        folds: list[set[int]] = [set() for _ in range(min(number, len(blocks)))]
+        fold_classes: list[Counter[int]] = [Counter() for _ in folds]
+
+        def find_rarest(block: _Block) -> int:
+            return min(self._find_classes(block), key=lambda label: (self._class_counts[label], label), default=-1)
+
+        # Large blocks go first, so that small ones can even out the sizes. Among blocks of one size, those of a rare
+        # class come one after another, and so go to different folds.
+        for block in sorted(blocks, key=lambda block: (-len(block), find_rarest(block))):
+            rarest = find_rarest(block)
+            chosen = min(range(len(folds)), key=lambda fold: (len(folds[fold]), fold_classes[fold][rarest]))
+            folds[chosen].update(block)
+            fold_classes[chosen].update(self._count_classes(block))
+        return [self._add_buffer(fold) for fold in folds]
 
     def _choose(self, blocks: list[_Block]) -> Holdout:
         """Return the best of a few greedy choices among blocks, which are given in order of preference."""
