@@ -24,7 +24,8 @@ from anysize.plan.plan import Plan
 from anysize.plan.planner import make_plan
 from anysize.plan.request import Request
 from anysize.plan.shareable import remove_dataset_paths, remove_local_paths
-from anysize.report.html import require_html_name, write_data_report
+from anysize.report.check_page import write_data_report
+from anysize.report.page import require_html_name
 from anysize.report.text import format_check
 from anysize.training import format1
 

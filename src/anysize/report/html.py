@@ -3,32 +3,19 @@
 Each report is a self-contained file. The templates escape every value, so users' text stays text.
 """
 
-import base64
-import io
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from PIL import Image
 
-from anysize.data.dataset import Dataset
-from anysize.data.sampling import Sampler
-from anysize.data.statistics import centre_window, measure_object_sizes
-from anysize.drawing.overlays import draw_labels
-from anysize.drawing.pictures import EXAMPLE_SIDE, render_image, shrink_to_fit
-from anysize.errors import InputError
-from anysize.findings import Finding, LeftOut, count, sort_findings
-from anysize.geometry import Size, Transform, Window
-from anysize.io.atomic import write_text
+from anysize.findings import Finding, LeftOut
 from anysize.metrics.base import Scores
-from anysize.plan.plan import Plan, list_main_settings
-from anysize.progress import clock
-from anysize.report.summary import describe_dataset
+from anysize.plan.plan import Plan
+from anysize.report.page import require_html_name as require_html_name
+from anysize.report.page import write_page
 from anysize.report.text import explain_scores
-from anysize.structures import Labels, Schema
-from anysize.structures.raster import ArrayRaster, Raster
 from anysize.training.state import RunState
 
 if TYPE_CHECKING:  # Importing it loads the training libraries, which evaluation and prediction do not need.
@@ -37,17 +24,6 @@ if TYPE_CHECKING:  # Importing it loads the training libraries, which evaluation
 _CHART_WIDTH, _CHART_HEIGHT = 440, 200
 _MAX_CHART_POINTS = 300
 _MAX_MATRIX_CLASSES = 30
-_SAMPLES_PER_SPLIT = {"train": 6, "val": 3}
-_MAX_SAMPLE_SIDE = 6144
-"""Only the middle of a larger image is shown."""
-_CROP_COUNT = 12
-_MAX_LISTED_SIZES = 8
-
-
-def require_html_name(path: Path) -> None:
-    """Refuse other file names, so that a typing mistake cannot replace one of the user's files with a report."""
-    if path.suffix.lower() not in (".html", ".htm"):
-        raise InputError("is not the name of an HTML file", "Give --report FILE.html.", path)
 
 
 def write_run_report(
@@ -68,7 +44,9 @@ def write_run_report(
     }
     values = {"scores": scores.validation, "test": scores.test, "failure": failure, "state": state, "charts": charts}
     explanations = explain_scores(scores, score_name, state)
-    _write_page(path, "report.html", title, plan, findings, explanations=explanations, **values)
+    write_page(
+        path, "report.html", title, findings, plan, normalise=_normalise_confusion, explanations=explanations, **values
+    )
 
 
 def write_evaluation_report(
@@ -80,53 +58,17 @@ def write_evaluation_report(
     left_out: Sequence[LeftOut],
     failure: str | None,
 ) -> None:
-    _write_page(path, "report.html", title, plan, findings, scores=scores, failure=failure, left_out=left_out)
-
-
-def write_data_report(path: Path, dataset: Dataset, plan: Plan) -> None:
-    """Write the page of `check --report`, which shows the data as it was read and as the network will see it."""
-    sizes = {record.name: record.size for records in dataset.splits.values() for record in records}
-    sides, measured_images = measure_object_sizes(dataset)
-    _write_page(
+    write_page(
         path,
-        "check.html",
-        dataset.root.resolve().name,
+        "report.html",
+        title,
+        findings,
         plan,
-        [finding for finding in dataset.findings if finding.topic is None],
-        facts=describe_dataset(dataset, plan),
-        samples=_draw_samples(dataset, plan.labels),
-        counts={split: counts.tolist() for split, counts in dataset.survey.class_pixels.items()},
-        widths=[width if math.isfinite(width) else None for width in dataset.survey.class_widths],
-        image_sizes=_count_image_sizes(list(sizes.values())),
-        object_sides=_count_object_sides(sides),
-        measured_images=measured_images,
-        crops=_draw_crops(dataset, plan),
+        normalise=_normalise_confusion,
+        scores=scores,
+        failure=failure,
+        left_out=left_out,
     )
-
-
-def _write_page(path: Path, template: str, title: str, plan: Plan, findings: Sequence[Finding], **values: Any) -> None:
-    from jinja2 import Environment, PackageLoader, StrictUndefined
-
-    templates = Environment(
-        loader=PackageLoader("anysize.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
-    )
-    templates.filters.update(data_url=_to_data_url, with_noun=count, clock=clock, normalise=_normalise_confusion)
-    page = templates.get_template(template).render(
-        title=title,
-        plan=plan,
-        task=plan.get_task(),
-        colours=[f"#{red:02x}{green:02x}{blue:02x}" for red, green, blue in plan.labels.colours()],
-        findings=sort_findings(findings, plan.notes),
-        settings=list_main_settings(plan),
-        **values,
-    )
-    write_text(path, page)
-
-
-def _to_data_url(picture: np.ndarray) -> str:
-    buffer = io.BytesIO()
-    Image.fromarray(picture).save(buffer, "JPEG", quality=85, subsampling=0)
-    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
 class _LineChart(NamedTuple):
@@ -173,52 +115,3 @@ def _normalise_confusion(matrix: np.ndarray, names: list[str]) -> tuple[list[str
     shown = np.sort(np.argsort(-errors, kind="stable")[:_MAX_MATRIX_CLASSES])
     percentages = 100 * matrix[np.ix_(shown, shown)] / np.maximum(matrix.sum(axis=1), 1)[shown, None]
     return [names[index] for index in shown], percentages.tolist()
-
-
-def _draw_window(image: Raster, labels: Labels, window: Window, schema: Schema) -> np.ndarray:
-    """Draw a window of an image with its labels, which are in the window's coordinates."""
-    size = shrink_to_fit(window.size, EXAMPLE_SIDE)
-    labels = labels.warp(Transform.identity(window.size).resize(size))
-    return draw_labels(render_image(image, window, size), labels, schema)
-
-
-def _draw_samples(dataset: Dataset, schema: Schema) -> Iterator[tuple[str, np.ndarray]]:
-    """Yield a caption and a picture for a few evenly spaced images of each split."""
-    for split, samples in _SAMPLES_PER_SPLIT.items():
-        records = dataset.splits[split]
-        for index in np.linspace(0, len(records) - 1, min(samples, len(records))).astype(int):
-            image, labels = dataset.open(records[index])
-            window = centre_window(records[index].region, _MAX_SAMPLE_SIDE)
-            yield f"{records[index].name} ({split})", _draw_window(image, labels.crop(window), window, schema)
-
-
-def _draw_crops(dataset: Dataset, plan: Plan) -> Iterator[tuple[str, np.ndarray]]:
-    """Yield a caption and a picture for each of the first training crops."""
-    spec = plan.input
-    sampler = Sampler(dataset, plan.data, plan.augment, spec, plan.train.seed)
-    for counter in range(_CROP_COUNT):
-        sample = sampler.sample(counter)
-        pixels = sample.image.transpose(1, 2, 0)
-        # All crops get the same contrast stretch, so that the colour jitter can be seen.
-        # Images that are not 8-bit show 2.7 standard deviations on each side of the mean.
-        pixels = pixels * spec.std + spec.mean if spec.dtype == "uint8" else 128 + 48 * pixels
-        crop = ArrayRaster((pixels.clip(0, 255) * sample.valid[:, :, None]).round().astype(np.uint8))
-        yield f"Crop {counter + 1}", _draw_window(crop, sample.labels, Window.of(crop.size), plan.labels)
-
-
-def _count_image_sizes(sizes: list[Size]) -> list[tuple[str, int]]:
-    """Return a histogram as (label, count) rows. If there are many sizes, they are binned by area in powers of two."""
-    is_binned = len(set(sizes)) > _MAX_LISTED_SIZES
-    bins: dict[object, list[str]] = {}
-    for height, width in sorted(sizes, key=math.prod):
-        key = (height * width).bit_length() if is_binned else (height, width)
-        bins.setdefault(key, []).append(f"{height}x{width}")
-    ranges = ((texts[0], texts[-1], len(texts)) for texts in bins.values())
-    return [(first if first == last else f"{first} to {last}", images) for first, last, images in ranges]
-
-
-def _count_object_sides(sides: np.ndarray) -> list[tuple[str, int]]:
-    """Return a histogram as (label, count) rows, binned in powers of two."""
-    powers = np.log2(np.maximum(sides, 1)).astype(int)
-    rows = [(f"{2**power:,} to {2 * 2**power:,}", int(objects)) for power, objects in enumerate(np.bincount(powers))]
-    return rows[min(powers, default=0) :]
