@@ -113,6 +113,8 @@ class Fold(NamedTuple):
     train: list[Record]
     val: list[Record]
     test: list[Record]
+    buffer: list[Record]
+    """The images that are in none of the three, because they adjoin or overlap images of another."""
 
 
 class ImageGroups(Protocol):

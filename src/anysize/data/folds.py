@@ -1,8 +1,9 @@
 """The sources of a dataset's images, by which scores are resampled and cross-validation's folds are made."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 
-from anysize.data.dataset import Fold, Record
+from anysize.data.dataset import Fold, Record, hide_outside_paths
 from anysize.data.groups.grouping import Grouping, group_images
 from anysize.data.groups.holdout import assign_folds
 from anysize.data.splits import make_holdout
@@ -40,7 +41,14 @@ class SurveyedGroups:
     def make_folds(self, number: int, trained: Collection[ImageRef]) -> tuple[list[Fold], list[Finding]]:
         """From now on `find_sources` gives the sources that the folds were made from, which span train and val."""
         reader = self._reader
-        images, grouping = self._group([*self._splits["train"], *self._splits.get("val", ())])
+        pool = {image.record.ref: image for image in [*self._splits["train"], *self._splits.get("val", ())]}
+        images, grouping = self._group(pool.values())
+        records = hide_outside_paths([image.record for image in images])
+        names = {record.ref: record.name for record in records}
+
+        def list_records(part: Iterable[SurveyedImage]) -> list[Record]:
+            return [replace(image.record, name=names[image.record.ref]) for image in part]
+
         self._store_sources(images, grouping)
         kept = {index for index, image in enumerate(images) if image.record.ref in trained}
         holdouts = assign_folds(grouping, [image.record.class_locations.keys() for image in images], number, kept)
@@ -60,8 +68,10 @@ class SurveyedGroups:
             if not val:  # The starting weights were trained on all the rest, which flatters only the inner validation.
                 train, val, _ = make_holdout(rest, reader, reader.settings, {}, reader.counts_pixels)
             test = [images[index] for index in sorted(holdout.val)]
-            folds.append(Fold(*([image.record for image in part] for part in (train, val, test))))
-        return folds, self._describe_folds(folds, [image.record for image in images])
+            used = {image.record.ref for image in (*train, *val, *test)}
+            buffer = [image for image in images if image.record.ref not in used]
+            folds.append(Fold(*map(list_records, (train, val, test, buffer))))
+        return folds, self._describe_folds(folds, records)
 
     def _describe_folds(self, folds: Sequence[Fold], records: Sequence[Record]) -> list[Finding]:
         sources = [{source for source, _ in self.find_sources(fold.test)} for fold in folds]

@@ -26,6 +26,7 @@ _MAX_UNITS = 30
 """More sources are dealt into this many units. That bounds the work, and widens an interval by about 4%."""
 _BLOCKS, _MIN_STEPS_PER_BLOCK = 8, 2
 _NO_SPREAD = 1e-9
+_SKEW_ALLOWANCE = 0.75
 
 
 class Interval(NamedTuple):
@@ -45,19 +46,24 @@ class Difference(NamedTuple):
         return self.p_value is not None and self.p_value < ERROR_RATE
 
 
+def _count_effective_units(sizes: np.ndarray) -> float:
+    """Return Kish's number of equal units that say as much as units of these sizes."""
+    return float(sizes.sum() ** 2 / np.square(sizes).sum())
+
+
 class _Spread(NamedTuple):
     standard_error: float
     degrees_of_freedom: float
 
     @classmethod
-    def of(cls, replicates: np.ndarray) -> "_Spread":
-        """`replicates` (G,) are a score without each unit in turn."""
+    def of(cls, replicates: np.ndarray, sizes: np.ndarray) -> "_Spread":
+        """`replicates` (G,) are a score without each unit in turn, and `sizes` are the units' numbers of images."""
         units, squares = len(replicates), np.square(replicates - replicates.mean())
         if squares.sum() < _NO_SPREAD**2:
             return cls(0.0, units - 1)
         # Satterthwaite's rule: a variance that comes from a few units, as with rare defects, is itself uncertain.
         kurtosis = units * np.square(squares).sum() / squares.sum() ** 2
-        freedom = min(units - 1, 2 * units / max(kurtosis - 1, 1))
+        freedom = min(units - 1, 2 * units / max(kurtosis - 1, 1), max(_count_effective_units(sizes) - 1, 1.5))
         return cls(math.sqrt(squares.sum() * (units - 1) / units), float(freedom))
 
     def half_width(self, error_rate: float = ERROR_RATE) -> float:
@@ -79,20 +85,30 @@ def _wilson_interval(score: float, trials: float) -> Interval:
     return Interval(min(low, score), max(high, score))
 
 
-def _score_interval(score: float, replicates: np.ndarray) -> Interval:
-    spread = _Spread.of(replicates)
-    if spread.standard_error and 0 < score < 100:
-        return _wilson_interval(score, spread.count_effective_trials(score))
-    return _wilson_interval(score, len(replicates))  # That no unit differs does not show that none will.
+def _allow_for_skew(relative_half_width: float) -> float:
+    """Return the factor that lengthens an interval on the side away from a bound, such as 100 or an error of 0.
+
+    Near a bound, most sources lie close to it and a few far away. A sample without those few has a better score and
+    also a smaller spread. The form is that of Johnson's correction for skewness, and its size comes from simulation.
+    """
+    return 1 + min(relative_half_width, 1) * _SKEW_ALLOWANCE
 
 
-def _error_interval(error: float, replicates: np.ndarray) -> Interval | None:
-    """Errors have a long upper tail, so the interval is symmetric in their logarithm."""
-    spread = _Spread.of(replicates)
+def _score_interval(score: float, spread: _Spread, units: int) -> Interval:
+    if not (spread.standard_error and 0 < score < 100):
+        return _wilson_interval(score, units)  # That no unit differs does not show that none will.
+    trials = spread.count_effective_trials(score)
+    factor = _allow_for_skew(spread.half_width() * abs(1 / score - 1 / (100 - score)))
+    narrow, wide = _wilson_interval(score, trials), _wilson_interval(score, trials / factor**2)
+    return Interval(wide.low, narrow.high) if score > 50 else Interval(narrow.low, wide.high)
+
+
+def _error_interval(error: float, spread: _Spread) -> Interval | None:
+    """An error cannot be negative, so its interval is that of its logarithm."""
     if not (error and spread.standard_error):
         return None
-    factor = math.exp(spread.half_width() / error)
-    return Interval(error / factor, error * factor)
+    half_width = spread.half_width() / error
+    return Interval(error / math.exp(half_width), error * math.exp(half_width * _allow_for_skew(half_width)))
 
 
 class Resampling:
@@ -113,7 +129,8 @@ class Resampling:
             block_of = {step: index * blocks // len(steps) for index, step in enumerate(steps)}
             units = [block_of[step] for step in sources]
         self._units = np.unique(np.array(units, np.int64), return_inverse=True)[1]
-        self.count = len(set(units))
+        self._sizes = np.bincount(self._units)
+        self.count = len(self._sizes)
 
     @classmethod
     def of_images(cls, images: int) -> "Resampling":
@@ -148,8 +165,10 @@ class Resampling:
                 intervals[key] = self.rate_interval(*proportions[key])
             elif replicates is None:
                 intervals[key] = None
+            elif key in unbounded:
+                intervals[key] = _error_interval(score, _Spread.of(replicates, self._sizes))
             else:
-                intervals[key] = (_error_interval if key in unbounded else _score_interval)(score, replicates)
+                intervals[key] = _score_interval(score, _Spread.of(replicates, self._sizes), self.count)
         return intervals
 
     def rate_interval(self, hits: np.ndarray, trials: np.ndarray) -> Interval | None:
@@ -160,8 +179,8 @@ class Resampling:
             return None
         rate = float(100 * (hits.sum() / trials.sum()))
         # At worst all trials of a unit agree, and at best they are independent.
-        effective = float(trials.sum() ** 2 / np.square(trials).sum())
-        spread = _Spread.of(100 * (hits.sum() - hits) / (trials.sum() - trials))
+        effective = _count_effective_units(trials)
+        spread = _Spread.of(100 * (hits.sum() - hits) / (trials.sum() - trials), trials)
         if spread.standard_error:
             effective = min(max(spread.count_effective_trials(rate), effective), float(trials.sum()))
         return _wilson_interval(rate, effective)
@@ -178,7 +197,7 @@ class Resampling:
             if replicates is None:
                 differences[key] = Difference(value)
                 continue
-            spread = _Spread.of(replicates)
+            spread = _Spread.of(replicates, self._sizes)
             if spread.standard_error:
                 p_value = 2 * float(stdtr(spread.degrees_of_freedom, -abs(value) / spread.standard_error))
                 half_width = spread.half_width(ERROR_RATE / comparisons)
