@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from anysize.models.heads.dense import low_resolution_losses, pixel_losses
+from anysize.models.losses import low_resolution_losses, pixel_losses
 from anysize.models.network import build_network
 from anysize.models.registry import parse_model_name
 from anysize.models.settings import LossSettings

@@ -9,7 +9,7 @@ from anysize.data.history import ImageHistory
 from anysize.data.sampling import AugmentSettings
 from anysize.formats.settings import DataSettings
 from anysize.methods.settings import InstanceSettings, KeypointSettings, SemanticSettings
-from anysize.models.settings import ModelSettings
+from anysize.models.settings import ModelSettings, find_misfit_lists
 from anysize.plan.keys import flatten_keys
 from anysize.plan.settings import InferenceSettings, TrainSettings
 from anysize.settings import Settings
@@ -87,10 +87,14 @@ class Plan(Settings):
         return self
 
     @model_validator(mode="after")
-    def _check_class_weights(self) -> Self:
-        weights, classes = self.model.loss.class_weights, len(self.labels.classes)
-        if weights is not None and len(weights) != classes:
-            raise ValueError(f"model.loss.class_weights has {len(weights)} entries for {classes} classes")
+    def _check_loss(self) -> Self:
+        loss, classes = self.model.loss, len(self.labels.classes)
+        if misfits := find_misfit_lists(dict(loss), classes):
+            key, length = misfits.popitem()
+            raise ValueError(f"model.loss.{key} has {length} entries for {classes} classes")
+        if not loss.is_plain and (self.task != "semantic" or self.model.head.get("kind") == "mask2former"):
+            keys = "focal, tversky, lovasz, sigmoid and hard_pixels"
+            raise ValueError(f"model.loss.{keys} apply only to semantic heads that classify each pixel")
         return self
 
     @model_validator(mode="after")

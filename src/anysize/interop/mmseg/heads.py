@@ -1,13 +1,14 @@
-"""Reading mmsegmentation's heads and their losses as model parts of a plan.
+"""Reading mmsegmentation's heads as model parts of a plan.
 
 Mask2FormerHead is read in the config layouts of both mmdetection 2 and 3.
 """
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import NonNegativeFloat, PositiveInt
 
 from anysize.interop.mmseg.backbones import LAYER_NORMS, require_batch_norm, require_kind
+from anysize.interop.mmseg.losses import read_class_weights
 from anysize.interop.section import ConfigSection
 from anysize.models.settings import LossSettings, PartSettings
 
@@ -61,44 +62,9 @@ def read_dense_head(part: ConfigSection, *, coarsest_first: bool) -> PartSetting
         has_low_level_branch = part.get_required("c1_in_channels", int) != 0
         width = part.get_required("c1_channels", int) if has_low_level_branch else 0
         head |= {"detail_level": -1 if coarsest_first else 0, "detail_width": width}
-    if sampler := part.section("sampler"):
-        part.note_ignored(f"{sampler.kind} ({sampler.key})")
-    part.reject_unread(
-        "in_channels", "num_classes", "out_channels", "threshold", "ignore_index", "init_cfg", "loss_decode"
-    )
+    part.skip("sampler", "loss_decode")  # These belong to the loss.
+    part.reject_unread("in_channels", "num_classes", "out_channels", "threshold", "ignore_index", "init_cfg")
     return head
-
-
-def read_loss(head: ConfigSection) -> LossSettings:
-    """Read a per-pixel head's `loss_decode`. The number of class weights is checked later, against the classes."""
-    terms = head.sections("loss_decode")
-    loss: dict[str, Any] = {"cross_entropy": 0.0 if terms else 1.0, "dice": 0.0, "average": "all"}
-    for term in terms:
-        weight = term.get("loss_weight", NonNegativeFloat, 1.0)
-        if term.kind == "DiceLoss":
-            loss["dice"] += weight
-            term.note_unless(class_weight=None)
-            term.note("DiceLoss becomes a soft Dice loss that is pooled over the batch and averaged over its classes.")
-            continue
-        loss["cross_entropy"] += weight
-        if term.kind not in ("CrossEntropyLoss", ""):
-            term.note_ignored(f"{term.kind} ({term.key}). It uses cross-entropy instead")
-            continue
-        has_one_output = 1 in (head.values.get("out_channels"), head.values.get("num_classes"))
-        if term.get("use_sigmoid", bool) and not has_one_output:
-            term.note_ignored(f"{term.full_key('use_sigmoid')}. The loss is a softmax over the classes")
-        loss["average"] = "labelled" if term.get("avg_non_ignore", bool) else "all"
-        loss["class_weights"] = _read_class_weights(term)
-        term.note_unless(reduction="mean", use_mask=False)
-        term.note_unread("loss_name")
-    return LossSettings(**loss)
-
-
-def _read_class_weights(term: ConfigSection) -> tuple[float, ...] | None:
-    if isinstance(term.values.get("class_weight"), str):  # The path of a file, which is not read.
-        term.note_unless(class_weight=None)
-        return None
-    return term.get("class_weight", tuple[NonNegativeFloat, ...]) or None
 
 
 def read_mask2former(part: ConfigSection, model: ConfigSection) -> tuple[PartSettings, LossSettings]:
@@ -121,7 +87,7 @@ def read_mask2former(part: ConfigSection, model: ConfigSection) -> tuple[PartSet
         head |= term.pick(**{option: "loss_weight"})
         if term.kind not in (kind, ""):
             term.note_ignored(f"{term.kind} ({term.key}). It uses {kind} instead")
-    weights = _read_class_weights(part.section("loss_cls"))
+    weights = read_class_weights(part.section("loss_cls"))
     if weights:
         # The list should end with the small weight of "no object", but edited configs often omit that entry.
         has_extra_entry = len(weights) == (read_class_count(part) or 0) + 1

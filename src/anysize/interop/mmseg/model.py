@@ -11,7 +11,8 @@ from anysize.errors import InputError
 from anysize.geometry import Size
 from anysize.interop.mmseg.backbones import BACKBONE_READERS, NECK_READERS
 from anysize.interop.mmseg.datasets import locate
-from anysize.interop.mmseg.heads import DENSE_HEADS, read_dense_head, read_loss, read_mask2former
+from anysize.interop.mmseg.heads import DENSE_HEADS, read_dense_head, read_mask2former
+from anysize.interop.mmseg.losses import read_loss
 from anysize.interop.section import ConfigSection
 from anysize.models.network import Network, build_network, fill_defaults
 from anysize.models.registry import BACKBONE_PRESETS
@@ -170,12 +171,14 @@ def _check_part_types(model: ConfigSection) -> None:
 def _read_auxiliary_head(section: ConfigSection, main_loss: LossSettings, coarsest_first: bool) -> PartSettings:
     """Read an auxiliary head. All heads share one loss, so only its weight relative to the main head is kept."""
     loss = read_loss(section)
-    if bool(loss.dice) != bool(main_loss.dice) or loss.class_weights != main_loss.class_weights:
+    weights = {*loss.terms, *main_loss.terms}
+    options = [settings.model_dump(exclude=weights) for settings in (loss, main_loss)]
+    if loss.terms.keys() != main_loss.terms.keys() or options[0] != options[1]:
         section.note("The auxiliary heads are trained with the decode head's loss terms and class weights.")
     if loss.cross_entropy and main_loss.cross_entropy:
         weight = loss.cross_entropy / main_loss.cross_entropy
     else:
-        weight = (loss.cross_entropy + loss.dice) / (main_loss.cross_entropy + main_loss.dice or 1)
+        weight = sum(loss.terms.values()) / (sum(main_loss.terms.values()) or 1)
     return read_dense_head(section, coarsest_first=coarsest_first) | {"loss_weight": weight}
 
 

@@ -1,17 +1,14 @@
-"""The base class of heads that classify each pixel, and their cross-entropy and Dice losses."""
+"""The base class of heads that classify each pixel."""
 
 from abc import abstractmethod
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from anysize.models.layers import resize_like
+from anysize.models.losses import low_resolution_losses, pixel_losses
 from anysize.models.parts import Head
 from anysize.models.settings import LossSettings
-from anysize.ops.devices import make_constant
 from anysize.ops.fields import Field, ProjectedField, ResizedField, StoredField
-from anysize.structures import IGNORE
 
 
 class DenseHead(Head):
@@ -70,61 +67,8 @@ class DenseHead(Head):
         self, features: list[Tensor], images: Tensor, labels: Tensor, settings: LossSettings
     ) -> dict[str, Tensor]:
         logits, labels = self(features, images).float(), labels.long()
-        if settings.reduced and logits.shape[2:] != labels.shape[1:]:
+        if settings.reduced and settings.is_plain and logits.shape[2:] != labels.shape[1:]:
             losses = low_resolution_losses(logits, labels, settings)
         else:
             losses = pixel_losses(resize_like(logits, labels, self.align_corners), labels, settings)
         return {name: self.loss_weight * loss for name, loss in losses.items()}
-
-
-def pixel_losses(logits: Tensor, labels: Tensor, settings: LossSettings) -> dict[str, Tensor]:
-    """Return cross-entropy and Dice of logits (N, K, H, W) against labels (N, H, W), or zeros if all are IGNORE."""
-    log_probabilities = F.log_softmax(logits.float(), dim=1)
-    labelled = labels != IGNORE
-    targets = labels.clamp(min=0)
-    log_likelihood = log_probabilities.gather(1, targets[:, None])[:, 0]
-    weights = labelled.float()
-    if settings.class_weights is not None:
-        weights = weights * make_constant(settings.class_weights, log_likelihood)[targets]
-    total = weights.sum().clamp(min=1e-6) if settings.average == "labelled" else labels.numel()
-    losses = {"cross_entropy": settings.cross_entropy * -(log_likelihood * weights).sum() / total}
-    if settings.dice:
-        zeros = log_likelihood.new_zeros(logits.shape[1])
-        overlap = zeros.scatter_add(0, targets.flatten(), (log_likelihood.exp() * labelled).flatten())
-        truth = zeros.scatter_add(0, targets.flatten(), labelled.flatten().float())
-        predicted = (log_probabilities.exp() * labelled[:, None]).sum(dim=(0, 2, 3))
-        losses["dice"] = settings.dice * _dice_loss(overlap, predicted, truth)
-    return losses
-
-
-def low_resolution_losses(logits: Tensor, labels: Tensor, settings: LossSettings) -> dict[str, Tensor]:
-    """Return `pixel_losses` for coarse logits (N, K, h, w), as if they had nearest-neighbour upsampling."""
-    batch, classes, height, width = logits.shape
-    label_height, label_width = labels.shape[1:]
-    # Find the flat index (N, H, W) of the logit cell that covers each label pixel.
-    image_indices = torch.arange(batch, device=labels.device)
-    rows = torch.arange(label_height, device=labels.device) * height // label_height
-    columns = torch.arange(label_width, device=labels.device) * width // label_width
-    cells = (image_indices[:, None, None] * height + rows[:, None]) * width + columns
-    # Count the pixels of each class in each cell. IGNORE goes to an extra bin, which is then dropped.
-    bins = cells * (classes + 1) + labels.masked_fill(labels == IGNORE, classes)
-    # `bincount` would cause a host sync.
-    histogram = logits.new_zeros(batch * height * width * (classes + 1), dtype=torch.float32)
-    histogram.scatter_add_(0, bins.flatten(), histogram.new_ones(()).expand(bins.numel()))
-    counts = histogram.view(-1, classes + 1)[:, :classes]
-    log_probabilities = logits.float().permute(0, 2, 3, 1).reshape(-1, classes).log_softmax(1)
-    weights = counts if settings.class_weights is None else counts * make_constant(settings.class_weights, counts)
-    total = weights.sum().clamp(min=1e-6) if settings.average == "labelled" else labels.numel()
-    losses = {"cross_entropy": settings.cross_entropy * -(log_probabilities * weights).sum() / total}
-    if settings.dice:
-        probabilities = log_probabilities.exp()
-        predicted = (probabilities * counts.sum(1, keepdim=True)).sum(0)
-        losses["dice"] = settings.dice * _dice_loss((probabilities * counts).sum(0), predicted, counts.sum(0))
-    return losses
-
-
-def _dice_loss(overlap: Tensor, predicted: Tensor, truth: Tensor) -> Tensor:
-    """Return one minus soft Dice, from each class's sums (K,) over the batch, averaged over the classes present."""
-    present = truth > 0
-    dice = (2 * overlap + 1) / (predicted + truth + 1)
-    return torch.sum((1 - dice) * present) / present.sum().clamp(min=1)
