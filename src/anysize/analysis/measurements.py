@@ -5,17 +5,15 @@ An image is read block by block, and an object is measured once its last block h
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 import numpy as np
 
 from anysize.analysis import hulls
 from anysize.analysis.sums import HALO, LabelledBlock, Sums, sum_block
-from anysize.formats.id_masks import paint_ids
+from anysize.formats.object_blocks import paint_object_blocks
 from anysize.geometry import Window
 from anysize.io.calibration import Calibration
 from anysize.structures import IGNORE
-from anysize.structures.boxes import find_overlaps, windows_to_boxes
 from anysize.structures.objects import Objects
 from anysize.structures.raster import Raster
 from anysize.tiling.regions import Regions, list_blocks, read_padded
@@ -48,7 +46,11 @@ class Measurer:
 
     def sum_objects(self, objects: Objects) -> Iterator[Sums]:
         """The objects must not overlap. The keys are their indices."""
-        return self._sum_blocks(_paint_blocks(objects, self._image))
+        blocks = paint_object_blocks(objects, list_blocks(Window.of(self._image.size)), HALO)
+        return self._sum_blocks(
+            LabelledBlock(window, labels, self._ignore_nodata(with_halo, window.grow(HALO)), ids - 1, *rest)
+            for window, labels, with_halo, ids, *rest in blocks
+        )
 
     def sum_regions(self, regions: Regions) -> Iterator[Sums]:
         """The keys are the regions' ids less one."""
@@ -56,6 +58,15 @@ class Measurer:
             LabelledBlock(window, labels, read_padded(regions.classes, window, HALO, regions.region), ids - 1, *rest)
             for window, labels, ids, *rest, _ in regions.blocks()
         )
+
+    def _ignore_nodata(self, ids: np.ndarray, window: Window) -> np.ndarray:
+        """Return a window's ids with IGNORE beyond the image, and where the background has no data."""
+        image, has_data = self._image, ids > 0
+        inside = window.intersect(Window.of(image.size))
+        has_data[inside.relative_to(window).slices] |= (
+            image.valid(image.read(inside)) if image.may_have_nodata else True
+        )
+        return np.where(has_data, ids, IGNORE)
 
     def _sum_blocks(self, blocks: Iterable[LabelledBlock]) -> Iterator[Sums]:
         waiting, ended, points = list[Sums](), [], 0
@@ -79,22 +90,6 @@ class Measurer:
         middles = np.arange(window.height)[:, None] * [0, 1] + [window.left + window.width / 2, window.top + 0.5]
         calibrated = float((counts * self._calibration.measure_areas(middles)).sum())
         self.valid_area = self.valid_area[0] + int(counts.sum()), self.valid_area[1] + calibrated
-
-
-def _paint_blocks(objects: Objects, image: Raster) -> Iterator[LabelledBlock]:
-    whole = Window.of(image.size)
-    windows = list_blocks(whole)
-    blocks, rows = find_overlaps(windows_to_boxes(np.array([window.grow(HALO) for window in windows])), objects.boxes)
-    blocks_left = np.bincount(rows)
-    for window, near in zip(windows, np.split(rows, np.searchsorted(blocks, range(1, len(windows)))), strict=True):
-        grown = window.grow(HALO)
-        ids, inside = np.full(grown.size, IGNORE, np.int32), grown.intersect(whole)
-        painted = paint_ids(replace(objects, track_ids=None)[near], inside, ids.dtype)
-        if image.may_have_nodata:
-            painted[(painted == 0) & ~image.valid(image.read(inside))] = IGNORE
-        ids[inside.relative_to(grown).slices] = painted
-        blocks_left[near] -= 1
-        yield LabelledBlock(window, ids[_INNER].clip(0), ids, near, objects.classes[near], blocks_left[near] == 0)
 
 
 def describe_areas(sums: Sums, calibration: Calibration, bands: list[str]) -> Columns:

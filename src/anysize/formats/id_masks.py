@@ -347,16 +347,13 @@ def paint_ids(objects: Objects, window: Window, dtype: np.dtype) -> np.ndarray:
     return ids
 
 
-def paint_id_blocks(
-    objects: Objects, image: Raster, dtype: np.dtype, offset: int = 0
-) -> Iterator[tuple[Window, np.ndarray]]:
-    """Yield windows that cover the image, with (h, w) ids from `offset` + 1. Nodata gets the type's largest value."""
+def paint_id_blocks(objects: Objects, image: Raster, dtype: np.dtype) -> Iterator[tuple[Window, np.ndarray]]:
+    """Yield windows that cover the image, with their (h, w) ids. Nodata gets the type's largest value."""
     whole = Window.of(image.size)
     for left in range(0, whole.width, _BLOCK_SIDE):
         for top in range(0, whole.height, _BLOCK_SIDE):
             window = Window(top, left, _BLOCK_SIDE, _BLOCK_SIDE).intersect(whole)
             ids = paint_ids(objects, window, dtype)
-            ids[ids > 0] += offset
             if image.may_have_nodata:
                 ids[~image.valid(image.read(window))] = np.iinfo(dtype).max
             yield window, ids

@@ -5,7 +5,6 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from itertools import pairwise
 from tempfile import SpooledTemporaryFile
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ import numpy as np
 
 from anysize.formats.export import ImageResult, LabelBlock
 from anysize.formats.id_masks import paint_ids
+from anysize.formats.object_blocks import paint_object_blocks
 from anysize.formats.rle import RLE
 from anysize.formats.shapes import Polygons
 from anysize.formats.simplifying import find_junctions, simplify_rings
@@ -40,21 +40,18 @@ class Outline(NamedTuple):
     """Its measurements, if they were asked for. Of a region that is cut into pieces, only the first has them."""
 
 
-class _ObjectBlock(NamedTuple):
-    window: Window
-    labels: np.ndarray
-    classes: np.ndarray
-    ids: np.ndarray
-    is_last: np.ndarray
-
-
 def trace_outlines(result: ImageResult, clearance: float | None = None, *, rows: bool = False) -> Iterator[Outline]:
     """Yield valid polygons that contain exactly the centres of each object's or region's pixels.
 
     They follow the edges of pixels. With a `clearance`, they are simplified, and pass each pixel centre by that much.
     """
     objects = result.labels.objects
-    blocks = result.regions() if result.regions else _paint_blocks(result)
+    blocks: Iterable[LabelBlock]
+    if result.regions:
+        blocks = result.regions()
+    else:
+        assert objects is not None
+        blocks = paint_object_blocks(objects, list(split_into_blocks(Window.of(result.image.size), _BLOCK_SIDE)))
     pieces: dict[int, Parts] = defaultdict(list)
     corner_counts, joined, started = Counter[int](), set[int](), set[int]()
     with _index_rows(result.rows() if rows and result.rows else None) as get_row:
@@ -125,24 +122,13 @@ def _index_rows(rows: Iterable[dict[str, Any]] | None) -> Iterator[Callable[[int
         yield get_row
 
 
-def _paint_blocks(result: ImageResult) -> Iterator[LabelBlock]:
-    objects = result.labels.objects
-    assert objects is not None
-    for window in split_into_blocks(Window.of(result.image.size), _BLOCK_SIDE):
-        if len(indices := objects.find_overlapping(window)):
-            inside = replace(objects[indices], track_ids=None)
-            is_last = (inside.boxes[:, 2] <= window.right) & (inside.boxes[:, 3] <= window.bottom)
-            labels = paint_ids(inside, window, np.dtype(np.int32))
-            yield _ObjectBlock(window, labels, inside.classes, indices + 1, is_last)
-
-
 def _trace_block(block: LabelBlock, result: ImageResult, clearance: float | None) -> dict[int, Parts]:
     """Return the polygons in a block, by the number of their region."""
     from rasterio.features import shapes
 
     found: dict[int, Parts] = defaultdict(list)
     labels, numbers = block.labels, block.ids.tolist()
-    traced = list(shapes(labels, mask=labels > 0)) if labels.any() else []
+    traced = list(shapes(labels, mask=labels > 0)) if numbers and labels.any() else []
     if not traced:
         return found
     listed = [ring for shape, _ in traced for ring in shape["coordinates"]]
