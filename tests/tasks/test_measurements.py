@@ -127,6 +127,14 @@ def test_nodata_is_a_border_and_no_part_of_shares_or_intensities():
     assert table.summarise()["area_share"] == 18 / 300
 
 
+@pytest.mark.parametrize(("dtype", "mean"), [(np.uint16, 9), (np.float32, 9), (np.uint8, 6)])
+def test_a_nodata_value_of_zero_in_one_band_is_left_out_unless_it_is_a_colour(dtype, mean):
+    ids, pixels = np.ones((3, 3), int), np.full((3, 3, 3), 9, dtype)
+    pixels[0, :, 1] = 0
+    (row,) = measure_plane(to_objects(ids, np.array([1])), np.array([1]), ArrayRaster(pixels, nodata=0), SCHEMA).rows()
+    assert (row["area"], row["mean_1"], row["mean_2"]) == (9, 9, mean)
+
+
 @pytest.mark.parametrize("spacing", [(0.5, 0.75, 2.0), (0.5, 0.5)])
 def test_volumes_equal_regionprops(spacing):
     ids = label(draw_classes(4, (6, 20, 24)) == 1, connectivity=1)

@@ -160,8 +160,8 @@ def sum_block(
 def _find_missing(values: np.ndarray, image: Raster) -> np.ndarray | None:
     """Return a flat mask of where one band has no data although others may, or None if it has data everywhere."""
     is_missing = ~np.isfinite(values) if values.dtype.kind == "f" else np.False_
-    # In a single band, 0 and any 8-bit value are ordinary, such as the blue of a yellow pixel.
-    if image.nodata and values.dtype.itemsize > 1:
+    # In a single band, any 8-bit value is ordinary, such as the 0 for the blue of a yellow pixel.
+    if image.nodata is not None and values.dtype.itemsize > 1:
         is_missing = is_missing | (values == image.nodata)
     return is_missing.ravel() if is_missing.any() else None
 
