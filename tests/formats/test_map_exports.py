@@ -86,6 +86,10 @@ def test_a_region_with_too_many_corners_is_cut_and_measured_once(monkeypatch):
         ("EPSG:4326", (1e-5, 0, 15, 0, -1e-5, 62)),
         ("EPSG:2263", (2, 0.5, 1_000_000, 0.5, -2, 200_000)),
         ("+proj=laea +lat_0=50 +lon_0=9 +ellps=GRS80", (3, 0, 1000, 0, 3, 2000)),
+        ("EPSG:3857", (2, 0, 1_000_000, 0, -2, 100_000)),
+        ("EPSG:3395", (2, 0, 1_000_000, 0, -2, 8_000_000)),
+        ("EPSG:3413", (30, 0, 100_000, 0, -30, -900_000)),
+        ("EPSG:3034", (10, 0, 4_000_000, 0, -10, 2_600_000)),
     ],
 )
 def test_gdal_finds_the_polygons_in_place_with_their_square_metres(format, crs, transform, tmp_path, monkeypatch):

@@ -17,6 +17,9 @@ from anysize.structures.raster import Georeference, Quantity, Raster, Spacing
 
 _EARTH_RADIUS, _ECCENTRICITY_SQUARED = 6378137.0, 0.00669437999014
 """Of WGS 84."""
+_GEOCENTRIC = "EPSG:4978"
+_MAX_AREA_ERROR, _PROBED_PIXELS = 0.01, 10_000
+"""A projection's distortion is tested at an image's first pixel, and this far along its diagonal."""
 _MAX_SIDECAR_BYTES = 1 << 20
 _warnings_lock = threading.Lock()
 
@@ -157,24 +160,56 @@ def measure_spacing(georeference: Georeference | None, size: tuple[int, int]) ->
 
 
 def measure_ground_steps(georeference: Georeference, points: np.ndarray) -> np.ndarray:
-    """Return (..., 2, 2) matrices from a step (x, y) in pixels to metres (east, north), at (..., 2) points (x, y).
+    """Return (..., 2, 2) matrices from a step (x, y) in pixels to metres on the ground, at (..., 2) points (x, y).
 
-    If the CRS's units are the same everywhere, there is only one matrix (2, 2).
+    Where a projection keeps areas to within 1%, as UTM does, its own units count, and there is one matrix (2, 2).
     """
     units = _describe_crs(georeference.crs)
-    a, b, _, d, e, f = georeference.transform
-    steps = np.array([[a, b], [d, e]]) * units.factor
+    a, b, c, d, e, f = georeference.transform
+    steps = np.array([[a, b], [d, e]])
     if not (units.is_geographic or units.is_web_mercator):
-        return steps
-    northing = (d * points[..., 0] + e * points[..., 1] + f) * units.factor
-    if units.is_geographic:
-        flattening = 1 - _ECCENTRICITY_SQUARED * np.sin(northing) ** 2
-        east = _EARTH_RADIUS * np.cos(northing) / flattening**0.5
-        north = _EARTH_RADIUS * (1 - _ECCENTRICITY_SQUARED) / flattening**1.5
-    else:
-        # Its metres are true only at the equator: at 60 degrees, one covers half a metre of ground.
-        east = north = 1 / np.cosh(np.where(abs(northing) < 4 * _EARTH_RADIUS, northing / _EARTH_RADIUS, 0))
-    return steps * np.stack([east, north], axis=-1)[..., None]
+        # The corners are rounded so that the many small images of one area share the answer.
+        corners = (np.array([c, f]) + np.outer([0, _PROBED_PIXELS], steps.sum(axis=1))).round(-4)
+        if not units.factor or all(_keeps_areas(georeference.crs, x, y) for x, y in corners.tolist()):
+            return steps * units.factor
+        return _measure_map_units(georeference.crs, points @ steps.T + [c, f]) @ steps
+    latitude = (d * points[..., 0] + e * points[..., 1] + f) * units.factor
+    if units.is_web_mercator:
+        latitude = np.arctan(np.sinh(np.where(abs(latitude) < 4 * _EARTH_RADIUS, latitude / _EARTH_RADIUS, 0)))
+    flattening = 1 - _ECCENTRICITY_SQUARED * np.sin(latitude) ** 2
+    east, north = np.cos(latitude) / flattening**0.5, (1 - _ECCENTRICITY_SQUARED) / flattening**1.5
+    scales = (
+        [east, north * np.cos(latitude)] if units.is_web_mercator else [_EARTH_RADIUS * east, _EARTH_RADIUS * north]
+    )
+    return steps * units.factor * np.stack(scales, axis=-1)[..., None]
+
+
+@lru_cache(1024)
+def _keeps_areas(wkt: str, x: float, y: float) -> bool:
+    area = abs(np.linalg.det(_measure_map_units(wkt, np.array([x, y]))))
+    return math.isclose(area, _describe_crs(wkt).factor ** 2, rel_tol=_MAX_AREA_ERROR)
+
+
+def _measure_map_units(wkt: str, places: np.ndarray) -> np.ndarray:
+    """Return (..., 2, 2) matrices from a step in a projection's units to metres, at (..., 2) places on the map.
+
+    Places that cannot be put on the Earth get the nominal size of the unit.
+    """
+    import rasterio.warp
+    from rasterio._err import CPLE_BaseError
+
+    nominal = np.eye(2) * _describe_crs(wkt).factor
+    x, y = (places[..., None, :] + [[0, 0], [1, 0], [0, 1]]).reshape(-1, 2).T
+    try:
+        with rasterio.Env():  # Otherwise GDAL prints its messages.
+            in_space = np.array(rasterio.warp.transform(wkt, _GEOCENTRIC, x, y, np.zeros_like(x))).T.reshape(-1, 3, 3)
+    except CPLE_BaseError:
+        return np.broadcast_to(nominal, (*places.shape, 2))
+    is_known = np.isfinite(in_space).all(axis=(1, 2), keepdims=True)
+    in_space = np.where(is_known, in_space, 0)
+    # R gives the two steps in their own plane, with the same lengths and the same angle.
+    flat = np.linalg.qr((in_space[:, 1:] - in_space[:, :1]).transpose(0, 2, 1), mode="r")
+    return np.where(is_known, flat, nominal).reshape(*places.shape, 2)
 
 
 def parse_nodata(text: Any, dtype: np.dtype) -> float | None:
