@@ -12,6 +12,7 @@ from anysize.data.annotation_readers import AnnotationReader, ObjectReader, Pain
 from anysize.data.applicable_settings import report_unused_settings
 from anysize.data.categories import mark_regions
 from anysize.data.dataset import Dataset, Survey, hide_outside_paths
+from anysize.data.folds import SurveyedGroups
 from anysize.data.groups.leaks import find_leaks
 from anysize.data.history import ImageHistory
 from anysize.data.inputs import check_convertible, choose_input, describe_conversions, fit_normalisation, pick_examples
@@ -107,7 +108,7 @@ class DatasetBuilder:
         splits, spec = self._survey(images, None, self._unusable.require_training_splits)
         self._drop_withheld_test(splits)
         self._findings += find_leaks(splits, self._index.settings.group)
-        pool = splits["train"]
+        pool, groups = splits["train"], SurveyedGroups(splits, self._reader)
         splits["train"], splits["val"], findings = choose_validation(
             pool, splits.get("val"), self._reader, history, split_by_name
         )
@@ -119,7 +120,7 @@ class DatasetBuilder:
         used = {image.record.ref for image in splits["train"] + splits["val"]}
         buffer = [image.record for image in pool if image.record.ref not in used]
         dataset = self._make_dataset({"train": splits["train"], "val": splits["val"]}, spec)
-        return self._add_background(replace(dataset, buffer=buffer, test=test))
+        return self._add_background(replace(dataset, buffer=buffer, test=test, groups=groups))
 
     def build_for_evaluation(self, spec: InputSpec, split: str | None) -> Dataset:
         """The dataset has one split, and its images are converted to the channels and dtype of `spec`."""
@@ -129,11 +130,12 @@ class DatasetBuilder:
         name, images, needs_holdout = split_to_score(self._on_disk, split, self._index.given)
         name_on_disk = next(iter(self._on_disk)) if needs_holdout else name
         splits, _ = self._survey({name: images}, spec, partial(self._unusable.require_most_of, name_on_disk))
+        groups = SurveyedGroups(splits, self._reader)
         if needs_holdout:
             _, splits[name], findings = choose_validation(splits[name], None, self._reader)
             self._findings += findings
         dataset = replace(self._make_dataset(splits, spec), left_out=self._unusable.left_out(name_on_disk))
-        return self._add_background(dataset)
+        return self._add_background(replace(dataset, groups=groups))
 
     @property
     def _infers_background(self) -> bool:

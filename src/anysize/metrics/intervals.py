@@ -128,8 +128,9 @@ class Resampling:
         else:
             block_of = {step: index * blocks // len(steps) for index, step in enumerate(steps)}
             units = [block_of[step] for step in sources]
-        self._units = np.unique(np.array(units, np.int64), return_inverse=True)[1]
-        self._sizes = np.bincount(self._units)
+        self.units = np.unique(np.array(units, np.int64), return_inverse=True)[1]
+        """(N,) the unit of each image."""
+        self._sizes = np.bincount(self.units)
         self.count = len(self._sizes)
 
     @classmethod
@@ -140,7 +141,7 @@ class Resampling:
     def _replicate(self, compute: ComputeScores) -> dict[str, tuple[float, np.ndarray | None]]:
         """Return each defined score with its replicates (G,), or with None if too few units contribute to it."""
         # The fixed shuffle keeps a regular order of the files, such as good and bad parts in turn, out of the units.
-        units = np.random.default_rng(0).permutation(self.count)[self._units] % _MAX_UNITS
+        units = np.random.default_rng(0).permutation(self.count)[self.units] % _MAX_UNITS
         left_out = np.arange(-1, min(self.count, _MAX_UNITS) if self.count >= _MIN_UNITS else 0)
         return {
             key: (float(values[0]), values[1:] if len(values) > 1 and not np.isnan(values).any() else None)
@@ -173,7 +174,7 @@ class Resampling:
 
     def rate_interval(self, hits: np.ndarray, trials: np.ndarray) -> Interval | None:
         """Return the interval of 100 * hits / trials, from each image's counts (N,), or None if there are too few."""
-        hits, trials = (np.bincount(self._units, np.asarray(counts, np.float64)) for counts in (hits, trials))
+        hits, trials = (np.bincount(self.units, np.asarray(counts, np.float64)) for counts in (hits, trials))
         hits, trials = hits[trials > 0], trials[trials > 0]
         if len(trials) < _MIN_UNITS:
             return None
