@@ -39,6 +39,7 @@ _REPORT_SECONDS = 0.5
 _SAVING_SAFETY_FACTOR = 1.5
 _MAX_RETIMING_SHARE = 0.03
 """The sanity check is timed a second time if it took less than this share of `--minutes`."""
+_MAX_FOLD_SCORING_SHARE = 0.5
 _TEST_SLOWDOWN = 1.25
 """Test images take longer than validation images, which are in memory after their first pass."""
 
@@ -50,7 +51,8 @@ class _DivergedError(InputError):
 class Trainer:
     """Trains `network` as `plan` says, from `state` on, and saves the run in `folder`.
 
-    `started` is rank 0's `time.monotonic()` when the command began.
+    `started` is rank 0's `time.monotonic()` when the command began. With `is_fold`, the test split is a fold of a
+    cross-validation, whose scores are what the run is for.
     """
 
     def __init__(
@@ -62,7 +64,10 @@ class Trainer:
         folder: Path,
         state: RunState,
         started: float,
+        *,
+        is_fold: bool = False,
     ) -> None:
+        self._is_fold = is_fold
         dataset = adopt_input(dataset, plan.input)
         self.plan = plan
         """The plan, with the thresholds that the best validation chose."""
@@ -279,7 +284,8 @@ class Trainer:
 
     def _reserve_test_time(self) -> None:
         expected = _TEST_SLOWDOWN * self._validator.seconds_per_pixel * self._test_pixels
-        self._budget.test_seconds = min(expected, MAX_SCORING_SHARE * self._budget.seconds)
+        share = _MAX_FOLD_SCORING_SHARE if self._is_fold else MAX_SCORING_SHARE
+        self._budget.test_seconds = min(expected, share * self._budget.seconds)
 
     def _add_test_scores(self, validation: Scores) -> RunScores:
         """Score the test split once, with the weights and the thresholds that validation chose."""
@@ -298,7 +304,7 @@ class Trainer:
                 raise  # The other ranks did not get this error, and are still scoring.
             reason = error.cause
         else:
-            if scores.foreground_score() is not None:
+            if self._is_fold or scores.foreground_score() is not None:
                 return RunScores(validation, scores, test_is_partial=part is not None)
             reason = "its labels contain no foreground"
         self._test_findings.append(Finding("warning", f"The test split has no score: {reason}."))
