@@ -184,8 +184,10 @@ def evaluate(
     set: Set = None,
 ) -> None:
     """Score a model on labelled data, at full resolution."""
-    options = _given({"target_recall": target_recall, "save": save}) | _inference_options(locals())
-    evaluation = anysize.evaluate(model, data, split=split, report=report, **options)
+    options = _inference_options(locals())
+    evaluation = anysize.evaluate(
+        model, data, split=split, target_recall=target_recall, save=save, report=report, **options
+    )
     if _is_main_process():
         _print(evaluation, as_json=as_json)
 

@@ -1,19 +1,20 @@
 """`anysize evaluate`: finding the images of a split that a model may be scored on, and scoring them."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from anysize.api.arguments import PathLike, as_path
 from anysize.api.json_view import JsonView
+from anysize.api.operating_point import count_calibration_images, save_operating_point
 from anysize.data.applicable_settings import refuse_unused_settings
 from anysize.data.coverage import find_coverage_doubt
 from anysize.data.dataset import Dataset
 from anysize.data.history import ImageHistory, count_packed
 from anysize.data.lost_files import LostFiles
 from anysize.data.open import open_for_evaluation
-from anysize.data.splits import select_to_score
+from anysize.data.splits import Selection, select_to_score
 from anysize.data.unusable import require_most_usable
 from anysize.distributed.world import World
 from anysize.errors import InputError
@@ -25,12 +26,14 @@ from anysize.inference.evaluation import score_records
 from anysize.inference.options import FILE_KEYS
 from anysize.inference.predictor import Predictor
 from anysize.metrics.base import Scores
+from anysize.metrics.thresholds import Choice
 from anysize.plan.keys import Overrides, nest_keys, validate_settings
 from anysize.plan.plan import Plan
 from anysize.plan.shareable import make_data_paths_relative, remove_local_paths
 from anysize.progress import say
 from anysize.report.diagnosis import diagnose_evaluation, missed_class_findings
-from anysize.report.html import require_html_name, write_evaluation_report
+from anysize.report.html import write_evaluation_report
+from anysize.report.page import require_html_name
 from anysize.report.text import format_findings, format_scores
 from anysize.training import format1
 
@@ -69,26 +72,31 @@ class Evaluation(JsonView):
             remarks.insert(0, f"Left out: {count(len(self.unscored), 'image')} that could not be scored.")
         if failure := diagnose_evaluation(self.scores):
             remarks.append(failure)
-        return "\n\n".join([f"Split: {self.split}", format_scores(self.scores), *remarks])
+        return "\n\n".join([f"Split: {self.split}", format_scores(self.scores, in_full=True), *remarks])
 
 
-def evaluate_data(
-    world: World,
-    predictor: Predictor,
-    source: Path,
-    data: PathLike,
-    split: str | None,
-    report: PathLike | None,
-    overrides: Overrides,
-    trained_on: DataSettings | None = None,
-) -> Evaluation:
-    """Score one split of `data` with the model that was loaded from `source`. Rank 0 calls this.
+class SelectedImages(NamedTuple):
+    """The images of a split that a model may be scored on."""
+
+    settings: DataSettings
+    opened_split: str | None
+    """The split on disk that `dataset` was opened with."""
+    dataset: Dataset
+    history: ImageHistory | None
+    selection: Selection
+    unscored: list[LeftOut]
+    findings: list[Finding]
+    """Those of the data and of the selection."""
+
+
+def select_images(
+    predictor: Predictor, root: Path, split: str | None, overrides: Overrides, trained_on: DataSettings | None = None
+) -> SelectedImages:
+    """Open labelled data for a model, and choose the images of `split`.
 
     `trained_on` is the model's stored `data` section, whose axes, bands and pixel size serve only its training data.
     """
-    plan, root = predictor.plan, as_path(data)
-    if report is not None:
-        require_html_name(as_path(report))
+    plan = predictor.plan
     with predictor.limit_memory():
         given = nest_keys(overrides).get("data", {})
         given |= {key: value for key in FILE_KEYS if (value := getattr(plan.data, key)) is not None}
@@ -99,16 +107,41 @@ def evaluate_data(
         opened_split, dataset, history = _open_split(plan, settings, split)
         refuse_unused_settings(dataset.findings, given)
         unscored = _left_out_of_split(dataset, history, settings, split)
-        name, records, excluded, notes = select_to_score(dataset, history, split)
-        if doubt := find_coverage_doubt(dataset, settings, may_change_task=False):
-            notes.append(Finding("warning", f"The scores may be too low, because {doubt.cause}. {doubt.remedy}"))
-    world.broadcast((settings, opened_split))
+        selection = select_to_score(dataset, history, split)
+        doubt = find_coverage_doubt(dataset, settings, may_change_task=False)
     # The remaining unused settings are the model's, which were meant for its training data.
-    findings = [finding for finding in dataset.findings if not isinstance(finding, UnusedSetting)] + notes
+    findings = [finding for finding in dataset.findings if not isinstance(finding, UnusedSetting)] + selection.findings
+    if doubt:
+        findings.append(Finding("warning", f"The scores may be too low, because {doubt.cause}. {doubt.remedy}"))
+    return SelectedImages(settings, opened_split, dataset, history, selection, unscored, findings)
+
+
+def evaluate_data(
+    world: World,
+    predictor: Predictor,
+    source: Path,
+    data: PathLike,
+    split: str | None,
+    report: PathLike | None,
+    overrides: Overrides,
+    stored: Plan,
+    target_recall: float | None = None,
+    save: Path | None = None,
+) -> Evaluation:
+    """Score one split of `data` with the model that was loaded from `source`, with the plan `stored`, on rank 0."""
+    plan, root = predictor.plan, as_path(data)
+    if report is not None:
+        require_html_name(as_path(report))
+    selected = select_images(predictor, root, split, overrides, stored.data)
+    settings, opened_split, dataset, history, (name, records, excluded, _), unscored, findings = selected
+    uses = zip(records, history.look_up(records), strict=True) if history else ()
+    trained_on = frozenset(record.name for record, use in uses if use.trained)
+    options: dict[str, Any] = {"target_recall": target_recall, "report": report is not None}
+    world.broadcast((settings, opened_split, options))
     for line in format_findings(findings):
         say(line)
     lost = LostFiles(root, {name: records})
-    scores = score_records(world, predictor, dataset, records, lost)
+    scores = score_records(world, predictor, dataset, records, lost, trained_on=trained_on, **options)
     if lost.errors:
         lost_images = lost.list_lost(records)
         unscored += lost_images
@@ -117,6 +150,18 @@ def evaluate_data(
         findings += lost_findings
         say("\n".join(format_findings(lost_findings)))
     assert scores is not None
+    records = [record for record in records if record not in lost]
+    if target_recall is not None and not any(image.is_positive for image in scores.outcomes.values()):
+        cause = (
+            f"no image of the {name} split has a labelled {scores.noun}, so --target-recall has nothing to choose by"
+        )
+        raise InputError(cause, f"Give images with {scores.noun}s too.", root)
+    if target_recall is None and (earlier := count_calibration_images(plan, stored, history, records)):
+        scores = replace(scores, choice=Choice(earlier_images=earlier))
+    if save is not None:
+        save_operating_point(save, predictor, stored, None if target_recall is None else scores.threshold, records)
+    elif target_recall is not None:
+        say(f"Note: To use this threshold, add --threshold {scores.threshold:g}, or store it with --save MODEL.")
     if report is not None:
         shared_plan, shared_findings = remove_local_paths(plan, missed_class_findings(scores, name) + findings, root)
         title = f"{source.resolve().name} on {root.resolve().name}, {name}"
@@ -127,10 +172,10 @@ def evaluate_data(
 
 def score_on_other_rank(world: World, predictor: Predictor) -> Evaluation:
     """Take part in `evaluate_data` on a rank other than 0, and return the same result."""
-    settings, split = world.broadcast()
+    settings, split, options = world.broadcast()
     with predictor.limit_memory():
         dataset = _open_data(predictor.plan, settings, split)
-    score_records(world, predictor, dataset, [], LostFiles(dataset.root, {}))
+    score_records(world, predictor, dataset, [], LostFiles(dataset.root, {}), **options)
     return world.broadcast()
 
 
@@ -167,7 +212,9 @@ def _open_split(
     plan: Plan, settings: DataSettings, split: str | None
 ) -> tuple[str | None, Dataset, ImageHistory | None]:
     """Open the split on disk that contains the images of `split`. Return its name, its dataset and the history."""
-    dataset, history = _open_data(plan, settings, split), plan.history
+    dataset = _open_data(plan, settings, split)
+    # The history of an imported model may list only the images that chose its threshold.
+    history = plan.history if plan.history and (plan.history.trained or plan.history.regions) else None
     if {"train", "val"} <= dataset.found.keys():
         return split, dataset, history
     history = history or format1.history_from_data(plan, settings)

@@ -13,6 +13,7 @@ from anysize.api.arguments import PathLike, as_path
 from anysize.api.arrays import Arrays, collect_arrays, locate_data
 from anysize.api.evaluating import Evaluation, evaluate_data, score_on_other_rank
 from anysize.api.loading import is_onnx, open_model
+from anysize.api.operating_point import check_save_folder, check_target_recall
 from anysize.api.probing import open_module, remember_trained_module, wrap
 from anysize.distributed.launch import join_job
 from anysize.distributed.world import World
@@ -136,6 +137,8 @@ class Model:
         labels: Arrays | None = None,
         *,
         split: str | None = None,
+        target_recall: float | None = None,
+        save: PathLike | None = None,
         report: PathLike | None = None,
         devices: int | None = None,
         nodes: int | None = None,
@@ -144,8 +147,14 @@ class Model:
     ) -> Evaluation:
         """Score one split of labelled data at full resolution; by default, the validation split.
 
-        `data` is a folder, or a list of images with their `labels`, as `train` takes them.
+        `data` is a folder, or a list of images with their `labels`, as `train` takes them. `target_recall`, from 0
+        to 1, chooses the highest threshold that flags this share of the images with objects. `save` writes the model
+        with the threshold and the other options to a new folder, or to its own. This object stays as it is.
         """
+        if target_recall is not None:
+            check_target_recall(target_recall, self.plan, options.get("threshold"))
+        if save is not None:
+            check_save_folder(save := as_path(save), self.folder)
         points = self.plan.labels.keypoints
         arrays = collect_arrays(data, labels, None, options.get("axes"), self.plan.task, points.names if points else ())
         if arrays:
@@ -158,7 +167,7 @@ class Model:
             _send_model(world, predictor, self.folder)
             with locate_data(data, arrays) as folder:
                 return evaluate_data(
-                    world, predictor, self.folder, folder, split, report, set, trained_on=self.plan.data
+                    world, predictor, self.folder, folder, split, report, set, self.plan, target_recall, save
                 )
 
 
@@ -213,6 +222,8 @@ def evaluate(
     labels: Arrays | None = None,
     *,
     split: str | None = None,
+    target_recall: float | None = None,
+    save: PathLike | None = None,
     report: PathLike | None = None,
     devices: int | None = None,
     nodes: int | None = None,
@@ -221,7 +232,16 @@ def evaluate(
 ) -> Evaluation:
     """Load a model and score it on labelled data. See `Model.evaluate`."""
     return load(model).evaluate(
-        data, labels, split=split, report=report, devices=devices, nodes=nodes, set=set, **options
+        data,
+        labels,
+        split=split,
+        target_recall=target_recall,
+        save=save,
+        report=report,
+        devices=devices,
+        nodes=nodes,
+        set=set,
+        **options,
     )
 
 

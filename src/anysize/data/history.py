@@ -139,6 +139,8 @@ class ImageHistory(Settings):
     trained: _PackedDigests = ""
     held_out: _PackedDigests = ""
     buffer: _PackedDigests = ""
+    calibrated: _PackedDigests = ""
+    """The images on which `evaluate --save` chose the threshold, in place of those that were held out."""
     regions: dict[str, tuple[Window, Window]] = Field(default_factory=dict)
     has_checksums: bool = False
     """Whether some digests come from a checkpoint of format 1, and are of a file's checksum instead of its pixels."""
@@ -155,6 +157,17 @@ class ImageHistory(Settings):
             regions = self.regions.get(digest)
             uses.append(ImageUse(bool(keys & trained), bool(keys & held_out), regions, digest in buffer))
         return uses
+
+    def with_calibration_images(self, records: Sequence[Record], *, keep_earlier: bool) -> "ImageHistory":
+        earlier = _unpack(self.calibrated or self.held_out) if keep_earlier else set()
+        return self.model_copy(update={"calibrated": pack([*earlier, *image_digests(records)])})
+
+    def count_calibration_images(self, records: Sequence[Record]) -> int:
+        """Return how many of the records are among the images that the stored threshold was chosen on."""
+        if self.calibrated:
+            calibrated = _unpack(self.calibrated)
+            return sum(digest in calibrated for digest in image_digests(records))
+        return sum(use.held_out or use.regions is not None for use in self.look_up(records))
 
     def add(self, images: Iterable[tuple[str, str, Window | None]]) -> "ImageHistory":
         """Return the history after a run. Each image is its split or `buffer`, its digest, and its region or None."""

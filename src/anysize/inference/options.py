@@ -70,6 +70,7 @@ def apply_options(plan: Plan, options: InferenceOptions) -> Plan:
     changes = {name: given.pop(name) for name in FILE_KEYS if name in given}
     data = validate_settings(type(plan.data), dict(plan.data) | changes, "data")
     if "scale" in given:
+        plan = _rescale_min_area(plan, given["scale"])
         data = validate_settings(type(data), dict(data) | {"scale": given.pop("scale"), "resize": Resize()}, "data")
         given["tta_resize"] = None
         plan = plan.model_copy(update={"input": plan.input.model_copy(update={"pixel_size": None})})
@@ -105,6 +106,14 @@ def _apply_task_options(plan: Plan, threshold: Any, min_area: Any) -> Plan:
         return plan
     settings = validate_settings(type(settings), dict(settings) | changes, plan.task)
     return plan.mark_as_user_set([f"{plan.task}.{key}" for key in changes]).model_copy(update={plan.task: settings})
+
+
+def _rescale_min_area(plan: Plan, scale: Any) -> Plan:
+    """Keep the calibrated minimum area as the network sees it, since --scale is for objects of another size."""
+    if plan.semantic is None or plan.semantic.calibrated_min_area is None or not isinstance(scale, Real) or not scale:
+        return plan
+    area = plan.semantic.calibrated_min_area * (plan.data.scale / float(scale)) ** 2
+    return plan.model_copy(update={"semantic": plan.semantic.model_copy(update={"calibrated_min_area": area})})
 
 
 def _check_pixel_size(given: str, stored: str | None) -> None:

@@ -26,7 +26,13 @@ from anysize.models.network import Network
 from anysize.ops.devices import make_contiguous_on_mps, upload
 from anysize.ops.memory import keep_freed_memory
 from anysize.ops.tuning import emulate_half_precision
-from anysize.plan.hardware import DTYPES, explain_memory_errors, is_out_of_memory, pick_inference_precision
+from anysize.plan.hardware import (
+    DTYPES,
+    explain_memory_errors,
+    is_out_of_memory,
+    pick_inference_precision,
+    pick_precision,
+)
 from anysize.plan.plan import Plan
 from anysize.progress import say
 from anysize.structures.pixel_size import NO_RESCALING, Factors, find_rescaling
@@ -61,7 +67,11 @@ class Predictor:
         processes: int = 1,
     ) -> None:
         self.plan, self.method, self.network, self.device = plan, plan.get_task().method, network, device
-        self._dtype = DTYPES[pick_inference_precision(plan, device)]
+        # An exported graph has its own precision, so that of training does not carry over to it.
+        asked = pick_precision(plan.inference.precision, device)
+        self._dtype = DTYPES[
+            asked if getattr(network, "is_exported", False) else pick_inference_precision(plan, device)
+        ]
         self._input_size = partial(network.input_size, aligned=plan.inference.align)
         self._layout = TileLayout(plan, network.spec.multiple if plan.inference.align else 1)
         self._limit = MemoryLimit(plan.inference.memory, device, processes)
@@ -159,6 +169,7 @@ class Predictor:
                     object_limit=lambda tile: self.network.head.object_limit(self._input_size(tile)),
                     rerun=partial(self._rerun, reader),
                     warn=self._warn_once,
+                    area_scale=math.prod(memory.layout.rescaling),
                 )
                 views.append((view, reader))
         return views

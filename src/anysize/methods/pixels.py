@@ -14,7 +14,6 @@ from anysize.models.network import Network
 from anysize.models.parts import Head
 from anysize.ops.fields import Field, best_class, require_finite
 from anysize.structures import IGNORE, Labels, Schema
-from anysize.structures.min_area import MinArea
 from anysize.structures.raster import Raster, split_into_blocks
 from anysize.tiling.blend import MeanSoftmaxField
 from anysize.tiling.regions import find_background, remove_small_regions
@@ -51,7 +50,7 @@ class PixelClasses(Method):
         self, size: Size, views: Sequence[ViewGrid], head: Head, schema: Schema, tile: TileCost | None, scores: bool
     ) -> int:
         assert tile is not None
-        return SweepSchedule(views, size, tile, full_width=scores or self.settings.threshold is not None).min_bytes()
+        return SweepSchedule(views, size, tile, full_width=scores).min_bytes()
 
 
 class ScoreBlock(NamedTuple):
@@ -69,7 +68,7 @@ class SemanticPrediction(Prediction):
         self, image: Raster, views: Sequence[View], head: Head, schema: Schema, settings: SemanticSettings
     ) -> None:
         super().__init__(image, views, schema)
-        self.settings = settings
+        self.settings, self.area_scale = settings, views[0].area_scale
         self._sweep = Sweep(views, image.size, head.align_corners)
         fields = self._sweep.fields
         self._field = fields[0] if len(fields) == 1 else MeanSoftmaxField(fields)
@@ -116,39 +115,66 @@ class SemanticPrediction(Prediction):
 
         `on_scores` is called with each block's scores. Without it, prediction is faster and needs less memory.
         """
-        region, settings = region or Window.of(self.image.size), self.settings
-        needs_scores = on_scores is not None or settings.threshold is not None
-        blocks = self._label_by_scores(region, on_scores) if needs_scores else self._label_by_best_class(region)
-        if settings.min_area is None:
+        region = region or Window.of(self.image.size)
+        blocks = self.class_blocks(region) if on_scores is None else self._label_by_scores(region, on_scores)
+        if (limit := self.settings.effective_min_area(self.area_scale)) is None:
             return blocks
-        return remove_small_regions(blocks, self.image, region, self.schema, MinArea.parse(settings.min_area))
+        return remove_small_regions(blocks, self.image, region, self.schema, limit)
+
+    def score_blocks(self, region: Window) -> Iterator[ScoreBlock]:
+        """Cover `region`, in any order, with blocks of scores whose labels are the likeliest classes."""
+        for _, _, parts in self._sweep.panels(region):
+            for window in parts:
+                with torch.no_grad():
+                    scores = self._field.read(window)
+                labels = _to_indices(*best_class(scores))
+                self._ignore_nodata(labels, window)
+                yield ScoreBlock(window, scores, labels)
+
+    def split_foreground(self, scores: Tensor) -> tuple[Tensor, np.ndarray]:
+        """Return the probability (h, w) of all classes but the background, and the index of the likeliest of them."""
+        background = find_background(self.schema)
+        assert background is not None
+        require_finite(scores)
+        probability = 1 - self.probabilities(scores)[background]
+        if len(scores) == 2:
+            return probability, np.full(probability.shape, 1 - background, np.int16)
+        ranked = scores.clone()
+        ranked[background] = scores.min() - 1
+        return probability, _to_indices(*best_class(ranked))
+
+    def _classify(self, scores: Tensor) -> np.ndarray:
+        if (threshold := self.settings.effective_threshold) is None:
+            return _to_indices(*best_class(scores))
+        probability, labels = self.split_foreground(scores)
+        labels[(probability < threshold).cpu().numpy()] = find_background(self.schema)
+        return labels
 
     def _label_by_scores(
-        self, region: Window, on_scores: Callable[[ScoreBlock], None] | None
+        self, region: Window, on_scores: Callable[[ScoreBlock], None]
     ) -> Iterator[tuple[Window, np.ndarray]]:
-        background, threshold = find_background(self.schema), self.settings.threshold
         for window in self._sweep.windows(region):
             with torch.no_grad():
-                ranked = scores = self._field.read(window)
+                scores = self._field.read(window)
             self._sample_doubts(window)
-            if threshold is not None:
-                require_finite(scores)
-                is_foreground = 1 - self.probabilities(scores)[background] >= threshold
-                ranked = scores.clone()
-                ranked[background] = torch.where(is_foreground, scores.min() - 1, scores.max() + 1)
-            labels = _to_indices(*best_class(ranked))
+            labels = self._classify(scores)
             self._ignore_nodata(labels, window)
-            if on_scores is not None:
-                on_scores(ScoreBlock(window, scores, labels))
+            on_scores(ScoreBlock(window, scores, labels))
             yield window, labels
 
-    def _label_by_best_class(self, region: Window) -> Iterator[tuple[Window, np.ndarray]]:
+    def _read_classes(self, window: Window) -> np.ndarray:
+        if self.settings.effective_threshold is None:
+            return _to_indices(*self._field.best(window))
+        return self._classify(self._field.read(window))
+
+    def class_blocks(self, region: Window) -> Iterator[tuple[Window, np.ndarray]]:
+        """Yield what `label_blocks` does, but before any minimum area is applied."""
         for window, section, parts in self._sweep.panels(region):
             if window.left == section.left:
                 labels = np.empty(section.size, np.int16)
             with torch.no_grad():
                 for part in parts:
-                    labels[part.relative_to(section).slices] = _to_indices(*self._field.best(part))
+                    labels[part.relative_to(section).slices] = self._read_classes(part)
                     self._sample_doubts(part)
             self._ignore_nodata(labels[window.relative_to(section).slices], window)
             if window.right == section.right:

@@ -1,6 +1,6 @@
 """The `semantic`, `instance` and `keypoints` sections of a plan."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
@@ -14,11 +14,36 @@ _MinAreaText = Annotated[
 ]
 
 
+_Recall = Annotated[float, Field(gt=0, le=1)]
+
+
 class SemanticSettings(Settings):
     threshold: Share | None = None
-    """A pixel is background unless the other classes together have this probability. None means the likeliest class."""
+    """A pixel is background unless the other classes together have this probability. None means the calibrated one."""
     min_area: _MinAreaText = None
     """A smaller connected region gets the class around it. It is in pixels, or has a unit, as in `20um2`."""
+    calibrated_threshold: Share | None = None
+    """The threshold that validation chose. None means the likeliest class."""
+    calibrated_min_area: PositiveFloat | None = None
+    """The minimum area that validation chose, in pixels of the model's pixel size. `min_area` replaces it."""
+    target_recall: _Recall | None = None
+    """If set, validation chooses the highest threshold that flags this share of the images that have a region."""
+
+    @property
+    def effective_threshold(self) -> float | None:
+        return self.calibrated_threshold if self.threshold is None else self.threshold
+
+    def is_calibrated_as(self, stored: Self) -> bool:
+        """Return whether a value is in effect that validation chose, given the model's own settings."""
+        has_threshold = self.threshold is None and stored.calibrated_threshold is not None
+        return has_threshold or (self.min_area is None and stored.calibrated_min_area is not None)
+
+    def effective_min_area(self, area_scale: float = 1.0) -> MinArea | None:
+        """Return the minimum area for an image whose pixels each cover `area_scale` pixels of the model's size."""
+        if self.min_area is None and self.calibrated_min_area is not None:
+            return MinArea.parse(f"{self.calibrated_min_area / area_scale:g}")
+        limit = None if self.min_area is None else MinArea.parse(self.min_area)
+        return limit if limit and limit.value else None
 
 
 class InstanceSettings(Settings):
@@ -26,6 +51,8 @@ class InstanceSettings(Settings):
     """Objects below this score are dropped. It is low because AP rewards low-confidence detections."""
     score_threshold: Share = 0.5
     """Objects with at least this score are counted, listed and drawn. Validation chooses it."""
+    target_recall: _Recall | None = None
+    """If set, validation chooses the highest threshold that flags this share of the images that have an object."""
     min_area: _MinAreaText = None
     """Smaller objects are dropped. It is in pixels or voxels, or has a unit, as in `20um2` and `100um3`."""
     duplicate_iou: Share = 0.7
@@ -38,6 +65,13 @@ class InstanceSettings(Settings):
     """With flows, two touching regions are separate objects if the flows across their boundary diverge this much."""
     margin: Annotated[int, Field(ge=4, le=512)] = 48
     """With flows, blocks are decoded with this margin in working pixels. A longer object takes more time."""
+
+    @property
+    def effective_threshold(self) -> float:
+        return self.score_threshold
+
+    def is_calibrated_as(self, stored: Self) -> bool:
+        return self.score_threshold == stored.score_threshold
 
     @property
     def redoes_crowded_tiles(self) -> bool:
@@ -63,6 +97,8 @@ class KeypointSettings(Settings):
     """The lowest score of a point that is reported. None means `calibrated_threshold`."""
     calibrated_threshold: Share = 0.2
     """The threshold that validation chose."""
+    target_recall: _Recall | None = None
+    """If set, validation chooses the highest threshold that flags this share of the images that have a point."""
     calibrated_shift: tuple[float, float] = (0.0, 0.0)
     """The (x, y) that is added to every point, in original pixels. With grouping, validation chooses it."""
     max_points: PositiveInt | None = None
@@ -87,6 +123,9 @@ class KeypointSettings(Settings):
     @property
     def effective_threshold(self) -> float:
         return self.calibrated_threshold if self.threshold is None else self.threshold
+
+    def is_calibrated_as(self, stored: Self) -> bool:
+        return stored.threshold is None and self.effective_threshold == stored.calibrated_threshold
 
     def find_unique_channels(self, names: PointNames) -> np.ndarray:
         """Return (channels,) bools for the heatmaps that only `unique_categories` use."""

@@ -1,18 +1,24 @@
-"""Base classes: a `Scorer` accumulates statistics image by image, and `Scores` presents the result."""
+"""`Scores`, the base class of a task's metrics over a set of images."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from anysize.data.dataset import Record
-from anysize.drawing.pictures import DrawPictures, Example, keep_worst_and_best
+from anysize.drawing.pictures import Example
+from anysize.metrics.boundaries import BOUNDARY_TOLERANCE
+from anysize.metrics.detection import describe_failure
+from anysize.metrics.intervals import Interval, Resampling
+from anysize.metrics.outcomes import Collector, ImageOutcome
 from anysize.metrics.sequences import KeptPlane
-from anysize.metrics.tracks import TRACK_DEFINITION, TRACK_LABELS, is_frame, score_tracks
-from anysize.structures import Labels, Schema
-from anysize.structures.objects import Objects
+from anysize.metrics.tables import describe_choice, format_metric, tabulate_images, tabulate_objects
+from anysize.metrics.thresholds import Choice
+from anysize.metrics.totals import Rate, Totals
+from anysize.metrics.tracks import TRACK_DEFINITION, TRACK_LABELS
+from anysize.structures import Schema
 
 
 def mean_score(scores: np.ndarray | Sequence[float | None]) -> float | None:
@@ -31,12 +37,14 @@ def key_by_class_name(schema: Schema, metrics: Sequence[dict[str, Any]]) -> dict
     return per_class
 
 
-def _format_metric(key: str, value: Any) -> str:
-    if key == "value":
-        return str(value)
-    if value is None:
-        return "-"
-    return f"{value:,}" if isinstance(value, int) else f"{value:.2f}"
+class PartialScores(NamedTuple):
+    """One rank's picklable statistics, by image name."""
+
+    statistics: dict[str, Any]
+    per_image: dict[str, float | None]
+    examples: list[Example]
+    planes: dict[str, KeptPlane]
+    collectors: dict[str, Collector]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -45,6 +53,9 @@ class Scores(ABC):
 
     table_headings: ClassVar[dict[str, str]]
     """The heading of each column of `table`, by JSON key. The first column's key is "name"."""
+    noun: ClassVar[str]
+    """What the object-level metrics count, in the singular."""
+    has_areas: ClassVar[bool] = True
 
     per_image: dict[str, float | None]
     """The primary metric of each image."""
@@ -52,6 +63,24 @@ class Scores(ABC):
     """A few images, sorted by score."""
     tracks: dict[str, Any] = field(default_factory=dict)
     """The metrics of tracks by JSON key, if the labels have tracks."""
+    threshold: float | None = None
+    """The lowest score or foreground probability that counts. None means that the likeliest class does."""
+    choice: Choice | None = None
+    """How the threshold was chosen, if these images had a part in it."""
+    outcomes: dict[str, ImageOutcome] = field(default_factory=dict)
+    """Each image's result at the threshold, in the order of `per_image`."""
+    curve_points: dict[str, Any] = field(default_factory=dict)
+    resampling: Resampling | None = None
+    trained_on: frozenset[str] = frozenset()
+    """The images that the model was trained on."""
+    collected: dict[str, Any] = field(default_factory=dict)
+    """What each `Collector` returned."""
+    partial: PartialScores | None = None
+    """The statistics of all images, which can be pooled with those of other images."""
+
+    @abstractmethod
+    def _compute_headline(self, keep: np.ndarray, classes: Sequence[int] | slice) -> dict[str, float | None]:
+        """Return the task's main metrics, the primary one first, on the images that (N,) bools keep."""
 
     @abstractmethod
     def _compute_metrics(self) -> dict[str, Any]:
@@ -82,6 +111,13 @@ class Scores(ABC):
         """The primary metric, by which training picks the best weights."""
         return self.foreground_score() or 0.0
 
+    def _describe_detection_failure(self) -> str | None:
+        """Implement `failure` for objects and points."""
+        assert self.threshold is not None
+        counts = self._totals.summarise_objects()
+        found = counts["labelled"] - counts["missed"]
+        return describe_failure(f"{self.noun}s", found, counts["predicted"], counts["labelled"], self.threshold)
+
     def calibration(self) -> dict[str, Any]:
         """Return the settings that were tuned on these images, by plan key. They are stored with the weights."""
         return {}
@@ -90,112 +126,126 @@ class Scores(ABC):
         """Return the (K, K) confusion matrix, with a row for each labelled class, if the task has one."""
         return None
 
+    def curves(self) -> dict[str, Any]:
+        """Return rising `thresholds`, and lists of rates at them under `images`, `objects` and perhaps `pixels`."""
+        return self.curve_points
+
+    @cached_property
+    def _totals(self) -> Totals:
+        return Totals(list(self.outcomes.values()), has_areas=self.has_areas)
+
+    def proportions(self, classes: Sequence[int] | None = None) -> dict[str, Rate]:
+        """Return each image's counts for the metrics of `headline` that are plain rates."""
+        return self._totals.list_rates(classes)
+
+    def headline(self, weights: np.ndarray, classes: Sequence[int] | None = None) -> dict[str, np.ndarray]:
+        """Return the main metrics (R,) by dotted JSON key, the primary one first, with NaN where one is undefined.
+
+        Each row of `weights` (R, N) is 1 for the images to score, in the order of `per_image`, and otherwise 0.
+        """
+        rows = [self._compute_headline(row > 0, slice(None) if classes is None else classes) for row in weights]
+        metrics = {key: np.array([row[key] for row in rows], np.float64) for key in rows[0]}
+        with np.errstate(invalid="ignore"):
+            for key, (hits, trials) in self.proportions(classes).items():
+                metrics[key] = 100 * (weights @ hits.astype(np.float64)) / (weights @ trials.astype(np.float64))
+        return metrics
+
+    def headline_labels(self) -> dict[str, str]:
+        """Return a label for each key of `headline`, and for the other metrics of the summary."""
+        noun = self.noun.capitalize()
+        return self._summary_labels() | {
+            "object_level.recall": f"{noun} recall",
+            "object_level.precision": f"{noun} precision",
+            "image_level.recall": "Image recall",
+            "image_level.precision": "Image precision",
+            "image_level.false_alarm_rate": "Image false-alarm rate",
+        }
+
+    @cached_property
+    def intervals(self) -> dict[str, Interval | None]:
+        """The 95% confidence intervals of the metrics of `headline`. None means that there are too few images."""
+        if self.resampling is None:
+            return {}
+        return self.resampling.compute_intervals(self.headline, self.proportions(), unbounded=("mean_error",))
+
+    @cached_property
+    def _metrics(self) -> dict[str, Any]:
+        metrics = self._compute_metrics()
+        if self.outcomes:
+            metrics |= self._totals.summarise()
+            metrics["image_level"]["threshold"] = self.threshold
+            metrics["image_level"]["cross_fitted"] = self.choice.cross_fitted if self.choice else None
+            for index, class_metrics in enumerate(metrics["per_class"].values()):
+                class_metrics |= self._totals.summarise([index])
+        choice = {"threshold_chosen_here": self.choice is not None}
+        choice |= {"target_recall": self.choice.target_recall} if self.choice and self.choice.target_recall else {}
+        return metrics | {"threshold": self.threshold} | choice | self.tracks | {"images": len(self.per_image)}
+
     def as_json(self) -> dict[str, Any]:
-        return self._compute_metrics() | self.tracks | {"images": len(self.per_image), "per_image": self.per_image}
+        return self._metrics | {
+            "intervals": {key: interval and list(interval) for key, interval in self.intervals.items()},
+            "sources": self.resampling.sources if self.resampling else None,
+            "remarks": self.remarks(),
+            "curves": self.curves(),
+            "per_image": self.per_image,
+        }
+
+    def _has_negatives(self) -> bool:
+        return bool(self.outcomes and self._metrics["image_level"]["negatives"])
+
+    def summary_rows(self) -> list[tuple[str, str, str]]:
+        """Return the main metrics as a label, a formatted value, and its interval or nothing."""
+        labels = self.headline_labels() if self.outcomes else self._summary_labels()
+        labels |= (TRACK_LABELS if self.tracks else {}) | {"images": "Images"}
+        rows = []
+        for key, label in labels.items():
+            section, _, name = key.rpartition(".")
+            if section == "image_level" and not self._has_negatives():
+                continue
+            value, interval = self._metrics.get(section, self._metrics)[name], self.intervals.get(key)
+            rows.append((label, format_metric(key, value), "({:.2f} to {:.2f})".format(*interval) if interval else ""))
+        return rows
 
     def summary(self) -> list[tuple[str, str]]:
-        """Return the main metrics as pairs of a label and a formatted value."""
-        metrics = self.as_json()
-        labels = self._summary_labels() | (TRACK_LABELS if self.tracks else {}) | {"images": "Images"}
-        return [(label, _format_metric(key, metrics[key])) for key, label in labels.items()]
+        """Return the main metrics as pairs of a label and a formatted value, with its interval."""
+        return [(label, f"{value} {interval}".strip()) for label, value, interval in self.summary_rows()]
+
+    def remarks(self) -> list[str]:
+        """Return the sentences that say how far the scores can be trusted."""
+        remarks = describe_choice(self.choice, self._metrics, self.noun) if self.choice else []
+        return remarks + ([self.resampling.describe(self.intervals)] if self.resampling else [])
 
     def explain(self) -> str:
-        """Return `definition`, followed by that of the metrics of tracks if there are any."""
-        return f"{self.definition()} {TRACK_DEFINITION}" if self.tracks else self.definition()
+        """Return `definition`, followed by those of the metrics that all tasks share."""
+        text = f"{self.definition()} An image is flagged if any {self.noun} is predicted in it. "
+        text += "Count error is the mean difference between an image's predicted and labelled counts."
+        if self.has_areas:
+            text += (
+                " Area error is that of the areas, as a percentage of the labelled area. Boundary F1 compares the "
+                f"outlines of matched {self.noun}s, within {BOUNDARY_TOLERANCE} px. Small is under 32x32 px of area, "
+                "and large is from 96x96 px."
+            )
+        return f"{text} {TRACK_DEFINITION}" if self.tracks else text
 
     def table(self) -> list[list[str]]:
         """Return a row of headings, then a row of formatted metrics for each class."""
         keys = list(self.table_headings)[1:]
         rows = [list(self.table_headings.values())]
-        for name, metrics in self._compute_metrics()["per_class"].items():
-            rows.append([name, *(_format_metric(key, metrics[key]) for key in keys)])
+        for name, metrics in self._metrics["per_class"].items():
+            rows.append([name, *(format_metric(key, metrics[key]) for key in keys)])
         return rows
+
+    def tables(self) -> dict[str, list[list[str]]]:
+        """Return `table`, and those of objects and of images by size and by class, by title."""
+        tables = {"Classes": self.table()}
+        if self.outcomes:
+            tables[f"{self.noun.capitalize()}s"] = tabulate_objects(self._metrics, self.noun)
+        if self._has_negatives():
+            tables["Images"] = tabulate_images(self._metrics, self.noun)
+        return tables
 
     def examples(self) -> dict[str, list[Example]]:
         """Return the worst and the best images, by heading."""
         half = (len(self.worst_and_best) + 1) // 2
         worst, best = self.worst_and_best[:half], self.worst_and_best[half:][::-1]
         return {"Worst images": worst, "Best images": best} if best else {"Images, worst first": worst}
-
-
-def unused_name(record: Record, taken: Container[str]) -> str:
-    """Return the image's name, with the record's region added if another region of the image already has that name."""
-    name, copies = record.name, 1
-    while name in taken:
-        name = f"{record.name} at {tuple(record.region)}" + (f" ({copies})" if copies > 1 else "")
-        copies += 1
-    return name
-
-
-class PartialScores(NamedTuple):
-    """One rank's picklable statistics, by image name."""
-
-    statistics: dict[str, Any]
-    per_image: dict[str, float | None]
-    examples: list[Example]
-    planes: dict[str, KeptPlane]
-
-
-class Scorer(ABC):
-    """Keeps each image's statistics separate until the end, so that the result does not depend on which rank scored it.
-
-    `settings` is the task's section of the plan. With `calibrate`, as in validation, a scorer may tune settings such
-    as the score threshold, and then scores with those.
-    """
-
-    def __init__(self, schema: Schema, settings: Any, *, calibrate: bool) -> None:
-        self._schema, self._settings, self._calibrate = schema, settings, calibrate
-        self._statistics: dict[str, Any] = {}
-        self._per_image: dict[str, float | None] = {}
-        self._examples: list[Example] = []
-        self._planes: dict[str, KeptPlane] = {}
-        self._kept: KeptPlane | None = None
-
-    @abstractmethod
-    def _score_image(self, record: Record, prediction: Any, labels: Labels) -> tuple[Any, float | None, DrawPictures]:
-        """Return an image's statistics, its primary metric, and a function that draws it as an example."""
-
-    @abstractmethod
-    def result(self) -> Scores:
-        """Compute the metrics over all images that were added."""
-
-    def scores_tracks_of(self, record: Record) -> bool:
-        return not self._calibrate and is_frame(record.ref)
-
-    def keep_frame(self, record: Record, predicted: Objects, truth: Objects, radius: float = 0.0) -> None:
-        """Keep an image's counted objects if it is a frame, to score their tracks. `_score_image` calls this."""
-        if self.scores_tracks_of(record):
-            self._kept = KeptPlane(record.ref, record.region, predicted, truth, radius=radius)
-
-    def score_tracks(self) -> dict[str, Any]:
-        """Return the metrics of tracks. Validation has none, since it chooses the threshold that they depend on."""
-        threshold = getattr(self._settings, "score_threshold", 0.0)
-        return {} if self._calibrate else score_tracks(self._planes.values(), threshold)
-
-    def add(self, record: Record, prediction: Any, labels: Labels, name: str | None = None) -> None:
-        """Score the record's region of an image, given the prediction from `Method.merge`."""
-        name = name or unused_name(record, self._statistics)
-        self._kept = None
-        statistics, score, draw = self._score_image(record, prediction, labels)
-        if score is not None:
-            keep_worst_and_best(self._examples, name, score, draw)
-        # This comes last because drawing reads the image again, and an image that fails must not be counted.
-        self._statistics[name], self._per_image[name] = statistics, score
-        if self._kept is not None:
-            self._planes[name] = self._kept
-
-    def partial_scores(self) -> PartialScores:
-        """Return what this rank has scored, to be sent to the rank that computes the result."""
-        return PartialScores(self._statistics, self._per_image, self._examples, self._planes)
-
-    def merge(self, parts: Sequence[PartialScores], names: Sequence[str]) -> None:
-        """Add the other ranks' statistics, and put the images in the order of `names`."""
-        for statistics, per_image, examples, planes in parts:
-            self._planes |= planes
-            self._statistics |= statistics
-            self._per_image |= per_image
-            for example in list(examples):
-                keep_worst_and_best(self._examples, example.name, example.score, example.pictures.copy)
-        self._statistics = {name: self._statistics[name] for name in names}
-        self._per_image = {name: self._per_image[name] for name in names}
-        self._planes = {name: self._planes[name] for name in names if name in self._planes}

@@ -64,18 +64,20 @@ def match_pairs(
     is_counted: np.ndarray,
     is_target: np.ndarray,
     is_crowd: np.ndarray,
-) -> np.ndarray:
+) -> tuple[np.ndarray, np.ndarray]:
     """Match D predictions, sorted by descending score, with G labelled objects, as COCO does for S size ranges.
 
     The first three arguments are the cells of a sparse (D, G) matrix of IoU or OKS, in row order. Each prediction in
     turn takes the most similar object that is unmatched. It takes one that is no target, by `is_target` (G, S), only
     if there is no other, and is then ignored. An unmatched prediction is false if `is_counted` (D, S).
 
-    Returns (D, S, T) int8 labels for the T thresholds: TRUE_POSITIVE, FALSE_POSITIVE or IGNORED.
+    Returns (D, S, T) int8 labels for the T thresholds: TRUE_POSITIVE, FALSE_POSITIVE or IGNORED. Also returns the
+    object (D,) that each prediction takes in the first size range at the lowest threshold, or -1.
     """
     if_unmatched = np.where(is_counted, FALSE_POSITIVE, IGNORED).astype(np.int8)
     match_labels = np.repeat(if_unmatched[:, :, None], len(COCO_THRESHOLDS), axis=2)
     is_available = np.ones((*is_target.shape, len(COCO_THRESHOLDS)), bool)
+    partners = np.full(len(is_counted), -1)
     close = np.flatnonzero(similarities >= COCO_THRESHOLDS[0])
     pairs_by_prediction = np.split(close, np.flatnonzero(np.diff(rows[close])) + 1) if len(close) else []
     for pairs in pairs_by_prediction:
@@ -89,4 +91,6 @@ def match_pairs(
         # A crowd can be matched any number of times.
         is_available[taken, sizes, thresholds] = is_crowd[taken]
         match_labels[rows[pairs[0]], sizes, thresholds] = np.where(is_target[taken, sizes], TRUE_POSITIVE, IGNORED)
-    return match_labels
+        if len(taken) and sizes[0] == thresholds[0] == 0:
+            partners[rows[pairs[0]]] = taken[0]
+    return match_labels, partners

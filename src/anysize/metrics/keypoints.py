@@ -1,11 +1,9 @@
-"""Metrics of keypoints: AP by distance and by OKS, errors in pixels, and PCK.
-
-Distances are in the pixels of the original image. Shapes: D detections and G labelled points.
-"""
+"""Metrics of keypoints: AP by distance and by OKS, errors in pixels, and PCK. Distances are in original pixels."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -17,143 +15,52 @@ from anysize.geometry import Transform, Window
 from anysize.methods.heatmaps import MIN_SCORE, KeypointPrediction
 from anysize.methods.peaks import Peaks
 from anysize.methods.settings import KeypointSettings
-from anysize.metrics.base import Scorer, Scores, mean_score
-from anysize.metrics.detection import average_precision, best_threshold, describe_failure
+from anysize.metrics.base import Scores, mean_score
+from anysize.metrics.detection import best_threshold
+from anysize.metrics.intervals import Resampling
 from anysize.metrics.oks import choose_sigmas, compute_oks_ap
+from anysize.metrics.outcomes import ScoredImage
+from anysize.metrics.point_matches import (
+    PointMatches,
+    RankedDetections,
+    estimate_shift,
+    list_detections,
+    match_points,
+    may_be_scored,
+)
+from anysize.metrics.scorer import Scorer
 from anysize.structures import Labels, Schema
-from anysize.structures.keypoints import OUTSIDE, UNLABELLED, Keypoints
-from anysize.structures.raster import Raster
+from anysize.structures.keypoints import Keypoints
 
 _SCORE_THRESHOLDS = (np.linspace(math.sqrt(MIN_SCORE), math.sqrt(0.9), 80) ** 2).round(3)
 """The candidates for calibration, spaced more finely at low scores."""
-_MIN_IMAGES_FOR_SHIFT, _SHIFT_STANDARD_ERRORS = 4, 3
-
-
-class PointMatches(NamedTuple):
-    """The outcome of matching the detections of one heatmap in one image with its labelled points."""
-
-    truth: np.ndarray
-    """(G, 2) labelled points as (x, y)."""
-    detections: Peaks
-    """Sorted by descending score, without those that may belong to an unlabelled point."""
-    matched_points: np.ndarray
-    """(D,) the index in `truth` of each detection's match, or -1."""
-    radius: float
-
-    @property
-    def is_match(self) -> np.ndarray:
-        return self.matched_points >= 0
-
-    def distances(self) -> np.ndarray:
-        """Return the distance (D,) from each detection to its match, or inf if it has none."""
-        distances = np.full(len(self.detections), np.inf)
-        offsets = self.detections.positions[self.is_match] - self.truth[self.matched_points[self.is_match]]
-        distances[self.is_match] = np.linalg.norm(offsets, axis=1)
-        return distances
-
-    def errors(self, threshold: float, max_error: float) -> np.ndarray:
-        """Return the error (G,) of each labelled point, using the detections that reach a score threshold.
-
-        A missed point's error is its distance to the nearest detection, or the match radius if that is larger.
-        It is `max_error` if nothing was detected.
-        """
-        from scipy.spatial import KDTree
-
-        is_reported = self.detections.scores >= threshold
-        nearest = KDTree(self.detections.positions[is_reported]).query(self.truth)[0]
-        # The error of a missed point is strictly above the radius, so that no PCK counts it as correct.
-        errors = np.nextafter(np.maximum(np.minimum(nearest, max_error), self.radius), np.inf)
-        is_found = is_reported & self.is_match
-        errors[self.matched_points[is_found]] = self.distances()[is_found]
-        return errors
-
-
-def _match_points(labels: Keypoints, detections: Peaks, radius: float) -> PointMatches:
-    """From the highest score down, give each detection the nearest unmatched labelled point within `radius`."""
-    from scipy.spatial import KDTree
-
-    truth, positions = labels.positions[labels.present], detections.positions
-    matched_points, is_taken = np.full(len(detections), -1), np.zeros(len(truth), bool)
-    pairs = KDTree(positions).sparse_distance_matrix(KDTree(truth), radius, output_type="ndarray")
-    # The fields are the detection's index (i), the point's index (j) and their distance (v).
-    for detection, point, _ in np.sort(pairs, order=("i", "v", "j")).tolist():
-        if matched_points[detection] < 0 and not is_taken[point]:
-            matched_points[detection], is_taken[point] = point, True
-    # Ignore an unmatched detection that may belong to an unlabelled point or to one just outside the image.
-    may_be_real = KDTree(labels.positions[labels.visibility == OUTSIDE]).query(positions)[0] <= radius
-    for region in labels.regions[labels.visibility == UNLABELLED]:
-        may_be_real |= ((positions >= region[:2]) & (positions <= region[2:])).all(axis=1)
-    is_counted = (matched_points >= 0) | ~may_be_real
-    return PointMatches(truth, detections[is_counted], matched_points[is_counted], radius)
-
-
-def _may_be_scored(detections: Peaks, labels: Keypoints, labelled: Raster, radius: float) -> np.ndarray:
-    """Return (D,) bools for the detections in the labelled region, or just outside it beside a point of their own."""
-    from scipy.spatial import KDTree
-
-    pixels = detections.positions.astype(np.int64).tolist()
-    is_scored = np.array([labelled.read(Window(y, x, 1, 1)).item() for x, y in pixels], bool)
-    for channel in np.unique(detections.channels[~is_scored]):
-        truth = labels.positions[labels.present & (labels.channels == channel)]
-        is_channel = detections.channels == channel
-        # Only the nearest detection of a point is kept, since any other would count as false.
-        distances, nearest = KDTree(detections.positions[is_channel]).query(truth)
-        is_scored[np.flatnonzero(is_channel)[nearest[distances <= radius]]] = True
-    return is_scored
-
-
-def _distance_ap(images: Sequence[PointMatches], *, weighted: bool = False) -> float | None:
-    """Return AP over the pooled images. With `weighted`, a match counts for 1 - distance / radius instead of 1."""
-    labelled = sum(len(image.truth) for image in images)
-    if not labelled:
-        return None
-    order = np.argsort(-np.concatenate([image.detections.scores for image in images]), kind="stable")
-    distances = np.concatenate([image.distances() / image.radius for image in images])[order]
-    weights = 1 - distances if weighted else np.ones_like(distances)
-    return 100 * average_precision(np.isfinite(distances), labelled, weights)
-
-
-def _estimate_shift(images: Sequence[Sequence[PointMatches]]) -> np.ndarray:
-    """Return the (x, y) by which labels lie beside their detections in all images, or 0 if that may be chance.
-
-    A labelling tool or a person can place every point a little to one side. Flips and rotations in training average
-    such a shift away, so the network cannot learn it.
-    """
-    medians = []
-    for channels in images:
-        offsets = [
-            match.truth[match.matched_points[match.is_match]] - match.detections.positions[match.is_match]
-            for match in channels
-        ]
-        if sum(map(len, offsets)):
-            medians.append(np.median(np.concatenate(offsets), axis=0))
-    if len(medians) < _MIN_IMAGES_FOR_SHIFT:
-        return np.zeros(2)
-    shift, variance = np.mean(medians, axis=0), np.var(medians, axis=0, ddof=1).sum() / len(medians)
-    return shift.round(2) if shift @ shift > _SHIFT_STANDARD_ERRORS**2 * variance else np.zeros(2)
 
 
 class ChannelScores(NamedTuple):
     """The metrics of one heatmap over all images. The counts are at the score threshold and the match radius."""
 
-    weighted_ap: float | None
-    ap_by_distance: dict[float, float | None]
+    within_radius: RankedDetections
+    by_distance: dict[float, RankedDetections]
     errors: np.ndarray
-    """(G,) the error of every labelled point."""
+    """The error of every labelled point, image by image."""
     true_positives: int
     false_positives: int
+
+
+def _compute_weighted_ap(channels: Sequence[ChannelScores], keep: np.ndarray | None = None) -> float | None:
+    return mean_score([channel.within_radius.compute_ap(keep, weighted=True) for channel in channels])
 
 
 def _summarise_channels(channels: Sequence[ChannelScores]) -> dict[str, Any]:
     """Return metrics by JSON key. APs are averaged over the channels, and the other metrics pool all their points."""
     errors = np.concatenate([channel.errors for channel in channels])
     ap_at, pck_at = {}, {}
-    for distance in channels[0].ap_by_distance:
-        ap_at[f"{distance:g}"] = mean_score([channel.ap_by_distance[distance] for channel in channels])
+    for distance in channels[0].by_distance:
+        ap_at[f"{distance:g}"] = mean_score([channel.by_distance[distance].compute_ap() for channel in channels])
         pck_at[f"{distance:g}"] = 100 * float(np.mean(errors <= distance)) if len(errors) else None
     return {
         "keypoint_ap": mean_score(list(ap_at.values())),
-        "weighted_ap": mean_score([channel.weighted_ap for channel in channels]),
+        "weighted_ap": _compute_weighted_ap(channels),
         "mean_error": mean_score(errors),
         "median_error": float(np.median(errors)) if len(errors) else None,
         "pck": mean_score(list(pck_at.values())),
@@ -179,10 +86,11 @@ class KeypointScores(Scores):
         "missed": "Missed",
         "false": "False",
     }
+    noun: ClassVar = "point"
+    has_areas: ClassVar = False
 
     channels: dict[str, ChannelScores]
     radius: float
-    threshold: float
     is_calibrated: bool
     one_object: bool
     oks_ap: float | None
@@ -190,12 +98,21 @@ class KeypointScores(Scores):
     """The value for `keypoints.calibrated_shift`, if it was chosen on these images."""
 
     def foreground_score(self) -> float | None:
-        return mean_score([channel.weighted_ap for channel in self.channels.values()])
+        return _compute_weighted_ap(list(self.channels.values()))
+
+    def _compute_headline(self, keep: np.ndarray, classes: Sequence[int] | slice) -> dict[str, float | None]:
+        listed = list(self.channels.values())
+        channels = [listed[index] for index in np.arange(len(listed))[classes]]
+        errors = [channel.errors[np.repeat(keep, channel.within_radius.labelled)] for channel in channels]
+        aps = [ranked.compute_ap(keep) for channel in channels for ranked in channel.by_distance.values()]
+        return {
+            "weighted_ap": _compute_weighted_ap(channels, keep),
+            "keypoint_ap": mean_score(aps),
+            "mean_error": mean_score(np.concatenate(errors)),
+        }
 
     def failure(self) -> str | None:
-        totals = _summarise_channels(list(self.channels.values()))
-        found = totals["points"] - totals["missed"]
-        return describe_failure("points", found, found + totals["false"], totals["points"], self.threshold)
+        return self._describe_detection_failure()
 
     def missed_classes(self) -> list[str]:
         return [
@@ -219,12 +136,11 @@ class KeypointScores(Scores):
         )
 
     def _list_distances(self) -> str:
-        return ", ".join(f"{distance:g}" for distance in next(iter(self.channels.values())).ap_by_distance) + " px"
+        return ", ".join(f"{distance:g}" for distance in next(iter(self.channels.values())).by_distance) + " px"
 
     def _compute_metrics(self) -> dict[str, Any]:
         return _summarise_channels(list(self.channels.values())) | {
             "oks_ap": self.oks_ap,
-            "threshold": self.threshold,
             "match_radius": self.radius,
             "per_class": {name: _summarise_channels([channel]) for name, channel in self.channels.items()},
         }
@@ -246,14 +162,15 @@ class _ImagePoints(NamedTuple):
     matches: dict[float, list[PointMatches]]
     """Indexed by radius, then by channel."""
     to_picture: Transform
+    region: Window
 
 
 class KeypointScorer(Scorer):
     _settings: KeypointSettings
     _statistics: dict[str, _ImagePoints]
 
-    def __init__(self, schema: Schema, settings: KeypointSettings, *, calibrate: bool) -> None:
-        super().__init__(schema, settings, calibrate=calibrate and settings.threshold is None)
+    def __init__(self, schema: Schema, settings: KeypointSettings, *, calibrate: bool, **options: Any) -> None:
+        super().__init__(schema, settings, calibrate=calibrate and settings.threshold is None, **options)
         assert schema.keypoints is not None
         self._calibrates_shift, self._shift = calibrate and settings.grouped, np.array(settings.calibrated_shift)
         self._sigmas = choose_sigmas(schema.keypoints.names, settings.oks_sigmas)
@@ -262,35 +179,39 @@ class KeypointScorer(Scorer):
         self._has_merged_names = any(len(channel) > 1 for channel in schema.keypoints.channels)
 
     def _score_image(
-        self, record: Record, prediction: KeypointPrediction, labels: Labels
-    ) -> tuple[_ImagePoints, float | None, DrawPictures]:
+        self, name: str, record: Record, prediction: KeypointPrediction, labels: Labels
+    ) -> tuple[_ImagePoints, ScoredImage, DrawPictures]:
         assert labels.keypoints is not None
-        region = record.region
-        peaks = prediction.peaks(0 if self._one_object else min(MIN_SCORE, self._settings.effective_threshold), region)
+        region, threshold = record.region, self._settings.effective_threshold
+        peaks = prediction.peaks(0 if self._one_object else min(MIN_SCORE, threshold), region)
         if labels.labelled is not None:
-            peaks = peaks[_may_be_scored(peaks, labels.keypoints, labels.labelled, self._radius)]
+            peaks = peaks[may_be_scored(peaks, labels.keypoints, labels.labelled, self._radius)]
         peaks = replace(peaks, positions=peaks.positions - np.array([region.left, region.top]))
         truth = labels.keypoints.crop(region)
         if self.scores_tracks_of(record):
             self._keep_animals(record, prediction, peaks, labels)
         matches = self._match(truth, peaks)
-        score = mean_score([_distance_ap([channel], weighted=True) for channel in matches[self._radius]])
+        score = mean_score(
+            [RankedDetections.of([channel]).compute_ap(weighted=True) for channel in matches[self._radius]]
+        )
+        outcome = list_detections(matches[self._radius], region).outcome_at(threshold, len(self._schema.classes))
+        scored = ScoredImage(name, record, prediction.image, score, outcome, truth, peaks, threshold, self._radius)
         to_picture = Transform.identity(region.size).resize(shrink_to_fit(region.size, EXAMPLE_SIDE))
 
         def draw() -> dict[str, np.ndarray]:
             # `_draw_example` adds the points at the end, once the score threshold is known.
             return {"Image": render_image(prediction.image, region, to_picture.canvas)}
 
-        return _ImagePoints(truth, peaks, matches, to_picture), score, draw
+        return _ImagePoints(truth, peaks, matches, to_picture, region), scored, draw
 
     def _match(self, truth: Keypoints, peaks: Peaks) -> dict[float, list[PointMatches]]:
         channels = [(truth[truth.channels == k], peaks[peaks.channels == k]) for k in range(len(self._schema.classes))]
         radii = {self._radius, *self._settings.distances}
-        return {radius: [_match_points(*channel, radius) for channel in channels] for radius in radii}
+        return {radius: [match_points(*channel, radius) for channel in channels] for radius in radii}
 
     def _calibrate_shift(self) -> tuple[float, ...]:
         """Move all detections by the shift that the labels show, and return the total shift."""
-        shift = _estimate_shift([image.matches[self._radius] for image in self._statistics.values()])
+        shift = estimate_shift([image.matches[self._radius] for image in self._statistics.values()])
         for name, image in self._statistics.items() if shift.any() else ():
             peaks = replace(image.detections, positions=image.detections.positions + shift)
             self._statistics[name] = image._replace(detections=peaks, matches=self._match(image.labels, peaks))
@@ -308,19 +229,24 @@ class KeypointScorer(Scorer):
         truth = truth[np.unique(points.objects[~prediction.is_unique[points.channels]])]
         self.keep_frame(record, peaks.to_objects(prediction.names, self._one_object), truth, radius=self._radius)
 
-    def result(self) -> KeypointScores:
+    def _compute_scores(self, resampling: Resampling) -> KeypointScores:
         shift = self._calibrate_shift() if self._calibrates_shift else None
-        threshold = self._choose_threshold()
+        detections = {
+            name: list_detections(image.matches[self._radius], image.region) for name, image in self._statistics.items()
+        }
+        min_score = min(MIN_SCORE, self._settings.effective_threshold)
+        results = self._apply_threshold(detections, self._choose_by_f1, min_score, resampling)
+        threshold = results.threshold
         return KeypointScores(
             channels={name: self._score_channel(index, threshold) for index, name in enumerate(self._schema.names)},
             radius=self._radius,
-            threshold=threshold,
             is_calibrated=self._calibrate,
             one_object=self._one_object,
             oks_ap=self._compute_oks_ap(threshold),
             shift=shift,
             per_image=self._per_image,
             worst_and_best=[self._draw_example(example, threshold) for example in self._examples],
+            **results._asdict(),
         )
 
     def _compute_oks_ap(self, threshold: float) -> float | None:
@@ -342,10 +268,12 @@ class KeypointScorer(Scorer):
             kinds = [list(range(len(self._schema.classes)))]
         return compute_oks_ap(images, kinds, self._sigmas, default_area=self._radius**2)
 
-    def _choose_threshold(self) -> float:
+    def _choose_by_f1(self, keep: np.ndarray) -> float:
         if not self._calibrate:
             return self._settings.effective_threshold
-        matches = [channel for image in self._statistics.values() for channel in image.matches[self._radius]]
+        matches = [
+            channel for image in compress(self._statistics.values(), keep) for channel in image.matches[self._radius]
+        ]
         if self._one_object:
             # The threshold only decides whether a keypoint is present, so a misplaced detection counts as correct.
             is_match = np.concatenate([np.arange(len(match.detections)) < len(match.truth) for match in matches])
@@ -368,8 +296,8 @@ class KeypointScorer(Scorer):
         ]
         is_match = np.concatenate([match.is_match[match.detections.scores >= threshold] for match in matches])
         return ChannelScores(
-            weighted_ap=_distance_ap(matches, weighted=True),
-            ap_by_distance={distance: _distance_ap(matches_at(distance)) for distance in self._settings.distances},
+            within_radius=RankedDetections.of(matches),
+            by_distance={distance: RankedDetections.of(matches_at(distance)) for distance in self._settings.distances},
             errors=np.concatenate(errors),
             true_positives=int(is_match.sum()),
             false_positives=int((~is_match).sum()),

@@ -81,7 +81,7 @@ def match_poses(labels: Keypoints, peaks: Peaks, sigmas: np.ndarray, default_are
     totals = np.bincount(points.objects, np.where(points.present, np.nan_to_num(similarities), is_in_region))
     predicted_counts = np.isfinite(poses[rows, :, 0]).sum(axis=1)
     oks = totals / np.where(is_target[columns], np.bincount(points.objects), predicted_counts)
-    match_labels = match_pairs(rows, columns, oks, np.ones((len(poses), 1), bool), is_target[:, None], ~is_target)
+    match_labels, _ = match_pairs(rows, columns, oks, np.ones((len(poses), 1), bool), is_target[:, None], ~is_target)
     return PoseMatches(scores[order], match_labels[:, 0], int(is_target.sum()))
 
 

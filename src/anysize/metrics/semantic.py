@@ -1,16 +1,13 @@
-"""Metrics of semantic masks, all derived from one confusion matrix."""
+"""Metrics of semantic masks. Those of pixels are all derived from one confusion matrix."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
 
-from anysize.data.dataset import Record
-from anysize.drawing.overlays import draw_classes, draw_errors
-from anysize.drawing.pictures import EXAMPLE_SIDE, DrawPictures, LabelPreview, render_image, shrink_to_fit
-from anysize.methods.pixels import SemanticPrediction
-from anysize.metrics.base import Scorer, Scores, key_by_class_name, mean_score
-from anysize.structures import IGNORE, Labels, Schema
+from anysize.metrics.base import Scores, key_by_class_name, mean_score
+from anysize.structures import IGNORE, Schema
 
 _MIN_USEFUL_FOREGROUND_IOU = 1.0
 
@@ -47,10 +44,27 @@ class SemanticScores(Scores):
         "recall": "Recall",
         "pixels": "Pixels",
     }
+    noun: ClassVar = "region"
 
     schema: Schema
     matrix: np.ndarray
     """The confusion matrix of all images, at full resolution."""
+    cells: np.ndarray = field(default_factory=lambda: np.zeros((3, 0), np.int64))
+    """(3, M) the cells of each image's confusion matrix that are not 0: image, flat index and count."""
+    min_area: float | str | None = None
+    """In pixels, or as text with its unit."""
+    calibrated: dict[str, Any] = field(default_factory=dict)
+
+    def calibration(self) -> dict[str, Any]:
+        return self.calibrated
+
+    def _compute_headline(self, keep: np.ndarray, classes: Sequence[int] | slice) -> dict[str, float | None]:
+        _, cells, counts = self.cells[:, keep[self.cells[0]]]
+        rows, columns = np.divmod(cells, len(self.matrix))
+        labelled, predicted = (np.bincount(side, counts, len(self.matrix)) for side in (rows, columns))
+        correct = np.bincount(rows, counts * (rows == columns), len(self.matrix))
+        with np.errstate(invalid="ignore"):
+            return {"miou": mean_score((100 * (correct / (labelled + predicted - correct)))[classes])}
 
     @property
     def primary_metric(self) -> float:
@@ -90,7 +104,8 @@ class SemanticScores(Scores):
     def definition(self) -> str:
         return (
             "The pixels of all images are pooled at full resolution, except the ignored ones. "
-            "A score of 0/0 is shown as - and is left out of the means."
+            "A score of 0/0 is shown as - and is left out of the means. A connected region is found, or is no "
+            "false alarm, if the other mask has its class on a tenth of its pixels."
         )
 
     def _compute_metrics(self) -> dict[str, Any]:
@@ -104,48 +119,16 @@ class SemanticScores(Scores):
             | {"pixels": int(row.sum())}
             for index, row in enumerate(self.matrix)
         ]
-        return {**metrics, "per_class": key_by_class_name(self.schema, per_class)}
+        return {**metrics, "min_area": self.min_area, "per_class": key_by_class_name(self.schema, per_class)}
 
     def _summary_labels(self) -> dict[str, str]:
         labels = {"miou": "mIoU"}
         if self.schema.background is not None:
             labels["miou_without_background"] = f"mIoU without '{self.schema.names[self.schema.background]}'"
         labels |= {"mdice": "Mean Dice", "mprecision": "Mean precision", "mrecall": "Mean recall"}
-        return labels | {"pixel_accuracy": "Pixel accuracy"}
-
-
-class SemanticScorer(Scorer):
-    """An image's statistics are its sparse confusion matrix, (2, N): the non-zero cells' flat indices and counts."""
-
-    def _empty_matrix(self) -> np.ndarray:
-        return np.zeros((len(self._schema.classes), len(self._schema.classes)), np.int64)
-
-    def _score_image(
-        self, record: Record, prediction: SemanticPrediction, labels: Labels
-    ) -> tuple[np.ndarray, float | None, DrawPictures]:
-        assert labels.semantic is not None
-        size = shrink_to_fit(record.region.size, EXAMPLE_SIDE)
-        true_preview, predicted_preview = LabelPreview(record.region, size), LabelPreview(record.region, size)
-        matrix = self._empty_matrix()
-        for window, predicted in prediction.label_blocks(record.region):
-            truth = labels.semantic.read(window)[:, :, 0]
-            matrix += confusion_matrix(truth, predicted, len(matrix))
-            true_preview.add(window, truth)
-            predicted_preview.add(window, predicted)
-
-        def draw() -> dict[str, np.ndarray]:
-            picture = render_image(prediction.image, record.region, size)
-            return {
-                "Labels": draw_classes(picture.copy(), true_preview.indices, self._schema),
-                "Prediction": draw_classes(picture.copy(), predicted_preview.indices, self._schema),
-                "Errors": draw_errors(picture, true_preview.indices, predicted_preview.indices),
-            }
-
-        cells = np.flatnonzero(matrix)
-        return np.stack([cells, matrix.flat[cells]]), mean_score(class_scores(matrix)["iou"]), draw
-
-    def result(self) -> SemanticScores:
-        matrix = self._empty_matrix()
-        for cells, counts in self._statistics.values():
-            matrix.flat[cells] += counts
-        return SemanticScores(self._schema, matrix, per_image=self._per_image, worst_and_best=self._examples)
+        labels["pixel_accuracy"] = "Pixel accuracy"
+        if self.threshold is not None:
+            labels["threshold"] = "Threshold"
+        if self.min_area is not None:
+            labels["min_area"] = "Minimum area" if isinstance(self.min_area, str) else "Minimum area, px"
+        return labels

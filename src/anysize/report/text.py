@@ -91,5 +91,12 @@ def format_run(scores: "RunScores", score_name: str, state: RunState, findings: 
     )
 
 
-def format_scores(scores: Scores) -> str:
-    return _join_paragraphs(_format_table(scores.table(), numbers=True), _format_table(scores.summary(), numbers=True))
+def format_scores(scores: Scores, *, in_full: bool = False) -> str:
+    """Return the table of classes and the summary. `in_full` adds the tables of objects and images."""
+    tables = scores.tables().values() if in_full else [scores.table()]
+    rows = scores.summary_rows()
+    lines = _format_table([row[:2] for row in rows], numbers=True).splitlines()
+    summary = "\n".join(f"{line}  {row[2]}".rstrip() for line, row in zip(lines, rows, strict=True))
+    return _join_paragraphs(
+        *(_format_table(table, numbers=True) for table in tables), summary, "\n".join(scores.remarks())
+    )

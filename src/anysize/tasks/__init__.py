@@ -12,10 +12,10 @@ from anysize.methods.objects import ObjectDetection
 from anysize.methods.pixels import PixelClasses
 from anysize.methods.poses import Poses
 from anysize.methods.settings import InstanceSettings, KeypointSettings, SemanticSettings
-from anysize.metrics.base import Scorer
 from anysize.metrics.instance import InstanceScorer
 from anysize.metrics.keypoints import KeypointScorer
-from anysize.metrics.semantic import SemanticScorer
+from anysize.metrics.scorer import Scorer
+from anysize.metrics.semantic_scorer import SemanticScorer
 from anysize.models.registry import HEADS
 from anysize.structures import Schema
 from anysize.structures.traits import INSTANCE, KEYPOINTS, SEMANTIC
@@ -49,8 +49,8 @@ class Task:
     def method(self) -> Method:
         return self.method_class() if self.settings is None else self.method_class(self.settings)
 
-    def scorer(self, schema: Schema, *, calibrate: bool) -> Scorer:
-        return self.scorer_class(schema, self.settings, calibrate=calibrate)
+    def scorer(self, schema: Schema, *, calibrate: bool, **options: Any) -> Scorer:
+        return self.scorer_class(schema, self.settings, calibrate=calibrate, **options)
 
     def writer(self, schema: Schema, outputs: Outputs) -> Writer:
         return self.writer_class(schema, self.settings, outputs)

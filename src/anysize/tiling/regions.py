@@ -80,7 +80,7 @@ def _connect(first: np.ndarray, second: np.ndarray, count: int) -> np.ndarray:
     return (np.cumsum(roots == np.arange(count)) - 1)[roots]
 
 
-def _label(values: np.ndarray, background: int | None) -> tuple[np.ndarray, np.ndarray]:
+def label_regions(values: np.ndarray, background: int | None) -> tuple[np.ndarray, np.ndarray]:
     """Return the labels (h, w) of the 8-connected regions of equal values, from 1, and each region's value."""
     starts, lengths, classes = find_row_runs(values)
     width, kept = values.shape[1], np.flatnonzero((classes != IGNORE) & (classes != background))
@@ -144,7 +144,7 @@ class Regions:
 
     def _label_blocks(self) -> Iterator[tuple[Window, np.ndarray, np.ndarray]]:
         for window in list_blocks(self.region):
-            yield window, *_label(self.classes.read(window)[:, :, 0], self.background)
+            yield window, *label_regions(self.classes.read(window)[:, :, 0], self.background)
 
     def blocks(self) -> Iterator[RegionBlock]:
         """Yield the blocks row by row. Regions are numbered by their first block, and by their first pixel in it."""

@@ -46,3 +46,5 @@ class View(ViewGrid):
     """Runs one window of any size, with the network's limits on objects multiplied by a factor."""
     warn: Callable[[str], None] = say
     """Prints a warning. The predictor prints each one once, however many images it applies to."""
+    area_scale: float = 1.0
+    """How many pixels of the model's pixel size one pixel of the image covers."""
