@@ -6,9 +6,10 @@ import pytest
 
 import anysize
 from annotating import opened, records_of, said
+from anysize.data.augment import AugmentSettings
 from anysize.data.coverage import find_coverage_doubt
 from anysize.data.open import open_dataset, open_for_evaluation
-from anysize.data.sampling import AugmentSettings, Sampler
+from anysize.data.sampling import Sampler
 from anysize.formats.settings import DataSettings
 from anysize.geometry import Window
 from anysize.methods.settings import InstanceSettings

@@ -5,8 +5,9 @@ import pytest
 
 from annotating import opened
 from anysize.data import annotation_readers
+from anysize.data.augment import AugmentSettings
 from anysize.data.labelled_region import LabelledRegion
-from anysize.data.sampling import AugmentSettings, Sampler
+from anysize.data.sampling import Sampler
 from anysize.formats.rle import RLE
 from anysize.formats.settings import DataSettings
 from anysize.formats.shapes import Bitmap

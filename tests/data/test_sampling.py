@@ -4,8 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anysize.data import warp
+from anysize.data.augment import AugmentSettings, jitter
 from anysize.data.open import open_dataset
-from anysize.data.sampling import AugmentSettings, Sampler, jitter
+from anysize.data.sampling import Sampler
 from anysize.data.warp import warp_image
 from anysize.formats.settings import DataSettings
 from anysize.geometry import Transform, Window

@@ -6,7 +6,8 @@ import tifffile
 import torch
 
 import anysize
-from anysize.data.sampling import AugmentSettings, Sampler
+from anysize.data.augment import AugmentSettings
+from anysize.data.sampling import Sampler
 from anysize.io.slices import add_context, measure_stretch
 from anysize.structures.raster import ArrayRaster
 from drawn import noise, random_model

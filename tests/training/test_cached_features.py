@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import anysize
+from anysize.data.augment import AugmentSettings
 from anysize.data.open import open_dataset
-from anysize.data.sampling import AugmentSettings, Sampler, ViewSampler
+from anysize.data.sampling import Sampler, ViewSampler
 from anysize.distributed.world import World
 from anysize.formats.settings import DataSettings
 from anysize.models.backbones.simple import PlainEncoder

@@ -1,7 +1,7 @@
 """Drawing augmented training samples.
 
 Each sample is a function of a seed and a counter, so any sample can be made at any time and on any thread. Stored runs
-resume exactly only as long as the order of the random draws in this file stays the same.
+resume exactly only as long as the order of the random draws here and in `augment.py` stays the same.
 
 A sample whose image can no longer be read is drawn again from another image. All other samples stay the same.
 """
@@ -11,24 +11,24 @@ from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Annotated, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.random import Generator
-from pydantic import Field, NonNegativeFloat, PositiveFloat
 
+from anysize.data.augment import AugmentSettings, change_pixels, jitter, move
 from anysize.data.dataset import Dataset, Record
 from anysize.data.labelled_region import draw_labelled_point, share_labelled
 from anysize.data.lost_files import LostFiles
 from anysize.data.warp import warp_image
 from anysize.errors import InputError
 from anysize.formats.settings import DataSettings
-from anysize.geometry import Resize, Size, Transform, Window, round_up
+from anysize.geometry import Size, Transform, Window, round_up
 from anysize.geometry.sizes import scale_size
+from anysize.io.filters import FilterCache
 from anysize.io.intensity import Stretch
 from anysize.io.slices import add_context, measure_stretch
 from anysize.io.source import ImageRef
-from anysize.settings import Settings, Share, SizeSetting
 from anysize.structures import InputSpec, Labels, Sample
 
 T = TypeVar("T")
@@ -37,60 +37,6 @@ RESTORE_AND_RESUME = "Restore the files, or reconnect their disk. Then continue 
 _MAX_CROP_TRIES = 10
 _SHARE_WITHOUT_CONTEXT = 0.05
 """Some slices are shown without their neighbours, so that the model also works on a single plane."""
-_PROJECT_ON_GREY = np.full((3, 3), 1 / 3)
-_CROSS_WITH_GREY = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / math.sqrt(3)
-
-
-class AugmentSettings(Settings):
-    """The `augment` section of a plan."""
-
-    crop: SizeSetting = (256, 256)
-    """What the network sees in training, in working pixels. Smaller images are padded, and padding is ignored."""
-    resize: Resize | None = None
-    """Replaces `data.resize` in training."""
-    scale_range: tuple[PositiveFloat, PositiveFloat] = (1.0, 1.0)
-    """The range of a uniformly drawn factor on the working size."""
-    short_sides: tuple[Annotated[int, Field(gt=0)], ...] = ()
-    """If given, one of these is drawn to replace the `short_side` of the resize rule."""
-    flip: Share = 0.5
-    """The probability of a left-right flip."""
-    vertical_flip: Share = 0.0
-    """The probability of a top-bottom flip."""
-    transpose: Share = 0.0
-    """The probability of exchanging x and y. With all three at 0.5, all flips and quarter turns are equally likely."""
-    rotate: Share = 0.0
-    """The probability of a rotation."""
-    degrees: tuple[float, float] = (-15.0, 15.0)
-    """The range of its angle."""
-    class_centred: Share = 0.0
-    """The share of crops that are placed on a pixel of a uniformly drawn class, so that rare classes are seen."""
-    max_class_share: Share = 1.0
-    """A crop is drawn again, up to ten times, while one class fills more of it than this."""
-    brightness: NonNegativeFloat = 0.0
-    """The largest shift in brightness, in standard deviations of the data. Each jitter applies to half the crops."""
-    contrast: tuple[NonNegativeFloat, NonNegativeFloat] = (1.0, 1.0)
-    """The range of a factor on the contrast."""
-    saturation: tuple[NonNegativeFloat, NonNegativeFloat] = (1.0, 1.0)
-    """The range of a factor on the saturation of three bands."""
-    hue: Annotated[float, Field(ge=0, le=180)] = 0.0
-    """The largest rotation of the hue of three bands, in degrees."""
-
-
-def jitter(pixels: np.ndarray, spec: InputSpec, settings: AugmentSettings, rng: Generator) -> np.ndarray:
-    """Randomly change the brightness, contrast, saturation and hue of (H, W, C) float32 pixels in the image's units."""
-    shift = rng.uniform(-settings.brightness, settings.brightness) if rng.random() < 0.5 else 0.0
-    contrast = rng.uniform(*settings.contrast) if rng.random() < 0.5 else 1.0
-    saturation = rng.uniform(*settings.saturation) if rng.random() < 0.5 else 1.0
-    hue = math.radians(rng.uniform(-settings.hue, settings.hue)) if rng.random() < 0.5 else 0.0
-    if spec.channels == 3 and (saturation, hue) != (1, 0):
-        # Hue rotates a colour about the grey axis, and saturation scales its distance from that axis.
-        rotation = math.cos(hue) * (np.eye(3) - _PROJECT_ON_GREY) + math.sin(hue) * _CROSS_WITH_GREY
-        pixels = pixels @ (_PROJECT_ON_GREY + saturation * rotation).T.astype(np.float32)
-    if (shift, contrast) != (0, 1):
-        # Contrast is scaled about the dataset's mean, since 16-bit data may lie in a narrow range far from zero.
-        offset = (1 - contrast) * np.array(spec.mean) + shift * np.array(spec.std)
-        pixels = pixels * np.float32(contrast) + offset.astype(np.float32)
-    return np.clip(pixels, 0, 255) if spec.dtype == "uint8" and spec.normalisation == "fixed" else pixels
 
 
 class Placement(NamedTuple):
@@ -119,6 +65,7 @@ class Sampler:
         self._canvas = Window.of(canvas or augment.crop)
         self._records = dataset.splits["train"]
         self._stretches: dict[ImageRef, Stretch] = {}
+        self._filters = FilterCache(spec.filters if augment.filters is None else augment.filters)
         # An epoch visits each image as often as it takes crops to cover it.
         crop_area = math.prod(augment.crop)
         areas = (math.prod(self._working_size(record)) * share_labelled(record) for record in self._records)
@@ -147,11 +94,12 @@ class Sampler:
         image, labels = self._dataset.open(record)
         if record.ref not in self._stretches:
             self._stretches[record.ref] = measure_stretch(image, self._spec)
-        image = add_context(image, self._spec, alone=self._spec.context > 0 and rng.random() < _SHARE_WITHOUT_CONTEXT)
+        alone = self._spec.context > 0 and rng.random() < _SHARE_WITHOUT_CONTEXT
+        image = self._filters.apply(add_context(image, self._spec, alone=alone), (record.ref, alone))
         pixels, valid = warp_image(image, transform, antialias=self._data.resampling != "bilinear")
-        by_slice = self._stretches[record.ref].apply(pixels).reshape(len(pixels), -1, self._spec.channels)
-        pixels = jitter(by_slice, self._spec, self._augment, rng).reshape(pixels.shape)
-        labels = _warp_labels(labels, transform).restrict_to(valid)
+        pixels = jitter(self._stretches[record.ref].apply(pixels), self._spec, self._augment, rng)
+        labelled = change_pixels(pixels, valid, self._spec, self._augment, rng)
+        labels = _warp_labels(labels, transform).restrict_to(labelled)
         return Sample(self._spec.normalise(pixels, valid), valid, transform, labels)
 
     def _draw_until_readable(self, counter: int, make: Callable[[Record, Transform, Generator], T]) -> T:
@@ -210,10 +158,11 @@ class Sampler:
         point = None if point is None else transform.to_canvas(point)
         top, left = _draw_corner(transform.canvas, augment.crop, point, rng)
         window = Window(top, left, *augment.crop)
+        visible = window.intersect(Window.of(transform.canvas))
         if rng.random() < augment.rotate:
-            visible = window.intersect(Window.of(transform.canvas))
             centre = left + visible.width / 2, top + visible.height / 2
             transform = transform.rotate(rng.uniform(*augment.degrees), centre)
+        transform = move(transform, visible, augment, rng)
         return transform.crop(window).crop(self._canvas)
 
 

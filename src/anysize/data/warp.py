@@ -15,7 +15,7 @@ from anysize.structures.raster import ArrayRaster, Raster
 _OPENCV_SIDE_LIMIT = 30_000
 
 
-def _apply_to_bands(operation: Callable[[np.ndarray], np.ndarray], pixels: np.ndarray) -> np.ndarray:
+def apply_to_bands(operation: Callable[[np.ndarray], np.ndarray], pixels: np.ndarray) -> np.ndarray:
     """Apply an OpenCV operation, which may take at most four bands, to (H, W, C) pixels."""
     groups = (np.ascontiguousarray(pixels[:, :, first : first + 4]) for first in range(0, pixels.shape[2], 4))
     results = [np.atleast_3d(operation(group)) for group in groups]
@@ -52,7 +52,7 @@ def _read_reduced(raster: Raster, window: Window, box: Size) -> np.ndarray:
     result = np.empty((*size, raster.channels + raster.may_have_nodata), np.float32)
     for top, left in product(range(0, window.height, block_height), range(0, window.width, block_width)):
         block = Window(window.top + top, window.left + left, block_height, block_width).intersect(window)
-        reduced = _apply_to_bands(reduce, _read_weighted(raster, block))
+        reduced = apply_to_bands(reduce, _read_weighted(raster, block))
         result[Window(top // box[0], left // box[1], *reduced.shape[:2]).slices] = reduced
     return result
 
@@ -71,7 +71,7 @@ def _interpolate(raster: Raster, transform: Transform, antialias: bool) -> np.nd
     to_source = np.array([[box_x, 0, window.left + box_x / 2], [0, box_y, window.top + box_y / 2], [0, 0, 1]])
     matrix = (transform.matrix @ to_source)[:2] - [[0, 0, 0.5], [0, 0, 0.5]]
     size = transform.canvas[::-1]
-    return _apply_to_bands(lambda bands: cv2.warpAffine(bands, matrix, size, borderMode=cv2.BORDER_REPLICATE), reduced)
+    return apply_to_bands(lambda bands: cv2.warpAffine(bands, matrix, size, borderMode=cv2.BORDER_REPLICATE), reduced)
 
 
 def _interpolate_in_halves(raster: Raster, transform: Transform, antialias: bool) -> np.ndarray:
@@ -112,7 +112,7 @@ def resize_whole(raster: Raster, size: Size, resampling: str) -> Raster:
     pixels = raster.read()
     if resampling == "bilinear":
         pixels = pixels if pixels.dtype in (np.uint8, np.uint16, np.int16) else pixels.astype(np.float32)
-        return ArrayRaster(_apply_to_bands(lambda bands: cv2.resize(bands, size[::-1]), pixels))
+        return ArrayRaster(apply_to_bands(lambda bands: cv2.resize(bands, size[::-1]), pixels))
     pixels = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32)
     bands = (Image.fromarray(band) for band in pixels.transpose(2, 0, 1))
     return ArrayRaster(np.dstack([np.asarray(band.resize(size[::-1], Image.Resampling.BILINEAR)) for band in bands]))

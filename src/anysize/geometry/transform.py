@@ -103,6 +103,10 @@ class Transform:
         x, y = centre
         return self._then_affine([[cos, sin, x - cos * x - sin * y], [-sin, cos, y + sin * x - cos * y]], self.canvas)
 
+    def warp(self, linear: np.ndarray, offset: np.ndarray) -> "Transform":
+        """Move each canvas point p to `linear` (2, 2) @ p + `offset` (2,), keeping the canvas size."""
+        return self._then_affine(np.column_stack([linear, offset]).tolist(), self.canvas)
+
     def to_canvas(self, points: np.ndarray) -> np.ndarray:
         """Map (..., 2) points from source to canvas coordinates."""
         return points @ self.matrix[:2, :2].T + self.matrix[:2, 2]

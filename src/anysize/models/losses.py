@@ -95,9 +95,8 @@ def _sum_binary_losses(
     if is_focal:
         alpha = make_constant(settings.focal_alpha, logits).view(-1, 1, 1)
         # A power of the error would have an infinite gradient at 0 for a gamma below 1.
-        losses = (
-            losses * torch.where(is_class, alpha, 1 - alpha) * (settings.focal_gamma * F.logsigmoid(-margins)).exp()
-        )
+        focus = (settings.focal_gamma * F.logsigmoid(-margins)).exp()
+        losses = losses * torch.where(is_class, alpha, 1 - alpha) * focus
     return _weigh((losses * kept[:, None]).sum(dim=(0, 2, 3)), settings.class_weights).mean()
 
 

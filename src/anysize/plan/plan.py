@@ -5,8 +5,8 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
+from anysize.data.augment import AugmentSettings
 from anysize.data.history import ImageHistory
-from anysize.data.sampling import AugmentSettings
 from anysize.formats.settings import DataSettings
 from anysize.methods.settings import InstanceSettings, KeypointSettings, SemanticSettings
 from anysize.models.settings import ModelSettings, find_misfit_lists
@@ -95,6 +95,13 @@ class Plan(Settings):
         if not loss.is_plain and (self.task != "semantic" or self.model.head.get("kind") == "mask2former"):
             keys = "focal, tversky, lovasz, sigmoid and hard_pixels"
             raise ValueError(f"model.loss.{keys} apply only to semantic heads that classify each pixel")
+        return self
+
+    @model_validator(mode="after")
+    def _check_filters_get_bytes(self) -> Self:
+        has_bytes = self.input.dtype == "uint8" and self.input.normalisation == "fixed"
+        if (self.input.filters or self.augment.needs_bytes) and not has_bytes:
+            raise ValueError("gamma and CLAHE need 8-bit images and input.normalisation=fixed")
         return self
 
     @model_validator(mode="after")

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from anysize.errors import InputError
-from anysize.settings import Settings
+from anysize.settings import Settings, SizeSetting
 from anysize.structures.keypoints import Pair, PointCategory, PointNames, infer_flip_pairs, names_of, parse_groups
 from anysize.structures.pixel_size import PixelSize
 
@@ -19,6 +19,7 @@ RawValue = int | Colour
 
 MAX_CLASSES = 4096
 _MAX_DEVIATIONS = 100
+_MAX_CLAHE_TILES = 64
 
 
 class BandLevels(Settings):
@@ -37,6 +38,26 @@ class BandLevels(Settings):
     """When an image is normalised by itself, its levels count as at least this many deviations of its noise apart."""
 
 
+class ImageFilter(Settings):
+    """A change to the values of a whole 8-bit image, in each band separately."""
+
+    gamma: PositiveFloat = 1.0
+    """An exponent for the values. Above 1 it darkens."""
+    clahe: PositiveFloat | None = None
+    """If given, CLAHE follows with this clip limit, as in OpenCV."""
+    grid: SizeSetting = (8, 8)
+    """CLAHE's rows and columns of tiles, at most 64 of each."""
+    after_resize: bool = False
+    """Filter after `data.resize`, where that resizes the whole image as another library does."""
+
+    @field_validator("grid")
+    @classmethod
+    def _check_grid(cls, grid: tuple[int, int]) -> tuple[int, int]:
+        if max(grid) > _MAX_CLAHE_TILES:
+            raise ValueError(f"at most {_MAX_CLAHE_TILES} tiles fit along a side")
+        return grid
+
+
 class InputSpec(Settings):
     """What the training images look like, which every input is converted to. The defaults are those of format 1."""
 
@@ -51,9 +72,9 @@ class InputSpec(Settings):
     levels: tuple[BandLevels, ...] = ()
     """The typical and the extreme intensities of each band in the training images, if they were measured."""
     apply_scale: bool = False
-    """Apply the scale and the offset that a file declares for its bands, and white-is-zero at any bit depth."""
+    """Apply the scale and the offset that a file declares for its bands, and white-is-zero. New models do."""
     find_nodata: bool = False
-    """Take fill values such as -9999 as nodata, even if the file does not declare them."""
+    """Take fill values such as -9999 as nodata, even if the file does not declare them. New models do."""
     band_names: tuple[str | None, ...] = ()
     """A name or None for each band, or none if the training files had no meaningful names."""
     file_bands: PositiveInt | None = None
@@ -66,6 +87,8 @@ class InputSpec(Settings):
     """In a z-stack, the network also sees this many slices on each side, and the stack is normalised as a whole."""
     slice_step: PositiveFloat | None = None
     """The distance between those slices in micrometres. In a stack that declares a finer one, slices are skipped."""
+    filters: tuple[ImageFilter, ...] = ()
+    """Applied in turn to every image, in training and in prediction, such as `[{clahe: 2}]`."""
 
     @field_validator("pixel_size")
     @classmethod

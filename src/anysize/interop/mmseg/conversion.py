@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 from torch import Tensor
 
-from anysize.data.sampling import AugmentSettings
+from anysize.data.augment import AugmentSettings
 from anysize.errors import InputError
 from anysize.interop.mmseg import datasets
 from anysize.interop.mmseg.config import read_config

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+from anysize.data.augment import AugmentSettings
 from anysize.data.dataset import Dataset
-from anysize.data.sampling import AugmentSettings
 from anysize.formats.settings import DataSettings
 from anysize.geometry import Size
 from anysize.models.registry import get_family

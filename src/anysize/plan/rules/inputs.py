@@ -68,6 +68,8 @@ def choose_input(draft: Draft, dataset: Dataset, options: FileOptions) -> InputS
         return fit(spec.normalisation)
     if "mean" in requested or "std" in requested:
         reason = "The given mean and standard deviation are for absolute values."
+    elif spec.dtype == "uint8" and (spec.filters or draft.augment.needs_bytes):
+        reason = "Gamma and CLAHE apply to the 8-bit values as they are stored."
     elif found.normalisation == "fixed":
         samples = convert_samples(dataset.survey.examples, spec, options)
         reason = find_absolute_meaning(samples, spec) or "The values of the images have a fixed meaning."

@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
+from anysize.data.augment import AugmentSettings
 from anysize.data.dataset import Dataset
-from anysize.data.sampling import AugmentSettings
 from anysize.formats.masks.names import split_words
 from anysize.formats.settings import DataSettings
 from anysize.geometry import Size, Transform, round_up
