@@ -50,6 +50,14 @@ def test_a_folder_of_good_parts_is_background(tmp_path, form):
         assert count_images(write_squares(tmp_path / name, form, images)) == {"train": 10}
 
 
+@pytest.mark.parametrize("form", ["masks", "labelme"])
+def test_a_first_word_that_only_good_parts_have_is_background(tmp_path, form):
+    images = name_images(3, missing=7, folder="crack_", missing_folder="Good-")
+    assert count_images(write_squares(tmp_path / "apart", form, images)) == {"train": 10}
+    images = name_images(3, missing=7, folder="normal_")
+    assert list_remedies(count_images, write_squares(tmp_path / "shared", form, images)) == CHOICES
+
+
 @pytest.mark.parametrize("form", ["masks", "coco"])
 def test_neither_a_negated_name_nor_that_of_the_data_folder_means_background(tmp_path, form):
     images = name_images(3, missing=7, folder="scratch/", missing_folder="not_ok/")

@@ -1,5 +1,6 @@
 """The rule for images that have no label at all: they are background, they are skipped, or the user is asked."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -60,6 +61,15 @@ def apply_unlabelled_rule(
     return kept
 
 
+def _may_have_objects(image: LabelledImage) -> bool:
+    return bool(image.labels.annotations or image.labels.class_mask)
+
+
+def _get_prefix(path: Path) -> str:
+    """Return the first word of a file's name, which is where a class's folder ends up when folders are merged."""
+    return re.split(r"[\W\d_]", path.stem)[0].casefold()
+
+
 class _Rule:
     """Decides image by image, and collects the reasons for the findings."""
 
@@ -67,8 +77,9 @@ class _Rule:
         self._index, self._settings, self._labelled = index, index.settings, labelled
         self._format = next((image.file for image in labelled if not image.file.is_predicted), labelled[0].file).format
         self._noun = "mask" if self._format == "masks" else "label"
-        with_objects = {image.path.parent for image in labelled if image.labels.annotations or image.labels.class_mask}
+        with_objects = {image.path.parent for image in labelled if _may_have_objects(image)}
         self._folders_with_objects = {parent for folder in with_objects for parent in (folder, *folder.parents)}
+        self._object_prefixes = {_get_prefix(image.path) for image in labelled if _may_have_objects(image)}
         self._has_keypoints = any(
             entry.points is not None for image in labelled[:20] for entry in image.labels.annotations
         )
@@ -111,7 +122,7 @@ class _Rule:
         return [(path, split or shared) for (path, shared), splits in stated for split in splits]
 
     def decide(self, image: LabelledImage, *, is_split_labelled: bool) -> UnlabelledAs | None:
-        """Return what the settings or the folders say that an image is, if they do."""
+        """Return what the settings or the names say that an image is, if they do."""
         folders = folders_of(image.path, self._index.root)
         if not is_split_labelled:
             return self._record(image, "skip", "note", f"Nothing in the {image.split} split is labelled.")
@@ -125,6 +136,11 @@ class _Rule:
             return self._record(image, "skip", "note", "The file of keypoints does not list them.")
         if any(says_background(folder.name) for folder in self._without_objects(folders)):
             reason = f"The name of their folder says that they contain nothing; {_SKIP} leaves them out."
+            return self._record(image, "background", "note", reason)
+        if (prefix := _get_prefix(image.path)) not in self._object_prefixes and says_background(prefix):
+            reason = (
+                f"Their names begin with '{prefix}', which says that they contain nothing; {_SKIP} leaves them out."
+            )
             return self._record(image, "background", "note", reason)
         if self._settings.is_sparse:
             return self._record(image, "skip", "note", "data.coverage says that only some things are labelled.")
