@@ -152,7 +152,7 @@ def test_inputs_may_be_done_elsewhere_in_any_order(tmp_path, run, monkeypatch):
 
     def run_jobs(world, predictor, writer, jobs):
         for job in reversed(jobs):
-            yield pickle.loads(pickle.dumps(predict_one(predictor, writer, job)))
+            yield from pickle.loads(pickle.dumps(list(files._run_in_order(predictor, writer, [job]))))
 
     monkeypatch.setattr(files, "_run_jobs", run_jobs)
     model.predict_files(tmp_path / "in", out)

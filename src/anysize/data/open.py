@@ -13,7 +13,7 @@ from anysize.data.history import ImageHistory
 from anysize.data.unread import explain_unknown_labels, explain_unread_data
 from anysize.errors import InputError, suggest
 from anysize.findings import Finding
-from anysize.formats.annotations import AnnotationFile, FindingLog
+from anysize.formats.annotations import AnnotationFile, BoxesOnlyError, FindingLog
 from anysize.formats.bands import attach_band_files
 from anysize.formats.class_masks import find_masks
 from anysize.formats.index import ANNOTATION_SUFFIXES, USE_PREDICTIONS, FileIndex, FolderListings, relative_name
@@ -163,7 +163,7 @@ def _explain_failure(index: FileIndex, errors: list[InputError]) -> InputError:
     """Return the most useful error for data in which no attempt found usable labels."""
     if specific := [error for error in errors if not isinstance(error, NoMasksError | MasksPreferredError)]:
         # Boxes beside masks are for another task, so the question about the masks comes first.
-        return min(specific, key=lambda error: "boxes-only" in error.cause)
+        return min(specific, key=lambda error: isinstance(error, BoxesOnlyError))
     if index.folders.unedited:
         example = relative_name(next(iter(index.folders.unedited)), index.root)
         cause = f"its only labels are predictions that nobody has edited, such as {example}"

@@ -16,6 +16,7 @@ from anysize.formats.annotations import (
     LABELLED_REGION,
     Annotation,
     AnnotationFile,
+    BoxesOnlyError,
     FindingLog,
     ImageAnnotations,
 )
@@ -77,7 +78,7 @@ def choose_task(files: Sequence[AnnotationFile], asked: TaskTraits | None, log: 
             cause = (
                 f"this is a boxes-only export: its {len(annotations):,} objects have boxes, but no masks or keypoints"
             )
-            raise InputError(cause, "Export the labels as a segmentation, with polygons or masks.", path)
+            raise BoxesOnlyError(cause, "Export the labels as a segmentation, with polygons or masks.", path)
         if not any(file.images for file in files):
             is_table = path.suffix.lower() in TABLE_SUFFIXES
             cause = "the table has a header, but no rows" if is_table else "the file lists no images"

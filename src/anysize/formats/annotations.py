@@ -163,6 +163,10 @@ class AnnotationFile:
         return [annotation for image in self.images for annotation in image.annotations]
 
 
+class BoxesOnlyError(InputError):
+    """A label file has only boxes, so it is meant for object detection."""
+
+
 class SplitFileError(InputError):
     """An error in a file whose split does not follow from its path."""
 

@@ -14,6 +14,7 @@ from anysize.formats.annotations import (
     MALFORMED,
     Annotation,
     AnnotationFile,
+    BoxesOnlyError,
     Category,
     ImageAnnotations,
     parse_category,
@@ -232,7 +233,7 @@ def _read_table(
     )
     if _are_boxes(rows, columns, points):
         cause = "this is a boxes-only table: its rows have boxes, but no masks or keypoints"
-        raise InputError(cause, "Export the labels with polygons, masks or points.", path)
+        raise BoxesOnlyError(cause, "Export the labels with polygons, masks or points.", path)
     if (title := _find_measurement(rows)) and not match.index.settings.format:
         cause = f"its column '{title}' suggests that it has measurements of objects, and not labelled points"
         raise InputError(cause, "To train on its positions as keypoints, add --set data.format=points.", path)

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import chain, pairwise
@@ -39,11 +38,8 @@ _LINES, _PLANES = "lines", "planes"
 _MAX_STRETCHES_NAMED = 10
 
 
-def predict_one(predictor: Predictor, writer: Writer, job: FileJob, feed: PlaneFeed | None = None) -> FileResult:
+def predict_one(predictor: Predictor, writer: Writer, job: FileJob, feed: PlaneFeed) -> FileResult:
     """Write one input's files, and its lines of the tables, to the staging folder. `feed` gives its planes."""
-    if feed is None:
-        with predictor.limit_memory(), closing(PlaneFeed(predictor, [job])) as feed:
-            return predict_one(predictor, writer, job, feed)
     source = job.source
     try:
         if source.error is not None:

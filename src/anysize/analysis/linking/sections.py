@@ -33,9 +33,8 @@ def label_sections(areas: np.ndarray, centres: np.ndarray, near: Any, far: Any) 
     members = csr_array((np.ones(len(areas)), (groups, np.arange(len(areas)))), shape=(groups.max() + 1, len(areas)))
     centres = members @ (centres * areas[:, None]) / (members @ areas)[:, None]
     areas, near, far = members @ areas, members @ near @ members.T, members @ far @ members.T
-    below, above = _find_partners(areas, near), _find_partners(areas, near.T)
     # The sections on both sides of a merged one are bridged instead, which divides it between them.
-    is_merged = np.logical_and(*(np.bincount(side[side >= 0], minlength=len(areas)) > 1 for side in (below, above)))
+    is_merged = _find_merged(_find_partners(areas, near), _find_partners(areas, near.T))
 
     following = np.full(len(areas), -1)
     for overlaps, is_bridge in ((near.tocoo(), False), (far.tocoo(), True)):
@@ -73,6 +72,11 @@ def _find_partners(areas: np.ndarray, overlaps: Any) -> np.ndarray:
     return partners
 
 
+def _find_merged(below: np.ndarray, above: np.ndarray) -> np.ndarray:
+    """Return (S,) bools for the sections that are the partner of several others on both sides."""
+    return np.logical_and(*(np.bincount(side[side >= 0], minlength=len(side)) > 1 for side in (below, above)))
+
+
 def _join_split_sections(areas: np.ndarray, near: Any) -> np.ndarray:
     """Return (S,) group numbers. Sections that are one on one side are joined, unless they are two on the other."""
     from scipy.sparse import coo_array
@@ -80,8 +84,7 @@ def _join_split_sections(areas: np.ndarray, near: Any) -> np.ndarray:
 
     below, above = _find_partners(areas, near), _find_partners(areas, near.T)
     # A section that is really several objects merged says nothing about its neighbours.
-    has_several = [np.bincount(side[side >= 0], minlength=len(areas)) > 1 for side in (below, above)]
-    is_merged = has_several[0] & has_several[1]
+    is_merged = _find_merged(below, above)
     pairs = [np.empty((2, 0), np.intp)]
     for side, other_side in ((below, above), (above, below)):
         order = np.flatnonzero((side >= 0) & ~is_merged[side])

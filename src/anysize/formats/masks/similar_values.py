@@ -31,12 +31,12 @@ def are_numbered_in_one_band(keys: Sequence[int]) -> bool:
 
 def check_distinct(keys: Sequence[int], scan: MaskScan, may_be_shaded: bool) -> None:
     """Raise an error if some of the keys, which nothing names, may be one class. The options settle it."""
-    from scipy.sparse.csgraph import connected_components
-
     if not 2 < len(keys) <= (_MAX_KEYS if max(keys) >= COLOUR else _MAX_GREYS):
         return
     if sum(0 < key < _MIN_LEVEL for key in keys) > 1:  # Class numbers such as 7, 26, 32 and 33.
         return
+    from scipy.sparse.csgraph import connected_components
+
     colours = unpack_colours(np.array(keys)).T
     are_shades = _find_shades(colours) & may_be_shaded
     groups = connected_components(_find_similar(colours, max(keys) >= COLOUR) | are_shades)[1]
