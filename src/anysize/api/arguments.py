@@ -53,8 +53,8 @@ def _read_plan_recipe(path: Path, data: PathLike | None) -> Recipe:
     return Recipe(settings | {"data": section}, class_names=names)
 
 
-def make_recipe(source: PathLike, data: PathLike | None, overrides: dict[str, Any]) -> Recipe:
-    """Return the recipe for DATA, PLAN.yaml or CONFIG. `data` replaces the data that a plan or a config names."""
+def make_recipe(source: PathLike, data: PathLike | None, overrides: dict[str, Any], model: str | None = None) -> Recipe:
+    """Return the recipe for DATA, PLAN.yaml or CONFIG. `data` and `model` replace those of a plan or a config."""
     path = as_path(source)
     if not path.exists():
         raise InputError("does not exist", "Give a data folder, a plan.yaml or an mmsegmentation config.", path)
@@ -69,7 +69,7 @@ def make_recipe(source: PathLike, data: PathLike | None, overrides: dict[str, An
     if path.suffix.lower() == ".py":
         from anysize.interop.mmseg.conversion import read_recipe
 
-        return read_recipe(path, data_path)
+        return read_recipe(path, data_path, model)
     if maskrcnn.is_maskrcnn_config(path):
         counts = {key: (overrides.get("train") or {}).get(key, 1) for key in ("devices", "nodes")}
         processes = validate_settings(TrainSettings, counts, "train").processes

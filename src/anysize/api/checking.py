@@ -129,7 +129,7 @@ def check(
     flags = {"task": task, "data.axes": None if arrays else axes, "data.bands": bands, "data.pixel_size": pixel_size}
     overrides = merge_flags(flags, set)
     with locate_data(source, arrays) as path, postpone_digests():
-        checked = read_and_plan(Request(make_recipe(path, data, overrides), overrides, model, pretrained))
+        checked = read_and_plan(Request(make_recipe(path, data, overrides, model), overrides, model, pretrained))
         if report is not None:
             shareable_plan, _ = remove_local_paths(checked.plan)
             write_data_report(as_path(report), remove_dataset_paths(checked.plan, checked.dataset), shareable_plan)

@@ -186,7 +186,7 @@ def _initial_process_counts(arguments: _Arguments, resumed: Path | None) -> tupl
 def _prepare_run(arguments: _Arguments, module: Wrapped | None) -> _PreparedRun:
     """Read the data, make the plan and build the network of a new run."""
     overrides = arguments.overrides
-    recipe = make_recipe(arguments.source, arguments.data, overrides)
+    recipe = make_recipe(arguments.source, arguments.data, overrides, arguments.model)
     if arguments.start_from is not None:
         start_from = locate_model(arguments.start_from)
         recipe = inherit_architecture(recipe, start_from)
@@ -244,7 +244,7 @@ def _find_data_argument(arguments: _Arguments, folder: Path) -> Path | None:
     if "path" in arguments.overrides.get("data", {}) or source.resolve() == (folder / PLAN_FILE).resolve():
         return None
     try:
-        named = as_path(make_recipe(source, None, arguments.overrides).settings["data"]["path"])
+        named = as_path(make_recipe(source, None, arguments.overrides, arguments.model).settings["data"]["path"])
     except InputError:  # It names no data, or data that has moved since.
         return None
     return named if named.exists() else None

@@ -64,7 +64,7 @@ def is_maskrcnn_config(path: Path) -> bool:
 def read_recipe(path: Path, data: str | None, devices: int = 1) -> Recipe:
     """Read the recipe for `anysize train CONFIG.yaml --data DIR`. The config's batch is divided among `devices`."""
     values = {key: value for key, value in flatten_keys(read_yaml(path)).items() if value != {}}
-    config = _YacsConfig(values, path, "docs/reference/maskrcnn.md")
+    config = _YacsConfig(values, path, "docs/how-to/importing.md")
     if config.get("_BASE_", str) or config.get("MODEL.WEIGHTS", str):
         remedy = "Train on the data without it: anysize train DATA --model maskrcnn-resnet50."
         raise InputError("is a Detectron2 config, and only maskrcnn-benchmark configs can be read", remedy, path)
@@ -89,7 +89,13 @@ def read_recipe(path: Path, data: str | None, devices: int = 1) -> Recipe:
     class_count = config.get(f"{_BOX}.NUM_CLASSES", PositiveInt, 1) - 1  # The config counts the background.
     if unread := [key for key in config.unread_keys() if not key.endswith(_DERIVED_KEYS)]:
         config.note(f"These keys are ignored: {abbreviate(unread, limit=30)}.")
-    return Recipe(settings, tuple(config.notes), class_count=class_count or None)
+    weight_notes: tuple[str, ...] = ()
+    if weight_file := config.get("MODEL.WEIGHT", str, "").strip():
+        weight_notes = (
+            f"MODEL.WEIGHT: {weight_file} is not read. The pretrained weights come from {model['pretrained']}, "
+            "unless --set model.pretrained=FILE or --from MODEL names other weights.",
+        )
+    return Recipe(settings, tuple(config.notes), class_count=class_count or None, weight_notes=weight_notes)
 
 
 def _read_model(config: ConfigSection) -> dict[str, Any]:
@@ -122,12 +128,7 @@ def _read_backbone(config: ConfigSection) -> dict[str, Any]:
     model = parse_model_name(f"maskrcnn-{name}").model_dump(include={"name", "backbone", "pretrained"})
     if groups == 1 and (frozen := config.get("MODEL.BACKBONE.FREEZE_CONV_BODY_AT", int)) is not None:
         model["backbone"]["frozen_stages"] = max(frozen, 0) - 1  # The config counts the stem as a stage.
-    if weight_file := config.get("MODEL.WEIGHT", str, "").strip():
-        config.note(
-            f"MODEL.WEIGHT: {weight_file} is not read. The pretrained weights come from {model['pretrained']}, "
-            "unless --set model.pretrained=FILE or --from MODEL names other weights."
-        )
-    else:
+    if not config.get("MODEL.WEIGHT", str, "").strip():
         model["pretrained"] = None
     return model
 

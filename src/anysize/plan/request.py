@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from anysize.data.augment import AugmentSettings
 from anysize.data.dataset import Dataset
 from anysize.errors import InputError
 from anysize.formats.settings import DataSettings
-from anysize.models.registry import parse_model_name
+from anysize.models.registry import HEADS, parse_model_name
+from anysize.models.settings import LossSettings, find_misfit_lists
 from anysize.plan.files import get_automatic_keys
 from anysize.plan.hardware import pick_device
 from anysize.plan.keys import BUDGETS, check_keys, merge_settings, validate_settings
@@ -40,6 +42,8 @@ class Recipe:
     class_names: tuple[str, ...] = ()
     class_count: int | None = None
     """The classes that the source was written for. They are used only if the data has as many."""
+    weight_notes: tuple[str, ...] = ()
+    """Sentences about the source's starting weights, which are shown only if the run starts from those."""
 
 
 @dataclass(frozen=True)
@@ -99,23 +103,26 @@ def fit_recipe(request: Request, dataset: Dataset, *, on_gpu: bool) -> tuple[dic
     if expected and expected != count:
         notes.append(f"The config is for {expected} classes and the data has {count}, so the model gets {count}.")
 
-    loss = (settings.get("model") or {}).get("loss") or {}
-    if isinstance(weights := loss.get("class_weights"), list | tuple) and len(weights) != count:
-        loss = loss | {"class_weights": None}
-        settings["model"] = settings["model"] | {"loss": loss}
-        notes.append(f"The {len(weights)} class weights do not fit the data's {count} classes, so they are not used.")
-    if request.model is not None and "model" in settings:
-        settings["model"] = {"loss": loss}
+    if _keeps_starting_weights(request):
+        notes += recipe.weight_notes
+    if settings.get("model"):
+        loss = _fit_loss(settings["model"].get("loss") or {}, request, count, notes)
+        if request.model is not None:
+            settings["model"] = {"loss": loss}
+        elif "loss" in settings["model"]:
+            settings["model"] = settings["model"] | {"loss": loss}
 
     if (normalisation := settings.get("input")) and normalisation.keys() & {"mean", "std", "dtype"}:
         mean, dtype = normalisation.get("mean", images.mean), normalisation.get("dtype", "uint8")
         bands = len(mean) if isinstance(mean, list | tuple) else 1
         if (bands, dtype) != (images.channels, images.dtype):
-            del settings["input"]
+            settings["input"] = {"filters": normalisation.get("filters", ())}
             notes.append(
                 f"The normalisation was for {bands} bands of {dtype}, and the images have {images.channels} of "
                 f"{images.dtype}, so the mean and standard deviation of the data are used."
             )
+    if images.dtype != "uint8" and _drop_filters(settings):
+        notes.append(f"Gamma and CLAHE need 8-bit images, and these are {images.dtype}, so they are not used.")
 
     if not on_gpu and (precision := settings.get("train", {}).get("precision")) in ("fp16", "bf16"):
         settings["train"] = settings["train"] | {"precision": "auto"}
@@ -124,6 +131,38 @@ def fit_recipe(request: Request, dataset: Dataset, *, on_gpu: bool) -> tuple[dic
     if settings.get("train", {}).get("cache"):
         settings["train"] = _fit_cached_training(settings["train"], request)
     return settings, notes
+
+
+def _keeps_starting_weights(request: Request) -> bool:
+    is_replaced = request.model is not None or "pretrained" in (request.overrides.get("model") or {})
+    is_own_module = (request.recipe.settings.get("model") or {}).get("head", {}).get("kind") == "own"
+    return request.pretrained and not (is_replaced or is_own_module or request.get_train_settings().start_from)
+
+
+def _fit_loss(loss: dict[str, Any], request: Request, classes: int, notes: list[str]) -> dict[str, Any]:
+    """Return a recipe's `model.loss` without what does not fit the classes or `--model`, and add to `notes`."""
+    for key, length in find_misfit_lists(loss, classes).items():
+        loss = {name: value for name, value in loss.items() if name != key}
+        what = "class weights" if key == "class_weights" else f"entries of model.loss.{key}"
+        notes.append(f"The {length} {what} do not fit the data's {classes} classes, so they are not used.")
+    if request.model is not None and HEADS[parse_model_name(request.model).head["kind"]].uses_queries:
+        settings = validate_settings(LossSettings, loss, "model.loss")
+        if settings.dice or not settings.is_plain:
+            notes.append(f"{request.model} has losses of its own, so only the class weights of the loss are kept.")
+            return {"class_weights": settings.class_weights}
+    return loss
+
+
+def _drop_filters(settings: dict[str, Any]) -> bool:
+    """Remove gamma and CLAHE from a recipe's settings, and return whether it had any."""
+    has_filters = bool((settings.get("input") or {}).get("filters"))
+    if has_filters:
+        settings["input"] = settings["input"] | {"filters": ()}
+    augment = validate_settings(AugmentSettings, settings.get("augment") or {}, "augment")
+    if augment.needs_bytes:
+        extra = [change.model_dump(exclude={"gamma", "clahe", "clahe_grid"}) for change in augment.extra]
+        settings["augment"] = settings["augment"] | {"filters": None, "extra": extra}
+    return has_filters or augment.needs_bytes
 
 
 def _fit_cached_training(train: dict[str, Any], request: Request) -> dict[str, Any]:

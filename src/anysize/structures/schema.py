@@ -19,7 +19,7 @@ RawValue = int | Colour
 
 MAX_CLASSES = 4096
 _MAX_DEVIATIONS = 100
-_MAX_CLAHE_TILES = 64
+MAX_CLAHE_TILES = 64
 
 
 class BandLevels(Settings):
@@ -53,8 +53,8 @@ class ImageFilter(Settings):
     @field_validator("grid")
     @classmethod
     def _check_grid(cls, grid: tuple[int, int]) -> tuple[int, int]:
-        if max(grid) > _MAX_CLAHE_TILES:
-            raise ValueError(f"at most {_MAX_CLAHE_TILES} tiles fit along a side")
+        if max(grid) > MAX_CLAHE_TILES:
+            raise ValueError(f"at most {MAX_CLAHE_TILES} tiles fit along a side")
         return grid
 
 

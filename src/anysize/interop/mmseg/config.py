@@ -1,7 +1,6 @@
 """Reading an mmsegmentation config, together with the base configs that it inherits, into plain values."""
 
 import ast
-import importlib.util
 import io
 import json
 import os
@@ -14,6 +13,15 @@ from typing import Any
 import yaml
 
 from anysize.errors import InputError
+from anysize.interop.mmseg.bases import (
+    MissingBaseError,
+    explain_missing_base,
+    find_base,
+    find_generation,
+    find_shipped_base,
+    find_shipped_configs,
+    get_generation,
+)
 from anysize.interop.mmseg.interpreter import (
     FLAT_CONFIG_REMEDY,
     ExpressionEvaluator,
@@ -31,10 +39,6 @@ _ESSENTIAL_VARIABLES = (
     *("train_cfg", "train_dataloader", "val_dataloader", "test_dataloader", "test_pipeline", "tta_pipeline"),
 )
 """It is an error if one of these cannot be evaluated. Any other such variable is skipped with a note."""
-_MISSING_BASE_REMEDY = (
-    "Bases are found relative to the config: keep it in mmsegmentation's configs folder, or correct its _base_. "
-    "The flat config that mmsegmentation saves in its work_dir needs no bases, and a checkpoint usually includes one."
-)
 
 
 def read_config(path: Path, text: str | None = None) -> ConfigSection:
@@ -46,7 +50,10 @@ def read_config(path: Path, text: str | None = None) -> ConfigSection:
         raise InputError(f"it is longer than {_MAX_BYTES:,} characters", "Give the config file as well.", path)
     loader = _ConfigLoader()
     try:
-        variables = loader.load(path, ()) if text is None else loader.interpret(text, path, None)
+        try:
+            variables = loader.load(path, ()) if text is None else loader.interpret(text, path, None)
+        except MissingBaseError as error:
+            loader, variables = _load_with_shipped_bases(path, error)
         values = {name: _to_plain(value) for name, value in variables.items() if not isinstance(value, OpaqueName)}
     except (RecursionError, MemoryError):
         raise InputError("is nested too deeply to be a config", FLAT_CONFIG_REMEDY, path) from None
@@ -64,13 +71,42 @@ def read_config(path: Path, text: str | None = None) -> ConfigSection:
     config = ConfigSection(values, path, "docs/how-to/mmsegmentation.md")
     if loader.skipped:
         config.note(f"Configs are never run, so these parts were skipped: {', '.join(dict.fromkeys(loader.skipped))}.")
+    if loader.shipped and loader.borrowed:
+        names = ", ".join(dict.fromkeys(loader.borrowed))
+        config.note(
+            f"These bases are not where the config says, so mmsegmentation's own are used, from {loader.shipped}: "
+            f"{names}. If you have edited them, put your copies in place."
+        )
     return config
 
 
-class _ConfigLoader:
-    """Loads a config and its bases, which share one step limit and one file limit."""
+def _load_with_shipped_bases(path: Path, error: MissingBaseError) -> tuple["_ConfigLoader", dict[str, Any]]:
+    """Load a config with its missing bases from a copy of mmsegmentation that has them, and is of its generation."""
+    folders, generation = find_shipped_configs(path), None
+    for folder in folders:
+        loader = _ConfigLoader(folder)
+        try:
+            variables = loader.load(path, ())
+        except MissingBaseError as later_error:
+            error = error if generation else later_error
+            continue
+        generation = find_generation(loader.own_names)
+        if generation in (None, get_generation(folder)):
+            return loader, variables
+    raise explain_missing_base(error, folders, generation) from None
 
-    def __init__(self) -> None:
+
+class _ConfigLoader:
+    """Loads a config and its bases, which share one step limit and one file limit.
+
+    Bases that are missing are taken from `shipped`, a folder of mmsegmentation's own configs.
+    """
+
+    def __init__(self, shipped: Path | None = None) -> None:
+        self.shipped = shipped
+        self.borrowed: list[str] = []
+        self.own_names: set[str] = set()
+        """The variables that are set outside `shipped`."""
         self.operations = BoundedOperations()
         self.file_count = 0
         self.skipped: list[str] = []
@@ -91,7 +127,7 @@ class _ConfigLoader:
         def load_base(name: Any) -> dict[str, Any]:
             if chain is None:
                 raise InputError("it needs other files", "Give the config file as well.", path)
-            return self.operations.copy(self.load(_find_base(str(name), path), chain), InheritedDict)
+            return self.operations.copy(self.load(self._find_base(str(name), path), chain), InheritedDict)
 
         def load_module(name: str, level: int) -> dict[str, Any]:
             file = name.replace(".", "/") + ".py"
@@ -125,9 +161,19 @@ class _ConfigLoader:
         interpreter.run([node for node in statements if not _declares_bases(node)])
         self.skipped += interpreter.skipped
         public = [key for key in evaluator.names if key != "_base_" and not str(key).startswith("__")]
+        if self.shipped and not path.is_relative_to(self.shipped):
+            self.own_names.update(public)
         merged = self.operations.copy(inherited, InheritedDict)
         merged.update(self.operations.copy({key: evaluator.names[key] for key in public}))
         return merged
+
+    def _find_base(self, name: str, config: Path) -> Path:
+        if found := find_base(name, config):
+            return found
+        if self.shipped and (found := find_shipped_base(name, self.shipped)):
+            self.borrowed.append(found.relative_to(self.shipped).as_posix())
+            return found
+        raise MissingBaseError(name, config)
 
 
 def _read_source(path: Path) -> str:
@@ -163,26 +209,6 @@ def _parse(text: str, path: Path, evaluator: ExpressionEvaluator) -> list[ast.st
 
 def _declares_bases(node: ast.stmt) -> bool:
     return isinstance(node, ast.Assign) and getattr(node.targets[0], "id", "") == "_base_"
-
-
-def _find_base(name: str, config: Path) -> Path:
-    """Find a base by its path relative to `config`, or as `PACKAGE::PATH` in an installed package or a checkout."""
-    package, _, relative = name.replace("\\", "/").rpartition("::")
-    folders = [config.parent]
-    if package:
-        spec = importlib.util.find_spec(package) if package.isidentifier() else None
-        locations = spec.submodule_search_locations if spec else None
-        folders = [Path(folder, ".mim/configs") for folder in locations or ()]
-        roots = (Path.cwd(), *config.absolute().parents)
-        folders += [root / subfolder for root in roots for subfolder in ("configs", "mmsegmentation/configs")]
-    candidates = [folder / os.path.expanduser(relative) for folder in folders]  # noqa: PTH111 (Path.expanduser can raise)
-    found = next(filter(os.path.isfile, candidates), None)
-    if found is None:
-        remedy = _MISSING_BASE_REMEDY
-        if package:
-            remedy = f"Run from a folder that contains {package}'s `configs`, or give that base by its path. {remedy}"
-        raise InputError(f"its base '{name}' was not found", remedy, config)
-    return found
 
 
 def _to_plain(value: Any) -> Any:

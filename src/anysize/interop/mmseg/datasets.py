@@ -76,6 +76,18 @@ def get_pipeline(config: ConfigSection, split: str) -> list[ConfigSection]:
     return steps
 
 
+def note_sampling(config: ConfigSection) -> None:
+    """Note the ways of choosing and preparing training images that are not followed."""
+    sampler = config.section("train_dataloader").section("sampler")
+    if sampler.kind not in ("", "InfiniteSampler", "DefaultSampler"):
+        sampler.note_ignored(f"{sampler.kind} ({sampler.key}). All images are drawn alike")
+    members = list_datasets(config, "train")
+    for dataset in members:
+        dataset.note_unless(indices=None)
+        if dataset.values.get("pipeline") != members[0].values.get("pipeline"):
+            dataset.note_ignored(f"{dataset.full_key('pipeline')}. All datasets share the first one's")
+
+
 def _list_outermost(config: ConfigSection, split: str) -> list[ConfigSection]:
     return config.section(f"{split}_dataloader").sections("dataset") or config.section("data").sections(split)
 

@@ -1,15 +1,16 @@
 """Reading how a config prepares images and predicts: normalisation, resizing, padding, sliding windows and TTA."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from anysize.geometry import Resize, Size
 from anysize.interop.section import ConfigSection
 from anysize.models.settings import PartSettings
 from anysize.settings import SizeSetting
 from anysize.structures import InputSpec
+from anysize.structures.schema import MAX_CLAHE_TILES, ImageFilter
 
 _GDAL_LOADERS = ("LoadSingleRSImageFromFile", "LoadMultipleRSImageFromFile")
 _LOADERS = ("LoadImageFromFile", "LoadImageFromNDArray", "LoadImage", "InferencerLoader", *_GDAL_LOADERS)
@@ -18,8 +19,10 @@ FORMATTING_STEPS = {
     *("ConcatCDInput", *_LOADERS),
 }
 """The steps that only load, normalise or pack the data."""
+FILTER_STEPS = ("CLAHE", "AdjustGamma")
 _DEFAULT_TTA_SCALES = (0.5, 0.75, 1.0, 1.25, 1.5, 1.75)
 _Scale = PositiveInt | tuple[PositiveInt, PositiveInt]
+_TileCount = Annotated[int, Field(gt=0, le=MAX_CLAHE_TILES)]
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class InputNormalisation:
 @dataclass
 class PredictionPipeline:
     resize: Resize = field(default_factory=Resize)
+    filters: tuple[ImageFilter, ...] = ()
     inference: dict[str, Any] = field(default_factory=dict)
     """The keys of the plan's `inference` section."""
     unsupported: list[str] = field(default_factory=list)
@@ -116,18 +120,30 @@ def read_resize(step: ConfigSection, scale: tuple[int, int] | None, *, is_0x: bo
     return Resize(short_side=min(scale), long_side=max(scale))
 
 
+def read_filter(step: ConfigSection) -> ImageFilter:
+    """Read one of the `FILTER_STEPS`."""
+    if step.kind == "AdjustGamma":
+        return ImageFilter(gamma=1 / step.get("gamma", Annotated[float, Field(ge=1e-3)], 1.0))
+    columns, rows = step.get("tile_grid_size", tuple[_TileCount, _TileCount], (8, 8))
+    limit = step.get("clip_limit", float, 40.0)
+    return ImageFilter(clahe=limit if limit > 0 else 256, grid=(rows, columns))  # Neither 0 nor 256 clips at all.
+
+
 def read_prediction_pipeline(
     config: ConfigSection, steps: list[ConfigSection], crop: Size | None, backbone: PartSettings
 ) -> PredictionPipeline:
     """Read the test pipeline `steps` and the config's `test_cfg`, for a model that is trained on crops of `crop`."""
     pipeline = PredictionPipeline(inference={"blend": "uniform", "align": False, "tta_scales": _DEFAULT_TTA_SCALES})
     tta_step = next((step for step in steps if step.kind == "MultiScaleFlipAug"), None)
-    is_normalised = False
+    is_normalised = is_resized = False
     for step in flatten_pipeline(steps):
         if step.kind == "Normalize":
             is_normalised = True
         elif step.kind in ("Resize", "ResizeShortestEdge", "ResizeToMultiple"):
             _add_resize(step, tta_step, pipeline)
+            is_resized = True
+        elif step.kind in FILTER_STEPS and not is_normalised:
+            pipeline.filters += (read_filter(step).model_copy(update={"after_resize": is_resized}),)
         elif step.kind in _LOADERS and step.get("to_float32", bool):
             config.note("to_float32 is ignored, so resized 8-bit images are rounded. This changes scores slightly.")
         elif step.kind == "Pad" and is_normalised:
@@ -148,6 +164,8 @@ def _add_resize(step: ConfigSection, tta_step: ConfigSection | None, pipeline: P
     interpolation, backend = step.get("interpolation", str, "bilinear"), step.get("backend", str, "cv2")
     if (interpolation, backend) != ("bilinear", "cv2"):
         pipeline.unsupported.append(f"{interpolation} resizing with {backend} ({step.key})")
+    if any(settings.after_resize for settings in pipeline.filters):
+        pipeline.unsupported.append(f"resizing both before and after CLAHE or AdjustGamma ({step.key})")
     if step.kind == "ResizeToMultiple":
         pipeline.resize = pipeline.resize.model_copy(update={"multiple": step.get("size_divisor", PositiveInt, 32)})
         return
@@ -203,7 +221,9 @@ def _add_1x_tta(config: ConfigSection, pipeline: PredictionPipeline) -> None:
         pipeline.inference["tta_resize"] = read_resize(resizes[0], scales[0], is_0x=False)
     elif not (resizes and resizes[0].get("keep_ratio", bool)):
         pipeline.inference["tta_resize"] = Resize()
-    ignored = {step.kind for step in steps} - FORMATTING_STEPS - {"Resize", "RandomFlip"}
+    kinds = {step.kind for step in (*steps, *config.sections("tta_pipeline"))}
+    followed = {"Resize", "RandomFlip", "TestTimeAug", *(FILTER_STEPS if pipeline.filters else ())}
+    ignored = kinds - FORMATTING_STEPS - followed
     ignored |= {f"the {direction} flip" for direction in directions - {"horizontal"}}
     if ignored:
         config.note(f"--tta leaves out these parts of tta_pipeline: {', '.join(sorted(ignored))}.")
@@ -219,7 +239,7 @@ def _add_sliding_window(
     config: ConfigSection, crop: Size | None, backbone: PartSettings, pipeline: PredictionPipeline
 ) -> None:
     # mmsegmentation runs BEiT and MAE only at their training size, where they are also most accurate.
-    grid, patch = backbone.get("grid"), backbone.get("patch", 1)
+    grid, patch = backbone.get("grid") if backbone.get("relative") else None, backbone.get("patch", 1)
     fixed_size = (grid[0] * patch, grid[1] * patch) if grid else None
     test_cfg = config.section("model").section("test_cfg") or config.section("test_cfg")
     if test_cfg.get("mode", Literal["whole", "slide"]) != "slide":

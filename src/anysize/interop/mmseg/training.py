@@ -1,30 +1,21 @@
-"""Reading a config's training pipeline, optimiser and schedule as the `augment` and `train` sections of a plan."""
+"""Reading a config's optimiser and schedule as the `train` section of a plan."""
 
 import re
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from anysize.geometry import Resize
 from anysize.interop.mmseg.model import build_meta_network, find_auxiliary_heads
-from anysize.interop.mmseg.pipeline import FORMATTING_STEPS, format_size, get_preprocessor, read_resize, read_scales
-from anysize.interop.mmseg.weights import to_mmseg_name
+from anysize.interop.mmseg.names import to_mmseg_name
+from anysize.interop.mmseg.nearest import find_nearest_model
 from anysize.interop.section import ConfigSection
+from anysize.models.registry import get_family, parse_model_name, uses_attention
 from anysize.models.settings import ModelSettings
+from anysize.models.weights import abbreviate
 from anysize.plan.settings import ParameterRule
-from anysize.settings import Share, SizeSetting
-from anysize.structures import InputSpec
+from anysize.settings import Share
 
-_NO_AUGMENTATION = {
-    **{"resize": Resize(), "scale_range": (1.0, 1.0), "short_sides": (), "class_centred": 0.0, "max_class_share": 1.0},
-    **dict.fromkeys(("flip", "vertical_flip", "transpose", "rotate", "brightness", "hue"), 0.0),
-    **dict.fromkeys(("contrast", "saturation"), (1.0, 1.0)),
-}
-_FLIP_KEYS = {"horizontal": ["flip"], "vertical": ["vertical_flip"], "diagonal": ["flip", "vertical_flip"]}
-_PHOTO_STD = 58.0
-"""The typical standard deviation of 8-bit photographs, for a config that gives none."""
 _DEFAULT_WEIGHT_DECAY = {"AdamW": 0.01, "Adam": 0.0, "SGD": 0.0}
 _LAYER_DECAY_CONSTRUCTORS = ("LayerDecayOptimizerConstructor", "LearningRateDecayOptimizerConstructor")
 _SCHEDULES = {
@@ -34,93 +25,28 @@ _SCHEDULES = {
     **dict.fromkeys(("fixed", "Fixed"), "constant"),
 }
 _MAX_MILESTONES = 100
-_Range = tuple[NonNegativeFloat, NonNegativeFloat]
 _Multipliers = dict[str, tuple[float, float]]
 """The factors on the learning rate and on the weight decay, by parameter name."""
 
 
-def read_augment(config: ConfigSection, steps: list[ConfigSection], spec: InputSpec | None) -> dict[str, Any]:
-    """Read the training pipeline `steps` as keys of `augment`. `crop` is left out if the config gives no size."""
-    augment: dict[str, Any] = dict(_NO_AUGMENTATION) if steps else {}
-    pad_size = get_preprocessor(config).get("size", SizeSetting)
-    for step in steps:
-        match step.kind:
-            case "Resize" | "RandomResize" | "RandomChoiceResize" | "ResizeShortestEdge":
-                augment |= _read_random_resize(step, is_0x="data" in config and "train_dataloader" not in config)
-            case "RandomCrop":
-                augment["crop"] = step.get_required("crop_size", SizeSetting)
-                augment["max_class_share"] = step.get("cat_max_ratio", Share, 1.0)
-            case "RandomFlip":
-                augment |= _read_flips(step)
-            case "RandomRotate":
-                augment |= {"rotate": step.get_required("prob", Share), "degrees": _read_degrees(step)}
-            case "RandomRotFlip":
-                augment |= {"rotate": step.get("rotate_prob", Share, 0.5), "degrees": _read_degrees(step)}
-                augment |= dict.fromkeys(("flip", "vertical_flip", "transpose"), step.get("flip_prob", Share, 0.5) / 2)
-            case "PhotoMetricDistortion":
-                augment |= _read_colour_jitter(step, fmean(spec.std) if spec else _PHOTO_STD)
-            case "Pad":
-                pad_size = pad_size or step.get("size", SizeSetting)
-            case kind if kind not in FORMATTING_STEPS:
-                step.note_ignored(f"the pipeline step {kind}")
-    crop = augment.get("crop") or augment.get("resize", Resize()).size or pad_size
-    if crop:
-        augment["crop"] = crop
-    if pad_size and crop != pad_size:
-        config.note(f"The padded size, {format_size(pad_size)}, is replaced by the crop size, {format_size(crop)}.")
-    get_preprocessor(config).note_unless(batch_augments=None)
-    return augment
+def read_train(config: ConfigSection, model: ModelSettings, *, is_other_model: bool = False) -> dict[str, Any]:
+    """Read the keys of `train`. 1.x's `optim_wrapper` replaces 0.x's `optimizer` and `optimizer_config`.
 
-
-def _read_random_resize(step: ConfigSection, *, is_0x: bool) -> dict[str, Any]:
-    scales = sorted(read_scales(step, "scale", "scales", "img_scale"), key=min)
-    resize = read_resize(step, scales[-1] if scales else None, is_0x=is_0x or "img_scale" in step)
-    ratios = step.get("ratio_range", tuple[PositiveFloat, PositiveFloat], (1.0, 1.0))
-    if len(scales) < 2:
-        return {"resize": resize, "scale_range": ratios}
-    sides = tuple(min(scale) for scale in scales)
-    if resize.short_side and (step.kind == "RandomChoiceResize" or step.get("multiscale_mode", str) == "value"):
-        return {"resize": resize, "short_sides": sides}
-    return {"resize": resize, "scale_range": (sides[0] / sides[-1], 1.0)}
-
-
-def _read_flips(step: ConfigSection) -> dict[str, float]:
-    directions = step.get("direction", list[str] | str, "horizontal")
-    if isinstance(directions, str):
-        directions = [directions]
-    probabilities = step.get("prob", list[Share] | Share) or step.get("flip_ratio", Share, 0.0)
-    if not isinstance(probabilities, list):
-        probabilities = [probabilities / len(directions) for _ in directions]
-    flips: dict[str, float] = {}
-    for direction, probability in zip(directions, probabilities, strict=False):
-        for key in _FLIP_KEYS.get(direction, _FLIP_KEYS["diagonal"]):
-            flips[key] = min(flips.get(key, 0.0) + probability, 1.0)
-    return flips
-
-
-def _read_degrees(step: ConfigSection) -> tuple[float, float]:
-    degree = step.get("degree", tuple[float, float] | float, 20.0)
-    return (min(degree), max(degree)) if isinstance(degree, tuple) else (-abs(degree), abs(degree))
-
-
-def _read_colour_jitter(step: ConfigSection, std: float) -> dict[str, Any]:
-    return {
-        "brightness": round(step.get("brightness_delta", NonNegativeFloat, 32) / std, 4),
-        "contrast": step.get("contrast_range", _Range, (0.5, 1.5)),
-        "saturation": step.get("saturation_range", _Range, (0.5, 1.5)),
-        "hue": min(2 * step.get("hue_delta", NonNegativeFloat, 18), 180),  # OpenCV's unit of hue is two degrees.
-    }
-
-
-def read_train(config: ConfigSection, model: ModelSettings) -> dict[str, Any]:
-    """Read the keys of `train`. 1.x's `optim_wrapper` replaces 0.x's `optimizer` and `optimizer_config`."""
+    `is_other_model` says that `model` replaces the config's, for which the optimiser was tuned.
+    """
     wrapper = config.section("optim_wrapper")
     optimiser = wrapper.section("optimizer") or config.section("optimizer")
     hook = wrapper or config.section("optimizer_config")
     accumulate = hook.get("accumulative_counts", PositiveInt) or hook.get("cumulative_iters", PositiveInt, 1)
     train: dict[str, Any] = {"accumulate": accumulate}
-    if optimiser.kind in _DEFAULT_WEIGHT_DECAY:
-        train |= _read_parameter_groups(config, wrapper or optimiser, model) | _read_optimiser(optimiser)
+    settings = _read_optimiser(optimiser) if optimiser.kind in _DEFAULT_WEIGHT_DECAY else {}
+    if settings and is_other_model and not _suits(model, config):
+        other = "a convolutional network" if uses_attention(model) else "a transformer"
+        config.note(f"The config's optimiser was tuned for {other}, so the one that suits {model.name} is used.")
+        train["precision"] = _read_precision(config, hook)
+    elif settings:
+        read_groups = _read_general_groups if is_other_model else _read_parameter_groups
+        train |= read_groups(config, wrapper or optimiser, model) | settings
         clipping = hook.section("clip_grad") or hook.section("grad_clip")
         train |= {"clip": clipping.get("max_norm", PositiveFloat), "precision": _read_precision(config, hook)}
         clipping.note_unless(norm_type=2, clip_value=None)
@@ -139,7 +65,12 @@ def read_train(config: ConfigSection, model: ModelSettings) -> dict[str, Any]:
     config.section("auto_scale_lr").note_unless(enable=False)
     for custom_hook in config.sections("custom_hooks"):
         custom_hook.note_ignored(f"{custom_hook.kind} ({custom_hook.key})")
-    return train | _read_schedule(config, train.get("lr"), accumulate)
+    return train | _read_schedule(config, settings.get("lr"), accumulate)
+
+
+def _suits(model: ModelSettings, config: ConfigSection) -> bool:
+    """Return whether `model` and the config's own are both transformers, or both not."""
+    return uses_attention(model) == uses_attention(parse_model_name(find_nearest_model(config)))
 
 
 def _read_optimiser(optimiser: ConfigSection) -> dict[str, Any]:
@@ -193,6 +124,34 @@ def _read_parameter_groups(config: ConfigSection, optimiser: ConfigSection, mode
                 multipliers[name] = lr / train["backbone_lr"], decay
         train["rules"] = _to_rules(multipliers)
     paramwise.note_unread("bypass_duplicate")
+    return train
+
+
+def _read_general_groups(config: ConfigSection, optimiser: ConfigSection, model: ModelSettings) -> dict[str, Any]:
+    """Read as much of `paramwise_cfg` as holds for any model: the rates of the backbone and the head, and no decay."""
+    paramwise = optimiser.section("paramwise_cfg")
+    keys = paramwise.section("custom_keys")
+
+    def read_factor(key: str, name: str) -> float:
+        return float(keys.section(key).get(name, NonNegativeFloat, 1.0))
+
+    head_lr = read_factor("decode_head" if "decode_head" in keys else "head", "lr_mult")
+    norm_decay = paramwise.get("norm_decay_mult", NonNegativeFloat, 1.0) * read_factor("norm", "decay_mult")
+    train = {
+        "backbone_lr": read_factor("backbone", "lr_mult"),
+        "layer_decay": 1.0,
+        "rules": () if head_lr == 1 else (ParameterRule(match="head.", lr=head_lr),),
+        "decay_norms": bool(norm_decay),
+        "decay_biases": bool(paramwise.get("bias_decay_mult", NonNegativeFloat, 1.0)),
+    }
+    if optimiser.get("constructor", str) in _LAYER_DECAY_CONSTRUCTORS and get_family(model.backbone) == "vit":
+        rate = Annotated[float, Field(gt=0, le=1)]
+        decay = paramwise.get("layer_decay_rate", rate) or paramwise.get("decay_rate", rate, 1.0)
+        train |= {"layer_decay": decay, "decay_norms": False, "decay_biases": False}
+        paramwise.skip("num_layers", "decay_type")
+    if unread := [*keys.unread_keys(), *(key for key in paramwise.unread_keys() if key != "bypass_duplicate")]:
+        names = abbreviate([str(key) for key in unread])
+        config.note_ignored(f"the parts of paramwise_cfg that concern the replaced model: {names}")
     return train
 
 
