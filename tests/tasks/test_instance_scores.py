@@ -13,6 +13,7 @@ from anysize.metrics.instance import InstanceScorer
 from anysize.structures import Labels
 from anysize.tasks import get_task
 from anysize.tasks.writer import Outputs
+from headlines import assert_subsets_score_as_they_do_alone
 from objects import SCHEMA, box, disc, from_masks, full_masks, prediction, record, view, write_prediction
 
 SIZE = (150, 200)
@@ -120,3 +121,50 @@ def test_nothing_found_and_nothing_labelled_still_give_a_report():
     assert example.pictures["Labels"][:9, :9].any(axis=2).all()
     assert not example.pictures["Prediction"].any()
     json.dumps(missed.as_json(), allow_nan=False)
+
+
+def squares(*corners, side=10, **columns):
+    return from_masks([box(SIZE, top, left, side, side) for top, left in corners], **columns)
+
+
+def test_objects_worked_by_hand():
+    # The first square is found 3 px to the side, the second only below the threshold, and the large one not at all.
+    truth = from_masks([box(SIZE, 10, 10, 10, 10), box(SIZE, 10, 50, 10, 10), box(SIZE, 60, 60, 40, 40)])
+    pairs = [
+        (squares((10, 13), (10, 50), scores=[0.9, 0.3]), truth),
+        (squares((30, 40), scores=[0.8]), squares()),
+        (squares((30, 40), scores=[0.2]), squares()),
+    ]
+    scores = scores_of(pairs)
+    images, objects = (scores.as_json()[key] for key in ("image_level", "object_level"))
+    assert (images["recall"], images["precision"], images["false_alarm_rate"]) == (100, 50, 50)
+    assert [size["positives"] for size in images["by_size"].values()] == [0, 1, 0]
+    assert (objects["labelled"], objects["missed"], objects["false_alarms"]) == (3, 2, 1)
+    assert [size["recall"] for size in objects["by_size"].values()] == [50, 0, None]
+    assert (objects["count_error"], objects["count_bias"]) == pytest.approx((1, -1 / 3))
+    assert (objects["area_error"], objects["area_bias"]) == pytest.approx((100, -100 * 1600 / 1800))
+    # Of 36 boundary pixels, the outer side's 10 are 3 px from the other outline, and so are 4 of the inner side's.
+    assert objects["boundary_f1"] == pytest.approx(100 * 22 / 36)
+    assert [tuple(mistake) for outcome in scores.outcomes.values() for mistake in outcome.mistakes] == [
+        ("miss", (60, 60, 100, 100), 0, None, 1600),
+        ("miss", (50, 10, 60, 20), 0, 0.3, 100),
+        ("false_alarm", (40, 30, 50, 40), 0, 0.8, 100),
+    ]
+    curves = scores.curves()
+    at = curves["thresholds"].index(0.25)
+    assert (curves["objects"]["recall"][at], curves["images"]["false_alarm_rate"][at]) == pytest.approx((200 / 3, 50))
+
+
+def test_a_target_recall_of_objects():
+    scorer = InstanceScorer(SCHEMA, InstanceSettings(), calibrate=False, target_recall=0.75)
+    for index, peak in enumerate([0.915, 0.625, 0.435, 0.125, 0.5, 0.2]):
+        found, truth = squares((10, 10), scores=[peak]), squares((10, 10)) if index < 4 else squares()
+        scorer.add(record(str(index), SIZE), prediction(SIZE, view(SIZE, found.crop)), Labels(objects=truth))
+    found = scorer.result().as_json()
+    assert (found["threshold"], found["score_threshold"], found["threshold_chosen_here"]) == (0.43, 0.43, True)
+    assert (found["image_level"]["recall"], found["image_level"]["false_alarm_rate"]) == (75, 50)
+
+
+def test_intervals_come_from_subsets_of_the_images():
+    rng = np.random.default_rng(0)
+    assert_subsets_score_as_they_do_alone(scores_of, [noisy_pair(rng, 4) for _ in range(5)])

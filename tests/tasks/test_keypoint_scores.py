@@ -19,6 +19,7 @@ from anysize.structures.objects import Objects
 from anysize.structures.raster import ArrayRaster
 from anysize.tasks.keypoints import encode_peaks
 from dots import schema_of
+from headlines import assert_subsets_score_as_they_do_alone
 
 SIZE = (300, 400)
 DOT = schema_of("dot")
@@ -130,3 +131,26 @@ def test_oks_ap_agrees_with_pycocotools(seed):
     oracle.summarize()
     assert 0.05 < oracle.stats[0] < 0.9
     assert scores(PERSON, images).as_json()["oks_ap"] == pytest.approx(100 * oracle.stats[0])
+
+
+def test_points_worked_by_hand():
+    images = [(dots((10, 10), (50, 10)), [(11, 10, 0, 0.9)]), ([], [(20, 30, 0, 0.615)]), ([], [])]
+    found = scores(DOT, images)
+    assert found.as_json()["image_level"]["false_alarm_rate"] == 50
+    assert found.as_json()["object_level"]["count_error"] == pytest.approx(2 / 3)
+    assert [tuple(mistake) for outcome in found.outcomes.values() for mistake in outcome.mistakes] == [
+        ("miss", (42, 2, 58, 18), 0, None, None),
+        ("false_alarm", (12, 22, 28, 38), 0, 0.615, None),
+    ]
+    chosen = scores(DOT, images, calibrate=True, target_recall=1)
+    assert chosen.calibration() == {"keypoints.calibrated_threshold": 0.9}
+
+
+def random_points(rng):
+    places = rng.uniform(10, 90, (rng.integers(1, 5), 2))
+    return dots(*places), [(*place + rng.normal(0, 3, 2), 0, rng.uniform(0.1, 1)) for place in places]
+
+
+def test_intervals_come_from_subsets_of_the_images():
+    rng = np.random.default_rng(0)
+    assert_subsets_score_as_they_do_alone(lambda images: scores(DOT, images), [random_points(rng) for _ in range(5)])
