@@ -20,6 +20,7 @@ from anysize.inference.layout import TileLayout, TileReader
 from anysize.inference.memory import MemoryLimit, MemoryPlan, MemoryPlanner, ResultsOverflowError, out_of_memory_remedy
 from anysize.inference.tuned import GraphReplay, is_tunable, load_kernels, shallow_copy, tune
 from anysize.io.conversion import IMAGES, FileOptions, Remark, find_pixel_size, plan_conversion
+from anysize.io.filters import apply_filters
 from anysize.io.slices import Slice, add_context, measure_stretch
 from anysize.methods.base import Method
 from anysize.models.network import Network
@@ -146,12 +147,15 @@ class Predictor:
         if self.plan.input.context and not isinstance(image, Slice):
             self._warn_once(_NO_CONTEXT)
         stretch, image = measure_stretch(image, self.plan.input), add_context(image, self.plan.input)
+        filters = self.plan.input.filters
+        image = apply_filters(image, (step for step in filters if not step.after_resize))
         memory, runner, thread = setup
         views = []
         for scale in memory.layout.scales(image.size):
             source = image
             for size in memory.layout.whole_resizes(image, scale):
                 source = resize_whole(source, size, self.plan.data.resampling)
+            source = apply_filters(source, (step for step in filters if step.after_resize))
             resize = Transform.identity(source.size).resize(scale.size)
             for geometry in memory.layout.views_at(scale):
                 transform = resize.flip() if geometry.mirrored else resize
