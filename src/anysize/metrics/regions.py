@@ -115,11 +115,11 @@ def count_at_thresholds(
     blocks here, so the counts of a larger image are estimates.
     """
     by_class: dict[int, list[np.ndarray]] = {}
-    is_counted = False
+    scored = 0
     for window in split_into_blocks(region, _COUNTING_BLOCK_SIDE):
         true_block, *predicted = (raster.read(window)[:, :, 0] for raster in (truth, foreground, levels))
-        is_counted |= bool((true_block != IGNORE).any())
         counts = _count_block(true_block, *predicted, background=background, steps=steps, areas=areas)
+        scored += counts.scored
         for index, *columns in zip(counts.classes.tolist(), *counts[1:4], strict=True):
             by_class[index] = list(map(np.add, by_class[index], columns)) if index in by_class else columns
     shapes = (len(areas),), (2,), (len(steps), len(areas), len(Kept))
@@ -127,7 +127,7 @@ def count_at_thresholds(
         np.array([row[column] for row in by_class.values()], np.int64).reshape(-1, *shape)
         for column, shape in enumerate(shapes)
     )
-    return ThresholdCounts(np.array(list(by_class), np.int64), labelled, totals, kept, is_counted)
+    return ThresholdCounts(np.array(list(by_class), np.int64), labelled, totals, kept, scored)
 
 
 def _count_block(
@@ -175,7 +175,13 @@ def _count_block(
         covered = count_reaching((pairs >> 32) - 1, sizes[(pairs & 0xFFFFFFFF) - 1], overlaps, len(true_areas))
         np.add.at(kept[:, index, :, Kept.FOUND], true_rows, _MATCH_DIVISOR * covered >= true_areas[:, None])
     totals = np.column_stack([np.bincount(true_rows, weights, len(classes)) for weights in (None, true_areas)])
-    return ThresholdCounts(classes, count_reaching(true_rows, true_areas, None, len(classes)), totals, kept)
+    return ThresholdCounts(
+        classes,
+        count_reaching(true_rows, true_areas, None, len(classes)),
+        totals,
+        kept,
+        int(np.count_nonzero(truth != IGNORE)),
+    )
 
 
 def _count_runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -12,8 +12,9 @@ import numpy as np
 from anysize.metrics.outcomes import Detections
 from anysize.metrics.totals import list_image_rates, percentage, summarise_images
 
-FINE_THRESHOLDS = np.array([0.001, 0.002, 0.005, *np.arange(1, 100) / 100, 0.995, 0.998, 0.999, 0.9995, 0.9999])
-COARSE_THRESHOLDS = np.array([0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.995])
+_NEAR_ONE = [0.998, 0.999, 0.9995, 0.9999, 0.99999]
+FINE_THRESHOLDS = np.array([0.001, 0.002, 0.005, *np.arange(1, 100) / 100, 0.995, *_NEAR_ONE])
+COARSE_THRESHOLDS = np.array([0.02, 0.05, *np.arange(1, 10) / 10, 0.95, 0.98, 0.995, 0.999, 0.9999, 0.99999])
 """A semantic model's regions must be found again for each threshold, so it gets these unless a recall is asked for."""
 MIN_AREAS = np.array([0, *2 ** np.arange(2, 13)])
 DEFAULT_THRESHOLD = 0.5
@@ -23,6 +24,7 @@ _IMAGE_WEIGHT, _REGION_WEIGHT = 2.0, 0.1
 _COST_OF_CHANGE, _COST_PER_STEP = 0.002, 0.0005
 """A setting leaves its default only for a gain above these, so a few images that cannot tell change nothing."""
 _MIN_KEPT_SHARE = 0.75
+_MIN_IOU = 0.01
 _FOLDS = 5
 
 
@@ -52,7 +54,8 @@ class ThresholdCounts(NamedTuple):
     """(C, 2) the number of labelled objects and of their pixels."""
     kept: np.ndarray
     """(C, T, A, len(Kept))."""
-    is_counted: bool = True
+    scored: int
+    """The number of pixels that are not ignored. For objects and points, it is 1 if the image counts at all."""
 
     @classmethod
     def of(cls, detections: Detections, is_counted: bool, thresholds: np.ndarray) -> Self:
@@ -63,7 +66,7 @@ class ThresholdCounts(NamedTuple):
         for index, scores in enumerate(groups):
             kept[0, :, 0, index] = len(scores) - np.searchsorted(np.sort(scores), thresholds)
         count = len(labelled.classes)
-        return cls(np.zeros(1, np.int64), np.array([[count]]), np.array([[count, 0]]), kept, is_counted)
+        return cls(np.zeros(1, np.int64), np.array([[count]]), np.array([[count, 0]]), kept, int(is_counted))
 
     def at(self, thresholds: np.ndarray, areas: list[int] | slice = slice(None)) -> "ThresholdCounts":
         """Keep the thresholds and the minimum areas with these indices."""
@@ -84,7 +87,8 @@ class PooledCounts:
             self.totals[rows] += image.totals
             self.kept[rows] += image.kept
         self.is_positive = np.array([image.totals.any() for image in images])
-        self.is_negative = ~self.is_positive & [image.is_counted for image in images]
+        self.is_negative = ~self.is_positive & [image.scored > 0 for image in images]
+        self._scored = sum(image.scored for image in images)
         self.is_flagged = np.array([image.kept[..., Kept.PREDICTED].any(axis=0) for image in images])
         """(N, T, A)."""
 
@@ -132,7 +136,14 @@ class PooledCounts:
         objects, labelled_pixels = self.totals[is_labelled].T[:, :, None, None]
         recall, precision = found / objects, correct / np.maximum(predicted, 1)
         f1 = 2 * recall * precision / np.maximum(recall + precision, 1e-9)
-        value = (correct_pixels / (labelled_pixels + pixels - correct_pixels) + _REGION_WEIGHT * f1).mean(axis=0)
+        unions = labelled_pixels + pixels - correct_pixels
+        iou = (correct_pixels / unions).mean(axis=0)
+        background_iou = (self._scored - unions.sum(axis=0)) / np.maximum(self._scored - correct_pixels.sum(axis=0), 1)
+        # The best operating point of a model that is no better than a constant would fit noise, and hide its failure.
+        gain = len(objects) * iou + background_iou - 1 + labelled_pixels.sum() / self._scored
+        if len(thresholds) > 1 and (len(objects) * iou[default, 0] < _MIN_IOU or gain[default, 0] <= 0):
+            return default, 0
+        value = iou + background_iou / len(objects) + _REGION_WEIGHT * f1.mean(axis=0)
         positives, negatives = self.is_flagged[self.is_positive], self.is_flagged[self.is_negative]
         if min(len(positives), len(negatives)) >= _MIN_IMAGES_OF_EACH_KIND:
             weight = _IMAGE_WEIGHT * min(2 * len(negatives) / (len(positives) + len(negatives)), 1)

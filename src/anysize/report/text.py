@@ -17,7 +17,7 @@ _MAX_LISTED_FILES = 5
 _MAX_LISTED_CLASSES = 40
 
 
-def _format_table(rows: Sequence[Sequence[str]], *, numbers: bool = False) -> str:
+def format_table(rows: Sequence[Sequence[str]], *, numbers: bool = False) -> str:
     """Return indented lines with aligned columns. With `numbers`, all columns but the first are right-aligned."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     align = str.rjust if numbers else str.ljust
@@ -25,7 +25,7 @@ def _format_table(rows: Sequence[Sequence[str]], *, numbers: bool = False) -> st
     return "\n".join(line.rstrip() for line in lines)
 
 
-def _join_paragraphs(*paragraphs: str) -> str:
+def join_paragraphs(*paragraphs: str) -> str:
     return "\n\n".join(paragraph for paragraph in paragraphs if paragraph)
 
 
@@ -49,18 +49,18 @@ def _format_classes(dataset: Dataset, plan: Plan) -> str:
         rows.append([entry.name, str(entry.value), *percentages])
     hidden = len(plan.labels.classes) - _MAX_LISTED_CLASSES
     more = f"\n  and {hidden} more; --json lists them all" if hidden > 0 else ""
-    return _format_table(rows, numbers=True) + more
+    return format_table(rows, numbers=True) + more
 
 
 def format_check(dataset: Dataset, plan: Plan) -> str:
     """Return what `check` prints: how the data was read, the findings, and the main settings with their reasons."""
     findings = [finding for finding in sort_findings(dataset.findings, plan.notes) if finding.topic is None]
     settings = [row for row in list_main_settings(plan) if row[0] in SUMMARY_KEYS]
-    return _join_paragraphs(
-        f"Data: {dataset.root}\n{_format_table(describe_dataset(dataset, plan))}",
+    return join_paragraphs(
+        f"Data: {dataset.root}\n{format_table(describe_dataset(dataset, plan))}",
         _format_classes(dataset, plan),
         "\n".join(format_findings(findings)),
-        f"Plan (change any key with --set KEY=VALUE):\n{_format_table(settings)}\n"
+        f"Plan (change any key with --set KEY=VALUE):\n{format_table(settings)}\n"
         "To see the other settings and their reasons, run `anysize check` with --report check.html or with --json.",
     )
 
@@ -83,7 +83,7 @@ def explain_scores(scores: "RunScores", score_name: str, state: RunState) -> lis
 
 def format_run(scores: "RunScores", score_name: str, state: RunState, findings: Sequence[Finding]) -> str:
     """Return what `train` prints at the end: the tables of scores, the findings, and the primary metric."""
-    return _join_paragraphs(
+    return join_paragraphs(
         f"Validation split:\n{format_scores(scores.validation)}",
         "" if scores.test is None else f"Test split:\n{format_scores(scores.test)}",
         "\n".join(format_findings(findings)),
@@ -93,10 +93,8 @@ def format_run(scores: "RunScores", score_name: str, state: RunState, findings: 
 
 def format_scores(scores: Scores, *, in_full: bool = False) -> str:
     """Return the table of classes and the summary. `in_full` adds the tables of objects and images."""
-    tables = scores.tables().values() if in_full else [scores.table()]
+    classes, *others = (format_table(table, numbers=True) for table in scores.tables().values())
     rows = scores.summary_rows()
-    lines = _format_table([row[:2] for row in rows], numbers=True).splitlines()
+    lines = format_table([row[:2] for row in rows], numbers=True).splitlines()
     summary = "\n".join(f"{line}  {row[2]}".rstrip() for line, row in zip(lines, rows, strict=True))
-    return _join_paragraphs(
-        *(_format_table(table, numbers=True) for table in tables), summary, "\n".join(scores.remarks())
-    )
+    return join_paragraphs(classes, summary, *(others if in_full else ()), "\n".join(scores.remarks()))
