@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import anysize
-from anysize.interop.mmseg.weights import to_mmseg_name
+from anysize.interop.mmseg.names import to_mmseg_name
 from mask2former_contestants import CLASSES
 
 

@@ -15,7 +15,7 @@ from anysize.interop.mmseg.config import read_config
 from anysize.interop.mmseg.conversion import read_plan_settings
 from anysize.interop.mmseg.heads import read_class_count
 from anysize.interop.mmseg.model import build_meta_network, find_auxiliary_heads
-from anysize.interop.mmseg.weights import to_mmseg_name
+from anysize.interop.mmseg.names import to_mmseg_name
 from anysize.interop.section import ConfigSection
 from anysize.plan.keys import validate_settings
 from anysize.plan.plan import Plan

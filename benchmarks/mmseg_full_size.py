@@ -71,7 +71,7 @@ def import_random(folder: Path, size: tuple[int, int]) -> None:
     import anysize
     from anysize.interop.mmseg.config import read_config
     from anysize.interop.mmseg.model import read_model_settings
-    from anysize.interop.mmseg.weights import to_mmseg_name
+    from anysize.interop.mmseg.names import to_mmseg_name
     from anysize.models.network import build_network
 
     torch.manual_seed(0)

@@ -3,6 +3,7 @@
 import inspect
 import pkgutil
 from functools import cache
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -45,6 +46,10 @@ SMALL_HEAD = SMALL_MASKRCNN | {
     "decoder_ffn": 32,
     "loss_points": 256,
     "dropout": 0,
+    "base": {"kind": "fcn", "width": 8, "num_convs": 1, "concat_input": False, "dropout": 0},
+    "heads": 2,
+    "stages": 1,
+    "depth": 1,
 }
 SMALL_BACKBONE = {
     "name": "test_resnet",
@@ -53,8 +58,17 @@ SMALL_BACKBONE = {
     "widths": (8, 8, 16, 16),
     "depths": (1, 1, 1, 1),
     "blocks": (1, 1, 1, 1),
+    "units": (1, 1, 1),
+    "pool_width": 4,
+    "stem_widths": (4, 4),
+    "stage_widths": (8, 8, 8),
+    "context_width": 4,
 }
-SMALL_BY_KIND = {"swin": {"heads": (1, 1, 1, 1)}, "vit": {"heads": 1, "depth": 4, "out_indices": (0, 1, 2, 3)}}
+SMALL_BY_KIND = {
+    "swin": {"heads": (1, 1, 1, 1)},
+    "mit": {"heads": (1, 1, 1, 1)},
+    "vit": {"heads": 1, "depth": 4, "out_indices": (0, 1, 2, 3)},
+}
 
 every_head = pytest.mark.parametrize(
     ("task", "head"),
@@ -210,10 +224,13 @@ def test_one_batch_is_learnt_and_survives_reloading(task, head):
     torch.testing.assert_close(predict(task, reloaded, images), outputs)
 
 
-@pytest.mark.parametrize("task", METHODS)
+# The three methods of a per-pixel head differ only after the head, so they take the backbones in turn.
+ENCODERS = [(kind, None) for kind in BACKBONES if kind not in ("own", "vit")] + [("vit", kind) for kind in NECKS]
+DENSE_TASKS = cycle(["semantic", "keypoints", "flows"])
+
+
 @pytest.mark.parametrize(
-    ("backbone", "neck"),
-    [(kind, None) for kind in BACKBONES if kind not in ("own", "vit")] + [("vit", kind) for kind in NECKS],
+    ("task", "backbone", "neck"), [(task, *parts) for parts in ENCODERS for task in ("instance", next(DENSE_TASKS))]
 )
 def test_every_backbone_and_neck_trains_at_an_odd_size(task, backbone, neck):
     network = make_network("maskrcnn" if task == "instance" else "unet", 5, backbone, neck)

@@ -1,5 +1,8 @@
 import subprocess
 import sys
+from collections import defaultdict
+from dataclasses import replace
+from itertools import cycle
 
 import pytest
 import timm
@@ -8,10 +11,12 @@ import torch
 import anysize
 from anysize.errors import InputError
 from anysize.models import pretrained
-from anysize.models.network import build_network, fill_defaults
-from anysize.models.registry import BACKBONE_PRESETS, HEADS, get_family, parse_model_name
+from anysize.models.network import build_network, fill_defaults, resolve_part
+from anysize.models.presets import BACKBONE_PRESETS
+from anysize.models.registry import HEADS, get_family, parse_model_name
 from backbone_kit import noise
 
+HRNET_CLASSIFIER = ("incre_modules", "downsamp_modules", "final_layer")
 NARROW = {
     "plain": {},
     "resnet18": {"width": 4, "stem_width": 4},
@@ -27,24 +32,52 @@ SMALL_DECODER = {
     "decoder_ffn": 8,
     "loss_points": 16,
 }
+NARROW_DEFAULTS = {
+    "mit-b0": {"widths": (4, 4, 4, 4), "depths": (1, 1, 1, 1), "heads": (1, 1, 1, 1)},
+    "mscan-t": {"widths": (4, 4, 4, 4), "depths": (1, 1, 1, 1)},
+    "hrnet-w18": {"widths": (4, 4, 4, 4), "blocks": (1, 1, 1, 1), "units": (1, 1, 1), "width": 2, "stem_width": 4},
+    "pidnet-s": {"width": 2, "pool_width": 2},
+    "ddrnet-23s": {"width": 2, "pool_width": 2},
+}
 
 
-@pytest.mark.parametrize("backbone", NARROW)
-@pytest.mark.parametrize("head", [name for name in HEADS if name not in ("maskrcnn", "linear", "own")])
+def list_pairs():
+    """Heads with the same traits are fitted to a backbone alike, so they share the backbones out between them."""
+    groups = defaultdict(list)
+    for name, head in HEADS.items():
+        if name not in ("maskrcnn", "linear", "own"):
+            groups[repr(replace(head, class_path="", description="", default_backbone="", is_local=False))].append(name)
+    pairs = [pair for heads in groups.values() for pair in zip(cycle(heads), NARROW)]
+    return pairs + [
+        (name, head.default_backbone) for name, head in HEADS.items() if head.default_backbone in NARROW_DEFAULTS
+    ]
+
+
+def narrow_head(head):
+    small = SMALL_DECODER if head["kind"] == "mask2former" else {"width": 8, "groups": 2, "stages": 1}
+    known = resolve_part(head, "head")[1]
+    head = head | {name: value for name, value in small.items() if name in known}
+    return head | {"base": narrow_head(head["base"])} if "base" in head else head
+
+
+@pytest.mark.parametrize(("head", "backbone"), list_pairs())
 def test_any_semantic_head_trains_all_of_any_backbone(head, backbone):
     model = parse_model_name(f"{head}-{backbone}")
-    parts = {
-        "backbone": model.backbone | NARROW[backbone],
-        "head": model.head | (SMALL_DECODER if head == "mask2former" else {"width": 8}),
-    }
+    parts = {"backbone": model.backbone | (NARROW | NARROW_DEFAULTS)[backbone], "head": narrow_head(model.head)}
     network = build_network(fill_defaults(model.model_copy(update=parts)), 5, 3)
     images = noise(1, 5, 45, 70)
     sum(network.losses(images, (images[:, 0] > 0).long()).values()).backward()
-    assert [name for name, parameter in network.named_parameters() if parameter.grad is None] == []
+    assert [
+        name for name, parameter in network.named_parameters() if parameter.requires_grad and parameter.grad is None
+    ] == []
     assert network.eval()(images).shape == (1, 3, 45, 70)
 
 
-@pytest.mark.parametrize("name", [name for name, entry in BACKBONE_PRESETS.items() if entry.pretrained])
+# The wider HRNets differ from W18 only in a number, and are slow to build. timm has no MiT.
+IN_TIMM = [name for name, entry in BACKBONE_PRESETS.items() if (entry.pretrained or "").startswith(("timm", "face"))]
+
+
+@pytest.mark.parametrize("name", [name for name in IN_TIMM if name not in ("hrnet-w32", "hrnet-w48")])
 def test_each_backbone_takes_the_tensors_of_the_weights_that_it_names(name, monkeypatch):
     """On the meta device, so at full size. DINOv2's weights are checked in timm's layout."""
     source = BACKBONE_PRESETS[name].pretrained
@@ -56,6 +89,7 @@ def test_each_backbone_takes_the_tensors_of_the_weights_that_it_names(name, monk
         monkeypatch.setattr(pretrained, "fetch_weights", lambda _: weights)
         monkeypatch.setattr(torch.Tensor, "isfinite", lambda _: torch.tensor(True, device="cpu"))
         backbone.load_pretrained(source)  # It raises if a tensor is missing, left over or of another shape.
+    weights = {name: tensor for name, tensor in weights.items() if not name.startswith(HRNET_CLASSIFIER)}
     ours, theirs = (sum(map(torch.numel, tensors.values())) for tensors in (backbone.state_dict(), weights))
     assert ours == pytest.approx(theirs, rel=0.005)
 
@@ -68,6 +102,13 @@ def test_names_are_resolved():
     assert parse_model_name("upernet-swin-s").auxiliary[0]["loss_weight"] == 0.4
     assert parse_model_name("unet-timm/convnext_femto").pretrained == "timm/convnext_femto"
     assert build_network(parse_model_name("unet-resnet18"), 3, 2).spec.strides == (2, 4, 8, 16, 32)
+    assert [parse_model_name(name).name for name in ("segformer-B2", "ocr-w48")] == [
+        "segformer-mit-b2",
+        "ocr-hrnet-w48",
+    ]
+    assert (
+        parse_model_name("ocr").head["base"]["level"] == parse_model_name("fcn-hrnet-w18").head["level"] == (0, 1, 2, 3)
+    )
     assert anysize.models()["heads"].keys() == HEADS.keys() - {"own"}
 
 

@@ -1,4 +1,4 @@
-"""Necks that turn the maps of a plain vision transformer, which all have one stride, into a feature pyramid."""
+"""Necks: the feature pyramid network, and those that make a pyramid from the maps of a plain vision transformer."""
 
 import math
 from collections.abc import Sequence
@@ -8,14 +8,15 @@ from typing import Literal
 
 import torch
 import torch.nn.functional as F
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from anysize.models.layers import BatchNorm, ConvNormAct, resize_like
+from anysize.models.layers import BatchNorm, ConvNormAct, make_conv, resize_like
 from anysize.models.parts import FeatureSpec, Neck
 from anysize.settings import Share
 
 _PATCH = 16
+_FINEST_STRIDE = 4
 
 
 def _rescale_spec(spec: FeatureSpec, channels: Sequence[int], scales: Sequence[float]) -> FeatureSpec:
@@ -25,6 +26,35 @@ def _rescale_spec(spec: FeatureSpec, channels: Sequence[int], scales: Sequence[f
     strides = tuple(max(1, round(stride / scale)) for stride, scale in zip(spec.strides, scales, strict=True))
     multiple, minimum = math.lcm(spec.multiple, max(strides)), max(spec.minimum, *strides)
     return replace(spec, channels=tuple(channels), strides=strides, multiple=multiple, minimum=minimum)
+
+
+class FeaturePyramid(Neck):
+    """FPN (Lin et al., 2017): a map of `width` channels for each map from `first` on, or else from stride 4 on."""
+
+    def __init__(
+        self,
+        spec: FeatureSpec,
+        *,
+        width: PositiveInt = 256,
+        norms: bool = False,
+        first: NonNegativeInt | None = None,
+        upsampling: Literal["bilinear", "nearest"] = "bilinear",
+    ) -> None:
+        super().__init__()
+        first = spec.find_level(_FINEST_STRIDE) if first is None else first
+        if first >= len(spec.strides):
+            raise ValueError(f"it starts at map {first}, and the backbone returns only {len(spec.strides)}")
+        self.strides, self.upsampling = spec.strides[first:], upsampling
+        self.laterals = nn.ModuleList(make_conv(channels, width, 1, norms) for channels in spec.channels[first:])
+        self.outputs = nn.ModuleList(make_conv(width, width, 3, norms) for _ in self.strides)
+        self.spec = replace(spec, channels=(width,) * len(self.strides), strides=self.strides)
+
+    def forward(self, features: list[Tensor], images: Tensor | None = None) -> list[Tensor]:
+        features = features[-len(self.strides) :]
+        maps = [lateral(feature) for lateral, feature in zip(self.laterals, features, strict=True)]
+        for index in reversed(range(len(maps) - 1)):
+            maps[index] = maps[index] + F.interpolate(maps[index + 1], maps[index].shape[2:], mode=self.upsampling)
+        return [output(level) for output, level in zip(self.outputs, maps, strict=True)]
 
 
 class PyramidNeck(Neck):

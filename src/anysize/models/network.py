@@ -19,7 +19,8 @@ from anysize.models.settings import LossSettings, ModelSettings, PartSettings
 from anysize.ops.devices import make_contiguous_on_mps
 from anysize.ops.fields import Field
 
-_TABLES: dict[str, Mapping[str, PartEntry]] = {"backbone": BACKBONES, "neck": NECKS, "head": HEADS, "auxiliary": HEADS}
+_TABLES: dict[str, Mapping[str, PartEntry]] = {"backbone": BACKBONES, "neck": NECKS}
+_TABLES |= dict.fromkeys(("head", "head.base", "auxiliary"), HEADS)
 
 
 class Network(nn.Module):
@@ -82,11 +83,11 @@ class Network(nn.Module):
 
 def build_network(model: ModelSettings, bands: int, classes: int) -> Network:
     """Build a network with random weights. Incompatible options raise an InputError."""
-    backbone = _build_part(model.backbone, "backbone", bands)
-    neck = _build_part(model.neck, "neck", backbone.spec) if model.neck else None
+    backbone = build_part(model.backbone, "backbone", bands)
+    neck = build_part(model.neck, "neck", backbone.spec) if model.neck else None
     spec = (neck or backbone).spec
-    head = _build_part(model.head, "head", spec, classes)
-    auxiliary = [_build_part(part, "auxiliary", spec, classes) for part in model.auxiliary]
+    head = build_part(model.head, "head", spec, classes)
+    auxiliary = [build_part(part, "auxiliary", spec, classes) for part in model.auxiliary]
     return Network(backbone, neck, head, auxiliary, model.loss)
 
 
@@ -110,6 +111,8 @@ def fill_defaults(model: ModelSettings) -> ModelSettings:
 
     def fill(part: PartSettings, role: str) -> PartSettings:
         _, options = resolve_part(part, role)
+        if "base" in options:
+            options["base"] = fill(options["base"], "head.base")
         return {"kind": part["kind"], **options}
 
     parts = {
@@ -121,7 +124,8 @@ def fill_defaults(model: ModelSettings) -> ModelSettings:
     return model.model_copy(update=parts)
 
 
-def _build_part(part: PartSettings, role: str, *arguments: Any) -> Any:
+def build_part(part: PartSettings, role: str, *arguments: Any) -> Any:
+    """Build the part of the plan's key `model.ROLE`. `arguments` are the constructor's positional ones."""
     part_class, options = resolve_part(part, role)
     try:
         return part_class(*arguments, **options)

@@ -18,7 +18,7 @@ _SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt")
 _WRAPPER_KEYS = ("state_dict", "model", "module")
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _BACKBONE_PREFIXES = ("backbone.", "model.pixel_level_module.encoder.")
-_FAMILY_PREFIX = r"^(_orig_mod\.)?((swin|vit|beit|dinov2|convnext|resnet)\.)?"
+_FAMILY_PREFIX = r"^(_orig_mod\.)?((swin|vit|beit|dinov2|convnext|resnet|segformer)\.)?"
 # Classifiers, pretraining tokens and buffers that are recomputed.
 _NEVER_USED = r"(head|fc|classifier|pooler)\..*|.*(mask_token|relative_position_index|attn_mask)"
 

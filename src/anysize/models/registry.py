@@ -4,10 +4,11 @@ To add a part, write its class and add one entry here. This module does not impo
 `module:Class`, which is imported when the part is first built.
 """
 
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from anysize.errors import InputError, suggest
+from anysize.models.presets import BACKBONE_PRESETS, BackbonePreset
 from anysize.models.settings import ModelSettings, PartSettings
 
 Family = Literal["conv", "swin", "convnext", "vit"]
@@ -33,6 +34,8 @@ class BackboneEntry(PartEntry):
     """The options that keep its last stages at stride 8, if it can be dilated."""
     has_output_norms: bool = False
     """Whether each output has a norm layer, which would never learn if no head read that output."""
+    main_level: int | tuple[int, ...] = (-2, -1)
+    """The `level` of a head that reads one map."""
 
 
 @dataclass(frozen=True)
@@ -55,10 +58,16 @@ class HeadEntry(PartEntry):
     """Whether it uses only the feature map selected by its `level`, which must therefore not be too coarse."""
     reads_fine_map: bool = False
     """Whether it then adds detail from the map at stride 4."""
+    skips_fine_map: bool = False
+    """Whether it uses all maps but the one at stride 4."""
     reads_stem: bool = False
     """Whether it uses a map at stride 2, if the backbone has one."""
     dilations: tuple[int, ...] | None = None
     """Its `dilations` on a backbone that is dilated to stride 8."""
+    neck: PartSettings | None = None
+    """The neck that it was published with, for a backbone that has none of its own."""
+    base: PartSettings | None = None
+    """The head whose result it refines."""
 
 
 BACKBONES = {
@@ -74,15 +83,35 @@ BACKBONES = {
     "convnext": BackboneEntry("backbones.convnext:ConvNeXt", "convnext", has_output_norms=True),
     "swin": BackboneEntry("backbones.swin:Swin", "swin", has_output_norms=True),
     "vit": BackboneEntry("backbones.vit:ViT", "vit"),
+    "mit": BackboneEntry("backbones.mit:MiT", "swin"),
+    "mscan": BackboneEntry("backbones.mscan:MSCAN", "convnext"),
+    "hrnet": BackboneEntry("backbones.hrnet:HRNet", main_level=(0, 1, 2, 3)),
+    "pidnet": BackboneEntry("backbones.bilateral:PIDNet", main_level=-1),
+    "ddrnet": BackboneEntry("backbones.bilateral:DDRNet", main_level=-1),
+    "stdc": BackboneEntry("backbones.stdc:STDC", main_level=2),
     "timm": BackboneEntry("backbones.timm_features:TimmBackbone"),
     "own": BackboneEntry("custom:CustomBackbone"),
 }
 
 NECKS = {
     "detail": PartEntry("necks:DetailNeck"),
+    "fpn": PartEntry("necks:FeaturePyramid"),
     "multilevel": PartEntry("necks:MultiLevelNeck"),
     "pyramid": PartEntry("necks:PyramidNeck"),
 }
+
+OCR_BASE = {"kind": "fcn", "num_convs": 1, "kernel": 1, "concat_input": False, "dropout": 0.0, "loss_weight": 0.4}
+KNET_BASE = {"kind": "upernet"}
+
+
+def _semantic_head(class_path: str, description: str, default_backbone: str, **traits: Any) -> HeadEntry:
+    """Return the entry of a head for semantic masks only, whose width follows the backbone."""
+    traits = {"scales_with_backbone": True} | traits
+    return HeadEntry(f"heads.{class_path}", description, ("semantic",), default_backbone, **traits)
+
+
+_ON_DILATED_RESNET: dict[str, Any] = {"default_backbone": "resnet50", "has_auxiliary": True, "reads_one_map": True}
+_ASPP_DILATIONS = (1, 12, 24, 36)
 
 HEADS = {
     "unet": HeadEntry(
@@ -107,53 +136,58 @@ HEADS = {
         default_backbone="dinov2-s-detail",
         is_local=True,
     ),
-    "upernet": HeadEntry(
-        "heads.context:UPerNetHead",
-        "a wide feature pyramid with pooled context",
-        tasks=("semantic",),
-        default_backbone="swin-t",
-        scales_with_backbone=True,
-        has_auxiliary=True,
+    "upernet": _semantic_head(
+        "context:UPerNetHead", "a wide feature pyramid with pooled context", "swin-t", has_auxiliary=True
     ),
-    "fcn": HeadEntry(
-        "heads.context:FCNHead",
-        "a few convolutions on one map",
-        tasks=("semantic",),
-        default_backbone="resnet50",
-        is_local=True,
-        scales_with_backbone=True,
-        reads_one_map=True,
+    "fcn": _semantic_head(
+        "context:FCNHead", "a few convolutions on one map", "resnet50", is_local=True, reads_one_map=True
     ),
-    "psp": HeadEntry(
-        "heads.context:PSPHead",
-        "PSPNet's pyramid pooling",
-        tasks=("semantic",),
-        default_backbone="resnet50",
-        scales_with_backbone=True,
-        has_auxiliary=True,
-        reads_one_map=True,
+    "psp": _semantic_head("context:PSPHead", "PSPNet's pyramid pooling", **_ON_DILATED_RESNET),
+    "deeplabv3": _semantic_head(
+        "context:DeepLabV3Head", "parallel dilated convolutions (ASPP)", dilations=_ASPP_DILATIONS, **_ON_DILATED_RESNET
     ),
-    "deeplabv3": HeadEntry(
-        "heads.context:DeepLabV3Head",
-        "parallel dilated convolutions (ASPP)",
-        tasks=("semantic",),
-        default_backbone="resnet50",
-        scales_with_backbone=True,
-        has_auxiliary=True,
-        reads_one_map=True,
-        dilations=(1, 12, 24, 36),
-    ),
-    "deeplabv3plus": HeadEntry(
-        "heads.context:DeepLabV3PlusHead",
+    "deeplabv3plus": _semantic_head(
+        "context:DeepLabV3PlusHead",
         "DeepLabV3 with finer edges",
-        tasks=("semantic",),
-        default_backbone="resnet50",
-        scales_with_backbone=True,
-        has_auxiliary=True,
-        reads_one_map=True,
         reads_fine_map=True,
-        dilations=(1, 12, 24, 36),
+        dilations=_ASPP_DILATIONS,
+        **_ON_DILATED_RESNET,
     ),
+    "segformer": _semantic_head(
+        "pyramids:SegFormerHead", "SegFormer; the weights of MiT are non-commercial", "mit-b0", is_local=True
+    ),
+    "segnext": _semantic_head(
+        "pyramids:SegNeXtHead", "SegNeXt: context from a matrix factorisation", "mscan-t", skips_fine_map=True
+    ),
+    "semanticfpn": _semantic_head(
+        "pyramids:SemanticFPNHead",
+        "the semantic branch of Panoptic FPN",
+        "resnet50",
+        is_local=True,
+        scales_with_backbone=False,
+        neck={"kind": "fpn"},
+    ),
+    "ocr": _semantic_head(
+        "attention:OCRHead", "OCRNet: attends to each class's region", "hrnet-w18", reads_one_map=True, base=OCR_BASE
+    ),
+    "nonlocal": _semantic_head("attention:NonLocalHead", "attention between all positions", **_ON_DILATED_RESNET),
+    "gcnet": _semantic_head("attention:GCNetHead", "one attention-weighted global context", **_ON_DILATED_RESNET),
+    "danet": _semantic_head("attention:DANetHead", "attention over positions and channels", **_ON_DILATED_RESNET),
+    "segmenter": _semantic_head(
+        "stages:SegmenterHead", "a transformer with a token for each class", "dinov2-s", reads_one_map=True
+    ),
+    "knet": _semantic_head(
+        "stages:KNetHead",
+        "K-Net: adapts UPerNet's classifier to each image",
+        "swin-t",
+        scales_with_backbone=False,
+        has_auxiliary=True,
+        base=KNET_BASE,
+    ),
+    "pidnet": _semantic_head(
+        "bilateral:PIDNetHead", "real-time, with a loss on class boundaries", "pidnet-s", reads_one_map=True
+    ),
+    "ddrnet": _semantic_head("bilateral:DDRNetHead", "real-time, in two branches", "ddrnet-23s", reads_one_map=True),
     "maskrcnn": HeadEntry(
         "heads.maskrcnn.head:MaskRCNNHead",
         "Mask R-CNN: a box and a mask for each object",
@@ -203,97 +237,6 @@ def uses_attention(model: ModelSettings) -> bool:
     return get_family(model.backbone) in ("swin", "vit") or HEADS[model.head["kind"]].uses_queries
 
 
-@dataclass(frozen=True)
-class BackbonePreset:
-    """A backbone of a given size with its pretrained weights, which `--model HEAD-BACKBONE` can name."""
-
-    part: PartSettings
-    pretrained: str | None
-    description: str
-    head_width: int = 512
-    neck: PartSettings | None = None
-    """Replaces the pyramid neck that a plain vision transformer usually gets."""
-    pyramid_levels: int = 4
-    """The number of maps that the pyramid neck returns."""
-
-
-def _resnet(depth: int, description: str) -> BackbonePreset:
-    part = {"kind": "resnet", "depth": depth}
-    return BackbonePreset(part, f"timm/resnet{depth}.a1_in1k", description, 128 if depth < 50 else 512)
-
-
-def _resnet_v1c(depth: int) -> BackbonePreset:
-    part = {"kind": "resnet", "depth": depth, "deep_stem": True}
-    description = f"ResNet-{depth} with mmsegmentation's deep stem"
-    if depth < 50:
-        return BackbonePreset(part, None, f"{description}; the hub has no weights for it", 128)
-    return BackbonePreset(part, f"timm/resnet{depth}c.gluon_in1k", description)
-
-
-def _swin(size: str, width: int, blocks: int, window: int) -> BackbonePreset:
-    heads = tuple(width // 32 * 2**stage for stage in range(4))  # Each attention head has 32 channels.
-    part = {"kind": "swin", "width": width, "depths": (2, 2, blocks, 2), "heads": heads, "window": window}
-    tag = "ms_in1k" if window == 7 else "ms_in22k"
-    weights = f"timm/swin_{size}_patch4_window{window}_{32 * window}.{tag}"
-    return BackbonePreset(part | {"drop_path": 0.3}, weights, f"Swin transformer, {size}, window {window}")
-
-
-def _convnext(size: str, width: int, blocks: int) -> BackbonePreset:
-    part = {"kind": "convnext", "widths": tuple(width << stage for stage in range(4)), "depths": (3, 3, blocks, 3)}
-    return BackbonePreset(part | {"drop_path": 0.3}, f"timm/convnext_{size}.fb_in22k", f"ConvNeXt, {size}")
-
-
-def _vit(size: str, options: PartSettings, weights: str, description: str) -> BackbonePreset:
-    width = {"small": 384, "base": 768, "large": 1024}[size]
-    layers = {"depth": 24, "out_indices": (7, 11, 15, 23), "drop_path": 0.2} if size == "large" else {}
-    part = {"kind": "vit", "width": width, "heads": width // 64, **layers, **options}
-    return BackbonePreset(part, weights, description, 256 if size == "small" else width)
-
-
-def _mae(size: str) -> BackbonePreset:
-    options = {"relative": True, "layer_scale": 1.0}
-    return _vit(size, options, f"timm/vit_{size}_patch16_224.mae", f"MAE, {size}; its weights are non-commercial")
-
-
-def _beit(size: str) -> BackbonePreset:
-    options = {"absolute": False, "relative": True, "qkv_bias": "qv", "layer_scale": 0.1}
-    return _vit(size, options, f"timm/beit_{size}_patch16_224.in22k_ft_in22k", f"BEiT, {size}")
-
-
-def _dinov2(size: str) -> BackbonePreset:
-    # Its patch of 14 pixels is resampled to 16 on loading, so that the pyramid has integer strides.
-    options = {"grid": (37, 37), "layer_scale": 1.0, "final_norm": "all"}
-    return _vit(size, options, f"facebook/dinov2-{size}", f"DINOv2, {size}; strong with few labels")
-
-
-def _dinov2_detail(size: str) -> BackbonePreset:
-    preset = _dinov2(size)
-    part = preset.part | {"out_indices": (11, 23) if size == "large" else (5, 11)}
-    description = f"DINOv2, {size}, with a branch for outlines; trains frozen and cached on a CPU"
-    return replace(preset, part=part, description=description, head_width=128, neck={"kind": "detail"})
-
-
-BACKBONE_PRESETS = {
-    "plain": BackbonePreset({"kind": "plain"}, None, "a small encoder that needs no download", 64),
-    "dilated": BackbonePreset({"kind": "dilated"}, None, "never downsamples; for keypoints, as unet-dilated", 64),
-    "resnet18": _resnet(18, "fast on a CPU"),
-    **{f"resnet{depth}": _resnet(depth, f"ResNet-{depth}") for depth in (34, 50, 101, 152)},
-    **{f"resnetv1c-{depth}": _resnet_v1c(depth) for depth in (18, 50, 101)},
-    "convnext-t": _convnext("tiny", 96, 9),
-    "convnext-s": _convnext("small", 96, 27),
-    "convnext-b": _convnext("base", 128, 27),
-    "convnext-l": _convnext("large", 192, 27),
-    "swin-t": _swin("tiny", 96, 6, 7),
-    "swin-s": _swin("small", 96, 18, 7),
-    "swin-b": _swin("base", 128, 18, 12),
-    "swin-l": _swin("large", 192, 18, 12),
-    **{f"mae-{size[0]}": _mae(size) for size in ("base", "large")},
-    **{f"beit-{size[0]}": _beit(size) for size in ("base", "large")},
-    **{f"dinov2-{size[0]}": _dinov2(size) for size in ("small", "base", "large")},
-    **{f"dinov2-{size[0]}-detail": _dinov2_detail(size) for size in ("small", "base", "large")},
-}
-
-
 def describe_models() -> dict[str, dict[str, str]]:
     """Describe the `heads` and `backbones` that can form a model name, `HEAD` or `HEAD-BACKBONE`."""
     heads = {
@@ -316,6 +259,9 @@ def parse_model_name(name: str) -> ModelSettings:
     if head_kind not in default_backbones:
         raise InputError(f"--model {name}: there is no head '{head_kind}'", suggest(head_kind, default_backbones))
     backbone_name = backbone_name or default_backbones[head_kind]
+    # A size alone, as in `segformer-b2`, is a size of the head's default backbone.
+    sized = f"{default_backbones[head_kind].partition('-')[0]}-{backbone_name.lower()}"
+    backbone_name = sized if sized in BACKBONE_PRESETS else backbone_name
     if backbone_name.startswith("timm/"):
         part = {"kind": "timm", "name": backbone_name.removeprefix("timm/")}
         preset = BackbonePreset(part, backbone_name, "", head_width=256, pyramid_levels=3)
@@ -349,15 +295,20 @@ def _assemble_model(name: str, head_kind: str, preset: BackbonePreset) -> ModelS
     elif head_entry.reads_one_map and neck:
         neck = None  # The last layer is at stride 16 already, and a pyramid would only make that coarser.
     elif head_entry.reads_one_map:
-        head["level"] = (-2, -1)
+        head["level"] = backbone_entry.main_level
         if backbone_entry.has_output_norms:
             backbone["out_indices"] = (0, 2, 3) if head_entry.reads_fine_map else (2, 3)
+    elif head_entry.skips_fine_map and backbone_entry.has_output_norms:
+        backbone["out_indices"] = (1, 2, 3)
+    if head_entry.base:
+        level = {"level": head["level"]} if "level" in head else {}
+        head["base"] = head_entry.base | {"width": preset.head_width} | level
 
     auxiliary = {"kind": "fcn", "level": -2, "num_convs": 1, "concat_input": False, "loss_weight": 0.4}
     return ModelSettings(
         name=name,
         backbone=backbone,
-        neck=neck,
+        neck=neck or head_entry.neck,
         head=head,
         auxiliary=({**auxiliary, "width": min(preset.head_width // 2, 256)},) if head_entry.has_auxiliary else (),
         pretrained=preset.pretrained,

@@ -1,17 +1,23 @@
 """Reading mmsegmentation's backbones and necks as model parts of a plan. Defaults are those of its constructors."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Literal
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from anysize.errors import InputError, suggest
+from anysize.interop.mmseg.layers import (
+    BATCH_NORMS,
+    Count,
+    read_layer_norm_eps,
+    read_out_indices,
+    require_batch_norm,
+    require_kind,
+)
+from anysize.interop.mmseg.transformers import read_beit, read_mit, read_pcpvt, read_swin, read_vit
 from anysize.interop.section import ConfigSection
 from anysize.models.settings import PartSettings
-from anysize.settings import SizeSetting
 
-_BATCH_NORMS = ("BN", "BN2d", "SyncBN", "MMSyncBN", "BatchNorm2d", "SyncBatchNorm")
-LAYER_NORMS = ("LN", "LN2d", "LayerNorm", "LayerNorm2d")
 _CONVNEXT_SIZES = {
     "atto": (40, (2, 2, 6, 2)),
     "femto": (48, (2, 2, 6, 2)),
@@ -25,89 +31,8 @@ _CONVNEXT_SIZES = {
     "huge": (352, (3, 3, 27, 3)),
 }
 """The first stage's width, and the depth of each stage."""
-
-
-def require_kind(part: ConfigSection, name: str, *kinds: str) -> ConfigSection:
-    """Return the section `name` of a model part, after checking that it is missing or has one of the types `kinds`."""
-    section = part.section(name)
-    if section.kind and section.kind not in kinds:
-        raise part.unsupported_error(f"{section.kind} as {section.key}", f"Only {kinds[0]} is supported there.")
-    return section
-
-
-def require_batch_norm(part: ConfigSection, *, by_default: bool) -> ConfigSection:
-    """Check that a part uses plain convolutions, BatchNorm and ReLU, and return its `norm_cfg`.
-
-    `by_default` says whether mmsegmentation gives this part BatchNorm when the config has no `norm_cfg`.
-    """
-    require_kind(part, "conv_cfg", "Conv2d", "Conv")
-    require_kind(part, "act_cfg", "ReLU")
-    norm = require_kind(part, "norm_cfg", *_BATCH_NORMS)
-    if not norm and (not by_default or "norm_cfg" in part.values):
-        raise part.unsupported_error(f"{part.key} without a norm_cfg", "Only BN and SyncBN are supported there.")
-    norm.require(eps=1e-5, affine=True, track_running_stats=True)
-    norm.note_unless(momentum=0.1)
-    return norm
-
-
-def _read_layer_norm_eps(part: ConfigSection) -> float:
-    """Check that a part uses LayerNorm and GELU, and return the norm's epsilon."""
-    require_kind(part, "act_cfg", "GELU").require(approximate="none")
-    return require_kind(part, "norm_cfg", *LAYER_NORMS).get("eps", PositiveFloat, 1e-5)
-
-
-def _read_out_indices(part: ConfigSection, count: int, default: Any) -> tuple[int, ...]:
-    indices = part.get("out_indices", list[int] | int, default)
-    indices = [indices] if isinstance(indices, int) else indices
-    # mmsegmentation ignores an index that is out of range.
-    return tuple(sorted({index % count for index in indices if -count <= index < count}))
-
-
-def _read_swin(part: ConfigSection) -> PartSettings:
-    options = part.pick(
-        *("depths", "mlp_ratio", "qkv_bias", "patch_norm", "frozen_stages"),
-        width="embed_dims",
-        heads="num_heads",
-        window="window_size",
-        patch="patch_size",
-        drop_path="drop_path_rate",
-    )
-    stages = len(part.get("depths", list[int], [0] * 4))
-    supported_strides = [options.get("patch", 4)] + [2] * (stages - 1)
-    if part.get("strides", list[int], [4, 2, 2, 2])[:stages] != supported_strides:
-        raise part.unsupported_error(f"{part.full_key('strides')} other than the patch size followed by twos")
-    if _read_layer_norm_eps(part) != 1e-5:
-        raise part.unsupported_error(f"{part.full_key('norm_cfg.eps')} other than 1e-5")
-    part.require(qk_scale=None, use_abs_pos_embed=False)
-    part.note_unless(drop_rate=0, attn_drop_rate=0)
-    part.skip("pretrain_img_size")
-    return {"kind": "swin", **options, "out_indices": _read_out_indices(part, stages, range(4))}
-
-
-def _read_vit(part: ConfigSection) -> PartSettings:
-    is_mae = part.kind == "MAE"
-    depth, patch = part.get("num_layers", PositiveInt, 12), part.get("patch_size", PositiveInt, 16)
-    part.require(patch_norm=False, num_fcs=2)
-    part.note_unless(attn_drop_rate=0, norm_eval=False)
-    qkv_bias = "qkv"
-    if not is_mae:
-        qkv_bias = "qv" if part.get("qv_bias", bool, True) else "none"
-    return {
-        "kind": "vit",
-        **part.pick("mlp_ratio", width="embed_dims", heads="num_heads"),
-        "depth": depth,
-        "patch": patch,
-        "grid": tuple(max(side // patch, 1) for side in part.get("img_size", SizeSetting, (224, 224))),
-        "absolute": is_mae,
-        "relative": True,
-        "qkv_bias": qkv_bias,
-        "layer_scale": part.get("init_values", NonNegativeFloat, 0.1) or 1e-6,
-        "eps": _read_layer_norm_eps(part),
-        "final_norm": "last" if part.get("final_norm", bool) else "none",
-        "pad": False,
-        "drop_path": part.get("drop_path_rate", float, 0.0),
-        "out_indices": _read_out_indices(part, depth, -1),
-    }
+_STDC_DEPTHS = {"STDCNet1": (2, 2, 2), "STDCNet2": (4, 5, 3)}
+_STDC_LEVELS = (0, 3, 1, 2)
 
 
 def _read_convnext(part: ConfigSection) -> PartSettings:
@@ -120,7 +45,7 @@ def _read_convnext(part: ConfigSection) -> PartSettings:
         widths = tuple(width * 2**stage for stage in range(4))
     else:
         raise InputError(f"{part.full_key('arch')} '{arch}' is not known", suggest(arch, _CONVNEXT_SIZES), part.path)
-    if _read_layer_norm_eps(part) != 1e-6 and "norm_cfg" in part:
+    if read_layer_norm_eps(part) != 1e-6 and "norm_cfg" in part:
         raise part.unsupported_error(f"{part.full_key('norm_cfg.eps')} other than 1e-6")
     if part.get("gap_before_final_norm", bool, True):
         raise part.unsupported_error(f"{part.full_key('gap_before_final_norm')} = True", "Set it to False.")
@@ -132,7 +57,7 @@ def _read_convnext(part: ConfigSection) -> PartSettings:
         **part.pick("frozen_stages", patch="stem_patch_size"),
         "layer_scale": part.get("layer_scale_init_value", NonNegativeFloat, 1e-6) or None,
         "drop_path": part.get("drop_path_rate", float, 0.0),
-        "out_indices": _read_out_indices(part, len(widths), -1),
+        "out_indices": read_out_indices(part, len(widths), -1),
     }
 
 
@@ -149,7 +74,7 @@ def _read_resnet(part: ConfigSection) -> PartSettings:
         "deep_stem": part.get("deep_stem", bool, False) or part.kind != "ResNet",
         "avg_down": part.get("avg_down", bool, False) or part.kind == "ResNetV1d",
         "train_norms": require_batch_norm(part, by_default=True).get("requires_grad", bool, True),
-        "out_indices": _read_out_indices(part, stages, range(4)),
+        "out_indices": read_out_indices(part, stages, range(4)),
     }
 
 
@@ -172,6 +97,113 @@ def _read_unet(part: ConfigSection) -> PartSettings:
     return {"kind": "unet", **options}
 
 
+def _read_hrnet(part: ConfigSection) -> PartSettings:
+    extra = part.section("extra")
+    stages = [extra.section(f"stage{number}") for number in (1, 2, 3, 4)]
+    widths = stages[3].get_required("num_channels", tuple[int, int, int, int])
+    blocks = [stage.get_required("num_blocks", tuple[Count, ...]) for stage in stages]
+    for number, (stage, counts) in enumerate(zip(stages, blocks, strict=True), 1):
+        if len(counts) != number or len(set(counts)) != 1:
+            raise stage.unsupported_error(f"{stage.full_key('num_blocks')} other than {number} equal numbers")
+        stage.require(num_branches=number, block="BASIC" if number > 1 else "BOTTLENECK")
+        if number > 1:
+            stage.require(num_channels=widths[:number])
+    part.require(multiscale_output=True)
+    part.skip("zero_init_residual")
+    return {
+        "kind": "hrnet",
+        "widths": widths,
+        "blocks": tuple(counts[0] for counts in blocks),
+        "units": tuple(stage.get_required("num_modules", Count) for stage in stages[1:]),
+        "width": stages[0].get_required("num_channels", tuple[int])[0],
+        **part.pick("frozen_stages", "norm_eval"),
+        "train_norms": require_batch_norm(part, by_default=True).get("requires_grad", bool, True),
+    }
+
+
+def _read_ddrnet(part: ConfigSection) -> PartSettings:
+    require_batch_norm(part, by_default=True).note_unless(requires_grad=True)
+    return {"kind": "ddrnet", **part.pick("align_corners", width="channels", pool_width="ppm_channels")}
+
+
+def _read_pidnet(part: ConfigSection) -> PartSettings:
+    depths = part.pick(detail_depth="num_stem_blocks", context_depth="num_branch_blocks")
+    return {"width": 64} | _read_ddrnet(part) | depths | {"kind": "pidnet"}
+
+
+def _read_stdc(part: ConfigSection) -> PartSettings:
+    encoder, fusion = require_kind(part, "backbone_cfg", "STDCNet"), part.section("ffm_cfg")
+    require_batch_norm(part, by_default=True)
+    require_batch_norm(encoder, by_default=False).note_unless(requires_grad=True)
+    require_batch_norm(fusion, by_default=True)
+    widths = encoder.get_required("channels", tuple[int, int, int, int, int])
+    depths = _STDC_DEPTHS[encoder.get_required("stdc_type", Literal["STDCNet1", "STDCNet2"])]
+    encoder.require(bottleneck_type="cat", num_convs=4, with_final_conv=False)
+    encoder.get_required("act_cfg", dict)
+    encoder.reject_unread("in_channels", "pretrained", "init_cfg")
+    part.require(upsample_mode="nearest", align_corners=None, last_in_channels=(widths[4], widths[3]))
+    options = part.pick(context_width="out_channels") | fusion.pick(width="out_channels", gate_reduction="scale_factor")
+    fusion.reject_unread("in_channels", "init_cfg")
+    return {"kind": "stdc", "stem_widths": widths[:2], "stage_widths": widths[2:], "stage_depths": depths, **options}
+
+
+def _read_mscan(part: ConfigSection) -> PartSettings:
+    require_kind(part, "act_cfg", "GELU").require(approximate="none")
+    require_kind(part, "norm_cfg", *BATCH_NORMS).require(eps=1e-5, affine=True, track_running_stats=True)
+    for name, supported in (("sizes", [5, [1, 7], [1, 11], [1, 21]]), ("paddings", [2, [0, 3], [0, 5], [0, 10]])):
+        if part.get(f"attention_kernel_{name}", list[int | list[int]], supported) != supported:
+            raise part.unsupported_error(f"{part.full_key(f'attention_kernel_{name}')} other than {supported}")
+    part.note_unless(drop_rate=0)
+    stages = part.get("num_stages", PositiveInt, 4)
+    return {
+        "kind": "mscan",
+        "widths": part.get("embed_dims", tuple[int, ...], (64, 128, 256, 512))[:stages],
+        "depths": part.get("depths", tuple[int, ...], (3, 4, 6, 3))[:stages],
+        "mlp_ratios": part.get("mlp_ratios", tuple[PositiveFloat, ...], (4.0,) * 4)[:stages],
+        "drop_path": part.get("drop_path_rate", float, 0.0),
+    }
+
+
+def _read_timm(part: ConfigSection) -> PartSettings:
+    """Read the TIMMBackbone of mmsegmentation, or that of a classification package, which has other defaults."""
+    if not part.get("features_only", bool, not is_from_other_package(part)):
+        raise part.unsupported_error(f"{part.key} without features_only = True")
+    if part.get("norm_layer", str, "BN") not in BATCH_NORMS:
+        part.require(norm_layer="BN")
+    part.skip("checkpoint_path")
+    options = part.pick("out_indices", "output_stride", drop_path="drop_path_rate")
+    return {"kind": "timm", "name": part.get_required("model_name", str), "pad": False, **options}
+
+
+def is_from_other_package(part: ConfigSection) -> bool:
+    """Return whether the part's type has the scope of another OpenMMLab package, as `mmpretrain.ConvNeXt` does."""
+    scoped_type = str(part.values.get("type"))
+    return "." in scoped_type and not scoped_type.startswith("mmseg.")
+
+
+def convert_level(backbone_kind: str, index: int) -> int:
+    """Return the place here, where maps are ordered from the finest, of a backbone's output `index`."""
+    if backbone_kind == "UNet":
+        return -1 - index
+    return _STDC_LEVELS[index] if backbone_kind == "STDCContextPathNet" and -4 <= index < 4 else index
+
+
+def _read_fpn(part: ConfigSection) -> PartSettings:
+    first, inputs = part.get("start_level", NonNegativeInt, 0), len(part.get_required("in_channels", list[int]))
+    # With as many outputs as inputs, the options for extra outputs have no effect.
+    part.require(num_outs=inputs - first, end_level=-1, no_norm_on_lateral=False, act_cfg=None)
+    part.skip("add_extra_convs", "extra_convs_on_inputs", "relu_before_extra_convs")
+    has_norms = "norm_cfg" in part
+    require_kind(part, "conv_cfg", "Conv2d", "Conv")
+    require_kind(part, "norm_cfg", *BATCH_NORMS).require(eps=1e-5, affine=True, track_running_stats=True)
+    upsampling = part.section("upsample_cfg")
+    mode = upsampling.get("mode", Literal["nearest", "bilinear"], "nearest")
+    upsampling.require(align_corners=False)
+    upsampling.reject_unread()
+    width = part.get_required("out_channels", int)
+    return {"kind": "fpn", "width": width, "norms": has_norms, "first": first, "upsampling": mode}
+
+
 def _read_pyramid(part: ConfigSection) -> PartSettings:
     require_batch_norm(part, by_default=True)
     part.skip("embed_dim")
@@ -184,16 +216,26 @@ def _read_multilevel(part: ConfigSection) -> PartSettings:
 
 
 BACKBONE_READERS: dict[str, Callable[[ConfigSection], PartSettings]] = {
-    "SwinTransformer": _read_swin,
-    "BEiT": _read_vit,
-    "MAE": _read_vit,
+    "SwinTransformer": read_swin,
+    "VisionTransformer": read_vit,
+    "BEiT": read_beit,
+    "MAE": read_beit,
+    "MixVisionTransformer": read_mit,
+    "PCPVT": read_pcpvt,
     "ConvNeXt": _read_convnext,
     "ResNet": _read_resnet,
     "ResNetV1c": _read_resnet,
     "ResNetV1d": _read_resnet,
     "UNet": _read_unet,
+    "HRNet": _read_hrnet,
+    "MSCAN": _read_mscan,
+    "PIDNet": _read_pidnet,
+    "DDRNet": _read_ddrnet,
+    "STDCContextPathNet": _read_stdc,
+    "TIMMBackbone": _read_timm,
 }
 NECK_READERS: dict[str, Callable[[ConfigSection], PartSettings]] = {
+    "FPN": _read_fpn,
     "Feature2Pyramid": _read_pyramid,
     "MultiLevelNeck": _read_multilevel,
 }

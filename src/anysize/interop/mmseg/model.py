@@ -5,30 +5,43 @@ from contextlib import contextmanager
 from typing import Annotated
 
 import torch
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from anysize.errors import InputError
 from anysize.geometry import Size
-from anysize.interop.mmseg.backbones import BACKBONE_READERS, NECK_READERS
-from anysize.interop.mmseg.datasets import locate
-from anysize.interop.mmseg.heads import DENSE_HEADS, read_dense_head, read_mask2former
+from anysize.interop.mmseg.backbones import BACKBONE_READERS, NECK_READERS, is_from_other_package
+from anysize.interop.mmseg.datasets import get_pipeline, locate
+from anysize.interop.mmseg.heads import (
+    BILATERAL_HEADS,
+    DENSE_HEADS,
+    read_bilateral_head,
+    read_dense_head,
+    read_further_head,
+    read_knet,
+)
 from anysize.interop.mmseg.losses import read_loss
+from anysize.interop.mmseg.mask2former import read_mask2former
 from anysize.interop.section import ConfigSection
 from anysize.models.network import Network, build_network, fill_defaults
-from anysize.models.registry import BACKBONE_PRESETS
+from anysize.models.presets import BACKBONE_PRESETS
 from anysize.models.settings import LossSettings, ModelSettings, PartSettings
 
 _SUPPORTED_TYPES = {
-    "model": ("EncoderDecoder", "EncoderDecoderMask2Former"),
+    "model": ("EncoderDecoder", "CascadeEncoderDecoder", "EncoderDecoderMask2Former"),
     "backbone": tuple(BACKBONE_READERS),
     "neck": tuple(NECK_READERS),
-    "decode_head": (*DENSE_HEADS, "Mask2FormerHead"),
+    "decode_head": (*DENSE_HEADS, *BILATERAL_HEADS, "OCRHead", "IterativeDecodeHead", "Mask2FormerHead"),
 }
 _MAX_LAYERS = 1000
-_LAYER_COUNTS = ("depth", "depths", "encoder_convs", "decoder_convs", "encoder_layers", "decoder_layers", "num_convs")
+_LAYER_COUNTS = (
+    *("depth", "depths", "encoder_convs", "decoder_convs", "encoder_layers", "decoder_layers", "num_convs"),
+    *("detail_depth", "context_depth", "mask_layers", "stages", "steps", "train_steps"),
+)
+_SHORT_NAMES = {"MixVisionTransformer": "mit", "VisionTransformer": "vit", "STDCContextPathNet": "stdc"}
 _ARCHITECTURE_OPTIONS = (
     *("kind", "width", "widths", "depth", "depths", "heads", "patch", "mlp_ratio"),
     *("stem_width", "deep_stem", "avg_down", "style", "absolute", "relative", "qkv_bias"),
+    *("blocks", "units", "patches", "reductions", "mlp_ratios", "twins"),
 )
 """Two backbones that agree in these options can use the same pretrained weights."""
 
@@ -40,6 +53,7 @@ def read_model_settings(config: ConfigSection) -> ModelSettings:
         remedy = "Give a whole mmsegmentation config, not one of the dataset or schedule files that it inherits."
         raise InputError("has no model with a backbone", remedy, config.path)
     _check_part_types(model)
+    _check_part_combination(model)
     backbone_section = model.section("backbone")
     backbone = BACKBONE_READERS[backbone_section.kind](backbone_section)
     backbone_section.reject_unread("in_channels", "with_cp", "pretrained", "init_cfg")
@@ -48,38 +62,67 @@ def read_model_settings(config: ConfigSection) -> ModelSettings:
         neck = NECK_READERS[section.kind](section)
         section.reject_unread("in_channels", "init_cfg")
 
-    is_unet = backbone_section.kind == "UNet"
-    decode_head = get_decode_head(config)
-    if is_unet and (neck or decode_head.kind == "Mask2FormerHead"):
-        raise model.unsupported_error("a neck or Mask2FormerHead on UNet")
-    if decode_head.kind == "Mask2FormerHead":
-        head, loss = read_mask2former(decode_head, model)
-    else:
-        head, loss = read_dense_head(decode_head, coarsest_first=is_unet), read_loss(decode_head)
-    auxiliary = tuple(_read_auxiliary_head(section, loss, is_unet) for section in find_auxiliary_heads(config).values())
+    head, loss = _read_decode_head(config)
+    further = find_auxiliary_heads(config).values()
+    auxiliary = tuple(read_further_head(section, _get_source_kind(model), loss) for section in further)
     model.reject_unread("auxiliary_head", "data_preprocessor", "train_cfg", "test_cfg", "pretrained", "init_cfg")
-    name = f"{head['kind']}-{backbone_section.kind.lower().removesuffix('transformer')}"
+    short_name = _SHORT_NAMES.get(backbone_section.kind, backbone_section.kind.lower().removesuffix("transformer"))
+    name = f"{head['kind']}-timm/{backbone['name']}" if backbone["kind"] == "timm" else f"{head['kind']}-{short_name}"
     settings = ModelSettings(name=name, backbone=backbone, neck=neck, head=head, auxiliary=auxiliary, loss=loss)
     with _report_build_errors(config):
         return fill_defaults(settings)
 
 
+def _read_decode_head(config: ConfigSection) -> tuple[PartSettings, LossSettings]:
+    model = config.section("model")
+    *earlier, last = model.sections("decode_head")
+    source_kind = _get_source_kind(model)
+    if last.kind == "Mask2FormerHead":
+        return read_mask2former(last, model)
+    if last.kind == "IterativeDecodeHead":
+        return read_knet(last, source_kind)
+    if last.kind in BILATERAL_HEADS:
+        edges = [step for step in get_pipeline(config, "train") if step.kind == "GenerateEdge"]
+        return read_bilateral_head(last, edges[0].get("edge_width", PositiveInt, 3) if edges else 4)
+    head, loss = read_dense_head(last, source_kind), read_loss(last)
+    if earlier:
+        head["base"] = read_further_head(earlier[0], source_kind, loss)
+    return head, loss
+
+
+def _get_source_kind(model: ConfigSection) -> str:
+    """Return the type of the part whose maps the heads read."""
+    return (model.sections("neck") or [model.section("backbone")])[-1].kind
+
+
 def get_decode_head(config: ConfigSection) -> ConfigSection:
-    return config.section("model").sections("decode_head")[0]
+    """Return the section that has the model's classes and its loss. It is empty if there is no head."""
+    model = config.section("model")
+    heads = model.sections("decode_head") or [model.section("decode_head")]
+    return heads[-1].section("kernel_generate_head") or heads[-1]
+
+
+def _get_encoder(config: ConfigSection) -> ConfigSection:
+    """Return the section of the backbone, or of the one that it wraps."""
+    backbone = config.section("model").section("backbone")
+    return backbone.section("backbone_cfg") or backbone
 
 
 def read_band_count(config: ConfigSection) -> int:
-    return config.section("model").section("backbone").get("in_channels", Annotated[int, Field(gt=0, le=4096)], 3)
+    return _get_encoder(config).get("in_channels", Annotated[int, Field(gt=0, le=4096)], 3)
 
 
 def find_auxiliary_heads(config: ConfigSection) -> dict[str, ConfigSection]:
     """Return the supported auxiliary heads by the prefix of their weights. They only affect the training loss."""
     heads = {}
+    backbone_kind = config.section("model").section("backbone").kind
     for section in config.section("model").sections("auxiliary_head"):
         try:
             if section.kind not in DENSE_HEADS:
                 raise section.unsupported_error(section.kind)
-            read_dense_head(section, coarsest_first=False)
+            if backbone_kind in BILATERAL_HEADS.values():
+                raise section.unsupported_error(f"a further head on {backbone_kind}")
+            read_dense_head(section, backbone_kind)
         except InputError as error:
             reason = error.cause.partition(", and it")[0]  # An auxiliary head does not change the predictions.
             section.note_ignored(f"the auxiliary head {section.key}, because {reason}")
@@ -90,8 +133,8 @@ def find_auxiliary_heads(config: ConfigSection) -> dict[str, ConfigSection]:
 
 
 def with_input_size(model: ModelSettings, size: Size) -> ModelSettings:
-    """Return `model` with its position embeddings, if it has any, sized for inputs of `size` (height, width)."""
-    if "grid" not in model.backbone:
+    """Return `model` sized for inputs of `size` (height, width), if mmsegmentation runs it at only one size."""
+    if not model.backbone.get("relative"):
         return model
     grid = tuple(max(side // model.backbone["patch"], 1) for side in size)
     return model.model_copy(update={"backbone": model.backbone | {"grid": grid}})
@@ -99,12 +142,13 @@ def with_input_size(model: ModelSettings, size: Size) -> ModelSettings:
 
 def build_meta_network(config: ConfigSection, model: ModelSettings, class_count: int) -> Network:
     """Build the network on the meta device, where its weights have names and shapes but use no memory."""
-    for part in (model.backbone, model.head, *model.auxiliary):
+    for part in (model.backbone, model.head, model.head.get("base", {}), *model.auxiliary):
         for option in _LAYER_COUNTS:
             counts = part.get(option, 0)
             if (sum(counts) if isinstance(counts, tuple) else counts) > _MAX_LAYERS:
                 raise InputError(f"the {part['kind']} has more than {_MAX_LAYERS} layers", "Correct it.", config.path)
-    with _report_build_errors(config), torch.device("meta"):
+    # Some of timm's models need real values while they are built.
+    with _report_build_errors(config), torch.device("cpu" if model.backbone["kind"] == "timm" else "meta"):
         return build_network(model, read_band_count(config), class_count)
 
 
@@ -112,7 +156,11 @@ def choose_pretrained(config: ConfigSection, model: ModelSettings) -> str | None
     """Choose the backbone's weights: the config's local file, else matching weights on the hub, else its URL."""
     if source := config.get("load_from", str):
         config.note(f"load_from is ignored. To start from {source}, `anysize import` it and train with --from MODEL.")
-    source = _read_pretrained_source(config.section("model"))
+    backbone = _get_encoder(config)
+    source = _read_pretrained_source(config)
+    if source is None and backbone.kind == "TIMMBackbone":
+        is_pretrained = backbone.get("pretrained", bool, not is_from_other_package(backbone))
+        return f"timm/{model.backbone['name']}" if is_pretrained else None
     if source is None:
         return None
     if "://" not in source and (file := locate(source, config.path)):
@@ -128,14 +176,17 @@ def choose_pretrained(config: ConfigSection, model: ModelSettings) -> str | None
     return None
 
 
-def _read_pretrained_source(model: ConfigSection) -> str | None:
-    backbone = model.section("backbone")
-    sources = [model.get("pretrained", str), backbone.get("pretrained", str)]
+def _read_pretrained_source(config: ConfigSection) -> str | None:
+    backbone = _get_encoder(config)
+    key = "checkpoint_path" if backbone.kind == "TIMMBackbone" else "pretrained"
+    sources = [config.section("model").get("pretrained", str), backbone.get(key, str)]
     sources += [init.get("checkpoint", str) for init in backbone.sections("init_cfg") if init.kind == "Pretrained"]
     return next(filter(None, sources), None)
 
 
 def _find_hub_weights(model: ModelSettings) -> str | None:
+    if model.backbone["kind"] == "timm":
+        return f"timm/{model.backbone['name']}"
     for preset in BACKBONE_PRESETS.values():
         if preset.part["kind"] == model.backbone["kind"]:
             candidate = fill_defaults(model.model_copy(update={"backbone": preset.part})).backbone
@@ -153,33 +204,34 @@ def _check_part_types(model: ConfigSection) -> None:
         for section in sections
         if section.kind not in _SUPPORTED_TYPES[role]
     ]
-    # Other OpenMMLab packages have different classes of the same names. Only ConvNeXt always comes from one of them.
+    # Other OpenMMLab packages have different classes of the same names. Only two of those are read.
     backbone = model.section("backbone")
-    scoped_type = str(backbone.values.get("type"))
-    is_from_other_package = "." in scoped_type and not scoped_type.startswith("mmseg.")
-    if is_from_other_package and backbone.kind in BACKBONE_READERS and backbone.kind != "ConvNeXt":
-        unsupported.append(("backbone", scoped_type))
+    if is_from_other_package(backbone) and backbone.kind in BACKBONE_READERS.keys() - {"ConvNeXt", "TIMMBackbone"}:
+        unsupported.append(("backbone", backbone.values["type"]))
     if unsupported:
         names = " and ".join(f"the {role} {kind}" for role, kind in unsupported)
         verb = "is" if len(unsupported) == 1 else "are"
         choices = "; ".join(f"{role}: {', '.join(_SUPPORTED_TYPES[role])}" for role in dict(unsupported))
         raise InputError(f"{names} {verb} not supported", f"Choose from {choices}.", model.path)
-    if len(parts["decode_head"]) != 1 or len(parts["neck"]) > 1:
-        raise InputError("the model needs one decode_head, and at most one neck", "Correct it.", model.path)
 
 
-def _read_auxiliary_head(section: ConfigSection, main_loss: LossSettings, coarsest_first: bool) -> PartSettings:
-    """Read an auxiliary head. All heads share one loss, so only its weight relative to the main head is kept."""
-    loss = read_loss(section)
-    weights = {*loss.terms, *main_loss.terms}
-    options = [settings.model_dump(exclude=weights) for settings in (loss, main_loss)]
-    if loss.terms.keys() != main_loss.terms.keys() or options[0] != options[1]:
-        section.note("The auxiliary heads are trained with the decode head's loss terms and class weights.")
-    if loss.cross_entropy and main_loss.cross_entropy:
-        weight = loss.cross_entropy / main_loss.cross_entropy
-    else:
-        weight = sum(loss.terms.values()) / (sum(main_loss.terms.values()) or 1)
-    return read_dense_head(section, coarsest_first=coarsest_first) | {"loss_weight": weight}
+def _check_part_combination(model: ConfigSection) -> None:
+    backbone, necks = model.section("backbone").kind, model.sections("neck")
+    heads = [section.kind for section in model.sections("decode_head")]
+    if model.kind == "CascadeEncoderDecoder" or "OCRHead" in heads:
+        if len(heads) != 2 or heads[0] not in DENSE_HEADS or heads[1] != "OCRHead":
+            raise model.unsupported_error("a cascade other than one per-pixel head followed by OCRHead")
+        model.require(num_stages=2)
+    elif len(heads) != 1:
+        raise InputError("the model needs one decode_head", "Correct it.", model.path)
+    if len(necks) > 1:
+        raise InputError("the model can have at most one neck", "Correct it.", model.path)
+    # These two do not order their maps from the finest.
+    if backbone in ("UNet", "STDCContextPathNet") and (necks or "Mask2FormerHead" in heads):
+        raise model.unsupported_error(f"a neck or Mask2FormerHead on {backbone}")
+    for head, its_backbone in BILATERAL_HEADS.items():
+        if (head in heads or backbone == its_backbone) and (heads, backbone, necks) != ([head], its_backbone, []):
+            raise model.unsupported_error(f"{head} or {its_backbone} with other parts than each other")
 
 
 @contextmanager

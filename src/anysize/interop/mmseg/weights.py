@@ -2,41 +2,25 @@
 
 import math
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import torch
 from pydantic import Field
+from torch import Tensor, nn
 
 from anysize.errors import InputError
 from anysize.geometry import Size
 from anysize.interop.mmseg.heads import read_class_count
-from anysize.interop.mmseg.model import build_meta_network, find_auxiliary_heads, get_decode_head, with_input_size
+from anysize.interop.mmseg.model import build_meta_network, find_auxiliary_heads, get_decode_head
+from anysize.interop.mmseg.names import to_mmseg_name
 from anysize.interop.mmseg.pipeline import format_size
 from anysize.interop.section import ConfigSection
+from anysize.models.parts import Backbone
 from anysize.models.settings import ModelSettings, PartSettings
-from anysize.models.weights import BATCH_COUNTER, Weights, abbreviate, match_weights, rename, rename_key
+from anysize.models.weights import BATCH_COUNTER, Weights, abbreviate, match_weights, rename
 from anysize.structures.schema import MAX_CLASSES
 
-_FEED_FORWARD = ((r"\.ffn\.fc1\.", ".ffn.layers.0.0."), (r"\.ffn\.fc2\.", ".ffn.layers.1."))
-_TO_MMSEG = {
-    "swin": ((r"\.attn\.", ".attn.w_msa."), *_FEED_FORWARD),
-    "vit": _FEED_FORWARD,
-    "unet": (
-        (r"^(\.decoder\.\d+)\.convs\.", r"\1.conv_block.convs."),
-        (r"\.upsample\.", ".upsample.interp_upsample.1."),
-    ),
-    "multilevel": ((r"\.(\d+)\.", r".\1.conv."),),
-    "mask2former": (
-        (r"^\.pixel_decoder\.layers\.", ".pixel_decoder.encoder.layers."),
-        (r"^(\.layers\.\d+\.\w+_attn)\.", r"\1.attn."),
-        (r"^\.(layers|post_norm)\.", r".transformer_decoder.\1."),
-        *_FEED_FORWARD,
-    ),
-}
-_CLASSIFIER = (r"^\.classifier\.", ".conv_seg.")
-_PLAIN_STEM = ((r"^\.stem\.0\.", ".conv1."), (r"^\.stem\.1\.", ".bn1."))
 _TO_CURRENT_MMSEG = (
     (r"^(module\.|_orig_mod\.)+", ""),
     (r"(\.encoder\.layers\.\d+)\.attentions\.0\.", r"\1.self_attn."),
@@ -47,29 +31,14 @@ _TO_CURRENT_MMSEG = (
 """These drop the prefixes of wrapper modules, and turn mmdetection 2's layer names into those of version 3."""
 _BUFFERS = re.compile(r"relative_position_index$|^data_preprocessor\.|\.num_batches_tracked$")
 """Buffers that are recomputed or read from the config, so they are dropped without a note."""
-_BACKBONE_STAGE = re.compile(r"backbone\.(?:(?:layers|stages|downsample_layers)\.(\d+)|layer(\d))\.(downsample\.)?")
+_BACKBONE_STAGE = re.compile(
+    r"backbone\.(?:(?:layers|stages|downsample_layers|patch_embeds|position_encodings|norm_list)\.(\d+)|layer(\d))\.(downsample\.)?"
+)
+_CLASS_OUTPUTS = re.compile(r"(conv_seg|p_cls_seg|aux_cls_seg)\.(weight|bias)$")
+_CLASS_BIASES = {"mask2former": "head.cls_embed.bias", "knet": "head.base.classifier.bias"}
 _WRONG_CONFIG_REMEDY = (
     "Give the config that it was trained with. Most checkpoints include it, and can be imported alone."
 )
-
-
-def to_mmseg_name(name: str, model: ModelSettings, auxiliary_prefixes: Sequence[str]) -> str:
-    """Return the name that a key of `Network.state_dict()` has in a checkpoint of mmsegmentation 1.x."""
-    module, _, rest = name.partition(".")
-    if module == "auxiliary":
-        index, _, rest = rest.partition(".")
-        prefix, part = auxiliary_prefixes[int(index)], model.auxiliary[int(index)]
-    else:
-        prefix, part = module.replace("head", "decode_head"), getattr(model, module)
-    rules = [*_TO_MMSEG.get(part["kind"], ()), _CLASSIFIER]
-    if part["kind"] == "resnet" and not part["deep_stem"]:
-        rules += _PLAIN_STEM
-    if part["kind"] == "unet" and (match := re.match(r"encoder\.(\d+)\.", rest)):
-        # In a stage that starts by pooling, the convolutions are the second module.
-        stage = int(match[1])
-        starts_with_pooling = stage > 0 and part["strides"][stage] == 1 and part["downsamples"][stage - 1]
-        rules.append((r"\.convs\.", ".1.convs." if starts_with_pooling else ".0.convs."))
-    return prefix + rename_key(f".{rest}", rules)
 
 
 class WeightConverter:
@@ -88,8 +57,10 @@ class WeightConverter:
         class_count = self._count_classes(model)
         model = self._correct_input_size(model)
         prefixes = list(find_auxiliary_heads(self.config))
-        meta_state = build_meta_network(self.config, model, class_count).state_dict()
+        network = build_meta_network(self.config, model, class_count)
+        meta_state = network.state_dict()
         mmseg_names = {name: to_mmseg_name(name, model, prefixes) for name in meta_state}
+        self._adapt_tensors(model, {mmseg_names[name]: tensor.shape for name, tensor in meta_state.items()})
         auxiliary = {name for name in meta_state if name.startswith("auxiliary.")}
         if not all(self._has_tensor(mmseg_names[name], meta_state[name].shape) for name in auxiliary):
             self.config.note("The auxiliary heads are left out, because their weights are missing or do not fit.")
@@ -101,15 +72,46 @@ class WeightConverter:
         tensors = self._drop_unused(model, expected)
         matched = match_weights(tensors, expected, "the config's model", _WRONG_CONFIG_REMEDY, self.path)
         state = {name: matched[mmseg_name] for name, mmseg_name in mmseg_names.items()}
-        stem = next(name for name, tensor in state.items() if name.startswith("backbone.") and tensor.ndim == 4)
-        state[stem] = state[stem][:, list(band_order)].contiguous()
+        if band_order != tuple(sorted(band_order)):
+            for stem in self._find_stems(network.backbone):
+                state[stem] = state[stem][:, list(band_order)].contiguous()
         return model, class_count, state
+
+    def _adapt_tensors(self, model: ModelSettings, shapes: dict[str, torch.Size]) -> None:
+        """Supply the tensors that only the network here has, and give all of them its axes of length 1."""
+        supplied = make_supplied_tensors(model, shapes)
+        if any(name.endswith(".bases") and name not in self.tensors for name in supplied):
+            self.config.note(
+                "mmsegmentation starts LightHamHead from new random numbers for each image, so its masks vary slightly "
+                "from run to run. This model always starts from the same ones."
+            )
+        self.tensors = supplied | self.tensors
+        for name in shapes.keys() & self.tensors.keys():
+            if self.tensors[name].squeeze().shape == tuple(side for side in shapes[name] if side != 1):
+                self.tensors[name] = self.tensors[name].reshape(shapes[name])
+
+    def _find_stems(self, backbone: Backbone) -> list[str]:
+        """Name the kernels of the convolutions that read the image: those whose input depends on no weight."""
+        stems, names = [], {layer: name for name, layer in backbone.named_modules() if isinstance(layer, nn.Conv2d)}
+
+        def record(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            if not inputs[0].requires_grad:
+                stems.append(layer)
+
+        for layer in names:
+            layer.register_forward_pre_hook(record)
+        side, device = max(backbone.spec.minimum, backbone.spec.multiple), next(backbone.parameters()).device
+        with torch.enable_grad():
+            backbone.eval().requires_grad_()(torch.zeros(1, backbone.spec.bands, side, side, device=device))
+        if not stems or any(layer.get_parameter("weight").shape[1] != backbone.spec.bands for layer in stems):
+            raise self.config.unsupported_error("this backbone on images in BGR order")
+        return [f"backbone.{names[layer]}.weight" for layer in dict.fromkeys(stems)]
 
     def _count_classes(self, model: ModelSettings) -> int:
         """Count the classifier's outputs. A single sigmoid output is converted to two classes."""
         head = get_decode_head(self.config)
         is_mask2former = model.head["kind"] == "mask2former"
-        name = "decode_head.cls_embed.bias" if is_mask2former else "decode_head.conv_seg.bias"
+        name = to_mmseg_name(_CLASS_BIASES.get(model.head["kind"], "head.classifier.bias"), model, [])
         if name not in self.tensors:
             remedy = "To train from a backbone's weights, give the file as --set model.pretrained=FILE."
             if any(key.startswith("decode_head.") for key in self.tensors):
@@ -120,6 +122,10 @@ class WeightConverter:
             count -= 1  # The last output is "no object".
         if not 1 <= count <= MAX_CLASSES:
             raise InputError(f"has {count} classes", f"From 1 to {MAX_CLASSES} are supported.", self.path)
+        # These heads compute with each class's scores, so a second class would change the first one's.
+        regions = self.tensors.get("decode_head.0.conv_seg.bias", self.tensors[name])
+        if model.head["kind"] in ("ocr", "knet", "segmenter") and 1 in (count, regions.numel()):
+            raise self.config.unsupported_error(f"one sigmoid output in the head '{model.head['kind']}'")
         if count == 1 and not is_mask2former:
             threshold = head.get("threshold", Annotated[float, Field(gt=0, lt=1)], 0.3)
             self._split_sigmoid_outputs(threshold)
@@ -132,20 +138,24 @@ class WeightConverter:
     def _split_sigmoid_outputs(self, threshold: float) -> None:
         """Replace each output x by the two logits (logit(threshold), x), whose argmax is sigmoid(x) > threshold."""
         for name, tensor in self.tensors.items():
-            if ".conv_seg." in name and tensor.shape[:1] == (1,):
+            if _CLASS_OUTPUTS.search(name) and tensor.shape[:1] == (1,):
                 constant = math.log(threshold / (1 - threshold)) if name.endswith(".bias") else 0.0
                 self.tensors[name] = torch.cat([torch.full(tensor.shape, constant), tensor.float()])
 
     def _correct_input_size(self, model: ModelSettings) -> ModelSettings:
-        """Give BEiT or MAE the input size that the checkpoint's relative position tables were trained at."""
-        table = self.tensors.get("backbone.layers.0.attn.relative_position_bias_table")
-        if "grid" not in model.backbone or table is None or table.ndim != 2:
+        """Give a plain transformer the input size that the checkpoint's position tables were trained at."""
+        if (grid := model.backbone.get("grid")) is None:
             return model
-        grid = self._infer_grid(len(table) - 3, model.backbone["grid"])  # Three rows belong to the class token.
-        size = grid[0] * model.backbone["patch"], grid[1] * model.backbone["patch"]
+        relative = self.tensors.get("backbone.layers.0.attn.relative_position_bias_table")
+        absolute = self.tensors.get("backbone.pos_embed")
+        if relative is not None and relative.ndim == 2:
+            grid = self._infer_grid(len(relative) - 3, grid)  # Three rows belong to the class token.
+        elif absolute is not None and absolute.ndim == 3 and absolute.shape[1] != 1 + math.prod(grid):
+            grid = (max(math.isqrt(absolute.shape[1]), 1),) * 2
         if grid != model.backbone["grid"]:
+            size = grid[0] * model.backbone["patch"], grid[1] * model.backbone["patch"]
             self.config.note(f"The config's img_size is replaced by the checkpoint's, which is {format_size(size)}.")
-        return with_input_size(model, size)
+        return model.model_copy(update={"backbone": model.backbone | {"grid": grid}})
 
     def _infer_grid(self, offset_count: int, config_grid: Size) -> Size:
         """Return the patch grid (h, w) for which (2h - 1)(2w - 1) is `offset_count`, or else `config_grid`."""
@@ -172,14 +182,30 @@ class WeightConverter:
         return {name: tensor for name, tensor in self.tensors.items() if name not in buffers and name not in unused}
 
 
+def make_supplied_tensors(model: ModelSettings, shapes: dict[str, torch.Size]) -> Weights:
+    """Return values for those of `shapes`, under mmsegmentation's names, that its checkpoints may lack."""
+    constants = {}
+    if model.backbone["kind"] == "vit" and not model.backbone["relative"]:
+        constants["backbone.patch_embed.projection.bias"] = 0.0
+    if model.head["kind"] == "knet":
+        constants |= {"decode_head.conv_seg.weight": 1.0, "decode_head.conv_seg.bias": 0.0}
+    supplied = {name: torch.full(shapes[name], value) for name, value in constants.items()}
+    for name in shapes:
+        if name.endswith(".hamburger.ham.bases"):
+            supplied[name] = torch.rand(shapes[name], generator=torch.Generator().manual_seed(0))
+    return supplied
+
+
 def _is_unused(name: str, backbone: PartSettings) -> bool:
     """Return whether a weight is used only in training, or is in a backbone layer after the last output."""
     if name.startswith(("auxiliary_head.", "ema_")):
         return True
+    if name == "backbone.cls_token":
+        return backbone.get("class_token") is False
     if name.startswith("backbone.ln1."):
         return backbone.get("final_norm") == "last"
     match = _BACKBONE_STAGE.match(name)
-    if match is None or "out_indices" not in backbone:
+    if match is None or not backbone.get("out_indices"):
         return False
     zero_based, one_based, downsample = match.groups()
     stage = int(one_based) - 1 if one_based else int(zero_based)  # Only ResNet numbers its stages from 1.

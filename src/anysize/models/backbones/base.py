@@ -35,7 +35,7 @@ class BlockBackbone(Backbone):
     def set_checkpointing(self, enabled: bool) -> None:
         self._checkpointing = enabled
 
-    def run(self, block: nn.Module, *inputs: Any) -> Tensor:
+    def run(self, block: nn.Module, *inputs: Any) -> Any:
         if not (self._checkpointing and torch.is_grad_enabled()):
             return block(*inputs)
         contexts = nullcontext(), _keep_running_statistics(block)  # For the forward pass, and for the recomputation.
@@ -52,6 +52,15 @@ class BlockBackbone(Backbone):
             self._frozen.append(module.eval())
             if weights:
                 module.requires_grad_(False)
+
+    def freeze_norms(self, *, statistics: bool, weights: bool = False) -> None:
+        """Freeze the running statistics of every BatchNorm, or its scales and shifts, or both."""
+        norms = [module for module in self.modules() if isinstance(module, nn.BatchNorm2d)]
+        if statistics:
+            self.freeze(norms, weights=False)
+        if weights:
+            for norm in norms:
+                norm.requires_grad_(False)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

@@ -14,17 +14,11 @@ from anysize.models.backbones.base import (
     schedule_drop_path,
 )
 from anysize.models.backbones.weight_layouts import load_convnext
+from anysize.models.layers import ChannelNorm
 from anysize.models.parts import FeatureSpec
 from anysize.settings import Share
 
 _EPS = 1e-6
-
-
-class ChannelNorm(nn.LayerNorm):
-    """Normalises each cell of (N, C, H, W) over its channels."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
 
 class ConvNeXtBlock(nn.Module):

@@ -30,9 +30,12 @@ def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1, dilation: int
 class ResidualBlock(nn.Module):
     """A basic or bottleneck block, whose layers are named `conv1`, `bn1`, `conv2` and so on, as in torchvision."""
 
-    def __init__(self, convs: list[nn.Conv2d], stride: int, avg_down: bool, drop_path: float) -> None:
+    def __init__(
+        self, convs: list[nn.Conv2d], avg_down: bool = False, drop_path: float = 0.0, *, final_relu: bool = True
+    ) -> None:
         super().__init__()
-        self.count = len(convs)
+        self.count, self.final_relu = len(convs), final_relu
+        stride = math.prod(conv.stride[0] for conv in convs)
         for number, conv in enumerate(convs, 1):
             self.add_module(f"conv{number}", conv)
             self.add_module(f"bn{number}", BatchNorm(conv.out_channels))
@@ -52,15 +55,20 @@ class ResidualBlock(nn.Module):
             branch = getattr(self, f"bn{number}")(getattr(self, f"conv{number}")(branch))
             if number < self.count:
                 branch = branch.relu_()
-        return self.drop_path(branch).add_(self.downsample(features)).relu_()
+        total = self.drop_path(branch).add_(self.downsample(features))
+        return total.relu_() if self.final_relu else total
 
 
-def _make_convs(inputs: int, width: int, stride: int, dilation: int, bottleneck: bool, style: str) -> list[nn.Conv2d]:
-    if not bottleneck:
+def make_block_convs(
+    inputs: int, width: int, stride: int = 1, dilation: int = 1, *, expansion: int = 1, style: str = "pytorch"
+) -> list[nn.Conv2d]:
+    """Return the convolutions of a basic block, or of a bottleneck with `expansion * width` outputs."""
+    if expansion == 1:
         return [_conv(inputs, width, 3, stride, dilation), _conv(width, width, 3)]
     # Caffe puts the stride on the first 1x1 convolution, and PyTorch on the 3x3.
     first, second = (stride, 1) if style == "caffe" else (1, stride)
-    return [_conv(inputs, width, 1, first), _conv(width, width, 3, second, dilation), _conv(width, 4 * width, 1)]
+    outputs = expansion * width
+    return [_conv(inputs, width, 1, first), _conv(width, width, 3, second, dilation), _conv(width, outputs, 1)]
 
 
 class ResNet(BlockBackbone):
@@ -110,7 +118,7 @@ class ResNet(BlockBackbone):
             self.stem = nn.Sequential(*ConvNormAct(bands, stem_width, 7, stride=2))
         self.maxpool = nn.MaxPool2d(3, 2, 1)
 
-        channels = stem_width
+        channels, expansion = stem_width, 4 if depth >= 50 else 1
         levels = [(stem_width, 2)] if stem_output else []  # The channels and the stride of each output.
         for index, rates in enumerate(schedule_drop_path(drop_path, blocks)[: out_indices[-1] + 1]):
             block_dilations = [dilations[index]] * len(rates)
@@ -121,8 +129,10 @@ class ResNet(BlockBackbone):
             stage = nn.ModuleList()
             for block, rate in enumerate(rates):
                 stride = strides[index] if block == 0 else 1
-                convs = _make_convs(channels, width << index, stride, block_dilations[block], depth >= 50, style)
-                stage.append(ResidualBlock(convs, stride, avg_down, rate))
+                convs = make_block_convs(
+                    channels, width << index, stride, block_dilations[block], expansion=expansion, style=style
+                )
+                stage.append(ResidualBlock(convs, avg_down, rate))
                 channels = convs[-1].out_channels
             self.add_module(f"layer{index + 1}", stage)
             if index in out_indices:
@@ -130,12 +140,7 @@ class ResNet(BlockBackbone):
 
         init_kaiming(self)
         self.freeze([self.stem, *self._stages()][: max(frozen_stages + 1, 0)])
-        norms = [module for module in self.modules() if isinstance(module, BatchNorm)]
-        if norm_eval:
-            self.freeze(norms, weights=False)
-        if not train_norms:
-            for norm in norms:
-                norm.requires_grad_(False)
+        self.freeze_norms(statistics=norm_eval, weights=not train_norms)
         level_channels, level_strides = zip(*levels, strict=True)
         self.spec = FeatureSpec(level_channels, level_strides, level_strides[-1], bands=bands)
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from anysize.models.backbones.base import BlockBackbone, Layers, check_lengths, init_kaiming
 from anysize.models.backbones.weight_layouts import load_unet
-from anysize.models.layers import BatchNorm, ConvNormAct, resize_like
+from anysize.models.layers import ConvNormAct, resize_like
 from anysize.models.parts import FeatureSpec
 
 
@@ -116,8 +116,7 @@ class UNet(BlockBackbone):
             total_strides.append(total_strides[-1] * (2 if pool else stride))
         self.decoder = nn.ModuleList(map(DecoderStage, widths, decoder_convs, decoder_dilations))
         init_kaiming(self)
-        if norm_eval:
-            self.freeze([module for module in self.modules() if isinstance(module, BatchNorm)], weights=False)
+        self.freeze_norms(statistics=norm_eval)
         self.spec = FeatureSpec(widths, tuple(total_strides[1:]), total_strides[-1], total_strides[-1], bands)
 
     def forward(self, images: Tensor) -> list[Tensor]:

@@ -6,6 +6,7 @@ from typing import Any
 import timm
 import torch
 import torch.nn.functional as F
+from pydantic import PositiveInt
 from timm.models import group_parameters
 from torch import Tensor, nn
 
@@ -25,17 +26,27 @@ _ANY_SIZE: tuple[dict[str, bool], ...] = (
 class TimmBackbone(Backbone):
     """Pads inputs to a size that the timm model accepts, which is found by trial, and crops the features back.
 
-    A model that accepts only the size it was built for is run on windows of that size.
+    A model that accepts only the size it was built for is run on windows of that size. Without `pad`, one that accepts
+    odd sizes gets its input as it is. `out_indices` and `output_stride` are passed to timm.
     """
 
-    def __init__(self, bands: int, *, name: str, drop_path: Share = 0.0) -> None:
+    def __init__(
+        self,
+        bands: int,
+        *,
+        name: str,
+        drop_path: Share = 0.0,
+        out_indices: tuple[int, ...] | None = None,
+        output_stride: PositiveInt | None = None,
+        pad: bool = True,
+    ) -> None:
         super().__init__()
         if ":" in name or not timm.is_model(name):
             raise InputError(f"timm has no model '{name}'", _suggest_model(name))
         self._name = name
         self._options: dict[str, Any] = {"features_only": True, "in_chans": bands}
-        if drop_path:
-            self._options["drop_path_rate"] = drop_path
+        optional = {"drop_path_rate": drop_path, "out_indices": out_indices, "output_stride": output_stride}
+        self._options |= {option: value for option, value in optional.items() if value}
         self.body = self._create_for_any_size()
         info: Any = self.body.feature_info
         strides = tuple(info.reduction())
@@ -48,6 +59,7 @@ class TimmBackbone(Backbone):
             self._window = tuple(config["input_size"][1:])
             if not self._accepts(bands, self._window):
                 raise ValueError(f"timm's '{name}' does not return feature maps for {bands} bands")
+        self._min_unpadded_side = None if pad or self._min_side is None else self._find_min_odd_side(bands)
         self.spec = FeatureSpec(tuple(info.channels()), strides, self._multiple, bands=bands)
 
     def _create(self, **extra: Any) -> nn.Module:
@@ -56,7 +68,7 @@ class TimmBackbone(Backbone):
     def _create_for_any_size(self) -> nn.Module:
         try:
             body = self._create()
-        except (RuntimeError, TypeError, AttributeError, AssertionError) as error:
+        except (RuntimeError, TypeError, AttributeError, AssertionError, IndexError) as error:
             raise ValueError(f"timm's '{self._name}' returns no feature maps with these options ({error})") from error
         config: Any = body.pretrained_cfg
         for keywords in _ANY_SIZE if config.get("fixed_input_size") else ():
@@ -87,14 +99,24 @@ class TimmBackbone(Backbone):
                 return side
         return None
 
+    def _find_min_odd_side(self, bands: int) -> int | None:
+        """Return the smallest side from which the model needs no padding, or None if it fails at odd sizes."""
+        assert self._min_side is not None
+        if not all(self._accepts(bands, (self._min_side + extra, self._min_side + 3 * extra)) for extra in (1, 6)):
+            return None
+        return 1 if self._accepts(bands, (1, 2)) else self._min_side
+
     def _run_body(self, images: Tensor) -> list[Tensor]:
         return [maps.permute(0, 3, 1, 2) if self._channels_last else maps for maps in self.body(images)]
 
     def forward(self, images: Tensor) -> list[Tensor]:
         count, _, height, width = images.shape
+        # Batch normalisation cannot train on one value per channel.
+        trainable_side = 2 * self._multiple if self.training and count == 1 else 1
+        if self._min_unpadded_side and min(height, width) >= max(self._min_unpadded_side, trainable_side):
+            return self._run_body(images)
         if self._window is None:
-            # Batch normalisation cannot train on one value per channel.
-            min_side = max(self._min_side or 1, 2 * self._multiple if self.training and count == 1 else 1)
+            min_side = max(self._min_side or 1, trainable_side)
             padded = [round_up(max(side, min_side), self._multiple) for side in (height, width)]
             features = self._run_body(F.pad(images, (0, padded[1] - width, 0, padded[0] - height)))
         else:

@@ -18,13 +18,27 @@ _MAX_SPACING_RATIO = 1.5  # The upper bound of the bisection in BEiT's code.
 
 
 class PatchEmbed(nn.Module):
-    """Maps images (N, C, H, W) to tokens (N, h, w, width). An incomplete patch is padded if `pad`, or dropped."""
+    """Maps images (N, C, H, W) to tokens (N, h, w, width). An incomplete patch is padded if `pad`, or dropped.
 
-    def __init__(self, bands: int, width: int, patch: int, *, norm: bool = False, pad: bool = True) -> None:
+    With a `stride` other than the patch size, the patches are centred on their cells and padded on all sides.
+    """
+
+    def __init__(
+        self,
+        bands: int,
+        width: int,
+        patch: int,
+        stride: int | None = None,
+        *,
+        norm: bool = False,
+        pad: bool = True,
+        eps: float = 1e-5,
+    ) -> None:
         super().__init__()
-        self.projection = nn.Conv2d(bands, width, patch, patch)
-        self.norm = nn.LayerNorm(width) if norm else nn.Identity()
-        self.multiple = patch if pad else 1
+        is_centred = stride not in (None, patch)
+        self.projection = nn.Conv2d(bands, width, patch, stride or patch, patch // 2 if is_centred else 0)
+        self.norm = nn.LayerNorm(width, eps) if norm else nn.Identity()
+        self.multiple = patch if pad and not is_centred else 1
 
     def forward(self, images: Tensor) -> Tensor:
         pad_bottom, pad_right = (-side % self.multiple for side in images.shape[2:])
@@ -62,17 +76,17 @@ def count_offsets(grid: Size) -> Size:
     return 2 * grid[0] - 1, 2 * grid[1] - 1
 
 
-def resample_rows(table: Tensor, old: Size, new: Size) -> Tensor:
-    """Resize a table (cells of `old`, C) bicubically to (cells of `new`, C)."""
+def resample_rows(table: Tensor, old: Size, new: Size, mode: str = "bicubic") -> Tensor:
+    """Resize a table (cells of `old`, C) to (cells of `new`, C)."""
     if old == new:
         return table
     maps = table.float().T.reshape(1, -1, *old)
-    return F.interpolate(maps, new, mode="bicubic", align_corners=False)[0].flatten(1).T.to(table.dtype)
+    return F.interpolate(maps, new, mode=mode, align_corners=False)[0].flatten(1).T.to(table.dtype)
 
 
-def resample_absolute(table: Tensor, old: Size, new: Size) -> Tensor:
+def resample_absolute(table: Tensor, old: Size, new: Size, mode: str = "bicubic") -> Tensor:
     """Resize position embeddings (1, 1 + cells, C) to the grid `new`. The class token's comes first and is kept."""
-    return torch.cat([table[:, :1], resample_rows(table[0, 1:], old, new)[None]], dim=1)
+    return torch.cat([table[:, :1], resample_rows(table[0, 1:], old, new, mode)[None]], dim=1)
 
 
 def resample_relative(table: Tensor, old: Size, new: Size) -> Tensor:

@@ -118,7 +118,7 @@ class ViT(BlockBackbone):
 
     The `absolute` and `relative` position tables are stored for `grid` (in patches, height first) and are resampled for
     each input. `final_norm` says which outputs pass through the final LayerNorm: "last" means only the last layer's.
-    Without `pad`, pixels beyond the last whole patch are dropped.
+    Without `pad`, pixels beyond the last whole patch are dropped. `interpolation` resamples the absolute table.
     """
 
     def __init__(
@@ -138,14 +138,18 @@ class ViT(BlockBackbone):
         eps: PositiveFloat = 1e-6,
         final_norm: Literal["none", "last", "all"] = "none",
         pad: bool = True,
+        class_token: bool = True,
+        interpolation: Literal["bicubic", "bilinear"] = "bicubic",
         drop_path: Share = 0.1,
         out_indices: tuple[NonNegativeInt, ...] = (3, 5, 7, 11),
     ) -> None:
         super().__init__()
         check_indices(out_indices, depth, "layers")
-        self.grid, self.out_indices = grid, out_indices
+        if relative and not class_token:
+            raise ValueError("relative positions need the class token")
+        self.grid, self.out_indices, self.interpolation = grid, out_indices, interpolation
         self.patch_embed = PatchEmbed(bands, width, patch, pad=pad)
-        self.cls_token = nn.Parameter(torch.empty(1, 1, width).normal_(std=0.02))
+        self.cls_token = nn.Parameter(torch.empty(1, 1, width).normal_(std=0.02)) if class_token else None
         self.pos_embed = (
             nn.Parameter(torch.empty(1, 1 + grid[0] * grid[1], width).normal_(std=0.02)) if absolute else None
         )
@@ -164,14 +168,16 @@ class ViT(BlockBackbone):
     def forward(self, images: Tensor) -> list[Tensor]:
         patches = self.patch_embed(images)
         grid = patches.shape[1], patches.shape[2]
-        tokens = torch.cat([self.cls_token.expand(len(images), -1, -1), patches.flatten(1, 2)], dim=1)
+        tokens, first = patches.flatten(1, 2), int(self.cls_token is not None)
+        if self.cls_token is not None:
+            tokens = torch.cat([self.cls_token.expand(len(images), -1, -1), tokens], dim=1)
         if self.pos_embed is not None:
-            tokens = tokens + resample_absolute(self.pos_embed, self.grid, grid)
+            tokens = tokens + resample_absolute(self.pos_embed, self.grid, grid, self.interpolation)[:, 1 - first :]
         features = []
         for index, layer in enumerate(self.layers):
             tokens = self.run(layer, tokens, grid)
             if index in self.out_indices:
-                cells = self.ln1(tokens[:, 1:]) if index in self._normed else tokens[:, 1:].contiguous()
+                cells = self.ln1(tokens[:, first:]) if index in self._normed else tokens[:, first:].contiguous()
                 features.append(cells.unflatten(1, grid).permute(0, 3, 1, 2))
         return features
 

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from anysize.geometry import Size
+from anysize.models.backbones.openmmlab_names import OPENMMLAB_NAMES
 from anysize.models.backbones.transformer import CLASS_ROWS, resample_absolute, resample_relative, resample_rows
 from anysize.models.pretrained import fetch_backbone_weights, load_backbone
-from anysize.models.weights import RenameRules, Weights, pack_qkv, range_pattern, rename
+from anysize.models.weights import RenameRules, Weights, pack_qkv, range_pattern, rename, rename_key
 
 _PATCH_KERNEL = "patch_embed.projection.weight"
 _BIAS_TABLE = "attn.relative_position_bias_table"
@@ -81,6 +82,66 @@ _UNET: RenameRules = (
     (r"\.interp_upsample\.1\.", "."),
     (r"\.conv_block\.", "."),
 )
+_MIT: RenameRules = (
+    # transformers' names.
+    (r"^encoder\.patch_embeddings\.(\d)\.", r"stages.\1.embed."),
+    (r"^encoder\.block\.(\d)\.", r"stages.\1.blocks."),
+    (r"^encoder\.layer_norm\.(\d)\.", r"stages.\1.norm."),
+    (r"\.attention\.self\.(sr|layer_norm)\.", r".attn.\1."),
+    (r"\.layer_norm_?(\d?)\.", r".norm\1."),
+    *_TRANSFORMER_BLOCK[:2],
+    # The names of SegFormer's authors, in which stages count from 1.
+    (r"^patch_embed(\d)\.", lambda match: f"stages.{int(match[1]) - 1}.embed."),
+    (r"^block(\d)\.", lambda match: f"stages.{int(match[1]) - 1}.blocks."),
+    (r"^norm(\d)\.", lambda match: f"stages.{int(match[1]) - 1}.norm."),
+    # The names of Twins' authors and of timm.
+    (r"^patch_embeds\.(\d)\.", r"stages.\1.embed."),
+    (r"^blocks\.(\d)\.", r"stages.\1.blocks."),
+    (r"^pos_block\.(\d)\.proj\.0\.", r"stages.\1.position."),
+    (r"\.embed\.proj\.", ".embed.projection."),
+    (r"\.mlp\.(dense|fc)(\d)\.", r".fc\2."),
+    (r"\.mlp\.dwconv\.dwconv\.", ".dwconv."),
+)
+
+
+def _fetch_openmmlab_weights(backbone: nn.Module, source: str, layout: str) -> Weights:
+    """Read `source`, and give the tensors that have mmsegmentation's names for `layout` those of `backbone`."""
+    names = {rename_key(f".{name}", OPENMMLAB_NAMES[layout])[1:]: name for name in backbone.state_dict()}
+    return {names.get(name, name): tensor for name, tensor in fetch_backbone_weights(source).items()}
+
+
+def load_mit(backbone: nn.Module, source: str, twins: bool) -> None:
+    weights = pack_qkv(rename(_fetch_openmmlab_weights(backbone, source, "twins" if twins else "mit"), _MIT))
+    for name in [name for name in weights if ".attn.kv." in name]:
+        query = name.replace(".kv.", ".q.")
+        if query in weights and weights[query].shape[1:] == weights[name].shape[1:]:
+            weights[name.replace(".kv.", ".qkv.")] = torch.cat([weights.pop(query), weights.pop(name)])
+    later = range_pattern(_count_children(backbone, "stages"))
+    unused = rf"(decode_head|norm)\..*|(stages|layers|position_encodings|norm_list)\.{later}\..*"
+    optional = r"stages\.\d\.norm\..*" if twins else ""
+    load_backbone(backbone, weights, source, stem="stages.0.embed.projection.weight", optional=optional, unused=unused)
+
+
+def load_hrnet(backbone: nn.Module, source: str) -> None:
+    """Load HRNet's weights, which its authors, timm and mmsegmentation name alike."""
+    weights = _fetch_openmmlab_weights(backbone, source, "hrnet")
+    unused = r"(incre_modules|downsamp_modules|final_layer)\..*"  # These belong to the classifier.
+    load_backbone(backbone, weights, source, stem="stem.0.conv.weight", unused=unused)
+
+
+def load_mscan(backbone: nn.Module, source: str) -> None:
+    load_backbone(backbone, _fetch_openmmlab_weights(backbone, source, "mscan"), source, stem="embeds.0.0.weight")
+
+
+def load_encoder(backbone: nn.Module, source: str, layout: str, *, required: str, stem: str) -> None:
+    """Load a network of which an ImageNet classifier has only the layers whose names start with `required`."""
+    state = backbone.state_dict()
+    weights = {
+        name: tensor
+        for name, tensor in _fetch_openmmlab_weights(backbone, source, layout).items()
+        if re.match(required, name) or (name in state and tensor.shape == state[name].shape)
+    }
+    load_backbone(backbone, weights, source, stem=stem, optional=f"(?!{required}).*")
 
 
 def load_unet(backbone: nn.Module, source: str) -> None:
@@ -174,7 +235,7 @@ def load_vit(backbone: nn.Module, source: str, grid: Size, depth: int) -> None:
         tensor = weights[name]
         if tensor.shape != state[name].shape and tensor.ndim == state[name].ndim and tensor.numel():
             weights[name] = _resize_vit_weight(name, tensor.float(), state[name], grid)
-    unused = rf"(ln1|ln2|fc_norm|lm_head)\..*|decoder[._].*|layers\.{range_pattern(layers, depth)}\..*"
+    unused = rf"cls_token|(ln1|ln2|fc_norm|lm_head)\..*|decoder[._].*|layers\.{range_pattern(layers, depth)}\..*"
     load_backbone(backbone, weights, source, stem=_PATCH_KERNEL, optional=r"ln1\..*", unused=unused)
 
 

@@ -1,7 +1,7 @@
 """The per-pixel heads with a large receptive field, as in mmsegmentation: FCN, PSPNet, UPerNet and DeepLab."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import cast
 
@@ -10,28 +10,12 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from anysize.models.heads.dense import DenseHead
+from anysize.models.heads.levels import Level, choose_levels, fuse, get_channels, select_level
 from anysize.models.layers import ConvNormAct, resize_like
 from anysize.models.parts import FeatureSpec
 from anysize.settings import Share
 
-Level = int | tuple[int, ...]
-"""A feature map's index, from the finest (0) or the coarsest (-1). Several are concatenated at the first's size."""
-
 _DETAIL_STRIDE = 4
-
-
-def _get_channels(spec: FeatureSpec, level: Level) -> list[int]:
-    levels = (level,) if isinstance(level, int) else level
-    count = len(spec.channels)
-    if not levels or any(not -count <= index < count for index in levels):
-        raise ValueError(f"it selects the feature maps {list(levels)}, but they are numbered from 0 to {count - 1}")
-    return [spec.channels[index] for index in levels]
-
-
-def _select_level(features: list[Tensor], level: Level, align_corners: bool) -> Tensor:
-    if isinstance(level, int):
-        return features[level]
-    return torch.cat([resize_like(features[index], features[level[0]], align_corners) for index in level], dim=1)
 
 
 class _AdaptiveAveragePool(nn.AdaptiveAvgPool2d):
@@ -55,19 +39,6 @@ def _make_pooling_branch(inputs: int, width: int, cells: int) -> nn.Sequential:
     return nn.Sequential(_AdaptiveAveragePool(cells), ConvNormAct(inputs, width, 1))
 
 
-def _fuse(block: ConvNormAct, maps: Iterable[Tensor], like: Tensor, align_corners: bool) -> Tensor:
-    """Apply `block` to the concatenation of `maps`, each resized to `like`, one map at a time to save memory."""
-    conv, norm, activation = block
-    total, start = None, 0
-    for feature in maps:
-        weight = conv.get_parameter("weight")[:, start : start + feature.shape[1]]
-        # The predictor may have replaced this layer's `_conv_forward` by a faster convolution.
-        term = conv._conv_forward(resize_like(feature, like, align_corners), weight, None)  # type: ignore[operator]
-        total = term if total is None else total.add_(term)
-        start += feature.shape[1]
-    return activation(norm(total))
-
-
 def _make_pyramid_pooling(inputs: int, width: int, scales: Sequence[int]) -> tuple[nn.ModuleList, ConvNormAct]:
     """Return the branches and the bottleneck for `_pool_pyramid`."""
     branches = nn.ModuleList(_make_pooling_branch(inputs, width, cells) for cells in scales)
@@ -75,7 +46,7 @@ def _make_pyramid_pooling(inputs: int, width: int, scales: Sequence[int]) -> tup
 
 
 def _pool_pyramid(feature: Tensor, branches: nn.ModuleList, bottleneck: ConvNormAct, align_corners: bool) -> Tensor:
-    return _fuse(bottleneck, [feature, *(branch(feature) for branch in branches)], feature, align_corners)
+    return fuse(bottleneck, [feature, *(branch(feature) for branch in branches)], feature, align_corners)
 
 
 class FCNHead(DenseHead):
@@ -98,7 +69,7 @@ class FCNHead(DenseHead):
     ) -> None:
         if kernel % 2 == 0:
             raise ValueError(f"kernel must be odd, not {kernel}")
-        widths = [sum(_get_channels(spec, level)), *[width] * num_convs]
+        widths = [sum(get_channels(spec, level)), *[width] * num_convs]
         last = width if concat_input else widths[-1]
         super().__init__(last, classes, dropout=dropout, align_corners=align_corners, loss_weight=loss_weight)
         self.level = level
@@ -106,7 +77,7 @@ class FCNHead(DenseHead):
         self.conv_cat = ConvNormAct(widths[0] + widths[-1], width, kernel) if concat_input else None
 
     def embed(self, features: list[Tensor], images: Tensor) -> Tensor:
-        feature = _select_level(features, self.level, self.align_corners)
+        feature = select_level(features, self.level, self.align_corners)
         result = self.convs(feature)
         return result if self.conv_cat is None else self.conv_cat(torch.cat([feature, result], dim=1))
 
@@ -128,10 +99,10 @@ class PSPHead(DenseHead):
     ) -> None:
         super().__init__(width, classes, dropout=dropout, align_corners=align_corners, loss_weight=loss_weight)
         self.level = level
-        self.psp_modules, self.bottleneck = _make_pyramid_pooling(sum(_get_channels(spec, level)), width, pool_scales)
+        self.psp_modules, self.bottleneck = _make_pyramid_pooling(sum(get_channels(spec, level)), width, pool_scales)
 
     def embed(self, features: list[Tensor], images: Tensor) -> Tensor:
-        feature = _select_level(features, self.level, self.align_corners)
+        feature = select_level(features, self.level, self.align_corners)
         return _pool_pyramid(feature, self.psp_modules, self.bottleneck, self.align_corners)
 
 
@@ -154,8 +125,8 @@ class UPerNetHead(DenseHead):
         loss_weight: NonNegativeFloat = 1.0,
     ) -> None:
         super().__init__(width, classes, dropout=dropout, align_corners=align_corners, loss_weight=loss_weight)
-        self.levels = tuple(range(len(spec.channels)))[-4:] if levels is None else levels
-        *finer, coarsest = _get_channels(spec, self.levels)
+        self.levels = choose_levels(spec, levels)
+        *finer, coarsest = get_channels(spec, self.levels)
         self.psp_modules, self.bottleneck = _make_pyramid_pooling(coarsest, width, pool_scales)
         self.lateral_convs = nn.ModuleList(ConvNormAct(channels, width, 1) for channels in finer)
         self.fpn_convs = nn.ModuleList(ConvNormAct(width, width) for _ in finer)
@@ -169,7 +140,7 @@ class UPerNetHead(DenseHead):
             merged = self.lateral_convs[index](feature) + resize_like(merged, feature, self.align_corners)
             pyramid.insert(0, self.fpn_convs[index](merged))
         del merged
-        return _fuse(self.fpn_bottleneck, pyramid, pyramid[0], self.align_corners)
+        return fuse(self.fpn_bottleneck, pyramid, pyramid[0], self.align_corners)
 
 
 def _make_separable_conv(inputs: int, outputs: int, *, dilation: int = 1) -> nn.Module:
@@ -183,7 +154,7 @@ class _ASPPHead(DenseHead):
     def _add_branches(
         self, spec: FeatureSpec, level: Level, dilations: Sequence[int], dilated: Callable[..., nn.Module]
     ) -> None:
-        inputs, width = sum(_get_channels(spec, level)), self.classifier.in_channels
+        inputs, width = sum(get_channels(spec, level)), self.classifier.in_channels
         self.level = level
         self.image_pool = _make_pooling_branch(inputs, width, 1)
         self.aspp_modules = nn.ModuleList(
@@ -192,9 +163,9 @@ class _ASPPHead(DenseHead):
         self.bottleneck = ConvNormAct((len(dilations) + 1) * width, width)
 
     def embed(self, features: list[Tensor], images: Tensor) -> Tensor:
-        feature = _select_level(features, self.level, self.align_corners)
+        feature = select_level(features, self.level, self.align_corners)
         branches = (branch(feature) for branch in chain([self.image_pool], self.aspp_modules))
-        return _fuse(self.bottleneck, branches, feature, self.align_corners)
+        return fuse(self.bottleneck, branches, feature, self.align_corners)
 
 
 class DeepLabV3Head(_ASPPHead):
@@ -241,7 +212,7 @@ class DeepLabV3PlusHead(_ASPPHead):
         if detail_level is None:
             detail_level = spec.strides.index(min(spec.strides, key=lambda stride: abs(stride - _DETAIL_STRIDE)))
         self.detail_level = detail_level
-        [inputs] = _get_channels(spec, detail_level)
+        [inputs] = get_channels(spec, detail_level)
         self.c1_bottleneck = ConvNormAct(inputs, detail_width, 1) if detail_width else None
         self.sep_bottleneck = nn.Sequential(
             _make_separable_conv(width + detail_width, width), _make_separable_conv(width, width)

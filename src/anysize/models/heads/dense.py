@@ -66,9 +66,15 @@ class DenseHead(Head):
     def losses(
         self, features: list[Tensor], images: Tensor, labels: Tensor, settings: LossSettings
     ) -> dict[str, Tensor]:
-        logits, labels = self(features, images).float(), labels.long()
+        return self.compare(self(features, images), labels, settings)
+
+    def compare(
+        self, logits: Tensor, labels: Tensor, settings: LossSettings, prefix: str = "", weight: float = 1.0
+    ) -> dict[str, Tensor]:
+        """Return the losses of `logits` (N, K, h, w) against `labels` (N, H, W). A further output has a `prefix`."""
+        logits, labels = logits.float(), labels.long()
         if settings.reduced and settings.is_plain and logits.shape[2:] != labels.shape[1:]:
             losses = low_resolution_losses(logits, labels, settings)
         else:
             losses = pixel_losses(resize_like(logits, labels, self.align_corners), labels, settings)
-        return {name: self.loss_weight * loss for name, loss in losses.items()}
+        return {prefix + name: weight * self.loss_weight * loss for name, loss in losses.items()}

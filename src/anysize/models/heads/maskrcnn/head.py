@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anysize.geometry import Size
 from anysize.models.heads.maskrcnn.boxes import add_margin, box_loss, encode_deltas
-from anysize.models.heads.maskrcnn.proposals import FeaturePyramid, ProposalNetwork, proposal_losses, propose
+from anysize.models.heads.maskrcnn.proposals import ProposalNetwork, proposal_losses, propose
 from anysize.models.heads.maskrcnn.roi_heads import (
     DELTA_WEIGHTS,
     BoxBranch,
@@ -24,6 +24,7 @@ from anysize.models.heads.maskrcnn.roi_heads import (
     sample_rois,
     select_detections,
 )
+from anysize.models.necks import FeaturePyramid
 from anysize.models.parts import FeatureSpec, Head, ObjectLimit
 from anysize.models.settings import LossSettings
 from anysize.models.targets import InstanceTargets
@@ -59,9 +60,24 @@ class RoiOutputs(NamedTuple):
 class MaskRCNNHead(Head):
     """Predicts a box, a class and a mask for each object. The default sizes are the published ones.
 
-    docs/reference/maskrcnn.md explains each option. `mask_size` is the only mask resolution: the pooler has half as
-    many cells, and the targets take their size from the logits. `proposals` and `max_objects` apply to an input with an
-    area of up to `limits_side` squared, and grow with the area of a larger one.
+    Unlike the published network, the mask branch has dilated convolutions, sees each cell's position, and is trained on
+    the refined boxes with soft targets. Jittered true boxes join the proposals in training, and a region on a crowd or
+    on padding is never a negative. An object's score is its class probability times its mask's mean probability.
+
+    Args:
+        width: The channels of the pyramid.
+        norms: Whether the pyramid and both branches have normalisation layers.
+        anchor_sizes: In working pixels. `anchor_ratios` are height over width.
+        anchor_strides: The level of each size. None: the stride nearest to an eighth of the size.
+        pooling: `max` pools each region from every level and takes the maximum, as GAN Mask R-CNN does.
+        samples: The bilinear samples along each side of a pooled cell.
+        per_class: Predict a box and a mask for each class, in place of one for all.
+        mask_size: The mask's side. The pooler has half as many cells, and targets and discriminators follow it.
+        mask_margin: A mask covers its box plus this share of each side, so that a tight box does not cut it.
+        regions: The regions of a crop that train the box branch. At most `object_share` of them are on objects.
+        mask_regions: How many of those train the mask branch.
+        limits_side: `proposals` and `max_objects` apply up to this side, and grow with the area of a larger input.
+        duplicate_iou: The box IoU of non-maximum suppression.
     """
 
     def __init__(
@@ -102,7 +118,7 @@ class MaskRCNNHead(Head):
         self.mask_regions, self.proposals, self.max_objects = mask_regions, proposals, max_objects
         self.limits_side, self.min_score, self.duplicate_iou = limits_side, min_score, duplicate_iou
         self.limits_factor = 1
-        self.pyramid = FeaturePyramid(spec, width, norms)
+        self.pyramid = FeaturePyramid(spec, width=width, norms=norms)
         self.proposer = ProposalNetwork(width, self.pyramid.strides, anchor_sizes, anchor_ratios, anchor_strides)
         self.box_branch = BoxBranch(width * box_size**2, box_width, classes, per_class, norms)
         self.mask_branch = MaskBranch(width, mask_width, mask_convs, classes, per_class, norms)

@@ -1,4 +1,4 @@
-"""Mask R-CNN's first stage: the feature pyramid (Lin et al., 2017) and the proposal network (Ren et al., 2015)."""
+"""Mask R-CNN's first stage: the proposal network (Ren et al., 2015)."""
 
 import math
 from collections.abc import Sequence
@@ -19,43 +19,16 @@ from anysize.models.heads.maskrcnn.boxes import (
     match_boxes,
     sample_balanced,
 )
-from anysize.models.layers import BatchNorm, init_fan_in, resize_like
-from anysize.models.parts import FeatureSpec
 from anysize.models.targets import InstanceTargets
 from anysize.ops.devices import find_true_indices, make_constant
 from anysize.ops.nms import nms
 
-_FINEST_STRIDE = 4
 _EXTRA_LEVELS = 4  # Anchors can use this many pooled levels above the pyramid's coarsest.
 _CELLS_PER_ANCHOR = 8  # The default anchor size, in cells of its level.
 _POSITIVE_IOU, _NEGATIVE_IOU, _NMS_IOU = 0.7, 0.3, 0.7
 _ANCHORS_PER_IMAGE = 256  # The loss samples this many, of which at most half are positive.
 _CANDIDATES_PER_PROPOSAL = 3  # Non-maximum suppression starts from this many boxes for each that it may keep.
 _MIN_CANDIDATES = 1000  # So that the many anchors on a few high-scoring objects do not exclude all other objects.
-
-
-def make_conv(inputs: int, outputs: int, kernel: int, norm: bool, dilation: int = 1) -> nn.Sequential:
-    layer = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2 * dilation, dilation=dilation, bias=not norm)
-    # Without a norm, PyTorch's default initialisation shrinks the signal at every layer.
-    return nn.Sequential(layer, BatchNorm(outputs)) if norm else nn.Sequential(init_fan_in(layer))
-
-
-class FeaturePyramid(nn.Module):
-    """Returns a map of `width` channels for each backbone map of stride 4 or more, finest first."""
-
-    def __init__(self, spec: FeatureSpec, width: int, norms: bool) -> None:
-        super().__init__()
-        first = spec.find_level(_FINEST_STRIDE)
-        self.strides = spec.strides[first:]
-        self.laterals = nn.ModuleList(make_conv(channels, width, 1, norms) for channels in spec.channels[first:])
-        self.outputs = nn.ModuleList(make_conv(width, width, 3, norms) for _ in self.strides)
-
-    def forward(self, features: list[Tensor]) -> list[Tensor]:
-        features = features[-len(self.strides) :]
-        maps = [lateral(feature) for lateral, feature in zip(self.laterals, features, strict=True)]
-        for index in reversed(range(len(maps) - 1)):
-            maps[index] = maps[index] + resize_like(maps[index + 1], maps[index])
-        return [output(level) for output, level in zip(self.outputs, maps, strict=True)]
 
 
 class AnchorScores(NamedTuple):

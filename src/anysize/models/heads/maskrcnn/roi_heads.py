@@ -21,7 +21,7 @@ from anysize.models.heads.maskrcnn.boxes import (
     match_boxes,
     sample_balanced,
 )
-from anysize.models.heads.maskrcnn.proposals import make_conv
+from anysize.models.layers import make_conv
 from anysize.models.targets import InstanceTargets
 from anysize.ops.devices import make_constant
 from anysize.ops.nms import nms_by_class
@@ -229,9 +229,9 @@ def crop_true_masks(
 
 
 def paste_mask(logits: np.ndarray, box: Sequence[float], size: Size) -> CroppedMask | None:
-    """Resize logits (M, M) to `box`, and return the positive pixels in an input of `size`, or None if it has none."""
+    """Resize logits (h, w) to `box`, and return the positive pixels in an input of `size`, or None if it has none."""
     top, row_weights = _make_resize_matrix(box[1], box[3], size[0], len(logits))
-    left, column_weights = _make_resize_matrix(box[0], box[2], size[1], len(logits))
+    left, column_weights = _make_resize_matrix(box[0], box[2], size[1], logits.shape[1])
     return CroppedMask.tight(row_weights @ logits @ column_weights.T > 0, top, left)
 
 
