@@ -1,6 +1,9 @@
 """Exported files, compared with their model folders and run in plain ONNX Runtime."""
 
 import json
+import re
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -9,10 +12,11 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from onnxruntime.quantization import QuantType, quantize_dynamic
 from PIL import Image
 
 import anysize
-from anysize.interop.onnx import export, file
+from anysize.interop.onnx import export, file, script
 from anysize.interop.onnx.export import find_disagreement
 from anysize.interop.onnx.file import Session
 from anysize.models.heads.maskrcnn.roi_heads import Detections
@@ -33,9 +37,9 @@ def onnx_calls(monkeypatch):
     """The size of each image that goes through ONNX Runtime."""
     sizes, run = [], Session.__call__
 
-    def record(self, image):
+    def record(self, image, *limit):
         sizes.append(image.shape[2:])
-        return run(self, image)
+        return run(self, image, *limit)
 
     monkeypatch.setattr(Session, "__call__", record)
     return sizes
@@ -77,7 +81,7 @@ def test_onnx_runtime_alone_gets_the_labels_from_raw_pixels(semantic):
     labels = np.array([entry["value"] for entry in schema["classes"]])[outputs["scores"][0].argmax(0)]
     assert (labels == 100 * indices).mean() > 0.97
     assert b".py" not in semantic.read_bytes()
-    assert [entry.name for entry in semantic.parent.iterdir()] == [semantic.name]
+    assert {entry.name for entry in semantic.parent.iterdir()} == {semantic.name, f"{semantic.stem}.py"}
 
 
 def test_a_fixed_graph_falls_back_to_pytorch_for_other_sizes_with_a_note(tmp_path, onnx_calls, capsys):
@@ -187,6 +191,11 @@ def change_a_weight(model):
     weight.raw_data = bytes([weight.raw_data[0] ^ 1]) + weight.raw_data[1:]
 
 
+def drop_plan(model):
+    model.ClearField("metadata_props")
+    model.graph.ClearField("doc_string")
+
+
 def with_valid_checksum(edit):
     """Wrap an edit so that it also updates the checksum."""
 
@@ -201,7 +210,7 @@ def with_valid_checksum(edit):
 OUTSIDE = onnx.TensorProto(name="x", data_location="EXTERNAL", external_data=[{"key": "location", "value": "notes"}])
 BRANCH = onnx.helper.make_graph([onnx.helper.make_node("Constant", [], ["x"], value=OUTSIDE)], "branch", [], [])
 EDITS = {
-    "contains no plan": lambda model: model.ClearField("metadata_props"),
+    "contains no plan": drop_plan,
     "layout version 2.*Upgrade": lambda model: set_metadata(model, "layout", lambda _: "2"),
     "format version 99.*Upgrade": lambda model: set_metadata(model, "plan", lambda _: "format_version: 99\nnew: 1"),
     "not valid YAML": lambda model: set_metadata(model, "plan", lambda _: "!!python/name:os.getcwd"),
@@ -211,7 +220,7 @@ EDITS = {
     "refers to": with_valid_checksum(
         lambda model: model.graph.node.append(onnx.helper.make_node("If", [], [], then_branch=BRANCH))
     ),
-    "operators": with_valid_checksum(lambda model: setattr(model.graph.node[0], "domain", "com.microsoft")),
+    "cannot be run.*": with_valid_checksum(lambda model: setattr(model.graph.node[0], "domain", "com.microsoft")),
     "cannot be run": with_valid_checksum(lambda model: model.graph.ClearField("node")),
     "one image input": with_valid_checksum(lambda model: model.graph.ClearField("input")),
 }
@@ -257,3 +266,139 @@ def test_what_cannot_be_exported_is_refused_at_once(semantic, tmp_path, monkeypa
     for call in (lambda: anysize.export(model, tmp_path / "model.onnx"), lambda: anysize.load(semantic)):
         with pytest.raises(anysize.InputError, match=r"onnxruntime.*anysize\[onnx\]"):
             call()
+
+
+WITHOUT_ANYSIZE = """
+import runpy, sys
+
+class OnlyNumpyAndOnnxRuntime:
+    def find_spec(self, name, *_):
+        if name.partition(".")[0] not in sys.stdlib_module_names | {"numpy", "onnxruntime"}:
+            raise ModuleNotFoundError(name)
+
+sys.meta_path.insert(0, OnlyNumpyAndOnnxRuntime())
+import numpy as np
+
+for path, name in zip(sys.argv[1::2], sys.argv[2::2]):
+    model = runpy.run_path(path)["Model"]()
+    for key, image in np.load(f"{name}.npz").items():
+        np.savez(f"{name}-{key}.npz", **model.predict(image)._asdict())
+"""
+
+
+def test_the_scripts_predict_without_anysize(semantic, instance, tmp_path):
+    files, images = {"semantic": semantic, "instance": instance}, {}
+    for task in files:
+        image = np.array(Image.open(STORED / task / "input.png"))
+        large = np.concatenate([image, image[::-1, ::-1]])
+        images[task] = {"odd": image[3:38, 52:], "blank": np.zeros_like(image), "large": large}
+        np.savez(tmp_path / task, **images[task])
+    arguments = [part for task, path in files.items() for part in (path.with_suffix(".py"), task)]
+    subprocess.run([sys.executable, "-I", "-c", WITHOUT_ANYSIZE, *arguments], cwd=tmp_path, check=True)
+    models = {task: anysize.load(STORED / task) for task in files}
+    for key in ("odd", "blank", "large"):
+        expected = {task: model.predict(images[task][key], **CPU) for task, model in models.items()}
+        actual = {task: np.load(tmp_path / f"{task}-{key}.npz") for task in files}
+        assert (actual["semantic"]["labels"] == expected["semantic"].labels).mean() >= 0.999
+        assert (actual["instance"]["ids"] == expected["instance"].ids).mean() >= 0.999
+        np.testing.assert_allclose(actual["instance"]["scores"], expected["instance"].scores, atol=1e-3)
+    assert len(expected["instance"]) > 5
+
+
+def test_a_script_refuses_the_file_of_another_export(semantic, instance):
+    namespace = {"__name__": "script"}
+    exec(semantic.with_suffix(".py").read_text("utf-8"), namespace)
+    with pytest.raises(ValueError, match="different exports"):
+        namespace["Model"](instance)
+
+
+@pytest.fixture
+def quick_export(semantic, monkeypatch):
+    """Export the stored semantic model without tracing it again."""
+    monkeypatch.setattr(export, "build_graph", lambda *_: onnx.load(semantic, format="protobuf"))
+    return lambda path, **options: anysize.export(STORED / "semantic", path, **options)
+
+
+def test_a_script_that_differs_from_predict_is_not_kept(quick_export, tmp_path, monkeypatch):
+    describe = script._describe_input
+    monkeypatch.setattr(script, "_describe_input", lambda spec: describe(spec) | {"VALUE_RANGE": [[0], [90]]})
+    with pytest.raises(anysize.InputError, match=r"model\.onnx.*script does not agree with `predict`"):
+        quick_export(tmp_path / "model.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+def test_int8_calibrates_on_training_images_and_reports_the_change(quick_export, tmp_path, capsys, monkeypatch):
+    from anysize.interop.onnx import quantisation
+
+    calibrated, read = [], quantisation._read_tiles
+    monkeypatch.setattr(quantisation, "_read_tiles", lambda *given: calibrated.extend(given[2]) or read(*given))
+    data = write_discs(tmp_path / "data", counts=(4, 2))
+    (tmp_path / "small.py").write_text("mine")
+    path = quick_export(tmp_path / "small.onnx", int8=True, data=data)
+    printed = capsys.readouterr().err
+    assert {record.image.parent.name for record in calibrated} == {"training"}
+    before, after = (anysize.evaluate(model, data).miou for model in (STORED / "semantic", path))
+    assert re.search(rf"mIoU on 2 held-out images +{before:.1f} +{after:.1f}\n.*Milliseconds", printed)
+    assert after == pytest.approx(before, abs=2)
+    assert sum(weight.data_type == onnx.TensorProto.INT8 for weight in onnx.load(path).graph.initializer) > 3
+    assert (tmp_path / "small.py").read_text() == "mine" and "small.py is left as it is" in printed
+    namespace, image = {"__name__": "script", "__file__": tmp_path / "small_2.py"}, discs((70, 91), 5)[0]
+    exec((tmp_path / "small_2.py").read_text(), namespace)
+    assert (namespace["Model"]().predict(image).labels == anysize.load(path).predict(image).labels).mean() >= 0.999
+
+    for kind in ("images", "annotations"):
+        shutil.rmtree(data / kind / "training")
+    for options in ({"int8": True, "data": data}, {"int8": True}, {"data": data}):
+        with pytest.raises(anysize.InputError, match=r"train|--int8"):
+            quick_export(tmp_path / "other.onnx", **options)
+
+
+def optimise(source, path):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(path), 3
+    onnxruntime.InferenceSession(source.read_bytes(), options)
+    return path
+
+
+@pytest.mark.parametrize("task", ["semantic", "instance", "keypoints"])
+def test_an_optimised_file_of_an_earlier_release_predicts_as_its_folder(tmp_path, task):
+    folder = STORED.parent / "format2" / task
+    model = anysize.load(optimise(folder / "model.onnx", tmp_path / "fast.onnx"))
+    actual, expected = (each.predict(folder / "input.png", **CPU) for each in (model, anysize.load(folder)))
+    _, differing, total = script.count_differences(actual, expected)
+    assert total and differing <= total / 1000
+
+
+def test_an_optimised_mask_rcnn_raises_its_limits_in_the_graph(instance, tmp_path):
+    image = np.tile(np.array(Image.open(STORED / "instance/input.png")), (2, 2, 1))
+    models = anysize.load(optimise(instance, tmp_path / "fast.onnx")), anysize.load(STORED / "instance")
+    actual, expected = (model.predict(image, tile=256, **CPU) for model in models)
+    one_pass = models[1].predict(image, tile=256, set={"instance.redo_crowded": False}, **CPU)
+    assert len(one_pass) < len(expected) and not script.count_differences(actual, expected)[1]
+
+
+def test_a_quantised_file_is_used_even_if_it_lost_its_metadata(semantic, tmp_path):
+    path, data = tmp_path / "small.onnx", write_discs(tmp_path / "data", counts=(1, 2))
+    quantize_dynamic(onnx.load(semantic, format="protobuf"), path, weight_type=QuantType.QUInt8)
+    score, model = anysize.evaluate(path, data).miou, onnx.load(path)
+    assert 0 < abs(score - anysize.evaluate(semantic, data).miou) < 3
+    model.ClearField("metadata_props")
+    onnx.save(model, path)
+    assert anysize.evaluate(path, data).miou == score
+    drop_plan(model)
+    onnx.save(model, path)
+    plan = (STORED / "semantic/plan.yaml").read_text()
+    path.with_suffix(".yaml").write_text(plan)
+    assert anysize.evaluate(path, data).miou == score
+    path.with_suffix(".yaml").write_text(re.sub(r"  - name: dim\n.*\n.*\n", "", plan))
+    with pytest.raises(anysize.InputError, match="do not fit the classes"):
+        anysize.load(path).predict(noise(9, 9))
+
+
+def test_the_precision_of_training_does_not_carry_over_to_a_graph(semantic, onnx_calls, monkeypatch):
+    monkeypatch.setattr("anysize.plan.hardware.is_bf16_faster", lambda: True)
+    model = anysize.load(semantic)
+    train = model.plan.train.model_copy(update={"precision": "bf16"})
+    model.plan = model.plan.model_copy(update={"train": train, "automatic": ("train.precision",)})
+    model.predict(noise(20, 20), **CPU)
+    assert onnx_calls

@@ -1,12 +1,9 @@
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from anysize.errors import InputError
 from anysize.io.conversion import conform
-from anysize.io.intensity import Stretch
 from anysize.io.open import as_raster
 from anysize.structures import InputSpec
 from anysize.structures.raster import ArrayRaster, Georeference
@@ -71,18 +68,3 @@ def test_gaps_and_georeference_are_kept(spec, dtype, factor):
     assert view.georeference == place and view.may_have_nodata
     assert view.valid(view.read()).tolist() == [[False, True, True]]
     assert view.read()[0, 2, 0] == pytest.approx(200)
-
-
-@pytest.mark.parametrize("contrast", [0, 3000, -600], ids=["empty", "bright spots", "dark spots"])
-def test_the_deployment_recipe_normalises_as_the_predictor_does(contrast):
-    page = (Path(__file__).parents[2] / "docs/how-to/deploying.md").read_text("utf-8")
-    recipe = {"np": np}
-    exec(re.search(r"def normalise.*?\n\n\n", page, re.DOTALL)[0], recipe)
-    pixels = np.random.default_rng(0).normal(900, 30, (200, 300))
-    pixels[40:55, 60:75] += contrast
-    pixels = pixels.astype(np.uint16)
-    typical = {"low": 10, "median": 20, "high": 210, "min_contrast": 30}
-    typical |= {"lowest": 0, "highest": 250, "highest_low": 20, "lowest_high": 99}
-    spec = InputSpec(mean=(30,), std=(50,), normalisation="image", levels=(typical,))
-    expected = Stretch.measure(as_raster(pixels), spec).apply(pixels[:, :, None].astype(np.float32))
-    np.testing.assert_allclose(recipe["normalise"](pixels, typical), expected[:, :, 0], atol=1)

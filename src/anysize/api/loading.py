@@ -20,7 +20,7 @@ def open_model(source: PathLike) -> tuple[Plan, Network, Path]:
         plan, network = read_model(path)
         return _with_local_settings(plan, path), network, path
     require("onnx", "onnxruntime")
-    from anysize.interop.onnx.network import read_onnx
+    from anysize.interop.onnx.converted import read_onnx
 
     return *read_onnx(path), path
 

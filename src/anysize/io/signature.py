@@ -11,7 +11,9 @@ from anysize.io.digest import DIGITS, prefix_digest
 from anysize.io.write import png_chunk
 from anysize.io.write_metadata import AUXILIARY_ENDING
 
-_SIGNATURE = re.compile(rb"unedited prediction of input ([0-9a-f]{%d}), sha256 ([0-9a-f]{%d})" % (DIGITS, DIGITS))
+_SIGNATURE = re.compile(
+    rb"unedited (?:prediction of input|script of model) ([0-9a-f]{%d}), sha256 ([0-9a-f]{%d})" % (DIGITS, DIGITS)
+)
 _TAIL_BYTES = 160
 
 
@@ -32,6 +34,7 @@ _EMBEDDINGS = {
     ".mp4": _Embedding(b"", lambda text: struct.pack(">I4s", len(text) + 8, b"free") + text),
     ".zip": _Embedding(b"\0\0", lambda text: struct.pack("<H", len(text) + 2) + text),
     ".xml": _Embedding(b"\n", lambda text: b"<!-- %s -->" % text),
+    ".py": _Embedding(b"\n", lambda text: b"\n\n\n# " + text),
     ".json": _JSON,
     ".geojson": _JSON,
 }
@@ -44,7 +47,8 @@ def sign(path: Path, input_digest: str = "0" * DIGITS) -> None:
         return
     with path.open("rb+") as file:
         length = file.seek(0, os.SEEK_END) - len(embedding.terminator)
-        text = f"unedited prediction of input {input_digest}, sha256 {prefix_digest(file, length)}"
+        kind = "script of model" if path.suffix == ".py" else "prediction of input"
+        text = f"unedited {kind} {input_digest}, sha256 {prefix_digest(file, length)}"
         file.seek(length)
         file.write(embedding.wrap(text.encode()) + embedding.terminator)
 

@@ -36,10 +36,15 @@ class ZStack:
     def measure_stretch(self, size: Size) -> Stretch:
         """Measure one stretch for all slices, so that those above and below the objects stay dark."""
         if self._stretch is None:
-            count = min(max(_MEASURED_PIXELS // math.prod(size), _MIN_MEASURED_SLICES), _MAX_MEASURED_SLICES)
-            indices = nearest_indices(self._count, min(count, self._count)).tolist()
+            indices = choose_measured_slices(self._count, size)
             self._stretch = Stretch.measure([self._open(z) for z in indices], self._spec)
         return self._stretch
+
+
+def choose_measured_slices(depth: int, size: Size) -> list[int]:
+    """Return the evenly spread slices on which the levels of a stack are measured."""
+    count = min(max(_MEASURED_PIXELS // math.prod(size), _MIN_MEASURED_SLICES), _MAX_MEASURED_SLICES)
+    return [int(z) for z in nearest_indices(depth, min(count, depth))]
 
 
 class Slice(RasterView):

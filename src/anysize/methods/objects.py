@@ -104,7 +104,7 @@ class InstancePrediction(Prediction):
     def _find_objects(self, region: Window) -> Objects:
         whole, settings = Window.of(self.image.size), self.settings
         self._result_bytes = 0.0
-        detectors = [_TileDetector(view, settings) for view in self._views]
+        detectors = [TileDetector(view, settings) for view in self._views]
         # The views of test-time augmentation are stitched as if each were one tile over the whole image.
         views = [
             TileDetections(whole, whole.size, self._predict_view(index, region, detector))
@@ -130,7 +130,7 @@ class InstancePrediction(Prediction):
         cause = f"A tile contains about as many objects as the network's limit of {limit}, so the count may be too low."
         self._views[0].warn(f"{cause} {remedy}")
 
-    def _predict_view(self, index: int, region: Window, detector: "_TileDetector") -> Objects:
+    def _predict_view(self, index: int, region: Window, detector: "TileDetector") -> Objects:
         """Return the stitched objects of one view's tiles over `region`, in the image's coordinates."""
         view = self._views[index]
         to_image = view.transform_to(self.image.size)
@@ -166,7 +166,7 @@ class InstancePrediction(Prediction):
         return objects if view.size == self.image.size and not view.mirrored else objects.warp(to_image)
 
 
-class _TileDetector:
+class TileDetector:
     """Runs the tiles of one view, and redoes those that contain more objects than the network returns in one pass.
 
     A crowded tile is run again with higher limits if the head allows that, and in overlapping parts if not.

@@ -53,6 +53,11 @@ SINK_KERNELS = Kernels(
 )
 
 
+def _find_sinks(successors: np.ndarray) -> np.ndarray:
+    tensor = torch.from_numpy(successors)
+    return (SINK_KERNELS.choose(tensor) or find_sinks_by_doubling)(tensor).numpy()
+
+
 def label_objects(foreground: np.ndarray, flows: np.ndarray, min_divergence: float) -> np.ndarray:
     """Return ids (H, W) int32, from 1 in the order of the objects' first pixels, for a bool mask and its flows.
 
@@ -68,8 +73,7 @@ def label_objects(foreground: np.ndarray, flows: np.ndarray, min_divergence: flo
     vectors = flows[:, rows, columns]
     steps = np.rint(1.3 * vectors / np.maximum(np.hypot(*vectors), 1e-12)).astype(np.int64)  # 1.3 sin 22.5° is 0.5.
     successors = nodes[rows + 1 + steps[0], columns + 1 + steps[1]]
-    successors = torch.from_numpy(np.where(successors < 0, itself, successors))
-    sinks = (SINK_KERNELS.choose(successors) or find_sinks_by_doubling)(successors).numpy()
+    sinks = _find_sinks(np.where(successors < 0, itself, successors))
     ids[rows, columns] = basins = np.cumsum(sinks == itself)[sinks]
 
     areas = np.bincount(basins, np.hypot(*vectors))  # Pixels on a saddle have no flow, and do not count.

@@ -12,7 +12,7 @@ from anysize.geometry import Transform, Window
 
 _BLOCK_SIDE = 4096
 """Masks are warped in blocks, because OpenCV cannot warp an image with a side above 32,767."""
-_FULL = 254
+FULL_COVERAGE = 254
 """The value of a fully covered pixel. It is even, so that half coverage is a whole number."""
 
 
@@ -67,16 +67,10 @@ class CroppedMask(NamedTuple):
             for left in range(0, target.width, side):
                 block = Window(top, left, side, side).intersect(Window.of(target.size))
                 coverage[block.slices] = self._measure_coverage(transform, block.shift(target.top, target.left), box)
-        # At half size, whole edges are covered by exactly half. Always keeping or dropping them would bias the areas.
-        # They are kept if that is closer to the true area. Close cases are decided by the parity of the position.
-        above, tied = coverage > _FULL // 2, coverage == _FULL // 2
-        missing = int(coverage.sum(dtype=np.int64)) / _FULL - np.count_nonzero(above)
-        thirds = 1 + (target.top + target.left) % 2
-        keep = missing > np.count_nonzero(tied) * thirds / 3
-        return CroppedMask.tight(above | tied if keep else above, target.top, target.left)
+        return threshold_coverage(coverage, target.top, target.left)
 
     def _measure_coverage(self, transform: Transform, block: Window, box: tuple[int, int]) -> np.ndarray:
-        """Return the coverage of a canvas block, from 0 to _FULL. `box` is a canvas pixel's (x, y) source size."""
+        """Return the coverage of a canvas block, up to FULL_COVERAGE. `box` is a pixel's (x, y) source size."""
         corners = np.array([[x, y] for x in (block.left, block.right) for y in (block.top, block.bottom)])
         points, margin = transform.to_source(corners), max(box) + 1
         left, top = (math.floor(low) - margin for low in points.min(axis=0))
@@ -86,14 +80,27 @@ class CroppedMask(NamedTuple):
         if not (shared := source_window.intersect(self.window)).area:
             return np.zeros(block.size, np.uint8)
         plane: np.ndarray = np.zeros(source_window.size, np.uint8)
-        plane[shared.relative_to(source_window).slices] = self.part(shared) * np.uint8(_FULL)
+        plane[shared.relative_to(source_window).slices] = self.part(shared) * np.uint8(FULL_COVERAGE)
         if box != (1, 1):
-            plane = cv2.blur(plane, box, borderType=cv2.BORDER_REPLICATE)
+            # With 8 bits, OpenCV adds 1 to the mean of two pixels, which would decide every tie.
+            wide = plane.astype(np.uint16) if math.prod(box) == 2 else plane
+            plane = cv2.blur(wide, box, borderType=cv2.BORDER_REPLICATE).astype(np.uint8, copy=False)
         # OpenCV puts pixel centres on whole numbers, and centres a box of even size half a pixel early.
         origin = np.array([source_window.left + box[0] % 2 / 2, source_window.top + box[1] % 2 / 2])
         offset = transform.to_canvas(origin) - (block.left + 0.5, block.top + 0.5)
         matrix = np.column_stack([transform.matrix[:2, :2], offset])
         return cv2.warpAffine(plane, matrix, block.size[::-1], borderMode=cv2.BORDER_REPLICATE)
+
+
+def threshold_coverage(coverage: np.ndarray, top: int, left: int) -> CroppedMask | None:
+    """Return the pixels that are at least half covered. `coverage` is uint8, and its corner is at (top, left)."""
+    # At half size, whole edges are covered by exactly half. Always keeping or dropping them would bias the areas.
+    # They are kept if that is closer to the true area. Close cases are decided by the parity of the position.
+    above, tied = coverage > FULL_COVERAGE // 2, coverage == FULL_COVERAGE // 2
+    missing = int(coverage.sum(dtype=np.int64)) / FULL_COVERAGE - np.count_nonzero(above)
+    thirds = 1 + (top + left) % 2
+    keep = missing > np.count_nonzero(tied) * thirds / 3
+    return CroppedMask.tight(above | tied if keep else above, top, left)
 
 
 class PackedMasks(Sequence[np.ndarray]):

@@ -13,7 +13,6 @@ from functools import cached_property
 from itertools import product
 from typing import NamedTuple
 
-import cv2
 import numpy as np
 
 from anysize.geometry import Size, Window
@@ -247,7 +246,7 @@ def _may_be_one_object(tile: TileDetections, first: int, second: int) -> bool:
     if not (tile.is_cut[first] and tile.is_cut[second]):
         return False
     window, mask = tile.objects.patch(first)
-    mask = cv2.dilate(np.pad(mask, 1).view(np.uint8), np.ones((3, 3), np.uint8)).view(bool)
+    mask = np.lib.stride_tricks.sliding_window_view(np.pad(mask, 2), (mask.shape[0] + 2, mask.shape[1] + 2)).any((0, 1))
     dilated = CroppedMask(Window(window.top - 1, window.left - 1, *mask.shape), mask)
     return not dilated.shared_area(tile.objects.patch(second))
 

@@ -19,6 +19,7 @@ from anysize.errors import InputError
 from anysize.geometry import Size, describe
 from anysize.interop.onnx.file import (
     INPUT_NAME,
+    LIMIT_NAME,
     MAX_FILE_BYTES,
     WEIGHT_PREFIX,
     Session,
@@ -27,8 +28,7 @@ from anysize.interop.onnx.file import (
     to_band_tensor,
     write_metadata,
 )
-from anysize.interop.onnx.network import MaskRCNNAdapter, find_adapter, get_raw_output_names
-from anysize.io.atomic import atomic
+from anysize.interop.onnx.network import ExportedModel, MaskRCNNAdapter, find_adapter, get_raw_output_names
 from anysize.models.custom import CustomBackbone, use_module
 from anysize.models.heads.maskrcnn.roi_heads import Detections
 from anysize.models.network import Network
@@ -51,27 +51,6 @@ _MAX_UNMATCHED_FRACTION = 0.1
 """The fraction of objects that may differ, because rounding errors reorder near ties and cross thresholds."""
 
 
-class ExportedModel(nn.Module):
-    """The traced module. It maps raw pixels (1, C, H, W) to the file's outputs, followed by the head's raw outputs."""
-
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, plan: Plan, network: Network) -> None:
-        super().__init__()
-        self.network, self._plan = network, plan
-        self.register_buffer("mean", to_band_tensor(plan.input.mean * plan.input.slices))
-        self.register_buffer("std", to_band_tensor(plan.input.std * plan.input.slices))
-
-    def forward(self, image: Tensor) -> dict[str, Tensor]:
-        head, normalised = self.network.head, (image - self.mean) / self.std
-        features, adapter = self.network.features(normalised), find_adapter(head)
-        tensors = adapter.compute_raw_outputs(head, features, normalised)
-        # The feature map is copied because it may also be a raw output, and a tensor in a graph has only one name.
-        raw = dict(zip(get_raw_output_names(head), [*tensors, features[-1].clone()], strict=True))
-        return adapter.compute_file_outputs(head, tensors, (image.shape[2], image.shape[3]), self._plan) | raw
-
-
 def write_onnx(plan: Plan, network: Network, path: Path, *, fixed: bool) -> Size | None:
     """Write the file, and return its fixed input size, which is the plan's tile, or None if its axes are dynamic."""
     if sum(weight.nbytes for weight in network.state_dict().values()) > MAX_FILE_BYTES - _GRAPH_BYTES:
@@ -79,13 +58,12 @@ def write_onnx(plan: Plan, network: Network, path: Path, *, fixed: bool) -> Size
     exported = ExportedModel(plan, deepcopy(network).cpu()).to(memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
     tile = network.input_size(plan.inference.tile, aligned=plan.inference.align)
     out_of_memory = explain_memory_errors(f"a tile of {describe(tile)}", "Give a smaller --tile.")
-    with torch.no_grad(), plain(), out_of_memory, atomic(path) as temporary:
-        temporary.touch()  # Fail before the slow export if the path is not writable.
+    with torch.no_grad(), plain(), out_of_memory:
         if not fixed and _may_have_dynamic_size(plan, network):
-            problem = _try_export(exported, plan, None, temporary)
+            problem = _try_export(exported, plan, None, path)
             if problem is None:
                 return None
-        if problem := _try_export(exported, plan, tile, temporary):
+        if problem := _try_export(exported, plan, tile, path):
             raise InputError(f"was not written, because {problem}", "Use the model's folder.", path)
     return tile
 
@@ -102,7 +80,7 @@ def _try_export(exported: ExportedModel, plan: Plan, size: Size | None, path: Pa
         model = build_graph(exported, size)
         write_metadata(model, plan, exported.network)
         path.write_bytes(model.SerializeToString())
-        model = read_file(path)[1]
+        model = read_file(path).model
         return _verify(exported, plan, model, size, path)
     except InputError as error:
         return f"it {error.cause}" if error.path else error.cause
@@ -131,13 +109,13 @@ def _verify(exported: ExportedModel, plan: Plan, model: onnx.ModelProto, size: S
 
 def build_graph(exported: ExportedModel, size: Size | None) -> onnx.ModelProto:
     """Export a graph for images of `size`, or with dynamic axes if it is None. Not every network supports those."""
-    with torch.no_grad(), _silence_warnings():
+    with torch.no_grad(), silence_warnings():
         try:
             program = _trace(exported, size)
             names = list(program.call_spec.out_spec.context)
             converted = torch.onnx.export(
                 program,
-                input_names=[INPUT_NAME],
+                input_names=[INPUT_NAME, LIMIT_NAME][: 1 + _has_limits(exported)],
                 output_names=names,
                 opset_version=OPSET,
                 optimize=False,
@@ -154,10 +132,16 @@ def build_graph(exported: ExportedModel, size: Size | None) -> onnx.ModelProto:
     # The raw outputs were exported only to name them. They remain in the graph as intermediate tensors.
     raw_count = len(get_raw_output_names(exported.network.head))
     del model.graph.output[-raw_count:]
+    if _has_limits(exported):  # An input that has an initializer is optional.
+        model.graph.initializer.append(onnx.helper.make_tensor(LIMIT_NAME, onnx.TensorProto.INT64, [1], [1]))
     if size is None:
         for axis, name in _SPATIAL_AXES.items():
             model.graph.input[0].type.tensor_type.shape.dim[axis].dim_param = name
     return model
+
+
+def _has_limits(exported: ExportedModel) -> bool:
+    return find_adapter(exported.network.head) is MaskRCNNAdapter
 
 
 def _trace(exported: ExportedModel, size: Size | None) -> torch.export.ExportedProgram:
@@ -168,8 +152,10 @@ def _trace(exported: ExportedModel, size: Size | None) -> torch.export.ExportedP
             dynamic_axes[axis] = spec.multiple * torch.export.Dim(name, min=min_cells, max=max_cells)
         # The example is large and not square, because the tracer specialises on axes of size 1 and on equal axes.
         size = (min_cells + 6) * spec.multiple, (min_cells + 10) * spec.multiple
-    example = torch.zeros(1, exported.mean.shape[1], *size)
-    return torch.export.export(exported, (example,), dynamic_shapes=[dynamic_axes], strict=False)
+    examples, shapes = [torch.zeros(1, exported.mean.shape[1], *size)], [dynamic_axes]
+    if _has_limits(exported):
+        examples, shapes = [*examples, torch.tensor([1])], [*shapes, {}]
+    return torch.export.export(exported, tuple(examples), dynamic_shapes=shapes, strict=False)
 
 
 def _simplify(model: ir.Model) -> None:
@@ -186,7 +172,7 @@ def _simplify(model: ir.Model) -> None:
 
 
 @contextmanager
-def _silence_warnings() -> Iterator[None]:
+def silence_warnings() -> Iterator[None]:
     """Hide the exporter's warnings and logs, which users cannot act on."""
     previous_level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)

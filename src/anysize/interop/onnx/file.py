@@ -3,10 +3,10 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import onnx
 import onnxruntime
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from anysize.errors import InputError
 from anysize.geometry import Size
+from anysize.io.digest import value_digest
 from anysize.models.custom import CustomBackbone
 from anysize.models.network import Network
 from anysize.plan.files import (
@@ -27,46 +28,93 @@ from anysize.plan.files import (
     load_weights,
     parse_stored_plan,
     parse_yaml,
+    read_yaml,
 )
 from anysize.plan.plan import Plan
 from anysize.plan.shareable import remove_local_paths
+from anysize.structures import InputSpec
 
 INPUT_NAME = "image"
+LIMIT_NAME = "limit_factor"
+"""Mask R-CNN's optional input, (1,) int64, which multiplies its limits on proposals and objects."""
 WEIGHT_PREFIX = "network."
 """A weight's name in the graph is this prefix followed by its name in the state dict."""
 MAX_FILE_BYTES = 2**31 - 1
 """The size limit of a protobuf message."""
 
-_LAYOUT_VERSION = "1"
+_LAYOUT_VERSION, _INT8_LAYOUT_VERSION = "1", "1-int8"
 """The version of the graph's names and of the metadata. The plan is versioned separately."""
+_CHECKSUM_KEY, _PLAN_CHECKSUM_KEY, _OUTLINE_KEY = "anysize.sha256", "anysize.plan_sha256", "anysize.outline_sha256"
 _REMEDY = "Copy the file again, or repeat `anysize export`."
 
 
-def write_metadata(model: onnx.ModelProto, plan: Plan, network: Network) -> None:
+class OnnxFile(NamedTuple):
+    plan: Plan
+    model: onnx.ModelProto
+    is_converted: bool
+    """Whether the graph was quantised or optimised, so that its weights and inner tensors cannot be found."""
+
+
+def write_metadata(model: onnx.ModelProto, plan: Plan, network: Network, *, int8: bool = False) -> None:
     """Write the metadata. The graph must not change afterwards."""
     size_limits = {"multiple": network.spec.multiple, "minimum": network.spec.minimum, "tile": plan.inference.tile}
     resizing = plan.data.model_dump(mode="json", include={"scale", "resize"})
     metadata = {
-        "anysize.layout": _LAYOUT_VERSION,
+        "anysize.layout": _INT8_LAYOUT_VERSION if int8 else _LAYOUT_VERSION,
         "anysize.task": plan.task,
         "anysize.schema": plan.labels.model_dump_json(),
         "anysize.input": json.dumps(plan.input.model_dump(mode="json") | size_limits | resizing),
         "anysize.plan": format_plan(remove_local_paths(plan)[0]),
         **encode_history(plan),
     }
-    onnx.helper.set_model_props(model, metadata | {"anysize.sha256": _compute_checksum(model, metadata)})
+    metadata[_PLAN_CHECKSUM_KEY], metadata[_OUTLINE_KEY] = _digest_plan(metadata).hexdigest(), _digest_outline(model)
+    metadata[_CHECKSUM_KEY] = _compute_checksum(model, metadata)
+    onnx.helper.set_model_props(model, metadata)
+    # Programs that build a new model around the graph lose the metadata, but mostly keep the graph's description.
+    model.graph.doc_string = json.dumps(metadata)
+
+
+def get_checksum(model: onnx.ModelProto) -> str:
+    return _read_metadata(model)[_CHECKSUM_KEY]
+
+
+def _digest_plan(metadata: dict[str, str]) -> "hashlib._Hash":
+    return hashlib.sha256((metadata["anysize.plan"] + metadata.get(HISTORY_KEY, "")).encode())
 
 
 def _compute_checksum(model: onnx.ModelProto, metadata: dict[str, str]) -> str:
     """Protobuf has no checksum, so without this a damaged weight would go unnoticed."""
-    digest = hashlib.sha256((metadata["anysize.plan"] + metadata.get(HISTORY_KEY, "")).encode())
+    digest = _digest_plan(metadata)
     for part in (*model.graph.input, *model.graph.node, *model.graph.initializer):
         digest.update(part.SerializeToString(deterministic=True))
     return digest.hexdigest()
 
 
-def read_file(path: Path) -> tuple[Plan, onnx.ModelProto]:
-    """Read a file that `export` wrote. Reject any other file, and one that refers to external data."""
+def _digest_outline(model: onnx.ModelProto) -> str:
+    """Digest the operators and the weights' types. Converting a graph changes them, and damage to a value does not."""
+    operators, types = [node.op_type for node in model.graph.node], [part.data_type for part in model.graph.initializer]
+    return value_digest(operators, types)
+
+
+def _has_new_outline(model: onnx.ModelProto, metadata: dict[str, str]) -> bool:
+    if _OUTLINE_KEY in metadata:
+        return metadata[_OUTLINE_KEY] != _digest_outline(model)
+    # Earlier releases stored no outline. They wrote only standard operators, in float32.
+    types = {part.data_type for part in model.graph.initializer}
+    narrow_types = {onnx.TensorProto.INT8, onnx.TensorProto.UINT8, onnx.TensorProto.FLOAT16}
+    return bool(types & narrow_types) or len(model.opset_import) > 1 or model.producer_name != "pytorch"
+
+
+def _read_metadata(model: onnx.ModelProto) -> dict[str, str]:
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    if "anysize.plan" not in metadata:
+        with suppress(ValueError, TypeError, RecursionError):
+            metadata = dict(json.loads(model.graph.doc_string))
+    return {key: value for key, value in metadata.items() if isinstance(value, str)}
+
+
+def read_file(path: Path) -> OnnxFile:
+    """Read a file that `export` wrote, or a quantised or optimised copy. Reject one that refers to external data."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError("is larger than the 2 GB limit of an ONNX file", _REMEDY, path)
@@ -75,33 +123,43 @@ def read_file(path: Path) -> tuple[Plan, onnx.ModelProto]:
         raise InputError(f"cannot be read ({error.strerror})", "Check the path.", path) from error
     except (DecodeError, UnicodeDecodeError):
         raise InputError("is damaged, or is not an ONNX file", _REMEDY, path) from None
-    metadata = {entry.key: entry.value for entry in model.metadata_props if isinstance(entry.value, str)}
-    if "anysize.plan" not in metadata:
+    if not _is_self_contained(model):
+        raise InputError("refers to other files", "Save it as one file, without external data.", path)
+    metadata = _read_metadata(model)
+    if "anysize.plan" in metadata:
+        file = _read_stored_plan(model, metadata, path)
+    elif (beside := path.with_suffix(".yaml")).is_file():
+        file = OnnxFile(parse_stored_plan(read_yaml(beside), beside), model, is_converted=True)
+    else:
         cause = "contains no plan, so its classes and normalisation are unknown"
-        raise InputError(cause, "Give a complete file that `anysize export` wrote.", path)
-    if (layout := metadata.get("anysize.layout")) != _LAYOUT_VERSION:
-        raise InputError(
-            f"has layout version {layout}, and this release reads {_LAYOUT_VERSION}", "Upgrade anysize.", path
-        )
-    plan = parse_stored_plan(parse_yaml(metadata["anysize.plan"].encode(), path), path)
-    if model.functions or not _is_self_contained(model.graph):
-        raise InputError("refers to other files, or to non-standard ONNX operators", _REMEDY, path)
-    if metadata.get("anysize.sha256") != _compute_checksum(model, metadata):
-        raise InputError("is damaged, or was changed after it was exported", _REMEDY, path)
-    if [len(value.type.tensor_type.shape.dim) for value in model.graph.input] != [4]:
+        remedy = f"If it was made from an exported file, copy that model's plan.yaml beside it, as {beside.name}."
+        raise InputError(cause, remedy, path)
+    if [len(value.type.tensor_type.shape.dim) for value in _list_required_inputs(model)] != [4]:
         raise InputError("does not have exactly one image input", _REMEDY, path)
-    if plan.is_automatic("train.precision"):
-        # The graph is float32, so a CPU's bf16 must not carry over from training to prediction.
-        plan = plan.model_copy(update={"train": plan.train.model_copy(update={"precision": "auto"})})
-    return attach_history(plan, metadata, path), model
+    return file
+
+
+def _read_stored_plan(model: onnx.ModelProto, metadata: dict[str, str], path: Path) -> OnnxFile:
+    if (layout := metadata.get("anysize.layout")) not in (_LAYOUT_VERSION, _INT8_LAYOUT_VERSION):
+        cause = f"has layout version {layout}, and this release reads {_LAYOUT_VERSION}"
+        raise InputError(cause, "Upgrade anysize.", path)
+    plan = parse_stored_plan(parse_yaml(metadata["anysize.plan"].encode(), path), path)
+    is_changed = metadata.get(_CHECKSUM_KEY) != _compute_checksum(model, metadata)
+    is_plan_changed = metadata.get(_PLAN_CHECKSUM_KEY) not in (None, _digest_plan(metadata).hexdigest())
+    if is_plan_changed or (is_changed and not _has_new_outline(model, metadata)):
+        raise InputError("is damaged, or was changed after it was exported", _REMEDY, path)
+    return OnnxFile(attach_history(plan, metadata, path), model, is_changed or layout == _INT8_LAYOUT_VERSION)
+
+
+def _list_required_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    optional = {part.name for part in model.graph.initializer}
+    return [value for value in model.graph.input if value.name not in optional]
 
 
 def _is_self_contained(message: Any) -> bool:
-    """Return False if a protobuf message contains external data or a custom operator at any depth."""
+    """Return False if a protobuf message contains external data at any depth."""
     if isinstance(message, onnx.TensorProto):
         return message.data_location == onnx.TensorProto.DEFAULT and not message.external_data
-    if isinstance(message, onnx.NodeProto) and message.domain:
-        return False
     for field, value in message.ListFields():
         if field.message_type is not None:
             children = [value] if isinstance(value, Message) else value
@@ -127,6 +185,11 @@ def rebuild_network(model: onnx.ModelProto, plan: Plan, path: Path) -> Network:
     return network.eval()
 
 
+def to_raw_pixels(images: Tensor, spec: InputSpec) -> Tensor:
+    """Undo the normalisation of images (N, C, H, W), since the graph does it itself."""
+    return images.detach() * to_band_tensor(spec.std * spec.slices) + to_band_tensor(spec.mean * spec.slices)
+
+
 def to_band_tensor(values: Sequence[float]) -> Tensor:
     """Return one number for each band as a tensor (1, C, 1, 1)."""
     return torch.tensor(values, dtype=torch.float32).view(1, -1, 1, 1)
@@ -134,8 +197,8 @@ def to_band_tensor(values: Sequence[float]) -> Tensor:
 
 def get_fixed_size(model: onnx.ModelProto) -> Size | None:
     """Return the graph's input (height, width), or None if those axes are dynamic."""
-    height, width = (side.dim_value for side in model.graph.input[0].type.tensor_type.shape.dim[2:])
-    return (height, width) if height and width else None
+    height, width = (side.dim_value for side in _list_required_inputs(model)[0].type.tensor_type.shape.dim[2:])
+    return (height, width) if height > 0 and width > 0 else None
 
 
 class Session:
@@ -146,6 +209,7 @@ class Session:
 
     def __init__(self, model: onnx.ModelProto, names: Sequence[str], path: Path) -> None:
         self._names, self._path = list(names), path
+        self.takes_limit = any(value.name == LIMIT_NAME for value in model.graph.input)
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # Log only fatal errors. The others are raised as exceptions.
@@ -155,13 +219,19 @@ class Session:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         with self._translate_errors():
-            _truncate_graph(model.graph, names)
+            if not set(names) <= {value.name for value in model.graph.output}:
+                _truncate_graph(model.graph, names)
             model.ClearField("metadata_props")  # ONNX Runtime could read session settings from it.
             self._session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
-    def __call__(self, image: Tensor) -> dict[str, Tensor]:
+    def __call__(self, image: Tensor, limit_factor: int = 1) -> dict[str, Tensor]:
         with self._translate_errors():
-            arrays = self._session.run(self._names, {INPUT_NAME: image.contiguous().numpy()})
+            declared = self._session.get_inputs()[0]
+            image = image.half() if declared.type == "tensor(float16)" else image
+            inputs = {declared.name: image.contiguous().numpy()}
+            if limit_factor > 1:
+                inputs[LIMIT_NAME] = torch.tensor([limit_factor]).numpy()
+            arrays = self._session.run(self._names, inputs)
         return {name: torch.from_numpy(array) for name, array in zip(self._names, arrays, strict=True)}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:

@@ -7,17 +7,17 @@ post-processing, such as resizing to full resolution, window by window, so that 
 from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import onnx
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from anysize.errors import InputError
 from anysize.geometry import Size, describe
-from anysize.interop.onnx.file import Session, get_fixed_size, read_file, rebuild_network, to_band_tensor
+from anysize.interop.onnx.file import Session, get_fixed_size, rebuild_network, to_band_tensor, to_raw_pixels
 from anysize.methods.poses import split_outputs
 from anysize.models.heads.dense import DenseHead
 from anysize.models.heads.mask2former.head import Mask2FormerHead
@@ -79,8 +79,10 @@ class DenseAdapter(HeadAdapter):
         logits = head.classifier(tensors[0])
         if plan.keypoints is not None and plan.keypoints.grouped:
             logits, offsets = split_outputs(logits, plan.keypoints)
-            outputs = {"heatmaps": logits.sigmoid(), "offsets": offsets}
-            return {name: F.interpolate(planes, size, mode="bilinear") for name, planes in outputs.items()}
+            # Each pixel takes the offsets of the cell under its centre, as in `PoseTile`.
+            for axis, side in enumerate(size, 2):
+                offsets = offsets.index_select(axis, (2 * torch.arange(side) + 1) * offsets.shape[axis] // (2 * side))
+            return {"heatmaps": F.interpolate(logits.sigmoid(), size, mode="bilinear"), "offsets": offsets}
         if plan.task == "keypoints":
             return {"heatmaps": F.interpolate(logits.sigmoid(), size, mode="bilinear")}
         name = "flows" if plan.task == "instance" else "scores"
@@ -113,8 +115,11 @@ class Mask2FormerAdapter(HeadAdapter):
         # Keep the best (query, class) pairs. Each mask spans the whole image, so its box does too.
         scores, indices = probabilities.flatten().topk(query_count)
         boxes = scores.new_tensor([0, 0, size[1], size[0]]).repeat(query_count, 1)
-        detections = Detections(boxes, indices % class_count, scores, masks[indices // class_count])
-        return detections.filter_and_rescore(MIN_PROBABILITY)._asdict()
+        # As in `decode_objects`, a mask is scored at the input's size. It is returned at the head's stride.
+        masks = masks[indices // class_count]
+        upsampled = F.interpolate(masks[None], size, mode="bilinear")[0]
+        detections = Detections(boxes, indices % class_count, scores, upsampled).filter_and_rescore(MIN_PROBABILITY)
+        return detections._replace(masks=masks[(scores >= MIN_PROBABILITY).nonzero()[:, 0]])._asdict()
 
 
 class MaskRCNNAdapter(HeadAdapter):
@@ -149,11 +154,38 @@ def get_raw_output_names(head: Head) -> list[str]:
     return [*find_adapter(head).raw_names, "coarsest_features"]
 
 
+class ExportedModel(nn.Module):
+    """The traced module. It maps raw pixels (1, C, H, W) to the file's outputs, followed by the head's raw outputs."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, plan: Plan, network: Network) -> None:
+        super().__init__()
+        self.network, self._plan = network, plan
+        self.register_buffer("mean", to_band_tensor(plan.input.mean * plan.input.slices))
+        self.register_buffer("std", to_band_tensor(plan.input.std * plan.input.slices))
+
+    def forward(self, image: Tensor, limit_factor: Tensor | None = None) -> dict[str, Tensor]:
+        head, normalised = self.network.head, (image - self.mean) / self.std
+        if limit_factor is not None:
+            factor = cast(int, limit_factor.item())
+            torch._check(factor >= 1)
+            head = head.with_higher_limits(factor)
+        features, adapter = self.network.features(normalised), find_adapter(head)
+        tensors = adapter.compute_raw_outputs(head, features, normalised)
+        # The feature map is copied because it may also be a raw output, and a tensor in a graph has only one name.
+        raw = dict(zip(get_raw_output_names(head), [*tensors, features[-1].clone()], strict=True))
+        return adapter.compute_file_outputs(head, tensors, (image.shape[2], image.shape[3]), self._plan) | raw
+
+
 class OnnxNetwork(Network):
     """Runs its graph with ONNX Runtime. Inputs that the graph does not support run in PyTorch, on the same weights.
 
     Padding a tile to a fixed graph's size would change what a network with attention or pooled context predicts.
     """
+
+    is_exported = True
 
     def __init__(self, plan: Plan, model: onnx.ModelProto, path: Path) -> None:
         network = rebuild_network(model, plan, path)
@@ -177,9 +209,7 @@ class OnnxNetwork(Network):
                 self._reported_fallbacks.add(unsupported)
                 say(f"{self._path.name}: {unsupported} run in PyTorch, on the file's weights.")
             return super().features(images)
-        # The graph normalises its input, so it needs the raw pixel values.
-        spec = self._input_spec
-        pixels = images.detach() * to_band_tensor(spec.std * spec.slices) + to_band_tensor(spec.mean * spec.slices)
+        pixels = to_raw_pixels(images, self._input_spec)
         return GraphOutputs([list(self._session(image).values()) for image in pixels.split(1)])
 
     def _find_unsupported(self, images: Tensor) -> str | None:
@@ -194,8 +224,3 @@ class OnnxNetwork(Network):
         if size != self.input_size(size):
             return f"tiles whose sides are not multiples of {self.spec.multiple}"
         return None
-
-
-def read_onnx(path: Path) -> tuple[Plan, Network]:
-    plan, model = read_file(path)
-    return plan, OnnxNetwork(plan, model, path).eval()
