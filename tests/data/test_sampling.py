@@ -1,3 +1,4 @@
+import cv2
 import numpy as np
 import pytest
 from hypothesis import given
@@ -102,3 +103,34 @@ def test_balanced_crops_hold_less_background(sampler, balance):
         return np.mean([draw.sample(counter).labels.class_indices() == 0 for counter in range(60)])
 
     assert background(sampler(crop=16, **balance)) < background(sampler(crop=16)) - 0.15
+
+
+def test_extra_changes_keep_labels_on_their_pixels_and_may_empty_the_crop(sampler):
+    ranges = {
+        "shear_x": (-40, 40),
+        "shear_y": (-40, 40),
+        "zoom": (0.6, 1.5),
+        "shift_x": (-0.4, 0.4),
+        "blur": (0.2, 0.4),
+    }
+    draw = sampler(crop="48x64", extra=[{"probability": 1, **ranges}])
+    for counter in range(8):
+        sample = draw.sample(counter)
+        labels = sample.labels.class_indices()
+        brightness = [np.median(sample.image[0][labels == label]) for label in np.unique(labels[sample.valid])]
+        nearest = np.abs(sample.image[0, :, :, None] - brightness).argmin(axis=2)
+        assert (np.unique(labels[sample.valid])[nearest] == labels)[sample.valid].mean() > 0.93
+        assert np.array_equal(sample.image, draw.sample(counter).image)
+    gone = sampler(crop=128, extra=[{"probability": 1, "shift_x": (1, 1), "clahe": (2, 2)}]).sample(0)
+    assert not gone.valid.any()
+    assert not gone.labels.labelled_mask().any()
+
+
+def test_filters_apply_to_the_whole_image_before_it_is_cropped(sampler):
+    plain = sampler(crop="90x120", flip=0).sample(0)
+    image = (plain.image[0] * sampler.spec.std[0] + sampler.spec.mean[0]).round().astype(np.uint8)
+    draw = sampler(crop="90x120", flip=0, filters=[{"clahe": 2}])
+    record, transform, rng = draw.place(0)
+    window = Window(20, 30, 40, 50)
+    crop = draw.render(record, transform.crop(window), rng).image[0] * sampler.spec.std[0] + sampler.spec.mean[0]
+    np.testing.assert_allclose(crop, cv2.createCLAHE(2).apply(image)[window.slices], atol=0.01)

@@ -106,7 +106,7 @@ custom_imports = dict(imports=['mine'])
         ("model = ().__class__", "attribute __class__"),
         ("a = 1 / 0", "line 1: division"),
         ("_base_ = '../_base_/models/gone.py'", "gone.py' was not found.*work_dir"),
-        ("_base_ = 'mmseg::_base_/gone.py'", "mmseg's `configs`"),
+        ("_base_ = 'mmseg::_base_/gone.py'", "pip install --no-deps mmsegmentation"),
         ("_base_ = 'one.py'", "inherits from itself"),
         ("_base_ = ['two.py', 'two.py']", "both set b"),
         ("_base_ = 'two.py'\na = {{_base_.c}}", "line 2: there is no key 'c'"),

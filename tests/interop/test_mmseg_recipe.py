@@ -22,7 +22,7 @@ def make_recipe(folder, changes="", base="mask2former"):
 
 
 def has_note(recipe, *words):
-    return any(all(word in note for word in words) for note in recipe.notes)
+    return any(all(word in note for word in words) for note in recipe.notes + recipe.weight_notes)
 
 
 def get_lr_and_decay(recipe):
@@ -97,14 +97,14 @@ def test_the_weight_of_no_object_is_kept_apart(tmp_path, classes, given, weights
 
 def test_what_only_concerns_training_is_noted(tmp_path):
     changes = """
-_base_.data.train.pipeline.append(dict(type='CLAHE'))
-model = dict(decode_head=dict(sampler=dict(type='OHEMPixelSampler'), loss_decode=[
-    dict(type='LovaszLoss'), dict(type='DiceLoss', loss_weight=3.0)]), auxiliary_head=dict(type='STDCHead'))
+_base_.data.train.pipeline.append(dict(type='RandomMosaic'))
+model = dict(decode_head=dict(sampler=dict(type='MySampler'), loss_decode=[
+    dict(type='BoundaryLoss'), dict(type='DiceLoss', loss_weight=3.0)]), auxiliary_head=dict(type='MyHead'))
 optimizer = dict(eps=1e-3)
 load_from = 'old.pth'
 """
     recipe = make_recipe(tmp_path, changes, "old_mae")
-    for word in ("CLAHE", "OHEMPixelSampler", "LovaszLoss", "STDCHead", "optimizer.eps", "--from"):
+    for word in ("RandomMosaic", "MySampler", "BoundaryLoss", "MyHead", "optimizer.eps", "--from"):
         assert has_note(recipe, word), word
     assert (recipe.settings["model"]["loss"]["dice"], recipe.settings["model"]["auxiliary"]) == (3, [])
 
@@ -112,7 +112,7 @@ load_from = 'old.pth'
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ("backbone=dict(type='HRNet'), decode_head=dict(type='OCRHead')", "backbone HRNet and the decode_head OCRHead"),
+        ("backbone=dict(type='ICNet'), decode_head=dict(type='MyHead')", "backbone ICNet and the decode_head MyHead"),
         ("neck=dict(type='JPU')", "neck JPU"),
         ("backbone=dict(type='mmpretrain.SwinTransformer')", "mmpretrain.SwinTransformer"),
         ("backbone=dict(use_abs_pos_embed=True)", "model.backbone.use_abs_pos_embed = True"),

@@ -15,7 +15,7 @@ def pixel_losses(logits: Tensor, labels: Tensor, settings: LossSettings) -> dict
     labelled = labels != IGNORE
     targets = labels.clamp(min=0)
     log_likelihood = log_probabilities.gather(1, targets[:, None])[:, 0]
-    kept = _find_hard_pixels(log_likelihood.detach().exp(), labelled, settings) if settings.hard_pixels else labelled
+    kept = _find_hard_pixels(log_likelihood.detach(), labelled, settings) if settings.hard_pixels else labelled
     total: Tensor | int = labels.numel()
     if settings.average != "all":
         total = (kept if settings.average == "hard" else labelled).sum().clamp(min=1)
@@ -76,12 +76,11 @@ def low_resolution_losses(logits: Tensor, labels: Tensor, settings: LossSettings
     return losses
 
 
-def _find_hard_pixels(likelihood: Tensor, labelled: Tensor, settings: LossSettings) -> Tensor:
-    """Return a mask (N, H, W) of the labelled pixels whose true class has the lowest `likelihood` (N, H, W)."""
-    count = settings.hard_pixels * (len(labelled) if settings.hard_per_image else 1)
-    ordered = likelihood.masked_fill(~labelled, 2).flatten().sort().values
-    limit = ordered.gather(0, (labelled.sum() - 1).clamp(0, count)[None]).clamp(min=settings.hard_below)
-    return labelled & (likelihood < limit)
+def _find_hard_pixels(log_likelihood: Tensor, labelled: Tensor, settings: LossSettings) -> Tensor:
+    """Return a mask (N, H, W) of the labelled pixels whose true class has the lowest `log_likelihood` (N, H, W)."""
+    count = min(settings.hard_pixels * (len(labelled) if settings.hard_per_image else 1), labelled.numel())
+    lowest = log_likelihood.masked_fill(~labelled, 1).flatten().topk(count, largest=False, sorted=False).values
+    return labelled & ((log_likelihood <= lowest.max()) | (log_likelihood.exp() < settings.hard_below))
 
 
 def _sum_binary_losses(

@@ -62,7 +62,7 @@ def find_shipped_base(name: str, folder: Path) -> Path | None:
     """Find a base in mmsegmentation's `configs` folder, wherever the path `name` expects that folder to be."""
     package, _, relative = name.replace("\\", "/").rpartition("::")
     parts = PurePosixPath(relative).parts
-    if package not in ("", "mmseg") or not _SHIPPED_NAME.search(relative):
+    if package not in ("", "mmseg") or not _SHIPPED_NAME.search(name.replace("\\", "/")):
         return None
     if "_base_" in parts:
         candidates = [folder.joinpath(*parts[parts.index("_base_") :])]
@@ -92,9 +92,10 @@ def explain_missing_base(error: MissingBaseError, folders: list[Path], generatio
     if generation:
         cause += f", and the config is for mmsegmentation {generation}, whose own configs are not installed"
         remedy = f"Install them with {_format_install(generation)}."
+    elif (package := error.name.rpartition("::")[0]) not in ("", "mmseg"):
+        remedy = f"Run from a folder that contains {package}'s `configs`, or give that base by its path."
     elif not _SHIPPED_NAME.search(error.name):
-        remedy = f"Bases are found relative to the config, so copy that file there, or correct _base_. {_FLAT_REMEDY}"
-        return InputError(cause, remedy, error.config)
+        remedy = "Bases are found relative to the config, so copy that file there, or correct _base_."
     else:
         present = {get_generation(folder) for folder in folders}
         cause += f", and it is not among those in {folders[0]}" if folders else ""

@@ -249,7 +249,7 @@ def _find_split(dataset: ConfigSection, root: Path, *, replaces_root: bool = Fal
     if image_folder and not mask_folder:  # Test sets often have no labels.
         return None
     images, masks = find(image_folder), find(mask_folder)
-    list_name = dataset.get("ann_file", str) or dataset.get("split", str)
+    list_name = next((dataset.get(key, str) for key in ("ann_file", "split") if dataset.values.get(key)), None)
     list_file = find(list_name) if list_name else None
     if not (images and masks and images.is_dir() and masks.is_dir()) or (list_name and not list_file):
         return None

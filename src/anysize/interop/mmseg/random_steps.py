@@ -193,13 +193,18 @@ def _read_albu_geometry(step: ConfigSection) -> Change | None:
                 "shift_y": _read_range(step, "shift_limit_y", shift),
             }
         case "Affine":
-            change = {"zoom": _read_affine(step, "scale", "x"), "rotate": _read_affine(step, "rotate", "x")}
-            for axis in "xy":
-                change[f"shift_{axis}"] = _read_affine(step, "translate_percent", axis)
-                change[f"shear_{axis}"] = _read_affine(step, "shear", axis)
-            if not step.get("keep_ratio", bool) and change["zoom"]:
-                step.note(f"{step.key} scales both axes alike.")
-            return change
+            zoom, shear_y = _read_affine(step, "scale", "x"), _read_affine(step, "shear", "y")
+            is_even = zoom is None or (zoom[0] == zoom[1] and zoom == _read_affine(step, "scale", "y"))
+            if not step.get("keep_ratio", bool) and not is_even:
+                step.note(f"{step.key} scales both axes alike here, by its factor for x.")
+            return {
+                "zoom": zoom,
+                "rotate": _read_affine(step, "rotate", "x"),
+                "shift_x": _read_affine(step, "translate_percent", "x"),
+                "shift_y": _read_affine(step, "translate_percent", "y"),
+                "shear_x": _read_affine(step, "shear", "x"),
+                "shear_y": shear_y and (-shear_y[1], -shear_y[0]),
+            }
     return None
 
 
