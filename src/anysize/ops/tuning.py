@@ -65,7 +65,11 @@ class Kernels:
     def compare(self, kernel: Callable[..., Any], arguments: tuple, device: torch.device, gradients: bool) -> None:
         """Raise AssertionError unless `kernel` on `device` matches the reference on the CPU."""
         expected = _evaluate(self.reference, arguments, torch.device("cpu"), gradients)
-        torch.testing.assert_close(_evaluate(kernel, arguments, device, gradients), expected, atol=1e-4, rtol=1e-4)
+        # torch.testing would import torch.distributed, which adds half a second to every command.
+        for found, wanted in zip(_evaluate(kernel, arguments, device, gradients), expected, strict=True):
+            is_alike = (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
+            if not (is_alike and torch.allclose(found, wanted, atol=1e-4, rtol=1e-4)):
+                raise AssertionError("Its results are not close to those of plain PyTorch.")
 
     def load(self, device: torch.device, *, gradients: bool) -> Callable[..., Any]:
         """Import the kernel for `device` and return it. Raise an exception if it differs from the reference."""
