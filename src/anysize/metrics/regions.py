@@ -7,6 +7,7 @@ one pixel to the side, and pairing regions would fail a road that is found in tw
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 
 from anysize.geometry import Window
@@ -15,7 +16,7 @@ from anysize.metrics.outcomes import ImageOutcome, MatchedObjects
 from anysize.metrics.thresholds import Kept, ThresholdCounts
 from anysize.structures import IGNORE
 from anysize.structures.raster import Raster, split_into_blocks
-from anysize.tiling.regions import RegionBlock, Regions, find_row_runs, label_regions, read_padded
+from anysize.tiling.regions import RegionBlock, Regions, find_row_runs, label_regions, label_runs, read_padded
 
 _MATCH_DIVISOR = 10
 _COUNTING_BLOCK_SIDE = 1024
@@ -140,11 +141,17 @@ def _count_block(
     areas: np.ndarray,
 ) -> ThresholdCounts:
     true_labels, true_classes = label_regions(truth, background)
-    true_labels = true_labels.ravel()
     true_areas = np.bincount(true_labels[true_labels > 0], minlength=len(true_classes) + 1)[1:]
-    pixels = np.flatnonzero((levels >= steps[0]) & (foreground != IGNORE) & (foreground != background))
-    classes = np.union1d(true_classes, np.flatnonzero(np.bincount(foreground.ravel()[pixels])))
-    true_rows = np.searchsorted(classes, true_classes)
+    # Each threshold keeps or drops whole runs of this key, so the work below follows the outlines and not the area.
+    reached = cv2.LUT(levels, np.searchsorted(steps, np.arange(256), side="right").astype(np.uint8))
+    reached[foreground == IGNORE] = 0
+    keys = ((truth.astype(np.int64) << 32) + (foreground.astype(np.int64) << 8) + reached) * (reached > 0)
+    starts, lengths, _ = find_row_runs(keys)
+    columns = (values.ravel()[starts] for values in (reached, foreground, truth, true_labels))
+    runs = np.stack([starts, lengths, *columns])
+    runs = runs[:, runs[2] > 0]
+    classes = np.union1d(true_classes, runs[3])
+    true_rows, width = np.searchsorted(classes, true_classes), truth.shape[1]
 
     def count_reaching(rows: np.ndarray, sizes: np.ndarray, weights: np.ndarray | None, length: int) -> np.ndarray:
         """Sum weights (length, A) by row, over the entries whose sizes reach each area."""
@@ -153,26 +160,23 @@ def _count_block(
         return sums[:, :0:-1].cumsum(axis=1)[:, ::-1]
 
     kept = np.zeros((len(classes), len(steps), len(areas), len(Kept)), np.int64)
-    flat_truth, flat_levels = truth.ravel(), levels.ravel()
-    unlabelled, hits = pixels[flat_truth[pixels] == IGNORE], pixels[flat_truth[pixels] == foreground.ravel()[pixels]]
-    for index, step in enumerate(steps.tolist()):
-        before = len(pixels)
-        pixels, unlabelled, hits = (some[flat_levels[some] >= step] for some in (pixels, unlabelled, hits))
-        if not len(pixels):
-            break
-        if index and len(pixels) == before:
+    for index in range(runs[2].max(initial=0)):
+        before, runs = runs.shape[1], runs[:, runs[2] > index]
+        if index and runs.shape[1] == before:
             kept[:, index] = kept[:, index - 1]
             continue
-        labels, region_classes = label_regions(np.where(levels >= step, foreground, IGNORE), background)
-        labels, rows = labels.ravel(), np.searchsorted(classes, region_classes)
-        sizes, unscored, shared = (
-            np.bincount(labels[some], minlength=len(rows) + 1)[1:] for some in (pixels, unlabelled, hits)
-        )
+        starts, lengths, _, run_classes, run_truth, true_ids = runs
+        ends, is_first = starts + lengths, starts % width == 0
+        is_first[0] = True
+        is_first[1:] |= (starts[1:] != ends[:-1]) | (run_classes[1:] != run_classes[:-1])
+        labels, region_classes = label_runs(starts[is_first], ends[np.roll(is_first, -1)], run_classes[is_first], width)
+        labels, rows = labels[np.cumsum(is_first) - 1], np.searchsorted(classes, region_classes)
+        is_hit = run_truth == run_classes
+        sizes, unscored, shared = (np.bincount(labels, lengths * some) for some in (1, run_truth == IGNORE, is_hit))
         is_matched, is_counted = _judge(sizes, sizes - unscored, shared)
         for column, weights in enumerate((is_counted, is_matched, sizes - unscored, shared), Kept.PREDICTED):
             kept[:, index, :, column] = count_reaching(rows, sizes, weights, len(classes))
-        pairs, overlaps = _count_runs((true_labels[hits].astype(np.int64) << 32) | labels[hits])
-        covered = count_reaching((pairs >> 32) - 1, sizes[(pairs & 0xFFFFFFFF) - 1], overlaps, len(true_areas))
+        covered = count_reaching(true_ids[is_hit] - 1, sizes[labels[is_hit]], lengths[is_hit], len(true_areas))
         np.add.at(kept[:, index, :, Kept.FOUND], true_rows, _MATCH_DIVISOR * covered >= true_areas[:, None])
     totals = np.column_stack([np.bincount(true_rows, weights, len(classes)) for weights in (None, true_areas)])
     return ThresholdCounts(
@@ -182,8 +186,3 @@ def _count_block(
         kept,
         int(np.count_nonzero(truth != IGNORE)),
     )
-
-
-def _count_runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    starts = np.flatnonzero(np.diff(values, prepend=-1))
-    return values[starts], np.diff(starts, append=len(values))

@@ -80,18 +80,24 @@ def _connect(first: np.ndarray, second: np.ndarray, count: int) -> np.ndarray:
     return (np.cumsum(roots == np.arange(count)) - 1)[roots]
 
 
-def label_regions(values: np.ndarray, background: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """Return the labels (h, w) of the 8-connected regions of equal values, from 1, and each region's value."""
-    starts, lengths, classes = find_row_runs(values)
-    width, kept = values.shape[1], np.flatnonzero((classes != IGNORE) & (classes != background))
-    begins, ends, kept_classes = starts[kept], (starts + lengths)[kept], classes[kept]
+def label_runs(begins: np.ndarray, ends: np.ndarray, classes: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the 8-connected region of each run, from 0, and each region's class. Runs are sorted flat ranges."""
     # These are the runs of the next row that touch a run, if only at a corner.
     lows = np.searchsorted(ends, begins + width - (begins % width > 0), side="right")
     upper, lower = expand_ranges(lows, np.searchsorted(begins, ends + width + (ends % width > 0)))
-    is_same = kept_classes[upper] == kept_classes[lower]
-    components = _connect(upper[is_same], lower[is_same], len(kept))
-    labels, region_classes = np.zeros(len(starts), np.int32), np.empty(components.max(initial=-1) + 1, np.int64)
-    labels[kept], region_classes[components] = components + 1, kept_classes
+    is_same = classes[upper] == classes[lower]
+    components = _connect(upper[is_same], lower[is_same], len(begins))
+    region_classes = np.empty(components.max(initial=-1) + 1, np.int64)
+    region_classes[components] = classes
+    return components, region_classes
+
+
+def label_regions(values: np.ndarray, background: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """Return the labels (h, w) of the 8-connected regions of equal values, from 1, and each region's value."""
+    starts, lengths, classes = find_row_runs(values)
+    kept, labels = np.flatnonzero((classes != IGNORE) & (classes != background)), np.zeros(len(starts), np.int32)
+    components, region_classes = label_runs(starts[kept], (starts + lengths)[kept], classes[kept], values.shape[1])
+    labels[kept] = components + 1
     return np.repeat(labels, lengths).reshape(values.shape), region_classes
 
 
@@ -120,6 +126,9 @@ class Regions:
         self.classes, self.background, self.measure = classes, background, measure
         self.region = region = region or Window.of(classes.size)
         self._edge_parts: list[np.ndarray] = []
+        self._only_block = None
+        if max(region.size) <= _BLOCK_SIDE:
+            self._only_block = region, *label_regions(classes.read(region)[:, :, 0], background)
         links, values, nodes, parts = [], [], 0, 0
         above, below = np.full((2, 2, region.width + 2), IGNORE, np.int64)
         for window, labels, part_classes in self._label_blocks():
@@ -144,7 +153,7 @@ class Regions:
 
     def _label_blocks(self) -> Iterator[tuple[Window, np.ndarray, np.ndarray]]:
         for window in list_blocks(self.region):
-            yield window, *label_regions(self.classes.read(window)[:, :, 0], self.background)
+            yield self._only_block or (window, *label_regions(self.classes.read(window)[:, :, 0], self.background))
 
     def blocks(self) -> Iterator[RegionBlock]:
         """Yield the blocks row by row. Regions are numbered by their first block, and by their first pixel in it."""
