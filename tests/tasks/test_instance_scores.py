@@ -117,9 +117,6 @@ def test_nothing_found_and_nothing_labelled_still_give_a_report():
     assert (empty.primary_metric, empty.as_json()["mask_ap"], empty.summary()[0]) == (0, None, ("Mask AP", "-"))
     assert missed.table()[1] == ["nut", "0", "0.00", "0.00", "0.00", "0.00", "1", "0"]
     assert missed.calibration() == {"instance.score_threshold": 0.5}
-    (example,) = missed.examples()["Images, worst first"]
-    assert example.pictures["Labels"][:9, :9].any(axis=2).all()
-    assert not example.pictures["Prediction"].any()
     json.dumps(missed.as_json(), allow_nan=False)
 
 

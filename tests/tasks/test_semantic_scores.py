@@ -54,6 +54,3 @@ def test_evaluate_scores_the_masks_that_predict_writes(tmp_path):
     evaluation = model.evaluate(data, tile=20)
     assert evaluation.images == 8
     assert evaluation.miou == pytest.approx(100 * metrics.jaccard_score(truth, predicted, average="macro"))
-    ranked = sorted(evaluation["per_image"], key=evaluation["per_image"].get)
-    assert [example.name for example in evaluation.scores.examples()["Worst images"]] == ranked[:3]
-    assert [example.name for example in evaluation.scores.examples()["Best images"]] == ranked[:-4:-1]

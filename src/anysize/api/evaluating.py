@@ -26,6 +26,7 @@ from anysize.inference.evaluation import score_records
 from anysize.inference.options import FILE_KEYS
 from anysize.inference.predictor import Predictor
 from anysize.metrics.base import Scores
+from anysize.metrics.suspects import describe_suspects
 from anysize.metrics.thresholds import Choice
 from anysize.plan.keys import Overrides, nest_keys, validate_settings
 from anysize.plan.plan import Plan
@@ -70,6 +71,8 @@ class Evaluation(JsonView):
         remarks = format_findings(missed_class_findings(self.scores, self.split))
         if self.unscored:
             remarks.insert(0, f"Left out: {count(len(self.unscored), 'image')} that could not be scored.")
+        if suspects := describe_suspects(self.scores.collected.get("suspects", [])):
+            remarks.append(suspects)
         if failure := diagnose_evaluation(self.scores):
             remarks.append(failure)
         return "\n\n".join([f"Split: {self.split}", format_scores(self.scores, in_full=True), *remarks])

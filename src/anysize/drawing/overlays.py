@@ -48,7 +48,7 @@ def draw_classes(picture: np.ndarray, indices: np.ndarray, schema: Schema) -> np
     # Working block by block keeps the temporary arrays small.
     for block in split_into_blocks(whole, _BLOCK_SIDE):
         padded = Window.between(block.top - 1, block.left - 1, block.bottom + 1, block.right + 1).intersect(whole)
-        is_edge = _find_edges(indices[padded.slices])[block.relative_to(padded).slices]
+        is_edge = find_edges(indices[padded.slices])[block.relative_to(padded).slices]
         classes = indices[block.slices]
         opacity = np.where(is_edge, _CLASS_EDGE_OPACITY, _CLASS_OPACITY).astype(np.uint16)[:, :, None]
         opacity[(classes == IGNORE) | (classes == schema.background)] = 0
@@ -56,7 +56,8 @@ def draw_classes(picture: np.ndarray, indices: np.ndarray, schema: Schema) -> np
     return picture
 
 
-def _find_edges(indices: np.ndarray) -> np.ndarray:
+def find_edges(indices: np.ndarray) -> np.ndarray:
+    """Return (H, W) bools for the pixels that differ from one of their four neighbours."""
     is_edge = np.zeros(indices.shape, bool)
     vertical_change, horizontal_change = indices[1:] != indices[:-1], indices[:, 1:] != indices[:, :-1]
     is_edge[1:] |= vertical_change
@@ -66,34 +67,32 @@ def _find_edges(indices: np.ndarray) -> np.ndarray:
     return is_edge
 
 
-def draw_errors(picture: np.ndarray, truth: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-    """Turn the picture dark grey, and paint it red where the two arrays of class indices (H, W) disagree."""
-    picture[:] = picture.mean(axis=2, keepdims=True) * 0.6
-    picture[(truth != predicted) & (truth != IGNORE) & (predicted != IGNORE)] = (255, 60, 60)
-    return picture
-
-
 def draw_objects(picture: np.ndarray, objects: Objects, size: Size, schema: Schema) -> np.ndarray:
     """Tint and outline each object in a different colour. The objects are in the coordinates of an image of `size`."""
     if picture.shape[:2] != size:
         objects = objects.warp(Transform.identity(size).resize(picture.shape[:2]))
     thickness = max(round(min(picture.shape[:2]) * _OUTLINE_WIDTH_PER_PIXEL), 1)
     for index in np.argsort(-objects.pixel_counts(), kind="stable").tolist():
-        window, mask = objects.patch(index)
         identity = index if objects.track_ids is None else int(objects.track_ids[index])
         colour = _CROWD_COLOUR if objects.crowd[index] else distinct_colour(identity)
-        pixels = picture[window.slices]
-        # A (256, 3) lookup table blends each 8-bit value with the colour.
-        tint = np.arange(256)[:, None] * (1 - _OBJECT_OPACITY) + np.array(colour) * _OBJECT_OPACITY
-        np.copyto(pixels, cv2.LUT(pixels, tint.astype(np.uint8)[None]), where=mask[:, :, None])
-        outline = min(thickness, max(min(window.size) // 16, 1))
-        inner = cv2.erode(mask.astype(np.uint8), np.ones((3, 3), np.uint8), iterations=outline, borderValue=(0,))
-        pixels[mask & (inner == 0)] = colour
+        draw_mask(picture, objects.patch(index), colour, thickness, _OBJECT_OPACITY)
     if len(schema.classes) > 1:
         names = [_to_ascii(entry.name) or str(entry.value) for entry in schema.classes]
         for cropped, class_index in zip(objects.patches(), objects.classes, strict=True):
             _draw_caption(picture, cropped, names[class_index], thickness)
     return picture
+
+
+def draw_mask(picture: np.ndarray, cropped: CroppedMask, colour: Sequence[int], thickness: int, opacity: float) -> None:
+    """Tint and outline one mask."""
+    window, mask = cropped
+    pixels = picture[window.slices]
+    # A (256, 3) lookup table blends each 8-bit value with the colour.
+    tint = np.arange(256)[:, None] * (1 - opacity) + np.array(colour) * opacity
+    np.copyto(pixels, cv2.LUT(pixels, tint.astype(np.uint8)[None]), where=mask[:, :, None])
+    outline = min(thickness, max(min(window.size) // 16, 1))
+    inner = cv2.erode(mask.astype(np.uint8), np.ones((3, 3), np.uint8), iterations=outline, borderValue=(0,))
+    pixels[mask & (inner == 0)] = colour
 
 
 def _to_ascii(name: str) -> str:
@@ -114,14 +113,14 @@ def _draw_caption(picture: np.ndarray, mask: CroppedMask, text: str, thickness: 
     cv2.putText(picture, text, (left, bottom), _FONT, scale, (255, 255, 255), 1, cv2.LINE_AA)
 
 
-def draw_keypoints(picture: np.ndarray, points: Keypoints, schema: Schema) -> np.ndarray:
+def draw_keypoints(picture: np.ndarray, points: Keypoints, schema: Schema, min_radius: float = 1) -> np.ndarray:
     """Draw labelled keypoints, with the skeleton of each object."""
     points = points[points.present & (points.channels >= 0)]
     poses: dict[int, dict[int, np.ndarray]] = {}
     for object_id, name, position in zip(points.objects.tolist(), points.names.tolist(), points.positions, strict=True):
         poses.setdefault(object_id, {})[name] = position
     bones = [(*bone, _WHITE) for pose in poses.values() for bone in _find_bones(pose, schema)]
-    return _draw_points(picture, points.positions, schema.colours()[points.channels], bones)
+    return _draw_points(picture, points.positions, schema.colours()[points.channels], bones, min_radius)
 
 
 def draw_peaks(picture: np.ndarray, peaks: Peaks, schema: Schema, tracks: np.ndarray | None = None) -> np.ndarray:
@@ -165,7 +164,11 @@ def _find_bones(pose: dict[int, np.ndarray], schema: Schema) -> Iterator[list[np
 
 
 def _draw_points(
-    picture: np.ndarray, positions: np.ndarray, colours: np.ndarray, bones: Sequence[tuple[Any, ...]]
+    picture: np.ndarray,
+    positions: np.ndarray,
+    colours: np.ndarray,
+    bones: Sequence[tuple[Any, ...]],
+    min_radius: float = 1,
 ) -> np.ndarray:
     """Each of `bones` is its two ends and its colour."""
     unit = 1 << _FRACTION_BITS
@@ -174,7 +177,7 @@ def _draw_points(
         # OpenCV puts pixel centres at integers, and anysize at half-integers.
         return np.round((position - 0.5) * unit).astype(int).tolist()
 
-    radius = min(max(max(picture.shape) / 250, 1), 8)
+    radius = min(max(max(picture.shape) / 250, min_radius), 8)
     line_width = max(round(radius / 3), 1)
     for start, end, colour in bones:
         cv2.line(picture, to_opencv(start), to_opencv(end), colour, line_width, cv2.LINE_AA, _FRACTION_BITS)

@@ -1,8 +1,6 @@
-"""Images as 8-bit RGB arrays of a bounded size, and the examples that a report shows."""
+"""Images as 8-bit RGB arrays of a bounded size."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -20,11 +18,6 @@ _OVERLAY_BYTES_PER_PIXEL = 6
 """An overlay needs memory for the picture, the labels and the JPEG."""
 _BLOCK_SIDE = 512
 _CONTRAST_SAMPLE_SIDE = 512
-_EXAMPLES_PER_END = 3
-"""A report shows this many of the worst images, and as many of the best."""
-
-DrawPictures = Callable[[], dict[str, np.ndarray]]
-"""A function that draws the pictures of an `Example`."""
 
 
 def shrink_to_fit(size: Size, max_side: int) -> Size:
@@ -81,23 +74,3 @@ class LabelPreview:
         rows = slice(*np.searchsorted(self._rows, (window.top, window.bottom)))
         columns = slice(*np.searchsorted(self._columns, (window.left, window.right)))
         self.indices[rows, columns] = indices[self._rows[rows] - window.top][:, self._columns[columns] - window.left]
-
-
-class Example(NamedTuple):
-    """A scored image, with (h, w, 3) uint8 pictures by caption."""
-
-    name: str
-    score: float
-    pictures: dict[str, np.ndarray]
-
-
-def keep_worst_and_best(examples: list[Example], name: str, score: float, draw: DrawPictures) -> None:
-    """Add an image to `examples`, which are sorted by score, if it is among the worst or the best few.
-
-    `draw` is called only if the image is added.
-    """
-    count = _EXAMPLES_PER_END
-    if len(examples) < 2 * count or not examples[count - 1].score <= score <= examples[count].score:
-        examples.append(Example(name, score, draw()))
-        examples.sort(key=lambda example: example.score)
-        del examples[count:-count]

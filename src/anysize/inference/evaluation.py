@@ -11,6 +11,7 @@ from anysize.distributed.world import World
 from anysize.inference.predictor import Predictor
 from anysize.inference.sharing import share_tiles, split_by_cost
 from anysize.metrics.base import PartialScores, Scores
+from anysize.metrics.examples import make_collectors
 from anysize.metrics.intervals import Resampling
 from anysize.metrics.outcomes import Collector
 from anysize.metrics.scorer import Scorer, unused_name
@@ -46,6 +47,7 @@ def score_records(
         costs = [predictor.count_pixels(record.size, record.region, record.rescaling) for record in named.values()]
         whole, tiled = split_by_cost(list(named), costs, world.size)
     task, schema = predictor.plan.get_task(), predictor.plan.labels
+    collectors = make_collectors(schema, float(report)) if collectors is None else collectors
     scorer = task.scorer(schema, calibrate=calibrate, target_recall=target_recall, collectors=collectors)
 
     def score(done: int, name: str, predict: Callable[[Raster], Any]) -> None:

@@ -8,11 +8,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from anysize.drawing.pictures import Example
 from anysize.metrics.boundaries import BOUNDARY_TOLERANCE
 from anysize.metrics.detection import describe_failure
 from anysize.metrics.intervals import Interval, Resampling
-from anysize.metrics.outcomes import Collector, ImageOutcome
+from anysize.metrics.outcomes import Collector, ImageOutcome, count_confusions
 from anysize.metrics.sequences import KeptPlane
 from anysize.metrics.tables import describe_choice, format_metric, tabulate_images, tabulate_objects
 from anysize.metrics.thresholds import Choice
@@ -42,7 +41,6 @@ class PartialScores(NamedTuple):
 
     statistics: dict[str, Any]
     per_image: dict[str, float | None]
-    examples: list[Example]
     planes: dict[str, KeptPlane]
     collectors: dict[str, Collector]
 
@@ -59,8 +57,6 @@ class Scores(ABC):
 
     per_image: dict[str, float | None]
     """The primary metric of each image."""
-    worst_and_best: list[Example] = field(default_factory=list)
-    """A few images, sorted by score."""
     tracks: dict[str, Any] = field(default_factory=dict)
     """The metrics of tracks by JSON key, if the labels have tracks."""
     threshold: float | None = None
@@ -123,8 +119,12 @@ class Scores(ABC):
         return {}
 
     def confusion(self) -> np.ndarray | None:
-        """Return the (K, K) confusion matrix, with a row for each labelled class, if the task has one."""
-        return None
+        """Return the confusion matrix, with a row for each labelled class, if there are several classes.
+
+        That of objects or points is (K + 1, K + 1), and its last row and column stand for nothing.
+        """
+        classes = len(self._metrics["per_class"])
+        return count_confusions(self.outcomes.values(), classes) if classes > 1 else None
 
     def curves(self) -> dict[str, Any]:
         """Return rising `thresholds`, and lists of rates at them under `images`, `objects` and perhaps `pixels`."""
@@ -188,6 +188,7 @@ class Scores(ABC):
             "remarks": self.remarks(),
             "curves": self.curves(),
             "per_image": self.per_image,
+            "suspects": self.collected.get("suspects", []),
         }
 
     def _has_negatives(self) -> bool:
@@ -243,9 +244,3 @@ class Scores(ABC):
         if self._has_negatives():
             tables["Images"] = tabulate_images(self._metrics, self.noun)
         return tables
-
-    def examples(self) -> dict[str, list[Example]]:
-        """Return the worst and the best images, by heading."""
-        half = (len(self.worst_and_best) + 1) // 2
-        worst, best = self.worst_and_best[:half], self.worst_and_best[half:][::-1]
-        return {"Worst images": worst, "Best images": best} if best else {"Images, worst first": worst}

@@ -1,6 +1,5 @@
 """Metrics of objects: COCO's mask and box AP, and counts at one score threshold."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,9 +10,6 @@ import numpy as np
 
 from anysize.analysis.linking.candidates import list_linkable, list_trackable, take_min_voxels
 from anysize.data.dataset import Record
-from anysize.drawing.overlays import draw_objects
-from anysize.drawing.pictures import EXAMPLE_SIDE, DrawPictures, render_image, shrink_to_fit
-from anysize.geometry import Size, Window, scale_size
 from anysize.methods.objects import InstancePrediction, crop_to_valid
 from anysize.methods.settings import InstanceSettings
 from anysize.metrics.base import Scores, key_by_class_name, mean_score
@@ -31,12 +27,11 @@ from anysize.metrics.outcomes import SIZE_LIMITS, Detections, MatchedObjects, Sc
 from anysize.metrics.scorer import Scorer
 from anysize.metrics.sequences import KeptPlane, list_volumes
 from anysize.structures import Labels, Schema
-from anysize.structures.objects import Objects, find_duplicates
+from anysize.structures.objects import find_duplicates
 
 _SCORE_THRESHOLDS = np.arange(1, 20) / 20
 _F1_TOLERANCE = 0.01
 """On a few images, which threshold has the very best F1 is mostly noise."""
-_MAX_OBJECTS_IN_EXAMPLE = 400
 _AP_LABELS = {"mask_ap": "Mask AP", "mask_ap50": "AP50", "mask_ap75": "AP75", "box_ap": "Box AP"}
 
 
@@ -146,7 +141,7 @@ class InstanceScorer(Scorer):
 
     def _score_image(
         self, name: str, record: Record, prediction: InstancePrediction, labels: Labels
-    ) -> tuple[ImageMatches, ScoredImage, DrawPictures]:
+    ) -> tuple[ImageMatches, ScoredImage]:
         assert labels.objects is not None
         region = record.region
         min_voxels = 0.0 if record.ref.z is None else take_min_voxels(prediction)
@@ -166,22 +161,11 @@ class InstanceScorer(Scorer):
             self.keep_frame(record, list_trackable(prediction, predicted), truth)
 
         threshold, classes = self._settings.score_threshold, len(self._schema.classes)
-
-        def draw() -> dict[str, np.ndarray]:
-            window = _choose_example_window(truth, region.size)
-            size = shrink_to_fit(window.size, EXAMPLE_SIDE)
-            picture = render_image(prediction.image, window.shift(region.top, region.left), size)
-            confident = distinct[np.asarray(distinct.scores) >= threshold]
-            return {
-                "Labels": draw_objects(picture.copy(), truth.crop(window), window.size, self._schema),
-                "Prediction": draw_objects(picture, confident.crop(window), window.size, self._schema),
-            }
-
         score, outcome = (
             mean_score(matches.masks.compute_aps(classes)[:, 0]),
             matches.detections.outcome_at(threshold, classes),
         )
-        return matches, ScoredImage(name, record, prediction.image, score, outcome, truth, predicted, threshold), draw
+        return matches, ScoredImage(name, record, prediction.image, score, outcome, truth, predicted, threshold)
 
     def _choose_by_f1(self, images: Iterable[Detections | None]) -> float:
         best = None
@@ -220,16 +204,5 @@ class InstanceScorer(Scorer):
             len(volumes),
             single_slices,
             per_image=self._per_image,
-            worst_and_best=self._examples,
             **results._asdict(),
         )
-
-
-def _choose_example_window(truth: Objects, size: Size) -> Window:
-    """Return the whole image or, if it has too many objects for a small picture, a window around one of them."""
-    if len(truth) <= _MAX_OBJECTS_IN_EXAMPLE:
-        return Window.of(size)
-    shown = scale_size(size, math.sqrt(_MAX_OBJECTS_IN_EXAMPLE / len(truth)))
-    corner = truth.windows[len(truth) // 2, :2] - np.array(shown) // 2
-    top, left = np.clip(corner, 0, np.subtract(size, shown)).tolist()
-    return Window(top, left, *shown)

@@ -9,9 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from anysize.data.dataset import Record
-from anysize.drawing.overlays import draw_keypoints, draw_peaks
-from anysize.drawing.pictures import EXAMPLE_SIDE, DrawPictures, Example, render_image, shrink_to_fit
-from anysize.geometry import Transform, Window
+from anysize.geometry import Window
 from anysize.methods.heatmaps import MIN_SCORE, KeypointPrediction
 from anysize.methods.peaks import Peaks
 from anysize.methods.settings import KeypointSettings
@@ -161,7 +159,6 @@ class _ImagePoints(NamedTuple):
     detections: Peaks
     matches: dict[float, list[PointMatches]]
     """Indexed by radius, then by channel."""
-    to_picture: Transform
     region: Window
 
 
@@ -180,7 +177,7 @@ class KeypointScorer(Scorer):
 
     def _score_image(
         self, name: str, record: Record, prediction: KeypointPrediction, labels: Labels
-    ) -> tuple[_ImagePoints, ScoredImage, DrawPictures]:
+    ) -> tuple[_ImagePoints, ScoredImage]:
         assert labels.keypoints is not None
         region, threshold = record.region, self._settings.effective_threshold
         peaks = prediction.peaks(0 if self._one_object else min(MIN_SCORE, threshold), region)
@@ -196,13 +193,7 @@ class KeypointScorer(Scorer):
         )
         outcome = list_detections(matches[self._radius], region).outcome_at(threshold, len(self._schema.classes))
         scored = ScoredImage(name, record, prediction.image, score, outcome, truth, peaks, threshold, self._radius)
-        to_picture = Transform.identity(region.size).resize(shrink_to_fit(region.size, EXAMPLE_SIDE))
-
-        def draw() -> dict[str, np.ndarray]:
-            # `_draw_example` adds the points at the end, once the score threshold is known.
-            return {"Image": render_image(prediction.image, region, to_picture.canvas)}
-
-        return _ImagePoints(truth, peaks, matches, to_picture, region), scored, draw
+        return _ImagePoints(truth, peaks, matches, region), scored
 
     def _match(self, truth: Keypoints, peaks: Peaks) -> dict[float, list[PointMatches]]:
         channels = [(truth[truth.channels == k], peaks[peaks.channels == k]) for k in range(len(self._schema.classes))]
@@ -245,7 +236,6 @@ class KeypointScorer(Scorer):
             oks_ap=self._compute_oks_ap(threshold),
             shift=shift,
             per_image=self._per_image,
-            worst_and_best=[self._draw_example(example, threshold) for example in self._examples],
             **results._asdict(),
         )
 
@@ -291,7 +281,7 @@ class KeypointScorer(Scorer):
 
         matches = matches_at(self._radius)
         errors = [
-            match.errors(0 if self._one_object else threshold, max_error=math.hypot(*image.to_picture.source))
+            match.errors(0 if self._one_object else threshold, max_error=math.hypot(*image.region.size))
             for match, image in zip(matches, images, strict=True)
         ]
         is_match = np.concatenate([match.is_match[match.detections.scores >= threshold] for match in matches])
@@ -302,12 +292,3 @@ class KeypointScorer(Scorer):
             true_positives=int(is_match.sum()),
             false_positives=int((~is_match).sum()),
         )
-
-    def _draw_example(self, example: Example, threshold: float) -> Example:
-        image, picture = self._statistics[example.name], example.pictures["Image"]
-        reported = image.detections.filter_by_score(threshold)
-        pictures = {
-            "Labels": draw_keypoints(picture.copy(), image.labels.warp(image.to_picture), self._schema),
-            "Prediction": draw_peaks(picture.copy(), reported.warp(image.to_picture), self._schema),
-        }
-        return example._replace(pictures=pictures)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from anysize.data.dataset import Record
 from anysize.geometry import Window
+from anysize.structures.boxes import box_areas, find_overlaps, shared_box_areas
 from anysize.structures.raster import Raster
 
 SIZE_LIMITS = {"small": 32**2, "medium": 96**2, "large": np.inf}
@@ -75,6 +76,8 @@ class ImageOutcome(NamedTuple):
     """The highest score of a predicted object."""
     is_counted: bool = True
     """False if the image has no labelled pixel, or is a slice of a stack whose first slice has all the counts."""
+    confused: tuple[tuple[int, int], ...] = ()
+    """The labelled and the predicted class of each missed object or point that has a false alarm in its place."""
 
     @classmethod
     def of(cls, labelled: Iterable[MatchedObjects], predicted: Iterable[MatchedObjects], classes: int) -> Self:
@@ -145,7 +148,39 @@ class Detections(NamedTuple):
 
     def outcome_at(self, threshold: float, classes: int) -> ImageOutcome:
         labelled = self.labelled._replace(is_matched=self.labelled.scores >= threshold)
-        return ImageOutcome.of([labelled], [self.predicted.select(self.predicted.scores >= threshold)], classes)
+        predicted = self.predicted.select(self.predicted.scores >= threshold)
+        outcome = ImageOutcome.of([labelled], [predicted], classes)
+        if len(outcome.classes) < 2:
+            return outcome
+        return outcome._replace(
+            confused=_pair_mistakes(*(side.select(~side.is_matched) for side in (labelled, predicted)))
+        )
+
+
+def _pair_mistakes(misses: MatchedObjects, false_alarms: MatchedObjects) -> tuple[tuple[int, int], ...]:
+    """Return the classes of the pairs that differ in class and share half of the larger box, the closest first."""
+    rows, columns = find_overlaps(misses.boxes, false_alarms.boxes)
+    first, second = misses.boxes[rows], false_alarms.boxes[columns]
+    shares = shared_box_areas(first, second) / np.maximum(box_areas(first), box_areas(second))
+    shares[misses.classes[rows] == false_alarms.classes[columns]] = 0
+    partners: dict[int, int] = {}
+    for pair in np.argsort(-shares, kind="stable")[: np.count_nonzero(shares >= 0.5)]:
+        if rows[pair] not in partners and not false_alarms.is_matched[columns[pair]]:
+            partners[rows[pair]], false_alarms.is_matched[columns[pair]] = columns[pair], True
+    return tuple((int(misses.classes[row]), int(false_alarms.classes[column])) for row, column in partners.items())
+
+
+def count_confusions(outcomes: Iterable[ImageOutcome], classes: int) -> np.ndarray:
+    """Return (K + 1, K + 1) counts of objects by labelled and by predicted class. The last index stands for nothing."""
+    matrix = np.zeros((classes + 1, classes + 1), np.int64)
+    for outcome in outcomes:
+        objects, matched = (outcome.counts[..., count].sum(axis=1).T for count in (Count.OBJECTS, Count.MATCHED))
+        matrix[outcome.classes, outcome.classes] += matched[0]
+        matrix[outcome.classes, -1] += objects[0] - matched[0]
+        matrix[-1, outcome.classes] += objects[1] - matched[1]
+        for labelled, predicted in outcome.confused:
+            matrix[[labelled, labelled, -1], [predicted, -1, predicted]] += (1, -1, -1)
+    return matrix
 
 
 class ScoredImage(NamedTuple):

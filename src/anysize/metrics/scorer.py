@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anysize.data.dataset import Record
-from anysize.drawing.pictures import DrawPictures, Example, keep_worst_and_best
 from anysize.metrics.base import PartialScores, Scores
 from anysize.metrics.intervals import Resampling
 from anysize.metrics.outcomes import Collector, Detections, ImageOutcome, ScoredImage
@@ -60,15 +59,12 @@ class Scorer(ABC):
         self._collectors = dict(collectors or {})
         self._statistics: dict[str, Any] = {}
         self._per_image: dict[str, float | None] = {}
-        self._examples: list[Example] = []
         self._planes: dict[str, KeptPlane] = {}
         self._kept: KeptPlane | None = None
 
     @abstractmethod
-    def _score_image(
-        self, name: str, record: Record, prediction: Any, labels: Labels
-    ) -> tuple[Any, ScoredImage, DrawPictures]:
-        """Return an image's statistics, what collectors see of it, and a function that draws it as an example."""
+    def _score_image(self, name: str, record: Record, prediction: Any, labels: Labels) -> tuple[Any, ScoredImage]:
+        """Return an image's statistics, and what collectors see of it."""
 
     @abstractmethod
     def _compute_scores(self, resampling: Resampling) -> Scores: ...
@@ -93,12 +89,10 @@ class Scorer(ABC):
         """Score the record's region of an image, given the prediction from `Method.merge`."""
         name = name or unused_name(record, self._statistics)
         self._kept = None
-        statistics, scored, draw = self._score_image(name, record, prediction, labels)
-        if scored.score is not None:
-            keep_worst_and_best(self._examples, name, scored.score, draw)
+        statistics, scored = self._score_image(name, record, prediction, labels)
         for collector in self._collectors.values():
             collector.add(scored)
-        # This comes last because drawing reads the image again, and an image that fails must not be counted.
+        # This comes last because a collector may read the image again, and an image that fails must not be counted.
         self._statistics[name], self._per_image[name] = statistics, scored.score
         if self._kept is not None:
             self._planes[name] = self._kept
@@ -114,16 +108,14 @@ class Scorer(ABC):
 
     def partial_scores(self) -> PartialScores:
         """Return what this rank has scored, to be sent to the rank that computes the result."""
-        return PartialScores(self._statistics, self._per_image, self._examples, self._planes, self._collectors)
+        return PartialScores(self._statistics, self._per_image, self._planes, self._collectors)
 
     def merge(self, parts: Sequence[PartialScores], names: Sequence[str]) -> None:
         """Add the other ranks' statistics, and put the images in the order of `names`."""
-        for statistics, per_image, examples, planes, collectors in parts:
+        for statistics, per_image, planes, collectors in parts:
             self._planes |= planes
             self._statistics |= statistics
             self._per_image |= per_image
-            for example in list(examples):
-                keep_worst_and_best(self._examples, example.name, example.score, example.pictures.copy)
             for key, collector in collectors.items():
                 if self._collectors.setdefault(key, collector) is not collector:
                     self._collectors[key].merge(collector)

@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anysize.data.dataset import Record
-from anysize.drawing.overlays import draw_classes, draw_errors
-from anysize.drawing.pictures import EXAMPLE_SIDE, DrawPictures, LabelPreview, render_image, shrink_to_fit
 from anysize.geometry import Window
 from anysize.io.calibration import Calibration
 from anysize.methods.pixels import ScoreBlock, SemanticPrediction
@@ -165,7 +163,7 @@ class SemanticScorer(Scorer):
 
     def _score_image(
         self, name: str, record: Record, prediction: SemanticPrediction | StoredScores, labels: Labels
-    ) -> tuple[_ImageStatistics, ScoredImage, DrawPictures]:
+    ) -> tuple[_ImageStatistics, ScoredImage]:
         region, schema, threshold = record.region, self._schema, self._settings.effective_threshold
         stored, truth = self._predict(name, region, prediction, labels)
         image, classes = stored.image, len(schema.classes)
@@ -182,23 +180,9 @@ class SemanticScorer(Scorer):
             confidence = Confidence(stored.levels, self._levels)
         outcome = compare_regions(truth, predicted, region, classes, find_background(schema), confidence)
         outcome = outcome._replace(is_counted=bool(matrix.any()))
-
-        def draw() -> dict[str, np.ndarray]:
-            size = shrink_to_fit(region.size, EXAMPLE_SIDE)
-            true_preview, predicted_preview = LabelPreview(region, size), LabelPreview(region, size)
-            for window in list_blocks(region):
-                true_preview.add(window, truth.read(window)[:, :, 0])
-                predicted_preview.add(window, predicted.read(window)[:, :, 0])
-            picture = render_image(image, region, size)
-            return {
-                "Labels": draw_classes(picture.copy(), true_preview.indices, schema),
-                "Prediction": draw_classes(picture.copy(), predicted_preview.indices, schema),
-                "Errors": draw_errors(picture, true_preview.indices, predicted_preview.indices),
-            }
-
         cells, score = np.flatnonzero(matrix), mean_score(class_scores(matrix)["iou"])
         scored = ScoredImage(name, record, image, score, outcome, truth, predicted, threshold)
-        return _ImageStatistics(np.stack([cells, matrix.flat[cells]]), outcome, curve), scored, draw
+        return _ImageStatistics(np.stack([cells, matrix.flat[cells]]), outcome, curve), scored
 
     def _compute_scores(self, resampling: Resampling) -> SemanticScores:
         images, classes = self._statistics.values(), len(self._schema.classes)
@@ -220,5 +204,4 @@ class SemanticScorer(Scorer):
             outcomes={name: image.outcome for name, image in self._statistics.items()},
             curve_points=PooledCounts(curves).compute_curves(COARSE_THRESHOLDS) if curves else {},
             per_image=self._per_image,
-            worst_and_best=self._examples,
         )

@@ -16,10 +16,13 @@ from anysize.geometry.sizes import scale_size
 from anysize.inference.evaluation import score_records
 from anysize.inference.predictor import Predictor
 from anysize.metrics.base import Scores
+from anysize.metrics.examples import make_collectors
 from anysize.models.network import Network
 from anysize.plan.plan import Plan
 
 _MIN_IMAGES = 3
+_GALLERY_SHARE = 0.5
+"""A run's report has fewer pictures than an evaluation's, since their time comes out of the budget."""
 _SHRINK_FACTOR, _MAX_SHRINK_STEPS = 0.85, 40
 _ONE_PIXEL_SHARE = 1e-9
 """A share of an image's area that rounds to one pixel, whose prediction still costs a whole tile."""
@@ -124,7 +127,10 @@ class Validator:
                 buffer.copy_(value)
         # With sparse labels, all false objects count but only a few true ones, which would give too high a threshold.
         calibrate = self._split == "val" and not self._dataset.is_sparse
-        scores = score_records(world, self._predictor, self._dataset, records, self._lost, calibrate=calibrate)
+        collectors = make_collectors(self._dataset.schema, _GALLERY_SHARE)
+        scores = score_records(
+            world, self._predictor, self._dataset, records, self._lost, calibrate=calibrate, collectors=collectors
+        )
         self._lost.require_most_of(self._split, RESTORE_AND_RESUME)
         # The threads that load batches may find more lost files at any moment, so all ranks use rank 0's list.
         lost_images = world.broadcast(set(self._lost.errors))
