@@ -102,6 +102,8 @@ custom_imports = dict(imports=['mine'])
         ("a = (1,\n", "line 1"),
         ("import glob\nn = len(glob.glob('*'))\nmodel = dict(n=n)", r"line 3: .*line 2 glob.glob\(\)"),
         ("from mine import CLASSES\nmodel = dict(n=len(CLASSES))", "line 2: 'mine.CLASSES' is imported"),
+        ("import x\nsteps = []\ndata = dict(pipeline=steps)\nsteps.append(x.make())", r"line 4: x.make\(\)"),
+        ("import x\nmodel = dict(head={})\nhead = model['head']\nhead['n'] = x.count()", r"line 4: x.count\(\)"),
         ("while True: pass", "While"),
         ("model = ().__class__", "attribute __class__"),
         ("a = 1 / 0", "line 1: division"),
@@ -163,3 +165,22 @@ def test_any_expression_is_refused_or_has_pythons_value(tmp_path_factory, expres
         with contextlib.suppress(InputError):
             value = read_config(tmp_path_factory.getbasetemp(), f"model = {expression}").values["model"]
             assert value == eval(expression)
+
+
+def test_code_in_settings_that_training_does_not_need_is_skipped(tmp_path):
+    text = """
+import random
+backends = [dict(type='LocalVisBackend')]
+visualizer = dict(backends=backends)
+backends.append(dict(name=random.choice('ab')))
+model = dict(n=1)
+"""
+    config = read(tmp_path, text)
+    assert config.values == {"model": {"n": 1}}
+    assert "visualizer" in config.notes[0]
+
+
+def test_changing_part_of_an_unknown_base_does_not_make_it_known(tmp_path):
+    (tmp_path / "base.py").write_text("import mine\noptimizer = mine.make_optimizer()")
+    with pytest.raises(InputError, match=r"base\.py: line 2"):
+        read(tmp_path, "_base_ = 'base.py'\noptimizer = dict(lr=0.1)")

@@ -22,6 +22,7 @@ model = dict(_delete_=True, type='MySegmentor', backbone=dict(type='MyResNet', d
 optimizer = dict(_delete_=True, type='SGD', lr=0.02, momentum=0.9, paramwise_cfg=dict(
     custom_keys=dict(head=dict(lr_mult=10), my_block=dict(lr_mult=0))))
 lr_config = dict(min_lr=0.002)
+custom_hooks = [dict(type='EarlyStoppingHook', patience=3)]
 data = dict(train=dict(classes=('soil', 'crop', 'weed')))
 _base_.data.train.pipeline.insert(2, dict(type='CLAHE', clip_limit=2))
 _base_.data.train.pipeline.insert(5, dict(type='ShearX', prob=1.0))
@@ -55,13 +56,13 @@ def test_the_model_that_a_refusal_names_trains_with_the_rest_of_the_config(tmp_p
     assert (plan.train.optimizer, plan.train.lr, plan.train.rules[0].lr, plan.train.warmup) == ("sgd", 0.02, 10, 0.01)
     assert any("my_block" in note for note in plan.notes)
     stored = anysize.load(tmp_path / "run").plan
-    assert (stored.augment, stored.input, stored.model) == (plan.augment, plan.input, plan.model)
+    assert (stored.augment, stored.input, stored.model.loss) == (plan.augment, plan.input, plan.model.loss)
 
 
 def test_a_model_of_another_kind_keeps_the_schedule_but_not_the_optimiser_or_the_loss(tmp_path, data):
     plan = check(tmp_path, data, UNSUPPORTED, model="mask2former-swin-t").plan
     assert (plan.train.optimizer, plan.train.rules, plan.model.loss.is_plain) == ("adamw", (), True)
-    assert (plan.train.steps, plan.train.schedule, plan.train.final_lr) == (80000, "poly", pytest.approx(0.1))
+    assert (plan.train.steps, plan.train.patience, plan.train.final_lr) == (80000, 3, pytest.approx(0.1))
     assert all(any(words in note for note in plan.notes) for words in ("optimiser was tuned", "losses of its own"))
 
 

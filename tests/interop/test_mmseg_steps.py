@@ -1,5 +1,6 @@
 """Losses and pipeline steps, against what `benchmarks/mmseg_steps.py` recorded from mmsegmentation."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -138,9 +139,10 @@ def test_options_are_followed_noted_or_refused():
 def test_an_imported_model_applies_the_clahe_of_its_test_pipeline(tmp_path, after_resize):
     case = Path(__file__).with_name("mmseg_cases") / "mask2former_beit"
     steps = [{"type": "CLAHE", "clip_limit": 3.0, "tile_grid_size": (2, 3)}, {"type": "Resize", "scale": (70, 50)}]
+    loaders = {"type": "LoadImageFromFile"}, {"type": "LoadMyAnnotations"}
     text = read_checkpoint(case / "checkpoint.pth")["meta"]["cfg"]
     for name, pipeline in {"filtered": steps[::-1] if after_resize else steps, "plain": []}.items():
-        (tmp_path / f"{name}.py").write_text(f"{text}\ntest_pipeline = {[{'type': 'LoadImageFromFile'}, *pipeline]}")
+        (tmp_path / f"{name}.py").write_text(f"{text}\ntest_pipeline = {[*loaders, *pipeline]}")
         anysize.convert(tmp_path / f"{name}.py", case / "checkpoint.pth", out=tmp_path / name)
 
     def equalise(image):
@@ -155,3 +157,33 @@ def test_an_imported_model_applies_the_clahe_of_its_test_pipeline(tmp_path, afte
         model.predict(pixels, device="cpu")
         inputs.append(seen[-1])
     assert torch.equal(*inputs)
+
+
+@pytest.mark.parametrize("wrong", [None, 0, -1, 0.5, 1e9, "x", [], [0], [3, -1], {}, True, [{}], [[1, 2]]], ids=str)
+def test_no_wrong_option_gives_a_traceback(wrong):
+    holes = {"type": "RandomCutOut", "prob": 1, "n_holes": 2, "cutout_ratio": (0.1, 0.2), "fill_in": 0}
+    others = [
+        albu({"type": "OneOf", "transforms": [{"type": "CLAHE", "clip_limit": 2, "tile_grid_size": (2, 2), "p": 1}]}),
+        albu({"type": "CoarseDropout", "p": 1, "max_holes": 2, "min_height": 2, "fill_value": 0}),
+        albu({"type": "ColorJitter", "p": 1, "brightness": 0.1, "hue": 0.1}),
+        albu({"type": "GaussNoise", "p": 1, "var_limit": 9}),
+    ]
+    refusals = 0
+    for step in (*CASES["steps"].values(), holes, *others):
+        step = copy.deepcopy(step)
+        options = step
+        while "transforms" in options:
+            options = options["transforms"][0]
+        for name, value in list(options.items()):
+            options[name] = wrong
+            try:
+                augment, _ = read_steps(step)
+            except InputError:
+                refusals += 1
+            else:
+                rng, pixels = np.random.default_rng(0), RECORDED["image"].astype(np.float32)
+                move(Transform.identity((30, 40)), Window(0, 0, 30, 40), augment, rng)
+                change_pixels(pixels, np.ones((30, 40), bool), SPEC, augment, rng)
+                assert np.isfinite(pixels).all()
+            options[name] = value
+    assert refusals

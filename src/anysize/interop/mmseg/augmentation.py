@@ -12,6 +12,7 @@ from anysize.interop.mmseg.pipeline import (
     FORMATTING_STEPS,
     format_size,
     get_preprocessor,
+    is_label_step,
     read_filter,
     read_resize,
     read_scales,
@@ -64,6 +65,8 @@ def read_augment(config: ConfigSection, steps: list[ConfigSection], spec: InputS
                 _add_changes(augment, read_changes(step, std))
             case kind if kind in FILTER_STEPS:
                 augment["filters"] += (read_filter(step),)
+            case kind if is_label_step(step):
+                step.note_ignored(f"{kind}. The masks are read as they are stored, so check the table of classes")
             case "Pad":
                 pad_size = pad_size or step.get("size", SizeSetting)
             case kind if kind not in (*FORMATTING_STEPS, "GenerateEdge"):  # A head finds edges in the labels itself.

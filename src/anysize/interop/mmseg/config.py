@@ -26,9 +26,8 @@ from anysize.interop.mmseg.interpreter import (
     FLAT_CONFIG_REMEDY,
     ExpressionEvaluator,
     StatementInterpreter,
-    UnknownValue,
 )
-from anysize.interop.mmseg.values import BoundedOperations, InheritedDict, OpaqueName
+from anysize.interop.mmseg.values import BoundedOperations, InheritedDict, OpaqueName, UnknownValue
 from anysize.interop.section import ConfigSection
 from anysize.io.text import read_text
 

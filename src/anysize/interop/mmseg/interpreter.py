@@ -6,11 +6,17 @@ import re
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from anysize.errors import InputError
-from anysize.interop.mmseg.values import BUILTINS, BoundedOperations, InheritedDict, NeedsExecutionError, OpaqueName
+from anysize.interop.mmseg.values import (
+    BUILTINS,
+    BoundedOperations,
+    InheritedDict,
+    NeedsExecutionError,
+    OpaqueName,
+    UnknownValue,
+)
 
 FLAT_CONFIG_REMEDY = (
     "Replace the expression with its value, or give the flat config that mmsegmentation saves in its work_dir."
@@ -20,15 +26,6 @@ _PLACEHOLDER = re.compile(r"\{\{([^{}]*)\}\}")
 _CONVERSIONS: dict[int, Callable[[Any], str]] = {ord("r"): repr, ord("s"): str}
 _UNPACK = object()
 """The stand-in key of a `**mapping` entry."""
-
-
-@dataclass(frozen=True)
-class UnknownValue:
-    """Marks a variable whose value needs the config to be executed. That is an error only if the variable is used."""
-
-    cause: str
-    line: int
-    path: str
 
 
 class ExpressionEvaluator:
@@ -244,11 +241,39 @@ class StatementInterpreter:
 
     def _defer_error(self, statement: ast.stmt, error: NeedsExecutionError) -> None:
         """Allow a variable that cannot be evaluated, such as a work_dir with the date in it, until it is used."""
-        targets = statement.targets if isinstance(statement, ast.Assign) else []
-        if len(targets) != 1 or not isinstance(targets[0], ast.Name):
+        names = self._find_changed_names(statement)
+        if not names or "_base_" in names:
             cause = f"line {self.evaluator.line}: {error}, and configs are never run"
             raise InputError(cause, FLAT_CONFIG_REMEDY, self.path) from None
-        self.evaluator.assign(targets[0], UnknownValue(str(error), self.evaluator.line, self.path))
+        self.evaluator.names.update(dict.fromkeys(names, UnknownValue(str(error), self.evaluator.line, self.path)))
+
+    def _find_changed_names(self, statement: ast.stmt) -> list[str]:
+        """Return all variables that an assignment or a method call may change, or none if that cannot be told."""
+        match statement:
+            case ast.Assign(targets=[ast.Name(id=name)]):
+                return [name]
+            case ast.Assign(targets=[target]) | ast.AugAssign(target=target):
+                pass
+            case ast.Expr(value=ast.Call(func=ast.Attribute(value=target))):
+                pass
+            case _:
+                return []
+        while isinstance(target, ast.Attribute | ast.Subscript):
+            target = target.value
+        variables = self.evaluator.names
+        if not isinstance(target, ast.Name) or isinstance(variables.get(target.id), OpaqueName | UnknownValue | None):
+            return []
+        # A list such as train_pipeline is also part of the dataloader that was made from it.
+        changed = self._list_containers(variables[target.id])
+        return [target.id, *(name for name, value in variables.items() if changed & self._list_containers(value))]
+
+    def _list_containers(self, value: Any) -> set[int]:
+        """Return the identities of the lists and dictionaries in `value`."""
+        self.evaluator.operations.spend(1)
+        if not isinstance(value, dict | list | tuple):
+            return set()
+        items = value.values() if isinstance(value, dict) else value
+        return set().union(() if isinstance(value, tuple) else [id(value)], *map(self._list_containers, items))
 
     def _run_statement(self, node: ast.stmt) -> None:
         evaluator = self.evaluator

@@ -1,5 +1,6 @@
 """Reading how a config prepares images and predicts: normalisation, resizing, padding, sliding windows and TTA."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -43,6 +44,11 @@ class PredictionPipeline:
     """The keys of the plan's `inference` section."""
     unsupported: list[str] = field(default_factory=list)
     """Descriptions of the steps that change predictions but cannot be reproduced."""
+
+
+def is_label_step(step: ConfigSection) -> bool:
+    """Return whether a step is a user's own way of loading labels, which cannot change a prediction."""
+    return step.kind != "LoadAnnotations" and bool(re.search("Load.*Annotation", step.kind))
 
 
 def format_size(size: Size) -> str:
@@ -137,6 +143,8 @@ def read_prediction_pipeline(
     tta_step = next((step for step in steps if step.kind == "MultiScaleFlipAug"), None)
     is_normalised = is_resized = False
     for step in flatten_pipeline(steps):
+        if is_label_step(step):
+            continue
         if step.kind == "Normalize":
             is_normalised = True
         elif step.kind in ("Resize", "ResizeShortestEdge", "ResizeToMultiple"):
@@ -221,7 +229,7 @@ def _add_1x_tta(config: ConfigSection, pipeline: PredictionPipeline) -> None:
         pipeline.inference["tta_resize"] = read_resize(resizes[0], scales[0], is_0x=False)
     elif not (resizes and resizes[0].get("keep_ratio", bool)):
         pipeline.inference["tta_resize"] = Resize()
-    kinds = {step.kind for step in (*steps, *config.sections("tta_pipeline"))}
+    kinds = {step.kind for step in (*steps, *config.sections("tta_pipeline")) if not is_label_step(step)}
     followed = {"Resize", "RandomFlip", "TestTimeAug", *(FILTER_STEPS if pipeline.filters else ())}
     ignored = kinds - FORMATTING_STEPS - followed
     ignored |= {f"the {direction} flip" for direction in directions - {"horizontal"}}

@@ -24,6 +24,7 @@ _SCHEDULES = {
     **dict.fromkeys(("MultiStepLR", "StepLR", "step", "Step"), "step"),
     **dict.fromkeys(("fixed", "Fixed"), "constant"),
 }
+_HOOKS_WITHOUT_EFFECT = ("EmptyCacheHook", "SyncBuffersHook", "SegVisualizationHook")
 _MAX_MILESTONES = 100
 _Multipliers = dict[str, tuple[float, float]]
 """The factors on the learning rate and on the weight decay, by parameter name."""
@@ -64,7 +65,11 @@ def read_train(config: ConfigSection, model: ModelSettings, *, is_other_model: b
         train["seed"] = seed
     config.section("auto_scale_lr").note_unless(enable=False)
     for custom_hook in config.sections("custom_hooks"):
-        custom_hook.note_ignored(f"{custom_hook.kind} ({custom_hook.key})")
+        if custom_hook.kind == "EarlyStoppingHook":
+            train["patience"] = patience = custom_hook.get("patience", PositiveInt, 5)
+            config.note(f"The run ends early if {patience} validations are no better than the {patience} before them.")
+        elif custom_hook.kind not in _HOOKS_WITHOUT_EFFECT:
+            custom_hook.note_ignored(f"{custom_hook.kind} ({custom_hook.key})")
     return train | _read_schedule(config, settings.get("lr"), accumulate)
 
 
@@ -232,14 +237,16 @@ def _read_schedule(config: ConfigSection, lr: float | None, accumulate: int) -> 
         iterations = None
     length = _RunLength(iterations or epochs, in_epochs=not iterations)
     train: dict[str, Any] = {}
+    interval = loop.get("val_interval", PositiveInt) or config.section("evaluation").get("interval", PositiveInt)
     if iterations:
         train["steps"] = max(iterations // accumulate, 1)
-        interval = loop.get("val_interval", PositiveInt) or config.section("evaluation").get("interval", PositiveInt)
         if interval:
             train["validate_every"] = max(interval // accumulate, 1)
     elif epochs:
         train["epochs"] = epochs
         config.note("An epoch here has enough crops to cover the training images once, rather than one crop of each.")
+        if interval and interval > 1:
+            config.note_ignored(f"the validation interval of {interval} epochs")
 
     schedulers = config.sections("param_scheduler") or config.sections("lr_config")
     if schedulers or "optimizer" in config or "optim_wrapper" in config:

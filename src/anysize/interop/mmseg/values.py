@@ -6,6 +6,7 @@ import operator
 import posixpath
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 _MAX_STEPS = 1_000_000
@@ -17,6 +18,15 @@ _CHARACTERS_PER_STEP = 16
 
 class NeedsExecutionError(Exception):
     """Raised for valid Python whose value could only be found by executing the config."""
+
+
+@dataclass(frozen=True)
+class UnknownValue:
+    """Marks a variable whose value needs the config to be executed. That is an error only if the variable is used."""
+
+    cause: str
+    line: int
+    path: str
 
 
 class OpaqueName(str):
@@ -35,7 +45,10 @@ class InheritedDict(dict[Any, Any]):
 
     def update(self, *others: Any, **named: Any) -> None:  # type: ignore[override]
         for key, value in dict(*others, **named).items():
-            if isinstance(value, dict) and isinstance(self.get(key), dict) and not value.get("_delete_"):
+            is_merged = isinstance(value, dict) and not value.get("_delete_")
+            if is_merged and isinstance(self.get(key), UnknownValue):
+                continue  # What is merged into an unknown value is unknown too.
+            if is_merged and isinstance(self.get(key), dict):
                 self[key] = InheritedDict(self[key])
                 self[key].update(value)
             else:
