@@ -16,6 +16,7 @@ from anysize.errors import InputError
 
 if TYPE_CHECKING:
     from anysize.api.checking import Check, check
+    from anysize.api.comparing import Comparison, compare
     from anysize.api.converting import convert, export
     from anysize.api.demo import demo
     from anysize.api.doctor import Doctor, doctor
@@ -26,12 +27,14 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Check",
+    "Comparison",
     "Doctor",
     "Evaluation",
     "InputError",
     "Model",
     "Probe",
     "check",
+    "compare",
     "convert",
     "demo",
     "doctor",
@@ -48,6 +51,7 @@ __all__ = [
 # Imported on first use, so that `anysize --help` does not wait for torch.
 _MODULES = {
     "api.checking": ("Check", "check"),
+    "api.comparing": ("Comparison", "compare"),
     "api.converting": ("convert", "export"),
     "api.evaluating": ("Evaluation",),
     "api.model": ("Model", "evaluate", "load", "predict"),

@@ -5,27 +5,27 @@ import time
 from collections import ChainMap
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from anysize.api.arguments import PathLike, as_path, inherit_architecture, is_recipe, make_recipe, merge_flags
 from anysize.api.arrays import ARRAYS_FOLDER, Arrays, collect_arrays
 from anysize.api.checking import read_and_plan
+from anysize.api.folds import CrossValidator, FoldSchedule, check_fold_count, keep_folder_free, read_schedule
 from anysize.api.loading import locate_model
 from anysize.api.model import Model, load
 from anysize.api.probing import add_module_to_request, wrap
+from anysize.api.runs import PreparedRun, end_runs, train_on_other_rank, train_run
 from anysize.data.dataset import Dataset
-from anysize.data.open import open_dataset
 from anysize.distributed.launch import join_job
 from anysize.distributed.ranks import RankInfo, find_rank, is_launched
 from anysize.distributed.world import World
 from anysize.errors import InputError
 from anysize.findings import Finding, count
 from anysize.models.custom import Wrapped, use_module
-from anysize.models.network import Network
 from anysize.plan.files import PLAN_FILE, build_plan_network, read_yaml
 from anysize.plan.keys import Overrides, merge_settings
 from anysize.plan.plan import Plan
@@ -37,7 +37,6 @@ from anysize.report.html import write_run_report
 from anysize.report.text import format_findings, format_run
 from anysize.training import resuming, run
 from anysize.training.device_check import find_fallback
-from anysize.training.loop import Trainer
 from anysize.training.signals import deliver_postponed_signal
 from anysize.training.state import RunState, list_images
 from anysize.training.transfer import initialise_network
@@ -53,17 +52,7 @@ class _Arguments:
     start_from: PathLike | None
     pretrained: bool
     overrides: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class _PreparedRun:
-    """A run that is ready to be trained. `checkpoint` is empty unless the run is resumed."""
-
-    plan: Plan
-    dataset: Dataset
-    network: Network
-    state: RunState
-    checkpoint: dict[str, Tensor] = field(default_factory=dict)
+    folds: int | None
 
 
 def train(
@@ -86,6 +75,7 @@ def train(
     device: str | None = None,
     devices: int | None = None,
     nodes: int | None = None,
+    folds: int | None = None,
     axes: str | None = None,
     bands: str | Sequence[str | int] | None = None,
     pixel_size: str | None = None,
@@ -112,6 +102,8 @@ def train(
         devices: How many processes train together on each machine, with one GPU each if there are GPUs.
         nodes: How many machines train together. Under torchrun or SLURM, both counts are found, and every process
             makes this call and gets the model.
+        folds: Also cross-validate with this many folds of whole sources. The model and those of the folds share the
+            budget equally. The scores are in the run's report and in its `cross_validation.json`.
         axes: The axes of the arrays, such as `ZYX`, or of the image files in place of those that they declare.
         bands: The bands to train on, by name or by number, counting from 1.
         pixel_size: The size of a pixel, such as `0.65um` or `0.5m`, in place of the one that the files declare.
@@ -119,6 +111,7 @@ def train(
         started: The `time.monotonic()` from which `minutes` are counted, if that is before this call.
     """
     started = started or time.monotonic()
+    check_fold_count(folds)
     flags = {"minutes": minutes, "steps": steps, "epochs": epochs, "seed": seed, "device": device}
     flags |= {"devices": devices, "nodes": nodes, "adversarial": adversarial or None}
     arrays = collect_arrays(source, labels, validation, axes, task)
@@ -135,7 +128,7 @@ def train(
     path = as_path(source) if isinstance(source, str | os.PathLike) else Path("arrays")
     if arrays and data is not None:
         raise InputError("arrays are given, and `data` names other data", "Pass only one of them.")
-    arguments = _Arguments(path, data, model, start_from, pretrained, overrides)
+    arguments = _Arguments(path, data, model, start_from, pretrained, overrides, folds)
     if resume and out is None and not arrays and (path / run.CHECKPOINT_FILE).exists():
         out = path
     name = path.stem if arrays or is_recipe(path) else path.resolve().name
@@ -152,13 +145,18 @@ def train(
         with run.lock_run_folder(out_folder, name, resume=resume) as folder, ExitStack() as stack:
             if arrays:
                 arguments = replace(arguments, source=stack.enter_context(arrays.write(folder)))
-            has_checkpoint = (folder / run.CHECKPOINT_FILE).exists()
-            prepared = _prepare_resumed_run(arguments, folder) if has_checkpoint else _prepare_run(arguments, module)
+            if (folder / run.CHECKPOINT_FILE).exists():
+                schedule = read_schedule(folder, folds, arguments.overrides)
+                prepared = _prepare_resumed_run(arguments, folder, schedule)
+            else:
+                stack.enter_context(keep_folder_free(folder))
+                prepared, schedule = _prepare_run(arguments, module)
             if prepared is None:
-                world.broadcast(None)
+                end_runs(world)
                 trained = load(folder)
             else:
-                trained = _train_and_report(world, prepared, folder, started)
+                validator = schedule and CrossValidator(schedule, prepared, folder, started)
+                trained = _train_and_report(world, prepared, folder, started, validator)
         if world.size > 1:
             weights = {key: tensor.cpu() for key, tensor in trained.network.state_dict().items()}
             world.broadcast((trained.plan, weights, folder))
@@ -183,7 +181,7 @@ def _initial_process_counts(arguments: _Arguments, resumed: Path | None) -> tupl
     return counts if is_launched() or find_rank(*counts).address else (1, 1)
 
 
-def _prepare_run(arguments: _Arguments, module: Wrapped | None) -> _PreparedRun:
+def _prepare_run(arguments: _Arguments, module: Wrapped | None) -> tuple[PreparedRun, FoldSchedule | None]:
     """Read the data, make the plan and build the network of a new run."""
     overrides = arguments.overrides
     recipe = make_recipe(arguments.source, arguments.data, overrides, arguments.model)
@@ -192,25 +190,28 @@ def _prepare_run(arguments: _Arguments, module: Wrapped | None) -> _PreparedRun:
         recipe = inherit_architecture(recipe, start_from)
         overrides = merge_settings(overrides, {"train": {"start_from": str(start_from.resolve())}})
     request = add_module_to_request(Request(recipe, overrides, arguments.model, arguments.pretrained), module)
+    schedule = None if arguments.folds is None else FoldSchedule.divide(arguments.folds, request.get_train_settings())
+    if schedule is not None:
+        request = replace(request, overrides=merge_settings(request.overrides, {"train": schedule.share}))
     checked = read_and_plan(request)
     if fallback := find_fallback(checked.plan):
         checked = read_and_plan(replace(request, overrides=merge_settings(request.overrides, fallback)))
     say(f"{checked}\n")
     network, state = initialise_network(checked.plan), RunState()
     plan = resuming.record_data(state, checked.plan, list_images(checked.dataset))
-    return _PreparedRun(plan, checked.dataset, network, state)
+    return PreparedRun(plan, checked.dataset, network, state), schedule and schedule.start_from(checked.plan)
 
 
-def _prepare_resumed_run(arguments: _Arguments, folder: Path) -> _PreparedRun | None:
+def _prepare_resumed_run(arguments: _Arguments, folder: Path, schedule: FoldSchedule | None) -> PreparedRun | None:
     """Read the checkpoint and the data of the run in `folder`. Return None if it has nothing left to do."""
-    overrides = arguments.overrides
+    overrides = merge_settings(arguments.overrides, {"train": schedule.share} if schedule else {})
     data = arguments.data or _find_data_argument(arguments, folder)
     if data is not None:
         overrides = merge_settings(overrides, {"data": {"path": str(as_path(data).resolve())}})
     checkpoint, stored, state = run.read_checkpoint(folder)
     plan = resuming.make_resumed_plan(stored, Request(overrides=overrides, model=arguments.model))
     resuming.apply_new_budget(state, stored, plan)
-    is_complete = state.finished and (folder / run.REPORT_FILE).exists()
+    is_complete = state.finished and (folder / run.REPORT_FILE).exists() and (not schedule or schedule.is_finished)
     hint = "To train it further, give a larger --minutes, --steps or --epochs."
     if plan.data.path == stored.data.path and not as_path(plan.data.path or ".").exists():
         remedy = "If it has moved, add --data FOLDER."
@@ -233,7 +234,7 @@ def _prepare_resumed_run(arguments: _Arguments, folder: Path) -> _PreparedRun | 
     say(f"Resuming {folder} at step {state.step}.")
     dataset.findings.extend(changes)
     plan = resuming.with_views_for_budget(plan, stored, dataset)
-    return _PreparedRun(plan, dataset, build_plan_network(plan), state, checkpoint)
+    return PreparedRun(plan, dataset, build_plan_network(plan), state, checkpoint)
 
 
 def _find_data_argument(arguments: _Arguments, folder: Path) -> Path | None:
@@ -250,67 +251,58 @@ def _find_data_argument(arguments: _Arguments, folder: Path) -> Path | None:
     return named if named.exists() else None
 
 
-def _train_and_report(world: World, prepared: _PreparedRun, folder: Path, started: float) -> Model:
-    """Train as rank 0, while the other ranks run `_train_on_other_rank`, and write the report."""
+def _train_and_report(
+    world: World, prepared: PreparedRun, folder: Path, started: float, validator: CrossValidator | None
+) -> Model:
+    """Train as rank 0, while the other ranks run `train_on_other_rank`, and write the report."""
     plan, network, state = prepared.plan, prepared.network, prepared.state
     if world.size < plan.train.processes:
         RankInfo(devices=plan.train.devices).pick_device(plan.train.device)  # Refuse too few GPUs before starting.
-        with join_job(plan.train.devices, plan.train.nodes, _train_on_other_rank) as local_world:
-            return _train_and_report(local_world, prepared, folder, started)
+        with join_job(plan.train.devices, plan.train.nodes, train_on_other_rank) as local_world:
+            return _train_and_report(local_world, prepared, folder, started, validator)
     dataset = _drop_known_test_images(prepared.dataset, plan)
     if world.size > 1:
         machines = f" on {plan.train.nodes} machines" if plan.train.nodes > 1 else ""
         say(f"Training in {world.size} processes{machines}.")
-        world.broadcast((plan, folder, state, prepared.checkpoint, _list_records(dataset), dataset.test))
-        world.barrier()
-    trainer = Trainer(world, plan, dataset, network, folder, state, started)
-    if prepared.checkpoint:
-        trainer.restore(prepared.checkpoint)
-    scores = trainer.train()
+    prepared = replace(prepared, dataset=dataset)
+    if validator is None:
+        (plan, scores, found), folds = train_run(world, prepared, folder, started), None
+    else:
+        (plan, scores, found), folds = validator.train(world, prepared)
+    end_runs(world)
 
     missed = missed_class_findings(scores.validation, "validation")
     if scores.test is not None:
         missed += missed_class_findings(scores.test, "test")
-    failure = diagnose_run(scores, trainer.plan, dataset, state)
-    findings = missed + trainer.findings + dataset.findings
-    shared_plan, findings = remove_local_paths(trainer.plan, findings, dataset.root)
-    write_run_report(folder / run.REPORT_FILE, folder.resolve().name, shared_plan, scores, findings, state, failure)
+    failure = diagnose_run(scores, plan, dataset, state)
+    findings = missed + found + (folds.findings if folds else []) + dataset.findings
+    shared_plan, findings = remove_local_paths(plan, findings, dataset.root)
+    write_run_report(
+        folder / run.REPORT_FILE,
+        folder.resolve().name,
+        shared_plan,
+        scores,
+        findings,
+        state,
+        failure,
+        cross_validation=folds,
+    )
     say(f"\n{format_run(scores, plan.get_task().score_name, state, missed)}")
+    if folds is not None:
+        say(f"\n{folds}")
     say(f"\nModel: {folder}\nReport: {folder / run.REPORT_FILE}")
     if failure is not None:
         say(f"\n{failure}")
-    return Model(trainer.plan, network, folder)
-
-
-def _train_on_other_rank(world: World) -> None:
-    """Train the run that rank 0 has prepared, if there is one. The initial weights come from rank 0 too."""
-    if (prepared := world.broadcast()) is None:
-        return
-    plan, folder, state, checkpoint, expected_records, test = prepared
-    dataset = open_dataset(plan.data, task=plan.task, history=plan.history)
-    if differing := sorted(expected_records ^ _list_records(dataset)):
-        cause = f"is not the same for process {world.rank} as for the first ({differing[0]})"
-        raise InputError(cause, "Give every machine the same data, at the same path.", dataset.root)
-    world.barrier()
-    trainer = Trainer(
-        world, plan, replace(dataset, test=test), build_plan_network(plan), folder, state, time.monotonic()
-    )
-    if checkpoint:
-        trainer.restore(checkpoint)
-    trainer.train()
+    return Model(plan, network, folder)
 
 
 def _run_other_rank(world: World) -> Model:
     """Take part in `train` on a rank other than 0, and return the same model as rank 0 does."""
-    _train_on_other_rank(world)
+    train_on_other_rank(world)
     plan, weights, folder = world.broadcast()
     network = build_plan_network(plan)
     network.load_state_dict(weights)
     return Model(plan, network, folder)
-
-
-def _list_records(dataset: Dataset) -> set[str]:
-    return {f"{split}: {record.name}" for split, records in dataset.splits.items() for record in records}
 
 
 def _drop_known_test_images(dataset: Dataset, plan: Plan) -> Dataset:

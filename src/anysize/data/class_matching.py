@@ -105,7 +105,9 @@ def match_classes(ids: dict[str, int], model: Schema, settings: DataSettings, ro
     known = [model.names[index] for index in indices]
     class_of = {name: indices[found] for name in ids if (found := find_name(name, known)) is not None}
     class_of |= {name: index for index in indices for name in model.classes[index].categories if name in ids}
-    if len(class_of) < len(ids) and (settings.names or all(map(_is_generic, ids)) or all(map(_is_generic, known))):
+    if len(class_of) < len(ids) and (
+        settings.names or all(map(is_generic_name, ids)) or all(map(is_generic_name, known))
+    ):
         free = {model.classes[index].value: index for index in indices if index not in class_of.values()}
         guessed = {name: free[number] for name, number in ids.items() if name not in class_of and number in free}
         if len(ids) == len(indices) == 1:
@@ -133,7 +135,7 @@ def normalise_name(name: str) -> str:
     return re.sub(r"[\s_-]", "", name.casefold())
 
 
-def _is_generic(name: str) -> bool:
+def is_generic_name(name: str) -> bool:
     return name in (UNNAMED.name, "foreground") or bool(re.fullmatch(r"(class[ _]?)?-?\d+", name))
 
 

@@ -180,6 +180,10 @@ def split_to_score(on_disk: Mapping[str, list[T]], split: str | None, root: Path
     return name, on_disk[name], False
 
 
+class AllTrainedError(InputError):
+    """The model was trained on every image that could be scored."""
+
+
 class Selection(NamedTuple):
     """What `evaluate` scores."""
 
@@ -238,7 +242,7 @@ def _without_training_images(
     if not records:
         where = "here" if name == "all" else f"in the {name} split"
         cause = f"the model was trained on every image {where}, so its scores on them would be too high"
-        raise InputError(cause, "Give images that it has not seen, or score these anyway with --split all.", root)
+        raise AllTrainedError(cause, "Give images that it has not seen, or score these anyway with --split all.", root)
     findings = []
     if excluded := tuple(record.name for record, use in uses if use.trained):
         message = (
