@@ -25,6 +25,8 @@ _FEW_UNITS = 10
 _MAX_UNITS = 30
 """More sources are dealt into this many units. That bounds the work, and widens an interval by about 4%."""
 _BLOCKS, _MIN_STEPS_PER_BLOCK = 8, 2
+_RECALL = "object_level.recall"
+"""The proportion whose trials are the labelled objects."""
 _NO_SPREAD = 1e-9
 _SKEW_ALLOWANCE = 0.75
 
@@ -76,12 +78,17 @@ class _Spread(NamedTuple):
         return score * (100 - score) * (_Z / self.half_width()) ** 2
 
 
-def _wilson_interval(score: float, trials: float) -> Interval:
-    """Wilson's interval stays within 0 to 100, and reaches further on the side away from the nearer bound."""
+def _wilson_interval(score: float, trials: float, *, is_count: bool = False) -> Interval:
+    """Wilson's interval stays within 0 to 100, and reaches further on the side away from the nearer bound.
+
+    For a count of one or two it is too short on the other side, so there a count gets Agresti and Coull's limit.
+    """
     rate, weight = score / 100, _Z**2 / trials
     centre = (rate + weight / 2) / (1 + weight)
     half_width = math.sqrt(weight * rate * (1 - rate) + weight**2 / 4) / (1 + weight)
-    low, high = max(100 * (centre - half_width), 0.0), min(100 * (centre + half_width), 100.0)
+    near = math.sqrt(weight * centre * (1 - centre) / (1 + weight)) if is_count else half_width
+    below, above = (half_width, near) if rate > 0.5 else (near, half_width)
+    low, high = max(100 * (centre - below), 0.0), min(100 * (centre + above), 100.0)
     return Interval(min(low, score), max(high, score))
 
 
@@ -94,21 +101,25 @@ def _allow_for_skew(relative_half_width: float) -> float:
     return 1 + min(relative_half_width, 1) * _SKEW_ALLOWANCE
 
 
-def _score_interval(score: float, spread: _Spread, units: int) -> Interval:
+def _score_interval(score: float, spread: _Spread, units: int, objects: int) -> Interval:
+    """`objects` is the number of labelled objects, or 0 if that is not known."""
     if not (spread.standard_error and 0 < score < 100):
         return _wilson_interval(score, units)  # That no unit differs does not show that none will.
     trials = spread.count_effective_trials(score)
     factor = _allow_for_skew(spread.half_width() * abs(1 / score - 1 / (100 - score)))
     narrow, wide = _wilson_interval(score, trials), _wilson_interval(score, trials / factor**2)
-    return Interval(wide.low, narrow.high) if score > 50 else Interval(narrow.low, wide.high)
+    low, high = (wide.low, narrow.high) if score > 50 else (narrow.low, wide.high)
+    # A few objects may happen to be found alike, which shows no spread, so the interval allows for one more miss.
+    return Interval(low * objects / (objects + 1) if objects else low, high)
 
 
-def _error_interval(error: float, spread: _Spread) -> Interval | None:
-    """An error cannot be negative, so its interval is that of its logarithm."""
+def _error_interval(error: float, spread: _Spread, objects: int, error_of_miss: float) -> Interval | None:
+    """An error cannot be negative, so its interval is that of its logarithm. It too allows for one more miss."""
     if not (error and spread.standard_error):
         return None
     half_width = spread.half_width() / error
-    return Interval(error / math.exp(half_width), error * math.exp(half_width * _allow_for_skew(half_width)))
+    high = error * math.exp(half_width * _allow_for_skew(half_width))
+    return Interval(error / math.exp(half_width), high + error_of_miss / (objects + 1))
 
 
 class Resampling:
@@ -154,22 +165,25 @@ class Resampling:
         compute: ComputeScores,
         proportions: Mapping[str, tuple[np.ndarray, np.ndarray]] | None = None,
         unbounded: Collection[str] = (),
+        error_of_miss: float = 0.0,
     ) -> dict[str, Interval | None]:
         """Return the interval of each score that is defined, or None if there are too few images to tell.
 
         Scores run from 0 to 100, except the `unbounded` ones, such as an error in pixels, which are only not negative.
+        A missed object adds about `error_of_miss` to their sum.
         `proportions` has each image's hits and trials (N,) for the scores that are plain rates.
         """
         intervals: dict[str, Interval | None] = {}
+        objects = int(proportions[_RECALL][1].sum()) if proportions and _RECALL in proportions else 0
         for key, (score, replicates) in self._replicate(compute).items():
             if proportions and key in proportions:
                 intervals[key] = self.rate_interval(*proportions[key])
             elif replicates is None:
                 intervals[key] = None
             elif key in unbounded:
-                intervals[key] = _error_interval(score, _Spread.of(replicates, self._sizes))
+                intervals[key] = _error_interval(score, _Spread.of(replicates, self._sizes), objects, error_of_miss)
             else:
-                intervals[key] = _score_interval(score, _Spread.of(replicates, self._sizes), self.count)
+                intervals[key] = _score_interval(score, _Spread.of(replicates, self._sizes), self.count, objects)
         return intervals
 
     def rate_interval(self, hits: np.ndarray, trials: np.ndarray) -> Interval | None:
@@ -184,7 +198,7 @@ class Resampling:
         spread = _Spread.of(100 * (hits.sum() - hits) / (trials.sum() - trials), trials)
         if spread.standard_error:
             effective = min(max(spread.count_effective_trials(rate), effective), float(trials.sum()))
-        return _wilson_interval(rate, effective)
+        return _wilson_interval(rate, effective, is_count=True)
 
     def test_differences(self, compute: ComputeScores, comparisons: int = 1) -> dict[str, Difference]:
         """Test each of the differences that `compute` returns against 0, by a two-sided paired t-test.
