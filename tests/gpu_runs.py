@@ -26,6 +26,7 @@ _QUERIES = {"width": 32, "groups": 4, "queries": 6, "encoder_layers": 1, "decode
 QUERIES = PLAIN | {f"model.head.{name}": value for name, value in (_QUERIES | {"decoder_ffn": 32}).items()}
 RUNS = {
     "unet": ("semantic", "unet-plain", PLAIN | {"model.head.width": 8, "model.loss.class_weights": [1, 2, 2]}),
+    "mining": ("semantic", "fpn-plain", PLAIN | {"augment.region_centred": 0.3, "augment.hard_negatives": 0.3}),
     "upernet": ("semantic", "upernet-plain", PLAIN | {"model.head.width": 8}),
     "detail": ("semantic", "linear-dinov2-s-detail", VIT | {"model.loss.reduced": True}),
     "frozen": (

@@ -19,6 +19,8 @@ KINDS = {
 }
 
 
+MINING = {"augment.region_centred": 0.3, "augment.hard_negatives": 0.25, "augment.crop": 16, "train.batch": 16}
+MINING |= {"train.optimizer": "sgd", "train.lr": 0.1, "train.validate_every": 9}
 PREDICTING = {"tile": 48, "stride": 32}
 
 

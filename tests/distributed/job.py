@@ -17,7 +17,7 @@ from anysize.inference.predictor import TileRunner
 from anysize.training.loop import Trainer
 from anysize.training.run import read_checkpoint
 from anysize.training.update import SupervisedUpdate
-from runs import KINDS, PREDICTING, train
+from runs import KINDS, MINING, PREDICTING, train
 
 data, out = map(Path, sys.argv[1:])
 rank, told = int(os.environ["RANK"]), {}
@@ -76,6 +76,7 @@ train("semantic", data, out / "failed", resume=True)
 train("adversarial", data, out / "stopped", resume=True)
 
 train("adversarial", data, out / "accumulated", {"train.accumulate": 2, "train.checkpointing": True}, steps=2)
+train("semantic", data, out / "mining", MINING, steps=9)
 train("semantic", data, out / "minutes", steps=None, minutes=0.05)
 frozen = {"width": 16, "heads": 2, "depth": 2, "out_indices": [0, 1], "grid": [4, 4]}
 cached = {"model.backbone": frozen, "train.backbone_lr": 0, "train.cache": {"views": 4, "size": 48}, "augment.crop": 32}

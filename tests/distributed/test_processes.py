@@ -20,7 +20,7 @@ from anysize.inference.sharing import split_by_cost
 from anysize.plan.files import write_plan
 from anysize.training import run
 from anysize.training.loop import Trainer
-from runs import KINDS, PREDICTING, assert_same_run, train, write_data
+from runs import KINDS, MINING, PREDICTING, assert_same_run, train, write_data
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")
 PATIENCE = 600
@@ -139,6 +139,15 @@ def test_a_step_that_is_not_finite_in_one_rank_is_skipped_in_both(job):
     tensors, _, state = run.read_checkpoint(out / "spoilt")
     assert state.skipped_steps == 1 and all(tensor.isfinite().all() for tensor in tensors.values())
     assert told[0]["spoilt"] == told[1]["spoilt"]
+
+
+def test_two_processes_find_the_hard_negatives_of_one_that_accumulates(data, job, tmp_path):
+    train("semantic", data, tmp_path, MINING | {"train.accumulate": 2}, steps=9)
+    together, alone = (run.read_checkpoint(folder)[2] for folder in (job[0] / "mining", tmp_path))
+    for name, count in (("hard_negatives", 20), ("false_alarms", 16)):
+        first, second = ({alarm[1:] for alarm in getattr(state, name)} for state in (together, alone))
+        # Rounding may swap two places with nearly the same score.
+        assert len(first & second) > max(count, 0.9 * len(second))
 
 
 def test_two_processes_learn_as_one_that_accumulates_their_batches(data, tmp_path):

@@ -3,11 +3,11 @@
 import gpu_runs
 from emulated_gpu import MAC, Card, call_on
 
-MAX_SYNCS = {"queries": 4, "object queries": 3, "maskrcnn": 8}
+MAX_SYNCS = {"mining": 2, "queries": 4, "object queries": 3, "maskrcnn": 8}
 
 
 def test_every_method_runs_on_cuda_with_few_host_syncs(tmp_path):
-    names = ["unet", "frozen", "queries", "object queries", "maskrcnn", "flows", "heatmaps"]
+    names = ["unet", "mining", "frozen", "queries", "object queries", "maskrcnn", "flows", "heatmaps"]
     for name, syncs in call_on(Card(), gpu_runs.train_and_predict, names, cwd=tmp_path).items():
         assert isinstance(syncs, dict), syncs
         assert 1 <= sum(syncs.values()) <= MAX_SYNCS.get(name, 1), (name, syncs)
@@ -19,6 +19,6 @@ def test_fp16_with_a_loss_scale_needs_no_further_sync(tmp_path):
 
 
 def test_every_method_keeps_within_the_limits_of_a_mac(tmp_path):
-    names = ["upernet", "detail", "queries", "maskrcnn", "flows", "heatmaps"]
+    names = ["upernet", "mining", "detail", "queries", "maskrcnn", "flows", "heatmaps"]
     for syncs in call_on(MAC, gpu_runs.train_and_predict, names, cwd=tmp_path).values():
         assert isinstance(syncs, dict) and syncs, syncs

@@ -114,6 +114,12 @@ class AugmentSettings(Settings):
     """The range of its angle."""
     class_centred: Share = 0.0
     """The share of crops that are placed on a pixel of a uniformly drawn class, so that rare classes are seen."""
+    region_centred: Share = 0.0
+    """The share of crops that are placed on each connected region of each class in turn, however small it is."""
+    hard_negatives: Share = 0.0
+    """The share of crops that are placed where the model has recently taken background for a class."""
+    pad_multiple: Annotated[int, Field(ge=1, le=1024)] = 1
+    """Before it is cropped, an image is padded to a multiple of this, right and below, as it is in prediction."""
     max_class_share: Share = 1.0
     """A crop is drawn again, up to ten times, while one class fills more of it than this."""
     brightness: NonNegativeFloat = 0.0

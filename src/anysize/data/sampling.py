@@ -17,6 +17,7 @@ import numpy as np
 from numpy.random import Generator
 
 from anysize.data.augment import AugmentSettings, change_pixels, jitter, move
+from anysize.data.crop_schedule import CropSchedule
 from anysize.data.dataset import Dataset, Record
 from anysize.data.labelled_region import draw_labelled_point, share_labelled
 from anysize.data.lost_files import LostFiles
@@ -47,6 +48,11 @@ class Placement(NamedTuple):
     rng: Generator
 
 
+@dataclass(frozen=True, eq=False)
+class DrawnSample(Sample):
+    record: Record
+
+
 class Sampler:
     """Draws augmented crops of the training split, padded to the size `canvas`."""
 
@@ -59,7 +65,9 @@ class Sampler:
         seed: int,
         canvas: Size | None = None,
         lost: LostFiles | None = None,
+        schedule: CropSchedule | None = None,
     ) -> None:
+        self._schedule = schedule
         self.lost = lost or LostFiles(dataset.root, dataset.splits)
         self._dataset, self._data, self._augment, self._spec, self._seed = dataset, data, augment, spec, seed
         self._canvas = Window.of(canvas or augment.crop)
@@ -82,14 +90,14 @@ class Sampler:
         """How many crops cover the training images once."""
         return len(self._epoch)
 
-    def sample(self, counter: int) -> Sample:
+    def sample(self, counter: int) -> DrawnSample:
         return self._draw_until_readable(counter, self.render)
 
     def place(self, counter: int) -> Placement:
         """Return the arguments with which `render` gives `sample(counter)`."""
         return self._draw_until_readable(counter, Placement)
 
-    def render(self, record: Record, transform: Transform, rng: Generator) -> Sample:
+    def render(self, record: Record, transform: Transform, rng: Generator) -> DrawnSample:
         """Warp a record's image and labels onto the transform's canvas, and jitter the colours."""
         image, labels = self._dataset.open(record)
         if record.ref not in self._stretches:
@@ -100,7 +108,7 @@ class Sampler:
         pixels = jitter(self._stretches[record.ref].apply(pixels), self._spec, self._augment, rng)
         labelled = change_pixels(pixels, valid, self._spec, self._augment, rng)
         labels = _warp_labels(labels, transform).restrict_to(labelled)
-        return Sample(self._spec.normalise(pixels, valid), valid, transform, labels)
+        return DrawnSample(self._spec.normalise(pixels, valid), valid, transform, labels, record)
 
     def _draw_until_readable(self, counter: int, make: Callable[[Record, Transform, Generator], T]) -> T:
         rng = np.random.default_rng([self._seed, 1, counter])
@@ -119,6 +127,10 @@ class Sampler:
 
     def _draw_record(self, counter: int, rng: Generator) -> tuple[Record, np.ndarray | None]:
         """Draw a record, and any source point (x, y) of a class or of the labelled part that the crop must contain."""
+        if self._schedule is not None:
+            if not isinstance(scheduled := self._schedule.draw(counter, rng), int):
+                return scheduled
+            counter = scheduled
         if self._records_by_class and rng.random() < self._augment.class_centred:
             label = int(rng.choice(sorted(self._records_by_class)))
             records = self._records_by_class[label]
@@ -156,7 +168,8 @@ class Sampler:
         flips = [rng.random() < chance for chance in (augment.transpose, augment.flip, augment.vertical_flip)]
         transform = _apply_flips(transform, *flips)
         point = None if point is None else transform.to_canvas(point)
-        top, left = _draw_corner(transform.canvas, augment.crop, point, rng)
+        height, width = (round_up(side, augment.pad_multiple) for side in transform.canvas)
+        top, left = _draw_corner((height, width), augment.crop, point, rng)
         window = Window(top, left, *augment.crop)
         visible = window.intersect(Window.of(transform.canvas))
         if rng.random() < augment.rotate:
@@ -197,6 +210,12 @@ def _draw_corner(canvas: Size, crop: Size, point: np.ndarray | None, rng: Genera
     return top, left
 
 
+def _keep_on_canvas(points: np.ndarray, transform: Transform) -> np.ndarray:
+    """Return the canvas points (x, y) of those source points (N, 2) that fall on the canvas."""
+    points = transform.to_canvas(points)
+    return points[((points >= 0) & (points < transform.canvas[::-1])).all(axis=1)]
+
+
 class ViewCrop(NamedTuple):
     """A window of one view of a `ViewSampler`, and the flips that are then applied to it, in their order."""
 
@@ -215,7 +234,7 @@ class ViewCrop(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class ViewSample(Sample):
+class ViewSample(DrawnSample):
     crop: ViewCrop
 
 
@@ -234,11 +253,12 @@ class ViewSampler:
         crop: Size,
         multiple: int,
         seed: int,
+        schedule: CropSchedule | None = None,
         *,
         may_flip: bool,
     ) -> None:
         self._sampler, self._augment, self._crop, self._multiple, self._seed = views, augment, crop, multiple, seed
-        self._may_flip = may_flip
+        self._may_flip, self._schedule = may_flip, schedule
         self._views = [views.place(index) for index in range(count)]
         self.limit(count)
 
@@ -250,12 +270,12 @@ class ViewSampler:
         del self._views[count:]
         # For each class: the views that show it, each with (N, 2) canvas points (x, y) of the class.
         self._points_by_class: dict[int, list[tuple[int, np.ndarray]]] = {}
+        self._views_by_image: dict[str, list[int]] = {}
         for index, (record, transform, _) in enumerate(self._views):
+            self._views_by_image.setdefault(record.name, []).append(index)
             for label, locations in record.class_locations.items():
-                points = transform.to_canvas(locations[:, ::-1] + 0.5)
-                is_inside = ((points >= 0) & (points < transform.canvas[::-1])).all(axis=1)
-                if is_inside.any():
-                    self._points_by_class.setdefault(label, []).append((index, points[is_inside]))
+                if len(points := _keep_on_canvas(locations[:, ::-1] + 0.5, transform)):
+                    self._points_by_class.setdefault(label, []).append((index, points))
 
     def render_view(self, view: int) -> np.ndarray | None:
         """Return a view as normalised (C, H, W) float32, or None if its image can no longer be read."""
@@ -269,7 +289,10 @@ class ViewSampler:
         lost, attempt = self._sampler.lost, 0
         rng = np.random.default_rng([self._seed, 3, counter])
         while True:
-            crop = self._draw_crop(rng, may_centre=attempt == 0)
+            view, point = int(rng.integers(len(self))), None
+            if attempt == 0 and (centre := self._draw_centre(counter, rng)):
+                view, point = centre
+            crop = self._draw_crop(view, point, rng)
             record, transform, _ = self._views[crop.view]
             transform = _apply_flips(transform.crop(crop.window), crop.transpose, crop.flip, crop.vertical_flip)
             if record not in lost:
@@ -282,13 +305,24 @@ class ViewSampler:
             attempt += 1
             rng = np.random.default_rng([self._seed, 3, counter, attempt])
 
-    def _draw_crop(self, rng: Generator, *, may_centre: bool) -> ViewCrop:
-        augment, size, multiple = self._augment, self._crop, self._multiple
-        view, point = int(rng.integers(len(self))), None
-        if may_centre and self._points_by_class and rng.random() < augment.class_centred:
+    def _draw_centre(self, counter: int, rng: Generator) -> tuple[int, np.ndarray] | None:
+        """Draw a view and a canvas point (x, y) that the crop must contain, unless it is to be placed at random."""
+        candidates, class_centred = [], self._augment.class_centred
+        if self._schedule is not None and not isinstance(scheduled := self._schedule.draw(counter, rng), int):
+            record, point = scheduled
+            views = self._views_by_image.get(record.name, [])
+            shown = ((view, _keep_on_canvas(point[None], self._views[view].transform)) for view in views)
+            # A place that no view shows gives its turn to a class.
+            candidates, class_centred = [(view, points) for view, points in shown if len(points)], 1
+        if not candidates and self._points_by_class and rng.random() < class_centred:
             candidates = self._points_by_class[int(rng.choice(sorted(self._points_by_class)))]
-            view, points = candidates[rng.integers(len(candidates))]
-            point = rng.choice(points)
+        if not candidates:
+            return None
+        view, points = candidates[rng.integers(len(candidates))]
+        return view, rng.choice(points)
+
+    def _draw_crop(self, view: int, point: np.ndarray | None, rng: Generator) -> ViewCrop:
+        augment, size, multiple = self._augment, self._crop, self._multiple
         transform = self._views[view].transform
         # The view of a small image is only padding beyond this corner.
         extent = np.minimum(transform.valid.max(axis=0, initial=1).round(), transform.canvas[::-1])

@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from anysize.data.crop_schedule import CropSchedule
 from anysize.data.dataset import Dataset
 from anysize.data.lost_files import LostFiles
-from anysize.data.sampling import RESTORE_AND_RESUME, Sampler, ViewCrop, ViewSampler
+from anysize.data.sampling import RESTORE_AND_RESUME, DrawnSample, Sampler, ViewCrop, ViewSampler
 from anysize.distributed.world import World
 from anysize.io.atomic import atomic
 from anysize.io.scan_cache import count_cores
@@ -24,9 +25,13 @@ from anysize.models.parts import Backbone
 from anysize.ops.devices import get_memory_format
 from anysize.plan.plan import Plan
 from anysize.progress import bar, say
+from anysize.training.labelled_regions import list_regions
+from anysize.training.mining import HardNegativeMiner
+from anysize.training.state import RunState
 
 Batch = tuple[Tensor, Any] | tuple[Tensor, Any, list[Tensor]]
 """Images (N, C, H, W), the method's targets and, if they are cached, the frozen backbone's feature maps."""
+_StepData = tuple[list[DrawnSample], list[Batch]]
 
 FEATURE_FOLDER = "features"
 _MAX_THREADS = 32
@@ -44,14 +49,21 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 
 class BatchLoader:
-    """Loads this rank's batches. A sample depends only on the seed and its number, so a resumed run repeats none.
+    """Loads this rank's batches. A sample depends only on the seed, its number and the hard negatives in `state`.
 
     On a GPU, a thread for each core draws the next steps' samples, and collates and pins them. On a CPU, threads would
     only take cores from the network.
     """
 
     def __init__(
-        self, plan: Plan, dataset: Dataset, network: Network, folder: Path, device: torch.device, world: World
+        self,
+        plan: Plan,
+        dataset: Dataset,
+        network: Network,
+        folder: Path,
+        state: RunState,
+        device: torch.device,
+        world: World,
     ) -> None:
         self._settings, self._method, self._world = plan.train, plan.get_task().method, world
         self.lost = LostFiles(dataset.root, dataset.splits | {"test": dataset.test})
@@ -63,48 +75,58 @@ class BatchLoader:
         self._collators = ThreadPoolExecutor(2, "anysize-batches")
         # Small steps are prefetched further ahead, so that every thread has a sample to draw.
         self._steps_ahead = max(math.ceil(2 * threads / (plan.train.batch * plan.train.accumulate)), 2)
-        self._pending: dict[tuple[int, int], Future[list[Batch] | None]] = {}
+        self._pending: dict[tuple[int, int], Future[_StepData | None]] = {}
 
         seed, canvas = plan.train.seed, network.input_size(plan.augment.crop)
-        crops = Sampler(dataset, plan.data, plan.augment, plan.input, seed, canvas, self.lost)
+        region_share, hard_share = plan.augment.region_centred, plan.augment.hard_negatives
+        regions = list_regions(dataset, self.lost, seed) if region_share else {}
+        schedule = CropSchedule(regions, region_share, hard_share, seed)
+        self.miner = HardNegativeMiner(plan, dataset, network, schedule, state, world) if hard_share else None
+        crops = Sampler(dataset, plan.data, plan.augment, plan.input, seed, canvas, self.lost, schedule)
         self.epoch_length = crops.epoch_length
         self._sampler: Sampler | ViewSampler = crops
         self.cache: FeatureCache | None = None
         if (cache := plan.train.cache) is not None:
             size = network.input_size((max(cache.size[0], canvas[0]), max(cache.size[1], canvas[1])))
             augment = plan.augment.model_copy(update={"crop": size})
-            views = Sampler(dataset, plan.data, augment, plan.input, seed, size, self.lost)
+            view_schedule = CropSchedule(regions, region_share, 0, seed)
+            views = Sampler(dataset, plan.data, augment, plan.input, seed, size, self.lost, view_schedule)
             # Flipping the labels swaps left and right keypoints, but flipping cached features does not.
             may_flip = plan.labels.keypoints is None
-            multiple = network.spec.multiple
-            self._sampler = ViewSampler(views, cache.views, plan.augment, canvas, multiple, seed, may_flip=may_flip)
+            self._sampler = ViewSampler(
+                views, cache.views, plan.augment, canvas, network.spec.multiple, seed, schedule, may_flip=may_flip
+            )
             self.cache = FeatureCache(network.backbone, self._sampler, folder / FEATURE_FOLDER, device)
 
-    def load(self, step: int, batch: int) -> list[Batch]:
-        """Return a step's samples, in batches of at most `batch`. Raises if most images can no longer be read."""
-        batches = None if self._device.type == "cpu" else self._take_prefetched(step, batch)
-        if batches is None:
-            batches = self._collate([self._get_sample(number) for number in self._sample_numbers(step)], batch)
+    def load(self, step: int, batch: int) -> _StepData:
+        """Return a step's samples, and their batches of at most `batch`. Raises if most images cannot be read."""
+        loaded = None if self._device.type == "cpu" else self._take_prefetched(step, batch)
+        if loaded is None:
+            samples = [self._get_sample(number) for number in self._sample_numbers(step)]
+            loaded = samples, self._collate(samples, batch)
         self._share_lost_files()
         self.lost.require_most_of("train", RESTORE_AND_RESUME)
-        return batches
+        return loaded
 
     def close(self) -> None:
         for pool in (self._pool, self._collators):
             pool.shutdown(cancel_futures=True)
 
-    def _take_prefetched(self, step: int, batch: int) -> list[Batch] | None:
+    def _take_prefetched(self, step: int, batch: int) -> _StepData | None:
         """Return the batches of a step, or None if the backbone must first run on one of their views."""
 
-        def collate(futures: list[Future[Any]]) -> list[Batch] | None:
+        def collate(futures: list[Future[Any]]) -> _StepData | None:
             samples = [future.result() for future in futures]
             if self.cache is not None and not all(sample.crop.view in self.cache for sample in samples):
                 return None
-            return self._collate(samples, batch)
+            return samples, self._collate(samples, batch)
 
         # The first step is taken before the cache is filled, and filling it may drop views.
         is_settled = self.cache is None or self.cache.is_filled
-        wanted = [(later, batch) for later in range(step, step + 1 + (self._steps_ahead if is_settled else 0))]
+        ahead = self._steps_ahead if is_settled else 0
+        if self.miner is not None:  # The hard negatives of the next round are not yet known.
+            ahead = min(ahead, -(step + 1) % self.miner.steps_per_round)
+        wanted = [(later, batch) for later in range(step, step + 1 + ahead)]
         self._pending = {key: future for key, future in self._pending.items() if key in wanted}
         for key in wanted:
             if key not in self._pending:

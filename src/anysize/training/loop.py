@@ -3,7 +3,7 @@
 import gc
 import math
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
@@ -75,7 +75,7 @@ class Trainer:
         self._run_started = started - state.seconds
         self._score_name = plan.get_task().score_name
         self._device = world.select_device(plan.train.device)
-        self._loader = BatchLoader(plan, dataset, network, folder, self._device, world)
+        self._loader = BatchLoader(plan, dataset, network, folder, state, self._device, world)
         self._update = build_update(network, plan, self._device, world)
         self._validator = self._make_validator("val")
         self._test_pixels = self._make_validator("test").pixels if dataset.test else 0
@@ -200,14 +200,19 @@ class Trainer:
 
     def _update_within_memory(self) -> dict[str, float] | None:
         """Update the weights. If memory runs out, take the same samples again in smaller batches."""
-        state, train = self._state, self.plan.train
+        state, train, miner = self._state, self.plan.train, self._loader.miner
         while True:
             batch = min(state.reduced_batch or train.batch, train.batch)
             # Seeding each step leaves no random state to be saved. The 2 separates this stream from the samplers'.
             rng = np.random.default_rng([train.seed, 2, state.step, self._world.rank])
             torch.manual_seed(int(rng.integers(1 << 62)))
             try:
-                return self._update(self._loader.load(state.step, batch), rate_factor(train, state.done))
+                samples, batches = self._loader.load(state.step, batch)
+                with nullcontext() if miner is None else miner.watch_logits():
+                    losses = self._update(batches, rate_factor(train, state.done))
+                if miner is not None:
+                    miner.record_step(state.step, samples)
+                return losses
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise

@@ -43,6 +43,15 @@ class ValidationPoint(CurvePoint):
         return (True, self.value) if self.failed_score is None else (False, self.failed_score)
 
 
+class FalseAlarm(NamedTuple):
+    """A source point of a training image's background, and the probability of foreground that the model gave it."""
+
+    score: float
+    image: str
+    x: float
+    y: float
+
+
 class DataImage(NamedTuple):
     """An image of a run's data, with digests of its pixels and of its labels."""
 
@@ -100,6 +109,9 @@ class RunState(BaseModel):
     budget_from_step: int = 0
     budget_from_seconds: float = 0.0
     """Where the budget begins to count. A run that had spent it gets it again when its data changes."""
+    hard_negatives: list[FalseAlarm] = Field(default_factory=list)
+    false_alarms: list[FalseAlarm] = Field(default_factory=list)
+    """The places that this round of mining shows again, and those that it has found so far."""
     finished: bool = False
 
     @property

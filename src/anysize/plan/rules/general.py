@@ -160,6 +160,10 @@ def choose_crop_and_batch(draft: Draft, setup: TrainingSetup) -> None:
         reason = "The crop is limited by the size of the largest image."
     draft.choose(Level.GENERAL, {"augment.crop": Choice(crop, reason)})
 
+    if draft.augment.hard_negatives:
+        reason = "Prediction pads images. A model that never saw padding can take a dark edge beside it for a defect."
+        draft.choose(Level.GENERAL, {"augment.pad_multiple": Choice(spec.multiple, reason)})
+
     crop_pixels = math.prod(draft.augment.crop)
     batch = min(max(round(pixels_per_step / crop_pixels), 2), _MAX_BATCH)
     reason = f"A step then has about {batch * crop_pixels / 1e6:.2f} megapixels, which suits the budget."

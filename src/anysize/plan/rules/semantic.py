@@ -27,6 +27,7 @@ _SAFE_WIDTH = 32
 """Downscaling the narrowest class to this width loses no useful detail."""
 _MIN_IMAGE_SIDE = 512
 _MIN_PHOTOGRAPHS = 40
+_RARE_FOREGROUND_SHARE, _MANY_EMPTY_SHARE = 0.02, 0.25
 _LITTLE_DATA_PIXELS = 12e6
 """This is about 50,000 transformer patches. The neck has more weights than that, so it would overfit."""
 
@@ -168,6 +169,34 @@ def _choose_for_little_data(setup: TrainingSetup, *, can_rotate: bool) -> Choice
     return choices
 
 
+def _describe_rare_foreground(dataset: Dataset, shares: np.ndarray) -> str | None:
+    """Return a clause that says how rare the foreground is, or None unless false alarms have much room to occur."""
+    background, records = dataset.schema.background, dataset.splits["train"]
+    if background is None or dataset.is_sparse:
+        return None
+    empty = sum(record.class_locations.keys() <= {background} for record in records)
+    if empty >= _MANY_EMPTY_SHARE * len(records):
+        return f"{empty:,} of the {len(records):,} training images show only background"
+    if (foreground := 1 - shares[background]) < _RARE_FOREGROUND_SHARE:
+        return f"Only {100 * foreground:.2g}% of the pixels are not background"
+    return None
+
+
+def _choose_sampling(setup: TrainingSetup, shares: np.ndarray) -> Choices:
+    if rarity := _describe_rare_foreground(setup.dataset, shares):
+        choices = {}
+        if "augment.class_centred" not in setup.requested:
+            choices["augment.region_centred"] = Choice(0.33, f"{rarity}, so crops show each labelled region in turn.")
+        if not HEADS[setup.head].uses_queries:
+            choices["augment.hard_negatives"] = Choice(0.25, f"{rarity}, so the model's false alarms are shown again.")
+        return choices
+    rarest = int(np.argmin(np.where(shares > 0, shares, np.inf)))
+    if shares[rarest] >= 0.05:
+        return {}
+    rarity = f"'{setup.dataset.schema.names[rarest]}' has only {100 * shares[rarest]:.2g}% of the pixels"
+    return {"augment.class_centred": Choice(0.33, f"{rarity}, so some crops are centred on a class.")}
+
+
 def _paint_classes(labels: Labels, transform: Transform) -> np.ndarray:
     window = transform.source_window()
     return labels.crop(window).warp(transform.from_window(window)).class_indices()
@@ -178,10 +207,7 @@ def choose_settings(draft: Draft, setup: TrainingSetup) -> None:
     choices = _choose_flips(draft, dataset)
     pixels = dataset.survey.class_pixels["train"]
     shares = pixels / max(pixels.sum(), 1)
-    rarest = int(np.argmin(np.where(pixels > 0, shares, np.inf)))
-    if shares[rarest] < 0.05:
-        rarity = f"'{dataset.schema.names[rarest]}' has only {100 * shares[rarest]:.2g}% of the pixels"
-        choices["augment.class_centred"] = Choice(0.33, f"{rarity}, so some crops are centred on a class.")
+    choices |= _choose_sampling(setup, shares)
     if not HEADS[setup.head].uses_queries:
         choices["model.loss.dice"] = Choice(1.0, "Adding Dice to cross-entropy keeps small classes from being missed.")
     if setup.head in ("linear", "fpn") and not setup.budget.has_large_steps:
