@@ -5,8 +5,8 @@ Run it in an environment that has mmsegmentation, then compare with `mmseg_compa
     python benchmarks/mmseg_cases.py FOLDER [CASE | CONFIG.py]...
 
 Release 1.2.2 (with mmdet and mmpretrain) makes the cases of NEW; release 0.30 (with mmcv 1.7) makes those of OLD.
-`mmseg_families.py` has them. 1.2.2 also makes those of COMPACT, whose `.npz` files go to `tests/interop/mmseg_cases`, and
-a full-size case of any config that is named.
+`mmseg_families.py` has them. 1.2.2 also makes those of COMPACT, whose `.npz` files go to `tests/interop/mmseg_cases`,
+and a full-size case of any config that is named.
 """
 
 import copy

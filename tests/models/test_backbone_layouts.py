@@ -11,9 +11,12 @@ import transformers as hf
 from timm.layers import resample_patch_embed
 from timm.models.beit import Beit
 from timm.models.resnet import Bottleneck
+from timm.models.twins import Twins
 from torchvision.models.convnext import CNBlockConfig
 
 from anysize.errors import InputError
+from anysize.models.backbones.hrnet import HRNet
+from anysize.models.backbones.mit import MiT
 from anysize.models.backbones.resnet import ResNet
 from backbone_kit import TINY, assert_same, loaded, noise, randomised
 
@@ -138,6 +141,33 @@ def test_a_patch_kernel_is_resampled_as_timm_does(tmp_path):
     backbone = loaded(TINY["dinov2"](3, patch=16), source.state_dict(), tmp_path)
     expected = resample_patch_embed(source.patch_embed.projection.weight, [16, 16])
     assert_same(backbone.patch_embed.projection.weight, expected)
+
+
+def test_mit_matches_transformers_on_an_odd_size(from_transformers):
+    sizes = {"hidden_sizes": [4, 8, 12, 16], "depths": [2, 1, 1, 1], "num_attention_heads": [1, 2, 3, 4]}
+    model, images = randomised(hf.SegformerForImageClassification(hf.SegformerConfig(**sizes))), noise(2, 3, 45, 70)
+    backbone = MiT(3, widths=(4, 8, 12, 16), depths=(2, 1, 1, 1), heads=(1, 2, 3, 4), eps=1e-5)
+    expected = model.segformer(images, output_hidden_states=True).hidden_states[:3]  # The last is flattened.
+    assert_same(from_transformers(backbone, model)(images)[:3], list(expected))
+
+
+def test_pcpvt_matches_timm(tmp_path):
+    sizes = {"depths": (2, 1, 1, 2), "mlp_ratios": (4, 3, 2, 1)}
+    model = randomised(Twins(embed_dims=(4, 8, 12, 16), num_heads=(1, 2, 3, 4), norm_layer=torch.nn.LayerNorm, **sizes))
+    options = {"patches": (4, 2, 2, 2), "twins": True, "stage_norms": False, "eps": 1e-5}
+    backbone, images = MiT(3, widths=(4, 8, 12, 16), heads=(1, 2, 3, 4), **options, **sizes), noise(2, 3, 64, 96)
+    expected = model.forward_intermediates(images, intermediates_only=True)
+    assert_same(loaded(backbone, model.state_dict(), tmp_path)(images), expected)
+
+
+def test_hrnet_matches_timm_but_for_its_nearest_upsampling(tmp_path):
+    model, images = randomised(timm.create_model("hrnet_w18_small", head="")), noise(1, 3, 64, 96)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Upsample):
+            layer.mode = "bilinear"
+    backbone = HRNet(3, widths=(16, 32, 64, 128), blocks=(1, 2, 2, 2), units=(1, 1, 1), width=32)
+    stem = model.act2(model.bn2(model.conv2(model.act1(model.bn1(model.conv1(images))))))
+    assert_same(loaded(backbone, model.state_dict(), tmp_path)(images), model.stages(stem))
 
 
 def assert_same_before_norm(actual, expected):

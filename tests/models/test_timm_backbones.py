@@ -28,5 +28,17 @@ def test_timm_weights_load_from_a_file_with_the_stem_adapted(tmp_path):
     grey = torch.randn(1, 1, 64, 64)
     expected = original.forward_features(grey.expand(1, 3, 64, 64))
     torch.testing.assert_close(backbone(grey)[-1], expected, atol=1e-4, rtol=1e-4)
-    with pytest.raises(InputError, match="--no-pretrained"):
-        TimmBackbone(3, name="test_convnext").load_pretrained(str(tmp_path / "weights.safetensors"))
+    for other in ("test_convnext", "test_efficientnet"):  # timm itself would let the second keep random weights.
+        with pytest.raises(InputError, match="--no-pretrained"):
+            TimmBackbone(3, name=other).load_pretrained(str(tmp_path / "weights.safetensors"))
+
+
+def test_a_file_that_lacks_one_layer_is_refused(tmp_path):
+    weights = timm.create_model("test_efficientnet").state_dict()
+    save_file(weights, tmp_path / "whole.safetensors")
+    save_file({name: weights[name] for name in weights if name != "conv_stem.weight"}, tmp_path / "part.safetensors")
+    backbone = TimmBackbone(3, name="test_efficientnet")
+    backbone.load_pretrained(str(tmp_path / "whole.safetensors"))
+    assert torch.equal(backbone.body.conv_stem.weight, weights["conv_stem.weight"])
+    with pytest.raises(InputError, match=r"conv_stem\.weight"):
+        backbone.load_pretrained(str(tmp_path / "part.safetensors"))

@@ -17,6 +17,8 @@ class BackbonePreset:
     """Replaces the pyramid neck that a plain vision transformer usually gets."""
     pyramid_levels: int = 4
     """The number of maps that the pyramid neck returns."""
+    is_non_commercial: bool = False
+    """Whether the licence of the pretrained weights forbids commercial use."""
 
 
 def _resnet(depth: int, description: str) -> BackbonePreset:
@@ -59,7 +61,8 @@ def _plain_vit(size: str) -> BackbonePreset:
 
 def _mae(size: str) -> BackbonePreset:
     options = {"relative": True, "layer_scale": 1.0}
-    return _vit(size, options, f"timm/vit_{size}_patch16_224.mae", f"MAE, {size}; its weights are non-commercial")
+    preset = _vit(size, options, f"timm/vit_{size}_patch16_224.mae", f"MAE, {size}; its weights are non-commercial")
+    return replace(preset, is_non_commercial=True)
 
 
 def _beit(size: str) -> BackbonePreset:
@@ -83,12 +86,12 @@ def _dinov2_detail(size: str) -> BackbonePreset:
 def _mit(size: int, depths: tuple[int, ...]) -> BackbonePreset:
     part = {"kind": "mit", "widths": (64, 128, 320, 512) if size else (32, 64, 160, 256), "depths": depths}
     description = f"SegFormer's MiT-B{size}; its weights are non-commercial"
-    return BackbonePreset(part, f"nvidia/mit-b{size}", description, 256)
+    return BackbonePreset(part, f"nvidia/mit-b{size}", description, 256, is_non_commercial=True)
 
 
 def _pcpvt(size: str, depths: tuple[int, ...]) -> BackbonePreset:
     part = {"kind": "mit", "widths": (64, 128, 320, 512), "depths": depths, "patches": (4, 2, 2, 2)}
-    part |= {"mlp_ratios": (8.0, 8.0, 4.0, 4.0), "twins": True, "stage_norms": False}
+    part |= {"mlp_ratios": (8.0, 8.0, 4.0, 4.0), "twins": True, "stage_norms": False, "eps": 1e-5}
     return BackbonePreset(part, f"timm/twins_pcpvt_{size}.in1k", f"Twins-PCPVT, {size}")
 
 

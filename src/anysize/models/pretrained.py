@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from anysize.errors import InputError
 from anysize.io.checkpoint import read_checkpoint
 from anysize.io.hub import WEIGHT_FILES, download_url, download_weights
+from anysize.models.presets import BACKBONE_PRESETS
 from anysize.models.weights import Weights, match_weights, rename
+from anysize.progress import say
 
 _REMEDY = "Train from random weights with --no-pretrained, or name a file of weights with --set model.pretrained=FILE."
 _SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt")
@@ -119,6 +121,8 @@ def _download(source: str) -> Path:
         default = timm.models.get_pretrained_cfg(repository.removeprefix("timm/"), allow_unregistered=True)
         if default and default.hf_hub_id:
             repository = default.hf_hub_id
+    if any(preset.is_non_commercial and preset.pretrained == repository for preset in BACKBONE_PRESETS.values()):
+        say(f"Note: The licence of {repository} forbids commercial use, also of a model that is trained from it.")
     try:
         return download_url(source) if source.startswith("https://") else download_weights(repository)
     except InputError as error:

@@ -33,6 +33,13 @@ def _read_classifier(part: ConfigSection) -> PartSettings:
     return {"width": part.get_required("channels", int), "dropout": max(part.get("dropout_ratio", float, 0.1), 0.0)}
 
 
+def _read_fcn(part: ConfigSection) -> PartSettings:
+    if part.get("num_convs", int) == 0 and part.get("concat_input", bool) is False:
+        part.skip("norm_cfg", "act_cfg", "conv_cfg", "kernel_size", "dilation")  # It is only a classifier.
+        return _read_classifier(part) | {"kind": "fcn", "num_convs": 0, "concat_input": False}
+    return _read_convolutions(part, "fcn", "num_convs", "dilation", "concat_input", kernel="kernel_size")
+
+
 def _read_deeplabv3plus(part: ConfigSection) -> PartSettings:
     has_low_level_branch = part.get_required("c1_in_channels", int) != 0
     width = part.get_required("c1_channels", int) if has_low_level_branch else 0
@@ -86,9 +93,7 @@ def _read_ocr(part: ConfigSection) -> PartSettings:
 
 
 DENSE_HEADS: dict[str, Callable[[ConfigSection], PartSettings]] = {
-    "FCNHead": lambda part: _read_convolutions(
-        part, "fcn", "num_convs", "dilation", "concat_input", kernel="kernel_size"
-    ),
+    "FCNHead": _read_fcn,
     "PSPHead": lambda part: _read_convolutions(part, "psp", "pool_scales"),
     "ASPPHead": lambda part: _read_convolutions(part, "deeplabv3", "dilations"),
     "DepthwiseSeparableASPPHead": _read_deeplabv3plus,

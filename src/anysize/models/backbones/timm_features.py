@@ -1,5 +1,6 @@
 """Any of timm's models as a backbone that accepts any input size."""
 
+import logging
 import math
 from typing import Any
 
@@ -14,6 +15,7 @@ from anysize.errors import InputError, suggest
 from anysize.geometry import Size, round_up
 from anysize.models.parts import Backbone, FeatureSpec
 from anysize.models.pretrained import fetch_weights
+from anysize.models.weights import abbreviate
 from anysize.settings import Share
 
 # The keywords that let a transformer accept sizes it was not built for. Each family accepts at most one set.
@@ -133,12 +135,20 @@ class TimmBackbone(Backbone):
 
     def load_pretrained(self, source: str) -> None:
         # Loading through timm applies its key filters and adapts the stem to the band count.
-        overlay = {"state_dict": fetch_weights(source), "custom_load": False}
+        weights, logger = fetch_weights(source), logging.getLogger("timm")
+        level = logger.level
+        logger.setLevel(logging.ERROR)  # It would list the classifier's weights as unexpected.
         try:
-            loaded = self._create(pretrained=True, pretrained_cfg_overlay=overlay).state_dict()
+            # For some families, timm keeps random values for the weights that are missing. Two loads then differ.
+            overlays = ({"state_dict": dict(weights), "custom_load": False} for _ in range(2))
+            loaded, again = (self._create(pretrained=True, pretrained_cfg_overlay=cfg).state_dict() for cfg in overlays)
+            if missing := [name for name in loaded if not torch.equal(loaded[name], again[name])]:
+                raise ValueError(f"missing or not finite: {abbreviate(missing)}")
         except (RuntimeError, KeyError, ValueError) as error:
             cause = f"these are not weights of timm's '{self._name}' ({' '.join(str(error).split())[:200]})"
             raise InputError(cause, "Give that model's weights, or use --no-pretrained.", source) from error
+        finally:
+            logger.setLevel(level)
         self.body.load_state_dict(loaded)
 
     def set_checkpointing(self, enabled: bool) -> None:

@@ -83,12 +83,17 @@ _UNET: RenameRules = (
     (r"\.conv_block\.", "."),
 )
 _MIT: RenameRules = (
-    # transformers' names.
+    # transformers' names, in its files and in memory.
     (r"^encoder\.patch_embeddings\.(\d)\.", r"stages.\1.embed."),
     (r"^encoder\.block\.(\d)\.", r"stages.\1.blocks."),
     (r"^encoder\.layer_norm\.(\d)\.", r"stages.\1.norm."),
     (r"\.attention\.self\.(sr|layer_norm)\.", r".attn.\1."),
+    (r"\.attention\.sequence_reduction\.sequence_reduction\.", ".attn.sr."),
+    (r"\.attention\.sequence_reduction\.", ".attn."),
+    (r"\.patch_embeddings\.", ".embed."),
     (r"\.layer_norm_?(\d?)\.", r".norm\1."),
+    (r"\.layernorm_before\.", ".norm1."),
+    (r"\.layernorm_after\.", ".norm2."),
     *_TRANSFORMER_BLOCK[:2],
     # The names of SegFormer's authors, in which stages count from 1.
     (r"^patch_embed(\d)\.", lambda match: f"stages.{int(match[1]) - 1}.embed."),

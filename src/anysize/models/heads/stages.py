@@ -176,7 +176,7 @@ class KNetHead(_ScoringHead):
         self, features: list[Tensor], images: Tensor, labels: Tensor, settings: LossSettings
     ) -> dict[str, Tensor]:
         *earlier, last = self._predict_stages(features, images)
-        losses = self.compare(last, labels, settings)
+        losses = self.compare(self.classifier(last), labels, settings)
         for index, logits in enumerate(earlier):
             losses |= self.compare(logits, labels, settings, f"stage{index}.")
         return losses
