@@ -128,7 +128,7 @@ def test_missing_bases_come_from_an_installed_mmsegmentation_of_the_same_generat
     monkeypatch.setattr("sys.path", [*sys.path, str(install(tmp_path / "old", "log_level = 'INFO'"))])
     recipe = read_recipe(config, str(tmp_path / "absent"))
     assert (recipe.settings["train"]["steps"], recipe.settings["augment"]["crop"]) == (5, [64, 64])
-    assert re.search(r"old.mmseg.*mae/mae_512.*default_runtime", recipe.notes[0])
+    assert re.search(r"mae/mae_512.*default_runtime.*0\.x in .*old.mmseg", recipe.notes[0])
 
     config.write_text("_base_ = '../_base_/datasets/my_data.py'")
     with pytest.raises(InputError, match=r"not among those in .* If you wrote it"):

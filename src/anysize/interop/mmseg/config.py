@@ -73,8 +73,8 @@ def read_config(path: Path, text: str | None = None) -> ConfigSection:
     if loader.shipped and loader.borrowed:
         names = ", ".join(dict.fromkeys(loader.borrowed))
         config.note(
-            f"These bases are not where the config says, so mmsegmentation's own are used, from {loader.shipped}: "
-            f"{names}. If you have edited them, put your copies in place."
+            f"These bases are not where the config says: {names}. Those of mmsegmentation "
+            f"{get_generation(loader.shipped)} in {loader.shipped} are used. If you edited them, restore your copies."
         )
     return config
 
