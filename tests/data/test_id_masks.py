@@ -179,3 +179,20 @@ def test_zero_can_mean_unlabelled(tmp_path, values, settings):
     record = next(record for records in dataset.splits.values() for record in records if record.name.endswith("0.png"))
     objects = dataset.open(record)[1].objects
     assert np.array_equal(np.asarray(whole_masks(objects))[objects.crowd], [~np.any(BLOCKS, axis=0)])
+
+
+@pytest.mark.parametrize(("marker_top", "border"), [(25, 6), (4, 4), (0, 0)])
+def test_the_challenges_border_is_not_background(tmp_path, marker_top, border):
+    """The cell's radius is 6.8. The second marker has no mask, so its surroundings are unlabelled as well."""
+    cells, markers = np.zeros((2, 64, 64), np.uint16)
+    cells[marker_top:, 10:22][:12] = markers[marker_top:, 14:17][:3] = 1
+    markers[40:43, 40:43] = 2
+    for number in range(3):
+        save(tmp_path / f"01/t{number:03}.tif", (cells * 200 + number).astype(np.uint8))
+        save(tmp_path / f"01_ST/SEG/man_seg{number:03}.tif", cells)
+        save(tmp_path / f"01_GT/TRA/man_track{number:03}.tif", markers)
+    dataset = opened(tmp_path, task="instance")
+    labels = dataset.open(dataset.splits["train"][0])[1]
+    labelled = labels.labelled_mask() if border else ~whole_masks(labels.objects[labels.objects.crowd], (64, 64))[0]
+    assert labelled[cells > 0].all() and not labelled[35:48, 35:48].any()
+    assert labelled[:, 27].tolist() == [border <= row < 64 - border for row in range(64)]

@@ -251,7 +251,10 @@ class ObjectReader(AnnotationReader):
                 name, measures = surveyed.record.name, scanned["measures"]
                 for entry in geometry.keep_visible(aligned.annotations, measures, aligned.size, name, self.log):
                     is_region = entry.annotation.category is IGNORED and not entry.annotation.crowd
-                    if is_region and entry.window.area > _MAX_CROWD_PIXELS and self.settings.label_rules > 1:
+                    # Box AP excuses any false box in a crowd's box, and that of a border is the whole image.
+                    is_border = entry.window.area > max(Window.of(aligned.size).area / 2, 2 * entry.pixels)
+                    is_large = entry.window.area > _MAX_CROWD_PIXELS
+                    if is_region and (is_border or is_large) and self.settings.label_rules > 1:
                         aligned.outside.append(entry.shape)
                     else:
                         aligned.objects.append(entry)

@@ -112,15 +112,18 @@ def list_marker_files(frame: ImageRef) -> list[Path]:
 
 
 def find_missing_cells(frame: ImageRef, outlined: Sequence[RLE], size: Size) -> RLE | None:
-    """Return the background around the markers of a flat frame that lie in no mask, if there are any.
+    """Return the background of a flat frame that may show cells without a mask, which a model would learn to miss.
 
-    Even silver masks lack some cells, which a model would otherwise learn to miss.
+    Even silver masks lack some marked cells. And the challenge labels no cell that lies only in a border of the frame,
+    whose width no file states. It is taken to end at the outermost marker, or after a cell's radius.
     """
     if not outlined or not list_marker_files(frame):
         return None
-    radius = _MISSING_CELL_RADII * float(np.median([cell.area for cell in outlined]) / np.pi) ** 0.5
-    cells, discs = union(list(outlined)), []
+    border = float(np.median([cell.area for cell in outlined]) / np.pi) ** 0.5
+    cells, discs, radius = union(list(outlined)), [], _MISSING_CELL_RADII * border
     for marker in read_markers(frame).patches():
+        box = marker.window
+        border = min(border, box.top, box.left, size[0] - box.bottom, size[1] - box.right)
         if not (cells.decode(marker.window) & marker.mask).any():
             x, y = marker.centre()
             window = Window.between(*(round(edge) for edge in (y - radius, x - radius, y + radius, x + radius)))
@@ -128,8 +131,10 @@ def find_missing_cells(frame: ImageRef, outlined: Sequence[RLE], size: Size) -> 
             rows, columns = np.indices(window.size) + 0.5
             is_inside = np.hypot(columns + window.left - x, rows + window.top - y) < radius
             discs.append(RLE.from_mask(is_inside, window.top, window.left))
-    missing = difference(union(discs), cells) if discs else None
-    return missing if missing is not None and missing.area else None
+    is_border = np.ones(size, bool)
+    is_border[Window.of(size).grow(-int(border)).slices] = False
+    missing = difference(union([RLE.from_mask(is_border), *discs]), cells)
+    return missing if missing.area else None
 
 
 def read_lineage(image: Path) -> dict[int, int] | None:
