@@ -29,6 +29,7 @@ from scipy.optimize import linear_sum_assignment
 from measuring import command
 
 SIGMAS = 0.1, 0.025
+FOUND_WITHIN = 8
 
 
 def read_frames(path: Path) -> list[sio.LabeledFrame]:
@@ -88,10 +89,21 @@ def compute_oks_ap(truth: list[sio.LabeledFrame], predicted: list[sio.LabeledFra
     return 100 * scorer.stats[0]
 
 
+def count_misgrouped(truth: sio.LabeledFrame, predicted: sio.LabeledFrame) -> int:
+    """Count the labelled points that were found, but given to another animal. No grouping method can gain more."""
+    nodes = len(truth[0].skeleton)
+    labelled = stack_points(truth, nodes)
+    is_near = np.linalg.norm(labelled[:, None] - stack_points(predicted, nodes), axis=-1) <= FOUND_WITHIN
+    is_found = is_near.any(axis=1)[np.isfinite(labelled[..., 0])]
+    return np.count_nonzero(is_found & (pair_animals(truth, predicted)[1] > FOUND_WITHIN))
+
+
 def describe_accuracy(truth: list[sio.LabeledFrame], predicted: list[sio.LabeledFrame]) -> str:
     errors = np.concatenate([pair_animals(*frames)[1] for frames in zip(truth, predicted, strict=True)])
     aps = ", ".join(f"{compute_oks_ap(truth, predicted, sigma):.1f} at sigma {sigma}" for sigma in SIGMAS)
-    return f"OKS AP {aps}; median error {np.median(errors):.2f} px; {np.isinf(errors).mean():.1%} of points missed"
+    misgrouped = sum(map(count_misgrouped, truth, predicted))
+    points = f"of {len(errors)} points, {np.isinf(errors).sum()} missed and {misgrouped} given to another animal"
+    return f"OKS AP {aps}; median error {np.median(errors):.2f} px; {points}"
 
 
 def measure_accuracy(data: Path, out: Path, budget: list[str], options: argparse.Namespace) -> None:
