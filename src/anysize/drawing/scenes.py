@@ -13,6 +13,7 @@ from anysize.geometry import Size, Transform, Window, scale_size
 from anysize.structures import IGNORE, Labels, Schema
 from anysize.structures.objects import Objects
 from anysize.structures.raster import ArrayRaster, Raster, split_into_blocks
+from anysize.tiling.regions import find_background
 
 MISS_COLOUR, FALSE_ALARM_COLOUR, WRONG_CLASS_COLOUR = (0, 170, 255), (255, 130, 0), (225, 60, 235)
 """Blue and orange also differ for people who cannot tell red from green."""
@@ -149,25 +150,27 @@ class SceneView:
         return draw_labels(picture, labels, self.schema)
 
     def draw_errors(
-        self, picture: np.ndarray, errors: Sequence[ErrorBox], class_index: int | None = None
+        self, picture: np.ndarray, errors: Sequence[ErrorBox], class_index: int | None = None, *, are_all: bool = True
     ) -> np.ndarray:
-        """Colour the wrong pixels of a semantic mask, or only those of one class. Of objects, colour `errors`."""
+        """Colour the wrong pixels of a semantic mask, or only those of one class. Otherwise, colour `errors`.
+
+        Correct predictions are white. Unless `errors` `are_all` that there are, it is unknown which objects those are.
+        """
         if self.truth.semantic is not None:
             return self._draw_wrong_pixels(picture, class_index)
-        if self.truth.keypoints is not None:
-            return self._draw_wrong_points(picture, errors)
-        for labels, is_truth in ((self.predicted, False), (self.truth, True)):
-            assert labels.objects is not None
-            _draw_wrong_objects(
-                picture, labels.objects, [error for error in errors if error.is_miss == is_truth], is_truth
-            )
+        truth, predicted = self.truth.objects, self.predicted.objects
+        assert truth is not None and predicted is not None
+        if predicted.keypoints is not None:
+            return self._draw_wrong_points(picture, predicted.keypoints.positions.tolist() if are_all else [], errors)
+        _draw_wrong_objects(picture, predicted, [error for error in errors if not error.is_miss], are_all)
+        _draw_wrong_objects(picture, truth, [error for error in errors if error.is_miss], False)
         return picture
 
     def _draw_wrong_pixels(self, picture: np.ndarray, class_index: int | None) -> np.ndarray:
         truth, predicted, background = (
             self.truth.class_indices(),
             self.predicted.class_indices(),
-            self.schema.background,
+            find_background(self.schema),
         )
         is_wrong = (truth != predicted) & (truth != IGNORE) & (predicted != IGNORE)
         kinds = np.zeros(truth.shape, np.uint8)
@@ -184,10 +187,11 @@ class SceneView:
         picture[kinds > 0] = picture[kinds > 0] * (1 - opacity) + colours * opacity
         return picture
 
-    def _draw_wrong_points(self, picture: np.ndarray, errors: Sequence[ErrorBox]) -> np.ndarray:
-        assert self.predicted.keypoints is not None
-        for position in self.predicted.keypoints.positions.astype(int).tolist():
-            cv2.circle(picture, position, 2, _CORRECT_COLOUR, -1, cv2.LINE_AA)
+    def _draw_wrong_points(
+        self, picture: np.ndarray, points: list[list[float]], errors: Sequence[ErrorBox]
+    ) -> np.ndarray:
+        for x, y in points:
+            cv2.circle(picture, (int(x), int(y)), 2, _CORRECT_COLOUR, -1, cv2.LINE_AA)
         for error in errors:
             corners = self.transform.to_canvas(np.reshape(error.box, (2, 2)))
             centre, radius = corners.mean(axis=0).astype(int).tolist(), max(round(np.ptp(corners[:, 0]) / 2), 5)
@@ -195,11 +199,13 @@ class SceneView:
             cv2.circle(picture, centre, 3, error.colour, -1, cv2.LINE_AA)
         return picture
 
-    def draw_box(self, picture: np.ndarray, box: Sequence[float], colour: Sequence[int], text: str = "") -> np.ndarray:
+    def draw_box(
+        self, picture: np.ndarray, box: Sequence[float], colour: Sequence[int], text: str = "", thickness: int = 1
+    ) -> np.ndarray:
         """Frame a box of the whole image, with a margin, and write a short ASCII text at its corner."""
         corners = self.transform.to_canvas(np.reshape(box, (2, 2))) + np.array([[-4], [3]])
         (left, top), end = np.clip(corners, 0, np.array(picture.shape[1::-1]) - 1).round().astype(int).tolist()
-        cv2.rectangle(picture, (left, top), end, colour, 1)
+        cv2.rectangle(picture, (left, top), end, colour, thickness)
         if text:
             left, top = min(left, max(picture.shape[1] - 13, 0)), max(top - 14, 0)
             picture[top : top + 14, left : left + 13] = colour
@@ -207,11 +213,11 @@ class SceneView:
         return picture
 
 
-def _draw_wrong_objects(picture: np.ndarray, objects: Objects, errors: Sequence[ErrorBox], is_truth: bool) -> None:
-    """Tint the objects that `errors` name. The other predictions get a plain outline."""
+def _draw_wrong_objects(picture: np.ndarray, objects: Objects, errors: Sequence[ErrorBox], outlines_rest: bool) -> None:
+    """Tint the objects that `errors` name."""
     colours = {(*map(round, error.box), error.class_index): error.colour for error in errors}
     for row, key in enumerate(np.column_stack([objects.columns[_BOX], objects.classes]).tolist()):
         if colour := colours.get(tuple(key)):
             draw_mask(picture, objects.patch(row), colour, 1, _ERROR_OPACITY / 1.5)
-        elif not is_truth:
+        elif outlines_rest:
             draw_mask(picture, objects.patch(row), _CORRECT_COLOUR, 1, 0)

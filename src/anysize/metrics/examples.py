@@ -6,18 +6,21 @@ from collections.abc import Sequence
 from itertools import chain, zip_longest
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 from anysize.drawing.pictures import EXAMPLE_SIDE
 from anysize.drawing.scenes import Scene
 from anysize.geometry import Window, scale_size
 from anysize.methods.peaks import Peaks
 from anysize.metrics.outcomes import Collector, Mistake, ScoredImage
-from anysize.metrics.suspects import SuspectCollector
+from anysize.metrics.suspects import MIN_REPORTED_SCORE, SuspectCollector
 from anysize.structures import Labels, Schema
+from anysize.structures.boxes import box_areas, shared_box_areas
 from anysize.structures.objects import Objects
 
 _LIMITS = {"lowest": 16, "highest": 3, "misses": 12, "false_alarms": 12, "flagged": 20, "unflagged": 20, "suspect": 24}
 """How many images are kept from the top of each ranking."""
-_MAX_CROPS = 6
+_MAX_CROPS = 4
 _MIN_CROP_SIDE, _MAX_DETAIL_SIDE = 48, 320
 _MIN_PIXELS_ACROSS_CROP = 16
 _MAX_OBJECTS_IN_OVERVIEW = 400
@@ -45,9 +48,16 @@ class Example(NamedTuple):
 
 
 def choose_cropped(mistakes: Sequence[Mistake]) -> list[Mistake]:
-    """Return the few mistakes that get a crop: the first misses and the first false alarms in turn."""
+    """Return the few mistakes that get a crop: the first misses and false alarms in turn, each in a new place."""
     kinds = ([mistake for mistake in mistakes if mistake.kind == kind] for kind in ("miss", "false_alarm"))
-    return [mistake for mistake in chain(*zip_longest(*kinds)) if mistake is not None][:_MAX_CROPS]
+    chosen: list[Mistake] = []
+    for mistake in filter(None, chain(*zip_longest(*kinds))):
+        box, earlier = np.array(mistake.box), np.reshape([other.box for other in chosen], (-1, 4))
+        if (3 * shared_box_areas(box, earlier) < np.maximum(box_areas(box[None]), box_areas(earlier))).all():
+            chosen.append(mistake)
+        if len(chosen) == _MAX_CROPS:
+            break
+    return chosen
 
 
 def surround(box: Sequence[float], region: Window) -> Window:
@@ -89,7 +99,8 @@ class ExampleCollector(Collector):
             values["flagged"] = -(highest or 0.0)
         if outcome.is_positive and not outcome.is_flagged:
             values["unflagged"] = highest or 0.0
-        if suspect := self._suspects.estimate(image.name):
+        # The estimate may be too low, so the limit is below the report's.
+        if (suspect := self._suspects.estimate(image.name)) and suspect[0] >= MIN_REPORTED_SCORE / 2:
             values["suspect"] = -suspect[0]
         return values
 

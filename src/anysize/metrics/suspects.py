@@ -19,7 +19,7 @@ from anysize.structures.objects import Objects
 from anysize.tiling.regions import find_background
 
 KIND_NAMES = {"missing": "missing", "shifted": "shifted", "wrong_class": "wrong class", "extra": "label on nothing"}
-UNUSUAL_SCORE = 60
+MIN_REPORTED_SCORE, _MIN_PRINTED_SCORE = 35, 60
 _USUAL_QUANTILE = 0.9
 _MIN_USUAL_STRENGTH = 0.25
 
@@ -128,7 +128,7 @@ def _describe(evidence: Evidence, labelled: str | None, predicted: str | None) -
 
 def describe_suspects(suspects: Sequence[Mapping[str, Any]]) -> str | None:
     """Name the first few images that stand out, if any do."""
-    unusual = [suspect for suspect in suspects if suspect["score"] >= UNUSUAL_SCORE]
+    unusual = [suspect for suspect in suspects if suspect["score"] >= _MIN_PRINTED_SCORE]
     if not unusual:
         return None
     first = ", ".join(f"{suspect['image']} ({KIND_NAMES[suspect['kind']]})" for suspect in unusual[:3])

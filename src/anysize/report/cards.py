@@ -1,23 +1,26 @@
 """The two galleries of a report: every scored image with its mistakes, and the images whose labels are suspect."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
+import cv2
 import numpy as np
 
 from anysize.drawing.layers import draw_layer
+from anysize.drawing.pictures import shrink_to_fit
 from anysize.drawing.scenes import FALSE_ALARM_COLOUR, MISS_COLOUR, WRONG_CLASS_COLOUR, ErrorBox, SceneView
 from anysize.metrics.base import Scores
 from anysize.metrics.examples import Example, choose_cropped
 from anysize.metrics.outcomes import Count, ImageOutcome, Mistake
-from anysize.metrics.suspects import KIND_NAMES
+from anysize.metrics.suspects import KIND_NAMES, MIN_REPORTED_SCORE
 from anysize.report.gallery import Card, Gallery, Picture
 from anysize.structures import Schema
+from anysize.tiling.regions import find_background
 
 _LAYERS = ("Errors", "Labels", "Prediction")
-_OVERVIEW_SIDE, _CROP_SIDE, _SUSPECT_SIDE = 400, 160, 240
-"""An overview is enlarged to the first, so that the outlines of its objects stay thin."""
+_OVERVIEW_SIDE, _CROP_SIDE, _SUSPECT_SIDE = 256, 160, 240
+"""A smaller overview is enlarged to the first, so that its boxes and numbers do not cover it."""
+_MAX_SUSPECTS = 1000
 _SUSPECT_COLOUR = (255, 230, 0)
 
 
@@ -60,7 +63,7 @@ def _list_tags(outcome: ImageOutcome, schema: Schema, noun: str) -> dict[str, li
 
 
 def _has_several_classes(schema: Schema) -> bool:
-    return len(schema.classes) > 1 + (schema.background is not None)
+    return len(schema.classes) > 1 + (find_background(schema) is not None)
 
 
 def _to_error_box(mistake: Mistake) -> ErrorBox:
@@ -70,19 +73,21 @@ def _to_error_box(mistake: Mistake) -> ErrorBox:
 def _draw_example(example: Example, outcome: ImageOutcome, schema: Schema) -> tuple[list[Picture], list[Picture]]:
     """Return the overview of an image, and numbered crops of its first mistakes."""
     errors, crops, cropped = list(map(_to_error_box, outcome.mistakes)), [], []
+    are_all = len(errors) >= outcome.missed + outcome.false_alarms
     for mistake in choose_cropped(outcome.mistakes):
         if found := example.find_crop(mistake.box):
             view, error = found[0].view(found[1], _CROP_SIDE), _to_error_box(mistake)
             cropped.append(error)
             tags = {"In class": schema.classes[mistake.class_index].name}
-            layers = _draw_layers(view, partial(view.draw_errors, errors=errors, class_index=mistake.class_index))
+            layers = _draw_layers(
+                view, partial(view.draw_errors, errors=errors, class_index=mistake.class_index, are_all=are_all)
+            )
             caption = f"{len(cropped)}. {_describe_mistake(mistake, schema)}"
             crops.append(Picture(caption, view.image, layers, colour=error.colour, tags=tags))
-    scene = example.overview
-    overview = scene.view(side=max(*scene.picture.size, _OVERVIEW_SIDE))
+    scene, overview = example.overview, _view_overview(example)
 
     def draw_errors(picture: np.ndarray) -> np.ndarray:
-        overview.draw_errors(picture, errors)
+        overview.draw_errors(picture, errors, are_all=are_all)
         for number, error in enumerate(cropped, 1):
             overview.draw_box(picture, error.box, error.colour, str(number))
         return picture
@@ -90,12 +95,16 @@ def _draw_example(example: Example, outcome: ImageOutcome, schema: Schema) -> tu
     notes = []
     if scene.window != example.region:
         notes.append(f"Only the part at x {scene.window.left:,}, y {scene.window.top:,} is shown.")
-    if overview.truth.semantic is None and len(errors) < outcome.missed + outcome.false_alarms:
+    if overview.truth.semantic is None and not are_all:
         notes.append(f"Only {len(errors)} of the errors are coloured.")
     return [Picture(" ".join(notes), overview.image, _draw_layers(overview, draw_errors))], crops
 
 
-def _draw_layers(view: SceneView, draw_errors: Any) -> dict[str, np.ndarray]:
+def _view_overview(example: Example) -> SceneView:
+    return example.overview.view(side=max(*example.overview.picture.size, _OVERVIEW_SIDE))
+
+
+def _draw_layers(view: SceneView, draw_errors: Callable[[np.ndarray], np.ndarray]) -> dict[str, np.ndarray]:
     draws = draw_errors, view.draw_labels, view.draw_prediction
     return {name: draw_layer(view.transform.canvas, draw) for name, draw in zip(_LAYERS, draws, strict=True)}
 
@@ -119,14 +128,18 @@ def _describe_place(box: Sequence[float]) -> str:
 def list_suspects(scores: Scores) -> Gallery:
     """Return a card for each suspect. Where it has pictures, they show its labels beside the prediction."""
     cards, examples = [], scores.collected.get("examples", {})
-    for suspect in scores.collected.get("suspects", []):
+    for suspect in scores.collected.get("suspects", [])[:_MAX_SUSPECTS]:
+        if suspect["score"] < MIN_REPORTED_SCORE:
+            break
         pictures, box, example = [], suspect["box"], examples.get(suspect["image"])
         if example is not None:
-            whole = example.overview.view(side=_SUSPECT_SIDE)
+            whole = _view_overview(example)
             scene, window = example.find_crop(box) or (example.overview, example.overview.window)
             view = scene.view(window, _SUSPECT_SIDE)
+            place = whole.draw_box(whole.draw_labels(whole.image.copy()), box, _SUSPECT_COLOUR, thickness=3)
+            place = cv2.resize(place, shrink_to_fit(place.shape[:2], _SUSPECT_SIDE)[::-1], interpolation=cv2.INTER_AREA)
             drawn = {
-                "The place in the image": whole.draw_box(whole.draw_labels(whole.image.copy()), box, _SUSPECT_COLOUR),
+                "The place in the image": place,
                 "Image": view.image,
                 "Labels": view.draw_labels(view.image.copy()),
                 "Prediction": view.draw_prediction(view.image.copy()),

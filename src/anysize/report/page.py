@@ -4,9 +4,10 @@ import base64
 import hashlib
 import io
 from collections.abc import Sequence
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
@@ -17,6 +18,9 @@ from anysize.io.atomic import write_text
 from anysize.plan.plan import Plan, list_main_settings
 from anysize.progress import clock
 
+if TYPE_CHECKING:
+    from jinja2 import Environment
+
 
 def require_html_name(path: Path) -> None:
     """Refuse other file names, so that a typing mistake cannot replace one of the user's files with a report."""
@@ -24,10 +28,8 @@ def require_html_name(path: Path) -> None:
         raise InputError("is not the name of an HTML file", "Give --report FILE.html.", path)
 
 
-def write_page(
-    path: Path, template: str, title: str, findings: Sequence[Finding] = (), plan: Plan | None = None, **values: Any
-) -> None:
-    """Render a template that extends `base.html`. With a plan, it is also given `task` and the classes' `colours`."""
+@cache
+def _open_templates() -> "Environment":
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
     templates = Environment(
@@ -35,18 +37,29 @@ def write_page(
     )
     templates.filters.update(data_url=to_data_url, with_noun=count, clock=clock, css_colour=to_css_colour)
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    return templates
+
+
+def write_page(
+    path: Path, template: str, title: str, findings: Sequence[Finding] = (), plan: Plan | None = None, **values: Any
+) -> None:
+    """Render a template that extends `base.html`. With a plan, it is also given `task` and the classes' `colours`."""
     if plan is not None:
         values |= {"task": plan.get_task(), "colours": list(map(to_css_colour, plan.labels.colours()))}
     # The page's content security policy lets only the script with this digest run.
     script = (files("anysize.report") / "templates/gallery.js").read_text("utf-8")
-    page = templates.get_template(template).render(
-        title=title,
-        plan=plan,
-        findings=sort_findings(findings, plan.notes if plan else ()),
-        settings=list_main_settings(plan) if plan else [],
-        script=script,
-        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        **values,
+    page = (
+        _open_templates()
+        .get_template(template)
+        .render(
+            title=title,
+            plan=plan,
+            findings=sort_findings(findings, plan.notes if plan else ()),
+            settings=list_main_settings(plan) if plan else [],
+            script=script,
+            script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+            **values,
+        )
     )
     # A file name that is not valid in the system's encoding has surrogates, which UTF-8 cannot store.
     write_text(path, page.encode("utf-8", "replace").decode())
