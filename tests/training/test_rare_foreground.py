@@ -15,12 +15,14 @@ from anysize.data.lost_files import LostFiles
 from anysize.data.open import open_dataset
 from anysize.data.sampling import Sampler, ViewSampler
 from anysize.formats.settings import DataSettings
+from anysize.metrics.semantic import SemanticScores
 from anysize.models.network import build_meta_network, fill_defaults
 from anysize.models.registry import HEADS, list_heads, parse_model_name
 from anysize.structures import IGNORE
 from anysize.training import labelled_regions, mining, run
 from anysize.training.batches import BatchLoader
 from anysize.training.loop import Trainer
+from anysize.training.state import RunState
 from drawn import TINY, write_discs
 from runs import assert_same_run
 
@@ -161,6 +163,17 @@ def test_loading_ahead_gives_the_same_run(data, tmp_path, monkeypatch, short_rou
     monkeypatch.setattr(BatchLoader, "load", BatchLoader._take_prefetched)
     train(data, tmp_path / "ahead", "unet-plain", 20)
     assert_same_run(tmp_path / "in turn", tmp_path / "ahead")
+
+
+def test_the_last_weights_keep_their_own_threshold(data, tmp_path, monkeypatch):
+    thresholds = [0.7, 0.3, 0.1]
+    monkeypatch.setattr(RunState, "best", property(lambda self: next(iter(self.validations), None)))
+    monkeypatch.setattr(SemanticScores, "calibration", lambda self: {"semantic.calibrated_threshold": thresholds[0]})
+    validate = Trainer._validate
+    monkeypatch.setattr(Trainer, "_validate", lambda self: (validate(self), thresholds.pop(0))[0])
+    train(data, tmp_path, "unet-plain", 2, **{"train.validate_every": 1})
+    plans = [anysize.load(folder).plan for folder in (tmp_path, tmp_path / run.LAST_FOLDER)]
+    assert [plan.semantic.calibrated_threshold for plan in plans] == [0.7, 0.3]
 
 
 def test_crops_show_the_padding_that_prediction_adds(dataset):

@@ -5,6 +5,7 @@ import math
 import time
 from contextlib import ExitStack, closing, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -46,6 +47,10 @@ _TEST_SLOWDOWN = 1.25
 
 class _DivergedError(InputError):
     """The weights give no finite loss, so they must not replace the last checkpoint."""
+
+
+def _apply_calibration(plan: Plan, calibration: dict[str, Any]) -> Plan:
+    return Plan.model_validate(merge_settings(plan.model_dump(), nest_keys(calibration)))
 
 
 class Trainer:
@@ -240,6 +245,7 @@ class Trainer:
             self._score_best_again(state.best)
         state.seconds = self._world.seconds_since(self._run_started)
         is_best = self._record_validation(scores, state.step, state.seconds)
+        state.last_calibration = scores.calibration()
         state.validated_at, state.finished = state.done, state.done >= 1
         if state.finished and self._world.is_main:
             # A report marks a finished run as complete, so the report of an earlier, shorter budget is deleted.
@@ -266,7 +272,7 @@ class Trainer:
         if self._state.best is not point:
             return False
         self._best_scores = scores
-        self.plan = Plan.model_validate(merge_settings(self.plan.model_dump(), nest_keys(scores.calibration())))
+        self.plan = _apply_calibration(self.plan, scores.calibration())
         return True
 
     def _score_best_again(self, best: ValidationPoint) -> None:
@@ -334,7 +340,7 @@ class Trainer:
             write_model(self._folder, self.plan, weights)
         else:
             write_plan(self._folder, self.plan)
-        write_model(self._folder / run.LAST_FOLDER, self.plan, weights)
+        write_model(self._folder / run.LAST_FOLDER, _apply_calibration(self.plan, state.last_calibration), weights)
         self._saved_at = time.monotonic()
 
     def _report_lost_files(self) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field
 
@@ -98,6 +98,8 @@ class RunState(BaseModel):
     """The validations on the current data."""
     earlier_validations: list[ValidationPoint] = Field(default_factory=list)
     """The validations from before the data changed. They count neither for the best weights nor for the patience."""
+    last_calibration: dict[str, Any] = Field(default_factory=dict)
+    """The thresholds that the last validation chose, by plan key. The plan has those of the best weights."""
     validated_at: float = 0.0
     """The value of `done` at the last validation."""
     validation_part: dict[str, Window] | None = None
