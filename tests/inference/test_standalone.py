@@ -15,6 +15,7 @@ import anysize
 from anysize.api.model import Model
 from anysize.geometry import Resize, Transform
 from anysize.interop.onnx import linker
+from anysize.interop.onnx.file import Sizes
 from anysize.interop.onnx.network import ExportedModel
 from anysize.interop.onnx.script import choose_script_path, count_differences, link_script, write_script
 from anysize.interop.onnx.standalone import instances, replacements, resizing
@@ -27,6 +28,7 @@ from anysize.structures.objects import Objects
 from drawn import discs, noise, random_model
 
 STORED = Path(__file__).parents[1] / "stored/format2"
+ANY_SIZE = Sizes(None, 1)
 LEVELS = {"low": 900, "median": 1000, "high": 3000, "min_contrast": 30}
 LEVELS |= {"lowest": 800, "highest": 3500, "highest_low": 1000, "lowest_high": 2500}
 WARPS_EXACTLY = cv2.warpAffine(np.float32([[0, 1]] * 2), np.array([[1, 0, -0.01], [0, 1, 0]]), (1, 1)).item() > 0
@@ -38,10 +40,10 @@ def change(model, settings):
     return Model(plan, model.network, model.folder)
 
 
-def load_script(model, fixed_size=None):
+def load_script(model, sizes=ANY_SIZE):
     """The script's `Model`, on a session that runs the module that `export` traces."""
     namespace = {"__name__": "script"}
-    exec(link_script(model.plan, model.network, fixed_size, "model.onnx", "0").text, namespace)
+    exec(link_script(model.plan, model.network, sizes, "model.onnx", "0").text, namespace)
     exported = ExportedModel(model.plan, model.network)
 
     def run(names, inputs):
@@ -104,6 +106,8 @@ def read_stored(task):
         {"semantic.calibrated_threshold": 0.9, "semantic.calibrated_min_area": 40, "inference.halo": 1},
         {"semantic.threshold": 0, "semantic.min_area": 25},
         {"data.resampling": "bilinear", "data.resize": {"factor": 0.7, "multiple": 16}, "inference.pad_size": 64},
+        {"input.filters": [{"gamma": 1.3}, {"clahe": 2, "after_resize": True}], "data.resampling": "bilinear"}
+        | {"data.resize": {"factor": 0.5}},
         {"data.resampling": "pillow", "data.resize": {"short_side": 40}},
     ],
     ids=lambda settings: " ".join(settings),
@@ -228,9 +232,9 @@ def test_grouped_keypoints(tmp_path):
 
 def test_a_fixed_graph_pads_small_tiles_and_says_so(tmp_path):
     model, image = random_model(tmp_path, inference__tile=32), noise(20, 70, 3)
-    assert "only 32x32" in link_script(model.plan, model.network, (32, 32), "", "").notes[0]
+    assert "only the size 32x32" in link_script(model.plan, model.network, Sizes((32, 32), 1), "", "").notes[0]
     with pytest.warns(UserWarning, match=r"padded to \(32, 32\)"):
-        actual = load_script(model, (32, 32)).predict(image)
+        actual = load_script(model, Sizes((32, 32), 1)).predict(image)
     assert_same(actual, model.predict(image, set={"inference.pad_size": 32}))
 
 
@@ -245,7 +249,7 @@ def test_a_fixed_graph_pads_small_tiles_and_says_so(tmp_path):
 )
 def test_what_the_script_does_not_do_is_stated(tmp_path, settings, words):
     model = change(random_model(tmp_path), settings)
-    script = link_script(model.plan, model.network, None, "", "")
+    script = link_script(model.plan, model.network, ANY_SIZE, "", "")
     assert words in script.notes[0] and words in ast.get_docstring(ast.parse(script.text))
 
 
@@ -262,7 +266,7 @@ def test_names_stay_data(tmp_path):
 
 def test_only_the_parts_that_the_model_needs_are_written(tmp_path):
     model = random_model(tmp_path)
-    text = link_script(model.plan, model.network, None, "", "").text
+    text = link_script(model.plan, model.network, ANY_SIZE, "", "").text
     assert len(text.splitlines()) < 400
     assert not any(word in text for word in ("Objects", "Peaks", "Stretch", "MIN_AREA", "interpolate", "import torch"))
 
@@ -274,7 +278,7 @@ def test_code_that_needs_another_library_is_not_linked():
 
 def test_a_script_that_a_person_made_or_edited_is_kept(tmp_path):
     model, path = random_model(tmp_path), tmp_path / "net.onnx"
-    write_script(link_script(model.plan, model.network, None, "", "0" * 64), choose_script_path(path))
+    write_script(link_script(model.plan, model.network, ANY_SIZE, "", "0" * 64), choose_script_path(path))
     assert choose_script_path(path).name == "net.py"
     (tmp_path / "net.py").write_text((tmp_path / "net.py").read_text().replace("512", "256"))
     assert choose_script_path(path).name == "net_2.py"

@@ -25,7 +25,7 @@ from anysize.models.custom import CustomBackbone, use_module
 from anysize.plan.files import build_plan_network, load_weights, write_model
 from anysize.plan.plan import Plan
 from anysize.progress import console, say
-from anysize.report.text import _format_table
+from anysize.report.text import format_table
 from anysize.training.run import require_free
 
 _MAX_SCORE_LOSS = 1.0
@@ -104,10 +104,9 @@ def export(
             _name_errors(temporary, path),
             use_module(backbone.wrapped if isinstance(backbone, CustomBackbone) else None),
         ):
-            size = write_onnx(plan, model.network, temporary, fixed=tile is not None)
-            check_script(temporary)
-            accepted = describe(size) if size else "any size"
-            say(f"The graph agrees with PyTorch, and its script with `predict`. The graph takes tiles of {accepted}.")
+            sizes = write_onnx(plan, model.network, temporary, fixed=tile is not None)
+            check_script(temporary, model.network.spec)
+            say(f"The graph agrees with PyTorch, and its script with `predict`. The graph takes {sizes}.")
             if data is not None and calibration is not None:
                 _quantise(Model(plan, model.network, model.folder), temporary, data, *calibration)
             script = make_script(temporary, path.name)
@@ -168,7 +167,7 @@ def _quantise(
         [f"Milliseconds for a tile of {describe(tile)}", *(f"{1000 * value:.3g}" for value in seconds)],
         ["Megabytes", *(f"{value / 1e6:.3g}" for value in sizes)],
     ]
-    say(f"Calibrated on {count(tile_count, 'tile')} of training images.\n{_format_table(rows, numbers=True)}")
+    say(f"Calibrated on {count(tile_count, 'tile')} of training images.\n{format_table(rows, numbers=True)}")
     if scores[1] < scores[0] - _MAX_SCORE_LOSS:
         say(f"Warning: Quantising lowered the {name} by {scores[0] - scores[1]:.1f}. Consider leaving out --int8.")
     if seconds[1] >= seconds[0]:

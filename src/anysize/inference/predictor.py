@@ -71,7 +71,7 @@ class Predictor:
         # An exported graph has its own precision, so that of training does not carry over to it.
         asked = pick_precision(plan.inference.precision, device)
         self._dtype = DTYPES[
-            asked if getattr(network, "is_exported", False) else pick_inference_precision(plan, device)
+            asked if network.is_exported else pick_inference_precision(plan, device)
         ]
         self._input_size = partial(network.input_size, aligned=plan.inference.align)
         self._layout = TileLayout(plan, network.spec.multiple if plan.inference.align else 1)

@@ -1,6 +1,7 @@
 """Small layers that several parts share."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -78,9 +79,18 @@ def make_conv(inputs: int, outputs: int, kernel: int, norm: bool, dilation: int 
     return nn.Sequential(layer, BatchNorm(outputs)) if norm else nn.Sequential(init_fan_in(layer))
 
 
+def is_same_size(first: Sequence[int], second: Sequence[int]) -> bool:
+    """Return whether two sizes are equal. While a graph is traced, they must be equal for every input."""
+    if not torch.compiler.is_exporting():
+        return tuple(first) == tuple(second)
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return all(statically_known_true(a == b) for a, b in zip(first, second, strict=True))
+
+
 def resize_like(features: Tensor, reference: Tensor, align_corners: bool = False) -> Tensor:
     """Resize `features` (N, C, h, w) bilinearly to the height and width of `reference`."""
-    if features.shape[-2:] == reference.shape[-2:]:
+    if is_same_size(features.shape[-2:], reference.shape[-2:]):
         return features
     return F.interpolate(features, reference.shape[-2:], mode="bilinear", align_corners=align_corners)
 

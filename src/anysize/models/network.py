@@ -26,6 +26,9 @@ _TABLES |= dict.fromkeys(("head", "head.base", "auxiliary"), HEADS)
 class Network(nn.Module):
     """A complete model. Its input is normalised images (N, C, H, W) whose sides are at least `spec.minimum`."""
 
+    is_exported = False
+    """Whether it runs an ONNX graph."""
+
     def __init__(
         self, backbone: Backbone, neck: Neck | None, head: Head, auxiliary: Sequence[Head], loss: LossSettings
     ) -> None:

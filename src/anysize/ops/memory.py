@@ -67,7 +67,7 @@ def run_in_chunks(function: Callable[..., Tensor], *inputs: Tensor, rows: int) -
     reused. With gradients they would all be kept anyway, so there is a single call.
     """
     count = inputs[0].shape[-2]
-    if torch.is_grad_enabled() or count <= rows:
+    if torch.is_grad_enabled() or torch.compiler.is_exporting() or count <= rows:
         return function(*inputs)
     chunk_count = math.ceil(count / rows)
     step = math.ceil(count / chunk_count)

@@ -77,8 +77,8 @@ def make_deformable_sampler(values: Tensor, sizes: Sequence[Size]) -> Deformable
     """Bind the first two arguments of `deformable_attention`, or of its kernel, once for all chunks of queries."""
     # The GPU kernel sums gradients in no fixed order. If determinism is requested, torch's operation must report that.
     needs_determinism = values.requires_grad and not values.is_cpu and torch.are_deterministic_algorithms_enabled()
-    kernel = None if needs_determinism or values.shape[1] > _MAX_KERNEL_TOKENS else DEFORMABLE_KERNELS.choose(values)
-    if kernel is None:
+    is_unsuitable = needs_determinism or torch.compiler.is_exporting() or values.shape[1] > _MAX_KERNEL_TOKENS
+    if is_unsuitable or (kernel := DEFORMABLE_KERNELS.choose(values)) is None:
         return partial(_sample_at_offsets, _split_levels(values, sizes))
     if values.is_cpu:
         values = values.transpose(1, 2).contiguous().transpose(1, 2)  # The CPU kernel reads one head at a time.
@@ -90,7 +90,7 @@ def make_reference_points(sizes: Sequence[Size], device: torch.device) -> Tensor
     centres = []
     for size in sizes:
         rows, columns = ((torch.arange(side, device=device) + 0.5) / side for side in size)
-        centres.append(torch.cartesian_prod(rows, columns).flip(1))
+        centres.append(torch.stack(torch.broadcast_tensors(columns[None], rows[:, None]), dim=2).flatten(0, 1))
     return torch.cat(centres)
 
 

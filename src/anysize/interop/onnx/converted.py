@@ -15,7 +15,7 @@ from anysize.errors import InputError
 from anysize.geometry import Size, describe
 from anysize.inference.options import apply_options
 from anysize.inference.tuned import shallow_copy
-from anysize.interop.onnx.file import Session, get_fixed_size, read_file, rebuild_network, to_raw_pixels
+from anysize.interop.onnx.file import Session, get_sizes, read_file, rebuild_network, to_raw_pixels
 from anysize.interop.onnx.network import ExportedModel, OnnxNetwork
 from anysize.methods.heatmaps import INITIAL_LOGIT
 from anysize.methods.poses import split_outputs
@@ -81,14 +81,14 @@ class ConvertedNetwork(Network):
         if missing := [name for name in names if name not in {value.name for value in model.graph.output}]:
             raise InputError(f"has no output named '{missing[0]}'", "Keep the names of the exported outputs.", path)
         digest = hashlib.sha256(model.graph.SerializeToString()).digest()
-        fixed_size, session = get_fixed_size(model), Session(model, names, path)
+        sizes, session = get_sizes(model, network.spec), Session(model, names, path)
         head = shallow_copy(
             network.head, fields=_read_fields, forward=partial(_read_logits, plan), objects=_read_objects
         )
         if not session.takes_limit:
             head = shallow_copy(head, object_limit=partial(_fix_limit, network.head.object_limit))
         super().__init__(network.backbone, network.neck, head, [], network.loss)
-        self._plan, self._path, self._names, self._session, self._fixed_size = plan, path, names, session, fixed_size
+        self._plan, self._path, self._names, self._session, self.sizes = plan, path, names, session, sizes
         self._stand_in, self._say_once, self._limit_factor = ExportedModel(plan, network), cache(say), 1
         self.register_buffer("digest", torch.tensor(list(digest)))  # A resumed job recognises its model by the weights.
 
@@ -104,13 +104,14 @@ class ConvertedNetwork(Network):
 
     def _run(self, image: Tensor) -> dict[str, Tensor]:
         height, width = size = image.shape[2], image.shape[3]
-        padded = self._fixed_size or self.input_size(size)
+        padded = self.sizes.pad(size)
         if height > padded[0] or width > padded[1]:
             cause = f"takes tiles of at most {describe(padded)}"
             raise InputError(cause, "Leave out --tile and --whole, or export it with a larger --tile.", self._path)
         if padded != size:
-            sizes = describe(padded) if self._fixed_size else f"multiples of {self.spec.multiple}"
-            self._say_once(f"Note: Tiles are padded to {sizes} for {self._path.name}, which changes results a little.")
+            self._say_once(
+                f"Note: {self._path.name} takes {self.sizes}. Other tiles are padded, which changes results."
+            )
         pixels = to_raw_pixels(F.pad(image, (0, padded[1] - width, 0, padded[0] - height)).cpu(), self._plan.input)
         outputs = self._session(pixels, self._limit_factor)
         self._check(outputs, padded)
@@ -138,8 +139,8 @@ def read_onnx(path: Path) -> tuple[Plan, Network]:
     plan, model, is_converted = read_file(path)
     if not is_converted:
         return plan, OnnxNetwork(plan, model, path).eval()
-    fixed_size = get_fixed_size(model)
     network = ConvertedNetwork(plan, model, path).eval()
+    fixed_size = network.sizes.fixed
     if fixed_size not in (None, network.input_size(plan.inference.tile, aligned=plan.inference.align)):
         # Some programs fix the input's size.
         plan = apply_options(plan, {"tile": fixed_size})

@@ -13,7 +13,8 @@ import torch
 import torch.nn.functional as F
 import torchvision  # noqa: F401 (it must register how its operators are traced before tracing begins)
 from onnxscript import ir, optimizer
-from torch import Tensor, nn
+from torch import Tensor
+from torch.fx.experimental import _config as symbolic_config
 
 from anysize.errors import InputError
 from anysize.geometry import Size, describe
@@ -23,6 +24,8 @@ from anysize.interop.onnx.file import (
     MAX_FILE_BYTES,
     WEIGHT_PREFIX,
     Session,
+    Sizes,
+    get_sizes,
     read_file,
     rebuild_network,
     to_band_tensor,
@@ -51,49 +54,61 @@ _MAX_UNMATCHED_FRACTION = 0.1
 """The fraction of objects that may differ, because rounding errors reorder near ties and cross thresholds."""
 
 
-def write_onnx(plan: Plan, network: Network, path: Path, *, fixed: bool) -> Size | None:
-    """Write the file, and return its fixed input size, which is the plan's tile, or None if its axes are dynamic."""
+def write_onnx(plan: Plan, network: Network, path: Path, *, fixed: bool) -> Sizes:
+    """Write the file, and return the sizes that it takes. A fixed size is the plan's tile."""
     if sum(weight.nbytes for weight in network.state_dict().values()) > MAX_FILE_BYTES - _GRAPH_BYTES:
         raise InputError("the weights exceed the 2 GB limit of an ONNX file", "Use the model's folder.")
     exported = ExportedModel(plan, deepcopy(network).cpu()).to(memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
     tile = network.input_size(plan.inference.tile, aligned=plan.inference.align)
     out_of_memory = explain_memory_errors(f"a tile of {describe(tile)}", "Give a smaller --tile.")
     with torch.no_grad(), plain(), out_of_memory:
-        if not fixed and _may_have_dynamic_size(plan, network):
-            problem = _try_export(exported, plan, None, path)
-            if problem is None:
-                return None
-        if problem := _try_export(exported, plan, tile, path):
+        for multiple in [] if fixed else _list_multiples(plan, network):
+            if _try_export(exported, plan, None, multiple, path) is None:
+                return Sizes(None, multiple)
+        if problem := _try_export(exported, plan, tile, network.spec.multiple, path):
             raise InputError(f"was not written, because {problem}", "Use the model's folder.", path)
-    return tile
+    return Sizes(tile, network.spec.multiple)
 
 
-def _may_have_dynamic_size(plan: Plan, network: Network) -> bool:
-    """Return False for attention and non-global adaptive pooling: with dynamic axes they trace slowly, then fail."""
-    pool_sizes = (module.output_size for module in network.modules() if isinstance(module, nn.AdaptiveAvgPool2d))
-    return not uses_attention(plan.model) and all(size in (1, (1, 1)) for size in pool_sizes)
+def _is_built_in(plan: Plan) -> bool:
+    return plan.model.backbone["kind"] not in ("timm", "own")
 
 
-def _try_export(exported: ExportedModel, plan: Plan, size: Size | None, path: Path) -> str | None:
+def _list_multiples(plan: Plan, network: Network) -> list[int]:
+    """Return the multiples that a graph with dynamic axes may ask of its sides, the best first.
+
+    Other libraries' attention, and tables of relative positions, which SciPy resamples, trace slowly and then fail.
+    """
+    has_relative_table = any(getattr(module, "table_grid", None) for module in network.modules())
+    if has_relative_table or (uses_attention(plan.model) and not _is_built_in(plan)):
+        return []
+    # An imported model runs on tiles that are not padded.
+    return sorted({network.spec.multiple if plan.inference.align else 1, network.spec.multiple})
+
+
+def _try_export(exported: ExportedModel, plan: Plan, size: Size | None, multiple: int, path: Path) -> str | None:
     """Write a graph for `size`, or with dynamic axes, and read it back. Return what is wrong with it, if anything."""
     try:
-        model = build_graph(exported, size)
-        write_metadata(model, plan, exported.network)
+        model = build_graph(exported, size, multiple)
+        write_metadata(model, plan, multiple, exported.network.spec.minimum)
         path.write_bytes(model.SerializeToString())
         model = read_file(path).model
-        return _verify(exported, plan, model, size, path)
+        return _verify(exported, plan, model, path)
     except InputError as error:
         return f"it {error.cause}" if error.path else error.cause
 
 
-def _verify(exported: ExportedModel, plan: Plan, model: onnx.ModelProto, size: Size | None, path: Path) -> str | None:
+def _verify(exported: ExportedModel, plan: Plan, model: onnx.ModelProto, path: Path) -> str | None:
     """Compare the graph's stored weights and its outputs with PyTorch. Return the first problem, if there is one."""
     network = exported.network
+    size, multiple = get_sizes(model, network.spec)
     if size:
         sizes = [size]
     else:  # Test the tile, the minimum size and an elongated size.
         elongated = 9 * network.spec.multiple, 2 * network.spec.multiple
         sizes = [network.input_size(requested) for requested in (plan.inference.tile, (1, 1), elongated)]
+        if multiple < network.spec.multiple:
+            sizes += [(sizes[1][0] + 1, elongated[0] + 2), (elongated[0] - 1, sizes[2][1] + elongated[1] // 4 + 1)]
     images, tolerance = make_test_images(plan.input, sizes), find_adapter(network.head).tolerance
     with use_module(network.backbone.wrapped if isinstance(network.backbone, CustomBackbone) else None):
         rebuilt = ExportedModel(plan, rebuild_network(model, plan, path))
@@ -107,11 +122,11 @@ def _verify(exported: ExportedModel, plan: Plan, model: onnx.ModelProto, size: S
     return None
 
 
-def build_graph(exported: ExportedModel, size: Size | None) -> onnx.ModelProto:
-    """Export a graph for images of `size`, or with dynamic axes if it is None. Not every network supports those."""
+def build_graph(exported: ExportedModel, size: Size | None, multiple: int) -> onnx.ModelProto:
+    """Export a graph for images of `size`, or if that is None, for any sides that are multiples of `multiple`."""
     with torch.no_grad(), silence_warnings():
         try:
-            program = _trace(exported, size)
+            program = _trace(exported, size, multiple)
             names = list(program.call_spec.out_spec.context)
             converted = torch.onnx.export(
                 program,
@@ -144,18 +159,29 @@ def _has_limits(exported: ExportedModel) -> bool:
     return find_adapter(exported.network.head) is MaskRCNNAdapter
 
 
-def _trace(exported: ExportedModel, size: Size | None) -> torch.export.ExportedProgram:
+def _trace(exported: ExportedModel, size: Size | None, multiple: int) -> torch.export.ExportedProgram:
     spec, dynamic_axes = exported.network.spec, {}
     if size is None:
-        min_cells, max_cells = math.ceil(spec.minimum / spec.multiple), _MAX_SIDE // spec.multiple
+        min_cells, max_cells = math.ceil(spec.minimum / multiple), _MAX_SIDE // multiple
         for axis, name in _SPATIAL_AXES.items():
-            dynamic_axes[axis] = spec.multiple * torch.export.Dim(name, min=min_cells, max=max_cells)
+            cells = torch.export.Dim(name, min=min_cells, max=max_cells)
+            dynamic_axes[axis] = cells if multiple == 1 else multiple * cells
         # The example is large and not square, because the tracer specialises on axes of size 1 and on equal axes.
-        size = (min_cells + 6) * spec.multiple, (min_cells + 10) * spec.multiple
+        # If sides may be odd, it is too, so that the steps which pad are traced.
+        size = min_cells * multiple + 6 * spec.multiple, min_cells * multiple + 10 * spec.multiple
     examples, shapes = [torch.zeros(1, exported.mean.shape[1], *size)], [dynamic_axes]
     if _has_limits(exported):
         examples, shapes = [*examples, torch.tensor([1])], [*shapes, {}]
-    return torch.export.export(exported, tuple(examples), dynamic_shapes=shapes, strict=False)
+    # Our own layers do not branch on sizes, so the conditions that the tracer cannot prove only concern memory layout.
+    trusted = bool(dynamic_axes) and _is_built_in(exported.plan)
+    with symbolic_config.patch(backed_size_oblivious=trusted):
+        return torch.export.export(
+            exported,
+            tuple(examples),
+            dynamic_shapes=shapes,
+            strict=False,
+            prefer_deferred_runtime_asserts_over_guards=trusted,
+        )
 
 
 def _simplify(model: ir.Model) -> None:

@@ -15,10 +15,11 @@ from google.protobuf.message import DecodeError, Message
 from torch import Tensor
 
 from anysize.errors import InputError
-from anysize.geometry import Size
+from anysize.geometry import Size, describe, round_up
 from anysize.io.digest import value_digest
 from anysize.models.custom import CustomBackbone
 from anysize.models.network import Network
+from anysize.models.parts import FeatureSpec
 from anysize.plan.files import (
     HISTORY_KEY,
     attach_history,
@@ -55,9 +56,9 @@ class OnnxFile(NamedTuple):
     """Whether the graph was quantised or optimised, so that its weights and inner tensors cannot be found."""
 
 
-def write_metadata(model: onnx.ModelProto, plan: Plan, network: Network, *, int8: bool = False) -> None:
+def write_metadata(model: onnx.ModelProto, plan: Plan, multiple: int, minimum: int, *, int8: bool = False) -> None:
     """Write the metadata. The graph must not change afterwards."""
-    size_limits = {"multiple": network.spec.multiple, "minimum": network.spec.minimum, "tile": plan.inference.tile}
+    size_limits = {"multiple": multiple, "minimum": minimum, "tile": plan.inference.tile}
     resizing = plan.data.model_dump(mode="json", include={"scale", "resize"})
     metadata = {
         "anysize.layout": _INT8_LAYOUT_VERSION if int8 else _LAYOUT_VERSION,
@@ -195,10 +196,29 @@ def to_band_tensor(values: Sequence[float]) -> Tensor:
     return torch.tensor(values, dtype=torch.float32).view(1, -1, 1, 1)
 
 
-def get_fixed_size(model: onnx.ModelProto) -> Size | None:
-    """Return the graph's input (height, width), or None if those axes are dynamic."""
+class Sizes(NamedTuple):
+    """The inputs that a graph takes."""
+
+    fixed: Size | None
+    """Its one (height, width), or None if those axes are dynamic."""
+    multiple: int
+
+    def __str__(self) -> str:
+        if self.fixed:
+            return f"the size {describe(self.fixed)}"
+        return "any sides" if self.multiple == 1 else f"sides that are multiples of {self.multiple}"
+
+    def pad(self, size: Size) -> Size:
+        """Return the size to which an input must be padded."""
+        return self.fixed or (round_up(size[0], self.multiple), round_up(size[1], self.multiple))
+
+
+def get_sizes(model: onnx.ModelProto, spec: FeatureSpec) -> Sizes:
     height, width = (side.dim_value for side in _list_required_inputs(model)[0].type.tensor_type.shape.dim[2:])
-    return (height, width) if height > 0 and width > 0 else None
+    takes_any_size = False
+    with suppress(KeyError, TypeError, ValueError, RecursionError):
+        takes_any_size = json.loads(_read_metadata(model)["anysize.input"])["multiple"] == 1
+    return Sizes((height, width) if height > 0 and width > 0 else None, 1 if takes_any_size else spec.multiple)
 
 
 class Session:

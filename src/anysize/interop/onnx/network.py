@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from anysize.errors import InputError
-from anysize.geometry import Size, describe
-from anysize.interop.onnx.file import Session, get_fixed_size, rebuild_network, to_band_tensor, to_raw_pixels
+from anysize.geometry import Size
+from anysize.interop.onnx.file import Session, get_sizes, rebuild_network, to_band_tensor, to_raw_pixels
 from anysize.methods.poses import split_outputs
 from anysize.models.heads.dense import DenseHead
 from anysize.models.heads.mask2former.head import Mask2FormerHead
@@ -81,7 +81,8 @@ class DenseAdapter(HeadAdapter):
             logits, offsets = split_outputs(logits, plan.keypoints)
             # Each pixel takes the offsets of the cell under its centre, as in `PoseTile`.
             for axis, side in enumerate(size, 2):
-                offsets = offsets.index_select(axis, (2 * torch.arange(side) + 1) * offsets.shape[axis] // (2 * side))
+                pixels = torch.arange(side, device=offsets.device)
+                offsets = offsets.index_select(axis, (2 * pixels + 1) * offsets.shape[axis] // (2 * side))
             return {"heatmaps": F.interpolate(logits.sigmoid(), size, mode="bilinear"), "offsets": offsets}
         if plan.task == "keypoints":
             return {"heatmaps": F.interpolate(logits.sigmoid(), size, mode="bilinear")}
@@ -114,7 +115,7 @@ class Mask2FormerAdapter(HeadAdapter):
             return {"scores": (probabilities.T @ upsampled.flatten(2)).unflatten(2, size)}
         # Keep the best (query, class) pairs. Each mask spans the whole image, so its box does too.
         scores, indices = probabilities.flatten().topk(query_count)
-        boxes = scores.new_tensor([0, 0, size[1], size[0]]).repeat(query_count, 1)
+        boxes = torch.tensor([0, 0, size[1], size[0]], device=scores.device).float().repeat(query_count, 1)
         # As in `decode_objects`, a mask is scored at the input's size. It is returned at the head's stride.
         masks = masks[indices // class_count]
         upsampled = F.interpolate(masks[None], size, mode="bilinear")[0]
@@ -162,7 +163,7 @@ class ExportedModel(nn.Module):
 
     def __init__(self, plan: Plan, network: Network) -> None:
         super().__init__()
-        self.network, self._plan = network, plan
+        self.network, self.plan = network, plan
         self.register_buffer("mean", to_band_tensor(plan.input.mean * plan.input.slices))
         self.register_buffer("std", to_band_tensor(plan.input.std * plan.input.slices))
 
@@ -176,7 +177,7 @@ class ExportedModel(nn.Module):
         tensors = adapter.compute_raw_outputs(head, features, normalised)
         # The feature map is copied because it may also be a raw output, and a tensor in a graph has only one name.
         raw = dict(zip(get_raw_output_names(head), [*tensors, features[-1].clone()], strict=True))
-        return adapter.compute_file_outputs(head, tensors, (image.shape[2], image.shape[3]), self._plan) | raw
+        return adapter.compute_file_outputs(head, tensors, (image.shape[2], image.shape[3]), self.plan) | raw
 
 
 class OnnxNetwork(Network):
@@ -197,7 +198,7 @@ class OnnxNetwork(Network):
         super().__init__(network.backbone, network.neck, head, [], network.loss)
         self._path, self._input_spec = path, plan.input
         self._reported_fallbacks: set[str] = set()
-        self._fixed_size = get_fixed_size(model)
+        self._sizes = get_sizes(model, self.spec)
         self._session = Session(model, names, path)
 
     def features(self, images: Tensor, cached: list[Tensor] | None = None) -> list[Tensor]:
@@ -219,8 +220,4 @@ class OnnxNetwork(Network):
             return "without --device cpu, tiles"
         if torch.is_autocast_enabled("cpu"):
             return "tiles in half precision"
-        if self._fixed_size is not None:
-            return None if size == self._fixed_size else f"tiles that are not {describe(self._fixed_size)}"
-        if size != self.input_size(size):
-            return f"tiles whose sides are not multiples of {self.spec.multiple}"
-        return None
+        return None if size == self._sizes.pad(size) else f"tiles without {self._sizes}"

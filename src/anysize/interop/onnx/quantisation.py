@@ -22,7 +22,8 @@ from anysize.interop.onnx.file import (
     INPUT_NAME,
     WEIGHT_PREFIX,
     Session,
-    get_fixed_size,
+    Sizes,
+    get_sizes,
     read_file,
     to_raw_pixels,
     write_metadata,
@@ -48,19 +49,20 @@ class Comparison(NamedTuple):
 def quantise_file(path: Path, predictor: Predictor, dataset: Dataset, records: Sequence[Record]) -> Comparison:
     """Replace an exported file by its 8-bit version, calibrated on `records`."""
     plan, original, _ = read_file(path)
-    tiles = _read_tiles(predictor, dataset, records, get_fixed_size(original))
+    sizes = get_sizes(original, predictor.network.spec)
+    tiles = _read_tiles(predictor, dataset, records, sizes)
     quantised, original_bytes = _quantise(path, tiles), path.stat().st_size
-    write_metadata(quantised, plan, predictor.network, int8=True)
+    write_metadata(quantised, plan, sizes.multiple, predictor.network.spec.minimum, int8=True)
     path.write_bytes(quantised.SerializeToString())
     tile = max(tiles, key=Tensor.numel)
     seconds = _time_graphs([original, quantised], tile, path)
     return Comparison(len(tiles), (tile.shape[2], tile.shape[3]), seconds, [original_bytes, path.stat().st_size])
 
 
-def _read_tiles(predictor: Predictor, dataset: Dataset, records: Sequence[Record], size: Size | None) -> list[Tensor]:
+def _read_tiles(predictor: Predictor, dataset: Dataset, records: Sequence[Record], sizes: Sizes) -> list[Tensor]:
     """Return raw tiles (1, C, H, W) as `predict` would cut them from `records`, spread over the images.
 
-    They are padded to the graph's `size`, if it has one.
+    They are padded to the graph's `sizes`.
     """
     rng, tiles, network = np.random.default_rng(0), list[Tensor](), predictor.network
     pixels, per_image = 0, -(-_MAX_TILES // len(records))
@@ -74,7 +76,7 @@ def _read_tiles(predictor: Predictor, dataset: Dataset, records: Sequence[Record
             # An image that was split by region must not show its scored part.
             shown, part = window.intersect(region), reader.read([window])[0]
             part = part[shown.relative_to(window).slices]
-            tile = np.zeros((1, *(size or network.input_size(shown.size)), part.shape[2]), np.float32)
+            tile = np.zeros((1, *sizes.pad(network.input_size(shown.size)), part.shape[2]), np.float32)
             tile[0, : shown.height, : shown.width] = part
             tiles.append(to_raw_pixels(torch.from_numpy(tile).permute(0, 3, 1, 2), predictor.plan.input).contiguous())
             pixels += tile[..., 0].size

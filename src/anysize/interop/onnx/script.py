@@ -13,13 +13,13 @@ import torch
 
 from anysize.errors import InputError
 from anysize.formats.class_masks import MaskEncoder
-from anysize.geometry import Resize, Size, describe
+from anysize.geometry import Resize
 from anysize.inference.in_memory import predict_in_memory
 from anysize.inference.options import apply_options, forget_training_files
 from anysize.inference.predictor import Predictor
 from anysize.interop.onnx.converted import ConvertedNetwork
 from anysize.interop.onnx.export import make_test_images
-from anysize.interop.onnx.file import get_checksum, get_fixed_size, read_file
+from anysize.interop.onnx.file import Sizes, get_checksum, get_sizes, read_file
 from anysize.interop.onnx.linker import link
 from anysize.interop.onnx.network import OnnxNetwork
 from anysize.io.atomic import atomic
@@ -31,6 +31,7 @@ from anysize.methods.settings import InstanceSettings, KeypointSettings, Semanti
 from anysize.models.heads.dense import DenseHead
 from anysize.models.heads.maskrcnn.head import MaskRCNNHead
 from anysize.models.network import Network
+from anysize.models.parts import FeatureSpec
 from anysize.plan.files import build_plan_network
 from anysize.plan.hardware import pick_inference_precision
 from anysize.plan.plan import Plan
@@ -80,28 +81,24 @@ def write_script(script: Script, path: Path) -> None:
 def make_script(path: Path, file_name: str) -> Script:
     """Return the script for the exported file at `path`, which it will find beside itself as `file_name`."""
     plan, model, _ = read_file(path)
-    return link_script(plan, build_plan_network(plan), get_fixed_size(model), file_name, get_checksum(model))
+    network = build_plan_network(plan)
+    return link_script(plan, network, get_sizes(model, network.spec), file_name, get_checksum(model))
 
 
-def link_script(plan: Plan, network: Network, fixed_size: Size | None, file_name: str, checksum: str) -> Script:
-    """Return the script for a graph of `fixed_size`, or with dynamic axes."""
+def link_script(plan: Plan, network: Network, sizes: Sizes, file_name: str, checksum: str) -> Script:
+    """Return the script for a graph that takes `sizes`."""
     plan, notes = _restrict(plan)
     settings = {"FILE_NAME": file_name, "CHECKSUM": checksum} | _describe_input(plan.input)
-    settings |= _describe_tiles(plan, network, fixed_size)
+    settings |= _describe_tiles(plan, network, sizes)
     values, encoder = plan.labels.raw_values(), MaskEncoder(plan.labels, ArrayRaster(np.zeros((1, 1), np.float32)))
     dtype = encoder.dtype if settings["MAY_HAVE_NODATA"] else values.dtype
     settings |= {"NAMES": plan.labels.names, "VALUES": values.tolist(), "VALUE_DTYPE": dtype.name}
     settings["NODATA_VALUE"] = encoder.nodata
     module, decoding = _describe_method(plan, network)
-    if fixed_size:
+    if settings["GRAPH_NEEDS_PADDING"]:
         notes.append(
-            f"The graph takes only {describe(fixed_size)}. A smaller tile is padded, with a warning, "
-            "and its result then differs from that of `anysize predict`."
-        )
-    elif settings["GRAPH_NEEDS_PADDING"]:
-        notes.append(
-            f"The graph takes only sides that are multiples of {network.spec.multiple}. Any other tile is padded, with "
-            "a warning, and its result then differs from that of `anysize predict`."
+            f"The graph takes only {sizes}. The script pads any other tile, with a warning, "
+            "and the result then differs from that of `anysize predict`."
         )
     methods = ["predict", "decode", *(["predict_slices"] if plan.input.context else [])]
     header = _HEADER.format(notes="".join(f"\n{textwrap.fill(note, 120)}\n" for note in notes))
@@ -152,6 +149,7 @@ def _describe_input(spec: InputSpec) -> dict[str, Any]:
         "MEAN": mean.tolist(),
         "VALUE_RANGE": [(mean - reach).tolist(), (mean + reach).tolist()] if has_wide_levels else [],
         "LEVELS": [band.model_dump() for band in spec.levels],
+        "FILTERS": [step.model_dump() for step in spec.filters],
         "CONTEXT": spec.context,
         "MAY_HAVE_NODATA": finds_fills or np.dtype(spec.dtype).kind == "f",
         "FINDS_FILLS": finds_fills,
@@ -160,7 +158,7 @@ def _describe_input(spec: InputSpec) -> dict[str, Any]:
     }
 
 
-def _describe_tiles(plan: Plan, network: Network, fixed_size: Size | None) -> dict[str, Any]:
+def _describe_tiles(plan: Plan, network: Network, sizes: Sizes) -> dict[str, Any]:
     data, inference, spec = plan.data, plan.inference, network.spec
     rescales = data.scale != 1 or data.resize != Resize()
     return {
@@ -181,9 +179,9 @@ def _describe_tiles(plan: Plan, network: Network, fixed_size: Size | None) -> di
         "PAD_MULTIPLE": inference.pad_multiple or 1,
         "MULTIPLE": spec.multiple if inference.align else 1,
         "MINIMUM": spec.minimum,
-        "GRAPH_SIZE": fixed_size or (1, 1),
-        "GRAPH_MULTIPLE": 1 if fixed_size else spec.multiple,
-        "GRAPH_NEEDS_PADDING": bool(fixed_size) or (not inference.align and spec.multiple > 1),
+        "GRAPH_SIZE": sizes.fixed or (1, 1),
+        "GRAPH_MULTIPLE": 1 if sizes.fixed else sizes.multiple,
+        "GRAPH_NEEDS_PADDING": bool(sizes.fixed) or (not inference.align and sizes.multiple > 1),
     }
 
 
@@ -243,17 +241,17 @@ def _describe_keypoints(plan: Plan, settings: KeypointSettings, stride: int) -> 
     }
 
 
-def check_script(path: Path) -> None:
+def check_script(path: Path, spec: FeatureSpec) -> None:
     """Raise an InputError unless the script of the file at `path` agrees with `predict` on drawn images."""
     plan, model, _ = read_file(path)
-    plan, checksum, fixed_size = _restrict(plan)[0], get_checksum(model), get_fixed_size(model)
+    plan, checksum, sizes = _restrict(plan)[0], get_checksum(model), get_sizes(model, spec)
     if plan.task != "semantic":
         plan = apply_options(plan, {"threshold": _CHECK_THRESHOLD})
     # Where the script must pad its tiles, it is compared with the network that pads them too.
-    pads = fixed_size or not plan.inference.align
+    pads = sizes.fixed or (not plan.inference.align and sizes.multiple > 1)
     network = (ConvertedNetwork if pads else OnnxNetwork)(plan, model, path).eval()
     namespace: dict[str, Any] = {"__name__": __name__}
-    exec(link_script(plan, network, fixed_size, path.name, checksum).text, namespace)
+    exec(link_script(plan, network, sizes, path.name, checksum).text, namespace)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
     standalone = namespace["Model"](path, options=options)

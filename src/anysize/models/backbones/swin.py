@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+from anysize.geometry import round_up
 from anysize.models.backbones.base import (
     BlockBackbone,
     DropPath,
@@ -50,8 +51,9 @@ class WindowAttention(nn.Module):
         """Map tokens (N, H, W, C) to the same shape."""
         batch, height, width, _ = tokens.shape
         side, shift = self.window, self.shift
-        if height % side or width % side:
-            tokens = F.pad(tokens, (0, 0, 0, -width % side, 0, -height % side))
+        is_exporting = torch.compiler.is_exporting()  # A graph cannot branch or loop on the size of its input.
+        if is_exporting or height % side or width % side:
+            tokens = F.pad(tokens, (0, 0, 0, round_up(width, side) - width, 0, round_up(height, side) - height))
         rows, columns = tokens.shape[1:3]
         windows = self._partition(tokens.roll((-shift, -shift), (1, 2)) if shift else tokens)
         del tokens
@@ -59,9 +61,10 @@ class WindowAttention(nn.Module):
         bias = self._make_bias()
         # Limit both the size of the shift mask (side**4 values per window and head) and the number of heads.
         step = max(1, min(MAX_CHUNK_VALUES // side**4, _MAX_HEADS) // (batch * self.heads))
-        chunks = windows.split(step, dim=1)
+        chunks = (windows,) if is_exporting else windows.split(step, dim=1)
         if shift:
-            regions = self._label_regions(rows, columns, bias.device).split(step)
+            labels = self._label_regions(rows, columns, bias.device)
+            regions = (labels,) if is_exporting else labels.split(step)
             parts = [self._attend_shifted(chunk, bias, ids) for chunk, ids in zip(chunks, regions, strict=True)]
         else:
             parts = [self._attend(chunk, bias) for chunk in chunks]

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from anysize.geometry import Size
+from anysize.models.layers import is_same_size
 from anysize.ops.devices import make_constant
 
 MAX_CHUNK_VALUES = 2**24
@@ -54,6 +55,8 @@ class Mlp(nn.Module):
         self.fc2 = nn.Linear(int(width * ratio), width)
 
     def forward(self, tokens: Tensor) -> Tensor:
+        if torch.compiler.is_exporting():  # A graph cannot loop over a number of chunks that depends on its input.
+            return self.fc2(F.gelu(self.fc1(tokens)))
         rows = tokens.flatten(0, -2)
         # Training keeps the hidden layer for the backward pass anyway.
         step = len(rows) if torch.is_grad_enabled() else MAX_CHUNK_VALUES // self.fc1.out_features
@@ -78,7 +81,7 @@ def count_offsets(grid: Size) -> Size:
 
 def resample_rows(table: Tensor, old: Size, new: Size, mode: str = "bicubic") -> Tensor:
     """Resize a table (cells of `old`, C) to (cells of `new`, C)."""
-    if old == new:
+    if is_same_size(old, new):
         return table
     maps = table.float().T.reshape(1, -1, *old)
     return F.interpolate(maps, new, mode=mode, align_corners=False)[0].flatten(1).T.to(table.dtype)

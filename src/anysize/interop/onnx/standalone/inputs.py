@@ -9,6 +9,7 @@ from anysize.inference.inputs import sample_planes
 from anysize.interop.onnx.standalone.settings import (
     BANDS,
     DTYPE,
+    FILTERS,
     FINDS_FILLS,
     FINDS_UNITS,
     IS_GREY,
@@ -16,6 +17,7 @@ from anysize.interop.onnx.standalone.settings import (
     NORMALISES_BY_IMAGE,
 )
 from anysize.io.conversion import _LUMA
+from anysize.io.filters import apply_filters
 from anysize.io.intensity import Levels, find_fills, find_unit_factor, mark_fills, sample_values
 from anysize.structures.raster import ArrayRaster
 
@@ -60,6 +62,11 @@ def convert(images: list[np.ndarray]) -> list[ArrayRaster]:
 def convert_to_grey(pixels: np.ndarray) -> np.ndarray:
     grey = (pixels @ _LUMA)[:, :, None]
     return grey if pixels.dtype.kind == "f" else np.rint(grey).astype(pixels.dtype)
+
+
+def filter_image(pixels: np.ndarray, *, after_resize: bool) -> np.ndarray:
+    steps: list[Any] = [SimpleNamespace(**step) for step in FILTERS if step["after_resize"] == after_resize]
+    return apply_filters(ArrayRaster(pixels), steps).read()
 
 
 def stack_slices(slices: list[ArrayRaster]) -> ArrayRaster:

@@ -22,6 +22,7 @@ from anysize.tiling.regions import label_regions
 
 InputSpec = SimpleNamespace
 InstanceSettings = SimpleNamespace
+ImageFilter = SimpleNamespace
 View = Any
 
 
@@ -40,6 +41,11 @@ class Raster:
 
 
 ArrayRaster = Raster
+
+
+class RasterView(Raster):
+    def __init__(self, source: Raster) -> None:
+        vars(self).update(vars(source), source=source)
 
 
 @dataclass(frozen=True, eq=False)

@@ -27,6 +27,8 @@ VALUE_RANGE: list[list[float]] = []
 """The lowest and the highest value of each band that the network is given."""
 LEVELS: list[dict[str, float]] = []
 """The typical and the extreme values of each band in the training images."""
+FILTERS: list[dict[str, Any]] = []
+"""Gamma and CLAHE, which are applied in turn to the whole image."""
 CONTEXT: int = 0
 """The network also sees this many slices on each side."""
 IS_GREY = MAY_HAVE_NODATA = FINDS_FILLS = FINDS_UNITS = NORMALISES_BY_IMAGE = False

@@ -10,7 +10,7 @@ import onnxruntime
 
 from anysize.geometry import Size, Window, round_up, scale_size
 from anysize.geometry.tiles import Axis, TileGrid, fit_tiles
-from anysize.interop.onnx.standalone.inputs import convert, get_input_spec, stack_slices
+from anysize.interop.onnx.standalone.inputs import convert, filter_image, get_input_spec, stack_slices
 from anysize.interop.onnx.standalone.resizing import (
     apply_resize_rule,
     read_resized,
@@ -23,6 +23,7 @@ from anysize.interop.onnx.standalone.settings import (
     CHECKSUM,
     CONTEXT,
     FILE_NAME,
+    FILTERS,
     GRAPH_MULTIPLE,
     GRAPH_NEEDS_PADDING,
     GRAPH_SIZE,
@@ -88,12 +89,16 @@ class WorkingImage:
             self.size = scale_size(apply_resize_rule(source.size, RESIZE["multiple"]), SCALE)
         self.grid = TileGrid(make_axis(self.size[0], 0), make_axis(self.size[1], 1))
         self._pixels = source.read()
+        if FILTERS:
+            self._pixels = filter_image(self._pixels, after_resize=False)
         if RESIZES_AS_OPENCV:
             sizes = scale_size(apply_resize_rule(source.size, None), SCALE), self.size
             for size in () if source.may_have_nodata else sizes:
                 self._pixels = resize_as_opencv(self._pixels, size)
         if RESIZES_AS_PILLOW:
             self._pixels = self._pixels if source.may_have_nodata else resize_as_pillow(self._pixels, self.size)
+        if FILTERS:
+            self._pixels = filter_image(self._pixels, after_resize=True)
         if NORMALISES_BY_IMAGE:
             self.stretch = Stretch()
 
