@@ -18,9 +18,12 @@ from anysize.methods.settings import KeypointSettings
 from anysize.metrics.oks import compute_oks_ap
 from anysize.structures import Labels, Schema
 from anysize.structures.keypoints import Keypoints, LabelledObject, PointCategory
+from anysize.structures.labels import Sample
 from anysize.structures.objects import Objects
 from anysize.structures.raster import ArrayRaster
 from anysize.tiling import sweep
+from anysize.training.label_shift import adopt_label_shift, remove_label_shift
+from anysize.training.state import RunState
 from flies import FLIES, FLY, assert_same_poses, draw, fly, list_poses, pose_model
 
 SIZE = (120, 136)
@@ -55,6 +58,19 @@ def test_animals_of_a_few_pixels_are_told_apart(tmp_path):
     poses = [fly(20 + 8 * index, 30 + index, 40 * index, length=5) for index in range(6)]
     model = pose_model(tmp_path, size=5.0, keypoints__sigma=1.0)
     assert_same_poses(list_poses(model.predict(draw((64, 96), poses, 1.0), tile=32)), poses, 0.05)
+
+
+@pytest.mark.parametrize("degrees", [0, 90, 215])
+def test_a_shared_shift_is_taken_off_the_targets_once_validation_has_found_it(degrees):
+    state = RunState()
+    for state.done, found in ((0.05, [9.0, 9.0]), (0.2, [-2.0, 0.5]), (0.3, [-2.3, 0.4])):
+        state.last_calibration = {"keypoints.calibrated_shift": found}
+        adopt_label_shift(state)
+    transform = Transform.identity(SIZE).resize((60, 68)).flip().rotate(degrees, (34, 30))
+    points = make_keypoints([fly(68, 60) + np.array([-2, 0.5])], SIZE)
+    labels = Labels(objects=Objects.of_keypoints(points, np.zeros(1, np.int64))).warp(transform)
+    moved = remove_label_shift(Sample(None, None, transform, labels), state.label_shift)
+    np.testing.assert_allclose(moved.keypoints.positions, transform.to_canvas(fly(68, 60)))
 
 
 def test_unique_points_are_one_object_however_far_apart(tmp_path):

@@ -25,6 +25,7 @@ from anysize.models.parts import Backbone
 from anysize.ops.devices import get_memory_format
 from anysize.plan.plan import Plan
 from anysize.progress import bar, say
+from anysize.training.label_shift import remove_label_shift
 from anysize.training.labelled_regions import list_regions
 from anysize.training.mining import HardNegativeMiner
 from anysize.training.state import RunState
@@ -69,13 +70,13 @@ class BatchLoader:
         self.lost = LostFiles(dataset.root, dataset.splits | {"test": dataset.test})
         """The files that any rank could not read."""
         self._shared_error_count = 0
-        self._device = device
+        self._device, self._state = device, state
         threads = min(max(count_cores() // plan.train.devices, 1), _MAX_THREADS)
         self._pool = ThreadPoolExecutor(threads, "anysize-samples")
         self._collators = ThreadPoolExecutor(2, "anysize-batches")
         # Small steps are prefetched further ahead, so that every thread has a sample to draw.
         self._steps_ahead = max(math.ceil(2 * threads / (plan.train.batch * plan.train.accumulate)), 2)
-        self._pending: dict[tuple[int, int], Future[_StepData | None]] = {}
+        self._pending: dict[tuple[int, int, tuple[float, float]], Future[_StepData | None]] = {}
 
         seed, canvas = plan.train.seed, network.input_size(plan.augment.crop)
         region_share, hard_share = plan.augment.region_centred, plan.augment.hard_negatives
@@ -126,7 +127,7 @@ class BatchLoader:
         ahead = self._steps_ahead if is_settled else 0
         if self.miner is not None:  # The hard negatives of the next round are not yet known.
             ahead = min(ahead, -(step + 1) % self.miner.steps_per_round)
-        wanted = [(later, batch) for later in range(step, step + 1 + ahead)]
+        wanted = [(later, batch, self._state.label_shift) for later in range(step, step + 1 + ahead)]
         self._pending = {key: future for key, future in self._pending.items() if key in wanted}
         for key in wanted:
             if key not in self._pending:
@@ -152,7 +153,8 @@ class BatchLoader:
             part = samples[index * len(samples) // count : (index + 1) * len(samples) // count]
             images = torch.from_numpy(np.stack([sample.image for sample in part]))
             cached = [] if self.cache is None else [self.cache.read([sample.crop for sample in part])]
-            batches.append((images, self._method.targets([sample.labels for sample in part]), *cached))
+            labels = [remove_label_shift(sample, self._state.label_shift) for sample in part]
+            batches.append((images, self._method.targets(labels), *cached))
         if self._device.type != "cuda":
             return cast(list[Batch], batches)
         # A new thread starts on GPU 0, and pinning there would cost that GPU a context for every rank.

@@ -27,6 +27,7 @@ from anysize.plan.plan import Plan
 from anysize.progress import bar, clock, say
 from anysize.training import run
 from anysize.training.batches import BatchLoader
+from anysize.training.label_shift import adopt_label_shift
 from anysize.training.optimiser import rate_factor
 from anysize.training.signals import SignalGuard, Stopped
 from anysize.training.state import MAX_SCORING_SHARE, RunState, TrainingBudget, ValidationPoint
@@ -246,6 +247,7 @@ class Trainer:
         state.seconds = self._world.seconds_since(self._run_started)
         is_best = self._record_validation(scores, state.step, state.seconds)
         state.last_calibration = scores.calibration()
+        adopt_label_shift(state)
         state.validated_at, state.finished = state.done, state.done >= 1
         if state.finished and self._world.is_main:
             # A report marks a finished run as complete, so the report of an earlier, shorter budget is deleted.

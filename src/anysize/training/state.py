@@ -114,6 +114,8 @@ class RunState(BaseModel):
     hard_negatives: list[FalseAlarm] = Field(default_factory=list)
     false_alarms: list[FalseAlarm] = Field(default_factory=list)
     """The places that this round of mining shows again, and those that it has found so far."""
+    label_shift: tuple[float, float] = (0.0, 0.0)
+    """The (x, y) that is taken off the keypoints' targets, in the pixels of the source images."""
     finished: bool = False
 
     @property
