@@ -7,6 +7,7 @@ demo: .venv/installed
 	$(BIN)/anysize demo
 
 docs: .venv/installed-docs
+	$(BIN)/python docs/scripts/settings.py
 	$(BIN)/mkdocs build
 
 test: .venv/installed-test

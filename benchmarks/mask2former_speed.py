@@ -6,8 +6,12 @@
     tile     predict 512x512 whole            whole  predict 1824x2736 whole
     windows  predict 1024x1536, 512 / 426     train  an AdamW step on 2 x 512x512, with 8 masks each
 
-PYTHON is the interpreter of an environment with mmsegmentation (see docs/explanation/speed.md). Without it,
-transformers is the peer throughout. Each contestant is a process of its own. Linux or macOS.
+PYTHON is the interpreter of an environment with mmsegmentation. Without it, transformers is the peer throughout. Each
+contestant is a process of its own. Linux or macOS. Make that environment as follows, and then raise `MMCV_MAX` in its
+mmseg/__init__.py and `mmcv_maximum_version` in its mmdet/__init__.py to 2.3.0.
+
+    micromamba create -y -p DIR -c conda-forge 'mmcv=2.2.0=cpu_py311*_10' 'pytorch=2.10.*=cpu*' torchvision pip
+    DIR/bin/python -m pip install mmsegmentation==1.2.2 mmdet==3.3.0 opencv-python-headless ftfy regex
 """
 
 import argparse

@@ -1,8 +1,10 @@
 """Runs the `anysize` commands and the Python examples of every page, in order, on drawn stand-ins for their files.
 
-A training is planned exactly as it is written, and then run for a step with a tiny network and no download.
+A tutorial's network is made tiny and trained until it gives the right answer. On the other pages, a training is planned
+exactly as it is written, and then run for one step. Nothing is downloaded.
 """
 
+import functools
 import json
 import re
 import shlex
@@ -10,14 +12,17 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
+import pyogrio
 import pytest
 import torch
 import transformers
 from PIL import Image
 
 import anysize
+import tutorial_data
 from anysize.api import training
-from anysize.api.demo import demo
 from anysize.cli import main
 from anysize.io.checkpoint import read_checkpoint
 from dots import write_dots
@@ -30,7 +35,9 @@ from videos import write_video
 ROOT = Path(__file__).parents[2]
 BLOCKS = re.compile(r"^```(sh|python|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [
-    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))] if BLOCKS.search(page.read_text("utf-8"))
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+    if page.parent.name != "tutorials" and BLOCKS.search(page.read_text("utf-8"))
 ]
 PICTURES = "scan.tif one.jpg photo.jpg frame.png scans/a.tif more/b.tif photos/c.jpg frames/d.png"
 
@@ -54,12 +61,32 @@ def quick_train(
     return training.train(data or source, labels, pretrained=False, steps=1, **small, **kept)
 
 
-def lay_out(text, page, folder, monkeypatch):
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """Give the run `runs/data` for a writer of data. The pages share it."""
+
+    @functools.cache
+    def train(writer):
+        folder = tmp_path_factory.mktemp("trained")
+        return quick_train(writer(folder / "data"), out=folder / "run").folder
+
+    return train
+
+
+@pytest.fixture(autouse=True)
+def _in_empty_home(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+
+
+def lay_out(text, page, folder, trained, monkeypatch):
     """Make the files that the page's examples take for granted."""
-    writers = {"keypoints": write_mouse} | dict.fromkeys(("instances", "maskrcnn", "tracking"), write_boxes)
+    writers = {"keypoints": write_mouse, "stacks-and-video": write_boxes}
     writer = writers.get(page.stem, write_discs)
-    for name in ("data", "my-data", "new-data", "my-coco-data"):
+    for name in ("data", "my-data", "new-data"):
         writer(folder / name)
+    write_boxes(folder / "my-coco-data")
     for name in PICTURES.split():
         (folder / name).parent.mkdir(exist_ok=True)
         Image.fromarray(discs((70, 90), 0)[0]).save(folder / name)
@@ -74,31 +101,89 @@ def lay_out(text, page, folder, monkeypatch):
         transformers.Mask2FormerImageProcessor(size={"height": 96, "width": 96}).save_pretrained(saved)
         monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, name, **__: str(saved / name))
     if "runs/data" in text and "anysize train data/" not in text:
-        quick_train("data")
+        shutil.copytree(trained(writer), folder / "runs/data")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for variable in ("HOME", "USERPROFILE"):
-        monkeypatch.setenv(variable, str(tmp_path))
-    monkeypatch.setattr(anysize, "train", quick_train)
-    monkeypatch.setattr(anysize, "demo", lambda out, minutes: demo(out, minutes=0.02, size=(200, 300)))
-    # Other tests have long filled this process beyond an example's --memory.
-    monkeypatch.setattr("anysize.inference.memory.resident_bytes", lambda: 500 << 20)
-    blocks = BLOCKS.findall(page.read_text("utf-8"))
-    lay_out("".join(code for _, code in blocks), page, tmp_path, monkeypatch)
+def run_examples(page, monkeypatch, budget=None):
+    """Run a page's blocks, and return the names that its Python defines. `budget` replaces `--minutes N`."""
     torch.manual_seed(0)
     names = {}
-    for language, code in blocks:
+    for language, code in BLOCKS.findall(page.read_text("utf-8")):
         if language == "python":
             exec(code, names)
         elif language == "yaml":
-            (tmp_path / "plan.yaml").write_text(code)
+            Path("plan.yaml").write_text(code)
             assert anysize.check("plan.yaml", data="data").plan.task == "semantic"
-        for line in code.splitlines() * (language == "sh"):
-            if line.startswith("anysize "):
-                monkeypatch.setattr(sys, "argv", shlex.split(line, comments=True))
+        else:
+            for line in re.findall(r"^anysize .*", code, re.MULTILINE):
+                command = re.sub(r"--minutes \d+", budget, line) if budget else line
+                monkeypatch.setattr(sys, "argv", shlex.split(command, comments=True))
                 with pytest.raises(SystemExit) as ended:
                     main()
                 assert ended.value.code == 0, line
+    return names
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, trained, monkeypatch):
+    monkeypatch.setattr(anysize, "train", quick_train)
+    # The full self-test takes long, and has tests of its own.
+    monkeypatch.setattr(anysize, "doctor", lambda device: None)
+    # Other tests have long filled this process beyond an example's --memory.
+    monkeypatch.setattr("anysize.inference.memory.resident_bytes", lambda: 500 << 20)
+    lay_out("".join(code for _, code in BLOCKS.findall(page.read_text("utf-8"))), page, tmp_path, trained, monkeypatch)
+    run_examples(page, monkeypatch)
+
+
+def follow_tutorial(name, monkeypatch, steps, head="unet", widths="[8,16]", width=8, crop=32):
+    settings = [f"model.backbone.widths={widths}", f"model.head.width={width}", f"augment.crop={crop}", "train.batch=8"]
+    settings += ["train.lr=0.015", f"train.validate_every={steps}", "train.precision=fp32"]
+    budget = f"--steps {steps} --model {head}-plain --set " + " --set ".join(settings)
+    return run_examples(ROOT / f"docs/tutorials/{name}.md", monkeypatch, budget)
+
+
+def test_the_first_tutorial_measures_the_vessels(tmp_path, monkeypatch):
+    shares = tutorial_data.write_fundus(tmp_path / "fundus")
+    summary = follow_tutorial("first-model", monkeypatch, steps=40)["summary"]
+    assert list(summary.area_share_vessel) == pytest.approx([shares["val0.png"], shares["val1.png"]], rel=0.1)
+
+
+def test_the_cell_tutorial_counts_and_measures(tmp_path, monkeypatch):
+    counts = tutorial_data.write_nuclei(tmp_path / "nuclei")
+    names = follow_tutorial("cells", monkeypatch, steps=80)
+    assert names["counts"].to_dict() == pytest.approx(counts, abs=1)
+    pixels = sum(np.count_nonzero(Image.open(path)) for path in tmp_path.glob("nuclei/masks/*"))
+    assert names["nuclei"].calibrated_area.sum() == pytest.approx(pixels * 0.65**2, rel=0.1)
+    assert names["whole"].mean_1.median() == pytest.approx(170, abs=10)
+
+
+def test_the_animal_tutorial_gives_each_distance(tmp_path, monkeypatch):
+    thoraxes = tutorial_data.write_flies(tmp_path / "flies")[:, :, list(tutorial_data.FLY).index("thorax")]
+    walked = follow_tutorial("animals", monkeypatch, steps=250, head="fpn", widths="[8,16,32]", width=24, crop=40)[
+        "walked"
+    ]
+    truth = np.linalg.norm(np.diff(thoraxes, axis=0), axis=-1).sum(axis=0)
+    assert sorted(walked) == pytest.approx(sorted(truth), rel=0.15)
+
+
+def test_the_building_tutorial_gives_square_metres(tmp_path, monkeypatch):
+    area = tutorial_data.write_buildings(tmp_path / "buildings")
+    buildings = follow_tutorial("buildings", monkeypatch, steps=80)["buildings"]
+    assert buildings.calibrated_area.sum() == pytest.approx(area, rel=0.25)
+    (areas,) = pyogrio.raw.read(tmp_path / "map/tile.gpkg", columns=["area_m2"])[-1]
+    assert areas.sum() == pytest.approx(buildings.calibrated_area.sum(), rel=0.01)
+
+
+def test_the_inspection_tutorial_rejects_the_cracked_parts(tmp_path, monkeypatch, capsys):
+    cracked = tutorial_data.write_tiles(tmp_path / "tiles")
+    tutorial_data.write_tiles(tmp_path / "new-parts", counts=(0, 6), seed=1)
+    follow_tutorial("inspection", monkeypatch, steps=100)
+    summary = pd.read_csv("checked/summary.csv")
+    assert set(summary.image[summary["count"] > 0]) == cracked
+    chosen, final = capsys.readouterr().out.split("Split: ")[1:]
+    assert "With thresholds that the other images chose" in chosen and "threshold was chosen" not in final
+    assert re.findall(r"(?:Image recall|Image false-alarm rate|  Images) +([\d.]+)", final)[:3] == [
+        "100.00",
+        "0.00",
+        "6",
+    ]

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 import anysize
 from anysize.cli import app
 from anysize.formats.settings import DataSettings
-from anysize.plan.keys import _get_section_type, check_keys, nest_keys
+from anysize.plan.keys import get_section_type, check_keys, nest_keys
 from anysize.plan.plan import Plan
 
 SOURCE = Path(anysize.__file__).parent
@@ -54,7 +54,7 @@ def test_each_setting_exists_and_accepts_its_value():
         settings, section = nest_keys([f"{key}={value}"]), Plan
         *parents, last = key.split(".")
         for parent in parents:
-            settings, section = settings[parent], _get_section_type(section.model_fields[parent].annotation)
+            settings, section = settings[parent], get_section_type(section.model_fields[parent].annotation)
         if section is DataSettings:
             DataSettings.model_validate(settings)
         else:

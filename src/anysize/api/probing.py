@@ -41,7 +41,19 @@ _trained_modules: WeakKeyDictionary[nn.Module, tuple[Plan, Path]] = WeakKeyDicti
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Probe(JsonView):
-    """The sizes that a module accepts, and why the requested size fails, if it does. Print it for a summary."""
+    """The sizes that a module accepts, and why the requested size fails, if it does. Print it for a summary.
+
+    Its JSON has these keys, of which pairs are [height, width]:
+
+    - `minimum`, `multiple`, `maximum`: the accepted lengths run from the minimum in steps of the multiple.
+    - `offset`: what they leave when divided by the multiple, such as 1 for a network that wants 8n + 1.
+    - `fixed`: the one accepted size, or null. `square`: whether height and width must be equal.
+    - `output_stride`, `margin`: a length n gives (n - margin) / stride output cells.
+    - `downsampling`: the stride of the coarsest feature map.
+    - `channels`, `output_channels`: those of the input and of the output.
+    - `tensors`: `fake`, or `real` if the module needs values.
+    - `failure`: null, or the `module`, `file`, `line`, `message`, `cause`, `shapes` and `nearest` sizes that work.
+    """
 
     name: str
     contract: SizeContract

@@ -76,7 +76,7 @@ def flatten_keys(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any
     return flat
 
 
-def _get_section_type(annotation: Any) -> type[BaseModel] | None:
+def get_section_type(annotation: Any) -> type[BaseModel] | None:
     if get_origin(annotation) in (dict, tuple):
         return None
     options = (annotation, *get_args(annotation))
@@ -86,7 +86,7 @@ def _get_section_type(annotation: Any) -> type[BaseModel] | None:
 def _list_keys(model: type[BaseModel], prefix: str = "") -> list[str]:
     keys = []
     for name, field in model.model_fields.items():
-        section = _get_section_type(field.annotation)
+        section = get_section_type(field.annotation)
         keys += [prefix + name, *(_list_keys(section, f"{prefix}{name}.") if section else ())]
     return keys
 
@@ -102,7 +102,7 @@ def check_keys(model: type[BaseModel], settings: Mapping[str, Any], path: Path |
                 remedy = f"Did you mean '{elsewhere[0]}'?" if elsewhere else suggest(f"{prefix}{name}", siblings)
                 raise InputError(f"'{prefix}{name}' is not a setting", remedy, path)
             field = section.model_fields[name]
-            if not (inner := _get_section_type(field.annotation)):
+            if not (inner := get_section_type(field.annotation)):
                 continue
             if isinstance(value, Mapping):
                 walk(inner, value, f"{prefix}{name}.")

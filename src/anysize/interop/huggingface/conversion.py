@@ -25,7 +25,7 @@ from anysize.models.settings import LossSettings, ModelSettings
 from anysize.models.weights import RenameRules, Weights, match_weights, pack_qkv, rename
 from anysize.plan.plan import Plan
 
-_DOCS_PAGE = "docs/how-to/transformers.md"
+_DOCS_PAGE = "docs/how-to/importing.md"
 _PROCESSOR_FILE = "preprocessor_config.json"
 _INSTANCE_DATASETS: dict[tuple[int | str, ...], str] = {
     (80, "person", "bicycle"): "COCO",
