@@ -1,5 +1,6 @@
 """Image-level and region-level scores of semantic masks, and the choice of their operating point."""
 
+import tracemalloc
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,6 +10,7 @@ from scipy import ndimage
 from skimage.measure import regionprops
 from sklearn import metrics
 
+from anysize.io import disk_copy
 from anysize.methods.pixels import SemanticPrediction
 from anysize.methods.settings import SemanticSettings
 from anysize.metrics import regions as region_metrics
@@ -201,3 +203,38 @@ def test_intervals_come_from_subsets_of_the_images():
     assert_subsets_score_as_they_do_alone(
         lambda images: score(images, make_schema(3)), [blobs(rng, 3) for _ in range(5)]
     )
+
+
+class Repeated(ArrayRaster):
+    """A square raster that repeats a tile, and takes no memory."""
+
+    def __init__(self, tile, side):
+        super().__init__(tile)
+        self.tile, self.size = tile, (side, side)
+
+    def read(self, window):
+        rows, columns = (np.arange(span.start, span.stop) % 128 for span in window.slices)
+        return self.tile[rows][:, columns, None]
+
+
+def test_memory_does_not_grow_with_the_image(monkeypatch):
+    monkeypatch.setattr(disk_copy, "buffer_bytes", lambda: 1 << 16)
+    monkeypatch.setattr(region_metrics, "_COUNTING_BLOCK_SIDE", 256)
+    monkeypatch.setattr(regions, "_BLOCK_SIDE", 256)
+    schema, settings, peaks = make_schema(2), SemanticSettings(), []
+    spots = (box((128, 128), 5, 5, 10, 10) | box((128, 128), 120, 90, 2, 2)).astype(np.int16)
+    logits = torch.from_numpy(np.tile(np.stack([1 - spots, spots]), (1, 2, 2)).astype(np.float32) * 4)
+    head, truth = SimpleNamespace(align_corners=False, gives_logits=True), box((128, 128), 5, 5, 10, 10)
+    for side in (512, 1024):
+        image, labels = Repeated(spots.astype(np.uint8), side), Labels(Repeated(truth.astype(np.int16), side))
+        views = [view(image.size, lambda window: StoredField(logits), (256, 256))]
+        scorer, whole = SemanticScorer(schema, settings, calibrate=True), record("a", image.size)
+        tracemalloc.start()
+        scorer.add(whole, SemanticPrediction(image, views, head, schema, settings), labels)
+        restore = scorer.choose_for_deferred(lambda value: [value], {"a": (0, 0)})["a"]
+        scorer.add(whole, restore(image), labels, "a")
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+        outcome = scorer.result().outcomes["a"]
+        assert (outcome.labelled, outcome.missed, outcome.false_alarms) == ((side // 128) ** 2, 0, 0)
+    assert peaks[1] < peaks[0] + (1024**2 - 512**2) / 2

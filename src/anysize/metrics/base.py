@@ -67,6 +67,8 @@ class Scores(ABC):
     """Each image's result at the threshold, in the order of `per_image`."""
     curve_points: dict[str, Any] = field(default_factory=dict)
     resampling: Resampling | None = None
+    error_of_miss: float = 0.0
+    """About what one missed point adds to the sum of the errors, in pixels."""
     trained_on: frozenset[str] = frozenset()
     """The images that the model was trained on."""
     collected: dict[str, Any] = field(default_factory=dict)
@@ -166,7 +168,9 @@ class Scores(ABC):
         """The 95% confidence intervals of the metrics of `headline`. None means that there are too few images."""
         if self.resampling is None:
             return {}
-        return self.resampling.compute_intervals(self.headline, self.proportions(), unbounded=("mean_error",))
+        return self.resampling.compute_intervals(
+            self.headline, self.proportions(), unbounded=("mean_error",), error_of_miss=self.error_of_miss
+        )
 
     @cached_property
     def _metrics(self) -> dict[str, Any]:

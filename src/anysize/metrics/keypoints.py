@@ -228,6 +228,10 @@ class KeypointScorer(Scorer):
         min_score = min(MIN_SCORE, self._settings.effective_threshold)
         results = self._apply_threshold(detections, self._choose_by_f1, min_score, resampling)
         threshold = results.threshold
+        area = sum(image.region.area for image in self._statistics.values())
+        points_per_channel = sum(len(image.labelled.classes) for image in detections.values()) / len(
+            self._schema.classes
+        )
         return KeypointScores(
             channels={name: self._score_channel(index, threshold) for index, name in enumerate(self._schema.names)},
             radius=self._radius,
@@ -235,6 +239,7 @@ class KeypointScorer(Scorer):
             one_object=self._one_object,
             oks_ap=self._compute_oks_ap(threshold),
             shift=shift,
+            error_of_miss=math.sqrt(area / max(points_per_channel, len(detections))),
             per_image=self._per_image,
             **results._asdict(),
         )

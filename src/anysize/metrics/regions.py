@@ -142,11 +142,10 @@ def _count_block(
 ) -> ThresholdCounts:
     true_labels, true_classes = label_regions(truth, background)
     true_areas = np.bincount(true_labels[true_labels > 0], minlength=len(true_classes) + 1)[1:]
-    # Each threshold keeps or drops whole runs of this key, so the work below follows the outlines and not the area.
     reached = cv2.LUT(levels, np.searchsorted(steps, np.arange(256), side="right").astype(np.uint8))
     reached[foreground == IGNORE] = 0
-    keys = ((truth.astype(np.int64) << 32) + (foreground.astype(np.int64) << 8) + reached) * (reached > 0)
-    starts, lengths, _ = find_row_runs(keys)
+    # Each threshold keeps or drops whole runs, so the work below follows the outlines and not the area.
+    starts, lengths, _ = find_row_runs(reached, foreground, truth)
     columns = (values.ravel()[starts] for values in (reached, foreground, truth, true_labels))
     runs = np.stack([starts, lengths, *columns])
     runs = runs[:, runs[2] > 0]

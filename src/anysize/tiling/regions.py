@@ -60,10 +60,15 @@ def read_padded(raster: Raster, window: Window, margin: int, region: Window) -> 
     return values
 
 
-def find_row_runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the flat start index, the length and the value of each run of equal values (h, w) within a row."""
+def find_row_runs(values: np.ndarray, *others: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the flat start index, the length and the value of each run of equal values (h, w) within a row.
+
+    A run also ends where any of `others` changes.
+    """
     is_start = np.ones(values.shape, bool)
     is_start[:, 1:] = values[:, 1:] != values[:, :-1]
+    for other in others:
+        is_start[:, 1:] |= other[:, 1:] != other[:, :-1]
     starts = np.flatnonzero(is_start)
     return starts, np.diff(starts, append=values.size), values.ravel()[starts]
 
