@@ -37,7 +37,7 @@ def read_loss(head: ConfigSection, terms: list[ConfigSection] | None = None) -> 
             if options.setdefault(key, value) != value:
                 options[key] = options[key] or value
                 term.note(f"The terms of {head.key}.loss_decode differ, but share model.loss.{key} = {options[key]}.")
-    return LossSettings(**{"average": "all"} | weights | options)
+    return LossSettings.model_validate({"average": "all", **weights, **options})
 
 
 def read_class_weights(term: ConfigSection) -> tuple[float, ...] | None:

@@ -34,7 +34,6 @@ _TIMM_BACKBONES = {
     "mobilenetv2": "mobilenetv2_100",
     "mobilenet": "mobilenetv3_large_100",
     "resnest": "resnest50d",
-    "resnext": "resnext50_32x4d",
     "efficientnet": "efficientnet_b0",
 }
 _SIZES = {"t": 96, "b": 128, "l": 192}
@@ -76,6 +75,8 @@ def _find_backbone(backbone: ConfigSection) -> str | None:
         return f"timm/{name}"
     if name := next((name for part, name in _TIMM_BACKBONES.items() if part in kind), None):
         return f"timm/{name}"
+    if "resnext" in kind:
+        return "resnext50"
     if "resnet" in kind:
         return "resnet" + _pick_size({str(depth): depth for depth in (18, 34, 50, 101)}, backbone.get("depth", int, 50))
     if "convnext" in kind or "internimage" in kind:
