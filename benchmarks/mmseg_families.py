@@ -234,6 +234,10 @@ COMPACT = {
     "nonlocal_disentangled": compact(SMALL_DILATED, head("DNLHead", 32, 3, concat_input=False)),
     "gcnet": compact(SMALL_DILATED, head("GCHead", 32, 3, ratio=0.5)),
     "danet": compact(SMALL_DILATED, head("DAHead", 32, 3, pam_channels=3)),
+    "fcn_resnext": compact(
+        resnet("ResNeXt", 50, groups=2, base_width=3, **DILATED),
+        head("FCNHead", 128, 3, channels=128, num_convs=0, concat_input=False, norm_cfg=None),
+    ),
     "psp_timm_dilated": compact(
         {"type": "TIMMBackbone", "model_name": "test_resnet", "pretrained": False, "output_stride": 8},
         head("PSPHead", 96, 4),

@@ -132,3 +132,11 @@ def test_an_address_is_downloaded_once_and_only_kept_whole(file, monkeypatch):
         fetch_weights("https://example.invalid/weights")
     for _ in range(2):
         assert_same(fetch_weights("https://example.invalid/weights"), WEIGHTS)
+
+
+def test_a_non_commercial_licence_is_mentioned(hub, file, capsys):
+    hub["nvidia/mit-b0", "model.safetensors"] = hub["timm/resnet18.a1_in1k", "model.safetensors"] = file
+    fetch_weights("timm/resnet18.a1_in1k")
+    assert "commercial" not in capsys.readouterr().err
+    fetch_weights("hf:nvidia/mit-b0")
+    assert "forbids commercial use" in capsys.readouterr().err

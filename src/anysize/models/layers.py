@@ -88,6 +88,12 @@ def is_same_size(first: Sequence[int], second: Sequence[int]) -> bool:
     return all(statically_known_true(a == b) for a, b in zip(first, second, strict=True))
 
 
+def to_maps(tokens: Tensor, like: Tensor) -> Tensor:
+    """Turn tokens (N, h w, C) into maps (N, C, h, w) with the size of `like`."""
+    # Without the copy, an exported convolution would choose its memory layout by the size, which ties the graph to it.
+    return tokens.mT.clone(memory_format=torch.contiguous_format).unflatten(2, like.shape[2:])
+
+
 def resize_like(features: Tensor, reference: Tensor, align_corners: bool = False) -> Tensor:
     """Resize `features` (N, C, h, w) bilinearly to the height and width of `reference`."""
     if is_same_size(features.shape[-2:], reference.shape[-2:]):

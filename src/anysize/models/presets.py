@@ -34,6 +34,11 @@ def _resnet_v1c(depth: int) -> BackbonePreset:
     return BackbonePreset(part, f"timm/resnet{depth}c.gluon_in1k", description)
 
 
+def _resnext(depth: int) -> BackbonePreset:
+    part = {"kind": "resnet", "depth": depth, "groups": 32}
+    return BackbonePreset(part, f"timm/resnext{depth}_32x4d.gluon_in1k", f"ResNeXt-{depth}, 32x4d")
+
+
 def _swin(size: str, width: int, blocks: int, window: int) -> BackbonePreset:
     heads = tuple(width // 32 * 2**stage for stage in range(4))  # Each attention head has 32 channels.
     part = {"kind": "swin", "width": width, "depths": (2, 2, blocks, 2), "heads": heads, "window": window}
@@ -116,6 +121,7 @@ BACKBONE_PRESETS = {
     "resnet18": _resnet(18, "fast on a CPU"),
     **{f"resnet{depth}": _resnet(depth, f"ResNet-{depth}") for depth in (34, 50, 101, 152)},
     **{f"resnetv1c-{depth}": _resnet_v1c(depth) for depth in (18, 50, 101)},
+    **{f"resnext{depth}": _resnext(depth) for depth in (50, 101)},
     "convnext-t": _convnext("tiny", 96, 9),
     "convnext-s": _convnext("small", 96, 27),
     "convnext-b": _convnext("base", 128, 27),

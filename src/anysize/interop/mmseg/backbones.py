@@ -71,11 +71,15 @@ def _read_resnet(part: ConfigSection) -> PartSettings:
         "depth": part.get_required("depth", int),
         **part.pick("strides", "dilations", "style", "contract_dilation", "multi_grid"),
         **part.pick("frozen_stages", "norm_eval", width="base_channels", stem_width="stem_channels"),
-        "deep_stem": part.get("deep_stem", bool, False) or part.kind != "ResNet",
+        "deep_stem": part.get("deep_stem", bool, False) or part.kind in ("ResNetV1c", "ResNetV1d"),
         "avg_down": part.get("avg_down", bool, False) or part.kind == "ResNetV1d",
         "train_norms": require_batch_norm(part, by_default=True).get("requires_grad", bool, True),
         "out_indices": read_out_indices(part, stages, range(4)),
     }
+
+
+def _read_resnext(part: ConfigSection) -> PartSettings:
+    return _read_resnet(part) | part.pick("groups", group_width="base_width")
 
 
 def _read_unet(part: ConfigSection) -> PartSettings:
@@ -226,6 +230,7 @@ BACKBONE_READERS: dict[str, Callable[[ConfigSection], PartSettings]] = {
     "ResNet": _read_resnet,
     "ResNetV1c": _read_resnet,
     "ResNetV1d": _read_resnet,
+    "ResNeXt": _read_resnext,
     "UNet": _read_unet,
     "HRNet": _read_hrnet,
     "MSCAN": _read_mscan,

@@ -41,7 +41,7 @@ _SHORT_NAMES = {"MixVisionTransformer": "mit", "VisionTransformer": "vit", "STDC
 _ARCHITECTURE_OPTIONS = (
     *("kind", "width", "widths", "depth", "depths", "heads", "patch", "mlp_ratio"),
     *("stem_width", "deep_stem", "avg_down", "style", "absolute", "relative", "qkv_bias"),
-    *("blocks", "units", "patches", "reductions", "mlp_ratios", "twins"),
+    *("blocks", "units", "patches", "reductions", "mlp_ratios", "twins", "groups", "group_width"),
 )
 """Two backbones that agree in these options can use the same pretrained weights."""
 
@@ -119,7 +119,7 @@ def find_auxiliary_heads(config: ConfigSection) -> dict[str, ConfigSection]:
     for section in config.section("model").sections("auxiliary_head"):
         try:
             if section.kind not in DENSE_HEADS:
-                raise section.unsupported_error(section.kind)
+                raise section.unsupported_error(section.kind or "a head without a type")
             if backbone_kind in BILATERAL_HEADS.values():
                 raise section.unsupported_error(f"a further head on {backbone_kind}")
             read_dense_head(section, backbone_kind)

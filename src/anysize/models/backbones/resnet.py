@@ -23,8 +23,8 @@ from anysize.settings import Share
 _BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
 
 
-def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1, dilation: int = 1) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, kernel, stride, dilation * (kernel // 2), dilation, bias=False)
+def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1, dilation: int = 1, groups: int = 1) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, kernel, stride, dilation * (kernel // 2), dilation, groups, bias=False)
 
 
 class ResidualBlock(nn.Module):
@@ -60,21 +60,37 @@ class ResidualBlock(nn.Module):
 
 
 def make_block_convs(
-    inputs: int, width: int, stride: int = 1, dilation: int = 1, *, expansion: int = 1, style: str = "pytorch"
+    inputs: int,
+    width: int,
+    stride: int = 1,
+    dilation: int = 1,
+    *,
+    expansion: int = 1,
+    style: str = "pytorch",
+    groups: int = 1,
+    inner: int | None = None,
 ) -> list[nn.Conv2d]:
-    """Return the convolutions of a basic block, or of a bottleneck with `expansion * width` outputs."""
+    """Return the convolutions of a basic block, or of a bottleneck with `expansion * width` outputs.
+
+    A bottleneck narrows to `inner` channels, by default `width`, and divides them into `groups`.
+    """
     if expansion == 1:
         return [_conv(inputs, width, 3, stride, dilation), _conv(width, width, 3)]
     # Caffe puts the stride on the first 1x1 convolution, and PyTorch on the 3x3.
     first, second = (stride, 1) if style == "caffe" else (1, stride)
-    outputs = expansion * width
-    return [_conv(inputs, width, 1, first), _conv(width, width, 3, second, dilation), _conv(width, outputs, 1)]
+    inner = inner or width
+    return [
+        _conv(inputs, inner, 1, first),
+        _conv(inner, inner, 3, second, dilation, groups),
+        _conv(inner, expansion * width, 1),
+    ]
 
 
 class ResNet(BlockBackbone):
     """A ResNet with a stage for each of `strides`. `deep_stem` makes it ResNetV1c, and adding `avg_down` ResNetV1d.
 
     `blocks` replaces the block counts of `depth`, which then only chooses the block: a bottleneck from 50 up.
+    Several `groups`, of `group_width` channels in the first stage, make it ResNeXt.
     `contract_dilation` halves the dilation of each stage's first block; `multi_grid` gives the last stage's
     dilations, block by block. `stem_output` puts the stem's map, at stride 2, before those of `out_indices`.
     `frozen_stages` is -1 for none, 0 for the stem, n for n stages as well. `norm_eval` freezes BatchNorm's
@@ -89,6 +105,8 @@ class ResNet(BlockBackbone):
         blocks: tuple[PositiveInt, ...] | None = None,
         width: PositiveInt = 64,
         stem_width: PositiveInt = 64,
+        groups: PositiveInt = 1,
+        group_width: PositiveInt = 4,
         deep_stem: bool = False,
         avg_down: bool = False,
         style: Literal["pytorch", "caffe"] = "pytorch",
@@ -107,6 +125,8 @@ class ResNet(BlockBackbone):
         blocks = blocks or _BLOCKS[depth][: len(strides)]
         check_lengths(len(blocks), strides=strides, dilations=dilations)
         check_indices(out_indices, len(blocks), "stages")
+        if groups > 1 and depth < 50:
+            raise ValueError("groups need a depth of at least 50")
         if multi_grid is not None and len(multi_grid) < blocks[-1]:
             raise ValueError(f"multi_grid needs {blocks[-1]} entries, not {len(multi_grid)}")
         self.out_indices, self.stem_output = out_indices, stem_output
@@ -126,11 +146,18 @@ class ResNet(BlockBackbone):
                 block_dilations = list(multi_grid)
             elif contract_dilation:
                 block_dilations[0] = max(dilations[index] // 2, 1)
-            stage = nn.ModuleList()
+            stage, inner = nn.ModuleList(), groups * group_width << index if groups > 1 else None
             for block, rate in enumerate(rates):
                 stride = strides[index] if block == 0 else 1
                 convs = make_block_convs(
-                    channels, width << index, stride, block_dilations[block], expansion=expansion, style=style
+                    channels,
+                    width << index,
+                    stride,
+                    block_dilations[block],
+                    expansion=expansion,
+                    style=style,
+                    groups=groups,
+                    inner=inner,
                 )
                 stage.append(ResidualBlock(convs, avg_down, rate))
                 channels = convs[-1].out_channels

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from anysize.models.heads.dense import DenseHead
 from anysize.models.heads.levels import Level, get_channels, select_level
 from anysize.models.heads.stages import build_base
-from anysize.models.layers import ChannelNorm, ConvNormAct, resize_like, without_autocast
+from anysize.models.layers import ChannelNorm, ConvNormAct, resize_like, to_maps, without_autocast
 from anysize.models.parts import FeatureSpec
 from anysize.models.registry import OCR_BASE
 from anysize.models.settings import LossSettings, PartSettings
@@ -23,7 +23,7 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tens
     width = max(queries.shape[1], values.shape[1])
     rows = (F.pad(maps.flatten(2).mT, (0, width - maps.shape[1])).contiguous() for maps in (queries, keys, values))
     attended = F.scaled_dot_product_attention(*(tokens[:, None] for tokens in rows), scale=scale)
-    return attended[:, 0, :, : values.shape[1]].mT.unflatten(2, queries.shape[2:])
+    return to_maps(attended[:, 0, :, : values.shape[1]], queries)
 
 
 def _pool(feature: Tensor, logits: Tensor) -> Tensor:

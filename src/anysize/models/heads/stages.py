@@ -12,7 +12,7 @@ from anysize.models.backbones.base import init_normal, schedule_drop_path
 from anysize.models.backbones.vit import GridAttention, ViTLayer
 from anysize.models.heads.dense import DenseHead
 from anysize.models.heads.levels import Level, get_channels, select_level
-from anysize.models.layers import without_autocast
+from anysize.models.layers import to_maps, without_autocast
 from anysize.models.network import build_part
 from anysize.models.parts import FeatureSpec
 from anysize.models.registry import KNET_BASE
@@ -82,7 +82,7 @@ class SegmenterHead(_ScoringHead):
         cells, kernels = self.patch_proj(tokens[:, :-classes]), self.classes_proj(tokens[:, -classes:])
         with without_autocast(cells):  # Standardising magnifies the rounding errors of similar scores.
             similarities = F.normalize(cells.float(), dim=2) @ F.normalize(kernels.float(), dim=2).mT
-        return F.layer_norm(similarities, (classes,), eps=self.eps).mT.unflatten(2, feature.shape[2:])
+        return to_maps(F.layer_norm(similarities, (classes,), eps=self.eps), feature)
 
 
 class GatedUpdate(nn.Module):
