@@ -97,3 +97,12 @@ def test_the_work_is_bounded_for_any_number_of_sources():
     shapes = []
     Resampling.of_images(5000).compute_intervals(lambda weights: shapes.append(weights.shape) or {})
     assert shapes == [(31, 5000)]
+
+
+def test_a_sample_without_a_miss_allows_for_one():
+    resampling, errors, ones = Resampling.of_images(9), np.linspace(0.9, 1.1, 9), np.ones(9)
+    recall = {"object_level.recall": (ones, ones)}
+    assert (
+        resampling.compute_intervals(mean_of(errors), recall, ["score"], 100)["score"].high > (errors.sum() + 100) / 10
+    )
+    assert resampling.compute_intervals(mean_of(90 * errors**0.01), recall)["score"].low < 90 * 9 / 10

@@ -225,7 +225,7 @@ def _collect_findings(entrants: Sequence[_Entrant], excluded: tuple[str, ...]) -
         if (history := entrant.selected.history)
     }
     if any(validated.values()):
-        counts = some(f"{name} on {images:,}" for name, images in validated.items() if images)
+        counts = some(f"{name} on {count(images, 'image')}" for name, images in validated.items() if images)
         message = f"Some models chose their weights and thresholds on these images, which flatters them: {counts}."
         is_even = len(validated) == len(entrants) and len(set(validated.values())) == 1
         findings.append(Finding("note" if is_even else "warning", f"{message} A test split avoids that."))

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
@@ -138,7 +139,7 @@ class CrossValidator:
         self._start_path = folder / _STATE_FOLDER / _START_FILE
         say("\n".join(format_findings(self._findings)))
         (share,) = schedule.share.values()
-        say(f"The model and its {schedule.folds} folds share the budget: {share:.3g} {schedule.unit} each.\n")
+        say(f"The model and its folds share the budget, as if each had --{schedule.unit} {round(share, 2):g}.\n")
         if not model.checkpoint:
             write_tensors(self._start_path, model.network.state_dict())
         schedule.save(folder)
@@ -167,7 +168,8 @@ class CrossValidator:
     def train(self, world: World, prepared: PreparedRun) -> tuple[TrainedRun, CrossValidation]:
         """The model comes first, so that the folder is a usable model however early the command is stopped."""
         schedule, network = self._schedule, prepared.network
-        # All runs gain from the time that reading the data took, so the model's budget bears only its share of that.
+        import_module("torch._dynamo")  # The first optimiser would import it, which takes seconds.
+        # All runs gain from that and from reading the data, so the model's budget bears only its share of the time.
         now = time.monotonic()
         model = train_run(world, prepared, self._folder, now - (now - self._started) / (schedule.folds + 1))
         weights = {name: tensor.to("cpu", copy=True) for name, tensor in network.state_dict().items()}

@@ -12,6 +12,9 @@ from anysize.errors import InputError
 from anysize.findings import Finding, count, some
 from anysize.io.source import ImageRef
 
+_USUAL_SHARE_OF_SPLIT = 0.2
+"""About this share of the data is in a validation or a test split."""
+
 
 class SurveyedGroups:
     """Implements `ImageGroups` for the images of the splits on disk. A split is grouped when it is first asked for."""
@@ -20,16 +23,17 @@ class SurveyedGroups:
         self._splits, self._reader = dict(splits), reader
         self._sources: dict[ImageRef, tuple[int, int]] = {}
 
-    def _group(self, images: Iterable[SurveyedImage]) -> tuple[list[SurveyedImage], Grouping]:
+    def _group(self, images: Iterable[SurveyedImage], share: float = 1.0) -> tuple[list[SurveyedImage], Grouping]:
         by_name = sorted(images, key=lambda image: image.record.name)
         background = {0} if self._reader.counts_pixels else set()
-        return by_name, group_images(by_name, self._reader.settings.group, background)
+        return by_name, group_images(by_name, self._reader.settings.group, background, share)
 
     def find_sources(self, records: Sequence[Record]) -> list[tuple[int, int]]:
         missing = {record.ref for record in records} - self._sources.keys()
-        needed = [part for part in self._splits.values() if any(image.record.ref in missing for image in part)]
+        needed = [name for name, part in self._splits.items() if any(image.record.ref in missing for image in part)]
         if needed:
-            self._store_sources(*self._group(image for part in needed for image in part))
+            share = 1.0 if {"train", "all"}.intersection(needed) else _USUAL_SHARE_OF_SPLIT
+            self._store_sources(*self._group((image for name in needed for image in self._splits[name]), share))
         return [self._sources[record.ref] for record in records]
 
     def _store_sources(self, images: Sequence[SurveyedImage], grouping: Grouping) -> None:

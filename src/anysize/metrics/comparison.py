@@ -144,6 +144,7 @@ class ScoreComparison:
             lambda weights: self._compute_headline(model, names, weights),
             self.models[model].scores.proportions(self._list_classes(model, names)),
             unbounded=("mean_error",),
+            error_of_miss=self.models[model].scores.error_of_miss,
         )
 
     def _compare(self, first: int, second: int, pairs: int) -> ModelPair:

@@ -239,6 +239,8 @@ class Resampling:
             if self.count < _FEW_UNITS:
                 noun = "images" if self.sources == self.images else "sources"
                 text += f" That is too few {noun} to tell the scores closely, or to show a failure that is rare."
+        if self.sources < min(self.images, _FEW_UNITS):
+            text += " If the images are in fact unrelated, add --set data.group=none."
         if intervals and None in intervals.values():
             text += " A score without an interval rests on too few images to tell."
         return text

@@ -32,7 +32,9 @@ class Disagreement(NamedTuple):
     """A mistake that some models make, and at least one does not."""
 
     window: Window
-    caption: str
+    model: int
+    mistake: str
+    """What that model does there, such as "misses crack"."""
 
 
 class SceneCollector(Collector):
@@ -46,7 +48,7 @@ class SceneCollector(Collector):
         region = image.record.region
         truth, predicted = (to_labels(labels, region, self._schema) for labels in (image.truth, image.predicted))
         capture = partial(Scene.capture, image.image, truth, predicted, self._schema)
-        crops = [capture(window, 2 * _CROP_SIDE) for window, _ in self._disagreements[image.name]]
+        crops = [capture(window, 2 * _CROP_SIDE) for window, *_ in self._disagreements[image.name]]
         scenes = [capture(choose_overview(truth, region), EXAMPLE_SIDE), *crops]
         self._scenes[image.name] = [scene.apply_threshold(image.threshold or 0.0) for scene in scenes]
 
@@ -76,10 +78,12 @@ def _find_disagreements(comparison: ScoreComparison, image: ImageDifference, reg
             if len(rivals) == total:
                 only = _drop_overlapping([mistake for mistake in mistakes if mistake.kind == kind], rivals)
                 found += [
-                    (rank, Disagreement(surround(box, region), f"{model.name} {verb} {model.schema.names[label]}"))
+                    (rank, Disagreement(surround(box, region), index, f"{verb} {model.schema.names[label]}"))
                     for rank, (_, box, label, *_) in enumerate(only)
                 ]
-    return [disagreement for _, disagreement in sorted(found, key=lambda item: item[0])[:_CROPS_PER_IMAGE]]
+    # The overview already shows a mistake that fills much of the image.
+    ranked = (disagreement for _, disagreement in sorted(found, key=lambda item: item[0]))
+    return [disagreement for disagreement in ranked if 2 * disagreement.window.area < region.area][:_CROPS_PER_IMAGE]
 
 
 def _drop_overlapping(mistakes: Sequence[Mistake], others: Sequence[Mistake]) -> list[Mistake]:
@@ -125,11 +129,11 @@ def _make_card(
         _draw_scene(name, overview, outcome.mistakes, _PICTURE_SIDE)
         for name, outcome, (overview, *_) in zip(names, outcomes, scenes, strict=True)
     ]
-    crops = [
-        _draw_scene(f"{name} (where {disagreement.caption})", of_model[index], outcome.mistakes, _CROP_SIDE)
-        for index, disagreement in enumerate(disagreements, 1)
-        for name, outcome, of_model in zip(names, outcomes, scenes, strict=True)
-    ]
+    crops = []
+    for number, (_, mistaken, mistake) in enumerate(disagreements, 1):
+        for model, (name, outcome) in enumerate(zip(names, outcomes, strict=True)):
+            caption = f"{number}: {name} {mistake}" if model == mistaken else f"{number}: {name}"
+            crops.append(_draw_scene(caption, scenes[model][number], outcome.mistakes, _CROP_SIDE))
     return Card(image.name, figures, tags, pictures, crops, note)
 
 
@@ -161,7 +165,7 @@ def write_comparison_report(
         for image in comparison.images
     ]
     legend = {"Missed": MISS_COLOUR, "False alarm": FALSE_ALARM_COLOUR}
-    if comparison.models[0].scores.confusion() is not None and len(comparison.classes) > 2:
+    if len(comparison.classes) > 2 and any(scene.truth.semantic for scene, *_ in scenes[0].values()):
         legend["Wrong class"] = WRONG_CLASS_COLOUR
     write_page(
         path,

@@ -76,7 +76,7 @@ class CrossValidation:
                 "images helped to choose it, so the rates that depend on it may be a little too high. AP does not."
             )
         if any(fold.is_partial or fold.scores is None for fold in self.folds):
-            lines.append("Only a part of the images was scored. Resume with more --minutes to score them all.")
+            lines.append("To keep to --minutes, only a part of the images was scored. --resume takes more minutes.")
         return lines
 
     def as_json(self) -> dict[str, Any]:

@@ -67,12 +67,15 @@ class _DisjointSets:
         return list(group_by(map(self.find, range(len(self._parents)))).values())
 
 
-def group_images(images: Sequence[MeasuredImage], rule: str, background: Set[int]) -> Grouping:
-    """Group images, which are sorted by name, as `data.group` says. `background` is the background class or empty."""
+def group_images(images: Sequence[MeasuredImage], rule: str, background: Set[int], share: float = 1.0) -> Grouping:
+    """Group images, which are sorted by name, as `data.group` says. `background` is the background class or empty.
+
+    If the images are only about a `share` of the data, that much fewer of them have their near-duplicates among them.
+    """
     files = group_planes(images)
     if rule == "none" or len(files) == len(images):
-        return _group_files(images, rule, background)
-    grouping = _group_files([pick_representative(images, planes) for planes in files], rule, background)
+        return _group_files(images, rule, background, share)
+    grouping = _group_files([pick_representative(images, planes) for planes in files], rule, background, share)
     return _expand_to_planes(grouping, files, images)
 
 
@@ -104,7 +107,7 @@ def _expand_to_planes(grouping: Grouping, files: list[list[int]], images: Sequen
     return Grouping(groups, keys, evidence, grouping.group_names, np.array(pairs, int).reshape(-1, 2), footprints)
 
 
-def _group_files(images: Sequence[MeasuredImage], rule: str, background: Set[int]) -> Grouping:
+def _group_files(images: Sequence[MeasuredImage], rule: str, background: Set[int], share: float) -> Grouping:
     names = [image.record.name for image in images]
     if rule == "image":
         grouping = _group_copies(images, naming.find_originals(names, of_tiles=True))
@@ -132,7 +135,7 @@ def _group_files(images: Sequence[MeasuredImage], rule: str, background: Set[int
             # Names such as `t0` and `t1` would make all images one sequence, but the map says which belong together.
             named, sequences = ([g for g in groups if len(g.members) < len(images)] for groups in (named, sequences))
         candidates = thumbnails.find_similar_pairs()
-        if _show_same_scenes([group for group in named if not group.is_certain], candidates[0], thumbnails):
+        if _show_same_scenes([group for group in named if not group.is_certain], candidates[0], thumbnails, share):
             named = [group for group in named if group.is_certain]
         evidence["folders and names"] = sets.join(group.members for group in named)
         evidence["consecutive images that look alike"] = sets.join(group.members for group in sequences)
@@ -203,7 +206,7 @@ def _group_copies(images: Sequence[MeasuredImage], originals: Sequence[str]) -> 
     return Grouping([[members] for members in groups], [min(originals[i] for i in group) for group in groups], evidence)
 
 
-def _show_same_scenes(named: Sequence[NamedGroup], pairs: np.ndarray, thumbnails: Thumbnails) -> bool:
+def _show_same_scenes(named: Sequence[NamedGroup], pairs: np.ndarray, thumbnails: Thumbnails, share: float) -> bool:
     """Return whether groups such as `exposure1` and `exposure2` repeat each other's images, and so are not sources."""
     group_of = {index: number for number, group in enumerate(named) for index in group.members}
     if not group_of:
@@ -215,7 +218,7 @@ def _show_same_scenes(named: Sequence[NamedGroup], pairs: np.ndarray, thumbnails
             nearest.setdefault(second, first)
     sample = list(group_of)[:: len(group_of) // 200 + 1]
     repeated = sum(index in nearest and thumbnails.are_near_duplicates(index, nearest[index]) for index in sample)
-    return 2 * repeated > len(sample)
+    return 2 * repeated > share * len(sample)
 
 
 def _join_adjacent_tiles(
