@@ -238,3 +238,8 @@ def test_memory_does_not_grow_with_the_image(monkeypatch):
         outcome = scorer.result().outcomes["a"]
         assert (outcome.labelled, outcome.missed, outcome.false_alarms) == ((side // 128) ** 2, 0, 0)
     assert peaks[1] < peaks[0] + (1024**2 - 512**2) / 2
+
+
+def test_the_minimum_area_stays_far_below_the_labelled_regions():
+    images = [part((5, 10, 0.97), (30, 6, 0.97), defect=10)] * 4
+    assert score(images, make_schema(2), calibrate=True).min_area is None

@@ -181,7 +181,7 @@ class Scores(ABC):
             metrics["image_level"]["cross_fitted"] = self.choice.cross_fitted if self.choice else None
             for index, class_metrics in enumerate(metrics["per_class"].values()):
                 class_metrics |= self._totals.summarise([index])
-        choice = {"threshold_chosen_here": self.choice is not None}
+        choice: dict[str, Any] = {"threshold_chosen_here": self.choice is not None}
         choice |= {"target_recall": self.choice.target_recall} if self.choice and self.choice.target_recall else {}
         return metrics | {"threshold": self.threshold} | choice | self.tracks | {"images": len(self.per_image)}
 

@@ -68,10 +68,11 @@ class StoredScores(NamedTuple):
 
     def class_blocks(self, region: Window, step: int | None, schema: Schema) -> Iterator[tuple[Window, np.ndarray]]:
         """Yield the int16 class indices at the threshold whose level is `step`, or else the likeliest classes."""
+        background = find_background(schema)
         for window in list_blocks(region):
             classes = (self.likeliest if step is None else self.foreground).read(window)[:, :, 0].astype(np.int16)
-            if step is not None:
-                classes[(self.levels.read(window)[:, :, 0] < step) & (classes != IGNORE)] = find_background(schema)
+            if step is not None and background is not None:
+                classes[(self.levels.read(window)[:, :, 0] < step) & (classes != IGNORE)] = background
             yield window, classes
 
 

@@ -147,12 +147,17 @@ class PooledCounts:
         positives, negatives = self.is_flagged[self.is_positive], self.is_flagged[self.is_negative]
         if min(len(positives), len(negatives)) >= _MIN_IMAGES_OF_EACH_KIND:
             weight = _IMAGE_WEIGHT * min(2 * len(negatives) / (len(positives) + len(negatives)), 1)
-            value += weight * _smooth(positives.mean(axis=0) - negatives.mean(axis=0))
+            # A change from the default counts for one standard error less than these images show.
+            changes = (
+                (flags != flags[:, default, 0, None, None]).mean(axis=0) / len(flags)
+                for flags in (positives, negatives)
+            )
+            value += weight * (_smooth(positives.mean(axis=0) - negatives.mean(axis=0)) - np.sqrt(sum(changes)))
         for steps in np.ix_(np.abs(np.arange(len(thresholds)) - default), np.arange(value.shape[1])):
             value -= _COST_OF_CHANGE * (steps > 0) + _COST_PER_STEP * steps
-        # New images have smaller objects than the smallest of a few, so the limit stays well below the usual size.
+        # New images have smaller objects than the smallest of a few, so the limit is at most a quarter of a usual size.
         is_usual = (self.labelled >= _MIN_KEPT_SHARE * self.totals[:, :1]).all(axis=0)
-        value[:, max(is_usual.sum() - 1, 1) :] = -np.inf
+        value[:, max(is_usual.sum() - 2, 1) :] = -np.inf
         threshold, area = np.unravel_index(value.argmax(), value.shape)
         return int(threshold), int(area)
 
