@@ -6,9 +6,11 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/anysize demo
 
+# The page of commands is made by the command `typer`, and is silently left empty if that fails.
 docs: .venv/installed-docs
 	$(BIN)/python docs/scripts/settings.py
-	$(BIN)/mkdocs build
+	PATH="$(CURDIR)/$(BIN):$$PATH" NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+	grep -q -e --minutes site/reference/commands/index.html
 
 test: .venv/installed-test
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile

@@ -14,7 +14,8 @@ markdown_extensions:
   - pymdownx.superfences
 plugins:
   - search
-  - mkdocs-typer2
+  - mkdocs-typer2:
+      pretty: true
   - mkdocstrings:
       handlers:
         python:

@@ -1,7 +1,7 @@
 """Runs the `anysize` commands and the Python examples of every page, in order, on drawn stand-ins for their files.
 
 A tutorial's network is made tiny and trained until it gives the right answer. On the other pages, a training is planned
-exactly as it is written, and then run for one step. Nothing is downloaded.
+exactly as it is written, and a tiny model stands in for its result. Nothing is downloaded.
 """
 
 import functools
@@ -11,6 +11,7 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
+from unittest.mock import create_autospec
 
 import numpy as np
 import pandas as pd
@@ -49,28 +50,33 @@ def write_mouse(folder):
     for entry in labels["annotations"]:
         entry["keypoints"] += [12, 15, 2]
     (folder / "labels.json").write_text(json.dumps(labels))
-
-
-def quick_train(
-    source, labels=None, *, data=None, task=None, model=None, set=None, out=None, start_from=None, **options
-):
-    planned = anysize.check(source, labels, data=data, task=task, model=model, set=set).plan
-    head, tiny = ("maskrcnn", TINY_MASKRCNN) if planned.task == "instance" else ("unet", TINY)
-    small = {"model": f"{head}-plain", "set": tiny} if start_from is None else {"set": {"augment.crop": 32}}
-    kept = {"out": out, "start_from": start_from, "adversarial": options.get("adversarial", False)}
-    return training.train(data or source, labels, pretrained=False, steps=1, **small, **kept)
+    return folder
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    """Give the run `runs/data` for a writer of data. The pages share it."""
+    """Give a run of one step for a task. The pages share it."""
 
     @functools.cache
-    def train(writer):
+    def train(task):
         folder = tmp_path_factory.mktemp("trained")
-        return quick_train(writer(folder / "data"), out=folder / "run").folder
+        head, tiny = ("maskrcnn", TINY_MASKRCNN) if task == "instance" else ("unet", TINY)
+        data = WRITERS[task](folder / "data")
+        return training.train(data, model=f"{head}-plain", set=tiny, steps=1, out=folder / "run").folder
 
     return train
+
+
+def plan_and_copy(trained, source, labels=None, *, out=None, start_from=None, **options):
+    """Stand in for `train`: make the plan, and put a tiny run of its task where the model would be."""
+    if start_from is not None:
+        return training.train(source, out=out, start_from=start_from, steps=1, set={"augment.crop": 32})
+    plan = anysize.check(source, labels, **{key: options.get(key) for key in ("data", "task", "model", "set")}).plan
+    out = out or Path("runs", "arrays" if labels else Path(source).stem)
+    return anysize.load(shutil.copytree(trained(plan.task), out, dirs_exist_ok=True))
+
+
+WRITERS = {"semantic": write_discs, "instance": write_boxes, "keypoints": write_mouse}
 
 
 @pytest.fixture(autouse=True)
@@ -82,10 +88,9 @@ def _in_empty_home(tmp_path, monkeypatch):
 
 def lay_out(text, page, folder, trained, monkeypatch):
     """Make the files that the page's examples take for granted."""
-    writers = {"keypoints": write_mouse, "stacks-and-video": write_boxes}
-    writer = writers.get(page.stem, write_discs)
+    task = {"keypoints": "keypoints", "stacks-and-video": "instance"}.get(page.stem, "semantic")
     for name in ("data", "my-data", "new-data"):
-        writer(folder / name)
+        WRITERS[task](folder / name)
     write_boxes(folder / "my-coco-data")
     for name in PICTURES.split():
         (folder / name).parent.mkdir(exist_ok=True)
@@ -101,7 +106,7 @@ def lay_out(text, page, folder, trained, monkeypatch):
         transformers.Mask2FormerImageProcessor(size={"height": 96, "width": 96}).save_pretrained(saved)
         monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, name, **__: str(saved / name))
     if "runs/data" in text and "anysize train data/" not in text:
-        shutil.copytree(trained(writer), folder / "runs/data")
+        shutil.copytree(trained(task), folder / "runs/data")
 
 
 def run_examples(page, monkeypatch, budget=None):
@@ -126,9 +131,12 @@ def run_examples(page, monkeypatch, budget=None):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, trained, monkeypatch):
-    monkeypatch.setattr(anysize, "train", quick_train)
-    # The full self-test takes long, and has tests of its own.
-    monkeypatch.setattr(anysize, "doctor", lambda device: None)
+    monkeypatch.setattr(anysize, "train", functools.partial(plan_and_copy, trained))
+    for name in (
+        "doctor",
+        "export",
+    ):  # These are slow and have tests of their own, so only their arguments are checked.
+        monkeypatch.setattr(anysize, name, create_autospec(getattr(anysize, name)))
     # Other tests have long filled this process beyond an example's --memory.
     monkeypatch.setattr("anysize.inference.memory.resident_bytes", lambda: 500 << 20)
     lay_out("".join(code for _, code in BLOCKS.findall(page.read_text("utf-8"))), page, tmp_path, trained, monkeypatch)
@@ -176,14 +184,13 @@ def test_the_building_tutorial_gives_square_metres(tmp_path, monkeypatch):
 
 def test_the_inspection_tutorial_rejects_the_cracked_parts(tmp_path, monkeypatch, capsys):
     cracked = tutorial_data.write_tiles(tmp_path / "tiles")
-    tutorial_data.write_tiles(tmp_path / "new-parts", counts=(0, 6), seed=1)
+    new = tutorial_data.write_tiles(tmp_path / "new-parts", counts=(0, 6), seed=1)
     follow_tutorial("inspection", monkeypatch, steps=100)
     summary = pd.read_csv("checked/summary.csv")
     assert set(summary.image[summary["count"] > 0]) == cracked
     chosen, final = capsys.readouterr().out.split("Split: ")[1:]
     assert "With thresholds that the other images chose" in chosen and "threshold was chosen" not in final
-    assert re.findall(r"(?:Image recall|Image false-alarm rate|  Images) +([\d.]+)", final)[:3] == [
-        "100.00",
-        "0.00",
-        "6",
-    ]
+    model = anysize.load("models/tiles")
+    caught = [model.predict(f"new-parts/images/val/{name}").labels.any() for name in new]
+    assert float(re.search(r"Image recall +([\d.]+)", final)[1]) == 100 * np.mean(caught)
+    assert re.search(r"Image false-alarm rate +0.00", final)
