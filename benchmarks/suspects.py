@@ -1,6 +1,6 @@
 """How many images with spoilt labels are in the top tenth of `suspects`, for a model that was trained on them.
 
-    python benchmarks/suspects.py DATA [nuclei] [camvid] [--minutes 3 | --steps N] [--seed 1] [--out DIR]
+    python benchmarks/suspects.py DATA [nuclei] [camvid] [--minutes 3 | --steps N] [--seed 1] [--set K=V]...
 
 DATA has the folders `nuclei` and `camvid`. The images at even positions in sorted order served to design the ranking
 (`--design`). Those at odd positions are ranked for the result. In each half, 5% of the images get one fault:
@@ -18,6 +18,7 @@ import json
 import math
 import shutil
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -106,6 +107,14 @@ def write_spoilt(data: Path, name: str, folder: Path, seed: int, single: bool) -
     return halves
 
 
+def copy_half(source: Source, data: Path, names: Iterable[str], folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    for image in map(Path, names):
+        for path in (image, Path(source.folders[image.parent.name], f"{image.stem}.png")):
+            (folder / path.parent).mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(data / path, folder / path)
+
+
 def describe(faults: dict[str, str | None], suspects: list[dict], per_image: dict[str, float | None]) -> str:
     tenth, totals = len(faults) // 10, Counter(kind for kind in faults.values() if kind)
     top = [suspect for suspect in suspects if suspect["image"] in faults][:tenth]
@@ -128,16 +137,20 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--single", action="store_true")
     parser.add_argument("--design", action="store_true")
+    parser.add_argument("--set", action="append", default=[])
     parser.add_argument("--out", type=Path, default=Path("runs/suspects"), help="a model that is there is used again")
     options = parser.parse_args()
+    settings = [word for setting in options.set for word in ("--set", setting)]
     for name in options.names:
         data, run = options.out / name / "data", options.out / name / "run"
         design, reported = write_spoilt(options.data, name, data, options.seed, options.single)
         if not run.exists():
-            command("train", data, *SOURCES[name].options, *get_budget(options), "--out", run)
-        scores = evaluation(run, data, "--split", "all", "--report", options.out / name / "report.html")
+            command("train", data, *SOURCES[name].options, *get_budget(options), *settings, "--out", run)
+        faults, half = design if options.design else reported, options.out / name / "half"
+        copy_half(SOURCES[name], data, faults, half)
+        scores = evaluation(run, half, "--split", "all", "--report", options.out / name / "report.html")
         (options.out / name / "scores.json").write_text(json.dumps(scores))
-        print(f"{name}: {describe(design if options.design else reported, scores['suspects'], scores['per_image'])}")
+        print(f"{name}: {describe(faults, scores['suspects'], scores['per_image'])}")
 
 
 if __name__ == "__main__":

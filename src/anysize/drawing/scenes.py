@@ -207,7 +207,7 @@ class SceneView:
         (left, top), end = np.clip(corners, 0, np.array(picture.shape[1::-1]) - 1).round().astype(int).tolist()
         cv2.rectangle(picture, (left, top), end, colour, thickness)
         if text:
-            left, top = min(left, max(picture.shape[1] - 13, 0)), max(top - 14, 0)
+            left, top = min(left, max(picture.shape[1] - 13, 0)), top - 14 if top >= 14 else end[1]
             picture[top : top + 14, left : left + 13] = colour
             cv2.putText(picture, text, (left + 2, top + 11), cv2.FONT_HERSHEY_SIMPLEX, 0.42, (0, 0, 0), 1, cv2.LINE_AA)
         return picture

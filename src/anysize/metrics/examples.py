@@ -32,6 +32,8 @@ class Example(NamedTuple):
     details: list[Scene]
     """Windows around some mistakes, if the overview does not show them at full resolution."""
     region: Window
+    extent: tuple[int, ...] | None
+    """The box around all labelled objects or points, if that is a small part of the region."""
     is_for_gallery: bool = True
     """False if the image was kept only as a suspect."""
 
@@ -105,6 +107,9 @@ class ExampleCollector(Collector):
         return values
 
     def add(self, image: ScoredImage) -> None:
+        # What counts as usual has changed since the earlier suspects were added.
+        estimates = ((self._suspects.estimate(name), name) for _, name in self._rankings["suspect"])
+        self._rankings["suspect"] = sorted((-estimate[0], name) for estimate, name in estimates if estimate)
         entries = {ranking: (value, image.name) for ranking, value in self._list_values(image).items()}
         if any(bisect.bisect(self._rankings[key], entry) < self._limits[key] for key, entry in entries.items()):
             self._keep({key: [entry] for key, entry in entries.items()}, {image.name: self._capture(image)})
@@ -124,6 +129,8 @@ class ExampleCollector(Collector):
         boxes = [mistake.box for mistake in choose_cropped(image.outcome.mistakes)]
         if suspect := self._suspects.estimate(image.name):
             boxes.append(suspect[1])
+        if extent := _find_small_extent(truth, region):
+            boxes.append(extent)
 
         def capture(window: Window, max_side: int) -> Scene:
             return Scene.capture(image.image, truth, predicted, self._schema, window, max_side)
@@ -134,7 +141,7 @@ class ExampleCollector(Collector):
             is_sharp = overview.scale >= min(_MAX_DETAIL_SIDE / max(window.size), 1)
             if not (is_shown and is_sharp) and choose_overview(truth, window) == window:
                 details.append(capture(window, _MAX_DETAIL_SIDE))
-        return Example(overview, details, region)
+        return Example(overview, details, region, extent)
 
     def finish(self, scores: Any) -> dict[str, Example]:
         """Return the examples by image name, with the predictions that reach the final threshold."""
@@ -143,13 +150,12 @@ class ExampleCollector(Collector):
             name for ranking, entries in self._rankings.items() if ranking != "suspect" for _, name in entries
         }
         return {
-            name: Example(
-                overview.apply_threshold(threshold),
-                [scene.apply_threshold(threshold) for scene in details],
-                region,
-                name in for_gallery,
+            name: example._replace(
+                overview=example.overview.apply_threshold(threshold),
+                details=[scene.apply_threshold(threshold) for scene in example.details],
+                is_for_gallery=name in for_gallery,
             )
-            for name, (overview, details, region, _) in self._examples.items()
+            for name, example in self._examples.items()
             if name in scores.per_image
         }
 
@@ -164,6 +170,13 @@ def to_labels(labels: Any, region: Window, schema: Schema) -> Labels:
     elif names is not None:
         labels = Objects.of_keypoints(labels)
     return Labels(objects=labels.shift(region.top, region.left)) if isinstance(labels, Objects) else Labels(labels)
+
+
+def _find_small_extent(truth: Labels, region: Window) -> tuple[int, ...] | None:
+    if truth.objects is None or not len(boxes := truth.objects[truth.objects.find_overlapping(region)].boxes):
+        return None
+    extent = (*boxes[:, :2].min(axis=0).tolist(), *boxes[:, 2:].max(axis=0).tolist())
+    return extent if 4 * surround(extent, region).area <= region.area else None
 
 
 def choose_overview(truth: Labels, region: Window) -> Window:

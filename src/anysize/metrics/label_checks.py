@@ -65,11 +65,11 @@ def _sum_cases(
 def _find_nearest(
     positions: np.ndarray, classes: np.ndarray, others: np.ndarray, other_classes: np.ndarray, count: int = 1
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the distances and indices (N, count) of the nearest others of the same class, or inf and len(others)."""
+    """Return the distances and indices of the `count` nearest others of the same class, or inf and len(others)."""
     from scipy.spatial import KDTree
 
     tree = KDTree(np.column_stack([others, _FAR * other_classes]))
-    return tree.query(np.column_stack([positions, _FAR * classes]), range(1, count + 1), distance_upper_bound=_FAR / 2)
+    return tree.query(np.column_stack([positions, _FAR * classes]), count, distance_upper_bound=_FAR / 2)
 
 
 def _find_common_shift(
@@ -154,7 +154,7 @@ def check_points(labels: Keypoints, peaks: Peaks, radius: float) -> list[Evidenc
     """Compare labelled points with peaks of all scores, in one frame. They match within `radius`."""
     truth, peaks = labels[labels.present & (labels.channels >= 0)], peaks.filter_by_score(_MIN_SCORE)
     outside = labels[labels.visibility == OUTSIDE]
-    peaks = peaks[_find_nearest(peaks.positions, peaks.channels, outside.positions, outside.channels)[0][:, 0] > radius]
+    peaks = peaks[_find_nearest(peaks.positions, peaks.channels, outside.positions, outside.channels)[0] > radius]
     count, margin = len(truth), np.array([-radius, -radius, radius, radius])
     true_boxes, boxes = np.tile(truth.positions, 2) + margin, np.tile(peaks.positions, 2) + margin
     if shift := _find_common_shift(
@@ -162,35 +162,28 @@ def check_points(labels: Keypoints, peaks: Peaks, radius: float) -> list[Evidenc
     ):
         return [shift]
     confidence = np.minimum(peaks.scores, 1) ** 2
-    distances, nearest = (
-        column[:, 0] for column in _find_nearest(peaks.positions, peaks.channels, truth.positions, truth.channels)
-    )
-    true_distances, partners = (
-        column[:, 0] for column in _find_nearest(truth.positions, truth.channels, peaks.positions, peaks.channels)
-    )
+    distances, nearest = _find_nearest(peaks.positions, peaks.channels, truth.positions, truth.channels)
+    true_distances, partners = _find_nearest(truth.positions, truth.channels, peaks.positions, peaks.channels)
     is_lone, lone_labels = distances > radius, np.flatnonzero(true_distances > radius)
 
     # A peak without a label of its name is explained by a lone label of another name at its place, or else by one of
     # its name elsewhere. Otherwise its label is missing.
     gaps, renamed = _find_nearest(peaks.positions, np.zeros(len(peaks)), truth.positions[lone_labels], 0 * lone_labels)
-    is_renamed = is_lone & (gaps[:, 0] <= radius)
-    renamed = lone_labels[renamed[is_renamed, 0]]
+    is_renamed = is_lone & (gaps <= radius)
+    renamed = lone_labels[renamed[is_renamed]]
     is_paired = (np.append(partners, -1)[nearest] == np.arange(len(peaks))) & ~is_renamed
     paired, squares = nearest[is_paired], distances[is_paired] ** 2
     missing_weights = confidence * (is_lone & ~is_renamed & ~is_paired)
     # A point that an object lacks may have been left out because it is hidden.
     missing_weights[np.isin(peaks.channels, labels.channels[labels.visibility == UNLABELLED])] /= 2
-    offsets = truth.positions[paired] - peaks.positions[is_paired]
     shift_weights = confidence[is_paired] * (squares / (squares + radius**2 / 2)) ** 3
-    pair_boxes = np.hstack(
-        [
-            np.minimum(true_boxes[paired], boxes[is_paired])[:, :2],
-            np.maximum(true_boxes[paired], boxes[is_paired])[:, 2:],
-        ]
-    )
+    ends = truth.positions[paired], peaks.positions[is_paired]
+    pair_boxes = np.hstack([np.minimum(*ends), np.maximum(*ends)]) + margin
     names = {"labelled": truth.channels[renamed], "predicted": peaks.channels[is_renamed]}
     return [
         *_sum_cases("missing", missing_weights, boxes, count, predicted=peaks.channels),
-        *_sum_cases("shifted", shift_weights, pair_boxes, count, labelled=truth.channels[paired], offset=offsets),
+        *_sum_cases(
+            "shifted", shift_weights, pair_boxes, count, labelled=truth.channels[paired], offset=ends[0] - ends[1]
+        ),
         *_sum_cases("wrong_class", confidence[is_renamed], boxes[is_renamed], count, **names),
     ]

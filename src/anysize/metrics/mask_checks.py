@@ -20,7 +20,11 @@ _BLOCK_SIDE = 1024
 _CLEAR_SIDE = 48
 """A region of this side, in pixels, that disagrees as a whole is one clear case."""
 _MAX_EVIDENCE = 12
+_RIM, _RIM_WEIGHT = 3, 0.25
+"""Wrong pixels this close to a right one count for less, but for something, so that a crack can be missing too."""
 _UNLABELLED_WEIGHT = 0.5
+_SHIFT_WEIGHT = 16
+"""With right labels, no offset mends more than a few per cent of the errors."""
 _SHIFT_SAMPLE, _SHIFT_STEPS, _MAX_SHIFT, _MIN_SHIFT = 400, 10, 40, 2
 
 
@@ -66,9 +70,10 @@ def _check_regions(
     is_wrong = (labelled != found) & is_labelled & is_scored
     # These say how wrong the whole predicted region is, and the whole labelled one.
     unlabelled, unpredicted = measure_share(ids, is_wrong, is_labelled), measure_share(true_ids, is_wrong, is_scored)
-    weights = (
-        areas * is_wrong * np.maximum(unlabelled * (found != background), unpredicted * (labelled != background)) ** 4
-    )
+    wholeness = np.maximum(unlabelled * (found != background), unpredicted * (labelled != background)) ** 4
+    is_inside = cv2.erode((truth != predicted).view(np.uint8), np.ones((2 * _RIM + 1,) * 2, np.uint8))
+    inner_areas = np.bincount(overlap_of_run, np.add.reduceat(is_inside.ravel(), starts, dtype=np.int32))
+    weights = (inner_areas + _RIM_WEIGHT * (areas - inner_areas)) * is_wrong * wholeness
     weights[found == background] *= EXTRA_WEIGHT
     if 2 * areas[is_labelled].sum() > areas[is_scored].sum():
         # Where most pixels have labels, a whole object without any may have been forgotten.
@@ -125,7 +130,7 @@ def _check_shift(truth: np.ndarray, predicted: np.ndarray, window: Window) -> It
         density = cv2.blur((was_wrong & ~is_wrong).astype(np.float32), (side, side), borderType=cv2.BORDER_CONSTANT)
         y, x = np.add(np.unravel_index(density.argmax(), density.shape), window[:2]).tolist()
         place = Window(y - side // 2, x - side // 2, side, side).intersect(window)
-        strength = 4 * mended / int(was_wrong.sum()) * min(math.sqrt(mended) / _CLEAR_SIDE, 1)
+        strength = _SHIFT_WEIGHT * mended / int(was_wrong.sum()) * min(mended / _CLEAR_SIDE**2, 1)
         yield Evidence(
             "shifted", strength, (place.left, place.top, place.right, place.bottom), cases=0, offset=(right, down)
         )

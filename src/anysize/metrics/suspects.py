@@ -4,7 +4,9 @@ Each disagreement with the model is measured against the usual ones of its kind 
 the model often confuses with another needs more evidence than one that it always gets right.
 """
 
+import math
 from collections.abc import Mapping, Sequence
+from operator import attrgetter, itemgetter
 from typing import Any, Self
 
 import numpy as np
@@ -35,18 +37,31 @@ def measure_usual_strengths(images: Sequence[Sequence[Evidence]]) -> dict[tuple[
     """Return, for each group of evidence, the strength that few images exceed."""
     strengths: dict[tuple[object, ...], list[float]] = {}
     for evidence in images:
-        for group, found in {_group(found): found for found in sorted(evidence, key=lambda e: e.strength)}.items():
+        for group, found in {_group(found): found for found in sorted(evidence, key=attrgetter("strength"))}.items():
             strengths.setdefault(group, []).append(found.strength)
     # The strongest is never the usual one, however few images there are.
     exceeding = max(int((1 - _USUAL_QUANTILE) * len(images)), 1)
     return {group: sorted(values)[-1 - exceeding] for group, values in strengths.items() if len(values) > exceeding}
 
 
-def score_evidence(evidence: Sequence[Evidence], usual: Mapping[tuple[object, ...], float]) -> tuple[float, Evidence]:
-    """Return an image's suspicion from 0 to 100, and the evidence for it. It is 50 at the top of the usual range."""
-    ratios = [found.strength / (usual.get(_group(found), 0) + _MIN_USUAL_STRENGTH) for found in evidence]
-    best = int(np.argmax(ratios))
-    return 100 * ratios[best] / (1 + ratios[best]), evidence[best]
+def weigh_evidence(evidence: Sequence[Evidence], usual: Mapping[tuple[object, ...], float]) -> tuple[float, Evidence]:
+    """Return how many times the usual disagreement an image has, and the clearest evidence for that.
+
+    One wrong class disagrees with each of the classes that are really there, so the evidence on a class adds up.
+    """
+    by_subject: dict[tuple[object, ...], list[tuple[float, Evidence]]] = {}
+    for found in evidence:
+        ratio = found.strength / (usual.get(_group(found), 0) + _MIN_USUAL_STRENGTH)
+        classes = [(side, index) for side, index in enumerate((found.labelled, found.predicted)) if index is not None]
+        for subject in [_group(found)] if found.kind == "shifted" else classes:
+            by_subject.setdefault(subject, []).append((ratio, found))
+    totals = {subject: math.hypot(*(ratio for ratio, _ in cases)) for subject, cases in by_subject.items()}
+    best = max(totals, key=totals.__getitem__)
+    return totals[best], max(by_subject[best], key=itemgetter(0))[1]
+
+
+def _to_score(ratio: float) -> float:
+    return round(100 * ratio / (1 + ratio), 2)
 
 
 class SuspectCollector(Collector):
@@ -69,42 +84,46 @@ class SuspectCollector(Collector):
         else:
             evidence = check_mask(image.truth, image.predicted, region, find_background(self._schema))
         self._evidence[image.name] = evidence
-        if (images := len(self._evidence)) & (images - 1) == 0:
+        if len(self._evidence).bit_count() <= 2:  # Ever more rarely, since it reads all the evidence.
             self._usual_so_far = measure_usual_strengths(list(self._evidence.values()))
 
     def estimate(self, name: str) -> tuple[float, tuple[float, ...]] | None:
         """Return an image's suspicion and its place, as far as the images that were added before can tell."""
         if not self._evidence[name]:
             return None
-        score, evidence = score_evidence(self._evidence[name], self._usual_so_far)
-        return score, evidence.box
+        ratio, evidence = weigh_evidence(self._evidence[name], self._usual_so_far)
+        return _to_score(ratio), evidence.box
 
     def merge(self, other: Self) -> None:
         self._evidence |= other._evidence
 
     def finish(self, scores: Any) -> list[dict[str, Any]]:
         images = {name: self._evidence[name] for name in scores.per_image if name in self._evidence}
-        usual, suspects = measure_usual_strengths(list(images.values())), []
-        for name, evidence in images.items():
-            if evidence:
-                score, found = score_evidence(evidence, usual)
-                labelled, predicted = (
-                    None if index is None else self._schema.classes[index].name for index in found[3:5]
-                )
-                suspects.append(
-                    {
-                        "image": name,
-                        "score": round(score, 2),
-                        "kind": found.kind,
-                        "box": [round(side, 1) for side in found.box],
-                        "labelled_as": labelled,
-                        "predicted_as": predicted,
-                        "offset": found.offset and [round(length, 1) for length in found.offset],
-                        "trained_on": name in scores.trained_on,
-                        "message": _describe(found, labelled, predicted),
-                    }
-                )
-        return sorted(suspects, key=lambda suspect: -suspect["score"])
+        usual = measure_usual_strengths(list(images.values()))
+        weighed = [(*weigh_evidence(evidence, usual), name) for name, evidence in images.items() if evidence]
+        weighed.sort(key=itemgetter(0), reverse=True)
+        # With many classes, most images have something unusual. So at most a fifth of the images get over 50.
+        ordinary = max(len(images) // 5, 2)
+        scale = max(weighed[ordinary][0], 1) if ordinary < len(weighed) else 1
+        return [
+            {"image": name, "score": score, **self._explain(found), "trained_on": name in scores.trained_on}
+            for ratio, found, name in weighed
+            if (score := _to_score(ratio / scale)) >= 1
+        ]
+
+    def _explain(self, found: Evidence) -> dict[str, Any]:
+        classes = self._schema.classes
+        labelled, predicted = (
+            None if index is None else classes[index].name for index in (found.labelled, found.predicted)
+        )
+        return {
+            "kind": found.kind,
+            "message": _describe(found, labelled, predicted),
+            "box": [round(side, 1) for side in found.box],
+            "labelled_as": labelled,
+            "predicted_as": predicted,
+            "offset": found.offset and [round(length, 1) for length in found.offset],
+        }
 
 
 def _describe(evidence: Evidence, labelled: str | None, predicted: str | None) -> str:

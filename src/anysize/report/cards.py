@@ -20,17 +20,20 @@ from anysize.tiling.regions import find_background
 _LAYERS = ("Errors", "Labels", "Prediction")
 _OVERVIEW_SIDE, _CROP_SIDE, _SUSPECT_SIDE = 256, 160, 240
 """A smaller overview is enlarged to the first, so that its boxes and numbers do not cover it."""
+_EXTENT_SIDE = 400
 _MAX_SUSPECTS = 1000
 _SUSPECT_COLOUR = (255, 230, 0)
 
 
 def list_images(scores: Scores, schema: Schema, score_name: str) -> Gallery:
-    """Return a card for each image. Those that are wrongly flagged or wrongly passed come first, then low scores."""
+    """Return a card for each image. Those that are wrongly passed or wrongly flagged come first, then low scores."""
     examples, noun = scores.collected.get("examples", {}), scores.noun
 
-    def rank(name: str) -> tuple[bool, float]:
+    def rank(name: str) -> tuple[int, float]:
         outcome, score = scores.outcomes[name], scores.per_image[name]
-        return outcome.is_positive == outcome.is_flagged, np.inf if score is None else score
+        if outcome.is_positive != outcome.is_flagged:
+            return int(outcome.is_flagged), -(outcome.score or 0)
+        return 2, np.inf if score is None else score
 
     cards = []
     for name in sorted(scores.per_image, key=rank):
@@ -71,8 +74,8 @@ def _to_error_box(mistake: Mistake) -> ErrorBox:
 
 
 def _draw_example(example: Example, outcome: ImageOutcome, schema: Schema) -> tuple[list[Picture], list[Picture]]:
-    """Return the overview of an image, and numbered crops of its first mistakes."""
-    errors, crops, cropped = list(map(_to_error_box, outcome.mistakes)), [], []
+    """Return the overview of an image, and numbered crops of its first mistakes or else a closer view."""
+    errors, crops, cropped, closer = list(map(_to_error_box, outcome.mistakes)), [], [], []
     are_all = len(errors) >= outcome.missed + outcome.false_alarms
     for mistake in choose_cropped(outcome.mistakes):
         if found := example.find_crop(mistake.box):
@@ -84,6 +87,10 @@ def _draw_example(example: Example, outcome: ImageOutcome, schema: Schema) -> tu
             )
             caption = f"{len(cropped)}. {_describe_mistake(mistake, schema)}"
             crops.append(Picture(caption, view.image, layers, colour=error.colour, tags=tags))
+    if not crops and example.extent and (found := example.find_crop(example.extent)):
+        view = found[0].view(found[1], _EXTENT_SIDE)
+        layers = _draw_layers(view, partial(view.draw_errors, errors=errors, are_all=are_all))
+        closer.append(Picture(f"The labelled part, around {_describe_place(example.extent)}", view.image, layers))
     scene, overview = example.overview, _view_overview(example)
 
     def draw_errors(picture: np.ndarray) -> np.ndarray:
@@ -97,7 +104,7 @@ def _draw_example(example: Example, outcome: ImageOutcome, schema: Schema) -> tu
         notes.append(f"Only the part at x {scene.window.left:,}, y {scene.window.top:,} is shown.")
     if overview.truth.semantic is None and not are_all:
         notes.append(f"Only {len(errors)} of the errors are coloured.")
-    return [Picture(" ".join(notes), overview.image, _draw_layers(overview, draw_errors))], crops
+    return [Picture(" ".join(notes), overview.image, _draw_layers(overview, draw_errors)), *closer], crops
 
 
 def _view_overview(example: Example) -> SceneView:
@@ -117,7 +124,7 @@ def _describe_mistake(mistake: Mistake, schema: Schema) -> str:
     if mistake.area is not None:
         words.append(f"{mistake.area:,.0f}\N{NO-BREAK SPACE}px")
     if mistake.kind != "miss" and mistake.score is not None:
-        words.append(f"score\N{NO-BREAK SPACE}{mistake.score:.3g}")
+        words.append(f"score\N{NO-BREAK SPACE}{mistake.score:.4g}")
     return ", ".join(words)
 
 

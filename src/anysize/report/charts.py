@@ -1,7 +1,7 @@
 """The positions and numbers of a report's line charts and confusion matrices. The templates draw them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ _WIDTH, _HEIGHT = 440, 200
 _MAX_POINTS = 300
 _MAX_MATRIX_CLASSES = 30
 _PERCENT_TICKS = [0.0, 20.0, 40.0, 60.0, 80.0, 100.0]
+_LINEAR_TICKS, _LOGIT_TICKS = [0, 0.2, 0.4, 0.6, 0.8, 1], [0.001, 0.01, 0.1, 0.5, 0.9, 0.99, 0.999, 0.9999]
 _RATE_NAMES = {"precision": "Precision", "recall": "Recall", "false_alarm_rate": "False-alarm rate"}
 
 _Point = tuple[float, float, str]
@@ -37,9 +38,13 @@ def _lay_out(
     x_ticks: Sequence[float],
     y_ticks: Sequence[float],
     rings: Sequence[_Point] = (),
+    stretch: Callable[[float], float] = float,
 ) -> LineChart:
+    """The x axis is linear in `stretch` of the values."""
+
     def place_x(value: float) -> float:
-        return round(_WIDTH * (value - x_ticks[0]) / (x_ticks[-1] - x_ticks[0]), 1)
+        first, last = stretch(x_ticks[0]), stretch(x_ticks[-1])
+        return round(_WIDTH * (stretch(value) - first) / (last - first), 1)
 
     def place_y(value: float) -> float:
         return round(_HEIGHT * (y_ticks[-1] - value) / (y_ticks[-1] - y_ticks[0]), 1)
@@ -86,6 +91,9 @@ def chart_thresholds(
         levels["images"] = "Images"
     in_use = {"objects": metrics.get("object_level", {}), "images": metrics.get("image_level", {})}
     charts, trade_offs, trade_off_rings = [], {}, []
+    # A region's score is that of its likeliest pixel, so most of the differences lie just below 1.
+    is_logit = "pixels" in curves or not 0.05 <= (threshold or 0.5) <= 0.95
+    x_label, x_ticks = ("Threshold, stretched near 0 and 1", _LOGIT_TICKS) if is_logit else ("Threshold", _LINEAR_TICKS)
     for level, name in levels.items():
         if level not in curves:
             continue
@@ -100,12 +108,19 @@ def chart_thresholds(
         lines = {_RATE_NAMES[key]: _list_points(rows, None, key) for key in keys}
         rings = [point for key in keys for point in _list_points(chosen, None, key)]
         charts.append(
-            _lay_out(f"{name} by threshold", "Threshold", lines, _choose_ticks(0, 1, 0), _PERCENT_TICKS, rings)
+            _lay_out(
+                f"{name} by threshold", x_label, lines, x_ticks, _PERCENT_TICKS, rings, _logit if is_logit else float
+            )
         )
     if any(trade_offs.values()):
         ticks = _PERCENT_TICKS
         charts.insert(0, _lay_out("Precision against recall", "Recall", trade_offs, ticks, ticks, trade_off_rings))
     return [chart for chart in charts if chart.lines]
+
+
+def _logit(probability: float) -> float:
+    probability = min(max(probability, _LOGIT_TICKS[0]), _LOGIT_TICKS[-1])
+    return math.log(probability / (1 - probability))
 
 
 def _list_points(rows: Sequence[tuple[float, Mapping[str, Any]]], x_key: str | None, y_key: str) -> list[_Point]:

@@ -90,4 +90,4 @@ class Gallery:
 def _round_figure(figure: float | None) -> float | None:
     if isinstance(figure, int | np.integer):
         return int(figure)
-    return None if figure is None or not np.isfinite(figure) else round(float(figure), 2)
+    return None if figure is None or not np.isfinite(figure) else round(float(figure), 2 if abs(figure) > 1 else 4)

@@ -8,6 +8,10 @@ function make(tag, text = "", className = "") {
   return Object.assign(document.createElement(tag), { textContent: text, className });
 }
 
+function format(number) {
+  return number?.toLocaleString("en", { maximumFractionDigits: 4 }) ?? "-";
+}
+
 async function copy(text, button) {
   let isCopied = true;
   try {
@@ -34,7 +38,7 @@ function setUpGallery(section) {
   function makeElement(row) {
     const element = row.card ?? make("article"), header = make("header"), button = make("button", "Copy name");
     button.addEventListener("click", () => copy(row.name, button));
-    const figures = data.labels.map((label, i) => `${label} ${row.figures[i]?.toLocaleString("en") ?? "-"}`);
+    const figures = data.labels.map((label, index) => `${label} ${format(row.figures[index])}`);
     header.append(make("b", row.name), make("span", figures.join(" · "), "quiet"), button);
     if (row.note) header.append(make("span", row.note, "note"));
     element.querySelector("header")?.remove();
@@ -66,8 +70,8 @@ function setUpGallery(section) {
       const tags = JSON.parse(figure.dataset.tags);
       figure.hidden = menus.some((menu) => menu.value && (tags[menu.dataset.menu] ?? menu.value) !== menu.value);
     }
-    const total = matching.length.toLocaleString("en");
-    section.querySelector("[role=status]").textContent = `Showing ${shown.length.toLocaleString("en")} of ${total}.`;
+    const total = format(matching.length);
+    section.querySelector("[role=status]").textContent = `Showing ${format(shown.length)} of ${total}.`;
     form.elements.copy.textContent = `Copy ${total} ${matching.length === 1 ? "name" : "names"}`;
     more.hidden = shown.length === matching.length;
     showLayer();
