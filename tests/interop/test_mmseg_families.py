@@ -58,6 +58,18 @@ def test_a_plain_transformer_takes_its_grid_from_the_checkpoint(tmp_path):
     assert any("img_size" in note for note in model.plan.notes)
 
 
+def test_an_imported_segmenter_standardises_even_two_classes(tmp_path):
+    def binary(state):
+        return (
+            state
+            | {key: state[key][:2] for key in state if "mask_norm" in key}
+            | {key: state[key][:, :2] for key in state if "cls_emb" in key}
+        )
+
+    plan, _ = convert_mmseg(*write_case(tmp_path, "segmenter_vit", edit=binary))
+    assert build_network(plan.model, 3, 2).head.standardise
+
+
 def test_a_random_start_of_the_factorisation_becomes_a_fixed_one(tmp_path):
     files = write_case(tmp_path, "segnext_mscan", edit=lambda state: {k: state[k] for k in state if "bases" not in k})
     (plan, first), (_, second) = convert_mmseg(*files), convert_mmseg(*files)

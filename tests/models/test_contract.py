@@ -196,6 +196,15 @@ def test_empty_and_unlabelled_batches_give_the_same_losses_and_reach_the_same_we
     assert sum(losses.values()) == 0 and not has_gradient(network)
 
 
+@pytest.mark.parametrize("head", [head for head in list_heads("semantic") if not HEADS[head].detects_objects])
+def test_a_per_pixel_head_runs_in_half_precision(head):
+    network, images = make_network(head), torch.randn(2, 3, 32, 40)
+    labels = [make_labels("semantic", draw_corner((32, 40)))] * 2
+    with torch.autocast("cpu", torch.bfloat16):
+        backpropagate("semantic", network, images, labels)
+        assert all(output.isfinite().all() for output in predict("semantic", network, images))
+
+
 @every_head
 def test_one_batch_is_learnt_and_survives_reloading(task, head):
     indices = np.zeros((2, 64, 64), np.int16)

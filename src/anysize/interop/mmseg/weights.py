@@ -56,6 +56,8 @@ class WeightConverter:
         """
         class_count = self._count_classes(model)
         model = self._correct_input_size(model)
+        if model.head["kind"] == "segmenter":  # Its weights were trained so, even with two classes.
+            model = model.model_copy(update={"head": model.head | {"standardise": True}})
         prefixes = list(find_auxiliary_heads(self.config))
         network = build_meta_network(self.config, model, class_count)
         meta_state = network.state_dict()

@@ -20,6 +20,8 @@ from anysize.models.settings import LossSettings, PartSettings
 from anysize.settings import Share
 
 _HEAD_WIDTH = 64
+_SCALE = 10.0
+"""Turns cosine similarities into logits with which a class can be confident."""
 
 
 def build_base(base: PartSettings, spec: FeatureSpec, classes: int) -> DenseHead:
@@ -43,7 +45,9 @@ class _ScoringHead(DenseHead):
 class SegmenterHead(_ScoringHead):
     """Segmenter's mask transformer (Strudel et al., 2021), over the cells of one map and a token for each class.
 
-    A cell's scores are its cosine similarities with the class tokens, standardised across the classes.
+    A cell's scores are its cosine similarities with the class tokens. `standardise` gives them a mean of 0 and a
+    variance of 1 across the classes, as in the paper. By default two classes are only scaled, because standardising
+    leaves just the sign of their difference, from which little can be learnt.
     """
 
     def __init__(
@@ -57,12 +61,14 @@ class SegmenterHead(_ScoringHead):
         heads: PositiveInt | None = None,
         mlp_ratio: PositiveFloat = 4.0,
         eps: PositiveFloat = 1e-5,
+        standardise: bool | None = None,
         drop_path: Share = 0.1,
         align_corners: bool = False,
         loss_weight: NonNegativeFloat = 1.0,
     ) -> None:
         super().__init__(classes, align_corners, loss_weight)
         self.level, self.eps, heads = level, eps, heads or max(width // _HEAD_WIDTH, 1)
+        self.standardise = classes > 2 if standardise is None else standardise
         self.dec_proj = nn.Linear(sum(get_channels(spec, level)), width)
         self.cls_emb = nn.Parameter(torch.empty(classes, width).normal_(std=0.02))
         self.layers = nn.ModuleList(
@@ -82,7 +88,8 @@ class SegmenterHead(_ScoringHead):
         cells, kernels = self.patch_proj(tokens[:, :-classes]), self.classes_proj(tokens[:, -classes:])
         with without_autocast(cells):  # Standardising magnifies the rounding errors of similar scores.
             similarities = F.normalize(cells.float(), dim=2) @ F.normalize(kernels.float(), dim=2).mT
-        return to_maps(F.layer_norm(similarities, (classes,), eps=self.eps), feature)
+        scores = F.layer_norm(similarities, (classes,), eps=self.eps) if self.standardise else _SCALE * similarities
+        return to_maps(scores, feature)
 
 
 class GatedUpdate(nn.Module):

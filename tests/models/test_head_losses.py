@@ -1,4 +1,4 @@
-"""The heads that have losses on more than one output."""
+"""What the heads with several outputs, or with computed kernels, are trained on."""
 
 import numpy as np
 import pytest
@@ -82,3 +82,16 @@ def test_the_main_loss_is_that_of_the_prediction(part, further):
 def test_a_base_needs_one_fixed_classifier(kind):
     with pytest.raises(InputError, match=f"not '{kind}'"):
         build_part({"kind": "knet", "base": {"kind": kind, "width": 8}}, "head", SPEC, 3)
+
+
+def test_segmenter_learns_a_rare_class_of_two():
+    torch.manual_seed(0)
+    head = build_part({"kind": "segmenter", "width": 16, "depth": 0}, "head", SPEC, 2)
+    features, optimiser = [noise(2, 8, 12, 12)], torch.optim.Adam(head.parameters(), 1e-2)
+    labels = (features[0][:, 0] > 1).long()
+    for _ in range(80):
+        optimiser.zero_grad()
+        head.losses(features, None, labels, LossSettings())["cross_entropy"].backward()
+        optimiser.step()
+    predicted = head(features, None).argmax(1)
+    assert (predicted & labels).sum() > 0.8 * (predicted | labels).sum()
