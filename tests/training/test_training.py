@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 
 import anysize
-from anysize.metrics import semantic as scorer
+from anysize.metrics import semantic_scorer as scorer
 from anysize.models.network import Network
 from anysize.training import run
 from drawn import TINY, discs, write_discs
@@ -37,7 +37,7 @@ def test_discs_are_learnt_and_the_best_weights_kept(trained, data):
 
 def test_the_report_has_curves_and_scores(trained, data):
     page = (trained.folder / "report.html").read_text("utf-8")
-    assert page.count("<polyline") == 2
+    assert "Training loss" in page and "Validation mIoU" in page and page.count("<polyline") >= 2
     assert f"<b>{trained.evaluate(data).miou:.2f}</b>" in page
 
 
