@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -131,3 +132,12 @@ def test_the_command_prints_json_and_refuses_what_cannot_be_compared(data, tmp_p
     halves = [nearest_grey(tmp_path / str(half), trained_on=paths[half::2]) for half in (0, 1)]
     with pytest.raises(anysize.InputError, match="none of the models has seen"):
         anysize.compare(*halves, data=data)
+
+
+def test_an_exported_model_scores_as_its_folder_does(data):
+    pytest.importorskip("onnxruntime")
+    folder = Path(__file__).parents[1] / "stored/format2/semantic"
+    result = anysize.compare(folder, folder / "model.onnx", data=data)
+    assert [model["name"] for model in result.models] == ["semantic", "model.onnx"]
+    assert result.models[0]["miou"] == pytest.approx(result.models[1]["miou"], abs=0.1)
+    assert result.models[0]["miou"] > 0

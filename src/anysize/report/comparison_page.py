@@ -81,9 +81,15 @@ def _find_disagreements(comparison: ScoreComparison, image: ImageDifference, reg
                     (rank, Disagreement(surround(box, region), index, f"{verb} {model.schema.names[label]}"))
                     for rank, (_, box, label, *_) in enumerate(only)
                 ]
-    # The overview already shows a mistake that fills much of the image.
-    ranked = (disagreement for _, disagreement in sorted(found, key=lambda item: item[0]))
-    return [disagreement for disagreement in ranked if 2 * disagreement.window.area < region.area][:_CROPS_PER_IMAGE]
+    chosen: list[Disagreement] = []
+    for _, disagreement in sorted(found, key=lambda item: item[0]):
+        window = disagreement.window
+        # The overview already shows a mistake that fills much of the image, and an earlier crop may show it too.
+        if 2 * window.area < region.area and all(
+            2 * window.intersect(crop.window).area < window.area for crop in chosen
+        ):
+            chosen.append(disagreement)
+    return chosen[:_CROPS_PER_IMAGE]
 
 
 def _drop_overlapping(mistakes: Sequence[Mistake], others: Sequence[Mistake]) -> list[Mistake]:
