@@ -5,7 +5,7 @@
 DATA has the folders `nuclei` and `camvid`. The images at even positions in sorted order served to design the ranking
 (`--design`). Those at odd positions are ranked for the result. In each half, 5% of the images get one fault:
 
-- missing: a quarter of the nuclei are deleted. In `camvid`, one class is deleted and the classes around it fill the gap.
+- missing: a quarter of the nuclei are deleted. In `camvid`, one class is, and the classes around it fill the gap.
 - shifted: all labels move in a random direction, by 4 to 8 pixels in `nuclei` and 8 to 16 in `camvid`.
 - wrong class: one class gets the value of another. `nuclei` has one class, and so has none of these.
 

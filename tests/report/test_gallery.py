@@ -10,19 +10,22 @@ from PIL import Image
 
 from anysize.drawing.layers import draw_layer
 from anysize.drawing.overlays import draw_objects
-from anysize.drawing.scenes import FALSE_ALARM_COLOUR, MISS_COLOUR, Scene
+from anysize.drawing.scenes import FALSE_ALARM_COLOUR, MISS_COLOUR, ErrorBox, Scene
 from anysize.geometry import Window
+from anysize.methods.peaks import Peaks
 from anysize.methods.settings import InstanceSettings
-from anysize.metrics.examples import make_collectors
+from anysize.metrics.examples import make_collectors, to_labels
 from anysize.metrics.instance import InstanceScorer
 from anysize.plan.plan import Plan
 from anysize.report.cards import list_images
 from anysize.report.charts import chart_thresholds, shorten_confusion
 from anysize.report.html import write_evaluation_report
 from anysize.structures import IGNORE, Labels, Schema
+from anysize.structures.keypoints import VISIBLE, Keypoints, LabelledObject
 from anysize.structures.masks import CroppedMask
 from anysize.structures.raster import ArrayRaster
 from browser import CHROMIUM, Browser
+from dots import schema_of
 from drawn import noise, random_model
 from objects import SCHEMA, box, from_masks, prediction, record, scene, view
 
@@ -112,6 +115,19 @@ def test_wrong_pixels_are_coloured_by_kind():
         centres = draw_layer((9, 45), lambda picture, k=index: shown.draw_errors(picture, [], k))[4, 4::9].astype(int)
         colours = np.array([MISS_COLOUR, FALSE_ALARM_COLOUR, (225, 60, 235)])[expected]
         assert centres[:3, :3] == pytest.approx(colours, abs=4) and not centres[3:, 3].any()
+
+
+def test_missed_and_false_points_are_drawn_where_they_are():
+    schema, region = schema_of("nose", "tail"), Window(100, 200, 50, 80)
+    truth = Keypoints.of([LabelledObject([0], np.array([[20.0, 10.0]]), [VISIBLE])], schema.keypoints, region.size)
+    peaks = Peaks(np.array([[40.0, 25.0], [60.0, 40.0]]), np.array([0, 1]), np.array([0.1, 0.9]))
+    both = (to_labels(points, region, schema) for points in (truth, peaks))
+    shown = Scene.capture(ArrayRaster(noise(200, 300)), *both, schema, region, 640).apply_threshold(0.5).view(side=160)
+    errors = [ErrorBox(True, (212, 102, 228, 118), 0), ErrorBox(False, (252, 132, 268, 148), 1)]
+    draws = shown.draw_labels, shown.draw_prediction, lambda picture: shown.draw_errors(picture, errors)
+    labelled, predicted, wrong = (draw_layer((100, 160), draw)[[20, 50, 80], [40, 80, 120]] for draw in draws)
+    assert labelled[:, 3].tolist() == [255, 0, 0] and predicted[:, 3].tolist() == [0, 0, 255]
+    assert wrong.tolist() == [[*MISS_COLOUR, 255], [0] * 4, [*FALSE_ALARM_COLOUR, 255]]
 
 
 def test_few_images_are_kept_and_they_are_the_worst_on_any_number_of_ranks():

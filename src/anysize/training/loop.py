@@ -36,8 +36,8 @@ from anysize.training.validation import RunScores, Validator
 
 _CHECKPOINT_SECONDS = 120
 _MAX_SKIPPED_IN_A_ROW = 20
-_REPORT_SECONDS = 0.5
-"""The time that is reserved for writing the report."""
+_REPORT_SECONDS, _SECONDS_PER_PICTURED_IMAGE, _USUAL_PICTURED_IMAGES = 0.5, 0.1, 25
+"""The time that is reserved for writing the report, and for drawing each image in it."""
 _SAVING_SAFETY_FACTOR = 1.5
 _MAX_RETIMING_SHARE = 0.03
 """The sanity check is timed a second time if it took less than this share of `--minutes`."""
@@ -149,6 +149,7 @@ class Trainer:
         self._save()
         budget.saving_seconds = _SAVING_SAFETY_FACTOR * self._world.seconds_since(started) + _REPORT_SECONDS
         self._reserve_test_time()
+        budget.drawing_seconds = _SECONDS_PER_PICTURED_IMAGE * min(len(validator.records), _USUAL_PICTURED_IMAGES)
         budget.choose_validation_count(validator.pixels)
 
     def _run_loop(self) -> None:
@@ -308,6 +309,7 @@ class Trainer:
         if self._budget.seconds:
             tester.seconds_per_pixel = _TEST_SLOWDOWN * self._validator.seconds_per_pixel
             left = self._budget.seconds - self._world.seconds_since(self._run_started) - _REPORT_SECONDS
+            left -= self._budget.drawing_seconds
             if (part := tester.part_that_fits(max(left, self._budget.test_seconds))) is not None:
                 tester.limit(part)
         try:

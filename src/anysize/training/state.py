@@ -156,6 +156,8 @@ class TrainingBudget:
         """The number of validations that are planned for the whole run."""
         self.saving_seconds = 0.0
         """The time that saving the run and writing its report will take."""
+        self.drawing_seconds = 0.0
+        """The time that is reserved for the report's pictures."""
         self.test_seconds = 0.0
         """The time that is set aside for scoring the test split."""
         self._mean_step_seconds = 0.0
@@ -191,6 +193,7 @@ class TrainingBudget:
             state.done = min(state.step / self.steps, 1)
         else:
             reserved = self._validations_left() * (self._validation_seconds() + self.saving_seconds) + self.test_seconds
+            reserved += self.drawing_seconds
             left = self.seconds - state.seconds - reserved
             if plateau:
                 left = min(left, _COOLDOWN * plateau.seconds - state.seconds)
