@@ -15,6 +15,8 @@ from anysize.tasks import TASKS
 PACKAGE = Path(anysize.__file__).parent
 NAMES = {*TASKS, *HEADS}
 MAY_COMPARE_NAMES = ("tasks/", "plan/", "interop/")
+STANDALONE = "interop/onnx/standalone/"
+"""The parts of an exported script. Its classes stand in for the package's, or for each other, under the same names."""
 OTHER_MEANINGS = {
     ("probing/failure.py", "linear"),  # This is torch's function.
 }
@@ -44,7 +46,7 @@ def test_no_two_classes_share_a_name(modules):
     places = defaultdict(list)
     for path, module in modules.items():
         for node in ast.walk(module):
-            if isinstance(node, ast.ClassDef):
+            if isinstance(node, ast.ClassDef) and not path.startswith(STANDALONE):
                 places[node.name].append(f"{path}:{node.lineno}")
     assert "Labels" in places
     assert {name: found for name, found in places.items() if len(found) > 1} == {}

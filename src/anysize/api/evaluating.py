@@ -27,7 +27,7 @@ from anysize.inference.options import FILE_KEYS
 from anysize.inference.predictor import Predictor
 from anysize.metrics.base import Scores
 from anysize.metrics.suspects import describe_suspects
-from anysize.metrics.thresholds import Choice
+from anysize.metrics.thresholds import ThresholdChoice
 from anysize.plan.keys import Overrides, nest_keys, validate_settings
 from anysize.plan.plan import Plan
 from anysize.plan.shareable import make_data_paths_relative, remove_local_paths
@@ -160,7 +160,7 @@ def evaluate_data(
         )
         raise InputError(cause, f"Give images with {scores.noun}s too.", root)
     if target_recall is None and (earlier := count_calibration_images(plan, stored, history, records)):
-        scores = replace(scores, choice=Choice(earlier_images=earlier))
+        scores = replace(scores, choice=ThresholdChoice(earlier_images=earlier))
     if save is not None:
         save_operating_point(save, predictor, stored, None if target_recall is None else scores.threshold, records)
     elif target_recall is not None:

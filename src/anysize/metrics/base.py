@@ -14,7 +14,7 @@ from anysize.metrics.intervals import Interval, Resampling
 from anysize.metrics.outcomes import Collector, ImageOutcome, count_confusions
 from anysize.metrics.sequences import KeptPlane
 from anysize.metrics.tables import describe_choice, format_metric, tabulate_images, tabulate_objects
-from anysize.metrics.thresholds import Choice
+from anysize.metrics.thresholds import ThresholdChoice
 from anysize.metrics.totals import Rate, Totals
 from anysize.metrics.tracks import TRACK_DEFINITION, TRACK_LABELS
 from anysize.structures import Schema
@@ -61,7 +61,7 @@ class Scores(ABC):
     """The metrics of tracks by JSON key, if the labels have tracks."""
     threshold: float | None = None
     """The lowest score or foreground probability that counts. None means that the likeliest class does."""
-    choice: Choice | None = None
+    choice: ThresholdChoice | None = None
     """How the threshold was chosen, if these images had a part in it."""
     outcomes: dict[str, ImageOutcome] = field(default_factory=dict)
     """Each image's result at the threshold, in the order of `per_image`."""

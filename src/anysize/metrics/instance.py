@@ -23,7 +23,7 @@ from anysize.metrics.object_matches import (
     match_image,
     match_volume,
 )
-from anysize.metrics.outcomes import SIZE_LIMITS, Detections, MatchedObjects, ScoredImage
+from anysize.metrics.outcomes import SIZE_LIMITS, ImageDetections, MatchedObjects, ScoredImage
 from anysize.metrics.scorer import Scorer
 from anysize.metrics.sequences import KeptPlane, list_volumes
 from anysize.structures import Labels, Schema
@@ -167,7 +167,7 @@ class InstanceScorer(Scorer):
         )
         return matches, ScoredImage(name, record, prediction.image, score, outcome, truth, predicted, threshold)
 
-    def _choose_by_f1(self, images: Iterable[Detections | None]) -> float:
+    def _choose_by_f1(self, images: Iterable[ImageDetections | None]) -> float:
         best = None
         if self._calibrate and (kept := [image for image in images if image is not None]):
             predicted = MatchedObjects.concatenate(image.predicted for image in kept)

@@ -16,7 +16,7 @@ import numpy as np
 from anysize.geometry import Window
 from anysize.metrics.boundaries import compare_boundaries
 from anysize.metrics.detection import COCO_THRESHOLDS, IGNORED, TRUE_POSITIVE, average_precision, match_pairs
-from anysize.metrics.outcomes import SIZE_LIMITS, Detections, MatchedObjects
+from anysize.metrics.outcomes import SIZE_LIMITS, ImageDetections, MatchedObjects
 from anysize.metrics.sequences import KeptPlane
 from anysize.metrics.volumes import compare_volume
 from anysize.structures import Labels
@@ -66,7 +66,7 @@ class ObjectMatches(NamedTuple):
 class ImageMatches(NamedTuple):
     masks: ObjectMatches
     boxes: ObjectMatches
-    detections: Detections
+    detections: ImageDetections
     """The matches at IoU 0.5, in which a mask that was predicted with several classes keeps only its best."""
 
 
@@ -85,7 +85,7 @@ def match_image(predicted: Objects, distinct: Objects, truth: Objects, region: W
 
 def _list_detections(
     matches: ObjectMatches, partners: np.ndarray, places: list[tuple[np.ndarray, np.ndarray]], boundaries: np.ndarray
-) -> Detections:
+) -> ImageDetections:
     """`places` has the boxes and areas of the labels, then of the predictions. So has `boundaries` (D, 2, 2)."""
     (true_boxes, true_areas), (boxes, areas) = places
     match_labels = matches.match_labels[:, 0, 0]
@@ -94,7 +94,7 @@ def _list_detections(
     scores[partners[is_match]], true_boundaries[partners[is_match]] = matches.scores[is_match], boundaries[is_match, 0]
     labelled = MatchedObjects(true_boxes, matches.true_classes, true_areas, scores, scores >= 0, true_boundaries)
     predicted = MatchedObjects(boxes, matches.classes, areas, matches.scores, is_match, boundaries[:, 1])
-    return Detections(labelled.select(matches.is_target[:, 0]), predicted.select(match_labels != IGNORED))
+    return ImageDetections(labelled.select(matches.is_target[:, 0]), predicted.select(match_labels != IGNORED))
 
 
 def _match_objects(predicted: Objects, truth: Objects, *, by_box: bool = False) -> tuple[ObjectMatches, np.ndarray]:

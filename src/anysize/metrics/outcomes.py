@@ -136,7 +136,7 @@ def _list_mistakes(kind: Literal["miss", "false_alarm"], objects: MatchedObjects
     ]
 
 
-class Detections(NamedTuple):
+class ImageDetections(NamedTuple):
     """An image's objects of all scores. They were matched from the highest score down, so any threshold can follow."""
 
     labelled: MatchedObjects

@@ -11,7 +11,7 @@ import numpy as np
 from anysize.geometry import Window
 from anysize.methods.peaks import Peaks
 from anysize.metrics.detection import average_precision
-from anysize.metrics.outcomes import Detections, MatchedObjects
+from anysize.metrics.outcomes import ImageDetections, MatchedObjects
 from anysize.structures.keypoints import OUTSIDE, UNLABELLED, Keypoints
 from anysize.structures.raster import Raster
 
@@ -91,7 +91,7 @@ def may_be_scored(detections: Peaks, labels: Keypoints, labelled: Raster, radius
     return is_scored
 
 
-def list_detections(channels: Sequence[PointMatches], region: Window) -> Detections:
+def list_detections(channels: Sequence[PointMatches], region: Window) -> ImageDetections:
     """Join the matches of an image's heatmaps, whose positions are relative to `region`."""
 
     def describe(positions: np.ndarray, scores: np.ndarray, is_matched: np.ndarray, channel: int) -> MatchedObjects:
@@ -105,7 +105,7 @@ def list_detections(channels: Sequence[PointMatches], region: Window) -> Detecti
         scores[match.matched_points[match.is_match]] = match.detections.scores[match.is_match]
         labelled.append(describe(match.truth, scores, scores >= 0, index))
         predicted.append(describe(match.detections.positions, match.detections.scores, match.is_match, index))
-    return Detections(MatchedObjects.concatenate(labelled), MatchedObjects.concatenate(predicted))
+    return ImageDetections(MatchedObjects.concatenate(labelled), MatchedObjects.concatenate(predicted))
 
 
 class RankedDetections(NamedTuple):

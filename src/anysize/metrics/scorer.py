@@ -10,9 +10,9 @@ import numpy as np
 from anysize.data.dataset import Record
 from anysize.metrics.base import PartialScores, Scores
 from anysize.metrics.intervals import Resampling
-from anysize.metrics.outcomes import Collector, Detections, ImageOutcome, ScoredImage
+from anysize.metrics.outcomes import Collector, ImageDetections, ImageOutcome, ScoredImage
 from anysize.metrics.sequences import KeptPlane
-from anysize.metrics.thresholds import FINE_THRESHOLDS, Choice, PooledCounts, ThresholdCounts, cross_fit
+from anysize.metrics.thresholds import FINE_THRESHOLDS, PooledCounts, ThresholdChoice, ThresholdCounts, cross_fit
 from anysize.metrics.tracks import is_frame, score_tracks
 from anysize.structures import Labels, Schema
 from anysize.structures.objects import Objects
@@ -32,7 +32,7 @@ class ThresholdResults(NamedTuple):
     """The fields of `Scores` that follow from the threshold."""
 
     threshold: float
-    choice: Choice | None
+    choice: ThresholdChoice | None
     outcomes: dict[str, ImageOutcome]
     curve_points: dict[str, Any]
 
@@ -125,17 +125,17 @@ class Scorer(ABC):
 
     def _apply_threshold(
         self,
-        detections: Mapping[str, Detections | None],
+        detections: Mapping[str, ImageDetections | None],
         choose_by_f1: Callable[[np.ndarray], float],
         min_score: float,
         resampling: Resampling,
     ) -> ThresholdResults:
-        """Choose the threshold for objects or points. An image without `Detections` is counted as part of another.
+        """Choose the threshold for objects or points. An image without `ImageDetections` is counted as part of another.
 
         `choose_by_f1` takes (N,) bools for the images to choose on, and gives the stored threshold unless calibrating.
         """
         thresholds = np.union1d(FINE_THRESHOLDS[min_score < FINE_THRESHOLDS], [min_score])
-        images = [Detections.empty() if found is None else found for found in detections.values()]
+        images = [ImageDetections.empty() if found is None else found for found in detections.values()]
         are_counted = [found is not None for found in detections.values()]
         counts = [ThresholdCounts.of(*image, thresholds) for image in zip(images, are_counted, strict=True)]
         highest = np.array([image.predicted.scores.max(initial=-1) for image in images])
@@ -150,7 +150,7 @@ class Scorer(ABC):
         pooled, threshold, choice = PooledCounts(counts), choose(np.ones(len(images), bool)), None
         if self._chooses:
             fitted = cross_fit(lambda keep: highest >= choose(keep), pooled, resampling.units)
-            choice = Choice(self._target_recall, fitted)
+            choice = ThresholdChoice(self._target_recall, fitted)
         outcomes = {
             name: image.outcome_at(threshold, len(self._schema.classes))._replace(is_counted=is_counted)
             for name, image, is_counted in zip(detections, images, are_counted, strict=True)

@@ -26,8 +26,8 @@ from anysize.metrics.thresholds import (
     DEFAULT_THRESHOLD,
     FINE_THRESHOLDS,
     MIN_AREAS,
-    Choice,
     PooledCounts,
+    ThresholdChoice,
     ThresholdCounts,
     cross_fit,
 )
@@ -66,7 +66,7 @@ class SemanticScorer(Scorer):
         self._spool = ScoreSpool(schema)
         self._deferred: dict[str, Callable[[Raster], StoredScores]] = {}
         self._counts: dict[str, ThresholdCounts] = {}
-        self._choice: Choice | None = None
+        self._choice: ThresholdChoice | None = None
         self._calibrated: dict[str, Any] = {}
 
     def add(self, record: Record, prediction: Any, labels: Labels, name: str | None = None) -> None:
@@ -147,7 +147,9 @@ class SemanticScorer(Scorer):
             return pooled.is_flagged[:, *self._choose([images[index] for index in np.flatnonzero(keep)])]
 
         units = Resampling([sources[name] for name in names]).units
-        self._choice = Choice(None if self._is_threshold_given else self._target_recall, cross_fit(flag, pooled, units))
+        self._choice = ThresholdChoice(
+            None if self._is_threshold_given else self._target_recall, cross_fit(flag, pooled, units)
+        )
         threshold: float | None = float(self._thresholds[index])
         if self._is_threshold_given or (threshold == DEFAULT_THRESHOLD and self._target_recall is None):
             threshold = None

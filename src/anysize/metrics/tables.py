@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from anysize.findings import count
-from anysize.metrics.thresholds import Choice
+from anysize.metrics.thresholds import ThresholdChoice
 
 _OBJECT_HEADINGS = {
     "labelled": "Labelled",
@@ -58,7 +58,7 @@ def tabulate_images(metrics: dict[str, Any], noun: str) -> list[list[str]]:
     return _tabulate(f"With {noun}s", headings, _list_groups(metrics, "image_level", "positives"))
 
 
-def describe_choice(choice: Choice, metrics: dict[str, Any], noun: str) -> list[str]:
+def describe_choice(choice: ThresholdChoice, metrics: dict[str, Any], noun: str) -> list[str]:
     """Say that the threshold was chosen on the scored images, and what to expect on others."""
     if choice.earlier_images:
         some = "these" if choice.earlier_images == metrics["images"] else f"{choice.earlier_images:,} of these"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from anysize.metrics.outcomes import Detections
+from anysize.metrics.outcomes import ImageDetections
 from anysize.metrics.totals import list_image_rates, percentage, summarise_images
 
 _NEAR_ONE = [0.998, 0.999, 0.9995, 0.9999, 0.99999]
@@ -28,7 +28,7 @@ _MIN_IOU = 0.01
 _FOLDS = 5
 
 
-class Choice(NamedTuple):
+class ThresholdChoice(NamedTuple):
     """A threshold that was chosen on the images that it is reported on, now or earlier."""
 
     target_recall: float | None = None
@@ -58,7 +58,7 @@ class ThresholdCounts(NamedTuple):
     """The number of pixels that are not ignored. For objects and points, it is 1 if the image counts at all."""
 
     @classmethod
-    def of(cls, detections: Detections, is_counted: bool, thresholds: np.ndarray) -> Self:
+    def of(cls, detections: ImageDetections, is_counted: bool, thresholds: np.ndarray) -> Self:
         """Count objects or points, with all classes as one, and without their pixels."""
         labelled, predicted = detections
         kept = np.zeros((1, len(thresholds), 1, len(Kept)), np.int32)
