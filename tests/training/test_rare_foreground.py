@@ -184,6 +184,14 @@ def test_crops_show_the_padding_that_prediction_adds(dataset):
     assert (shown[:, :, 0].sum(axis=1).min(), shown[:, 0].sum(axis=1).min()) == (32 - 100 + 96, 32 - 140 + 128)
 
 
+def test_with_the_full_margin_corners_are_seen_as_often_as_the_middle(dataset):
+    sampler = Sampler(dataset, DataSettings(), AugmentSettings(crop=32, edge_margin=1), dataset.survey.input, 0)
+    visits = np.zeros(SIZE)
+    for counter in range(1500):
+        visits[sampler.place(counter).transform.source_window().slices] += 1
+    assert visits.min() > 0.6 * visits[40:56, 40:88].mean()
+
+
 def test_dense_labels_and_a_chosen_share_are_left_alone(data, tmp_path):
     dense = anysize.check(write_discs(tmp_path), model="unet-plain").plan.augment
     chosen = anysize.check(data, model="unet-plain", set={"augment.class_centred": 0.1}).plan.augment

@@ -118,6 +118,9 @@ class AugmentSettings(Settings):
     """The share of crops that are placed on each connected region of each class in turn, however small it is."""
     hard_negatives: Share = 0.0
     """The share of crops that are placed where the model has recently taken background for a class."""
+    edge_margin: Share = 0.125
+    """A random crop may fall this share of its side outside the image, and is then moved in. At 1, edges and corners
+    are seen as often as the middle."""
     pad_multiple: Annotated[int, Field(ge=1, le=1024)] = 1
     """Before it is cropped, an image is padded to a multiple of this, right and below, as it is in prediction."""
     max_class_share: Share = 1.0

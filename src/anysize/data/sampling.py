@@ -169,7 +169,7 @@ class Sampler:
         transform = _apply_flips(transform, *flips)
         point = None if point is None else transform.to_canvas(point)
         height, width = (round_up(side, augment.pad_multiple) for side in transform.canvas)
-        top, left = _draw_corner((height, width), augment.crop, point, rng)
+        top, left = _draw_corner((height, width), augment.crop, point, augment.edge_margin, rng)
         window = Window(top, left, *augment.crop)
         visible = window.intersect(Window.of(transform.canvas))
         if rng.random() < augment.rotate:
@@ -197,13 +197,16 @@ def _apply_flips(transform: Transform, transpose: bool, flip: bool, vertical_fli
     return transform.flip(vertical=True) if vertical_flip else transform
 
 
-def _draw_corner(canvas: Size, crop: Size, point: np.ndarray | None, rng: Generator) -> tuple[int, int]:
+def _draw_corner(
+    canvas: Size, crop: Size, point: np.ndarray | None, edge_margin: float, rng: Generator
+) -> tuple[int, int]:
     """Draw the top and left of a crop of `canvas`. If there is a `point` (x, y), the crop contains it."""
     crop_size = np.array(crop)
     max_corner = np.maximum(np.array(canvas) - crop_size, 0)
     if point is None:
-        # The corner is drawn from a slightly wider range and clipped, or the image's edges would hardly ever be seen.
-        corner = rng.integers(-(crop_size // 8), max_corner + crop_size // 8 + 1)
+        # The corner is drawn from a wider range and clipped, or the image's edges would hardly ever be seen.
+        margin = (edge_margin * crop_size).astype(int)
+        corner = rng.integers(-margin, max_corner + margin + 1)
     else:
         corner = point[::-1] - rng.uniform(0.1, 0.9, 2) * crop_size
     top, left = np.clip(corner, 0, max_corner).astype(int).tolist()
@@ -327,7 +330,8 @@ class ViewSampler:
         # The view of a small image is only padding beyond this corner.
         extent = np.minimum(transform.valid.max(axis=0, initial=1).round(), transform.canvas[::-1])
         width, height = (round_up(int(length), multiple) for length in extent)
-        top, left = (round(start / multiple) * multiple for start in _draw_corner((height, width), size, point, rng))
+        corner = _draw_corner((height, width), size, point, augment.edge_margin, rng)
+        top, left = (round(start / multiple) * multiple for start in corner)
         window = Window(top, left, *size)
         if not self._may_flip:
             return ViewCrop(view, window)

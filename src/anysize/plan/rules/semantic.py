@@ -184,11 +184,19 @@ def _describe_rare_foreground(dataset: Dataset, shares: np.ndarray) -> str | Non
 
 def _choose_sampling(setup: TrainingSetup, shares: np.ndarray) -> Choices:
     if rarity := _describe_rare_foreground(setup.dataset, shares):
-        choices = {}
+        choices = {"augment.edge_margin": Choice(1.0, "Edges and corners cause false alarms if they are seldom seen.")}
         if "augment.class_centred" not in setup.requested:
             choices["augment.region_centred"] = Choice(0.33, f"{rarity}, so crops show each labelled region in turn.")
         if not HEADS[setup.head].uses_queries:
             choices["augment.hard_negatives"] = Choice(0.25, f"{rarity}, so the model's false alarms are shown again.")
+        # Several classes may differ in just their size or their brightness.
+        if len(shares) == 2:
+            reason = "A few labelled regions show less variety than new images will have."
+            choices |= {
+                "augment.scale_range": Choice((0.6, 1.4), reason),
+                "augment.brightness": Choice(0.5, reason),
+                "augment.contrast": Choice((0.7, 1.4), reason),
+            }
         return choices
     rarest = int(np.argmin(np.where(shares > 0, shares, np.inf)))
     if shares[rarest] >= 0.05:
