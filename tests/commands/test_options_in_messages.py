@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 import anysize
 from anysize.cli import app
 from anysize.formats.settings import DataSettings
-from anysize.plan.keys import get_section_type, check_keys, nest_keys
+from anysize.plan.keys import check_keys, get_section_type, nest_keys
 from anysize.plan.plan import Plan
 
 SOURCE = Path(anysize.__file__).parent
