@@ -1,8 +1,10 @@
 """Segmentation on data as it is, at any image size, in bounded memory.
 
-import anysize
-model = anysize.train("data/", minutes=10)
-labels = model.predict("scan.tif").labels
+For example:
+
+    import anysize
+    model = anysize.train("data/", minutes=10)
+    labels = model.predict("scan.tif").labels
 """
 
 import gc
