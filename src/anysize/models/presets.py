@@ -95,7 +95,7 @@ def _mit(size: int, depths: tuple[int, ...]) -> BackbonePreset:
 
 
 def _pcpvt(size: str, depths: tuple[int, ...]) -> BackbonePreset:
-    part = {"kind": "mit", "widths": (64, 128, 320, 512), "depths": depths, "patches": (4, 2, 2, 2)}
+    part: PartSettings = {"kind": "mit", "widths": (64, 128, 320, 512), "depths": depths, "patches": (4, 2, 2, 2)}
     part |= {"mlp_ratios": (8.0, 8.0, 4.0, 4.0), "twins": True, "stage_norms": False, "eps": 1e-5}
     return BackbonePreset(part, f"timm/twins_pcpvt_{size}.in1k", f"Twins-PCPVT, {size}")
 

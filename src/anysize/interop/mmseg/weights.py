@@ -94,14 +94,16 @@ class WeightConverter:
 
     def _find_stems(self, backbone: Backbone) -> list[str]:
         """Name the kernels of the convolutions that read the image: those whose input depends on no weight."""
-        stems, names = [], {layer: name for name, layer in backbone.named_modules() if isinstance(layer, nn.Conv2d)}
+        stems: list[nn.Module] = []
+        names = {layer: name for name, layer in backbone.named_modules()}
 
         def record(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
             if not inputs[0].requires_grad:
                 stems.append(layer)
 
         for layer in names:
-            layer.register_forward_pre_hook(record)
+            if isinstance(layer, nn.Conv2d):
+                layer.register_forward_pre_hook(record)
         side, device = max(backbone.spec.minimum, backbone.spec.multiple), next(backbone.parameters()).device
         with torch.enable_grad():
             backbone.eval().requires_grad_()(torch.zeros(1, backbone.spec.bands, side, side, device=device))

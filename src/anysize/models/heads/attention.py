@@ -22,7 +22,8 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tens
     # The fused kernel, which never stores the weights of all pairs, needs equally wide inputs. Zeros change no product.
     width = max(queries.shape[1], values.shape[1])
     rows = (F.pad(maps.flatten(2).mT, (0, width - maps.shape[1])).contiguous() for maps in (queries, keys, values))
-    attended = F.scaled_dot_product_attention(*(tokens[:, None] for tokens in rows), scale=scale)
+    query_rows, key_rows, value_rows = (tokens[:, None] for tokens in rows)
+    attended = F.scaled_dot_product_attention(query_rows, key_rows, value_rows, scale=scale)
     return to_maps(attended[:, 0, :, : values.shape[1]], queries)
 
 
