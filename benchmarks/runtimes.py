@@ -20,8 +20,9 @@ from torch.nn.utils import fuse_conv_bn_eval
 
 import anysize
 from anysize.inference.tuned import tune
-from anysize.interop.onnx.export import ExportedModel, Runtime
+from anysize.interop.onnx.export import Runtime
 from anysize.interop.onnx.file import Session, read_file, rebuild_network
+from anysize.interop.onnx.network import ExportedModel
 from anysize.models.network import Network, fill_defaults
 from anysize.models.registry import parse_model_name
 from anysize.ops.devices import move_to_device
@@ -65,7 +66,7 @@ def openvino(path: Path, image: Tensor) -> Runtime:
 
 
 def measure(path: Path, side: int) -> None:
-    plan, model = read_file(path)
+    plan, model, _ = read_file(path)
     network = move_to_device(rebuild_network(model, plan, path), torch.device("cpu"))
     image = 255 * torch.rand(1, 3, side, side).contiguous(memory_format=torch.channels_last)
     makers = {

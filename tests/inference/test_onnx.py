@@ -16,7 +16,7 @@ from onnxruntime.quantization import QuantType, quantize_dynamic
 from PIL import Image
 
 import anysize
-from anysize.interop.onnx import export, file, script
+from anysize.interop.onnx import export, file, quantisation, script
 from anysize.interop.onnx.export import find_disagreement
 from anysize.interop.onnx.file import Session
 from anysize.models.heads.maskrcnn.roi_heads import Detections
@@ -270,15 +270,12 @@ def test_what_cannot_be_exported_is_refused_at_once(semantic, tmp_path, monkeypa
 
 WITHOUT_ANYSIZE = """
 import runpy, sys
-
 class OnlyNumpyAndOnnxRuntime:
     def find_spec(self, name, *_):
         if name.partition(".")[0] not in sys.stdlib_module_names | {"numpy", "onnxruntime"}:
             raise ModuleNotFoundError(name)
-
 sys.meta_path.insert(0, OnlyNumpyAndOnnxRuntime())
 import numpy as np
-
 for path, name in zip(sys.argv[1::2], sys.argv[2::2]):
     model = runpy.run_path(path)["Model"]()
     for key, image in np.load(f"{name}.npz").items():
@@ -328,8 +325,6 @@ def test_a_script_that_differs_from_predict_is_not_kept(quick_export, tmp_path, 
 
 
 def test_int8_calibrates_on_training_images_and_reports_the_change(quick_export, tmp_path, capsys, monkeypatch):
-    from anysize.interop.onnx import quantisation
-
     calibrated, read = [], quantisation._read_tiles
     monkeypatch.setattr(quantisation, "_read_tiles", lambda *given: calibrated.extend(given[2]) or read(*given))
     data = write_discs(tmp_path / "data", counts=(4, 2))

@@ -14,12 +14,13 @@ from scipy.optimize import linear_sum_assignment
 import anysize
 from anysize.api.model import Model
 from anysize.geometry import Resize, Transform
-from anysize.interop.onnx import linker
+from anysize.interop.onnx import export, linker
 from anysize.interop.onnx.file import Sizes
 from anysize.interop.onnx.network import ExportedModel
 from anysize.interop.onnx.script import choose_script_path, count_differences, link_script, write_script
 from anysize.interop.onnx.standalone import instances, replacements, resizing
 from anysize.models.network import fill_defaults
+from anysize.ops.tuning import plain
 from anysize.plan.files import build_plan_network
 from anysize.plan.keys import merge_settings, nest_keys
 from anysize.plan.plan import Plan
@@ -31,6 +32,8 @@ STORED = Path(__file__).parents[1] / "stored/format2"
 ANY_SIZE = Sizes(None, 1)
 LEVELS = {"low": 900, "median": 1000, "high": 3000, "min_contrast": 30}
 LEVELS |= {"lowest": 800, "highest": 3500, "highest_low": 1000, "lowest_high": 2500}
+MASK2FORMER = {"kind": "mask2former", "queries": 6, "width": 16, "groups": 4, "encoder_layers": 1, "decoder_layers": 1}
+MASK2FORMER |= {"encoder_heads": 2, "decoder_heads": 2, "encoder_ffn": 16, "decoder_ffn": 16, "levels": 1}
 WARPS_EXACTLY = cv2.warpAffine(np.float32([[0, 1]] * 2), np.array([[1, 0, -0.01], [0, 1, 0]]), (1, 1)).item() > 0
 SIXTEEN_BITS = {"input.dtype": "uint16", "input.mean": [1500], "input.std": [800], "input.levels": [LEVELS]}
 
@@ -197,9 +200,7 @@ def draw_blobs(size, seed=0):
 @pytest.mark.filterwarnings("ignore:A tile has as many")
 @pytest.mark.parametrize("task", ["semantic", "instance"])
 def test_mask2former(tmp_path, task):
-    head = {"kind": "mask2former", "queries": 6, "width": 16, "groups": 4, "encoder_layers": 1, "decoder_layers": 1}
-    head |= {"encoder_heads": 2, "decoder_heads": 2, "encoder_ffn": 16, "decoder_ffn": 16, "levels": 1}
-    settings = {"task": task, "model.head": head, "labels.background": 0}
+    settings = {"task": task, "model.head": MASK2FORMER, "labels.background": 0}
     settings |= {"instance.score_threshold": 0.1} if task == "instance" else {"semantic.threshold": 0.6}
     assert compare(build_random(tmp_path, settings), [draw_blobs((21, 40)), draw_blobs((70, 101))]) > 1
 
@@ -309,10 +310,20 @@ def test_masks_and_images_are_resized_as_by_opencv_and_pillow():
         errors = resizing.resize_as_opencv(image[:, :, None], new_size)[:, :, 0] - 1.0 * cv2.resize(
             image, new_size[::-1]
         )
-        assert np.abs(errors).max() <= 1 and np.abs(errors).mean() < 0.1
+        assert np.abs(errors).max() <= 1 and np.abs(errors).mean() < 0.001
         cropped, masks = CroppedMask.tight(image[3:, :-4] > 128, 3, 0), np.zeros((2, *new_size), bool)
         (expected,) = Objects.of([cropped], [0]).warp(Transform.identity(size).resize(new_size)).patches()
         for mask, part in zip(masks, (expected, instances.resize_mask(cropped, size, new_size)), strict=True):
             mask[part.window.slices] = part.mask
         differing, total = differing + (masks[0] != masks[1]).sum(), total + masks[0].size
     assert differing < total / 2000
+
+
+def test_attention_is_traced_with_free_sides(tmp_path):
+    """Converting the trace to ONNX would take several times as long."""
+    backbone = {"kind": "swin", "width": 8, "depths": [2], "heads": [1], "out_indices": [0], "window": 3}
+    model = build_random(tmp_path, {"task": "instance", "model.backbone": backbone, "model.head": MASK2FORMER})
+    exported, image = ExportedModel(model.plan, model.network).eval(), 255 * torch.rand(1, 1, 36, 68)
+    with torch.no_grad(), plain():
+        traced = export._trace(exported, None, model.network.spec.multiple).module()
+        torch.testing.assert_close(traced(image), exported(image), atol=1e-3, rtol=1e-3)

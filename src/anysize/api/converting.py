@@ -158,14 +158,14 @@ def _quantise(
         tile_count, tile, seconds, sizes = quantise_file(path, predictor, dataset, records)
     before = model.evaluate(data, device="cpu", precision="fp32")
     with console.capture():
-        after = Model(*open_model(path)).evaluate(data, device="cpu")
+        after = Model(model.plan, open_model(path)[1], model.folder).evaluate(data, device="cpu", precision="fp32")
     scores = [evaluation.scores.primary_metric for evaluation in (before, after)]
     name = model.plan.get_task().score_name
     rows = [
         ["", "float32", "int8"],
         [f"{name} on {count(len(before.scores.per_image), 'held-out image')}", *(f"{score:.1f}" for score in scores)],
-        [f"Milliseconds for a tile of {describe(tile)}", *(f"{1000 * value:.3g}" for value in seconds)],
-        ["Megabytes", *(f"{value / 1e6:.3g}" for value in sizes)],
+        [f"Milliseconds for a tile of {describe(tile)}", *(f"{1000 * value:,.1f}" for value in seconds)],
+        ["Megabytes", *(f"{value / 1e6:,.1f}" for value in sizes)],
     ]
     say(f"Calibrated on {count(tile_count, 'tile')} of training images.\n{format_table(rows, numbers=True)}")
     if scores[1] < scores[0] - _MAX_SCORE_LOSS:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
+from typing import Any
 
 import onnx
 import torch
@@ -82,8 +83,12 @@ def _list_multiples(plan: Plan, network: Network) -> list[int]:
     has_relative_table = any(getattr(module, "table_grid", None) for module in network.modules())
     if has_relative_table or (uses_attention(plan.model) and not _is_built_in(plan)):
         return []
+    multiple, inference = network.spec.multiple, plan.inference
+    if inference.align or multiple == 1:
+        return [multiple]
     # An imported model runs on tiles that are not padded.
-    return sorted({network.spec.multiple if plan.inference.align else 1, network.spec.multiple})
+    has_odd_tile = not inference.whole and any(side % multiple for side in inference.tile)
+    return [1] if has_odd_tile else [1, multiple]
 
 
 def _try_export(exported: ExportedModel, plan: Plan, size: Size | None, multiple: int, path: Path) -> str | None:
@@ -108,7 +113,7 @@ def _verify(exported: ExportedModel, plan: Plan, model: onnx.ModelProto, path: P
         elongated = 9 * network.spec.multiple, 2 * network.spec.multiple
         sizes = [network.input_size(requested) for requested in (plan.inference.tile, (1, 1), elongated)]
         if multiple < network.spec.multiple:
-            sizes += [(sizes[1][0] + 1, elongated[0] + 2), (elongated[0] - 1, sizes[2][1] + elongated[1] // 4 + 1)]
+            sizes += [(network.spec.minimum, elongated[0] + 2), (elongated[0] - 1, sizes[2][1] + elongated[1] // 4 + 1)]
     images, tolerance = make_test_images(plan.input, sizes), find_adapter(network.head).tolerance
     with use_module(network.backbone.wrapped if isinstance(network.backbone, CustomBackbone) else None):
         rebuilt = ExportedModel(plan, rebuild_network(model, plan, path))
@@ -160,20 +165,21 @@ def _has_limits(exported: ExportedModel) -> bool:
 
 
 def _trace(exported: ExportedModel, size: Size | None, multiple: int) -> torch.export.ExportedProgram:
-    spec, dynamic_axes = exported.network.spec, {}
+    spec, dynamic_axes = exported.network.spec, dict[int, Any]()
+    # Our own layers do not branch on sizes, so the conditions that the tracer cannot prove only concern memory layout.
+    trusted = size is None and _is_built_in(exported.plan)
     if size is None:
         min_cells, max_cells = math.ceil(spec.minimum / multiple), _MAX_SIDE // multiple
         for axis, name in _SPATIAL_AXES.items():
             cells = torch.export.Dim(name, min=min_cells, max=max_cells)
-            dynamic_axes[axis] = cells if multiple == 1 else multiple * cells
+            free = torch.export.Dim.DYNAMIC if trusted else cells
+            dynamic_axes[axis] = free if multiple == 1 else multiple * cells
         # The example is large and not square, because the tracer specialises on axes of size 1 and on equal axes.
         # If sides may be odd, it is too, so that the steps which pad are traced.
         size = min_cells * multiple + 6 * spec.multiple, min_cells * multiple + 10 * spec.multiple
     examples, shapes = [torch.zeros(1, exported.mean.shape[1], *size)], [dynamic_axes]
     if _has_limits(exported):
         examples, shapes = [*examples, torch.tensor([1])], [*shapes, {}]
-    # Our own layers do not branch on sizes, so the conditions that the tracer cannot prove only concern memory layout.
-    trusted = bool(dynamic_axes) and _is_built_in(exported.plan)
     with symbolic_config.patch(backed_size_oblivious=trusted):
         return torch.export.export(
             exported,

@@ -115,6 +115,8 @@ def _restrict(plan: Plan) -> tuple[Plan, list[str]]:
     plan = apply_options(plan, {"tta": False, "precision": "fp32"})
     if spec.pixel_size:
         notes.append(f"An array has no pixel size. Give the script images with pixels of {spec.pixel_size}.")
+    if plan.data.resampling == "pillow" and plan.data.resize.size:
+        notes.append("Where a tall image is stretched, its values may differ from Pillow's by 1.")
     if spec.context:
         notes.append("Give a z-stack to `predict_slices`. The script does not join objects across slices.")
     settings = plan.get_task().settings

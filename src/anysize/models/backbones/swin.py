@@ -157,7 +157,8 @@ class PatchMerging(nn.Module):
         self.reduction = nn.Linear(4 * width, 2 * width, bias=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        tokens = F.pad(tokens, (0, 0, 0, tokens.shape[2] % 2, 0, tokens.shape[1] % 2))
+        pad_bottom, pad_right = (round_up(side, 2) - side for side in tokens.shape[1:3])
+        tokens = F.pad(tokens, (0, 0, 0, pad_right, 0, pad_bottom))
         cells = tokens.unflatten(2, (-1, 2)).unflatten(1, (-1, 2))
         return self.reduction(self.norm(cells.permute(0, 1, 3, 5, 2, 4).flatten(3)))
 

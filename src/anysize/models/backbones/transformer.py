@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from anysize.geometry import Size
+from anysize.geometry import Size, round_up
 from anysize.models.layers import is_same_size
 from anysize.ops.devices import make_constant
 
@@ -42,8 +42,8 @@ class PatchEmbed(nn.Module):
         self.multiple = patch if pad and not is_centred else 1
 
     def forward(self, images: Tensor) -> Tensor:
-        pad_bottom, pad_right = (-side % self.multiple for side in images.shape[2:])
-        if pad_bottom or pad_right:
+        pad_bottom, pad_right = (round_up(side, self.multiple) - side for side in images.shape[2:])
+        if not is_same_size((pad_bottom, pad_right), (0, 0)):
             images = F.pad(images, (0, pad_right, 0, pad_bottom))
         return self.norm(self.projection(images).permute(0, 2, 3, 1))
 

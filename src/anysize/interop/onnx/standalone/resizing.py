@@ -73,15 +73,22 @@ def apply_resize_rule(size: Size, multiple: int | None) -> Size:
 
 def resize_as_opencv(pixels: np.ndarray, size: Size) -> np.ndarray:
     """Resize (H, W, C) integers bilinearly. For 8 bits, OpenCV's weights and sums are integers too."""
-    rows, columns = (find_neighbours(pixels.shape[axis], size[axis], slice(0, size[axis])) for axis in (0, 1))
     planes = pixels.transpose(2, 0, 1)
     if pixels.dtype != np.uint8:
+        rows, columns = (find_neighbours(pixels.shape[axis], size[axis], slice(0, size[axis])) for axis in (0, 1))
         resized = np.rint(interpolate(lambda window: planes[:, *window.slices].astype(np.float32), rows, columns))
-    else:
-        down, across = np.rint(2048 * rows[2][:, None]).astype(np.int32), np.rint(2048 * columns[2]).astype(np.int32)
-        wide = (planes[:, :, columns[0]] * (2048 - across) + planes[:, :, columns[1]] * across) >> 4
-        resized = ((wide[:, rows[0]] * (2048 - down) >> 16) + (wide[:, rows[1]] * down >> 16) + 2) >> 2
-    return resized.astype(pixels.dtype).transpose(1, 2, 0)
+        return resized.astype(pixels.dtype).transpose(1, 2, 0)
+
+    def list_terms(length: int, new_length: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        position = ((np.arange(new_length) + 0.5) * (1 / (new_length / length)) - 0.5).astype(np.float32)
+        before, weight = np.floor(position).astype(np.intp), np.rint(position % 1 * 2048).astype(np.int32)
+        return [(before.clip(0, length - 1), 2048 - weight), ((before + 1).clip(0, length - 1), weight)]
+
+    (above, upper), (below, lower) = list_terms(len(pixels), size[0])
+    (left, first), (right, second) = list_terms(pixels.shape[1], size[1])
+    wide = (planes[:, :, left] * first + planes[:, :, right] * second) >> 4
+    resized = ((wide[:, above] * upper[:, None] >> 16) + (wide[:, below] * lower[:, None] >> 16) + 2) >> 2
+    return resized.astype(np.uint8).transpose(1, 2, 0)
 
 
 def resize_as_pillow(pixels: np.ndarray, size: Size) -> np.ndarray:
