@@ -180,7 +180,7 @@ def _trace(exported: ExportedModel, size: Size | None, multiple: int) -> torch.e
     examples, shapes = [torch.zeros(1, exported.mean.shape[1], *size)], [dynamic_axes]
     if _has_limits(exported):
         examples, shapes = [*examples, torch.tensor([1])], [*shapes, {}]
-    with symbolic_config.patch(backed_size_oblivious=trusted):
+    with symbolic_config.patch(backed_size_oblivious=trusted):  # type: ignore[attr-defined]
         return torch.export.export(
             exported,
             tuple(examples),

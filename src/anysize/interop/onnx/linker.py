@@ -200,7 +200,7 @@ def link(module: str, name: str, methods: Iterable[str], settings: Mapping[str, 
         imports += [needed for needed in needs.values() if isinstance(needed, _Import)]
         modules = {needed.module for needed in needs.values() if isinstance(needed, _Name)} | {_SETTINGS}
         order.add(key.module, *sorted(modules - {key.module}))
-        for needed in {key, *needs.values()} & renamed.keys():
+        for needed in (other for other in renamed if other == key or other in needs.values()):
             text = re.sub(rf"(?<![\w.]){needed.name}\b", renamed[needed], text)
         texts[key] = text
 

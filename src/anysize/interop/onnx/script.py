@@ -194,7 +194,7 @@ def _describe_method(plan: Plan, network: Network) -> tuple[str, dict[str, Any]]
         return "pixels", {
             "HAS_THRESHOLD": settings.effective_threshold is not None,
             "THRESHOLD": settings.effective_threshold,
-            "MIN_AREA": limit.value if (limit := settings.effective_min_area()) else 0,
+            "MIN_AREA": area.value if (area := settings.effective_min_area()) else 0,
             "BACKGROUND": find_background(plan.labels),
             "GIVES_LOGITS": head.gives_logits,
         }

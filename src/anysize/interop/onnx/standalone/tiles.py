@@ -129,7 +129,7 @@ class WorkingImage:
             if NORMALISES_BY_IMAGE:
                 pixels = self.stretch.apply(pixels)
             if VALUE_RANGE:
-                pixels = pixels.clip(*VALUE_RANGE)
+                pixels = pixels.clip(VALUE_RANGE[0], VALUE_RANGE[1])
             if MAY_HAVE_NODATA:
                 pixels = np.where(np.isnan(pixels), MEAN, pixels)
             tile[: inside.height, : inside.width] = pixels
