@@ -18,7 +18,7 @@ PUBLIC_TESTS = Path(__file__).parents[1] / "public"
 SETTING = re.compile(r"""--set (["']?)([a-z_.]+)=((?<==)[^\s"';)]*)""")
 PLACEHOLDER = re.compile(r"[A-Z]|\{\}|^$|^a=b")
 """Matches a value that the user or the program fills in."""
-FLAGS_OF_OTHER_PROGRAMS = {"--force-reinstall", "--index-url", "--query-gpu", "--format"}
+FLAGS_OF_OTHER_PROGRAMS = {"--force-reinstall", "--index-url", "--no-deps", "--query-gpu", "--format"}
 NOT_PASTED = {
     "data.keypoints": "It is offered only for more than 4,096 keypoints.",
     "data.resize.short_side": "It is offered by the import of a config, and does not change how data is read.",
@@ -64,7 +64,7 @@ def test_each_setting_exists_and_accepts_its_value():
 def test_each_flag_exists():
     commands = typer.main.get_command(app).commands.values()
     flags = {flag for command in commands for option in command.params for flag in option.opts + option.secondary_opts}
-    named = {(name, flag) for name, text in TEXTS for flag in re.findall(r"(?<![\w-])--[a-z][a-z-]+", text)}
+    named = {(name, flag) for name, text in TEXTS for flag in re.findall(r"(?<![\w-])--[a-z][a-z0-9-]+", text)}
     known = flags | {"--help", "--version"} | FLAGS_OF_OTHER_PROGRAMS
     assert {(name, flag) for name, flag in named if flag not in known} == set()
 

@@ -120,7 +120,7 @@ def test_missing_auxiliary_weights_are_noted(tmp_path):
         ("", lambda state: {k: v for k, v in state.items() if "backbone" in k}, "model.pretrained=FILE"),
         ("model = dict(backbone=dict(num_layers=3))", None, "unexpected: backbone.layers.3"),
         ("model = dict(decode_head=dict(num_queries=9))", None, r"query_feat.weight \(7x16, not 9x16\)"),
-        ("_base_.test_pipeline.insert(1, dict(type='CLAHE'))", None, "CLAHE"),
+        ("_base_.test_pipeline.insert(1, dict(type='Rerange'))", None, "Rerange"),
         ("model = dict(data_preprocessor=dict(pad_val=9, test_cfg=dict(size_divisor=32)))", None, "padding with 9"),
     ],
 )

@@ -82,13 +82,14 @@ def test_sigterm_does_not_wait_for_a_validation_and_may_come_twice(data, unbroke
     seen = []
     previous = signal.signal(signal.SIGTERM, lambda *_: seen.append(run.read_checkpoint(tmp_path / "run")[2]))
     try:
-        images = at_call(evaluation, "score_one", 2, lambda: signal.raise_signal(signal.SIGTERM))
+        # The sanity check scores its one image twice, as it chooses a threshold.
+        images = at_call(evaluation, "score_one", 3, lambda: signal.raise_signal(signal.SIGTERM))
         at_call(run, "write_checkpoint", 2, lambda: signal.raise_signal(signal.SIGTERM))
         with pytest.raises(KeyboardInterrupt):
             train("semantic", data, tmp_path / "run")
     finally:
         signal.signal(signal.SIGTERM, previous)
-    assert len(images) == 2 and [(state.step, state.validations) for state in seen] == [(2, [])]
+    assert len(images) == 3 and [(state.step, state.validations) for state in seen] == [(2, [])]
     train("semantic", data, tmp_path / "run", resume=True)
     assert_same_run(unbroken, tmp_path / "run")
 

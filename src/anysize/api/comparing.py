@@ -92,7 +92,7 @@ def compare(
         report: An HTML page to write, with pictures of the images on which the models differ most.
         set: Any `data.*` and `inference.*` keys. They apply to all models, as the other options do.
     """
-    given = [item for entry in models for item in (entry if isinstance(entry, list | tuple) else [entry])]
+    given: list[Any] = [item for entry in models for item in (entry if isinstance(entry, list | tuple) else [entry])]
     if not 2 <= len(given) <= _MAX_MODELS:
         raise InputError(f"compare got {count(len(given), 'model')}", f"Give from 2 to {_MAX_MODELS}.")
     if report is not None:
@@ -181,7 +181,7 @@ def _choose_scoring_settings(models: Sequence[Model], names: Sequence[str]) -> d
 def _keep_shared_images(entrants: Sequence[_Entrant], root: Path) -> tuple[list[_Entrant], tuple[str, ...]]:
     """Limit all models to the images, and the regions of images, that each may be scored on. Name the others too."""
     by_ref = [{record.ref: record for record in entrant.records} for entrant in entrants]
-    shared = {}
+    shared: dict[Any, dict[str, Any]] = {}
     for ref, record in by_ref[0].items():
         if all(ref in records for records in by_ref):
             region = record.region

@@ -66,7 +66,7 @@ class FoldSchedule(BaseModel):
         budget = getattr(train, unit) or measure_budget(train).minutes
         schedule = cls.model_validate({"folds": folds, "unit": unit, "budget": budget})
         needed = {"minutes": (folds + 1) * _MIN_SECONDS_PER_RUN / 60, "steps": folds + 1, "epochs": 0}[unit]
-        if budget < needed:
+        if schedule.budget < needed:
             cause = f"--{unit} {budget:g} is too little for the model and its {folds} folds, which share it"
             raise InputError(cause, f"Give at least --{unit} {math.ceil(100 * needed) / 100:g}, or fewer --folds.")
         return schedule

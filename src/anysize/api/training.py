@@ -155,7 +155,7 @@ def train(
                 end_runs(world)
                 trained = load(folder)
             else:
-                validator = schedule and CrossValidator(schedule, prepared, folder, started)
+                validator = None if schedule is None else CrossValidator(schedule, prepared, folder, started)
                 trained = _train_and_report(world, prepared, folder, started, validator)
         if world.size > 1:
             weights = {key: tensor.cpu() for key, tensor in trained.network.state_dict().items()}

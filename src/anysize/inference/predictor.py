@@ -70,9 +70,7 @@ class Predictor:
         self.plan, self.method, self.network, self.device = plan, plan.get_task().method, network, device
         # An exported graph has its own precision, so that of training does not carry over to it.
         asked = pick_precision(plan.inference.precision, device)
-        self._dtype = DTYPES[
-            asked if network.is_exported else pick_inference_precision(plan, device)
-        ]
+        self._dtype = DTYPES[asked if network.is_exported else pick_inference_precision(plan, device)]
         self._input_size = partial(network.input_size, aligned=plan.inference.align)
         self._layout = TileLayout(plan, network.spec.multiple if plan.inference.align else 1)
         self._limit = MemoryLimit(plan.inference.memory, device, processes)

@@ -164,6 +164,7 @@ def measure_ground_steps(georeference: Georeference, points: np.ndarray) -> np.n
 
     Where a projection keeps areas to within 1%, as UTM does, its own units count, and there is one matrix (2, 2).
     """
+    assert georeference.crs is not None
     units = _describe_crs(georeference.crs)
     a, b, c, d, e, f = georeference.transform
     steps = np.array([[a, b], [d, e]])

@@ -87,7 +87,7 @@ class ExampleCollector(Collector):
 
     def _list_values(self, image: ScoredImage) -> dict[str, float]:
         """Return the image's value in each ranking that it belongs in."""
-        outcome, values = image.outcome, {}
+        outcome, values = image.outcome, dict[str, float]()
         if image.score is not None and outcome.is_positive:
             values |= {"lowest": image.score, "highest": -image.score}
         if outcome.missed:

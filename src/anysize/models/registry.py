@@ -298,6 +298,8 @@ def _assemble_model(name: str, head_kind: str, preset: BackbonePreset) -> ModelS
         head["level"] = backbone_entry.main_level
         if backbone_entry.has_output_norms:
             backbone["out_indices"] = (0, 2, 3) if head_entry.reads_fine_map else (2, 3)
+    elif head_entry.skips_fine_map and neck:
+        head["levels"] = tuple(range(preset.pyramid_levels))  # The layers of an unused map would get no gradient.
     elif head_entry.skips_fine_map and backbone_entry.has_output_norms:
         backbone["out_indices"] = (1, 2, 3)
     if head_entry.base:

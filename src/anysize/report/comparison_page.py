@@ -1,6 +1,6 @@
 """The page of `compare --report`, with pictures of the images on which the models differ most."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -101,7 +101,7 @@ def _drop_overlapping(mistakes: Sequence[Mistake], others: Sequence[Mistake]) ->
 def _draw_scene(caption: str, scene: Scene, mistakes: Sequence[Mistake], side: int) -> Picture:
     view = scene.view(side=side)
     errors = [ErrorBox(mistake.kind == "miss", mistake.box, mistake.class_index) for mistake in mistakes]
-    draw = {
+    draw: dict[str, Callable[[np.ndarray], np.ndarray]] = {
         _ERRORS: partial(view.draw_errors, errors=errors),
         _PREDICTION: view.draw_prediction,
         _LABELS: view.draw_labels,

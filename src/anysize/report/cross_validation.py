@@ -60,9 +60,8 @@ class CrossValidation:
             text += f" (95% interval {interval.low:.2f} to {interval.high:.2f})"
         text += f" on {count(len(self.scores.per_image), 'image')}."
         if spread["std"] is not None:
-            text += " The folds range from {min:.2f} to {max:.2f}, with a standard deviation of {std:.2f}.".format(
-                **spread
-            )
+            low, high, deviation = spread["min"], spread["max"], spread["std"]
+            text += f" The folds range from {low:.2f} to {high:.2f}, with a standard deviation of {deviation:.2f}."
         lines = [
             text,
             "Each image was predicted by a model whose training, weights and threshold it had no part in. "

@@ -246,7 +246,8 @@ def _may_be_one_object(tile: TileDetections, first: int, second: int) -> bool:
     if not (tile.is_cut[first] and tile.is_cut[second]):
         return False
     window, mask = tile.objects.patch(first)
-    mask = np.lib.stride_tricks.sliding_window_view(np.pad(mask, 2), (mask.shape[0] + 2, mask.shape[1] + 2)).any((0, 1))
+    shifted = np.lib.stride_tricks.sliding_window_view(np.pad(mask, 2), (mask.shape[0] + 2, mask.shape[1] + 2))
+    mask = np.asarray(shifted.any((0, 1)))
     dilated = CroppedMask(Window(window.top - 1, window.left - 1, *mask.shape), mask)
     return not dilated.shared_area(tile.objects.patch(second))
 

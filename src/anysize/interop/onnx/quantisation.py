@@ -37,7 +37,7 @@ _LAST_LAYERS = ("classifier", "predictor", "regressor", "cls_embed", "mask_embed
 _TIMED_TILES = 5
 
 
-class Comparison(NamedTuple):
+class QuantisationEffect(NamedTuple):
     tile_count: int
     """How many tiles were calibrated on."""
     tile: Size
@@ -46,7 +46,7 @@ class Comparison(NamedTuple):
     file_bytes: list[int]
 
 
-def quantise_file(path: Path, predictor: Predictor, dataset: Dataset, records: Sequence[Record]) -> Comparison:
+def quantise_file(path: Path, predictor: Predictor, dataset: Dataset, records: Sequence[Record]) -> QuantisationEffect:
     """Replace an exported file by its 8-bit version, calibrated on `records`."""
     plan, original, _ = read_file(path)
     sizes = get_sizes(original, predictor.network.spec)
@@ -56,7 +56,9 @@ def quantise_file(path: Path, predictor: Predictor, dataset: Dataset, records: S
     path.write_bytes(quantised.SerializeToString())
     tile = max(tiles, key=Tensor.numel)
     seconds = _time_graphs([original, quantised], tile, path)
-    return Comparison(len(tiles), (tile.shape[2], tile.shape[3]), seconds, [original_bytes, path.stat().st_size])
+    return QuantisationEffect(
+        len(tiles), (tile.shape[2], tile.shape[3]), seconds, [original_bytes, path.stat().st_size]
+    )
 
 
 def _read_tiles(predictor: Predictor, dataset: Dataset, records: Sequence[Record], sizes: Sizes) -> list[Tensor]:
