@@ -17,7 +17,7 @@ import numpy as np
 from PIL import Image
 
 from crowded import describe_scores, list_names
-from measuring import command
+from measuring import add_budget, command, get_budget
 
 IMAGES, OBJECTS = 3, 10
 
@@ -54,8 +54,7 @@ def write_few_labels(source: Path, names: list[str], folder: Path, seed: int, *,
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--minutes", type=float, default=5)
-    parser.add_argument("--steps", type=int)
+    add_budget(parser, minutes=5)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--strokes", action="store_true")
     parser.add_argument("--tune", action="store_true")
@@ -66,10 +65,9 @@ def main() -> None:
     tuning = sorted(others + test)[1::10]
     pool = [name for name in others if name not in tuning]
     write_few_labels(options.data, pool, options.out / "fit", options.seed, strokes=options.strokes)
-    budget = ["--steps", options.steps] if options.steps else ["--minutes", options.minutes]
     settings = [f"data.coverage={'scribbles' if options.strokes else 'partial'}", *options.set]
     flags = [word for setting in settings for word in ("--set", setting)]
-    trained = command("train", options.out / "fit", *budget, *flags, "--out", options.out / "run")
+    trained = command("train", options.out / "fit", *get_budget(options), *flags, "--out", options.out / "run")
     scored = tuning if options.tune else test
     predicted = options.out / "predicted"
     command(

@@ -18,7 +18,7 @@ import numpy as np
 from PIL import Image
 from scipy.sparse.csgraph import connected_components
 
-from measuring import command
+from measuring import add_budget, command, get_budget
 
 MAX_NUMBER_GAP = 300
 """The photographs of one part have numbers within about 150 of each other."""
@@ -85,8 +85,7 @@ def count_from_masks(parts: list[list[Path]], predicted: Path) -> dict[str, floa
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--minutes", type=float, default=10)
-    parser.add_argument("--steps", type=int)
+    add_budget(parser, minutes=10)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--tune", action="store_true")
     parser.add_argument("--set", action="append", default=[])
@@ -98,9 +97,8 @@ def main() -> None:
     fit, test, run, predicted = (options.out / name for name in ("fit", "test", "run", "predicted"))
     copy_parts(fitted, fit)
     copy_parts(scored, test, "test")
-    budget = ["--steps", options.steps] if options.steps else ["--minutes", options.minutes]
     flags = [word for setting in options.set for word in ("--set", setting)]
-    trained = command("train", fit, *budget, "--seed", options.seed, *flags, "--out", run)
+    trained = command("train", fit, *get_budget(options), "--seed", options.seed, *flags, "--out", run)
     print(f"Training took {trained.seconds:.0f} s.")
     command("predict", run, test / "images" / "test", "--out", predicted)
     counted = count_from_masks(scored, predicted)
