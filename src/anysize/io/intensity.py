@@ -132,7 +132,10 @@ class Stretch(NamedTuple):
         """Stretch (..., C) float32 pixels, which may have the bands of several slices in turn."""
         if self.gain is None:
             return pixels
-        return (pixels.reshape(-1, len(self.gain)) * self.gain + self.offset).reshape(pixels.shape)
+        # NumPy is several times slower if the innermost axis is only a few bands long.
+        repeats = math.prod(pixels.shape[1:]) // len(self.gain)
+        rows = pixels.reshape(-1, repeats * len(self.gain)) * np.tile(self.gain, repeats)
+        return (rows + np.tile(self.offset, repeats)).reshape(pixels.shape)
 
 
 def mark_fills(pixels: np.ndarray, fills: Sequence[float]) -> np.ndarray:

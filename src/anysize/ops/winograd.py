@@ -87,7 +87,7 @@ def _is_large_enough(maps: Tensor, weight: Tensor) -> bool:
     has_small_filters = 4 * weight.shape[0] * weight.shape[1] <= _MAX_CHANNEL_PAIRS
     if torch.is_grad_enabled() and min(height, width) >= _MIN_BATCHED_SIDE and has_small_filters:
         return images * height * width >= _MIN_PIXELS
-    return height * width >= _MIN_PIXELS
+    return height * width >= (_MIN_PIXELS // 2 if has_small_filters else _MIN_PIXELS)
 
 
 class _WinogradConvolution(torch.autograd.Function):

@@ -7,12 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anysize.ops.cpu.runtime import LANES, helper, if_greater, kernel, load, matmul, splat, store
+from anysize.geometry import round_up
+from anysize.ops.cpu.runtime import LANES, PRODUCT_ROWS, helper, if_greater, kernel, load, matmul, splat, store
 from anysize.ops.memory import allocate
 from anysize.ops.winograd import FAR, FILTER_TRANSFORM, NEAR
 
-_TILES_PER_ITEM, _TILES_PER_WIDE_ITEM = 25, 45
+_TILES_PER_ITEM, _TILES_PER_WIDE_ITEM = 4 * PRODUCT_ROWS, 8 * PRODUCT_ROWS
 """The first fits the cache. Above 128 input channels the filters do not fit, and more tiles share each read of them."""
+_FILTER_MATRIX = FILTER_TRANSFORM.astype(np.float32)
 
 
 @helper
@@ -73,14 +75,43 @@ def _write_tile(products: Any, tile: int, bias: Any, floor: Any, out: Any, top: 
             store(out, (top + row, left + column, channel), if_greater(floor, value, floor, value))
 
 
+@helper
+def _combine_three(matrix: Any, row: int, cells: Any, first: int, step: int, channel: int) -> Any:
+    """Return a row of `matrix` times three vectors of `cells`, which are `step` apart."""
+    a, b = load(cells, (first, channel, 0)), load(cells, (first + step, channel, 0))
+    return a * matrix[row, 0] + b * matrix[row, 1] + load(cells, (first + 2 * step, channel, 0)) * matrix[row, 2]
+
+
+@kernel("f4[:, :, :, :], f4[:, ::1], f4[:, :, :, ::1]")
+def _transform_filters(first: int, last: int, weight: Any, matrix: Any, filters: Any) -> None:
+    """Apply `matrix` (6, 3) along both sides of `weight` (K, C, 3, 3), and fill `filters` (K / LANES, 36, C, LANES)."""
+    inputs = weight.shape[1]
+    cells, halves = np.empty((9, inputs, LANES), np.float32), np.empty((3, inputs, LANES), np.float32)
+    for item in range(first, last):
+        for cell in range(9):
+            for channel in range(inputs):
+                for lane in range(LANES):
+                    cells[cell, channel, lane] = weight[item * LANES + lane, channel, cell // 3, cell % 3]
+        for row in range(6):
+            for column in range(3):
+                for channel in range(inputs):
+                    store(halves, (column, channel, 0), _combine_three(matrix, row, cells, column, 3, channel))
+            for column in range(6):
+                for channel in range(inputs):
+                    value = _combine_three(matrix, column, halves, 0, 1, channel)
+                    store(filters, (item, 6 * row + column, channel, 0), value)
+
+
 @kernel("f4[:, :, :, ::1], f4[:, :, :, ::1], f4[::1], f4, i8, f4[:, :, :, ::1]")
 def _convolve(first: int, last: int, maps: Any, filters: Any, bias: Any, floor: float, count: int, out: Any) -> None:
-    """Convolve `maps` (N, H, W, C) with transformed `filters` (36, K / LANES, C, LANES). An item is `count` tiles."""
+    """Convolve `maps` (N, H, W, C) with transformed `filters` (K / LANES, 36, C, LANES). An item is `count` tiles."""
     tiles_per_row = (maps.shape[2] + 3) // 4
     tiles_per_image = (maps.shape[1] + 3) // 4 * tiles_per_row
     tiles = len(maps) * tiles_per_image
     cells, origins = np.empty((36, 1, LANES), np.float32), np.empty((count, 3), np.int64)
-    patches, products = np.empty((36, count, maps.shape[3]), np.float32), np.empty((36, count, LANES), np.float32)
+    # With an even number of rows, the 36 vectors of a tile would fall into the same few sets of the cache.
+    patches = np.empty((36, count | 1, maps.shape[3]), np.float32)
+    products = np.empty((36, count | 1, LANES), np.float32)
     for start in range(first * count, min(last * count, tiles), count):
         used = min(count, tiles - start)
         for tile in range(used):
@@ -90,22 +121,26 @@ def _convolve(first: int, last: int, maps: Any, filters: Any, bias: Any, floor: 
             _transform_patch(maps[image], top, left, cells, patches, tile)
         for channel in range(0, out.shape[3], LANES):
             for cell in range(36):
-                matmul(patches[cell, :used], filters[cell, channel // LANES], products[cell, :used])
+                matmul(patches[cell, :used], filters[channel // LANES, cell], products[cell, :used])
             for tile in range(used):
                 image, top, left = origins[tile, 0], origins[tile, 1], origins[tile, 2]
                 _write_tile(products, tile, load(bias, (channel,)), floor, out[image], top, left, channel)
 
 
+def _count_tiles_per_item(tiles: int, most: int) -> int:
+    """Return a size of work items that gives every thread as many. The result does not depend on it."""
+    threads = torch.get_num_threads()
+    return round_up(ceil(tiles / round_up(ceil(tiles / most), threads)), PRODUCT_ROWS)
+
+
 def conv3x3(features: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
     """Compute `direct_conv3x3` for channel counts that are multiples of LANES. The result is channels-last."""
     maps, (outputs, inputs) = features.permute(0, 2, 3, 1).contiguous(), weight.shape[:2]
-    filters = allocate(36, outputs // LANES, inputs, LANES)
-    cells = weight.unflatten(0, (-1, LANES)).permute(3, 4, 0, 2, 1).reshape(9, -1)
-    transform = torch.from_numpy(np.kron(FILTER_TRANSFORM, FILTER_TRANSFORM).astype(np.float32))
-    torch.mm(transform, cells, out=filters.view(36, -1))
+    filters = allocate(outputs // LANES, 36, inputs, LANES)
+    _transform_filters(len(filters), weight, _FILTER_MATRIX, filters)
     bias = weight.new_zeros(outputs) if bias is None else bias.contiguous()
     out = allocate(*maps.shape[:3], outputs)
-    count = _TILES_PER_WIDE_ITEM if inputs > 128 else _TILES_PER_ITEM
     tiles = len(maps) * ceil(maps.shape[1] / 4) * ceil(maps.shape[2] / 4)
+    count = _count_tiles_per_item(tiles, _TILES_PER_WIDE_ITEM if inputs > 128 else _TILES_PER_ITEM)
     _convolve(ceil(tiles / count), maps, filters, bias, 0.0 if relu else -np.inf, count, out)
     return out.permute(0, 3, 1, 2)
