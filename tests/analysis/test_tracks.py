@@ -79,6 +79,14 @@ def test_an_animal_that_is_found_as_two_parts_keeps_its_track():
     assert follow(list(map(to_animals, poses)))[0] == {(1, 1, 0), (2, 2, 0)}
 
 
+def test_stray_points_in_consecutive_frames_do_not_take_an_animals_track():
+    poses = [{1: place(t, 0)} for t in range(8)]
+    for t, y in ((4, 4), (5, -8)):
+        poses[t][t] = place(t, y)
+        poses[t][t][1:] = np.nan
+    assert {track for true, track, _ in follow(list(map(to_animals, poses)))[0] if true == 1} == {1}
+
+
 def test_lone_points_continue_only_points_of_their_name():
     def lone(name, x):
         return np.where(np.arange(3)[:, None] == name, [x, 0.0], np.nan)

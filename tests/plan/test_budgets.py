@@ -158,6 +158,13 @@ def test_a_short_run_on_small_objects_drops_a_stage_unless_the_model_is_named(tm
         assert len(other.model.backbone["out_indices"]) == 4 and other.train.settle_norms is None
 
 
+def test_muon_is_for_short_runs_and_frozen_backbones(data, monkeypatch):
+    assert plan_for(data, monkeypatch, train__minutes=60).train.optimizer == "muon"
+    assert plan_for(data, monkeypatch, train__minutes=600).train.optimizer == "adamw"
+    assert anysize.check(data, pretrained=False).plan.train.optimizer == "muon"
+    assert anysize.check(data, model="upernet-swin-t").plan.train.optimizer == "adamw"
+
+
 def test_large_objects_get_frozen_features_or_else_every_stage(tmp_path, monkeypatch):
     write_boxes(tmp_path, size=(400, 500), sides=((40, 56), (240, 300)))
     plan = plan_for(tmp_path, monkeypatch)

@@ -105,6 +105,14 @@ def test_noisy_votes_and_false_peaks_do_not_mix_neighbours(seed):
     assert len(set(found)) == len(set(zip(found, owners, strict=True))) == 100
 
 
+@pytest.mark.parametrize(("distance", "points", "count"), [(60, 2, 1), (60, 6, 2), (150, 2, 2)])
+def test_a_few_points_beside_a_whole_animal_are_no_second_one(distance, points, count):
+    centres = np.repeat([[0.0, 0], [distance, 0]], (12, points), axis=0)
+    channels = np.append(np.arange(12), np.arange(points))
+    found = group_votes(Votes(centres, np.full(len(centres), 100.0), channels, np.full(len(centres), 0.7)))
+    assert len(set(found[:12])) == 1 and len(set(found) - {-1}) == count
+
+
 def make_keypoints(poses, size=SIZE):
     objects = [LabelledObject(range(4), pose, [2] * 4) for pose in poses]
     return Keypoints.of(objects, FLIES.keypoints, size)

@@ -73,6 +73,20 @@ def short_rounds(monkeypatch):
     monkeypatch.setattr(mining, "_CROPS_PER_ROUND", 32)
 
 
+@pytest.mark.parametrize("exposures", [(1, 1, 1, 1), (1, 1.5, 2, 3)])
+def test_exposure_is_varied_only_if_that_of_the_images_varies(tmp_path, exposures):
+    for kind in ("images", "masks"):
+        (tmp_path / kind).mkdir()
+    for number, exposure in enumerate(2 * exposures):
+        mask = np.zeros(SIZE, np.uint8)
+        mask[9 * number : 9 * number + 6, 20:26] = 255
+        image = exposure * (np.random.default_rng(number).integers(40, 80, SIZE) - mask // 8)
+        Image.fromarray(image.astype(np.uint8)).save(tmp_path / "images" / f"{number}.png")
+        Image.fromarray(mask).save(tmp_path / "masks" / f"{number}.png")
+    plan = anysize.check(tmp_path, model="unet-plain", set={"train.steps": 1, "input.normalisation": "fixed"}).plan
+    assert [change.gain for change in plan.augment.extra] == ([(0.6, 2.0)] if max(exposures) > 1 else [])
+
+
 def list_regions(dataset, seed=0):
     return labelled_regions.list_regions(dataset, LostFiles(dataset.root, dataset.splits), seed)
 

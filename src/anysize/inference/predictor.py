@@ -44,6 +44,7 @@ T = TypeVar("T")
 
 _MAX_OOM_RETRIES = 4
 _MAX_IMAGES_WARNED_OF = 10
+_LARGE_SHRINK = 4
 _NO_CONTEXT = (
     "Warning: This model learned from z-stacks, and is less accurate on an image that has no neighbouring slices. "
     "If the input is a z-stack, give it as one file, with --axes if it does not declare them."
@@ -95,6 +96,10 @@ class Predictor:
         conversion = plan_conversion(planes, self.plan.input, name, options, check_8_bits=True)
         for remark in conversion.remarks:
             self._report(remark, str(name))
+        side = self.plan.data.resize.short_side
+        if side and self.plan.is_automatic("data.resize.short_side") and min(planes[0].size) > _LARGE_SHRINK * side:
+            message = f"This model shrinks {IMAGES} to a short side of {side} pixels, as it did its training images."
+            self._report(Remark("note", f"{message} For a mosaic or a wide scene, give --scale instead."), str(name))
         return conversion.apply
 
     def _report(self, remark: Remark, name: str) -> None:

@@ -17,6 +17,8 @@ _TOLERANCE = 0.15
 _NEAREST_VOTES, _NEAREST_CENTRES = 32, 8
 """Only this many are considered for a peak, since a barely trained network has peaks everywhere."""
 _ROUNDS = 3
+_FRAGMENT_SHARE = 1 / 3
+"""Within an object's size of another, a group with less than this share of its score is taken for a part of it."""
 
 
 class Votes(NamedTuple):
@@ -36,11 +38,14 @@ def group_votes(votes: Votes) -> np.ndarray:
     with the number of peaks, and not with its square.
     """
     objects = _start_objects(votes)
-    for _ in range(_ROUNDS if len(objects) else 0):
+    if not len(objects):
+        return objects
+    for _ in range(_ROUNDS):
         objects, previous = _assign_to_centres(votes, objects), objects
         if (objects == previous).all():
             break
-    return objects
+    is_fragment = _find_fragments(votes, objects)
+    return _assign_to_centres(votes, np.where(is_fragment, -1, objects)) if is_fragment.any() else objects
 
 
 def _find_nearest(votes: Votes, places: np.ndarray, count: int, reach: float) -> tuple[np.ndarray, np.ndarray]:
@@ -70,15 +75,27 @@ def _start_objects(votes: Votes) -> np.ndarray:
     return objects
 
 
-def _assign_to_centres(votes: Votes, objects: np.ndarray) -> np.ndarray:
-    """Assign the peaks to the centres of `objects`, so that their total support is the highest."""
+def _summarise_objects(votes: Votes, objects: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the numbers (M,) of the objects in ascending order, their sums of scores, and their centres (M, 2)."""
     is_member = objects >= 0
     numbers, rows = np.unique(objects[is_member], return_inverse=True)
     weights = votes.scores[is_member]
     strengths = np.bincount(rows, weights)
     sums = np.column_stack([np.bincount(rows, weights * axis) for axis in votes.centres[is_member].T])
-    centres = sums / strengths[:, None]
+    return numbers, strengths, sums / strengths[:, None]
 
+
+def _find_fragments(votes: Votes, objects: np.ndarray) -> np.ndarray:
+    """Return (N,) bools for the peaks of weak groups beside a strong one, such as spread wings that vote far off."""
+    numbers, strengths, centres = _summarise_objects(votes, objects)
+    rows = np.searchsorted(numbers, objects)
+    _, nearest = _find_nearest(votes._replace(centres=centres[rows]), centres, _NEAREST_CENTRES, 1)
+    return (objects >= 0) & (strengths[rows] < _FRAGMENT_SHARE * np.append(strengths, 0)[nearest].max(axis=1))
+
+
+def _assign_to_centres(votes: Votes, objects: np.ndarray) -> np.ndarray:
+    """Assign the peaks to the centres of `objects`, so that their total support is the highest."""
+    numbers, strengths, centres = _summarise_objects(votes, objects)
     distances, nearest = _find_nearest(votes, centres, _NEAREST_CENTRES, 2 * _REACH)
     peaks, owners, errors = np.nonzero(nearest >= 0)[0], nearest[nearest >= 0], distances[nearest >= 0] / _TOLERANCE
     # Weighting by the object's strength keeps a few false peaks from taking the points of a real object.

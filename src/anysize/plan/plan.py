@@ -22,6 +22,7 @@ SUMMARY_KEYS = (
     "model.name",
     "model.pretrained",
     "train.start_from",
+    "data.resize.short_side",
     "data.scale",
     "augment.crop",
     "train.batch",

@@ -11,7 +11,7 @@ from anysize.plan.keys import flatten_keys, validate_settings
 from anysize.plan.plan import FORMAT_VERSION, Plan
 from anysize.plan.request import Request, fit_class_names, fit_recipe
 from anysize.plan.rules import TASK_RULES, foundation, general, inputs, sparse, step_size
-from anysize.plan.rules.base import ComputeBudget, Draft, TrainingSetup, measure_budget
+from anysize.plan.rules.base import ComputeBudget, Draft, Level, TrainingSetup, measure_budget
 
 
 def make_plan(request: Request, dataset: Dataset) -> Plan:
@@ -28,8 +28,8 @@ def make_plan(request: Request, dataset: Dataset) -> Plan:
     dataset = adopt_input(dataset, inputs.choose_input(draft, dataset, FileOptions(data.bands, data.pixel_size)))
     general.choose_scale(draft, dataset, budget, task)
     model = general.choose_model(draft, request, dataset, budget, task)
-    if "data.scale" in draft.choices and (scale := task.choose_scale_for_head(dataset, model.head["kind"])):
-        draft.choices["data.scale"] = scale
+    if "data.scale" in draft.choices:
+        draft.choose(Level.SPECIAL_CASE, task.choose_size_for_model(dataset, model))
     setup = _build_setup(draft, request, dataset, model, budget)
     general.choose_optimiser(draft, setup)
     foundation.choose_optimiser(draft, setup)

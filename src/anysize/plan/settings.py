@@ -67,8 +67,8 @@ class TrainSettings(Settings):
     """The number of crops in a batch, for each process."""
     accumulate: PositiveInt = 1
     """A step averages the gradients of this many batches."""
-    optimizer: Literal["adamw", "adam", "sgd"] = "adamw"
-    """The optimiser."""
+    optimizer: Literal["adamw", "adam", "sgd", "muon"] = "adamw"
+    """The optimiser. `muon` orthogonalises the updates of hidden layers, and is AdamW for the other parameters."""
     lr: PositiveFloat = 1e-3
     """The learning rate after the warm-up."""
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)

@@ -13,6 +13,7 @@ from anysize.models.network import Network
 from anysize.ops.memory import keep_freed_memory
 from anysize.plan.hardware import DTYPES, pick_precision
 from anysize.plan.settings import TrainSettings
+from anysize.training.muon import Muon, is_hidden_matrix
 
 LossFunction = Callable[[], dict[str, Tensor]]
 """Computes the named scalar losses of one batch. The names are the same on every batch and rank."""
@@ -37,20 +38,22 @@ def rate_factor(settings: TrainSettings, done: float) -> float:
 
 def build_optimiser(network: nn.Module, settings: TrainSettings, *, fused: bool) -> torch.optim.Optimizer:
     """Build the optimiser, and freeze the parameters whose rate is 0. The schedule scales each group's `initial_lr`."""
-    by_rates: dict[tuple[float, float], list[nn.Parameter]] = {}
+    by_rates: dict[tuple[float, float, bool], list[nn.Parameter]] = {}
     for name, (lr, decay) in _parameter_multipliers(network, settings).items():
         parameter = network.get_parameter(name)
         if lr == 0:
             parameter.requires_grad_(False)
         if parameter.requires_grad:
-            by_rates.setdefault((settings.lr * lr, settings.weight_decay * decay), []).append(parameter)
+            layer = network.get_submodule(name.rpartition(".")[0])
+            is_orthogonal = settings.optimizer == "muon" and is_hidden_matrix(name, layer, parameter)
+            by_rates.setdefault((settings.lr * lr, settings.weight_decay * decay, is_orthogonal), []).append(parameter)
     groups = [
-        {"params": parameters, "lr": lr, "initial_lr": lr, "weight_decay": decay}
-        for (lr, decay), parameters in by_rates.items()
+        {"params": parameters, "lr": lr, "initial_lr": lr, "weight_decay": decay, "is_orthogonal": is_orthogonal}
+        for (lr, decay, is_orthogonal), parameters in by_rates.items()
     ]
     if settings.optimizer == "sgd":
         return torch.optim.SGD(groups, lr=settings.lr, momentum=settings.momentum)
-    optimiser_class = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
+    optimiser_class = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "muon": Muon}[settings.optimizer]
     # `fused=False` would also turn off the `foreach` implementation.
     return optimiser_class(groups, lr=settings.lr, betas=settings.betas, fused=fused or None)
 

@@ -41,6 +41,10 @@ class Detection:
             return 2 * (self.mask.area / np.pi) ** 0.5
         return max(float(np.hypot(*np.ptp(self.points[self.is_seen], axis=0))), 1.0)
 
+    def share_points(self, later: "Detection") -> float:
+        """Return the share of the fuller one's points that both have, counting at least one. It is 1 for masks."""
+        return float(max((self.is_seen & later.is_seen).sum(), 1) / max(self.is_seen.sum(), later.is_seen.sum()))
+
     def measure_step(self, later: "Detection") -> np.ndarray:
         """Return the (x, y) motion to `later`. Points that only one of them has would shift a plain centre."""
         shared = self.is_seen & later.is_seen

@@ -231,7 +231,9 @@ class _Frame:
                     cost += _WEAK_COST if self._tracks[index].age > 1 else np.inf
                 if distance <= 1 and cost < _MAX_COST:
                     costs[index, row] = cost
-        self._pair({pair: _MAX_COST - cost for pair, cost in costs.items()})
+        # Otherwise two pairs with a few stray keypoints would outweigh the one pair of a track with its whole animal.
+        shares = {(index, row): self._tracks[index].last.share_points(self._found[row]) for index, row in costs}
+        self._pair({pair: (_MAX_COST - cost) * shares[pair] for pair, cost in costs.items()})
         index_of = {row: index for index, row in self._row_of.items()}
         for (index, row), cost in costs.items():
             other, own_row = index_of.get(row), self._row_of.get(index)

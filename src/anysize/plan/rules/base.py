@@ -218,5 +218,5 @@ class TaskRules(NamedTuple):
     """Chooses a pretrained model. The float is the images' scale, and the bool allows a large backbone."""
     model_from_scratch: str
     choose_settings: Callable[[Draft, TrainingSetup], None]
-    choose_scale_for_head: Callable[[Dataset, str], Choice | None] = lambda dataset, head: None
-    """Replaces the first choice of the scale, which was made before the kind of head was known."""
+    choose_size_for_model: Callable[[Dataset, ModelSettings], Choices] = lambda dataset, model: {}
+    """Replaces the first choice of the scale, which was made before the model was known."""

@@ -48,7 +48,7 @@ def choose_enlargement(draft: Draft, dataset: Dataset) -> None:
     for scale in (2.0, 1.5, 1.333):
         if narrowest * scale <= 2 * _PATCH and _fits_one_view(largest * scale):
             reason = f"The narrowest class is {narrowest:.0f} pixels wide, less than the backbone's patch of {_PATCH}."
-            draft.choose(Level.SPECIAL_CASE, {"data.scale": Choice(scale, reason)})
+            draft.choices["data.scale"] = Choice(scale, reason)
             return
 
 

@@ -100,7 +100,7 @@ def _choose_default_model(
 
 
 def choose_optimiser(draft: Draft, setup: TrainingSetup) -> None:
-    """Choose AdamW's settings from the traits of the head and the backbone."""
+    """Choose the optimiser's settings from the traits of the head and the backbone."""
     if setup.family != "conv" and not setup.is_pretrained:
         choices = {"train.lr": Choice(5e-4, "From random weights, this backbone is unstable at a higher rate.")}
     else:
@@ -117,6 +117,8 @@ def choose_optimiser(draft: Draft, setup: TrainingSetup) -> None:
             choices["train.lr"] = Choice(4e-4, "The budget allows few steps, so the rate is above the published one.")
         choices["train.warmup"] = Choice(0.1, "The attention layers of the head need a long warm-up.")
         choices["train.clip"] = Choice(0.01, published)
+    if setup.is_short_run or (setup.is_frozen and not uses_queries):
+        choices["train.optimizer"] = Choice("muon", "In a short run, Muon learns more than AdamW.")
     if setup.is_pretrained:
         choices["train.backbone_lr"] = Choice(0.5 if setup.family == "conv" else 0.1, SLOWER_BACKBONE)
     if setup.is_pretrained and setup.family == "vit" and not setup.is_frozen:

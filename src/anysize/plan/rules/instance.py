@@ -21,22 +21,16 @@ from anysize.plan.rules.general import (
     UNMEASURED,
     find_foundation_obstacle,
 )
+from anysize.plan.rules.instance_size import CROP_MARGIN, choose_scale, choose_size_for_model
 from anysize.plan.rules.object_statistics import NETWORK_STRIDE, ObjectStatistics
 from anysize.plan.rules.semantic import choose_horizontal_flip
 from anysize.plan.rules.symmetry import disable_confusing_transforms
 from anysize.structures.labels import IGNORE, Labels
 from anysize.structures.objects import find_covered
 
-_MIN_TARGET_SHORT_SIDE, _MAX_TARGET_SHORT_SIDE = 56, 80
-"""The median box's short side is scaled into this range. 56 pixels are 14 cells at stride 4, the mask RoIAlign size.
-At 80, the smaller objects reach that size too."""
 _MIN_CPU_CROP = 256
-_CROP_MARGIN = 1.25
-"""A crop is this many times as long as a large object."""
-_MAX_LONG_SIDE = round(_MIN_CPU_CROP / _CROP_MARGIN)
-_MIN_SHORT_SIDE = 16
-"""Smaller boxes cover too few feature cells for a good mask."""
-_MIN_IMAGE_SIDE = 192
+_CLOSE_UP_SHARE = 1 / 3
+"""In everyday photographs, a typical object is longer than this share of the image's short side."""
 _THREE_STAGE_RECEPTIVE_FIELD = 211
 """The receptive field of ResNet-18's third stage, in pixels."""
 _ORIENTATION_WORDS = {"up", "down", "upper", "lower", "top", "bottom", "horizontal", "vertical"}
@@ -56,41 +50,22 @@ _SMALL_BATCH = Choice(2, "In this budget, many small steps learn the fastest.")
 _CLIP_OUTLIERS = "Clipping limits the gradient of an outlier RoI."
 
 
-def choose_scale(dataset: Dataset, budget: ComputeBudget) -> Choice:
-    objects = ObjectStatistics.measure(dataset, DataSettings())
-    short_side = objects.short_side(50)
-    typical = f"The short side of a typical object is {short_side:.0f} pixels"
-    if short_side < 0.75 * _MIN_SHORT_SIDE:
-        scale = math.ceil(2 * _MIN_SHORT_SIDE / short_side) / 2  # rounded up to a multiple of 0.5
-        return Choice(min(scale, 4.0), f"{typical}, which is too small for a good mask.")
-    # Within the target range, prefer the short side at which nine in ten objects fit in the smallest crop.
-    target = _MAX_LONG_SIDE * short_side / objects.long_side(90)
-    target = min(max(target, _MIN_TARGET_SHORT_SIDE), _MAX_TARGET_SHORT_SIDE)
-    image_side = np.median(objects.image_sizes.min(axis=1))
-    scale = max(target / short_side, _MIN_SHORT_SIDE / objects.short_side(10), _MIN_IMAGE_SIDE / image_side)
-    if scale > 0.8:
-        return Choice(1.0, f"{typical}, and a smaller size would lose detail.")
-    scale = float(f"{2 ** (round(4 * math.log2(scale)) / 4):.2g}")  # to the nearest quarter of an octave
-    return Choice(scale, f"{typical}, and {short_side * scale:.0f} pixels are enough to show its outline.")
-
-
 def choose_model(draft: Draft, dataset: Dataset, scale: float, budget: ComputeBudget, allow_large: bool) -> Choice:
     has_options = any(
         draft.get_level(key) >= Level.CONFIG for key in ("model.head", "train.adversarial", "model.backbone")
     )
-    if not has_options and (
-        choice := flows.choose_model(dataset, ObjectStatistics.measure(dataset, DataSettings()), budget)
-    ):
+    objects = ObjectStatistics.measure(dataset, DataSettings())
+    if not has_options and (choice := flows.choose_model(dataset, objects, budget)):
         return choice
     if allow_large and budget.is_large:
         return Choice("maskrcnn-convnext-t", f"This budget can train a stronger backbone than a ResNet. {UNMEASURED}")
     if allow_large and budget.is_medium_or_large:
         return Choice("maskrcnn-resnet50", f"There is time to train Mask R-CNN's published backbone. {UNMEASURED}")
     if allow_large and dataset.survey.input.channels == 3 and not find_foundation_obstacle(dataset, scale):
-        length = ObjectStatistics.measure(dataset, DataSettings()).long_side(95) * scale
-        if length > _THREE_STAGE_RECEPTIVE_FIELD:
-            need = f"Objects of {length:.0f} working pixels need large crops"
-            return Choice("maskrcnn-dinov2-s-detail", f"{need}, which train quickly only with a frozen backbone.")
+        are_close_up = objects.long_side(50) >= _CLOSE_UP_SHARE * np.median(objects.image_sizes.min(axis=1))
+        if are_close_up or objects.long_side(95) * scale > _THREE_STAGE_RECEPTIVE_FIELD:
+            reason = "The objects are large, so they need large crops, which train quickly only with a frozen backbone."
+            return Choice("maskrcnn-dinov2-s-detail", reason)
     return Choice("maskrcnn-resnet18", "Mask R-CNN learns from few images in few steps, with any number of objects.")
 
 
@@ -163,7 +138,7 @@ def _paint_classes(background: int, labels: Labels, transform: Transform) -> np.
 def _choose_crop(objects: ObjectStatistics, setup: TrainingSetup) -> Choice:
     min_side, max_side = (640, 1024) if setup.budget.has_large_steps else (_MIN_CPU_CROP, 448)
     length = objects.long_side(90)
-    side = min(max(_CROP_MARGIN * length, min_side), max_side)
+    side = min(max(CROP_MARGIN * length, min_side), max_side)
     reason = f"Nine in ten objects are under {length:.0f} working pixels long."
     if setup.data.resize.long_side and setup.requested.get("inference.whole"):
         side, reason = setup.data.resize.long_side * setup.data.scale, "The crop covers the whole resized image."
@@ -298,10 +273,4 @@ def _choose_for_mask2former(objects: ObjectStatistics, setup: TrainingSetup, cro
     return choices
 
 
-def choose_scale_for_head(dataset: Dataset, head: str) -> Choice | None:
-    return (
-        None if HEADS[head].detects_objects else flows.choose_scale(ObjectStatistics.measure(dataset, DataSettings()))
-    )
-
-
-RULES = TaskRules(choose_scale, choose_model, "maskrcnn-plain", choose_settings, choose_scale_for_head)
+RULES = TaskRules(choose_scale, choose_model, "maskrcnn-plain", choose_settings, choose_size_for_model)

@@ -250,6 +250,7 @@ def choose_settings(draft: Draft, setup: TrainingSetup) -> None:
     if "bias" in setup.model.head:
         choices["model.head.bias"] = Choice(INITIAL_LOGIT, "Heatmaps start near zero, as nearly all targets are.")
     if setup.family == "conv":
+        choices["train.optimizer"] = Choice("adamw", "For heatmaps, Muon's slower steps learn no more.")
         choices["train.lr"] = Choice(2e-3, "Locating points differs much from pretraining, so the rate is high.")
     choices |= _choose_grouping(draft, setup, points, names)
     paint = partial(_paint_classes, len(dataset.schema.classes))

@@ -28,6 +28,7 @@ _SAFE_WIDTH = 32
 _MIN_IMAGE_SIDE = 512
 _MIN_PHOTOGRAPHS = 40
 _RARE_FOREGROUND_SHARE, _MANY_EMPTY_SHARE = 0.02, 0.25
+_MIN_EXPOSURE_RATIO, _MAX_GAIN = 1.5, 2.0
 _LITTLE_DATA_PIXELS = 12e6
 """This is about 50,000 transformer patches. The neck has more weights than that, so it would overfit."""
 
@@ -161,7 +162,7 @@ def _choose_for_little_data(setup: TrainingSetup, *, can_rotate: bool) -> Choice
         return {}
     reason = f"With only {pixels / 1e6:.2g} megapixels of training data, the neck would otherwise overfit."
     choices = {"model.neck.dropout": Choice(0.5, reason)}
-    if setup.requested.get("train.optimizer", "adamw") == "adamw":
+    if setup.requested.get("train.optimizer", "muon") in ("adamw", "muon"):
         choices["train.weight_decay"] = Choice(0.5, reason)
     if can_rotate and all(setup.requested.get(f"augment.{key}", True) for key in ("vertical_flip", "transpose")):
         reason = "There is little data, so the images are also rotated by the angles between the quarter turns."
@@ -182,6 +183,19 @@ def _describe_rare_foreground(dataset: Dataset, shares: np.ndarray) -> str | Non
     return None
 
 
+def _choose_exposure(dataset: Dataset) -> Choices:
+    """Show each region at the other images' exposures. If all are alike, brightness may be what marks a region."""
+    images = dataset.survey.input
+    if images.dtype != "uint8" or images.normalisation != "fixed":
+        return {}
+    ratio = min((band.highest / max(band.lowest_high, 1) for band in images.levels), default=1)
+    if ratio < _MIN_EXPOSURE_RATIO:
+        return {}
+    gain = round(min(ratio, _MAX_GAIN), 1)
+    reason = f"The images differ in exposure by a factor of {ratio:.1f}, and a region must be found in all of them."
+    return {"augment.extra": Choice([{"probability": 0.7, "gain": (round(gain**-0.75, 1), gain)}], reason)}
+
+
 def _choose_sampling(setup: TrainingSetup, shares: np.ndarray) -> Choices:
     if rarity := _describe_rare_foreground(setup.dataset, shares):
         choices = {"augment.edge_margin": Choice(1.0, "Edges and corners cause false alarms if they are seldom seen.")}
@@ -196,7 +210,7 @@ def _choose_sampling(setup: TrainingSetup, shares: np.ndarray) -> Choices:
                 "augment.scale_range": Choice((0.6, 1.4), reason),
                 "augment.brightness": Choice(0.5, reason),
                 "augment.contrast": Choice((0.7, 1.4), reason),
-            }
+            } | _choose_exposure(setup.dataset)
         return choices
     rarest = int(np.argmin(np.where(shares > 0, shares, np.inf)))
     if shares[rarest] >= 0.05:
