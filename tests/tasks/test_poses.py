@@ -113,6 +113,11 @@ def test_a_few_points_beside_a_whole_animal_are_no_second_one(distance, points, 
     assert len(set(found[:12])) == 1 and len(set(found) - {-1}) == count
 
 
+def test_two_halves_of_an_animal_that_vote_apart_are_one():
+    centres = np.repeat([[0.0, 0], [40, 0]], (7, 5), axis=0)
+    assert set(group_votes(Votes(centres, np.full(12, 100.0), np.arange(12), np.full(12, 0.7)))) == {0}
+
+
 def make_keypoints(poses, size=SIZE):
     objects = [LabelledObject(range(4), pose, [2] * 4) for pose in poses]
     return Keypoints.of(objects, FLIES.keypoints, size)

@@ -17,8 +17,9 @@ _TOLERANCE = 0.15
 _NEAREST_VOTES, _NEAREST_CENTRES = 32, 8
 """Only this many are considered for a peak, since a barely trained network has peaks everywhere."""
 _ROUNDS = 3
-_FRAGMENT_SHARE = 1 / 3
-"""Within an object's size of another, a group with less than this share of its score is taken for a part of it."""
+_MIN_REPEATED = 1 / 4
+"""Only points that occur twice show a second object. Within an object's size of a stronger group, a group must repeat
+this share of that one's score."""
 
 
 class Votes(NamedTuple):
@@ -86,11 +87,17 @@ def _summarise_objects(votes: Votes, objects: np.ndarray) -> tuple[np.ndarray, n
 
 
 def _find_fragments(votes: Votes, objects: np.ndarray) -> np.ndarray:
-    """Return (N,) bools for the peaks of weak groups beside a strong one, such as spread wings that vote far off."""
+    """Return (N,) bools for the peaks of groups that are part of a stronger one, such as wings that vote far off."""
     numbers, strengths, centres = _summarise_objects(votes, objects)
-    rows = np.searchsorted(numbers, objects)
-    _, nearest = _find_nearest(votes._replace(centres=centres[rows]), centres, _NEAREST_CENTRES, 1)
-    return (objects >= 0) & (strengths[rows] < _FRAGMENT_SHARE * np.append(strengths, 0)[nearest].max(axis=1))
+    members = np.flatnonzero(objects >= 0)
+    rows = np.searchsorted(numbers, objects[members])
+    scores = np.zeros((len(numbers), votes.channels.max() + 1))
+    scores[rows, votes.channels[members]] = votes.scores[members]
+    sizes = np.bincount(rows, votes.sizes[members]) / np.bincount(rows)
+    _, nearest = _find_nearest(votes._replace(centres=centres, sizes=sizes), centres, _NEAREST_CENTRES, 1)
+    repeated = np.minimum(scores[:, None], scores[nearest]).sum(axis=2)
+    is_stronger = (nearest >= 0) & (strengths[nearest] > strengths[:, None])
+    return np.isin(objects, numbers[(is_stronger & (repeated < _MIN_REPEATED * strengths[nearest])).any(axis=1)])
 
 
 def _assign_to_centres(votes: Votes, objects: np.ndarray) -> np.ndarray:

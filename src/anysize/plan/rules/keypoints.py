@@ -201,7 +201,8 @@ def _choose_for_small_objects(setup: TrainingSetup, points: KeypointStatistics) 
         "train.batch": Choice(8, "A small batch allows more steps in this budget."),
     }
     if setup.has_resnet:
-        choices["model.backbone.out_indices"] = Choice((0, 1, 2), "Three stages already cover such a small crop.")
+        stages = (0, 1) if fits_twice else (0, 1, 2)
+        choices["model.backbone.out_indices"] = Choice(stages, "These stages already cover such a small crop.")
     return choices
 
 
