@@ -40,6 +40,7 @@ ROWS = {
     "buildings": Row("buildings-geojson", "mIoU", lambda scores: scores["miou"], ("task=semantic",)),
     "nuts": Row("nuts", "mask AP", lambda scores: scores["mask_ap"]),
     "nanoshapes": Row("nanoshapes", "mask AP", lambda scores: scores["mask_ap"], split="test"),
+    "animals": Row("animals", "mask AP", lambda scores: scores["mask_ap"], split="test"),
     "openfield": Row("openfield", "mean error", lambda scores: scores["mean_error"], split="all"),
 }
 

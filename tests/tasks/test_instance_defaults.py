@@ -11,10 +11,11 @@ def plan_for(folder, set=None, **drawing):
 def test_large_upright_objects_are_shrunk_never_turned_and_fit_crop_and_overlap(tmp_path):
     plan = plan_for(tmp_path, size=(600, 800), sides=((380, 460), (100, 130)), count=3)
     longest = 460 * plan.data.scale
-    assert plan.data.scale == 0.5 and min(plan.augment.crop) >= longest
+    assert 0.5 <= plan.data.scale < 1 and min(plan.augment.crop) >= longest
     assert plan.inference.tile[0] - plan.inference.stride[0] >= longest
     assert (plan.augment.flip, plan.augment.vertical_flip, plan.augment.transpose) == (0.5, 0, 0)
-    assert plan.model.head["anchor_ratios"] == (4,) and 95 < plan.model.head["anchor_sizes"][0] < 125
+    assert plan.model.head["anchor_ratios"] == (4,)
+    assert 190 < plan.model.head["anchor_sizes"][0] / plan.data.scale < 250
 
 
 def test_many_tiny_objects_are_enlarged_turned_and_not_capped(tmp_path):

@@ -130,7 +130,7 @@ class Stretch(NamedTuple):
 
     def apply(self, pixels: np.ndarray) -> np.ndarray:
         """Stretch (..., C) float32 pixels, which may have the bands of several slices in turn."""
-        if self.gain is None:
+        if self.gain is None or self.offset is None:
             return pixels
         # NumPy is several times slower if the innermost axis is only a few bands long.
         repeats = math.prod(pixels.shape[1:]) // len(self.gain)

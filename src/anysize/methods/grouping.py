@@ -17,9 +17,9 @@ _TOLERANCE = 0.15
 _NEAREST_VOTES, _NEAREST_CENTRES = 32, 8
 """Only this many are considered for a peak, since a barely trained network has peaks everywhere."""
 _ROUNDS = 3
-_MIN_REPEATED = 1 / 4
-"""Only points that occur twice show a second object. Within an object's size of a stronger group, a group must repeat
-this share of that one's score."""
+_MIN_STRENGTH, _MIN_REPEATED = 1 / 3, 1 / 4
+"""Within an object's size of a stronger group, a group must have the first share of that one's score, and the second
+in points that both have. Only those show that there are two objects."""
 
 
 class Votes(NamedTuple):
@@ -96,8 +96,9 @@ def _find_fragments(votes: Votes, objects: np.ndarray) -> np.ndarray:
     sizes = np.bincount(rows, votes.sizes[members]) / np.bincount(rows)
     _, nearest = _find_nearest(votes._replace(centres=centres, sizes=sizes), centres, _NEAREST_CENTRES, 1)
     repeated = np.minimum(scores[:, None], scores[nearest]).sum(axis=2)
-    is_stronger = (nearest >= 0) & (strengths[nearest] > strengths[:, None])
-    return np.isin(objects, numbers[(is_stronger & (repeated < _MIN_REPEATED * strengths[nearest])).any(axis=1)])
+    shares = np.where(nearest >= 0, strengths[:, None] / strengths[nearest], 1)
+    is_part = (shares < _MIN_STRENGTH) | ((shares < 1) & (repeated < _MIN_REPEATED * strengths[nearest]))
+    return np.isin(objects, numbers[is_part.any(axis=1)])
 
 
 def _assign_to_centres(votes: Votes, objects: np.ndarray) -> np.ndarray:
