@@ -10,7 +10,7 @@ from anysize.data.dataset import Dataset
 from anysize.geometry import round_up
 from anysize.plan.rules.base import Choice, Choices, ComputeBudget, Draft, Level, TrainingSetup
 from anysize.plan.rules.general import CLIP_SPIKES, SHORT_RUN_BETAS, UNMEASURED
-from anysize.plan.rules.object_statistics import ObjectStatistics
+from anysize.plan.rules.object_statistics import ObjectStatistics, round_scale
 from anysize.plan.rules.precision import choose_cpu_precision
 from anysize.structures.objects import find_covered
 
@@ -60,7 +60,7 @@ def choose_scale(objects: ObjectStatistics) -> Choice:
     scale = max(_TARGET_SHORT_SIDE / short_side, _MIN_SHORT_SIDE / objects.short_side(10))
     if scale > 0.75:
         return Choice(1.0, f"{typical}, and a smaller size would lose detail.")
-    scale = float(f"{2 ** (round(4 * math.log2(scale)) / 4):.2g}")
+    scale = round_scale(scale)
     return Choice(scale, f"{typical}, and {short_side * scale:.0f} pixels are enough to show its outline.")
 
 

@@ -12,12 +12,14 @@ from anysize.models.registry import HEADS
 from anysize.models.settings import ModelSettings
 from anysize.plan.rules import flows, foundation
 from anysize.plan.rules.base import Choice, Choices, ComputeBudget
-from anysize.plan.rules.object_statistics import ObjectStatistics
+from anysize.plan.rules.object_statistics import ObjectStatistics, round_scale
 
 CROP_MARGIN = 1.25
 """A crop is this many times as long as a large object."""
 _MIN_SHORT_SIDE = 16
 """Smaller boxes cover too few feature cells for a good mask."""
+_MIN_TARGET_SHORT_SIDE = 56
+"""That is 14 cells at stride 4, the size of the mask's RoIAlign."""
 _MIN_IMAGE_SIDE = 192
 _MIN_IMAGES, _MIN_SIDE_SPREAD = 10, 0.2
 _MAX_SPREAD_LEFT = 0.8
@@ -25,16 +27,15 @@ _MAX_SPREAD_LEFT = 0.8
 
 
 class _Target(NamedTuple):
-    """The median box's short side is scaled into a range, and within it so that most objects fit in `crop`."""
+    """The median box's short side is scaled to at most `max_short_side`, and so that most objects fit in `crop`."""
 
-    min_short_side: int
     max_short_side: int
     crop: int
 
 
-_FOR_PYRAMID = _Target(56, 80, 256)
-"""56 pixels are 14 cells at stride 4, the mask RoIAlign size. At 80, the smaller objects reach that size too."""
-_FOR_PATCHES = _Target(56, 144, 384)
+_FOR_PYRAMID = _Target(80, 256)
+"""At 80, the smaller objects fill the mask's RoIAlign too."""
+_FOR_PATCHES = _Target(144, 384)
 """A transformer tells an object from its surroundings only in whole patches of 16 pixels."""
 
 
@@ -75,10 +76,10 @@ def _fit_scale(objects: ObjectStatistics, target: _Target) -> Choice:
         scale = math.ceil(2 * _MIN_SHORT_SIDE / short_side) / 2  # rounded up to a multiple of 0.5
         return Choice(min(scale, 4.0), f"{typical}, which is too small for a good mask.")
     wanted = round(target.crop / CROP_MARGIN) * short_side / objects.long_side(90)
-    wanted = min(max(wanted, target.min_short_side), target.max_short_side)
+    wanted = min(max(wanted, _MIN_TARGET_SHORT_SIDE), target.max_short_side)
     image_side = np.median(objects.image_sizes.min(axis=1))
     scale = max(wanted / short_side, _MIN_SHORT_SIDE / objects.short_side(10), _MIN_IMAGE_SIDE / image_side)
     if scale > 0.8:
         return Choice(1.0, f"{typical}, and a smaller size would lose detail.")
-    scale = float(f"{2 ** (round(4 * math.log2(scale)) / 4):.2g}")  # to the nearest quarter of an octave
+    scale = round_scale(scale)
     return Choice(scale, f"{typical}, and {short_side * scale:.0f} pixels are enough to show its outline.")

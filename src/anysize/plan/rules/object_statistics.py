@@ -13,6 +13,11 @@ from anysize.geometry import Size, round_up
 NETWORK_STRIDE = 32
 
 
+def round_scale(scale: float) -> float:
+    """Round to the nearest quarter of an octave, with two significant digits."""
+    return float(f"{2 ** (round(4 * math.log2(scale)) / 4):.2g}")
+
+
 @dataclass(frozen=True)
 class ObjectStatistics:
     """Box sizes of the N non-crowd objects in R sampled training images, after rescaling."""
