@@ -1,6 +1,6 @@
 """Finding defective magnetic tiles, scored on parts that neither training nor validation has seen.
 
-    python benchmarks/inspection.py TILES [--minutes 10 | --steps N] [--seed 0] [--tune] [--set K=V]...
+    python benchmarks/inspection.py TILES [--minutes 10 | --steps N] [--seed 0] [--third 0|1|2] [--tune] [--set K=V]...
 
 TILES has `images` and `masks`, each with `train` and `val`; good tiles have no mask. A part was photographed at up to
 six exposures, and those splits share parts. Every third defective part and every third good one is therefore taken out
@@ -41,10 +41,10 @@ def find_mask(image: Path) -> Path | None:
     return mask if mask.exists() else None
 
 
-def take_every_third(parts: list[list[Path]]) -> tuple[list[list[Path]], list[list[Path]]]:
+def take_every_third(parts: list[list[Path]], first: int) -> tuple[list[list[Path]], list[list[Path]]]:
     """Return the parts that remain and those that are taken, of the defective and of the good ones alike."""
     defective = [part for part in parts if any(map(find_mask, part))]
-    taken = defective[1::3] + [part for part in parts if part not in defective][1::3]
+    taken = defective[first::3] + [part for part in parts if part not in defective][first::3]
     return [part for part in parts if part not in taken], taken
 
 
@@ -87,13 +87,14 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     add_budget(parser, minutes=10)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--third", type=int, choices=range(3), default=1, help="which third of the parts is scored")
     parser.add_argument("--tune", action="store_true")
     parser.add_argument("--set", action="append", default=[])
     parser.add_argument("--out", type=Path, default=Path("runs/inspection"))
     options = parser.parse_args()
-    fitted, scored = take_every_third(group_by_part(list(options.data.glob("images/*/*.jpg"))))
+    fitted, scored = take_every_third(group_by_part(list(options.data.glob("images/*/*.jpg"))), options.third)
     if options.tune:
-        fitted, scored = take_every_third(fitted)
+        fitted, scored = take_every_third(fitted, 1)
     fit, test, run, predicted = (options.out / name for name in ("fit", "test", "run", "predicted"))
     copy_parts(fitted, fit)
     copy_parts(scored, test, "test")

@@ -107,6 +107,7 @@ def read_stored(task):
         {"inference.tile": "24x40", "inference.stride": 16, "inference.blend": "uniform", "data.scale": 0.3},
         {"inference.whole": True, "inference.pad_multiple": 32, "data.resize": {"long_side": 90, "min_short_side": 30}},
         {"semantic.calibrated_threshold": 0.9, "semantic.calibrated_min_area": 40, "inference.halo": 1},
+        {"semantic.outline_threshold": 0.5, "semantic.calibrated_threshold": 0.9},
         {"semantic.threshold": 0, "semantic.min_area": 25},
         {"data.resampling": "bilinear", "data.resize": {"factor": 0.7, "multiple": 16}, "inference.pad_size": 64},
         {"input.filters": [{"gamma": 1.3}, {"clahe": 2, "after_resize": True}], "data.resampling": "bilinear"}

@@ -168,9 +168,35 @@ def test_validation_chooses_a_point_that_flags_defects_and_passes_good_parts(mon
     assert all(later[key] == found[key] for key in ("per_class", "curves", "per_image", "threshold", "min_area"))
 
 
+def test_a_strict_threshold_drops_regions_without_shrinking_the_others():
+    defective, stained = part((5, 20, 0.6), (5, 10, 0.9999), defect=20), part((30, 20, 0.85))
+    scores = score([defective] * 6 + [stained] * 6, make_schema(2), calibrate=True)
+    assert 0.95 <= scores.threshold <= 0.999 and scores.calibration()["semantic.outline_threshold"] == 0.5
+    assert (scores.primary_metric, scores.as_json()["image_level"]["false_alarm_rate"]) == (100, 0)
+
+
+@pytest.mark.parametrize("min_area", [None, 7])
+@pytest.mark.parametrize("with_scores", [False, True])
+def test_hysteresis_agrees_with_scipy_across_blocks(monkeypatch, min_area, with_scores):
+    monkeypatch.setattr(regions, "_BLOCK_SIDE", 32)
+    rng, schema, dropped = np.random.default_rng(3), make_schema(2), 0
+    settings = {"threshold": 0.95, "outline_threshold": 0.5, "min_area": min_area}
+    for _ in range(6):
+        probabilities, _ = blobs(rng, 2)
+        labels, count = ndimage.label(probabilities[1] >= 0.5, EIGHT)
+        is_kept = np.bincount(labels[probabilities[1] >= 0.95], minlength=count + 1) >= (min_area or 1)
+        expected, dropped = is_kept[labels].astype(int), dropped + count - is_kept.sum()
+        prediction = predict(probabilities, schema, SemanticSettings(**settings))
+        for window, indices in prediction.label_blocks(on_scores=(lambda block: None) if with_scores else None):
+            np.testing.assert_array_equal(indices, expected[window.slices])
+        assert score([(probabilities, expected)], schema, **settings).primary_metric == 100
+    assert dropped > 10
+
+
 def test_validation_keeps_the_defaults_where_nothing_is_gained_and_what_the_user_set():
     schema, images = make_schema(2), [part((5, 10, 0.97), defect=10), part()] * 4
-    assert set(score(images, schema, calibrate=True).calibration().values()) == {None}
+    scores = score(images, schema, calibrate=True)
+    assert (scores.threshold, scores.min_area, scores.outline_threshold) == (0.5, None, None)
     images = [part((5, 10, 0.97), (30, 2, 0.9), defect=10)] * 3
     scores = score(images, schema, calibrate=True, threshold=0.33)
     assert (scores.threshold, scores.min_area, scores.primary_metric) == (0.33, 8, 100)

@@ -164,7 +164,7 @@ def evaluate_data(
     if save is not None:
         save_operating_point(save, predictor, stored, None if target_recall is None else scores.threshold, records)
     elif target_recall is not None:
-        say(f"Note: To use this threshold, add --threshold {scores.threshold:g}, or store it with --save MODEL.")
+        say(f"Note: To predict with the threshold of {scores.threshold:g}, store it by adding --save MODEL.")
     if report is not None:
         shared_plan, shared_findings = remove_local_paths(plan, missed_class_findings(scores, name) + findings, root)
         title = f"{source.resolve().name} on {root.resolve().name}, {name}"

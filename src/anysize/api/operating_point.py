@@ -9,7 +9,7 @@ from anysize.api.loading import is_onnx
 from anysize.data.dataset import Record
 from anysize.data.history import ImageHistory
 from anysize.errors import InputError
-from anysize.inference.options import apply_options
+from anysize.inference.options import apply_task_options
 from anysize.inference.predictor import Predictor
 from anysize.methods.settings import SemanticSettings
 from anysize.plan.files import PLAN_FILE, write_model
@@ -48,7 +48,7 @@ def save_operating_point(
 
     The tiling and the scale are stored too, since a threshold holds only for those that it was chosen with.
     """
-    used = apply_options(predictor.plan, {"threshold": chosen})
+    used = apply_task_options(predictor.plan, chosen, keep_outlines=True)
     history = stored.history
     if used.get_task().settings != stored.get_task().settings or chosen is not None:
         history = (history or ImageHistory()).with_calibration_images(records, keep_earlier=chosen is None)

@@ -59,7 +59,7 @@ def apply_options(plan: Plan, options: InferenceOptions) -> Plan:
     if unknown := [name for name in options if name not in known]:
         raise InputError(f"'{unknown[0]}' is not an inference option", suggest(unknown[0], known))
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None and name != "device"}
-    plan = _apply_task_options(plan, given.pop("threshold", None), given.pop("min_area", None))
+    plan = apply_task_options(plan, given.pop("threshold", None), given.pop("min_area", None))
     if "tile" in given or "stride" in given:
         if given.get("whole"):
             raise InputError("--whole uses no tiles", "Leave out either --whole, or --tile and --stride.")
@@ -82,7 +82,8 @@ def apply_options(plan: Plan, options: InferenceOptions) -> Plan:
     return plan.model_copy(update={"data": data, "inference": inference})
 
 
-def _apply_task_options(plan: Plan, threshold: Any, min_area: Any) -> Plan:
+def apply_task_options(plan: Plan, threshold: Any, min_area: Any = None, *, keep_outlines: bool = False) -> Plan:
+    """Set the threshold and the minimum area. Unless `keep_outlines`, a semantic threshold applies to every pixel."""
     settings, changes = plan.get_task().settings, {}
     keys = type(settings).model_fields
     if threshold is not None:
@@ -92,6 +93,8 @@ def _apply_task_options(plan: Plan, threshold: Any, min_area: Any) -> Plan:
             cause = "--threshold separates the foreground from the background, but this model has no background class"
             raise InputError(cause, "Leave it out. --scores writes each class's probability.")
         changes["score_threshold" if "score_threshold" in keys else "threshold"] = float(threshold)
+        if "outline_threshold" in keys and not keep_outlines:
+            changes["outline_threshold"] = None
         if "min_score" in keys:
             changes["min_score"] = min(settings.min_score, float(threshold))
     if min_area is not None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from anysize.geometry import Size, Window
+from anysize.io.disk_copy import ScratchRaster
 from anysize.methods.base import Method, Prediction
 from anysize.methods.settings import SemanticSettings
 from anysize.models.network import Network
@@ -116,10 +117,13 @@ class SemanticPrediction(Prediction):
         `on_scores` is called with each block's scores. Without it, prediction is faster and needs less memory.
         """
         region = region or Window.of(self.image.size)
-        blocks = self.class_blocks(region) if on_scores is None else self._label_by_scores(region, on_scores)
-        if (limit := self.settings.effective_min_area(self.area_scale)) is None:
-            return blocks
-        return remove_small_regions(blocks, self.image, region, self.schema, limit)
+        counted = ScratchRaster(self.image.size, np.uint8) if self.settings.uses_hysteresis else None
+        if on_scores is None:
+            blocks = self.class_blocks(region, counted)
+        else:
+            blocks = self._label_by_scores(region, counted, on_scores)
+        limit = self.settings.effective_min_area(self.area_scale)
+        return remove_small_regions(blocks, self.image, region, self.schema, limit, counted)
 
     def score_blocks(self, region: Window) -> Iterator[ScoreBlock]:
         """Cover `region`, in any order, with blocks of scores whose labels are the likeliest classes."""
@@ -143,38 +147,41 @@ class SemanticPrediction(Prediction):
         ranked[background] = scores.min() - 1
         return probability, _to_indices(*best_class(ranked))
 
-    def _classify(self, scores: Tensor) -> np.ndarray:
-        if (threshold := self.settings.effective_threshold) is None:
+    def _classify(self, scores: Tensor, window: Window, counted: ScratchRaster | None) -> np.ndarray:
+        """Return the class indices in a window, and mark in `counted` the pixels that reach the higher threshold."""
+        if (threshold := self.settings.pixel_threshold) is None:
             return _to_indices(*best_class(scores))
         probability, labels = self.split_foreground(scores)
+        if counted is not None:
+            counted.write(window, probability.ge(self.settings.effective_threshold or 0).byte().cpu().numpy())
         labels[(probability < threshold).cpu().numpy()] = find_background(self.schema)
         return labels
 
     def _label_by_scores(
-        self, region: Window, on_scores: Callable[[ScoreBlock], None]
+        self, region: Window, counted: ScratchRaster | None, on_scores: Callable[[ScoreBlock], None]
     ) -> Iterator[tuple[Window, np.ndarray]]:
         for window in self._sweep.windows(region):
             with torch.no_grad():
                 scores = self._field.read(window)
             self._sample_doubts(window)
-            labels = self._classify(scores)
+            labels = self._classify(scores, window, counted)
             self._ignore_nodata(labels, window)
             on_scores(ScoreBlock(window, scores, labels))
             yield window, labels
 
-    def _read_classes(self, window: Window) -> np.ndarray:
+    def _read_classes(self, window: Window, counted: ScratchRaster | None) -> np.ndarray:
         if self.settings.effective_threshold is None:
             return _to_indices(*self._field.best(window))
-        return self._classify(self._field.read(window))
+        return self._classify(self._field.read(window), window, counted)
 
-    def class_blocks(self, region: Window) -> Iterator[tuple[Window, np.ndarray]]:
-        """Yield what `label_blocks` does, but before any minimum area is applied."""
+    def class_blocks(self, region: Window, counted: ScratchRaster | None = None) -> Iterator[tuple[Window, np.ndarray]]:
+        """Yield what `label_blocks` does, but before any region is removed."""
         for window, section, parts in self._sweep.panels(region):
             if window.left == section.left:
                 labels = np.empty(section.size, np.int16)
             with torch.no_grad():
                 for part in parts:
-                    labels[part.relative_to(section).slices] = self._read_classes(part)
+                    labels[part.relative_to(section).slices] = self._read_classes(part, counted)
                     self._sample_doubts(part)
             self._ignore_nodata(labels[window.relative_to(section).slices], window)
             if window.right == section.right:

@@ -26,12 +26,26 @@ class SemanticSettings(Settings):
     """The threshold that validation chose. None means the likeliest class."""
     calibrated_min_area: PositiveFloat | None = None
     """The minimum area that validation chose, in pixels of the model's pixel size. `min_area` replaces it."""
+    outline_threshold: Share | None = None
+    """Regions that reach a higher threshold are outlined at this probability. Validation chooses it."""
     target_recall: _Recall | None = None
     """If set, validation chooses the highest threshold that flags this share of the images that have a region."""
 
     @property
     def effective_threshold(self) -> float | None:
         return self.calibrated_threshold if self.threshold is None else self.threshold
+
+    @property
+    def pixel_threshold(self) -> float | None:
+        """The probability at a region's outline. Only pixels that reach `effective_threshold` count for its area."""
+        threshold = self.effective_threshold
+        return (
+            threshold if threshold is None or self.outline_threshold is None else min(threshold, self.outline_threshold)
+        )
+
+    @property
+    def uses_hysteresis(self) -> bool:
+        return self.pixel_threshold != self.effective_threshold
 
     def is_calibrated_as(self, stored: Self) -> bool:
         """Return whether a value is in effect that validation chose, given the model's own settings."""

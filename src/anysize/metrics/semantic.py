@@ -54,6 +54,8 @@ class SemanticScores(Scores):
     min_area: float | str | None = None
     """In pixels, or as text with its unit."""
     calibrated: dict[str, Any] = field(default_factory=dict)
+    outline_threshold: float | None = None
+    """The probability at the regions' outlines, if it is below the threshold."""
 
     def calibration(self) -> dict[str, Any]:
         return self.calibrated
@@ -119,6 +121,7 @@ class SemanticScores(Scores):
             | {"pixels": int(row.sum())}
             for index, row in enumerate(self.matrix)
         ]
+        metrics["outline_threshold"] = self.outline_threshold
         return {**metrics, "min_area": self.min_area, "per_class": key_by_class_name(self.schema, per_class)}
 
     def _summary_labels(self) -> dict[str, str]:
@@ -129,6 +132,8 @@ class SemanticScores(Scores):
         labels["pixel_accuracy"] = "Pixel accuracy"
         if self.threshold is not None:
             labels["threshold"] = "Threshold"
+        if self.outline_threshold is not None:
+            labels["outline_threshold"] = "Threshold of the outlines"
         if self.min_area is not None:
             labels["min_area"] = "Minimum area" if isinstance(self.min_area, str) else "Minimum area, px"
         return labels

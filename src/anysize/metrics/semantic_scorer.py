@@ -26,6 +26,7 @@ from anysize.metrics.thresholds import (
     DEFAULT_THRESHOLD,
     FINE_THRESHOLDS,
     MIN_AREAS,
+    OperatingPoint,
     PooledCounts,
     ThresholdChoice,
     ThresholdCounts,
@@ -58,7 +59,7 @@ class SemanticScorer(Scorer):
         self._defers = self._background is not None and self._chooses
         self._defers &= self._chooses_area or not self._is_threshold_given
         given = [] if settings.effective_threshold is None else [settings.effective_threshold]
-        self._levels = np.union1d(FINE_THRESHOLDS, given)
+        self._levels = np.union1d(FINE_THRESHOLDS, [*given, settings.outline_threshold or DEFAULT_THRESHOLD])
         self._thresholds = COARSE_THRESHOLDS
         """The thresholds at which each image is counted."""
         if self._defers:
@@ -121,16 +122,17 @@ class SemanticScorer(Scorer):
         steps = self._to_steps(self._thresholds)
         return count_at_thresholds(truth, stored.foreground, stored.levels, region, self._background, steps, areas)
 
-    def _choose(self, images: Sequence[ThresholdCounts]) -> tuple[int, int]:
-        """Return the indices of the threshold and of the minimum area."""
+    def _choose(self, images: Sequence[ThresholdCounts]) -> OperatingPoint:
         usual = np.flatnonzero(np.isin(self._thresholds, COARSE_THRESHOLDS))
         if self._is_threshold_given:
             usual = np.flatnonzero(self._thresholds == self._settings.threshold)
-        best, area = PooledCounts([image.at(usual) for image in images]).choose_best(self._thresholds[usual])
+        best, area, uses_hysteresis = PooledCounts([image.at(usual) for image in images]).choose_best(
+            self._thresholds[usual]
+        )
         by_recall = None
         if self._target_recall is not None and not self._is_threshold_given:
             by_recall = PooledCounts(images).choose_by_recall(self._target_recall, area)
-        return int(usual[best]) if by_recall is None else by_recall, area
+        return OperatingPoint(int(usual[best]) if by_recall is None else by_recall, area, uses_hysteresis)
 
     def choose_for_deferred(
         self, all_gather: Callable[[Any], list[Any]], sources: Mapping[str, tuple[int, int]]
@@ -141,10 +143,11 @@ class SemanticScorer(Scorer):
         if not (names := [name for name in sources if name in counts]):
             return {}
         images = [counts[name] for name in names]
-        pooled, (index, area) = PooledCounts(images), self._choose(images)
+        pooled, (index, area, uses_hysteresis) = PooledCounts(images), self._choose(images)
 
         def flag(keep: np.ndarray) -> np.ndarray:
-            return pooled.is_flagged[:, *self._choose([images[index] for index in np.flatnonzero(keep)])]
+            point = self._choose([images[index] for index in np.flatnonzero(keep)])
+            return pooled.is_flagged[:, point.threshold, point.area]
 
         units = Resampling([sources[name] for name in names]).units
         self._choice = ThresholdChoice(
@@ -155,6 +158,8 @@ class SemanticScorer(Scorer):
             threshold = None
         if self._calibrate:
             changes = {"calibrated_threshold": threshold, "calibrated_min_area": float(MIN_AREAS[area]) or None}
+            if not self._is_threshold_given:
+                changes["outline_threshold"] = DEFAULT_THRESHOLD if uses_hysteresis else None
             self._calibrated = {f"semantic.{key}": value for key, value in changes.items()}
         else:
             changes = {"threshold": threshold}
@@ -169,9 +174,10 @@ class SemanticScorer(Scorer):
         region, schema, threshold = record.region, self._schema, self._settings.effective_threshold
         stored, truth = self._predict(name, region, prediction, labels)
         image, classes = stored.image, len(schema.classes)
-        blocks = stored.class_blocks(region, None if threshold is None else self._to_steps(threshold), schema)
-        if (limit := self._settings.effective_min_area(stored.area_scale)) is not None:
-            blocks = remove_small_regions(blocks, image, region, schema, limit)
+        outline, limit = self._settings.pixel_threshold, self._settings.effective_min_area(stored.area_scale)
+        blocks = stored.class_blocks(region, None if outline is None else self._to_steps(outline), schema)
+        counted = stored.reaching(self._to_steps(threshold)) if self._settings.uses_hysteresis else None
+        blocks = remove_small_regions(blocks, image, region, schema, limit, counted)
         predicted, matrix = make_class_raster(image.size, schema), np.zeros((classes, classes), np.int64)
         for window, indices in blocks:
             predicted.write(window, indices)
@@ -201,6 +207,7 @@ class SemanticScorer(Scorer):
             cells,
             limit and (limit.text if limit.dimensions else limit.value),
             self._calibrated,
+            self._settings.outline_threshold if self._settings.uses_hysteresis else None,
             threshold=threshold,
             choice=self._choice,
             outcomes={name: image.outcome for name, image in self._statistics.items()},

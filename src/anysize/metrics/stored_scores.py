@@ -13,6 +13,7 @@ import torch
 from anysize.geometry import Window
 from anysize.io.atomic import report_write_errors
 from anysize.io.disk_copy import ScratchRaster
+from anysize.io.views import MappedRaster
 from anysize.methods.pixels import ScoreBlock, SemanticPrediction
 from anysize.structures import IGNORE, Schema
 from anysize.structures.raster import Raster
@@ -65,6 +66,10 @@ class StoredScores(NamedTuple):
             if on_scores is not None:
                 on_scores(block)
         return stored
+
+    def reaching(self, step: int) -> Raster:
+        """Return a raster that is 1 at the pixels that reach the threshold whose level is `step`."""
+        return MappedRaster(self.levels, lambda levels: (levels >= step).view(np.uint8))
 
     def class_blocks(self, region: Window, step: int | None, schema: Schema) -> Iterator[tuple[Window, np.ndarray]]:
         """Yield the int16 class indices at the threshold whose level is `step`, or else the likeliest classes."""

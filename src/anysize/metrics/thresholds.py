@@ -38,6 +38,14 @@ class ThresholdChoice(NamedTuple):
     """If it was chosen earlier, how many of the images had a part in that."""
 
 
+class OperatingPoint(NamedTuple):
+    """The indices of a threshold and of a minimum area, and whether outlines stay at the default threshold."""
+
+    threshold: int
+    area: int = 0
+    uses_hysteresis: bool = False
+
+
 class Kept(IntEnum):
     """What is counted at each operating point. FOUND counts labelled objects, and CORRECT predicted ones."""
 
@@ -122,16 +130,17 @@ class PooledCounts:
             recalls.append(self.kept[:, :, area, Kept.FOUND].sum(axis=0) / self.totals[:, 0].sum())
         return min(int(np.flatnonzero(recall >= min(target - 1e-9, recall.max()))[-1]) for recall in recalls)
 
-    def choose_best(self, thresholds: np.ndarray) -> tuple[int, int]:
-        """Return the indices of the threshold and the minimum area that serve a semantic model best.
+    def choose_best(self, thresholds: np.ndarray) -> OperatingPoint:
+        """Return the threshold and the minimum area that serve a semantic model best.
 
         The measure is IoU, a little of the regions' F1 and, as far as there are images without any region, the
-        image-level recall less the false-alarm rate.
+        image-level recall less the false-alarm rate. With such images, a higher threshold may only drop regions, and
+        leave the outlines of the others as they are.
         """
         default = int(np.abs(thresholds - DEFAULT_THRESHOLD).argmin())
         is_labelled = self.totals[:, 0] > 0
         if not is_labelled.any():
-            return default, 0
+            return OperatingPoint(default)
         found, predicted, correct, pixels, correct_pixels = np.moveaxis(self.kept[is_labelled], -1, 0)
         objects, labelled_pixels = self.totals[is_labelled].T[:, :, None, None]
         recall, precision = found / objects, correct / np.maximum(predicted, 1)
@@ -142,32 +151,44 @@ class PooledCounts:
         # The best operating point of a model that is no better than a constant would fit noise, and hide its failure.
         gain = len(objects) * iou + background_iou - 1 + labelled_pixels.sum() / self._scored
         if len(thresholds) > 1 and (len(objects) * iou[default, 0] < _MIN_IOU or gain[default, 0] <= 0):
-            return default, 0
-        value = iou + background_iou / len(objects) + _REGION_WEIGHT * f1.mean(axis=0)
+            return OperatingPoint(default)
+        overlap = iou + background_iou / len(objects)
+        value = overlap + _REGION_WEIGHT * f1.mean(axis=0)
         positives, negatives = self.is_flagged[self.is_positive], self.is_flagged[self.is_negative]
+        uses_hysteresis = np.zeros(value.shape, bool)
         if min(len(positives), len(negatives)) >= _MIN_IMAGES_OF_EACH_KIND:
+            uses_hysteresis = (overlap <= overlap[default]) | (thresholds < DEFAULT_THRESHOLD)[:, None]
+            value[default:] += np.maximum(overlap[default] - overlap[default:], 0)
             weight = _IMAGE_WEIGHT * min(2 * len(negatives) / (len(positives) + len(negatives)), 1)
             # A change from the default counts for one standard error less than these images show.
             changes = (
                 (flags != flags[:, default, 0, None, None]).mean(axis=0) / len(flags)
                 for flags in (positives, negatives)
             )
-            value += weight * (_smooth(positives.mean(axis=0) - negatives.mean(axis=0)) - np.sqrt(sum(changes)))
+            measured = positives.mean(axis=0) - negatives.mean(axis=0)
+            separation = _smooth(measured, thresholds)
+            # A lower threshold widens every outline, so a larger margin alone is no reason for it.
+            separation[:default] = np.minimum(separation, separation[default] + measured - measured[default])[:default]
+            value += weight * (separation - np.sqrt(sum(changes)))
         for steps in np.ix_(np.abs(np.arange(len(thresholds)) - default), np.arange(value.shape[1])):
             value -= _COST_OF_CHANGE * (steps > 0) + _COST_PER_STEP * steps
         # New images have smaller objects than the smallest of a few, so the limit is at most a quarter of a usual size.
         is_usual = (self.labelled >= _MIN_KEPT_SHARE * self.totals[:, :1]).all(axis=0)
         value[:, max(is_usual.sum() - 2, 1) :] = -np.inf
         threshold, area = np.unravel_index(value.argmax(), value.shape)
-        return int(threshold), int(area)
+        return OperatingPoint(int(threshold), int(area), bool(uses_hysteresis[threshold, area]))
 
 
-def _smooth(values: np.ndarray) -> np.ndarray:
-    """Average neighbouring operating points (T, A). That prefers one with a margin to one that just fits the images."""
-    for _ in range(2):
-        padded = np.pad(values, ((1, 1), (0, 0)), mode="edge")
-        values = ((padded[:-2] + 2 * padded[1:-1] + padded[2:]) / 4).T
-    return values
+def _smooth(values: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+    """Average neighbouring operating points (T, A). That prefers one with a margin to one that just fits the images.
+
+    Along the thresholds, it gives the values that would be expected if each image's logit had logistic noise.
+    """
+    odds = thresholds / np.maximum(1 - thresholds, 1e-9)
+    between = np.sqrt(odds[1:] * odds[:-1])
+    values = np.diff(between / (between + odds[:, None]), prepend=0, append=1) @ values
+    padded = np.pad(values, ((0, 0), (1, 1)), mode="edge")
+    return (padded[:, :-2] + 2 * padded[:, 1:-1] + padded[:, 2:]) / 4
 
 
 def cross_fit(

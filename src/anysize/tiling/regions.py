@@ -181,13 +181,23 @@ class Regions:
 
 
 def remove_small_regions(
-    blocks: Iterable[tuple[Window, np.ndarray]], image: Raster, region: Window, schema: Schema, limit: MinArea
+    blocks: Iterable[tuple[Window, np.ndarray]],
+    image: Raster,
+    region: Window,
+    schema: Schema,
+    limit: MinArea | None,
+    counted: Raster | None = None,
 ) -> Iterator[tuple[Window, np.ndarray]]:
     """Take the int16 class indices that cover `region`, and yield them without the regions that are under `limit`.
 
     Small regions that touch each other get the class that they share the longest boundary with. If they have no
     neighbour, they become background, where there is one. Regions of the background are never removed.
+    If `counted` is given, it holds 1 at the only pixels that count for a region's area, and a region needs at least one.
     """
+    if limit is None and counted is None:
+        yield from blocks
+        return
+    limit = limit or MinArea.parse("1")
     calibration, background = Calibration.of(image), find_background(schema)
     calibration.check(limit)
     classes, marked = (make_class_raster(image.size, schema) for _ in range(2))
@@ -199,7 +209,7 @@ def remove_small_regions(
     present = np.flatnonzero(is_present[:-1])
 
     def measure_share_of_limit(window: Window, labels: np.ndarray, count: int) -> np.ndarray:
-        starts, lengths, owners = find_row_runs(labels)
+        starts, lengths, owners = find_row_runs(labels if counted is None else labels * counted.read(window)[:, :, 0])
         rows, columns = np.divmod(starts, window.width)
         centres = np.stack([window.left + columns + lengths / 2, window.top + rows + 0.5], axis=1)
         shares = lengths / np.maximum(calibration.count_pixels(limit, centres), 1)

@@ -194,7 +194,9 @@ def _describe_method(plan: Plan, network: Network) -> tuple[str, dict[str, Any]]
         return "pixels", {
             "HAS_THRESHOLD": settings.effective_threshold is not None,
             "THRESHOLD": settings.effective_threshold,
-            "MIN_AREA": area.value if (area := settings.effective_min_area()) else 0,
+            "OUTLINE_THRESHOLD": settings.pixel_threshold,
+            "USES_HYSTERESIS": settings.uses_hysteresis,
+            "MIN_AREA": area.value if (area := settings.effective_min_area()) else int(settings.uses_hysteresis),
             "BACKGROUND": find_background(plan.labels),
             "GIVES_LOGITS": head.gives_logits,
         }

@@ -15,8 +15,10 @@ from anysize.interop.onnx.standalone.settings import (
     MIN_AREA,
     NAMES,
     NODATA_VALUE,
+    OUTLINE_THRESHOLD,
     RESCALES,
     THRESHOLD,
+    USES_HYSTERESIS,
     VALUE_DTYPE,
     VALUES,
 )
@@ -36,15 +38,20 @@ class Result(NamedTuple):
 class Model(BaseModel):
     def decode(self, image: WorkingImage) -> Result:
         indices = np.empty(image.source.size, np.int16)
+        if MIN_AREA:
+            is_counted = np.ones(image.source.size, bool)
         for window in split_into_rows(image.source.size):
             scores = read_scores(image, window)
             if HAS_THRESHOLD:
-                apply_threshold(scores)
+                probability = find_foreground_probability(scores)
+                scores[BACKGROUND] = np.where(probability >= OUTLINE_THRESHOLD, -np.inf, np.inf)
+                if USES_HYSTERESIS:
+                    is_counted[window.slices] = probability >= THRESHOLD
             indices[window.slices] = scores.argmax(axis=0)
         if MAY_HAVE_NODATA:
             indices[~image.source.valid(image.source.read())] = IGNORE
         if MIN_AREA:
-            remove_small_regions(indices)
+            remove_small_regions(indices, is_counted)
         values = np.array(VALUES, VALUE_DTYPE)
         if MAY_HAVE_NODATA:
             values = np.concatenate([values, np.full_like(values[:1], NODATA_VALUE)])
@@ -65,17 +72,16 @@ def read_scores(image: WorkingImage, window: Window) -> np.ndarray:
     return scores
 
 
-def apply_threshold(scores: np.ndarray) -> None:
-    """Make the background win exactly where the other classes together are less probable than THRESHOLD."""
+def find_foreground_probability(scores: np.ndarray) -> np.ndarray:
+    """Return the probability (h, w) of all classes but the background together."""
     shares = np.exp(scores - scores.max(axis=0)) if GIVES_LOGITS else scores
-    is_foreground = 1 - shares[BACKGROUND] / shares.sum(axis=0).clip(1e-12) >= THRESHOLD
-    scores[BACKGROUND] = np.where(is_foreground, -np.inf, np.inf)
+    return 1 - shares[BACKGROUND] / shares.sum(axis=0).clip(1e-12)
 
 
-def remove_small_regions(indices: np.ndarray) -> None:
-    """Give the regions under MIN_AREA, joined where they touch, the class that they share the longest boundary with."""
-    regions, _ = label_regions(indices, BACKGROUND)
-    is_small = (np.bincount(regions.ravel()) < MIN_AREA)[regions] & (regions > 0)
+def remove_small_regions(indices: np.ndarray, is_counted: np.ndarray) -> None:
+    """Give regions with fewer than MIN_AREA counted pixels the class that they share the longest boundary with."""
+    regions, found = label_regions(indices, BACKGROUND)
+    is_small = (np.bincount(regions[is_counted], minlength=len(found) + 1) < MIN_AREA)[regions] & (regions > 0)
     regions, found = label_regions(is_small.view(np.int8), 0)
     rows, columns = np.nonzero(is_small)
     owners, around = regions[rows, columns] - 1, np.pad(np.where(is_small, IGNORE, indices), 1, constant_values=IGNORE)

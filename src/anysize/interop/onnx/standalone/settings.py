@@ -60,7 +60,7 @@ GRAPH_MULTIPLE: int = 1
 GRAPH_NEEDS_PADDING = False
 
 THRESHOLD: float = 0.0
-"""The lowest score of an object or a point, or the lowest probability of a foreground pixel."""
+"""The lowest score of an object or a point, or the probability that a region must reach."""
 MIN_AREA: float = 0.0
 """The area of the smallest object or region, in pixels of the image."""
 BACKGROUND: int | None = None
@@ -68,6 +68,9 @@ BACKGROUND: int | None = None
 GIVES_LOGITS: bool = True
 """If false, the scores are proportional to the probabilities."""
 HAS_THRESHOLD = False
+OUTLINE_THRESHOLD: float = 0.0
+"""The probability at a region's outline. If it is below THRESHOLD, only pixels that reach that count for MIN_AREA."""
+USES_HYSTERESIS = False
 
 MIN_SCORE: float = 0.0
 """Objects with a lower score are dropped before duplicates are sought."""
