@@ -192,7 +192,7 @@ def remove_small_regions(
 
     Small regions that touch each other get the class that they share the longest boundary with. If they have no
     neighbour, they become background, where there is one. Regions of the background are never removed.
-    If `counted` is given, it holds 1 at the only pixels that count for a region's area, and a region needs at least one.
+    If `counted` is given, only the pixels at which it is 1 count for the area, and a region needs at least one.
     """
     if limit is None and counted is None:
         yield from blocks
