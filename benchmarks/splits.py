@@ -24,16 +24,17 @@ def split_nuts(source: Path, folder: Path) -> Path:
     return folder
 
 
-def split_openfield(project: Path, scratch: Path) -> None:
+def split_deeplabcut(project: Path, scratch: Path) -> None:
     """Copy the project into `scratch` as two: `test` has every fifth row, from the first, and `fit` the rest."""
-    (labels,) = project.glob("labeled-data/*/CollectedData*.csv")
+    (labels,) = project.rglob("CollectedData*.csv")
     with labels.open(newline="") as file:
         rows = list(csv.reader(file))
     header, rows = rows[:_HEADER_ROWS], rows[_HEADER_ROWS:]
-    for name, own in (("test", rows[::5]), ("fit", [row for index, row in enumerate(rows) if index % 5])):
+    for name, kept in (("test", rows[::5]), ("fit", [row for index, row in enumerate(rows) if index % 5])):
         target = scratch / name / labels.relative_to(project)
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.open("w", newline="") as file:
-            csv.writer(file).writerows(header + own)
-        for row in own:
+            csv.writer(file).writerows(header + kept)
+        for row in kept:
+            (scratch / name / row[0]).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(project / row[0], scratch / name / row[0])

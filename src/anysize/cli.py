@@ -56,7 +56,9 @@ Threshold = Annotated[
     float | None, Option(metavar="T", help="The lowest score that counts. Default: the one that validation chose.")
 ]
 MinArea = Annotated[str | None, Option(metavar="A", help="Drop smaller objects. In pixels, or as 20um2 or 5m2.")]
-Precision = Annotated[str | None, Option(metavar="P", help="fp32, fp16 or bf16. Default: half on a GPU.")]
+Precision = Annotated[
+    str | None, Option(metavar="P", help="fp32, fp16, bf16 or int16. Default: the fastest that was validated.")
+]
 
 
 def _print(result: Any, *, as_json: bool) -> None:

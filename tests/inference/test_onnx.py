@@ -391,7 +391,9 @@ def test_a_quantised_file_is_used_even_if_it_lost_its_metadata(semantic, tmp_pat
 
 
 def test_the_precision_of_training_does_not_carry_over_to_a_graph(semantic, onnx_calls, monkeypatch):
-    monkeypatch.setattr("anysize.plan.hardware.is_bf16_faster", lambda: True)
+    monkeypatch.setattr(
+        "anysize.plan.hardware.find_fastest_precision", lambda model, candidates: next(iter(candidates), "fp32")
+    )
     model = anysize.load(semantic)
     train = model.plan.train.model_copy(update={"precision": "bf16"})
     model.plan = model.plan.model_copy(update={"train": train, "automatic": ("train.precision",)})

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from anysize.ops.tuning import _Float32Matmuls
+from anysize.ops.precision import _Float32Matmuls
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

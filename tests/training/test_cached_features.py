@@ -68,7 +68,7 @@ def test_features_are_computed_once_and_found_again(dataset, tmp_path):
     backbone.register_forward_hook(lambda *_: calls.append(1))
     sampler = view_sampler(dataset, crop=(64, 112), may_flip=False)
     for _ in range(2):
-        cache = FeatureCache(backbone, sampler, tmp_path, torch.device("cpu"))
+        cache = FeatureCache(backbone, sampler, tmp_path, torch.device("cpu"), "fp32")
         cache.fill(None, World())
     sample = sampler.sample(0)
     cached = [maps.float() for maps in cache.read([sample.crop])]
@@ -78,7 +78,7 @@ def test_features_are_computed_once_and_found_again(dataset, tmp_path):
 
 def test_views_that_there_is_no_time_for_are_given_up(dataset, tmp_path):
     sampler = view_sampler(dataset, class_centred=0.5)
-    FeatureCache(PlainEncoder(1, widths=(4, 4)), sampler, tmp_path, torch.device("cpu")).fill(0, World())
+    FeatureCache(PlainEncoder(1, widths=(4, 4)), sampler, tmp_path, torch.device("cpu"), "fp32").fill(0, World())
     assert {sampler.sample(counter).crop.view for counter in range(20)} == {0}
 
 

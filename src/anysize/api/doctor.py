@@ -12,6 +12,7 @@ import torch
 from anysize.api.json_view import JsonView
 from anysize.io.scan_cache import count_cores
 from anysize.ops.flows import SINK_KERNELS
+from anysize.ops.precision import DTYPES, INT16_KERNELS
 from anysize.ops.transformer import (
     ADD_SCORES_KERNELS,
     BEST_SCORES_KERNELS,
@@ -22,7 +23,6 @@ from anysize.ops.transformer import (
 from anysize.ops.tuning import Kernels, describe_error
 from anysize.ops.winograd import WINOGRAD_KERNELS
 from anysize.plan.hardware import (
-    DTYPES,
     get_device_name,
     measure_speed,
     measure_usable_bytes,
@@ -62,8 +62,9 @@ _KERNELS: tuple[Kernels, ...] = (
     DEFORMABLE_KERNELS,
     ADD_SCORES_KERNELS,
     BEST_SCORES_KERNELS,
+    SINK_KERNELS,
+    INT16_KERNELS,
 )
-_KERNELS += (SINK_KERNELS,)
 _PATH = re.compile(r"""(?:(?<![\w:/])/|\b[A-Za-z]:[\\/]|\\\\|~[\\/])(?:[^\\/'"\n]+[\\/])+""")
 """The folders of an absolute path, which may have spaces in their names."""
 

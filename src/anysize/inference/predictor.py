@@ -26,9 +26,8 @@ from anysize.methods.base import Method
 from anysize.models.network import Network
 from anysize.ops.devices import make_contiguous_on_mps, upload
 from anysize.ops.memory import keep_freed_memory
-from anysize.ops.tuning import emulate_half_precision
+from anysize.ops.precision import use_precision
 from anysize.plan.hardware import (
-    DTYPES,
     explain_memory_errors,
     is_out_of_memory,
     pick_inference_precision,
@@ -71,11 +70,11 @@ class Predictor:
         self.plan, self.method, self.network, self.device = plan, plan.get_task().method, network, device
         # An exported graph has its own precision, so that of training does not carry over to it.
         asked = pick_precision(plan.inference.precision, device)
-        self._dtype = DTYPES[asked if network.is_exported else pick_inference_precision(plan, device)]
+        self._precision = asked if network.is_exported else pick_inference_precision(plan, device)
         self._input_size = partial(network.input_size, aligned=plan.inference.align)
         self._layout = TileLayout(plan, network.spec.multiple if plan.inference.align else 1)
         self._limit = MemoryLimit(plan.inference.memory, device, processes)
-        measure = partial(_measure_footprint, self.method, network, plan, device, self._dtype)
+        measure = partial(_measure_footprint, self.method, network, plan, device, self._precision)
         self._planner = MemoryPlanner(
             self._limit, network, self.method, measure, allow_batches=device.type != "cpu", scores=scores, kept=kept
         )
@@ -206,7 +205,7 @@ class Predictor:
         return pixels
 
     def _make_runner(self, network: Network, batch: int, *, replay: bool) -> "TileRunner":
-        return TileRunner(self.method, network, self.device, self._dtype, self._limit, batch, replay)
+        return TileRunner(self.method, network, self.device, self._precision, self._limit, batch, replay)
 
     def _rerun(self, reader: TileReader, window: Window, factor: int) -> Any:
         network = self.network if factor == 1 else self.network.with_higher_limits(factor)
@@ -232,7 +231,7 @@ class TileRunner:
         method: Method,
         network: Network,
         device: torch.device,
-        dtype: torch.dtype,
+        precision: str,
         limit: MemoryLimit,
         batch: int,
         replay: bool,
@@ -241,7 +240,7 @@ class TileRunner:
         self._limit, self._batch, self._graph = limit, batch, GraphReplay(tuned.features)
         if replay and device.type == "cuda" and is_tunable(network):
             tuned = shallow_copy(tuned, features=self._graph)
-        self._decode = partial(_decode, method, tuned, device, dtype)
+        self._decode = partial(_decode, method, tuned, device, precision)
 
     def run(self, reader: TileReader, windows: Sequence[Window]) -> list[Any]:
         """Return what `Method.decode` gives for each window."""
@@ -264,24 +263,21 @@ class TileRunner:
         return decoded
 
 
-def _decode(method: Method, network: Network, device: torch.device, dtype: torch.dtype, tiles: np.ndarray) -> list[Any]:
+def _decode(method: Method, network: Network, device: torch.device, precision: str, tiles: np.ndarray) -> list[Any]:
     """Call `Method.decode` on normalised tiles (N, H, W, C)."""
     inputs = torch.from_numpy(tiles)
     if device.type == "cuda":
         # A copy from pinned memory is asynchronous, so this thread does not wait for the device.
         inputs = inputs.pin_memory()
     inputs = make_contiguous_on_mps(upload(inputs, device).permute(0, 3, 1, 2))
-    is_half = dtype != torch.float32
-    with emulate_half_precision(device, dtype), torch.no_grad(), torch.autocast(device.type, dtype, is_half):
+    with use_precision(device, precision), torch.no_grad():
         return method.decode(network, inputs)
 
 
-def _measure_footprint(
-    method: Method, network: Network, plan: Plan, device: torch.device, dtype: torch.dtype
-) -> Footprint:
+def _measure_footprint(method: Method, network: Network, plan: Plan, device: torch.device, precision: str) -> Footprint:
     def decode_noise(size: Size) -> Any:
         noise = np.random.default_rng(0).standard_normal((1, *size, plan.input.network_channels), np.float32)
-        return _decode(method, network, device, dtype, noise)[0]
+        return _decode(method, network, device, precision, noise)[0]
 
     load_kernels(network)
     return Footprint.measure(network, decode_noise, aligned=plan.inference.align)

@@ -153,8 +153,7 @@ def fused_mlp(tokens: Tensor, first: nn.Linear, second: nn.Linear, *, gelu: bool
     """Compute `mlp` on tokens (..., C) with its kernel, or return None where the kernel would not be faster."""
     if not can_use_kernels(tokens) or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
         return None
-    # With wider vectors or matrix units, torch's matrix products are faster.
-    if not tokens.is_cpu or tokens.dtype != torch.float32 or torch.backends.cpu.get_cpu_capability() != "AVX2":
+    if not tokens.is_cpu or tokens.dtype != torch.float32:
         return None
     rows = tokens.flatten(0, -2)
     if len(rows) < MIN_MLP_ROWS_PER_THREAD * torch.get_num_threads() or not (kernel := MLP_KERNELS.choose(tokens)):
@@ -167,7 +166,14 @@ def _make_mlp_example(generator: torch.Generator) -> tuple:
     return *(torch.randn(shape, generator=generator) for shape in shapes), True
 
 
-MLP_KERNELS = Kernels("feed-forward layers", mlp, _make_mlp_example, cpu="anysize.ops.cpu.mlp:mlp")
+def _make_mlp_workload() -> tuple:
+    rows = 8 * MIN_MLP_ROWS_PER_THREAD * torch.get_num_threads()
+    return *map(torch.ones, ((rows, 192), (768, 192), (768,), (192, 768), (192,))), True
+
+
+MLP_KERNELS = Kernels(
+    "feed-forward layers", mlp, _make_mlp_example, _make_mlp_workload, 0.9, cpu="anysize.ops.cpu.mlp:mlp"
+)
 
 
 def class_scores(probabilities: Tensor, masks: Tensor, size: Size, window: Window) -> Tensor:

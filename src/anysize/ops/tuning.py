@@ -1,4 +1,4 @@
-"""Choosing how this machine computes an operation: by a custom kernel, by its PyTorch reference, or in float32."""
+"""Choosing how this machine computes an operation: by a custom kernel, or by its PyTorch reference."""
 
 import os
 import pkgutil
@@ -6,13 +6,15 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from anysize.ops.timing import measure_speedup
 
 _kernels_off = ContextVar("kernels_off", default=False)
 
@@ -41,12 +43,22 @@ class Kernels:
     `paths` maps a device type to "module:function", so that Numba and Triton are imported only when needed. On its
     first use on a device, a kernel is compared with `reference` on the arguments that `example` draws from a random
     generator. If it fails or differs, there is one warning and the kernel is not used.
+
+    Where torch's own operation may be faster, `workload` returns arguments of a typical size on which both are timed.
+    The kernel is then used on a CPU only if it is `min_speedup` times as fast.
     """
 
     def __init__(
-        self, name: str, reference: Callable[..., Any], example: Callable[[torch.Generator], tuple], **paths: str
+        self,
+        name: str,
+        reference: Callable[..., Any],
+        example: Callable[[torch.Generator], tuple],
+        workload: Callable[[], tuple] | None = None,
+        min_speedup: float = 1.0,
+        **paths: str,
     ) -> None:
         self.name, self.reference, self.example, self.paths = name, reference, example, paths
+        self._workload, self._min_speedup = workload, min_speedup
         self._checked: dict[tuple[torch.device, bool], Callable[..., Any] | None] = {}
         self._lock = threading.Lock()
 
@@ -60,7 +72,18 @@ class Kernels:
                 # A new thread does not inherit the caller's autocast, inference mode or checkpointing hooks.
                 with ThreadPoolExecutor(1) as thread:
                     self._checked[key] = thread.submit(self._load, *key).result()
-        return self._checked[key]
+            kernel = self._checked[key]
+            return kernel if kernel is not None and (not tensor.is_cpu or self._is_faster(kernel)) else None
+
+    def _is_faster(self, kernel: Callable[..., Any]) -> bool:
+        if (workload := self._workload) is None:
+            return True
+
+        def prepare() -> tuple[Callable[[], object], Callable[[], object]]:
+            arguments = workload()
+            return partial(self.reference, *arguments), partial(kernel, *arguments)
+
+        return measure_speedup(self.name, prepare) >= self._min_speedup
 
     def compare(self, kernel: Callable[..., Any], arguments: tuple, device: torch.device, gradients: bool) -> None:
         """Raise AssertionError unless `kernel` on `device` matches the reference on the CPU."""
@@ -109,47 +132,3 @@ def _evaluate(function: Callable[..., Any], arguments: tuple, device: torch.devi
         weights = torch.arange(result.numel(), device=device).cos().view(result.shape)
         results += torch.autograd.grad((result * weights).sum(), leaves)
     return [value.detach().cpu() for value in results]
-
-
-def emulate_half_precision(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
-    """Return a context that makes passes in bfloat16 or float16 usable on a CPU that has no instructions for them.
-
-    Without it, torch falls back to loops that are tens of times slower than float32. Elsewhere it does nothing.
-    """
-    if device.type != "cpu" or dtype == torch.float32:
-        return nullcontext()
-    check = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
-    is_native = torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, check)()
-    return nullcontext() if is_native else _Float32Matmuls(dtype)
-
-
-_aten = torch.ops.aten
-_ATTENTION = _aten._scaled_dot_product_flash_attention_for_cpu
-_MATMUL_OPS = {
-    *(_aten.convolution, _aten.convolution_backward, _aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm),
-    *(_ATTENTION, _aten._scaled_dot_product_flash_attention_for_cpu_backward),
-}
-
-
-class _Float32Matmuls(TorchDispatchMode):
-    """Multiplies half-precision tensors in float32 and rounds the result, as half-precision hardware does."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()
-        self._half = dtype
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        half, kwargs = self._half, kwargs or {}
-        if func.overloadpacket not in _MATMUL_OPS or args[0].dtype != half or "out" in kwargs:
-            return func(*args, **kwargs)
-        kwargs = {name: _cast(value, half, torch.float32) for name, value in kwargs.items()}
-        result = func(*(_cast(value, half, torch.float32) for value in args), **kwargs)
-        if isinstance(result, Tensor):
-            return result.to(half)
-        if func.overloadpacket is _ATTENTION:
-            return result[0].to(half), result[1]  # The log-sum-exp is float32 in every precision.
-        return tuple(_cast(value, torch.float32, half) for value in result)
-
-
-def _cast(value: Any, old: torch.dtype, new: torch.dtype) -> Any:
-    return value.to(new) if isinstance(value, Tensor) and value.dtype == old else value

@@ -55,7 +55,17 @@ def _make_example(generator: torch.Generator) -> tuple:
     return maps, weight / 17, bias, True  # 17 is about sqrt(32 * 9), which gives the output unit variance.
 
 
-WINOGRAD_KERNELS = Kernels("3x3 convolutions", direct_conv3x3, _make_example, cpu="anysize.ops.cpu.winograd:conv3x3")
+def _make_workload() -> tuple:
+    maps, weight = (
+        torch.ones(size).to(memory_format=torch.channels_last) for size in ((1, 64, 64, 64), (64, 64, 3, 3))
+    )
+    return maps, weight, torch.ones(64), True
+
+
+# The kernel is usually twice as fast. It is dropped only if it clearly loses, so that a busy moment changes no result.
+WINOGRAD_KERNELS = Kernels(
+    "3x3 convolutions", direct_conv3x3, _make_example, _make_workload, 0.8, cpu="anysize.ops.cpu.winograd:conv3x3"
+)
 
 
 def conv3x3(maps: Tensor, weight: Tensor, bias: Tensor | None = None, *, relu: bool = False) -> Tensor:

@@ -12,13 +12,12 @@ import psutil
 import torch
 
 from anysize.errors import InputError
-from anysize.plan.bfloat16 import is_bf16_faster
+from anysize.plan.cpu_precision import find_fastest_precision
 from anysize.plan.installation import explain_unused_gpu, find_missing_kernels
 from anysize.plan.plan import Plan
 from anysize.plan.settings import Precision
 from anysize.progress import say
 
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _WITHOUT_TENSOR_CORES = re.compile(r"GTX 16|MX[45]50|\bT(400|5[05]0|600|1000|1200|2000)\b")
 """On these Turing cards fp16 is no faster, and is reported to give NaN (pytorch issues 58123 and 77955)."""
 _GPU_LIBRARY_BYTES = 300_000_000
@@ -61,6 +60,8 @@ def _warn_of_unused_gpu() -> None:
 
 def pick_precision(precision: Precision, device: torch.device) -> str:
     """Return the key of `DTYPES` that `precision` stands for on `device`."""
+    if precision == "int16" and device.type != "cpu":
+        return "fp32"
     if precision != "auto":
         return precision
     if device.type != "cuda":
@@ -73,10 +74,10 @@ def pick_precision(precision: Precision, device: torch.device) -> str:
 
 
 def pick_inference_precision(plan: Plan, device: torch.device) -> str:
-    """A model that the planner had trained and validated in bf16 on a CPU also predicts in it, where that is faster."""
-    is_validated = plan.is_automatic("train.precision") and plan.train.precision == "bf16"
-    if is_validated and plan.inference.precision == "auto" and device.type == "cpu" and is_bf16_faster():
-        return "bf16"
+    """On a CPU, a model predicts in the precision that it was validated in, or a finer one, if that is faster."""
+    if plan.is_automatic("train.precision") and plan.inference.precision == "auto" and device.type == "cpu":
+        validated = {"bf16": ("bf16", "int16"), "int16": ("int16",)}
+        return find_fastest_precision(plan.model, validated.get(plan.train.precision, ()))
     return pick_precision(plan.inference.precision, device)
 
 

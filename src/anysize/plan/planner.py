@@ -10,7 +10,7 @@ from anysize.models.settings import ModelSettings
 from anysize.plan.keys import flatten_keys, validate_settings
 from anysize.plan.plan import FORMAT_VERSION, Plan
 from anysize.plan.request import Request, fit_class_names, fit_recipe
-from anysize.plan.rules import TASK_RULES, foundation, general, inputs, sparse, step_size
+from anysize.plan.rules import TASK_RULES, foundation, general, inputs, precision, sparse, step_size
 from anysize.plan.rules.base import ComputeBudget, Draft, Level, TrainingSetup, measure_budget
 
 
@@ -39,6 +39,7 @@ def make_plan(request: Request, dataset: Dataset) -> Plan:
     general.choose_crop_and_batch(draft, setup)
     step_size.fit_step_to_gpu(draft, setup)
     general.choose_inference(draft, setup)
+    precision.choose_cpu_precision(draft, setup)
     foundation.choose_cache(draft, setup)
     general.choose_duration(draft, setup)
     return _assemble_plan(draft, request, setup, notes)

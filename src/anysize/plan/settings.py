@@ -17,7 +17,7 @@ from pydantic import (
 from anysize.geometry import Resize, describe
 from anysize.settings import Settings, Share, SizeSetting
 
-Precision = Literal["auto", "fp32", "fp16", "bf16"]
+Precision = Literal["auto", "fp32", "fp16", "bf16", "int16"]
 
 
 class ParameterRule(Settings):
@@ -111,7 +111,7 @@ class TrainSettings(Settings):
     """Train Mask R-CNN against a mask and a box discriminator."""
     discriminators: DiscriminatorSettings = DiscriminatorSettings()
     precision: Precision = "auto"
-    """`auto` is mixed precision on a GPU (bf16 where it has it) and fp32 elsewhere. The planner may choose bf16."""
+    """`auto` is mixed precision on a GPU and fp32 elsewhere. `int16` serves a frozen vision transformer on a CPU."""
     device: str = "auto"
     """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` is a GPU if there is one."""
     devices: Annotated[int, Field(ge=1, le=64)] = 1
@@ -196,7 +196,7 @@ class InferenceSettings(Settings):
     tta_resize: Resize | None = None
     """The rule whose size or limits `tta_scales` multiply. None: `data.resize`."""
     precision: Precision = "auto"
-    """`auto` is half precision on a GPU that has it, and fp32 elsewhere."""
+    """`auto` is half precision on a GPU. On a CPU it follows what the planner chose for training, if that is faster."""
     memory: ByteSetting | None = None
     """The limit on the peak memory of the process, or of the GPU. None: the free memory."""
 

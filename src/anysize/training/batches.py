@@ -23,6 +23,8 @@ from anysize.io.scan_cache import count_cores
 from anysize.models.network import Network
 from anysize.models.parts import Backbone
 from anysize.ops.devices import get_memory_format
+from anysize.ops.precision import use_precision
+from anysize.plan.hardware import pick_precision
 from anysize.plan.plan import Plan
 from anysize.progress import bar, say
 from anysize.training.label_shift import remove_label_shift
@@ -97,7 +99,8 @@ class BatchLoader:
             self._sampler = ViewSampler(
                 views, cache.views, plan.augment, canvas, network.spec.multiple, seed, schedule, may_flip=may_flip
             )
-            self.cache = FeatureCache(network.backbone, self._sampler, folder / FEATURE_FOLDER, device)
+            precision = pick_precision(plan.train.precision, device) if device.type == "cpu" else "fp32"
+            self.cache = FeatureCache(network.backbone, self._sampler, folder / FEATURE_FOLDER, device, precision)
 
     def load(self, step: int, batch: int) -> _StepData:
         """Return a step's samples, and their batches of at most `batch`. Raises if most images cannot be read."""
@@ -175,8 +178,11 @@ class FeatureCache:
     Only the rows of a crop are read from a file.
     """
 
-    def __init__(self, backbone: Backbone, views: ViewSampler, folder: Path, device: torch.device) -> None:
+    def __init__(
+        self, backbone: Backbone, views: ViewSampler, folder: Path, device: torch.device, precision: str
+    ) -> None:
         self._backbone, self._views, self._folder, self._device = backbone, views, folder, device
+        self._precision = precision
         self.is_filled = False
         self._files: dict[int, list[Path]] = {}
         """For each prepared view, one file for each of the backbone's feature maps."""
@@ -226,7 +232,7 @@ class FeatureCache:
     def _compute(self, pixels: np.ndarray, files: list[Path]) -> None:
         """Run the backbone on one view (C, H, W), and store each feature map as (h, w, C) float16."""
         images = torch.from_numpy(pixels)[None].to(self._device, memory_format=get_memory_format(self._device))
-        with torch.no_grad():
+        with use_precision(self._device, self._precision), torch.no_grad():
             maps = self._backbone.eval()(images)
         for file, features in zip(files, maps, strict=True):
             stored = features[0].permute(1, 2, 0).clamp(-_MAX_FLOAT16, _MAX_FLOAT16).half().contiguous()

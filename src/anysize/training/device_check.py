@@ -23,9 +23,9 @@ from anysize.io.digest import value_digest
 from anysize.models.network import Network, build_network
 from anysize.models.registry import HEADS, NECKS, PartEntry, get_family, parse_model_name
 from anysize.ops.fields import Field
-from anysize.ops.tuning import describe_error, emulate_half_precision, plain
+from anysize.ops.precision import use_precision
+from anysize.ops.tuning import describe_error, plain
 from anysize.plan.hardware import (
-    DTYPES,
     explain_memory_errors,
     get_device_name,
     is_out_of_memory,
@@ -133,9 +133,9 @@ def _flatten(tensors: Any) -> Tensor:
 
 def _predict(plan: Plan, network: Network, images: Tensor, device: torch.device) -> list[Tensor]:
     """Predict an image of two tiles, and return the outputs for `images`: scores, or else those of `Head.dry_run`."""
-    predictor, dtype = Predictor(plan, network.eval(), device), DTYPES[plan.inference.precision]
+    predictor = Predictor(plan, network.eval(), device)
     predictor.predict(ArrayRaster(torch.cat(list(images), dim=2).permute(1, 2, 0).numpy())).to_labels()
-    with emulate_half_precision(device, dtype), torch.no_grad(), torch.autocast(device.type, dtype, dtype.itemsize < 4):
+    with use_precision(device, plan.inference.precision), torch.no_grad():
         images = images.to(device)
         tiles = predictor.method.decode(network, images)
         if isinstance(tiles[0], Field):

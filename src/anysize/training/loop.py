@@ -4,6 +4,7 @@ import gc
 import math
 import time
 from contextlib import ExitStack, closing, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from anysize.findings import ERRORS_IN_FULL, Finding, count, left_out
 from anysize.geometry import describe
 from anysize.metrics.base import Scores
 from anysize.models.network import Network
+from anysize.ops.timing import speedups
 from anysize.plan.files import WEIGHTS_FILE, load_weights, read_tensors, write_model, write_plan
 from anysize.plan.hardware import is_out_of_memory, keep_within_gpu_memory
 from anysize.plan.keys import merge_settings, nest_keys
@@ -29,6 +31,7 @@ from anysize.training import run
 from anysize.training.batches import BatchLoader
 from anysize.training.label_shift import adopt_label_shift
 from anysize.training.optimiser import rate_factor
+from anysize.training.precision_check import CHECK_SHARE, check_precision, needs_precision_check
 from anysize.training.signals import SignalGuard, Stopped
 from anysize.training.state import MAX_SCORING_SHARE, RunState, TrainingBudget, ValidationPoint
 from anysize.training.update import build_update
@@ -74,6 +77,7 @@ class Trainer:
         is_fold: bool = False,
     ) -> None:
         self._is_fold = is_fold
+        speedups.update(state.speedups)
         dataset = adopt_input(dataset, plan.input)
         self.plan = plan
         """The plan, with the thresholds that the best validation chose."""
@@ -125,6 +129,10 @@ class Trainer:
             self._loader.cache.delete()
         if state.best is not None and state.best.step != state.step:
             self._load_best_weights()
+        if needs_precision_check(self.plan):
+            self.plan = check_precision(self.plan, self._validator, partial(self._make_validator, "val"))
+            if self._world.is_main:
+                write_plan(self._folder, self.plan)
         scores = self._add_test_scores(self._best_scores or self._validator.score())
         self._report_lost_files()
         return scores
@@ -150,6 +158,7 @@ class Trainer:
         budget.saving_seconds = _SAVING_SAFETY_FACTOR * self._world.seconds_since(started) + _REPORT_SECONDS
         self._reserve_test_time()
         budget.drawing_seconds = _SECONDS_PER_PICTURED_IMAGE * min(len(validator.records), _USUAL_PICTURED_IMAGES)
+        budget.precision_seconds = CHECK_SHARE * budget.seconds if needs_precision_check(self.plan) else 0
         budget.choose_validation_count(validator.pixels)
 
     def _run_loop(self) -> None:
@@ -234,8 +243,9 @@ class Trainer:
             gc.collect()  # The tensors of the failed pass may be in reference cycles.
             say(f"Memory ran out, so each step now accumulates batches of {state.reduced_batch} in place of {batch}.")
 
-    def _make_validator(self, split: str) -> Validator:
-        return Validator(split, self.plan, self._network, self._dataset, self._loader.lost, self._device, self._world)
+    def _make_validator(self, split: str, plan: Plan | None = None) -> Validator:
+        plan = plan or self.plan
+        return Validator(split, plan, self._network, self._dataset, self._loader.lost, self._device, self._world)
 
     def _validate(self) -> float:
         """Score the current weights, save the run, and return the primary metric."""
@@ -337,7 +347,7 @@ class Trainer:
             return
         state, weights = self._state, self._network.state_dict()
         # The checkpoint comes first. If the process is then killed, resuming rewrites the other files from it.
-        saved_state = state.model_copy(update={"seconds": time.monotonic() - self._run_started})
+        saved_state = state.model_copy(update={"seconds": time.monotonic() - self._run_started, "speedups": speedups})
         run.write_checkpoint(self._folder, self._update.state_dict(), self.plan, saved_state)
         # Until there are best weights, the current ones are written, so that the run always opens as a model.
         if state.best is None or state.best.step == state.step:

@@ -11,7 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from anysize.distributed.world import World
 from anysize.models.network import Network
 from anysize.ops.memory import keep_freed_memory
-from anysize.plan.hardware import DTYPES, pick_precision
+from anysize.ops.precision import DTYPES
+from anysize.plan.hardware import pick_precision
 from anysize.plan.settings import TrainSettings
 from anysize.training.muon import Muon, is_hidden_matrix
 

@@ -116,6 +116,8 @@ class RunState(BaseModel):
     """The places that this round of mining shows again, and those that it has found so far."""
     label_shift: tuple[float, float] = (0.0, 0.0)
     """The (x, y) that is taken off the keypoints' targets, in the pixels of the source images."""
+    speedups: dict[str, float] = Field(default_factory=dict)
+    """The timings that chose between kernels. A resumed run keeps them, so that it computes as it did before."""
     finished: bool = False
 
     @property
@@ -160,6 +162,8 @@ class TrainingBudget:
         """The time that is reserved for the report's pictures."""
         self.test_seconds = 0.0
         """The time that is set aside for scoring the test split."""
+        self.precision_seconds = 0.0
+        """The time that is set aside for comparing bf16 with fp32."""
         self._mean_step_seconds = 0.0
 
     def choose_validation_count(self, pixels: int) -> None:
@@ -193,7 +197,7 @@ class TrainingBudget:
             state.done = min(state.step / self.steps, 1)
         else:
             reserved = self._validations_left() * (self._validation_seconds() + self.saving_seconds) + self.test_seconds
-            reserved += self.drawing_seconds
+            reserved += self.drawing_seconds + self.precision_seconds
             left = self.seconds - state.seconds - reserved
             if plateau:
                 left = min(left, _COOLDOWN * plateau.seconds - state.seconds)

@@ -15,7 +15,7 @@ from anysize.models.heads.dense import DenseHead
 from anysize.models.layers import BatchNorm
 from anysize.models.network import Network
 from anysize.ops.devices import get_memory_format, move_to_device, upload
-from anysize.ops.tuning import emulate_half_precision
+from anysize.ops.precision import emulate_half_precision
 from anysize.ops.winograd import conv3x3
 from anysize.plan.plan import Plan
 from anysize.training.batches import Batch, map_tensors

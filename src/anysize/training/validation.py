@@ -53,8 +53,9 @@ class Validator:
         device: torch.device,
         world: World,
     ) -> None:
-        inference = plan.inference.model_copy(update={"precision": plan.train.precision})
-        plan = plan.model_copy(update={"inference": inference})
+        if split == "val" or not plan.is_automatic("inference.precision"):
+            inference = plan.inference.model_copy(update={"precision": plan.train.precision})
+            plan = plan.model_copy(update={"inference": inference})
         self._predictor = Predictor(plan, network, device, processes=world.info.devices)
         self._split, self._network, self._dataset, self._lost, self._world = split, network, dataset, lost, world
         self._whole_split = dataset.test if split == "test" else dataset.splits[split]

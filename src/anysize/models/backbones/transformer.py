@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from anysize.geometry import Size, round_up
 from anysize.models.layers import is_same_size
 from anysize.ops.devices import make_constant
+from anysize.ops.precision import linear
 
 MAX_CHUNK_VALUES = 2**24
 """Attention biases and hidden layers are computed in chunks of at most this many values, or 64 MB in float32."""
@@ -56,11 +57,15 @@ class Mlp(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         if torch.compiler.is_exporting():  # A graph cannot loop over a number of chunks that depends on its input.
-            return self.fc2(F.gelu(self.fc1(tokens)))
+            return self._apply_layers(tokens)
         rows = tokens.flatten(0, -2)
         # Training keeps the hidden layer for the backward pass anyway.
         step = len(rows) if torch.is_grad_enabled() else MAX_CHUNK_VALUES // self.fc1.out_features
-        return concatenate([self.fc2(F.gelu(self.fc1(part))) for part in rows.split(step)], 0).view(tokens.shape)
+        return concatenate([self._apply_layers(part) for part in rows.split(step)], 0).view(tokens.shape)
+
+    def _apply_layers(self, rows: Tensor) -> Tensor:
+        hidden = F.gelu(linear(rows, self.fc1.weight, self.fc1.bias))
+        return linear(hidden, self.fc2.weight, self.fc2.bias)
 
 
 def concatenate(parts: list[Tensor], dim: int) -> Tensor:

@@ -26,6 +26,7 @@ import torch.nn.functional as F
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import lower_builtin, models, register_model, type_callable
 from torch import Tensor
 
@@ -34,8 +35,9 @@ njit: Any = numba.njit
 intrinsic: Any = extending.intrinsic
 
 LANES = 16
-PRODUCT_ROWS = 6
-"""The number of rows that `matmul` computes at a time. Their sums fill the registers of AVX2."""
+PRODUCT_ROWS = 8 if "+avx512f" in (numba.config.CPU_FEATURES or get_host_cpu_features()) else 6
+"""The number of rows that `matmul` computes at a time, which does not change its result. The sums of six fill the
+registers of AVX2. With AVX-512 a row is one register, and it takes eight to keep both multipliers busy."""
 _FLOATS, _INTEGERS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
 
 helper = njit(error_model="numpy", fastmath={"contract"}, forceinline=True, no_cpython_wrapper=True)
@@ -170,30 +172,88 @@ def exp(x: Any) -> Any:
     return if_greater(-87, x, 0, series * _low_bits_as_exponent(rounded))
 
 
-@njit(error_model="numpy", no_cpython_wrapper=True)
-def matmul(left: Any, right: Any, out: Any) -> None:
-    """Set out (M, N) to left (M, K) @ right (K, N), for matrices that fit the cache. N is a multiple of LANES."""
+@intrinsic
+def round_to_words(_: Any, low: Any, high: Any) -> Any:
+    """Round two vectors to 16-bit integers, and return them as the low and the high half of each lane's bits."""
+
+    def emit(builder: Any, *vectors: Any) -> Any:
+        low, high = (builder.bitcast(builder.fadd(v, _FLOATS([1.5 * 2**23] * LANES)), _INTEGERS) for v in vectors)
+        halves = builder.and_(low, _INTEGERS([0xFFFF] * LANES)), builder.shl(high, _INTEGERS([16] * LANES))
+        return builder.bitcast(builder.or_(*halves), _FLOATS)
+
+    return _VECTOR(low, high), _make_generator(emit)
+
+
+@intrinsic
+def _add_word_products(_: Any, sums: Any, left: Any, right: Any) -> Any:
+    """Multiply the 16-bit halves of each lane, and add both products to `sums`, whose bits are 32-bit integers."""
+
+    def emit(builder: Any, sums: Any, *factors: Any) -> Any:
+        # LLVM turns this pattern into one or two instructions, such as vpmaddwd or vpdpwssd.
+        short, long = (ir.VectorType(ir.IntType(bits), 2 * LANES) for bits in (16, 32))
+        products = builder.mul(*(builder.sext(builder.bitcast(factor, short), long) for factor in factors))
+        pairs = builder.add(*(_shuffle(builder, products, list(range(first, 2 * LANES, 2))) for first in (0, 1)))
+        return builder.bitcast(builder.add(builder.bitcast(sums, _INTEGERS), pairs), _FLOATS)
+
+    return _VECTOR(sums, left, right), _make_generator(emit)
+
+
+@intrinsic
+def _integers_to_floats(_: Any, vector: Any) -> Any:
+    return _VECTOR(vector), _make_generator(lambda builder, v: builder.sitofp(builder.bitcast(v, _INTEGERS), _FLOATS))
+
+
+@helper
+def _add_products(sums: Any, left: Any, right: Any, are_words: bool) -> Any:
+    return _add_word_products(sums, left, right) if are_words else sums + left * right
+
+
+@helper
+def _store_sums(out: Any, row: int, column: int, sums: Any, are_words: bool) -> None:
+    store(out, (row, column), _integers_to_floats(sums) if are_words else sums)
+
+
+@helper
+def _multiply(left: Any, right: Any, out: Any, are_words: bool) -> None:
     last = len(out) - 1
     for column in range(0, out.shape[1], LANES):
         # If M is not a multiple of PRODUCT_ROWS, the last row is computed several times.
         for r0 in range(0, last + 1, PRODUCT_ROWS):
-            r1, r2, r3 = min(r0 + 1, last), min(r0 + 2, last), min(r0 + 3, last)
-            r4, r5 = min(r0 + 4, last), min(r0 + 5, last)
-            s0 = s1 = s2 = s3 = s4 = s5 = splat(0)
+            r1, r2, r3, r4 = min(r0 + 1, last), min(r0 + 2, last), min(r0 + 3, last), min(r0 + 4, last)
+            r5, r6, r7 = min(r0 + 5, last), min(r0 + 6, last), min(r0 + 7, last)
+            s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = splat(0)
             for inner in range(len(right)):
                 row = load(right, (inner, column))
-                s0 += row * left[r0, inner]
-                s1 += row * left[r1, inner]
-                s2 += row * left[r2, inner]
-                s3 += row * left[r3, inner]
-                s4 += row * left[r4, inner]
-                s5 += row * left[r5, inner]
-            store(out, (r0, column), s0)
-            store(out, (r1, column), s1)
-            store(out, (r2, column), s2)
-            store(out, (r3, column), s3)
-            store(out, (r4, column), s4)
-            store(out, (r5, column), s5)
+                s0 = _add_products(s0, row, left[r0, inner], are_words)
+                s1 = _add_products(s1, row, left[r1, inner], are_words)
+                s2 = _add_products(s2, row, left[r2, inner], are_words)
+                s3 = _add_products(s3, row, left[r3, inner], are_words)
+                s4 = _add_products(s4, row, left[r4, inner], are_words)
+                s5 = _add_products(s5, row, left[r5, inner], are_words)
+                if PRODUCT_ROWS == 8:
+                    s6 = _add_products(s6, row, left[r6, inner], are_words)
+                    s7 = _add_products(s7, row, left[r7, inner], are_words)
+            _store_sums(out, r0, column, s0, are_words)
+            _store_sums(out, r1, column, s1, are_words)
+            _store_sums(out, r2, column, s2, are_words)
+            _store_sums(out, r3, column, s3, are_words)
+            _store_sums(out, r4, column, s4, are_words)
+            _store_sums(out, r5, column, s5, are_words)
+            if PRODUCT_ROWS == 8:
+                _store_sums(out, r6, column, s6, are_words)
+                _store_sums(out, r7, column, s7, are_words)
+
+
+@njit(error_model="numpy", no_cpython_wrapper=True)
+def matmul(left: Any, right: Any, out: Any) -> None:
+    """Set out (M, N) to left (M, K) @ right (K, N), for matrices that fit the cache. N is a multiple of LANES."""
+    _multiply(left, right, out, False)
+
+
+@njit(error_model="numpy", no_cpython_wrapper=True)
+def matmul_words(left: Any, right: Any, out: Any) -> None:
+    """Like `matmul`, for factors from `round_to_words`. The sums must fit 32-bit integers."""
+    _multiply(left, right, out, True)
 
 
 def pad_lanes(tensor: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ from anysize.formats.settings import DataSettings
 from anysize.geometry import Size
 from anysize.models.registry import get_family
 from anysize.models.settings import ModelSettings
-from anysize.plan.hardware import DTYPES, measure_speed, measure_usable_bytes, pick_device, pick_precision
+from anysize.ops.precision import DTYPES
+from anysize.plan.hardware import measure_speed, measure_usable_bytes, pick_device, pick_precision
 from anysize.plan.keys import BUDGETS, Section, flatten_keys, merge_settings, nest_keys, validate_settings
 from anysize.plan.settings import TrainSettings
 

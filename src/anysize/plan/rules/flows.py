@@ -11,7 +11,6 @@ from anysize.geometry import round_up
 from anysize.plan.rules.base import Choice, Choices, ComputeBudget, Draft, Level, TrainingSetup
 from anysize.plan.rules.general import CLIP_SPIKES, SHORT_RUN_BETAS, UNMEASURED
 from anysize.plan.rules.object_statistics import ObjectStatistics, round_scale
-from anysize.plan.rules.precision import choose_cpu_precision
 from anysize.structures.objects import find_covered
 
 _MANY_OBJECTS = 15
@@ -84,7 +83,6 @@ def choose_settings(draft: Draft, setup: TrainingSetup, objects: ObjectStatistic
         batch = min(max(round(10 * 96**2 / math.prod(crop)), 2), 20)
         choices["train.batch"] = Choice(batch, "In this budget, many small steps learn the fastest.")
     draft.choose(Level.TASK, choices)
-    choose_cpu_precision(draft, setup)
     if setup.is_short_run and setup.is_pretrained and setup.has_resnet and "train.optimizer" not in setup.requested:
         draft.choose(Level.SPECIAL_CASE, _choose_for_short_run(setup))
 

@@ -13,6 +13,7 @@ import numpy as np
 from anysize.data.dataset import Dataset
 from anysize.geometry import Size, round_up
 from anysize.models.settings import ModelSettings
+from anysize.plan.cpu_precision import measure_precision_speedup
 from anysize.plan.rules.base import Choice, ComputeBudget, Draft, Level, TrainingSetup
 from anysize.plan.rules.general import SHORT_RUN_BETAS
 from anysize.plan.settings import InferenceSettings, TrainSettings
@@ -114,8 +115,9 @@ def choose_view_count(
     if budget.gflops and budget.minutes:
         # The FLOPs of one view: each block has linear layers (24 * width) and attention (4 * tokens).
         operations = (layers[-1] + 1) * tokens * width * (24 * width + 4 * tokens)
-        count = _CACHING_TIME_SHARE * 60 * budget.minutes * _TRANSFORMER_EFFICIENCY * budget.gflops * 1e9 / operations
-        reason = f"At the measured {budget.gflops:g} GFLOP/s, caching them takes {_CACHING_TIME_SHARE:.0%} of the time."
+        gflops = budget.gflops * (1 if budget.on_gpu else measure_precision_speedup(model, train.precision))
+        count = _CACHING_TIME_SHARE * 60 * budget.minutes * _TRANSFORMER_EFFICIENCY * gflops * 1e9 / operations
+        reason = f"At the measured {gflops:.0f} GFLOP/s, caching them takes {_CACHING_TIME_SHARE:.0%} of the time."
     elif train.steps:
         trained_pixels = train.steps * train.batch * train.accumulate * train.processes * math.prod(crop)
         count = trained_pixels / _USES_PER_VIEW / view_pixels

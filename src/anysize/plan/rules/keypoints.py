@@ -17,7 +17,6 @@ from anysize.methods.settings import KeypointSettings
 from anysize.plan.rules.base import Choice, Choices, ComputeBudget, Draft, Level, TaskRules, TrainingSetup
 from anysize.plan.rules.general import UNMEASURED, find_foundation_obstacle
 from anysize.plan.rules.poses import choose_video_scale, find_unique_categories
-from anysize.plan.rules.precision import choose_cpu_precision
 from anysize.plan.rules.symmetry import disable_confusing_transforms
 from anysize.structures import Labels
 from anysize.structures.keypoints import Keypoints, PointNames
@@ -217,7 +216,6 @@ def _choose_grouping(draft: Draft, setup: TrainingSetup, points: KeypointStatist
     if any(len(channel) > 1 for channel in names.channels):
         cause = "keypoints.grouped needs a heatmap for each name, but data.keypoints merges some"
         raise InputError(cause, "Add --set keypoints.grouped=false.")
-    choose_cpu_precision(draft, setup)
     if math.isinf(points.direction_spread):
         choices["augment.rotate"] = Choice(0.9, "The objects hardly move, so unrotated crops would all be alike.")
     choices["keypoints.object_size"] = Choice(round(max(points.span, 4), 1), "This is a typical object's span.")
