@@ -257,7 +257,7 @@ def predict(
         model, inputs, out, track=track, animals=animals, **outputs, **existing, **_inference_options(locals())
     )
     if _is_main_process():
-        print(f"Wrote {written[0]}" if len(written) == 1 else f"Wrote {len(written)} files to {out}")
+        print(f"Wrote {written[0]}" if len(written) == 1 else f"Wrote the results to {out}")
 
 
 @app.command("import")

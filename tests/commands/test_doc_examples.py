@@ -165,13 +165,12 @@ def test_the_cell_tutorial_counts_and_measures(tmp_path, monkeypatch):
     assert names["whole"].mean_1.median() == pytest.approx(170, abs=10)
 
 
-def test_the_animal_tutorial_gives_each_distance(tmp_path, monkeypatch):
+def test_the_animal_tutorial_gives_the_distance_in_each_frame(tmp_path, monkeypatch):
     thoraxes = tutorial_data.write_flies(tmp_path / "flies")[:, :, list(tutorial_data.FLY).index("thorax")]
-    walked = follow_tutorial("animals", monkeypatch, steps=250, head="fpn", widths="[8,16,32]", width=24, crop=40)[
-        "walked"
-    ]
-    truth = np.linalg.norm(np.diff(thoraxes, axis=0), axis=-1).sum(axis=0)
-    assert sorted(walked) == pytest.approx(sorted(truth), rel=0.15)
+    names = follow_tutorial("animals", monkeypatch, steps=250, head="fpn", widths="[8,16,32]", width=24, crop=40)
+    truth = np.linalg.norm(thoraxes[:, 0] - thoraxes[:, 1], axis=-1)
+    errors = (names["distance"] - pd.Series(truth)).abs()
+    assert errors.count() > 0.9 * len(truth) and errors.median() < 1.5
 
 
 def test_the_building_tutorial_gives_square_metres(tmp_path, monkeypatch):
@@ -189,7 +188,7 @@ def test_the_inspection_tutorial_rejects_the_cracked_parts(tmp_path, monkeypatch
     summary = pd.read_csv("checked/summary.csv")
     assert set(summary.image[summary["count"] > 0]) == cracked
     chosen, final = capsys.readouterr().out.split("Split: ")[1:]
-    assert "With thresholds that the other images chose" in chosen and "threshold was chosen" not in final
+    assert "With a cross-validated threshold" in chosen and "threshold was chosen" not in final
     model = anysize.load("models/tiles")
     caught = [model.predict(f"new-parts/images/val/{name}").labels.any() for name in new]
     assert float(re.search(r"Image recall +([\d.]+)", final)[1]) == 100 * np.mean(caught)

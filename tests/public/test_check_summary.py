@@ -28,7 +28,7 @@ def test_clean_data_has_only_the_opening_lines_and_the_main_settings(tmp_path, c
     facts = read_facts(output)
     assert (facts["Task"], facts["Splits"], facts["Bands"]) == ("semantic", "train 8", "1 band of uint8")
     assert "images/0.png with masks/0.png" in facts["Layout"]
-    assert (facts["Empty"], facts["Left out"], facts["Ignored"]) == ("no image", "no image", "no label value")
+    assert (facts["Empty"], facts["Left out"], facts["Ignored"]) == ("none", "none", "none")
     assert facts["Pixel size"].startswith("unknown")
     assert "2 of its 8 training images are held out" in output
     assert not re.search("Note:|Warning:|Error:", output)
@@ -39,7 +39,7 @@ def test_the_opening_lines_name_a_pair_and_the_source_of_the_pixel_size(tmp_path
     draw(tmp_path, {"{}.png": photo, "{}.json": labelme("{}.png")})
     facts = read_facts(print_check(capsys, tmp_path, "--pixel-size", "0.65um"))
     assert facts["Example"] == "the image 0.png has its labels in 0.json"
-    assert (facts["Pixel size"], facts["Empty"]) == ("0.65um, from --pixel-size", "no image")
+    assert (facts["Pixel size"], facts["Empty"]) == ("0.65um, from --pixel-size", "none")
 
 
 def test_findings_come_by_weight_in_the_text_the_json_and_the_report(tmp_path, capsys):

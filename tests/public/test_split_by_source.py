@@ -253,6 +253,23 @@ def test_all_leaks_between_two_splits_are_one_warning(tmp_path):
     assert "2 val images (the same image: 1; near-duplicates: 1)" in message
 
 
+def test_evaluate_repeats_the_warning_and_says_what_it_leaves_out_of_new_data(tmp_path):
+    first, second = video(0, 2)
+    write(tmp_path / "data/train", {"x": first} | {number: photo(number) for number in range(8)})
+    write(tmp_path / "data/val", {"y": second, "w": photo(9)})
+    model = anysize.train(tmp_path / "data", out=tmp_path / "run", steps=1, pretrained=False)
+    (finding,) = model.evaluate(tmp_path / "data").findings
+    assert finding.message.startswith("1 of the 2 scored images are near-dup") and finding.files == (
+        "val/images/y.png",
+    )
+
+    write(tmp_path / "new/train", {number: photo(number) for number in range(20, 23)})
+    write(tmp_path / "new/val", {"z": photo(23)})
+    (finding,) = model.evaluate(tmp_path / "new").findings
+    assert finding.message == "Only the val split is scored. --split all adds the other 3 images."
+    assert not model.evaluate(tmp_path / "new", split="all").findings
+
+
 def test_many_photos_saved_under_one_name_are_no_copies(tmp_path):
     write_photos(tmp_path / "train", ["upload", *(f"upload ({number})" for number in range(1, 9))])
     write(tmp_path / "val", {f"upload ({number})": photo(number) for number in range(9, 12)})

@@ -25,7 +25,7 @@ def test_both_scores_are_those_of_evaluate(tmp_path, capsys, form, task, name, k
     val, test = (anysize.evaluate(run, data, split=split) for split in ("val", "test"))
     assert code == 0 and val[key] != test[key]
     for text in (said, page_text(run / "report.html")):
-        assert f"Validation {name} {val[key]:.2f}. This split chose the weights" in text
+        assert f"Validation {name} {val[key]:.2f}. This split was used to choose the weights" in text
         assert f"Test {name} {test[key]:.2f}. This score is independent" in text
     # The whole table is the same, so the threshold is the one that was stored.
     table = repr(test).partition("\n\n")[2].partition("  Images")[0]
@@ -53,7 +53,11 @@ def test_a_useless_test_split_costs_nothing_but_its_score(tmp_path, capsys, faul
     code, _, said = command(capsys, "train", data, "--out", run, "--steps", 1, *tiny())
     assert code == 0
     for text in (said, page_text(run / "report.html")):
-        assert "This split chose the weights" in text and "There is no test score" in text and "Test mIoU" not in text
+        assert (
+            "This split was used to choose the weights" in text
+            and "There is no test score" in text
+            and "Test mIoU" not in text
+        )
         assert fault in ("absent", "unlabelled") or "test split" in text.replace("There is no test", "")
 
 

@@ -114,9 +114,28 @@ def select_images(
         doubt = find_coverage_doubt(dataset, settings, may_change_task=False)
     # The remaining unused settings are the model's, which were meant for its training data.
     findings = [finding for finding in dataset.findings if not isinstance(finding, UnusedSetting)] + selection.findings
+    findings += _describe_scored_part(dataset, history, selection, split)
     if doubt:
         findings.append(Finding("warning", f"The scores may be too low, because {doubt.cause}. {doubt.remedy}"))
     return SelectedImages(settings, opened_split, dataset, history, selection, unscored, findings)
+
+
+def _describe_scored_part(
+    dataset: Dataset, history: ImageHistory | None, selection: Selection, split: str | None
+) -> list[Finding]:
+    """Repeat training's warning of related images, and say if only one split of new data is scored."""
+    findings, uses = [], (history or ImageHistory()).look_up(selection.records)
+    if related := tuple(record.name for record, use in zip(selection.records, uses, strict=True) if use.related):
+        message = (
+            f"{len(related):,} of the {count(len(uses), 'scored image')} are near-duplicates of training images, or "
+            "from the same source, so the scores may be higher than on new images."
+        )
+        findings.append(Finding("warning", message, related))
+    others = sum(images for name, images in dataset.found.items() if name != selection.split)
+    if split is None and selection.split in dataset.found and others and not any(use.is_known for use in uses):
+        message = f"Only the {selection.split} split is scored. --split all adds the other {count(others, 'image')}."
+        findings.append(Finding("note", message))
+    return findings
 
 
 def evaluate_data(
@@ -161,6 +180,8 @@ def evaluate_data(
         raise InputError(cause, f"Give images with {scores.noun}s too.", root)
     if target_recall is None and (earlier := count_calibration_images(plan, stored, history, records)):
         scores = replace(scores, choice=ThresholdChoice(earlier_images=earlier))
+    if target_recall is not None and (before := plan.get_task().settings.effective_threshold) is not None:
+        say(f"The target recall gives a threshold of {scores.threshold:g}. The model's was {before:g}.")
     if save is not None:
         save_operating_point(save, predictor, stored, None if target_recall is None else scores.threshold, records)
     elif target_recall is not None:

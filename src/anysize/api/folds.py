@@ -206,7 +206,7 @@ class CrossValidator:
             checkpoint, plan, state = {}, Plan.model_validate(settings), RunState()
             network = build_plan_network(plan)
             load_weights(network, read_tensors(self._start_path), self._start_path)
-        plan = resuming.record_data(state, plan, list_images(select_fold(dataset, fold)))
+        plan = resuming.record_data(state, plan, select_fold(dataset, fold))
         trained = train_run(world, PreparedRun(plan, dataset, network, state, checkpoint, fold), folder, started)
         schedule.finished = max(schedule.finished, index + 1)
         schedule.save(self._folder)

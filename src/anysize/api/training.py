@@ -38,7 +38,7 @@ from anysize.report.text import format_findings, format_run
 from anysize.training import resuming, run
 from anysize.training.device_check import find_fallback
 from anysize.training.signals import deliver_postponed_signal
-from anysize.training.state import RunState, list_images
+from anysize.training.state import RunState
 from anysize.training.transfer import initialise_network
 
 
@@ -198,7 +198,7 @@ def _prepare_run(arguments: _Arguments, module: Wrapped | None) -> tuple[Prepare
         checked = read_and_plan(replace(request, overrides=merge_settings(request.overrides, fallback)))
     say(f"{checked}\n")
     network, state = initialise_network(checked.plan), RunState()
-    plan = resuming.record_data(state, checked.plan, list_images(checked.dataset))
+    plan = resuming.record_data(state, checked.plan, checked.dataset)
     return PreparedRun(plan, checked.dataset, network, state), schedule and schedule.start_from(checked.plan)
 
 

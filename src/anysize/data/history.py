@@ -127,6 +127,8 @@ class ImageUse(NamedTuple):
     """The training and validation regions of an image that was split by region."""
     buffer: bool = False
     """Whether the image was in neither split, because it adjoins or overlaps images of both."""
+    related: bool = False
+    """Whether it is a near-duplicate of a training image, or from the same source."""
 
     @property
     def is_known(self) -> bool:
@@ -139,6 +141,7 @@ class ImageHistory(Settings):
     trained: _PackedDigests = ""
     held_out: _PackedDigests = ""
     buffer: _PackedDigests = ""
+    related: _PackedDigests = ""
     calibrated: _PackedDigests = ""
     """The images on which `evaluate --save` chose the threshold, in place of those that were held out."""
     regions: dict[str, tuple[Window, Window]] = Field(default_factory=dict)
@@ -146,7 +149,7 @@ class ImageHistory(Settings):
     """Whether some digests come from a checkpoint of format 1, and are of a file's checksum instead of its pixels."""
 
     def look_up(self, records: Sequence[Record]) -> list[ImageUse]:
-        trained, held_out, buffer = map(_unpack, (self.trained, self.held_out, self.buffer))
+        trained, held_out, buffer, related = map(_unpack, (self.trained, self.held_out, self.buffer, self.related))
         if not (trained or held_out or self.regions):
             return [ImageUse()] * len(records)
         uses = []
@@ -155,7 +158,9 @@ class ImageHistory(Settings):
             if self.has_checksums and record.image.is_file():
                 keys.add(short_digest(*format1_checksum(record.image)))
             regions = self.regions.get(digest)
-            uses.append(ImageUse(bool(keys & trained), bool(keys & held_out), regions, digest in buffer))
+            uses.append(
+                ImageUse(bool(keys & trained), bool(keys & held_out), regions, digest in buffer, digest in related)
+            )
         return uses
 
     def with_calibration_images(self, records: Sequence[Record], *, keep_earlier: bool) -> "ImageHistory":
@@ -169,8 +174,11 @@ class ImageHistory(Settings):
             return sum(digest in calibrated for digest in image_digests(records))
         return sum(use.held_out or use.regions is not None for use in self.look_up(records))
 
-    def add(self, images: Iterable[tuple[str, str, Window | None]]) -> "ImageHistory":
-        """Return the history after a run. Each image is its split or `buffer`, its digest, and its region or None."""
+    def add(self, images: Iterable[tuple[str, str, Window | None]], related: Sequence[Record] = ()) -> "ImageHistory":
+        """Return the history after a run. Each image is its split or `buffer`, its digest, and its region or None.
+
+        `related` are the scored images that are related to its training images.
+        """
         whole: dict[str, set[str]] = {"train": set(), "val": set(), "buffer": set()}
         parts: dict[str, dict[str, Window]] = {"train": {}, "val": {}}
         for split, digest, region in images:
@@ -185,6 +193,7 @@ class ImageHistory(Settings):
             trained=pack(trained),
             buffer=pack((_unpack(self.buffer) | whole["buffer"]) - trained - whole["val"]),
             held_out=pack((_unpack(self.held_out) - whole["train"] - regions.keys()) | whole["val"]),
+            related=pack(_unpack(self.related).union(image_digests(related)) - trained),
             regions=regions,
             has_checksums=self.has_checksums,
         )

@@ -159,8 +159,9 @@ def _hold_out_regions(images: Sequence[SurveyedImage], reader: LabelReader, shar
         train.append(reader.limit_to_region(image, train_region))
         val.append(reader.limit_to_region(image, val_region))
     part = sum(image.record.region.area for image in val) / sum(image.record.region.area for image in images)
-    message = f"The data has no validation split and only {count(len(images), 'image')}, so a strip of each, {part:.0%}"
-    return train, val, [Finding("note", f"{message} of the area, is held out.", topic="Splits")]
+    message = f"The data has no validation split and only {count(len(images), 'image')}, so a strip of "
+    message += f"{'each' if len(images) > 1 else 'it'}, {part:.0%} of the area, is held out."
+    return train, val, [Finding("note", message, topic="Splits")]
 
 
 def _make_overview(image: Raster, labels: Raster) -> np.ndarray:

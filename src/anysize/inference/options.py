@@ -84,8 +84,9 @@ def apply_options(plan: Plan, options: InferenceOptions) -> Plan:
 
 def apply_task_options(plan: Plan, threshold: Any, min_area: Any = None, *, keep_outlines: bool = False) -> Plan:
     """Set the threshold and the minimum area. Unless `keep_outlines`, a semantic threshold applies to every pixel."""
-    settings, changes = plan.get_task().settings, {}
+    settings = plan.get_task().settings
     keys = type(settings).model_fields
+    changes: dict[str, Any] = {}
     if threshold is not None:
         if not isinstance(threshold, Real) or not 0 <= float(threshold) <= 1:
             raise InputError(f"--threshold {threshold} is not a number from 0 to 1", "Give one such as 0.5.")
@@ -122,7 +123,7 @@ def _rescale_min_area(plan: Plan, scale: Any) -> Plan:
 def _check_pixel_size(given: str, stored: str | None) -> None:
     size = parse_pixel_size(given)
     if stored is None:
-        say("Note: The model has no pixel size, so --pixel-size only calibrates the outputs. --scale rescales inputs.")
+        say("Note: --pixel-size sets the measurements' units. Images are not rescaled, as the model has no pixel size.")
     elif not size.is_comparable(parse_pixel_size(stored)):
         cause = f"--pixel-size {given} is too far from the model's pixel size, {stored}, to rescale to"
         raise InputError(cause, "Check its unit. To predict without rescaling, add --scale 1.")

@@ -267,7 +267,7 @@ class OutputFolder:
             if not self._has_files(entry):
                 record.remove(entry.name)
         if entries:
-            say(f"Replacing the unedited predictions of another model in {self.path}.")
+            say(f"Replacing the unedited predictions in {self.path}, which another model or other settings made.")
         record.put("model", self.model)
         record.put(f"labels of {self.model}", self._writer.schema.model_dump(mode="json"))
         self._replaceable_model = None

@@ -44,7 +44,7 @@ class InstanceScores(Scores):
         "value": "Value",
         **_AP_LABELS,
         "objects": "Labelled",
-        "found": "Found",
+        "found": "Predicted",
     }
     noun: ClassVar = "object"
 

@@ -225,9 +225,9 @@ class Resampling:
     def describe(self, intervals: Mapping[str, Interval | None] | None = None) -> str:
         """Say how the intervals were found, and whether there are too few images to tell."""
         images, sources = count(self.images, "image"), count(self.sources, "source")
-        origin = images if self.sources == self.images else f"{images} from {sources} (videos, scenes or patients)"
+        origin = images if self.sources == self.images else f"{images} from {sources} (groups of related images)"
         if self.count < _MIN_UNITS:
-            return f"There are too few images to tell how far the scores may be off: {origin}."
+            return f"There are too few images to tell how precise the scores are: {origin}."
         text = f"The 95% confidence intervals come from resampling {origin}"
         if not self.is_by_source:
             text += (
@@ -238,9 +238,9 @@ class Resampling:
             text += "." if self.sources == self.images else ", a source at a time."
             if self.count < _FEW_UNITS:
                 noun = "images" if self.sources == self.images else "sources"
-                text += f" That is too few {noun} to tell the scores closely, or to show a failure that is rare."
+                text += f" That is too few {noun} for precise scores, or to show a rare failure."
         if self.sources < min(self.images, _FEW_UNITS):
-            text += " If the images are in fact unrelated, add --set data.group=none."
+            text += " `anysize check` shows the groups. If the images are unrelated, add --set data.group=none."
         if intervals and None in intervals.values():
             text += " A score without an interval rests on too few images to tell."
         return text

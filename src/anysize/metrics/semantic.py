@@ -106,8 +106,8 @@ class SemanticScores(Scores):
     def definition(self) -> str:
         return (
             "The pixels of all images are pooled at full resolution, except the ignored ones. "
-            "A score of 0/0 is shown as - and is left out of the means. A connected region is found, or is no "
-            "false alarm, if the other mask has its class on a tenth of its pixels."
+            "A score of 0/0 is shown as - and is left out of the means. A labelled region is found if the prediction "
+            "covers at least 10% of it. A predicted region is false if the labels cover less than 10% of it."
         )
 
     def _compute_metrics(self) -> dict[str, Any]:

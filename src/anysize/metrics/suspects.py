@@ -20,7 +20,12 @@ from anysize.structures import Schema
 from anysize.structures.objects import Objects
 from anysize.tiling.regions import find_background
 
-KIND_NAMES = {"missing": "missing", "shifted": "shifted", "wrong_class": "wrong class", "extra": "label on nothing"}
+KIND_NAMES = {
+    "missing": "missing label",
+    "shifted": "shifted label",
+    "wrong_class": "wrong class",
+    "extra": "label on nothing",
+}
 MIN_REPORTED_SCORE, _MIN_PRINTED_SCORE = 35, 60
 _USUAL_QUANTILE = 0.9
 _MIN_USUAL_STRENGTH = 0.25

@@ -9,6 +9,7 @@ from anysize.metrics.thresholds import ThresholdChoice
 _OBJECT_HEADINGS = {
     "labelled": "Labelled",
     "missed": "Missed",
+    "predicted": "Predicted",
     "false_alarms": "False",
     "recall": "Recall",
     "precision": "Precision",
@@ -49,13 +50,17 @@ def _tabulate(first: str, headings: dict[str, str], groups: Iterator[tuple[str, 
 
 def tabulate_objects(metrics: dict[str, Any], noun: str) -> list[list[str]]:
     headings = {key: heading for key, heading in _OBJECT_HEADINGS.items() if key in metrics["object_level"]}
+    if noun == "region":
+        # Regions merge and split, so a size's predicted and labelled areas are not those of the same things.
+        sizes = {name: group | {"area_error": None} for name, group in metrics["object_level"]["by_size"].items()}
+        metrics = metrics | {"object_level": metrics["object_level"] | {"by_size": sizes}}
     return _tabulate(f"{noun.capitalize()}s", headings, _list_groups(metrics, "object_level", "labelled"))
 
 
 def tabulate_images(metrics: dict[str, Any], noun: str) -> list[list[str]]:
-    headings = {"positives": "Images", "found": "Flagged", "recall": "Recall"}
-    headings |= {"negatives": "Images without", "false_alarms": "Flagged", "false_alarm_rate": "False-alarm rate"}
-    return _tabulate(f"With {noun}s", headings, _list_groups(metrics, "image_level", "positives"))
+    headings = {"positives": f"With {noun}s", "found": "Flagged", "recall": "Recall"}
+    headings |= {"negatives": f"Without {noun}s", "false_alarms": "Flagged", "false_alarm_rate": "False-alarm rate"}
+    return _tabulate("Images", headings, _list_groups(metrics, "image_level", "positives"))
 
 
 def describe_choice(choice: ThresholdChoice, metrics: dict[str, Any], noun: str) -> list[str]:
@@ -67,7 +72,7 @@ def describe_choice(choice: ThresholdChoice, metrics: dict[str, Any], noun: str)
     text = "The threshold was chosen on these same images, so the scores may be better than on new ones."
     if fitted := choice.cross_fitted:
         text += (
-            f" With thresholds that the other images chose, {fitted['found']:,} of "
+            f" With a cross-validated threshold, {fitted['found']:,} of "
             f"{count(fitted['positives'], 'image')} with {noun}s are flagged, and {fitted['false_alarms']:,} of "
             f"{fitted['negatives']:,} without."
         )

@@ -36,7 +36,7 @@ def describe_dataset(dataset: Dataset, plan: Plan) -> list[tuple[str, str]]:
     for label, fact in facts.items():
         texts = [finding.message for finding in dataset.findings if finding.topic == label]
         if label == "Ignored" and not (fact or texts):
-            fact = "no label value"
+            fact = "none"
         rows += [("" if number else label, text) for number, text in enumerate(filter(None, [fact, *texts]))]
     return rows
 
@@ -118,11 +118,11 @@ def _describe_empty(records: Sequence[Record], plan: Plan) -> str:
     filled = {record.ref for record in records if record.class_locations.keys() - {plan.labels.background}}
     if empty := len(images - filled):
         return f"{empty:,} of {count(len(images), 'image')}, in which nothing is marked"
-    return "no image"
+    return "none"
 
 
 def _describe_left_out(dataset: Dataset) -> str:
     images = sum(finding.images_left_out for finding in dataset.findings)
     unusable = {file for finding in dataset.findings if finding.level == "error" for file in finding.files}
     parts = [count(number, noun) for number, noun in ((images, "image"), (len(unusable), "unusable file")) if number]
-    return f"{' and '.join(parts)}; the reasons are below" if parts else "no image"
+    return f"{' and '.join(parts)}; the reasons are below" if parts else "none"

@@ -69,7 +69,7 @@ def explain_scores(scores: "RunScores", score_name: str, state: RunState) -> lis
     """Return a line on the validation score and one on the test score, which say how far each can be trusted."""
     chosen = "the weights and the threshold" if scores.validation.calibration() else "the weights"
     validation = f"Validation {score_name} {scores.validation.primary_metric:.2f}. "
-    validation += f"This split chose {chosen}, so its score may be too high."
+    validation += f"This split was used to choose {chosen}, so its score may be too high."
     if state.validation_part is not None:
         validation += " To keep to --minutes, only a part of it was scored."
     if scores.test is None:

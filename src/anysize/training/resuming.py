@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from anysize.data.dataset import Dataset
+from anysize.data.groups.leaks import LeakWarning
 from anysize.data.history import ImageHistory
 from anysize.data.inputs import adopt_input
 from anysize.data.open import open_dataset
@@ -121,10 +122,14 @@ def renew_spent_budget(state: RunState, plan: Plan, dataset: Dataset) -> str | N
     return f"The run had spent its budget, so it gets the same again for the changed data: {amount}."
 
 
-def record_data(state: RunState, plan: Plan, images: list[DataImage]) -> Plan:
-    """Store the images in `state`, and return the plan with them added to its history."""
+def record_data(state: RunState, plan: Plan, dataset: Dataset, images: list[DataImage] | None = None) -> Plan:
+    """Store the dataset's `images` in `state`, and return the plan with them added to its history."""
+    images = images or list_images(dataset)
     state.images, state.format1_checksums = images, {}
-    history = (plan.history or ImageHistory()).add(image.use for image in images)
+    leaks = [finding.related_to_training for finding in dataset.findings if isinstance(finding, LeakWarning)]
+    scored = [*dataset.splits["val"], *dataset.test]
+    related = [record for record in scored if any(record.name in names for names in leaks)]
+    history = (plan.history or ImageHistory()).add((image.use for image in images), related)
     return plan.model_copy(update={"history": history})
 
 
@@ -156,7 +161,7 @@ def reopen_data(state: RunState, plan: Plan, folder: Path) -> tuple[Plan, Datase
         state.validations, state.validation_part = [], None
     elif state.validation_part is not None:
         state.validation_part = _rename_part(state.validation_part, state.images, images)
-    return record_data(state, plan, images), dataset, findings
+    return record_data(state, plan, dataset, images), dataset, findings
 
 
 def _rename_part(part: dict[str, Window], before: Sequence[DataImage], now: Sequence[DataImage]) -> dict[str, Window]:

@@ -17,7 +17,7 @@ Group = list[list[int]]
 """The images of one source as a list of steps, ordered in time or space. A step is never divided between splits: it is
 an image with its copies, or one row or column of a mosaic."""
 
-STACK_EVIDENCE = "being planes of one file"
+STACK_EVIDENCE = "being frames or slices of one file"
 
 _MIN_SHOTS = 3
 _MIN_CERTAIN_SERIES = 16

@@ -348,7 +348,7 @@ def describe_holdout(names: Sequence[str], grouping: Grouping, holdout: Holdout,
     if evidence := [f"{kind} ({count(number, 'image')})" for kind, number in grouping.evidence.items() if number]:
         message = f"The images form {count(len(groups), 'group')} of related images, found by {'; '.join(evidence)}."
         if grouping.group_names:
-            message += f" The groups include {some(grouping.group_names, 4)}."
+            message += f" The names that group them include {some(grouping.group_names, 4)}."
         if not divided:
             message += " No group is in both training and validation."
         if rule == "auto":
@@ -364,7 +364,7 @@ def describe_holdout(names: Sequence[str], grouping: Grouping, holdout: Holdout,
         findings.append(Finding("note", message))
     if divided:
         message = (
-            "No whole group can be spared for validation, so validation uses consecutive images from "
+            "There are too few groups to hold out a whole one, so validation uses consecutive images from "
             f"{count(divided, 'group')}. Scores on a new video, scene or patient may be lower."
         )
         findings.append(Finding("note", message, topic="Splits"))

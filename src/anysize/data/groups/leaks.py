@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import combinations
 from typing import NamedTuple
 
@@ -28,12 +29,18 @@ class _Leak(NamedTuple):
     others: Sequence[str]
 
 
+@dataclass(frozen=True)
+class LeakWarning(Finding):
+    related_to_training: frozenset[str] = frozenset()
+    """The names of the scored images that are related to training images."""
+
+
 def find_leaks(splits: Mapping[str, Sequence[MeasuredImage]], rule: str) -> list[Finding]:
     """Return one warning for each two splits that share something. `rule` is `data.group`."""
     leaks = list(_find_equal_images(splits))
     if len(splits) > 1 and "train" in splits and rule not in ("image", "none"):
         leaks += [*_find_divided_stacks(splits), *_find_related_images(splits, rule)]
-    findings = []
+    findings: list[Finding] = []
     for first, second in dict.fromkeys(leak.splits for leak in leaks if leak.scored):
         found = [leak for leak in leaks if leak.splits == (first, second) and leak.scored]
         scored = dict.fromkeys(name for leak in found for name in leak.scored)
@@ -41,10 +48,11 @@ def find_leaks(splits: Mapping[str, Sequence[MeasuredImage]], rule: str) -> list
         details = "; ".join(f"{leak.shared}: {len(leak.scored):,}" for leak in found)
         message = (
             f"The {first} and {second} splits hold related images, which flatters the scores of "
-            f"{count(len(scored), f'{second} image')} ({details})."
+            f"{count(len(scored), f'{second} image')} ({details}). For fair scores, keep related images in one split."
         )
         # The scored images come first, since only the first few files are printed.
-        findings.append(Finding("warning", message, tuple(scored | others)))
+        related = frozenset(scored if first == "train" else ())
+        findings.append(LeakWarning("warning", message, tuple(scored | others), related))
     return findings
 
 

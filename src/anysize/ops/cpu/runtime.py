@@ -35,7 +35,7 @@ njit: Any = numba.njit
 intrinsic: Any = extending.intrinsic
 
 LANES = 16
-PRODUCT_ROWS = 8 if "+avx512f" in (numba.config.CPU_FEATURES or get_host_cpu_features()) else 6
+PRODUCT_ROWS = 8 if "+avx512f" in get_host_cpu_features() else 6
 """The number of rows that `matmul` computes at a time, which does not change its result. The sums of six fill the
 registers of AVX2. With AVX-512 a row is one register, and it takes eight to keep both multipliers busy."""
 _FLOATS, _INTEGERS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)

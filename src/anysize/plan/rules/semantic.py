@@ -59,7 +59,7 @@ def choose_model(draft: Draft, dataset: Dataset, scale: float, budget: ComputeBu
     widths = _get_class_widths(dataset) * scale
     if _are_mostly_thin(widths):
         thin = f"{(widths < _THIN_WIDTH).sum()} of {len(widths)} classes are under {_THIN_WIDTH} pixels wide"
-        reason = f"{thin}, so the head must decode at full resolution."
+        reason = f"{thin}, so the network must keep full resolution."
         if allow_large and budget.is_large:
             return Choice("unet-resnet50", f"{reason} {UNMEASURED}")
         return Choice("unet", reason)
