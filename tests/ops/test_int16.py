@@ -1,11 +1,15 @@
-"""The linear layer in 16-bit integers, against float64."""
+"""Linear layers and attention in 16-bit integers, against float64."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from anysize.models.backbones.vit import ViT
-from anysize.ops.precision import linear, use_precision
+from anysize.ops import timing
+from anysize.ops.cpu import attention
+from anysize.ops.linear import linear
+from anysize.ops.precision import use_precision
+from anysize.ops.transformer import fast_self_attention, self_attention
 
 CPU = torch.device("cpu")
 
@@ -44,3 +48,35 @@ def test_a_transformer_uses_it_only_when_asked_and_without_gradients():
         assert torch.equal(backbone(images)[0], exact)
         with torch.no_grad():
             assert 0 < (backbone(images)[0] - exact).norm() / exact.norm() < 1e-4
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_attention_is_close_to_float64_from_flat_to_sharp(seed):
+    torch.manual_seed(seed)
+    tokens = (1, 2, 16, 17)[seed] if seed < 4 else int(torch.randint(18, 700, ()))
+    qkv = torch.randn(2, tokens, 3, 1 + seed % 3, 32 * (1 + seed % 2))
+    qkv[:, :, 0] *= seed / 2
+    qkv[:, :, 2] = (qkv[:, :, 2] + 1) * 10 ** (2 * torch.randn(qkv.shape[4]))
+    expected = self_attention(qkv.double())
+    errors = (attention.self_attention(qkv) - expected).abs()
+    assert errors.any() and (errors <= 0.005 * qkv[:, :, 2].flatten(2).abs().amax(1, keepdim=True)).all()
+
+
+def test_attention_keeps_images_apart_and_keeps_what_is_not_a_number():
+    torch.manual_seed(0)
+    qkv = torch.randn(4, 21, 3, 1, 32)
+    for part in range(3):
+        qkv[part, 5, part, 0, 7] = torch.nan
+    output = attention.self_attention(qkv)
+    assert torch.equal(output.isnan(), self_attention(qkv.double()).isnan())
+    assert torch.equal(output[3:], attention.self_attention(qkv[3:]))
+    assert attention.self_attention(qkv.bfloat16()).dtype == torch.bfloat16
+
+
+def test_attention_in_float32_is_torch_s(monkeypatch):
+    monkeypatch.setitem(timing.speedups, "attention in int16", 2.0)
+    qkv = torch.randn(1, 40, 3, 2, 32)
+    with torch.no_grad():
+        assert torch.equal(fast_self_attention(qkv), self_attention(qkv))
+        with use_precision(CPU, "int16"):
+            assert torch.equal(fast_self_attention(qkv), attention.self_attention(qkv))

@@ -12,9 +12,11 @@ import torch
 from anysize.api.json_view import JsonView
 from anysize.io.scan_cache import count_cores
 from anysize.ops.flows import SINK_KERNELS
-from anysize.ops.precision import DTYPES, INT16_KERNELS
+from anysize.ops.linear import INT16_KERNELS
+from anysize.ops.precision import DTYPES
 from anysize.ops.transformer import (
     ADD_SCORES_KERNELS,
+    ATTENTION_KERNELS,
     BEST_SCORES_KERNELS,
     DEFORMABLE_KERNELS,
     MLP_KERNELS,
@@ -64,6 +66,7 @@ _KERNELS: tuple[Kernels, ...] = (
     BEST_SCORES_KERNELS,
     SINK_KERNELS,
     INT16_KERNELS,
+    ATTENTION_KERNELS[torch.float32],
 )
 _PATH = re.compile(r"""(?:(?<![\w:/])/|\b[A-Za-z]:[\\/]|\\\\|~[\\/])(?:[^\\/'"\n]+[\\/])+""")
 """The folders of an absolute path, which may have spaces in their names."""

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from anysize.models.custom import CustomBackbone
 from anysize.models.layers import BatchNorm
 from anysize.ops.devices import make_input_contiguous
+from anysize.ops.linear import linear
 from anysize.ops.tuning import can_use_kernels
 from anysize.ops.winograd import WINOGRAD_KERNELS, conv3x3, suits_winograd
 
@@ -74,6 +75,8 @@ def _tune_module(module: M) -> M:
         return module
     if is_3x3(module):
         return shallow_copy(module, _conv_forward=conv3x3)
+    if type(module) is nn.Linear:
+        return shallow_copy(module, forward=partial(_run_linear, module))
     children = {name: None if child is None else _tune_module(child) for name, child in module._modules.items()}
     if type(module).__module__ in _RESNET_MODULES:
         for number in (1, 2, 3):
@@ -110,6 +113,10 @@ def _fold_sequence(remaining: list[Any]) -> list[Layer]:
             layer = partial(_run_folded, layer, norm, relu=relu)
         layers.append(layer)
     return layers
+
+
+def _run_linear(layer: Any, tokens: Tensor) -> Tensor:
+    return linear(tokens, layer.weight, layer.bias)
 
 
 def _run_sequence(layers: Sequence[Layer], maps: Tensor) -> Tensor:

@@ -6,11 +6,8 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-
-from anysize.ops.tuning import Kernels
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "int16": torch.float32}
 """The type of the activations in each precision."""
@@ -29,22 +26,8 @@ def use_precision(device: torch.device, precision: str) -> Iterator[None]:
         _uses_int16.reset(token)
 
 
-def _make_linear_example(generator: torch.Generator) -> tuple:
-    # The values are small, so that rounding them stays within the tolerance of the comparison.
-    return tuple(torch.randn(shape, generator=generator) / 8 for shape in ((110, 64), (48, 64), (48,)))
-
-
-INT16_KERNELS = Kernels("int16 linear layers", F.linear, _make_linear_example, cpu="anysize.ops.cpu.linear:linear")
-
-
-def linear(tokens: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Return `F.linear`. In the precision `int16` and without gradients, its relative error is under 0.1%."""
-    if torch.compiler.is_compiling() or not _uses_int16.get() or torch.is_grad_enabled() or bias is None:
-        return F.linear(tokens, weight, bias)
-    if weight.shape[0] % 16 or weight.shape[1] % 32 or (kernel := INT16_KERNELS.choose(tokens)) is None:
-        return F.linear(tokens, weight, bias)
-    output: Tensor = kernel(tokens.flatten(0, -2), weight, bias)
-    return output.unflatten(0, tokens.shape[:-1])
+def uses_int16() -> bool:
+    return _uses_int16.get()
 
 
 def has_native_half(dtype: torch.dtype) -> bool:

@@ -1,6 +1,6 @@
-"""The operations of Swin and Mask2Former that have custom kernels, each defined by a reference in plain PyTorch.
+"""The operations of transformers that have custom kernels, each defined by a reference in plain PyTorch.
 
-They are window attention, deformable attention, the feed-forward block, and the step from query masks to class scores.
+They are three kinds of attention, the feed-forward block, and the step from Mask2Former's masks to class scores.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,17 +13,54 @@ from torch import Tensor, nn
 from anysize.geometry import Size, Window
 from anysize.ops.devices import make_constant
 from anysize.ops.fields import ResizedField, StoredField, best_class
+from anysize.ops.precision import uses_int16
 from anysize.ops.tuning import Kernels, can_use_kernels
 
 SHIFT_MASK_VALUE = -100.0
 """Swin adds this to the attention logit of two cells that share a window only because the shift wrapped round."""
 _MAX_KERNEL_TOKENS = 1 << 24
 """The CPU kernel for deformable attention stores token indices in float32, which is exact up to here."""
+_MAX_INT16_TOKENS = 2048
+"""Among more tokens, too much of the attention would be in weights that round to zero."""
 MIN_MLP_ROWS_PER_THREAD = 128
 """The feed-forward kernel splits only rows between threads. With fewer rows, torch's matmul is faster."""
 
 DeformableSampler = Callable[[Tensor, Tensor, Tensor], Tensor]
 """A function of the centres, offsets and logits of `deformable_attention`."""
+
+
+def self_attention(qkv: Tensor) -> Tensor:
+    """Return attention (N, T, heads * D) among all tokens, given their queries, keys and values (N, T, 3, heads, D)."""
+    return F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4)).transpose(1, 2).flatten(2)
+
+
+def fast_self_attention(qkv: Tensor) -> Tensor:
+    """Return `self_attention`. In the precisions `int16` and `bf16`, a CPU uses its kernel where that is faster."""
+    if not (can_use_kernels(qkv) and qkv.is_cpu) or torch.is_grad_enabled():
+        return self_attention(qkv)
+    is_suitable = (uses_int16() or qkv.dtype == torch.bfloat16) and qkv.shape[1] <= _MAX_INT16_TOKENS
+    kernel = ATTENTION_KERNELS[qkv.dtype].choose(qkv) if is_suitable and qkv.shape[4] % 32 == 0 else None
+    return (kernel or self_attention)(qkv)
+
+
+def _make_attention_example(generator: torch.Generator) -> tuple:
+    return (torch.randn(2, 37, 3, 2, 32, generator=generator) / 8,)
+
+
+def _make_attention_workload(dtype: torch.dtype) -> tuple:
+    return (torch.ones(1, 576, 3, 6, 64, dtype=dtype),)
+
+
+ATTENTION_KERNELS = {
+    dtype: Kernels(
+        f"attention in {name}",
+        self_attention,
+        _make_attention_example,
+        partial(_make_attention_workload, dtype),
+        cpu="anysize.ops.cpu.attention:self_attention",
+    )
+    for name, dtype in {"int16": torch.float32, "bf16": torch.bfloat16}.items()
+}
 
 
 def window_attention(qkv: Tensor, padding: Tensor, bias: Tensor, side: int, shift: int) -> Tensor:
@@ -153,7 +190,7 @@ def fused_mlp(tokens: Tensor, first: nn.Linear, second: nn.Linear, *, gelu: bool
     """Compute `mlp` on tokens (..., C) with its kernel, or return None where the kernel would not be faster."""
     if not can_use_kernels(tokens) or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
         return None
-    if not tokens.is_cpu or tokens.dtype != torch.float32:
+    if not tokens.is_cpu or tokens.dtype != torch.float32 or uses_int16():
         return None
     rows = tokens.flatten(0, -2)
     if len(rows) < MIN_MLP_ROWS_PER_THREAD * torch.get_num_threads() or not (kernel := MLP_KERNELS.choose(tokens)):

@@ -1,4 +1,4 @@
-"""How much faster than float32 the lower precisions are on this machine's CPU, by kind of network."""
+"""How fast each precision is on this machine's CPU, by kind of network."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -7,13 +7,16 @@ import torch
 import torch.nn.functional as F
 
 from anysize.models.settings import ModelSettings
-from anysize.ops.precision import has_native_half, linear, use_precision
+from anysize.ops.linear import linear
+from anysize.ops.precision import has_native_half, use_precision
 from anysize.ops.timing import measure_speedup
+from anysize.ops.transformer import fast_self_attention
 from anysize.ops.winograd import conv3x3
 
 _MIN_SPEEDUP = 1.15
 """A smaller gain is within the error of so short a measurement."""
 _CPU = torch.device("cpu")
+_TOKENS, _WIDTH = 576, 384
 
 
 def _make_convolution_step() -> Callable[[], object]:
@@ -29,14 +32,16 @@ def _make_convolution_step() -> Callable[[], object]:
 
 
 def _make_transformer_pass() -> Callable[[], object]:
-    """The attention and the feed-forward block of one layer of DINOv2-S, without gradients."""
-    tokens, first, second = torch.ones(1, 576, 384), torch.ones(1536, 384), torch.ones(384, 1536)
+    """One layer of DINOv2-S, without gradients."""
+    tokens = torch.ones(1, _TOKENS, _WIDTH)
+    qkv, projection, first = (torch.ones(factor * _WIDTH, _WIDTH) for factor in (3, 1, 4))
+    second = first.view(_WIDTH, -1)
 
     @torch.no_grad()
     def run() -> object:
-        heads = linear(tokens, first[:1152], first[:1152, 0]).unflatten(2, (3, 6, 64)).permute(2, 0, 3, 1, 4)
-        attended = F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
-        hidden = linear(F.layer_norm(tokens + attended, [384]), first, first[:, 0])
+        heads = linear(F.layer_norm(tokens, [_WIDTH]), qkv, qkv[:, 0]).unflatten(2, (3, -1, 64))
+        attended = linear(fast_self_attention(heads), projection, projection[0])
+        hidden = linear(F.layer_norm(tokens + attended, [_WIDTH]), first, first[:, 0])
         return linear(F.gelu(hidden), second, second[:, 0])
 
     return run
@@ -46,6 +51,26 @@ _WORKLOADS = {"resnet": _make_convolution_step, "vit": _make_transformer_pass}
 """By kind of backbone. The others keep float32: depthwise and windowed layers are not alike enough to these."""
 
 
+def count_layer_flops(tokens: float, width: int) -> float:
+    """A transformer's layer has linear layers (24 * width) and attention (4 * tokens)."""
+    return tokens * width * (24 * width + 4 * tokens)
+
+
+def _run_in(precision: str, work: Callable[[], object]) -> None:
+    with use_precision(_CPU, precision):
+        work()
+
+
+def measure_transformer_efficiency(precision: str) -> float:
+    """Return a frozen transformer's FLOP/s in `precision`, as a multiple of those of a float32 matrix product."""
+
+    def prepare() -> tuple[Callable[[], object], Callable[[], object]]:
+        matrix = torch.ones([round((count_layer_flops(_TOKENS, _WIDTH) / 2) ** (1 / 3))] * 2)
+        return partial(torch.mm, matrix, matrix), partial(_run_in, precision, _make_transformer_pass())
+
+    return measure_speedup(f"vit in {precision} against matmul", prepare)
+
+
 def measure_precision_speedup(model: ModelSettings, precision: str) -> float:
     """Return how many times faster `precision` is than float32 for this kind of model, or 1 if it does not apply."""
     kind = model.backbone["kind"]
@@ -53,13 +78,9 @@ def measure_precision_speedup(model: ModelSettings, precision: str) -> float:
     if kind not in _WORKLOADS or not applies:
         return 1.0
 
-    def run_in(name: str, work: Callable[[], object]) -> None:
-        with use_precision(_CPU, name):
-            work()
-
     def prepare() -> tuple[Callable[[], object], Callable[[], object]]:
         work = _WORKLOADS[kind]()
-        return partial(run_in, "fp32", work), partial(run_in, precision, work)
+        return partial(_run_in, "fp32", work), partial(_run_in, precision, work)
 
     return measure_speedup(f"{kind} in {precision}", prepare)
 

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from anysize.ops.linear import linear
+
 _POLYNOMIAL = 3.4445, -4.7750, 2.0315
 """Five Newton-Schulz iterations with these coefficients bring singular values from 0.002 up to between 0.6 and 1.2."""
 _ITERATIONS = 5
@@ -31,17 +33,18 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     if len(matrix) > matrix.shape[1]:
         return orthogonalise(matrix.T).T
     # Each iteration multiplies the matrix by a polynomial of its Gram matrix, so only that smaller one is updated.
-    gram = matrix @ matrix.T
+    # Both the Gram matrix and its polynomials are symmetric, so `linear` multiplies by them.
+    gram = linear(matrix, matrix)
     scale = gram.norm().clamp(min=1e-30)
     gram, product = gram / scale, None
     for remaining in reversed(range(_ITERATIONS)):
-        factor = torch.addmm(gram, gram, gram, beta=_POLYNOMIAL[1], alpha=_POLYNOMIAL[2])
+        factor = linear(gram, gram).mul_(_POLYNOMIAL[2]).add_(gram, alpha=_POLYNOMIAL[1])
         factor.diagonal().add_(_POLYNOMIAL[0])
-        product = factor if product is None else factor @ product
+        product = factor if product is None else linear(product, factor)
         if remaining:
-            gram = factor @ gram @ factor
+            gram = linear(linear(factor, gram), factor)
     assert product is not None
-    return (product * scale.rsqrt()) @ matrix
+    return linear(product * scale.rsqrt(), matrix.T)
 
 
 class Muon(torch.optim.AdamW):

@@ -1,6 +1,7 @@
 """The Swin transformer (Liu et al., 2021), on inputs of any size."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -202,7 +203,6 @@ class Swin(BlockBackbone):
                 blocks.append(SwinBlock(channels, attention, mlp_ratio, rate))
             stages.append(SwinStage(blocks, PatchMerging(channels, patch_norm) if index < out_indices[-1] else None))
         self.stages = nn.ModuleList(stages)
-        self._stages = stages
         self._norms = {index: nn.LayerNorm(width << index) for index in out_indices}
         for index, norm in self._norms.items():
             self.add_module(f"norm{index}", norm)
@@ -214,7 +214,7 @@ class Swin(BlockBackbone):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         tokens, features = self.patch_embed(images), []
-        for index, stage in enumerate(self._stages):
+        for index, stage in enumerate(cast(Iterable[SwinStage], self.stages)):
             for block in stage.blocks:
                 tokens = self.run(block, tokens)
             if index in self._norms:

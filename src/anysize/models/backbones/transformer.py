@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from anysize.geometry import Size, round_up
 from anysize.models.layers import is_same_size
 from anysize.ops.devices import make_constant
-from anysize.ops.precision import linear
+from anysize.ops.linear import linear
 
 MAX_CHUNK_VALUES = 2**24
 """Attention biases and hidden layers are computed in chunks of at most this many values, or 64 MB in float32."""

@@ -30,7 +30,8 @@ from anysize.models.backbones.transformer import (
 )
 from anysize.models.backbones.weight_layouts import load_vit
 from anysize.models.parts import FeatureSpec
-from anysize.ops.precision import linear
+from anysize.ops.linear import linear
+from anysize.ops.transformer import fast_self_attention
 from anysize.settings import Share
 
 QkvBias = Literal["qkv", "qv", "none"]
@@ -57,13 +58,13 @@ class GridAttention(nn.Module):
         if self.q_bias is not None and self.v_bias is not None:
             bias = torch.cat([self.q_bias, torch.zeros_like(self.q_bias), self.v_bias])
         projected = linear(tokens, self.qkv.weight, bias).unflatten(2, (3, self.heads, self.head_width))
-        queries, keys, values = projected.permute(2, 0, 3, 1, 4)
         if self.table_grid is None:
-            attended = F.scaled_dot_product_attention(queries, keys, values)
+            attended = fast_self_attention(projected)
         else:
-            table = resample_relative(self.relative_position_bias_table, self.table_grid, grid)
-            attended = _attend_with_biases(queries, keys, values, table.T.to(queries.dtype), grid)
-        return linear(attended.transpose(1, 2).flatten(2), self.proj.weight, self.proj.bias)
+            queries, keys, values = projected.permute(2, 0, 3, 1, 4)
+            table = resample_relative(self.relative_position_bias_table, self.table_grid, grid).T.to(queries.dtype)
+            attended = _attend_with_biases(queries, keys, values, table, grid).transpose(1, 2).flatten(2)
+        return linear(attended, self.proj.weight, self.proj.bias)
 
 
 def _attend_with_biases(queries: Tensor, keys: Tensor, values: Tensor, table: Tensor, grid: Size) -> Tensor:

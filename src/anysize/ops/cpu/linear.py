@@ -1,7 +1,7 @@
 """A linear layer in 16-bit integers, which a CPU multiplies twice as fast as float32.
 
-Each token and each row of the weight is scaled to the same length and rounded. By the Cauchy-Schwarz inequality, no sum
-can then overflow. A word is two such integers in the bits of one float32: those of channels `c` and `c + LANES`.
+Each token and each row of the weight is scaled to the same length and rounded. A word is two such integers in the bits
+of one float32: those of channels `c` and `c + LANES`.
 """
 
 from math import ceil
@@ -10,36 +10,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from anysize.ops.cpu.runtime import (
-    LANES,
-    PRODUCT_ROWS,
-    helper,
-    kernel,
-    load,
-    matmul_words,
-    round_to_words,
-    splat,
-    store,
-    sum_lanes,
-)
+from anysize.ops.cpu.runtime import LANES, PRODUCT_ROWS, kernel, load, matmul_words, quantise_row, store
 from anysize.ops.memory import allocate
 
-_LENGTH = 32000.0
 _TOKENS_PER_ITEM = 16 * PRODUCT_ROWS
 """This many tokens stay in the cache while every panel of the weight is applied to them."""
-
-
-@helper
-def _quantise_row(rows: Any, row: int, words: Any, target: int) -> float:
-    """Round `rows[row]` into `words[target]`, and return the value of one step."""
-    squares = splat(0)
-    for channel in range(0, rows.shape[1], LANES):
-        squares += load(rows, (row, channel)) * load(rows, (row, channel))
-    step = (np.sqrt(sum_lanes(squares)) + 1e-20) / _LENGTH
-    for word in range(0, words.shape[1], LANES):
-        low, high = load(rows, (row, 2 * word)), load(rows, (row, 2 * word + LANES))
-        store(words, (target, word), round_to_words(low * (1 / step), high * (1 / step)))
-    return step  # type: ignore[no-any-return]
 
 
 @kernel("f4[:, ::1], f4[:, :, ::1], f4[::1]")
@@ -48,7 +23,7 @@ def _pack_weight(first: int, last: int, weight: Any, panels: Any, steps: Any) ->
     words = np.empty((LANES, panels.shape[1]), np.float32)
     for panel in range(first, last):
         for lane in range(LANES):
-            steps[panel * LANES + lane] = _quantise_row(weight, panel * LANES + lane, words, lane)
+            steps[panel * LANES + lane] = quantise_row(weight, panel * LANES + lane, words, lane)
         for word in range(panels.shape[1]):
             for lane in range(LANES):
                 panels[panel, word, lane] = words[lane, word]
@@ -61,7 +36,7 @@ def _apply(first: int, last: int, tokens: Any, panels: Any, weight_steps: Any, b
     for start in range(first * _TOKENS_PER_ITEM, min(last * _TOKENS_PER_ITEM, len(tokens)), _TOKENS_PER_ITEM):
         count = min(_TOKENS_PER_ITEM, len(tokens) - start)
         for row in range(count):
-            steps[row] = _quantise_row(tokens, start + row, words, row)
+            steps[row] = quantise_row(tokens, start + row, words, row)
         for panel in range(len(panels)):
             matmul_words(words[:count], panels[panel], sums[:count])
             scales, offsets = load(weight_steps, (panel * LANES,)), load(bias, (panel * LANES,))

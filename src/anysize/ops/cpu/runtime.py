@@ -184,6 +184,38 @@ def round_to_words(_: Any, low: Any, high: Any) -> Any:
     return _VECTOR(low, high), _make_generator(emit)
 
 
+_WORDS_LENGTH, _TINY = 32000.0, 1e-20
+"""Factors are scaled to this Euclidean length. By the Cauchy-Schwarz inequality, no sum of products then overflows."""
+
+
+@intrinsic
+def _sqrt(_: Any, vector: Any) -> Any:
+    def emit(builder: Any, floats: Any) -> Any:
+        signature = ir.FunctionType(_FLOATS, [_FLOATS])
+        return builder.call(cgutils.get_or_insert_function(builder.module, signature, "llvm.sqrt.v16f32"), [floats])
+
+    return _VECTOR(vector), _make_generator(emit)
+
+
+@helper
+def to_steps(squares: Any) -> Any:
+    """Return the value of one integer step for factors that have these sums of squares."""
+    return (_sqrt(squares) + _TINY) / _WORDS_LENGTH
+
+
+@helper
+def quantise_row(rows: Any, row: int, words: Any, target: int) -> float:
+    """Round `rows[row]` into `words[target]`, and return the value of one step."""
+    squares = splat(0)
+    for channel in range(0, rows.shape[1], LANES):
+        squares += load(rows, (row, channel)) * load(rows, (row, channel))
+    step = (math.sqrt(sum_lanes(squares)) + _TINY) / _WORDS_LENGTH
+    for word in range(0, words.shape[1], LANES):
+        low, high = load(rows, (row, 2 * word)), load(rows, (row, 2 * word + LANES))
+        store(words, (target, word), round_to_words(low * (1 / step), high * (1 / step)))
+    return step
+
+
 @intrinsic
 def _add_word_products(_: Any, sums: Any, left: Any, right: Any) -> Any:
     """Multiply the 16-bit halves of each lane, and add both products to `sums`, whose bits are 32-bit integers."""

@@ -22,11 +22,12 @@ from anysize.models.heads.mask2former.pixel_decoder import (
     init_xavier,
 )
 from anysize.models.heads.mask2former.predictions import QueryField, QueryOutputs, decode_objects
-from anysize.models.layers import resize_like
+from anysize.models.layers import resize_like, without_autocast
 from anysize.models.parts import FeatureSpec, Head, ObjectLimit
 from anysize.models.settings import LossSettings
 from anysize.models.targets import InstanceTargets
 from anysize.ops.fields import Field
+from anysize.ops.linear import linear
 from anysize.settings import Share
 from anysize.structures.objects import Objects
 
@@ -115,6 +116,14 @@ class Mask2FormerHead(Head):
     def forward(self, features: list[Tensor], all_stages: bool = False) -> QueryOutputs:
         """Return the final predictions and, with `all_stages`, also those made before each layer of the decoder."""
         maps, mask_features = self.pixel_decoder(features)
+        if self.training or not mask_features.is_cpu:
+            return self._decode_queries(maps, mask_features, all_stages)
+        # The thresholds of masked attention amplify rounding errors, and a CPU gains almost no time from them.
+        with without_autocast(mask_features):
+            dtype = self.query_feat.weight.dtype
+            return self._decode_queries([level.to(dtype) for level in maps], mask_features.to(dtype), all_stages)
+
+    def _decode_queries(self, maps: list[Tensor], mask_features: Tensor, all_stages: bool) -> QueryOutputs:
         memories = []
         for feature, project, level in zip(maps, self.decoder_input_projs, self.level_embed.weight, strict=True):
             feature = project(feature)
@@ -185,7 +194,7 @@ class MaskedAttention(nn.Module):
     def forward(self, queries: Tensor, keys: Tensor, values: Tensor, allowed: Tensor | None = None) -> Tensor:
         """Queries (N, Q, C) attend to keys and values (N, T, C) where `allowed` (N, 1, Q, T) is true."""
         parts = zip((queries, keys, values), self.in_proj_weight.chunk(3), self.in_proj_bias.chunk(3), strict=True)
-        q, k, v = (F.linear(*part).unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts)
+        q, k, v = (linear(*part).unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts)
         attended = F.scaled_dot_product_attention(q, k, v, allowed, self.dropout if self.training else 0.0)
         return self.out_proj(attended.transpose(1, 2).flatten(2))
 
