@@ -50,7 +50,7 @@ DESIGN = {
 REPORT = {
     "coffee": Row("coffee", "mIoU", itemgetter("miou"), split="test"),
     "steel": Row("steel", "mIoU", itemgetter("miou"), split="test"),
-    "butterflies": Row("butterflies", "mask AP", itemgetter("mask_ap"), split="test"),
+    "butterflies": Row("butterflies", "mask AP", itemgetter("mask_ap")),
     "mushrooms": Row("mushrooms", "mask AP", itemgetter("mask_ap"), split="test"),
     "nanoshapes": Row("nanoshapes", "mask AP", itemgetter("mask_ap"), split="test"),
     "mirror-mouse": Row("mirror-mouse", "mean error", itemgetter("mean_error"), split="all"),

@@ -64,6 +64,12 @@ def _weights_seem_reachable(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _transformers_have_one_speed(monkeypatch):
+    """Else the size of the default backbone would depend on this machine."""
+    monkeypatch.setattr("anysize.plan.rules.foundation.measure_transformer_efficiency", lambda _: 0.1)
+
+
+@pytest.fixture(autouse=True)
 def _few_patches_choose_the_flips(monkeypatch):
     """The usual number takes longer than the rest of a tiny `check`. The tests of that choice override this."""
     monkeypatch.setattr("anysize.plan.rules.symmetry._REFERENCES", 800)

@@ -10,7 +10,7 @@ from anysize.io import hub
 from anysize.plan import planner
 from anysize.plan.files import format_plan
 from anysize.plan.request import Request
-from anysize.plan.rules import base
+from anysize.plan.rules import base, foundation
 from anysize.plan.rules.base import ComputeBudget
 from anysize.training import resuming
 from drawn import write_discs
@@ -34,6 +34,19 @@ def test_minutes_on_a_cpu_go_to_cached_features_in_proportion_to_speed_and_budge
     assert {"train.cache.views", "train.cache.size", "train.backbone_lr"} <= plan.reasons.keys()
     for other in (plan_for(data, monkeypatch, speed=50), plan_for(data, monkeypatch, train__minutes=5)):
         assert other.train.cache.views == pytest.approx(plan.train.cache.views / 2, abs=1)
+
+
+def test_the_base_size_needs_time_for_enough_of_the_data_and_yields_to_the_user(data, monkeypatch):
+    monkeypatch.setattr(foundation, "measure_transformer_efficiency", lambda _: 2.0)
+    small, large = "linear-dinov2-s-detail", "linear-dinov2-b-detail"
+    plan = plan_for(data, monkeypatch, model__neck__width=8)
+    named = anysize.check(data, model=large, set={"model.neck.width": 8}).plan
+    assert (plan.model, plan.train) == (named.model, named.train) and small in plan.reasons["model.name"]
+    assert anysize.check(data, model=small).plan.model.name == small
+    for changes in ({"train__minutes": 3}, {"data__scale": 30}, {"train__steps": 5000}, {"train__cache": None}):
+        assert plan_for(data, monkeypatch, **changes).model.name == small
+    monkeypatch.setattr(hub, "is_reachable", "facebook/dinov2-small".__eq__)
+    assert plan_for(data, monkeypatch).model.name == small
 
 
 def test_little_data_on_frozen_features_is_regularised_and_turned_unless_it_has_a_direction(data, monkeypatch):

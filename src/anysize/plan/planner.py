@@ -31,6 +31,8 @@ def make_plan(request: Request, dataset: Dataset) -> Plan:
     if "data.scale" in draft.choices:
         draft.choose(Level.SPECIAL_CASE, task.choose_size_for_model(dataset, model))
     setup = _build_setup(draft, request, dataset, model, budget)
+    precision.choose_cpu_precision(draft, setup)
+    setup = foundation.choose_backbone_size(draft, setup)
     general.choose_optimiser(draft, setup)
     foundation.choose_optimiser(draft, setup)
     general.choose_jitter(draft, setup)
@@ -39,7 +41,6 @@ def make_plan(request: Request, dataset: Dataset) -> Plan:
     general.choose_crop_and_batch(draft, setup)
     step_size.fit_step_to_gpu(draft, setup)
     general.choose_inference(draft, setup)
-    precision.choose_cpu_precision(draft, setup)
     foundation.choose_cache(draft, setup)
     general.choose_duration(draft, setup)
     return _assemble_plan(draft, request, setup, notes)

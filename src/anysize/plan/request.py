@@ -3,12 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from anysize.data.augment import AugmentSettings
 from anysize.data.dataset import Dataset
 from anysize.errors import InputError
 from anysize.formats.settings import DataSettings
 from anysize.models.registry import HEADS, parse_model_name
 from anysize.models.settings import LossSettings, find_misfit_lists
+from anysize.ops.precision import has_native_half
 from anysize.plan.files import get_automatic_keys
 from anysize.plan.hardware import pick_device
 from anysize.plan.keys import BUDGETS, check_keys, merge_settings, validate_settings
@@ -124,7 +127,9 @@ def fit_recipe(request: Request, dataset: Dataset, *, on_gpu: bool) -> tuple[dic
     if images.dtype != "uint8" and _drop_filters(settings):
         notes.append(f"Gamma and CLAHE need 8-bit images, and these are {images.dtype}, so they are not used.")
 
-    if not on_gpu and (precision := settings.get("train", {}).get("precision")) in ("fp16", "bf16"):
+    precision = settings.get("train", {}).get("precision")
+    was_faster = "train.precision" in get_automatic_keys(recipe.settings) and has_native_half(torch.bfloat16)
+    if not on_gpu and precision in ("fp16", "bf16") and not was_faster:
         settings["train"] = settings["train"] | {"precision": "auto"}
         remedy = f"To use it anyway, add --set train.precision={precision}."
         notes.append(f"{precision} is no faster on most CPUs, so fp32 is used. {remedy}")

@@ -6,14 +6,20 @@ which are augmented regions of the images, and training reads their features fro
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from anysize.data.dataset import Dataset
 from anysize.geometry import Size, round_up
+from anysize.io import hub
+from anysize.models.network import fill_defaults
+from anysize.models.registry import parse_model_name
 from anysize.models.settings import ModelSettings
-from anysize.plan.cpu_precision import measure_precision_speedup
+from anysize.plan.cpu_precision import count_layer_flops, measure_transformer_efficiency
+from anysize.plan.hardware import pick_precision
 from anysize.plan.rules.base import Choice, ComputeBudget, Draft, Level, TrainingSetup
 from anysize.plan.rules.general import SHORT_RUN_BETAS
 from anysize.plan.settings import InferenceSettings, TrainSettings
@@ -21,8 +27,10 @@ from anysize.plan.settings import InferenceSettings, TrainSettings
 _PATCH = 16
 _USUAL_VIEW_SIDE, _MAX_VIEW_SIDE = 512, 672
 _CACHING_TIME_SHARE = 0.3
-_TRANSFORMER_EFFICIENCY = 0.8
-"""A transformer reaches this share of the speed of plain matrix products."""
+_GPU_EFFICIENCY = 0.8
+"""On a GPU, a transformer is assumed to reach this share of the speed of plain matrix products."""
+_BASE_MIN_COVERAGE, _BASE_MIN_PIXELS = 1 / 3, 25e6
+"""DINOv2-B needs the time to see this share of the training pixels, and this many. DINOv2-S sees three times more."""
 _USES_PER_VIEW = 6
 """If each view is trained on this often, caching takes about the same share of a budget in steps."""
 _MAX_CACHE_BYTES = 4e9
@@ -55,6 +63,38 @@ def choose_enlargement(draft: Draft, dataset: Dataset) -> None:
 
 def _fits_one_view(size: Sequence[float]) -> bool:
     return max(size) <= _MAX_VIEW_SIDE and math.prod(size) <= _USUAL_VIEW_SIDE * _MAX_VIEW_SIDE
+
+
+def choose_backbone_size(draft: Draft, setup: TrainingSetup) -> TrainingSetup:
+    """Return the setup with DINOv2-B in place of a frozen default DINOv2-S, if it has time for enough of the data."""
+    is_default = "model.name" in draft.choices and setup.model.pretrained is not None
+    has_cache_options = draft.get_level("train.cache") is not Level.UNSET
+    if not (setup.is_frozen and is_default and setup.budget.minutes) or has_cache_options:
+        return setup
+    base = fill_defaults(parse_model_name(f"{setup.head}-dinov2-b-detail"))
+    gflops = _measure_gflops(setup.budget, draft.validate_section("train", TrainSettings))
+    pixels = _USUAL_VIEW_SIDE**2 * _count_views_in_time(base, _USUAL_VIEW_SIDE**2, gflops, setup.budget.minutes)
+    needed = max(_BASE_MIN_COVERAGE * sum(map(math.prod, setup.working_sizes)), _BASE_MIN_PIXELS)
+    if pixels < needed or not hub.is_reachable(str(base.pretrained)):
+        return setup
+    reason = f"There is time for the base size. --model {setup.model.name} predicts about three times as fast."
+    draft.choose(Level.DEVICE, {"model.name": Choice(base.name, f"{draft.choices['model.name'].reason} {reason}")})
+    changes = {"name": base.name, "backbone": base.backbone, "pretrained": base.pretrained}
+    return replace(setup, model=setup.model.model_copy(update=changes))
+
+
+def _measure_gflops(budget: ComputeBudget, train: TrainSettings) -> float:
+    """Return the speed of a frozen transformer, for a budget in minutes."""
+    assert budget.gflops is not None
+    if budget.on_gpu:
+        return budget.gflops * _GPU_EFFICIENCY
+    return budget.gflops * measure_transformer_efficiency(pick_precision(train.precision, torch.device("cpu")))
+
+
+def _count_views_in_time(model: ModelSettings, view_pixels: int, gflops: float, minutes: float) -> float:
+    layer_flops = count_layer_flops(view_pixels / _PATCH**2, model.backbone["width"])
+    layers: int = model.backbone["out_indices"][-1] + 1
+    return _CACHING_TIME_SHARE * 60 * minutes * gflops * 1e9 / (layers * layer_flops)
 
 
 def choose_optimiser(draft: Draft, setup: TrainingSetup) -> None:
@@ -113,10 +153,8 @@ def choose_view_count(
     width, layers = model.backbone["width"], model.backbone["out_indices"]
     tokens = view_pixels / _PATCH**2
     if budget.gflops and budget.minutes:
-        # The FLOPs of one view: each block has linear layers (24 * width) and attention (4 * tokens).
-        operations = (layers[-1] + 1) * tokens * width * (24 * width + 4 * tokens)
-        gflops = budget.gflops * (1 if budget.on_gpu else measure_precision_speedup(model, train.precision))
-        count = _CACHING_TIME_SHARE * 60 * budget.minutes * _TRANSFORMER_EFFICIENCY * gflops * 1e9 / operations
+        gflops = _measure_gflops(budget, train)
+        count = _count_views_in_time(model, view_pixels, gflops, budget.minutes)
         reason = f"At the measured {gflops:.0f} GFLOP/s, caching them takes {_CACHING_TIME_SHARE:.0%} of the time."
     elif train.steps:
         trained_pixels = train.steps * train.batch * train.accumulate * train.processes * math.prod(crop)
