@@ -58,7 +58,7 @@ def autocast(device: str, precision: str) -> Any:
     import torch
 
     dtype = torch.float16 if precision == "fp16" else torch.bfloat16
-    return torch.autocast(torch.device(device).type, dtype, enabled=precision != "fp32")
+    return torch.autocast(torch.device(device).type, dtype, enabled=precision in ("fp16", "bf16"))
 
 
 def with_anysize(folder: Path, work: Work, training: bool, device: str, precision: str) -> Run:

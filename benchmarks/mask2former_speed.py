@@ -58,14 +58,14 @@ def main() -> None:
     parser.add_argument("works", nargs="*", help=f"any of {', '.join(WORKS)}; by default all")
     parser.add_argument("--mmseg", metavar="PYTHON")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16", "fp16"])
+    parser.add_argument(
+        "--precision", default="fp32", choices=["fp32", "bf16", "fp16", "int16"], help="mmsegmentation keeps fp32"
+    )
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the weights here between runs")
     parser.add_argument("--shrink", type=int, default=1, help="divide every size by this, for a quick check")
     options = parser.parse_args()
     if unknown := set(options.works) - set(WORKS):
         parser.error(f"not known: {', '.join(sorted(unknown))}")
-    if options.mmseg and options.precision != "fp32":
-        parser.error("mmsegmentation is run in fp32 only")
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.keep or Path(scratch)
         if not (folder / "mmseg.pth").exists():

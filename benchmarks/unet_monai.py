@@ -3,6 +3,7 @@
     python benchmarks/unet_monai.py [FOLDER [STEP]...]
 
 Each step is a process of its own: prepare, anysize, monai, whole (one plain pass; it needs 12 GB) and compare.
+The further step bf16 is anysize in that precision.
 Seconds run from pixels in memory to labels in memory, and the peak is the whole process's. Linux or macOS.
 """
 
@@ -33,8 +34,8 @@ def predict(step: str, folder: Path) -> None:
     if step == "monai":
         from monai.inferers import sliding_window_inference
     started = time.perf_counter()
-    if step == "anysize":
-        labels = model.predict(pixels, device="cpu").labels
+    if step in ("anysize", "bf16"):
+        labels = model.predict(pixels, device="cpu", precision="bf16" if step == "bf16" else "fp32").labels
     else:
         images = torch.from_numpy(pixels).permute(2, 0, 1)[None].float().sub_(128).div_(56)
         with torch.no_grad(), plain():

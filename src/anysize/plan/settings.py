@@ -111,7 +111,7 @@ class TrainSettings(Settings):
     """Train Mask R-CNN against a mask and a box discriminator."""
     discriminators: DiscriminatorSettings = DiscriminatorSettings()
     precision: Precision = "auto"
-    """`auto` is mixed precision on a GPU and fp32 elsewhere. `int16` serves a frozen vision transformer on a CPU."""
+    """`auto` is mixed precision on a GPU and fp32 elsewhere. `int16` serves frozen transformers on a CPU."""
     device: str = "auto"
     """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` is a GPU if there is one."""
     devices: Annotated[int, Field(ge=1, le=64)] = 1
