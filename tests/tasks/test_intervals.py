@@ -80,7 +80,7 @@ def test_too_few_images_get_no_interval_and_a_sentence():
     assert pair.compute_intervals(mean_of(np.array([50.0, 60.0]))) == {"score": None}
     assert pair.test_differences(mean_of(np.array([5.0, 6.0])))["score"] == (5.5, None, None)
     assert "too few images to tell" in pair.describe()
-    assert "too few images to tell" in few.describe()
+    assert "too few images for precise scores" in few.describe()
     assert "too few" not in Resampling.of_images(20).describe()
     has_defect = np.arange(20) < 2
     assert Resampling.of_images(20).rate_interval(has_defect, has_defect) is None

@@ -92,7 +92,7 @@ def test_each_kind_of_fault_is_ranked_first_with_its_kind_and_place(task):
     assert (renamed["kind"], renamed["labelled_as"], renamed["predicted_as"]) == ("wrong_class", "bolt", "washer")
     assert contains(renamed["box"], pairs["15.png"][0][2, :2])
     assert suspects[2]["score"] > 55 and all(suspect["score"] < 35 for suspect in suspects[3:])
-    assert describe_suspects(suspects).partition(" may be wrong: ")[2].startswith("8.png (shifted)")
+    assert describe_suspects(suspects).partition(" may be wrong: ")[2].startswith("8.png (shifted label)")
     assert json.loads(json.dumps(suspects)) == rank(task, pairs, ranks=3, trained_on={"8.png"})
 
 

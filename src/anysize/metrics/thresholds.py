@@ -188,7 +188,8 @@ def _smooth(values: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
     between = np.sqrt(odds[1:] * odds[:-1])
     values = np.diff(between / (between + odds[:, None]), prepend=0, append=1) @ values
     padded = np.pad(values, ((0, 0), (1, 1)), mode="edge")
-    return (padded[:, :-2] + 2 * padded[:, 1:-1] + padded[:, 2:]) / 4
+    # An area that removes no false alarm must get no credit for those that the next one removes.
+    return np.minimum(values, (padded[:, :-2] + 2 * padded[:, 1:-1] + padded[:, 2:]) / 4)
 
 
 def cross_fit(
