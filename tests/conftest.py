@@ -74,3 +74,4 @@ def _few_patches_choose_the_flips(monkeypatch):
     """The usual number takes longer than the rest of a tiny `check`. The tests of that choice override this."""
     monkeypatch.setattr("anysize.plan.rules.symmetry._REFERENCES", 800)
     monkeypatch.setattr("anysize.plan.rules.symmetry._PYRAMID_LEVELS", 2)
+    monkeypatch.setattr("anysize.plan.rules.symmetry._MAX_CROPS", 8)

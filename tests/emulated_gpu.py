@@ -24,7 +24,6 @@ import torch
 import torch._dynamo  # Its import inspects the functions that are replaced below.
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map
 
 CUDA = torch.device("cuda", 0)
 SYNCING = {"_local_scalar_dense", "nonzero", "_unique2", "unique_dim", "masked_select", "bincount", "equal", "nms"}
@@ -74,6 +73,19 @@ class DeviceTensor(torch.Tensor):
         return f"DeviceTensor({self.host})"
 
 
+def tree_leaves(tree):
+    """torch's own tree functions know many more containers, and would take a third of a run's time."""
+    if isinstance(tree, (list, tuple, dict)):
+        return [leaf for item in (tree.values() if isinstance(tree, dict) else tree) for leaf in tree_leaves(item)]
+    return [tree]
+
+
+def tree_map(function, tree):
+    if isinstance(tree, dict):
+        return {key: tree_map(function, item) for key, item in tree.items()}
+    return type(tree)([tree_map(function, item) for item in tree]) if isinstance(tree, (list, tuple)) else function(tree)
+
+
 def count_memory(storage):
     def free(key, size):
         state.storages.discard(key)
@@ -89,8 +101,8 @@ def count_memory(storage):
 
 
 def count_sync():
-    frames = [frame for frame in traceback.extract_stack() if "/anysize/" in frame.filename.replace("\\", "/")]
-    state.syncs[f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else "outside"] += 1
+    places = ((frame.f_code.co_filename.replace("\\", "/"), line) for frame, line in traceback.walk_stack(None))
+    state.syncs[next((f"{Path(file).name}:{line}" for file, line in places if "/anysize/" in file), "outside")] += 1
 
 
 def check_devices(name, args, kwargs):
