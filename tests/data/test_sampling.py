@@ -42,6 +42,13 @@ def test_tiles_get_the_pixels_of_the_whole(size, monkeypatch):
     np.testing.assert_allclose(warp_image(image, frame)[0], whole, atol=8)
 
 
+@pytest.mark.parametrize("bands", [2, 3, 6])
+def test_a_band_is_warped_alike_however_many_others_there_are(bands):
+    pixels, frame = noise(40, 50, bands), Transform.identity((40, 50)).resize((53, 71))
+    alone = [warp_image(ArrayRaster(pixels[:, :, band]), frame)[0] for band in range(bands)]
+    np.testing.assert_allclose(warp_image(ArrayRaster(pixels), frame)[0], np.dstack(alone), atol=1e-3)
+
+
 def test_shrinking_averages():
     stripes = np.tile(np.array([[0, 0, 0, 200]], np.uint8), (16, 8))
     pixels, _ = warp_image(ArrayRaster(stripes), Transform.identity((16, 32)).resize((4, 8)))

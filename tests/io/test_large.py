@@ -241,6 +241,14 @@ def test_a_mask_band_makes_gaps_and_black_stays_data(tmp_path, dtype, internal):
     np.testing.assert_allclose(raster.read()[mask], pixels[mask], atol=dtype == "u1")
 
 
+def test_a_saturated_band_beside_a_mask_band_is_not_nodata(tmp_path):
+    with rasterio.open(tmp_path / "a.tif", "w", "GTiff", 2, 1, 3, dtype="uint16") as file:
+        file.write(np.array([[[65535, 9]], [[7, 9]], [[8, 9]]], np.uint16))
+        file.write_mask(np.array([[True, False]]))
+    raster = open_raster(tmp_path / "a.tif")
+    assert raster.nodata == 65535 and raster.read().tolist() == [[[65534, 7, 8], [65535] * 3]]
+
+
 def test_an_ome_tiff_with_a_file_for_each_band(tmp_path):
     pixels = texture(2, "u2")
     plane = '<TiffData FirstC="{0}" IFD="0" PlaneCount="1"><UUID FileName="{0}.ome.tif">urn:{0}</UUID></TiffData>'

@@ -17,8 +17,11 @@ _OPENCV_SIDE_LIMIT = 30_000
 
 def apply_to_bands(operation: Callable[[np.ndarray], np.ndarray], pixels: np.ndarray) -> np.ndarray:
     """Apply an OpenCV operation, which may take at most four bands, to (H, W, C) pixels."""
-    groups = (np.ascontiguousarray(pixels[:, :, first : first + 4]) for first in range(0, pixels.shape[2], 4))
-    results = [np.atleast_3d(operation(group)) for group in groups]
+    bands = pixels.shape[2]
+    bounds = list(range(4, bands, 4))
+    if bands % 4 == 2:  # OpenCV warps a pair of bands less exactly: it rounds positions to 1/32 pixel.
+        bounds.append(bands - 1)
+    results = [np.atleast_3d(operation(np.ascontiguousarray(group))) for group in np.split(pixels, bounds, axis=2)]
     return results[0] if len(results) == 1 else np.concatenate(results, axis=2)
 
 

@@ -57,8 +57,8 @@ class MappedRaster(RasterView):
 class MaskedRaster(RasterView):
     """Sets pixels to nodata where a mask of the same size is 0.
 
-    An integer image without a nodata value is given one. A valid pixel that happens to have that value has its last
-    band changed by 1.
+    An integer image without a nodata value is given one, and valid pixels that happen to have it are changed by 1.
+    In 8 bits that is only the last band of black. In wider types it is any band, since each is measured by itself.
     """
 
     def __init__(self, source: Raster, mask: Raster) -> None:
@@ -70,7 +70,10 @@ class MaskedRaster(RasterView):
     def read(self, window: Window | None = None) -> np.ndarray:
         pixels = self.source.read(window).copy()
         if not self.source.may_have_nodata:
-            pixels[:, :, -1][~self.valid(pixels)] = self.nodata - 1 if self.nodata else 1
+            if self.nodata:
+                pixels[pixels == self.nodata] -= 1
+            else:
+                pixels[:, :, -1][~self.valid(pixels)] = 1
         pixels[~self._mask.read(window).any(axis=2)] = np.nan if self.nodata is None else self.nodata
         return pixels
 
