@@ -83,7 +83,9 @@ def tree_leaves(tree):
 def tree_map(function, tree):
     if isinstance(tree, dict):
         return {key: tree_map(function, item) for key, item in tree.items()}
-    return type(tree)([tree_map(function, item) for item in tree]) if isinstance(tree, (list, tuple)) else function(tree)
+    if isinstance(tree, (list, tuple)):
+        return type(tree)([tree_map(function, item) for item in tree])
+    return function(tree)
 
 
 def count_memory(storage):
