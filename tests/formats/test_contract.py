@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import cloudpickle
 import numpy as np
 import pytest
 import shapely
@@ -361,6 +362,7 @@ def test_classes_splits_and_labels_are_exact(written):
     dataset = opened(written.root, written.task, **written.settings)
     assert {split: [record.image.stem for record in records] for split, records in dataset.splits.items()} == SPLITS
     assert_exact(dataset, SAMPLES[name_of(written.format)].names)
+    assert_exact(cloudpickle.loads(cloudpickle.dumps(dataset)), SAMPLES[name_of(written.format)].names)  # In a worker.
 
 
 def test_the_setting_chooses_the_format(written):

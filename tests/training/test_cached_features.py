@@ -12,7 +12,7 @@ from anysize.data.sampling import Sampler, ViewSampler
 from anysize.distributed.world import World
 from anysize.formats.settings import DataSettings
 from anysize.models.backbones.simple import PlainEncoder
-from anysize.training.batches import FEATURE_FOLDER, FeatureCache
+from anysize.training.feature_cache import FEATURE_FOLDER, FeatureCache
 from anysize.training.loop import Trainer
 from dots import write_dots
 from drawn import write_discs

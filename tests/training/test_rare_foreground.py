@@ -20,7 +20,7 @@ from anysize.models.network import build_meta_network, fill_defaults
 from anysize.models.registry import HEADS, list_heads, parse_model_name
 from anysize.structures import IGNORE
 from anysize.training import labelled_regions, mining, run
-from anysize.training.batches import BatchLoader
+from anysize.training.loader import BatchLoader
 from anysize.training.loop import Trainer
 from anysize.training.state import RunState
 from drawn import TINY, write_discs
@@ -154,10 +154,10 @@ def test_by_default_the_decoy_is_shown_again_and_the_run_resumes_exactly(
     load, step, shows_decoy = BatchLoader.load, Trainer._take_step, []
 
     def watch(self, *arguments):
-        samples, batches = load(self, *arguments)
-        is_bright = [(sample.image[0] > 3) & (sample.labels.class_indices() == 0) for sample in samples]
-        shows_decoy.append(any(mask.sum() > 60 for mask in is_bright))
-        return samples, batches
+        loaded = load(self, *arguments)
+        images, labels, *_ = loaded.batches[0]
+        shows_decoy.append(bool(((images[:, 0] > 3) & (labels == 0)).sum(dim=(1, 2)).max() > 60))
+        return loaded
 
     monkeypatch.setattr(BatchLoader, "load", watch)
     train(data, tmp_path / "whole", model, 48)
@@ -170,13 +170,6 @@ def test_by_default_the_decoy_is_shown_again_and_the_run_resumes_exactly(
         train(data, tmp_path / "broken", model, 48)
     anysize.train(tmp_path / "broken", resume=True)
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
-
-
-def test_loading_ahead_gives_the_same_run(data, tmp_path, monkeypatch, short_rounds):
-    train(data, tmp_path / "in turn", "unet-plain", 20)
-    monkeypatch.setattr(BatchLoader, "load", BatchLoader._take_prefetched)
-    train(data, tmp_path / "ahead", "unet-plain", 20)
-    assert_same_run(tmp_path / "in turn", tmp_path / "ahead")
 
 
 def test_the_last_weights_keep_their_own_threshold(data, tmp_path, monkeypatch):

@@ -187,10 +187,21 @@ class LabelReader(ABC):
         self.model = model
         self.object_count = 0
         """The number of non-crowd objects in the usable images."""
+        self.options = FileOptions(self.settings.bands, self.settings.pixel_size)
+        self._make_caches()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy in a worker process opens the images again."""
+        return vars(self) | dict.fromkeys(("_loaded", "_conversions", "_stacks"))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._make_caches()
+
+    def _make_caches(self) -> None:
         share = int(_SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available)
         self._budget = limit_cache_bytes(min(share, _MAX_CACHE_BYTES))
         self._loaded = ByteCache[_LoadedImage](self._budget, lambda loaded: loaded.memory_bytes + _ENTRY_OVERHEAD_BYTES)
-        self.options = FileOptions(self.settings.bands, self.settings.pixel_size)
         self._conversions: dict[Hashable, tuple[InputSpec, Conversion]] = {}
         self._stacks: dict[tuple[ImageRef, InputSpec], ZStack] = {}
 

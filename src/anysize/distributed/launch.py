@@ -22,6 +22,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from anysize.distributed.children import start_child
 from anysize.distributed.ranks import RankInfo, find_rank
 from anysize.distributed.world import ERROR_KEY, World
 from anysize.errors import InputError
@@ -31,12 +32,6 @@ _START_TIMEOUT = timedelta(minutes=10)
 _EXIT_GRACE_SECONDS = 5
 _START_REMEDY = "Start the same command on every machine, and check MASTER_ADDR and MASTER_PORT."
 _RESUME_REMEDY = "Training and prediction continue with --resume."
-# torch.multiprocessing would import the caller's script again, which needs a main guard and fails in a notebook.
-# Ctrl-C reaches the children too, but it is their parent that ends them.
-_CHILD_PROGRAM = (
-    "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "
-    "from anysize.distributed.launch import run_child; run_child()"
-)
 
 _job_numbers = count()
 _last_rank = 0
@@ -120,8 +115,6 @@ def _start_children(info: RankInfo, name: str, store: Any, child_main: Callable[
     """Start the other processes of this machine, and share the threads among all. None outlives the block."""
     threads = torch.get_num_threads()
     threads_per_process = max(threads // info.devices, 1)
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
-    environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads_per_process))
     children = []
 
     def report_death(child: subprocess.Popen[bytes], rank: int) -> None:
@@ -131,8 +124,7 @@ def _start_children(info: RankInfo, name: str, store: Any, child_main: Callable[
 
     try:
         for local_rank in range(1, info.devices):
-            command = [sys.executable, "-P", "-c", _CHILD_PROGRAM]
-            child = subprocess.Popen(command, 0, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=environment)
+            child = start_child(run_child, threads_per_process, bufsize=0, stdout=subprocess.DEVNULL)
             child_info = replace(info, rank=info.rank + local_rank, local_rank=local_rank)
             watcher = threading.Thread(target=report_death, args=(child, child_info.rank), daemon=True)
             watcher.start()

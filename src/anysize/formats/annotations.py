@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, SupportsIndex
 
 import numpy as np
 
@@ -47,6 +47,11 @@ class Category:
     skeleton: tuple[Pair, ...] = ()
     flip_pairs: tuple[Pair, ...] | None = None
     """The flip pairs that the file gives, if it gives valid ones."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        """The special categories are compared by identity, so they are pickled by name."""
+        special = (name for name in ("UNNAMED", "IGNORED", "LABELLED_REGION") if globals()[name] is self)
+        return next(special, None) or super().__reduce_ex__(protocol)
 
 
 UNNAMED = Category("object")

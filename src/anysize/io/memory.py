@@ -13,6 +13,7 @@ MAX_IO_BYTES = 768 << 20
 """The limit outside `limit_io_memory`. More memory would make nothing faster."""
 
 _limit = MAX_IO_BYTES
+_sharing_processes = 1
 
 
 @contextmanager
@@ -56,8 +57,15 @@ def is_memory_tight() -> bool:
     return _limit < MAX_IO_BYTES
 
 
+def share_caches(processes: int) -> None:
+    """From now on, size a dataset's caches for one of so many processes that read it."""
+    global _sharing_processes
+    _sharing_processes = processes
+
+
 def limit_cache_bytes(wanted: int) -> int:
-    """Return the size of one of a dataset's caches: `wanted`, or less if memory is tight."""
+    """Return the size of one of a dataset's caches: this process's share of `wanted`, or less if memory is tight."""
+    wanted //= _sharing_processes
     return min(wanted, cache_bytes() // 2) if is_memory_tight() else wanted
 
 
@@ -71,6 +79,10 @@ class ByteCache(Generic[T]):
         self._key_locks: dict[Hashable, threading.Lock] = {}
         self._lock = threading.Lock()
         self.memory_bytes = 0
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        """A copy in another process starts empty."""
+        return ByteCache, (self._budget, self._size_of)
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         """Return the entry for `key`, calling `make` if there is none. Threads that miss together share one call."""

@@ -28,8 +28,8 @@ from anysize.plan.keys import merge_settings, nest_keys
 from anysize.plan.plan import Plan
 from anysize.progress import bar, clock, say
 from anysize.training import run
-from anysize.training.batches import BatchLoader
 from anysize.training.label_shift import adopt_label_shift
+from anysize.training.loader import BatchLoader
 from anysize.training.optimiser import rate_factor
 from anysize.training.precision_check import CHECK_SHARE, check_precision, needs_precision_check
 from anysize.training.signals import SignalGuard, Stopped
@@ -223,11 +223,11 @@ class Trainer:
             rng = np.random.default_rng([train.seed, 2, state.step, self._world.rank])
             torch.manual_seed(int(rng.integers(1 << 62)))
             try:
-                samples, batches = self._loader.load(state.step, batch)
+                data = self._loader.load(state.step, batch)
                 with nullcontext() if miner is None else miner.watch_logits():
-                    losses = self._update(batches, rate_factor(train, state.done))
+                    losses = self._update(data.batches, rate_factor(train, state.done))
                 if miner is not None:
-                    miner.record_step(state.step, samples)
+                    miner.record_step(state.step, data)
                 return losses
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):

@@ -5,7 +5,7 @@ goes in rounds of a few steps. The worst places of one round are the hard negati
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -15,7 +15,6 @@ from torch import Tensor
 
 from anysize.data.crop_schedule import CropSchedule, Place
 from anysize.data.dataset import Dataset
-from anysize.data.sampling import DrawnSample
 from anysize.distributed.world import World
 from anysize.errors import InputError
 from anysize.models.heads.dense import DenseHead
@@ -25,6 +24,7 @@ from anysize.ops.devices import upload
 from anysize.plan.plan import Plan
 from anysize.structures import IGNORE
 from anysize.structures.traits import TASK_TRAITS
+from anysize.training.batches import StepData
 from anysize.training.state import FalseAlarm, RunState
 
 _CROPS_PER_ROUND, _MIN_STEPS_PER_ROUND = 256, 8
@@ -76,14 +76,14 @@ class HardNegativeMiner:
         with self._classifier.register_forward_hook(lambda layer, _, logits: self._logits.append(logits.detach())):
             yield
 
-    def record_step(self, step: int, samples: Sequence[DrawnSample]) -> None:
+    def record_step(self, step: int, data: StepData) -> None:
         """Add the false alarms in the samples whose logits were just watched. Every rank must call this."""
-        labels = torch.from_numpy(np.stack([sample.labels.class_indices() for sample in samples]))
+        labels = torch.cat([batch[1] for batch in data.batches])
         logits, self._logits = torch.cat(self._logits), []
         rows = find_false_alarms(logits, upload(labels, logits.device), self._background).tolist()
         found = [
-            FalseAlarm(score, sample.record.name, *sample.transform.to_source(np.array([point]))[0].tolist())
-            for sample, (score, *point) in zip(samples, rows, strict=True)
+            FalseAlarm(score, name, *transform.to_source(np.array([point]))[0].tolist())
+            for (name, transform), (score, *point) in zip(data.crops, rows, strict=True)
             if score > 0  # This also drops the NaN of a step that overflowed.
         ]
         for alarms in self._world.all_gather(found, in_step=True):
