@@ -35,9 +35,8 @@ def pixel_losses(logits: Tensor, labels: Tensor, settings: LossSettings) -> dict
     if settings.focal:
         losses["focal"] = settings.focal * _sum_binary_losses(logits, targets, kept, settings, is_focal=True) / total
     if settings.dice:
-        zeros = log_likelihood.new_zeros(logits.shape[1])
-        overlap = zeros.scatter_add(0, targets.flatten(), (log_likelihood.exp() * labelled).flatten())
-        truth = zeros.scatter_add(0, targets.flatten(), labelled.flatten().float())
+        overlap = _sum_by_class(log_likelihood.exp() * labelled, targets, logits.shape[1]).sum(0)
+        truth = _sum_by_class(labelled.float(), targets, logits.shape[1]).sum(0)
         predicted = (log_probabilities.exp() * labelled[:, None]).sum(dim=(0, 2, 3))
         losses["dice"] = settings.dice * _dice_loss(overlap, predicted, truth, settings)
     if settings.tversky:
@@ -76,6 +75,14 @@ def low_resolution_losses(logits: Tensor, labels: Tensor, settings: LossSettings
     return losses
 
 
+def _sum_by_class(values: Tensor, targets: Tensor, classes: int) -> Tensor:
+    """Sum values (N, H, W) to (N, classes) by their targets (N, H, W).
+
+    Each row is summed first. On a GPU, all pixels would otherwise wait for their turn to add to the same few sums.
+    """
+    return values.new_zeros(*values.shape[:2], classes).scatter_add(2, targets, values).sum(1)
+
+
 def _find_hard_pixels(log_likelihood: Tensor, labelled: Tensor, settings: LossSettings) -> Tensor:
     """Return a mask (N, H, W) of the labelled pixels whose true class has the lowest `log_likelihood` (N, H, W)."""
     count = min(settings.hard_pixels * (len(labelled) if settings.hard_per_image else 1), labelled.numel())
@@ -112,11 +119,10 @@ def _dice_loss(overlap: Tensor, predicted: Tensor, truth: Tensor, settings: Loss
 
 def _tversky_loss(probabilities: Tensor, targets: Tensor, labelled: Tensor, settings: LossSettings) -> Tensor:
     """Return one minus the Tversky index (Salehi et al., 2017), averaged over the images and all classes."""
-    probabilities = (probabilities * labelled[:, None]).flatten(2)
-    targets, zeros = targets.flatten(1), probabilities.new_zeros(probabilities.shape[:2])
-    hits = zeros.scatter_add(1, targets, probabilities.gather(1, targets[:, None])[:, 0])
-    misses = zeros.scatter_add(1, targets, labelled.flatten(1).float()) - hits
-    false_alarms, alpha = probabilities.sum(2) - hits, settings.tversky_alpha
+    probabilities, classes = probabilities * labelled[:, None], probabilities.shape[1]
+    hits = _sum_by_class(probabilities.gather(1, targets[:, None])[:, 0], targets, classes)
+    misses = _sum_by_class(labelled.float(), targets, classes) - hits
+    false_alarms, alpha = probabilities.sum(dim=(2, 3)) - hits, settings.tversky_alpha
     index = (hits + 1) / (hits + alpha * false_alarms + (1 - alpha) * misses + 1)
     return _weigh(1 - index, settings.overlap_weights).mean()
 
