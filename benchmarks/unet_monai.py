@@ -1,12 +1,14 @@
 """U-Net ResNet-18 with 19 classes on 3648x5472: anysize beside MONAI's sliding window over the same network.
 
-    python benchmarks/unet_monai.py [FOLDER [STEP]...]
+    [DEVICE=cuda] python benchmarks/unet_monai.py [FOLDER [STEP]...]
 
 Each step is a process of its own: prepare, anysize, monai, whole (one plain pass; it needs 12 GB) and compare.
 The further step bf16 is anysize in that precision.
 Seconds run from pixels in memory to labels in memory, and the peak is the whole process's. Linux or macOS.
+On a GPU, the second pass is timed, MONAI takes eight windows at a time, and the GPU's peak is printed too.
 """
 
+import os
 import sys
 import tempfile
 import time
@@ -18,6 +20,7 @@ import numpy as np
 from measuring import python
 
 SIZE, CLASSES = (3648, 5472), 19
+DEVICE = os.environ.get("DEVICE", "cpu")
 
 
 def predict(step: str, folder: Path) -> None:
@@ -31,21 +34,26 @@ def predict(step: str, folder: Path) -> None:
     def logits(images: torch.Tensor) -> Any:
         return model.network.head(model.network.features(images), images)
 
+    def label() -> np.ndarray:
+        if step in ("anysize", "bf16"):
+            return model.predict(pixels, device=DEVICE, precision="bf16" if step == "bf16" else "fp32").labels
+        model.network.to(DEVICE)
+        images = torch.from_numpy(pixels).to(DEVICE).permute(2, 0, 1)[None].float().sub_(128).div_(56)
+        with torch.no_grad(), plain():
+            if step == "whole":
+                scores = logits(images)
+            else:
+                scores = sliding_window_inference(images, 512, 8 if on_gpu else 1, logits, 0.25, "gaussian")
+        return scores[0].argmax(0).byte().cpu().numpy()
+
     if step == "monai":
         from monai.inferers import sliding_window_inference
+    if on_gpu := DEVICE != "cpu":
+        label()
     started = time.perf_counter()
-    if step in ("anysize", "bf16"):
-        labels = model.predict(pixels, device="cpu", precision="bf16" if step == "bf16" else "fp32").labels
-    else:
-        images = torch.from_numpy(pixels).permute(2, 0, 1)[None].float().sub_(128).div_(56)
-        with torch.no_grad(), plain():
-            scores = (
-                logits(images)
-                if step == "whole"
-                else sliding_window_inference(images, 512, 1, logits, 0.25, "gaussian")
-            )
-        labels = scores[0].argmax(0).byte().numpy()
-    print(f"{time.perf_counter() - started:.1f} s")
+    labels = label()
+    peak = f", {torch.cuda.max_memory_allocated() / 1e9:.2f} GB on the GPU" if on_gpu else ""
+    print(f"{time.perf_counter() - started:.3g} s{peak}")
     np.save(folder / f"{step}.npy", labels)
 
 

@@ -44,9 +44,13 @@ def diagnose_run(scores: "RunScores", plan: Plan, dataset: Dataset, state: RunSt
         numbered = " ".join(f"({number}) {cause}" for number, cause in enumerate(causes, 1))
         return f"Training failed: on the {split} split, the model {failure}. Likely causes: {numbered}"
     if not has_foreground and scores.test is None:
+        cause, remedy = "the validation labels have", "Put labelled examples in the validation split."
+        if state.validation_part is not None:
+            cause = "the part of the validation split that there was time for has"
+            remedy = "`anysize evaluate` scores all of the split."
         return (
-            "Training may have failed: the validation labels have no foreground, so the score cannot show whether the "
-            "model finds any. The last weights are kept. Put labelled examples in the validation split."
+            f"Training may have failed: {cause} no foreground, so the score cannot show whether the model finds any. "
+            f"The last weights are kept. {remedy}"
         )
     return None
 

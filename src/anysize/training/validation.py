@@ -133,7 +133,7 @@ class Validator:
             world, self._predictor, self._dataset, records, self._lost, calibrate=calibrate, collectors=collectors
         )
         self._lost.require_most_of(self._split, RESTORE_AND_RESUME)
-        # The threads that load batches may find more lost files at any moment, so all ranks use rank 0's list.
+        # All ranks must score the same records, so they use rank 0's list of lost files.
         lost_images = world.broadcast(set(self._lost.errors))
 
         def readable(records: list[Record]) -> list[Record]:
