@@ -94,7 +94,12 @@ def test_each_choice_can_be_overridden(data, monkeypatch):
 
 @pytest.mark.parametrize(
     ("present", "name", "weights"),
-    [(["timm/resnet18.a1_in1k"], "fpn-resnet18", "timm/resnet18.a1_in1k"), ([], "unet-plain", None)],
+    [
+        (["timm/resnet18.a1_in1k", "timm/resnet18.tv_in1k"], "fpn-resnet18", "timm/resnet18.tv_in1k"),
+        (["timm/resnet18.tv_in1k"], "fpn-resnet18", "timm/resnet18.tv_in1k"),
+        (["timm/resnet18.a1_in1k"], "fpn-resnet18", "timm/resnet18.a1_in1k"),
+        ([], "unet-plain", None),
+    ],
 )
 def test_offline_it_says_what_it_falls_back_to(data, monkeypatch, present, name, weights):
     monkeypatch.setattr(hub, "is_reachable", present.__contains__)

@@ -26,6 +26,8 @@ CLIP_SPIKES = Choice(1.0, "Clipping protects against gradient spikes.")
 SHORT_RUN_BETAS = Choice((0.9, 0.99), "In a short run, Adam should forget old gradients sooner.")
 _MIN_TRANSFORMER_SIDE = 160
 _MAX_BATCH = 16
+_PREFERRED_WEIGHTS = {"timm/resnet18.a1_in1k": "timm/resnet18.tv_in1k"}
+"""A default model takes these in place of its backbone's usual weights, if they can be downloaded."""
 
 
 def get_median_short_side(dataset: Dataset) -> float:
@@ -87,7 +89,13 @@ def _choose_default_model(
         weights = parse_model_name(candidate.value).pretrained
         if weights in missing:
             continue
-        if weights is None or draft.get_level("model.pretrained") >= Level.CONFIG or hub.is_reachable(weights):
+        is_given = draft.get_level("model.pretrained") >= Level.CONFIG
+        if (
+            weights is None
+            or is_given
+            or _choose_preferred_weights(draft, request, weights)
+            or hub.is_reachable(weights)
+        ):
             choice = candidate
             break
         missing.append(weights)
@@ -97,6 +105,17 @@ def _choose_default_model(
         draft.notes.append(f"{' and '.join(missing)} cannot be downloaded, so {fallback} is used. It will learn less.")
     draft.choose(Level.TASK, {"model.name": Choice(model.name, choice.reason)})
     return model.name
+
+
+def _choose_preferred_weights(draft: Draft, request: Request, usual: str) -> bool:
+    """Return whether other weights replace the `usual` ones."""
+    preferred = _PREFERRED_WEIGHTS.get(usual)
+    if preferred is None or request.get_train_settings().start_from or not hub.is_reachable(preferred):
+        return False
+    draft.choose(
+        Level.MODEL, {"model.pretrained": Choice(preferred, "These weights adapt to new data in fewer steps.")}
+    )
+    return True
 
 
 def choose_optimiser(draft: Draft, setup: TrainingSetup) -> None:
