@@ -2,7 +2,6 @@
 
 import gc
 import io
-import os
 import traceback
 from contextlib import redirect_stderr
 from pathlib import Path
@@ -55,12 +54,16 @@ def train(name, out, steps, settings=None, **options):
     return anysize.train(task, model=model, out=out, steps=steps, pretrained=False, set=settings, **options)
 
 
+def skip_device_check():
+    """It has its own tests, and would double the time and add to the peak of memory."""
+    patch("anysize.api.training.find_fallback", return_value={}).start()
+
+
 def train_and_predict(names):
     """Return, for each run, its error or else the syncs of one step by source line."""
     write_data()
+    skip_device_check()
     results, at_steps = {}, []
-    # The check of a new device has its own tests, and would double the time.
-    patch("anysize.api.training.find_fallback", return_value={}, create=True).start()
     register_optimizer_step_post_hook(lambda *_: at_steps.append(state.syncs.copy()))
     for name in names:
         try:
@@ -72,18 +75,10 @@ def train_and_predict(names):
     return results
 
 
-def pass_device_check():
-    """Run the check of a new device now, so that later runs find its result and their peak is their own."""
-    os.environ["ANYSIZE_CACHE"] = str(Path("cache").absolute())
-    write_data()
-    train("unet", "first", 1, {"train.precision": "fp32"})
-    gc.collect()
-    state.peak = 0
-
-
 def train_in_little_memory():
     """Train batches of 8 with ample memory, with 60% of what that took, and as batches of 4. Return the weights."""
-    pass_device_check()
+    write_data()
+    skip_device_check()
     settings = {"train.batch": 8, "train.precision": "fp32", "inference.tile": 32, "augment.crop": 96}
     results = {}
     for name, changes in {"ample": {}, "little": {}, "by hand": {"train.batch": 4, "train.accumulate": 2}}.items():
@@ -112,7 +107,7 @@ def train_with_faulty_kernel(dtype):
 
 def train_as_planned():
     """Leave the batch to the planner, on a card that is too small for its usual one."""
-    pass_device_check()
+    skip_device_check()
     write_discs(Path("data"), size=(192, 192), counts=(4, 1))
     settings = PLAIN | {"model.head.width": 16, "train.precision": "fp32", "inference.tile": 64}
     with redirect_stderr(io.StringIO()) as printed:

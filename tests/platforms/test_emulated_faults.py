@@ -1,8 +1,12 @@
 """Training on an emulated card that has too little memory, or that computes wrongly."""
 
+from unittest.mock import Mock
+
 import pytest
+import torch
 
 import gpu_runs
+from anysize.training import device_check
 from emulated_gpu import Card, call_on
 
 
@@ -27,3 +31,10 @@ def test_the_planned_batch_fits_a_small_card_and_uses_much_of_it(tmp_path):
 def test_a_device_with_wrong_gradients_is_not_trained_on(tmp_path, dtype, expected, words):
     *used, printed = call_on(Card(), gpu_runs.train_with_faulty_kernel, dtype, cwd=tmp_path)
     assert used == expected and words in printed
+
+
+def test_a_pass_of_the_device_check_is_remembered_and_a_fault_is_not(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYSIZE_CACHE", str(tmp_path))
+    monkeypatch.setattr(device_check, "compare_with_cpu", Mock(side_effect=[(False, "Wrong."), (True, "Right.")]))
+    arguments = device_check.Case("semantic", "unet", False), torch.device("cpu"), "fp32"
+    assert [device_check._find_fault(*arguments) for _ in range(3)] == ["Wrong.", None, None]
