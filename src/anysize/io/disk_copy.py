@@ -28,7 +28,7 @@ from anysize.structures.raster import Raster
 RowChunks = Iterator[np.ndarray]
 """An image from top to bottom, as arrays of shape (rows, W, channels)."""
 
-_MIN_SPILLED_BYTES = 1 << 22
+MIN_SPILLED_BYTES = 1 << 22
 _MAX_SKIPPED_BYTES, _READ_BYTES = 1 << 13, 1 << 20
 _MAX_SCRATCH_BYTES = 64 << 30
 """The limit on the scratch file, unless it contains only one image."""
@@ -267,7 +267,7 @@ def copy_to_disk(source: Raster, name: str | Path, rows: int = 1) -> DiskCopy | 
 
 def spill_to_disk(raster: Raster) -> Raster:
     """Move a raster's pixels from memory to disk. It is returned unchanged if it is small or the disk is too full."""
-    if raster.memory_bytes < _MIN_SPILLED_BYTES or (copy := copy_to_disk(raster, "the image")) is None:
+    if raster.memory_bytes < MIN_SPILLED_BYTES or (copy := copy_to_disk(raster, "the image")) is None:
         return raster
     copy.georeference, copy.nodata, copy.has_alpha = raster.georeference, raster.nodata, raster.has_alpha
     copy.spacing, copy.band_names, copy.value_scale = raster.spacing, raster.band_names, raster.value_scale

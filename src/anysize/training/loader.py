@@ -14,6 +14,7 @@ from torch import Tensor
 from anysize.data.dataset import Dataset
 from anysize.data.sampling import RESTORE_AND_RESUME
 from anysize.distributed.world import World
+from anysize.io.disk_copy import MIN_SPILLED_BYTES
 from anysize.io.scan_cache import count_cores
 from anysize.models.network import Network
 from anysize.plan.hardware import free_bytes
@@ -31,7 +32,7 @@ _MAX_WORKERS = 16
 _WORKER_BYTES, _BYTES_PER_PICKLED_BYTE, _STEP_COPIES = 700 << 20, 6, 5
 """A worker needs memory for its libraries, for the labels, and for the step that it makes and the one that waits."""
 _SHARE_OF_FREE_MEMORY = 0.5
-_MAX_DECODED_BYTES, _MIN_LARGE_IMAGE_BYTES = 32 << 30, 1 << 22
+_MAX_DECODED_BYTES = 32 << 30
 """Each worker keeps its own decoded copies of large images, so many of those get few workers, with several threads."""
 
 
@@ -61,9 +62,7 @@ class BatchLoader:
         self.miner = HardNegativeMiner(plan, dataset, network, maker.schedule, state, world) if mines else None
         self._may_start_workers = device.type != "cpu"
         self._cores = max(count_cores() // plan.train.devices - 1, 1)
-        pixel_bytes = plan.input.channels * np.dtype(plan.input.dtype).itemsize
-        sizes = {record.ref: pixel_bytes * math.prod(record.size) for record in dataset.splits["train"]}
-        self._large_image_bytes = sum(size for size in sizes.values() if size >= _MIN_LARGE_IMAGE_BYTES)
+        self._records, self._input = dataset.splits["train"], plan.input
         self._workers: Workers | None = None
         self._are_workers_checked = False
         self._pending: dict[tuple[StepRequest, int], Future[StepData | None]] = {}
@@ -104,9 +103,14 @@ class BatchLoader:
         step_bytes = sum(tensor.nbytes for tensor in _list_tensors(data.batches))
         worker_bytes = _WORKER_BYTES + _BYTES_PER_PICKLED_BYTE * len(function) + _STEP_COPIES * step_bytes
         fitting = int(_SHARE_OF_FREE_MEMORY * free_bytes() / self._settings.devices / worker_bytes)
-        caching = max(_MAX_DECODED_BYTES // max(self._large_image_bytes, 1), 1)
+        caching = max(_MAX_DECODED_BYTES // max(self._count_large_image_bytes(), 1), 1)
         if count := min(wanted, fitting, caching, self._cores, _MAX_WORKERS):
             self._workers = Workers(function, count, self._pin)
+
+    def _count_large_image_bytes(self) -> int:
+        pixel_bytes = self._input.channels * np.dtype(self._input.dtype).itemsize
+        sizes = {record.ref: pixel_bytes * math.prod(record.size) for record in self._records}
+        return sum(size for size in sizes.values() if size >= MIN_SPILLED_BYTES)
 
     def _take_prefetched(self, workers: Workers, step: int, batch: int) -> StepData | None:
         ahead = workers.count + 1
