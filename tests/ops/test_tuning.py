@@ -108,7 +108,7 @@ def test_a_kernel_runs_on_as_many_threads_as_torch_and_their_errors_arrive(threa
         if meeting.wait() == 0:
             raise MemoryError
 
-    trial._compiled = meet
+    trial._compile = lambda _: meet
     with pytest.raises(MemoryError):
         trial(3)
 
@@ -123,7 +123,7 @@ def test_a_kernel_compiles_where_no_cache_can_be_written(monkeypatch):
 
     count(3, out := torch.zeros(3))
     assert out.tolist() == [0, 1, 2]
-    assert count._compiled.stats.cache_path is None
+    assert [compiled.stats.cache_path for compiled in count._compiled.values()] == [None]
 
 
 @pytest.mark.parametrize(

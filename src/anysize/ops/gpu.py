@@ -140,7 +140,7 @@ def deformable_attention(
     values: Tensor, sizes: Sequence[Size], centres: Tensor, offsets: Tensor, logits: Tensor
 ) -> Tensor:
     """Compute `anysize.ops.transformer.deformable_attention`."""
-    inputs = (value.float().contiguous() for value in (values, centres, offsets, logits.softmax(dim=3)))
+    inputs = (value.float().contiguous() for value in (values, centres, offsets, logits.float().softmax(dim=3)))
     return _DeformableAttentionOnGpu.apply(sizes, *inputs).flatten(2)
 
 

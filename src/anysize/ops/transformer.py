@@ -101,11 +101,11 @@ WINDOW_KERNELS = Kernels(
 def deformable_attention(
     values: Tensor, sizes: Sequence[Size], centres: Tensor, offsets: Tensor, logits: Tensor
 ) -> Tensor:
-    """Return what queries at `centres` (Q, 2) sample from `values` (N, T, heads, D), as (N, Q, heads * D) float32.
+    """Return what queries at `centres` (Q, 2) sample from `values` (N, T, heads, D), as (N, Q, heads * D).
 
     The T tokens are the cells of the pyramid levels of `sizes`, row by row. `centres` are (x, y) from 0 to 1, and
     `offsets` (N, Q, heads, levels, points, 2) are (x, y) in cells of their level. The samples are weighted by the
-    softmax of `logits` (N, Q, heads, levels * points).
+    softmax of `logits` (N, Q, heads, levels * points). The arithmetic is float32 for inputs in half precision too.
     """
     return _sample_at_offsets(_split_levels(values, sizes), centres, offsets, logits)
 
@@ -117,6 +117,8 @@ def make_deformable_sampler(values: Tensor, sizes: Sequence[Size]) -> Deformable
     is_unsuitable = needs_determinism or torch.compiler.is_exporting() or values.shape[1] > _MAX_KERNEL_TOKENS
     if is_unsuitable or (kernel := DEFORMABLE_KERNELS.choose(values)) is None:
         return partial(_sample_at_offsets, _split_levels(values, sizes))
+    if not (values.is_cpu and values.dtype == torch.bfloat16):
+        values = values.float()
     if values.is_cpu:
         values = values.transpose(1, 2).contiguous().transpose(1, 2)  # The CPU kernel reads one head at a time.
     return partial(kernel, values, sizes)
@@ -150,7 +152,7 @@ def deformable_sample(maps: Sequence[Tensor], locations: Tensor, weights: Tensor
 
 def _split_levels(values: Tensor, sizes: Sequence[Size]) -> list[Tensor]:
     """Split tokens (N, T, heads, D) into one map (N, heads, D, h, w) for each level."""
-    levels = values.split([height * width for height, width in sizes], dim=1)
+    levels = _widen(values).split([height * width for height, width in sizes], dim=1)
     return [
         level.permute(0, 2, 3, 1).unflatten(3, size).contiguous() for level, size in zip(levels, sizes, strict=True)
     ]
@@ -158,8 +160,13 @@ def _split_levels(values: Tensor, sizes: Sequence[Size]) -> list[Tensor]:
 
 def _sample_at_offsets(maps: Sequence[Tensor], centres: Tensor, offsets: Tensor, logits: Tensor) -> Tensor:
     extents = make_constant([(level.shape[4], level.shape[3]) for level in maps], centres)
-    locations = centres[:, None, None, None] + offsets / extents[:, None]
-    return deformable_sample(maps, locations, logits.softmax(dim=3).view(offsets.shape[:5]))
+    locations = centres[:, None, None, None] + _widen(offsets) / extents[:, None]
+    return deformable_sample(maps, locations, _widen(logits).softmax(dim=3).view(offsets.shape[:5]))
+
+
+def _widen(values: Tensor) -> Tensor:
+    """Half precision cannot distinguish neighbouring cells of a large map."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 def _make_deformable_example(generator: torch.Generator) -> tuple:

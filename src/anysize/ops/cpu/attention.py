@@ -8,6 +8,7 @@ from torch import Tensor
 
 from anysize.ops.cpu.runtime import (
     LANES,
+    choose_dtype,
     exp,
     if_greater,
     kernel,
@@ -22,7 +23,7 @@ from anysize.ops.cpu.runtime import (
 from anysize.ops.memory import allocate
 
 
-@kernel("f4[:, :, :, ::1], f4[:, :, ::1], f4[:, ::1], f4[:, :, ::1], f4[:, ::1]")
+@kernel("fx[:, :, :, ::1], f4[:, :, ::1], f4[:, ::1], f4[:, :, ::1], f4[:, ::1]")
 def _pack(first: int, last: int, qkv: Any, keys: Any, key_steps: Any, values: Any, value_steps: Any) -> None:
     """Round each head of `qkv` (T, 3, heads, D) into `keys` (heads, T, D / 2) and `values` (heads, D, T / 2)."""
     tokens, words = len(qkv), np.empty((1, LANES), np.float32)
@@ -42,7 +43,7 @@ def _pack(first: int, last: int, qkv: Any, keys: Any, key_steps: Any, values: An
                     values[head, channel + lane, token // 2] = words[0, lane]
 
 
-@kernel("f4[:, :, :, ::1], f4[:, :, ::1], f4[:, ::1], f4[:, :, ::1], f4[:, ::1], f4[:, :, ::1]")
+@kernel("fx[:, :, :, ::1], f4[:, :, ::1], f4[:, ::1], f4[:, :, ::1], f4[:, ::1], f4[:, :, ::1]")
 def _attend(
     first: int, last: int, qkv: Any, keys: Any, key_steps: Any, values: Any, value_steps: Any, out: Any
 ) -> None:
@@ -90,7 +91,7 @@ def self_attention(qkv: Tensor) -> Tensor:
     keys, values = allocate(heads, tokens, depth // 2), allocate(heads, depth, ceil(tokens / 2))
     packed = keys, allocate(heads, tokens), values, allocate(heads, depth)
     out = allocate(images, tokens, heads, depth)
-    for image, result in zip(qkv.float().contiguous(), out, strict=True):
+    for image, result in zip(qkv.to(choose_dtype(qkv)).contiguous(), out, strict=True):
         _pack(heads, image, *packed)
         _attend(heads * ceil(tokens / LANES), image, *packed, result)
     return out.flatten(2).to(qkv.dtype)

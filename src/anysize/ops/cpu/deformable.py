@@ -13,9 +13,22 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from anysize.geometry import Size
-from anysize.ops.cpu.runtime import LANES, exp, helper, if_greater, kernel, load, pad_lanes, splat, store, sum_lanes
+from anysize.ops.cpu.runtime import (
+    LANES,
+    choose_dtype,
+    exp,
+    helper,
+    if_greater,
+    kernel,
+    load,
+    pad_lanes,
+    splat,
+    store,
+    sum_lanes,
+    to_float,
+)
 
-_INPUTS = "f4[:, :, :, ::1], f4[:, ::1], f4[:, ::1], f4[:, :, :, :, ::1], f4[:, :, :, ::1]"
+_INPUTS = "fx[:, :, :, ::1], f4[:, ::1], f4[:, ::1], fx[:, :, :, :, ::1], fx[:, :, :, ::1]"
 _ATTENTION, _X, _Y, _TOKEN, _EXISTS, _WEIGHT, _TABLE_ROWS = 0, 1, 2, 3, 7, 11, 15
 """The layout of `table`, which has a column for each sample of one query and head.
 
@@ -44,12 +57,13 @@ def _fill_table(
     levels: Any, centres: Any, offsets: Any, logits: Any, image: int, query: int, head: int, table: Any
 ) -> None:
     """Fill `table` for one query and head."""
-    samples, highest, denominator = logits.shape[3], logits[image, query, head, 0], splat(0)
+    samples, highest, denominator = logits.shape[3], to_float(logits[image, query, head, 0]), splat(0)
     for sample in range(samples):
-        highest = max(highest, logits[image, query, head, sample])
-        table[_ATTENTION, sample] = logits[image, query, head, sample]
-        table[_X, sample] = offsets[image, query, head, sample, 0]
-        table[_Y, sample] = offsets[image, query, head, sample, 1]
+        logit = to_float(logits[image, query, head, sample])
+        highest = max(highest, logit)
+        table[_ATTENTION, sample] = logit
+        table[_X, sample] = to_float(offsets[image, query, head, sample, 0])
+        table[_Y, sample] = to_float(offsets[image, query, head, sample, 1])
     for lane in range(0, samples, LANES):
         # Lanes past the last sample have a width of 0.
         attention = if_greater(load(levels, (2, lane)), 0, exp(load(table, (_ATTENTION, lane)) - highest), 0)
@@ -72,7 +86,7 @@ def _fill_table(
             store(table, (_WEIGHT + corner, lane), weight)
 
 
-@kernel(f"{_INPUTS}, f4[:, :, :, ::1]")
+@kernel(f"{_INPUTS}, fx[:, :, :, ::1]")
 def _forward(
     first: int, last: int, values: Any, levels: Any, centres: Any, offsets: Any, logits: Any, out: Any
 ) -> None:
@@ -99,7 +113,7 @@ def _load_corner(values: Any, table: Any, corner: int, sample: int, image: int, 
     return table[_EXISTS + corner, sample] * load(values, (image, head, int(table[_TOKEN + corner, sample]), lane))
 
 
-@kernel(f"{_INPUTS}, f4[:, :, :, ::1], f4[:, :, :, ::1], f4[:, :, :, :, ::1], f4[:, :, :, ::1]")
+@kernel(f"{_INPUTS}, fx[:, :, :, ::1], f4[:, :, :, ::1], f4[:, :, :, :, ::1], f4[:, :, :, ::1]")
 def _backward(
     first: int,
     last: int,
@@ -158,7 +172,8 @@ class _DeformableAttention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         values, _, _, offsets, logits = inputs = ctx.saved_tensors
-        d_values, d_offsets, d_logits = torch.zeros_like(values), torch.empty_like(offsets), torch.empty_like(logits)
+        # Many queries add to one value's gradient, which needs float32. Autograd rounds it to the input's type.
+        d_values, d_offsets, d_logits = (torch.zeros(value.shape) for value in (values, offsets, logits))
         _backward(len(values) * values.shape[1], *inputs, d_out.contiguous(), d_values, d_offsets, d_logits)
         return d_values, None, None, d_offsets, d_logits
 
@@ -169,6 +184,8 @@ def deformable_attention(
     """Compute `anysize.ops.transformer.deformable_attention`, for at most 2 ** 24 tokens."""
     starts = np.cumsum([0, *(height * width for height, width in sizes[:-1])])
     levels = pad_lanes(torch.from_numpy(np.column_stack([starts, sizes]).repeat(offsets.shape[4], axis=0)).T)
-    inputs = (value.float().contiguous() for value in (centres, offsets.flatten(3, 4), logits.flatten(3)))
-    attended = _DeformableAttention.apply(pad_lanes(values.transpose(1, 2)), levels, *inputs)
+    dtype = choose_dtype(values, offsets, logits)
+    samples = (value.to(dtype).contiguous() for value in (offsets.flatten(3, 4), logits.flatten(3)))
+    padded = pad_lanes(values.transpose(1, 2), dtype)
+    attended = _DeformableAttention.apply(padded, levels, centres.float().contiguous(), *samples)
     return attended[..., : values.shape[3]].flatten(2)

@@ -4,6 +4,8 @@ A vector contains 16 floats, called lanes, and LLVM maps it to the processor's r
 because Numba does not vectorise short loops over arrays that may overlap. Arithmetic mixes vectors and numbers freely.
 Nothing checks bounds, and the last axis of an array must be contiguous.
 
+An array of the type `fx` is float32 or bfloat16, whose bits Numba sees as uint16. Arithmetic is float32 for both.
+
 Numba's thread pools are not used. Each of them either competes with torch's, whose idle threads spin, or aborts the
 process when it is entered from two threads or after a fork.
 """
@@ -16,7 +18,7 @@ import sys
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, cached_property
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -39,6 +41,7 @@ PRODUCT_ROWS = 8 if "+avx512f" in get_host_cpu_features() else 6
 """The number of rows that `matmul` computes at a time, which does not change its result. The sums of six fill the
 registers of AVX2. With AVX-512 a row is one register, and it takes eight to keep both multipliers busy."""
 _FLOATS, _INTEGERS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
+_HALVES = ir.VectorType(ir.IntType(16), LANES)
 
 helper = njit(error_model="numpy", fastmath={"contract"}, forceinline=True, no_cpython_wrapper=True)
 """The decorator for a function that is inlined into kernels, and never called from Python."""
@@ -97,27 +100,57 @@ def _get_address(context: Any, builder: Any, signature: Any, values: Any) -> Any
     array = context.make_array(array_kind)(context, builder, values[0])
     pairs = zip(cgutils.unpack_tuple(builder, values[1]), index_kinds, strict=True)
     index = [context.cast(builder, value, kind, types.intp) for value, kind in pairs]
-    return builder.bitcast(cgutils.get_item_pointer(context, builder, array_kind, array, index), _FLOATS.as_pointer())
+    pointer = cgutils.get_item_pointer(context, builder, array_kind, array, index)
+    return builder.bitcast(pointer, (_HALVES if array_kind.dtype == types.uint16 else _FLOATS).as_pointer())
+
+
+def _widen(builder: Any, halves: Any) -> Any:
+    return builder.bitcast(builder.shl(builder.zext(halves, _INTEGERS), _INTEGERS([16] * LANES)), _FLOATS)
+
+
+def _round_to_bfloat16(builder: Any, floats: Any) -> Any:
+    """Round to the nearest, with ties to even. NaN is replaced first, as a carry could turn it into a number."""
+    is_nan = builder.fcmp_unordered("uno", floats, floats)
+    bits = builder.select(is_nan, _INTEGERS([0x7FC00000] * LANES), builder.bitcast(floats, _INTEGERS))
+    is_odd = builder.and_(builder.lshr(bits, _INTEGERS([16] * LANES)), _INTEGERS([1] * LANES))
+    rounded = builder.add(bits, builder.add(is_odd, _INTEGERS([0x7FFF] * LANES)))
+    return builder.trunc(builder.lshr(rounded, _INTEGERS([16] * LANES)), _HALVES)
 
 
 @intrinsic
 def load(_: Any, array: Any, index: Any) -> Any:
-    """Read the vector that starts at the tuple `index` of a float32 array."""
+    """Read the vector that starts at the tuple `index` of a float32 or bfloat16 array."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_get_address(context, builder, signature, values), align=4, typ=_FLOATS)
+        address = _get_address(context, builder, signature, values)
+        if array.dtype == types.uint16:
+            return _widen(builder, builder.load(address, align=2, typ=_HALVES))
+        return builder.load(address, align=4, typ=_FLOATS)
 
     return _VECTOR(array, index), generate
 
 
 @intrinsic
 def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
-    """Write a vector to a float32 array, starting at the tuple `index`."""
+    """Write a vector to a float32 or bfloat16 array, starting at the tuple `index`."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store(values[2], _get_address(context, builder, signature, values), align=4)
+        stored = _round_to_bfloat16(builder, values[2]) if array.dtype == types.uint16 else values[2]
+        builder.store(stored, _get_address(context, builder, signature, values), align=array.dtype.bitwidth // 8)
 
     return types.void(array, index, _VECTOR), generate
+
+
+@intrinsic
+def to_float(_: Any, element: Any) -> Any:
+    """Return an element of a float32 or bfloat16 array as float32."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if element != types.uint16:
+            return values[0]
+        return builder.bitcast(builder.shl(builder.zext(values[0], ir.IntType(32)), ir.IntType(32)(16)), ir.FloatType())
+
+    return types.float32(element), generate
 
 
 @intrinsic
@@ -288,10 +321,19 @@ def matmul_words(left: Any, right: Any, out: Any) -> None:
     _multiply(left, right, out, True)
 
 
-def pad_lanes(tensor: Tensor) -> Tensor:
-    """Return `tensor` as contiguous float32, with its last axis padded with zeros to a multiple of LANES."""
+def pad_lanes(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Return `tensor` as contiguous `dtype`, with its last axis padded with zeros to a multiple of LANES."""
     missing = -tensor.shape[-1] % LANES
-    return (F.pad(tensor, (0, missing)) if missing else tensor).float().contiguous()
+    return (F.pad(tensor, (0, missing)) if missing else tensor).to(dtype).contiguous()
+
+
+def choose_dtype(*tensors: Tensor) -> torch.dtype:
+    """Return the type in which `tensors` are passed to a kernel's `fx` arrays."""
+    return torch.bfloat16 if all(tensor.dtype == torch.bfloat16 for tensor in tensors) else torch.float32
+
+
+def _to_array(tensor: Tensor) -> Any:
+    return (tensor.detach().view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor.detach()).numpy()
 
 
 class NumbaKernel:
@@ -302,22 +344,27 @@ class NumbaKernel:
 
     def __init__(self, function: Callable[..., None], argument_types: str) -> None:
         self._function, self._signature = function, f"void(i8, i8, {argument_types})"
+        self._compiled: dict[str, Callable[..., None]] = {}
 
-    @cached_property
-    def _compiled(self) -> Callable[..., None]:
+    def _compile(self, signature: str) -> Callable[..., None]:
         options = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
         try:
             # Numba names its cache file after the function, and would miss a change to the code inlined from here.
-            self._function.__qualname__ += f"_{zlib.crc32(inspect.getsource(sys.modules[__name__]).encode()):x}"
+            checksum = zlib.crc32(inspect.getsource(sys.modules[__name__]).encode())
+            self._function.__qualname__ = f"{self._function.__name__}_{checksum:x}"
             # The cache is beside the source or, if that folder is read-only, in the user's cache folder.
-            return njit(self._signature, cache=True, **options)(self._function)
+            return njit(signature, cache=True, **options)(self._function)
         except Exception:  # Neither folder can be written, or the cache file is damaged.
-            return njit(self._signature, **options)(self._function)
+            return njit(signature, **options)(self._function)
 
     def __call__(self, items: int, *arguments: Any) -> None:
         """Run `items` work items. Tensors among `arguments` are passed as NumPy arrays that share their memory."""
-        compiled, threads = self._compiled, torch.get_num_threads()
-        values = [value.detach().numpy() if isinstance(value, Tensor) else value for value in arguments]
+        is_half = any(isinstance(value, Tensor) and value.dtype == torch.bfloat16 for value in arguments)
+        signature = self._signature.replace("fx", "u2" if is_half else "f4")
+        if signature not in self._compiled:
+            self._compiled[signature] = self._compile(signature)
+        compiled, threads = self._compiled[signature], torch.get_num_threads()
+        values = [_to_array(value) if isinstance(value, Tensor) else value for value in arguments]
         if threads == 1 or items <= 1:
             compiled(0, items, *values)
             return

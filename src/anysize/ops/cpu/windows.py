@@ -12,11 +12,23 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from anysize.ops.cpu.runtime import LANES, exp, helper, if_greater, kernel, load, matmul, pad_lanes, splat, store
+from anysize.ops.cpu.runtime import (
+    LANES,
+    choose_dtype,
+    exp,
+    helper,
+    if_greater,
+    kernel,
+    load,
+    matmul,
+    pad_lanes,
+    splat,
+    store,
+)
 from anysize.ops.memory import allocate
 from anysize.ops.transformer import SHIFT_MASK_VALUE
 
-_INPUTS = "f4[:, :, :, :, :, ::1], f4[:, :, ::1], f4[:, :, ::1], Tuple((i8, i8, f8))"
+_INPUTS = "fx[:, :, :, :, :, ::1], f4[:, :, ::1], f4[:, :, ::1], Tuple((i8, i8, f8))"
 
 
 @helper
@@ -87,7 +99,7 @@ def _allocate_scratch(bias: Any, depth: int) -> tuple:
     return positions, regions, cells, transposed, attention, attended
 
 
-@kernel(f"{_INPUTS}, f4[:, :, :, :, ::1]")
+@kernel(f"{_INPUTS}, fx[:, :, :, :, ::1]")
 def _forward(first: int, last: int, qkv: Any, padding: Any, bias: Any, settings: tuple, out: Any) -> None:
     """Fill `out` (N, H, W, heads, D). `bias` is (heads, key, query)."""
     (_, height, width, heads, depth), (side, shift, scale) = out.shape, settings
@@ -107,7 +119,7 @@ def _forward(first: int, last: int, qkv: Any, padding: Any, bias: Any, settings:
                         store(out, (image, row, column, head, lane), load(attended, (cell, lane)))
 
 
-@kernel(f"{_INPUTS}, f4[:, :, :, :, ::1], f4[:, :, :, :, :, ::1], f4[:, :, ::1], f4[:, :, ::1]")
+@kernel(f"{_INPUTS}, fx[:, :, :, :, ::1], fx[:, :, :, :, :, ::1], f4[:, :, ::1], f4[:, :, ::1]")
 def _backward(
     first: int,
     last: int,
@@ -168,7 +180,7 @@ class _WindowAttention(torch.autograd.Function):
     def forward(ctx: Any, qkv: Tensor, padding: Tensor, bias: Tensor, settings: tuple[int, int, float]) -> Tensor:
         ctx.save_for_backward(qkv, padding, bias)
         ctx.settings = settings
-        out = allocate(*qkv.shape[:3], *qkv.shape[4:])
+        out = allocate(*qkv.shape[:3], *qkv.shape[4:], dtype=qkv.dtype)
         _forward(_count_items(qkv, settings[0]), qkv, padding, bias, settings, out)
         return out
 
@@ -177,7 +189,7 @@ class _WindowAttention(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         qkv, padding, bias = inputs = ctx.saved_tensors
         items, heads = _count_items(qkv, ctx.settings[0]), len(bias)
-        d_qkv = allocate(*qkv.shape)
+        d_qkv = allocate(*qkv.shape, dtype=qkv.dtype)
         d_padding, d_bias = padding.new_zeros(items, 3, padding.shape[2]), bias.new_zeros(items, *bias.shape[1:])
         _backward(items, *inputs, ctx.settings, d_out.contiguous(), d_qkv, d_padding, d_bias)
         d_padding, d_bias = (parts.unflatten(0, (-1, heads)).sum(dim=0) for parts in (d_padding, d_bias))
@@ -187,5 +199,5 @@ class _WindowAttention(torch.autograd.Function):
 def window_attention(qkv: Tensor, padding: Tensor, bias: Tensor, side: int, shift: int) -> Tensor:
     """Compute `anysize.ops.transformer.window_attention`."""
     depth = qkv.shape[5]
-    inputs = map(pad_lanes, (qkv, padding, bias.transpose(1, 2)))
+    inputs = pad_lanes(qkv, choose_dtype(qkv)), pad_lanes(padding), pad_lanes(bias.transpose(1, 2))
     return _WindowAttention.apply(*inputs, (side, shift, depth**-0.5))[..., :depth].flatten(3).to(qkv.dtype)

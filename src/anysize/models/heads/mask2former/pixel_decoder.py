@@ -127,14 +127,13 @@ class DeformableAttention(nn.Module):
     def make_sampler(self, tokens: Tensor, sizes: Sequence[Size]) -> DeformableSampler:
         """Return a sampler of the values of tokens (N, T, C), which are the cells of levels with these `sizes`."""
         values = run_in_chunks(self.value_proj, tokens, rows=2 * TOKENS_AT_ONCE)
-        return make_deformable_sampler(values.float().unflatten(2, (self.heads, -1)), sizes)
+        return make_deformable_sampler(values.unflatten(2, (self.heads, -1)), sizes)
 
     def forward(self, queries: Tensor, centres: Tensor, sampler: DeformableSampler) -> Tensor:
         """Return the values (N, Q, C) that queries (N, Q, C) sample around their reference points `centres` (Q, 2)."""
-        # Half precision cannot distinguish neighbouring cells of a large map.
-        offsets = self.sampling_offsets(queries).float().unflatten(2, (self.heads, self.levels, self.points, 2))
-        logits = self.attention_weights(queries).float().unflatten(2, (self.heads, -1))
-        return self.output_proj(sampler(centres, offsets, logits).to(queries.dtype))
+        offsets = self.sampling_offsets(queries).unflatten(2, (self.heads, self.levels, self.points, 2))
+        logits = self.attention_weights(queries).unflatten(2, (self.heads, -1))
+        return self.output_proj(sampler(centres, offsets, logits).to(offsets.dtype))
 
 
 class DeformableLayer(nn.Module):
