@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo docs test test-lowest lint
+.PHONY: demo docs test test-all test-lowest lint
 
 demo: .venv/installed
 	$(BIN)/anysize demo
@@ -13,14 +14,17 @@ docs: .venv/installed-docs
 	grep -q -e --minutes site/reference/commands/index.html
 
 test: .venv/installed-test
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python -m pytest $(PARALLEL) -m "not slow"
+
+test-all: .venv/installed-test
+	$(BIN)/python -m pytest $(PARALLEL)
 
 # The suite on the lowest version of each dependency that pyproject.toml allows.
 test-lowest: | $(BIN)/pip
 	$(BIN)/python -m pip install uv
 	$(BIN)/uv venv --clear --python $(BIN)/python .venv-lowest
 	$(BIN)/uv pip install --python .venv-lowest --resolution lowest-direct -e ".[test]"
-	.venv-lowest/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	.venv-lowest/bin/python -m pytest $(PARALLEL)
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

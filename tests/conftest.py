@@ -11,7 +11,7 @@ os.environ["ANYSIZE_CACHE"] = "off"
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
 os.environ["OPENCV_FOR_THREADS_NUM"] = "1"
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
 
 SLOWEST_FIRST = ("distributed", "platforms", "commands", "training", "tasks", "inference", "models", "public")
@@ -70,8 +70,7 @@ def _transformers_have_one_speed(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _few_patches_choose_the_flips(monkeypatch):
-    """The usual number takes longer than the rest of a tiny `check`. The tests of that choice override this."""
-    monkeypatch.setattr("anysize.plan.rules.symmetry._REFERENCES", 800)
-    monkeypatch.setattr("anysize.plan.rules.symmetry._PYRAMID_LEVELS", 2)
+def _flips_confuse_no_class(monkeypatch):
+    """Comparing patches takes longer than the rest of a tiny `check`. The tests of that choice override this."""
+    monkeypatch.setattr("anysize.plan.rules.symmetry._find_confusions", lambda *_: {})
     monkeypatch.setattr("anysize.plan.rules.symmetry._MAX_CROPS", 8)

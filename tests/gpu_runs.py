@@ -100,6 +100,7 @@ def train_with_faulty_kernel(dtype):
 
     write_data()
     state.corrupt = corrupt
+    patch("anysize.training.device_check._ATTEMPTS", 1).start()  # This fault would fail every attempt.
     with redirect_stderr(io.StringIO()) as printed:
         plan = train("unet", "run", 1).plan
     return plan.train.device, plan.train.precision, printed.getvalue()

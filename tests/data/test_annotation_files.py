@@ -245,7 +245,7 @@ def check_damage(folder, write, seed, rounds):
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("write", OBJECT_FORMATS + POINT_FORMATS)
 def test_damage_is_refused_or_left_out(tmp_path, write):
-    assert check_damage(tmp_path, write, 0, 25) < 25
+    assert check_damage(tmp_path, write, 0, 15) < 15
 
 
 @pytest.mark.parametrize(

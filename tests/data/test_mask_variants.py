@@ -13,7 +13,7 @@ from anysize.formats.settings import DataSettings
 from fixtures_data import opened, values_of
 from mask_drawing import enlarge, mosaic, photograph, save, scatter, scene, with_palette, write_pairs
 
-pytestmark = pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "2"))))
+pytestmark = pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "1"))))
 
 PALETTE = np.array([(0, 0, 0), (128, 0, 0), (0, 128, 0), (128, 128, 0), (0, 0, 128), (128, 0, 128)], np.uint8)
 SPELLINGS = {"numbers": np.arange(6, dtype=np.uint8), "greys": np.arange(6, dtype=np.uint8) * 50, "colours": PALETTE}

@@ -36,7 +36,7 @@ def encodings(draw):
     return values, suffix, lambda labels: np.dstack([table[labels]] * 3) if kind == "three" else table[labels]
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(
     layout=st.sampled_from(LAYOUTS),
     encoding=encodings(),

@@ -169,6 +169,7 @@ def test_under_slurm_one_object_is_printed_and_21_images_count_as_21(data, job, 
     assert printed["images"] == 21 and printed == anysize.evaluate(*command[2:4]).as_json()
 
 
+@pytest.mark.slow
 def test_two_nodes_end_with_a_message_when_one_is_killed_and_resume_on_one_machine(data, job, start, tmp_path):
     plan, folder, place = anysize.load(job[0] / "semantic/run").plan, tmp_path / "run", master()
     write_plan(tmp_path, plan)

@@ -136,6 +136,7 @@ def test_mask_rcnn_finds_the_same_objects_at_any_size(instance, onnx_calls):
     assert run_in_onnxruntime(instance, np.full((24, 32, 3), 30))["masks"].shape == (0, 12, 12)
 
 
+@pytest.mark.slow
 def test_an_imported_mask2former_on_a_transformer(tmp_path, onnx_calls):
     case = Path(__file__).parents[1] / "interop/mmseg_cases/mask2former_beit"
     folder = anysize.convert(case / "checkpoint.pth", out=tmp_path / "model")

@@ -50,7 +50,7 @@ def test_a_single_plane_stands_in_for_its_neighbours_with_a_warning(tmp_path, ca
 
 def test_an_exported_model_sees_the_same_slices(tmp_path):
     model, pixels = random_model(tmp_path / "model", bands=1, input__context=1), noise(3, 32, 32)
-    anysize.export(model, tmp_path / "model.onnx")
+    anysize.export(model, tmp_path / "model.onnx", tile=32)
     exported = anysize.load(tmp_path / "model.onnx").predict(pixels, axes="ZYX")
     assert (exported.labels[1] == run_network(model, pixels)).mean() > 0.995
 

@@ -205,6 +205,7 @@ def test_a_per_pixel_head_runs_in_half_precision(head):
         assert all(output.isfinite().all() for output in predict("semantic", network, images))
 
 
+@pytest.mark.slow
 @every_head
 def test_one_batch_is_learnt_and_survives_reloading(task, head):
     indices = np.zeros((2, 64, 64), np.int16)

@@ -77,6 +77,7 @@ def test_any_semantic_head_trains_all_of_any_backbone(head, backbone):
 IN_TIMM = [name for name, entry in BACKBONE_PRESETS.items() if (entry.pretrained or "").startswith(("timm", "face"))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in IN_TIMM if name not in ("hrnet-w32", "hrnet-w48")])
 def test_each_backbone_takes_the_tensors_of_the_weights_that_it_names(name, monkeypatch):
     """On the meta device, so at full size. DINOv2's weights are checked in timm's layout."""

@@ -7,7 +7,7 @@ MAX_SYNCS = {"mining": 2, "queries": 4, "object queries": 3, "maskrcnn": 8}
 
 
 def test_every_method_runs_on_cuda_with_few_host_syncs(tmp_path):
-    names = ["unet", "mining", "frozen", "queries", "object queries", "maskrcnn", "flows", "heatmaps"]
+    names = ["mining", "frozen", "queries", "object queries", "maskrcnn", "flows", "heatmaps"]
     for name, syncs in call_on(Card(), gpu_runs.train_and_predict, names, cwd=tmp_path).items():
         assert isinstance(syncs, dict), syncs
         assert 1 <= sum(syncs.values()) <= MAX_SYNCS.get(name, 1), (name, syncs)

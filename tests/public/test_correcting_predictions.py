@@ -93,7 +93,7 @@ def test_label_8_predict_30_and_correct_5_trains_on_13(tmp_path, task):
 
 
 @pytest.mark.parametrize("out", ["predicted_masks", "segmentations", "images", "results/round 1", "."])
-@pytest.mark.parametrize("task", ["semantic", "instance"])
+@pytest.mark.parametrize("task", ["semantic", pytest.param("instance", marks=pytest.mark.slow)])
 def test_wherever_predictions_lie_only_the_corrected_count(tmp_path, task, out):
     data = write_data(task, tmp_path / "data", new=range(8, 18))
     before = check(data, task=task, set=SKIP)

@@ -1,6 +1,7 @@
 """A model that finds nothing is called a failure, by `train`, its report and `evaluate`."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ import torch
 from PIL import Image
 
 import anysize
+from anysize.report.diagnosis import diagnose_run
+from anysize.training.validation import RunScores
 from splitting import command, page_text, tiny, write_squares
 
 
@@ -82,3 +85,11 @@ def test_weights_that_find_something_are_kept_over_all_background_ones_that_scor
     _, first, last = (tmp_path / "run/logs/validation.csv").read_text().split()
     assert float(first.split(",")[2]) < float(last.split(",")[2])
     assert model.evaluate(data).mrecall > 60
+
+
+@pytest.mark.parametrize(
+    ("part", "words"), [(None, "the validation labels have no foreground"), (0.5, "that there was time for has no")]
+)
+def test_a_validation_without_foreground_blames_the_labels_only_if_all_of_it_was_scored(part, words):
+    validation = SimpleNamespace(failure=lambda: None, foreground_score=lambda: None)
+    assert words in diagnose_run(RunScores(validation), None, None, SimpleNamespace(validation_part=part))

@@ -55,6 +55,7 @@ print(least, re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_many_points_are_written_within_the_least_budget(tmp_path):
     rows, columns = np.indices((12, 12)) - 5.5

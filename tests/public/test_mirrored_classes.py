@@ -13,8 +13,8 @@ SIDE, CELL = 96, 32
 
 
 @pytest.fixture(autouse=True)
-def _few_patches_choose_the_flips():
-    """These tests use as many as a user's run does."""
+def _flips_confuse_no_class():
+    """These tests compare patches as a user's run does."""
 
 
 def stripes(degrees):

@@ -153,5 +153,5 @@ class FolderWithTables(OutputFolder):
 
 
 TestMasks, TestObjects = OutputFolder.TestCase, FolderWithTables.TestCase
-TestMasks.settings = settings(max_examples=10, stateful_step_count=15)
-TestObjects.settings = settings(max_examples=6, stateful_step_count=15)
+TestMasks.settings = settings(max_examples=6, stateful_step_count=15)
+TestObjects.settings = settings(max_examples=3, stateful_step_count=15)

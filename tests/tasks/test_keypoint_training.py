@@ -21,6 +21,7 @@ def large(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1, 0.5])
 def test_1242x2208_trains_evaluates_and_predicts(large, tmp_path, scale):
     settings = {"model.backbone.widths": [2, 2, 2], "model.head.width": 1, "data.scale": scale, "augment.crop": 32}

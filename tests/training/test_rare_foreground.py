@@ -211,6 +211,7 @@ def test_a_head_of_queries_cannot_mine(data, tmp_path):
         anysize.train(data, out=tmp_path, model="mask2former-plain", steps=1, set={"augment.hard_negatives": 0.2})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", [name for name in list_heads("semantic") if HEADS[name].default_backbone])
 def test_every_head_that_scores_pixels_runs_its_classifier_once_for_the_miner(head):
     network, calls = build_meta_network(fill_defaults(parse_model_name(head)), 3, 2), []
