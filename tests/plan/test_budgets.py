@@ -69,7 +69,7 @@ def test_only_a_run_without_a_budget_stops_early(data, monkeypatch):
 
 def test_hours_unfreeze_the_backbone_and_the_plan_says_that_this_is_unmeasured(data, monkeypatch):
     plan = plan_for(data, monkeypatch, train__minutes=600)
-    assert plan.train.cache is None and plan.train.backbone_lr > 0
+    assert plan.train.cache is None and plan.train.backbone_lr > 0 and plan.model.backbone["drop_path"] == 0
     assert "never measured" in plan.reasons["model.name"]
 
 

@@ -77,7 +77,8 @@ def _beit(size: str) -> BackbonePreset:
 
 def _dinov2(size: str) -> BackbonePreset:
     # Its patch of 14 pixels is resampled to 16 on loading, so that the pyramid has integer strides.
-    options = {"grid": (37, 37), "layer_scale": 1.0, "final_norm": "all"}
+    # It was distilled without stochastic depth, and fine-tunes worse with it.
+    options = {"grid": (37, 37), "layer_scale": 1.0, "final_norm": "all", "drop_path": 0.0}
     return _vit(size, options, f"facebook/dinov2-{size}", f"DINOv2, {size}; strong with few labels")
 
 

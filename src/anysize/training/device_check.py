@@ -49,7 +49,7 @@ _TINY_OPTIONS |= {"box_width": 32, "mask_width": 32, "mask_convs": 1, "regions":
 _TINY_OPTIONS |= {"train_proposals": 32, "proposals": 16, "max_objects": 4, "min_score": 0.0}
 _TINY_BACKBONES: dict[bool, tuple[str, dict[str, Any]]] = {
     False: ("resnet18", {"width": 8, "stem_width": 8, "blocks": (1, 1, 1, 1)}),
-    True: ("dinov2-s-detail", {"width": 32, "heads": 2, "depth": 2, "out_indices": (0, 1), "drop_path": 0.0}),
+    True: ("dinov2-s-detail", {"width": 32, "heads": 2, "depth": 2, "out_indices": (0, 1)}),
 }
 _TOLERANCES = {"fp32": 0.3, "fp16": 0.4, "bf16": 0.7}
 """The largest relative error of the gradients. A faulty kernel is wrong by its whole value or by far more.

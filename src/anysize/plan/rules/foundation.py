@@ -103,13 +103,14 @@ def choose_optimiser(draft: Draft, setup: TrainingSetup) -> None:
             "train.lr": Choice(4e-3, "Only a small neck and head are trained, and they tolerate a high rate."),
             "train.betas": SHORT_RUN_BETAS,
             "train.backbone_lr": Choice(0.0, "Freezing the backbone makes a step about twenty times faster."),
-            "model.backbone.drop_path": Choice(0.0, "The backbone is frozen, so it needs no regularisation."),
         }
         draft.choose(Level.MODEL, choices)
     elif setup.is_foundation:
         choices = {
             "train.lr": Choice(2e-3, "The neck and the head start from random weights, so they need a high rate."),
-            "train.backbone_lr": Choice(0.02, "There is time to fine-tune the backbone. This rate was never measured."),
+            "train.backbone_lr": Choice(
+                0.02, "There is time to fine-tune the backbone. A low rate keeps its features."
+            ),
         }
         draft.choose(Level.MODEL, choices)
 
