@@ -165,6 +165,7 @@ def test_the_cell_tutorial_counts_and_measures(tmp_path, monkeypatch):
     assert names["whole"].mean_1.median() == pytest.approx(170, abs=10)
 
 
+@pytest.mark.slow
 def test_the_animal_tutorial_gives_the_distance_in_each_frame(tmp_path, monkeypatch):
     thoraxes = tutorial_data.write_flies(tmp_path / "flies")[:, :, list(tutorial_data.FLY).index("thorax")]
     names = follow_tutorial("animals", monkeypatch, steps=250, head="fpn", widths="[8,16,32]", width=24, crop=40)

@@ -159,6 +159,7 @@ def test_two_processes_learn_as_one_that_accumulates_their_batches(data, tmp_pat
     torch.testing.assert_close(*weights, atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_under_slurm_one_object_is_printed_and_21_images_count_as_21(data, job, start):
     slurm = {"SLURM_NTASKS": "2", "SLURM_NNODES": "1", "SLURM_NODEID": "0", "SLURM_JOB_NAME": "test"}
     slurm |= {"SLURM_NODELIST": "127.0.0.1", "MASTER_PORT": master()["MASTER_PORT"]}

@@ -320,6 +320,7 @@ def test_masks_and_images_are_resized_as_by_opencv_and_pillow():
     assert differing < total / 2000
 
 
+@pytest.mark.slow
 def test_attention_is_traced_with_free_sides(tmp_path):
     """Converting the trace to ONNX would take several times as long."""
     backbone = {"kind": "swin", "width": 8, "depths": [2], "heads": [1], "out_indices": [0], "window": 3}

@@ -91,6 +91,7 @@ def test_the_data_must_be_named_and_determines_the_classes(tmp_path):
     assert plan.augment.crop == (416, 544)
 
 
+@pytest.mark.slow
 def test_the_config_that_could_not_train_trains_in_two_processes_and_predicts(tmp_path):
     """R-101-FPN, one class, pooler 14, resolution 28 and short side 400. Only widths and counts are shrunk."""
     data = write_boxes(tmp_path / "data", size=(48, 50), images=2, empty=[0])

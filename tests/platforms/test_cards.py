@@ -89,6 +89,7 @@ def data(tmp_path_factory):
     return write_discs(tmp_path_factory.mktemp("discs"), size=(520, 520), counts=(2, 1))
 
 
+@pytest.mark.slow
 def test_more_time_and_more_memory_buy_a_stronger_model(install, data):
     def plan(gigabytes, gflops, minutes):
         install(Card(gigabytes=gigabytes), gflops)

@@ -17,6 +17,7 @@ def test_out_of_memory_halves_the_batch_and_accumulates(tmp_path):
     assert results["little"][1] == results["by hand"][1] != results["ample"][1]
 
 
+@pytest.mark.slow
 def test_the_planned_batch_fits_a_small_card_and_uses_much_of_it(tmp_path):
     batch, accumulate, peak, printed = call_on(Card(gigabytes=0.38), gpu_runs.train_as_planned, cwd=tmp_path)
     assert batch >= 2 and accumulate > 1 and batch * accumulate >= 16

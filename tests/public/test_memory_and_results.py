@@ -24,6 +24,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_with_little_free_memory_the_tile_is_kept_and_a_smaller_one_is_offered(tmp_path):
     model = shutil.copytree(STORED / "semantic", tmp_path / "model")
     plan = yaml.safe_load((model / "plan.yaml").read_text())

@@ -104,6 +104,7 @@ def test_a_region_gets_the_parts_of_the_objects_that_reach_into_it():
     assert sorted(objects.pixel_counts()) == sorted(np.unique(ids[region.slices], return_counts=True)[1][1:])
 
 
+@pytest.mark.slow
 def test_id_masks_of_cells_train_predict_and_export(tmp_path):
     def photograph(ids):
         depth = sum(cv2.distanceTransform(np.uint8(ids == i), cv2.DIST_L2, 3) for i in range(1, ids.max() + 1))

@@ -77,6 +77,7 @@ def test_the_run_is_the_model_that_its_share_of_the_budget_gives_without_folds(d
     assert_same_run(unbroken, train(data, tmp_path / "plain", steps=2, folds=None).folder)
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_to_the_same_result_and_then_takes_more_steps_and_images(unbroken, tmp_path, monkeypatch):
     data, out, take_step, steps = write_patients(tmp_path / "data"), tmp_path / "run", Trainer._take_step, []
 
