@@ -350,7 +350,8 @@ class NumbaKernel:
         options = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
         try:
             # Numba names its cache file after the function, and would miss a change to the code inlined from here.
-            checksum = zlib.crc32(inspect.getsource(sys.modules[__name__]).encode())
+            # Each signature has its own file, since two processes that add to one index may mix up their entries.
+            checksum = zlib.crc32((signature + inspect.getsource(sys.modules[__name__])).encode())
             self._function.__qualname__ = f"{self._function.__name__}_{checksum:x}"
             # The cache is beside the source or, if that folder is read-only, in the user's cache folder.
             return njit(signature, cache=True, **options)(self._function)

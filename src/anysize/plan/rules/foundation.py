@@ -108,9 +108,7 @@ def choose_optimiser(draft: Draft, setup: TrainingSetup) -> None:
     elif setup.is_foundation:
         choices = {
             "train.lr": Choice(2e-3, "The neck and the head start from random weights, so they need a high rate."),
-            "train.backbone_lr": Choice(
-                0.02, "There is time to fine-tune the backbone. A low rate keeps its features."
-            ),
+            "train.backbone_lr": Choice(0.02, "There is time to fine-tune the backbone, at a low rate."),
         }
         draft.choose(Level.MODEL, choices)
 
