@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from anysize.ops.cpu import attention, deformable, runtime, windows
+from anysize.ops.cpu import attention, deformable, runtime, vectors, windows
 from anysize.ops.precision import _Float32Matmuls
 
 
@@ -26,16 +26,16 @@ def test_widened_products_agree_with_torchs_own(dtype):
 
 @runtime.kernel("f4[::1], fx[::1], f4[::1]")
 def _store_and_load(first, last, source, stored, loaded):
-    for start in range(first * runtime.LANES, last * runtime.LANES, runtime.LANES):
-        runtime.store(stored, (start,), runtime.load(source, (start,)))
-        runtime.store(loaded, (start,), runtime.load(stored, (start,)))
+    for start in range(first * vectors.LANES, last * vectors.LANES, vectors.LANES):
+        vectors.store(stored, (start,), vectors.load(source, (start,)))
+        vectors.store(loaded, (start,), vectors.load(stored, (start,)))
 
 
 def test_kernels_round_every_kind_of_number_to_bfloat16_as_torch_does():
     upper, lower = torch.arange(-(2**15), 2**15), torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
     source = ((upper[:, None] << 16) + lower).int().view(torch.float32).flatten()
     stored, loaded = torch.zeros_like(source, dtype=torch.bfloat16), torch.zeros_like(source)
-    _store_and_load(len(source) // runtime.LANES, source, stored, loaded)
+    _store_and_load(len(source) // vectors.LANES, source, stored, loaded)
     expected = [source.bfloat16(), source.bfloat16().float()]
     torch.testing.assert_close([stored, loaded], expected, atol=0, rtol=0, equal_nan=True)
 

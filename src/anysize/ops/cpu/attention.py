@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from anysize.ops.cpu.runtime import (
+from anysize.ops.cpu.runtime import choose_dtype, kernel
+from anysize.ops.cpu.vectors import (
     LANES,
-    choose_dtype,
     exp,
     if_greater,
-    kernel,
     load,
     matmul_words,
     quantise_row,

@@ -13,20 +13,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from anysize.geometry import Size
-from anysize.ops.cpu.runtime import (
-    LANES,
-    choose_dtype,
-    exp,
-    helper,
-    if_greater,
-    kernel,
-    load,
-    pad_lanes,
-    splat,
-    store,
-    sum_lanes,
-    to_float,
-)
+from anysize.ops.cpu.runtime import choose_dtype, kernel
+from anysize.ops.cpu.vectors import LANES, exp, helper, if_greater, load, pad_lanes, splat, store, sum_lanes, to_float
 
 _INPUTS = "fx[:, :, :, ::1], f4[:, ::1], f4[:, ::1], fx[:, :, :, :, ::1], fx[:, :, :, ::1]"
 _ATTENTION, _X, _Y, _TOKEN, _EXISTS, _WEIGHT, _TABLE_ROWS = 0, 1, 2, 3, 7, 11, 15

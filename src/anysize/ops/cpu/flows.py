@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anysize.ops.cpu.runtime import helper, kernel
+from anysize.ops.cpu.runtime import kernel
+from anysize.ops.cpu.vectors import helper
 
 _FAR = 1e9
 _MAX_ROUNDS = 16

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from anysize.ops.cpu.runtime import LANES, PRODUCT_ROWS, kernel, load, matmul_words, quantise_row, store
+from anysize.ops.cpu.runtime import kernel
+from anysize.ops.cpu.vectors import LANES, PRODUCT_ROWS, load, matmul_words, quantise_row, store
 from anysize.ops.memory import allocate
 
 _TOKENS_PER_ITEM = 16 * PRODUCT_ROWS

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from anysize.ops.cpu.runtime import LANES, PRODUCT_ROWS, exp, helper, if_greater, kernel, load, matmul, store
+from anysize.ops.cpu.runtime import kernel
+from anysize.ops.cpu.vectors import LANES, PRODUCT_ROWS, exp, helper, if_greater, load, matmul, store
 from anysize.ops.memory import allocate
 
 _PANELS = 4

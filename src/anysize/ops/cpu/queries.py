@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from anysize.geometry import Size, Window
-from anysize.ops.cpu.runtime import LANES, exp, helper, if_greater, kernel, load, matmul, splat, store
+from anysize.ops.cpu.runtime import kernel
+from anysize.ops.cpu.vectors import LANES, exp, helper, if_greater, load, matmul, splat, store
 
 _BLOCK_ROWS = 32
 """A work item is a block of this many rows and LANES columns."""

@@ -12,19 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from anysize.ops.cpu.runtime import (
-    LANES,
-    choose_dtype,
-    exp,
-    helper,
-    if_greater,
-    kernel,
-    load,
-    matmul,
-    pad_lanes,
-    splat,
-    store,
-)
+from anysize.ops.cpu.runtime import choose_dtype, kernel
+from anysize.ops.cpu.vectors import LANES, exp, helper, if_greater, load, matmul, pad_lanes, splat, store
 from anysize.ops.memory import allocate
 from anysize.ops.transformer import SHIFT_MASK_VALUE
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from anysize.geometry import round_up
-from anysize.ops.cpu.runtime import LANES, PRODUCT_ROWS, helper, if_greater, kernel, load, matmul, splat, store
+from anysize.ops.cpu.runtime import kernel
+from anysize.ops.cpu.vectors import LANES, PRODUCT_ROWS, helper, if_greater, load, matmul, splat, store
 from anysize.ops.memory import allocate
 from anysize.ops.winograd import FAR, FILTER_TRANSFORM, NEAR
 
